@@ -1,0 +1,69 @@
+# shellcheck shell=bash
+# Sourced by every entry point: where things live, and how the build tools get here.
+
+REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+CACHE=${SMOLDER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/smolder}
+export REPO CACHE
+export PATH=$PATH:/usr/sbin:/sbin:${CARGO_HOME:-$HOME/.cargo}/bin
+mkdir -p "$CACHE"
+
+step() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf '%s: %s\n' "${0##*/}" "$*" >&2
+  exit 1
+}
+
+as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+  local package missing=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  step "Installing ${missing[*]}"
+  as_root apt-get update -qq >&2
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# cached NAME BUILDER INPUT...: prints the folder that `BUILDER FOLDER` filled. It is built
+# again, and its older versions removed, when BUILDER or an input file changes.
+cached() {
+  local name=$1 builder=$2 folder
+  shift 2
+  folder=$CACHE/$name-$({ declare -f "$builder" && cat /dev/null "$@"; } | sha256sum | cut -c1-12)
+  if [[ ! -d $folder ]]; then
+    as_root rm -rf --one-file-system "$CACHE/$name"-*
+    mkdir "$folder.partial"
+    "$builder" "$folder.partial" >&2
+    mv "$folder.partial" "$folder"
+  fi
+  echo "$folder"
+}
+
+# Debian 13's go and rustup can fetch the toolchains that the project pins; those of older
+# distributions cannot.
+unpack_installers() {
+  need_packages mmdebstrap debian-archive-keyring
+  step "Fetching the Go and Rust installers"
+  as_root mmdebstrap --quiet --variant=extract --include=golang-go,rustup --skip=setup/mknod trixie "$1"
+}
+
+need_rust() {
+  need_packages build-essential ca-certificates
+  command -v cargo >/dev/null && return
+  local installers
+  installers=$(cached installers unpack_installers)
+  step "Installing Rust"
+  (exec -a rustup-init "$installers/usr/bin/rustup" -y --no-modify-path --profile default) >&2
+}
+
+need_go() {
+  export GOTOOLCHAIN=auto CGO_ENABLED=0
+  [[ $(go env GOTOOLCHAIN 2>/dev/null) == auto ]] && return
+  local installers
+  installers=$(cached installers unpack_installers)
+  PATH=$installers/usr/lib/go/bin:$PATH
+}

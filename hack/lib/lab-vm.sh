@@ -1,0 +1,85 @@
+# shellcheck shell=bash
+# The lab's QEMU process, and the way into it.
+
+RUN=$CACHE/lab
+
+lab_is_up() { [[ -f $RUN/pid ]] && grep -qsF "$RUN/pid" "/proc/$(<"$RUN/pid")/cmdline"; }
+
+lab_ssh() { ssh -F "$RUN/ssh_config" "$@"; }
+
+# The script travels as one quoted word, so the login shell leaves it as it is.
+lab_run() { lab_ssh -T lab "exec bash -c ${1@Q}"; }
+
+# A /dev/kvm alone proves nothing: without the CPU flag it emulates, far slower than QEMU does.
+has_nested_kvm() {
+  grep -qwE 'vmx|svm' /proc/cpuinfo && [[ -w /dev/kvm ]] && grep -qsx '[Y1]' /sys/module/kvm_*/parameters/nested
+}
+
+lab_wait() {
+  local deadline=$((SECONDS + 300))
+  until lab_ssh -n -o ConnectTimeout=20 lab true 2>/dev/null; do
+    lab_is_up && ((SECONDS < deadline)) || die "the lab did not start; see $RUN/console.log"
+    sleep 1
+  done
+  lab_run 'systemctl is-system-running --wait >/dev/null || systemctl --failed >&2' </dev/null
+}
+
+# lab_start SYSTEM_FOLDER
+lab_start() {
+  local port disk drives=() cpu=(-accel 'tcg,thread=multi' -cpu 'EPYC,+svm,+npt,check=off')
+  has_nested_kvm && cpu=(-accel kvm -cpu host)
+  step "Starting the lab (${cpu[1]%%,*})"
+  rm -rf "$RUN"
+  mkdir -m 700 "$RUN"
+  for disk in root state; do
+    qemu-img create -q -f qcow2 -F raw -b "$1/$disk.img" "$RUN/$disk.qcow2"
+    drives+=(-drive "file=$RUN/$disk.qcow2,if=virtio,cache=unsafe,discard=unmap")
+  done
+  port=$(python3 -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])')
+  cp "$1/key" "$RUN/key"
+  cat >"$RUN/ssh_config" <<CONFIG
+Host lab
+  HostName 127.0.0.1
+  Port $port
+  User root
+  IdentityFile "$RUN/key"
+  IdentitiesOnly yes
+  BatchMode yes
+  StrictHostKeyChecking no
+  UserKnownHostsFile /dev/null
+  LogLevel ERROR
+  KexAlgorithms curve25519-sha256
+  Ciphers chacha20-poly1305@openssh.com
+  ControlMaster auto
+  ControlPath "$RUN/ssh"
+  ControlPersist 10m
+CONFIG
+  qemu-system-x86_64 -M q35 "${cpu[@]}" -smp 2 -m 8192 -nodefaults -display none "${drives[@]}" \
+    -kernel "$1/vmlinuz" -initrd "$1/initrd" -append 'root=/dev/vda rw console=ttyS0 quiet net.ifnames=0' \
+    -nic "user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:$port-:22" -device virtio-rng-pci \
+    -serial "file:$RUN/console.log" -pidfile "$RUN/pid" -daemonize
+  lab_wait
+}
+
+lab_stop() {
+  if lab_is_up; then
+    local pid
+    pid=$(<"$RUN/pid")
+    kill "$pid"
+    tail --pid="$pid" -s 0.1 -f /dev/null
+  fi
+  rm -rf "$RUN"
+}
+
+# lab_copy NAME FOLDER...: makes /opt/lab/NAME hold the folders' files, a later folder's in
+# place of an earlier one's, unless it already does.
+lab_copy() {
+  local name=$1 folder sum
+  shift
+  sum=$(for folder; do (cd "$folder" && find -L . -type f -exec sha256sum {} + | sort); done | sha256sum)
+  grep -qsxF "$sum" "$RUN/$name.copied" && return
+  step "Copying $name into the lab"
+  lab_run "rm -rf /opt/lab/$name && mkdir -p /opt/lab/$name" </dev/null
+  for folder; do tar ch -C "$folder" . | lab_run "tar x --no-same-owner -C /opt/lab/$name"; done
+  echo "$sum" >"$RUN/$name.copied"
+}

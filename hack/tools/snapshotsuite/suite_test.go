@@ -1,0 +1,66 @@
+// Package snapshotsuite runs containerd's own snapshotter test suite against
+// smolder-snapshotter, through containerd's proxy client.
+package snapshotsuite
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	snapshotsapi "github.com/containerd/containerd/api/services/snapshots/v1"
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/containerd/v2/core/snapshots"
+	"github.com/containerd/containerd/v2/core/snapshots/proxy"
+	"github.com/containerd/containerd/v2/core/snapshots/testsuite"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+)
+
+func start(_ context.Context, root string) (snapshots.Snapshotter, func() error, error) {
+	run, err := os.MkdirTemp("", "smolder-suite-")
+	if err != nil {
+		return nil, nil, err
+	}
+	config := filepath.Join(run, "config.toml")
+	if err := os.WriteFile(config, fmt.Appendf(nil, "root = %q\nstate = %q\n", root, run), 0o600); err != nil {
+		return nil, nil, err
+	}
+	daemon := exec.Command(os.Getenv("SMOLDER_SNAPSHOTTER"), "--config", config)
+	log, err := daemon.StderrPipe()
+	if err != nil {
+		return nil, nil, err
+	}
+	if err := daemon.Start(); err != nil {
+		return nil, nil, fmt.Errorf("SMOLDER_SNAPSHOTTER must name the binary: %w", err)
+	}
+	lines := bufio.NewReader(log)
+	if first, _ := lines.ReadString('\n'); !strings.Contains(first, "serving") {
+		return nil, nil, errors.Join(fmt.Errorf("the snapshotter did not start: %s", first), daemon.Process.Kill())
+	}
+	go io.Copy(os.Stderr, lines) //nolint:errcheck // Diagnostics only.
+
+	conn, err := grpc.NewClient("unix://"+filepath.Join(run, "snapshotter.sock"),
+		grpc.WithTransportCredentials(insecure.NewCredentials()))
+	if err != nil {
+		return nil, nil, errors.Join(err, daemon.Process.Kill())
+	}
+	stop := func() error {
+		return errors.Join(conn.Close(), daemon.Process.Signal(syscall.SIGTERM), daemon.Wait(),
+			mount.UnmountRecursive(root, 0), os.RemoveAll(run))
+	}
+	return proxy.NewSnapshotter(snapshotsapi.NewSnapshotsClient(conn), "smolder"), stop, nil
+}
+
+func TestSnapshotterSuite(t *testing.T) {
+	// The suite picks its expectations by name. Smolder's mounts are overlays, which
+	// cannot rename a lower directory, exactly like those of containerd's "erofs".
+	testsuite.SnapshotterSuite(t, "erofs", start)
+}
