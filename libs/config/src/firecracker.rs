@@ -1,0 +1,74 @@
+//! Firecracker's releases: which ones work, and how they differ.
+
+use std::fmt;
+use std::path::Path;
+use std::process::Command;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Version(pub u32, pub u32, pub u32);
+
+#[derive(Debug, thiserror::Error)]
+pub enum VersionError {
+    #[error("cannot run {0}: {1}")]
+    Run(String, std::io::Error),
+    #[error("{0} --version printed no version")]
+    Unreadable(String),
+    #[error("{0} is version {1}, and Smolder needs {oldest} or later", oldest = Version::OLDEST_WORKING)]
+    TooOld(String, Version),
+}
+
+impl Version {
+    pub const OLDEST_WORKING: Self = Self(1, 12, 0);
+
+    /// Asks `firecracker` or `jailer` for its version.
+    pub fn of(program: &Path) -> Result<Self, VersionError> {
+        let name = || program.display().to_string();
+        let output =
+            Command::new(program).arg("--version").output().map_err(|e| VersionError::Run(name(), e))?;
+        match Self::find_in(&String::from_utf8_lossy(&output.stdout)) {
+            None => Err(VersionError::Unreadable(name())),
+            Some(version) if version < Self::OLDEST_WORKING => Err(VersionError::TooOld(name(), version)),
+            Some(version) => Ok(version),
+        }
+    }
+
+    /// The first word that reads like `v1.2.3` or `1.2.3-dev`.
+    pub fn find_in(text: &str) -> Option<Self> {
+        text.split_whitespace().find_map(|word| {
+            let mut numbers =
+                word.trim_start_matches('v').split(['.', '-', '+', '~']).map(|n| n.parse().ok());
+            Some(Self(numbers.next()??, numbers.next()??, numbers.next()??))
+        })
+    }
+
+    /// The field of `PUT /snapshot/load` that turns dirty tracking on. Unknown fields are refused.
+    pub fn dirty_tracking_field(self) -> &'static str {
+        if self >= Self(1, 13, 0) { "track_dirty_pages" } else { "enable_diff_snapshots" }
+    }
+
+    /// These releases misplace the pages of a diff snapshot once a guest has a second memory slot.
+    pub fn corrupts_diffs(self, memory_mib: u32) -> bool {
+        memory_mib > 3072 && (Self(1, 14, 0)..Self(1, 14, 2)).contains(&self)
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0, self.1, self.2)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_found_as_the_programs_print_them() {
+        assert_eq!(Version::find_in("Firecracker v1.12.1\n\n2026-01-01T00:00"), Some(Version(1, 12, 1)));
+        assert_eq!(Version::find_in("Jailer v1.17.0-dev"), Some(Version(1, 17, 0)));
+        assert_eq!(Version::find_in("containerd example.com/v2 2.1.9~ds1 abc"), Some(Version(2, 1, 9)));
+        assert_eq!(Version::find_in("no such thing 1.2"), None);
+    }
+}

@@ -1,0 +1,11 @@
+//! What operators and users can set: `/etc/smolder/config.toml` and the `smolder.*` annotations.
+
+mod file;
+pub mod firecracker;
+pub mod names;
+mod settings;
+mod units;
+
+pub use file::{Config, ConfigError, Limits, Paths, Timeouts};
+pub use settings::{SettingError, Settings, Shape, Upper};
+pub use units::{GIB, MIB, Portion, Size, Span};

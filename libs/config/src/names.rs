@@ -1,0 +1,17 @@
+//! The names by which Smolder's programs and containerd find each other.
+
+pub const RUNTIME: &str = "io.containerd.smolder.v2";
+pub const SNAPSHOTTER: &str = "smolder";
+
+/// Entries of a snapshot's folder that the shim relies on. Every mount of an image goes through
+/// `LOWER`, so the shim finds the folder from the mount alone.
+pub mod snapshot {
+    /// The folder, under `root`, that holds one folder per snapshot.
+    pub const ALL: &str = "snapshots";
+    /// A link to the host's mount of the image.
+    pub const LOWER: &str = "lower";
+    /// A link to the image's disk.
+    pub const DISK: &str = "disk";
+    /// The shim's: jails and VM snapshots, which thus never outlive their container.
+    pub const SANDBOXES: &str = "sandboxes";
+}

@@ -1,0 +1,260 @@
+//! One sandbox's settings. An annotation wins over its profile, that over the container's
+//! limits, and those over the configured defaults.
+
+use std::str::FromStr;
+
+use serde::Deserialize;
+
+use crate::file::Config;
+use crate::units::{GIB, MIB, Portion, Size};
+
+const LEAST_MEMORY: Size = Size(192 * MIB);
+const LEAST_UPPER: Size = Size(MIB);
+const LEAST_INODES: u64 = 64;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    cpus: Option<u64>,
+    memory: Option<Size>,
+    upper: UpperSettings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct UpperSettings {
+    size: Option<Portion>,
+    inodes: Option<u64>,
+}
+
+/// The guest that a container gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub cpus: u8,
+    pub memory_mib: u32,
+    pub upper: Upper,
+}
+
+/// The limits of a tmpfs upper.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Upper {
+    pub size: Size,
+    pub inodes: u64,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SettingError {
+    #[error(
+        "unknown annotation {0:?}; the known ones are smolder.cpus, smolder.memory, smolder.upper, \
+         smolder.upper.size, smolder.upper.inodes and smolder.profile"
+    )]
+    Unknown(String),
+    #[error("{0} is not supported by this version of Smolder")]
+    Unsupported(String),
+    #[error("{0}: {1}")]
+    Malformed(String, String),
+    #[error("{name} is {value}, and must be from {least} to {most}")]
+    OutOfRange { name: &'static str, value: String, least: String, most: String },
+}
+
+fn within<T: PartialOrd + ToString>(
+    name: &'static str,
+    value: T,
+    least: T,
+    most: T,
+) -> Result<T, SettingError> {
+    if least <= value && value <= most {
+        return Ok(value);
+    }
+    let [value, least, most] = [value, least, most].map(|bound| bound.to_string());
+    Err(SettingError::OutOfRange { name, value, least, most })
+}
+
+fn parse<T: FromStr<Err = String>>(key: &str, text: &str) -> Result<Option<T>, SettingError> {
+    text.parse().map(Some).map_err(|cause| SettingError::Malformed(key.into(), cause))
+}
+
+fn count(key: &str, text: &str) -> Result<Option<u64>, SettingError> {
+    let malformed = |_| SettingError::Malformed(key.into(), format!("{text:?} is not a whole number"));
+    text.trim().parse().map(Some).map_err(malformed)
+}
+
+impl Settings {
+    /// Reads the `smolder.*` annotations and the profile that they name.
+    pub fn from_annotations<'a>(
+        config: &Config,
+        annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self, SettingError> {
+        let mut own = Self::default();
+        let mut profile = &Self::default();
+        let mut seen = Vec::new();
+        for (key, text) in annotations {
+            let lower = key.trim().to_lowercase();
+            let Some(name) = lower.strip_prefix("smolder.") else { continue };
+            match name {
+                "cpus" => own.cpus = count(key, text)?,
+                "memory" => own.memory = parse(key, text)?,
+                "upper.size" => own.upper.size = parse(key, text)?,
+                "upper.inodes" => own.upper.inodes = count(key, text)?,
+                "upper" => match text.trim().to_lowercase().as_str() {
+                    "tmpfs" => {}
+                    "disk" => return Err(SettingError::Unsupported("smolder.upper=disk".into())),
+                    _ => {
+                        return Err(SettingError::Malformed(
+                            key.into(),
+                            format!("{text:?} is not \"tmpfs\""),
+                        ));
+                    }
+                },
+                "profile" => {
+                    profile = config.profiles.get(text.trim()).ok_or_else(|| {
+                        SettingError::Malformed(
+                            key.into(),
+                            format!("the configuration has no profile {text:?}"),
+                        )
+                    })?;
+                }
+                _ if is_reserved(name) => {
+                    return Err(SettingError::Unsupported(format!("annotation {key:?}")));
+                }
+                _ => return Err(SettingError::Unknown(key.into())),
+            }
+            if seen.contains(&lower) {
+                return Err(SettingError::Malformed(lower, "given twice, in different letter case".into()));
+            }
+            seen.push(lower);
+        }
+        Ok(own.or(profile))
+    }
+
+    fn or(&self, other: &Self) -> Self {
+        Self {
+            cpus: self.cpus.or(other.cpus),
+            memory: self.memory.or(other.memory),
+            upper: UpperSettings {
+                size: self.upper.size.or(other.upper.size),
+                inodes: self.upper.inodes.or(other.upper.inodes),
+            },
+        }
+    }
+}
+
+fn is_reserved(name: &str) -> bool {
+    matches!(name, "swap" | "standby.after" | "ttl" | "from" | "staged")
+        || ["volume.", "drive."].iter().any(|prefix| name.starts_with(prefix))
+}
+
+impl Upper {
+    /// Checks a tmpfs upper's limits. An inode costs about 1 KiB that `size` does not count, so
+    /// the default is one per 4 KiB, which is as many as can hold data.
+    pub fn new(size: Size, inodes: Option<u64>, most: Size) -> Result<Self, SettingError> {
+        let size = within("smolder.upper.size", size, LEAST_UPPER, most)?;
+        let inodes = inodes.unwrap_or(size.0 / 4096);
+        Ok(Self { size, inodes: within("smolder.upper.inodes", inodes, LEAST_INODES, most.0 / 1024)? })
+    }
+}
+
+impl Shape {
+    /// What the guest's kernel and agent keep for themselves: a fixed part, and page structures.
+    fn overhead(memory: u64) -> u64 {
+        96 * MIB + memory / 32
+    }
+
+    /// The highest memory limit that a container in this guest can reach.
+    pub fn container_memory(&self) -> Size {
+        let memory = u64::from(self.memory_mib) * MIB;
+        Size((memory - Self::overhead(memory)) / MIB * MIB)
+    }
+
+    /// The guest for a memory limit, in coarse steps because each size needs a template.
+    fn memory_for(limit: u64) -> Size {
+        let limit = limit.min(u64::MAX / 64).next_multiple_of(MIB);
+        let needed = (limit + Self::overhead(0)) * 32 / 31 + 1;
+        Size(needed.next_multiple_of(if needed <= GIB { 128 * MIB } else { 512 * MIB }).max(256 * MIB))
+    }
+}
+
+impl Config {
+    /// Sizes the guest of a container that has these limits, in whole CPUs and bytes.
+    pub fn shape(
+        &self,
+        settings: &Settings,
+        cpu_limit: Option<u64>,
+        memory_limit: Option<u64>,
+    ) -> Result<Shape, SettingError> {
+        let from_limits =
+            Settings { cpus: cpu_limit, memory: memory_limit.map(Shape::memory_for), ..Settings::default() };
+        let chosen = settings.or(&from_limits).or(&self.defaults);
+
+        let name = match (settings.cpus, cpu_limit) {
+            (None, Some(_)) => "the number of vCPUs for this CPU limit",
+            _ => "smolder.cpus",
+        };
+        let cpus = within(name, chosen.cpus.unwrap_or(1), 1, self.limits.cpus.into())?;
+        let name = match (settings.memory, memory_limit) {
+            (None, Some(_)) => "the guest for this memory limit",
+            _ => "smolder.memory",
+        };
+        let memory = chosen.memory.unwrap_or(Size(2 * GIB).min(self.limits.memory));
+        let memory = within(name, memory, LEAST_MEMORY, self.limits.memory)?;
+        let size = chosen.upper.size.unwrap_or(Portion::Percent(50)).of(memory);
+        Ok(Shape {
+            cpus: cpus.try_into().expect("within limits.cpus"),
+            memory_mib: memory.0.div_ceil(MIB).try_into().expect("within limits.memory"),
+            upper: Upper::new(size, chosen.upper.inodes, memory)?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shape(annotations: &[(&str, &str)], memory_limit: Option<u64>) -> Result<Shape, SettingError> {
+        let config =
+            Config::parse("[defaults]\ncpus = 2\n[profiles.small]\nmemory = \"256m\"\ncpus = 3").unwrap();
+        config.shape(&Settings::from_annotations(&config, annotations.iter().copied())?, None, memory_limit)
+    }
+
+    #[test]
+    fn the_default_guest_has_half_its_memory_as_upper() {
+        let upper = Upper { size: Size(GIB), inodes: 262_144 };
+        assert_eq!(shape(&[("other.tool", "x")], None), Ok(Shape { cpus: 2, memory_mib: 2048, upper }));
+    }
+
+    #[test]
+    fn an_annotation_beats_its_profile_which_beats_the_limits() {
+        let shape = shape(&[("smolder.profile", "small"), ("Smolder.CPUs", " 4")], Some(GIB)).unwrap();
+        assert_eq!((shape.cpus, shape.memory_mib), (4, 256));
+    }
+
+    #[test]
+    fn a_guest_always_has_room_for_the_limit_it_was_sized_for() {
+        for limit in (1..30 * GIB).step_by(7_777_777) {
+            let shape = shape(&[], Some(limit)).unwrap();
+            assert!(shape.container_memory().0 >= limit, "{limit}: {shape:?}");
+        }
+        assert_eq!(shape(&[], Some(64 * MIB)).unwrap().memory_mib, 256);
+        assert!(shape(&[], Some(u64::MAX)).is_err());
+    }
+
+    #[test]
+    fn a_bad_annotation_is_named() {
+        for (key, value, message) in [
+            ("smolder.memroy", "1g", "unknown annotation \"smolder.memroy\""),
+            ("smolder.memory", "1m", "smolder.memory is 1 MiB, and must be from 192 MiB to 32 GiB"),
+            ("smolder.cpus", "0", "smolder.cpus is 0, and must be from 1 to 32"),
+            ("smolder.cpus", "1.5", "smolder.cpus: \"1.5\" is not a whole number"),
+            ("smolder.upper.size", "3g", "smolder.upper.size is 3 GiB, and must be from 1 MiB to 2 GiB"),
+            ("smolder.upper.size", "1m,mode=777", "smolder.upper.size: \"1m,mode=777\" is not a size"),
+            ("smolder.upper.inodes", "0", "smolder.upper.inodes is 0"),
+            ("smolder.upper", "disk", "smolder.upper=disk is not supported"),
+            ("smolder.ttl", "1h", "annotation \"smolder.ttl\" is not supported"),
+            ("smolder.profile", "huge", "smolder.profile: the configuration has no profile \"huge\""),
+        ] {
+            let error = shape(&[(key, value)], None).unwrap_err().to_string();
+            assert!(error.starts_with(message), "{error}");
+        }
+        assert!(shape(&[("smolder.cpus", "1"), ("SMOLDER.cpus", "2")], None).is_err());
+    }
+}

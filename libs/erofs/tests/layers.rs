@@ -1,0 +1,287 @@
+//! Layers in, and the kernel and `fsck.erofs` as judges of what comes out. Needs root.
+//! The comparison with containerd's overlayfs is among the end-to-end tests.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+use std::process::Command;
+
+use smolder_erofs::{Error, Limits, blob_from_directory, blob_from_tar, check_chain, disk_from_blobs};
+use tar::EntryType;
+use tempfile::TempDir;
+
+const LIMITS: Limits = Limits { layer_bytes: 4 << 30, entries: 100_000 };
+
+/// A folder with files to archive, blobs, and a mount point.
+struct Bench {
+    folder: TempDir,
+    blobs: Vec<File>,
+}
+
+impl Bench {
+    fn new() -> Self {
+        Self { folder: tempfile::tempdir().unwrap(), blobs: Vec::new() }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn sh(&self, script: &str) -> Vec<u8> {
+        let output = Command::new("bash").args(["-euc", script]).current_dir(&self.folder).output().unwrap();
+        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+        output.stdout
+    }
+
+    fn text(&self, script: &str) -> String {
+        String::from_utf8(self.sh(script)).unwrap()
+    }
+
+    fn add(&mut self, write: impl FnOnce(&File)) -> &mut Self {
+        let name = format!("blob{}", self.blobs.len());
+        let blob = File::create_new(self.path(&name)).unwrap();
+        write(&blob);
+        self.sh(&format!("fsck.erofs --extract {name}"));
+        self.blobs.push(blob);
+        self
+    }
+
+    fn layer(&mut self, tar: &[u8]) -> &mut Self {
+        self.add(|blob| drop(blob_from_tar(tar, blob, LIMITS).unwrap()))
+    }
+
+    /// Mounts the merged layers on `m`.
+    fn mount(&self) {
+        disk_from_blobs(&self.blobs, &File::create_new(self.path("disk")).unwrap(), LIMITS).unwrap();
+        self.sh("fsck.erofs --extract disk && mkdir m && mount -t erofs -o ro,loop disk m");
+    }
+}
+
+impl Drop for Bench {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("-q").arg(self.path("m")).status();
+    }
+}
+
+/// An archive of (type, path, content or link target), with paths as no honest tar would write them.
+fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
+    let mut builder = tar::Builder::new(Vec::new());
+    for &(kind, path, text) in entries {
+        let (data, link) = if kind.is_file() { (text, "") } else { ("", text) };
+        builder.append_pax_extensions([("path", path.as_bytes()), ("linkpath", link.as_bytes())]).unwrap();
+        let mut header = tar::Header::new_ustar();
+        header.set_entry_type(kind);
+        header.set_mode(0o750);
+        header.set_size(data.len() as u64);
+        header.set_cksum();
+        builder.append(&header, data.as_bytes()).unwrap();
+    }
+    builder.into_inner().unwrap()
+}
+
+fn refusal(stream: impl Read, limits: Limits) -> String {
+    blob_from_tar(stream, &tempfile::tempfile().unwrap(), limits).unwrap_err().to_string()
+}
+
+use EntryType::{Directory, Link, Regular, Symlink};
+
+#[test]
+fn every_form_of_sparse_file_keeps_its_bytes_and_its_holes() {
+    for format in ["--format=gnu", "--sparse-version=0.0", "--sparse-version=0.1", "--sparse-version=1.0"] {
+        let mut bench = Bench::new();
+        let file = File::create(bench.path("sparse")).unwrap();
+        (0..60).for_each(|n| file.write_all_at(format!("part {n}").as_bytes(), n * 1_000_003 + 5).unwrap());
+        file.set_len(64 << 20).unwrap();
+        let archive = bench.sh(&format!("echo after > z; tar cS --format=posix {format} sparse z"));
+        assert!(archive.len() < 1 << 20, "{format} did not make a sparse entry");
+        bench.layer(&archive).mount();
+        bench.sh("cmp sparse m/sparse && cmp z m/z");
+        assert!(fs::metadata(bench.path("disk")).unwrap().blocks() * 512 < 4 << 20, "{format}");
+    }
+}
+
+#[test]
+fn a_directory_comes_back_exactly_whether_archived_or_read_in_place() {
+    let mut bench = Bench::new();
+    bench.sh(r#"mkdir -p s/big s/$(printf 'long%.0s' {1..60})/x; cd s
+        for n in {1..700}; do echo $n > big/file-with-a-longer-name-$n; done
+        head -c 3000000 /dev/urandom > random; : > empty; echo x > $'bad\xff\nname'; echo x > '!first'
+        ln random again; ln -s $(printf 'x%.0s' {1..4090}) far; mkfifo pipe; mknod block b 259 70000
+        chown 4000000000:3000000000 empty; chmod 4711 empty; touch -d '2101-01-01 00:00:00.123456789' empty
+        setfattr -n user.binary -v 0x0a003d0a random; setfattr -n user.empty big; setcap cap_net_raw+ep random
+        setfacl -m u:7:rx random; setfacl -d -m g:8:r big"#);
+    let describe = |root| {
+        format!(
+            r"cd {root}; find . -mindepth 1 -printf '%p %y %m %U:%G %n %T@ %l\n' | sort
+            find . -type f -exec sha256sum {{}} + | sort; stat -c %t:%T block; getfattr -dm- -e hex random big"
+        )
+    };
+    let archive = bench.sh("tar c --format=posix --xattrs --xattrs-include='*' --sort=name -C s . | cat");
+    let source = bench.path("s");
+    let expected = bench.sh(&describe("s"));
+
+    bench.add(|blob| drop(blob_from_directory(&source, blob, LIMITS).unwrap())).mount();
+    assert_eq!(bench.sh(&describe("m")).escape_ascii().to_string(), expected.escape_ascii().to_string());
+
+    // GNU tar gives a hard link no attributes of its own, and containerd's chown then clears capabilities.
+    bench.sh("setcap -r s/random");
+    let mut archived = Bench::new();
+    archived.layer(&archive).mount();
+    assert_eq!(
+        archived.sh(&describe("m")).escape_ascii().to_string(),
+        bench.sh(&describe("s")).escape_ascii().to_string()
+    );
+}
+
+#[test]
+fn a_file_archived_twice_is_there_once() {
+    let mut bench = Bench::new();
+    let archive = bench.sh("echo text > foo; tar c foo foo");
+    bench.layer(&archive).mount();
+    assert_eq!(bench.text("cat m/foo; stat -c %h m/foo"), "text\n1\n");
+}
+
+#[test]
+fn a_hard_link_into_a_lower_layer_shares_its_inode_even_if_the_old_name_goes() {
+    let mut bench = Bench::new();
+    bench.layer(&tar(&[(Regular, "usr/a", "one"), (Link, "b", "usr/a"), (Symlink, "bin", "usr")]));
+    bench.layer(&tar(&[(Link, "c", "bin/a"), (Link, "d", "c"), (Regular, "usr/.wh.a", "")])).mount();
+    assert_eq!(
+        bench.text("cat m/d; echo; ls m/usr; stat -c '%h %i' m/[bcd] | uniq | cut -d' ' -f1"),
+        "one\n3\n"
+    );
+
+    bench.layer(&tar(&[(Link, "e", "usr/a")]));
+    let error = check_chain(&bench.blobs, LIMITS).unwrap_err().to_string();
+    assert!(error.starts_with("\"usr/a\" is the target of a hard link"), "{error}");
+}
+
+#[test]
+fn no_path_climbs_out_of_the_root() {
+    let mut bench = Bench::new();
+    let climbing = [
+        (Regular, "../../a", "1"),
+        (Regular, "/x/../../b", "2"),
+        (Symlink, "up", "../../.."),
+        (Regular, "up/c", "3"),
+        (Link, "d", "../../up/../a"),
+        (Directory, "..", ""),
+    ];
+    bench.layer(&tar(&climbing)).mount();
+    assert_eq!(bench.text("cd m; echo * $(cat a b c d) $(stat -c %a .)"), "a b c d up 1231 755\n");
+}
+
+#[test]
+fn an_archive_may_be_empty_or_lack_its_end() {
+    let whole = tar(&[(Regular, "a", "text")]);
+    let mut bench = Bench::new();
+    bench.layer(&whole[..whole.len() - 1024 - 508]).layer(&[]).layer(&[0; 10240]).mount();
+    assert_eq!(bench.text("ls m; cat m/a"), "a\ntext");
+}
+
+#[test]
+fn the_deepest_path_works_and_needs_no_deep_stack() {
+    let mut bench = Bench::new();
+    let path = format!("{}f", "d/".repeat(2000));
+    let blob = File::create_new(bench.path("blob")).unwrap();
+    let small_stack = std::thread::Builder::new().stack_size(128 << 10);
+    std::thread::scope(|scope| {
+        let work = || {
+            blob_from_tar(&tar(&[(Regular, &path, "deep")])[..], &blob, LIMITS).unwrap();
+            bench.blobs = vec![blob.try_clone().unwrap(), blob.try_clone().unwrap()];
+            disk_from_blobs(&bench.blobs, &File::create_new(bench.path("disk")).unwrap(), LIMITS).unwrap();
+        };
+        small_stack.spawn_scoped(scope, work).unwrap();
+    });
+    assert_eq!(bench.text(&format!("mkdir m; mount -t erofs -o ro,loop disk m; cat m/{path}")), "deep");
+}
+
+#[test]
+fn a_bad_entry_is_named() {
+    let (long_name, long_path) = ("n".repeat(256), "d/".repeat(2049));
+    for (entries, message) in [
+        (
+            &[(Regular, "a", ""), (Regular, "a/b", "")][..],
+            "\"a/b\" lies under something that is not a directory",
+        ),
+        (&[(Symlink, "a", "a"), (Regular, "a/b", "")], "too many directories or symbolic links"),
+        (&[(Directory, "a", ""), (Link, "b", "a")], "hard link"),
+        (&[(Regular, "a", ""), (Regular, ".wh.a", "")], "deletes what the same layer adds"),
+        (&[(Regular, "a/.wh...", "")], "not a valid whiteout"),
+        (&[(Symlink, "a", "")], "symbolic link whose target is empty"),
+        (&[(Regular, &long_name, "")], "longer than 255 bytes"),
+        (&[(Regular, &long_path, "")], "longer than 4096 bytes"),
+        (&[(EntryType::new(b'V'), "a", "")], "unknown entry type 'V'"),
+    ] {
+        let error = refusal(&tar(entries)[..], LIMITS);
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn bombs_are_refused_without_being_read_through() {
+    let huge = |kind| {
+        let mut header = tar::Header::new_gnu();
+        header.set_path("bomb").unwrap();
+        header.set_entry_type(kind);
+        header.set_size(1 << 50);
+        header.set_cksum();
+        std::io::Cursor::new(*header.as_bytes()).chain(std::io::repeat(0))
+    };
+    assert!(refusal(huge(Regular), LIMITS).contains("limits.layer_size"));
+    assert!(refusal(huge(EntryType::XHeader), LIMITS).contains("larger than 1 MiB"));
+    assert!(
+        refusal(std::io::repeat(0), Limits { layer_bytes: 1 << 20, ..LIMITS }).contains("limits.layer_size")
+    );
+    let omitted_parents = tar(&[(Regular, "a/b/c/d/e/f", "")]);
+    assert!(refusal(&omitted_parents[..], Limits { entries: 5, ..LIMITS }).contains("limits.image_entries"));
+}
+
+#[test]
+fn no_damage_to_an_archive_or_a_blob_causes_a_panic() {
+    let mut random = fastrand::Rng::with_seed(5);
+    let bench = Bench::new();
+    let archives =
+        ["--format=gnu", "--format=posix --mtime=@1 --pax-option=delete=?time --xattrs"].map(|format| {
+            bench.sh(&format!(
+                "rm -rf s; mkdir -p s/d; cd s; echo a > d/f; ln d/f g; ln -s d l; setfattr -n user.a -v b d
+            truncate -s 99999 h; echo x >> h; tar cS -b1 --sort=name {format} ."
+            ))
+        });
+    let (mut accepted, mut refused) = (0, 0);
+    for archive in archives.iter().cycle().take(3000) {
+        let mut archive = archive.clone();
+        for _ in 0..random.u8(1..4) {
+            let at = random.usize(..archive.len());
+            archive[at] = random.choice([random.clone().u8(..), b'7', b'/', 0xff, 0]).unwrap();
+            // Keep a header's checksum right, or nothing behind that check would be tried.
+            let record = &mut archive[at / 512 * 512..][..512];
+            if record[257..].starts_with(b"ustar") {
+                let mut header = tar::Header::from_byte_slice(record).clone();
+                header.set_cksum();
+                record.copy_from_slice(header.as_bytes());
+            }
+        }
+        let blob = tempfile::tempfile().unwrap();
+        if blob_from_tar(&archive[..], &blob, LIMITS).is_err() {
+            refused += 1;
+            continue;
+        }
+        accepted += 1;
+        let blobs = [blob];
+        assert!(!matches!(check_chain(&blobs, LIMITS), Err(Error::Damaged(_))));
+        let metadata = blobs[0].metadata().unwrap().len() - 4096;
+        blobs[0].write_all_at(&[random.u8(..)], metadata + random.u64(..700)).unwrap();
+        let _ = disk_from_blobs(&blobs, &tempfile::tempfile().unwrap(), LIMITS);
+    }
+    assert!(accepted > 300 && refused > 300, "{accepted} accepted, {refused} refused");
+}
+
+#[test]
+fn a_truncated_blob_is_refused() {
+    let mut bench = Bench::new();
+    bench.layer(&tar(&[(Regular, "a", "text")]));
+    bench.blobs[0].set_len(8192).unwrap();
+    assert!(matches!(check_chain(&bench.blobs, LIMITS), Err(Error::Damaged("its length is wrong"))));
+}
