@@ -1,0 +1,135 @@
+//! How snapshots get their blobs, and when blobs go. A blob is named by its content, so equal
+//! layers are one file, and it is kept exactly as long as a record names it.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use smolder_config::names::snapshot;
+use tempfile::NamedTempFile;
+
+use super::error::{Doing, Error, Result};
+use super::images::Keep;
+use super::record::{Layer, Record, State};
+use super::{Store, host_mount, layout};
+use crate::unpack::{self, Unpacked};
+
+impl Store {
+    /// The key of the snapshot that has this upper and is there to be unpacked into.
+    pub fn unpacking_into(&self, upper: &Path) -> Option<String> {
+        let index = self.index();
+        let mut unpacking =
+            index.records.values().filter(|record| matches!(record.state, State::Unpacking(_)));
+        unpacking.find(|record| self.layout.upper(record.id) == upper).map(|record| record.key.clone())
+    }
+
+    pub fn apply(&self, key: &str, layer: impl Read) -> Result<Unpacked> {
+        let draft = self.layout.draft()?;
+        let unpacked = unpack::unpack(layer, draft.as_file(), self.limits)?;
+        if unpacked.summary.links_down {
+            let mut blobs = self.blobs_beneath(&self.stat(key)?)?;
+            blobs.push(draft.reopen().doing("open", draft.path())?);
+            smolder_erofs::check_chain(&blobs, self.limits)?;
+        }
+        let name = format!("tar-{}", unpacked.diff_id);
+        self.adopt(key, draft, name, unpacked.summary.inodes, |state, layer| match state {
+            State::Unpacking(None) => Some(State::Unpacking(Some(layer))),
+            _ => None,
+        })?;
+        Ok(unpacked)
+    }
+
+    pub(super) fn seal_in_background(self: &Arc<Self>, key: String) {
+        let store = Arc::clone(self);
+        std::thread::spawn(move || match store.seal(&key) {
+            Ok(()) | Err(Error::NotFound(_)) => {}
+            // The upper stays, and whoever needs the layer tries again and gets the error.
+            Err(error) => tracing::warn!("cannot make a layer of {key:?}: {error}"),
+        });
+    }
+
+    /// Turns a committed snapshot's upper into a blob, or waits for whoever is doing so.
+    pub(super) fn seal(&self, key: &str) -> Result<()> {
+        let Record { id, state: State::Sealing, parent, .. } = self.stat(key)? else { return Ok(()) };
+        let _turn = self.turns.take(&self.layout.snapshot(id).to_string_lossy());
+        if self.stat(key)?.state != State::Sealing {
+            return Ok(());
+        }
+        if !self.layout.upper(id).exists() {
+            return Err(Error::WrongState(
+                key.into(),
+                "was in a tmpfs, and the host restarted before it was stored",
+            ));
+        }
+        let draft = self.layout.draft()?;
+        let summary =
+            smolder_erofs::blob_from_directory(&self.layout.upper(id), draft.as_file(), self.limits)?;
+        let name = format!("dir-{}", unpack::digest_of_sparse(draft.as_file()).doing("read", draft.path())?);
+        self.adopt(key, draft, name, summary.inodes, |_, layer| Some(State::Committed(layer)))?;
+
+        let writable = self.layout.writable(id);
+        host_mount::unmount(&writable).doing("unmount", &writable)?;
+        layout::delete(&writable)?;
+        for link in [snapshot::LOWER, snapshot::DISK] {
+            layout::delete(&self.layout.snapshot(id).join(link))?;
+        }
+        // A build commits step after step, and has no more use for the disk of the one before.
+        parent.map_or(Ok(()), |parent| self.release_image(&parent.image, Keep::WhileMounted))
+    }
+
+    /// Stores the draft, unless an equal blob is there, and moves the snapshot to its next state.
+    fn adopt(
+        &self,
+        key: &str,
+        draft: NamedTempFile,
+        blob: String,
+        inodes: u64,
+        next: impl FnOnce(&State, Layer) -> Option<State>,
+    ) -> Result<()> {
+        let path = self.layout.blob(&blob);
+        let adopted = {
+            let _turn = self.turns.take(&path.to_string_lossy());
+            if !path.exists() {
+                layout::publish(draft, &path)?;
+            }
+            let bytes = path.metadata().doing("read", &path)?.blocks() * 512;
+            let mut index = self.index();
+            index.get(key).cloned().and_then(|record| {
+                let state = next(&record.state, Layer { blob, bytes, inodes });
+                let state = state.ok_or(Error::WrongState(key.into(), "already has a layer"))?;
+                let record = Record { state, ..record };
+                self.layout.save(&record)?;
+                index.records.insert(key.into(), record);
+                Ok(())
+            })
+        };
+        adopted.or_else(|error| self.release_blob(&path).and(Err(error)))
+    }
+
+    /// The blobs of all its ancestors, lowest first.
+    pub(super) fn blobs_beneath(&self, record: &Record) -> Result<Vec<File>> {
+        let mut paths = Vec::new();
+        {
+            let index = self.index();
+            let mut record = record;
+            while let Some(parent) = &record.parent {
+                record = index.get(&parent.key)?;
+                paths.extend(record.layer().map(|layer| self.layout.blob(&layer.blob)));
+            }
+        }
+        paths.iter().rev().map(|path| File::open(path).doing("open", path)).collect()
+    }
+
+    pub(super) fn release_blob(&self, path: &Path) -> Result<()> {
+        let _turn = self.turns.take(&path.to_string_lossy());
+        let name = path.file_stem().unwrap_or_default();
+        let used = self.index().records.values().filter_map(Record::layer).any(|layer| *layer.blob == *name);
+        if used { Ok(()) } else { layout::delete(path) }
+    }
+
+    pub(super) fn sweep_blobs(&self) -> Result<()> {
+        layout::list(&self.layout.blobs())?.iter().try_for_each(|path| self.release_blob(path))
+    }
+}

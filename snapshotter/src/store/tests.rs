@@ -1,0 +1,228 @@
+//! The store on the host's real kernel. Needs root, as the snapshotter does.
+
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use super::*;
+
+struct Fixture {
+    config: Config,
+    _root: tempfile::TempDir,
+}
+
+impl Fixture {
+    fn new() -> Self {
+        let root = tempfile::tempdir().unwrap();
+        Self { config: Config { root: root.path().into(), ..Config::default() }, _root: root }
+    }
+
+    fn open(&self) -> Arc<Store> {
+        Store::open(&self.config).unwrap()
+    }
+
+    fn count(&self, folder: &str) -> usize {
+        layout::list(&self.config.root.join(folder)).unwrap().len()
+    }
+
+    fn mount_points(&self) -> Vec<PathBuf> {
+        let table = fs::read_to_string("/proc/self/mounts").unwrap();
+        let points = table.lines().map(|line| PathBuf::from(line.split(' ').nth(1).unwrap()));
+        points.filter(|point| point.starts_with(&self.config.root)).collect()
+    }
+
+    fn unmount_all(&self) {
+        self.mount_points().iter().for_each(|point| host_mount::unmount(point).unwrap());
+    }
+
+    fn assert_empty(&self) {
+        assert_eq!(["blobs", "images", "snapshots", "tmp"].map(|folder| self.count(folder)), [0; 4]);
+        assert_eq!(self.mount_points(), [] as [PathBuf; 0]);
+    }
+}
+
+impl Drop for Fixture {
+    fn drop(&mut self) {
+        self.unmount_all();
+    }
+}
+
+fn tar_of(name: &str, text: &str) -> Vec<u8> {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(text.len() as u64);
+    let mut builder = tar::Builder::new(Vec::new());
+    builder.append_data(&mut header, name, text.as_bytes()).unwrap();
+    builder.into_inner().unwrap()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn pull(store: &Arc<Store>, name: &str, parent: Option<&str>, layer: &[u8]) -> String {
+    store.prepare("ns/1/extract-1", parent, Labels::new()).unwrap();
+    let unpacked = store.apply("ns/1/extract-1", layer).unwrap();
+    store.commit(name, "ns/1/extract-1", Labels::new()).unwrap();
+    unpacked.diff_id
+}
+
+fn view(store: &Store, key: &str, parent: &str) -> PathBuf {
+    match store.view(key, Some(parent), Labels::new()).unwrap() {
+        Mount::Bind { source, writable: false } => source,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn upper(mount: Mount) -> PathBuf {
+    let (Mount::Bind { source: upper, .. } | Mount::Overlay { upper, .. }) = mount;
+    upper
+}
+
+fn tmpfs_label(size: &str) -> Labels {
+    [("containerd.io/snapshot/smolder.upper.size".into(), size.into())].into()
+}
+
+#[test]
+fn a_layer_is_stored_once_however_it_is_compressed_and_goes_with_its_last_snapshot() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    let tar = tar_of("a", "text");
+    let two_members = [gzip(&tar[..700]), gzip(&tar[700..])].concat();
+    let forms = [tar.clone(), two_members, zstd::encode_all(&tar[..], 1).unwrap()];
+    for (name, layer) in ["plain", "gzip", "zstd"].iter().zip(&forms) {
+        assert_eq!(
+            pull(&store, name, None, layer),
+            hex::encode(<sha2::Sha256 as sha2::Digest>::digest(&tar))
+        );
+    }
+    let roots = [view(&store, "v1", "plain"), view(&store, "v2", "zstd")];
+    assert_eq!((fixture.count("blobs"), fixture.count("images")), (1, 1));
+
+    for key in ["v1", "plain", "gzip"] {
+        store.remove(key).unwrap();
+    }
+    assert_eq!(fs::read_to_string(roots[1].join("a")).unwrap(), "text");
+    store.remove("v2").unwrap();
+    assert_eq!((fixture.count("images"), fixture.mount_points().len()), (1, 0));
+    store.remove("zstd").unwrap();
+    fixture.assert_empty();
+}
+
+#[test]
+fn a_bad_layer_names_its_fault_and_leaves_nothing() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    let good = gzip(&tar_of("a", &"text".repeat(9999)));
+    let mut bad_checksum = good.clone();
+    bad_checksum[good.len() - 6] ^= 1;
+    store.prepare("extract-1", None, Labels::new()).unwrap();
+    for (layer, message) in
+        [(&good[..good.len() / 2], "truncated"), (&bad_checksum, "checksum"), (&[7; 999], "corrupt")]
+    {
+        let error = store.apply("extract-1", layer).err().unwrap().to_string();
+        assert!(error.contains(message), "{error}");
+    }
+    store.remove("extract-1").unwrap();
+    fixture.assert_empty();
+}
+
+#[test]
+fn commit_returns_while_the_layer_is_still_to_be_made() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    let upper = upper(store.prepare("work", None, Labels::new()).unwrap());
+    fs::write(upper.join("made"), "by hand").unwrap();
+
+    let slow_conversion = store.turns.take(&store.layout.snapshot(1).to_string_lossy());
+    store.commit("done", "work", Labels::new()).unwrap();
+    assert!(store.stat("done").unwrap().is_committed());
+    assert_eq!(fixture.count("blobs"), 0);
+    drop(slow_conversion);
+
+    assert_eq!(fs::read_to_string(view(&store, "view", "done").join("made")).unwrap(), "by hand");
+    assert_eq!(fixture.count("blobs"), 1);
+}
+
+#[test]
+fn a_reboot_loses_mounts_and_half_done_work_but_no_snapshot() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    pull(&store, "base", None, &tar_of("a", "text"));
+    let root = view(&store, "view", "base");
+    let capped = upper(store.prepare("capped", Some("base"), tmpfs_label("1m")).unwrap());
+    fs::write(upper(store.prepare("work", Some("base"), Labels::new()).unwrap()).join("b"), "more").unwrap();
+    let committed = Record { key: "top".into(), state: State::Sealing, ..store.stat("work").unwrap() };
+    store.layout.save(&committed).unwrap();
+    drop(store);
+    fixture.unmount_all();
+    for garbage in ["tmp/draft", "blobs/tar-0.erofs"] {
+        fs::write(fixture.config.root.join(garbage), "x").unwrap();
+    }
+    for garbage in ["snapshots/99/rw", "images/0/fs"] {
+        fs::create_dir_all(fixture.config.root.join(garbage)).unwrap();
+    }
+
+    let store = fixture.open();
+    assert_eq!(fs::read_to_string(root.join("a")).unwrap(), "text");
+    assert_eq!(
+        fs::write(capped.join("big"), vec![1; 2 << 20]).unwrap_err().kind(),
+        std::io::ErrorKind::StorageFull
+    );
+    assert_eq!(fs::read_to_string(view(&store, "view2", "top").join("b")).unwrap(), "more");
+    for key in ["view2", "top", "capped", "view", "base"] {
+        store.remove(key).unwrap();
+    }
+    fixture.assert_empty();
+}
+
+#[test]
+fn a_commit_whose_tmpfs_a_reboot_took_is_an_error_and_not_an_empty_layer() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    store.prepare("work", None, tmpfs_label("1m")).unwrap();
+    store.layout.save(&Record { state: State::Sealing, ..store.stat("work").unwrap() }).unwrap();
+    drop(store);
+    fixture.unmount_all();
+    let error = fixture.open().view("view", Some("work"), Labels::new()).unwrap_err();
+    assert!(error.to_string().contains("the host restarted"), "{error}");
+}
+
+#[test]
+fn a_bad_label_is_refused_and_leaves_nothing() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    let typo = [("containerd.io/snapshot/smolder.uper.size".into(), "1m".into())].into();
+    for (labels, message) in
+        [(tmpfs_label("9t"), "to 8 GiB"), (tmpfs_label("1m,suid"), "not a size"), (typo, "known")]
+    {
+        let error = store.prepare("work", None, labels).unwrap_err().to_string();
+        assert!(error.contains(message), "{error}");
+    }
+    fixture.assert_empty();
+}
+
+#[test]
+fn a_second_snapshotter_and_a_later_format_are_refused() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    store.prepare("work", None, Labels::new()).unwrap();
+    assert!(matches!(Store::open(&fixture.config), Err(Error::Locked)));
+    drop(store);
+    let record = fixture.config.root.join("snapshots/1/snapshot.json");
+    fs::write(&record, fs::read_to_string(&record).unwrap().replace("snapshot-1", "snapshot-2")).unwrap();
+    assert!(matches!(Store::open(&fixture.config), Err(Error::Record(path, _)) if path == record));
+}
+
+#[test]
+fn a_disk_mounts_on_a_loop_device_as_older_kernels_need() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    pull(&store, "base", None, &tar_of("a", "text"));
+    let root = view(&store, "view", "base");
+    fixture.unmount_all();
+    host_mount::erofs_on_loop(&root.with_file_name("disk"), &root).unwrap();
+    assert_eq!(fs::read_to_string(root.join("a")).unwrap(), "text");
+    assert_eq!(rustix::fs::major(root.metadata().unwrap().dev()), 7);
+}
