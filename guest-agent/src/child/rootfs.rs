@@ -1,0 +1,143 @@
+//! The container's mount namespace. The root is entered first, so the image's symbolic links
+//! resolve inside it and no path needs checking.
+
+use std::ffi::CString;
+use std::fs::{self, DirBuilder};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::{CWD, FileType, Mode, StatVfsMountFlags, makedev, mknodat, statvfs};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive, mount_change,
+    mount_remount, unmount,
+};
+use smolder_proto::{Container, Mount, Process};
+
+use crate::container::ROOTFS;
+
+const DEVICES: [(&str, u32, u32); 6] =
+    [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
+const DEVICE_LINKS: [(&str, &str); 6] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("core", "/proc/kcore"),
+    ("ptmx", "pts/ptmx"),
+];
+
+pub fn enter(container: &Container, process: &Process) -> Result<()> {
+    std::env::set_current_dir(ROOTFS)?;
+    rustix::process::pivot_root(".", ".").context("cannot enter the root")?;
+    unmount(".", UnmountFlags::DETACH)?;
+    std::env::set_current_dir("/")?;
+    for wanted in &container.mounts {
+        mount_one(wanted)
+            .with_context(|| format!("cannot mount {} on {:?}", wanted.r#type, wanted.destination))?;
+    }
+    populate_dev().context("cannot fill /dev")?;
+    make_folder(process.cwd.as_ref()).with_context(|| format!("cannot create {:?}", process.cwd))?;
+
+    rustix::system::sethostname(container.hostname.as_bytes()).context("cannot set the hostname")?;
+    if !container.domainname.is_empty() {
+        rustix::system::setdomainname(container.domainname.as_bytes())
+            .context("cannot set the domain name")?;
+    }
+    container.sysctls.iter().try_for_each(|sysctl| {
+        fs::write(Path::new("/proc/sys").join(&sysctl.name), &sysctl.value)
+            .with_context(|| format!("cannot set sysctl {:?}", sysctl.name))
+    })
+}
+
+/// Takes away what the spec hides or protects, once nothing more has to be written.
+pub fn seal(container: &Container) -> Result<()> {
+    for path in &container.readonly_paths {
+        let protect =
+            mount_bind_recursive(path, path).map_err(io::Error::from).and_then(|()| remount_readonly(path));
+        unless(ErrorKind::NotFound, protect).with_context(|| format!("cannot make {path:?} read-only"))?;
+    }
+    for path in &container.masked_paths {
+        let mask = fs::metadata(path).and_then(|masked| match masked.is_dir() {
+            true => Ok(mount("tmpfs", path, "tmpfs", MountFlags::RDONLY, None)?),
+            false => Ok(mount_bind("/dev/null", path)?),
+        });
+        unless(ErrorKind::NotFound, mask).with_context(|| format!("cannot mask {path:?}"))?;
+    }
+    for wanted in container.mounts.iter().filter(|wanted| is_filled_later(wanted)) {
+        remount_readonly(&wanted.destination)
+            .with_context(|| format!("cannot protect {:?}", wanted.destination))?;
+    }
+    let root = container.root.unwrap_or_default();
+    if root.readonly {
+        remount_readonly("/").context("cannot make the root read-only")?;
+    }
+    Ok(propagate("/".as_ref(), root.propagation)?)
+}
+
+/// A read-only tmpfs first gets its device nodes and the mount points of later mounts.
+fn is_filled_later(wanted: &Mount) -> bool {
+    wanted.r#type == "tmpfs" && MountFlags::from_bits_retain(wanted.flags).contains(MountFlags::RDONLY)
+}
+
+fn mount_one(wanted: &Mount) -> Result<()> {
+    let destination = Path::new(&wanted.destination);
+    let mut flags = MountFlags::from_bits_retain(wanted.flags);
+    if is_filled_later(wanted) {
+        flags.remove(MountFlags::RDONLY);
+    }
+    // A tmpfs keeps the mode of the folder that it covers, unless its own options say otherwise.
+    let data = match destination.metadata() {
+        Ok(covered) if wanted.r#type == "tmpfs" => {
+            format!("mode={:o},{}", covered.mode() & 0o7777, wanted.data)
+        }
+        _ => wanted.data.clone(),
+    };
+    make_folder(destination)?;
+    mount(&wanted.source, destination, &wanted.r#type, flags, &*CString::new(data)?)?;
+    Ok(propagate(destination, wanted.propagation)?)
+}
+
+fn propagate(path: &Path, flags: u32) -> rustix::io::Result<()> {
+    if flags == 0 { Ok(()) } else { mount_change(path, MountPropagationFlags::from_bits_retain(flags)) }
+}
+
+fn remount_readonly(path: &str) -> io::Result<()> {
+    // These have the same values as mount flags.
+    let kept = statvfs(path)?.f_flag
+        & (StatVfsMountFlags::NOSUID | StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC);
+    let kept = MountFlags::from_bits_retain(kept.bits().try_into().unwrap_or_default());
+    Ok(mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | kept, "")?)
+}
+
+/// `mkdir -p` that also creates what a dangling link points to, as `/var/run` often needs.
+fn make_folder(path: &Path) -> io::Result<()> {
+    match path.metadata() {
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        found => return found.map(drop),
+    }
+    let parent = path.parent().unwrap_or("/".as_ref());
+    make_folder(parent)?;
+    match path.read_link() {
+        Ok(target) => make_folder(&parent.join(target)),
+        Err(_) => unless(ErrorKind::AlreadyExists, DirBuilder::new().mode(0o755).create(path)),
+    }
+}
+
+fn populate_dev() -> io::Result<()> {
+    let dev = Path::new("/dev");
+    make_folder(dev)?;
+    for (name, major, minor) in DEVICES {
+        let made =
+            mknodat(CWD, dev.join(name), FileType::CharacterDevice, Mode::from(0o666), makedev(major, minor));
+        unless(ErrorKind::AlreadyExists, made.map_err(Into::into))?;
+    }
+    DEVICE_LINKS
+        .iter()
+        .try_for_each(|(name, target)| unless(ErrorKind::AlreadyExists, symlink(target, dev.join(name))))
+}
+
+fn unless(harmless: ErrorKind, result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == harmless { Ok(()) } else { Err(error) })
+}

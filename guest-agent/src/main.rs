@@ -1,0 +1,34 @@
+//! PID 1 in the guest: mounts the image, runs the container, and carries its streams.
+//!
+//! It has one thread and starts no helper program. In a freshly restored guest every page touched
+//! is a fault on the host, and with one thread a forked child may run ordinary Rust.
+
+mod agent;
+mod boot;
+mod cgroup;
+mod child;
+mod container;
+mod link;
+mod process;
+mod streams;
+mod sys;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    if std::process::id() != 1 {
+        eprintln!("smolder-agent {} runs only as PID 1 of a guest", env!("CARGO_PKG_VERSION"));
+        return ExitCode::FAILURE;
+    }
+    let Err(error) = boot::prepare().and_then(|()| agent::Agent::connect()?.run());
+    // The kernel then panics and Firecracker exits, and the shim reports the console's last lines.
+    log(&format!("{error:#}"));
+    ExitCode::FAILURE
+}
+
+/// Goes through the kernel's log, which needs no interrupt: the UART may raise none after a restore.
+fn log(message: &str) {
+    if std::fs::write("/dev/kmsg", format!("<2>smolder-agent: {message}\n")).is_err() {
+        eprintln!("smolder-agent: {message}");
+    }
+}

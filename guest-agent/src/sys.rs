@@ -1,0 +1,150 @@
+//! The system calls that rustix has no safe form of. All of the agent's `unsafe` is here.
+#![expect(unsafe_code)]
+
+use std::ffi::{CString, c_long};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::Pid;
+
+fn checked(result: impl Into<c_long>) -> io::Result<c_long> {
+    match result.into() {
+        -1 => Err(io::Error::last_os_error()),
+        value => Ok(value),
+    }
+}
+
+fn narrow<T: TryFrom<U>, U>(value: U) -> io::Result<T> {
+    T::try_from(value).or(Err(io::ErrorKind::InvalidInput.into()))
+}
+
+/// Forks straight into `cgroup` and the new `namespaces`. The parent gets the child's PID and pidfd.
+pub fn fork(cgroup: BorrowedFd, namespaces: i32) -> io::Result<Option<(Pid, OwnedFd)>> {
+    const INTO_CGROUP: u64 = 1 << 33;
+    let mut pidfd: i32 = -1;
+    // SAFETY: the structure holds only integers.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    arguments.flags = narrow::<u64, _>(namespaces | libc::CLONE_PIDFD)? | INTO_CGROUP;
+    arguments.pidfd = &raw mut pidfd as u64;
+    arguments.exit_signal = narrow(libc::SIGCHLD)?;
+    arguments.cgroup = narrow(cgroup.as_raw_fd())?;
+    // SAFETY: no memory is shared, and the agent has one thread, so the child inherits no held lock.
+    let pid =
+        checked(unsafe { libc::syscall(libc::SYS_clone3, &raw mut arguments, size_of_val(&arguments)) })?;
+    // SAFETY: in the parent, the kernel has stored a new descriptor there.
+    Ok(Pid::from_raw(narrow(pid)?).map(|pid| (pid, unsafe { OwnedFd::from_raw_fd(pidfd) })))
+}
+
+/// For a forked child, which never returns to the owners of these descriptors.
+pub fn close_all_but(kept: BorrowedFd) -> io::Result<()> {
+    let kept: u32 = narrow(kept.as_raw_fd())?;
+    for (first, last) in
+        [(3, kept - 1), (kept + 1, u32::MAX)].into_iter().filter(|(first, last)| first <= last)
+    {
+        // SAFETY: see above.
+        checked(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;
+    }
+    Ok(())
+}
+
+pub fn exit_now(status: i32) -> ! {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(status) }
+}
+
+/// Rust ignores SIGPIPE, and a program would inherit that.
+pub fn restore_sigpipe() {
+    // SAFETY: the default disposition runs no code of ours.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+}
+
+pub fn execute(path: &CString, args: &[CString], env: &[CString]) -> io::Error {
+    let pointers = |strings: &[CString]| -> Vec<_> {
+        strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
+    };
+    let (args, env) = (pointers(args), pointers(env));
+    // SAFETY: both lists end in a null pointer, and their strings outlive the call.
+    unsafe { libc::execve(path.as_ptr(), args.as_ptr(), env.as_ptr()) };
+    io::Error::last_os_error()
+}
+
+/// Takes any number, since real-time signals have no names.
+pub fn kill(pid: Pid, signal: i32) -> io::Result<()> {
+    // SAFETY: it touches no memory.
+    checked(unsafe { libc::kill(pid.as_raw_pid(), signal) }).map(drop)
+}
+
+pub fn set_rlimit(resource: u32, soft: u64, hard: u64) -> io::Result<()> {
+    // SAFETY: it reads one `rlimit`.
+    checked(unsafe { libc::setrlimit(resource, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) }).map(drop)
+}
+
+pub fn load_seccomp(filter: &[u8], flags: u32) -> io::Result<()> {
+    let program =
+        libc::sock_fprog { len: narrow(filter.len() / 8)?, filter: filter.as_ptr().cast_mut().cast() };
+    // SAFETY: the kernel only copies `len` instructions of eight bytes.
+    checked(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    })
+    .map(drop)
+}
+
+pub fn attach_device_filter(cgroup: BorrowedFd, instructions: &[u8]) -> io::Result<()> {
+    const LOAD: i32 = 5;
+    const ATTACH: i32 = 8;
+    const DEVICE_PROGRAM: u32 = 15;
+    const DEVICE_HOOK: i32 = 6;
+    const ALLOW_MULTI: i32 = 2;
+    #[repr(C)]
+    struct Load(u32, u32, *const u8, *const libc::c_char);
+
+    let load =
+        Load(DEVICE_PROGRAM, narrow(instructions.len() / 8)?, instructions.as_ptr(), c"Apache-2.0".as_ptr());
+    // SAFETY: this is the start of `bpf_attr` for the command, and the kernel takes the rest as zero.
+    let program =
+        checked(unsafe { libc::syscall(libc::SYS_bpf, LOAD, &raw const load, size_of_val(&load)) })?;
+    // SAFETY: the command returned a new descriptor.
+    let program = unsafe { OwnedFd::from_raw_fd(narrow(program)?) };
+    let attach = [cgroup.as_raw_fd(), program.as_raw_fd(), DEVICE_HOOK, ALLOW_MULTI];
+    // SAFETY: as for the first command.
+    checked(unsafe { libc::syscall(libc::SYS_bpf, ATTACH, attach.as_ptr(), size_of_val(&attach)) }).map(drop)
+}
+
+/// Mixes `seed` into the kernel's pool and rekeys the generator from it at once.
+pub fn reseed(random: BorrowedFd, seed: [u8; 32]) -> io::Result<()> {
+    const ADD_ENTROPY: libc::Ioctl = 0x4008_5203;
+    const RESEED: libc::Ioctl = 0x5207;
+    #[repr(C)]
+    struct Entropy(i32, i32, [u8; 32]);
+
+    // SAFETY: it reads a count of bits, a count of bytes, and that many bytes.
+    checked(unsafe { libc::ioctl(random.as_raw_fd(), ADD_ENTROPY, &Entropy(256, 32, seed)) })?;
+    // SAFETY: it takes no argument.
+    checked(unsafe { libc::ioctl(random.as_raw_fd(), RESEED) }).map(drop)
+}
+
+pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
+    let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let address = libc::sockaddr_vm {
+        svm_family: narrow(libc::AF_VSOCK)?,
+        svm_reserved1: 0,
+        svm_port: port,
+        svm_cid: libc::VMADDR_CID_HOST,
+        svm_zero: [0; 4],
+    };
+    let length = narrow(size_of_val(&address))?;
+    // SAFETY: the length is the address's own.
+    checked(unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), length) })?;
+    Ok(socket)
+}
+
+pub fn raise_loopback() -> io::Result<()> {
+    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    // SAFETY: zeros are valid for every member.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+    request.ifr_ifru.ifru_flags = narrow(libc::IFF_UP)?;
+    // SAFETY: it reads one `ifreq`.
+    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) }).map(drop)
+}

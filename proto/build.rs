@@ -1,0 +1,7 @@
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=agent.proto");
+    let files = protox::compile(["agent.proto"], ["."])?;
+    let mut config = prost_build::Config::new();
+    config.btree_map(["."]).boxed(".smolder.agent.v1.Request.kind.create");
+    Ok(config.boxed(".smolder.agent.v1.Request.kind.exec").compile_fds(files)?)
+}

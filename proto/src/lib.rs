@@ -1,0 +1,40 @@
+//! The protocol between the shim and the guest agent. `agent.proto` describes it.
+
+mod frame;
+
+pub use frame::{FrameError, Frames, encode};
+
+include!(concat!(env!("OUT_DIR"), "/smolder.agent.v1.rs"));
+
+pub const VERSION: u32 = 1;
+pub const PORT: u32 = 1024;
+
+/// The most that one [`Data`] message carries.
+pub const CHUNK: usize = 32 << 10;
+/// How far a sender may run ahead of the receiver's last [`Credit`]. Each stream has its own
+/// window, so one that nobody reads holds up no other.
+pub const WINDOW: u64 = 256 << 10;
+/// How much further output may go when its process has exited, so that the exit need not wait
+/// for a reader. It is the largest pipe that an unprivileged process can make.
+pub const EXIT_RESERVE: u64 = 1 << 20;
+
+/// Decides when a receiver sends [`Credit`]: often enough to keep the sender going, and no more.
+#[derive(Default)]
+pub struct Crediting {
+    announced: u64,
+}
+
+impl Crediting {
+    pub fn due(&mut self, delivered: u64) -> bool {
+        let due = delivered - self.announced >= WINDOW / 4;
+        if due {
+            self.announced = delivered;
+        }
+        due
+    }
+}
+
+/// How many bytes the next [`Data`] may carry.
+pub fn allowance(sent: u64, limit: u64) -> usize {
+    usize::try_from(limit.saturating_sub(sent)).map_or(CHUNK, |room| room.min(CHUNK))
+}

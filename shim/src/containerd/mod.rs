@@ -1,0 +1,83 @@
+//! The shim as containerd sees it.
+
+pub mod events;
+mod metrics;
+pub mod rootfs;
+mod service;
+pub mod stdio;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use containerd_shim::api::DeleteResponse;
+use containerd_shim::protos::protobuf::Message;
+use containerd_shim::publisher::RemotePublisher;
+use containerd_shim::{Config, ExitSignal, Flags, StartOpts};
+
+pub use self::metrics::METRIC_FILES;
+use crate::host::Footprint;
+use crate::sandbox::{self, KILLED};
+
+/// In the bundle: the shim's socket, which `containerd_shim` removes when the shim ends.
+const ADDRESS: &str = "address";
+
+pub struct Shim {
+    namespace: String,
+    id: String,
+    bundle: PathBuf,
+    exit: Arc<ExitSignal>,
+}
+
+fn failed(error: impl ToString) -> containerd_shim::Error {
+    containerd_shim::Error::Other(error.to_string())
+}
+
+#[async_trait::async_trait]
+impl containerd_shim::Shim for Shim {
+    type T = service::Service;
+
+    async fn new(_: &str, flags: &Flags, _: &mut Config) -> Self {
+        let (namespace, id) = (flags.namespace.clone(), flags.id.clone());
+        Self { namespace, id, bundle: flags.bundle.clone().into(), exit: Arc::default() }
+    }
+
+    async fn start_shim(&mut self, options: StartOpts) -> containerd_shim::Result<String> {
+        let address = containerd_shim::spawn(options, &self.id, Vec::new()).await?;
+        std::fs::write(ADDRESS, &address).map_err(failed)?;
+        Ok(address)
+    }
+
+    /// Runs after every shim, and has work only after one that was killed.
+    async fn delete_shim(&mut self) -> containerd_shim::Result<DeleteResponse> {
+        if let Some(footprint) = Footprint::recorded_in(&self.bundle).map_err(failed)? {
+            if let Ok(address) = std::fs::read_to_string(self.bundle.join(ADDRESS)) {
+                let _ = std::fs::remove_file(address.trim_start_matches("unix://"));
+            }
+            footprint.release().map_err(failed)?;
+        }
+        // The crate would write the response without flushing it.
+        let exited_at = Some(SystemTime::now().into()).into();
+        let response = DeleteResponse { exit_status: KILLED, exited_at, ..Default::default() };
+        let mut stdout = std::io::stdout();
+        stdout.write_all(&response.write_to_bytes()?).and_then(|()| stdout.flush()).map_err(failed)?;
+        std::process::exit(0)
+    }
+
+    async fn wait(&mut self) {
+        self.exit.wait().await;
+    }
+
+    async fn create_task_service(&self, unordered: RemotePublisher) -> Self::T {
+        let events = events::Events::start(&unordered.address, &self.namespace, &self.id);
+        let name = format!("{}+{}", self.namespace, self.id);
+        let (sandbox, owner) = sandbox::Handle::new(name, events);
+        let exit = Arc::clone(&self.exit);
+        tokio::spawn(async move {
+            owner.await;
+            exit.signal();
+        });
+        service::Service { id: self.id.clone(), sandbox }
+    }
+}

@@ -1,0 +1,57 @@
+//! Finds the image's disk from the mounts that containerd passes on. The shim never mounts them.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use containerd_shim::protos::api::Mount;
+use smolder_config::names::snapshot;
+
+use crate::error::{Doing, Error, Result};
+
+pub struct Rootfs {
+    pub disk: PathBuf,
+    /// Where this container's sandboxes keep their files.
+    pub sandboxes: PathBuf,
+    /// The owner and mode of the root directory, and whether this is a view.
+    pub root: smolder_proto::Root,
+}
+
+pub fn locate(mounts: &[Mount], store: &Path) -> Result<Rootfs> {
+    let foreign = || {
+        Error::Invalid(format!(
+            "the root filesystem is not an image from the smolder snapshotter in {}; \
+             create the container with --snapshotter smolder",
+            store.display()
+        ))
+    };
+    let [mount] = mounts else { return Err(foreign()) };
+    let option = |name| mount.options.iter().find_map(|option| option.strip_prefix(name)).map(Path::new);
+    let (lower, upper) = match mount.type_.as_str() {
+        "overlay" => (option("lowerdir=").ok_or_else(foreign)?, option("upperdir=")),
+        "bind" => (Path::new(&mount.source), None),
+        _ => return Err(foreign()),
+    };
+    let folder = lower.parent().filter(|folder| folder.parent() == Some(&store.join(snapshot::ALL)));
+    let folder = folder.filter(|_| lower.ends_with(snapshot::LOWER)).ok_or_else(foreign)?;
+
+    if let Some(upper) = upper
+        && fs::read_dir(upper).doing("read the snapshot")?.next().is_some()
+    {
+        return Err(Error::Unsupported(
+            "starting from a snapshot that was written to on the host; commit it, and run the result".into(),
+        ));
+    }
+    let top = fs::metadata(upper.unwrap_or(lower)).doing("read the snapshot")?;
+    Ok(Rootfs {
+        disk: fs::canonicalize(folder.join(snapshot::DISK)).doing("find the image's disk")?,
+        sandboxes: folder.join(snapshot::SANDBOXES),
+        root: smolder_proto::Root {
+            uid: top.uid(),
+            gid: top.gid(),
+            mode: top.mode() & 0o7777,
+            readonly: upper.is_none(),
+            ..Default::default()
+        },
+    })
+}

@@ -1,0 +1,210 @@
+//! The Task service. A call either reads the published state, or sends the sandbox's owner a verb.
+//! Errors become status codes here and nowhere else.
+
+use std::time::Duration;
+
+use containerd_shim::protos::api::*;
+use containerd_shim::protos::protobuf::well_known_types::any::Any;
+use containerd_shim::protos::protobuf::{MessageField, MessageFull};
+use containerd_shim::protos::shim::oci::ProcessDetails;
+use containerd_shim::protos::shim_async::Task;
+use containerd_shim::protos::ttrpc::r#async::TtrpcContext as Context;
+use containerd_shim::protos::ttrpc::{self, Code, Result};
+
+use super::metrics;
+use super::stdio::Stdio;
+use crate::error::Error;
+use crate::sandbox::{Exit, FIRST, Handle, Life, Phase, Verb, host_pid};
+
+/// After its restart, containerd takes a shim that needs five seconds for Pids to be a leaked one.
+const PIDS_PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Service {
+    pub id: String,
+    pub sandbox: Handle,
+}
+
+impl From<Error> for ttrpc::Error {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Invalid(_) => Code::INVALID_ARGUMENT,
+            Error::Unsupported(_) => Code::UNIMPLEMENTED,
+            Error::NotFound(_) => Code::NOT_FOUND,
+            Error::Exists(_) => Code::ALREADY_EXISTS,
+            Error::WrongState(_) => Code::FAILED_PRECONDITION,
+            Error::Limit(_) => Code::RESOURCE_EXHAUSTED,
+            Error::Host(..) | Error::Vmm(_) | Error::Guest(_) | Error::Timeout(..) => Code::UNKNOWN,
+        };
+        ttrpc::error::get_rpc_status(code, error.to_string())
+    }
+}
+
+/// containerd's type URLs are bare names.
+pub fn any<M: MessageFull>(message: &M) -> Any {
+    let value = message.write_to_bytes().expect("proto3 has no required fields");
+    Any { type_url: M::descriptor().full_name().into(), value, ..Any::default() }
+}
+
+fn json<T: serde::de::DeserializeOwned>(any: &Any, what: &str) -> Result<Box<T>> {
+    Ok(serde_json::from_slice(&any.value).map_err(|error| Error::Invalid(format!("bad {what}: {error}")))?)
+}
+
+fn exit_fields<T: From<std::time::SystemTime>>(life: Life) -> (u32, MessageField<T>) {
+    match life {
+        Life::Stopped(Exit { status, at }) => (status, MessageField::some(at.into())),
+        Life::Created | Life::Running => (0, MessageField::none()),
+    }
+}
+
+impl Service {
+    fn sandbox(&self, id: &str) -> Result<&Handle> {
+        if id != self.id {
+            return Err(Error::Unsupported("a second container in one sandbox".into()).into());
+        }
+        Ok(&self.sandbox)
+    }
+
+    async fn ask(&self, id: &str, verb: Verb) -> Result<Empty> {
+        self.sandbox(id)?.ask(verb).await?;
+        Ok(Empty::new())
+    }
+}
+
+#[async_trait::async_trait]
+impl Task for Service {
+    async fn create(&self, _: &Context, request: CreateTaskRequest) -> Result<CreateTaskResponse> {
+        self.ask(&request.id.clone(), Verb::Create(Box::new(request))).await?;
+        Ok(CreateTaskResponse { pid: self.sandbox.process(FIRST)?.borrow().pid, ..Default::default() })
+    }
+
+    async fn start(&self, _: &Context, request: StartRequest) -> Result<StartResponse> {
+        let process = self.sandbox(&request.id)?.process(&request.exec_id)?;
+        self.sandbox.ask(Verb::Start(request.exec_id)).await?;
+        Ok(StartResponse { pid: process.borrow().pid, ..Default::default() })
+    }
+
+    async fn exec(&self, _: &Context, request: ExecProcessRequest) -> Result<Empty> {
+        let ExecProcessRequest { id, exec_id, terminal, stdin, stdout, stderr, spec, .. } = request;
+        let stdio = Stdio { stdin, stdout, stderr, terminal };
+        self.ask(&id, Verb::Exec(exec_id, json(&spec, "process spec")?, stdio)).await
+    }
+
+    async fn kill(&self, _: &Context, request: KillRequest) -> Result<Empty> {
+        let signal = i32::try_from(request.signal).ok().filter(|&signal| signal <= 64);
+        let signal =
+            signal.ok_or_else(|| Error::Invalid(format!("there is no signal {}", request.signal)))?;
+        let all = request.all && request.exec_id == FIRST;
+        self.ask(&request.id, Verb::Kill { process: request.exec_id, signal, all }).await
+    }
+
+    async fn resize_pty(&self, _: &Context, request: ResizePtyRequest) -> Result<Empty> {
+        let cells =
+            |count: u32| u16::try_from(count).map_err(|_| Error::invalid("the terminal is too large"));
+        let (columns, rows) = (cells(request.width)?, cells(request.height)?);
+        self.ask(&request.id, Verb::Resize { process: request.exec_id, columns, rows }).await
+    }
+
+    async fn close_io(&self, _: &Context, request: CloseIORequest) -> Result<Empty> {
+        self.ask(&request.id, Verb::CloseStdin(request.exec_id)).await
+    }
+
+    async fn update(&self, _: &Context, request: UpdateTaskRequest) -> Result<Empty> {
+        self.ask(&request.id, Verb::Update(json(&request.resources, "resources")?)).await
+    }
+
+    async fn pause(&self, _: &Context, request: PauseRequest) -> Result<Empty> {
+        self.ask(&request.id, Verb::Pause).await
+    }
+
+    async fn resume(&self, _: &Context, request: ResumeRequest) -> Result<Empty> {
+        self.ask(&request.id, Verb::Resume).await
+    }
+
+    async fn checkpoint(&self, _: &Context, _: CheckpointTaskRequest) -> Result<Empty> {
+        Err(Error::Unsupported("checkpoints".into()).into())
+    }
+
+    async fn delete(&self, _: &Context, request: DeleteRequest) -> Result<DeleteResponse> {
+        let process = self.sandbox(&request.id)?.process(&request.exec_id)?;
+        self.sandbox.ask(Verb::Delete(request.exec_id)).await?;
+        let process = process.borrow();
+        let (exit_status, exited_at) = exit_fields(process.life);
+        Ok(DeleteResponse { pid: process.pid, exit_status, exited_at, ..Default::default() })
+    }
+
+    async fn shutdown(&self, _: &Context, _: ShutdownRequest) -> Result<Empty> {
+        self.ask(&self.id, Verb::Shutdown).await
+    }
+
+    async fn state(&self, _: &Context, request: StateRequest) -> Result<StateResponse> {
+        let process = self.sandbox(&request.id)?.process(&request.exec_id)?.borrow().clone();
+        let published = self.sandbox.published();
+        let status = match (process.life, published.phase) {
+            (Life::Created, _) => Status::CREATED,
+            (Life::Stopped(_), _) => Status::STOPPED,
+            (Life::Running, Phase::Pausing) => Status::PAUSING,
+            (Life::Running, Phase::Paused) => Status::PAUSED,
+            (Life::Running, _) => Status::RUNNING,
+        };
+        let (exit_status, exited_at) = exit_fields(process.life);
+        let Stdio { stdin, stdout, stderr, terminal } = process.stdio;
+        Ok(StateResponse {
+            id: if request.exec_id == FIRST { request.id } else { request.exec_id.clone() },
+            exec_id: request.exec_id,
+            bundle: published.bundle.clone(),
+            pid: process.pid,
+            status: status.into(),
+            stdin,
+            stdout,
+            stderr,
+            terminal,
+            exit_status,
+            exited_at,
+            ..Default::default()
+        })
+    }
+
+    async fn wait(&self, _: &Context, request: WaitRequest) -> Result<WaitResponse> {
+        let mut process = self.sandbox(&request.id)?.process(&request.exec_id)?;
+        let stopped = process.wait_for(|process| matches!(process.life, Life::Stopped(_))).await;
+        let (exit_status, exited_at) = exit_fields(stopped.map_err(|_| Error::finished())?.life);
+        Ok(WaitResponse { exit_status, exited_at, ..Default::default() })
+    }
+
+    async fn pids(&self, _: &Context, request: PidsRequest) -> Result<PidsResponse> {
+        let first = self.sandbox(&request.id)?.process(FIRST)?.borrow().clone();
+        // A busy owner or a mute guest leaves the last list that is known.
+        let _ = tokio::time::timeout(PIDS_PATIENCE, self.sandbox.ask(Verb::CountProcesses)).await;
+        let published = self.sandbox.published();
+        let execs = published.processes.iter().filter(|(name, _)| *name != FIRST);
+        let execs: std::collections::HashMap<_, _> =
+            execs.map(|(name, view)| (view.borrow().pid, name)).collect();
+        let others = published.pids.iter().filter(|&&pid| pid != first.guest_pid).map(|&pid| host_pid(pid));
+        // Even a stopped task lists its own PID: containerd discards a shim that lists none, and
+        // with it the exit status.
+        let processes = std::iter::once(first.pid).chain(others).map(|pid| {
+            let details = |name: &&String| ProcessDetails { exec_id: (*name).clone(), ..Default::default() };
+            ProcessInfo {
+                pid,
+                info: execs.get(&pid).map(|name| any(&details(name))).into(),
+                ..Default::default()
+            }
+        });
+        Ok(PidsResponse { processes: processes.collect(), ..Default::default() })
+    }
+
+    async fn stats(&self, _: &Context, request: StatsRequest) -> Result<StatsResponse> {
+        self.ask(&request.id, Verb::Measure).await?;
+        let metrics = metrics::parse(&self.sandbox.published().cgroup_files);
+        Ok(StatsResponse { stats: MessageField::some(any(&metrics)), ..Default::default() })
+    }
+
+    async fn connect(&self, _: &Context, _: ConnectRequest) -> Result<ConnectResponse> {
+        Ok(ConnectResponse {
+            shim_pid: std::process::id(),
+            task_pid: self.sandbox.process(FIRST).map_or(0, |first| first.borrow().pid),
+            version: env!("CARGO_PKG_VERSION").into(),
+            ..Default::default()
+        })
+    }
+}

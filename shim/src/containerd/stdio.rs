@@ -1,0 +1,91 @@
+//! The FIFOs and files that a client names for a process's standard streams.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use smolder_proto::Stream;
+use tokio::net::unix::pipe;
+
+use crate::error::{Doing, Error, Result, blocking};
+use crate::link::Sink;
+
+#[derive(Clone, Debug, Default)]
+pub struct Stdio {
+    pub stdin: String,
+    pub stdout: String,
+    pub stderr: String,
+    pub terminal: bool,
+}
+
+impl Stdio {
+    /// The streams that the shim connects. With a terminal, stderr may be named and not exist.
+    pub fn streams(&self) -> impl Iterator<Item = (Stream, &str)> {
+        let stderr = if self.terminal { "" } else { &self.stderr };
+        let all = [(Stream::Stdin, &*self.stdin), (Stream::Stdout, &*self.stdout), (Stream::Stderr, stderr)];
+        all.into_iter()
+            .filter(|&(stream, name)| !name.is_empty() || (self.terminal && stream == Stream::Stdout))
+    }
+
+    pub async fn open_outputs(&self) -> Result<Vec<(Stream, Sink)>> {
+        let mut sinks = Vec::new();
+        for (stream, name) in self.streams().filter(|&(stream, _)| stream != Stream::Stdin) {
+            sinks.push((stream, sink(name).await?));
+        }
+        Ok(sinks)
+    }
+
+    /// The FIFO, and a writer that holds off its end: clients come and go, and only CloseIO closes stdin.
+    ///
+    /// A client starts to copy when this opens, and `ctr` is ready to send CloseIO only by Start.
+    pub fn open_stdin(&self) -> Result<Option<(pipe::Receiver, pipe::Sender)>> {
+        if self.stdin.is_empty() {
+            return Ok(None);
+        }
+        let options = pipe::OpenOptions::new();
+        let open = || {
+            Ok::<_, std::io::Error>((options.open_receiver(&self.stdin)?, options.open_sender(&self.stdin)?))
+        };
+        open().map(Some).doing(format_args!("open {:?}", self.stdin))
+    }
+}
+
+async fn sink(name: &str) -> Result<Sink> {
+    let path = |encoded: &str| {
+        PathBuf::from(OsString::from_vec(percent_encoding::percent_decode_str(encoded).collect()))
+    };
+    let opened = match name.split_once("://") {
+        None if name.is_empty() => return Ok(Box::new(tokio::io::sink())),
+        None => fifo(name.into()).await,
+        Some(("fifo", encoded)) => fifo(path(encoded)).await,
+        Some(("file", encoded)) => log_file(&path(encoded)),
+        Some((scheme, _)) => {
+            return Err(Error::Unsupported(format!("logging to {scheme}://; use a FIFO or file://")));
+        }
+    };
+    opened.doing(format_args!("open {name:?}"))
+}
+
+/// Opened for reading too, so that output waits for a client that has detached or is restarting.
+async fn fifo(path: PathBuf) -> std::io::Result<Sink> {
+    let probe = pipe::OpenOptions::new().open_sender(&path);
+    let mut awaited = None;
+    // A client opens its end in the background. Were ours closed by then, it would wait for ever.
+    if probe.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENXIO)) {
+        let path = path.clone();
+        let open = blocking(move || File::options().write(true).open(path));
+        awaited = tokio::time::timeout(Duration::from_secs(2), open).await.ok();
+    }
+    let sender = pipe::OpenOptions::new().read_write(true).open_sender(&path)?;
+    // Had these closed first, the client would have seen the stream end.
+    drop((probe, awaited));
+    Ok(Box::new(sender))
+}
+
+fn log_file(path: &Path) -> std::io::Result<Sink> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    Ok(Box::new(tokio::fs::File::from_std(File::options().append(true).create(true).mode(0o644).open(path)?)))
+}

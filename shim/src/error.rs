@@ -1,0 +1,85 @@
+use std::fmt::Display;
+use std::io;
+use std::time::Duration;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("Smolder does not support {0}")]
+    Unsupported(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("{0} already exists")]
+    Exists(String),
+    #[error("{0}")]
+    WrongState(&'static str),
+    #[error("{0}")]
+    Limit(&'static str),
+    #[error("cannot {0}: {1}")]
+    Host(String, io::Error),
+    #[error("Firecracker: {0}")]
+    Vmm(String),
+    #[error("{0}")]
+    Guest(String),
+    #[error("{0} took more than {1:?} (see [timeouts] in the configuration)")]
+    Timeout(&'static str, Duration),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    /// In runc's words, which clients match on.
+    pub fn finished() -> Self {
+        Self::NotFound("process already finished".into())
+    }
+
+    pub fn invalid(cause: impl Display) -> Self {
+        Self::Invalid(cause.to_string())
+    }
+}
+
+pub trait Doing<T> {
+    /// Says what was being done, in words that follow "cannot".
+    fn doing(self, what: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, what: impl Display) -> Result<T> {
+        self.map_err(|error| Error::Host(what.to_string(), error.into()))
+    }
+}
+
+pub async fn within<T>(
+    limit: Duration,
+    what: &'static str,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::time::timeout(limit, work).await.unwrap_or(Err(Error::Timeout(what, limit)))
+}
+
+/// Runs slow file work off the one thread that answers containerd.
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.expect("a panic aborts the shim")
+}
+
+/// Text from a guest, made short and safe to show on a terminal.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::new();
+    for character in text.chars().take(2000) {
+        if character.is_control() {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_guest_cannot_send_escape_sequences_through_an_error() {
+        assert_eq!(super::printable("é\x1b[2J\n\u{9b}"), "é\\u{1b}[2J\\n\\u{9b}");
+    }
+}

@@ -1,0 +1,106 @@
+//! What a sandbox holds on the host whether or not its VM is running: a UID, a cgroup, a folder,
+//! and the process that is the task's PID.
+
+mod anchor;
+mod cgroup;
+mod sys;
+
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::anchor::Anchor;
+pub use self::cgroup::Cgroup;
+pub use self::sys::awaitable;
+use crate::error::{Doing, Result};
+
+const RECORD: &str = "smolder.json";
+
+/// Everything that would outlast a killed shim. It is written to the bundle before any of it
+/// exists, so that the `delete` command can release it.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "format", rename = "smolder-footprint-1")]
+pub struct Footprint {
+    bundle: PathBuf,
+    pub folder: PathBuf,
+    pub cgroup: Cgroup,
+}
+
+/// Where a sandbox's VMMs run, and as whom.
+pub struct Host {
+    pub footprint: Footprint,
+    pub anchor: Anchor,
+    pub uid: u32,
+    oom_score_adj: i32,
+}
+
+impl Footprint {
+    pub fn record(bundle: &Path, folder: PathBuf, cgroup: Cgroup) -> Result<Self> {
+        let footprint = Self { bundle: bundle.into(), folder, cgroup };
+        let draft = bundle.join("smolder.json.new");
+        let write = || {
+            fs::write(&draft, serde_json::to_vec(&footprint)?)?;
+            fs::rename(&draft, bundle.join(RECORD))
+        };
+        write().doing("write to the bundle")?;
+        Ok(footprint)
+    }
+
+    pub fn recorded_in(bundle: &Path) -> Result<Option<Self>> {
+        match fs::read(bundle.join(RECORD)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            read => serde_json::from_slice(&read.doing("read the bundle")?).doing("read the bundle"),
+        }
+    }
+
+    /// Kills what is left in the cgroup, and removes that and the folder. Blocks.
+    pub fn release(&self) -> Result<()> {
+        self.cgroup.destroy()?;
+        remove_tree(&self.folder)?;
+        // The next container of this name may get the same cgroup.
+        absent(fs::remove_file(self.bundle.join(RECORD))).doing("write to the bundle")
+    }
+}
+
+impl Host {
+    /// The shim's PID is unique among running shims, so the UID needs no registry.
+    pub async fn acquire(footprint: Footprint, first_uid: u32, oom_score_adj: i32) -> Result<Self> {
+        let uid = first_uid + std::process::id();
+        // A reboot takes the bundle away and leaves the folder.
+        remove_tree(&footprint.folder)?;
+        make_folder(&footprint.folder)?;
+        footprint.cgroup.create()?;
+        let anchor = Anchor::spawn(&footprint, uid).await.doing("start the task's process")?;
+        Ok(Self { footprint, anchor, uid, oom_score_adj })
+    }
+
+    /// Makes a command start in the sandbox's cgroup and network namespace, and as ready a victim
+    /// for the host's OOM killer as the container would be. The shim itself is shielded from that.
+    pub fn adopt(&self, command: &mut tokio::process::Command) -> std::io::Result<()> {
+        let (cgroup, anchor) =
+            (self.footprint.cgroup.open_procs()?, self.anchor.pidfd().try_clone_to_owned()?);
+        sys::before_exec(command, cgroup, anchor, self.oom_score_adj);
+        Ok(())
+    }
+}
+
+pub fn make_folder(path: &Path) -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path)
+        .doing(format_args!("create {}", path.display()))
+}
+
+/// Follows no link, so it is safe on a jail.
+pub fn remove_tree(path: &Path) -> Result<()> {
+    absent(fs::remove_dir_all(path)).doing(format_args!("remove {}", path.display()))
+}
+
+/// For a removal: what was never there is as good as removed.
+pub fn absent(removed: std::io::Result<()>) -> std::io::Result<()> {
+    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

@@ -1,0 +1,82 @@
+//! All of the shim's `unsafe`, which is mostly code that runs in a forked child.
+//!
+//! The shim has other threads, whose locks the child inherits held. So a child makes only plain
+//! system calls: it does not allocate, lock or panic.
+#![expect(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{Gid, Signal, Uid};
+use rustix::thread::{self, ThreadNameSpaceType};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Lets a task wait for `fd` to become readable.
+pub fn awaitable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an owned descriptor stays open and the same for as long as it is held.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
+}
+
+pub fn before_exec(
+    command: &mut tokio::process::Command,
+    cgroup_procs: File,
+    anchor: OwnedFd,
+    oom_score_adj: i32,
+) {
+    let score = oom_score_adj.to_string();
+    let enter = move || {
+        rustix::io::write(&cgroup_procs, b"0")?;
+        thread::move_into_thread_name_spaces(anchor.as_fd(), ThreadNameSpaceType::NETWORK)?;
+        let file = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty())?;
+        rustix::io::write(file, score.as_bytes())?;
+        Ok(())
+    };
+    // SAFETY: the closure keeps to this module's rule.
+    unsafe { command.pre_exec(enter) };
+}
+
+/// Forks a process that waits to be killed: in `cgroup`, in a new network namespace, under `root`.
+pub fn fork_idler(cgroup: BorrowedFd, root: BorrowedFd, uid: u32) -> io::Result<(u32, OwnedFd)> {
+    const INTO_CGROUP: u64 = 1 << 33;
+    let mut pidfd: i32 = -1;
+    // SAFETY: the structure holds only integers.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    arguments.flags = u64::from((libc::CLONE_NEWNET | libc::CLONE_PIDFD).cast_unsigned()) | INTO_CGROUP;
+    arguments.pidfd = &raw mut pidfd as u64;
+    arguments.exit_signal = libc::SIGCHLD.cast_unsigned().into();
+    arguments.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+    // SAFETY: no memory is shared, and the child keeps to this module's rule and never returns.
+    let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw mut arguments, size_of_val(&arguments)) };
+    match u32::try_from(pid) {
+        Err(_) => Err(io::Error::last_os_error()),
+        Ok(0) => idle(root, uid),
+        // SAFETY: the kernel has stored a new descriptor there.
+        Ok(pid) => Ok((pid, unsafe { OwnedFd::from_raw_fd(pidfd) })),
+    }
+}
+
+fn idle(root: BorrowedFd, uid: u32) -> ! {
+    let confine = || {
+        rustix::process::fchdir(root)?;
+        rustix::process::chroot(c".")?;
+        thread::set_name(c"smolder-task")?;
+        thread::set_thread_groups(&[])?;
+        thread::set_thread_gid(Gid::from_raw_unchecked(uid))?;
+        thread::set_thread_uid(Uid::from_raw_unchecked(uid))?;
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
+    };
+    // SAFETY: the mask is eight bytes, as stated, and nothing here uses a descriptor after the close.
+    unsafe {
+        if confine().is_ok() {
+            libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &u64::MAX, 0, 8);
+            libc::syscall(libc::SYS_close_range, 0, u32::MAX, 0);
+            loop {
+                libc::syscall(libc::SYS_pause);
+            }
+        }
+        libc::_exit(1)
+    }
+}

@@ -1,0 +1,126 @@
+//! The one link to the agent. It outlives its connections, each of which a snapshot cuts.
+//!
+//! A task owns the connection. From a Freeze until the next Wake it sends no stream traffic, so
+//! when the agent has answered the Freeze, nothing is in flight either way. Nothing that the guest
+//! sends is trusted: a message that breaks the protocol or a bound breaks the link.
+
+mod pump;
+mod streams;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use smolder_proto::{Answer, Frames, Stream, ToHost, request, to_host};
+use tokio::io::AsyncReadExt;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use self::pump::Order;
+pub use self::streams::{Sink, Streams};
+use crate::error::{Doing, Error, Result, within};
+
+pub struct Link {
+    orders: mpsc::UnboundedSender<Order>,
+    traffic: streams::Traffic,
+    timeout: Duration,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Event {
+    /// At most once for a process.
+    Exited {
+        process: u32,
+        status: u32,
+    },
+    OutOfMemory,
+    Broken(String),
+}
+
+/// What the guest has to tell. A flood of OOM events comes out as one.
+pub struct Inbox {
+    events: mpsc::UnboundedReceiver<Event>,
+    out_of_memory: watch::Receiver<()>,
+}
+
+/// A connection whose agent has said hello.
+pub struct Connection {
+    socket: UnixStream,
+    frames: Frames,
+}
+
+impl Connection {
+    pub async fn accept(listener: &UnixListener) -> Result<Self> {
+        loop {
+            let (mut socket, _) = listener.accept().await.doing("accept the agent's connection")?;
+            let mut frames = Frames::default();
+            // One that ends unused is an attempt that the agent gave up on.
+            while let Ok(1..) = socket.read_buf(frames.space()).await {
+                match frames.take::<ToHost>().map(|message| message.map(|message| message.kind)) {
+                    Ok(None) => {}
+                    Ok(Some(Some(to_host::Kind::Hello(hello))))
+                        if (1..=smolder_proto::VERSION).contains(&hello.version) =>
+                    {
+                        return Ok(Self { socket, frames });
+                    }
+                    _ => {
+                        return Err(Error::Guest(
+                            "the guest's agent speaks an unknown protocol; run `smolder install`".into(),
+                        ));
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Inbox {
+    pub async fn next(&mut self) -> Event {
+        tokio::select! {
+            // An OOM kill comes before the exit that it caused.
+            biased;
+            Ok(()) = self.out_of_memory.changed() => Event::OutOfMemory,
+            event = self.events.recv() => event.expect("the pump lives as long as the link"),
+        }
+    }
+}
+
+impl Link {
+    /// `timeout` bounds every call.
+    pub fn new(timeout: Duration) -> (Self, Inbox) {
+        let (orders, traffic, inbox) = pump::start();
+        (Self { orders, traffic, timeout }, inbox)
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    fn order(&self, order: Order) {
+        self.orders.send(order).expect("the pump lives as long as the link");
+    }
+
+    /// Takes the place of the last connection. The link stays silent until a Wake.
+    pub fn attach(&self, connection: Connection) {
+        self.order(Order::Attach(connection));
+    }
+
+    /// Sends a request whose outcome does not matter.
+    pub fn tell(&self, request: request::Kind) {
+        self.order(Order::Call(request, oneshot::channel().0));
+    }
+
+    pub async fn call(&self, request: request::Kind) -> Result<Answer> {
+        let (sender, reply) = oneshot::channel();
+        self.order(Order::Call(request, sender));
+        let lost = |_| Err(Error::Guest("the connection to the guest was lost".into()));
+        within(self.timeout, "the guest's answer", async { reply.await.unwrap_or_else(lost) }).await
+    }
+
+    /// Expects output and an exit from `process`, until the result is dropped.
+    pub fn open(&self, process: u32, sinks: Vec<(Stream, Sink)>) -> Streams {
+        let (streams, route) = Streams::new(process, sinks, self.traffic.clone(), self.orders.clone());
+        self.order(Order::Open(process, route));
+        streams
+    }
+}

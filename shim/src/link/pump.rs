@@ -1,0 +1,177 @@
+//! The task that owns the connection: it writes what is ordered, and routes what arrives.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+
+use smolder_proto::{Answer, Credit, Data, Request, ToGuest, ToHost, reply, request, to_guest, to_host};
+use tokio::io::Interest;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::streams::{Route, Traffic};
+use super::{Connection, Event, Inbox};
+use crate::error::{Error, Result, printable};
+
+pub enum Order {
+    Attach(Connection),
+    Call(request::Kind, oneshot::Sender<Result<Answer>>),
+    Open(u32, Route),
+    Close(u32),
+}
+
+struct Pump {
+    connection: Option<Connection>,
+    outgoing: Vec<u8>,
+    /// From a Freeze until a Wake. Losing the connection is then no fault.
+    silent: bool,
+    last_id: u64,
+    calls: HashMap<u64, oneshot::Sender<Result<Answer>>>,
+    routes: HashMap<u32, Route>,
+    events: mpsc::UnboundedSender<Event>,
+    out_of_memory: watch::Sender<()>,
+}
+
+pub fn start() -> (mpsc::UnboundedSender<Order>, Traffic, Inbox) {
+    let (orders, ordered) = mpsc::unbounded_channel();
+    let ((inputs, input), (credits, credit)) = (mpsc::channel(1), mpsc::unbounded_channel());
+    let ((events, told), (out_of_memory, alarmed)) = (mpsc::unbounded_channel(), watch::channel(()));
+    let pump = Pump {
+        connection: None,
+        outgoing: Vec::new(),
+        silent: true,
+        last_id: 0,
+        calls: HashMap::new(),
+        routes: HashMap::new(),
+        events,
+        out_of_memory,
+    };
+    tokio::spawn(pump.run(ordered, input, credit));
+    (orders, Traffic { inputs, credits }, Inbox { events: told, out_of_memory: alarmed })
+}
+
+impl Pump {
+    async fn run(
+        mut self,
+        mut orders: mpsc::UnboundedReceiver<Order>,
+        mut inputs: mpsc::Receiver<Data>,
+        mut credits: mpsc::UnboundedReceiver<Credit>,
+    ) {
+        loop {
+            let flowing = self.connection.is_some() && !self.silent;
+            let interest = if self.outgoing.is_empty() {
+                Interest::READABLE
+            } else {
+                Interest::READABLE | Interest::WRITABLE
+            };
+            let ready = async { Some(self.connection.as_ref()?.socket.ready(interest).await) };
+            let outcome = tokio::select! {
+                biased;
+                order = orders.recv() => match order {
+                    Some(order) => {
+                        self.obey(order);
+                        Ok(())
+                    }
+                    None => return,
+                },
+                Some(credit) = credits.recv(), if flowing => self.queue(to_guest::Kind::Credit(credit)),
+                Some(data) = inputs.recv(), if flowing && self.outgoing.is_empty() => self.queue(to_guest::Kind::Data(data)),
+                Some(_) = ready => self.exchange(),
+            };
+            if let Err(fault) = outcome {
+                self.disconnect();
+                if !self.silent {
+                    let _ = self.events.send(Event::Broken(fault));
+                }
+            }
+            // A guest that never stops sending must not keep the shim's one thread.
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    fn disconnect(&mut self) {
+        self.connection = None;
+        self.outgoing.clear();
+        self.calls.clear();
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Attach(connection) => {
+                self.disconnect();
+                (self.connection, self.silent) = (Some(connection), true);
+            }
+            Order::Open(process, route) => drop(self.routes.insert(process, route)),
+            Order::Close(process) => drop(self.routes.remove(&process)),
+            Order::Call(..) if self.connection.is_none() => {}
+            Order::Call(kind, reply) => {
+                match kind {
+                    request::Kind::Freeze(_) => self.silent = true,
+                    request::Kind::Wake(_) => self.silent = false,
+                    _ => {}
+                }
+                self.last_id += 1;
+                self.calls.retain(|_, caller| !caller.is_closed());
+                match self.queue(to_guest::Kind::Request(Request { id: self.last_id, kind: Some(kind) })) {
+                    Ok(()) => drop(self.calls.insert(self.last_id, reply)),
+                    Err(fault) => drop(reply.send(Err(Error::Invalid(fault)))),
+                }
+            }
+        }
+    }
+
+    fn queue(&mut self, kind: to_guest::Kind) -> Result<(), String> {
+        // Streams wait for an empty queue, so only a guest that has stopped reading gets here.
+        if self.outgoing.len() > 8 << 20 {
+            return Err("the guest has stopped reading".into());
+        }
+        smolder_proto::encode(&ToGuest { kind: Some(kind) }, &mut self.outgoing)
+            .map_err(|error| error.to_string())
+    }
+
+    fn exchange(&mut self) -> Result<(), String> {
+        let Some(Connection { socket, frames }) = &mut self.connection else { return Ok(()) };
+        let unless_busy = |moved: std::io::Result<usize>| match moved {
+            Ok(0) => Err("the guest closed the connection".to_owned()),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+            moved => moved.map_err(|error| format!("the connection to the guest failed: {error}")),
+        };
+        unless_busy(socket.try_read_buf(frames.space()))?;
+        let written =
+            if self.outgoing.is_empty() { Ok(0) } else { unless_busy(socket.try_write(&self.outgoing)) };
+        while let Some(message) =
+            self.connection.as_mut().and_then(|connection| connection.frames.take().transpose())
+        {
+            self.route(message.map_err(|error| format!("the guest broke the protocol: {error}"))?)?;
+        }
+        self.outgoing.drain(..written?);
+        Ok(())
+    }
+
+    /// What names a process or a call that is not awaited any more is passed over.
+    fn route(&mut self, message: ToHost) -> Result<(), String> {
+        match message.kind {
+            Some(to_host::Kind::Reply(reply)) => {
+                let result = match reply.result.ok_or("the guest sent an empty reply")? {
+                    reply::Result::Answer(answer) => Ok(answer),
+                    reply::Result::Failure(failure) if failure.gone => Err(Error::finished()),
+                    reply::Result::Failure(failure) => Err(Error::Guest(printable(&failure.message))),
+                };
+                self.calls.remove(&reply.id).map(|caller| caller.send(result));
+            }
+            Some(to_host::Kind::Data(data)) => {
+                self.routes.get(&data.process).map_or(Ok(()), |route| route.output(data))?
+            }
+            Some(to_host::Kind::Credit(credit)) => {
+                self.routes.get(&credit.process).map_or((), |route| route.credit(credit))
+            }
+            Some(to_host::Kind::Exited(exit)) => {
+                if self.routes.get_mut(&exit.process).is_some_and(Route::first_exit) {
+                    let _ =
+                        self.events.send(Event::Exited { process: exit.process, status: exit.status & 0xff });
+                }
+            }
+            Some(to_host::Kind::OutOfMemory(_)) => self.out_of_memory.send_replace(()),
+            Some(to_host::Kind::Hello(_)) | None => return Err("the guest sent an unexpected message".into()),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,199 @@
+//! The host's end of a process's standard streams: a task for each, between the link and the client.
+
+use std::time::Duration;
+
+use smolder_proto::{CHUNK, Credit, Crediting, Data, EXIT_RESERVE, Stream, WINDOW, allowance};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use super::pump::Order;
+
+/// How long a deleted process's output waits for a client that has stopped reading.
+const LAST_CHANCE: Duration = Duration::from_secs(60);
+
+pub type Sink = Box<dyn AsyncWrite + Send + Unpin>;
+
+/// The ways into the link. Credits never wait, so output reaches its client even during a pause.
+#[derive(Clone)]
+pub struct Traffic {
+    pub inputs: mpsc::Sender<Data>,
+    pub credits: mpsc::UnboundedSender<Credit>,
+}
+
+#[derive(Default)]
+struct Buffer {
+    waiting: Vec<u8>,
+    received: u64,
+    delivered: u64,
+    ended: bool,
+    abandoned: bool,
+}
+
+/// The link's hold on a process's streams.
+pub struct Route {
+    outputs: Vec<(Stream, watch::Sender<Buffer>)>,
+    input_delivered: watch::Sender<u64>,
+    exited: bool,
+}
+
+/// The sandbox's hold on them.
+pub struct Streams {
+    process: u32,
+    outputs: Vec<watch::Sender<Buffer>>,
+    input_delivered: watch::Receiver<u64>,
+    input: JoinSet<()>,
+    traffic: Traffic,
+    orders: mpsc::UnboundedSender<Order>,
+}
+
+impl Route {
+    pub fn output(&self, data: Data) -> Result<(), String> {
+        let buffer = self.outputs.iter().find(|(stream, _)| i32::from(*stream) == data.stream);
+        let (_, buffer) = buffer.ok_or("the guest wrote to a stream that is not connected")?;
+        let mut outcome = Ok(());
+        buffer.send_modify(|buffer| {
+            let end = buffer.received + data.bytes.len() as u64;
+            if buffer.ended {
+                // The sandbox has closed it.
+            } else if data.offset != buffer.received {
+                outcome = Err(format!(
+                    "the guest's output jumped from byte {} to {}",
+                    buffer.received, data.offset
+                ));
+            } else if end > buffer.delivered + WINDOW + EXIT_RESERVE {
+                outcome = Err("the guest sent more output than it had credit for".into());
+            } else {
+                (buffer.received, buffer.ended) = (end, data.bytes.is_empty());
+                buffer.waiting.extend(data.bytes);
+            }
+        });
+        outcome
+    }
+
+    pub fn credit(&self, credit: Credit) {
+        self.input_delivered.send_replace(credit.delivered);
+    }
+
+    pub fn first_exit(&mut self) -> bool {
+        !std::mem::replace(&mut self.exited, true)
+    }
+}
+
+impl Streams {
+    pub(super) fn new(
+        process: u32,
+        sinks: Vec<(Stream, Sink)>,
+        traffic: Traffic,
+        orders: mpsc::UnboundedSender<Order>,
+    ) -> (Self, Route) {
+        let start = |(stream, sink): (Stream, Sink)| {
+            let buffer = watch::Sender::default();
+            let credit = Credit { process, stream: stream.into(), delivered: 0 };
+            tokio::spawn(deliver(buffer.clone(), sink, credit, traffic.credits.clone()));
+            (stream, buffer)
+        };
+        let routed: Vec<_> = sinks.into_iter().map(start).collect();
+        let outputs = routed.iter().map(|(_, buffer)| buffer.clone()).collect();
+        let (credited, input_delivered) = watch::channel(0);
+        let streams = Self { process, outputs, input_delivered, input: JoinSet::new(), traffic, orders };
+        (streams, Route { outputs: routed, input_delivered: credited, exited: false })
+    }
+
+    /// Sends what `source` gives to the process's stdin, and closes that at its end.
+    pub fn feed(&mut self, source: impl AsyncRead + Send + Unpin + 'static) {
+        self.input.spawn(forward(
+            self.process,
+            source,
+            self.input_delivered.clone(),
+            self.traffic.inputs.clone(),
+        ));
+    }
+
+    pub fn stop_feeding(&mut self) {
+        self.input.abort_all();
+    }
+
+    /// Returns when the clients have been given all that has arrived.
+    pub async fn drained(&self) {
+        for buffer in &self.outputs {
+            let arrived = buffer.borrow().received;
+            let _ = buffer.subscribe().wait_for(|buffer| buffer.delivered >= arrived).await;
+        }
+    }
+
+    /// Closes each output once what has arrived is delivered.
+    pub fn end(&self) {
+        self.outputs.iter().for_each(|buffer| buffer.send_modify(|buffer| buffer.ended = true));
+    }
+}
+
+impl Drop for Streams {
+    fn drop(&mut self) {
+        self.end();
+        self.outputs.iter().for_each(|buffer| buffer.send_modify(|buffer| buffer.abandoned = true));
+        let _ = self.orders.send(Order::Close(self.process));
+    }
+}
+
+async fn deliver(
+    buffer: watch::Sender<Buffer>,
+    mut sink: Sink,
+    mut credit: Credit,
+    credits: mpsc::UnboundedSender<Credit>,
+) {
+    let (mut changes, mut crediting) = (buffer.subscribe(), Crediting::default());
+    loop {
+        let _ = changes.wait_for(|buffer| !buffer.waiting.is_empty() || buffer.ended).await;
+        let mut bytes = Vec::new();
+        buffer.send_modify(|buffer| bytes = std::mem::take(&mut buffer.waiting));
+        if bytes.is_empty() {
+            return;
+        }
+        for chunk in bytes.chunks(CHUNK) {
+            let write = async {
+                sink.write_all(chunk).await?;
+                sink.flush().await
+            };
+            let give_up = async {
+                let _ = changes.wait_for(|buffer| buffer.abandoned).await;
+                tokio::time::sleep(LAST_CHANCE).await;
+            };
+            tokio::select! {
+                // Output that a full disk cannot take is dropped, so that the process goes on.
+                written = write => written.unwrap_or_else(|error| tracing::warn!("cannot write output: {error}")),
+                () = give_up => return,
+            }
+            credit.delivered += chunk.len() as u64;
+            buffer.send_modify(|buffer| buffer.delivered = credit.delivered);
+            if crediting.due(credit.delivered) {
+                let _ = credits.send(credit);
+            }
+        }
+    }
+}
+
+async fn forward(
+    process: u32,
+    mut source: impl AsyncRead + Unpin,
+    mut delivered: watch::Receiver<u64>,
+    inputs: mpsc::Sender<Data>,
+) {
+    let mut offset = 0;
+    loop {
+        let room = |delivered: &u64| allowance(offset, delivered.saturating_add(WINDOW));
+        let Ok(room) =
+            delivered.wait_for(|delivered| room(delivered) > 0).await.map(|delivered| room(&delivered))
+        else {
+            return;
+        };
+        let mut bytes = Vec::with_capacity(room);
+        let length = (&mut source).take(room as u64).read_buf(&mut bytes).await.unwrap_or(0);
+        if inputs.send(Data { process, stream: Stream::Stdin.into(), offset, bytes }).await.is_err()
+            || length == 0
+        {
+            return;
+        }
+        offset += length as u64;
+    }
+}

@@ -1,0 +1,122 @@
+//! A sandbox: one container and its VM.
+//!
+//! One task, the owner, holds all of it. Calls reach the owner as verbs on one queue, next to the
+//! guest's events, and [`lifecycle::admit`] decides which may go ahead. Everyone else only reads
+//! what the owner publishes, so State, Wait and Connect answer while it is busy or the guest is asleep.
+
+mod create;
+mod lifecycle;
+mod owner;
+mod processes;
+mod sleep;
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use containerd_shim::api::CreateTaskRequest;
+use oci_spec::runtime::{LinuxResources, Process};
+use tokio::sync::{mpsc, oneshot, watch};
+
+pub use self::lifecycle::Phase;
+use crate::containerd::events::Events;
+use crate::containerd::stdio::Stdio;
+use crate::error::{Error, Result};
+
+/// The name of the container's first process. The others have their exec IDs.
+pub const FIRST: &str = "";
+pub const KILLED: u32 = 128 + 9;
+
+/// Clients take a task's PIDs for the host's, and may signal them. Those of a guest are therefore
+/// shown above the highest that Linux gives out, where they can name no host process.
+pub fn host_pid(guest_pid: u32) -> u32 {
+    10_000_000 + guest_pid % 10_000_000
+}
+
+pub enum Verb {
+    Create(Box<CreateTaskRequest>),
+    Exec(String, Box<Process>, Stdio),
+    Start(String),
+    Kill {
+        process: String,
+        signal: i32,
+        all: bool,
+    },
+    Resize {
+        process: String,
+        columns: u16,
+        rows: u16,
+    },
+    CloseStdin(String),
+    Delete(String),
+    Update(Box<LinuxResources>),
+    /// Refreshes [`Published::pids`].
+    CountProcesses,
+    /// Refreshes [`Published::cgroup_files`].
+    Measure,
+    Pause,
+    Resume,
+    Shutdown,
+}
+
+#[derive(Default)]
+pub struct Published {
+    pub phase: Phase,
+    pub bundle: String,
+    pub processes: BTreeMap<String, watch::Receiver<View>>,
+    /// In the guest's numbering.
+    pub pids: Vec<u32>,
+    pub cgroup_files: BTreeMap<String, String>,
+}
+
+/// A process as clients see it. A receiver still shows its end after it is deleted.
+#[derive(Clone)]
+pub struct View {
+    pub life: Life,
+    pub pid: u32,
+    pub guest_pid: u32,
+    pub stdio: Stdio,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Life {
+    Created,
+    Running,
+    Stopped(Exit),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exit {
+    pub status: u32,
+    pub at: SystemTime,
+}
+
+type Call = (Verb, oneshot::Sender<Result<()>>);
+
+pub struct Handle {
+    calls: mpsc::UnboundedSender<Call>,
+    published: watch::Receiver<Published>,
+}
+
+impl Handle {
+    /// Also returns the owner, which runs until the shim is to exit. `name` is unique on the host.
+    pub fn new(name: String, events: Events) -> (Self, impl Future<Output = ()>) {
+        let ((calls, queue), (publisher, published)) =
+            (mpsc::unbounded_channel(), watch::channel(Published::default()));
+        (Self { calls, published }, owner::run(name, queue, publisher, events))
+    }
+
+    /// A verb is carried out to its end even if the caller stops waiting.
+    pub async fn ask(&self, verb: Verb) -> Result<()> {
+        let (sender, outcome) = oneshot::channel();
+        let _ = self.calls.send((verb, sender));
+        outcome.await.unwrap_or_else(|_| Err(Error::NotFound("the shim is shutting down".into())))
+    }
+
+    pub fn published(&self) -> watch::Ref<'_, Published> {
+        self.published.borrow()
+    }
+
+    pub fn process(&self, name: &str) -> Result<watch::Receiver<View>> {
+        self.published().processes.get(name).cloned().ok_or_else(|| lifecycle::no_such_process(name))
+    }
+}

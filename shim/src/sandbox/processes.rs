@@ -1,0 +1,167 @@
+//! The processes that containerd knows of: their streams, their published state, and their events.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use tokio::net::unix::pipe;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::{Exit, FIRST, KILLED, Life, Published, View};
+use crate::containerd::events::Events;
+use crate::containerd::stdio::Stdio;
+use crate::error::{Error, Result};
+use crate::link::{Link, Streams};
+
+const MOST: usize = 1024;
+/// How long an exit waits for a client to take the process's last output. It is delivered even
+/// so, but nobody may be reading.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Processes {
+    table: BTreeMap<String, Process>,
+    last_id: u32,
+    published: watch::Sender<Published>,
+    events: Events,
+}
+
+pub struct Process {
+    pub spec: smolder_proto::Process,
+    view: watch::Sender<View>,
+    streams: Streams,
+    stdin: Stdin,
+}
+
+enum Stdin {
+    Unopened,
+    /// This writer keeps the FIFO from ending.
+    Open {
+        _writer: pipe::Sender,
+    },
+    Closed,
+}
+
+impl Process {
+    pub fn life(&self) -> Life {
+        self.view.borrow().life
+    }
+
+    pub fn set_pids(&self, pid: u32, guest_pid: u32) {
+        self.view.send_modify(|view| (view.pid, view.guest_pid) = (pid, guest_pid));
+    }
+
+    pub fn open_stdin(&self) -> Result<Option<(pipe::Receiver, pipe::Sender)>> {
+        self.view.borrow().stdio.open_stdin()
+    }
+
+    pub fn end_streams(&self) {
+        self.streams.end();
+    }
+
+    /// What the client has already written is still delivered.
+    pub fn close_stdin(&mut self) {
+        self.stdin = Stdin::Closed;
+    }
+}
+
+impl Processes {
+    pub fn new(published: watch::Sender<Published>, events: Events) -> Self {
+        Self { table: BTreeMap::new(), last_id: 0, published, events }
+    }
+
+    /// Gives a process its ID and opens its outputs. Nobody sees it before [`Self::insert`].
+    pub async fn prepare(
+        &mut self,
+        spec: smolder_proto::Process,
+        stdio: Stdio,
+        link: &Link,
+    ) -> Result<Process> {
+        if self.table.len() > MOST {
+            return Err(Error::Limit("a container can have 1024 execs at a time; delete some"));
+        }
+        self.last_id =
+            self.last_id.checked_add(1).ok_or(Error::Limit("the container has had too many execs"))?;
+        let streams = link.open(self.last_id, stdio.open_outputs().await?);
+        let view = watch::Sender::new(View { life: Life::Created, pid: 0, guest_pid: 0, stdio });
+        Ok(Process {
+            spec: smolder_proto::Process { id: self.last_id, ..spec },
+            view,
+            streams,
+            stdin: Stdin::Unopened,
+        })
+    }
+
+    pub fn insert(&mut self, name: &str, process: Process) -> &mut Process {
+        self.published
+            .send_modify(|published| drop(published.processes.insert(name.into(), process.view.subscribe())));
+        self.table.entry(name.into()).insert_entry(process).into_mut()
+    }
+
+    pub fn life(&self, name: &str) -> Option<Life> {
+        self.table.get(name).map(Process::life)
+    }
+
+    pub fn get(&mut self, name: &str) -> &mut Process {
+        self.table.get_mut(name).expect("admitted, so it exists")
+    }
+
+    pub fn name_of(&self, id: u32) -> Option<String> {
+        self.table.iter().find(|(_, process)| process.spec.id == id).map(|(name, _)| name.clone())
+    }
+
+    pub fn started(&mut self, name: &str, stdin: Option<(pipe::Receiver, pipe::Sender)>) {
+        let process = self.get(name);
+        if let Some((reader, writer)) = stdin {
+            process.streams.feed(reader);
+            if matches!(process.stdin, Stdin::Unopened) {
+                process.stdin = Stdin::Open { _writer: writer };
+            }
+        }
+        process.view.send_modify(|view| view.life = Life::Running);
+        let pid = process.view.borrow().pid;
+        self.events.started(name, pid);
+    }
+
+    pub async fn exited(&mut self, name: &str, status: u32) {
+        self.stop(name, status, Instant::now() + DRAIN_PATIENCE).await;
+    }
+
+    /// The guest is gone: ends every stream and every process, the first one last.
+    pub async fn all_exited(&mut self, status: u32) {
+        let deadline = Instant::now() + DRAIN_PATIENCE;
+        self.table.values().for_each(Process::end_streams);
+        for name in self.table.keys().filter(|name| *name != FIRST).cloned().collect::<Vec<_>>() {
+            self.stop(&name, KILLED, deadline).await;
+        }
+        self.stop(FIRST, status, deadline).await;
+    }
+
+    async fn stop(&mut self, name: &str, status: u32, deadline: Instant) {
+        let (exit, process) = (Exit { status, at: SystemTime::now() }, self.get(name));
+        let life = process.life();
+        if let Life::Stopped(_) = life {
+            return;
+        }
+        process.close_stdin();
+        process.streams.stop_feeding();
+        let _ = tokio::time::timeout_at(deadline, process.streams.drained()).await;
+        process.view.send_modify(|view| view.life = Life::Stopped(exit));
+        let pid = process.view.borrow().pid;
+        // An exec that never ran has no exit to tell of.
+        if life == Life::Running || name == FIRST {
+            self.events.exited(name, pid, exit);
+        }
+    }
+
+    /// Removing the first process removes them all.
+    pub async fn remove(&mut self, name: &str) {
+        self.exited(name, KILLED).await;
+        let View { life, pid, .. } = *self.get(name).view.borrow();
+        let goes = |other: &String| name == FIRST || other == name;
+        self.table.retain(|other, _| !goes(other));
+        self.published.send_modify(|published| published.processes.retain(|other, _| !goes(other)));
+        if let (FIRST, Life::Stopped(exit)) = (name, life) {
+            self.events.deleted(pid, exit);
+        }
+    }
+}

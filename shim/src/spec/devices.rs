@@ -1,0 +1,111 @@
+//! The spec's device rules as an eBPF program for the container's cgroup. Containers usually have
+//! `CAP_MKNOD`, so only this keeps them from the guest's own disk, console and kernel log.
+
+use oci_spec::runtime::{LinuxDeviceCgroup, LinuxDeviceType};
+
+use crate::error::{Error, Result};
+
+const BLOCK: i32 = 1;
+const CHAR: i32 = 2;
+const MKNOD: i32 = 1;
+const READ: i32 = 2;
+const WRITE: i32 = 4;
+
+/// What every runtime allows: null, zero, full, random, urandom, tty, ptmx, the ptys and tun.
+const ALWAYS: [(i32, Option<i32>); 9] = [
+    (1, Some(3)),
+    (1, Some(5)),
+    (1, Some(7)),
+    (1, Some(8)),
+    (1, Some(9)),
+    (5, Some(0)),
+    (5, Some(2)),
+    (136, None),
+    (10, Some(200)),
+];
+
+struct Rule {
+    allow: bool,
+    /// The type, major and minor that it is for. `None` is any.
+    device: [Option<i32>; 3],
+    access: i32,
+}
+
+/// Opcode, destination register, source register, offset, immediate.
+struct Instruction(u8, u8, u8, i16, i32);
+
+const LOAD: u8 = 0x61;
+const AND: u8 = 0x54;
+const SHIFT_RIGHT: u8 = 0x74;
+const SET: u8 = 0xb4;
+const SKIP_IF_NOT_EQUAL: u8 = 0x56;
+const SKIP_IF_ANY_BIT: u8 = 0x46;
+const SKIP: u8 = 0x05;
+const EXIT: u8 = 0x95;
+/// Registers that hold the request. The type's is followed by the major's and the minor's.
+const ACCESS: u8 = 2;
+const TYPE: u8 = 3;
+
+fn rule(spec: &LinuxDeviceCgroup) -> Result<Rule> {
+    let invalid = || Error::Invalid(format!("bad device rule {spec:?}"));
+    let kind = match spec.typ() {
+        None | Some(LinuxDeviceType::A) => None,
+        Some(LinuxDeviceType::B) => Some(BLOCK),
+        Some(LinuxDeviceType::C) => Some(CHAR),
+        Some(_) => return Err(invalid()),
+    };
+    let number = |n: Option<i64>| n.filter(|&n| n >= 0).map(i32::try_from).transpose().map_err(|_| invalid());
+    let access =
+        spec.access().as_deref().unwrap_or("rwm").chars().try_fold(0, |access, letter| match letter {
+            'm' => Ok(access | MKNOD),
+            'r' => Ok(access | READ),
+            'w' => Ok(access | WRITE),
+            _ => Err(invalid()),
+        });
+    Ok(Rule {
+        allow: spec.allow(),
+        device: [kind, number(spec.major())?, number(spec.minor())?],
+        access: access?,
+    })
+}
+
+/// The last rule that matches decides, and what none matches is denied.
+pub fn filter(spec: &[LinuxDeviceCgroup]) -> Result<Vec<u8>> {
+    let mut rules = spec.iter().map(rule).collect::<Result<Vec<_>>>()?;
+    rules.push(Rule { allow: true, device: [None; 3], access: MKNOD });
+    let usual = |(major, minor)| Rule {
+        allow: true,
+        device: [Some(CHAR), Some(major), minor],
+        access: MKNOD | READ | WRITE,
+    };
+    rules.extend(ALWAYS.map(usual));
+
+    let mut program = vec![
+        Instruction(LOAD, ACCESS, 1, 0, 0),
+        Instruction(SHIFT_RIGHT, ACCESS, 0, 0, 16),
+        Instruction(LOAD, TYPE, 1, 0, 0),
+        Instruction(AND, TYPE, 0, 0, 0xffff),
+        Instruction(LOAD, TYPE + 1, 1, 4, 0),
+        Instruction(LOAD, TYPE + 2, 1, 8, 0),
+    ];
+    for Rule { allow, device, access } in rules.into_iter().rev() {
+        // Written back to front, since every test skips the rest of its rule.
+        let mut block = vec![Instruction(EXIT, 0, 0, 0, 0), Instruction(SET, 0, 0, 0, allow.into())];
+        if allow {
+            block.push(Instruction(SKIP_IF_ANY_BIT, ACCESS, 0, 2, !access & (MKNOD | READ | WRITE)));
+        } else {
+            block.extend([Instruction(SKIP, 0, 0, 2, 0), Instruction(SKIP_IF_ANY_BIT, ACCESS, 0, 1, access)]);
+        }
+        for (register, wanted) in (TYPE..).zip(device) {
+            let rest = i16::try_from(block.len()).expect("at most seven");
+            block.extend(wanted.map(|wanted| Instruction(SKIP_IF_NOT_EQUAL, register, 0, rest, wanted)));
+        }
+        program.extend(block.into_iter().rev());
+    }
+    program.extend([Instruction(SET, 0, 0, 0, 0), Instruction(EXIT, 0, 0, 0, 0)]);
+
+    let encode = |Instruction(code, destination, source, offset, immediate)| {
+        [&[code, source << 4 | destination][..], &offset.to_le_bytes(), &immediate.to_le_bytes()].concat()
+    };
+    Ok(program.into_iter().flat_map(encode).collect())
+}

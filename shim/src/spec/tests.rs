@@ -1,0 +1,74 @@
+use serde_json::{Value, json};
+
+use super::*;
+
+/// Plans a plain spec with one field set.
+fn plan_with(pointer: &str, value: Value) -> Result<Plan> {
+    let namespaces = ["pid", "ipc", "uts", "mount", "network"].map(|kind| json!({"type": kind}));
+    let mut spec = json!({
+        "ociVersion": "1.2.0",
+        "process": {"user": {"uid": 0, "gid": 0}, "args": ["true"], "cwd": "/"},
+        "linux": {"namespaces": namespaces},
+    });
+    *pointer.split('/').fold(&mut spec, |parent, key| &mut parent[key]) = value;
+    plan(&serde_json::from_value(spec).unwrap(), &Config::default(), Root::default(), &Stdio::default())
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_by_name() {
+    for (pointer, value, message) in [
+        ("linux/namespaces", json!([{"type": "pid"}]), "the host's net namespace"),
+        (
+            "linux/devices",
+            json!([{"path": "/dev/kvm", "type": "c", "major": 10, "minor": 232}]),
+            "host devices",
+        ),
+        ("linux/resources", json!({"blockIO": {"weight": 10}}), "block I/O"),
+        ("linux/resources", json!({"unified": {"memory.max/../../x": "1"}}), "not a cgroup file"),
+        ("linux/resources", json!({"unified": {"cgroup.procs": "1"}}), "cgroup.procs"),
+        ("linux/resources", json!({"cpu": {"quota": 9_900_000}}), "vCPUs for this CPU limit is 99"),
+        ("linux/sysctl", json!({"net/../../sysrq-trigger": "b"}), "not the name of a sysctl"),
+        ("linux/seccomp", json!({"defaultAction": "SCMP_ACT_NOTIFY"}), "SCMP_ACT_NOTIFY"),
+        ("hooks", json!({"poststop": [{"path": "/bin/true"}]}), "OCI hooks"),
+        (
+            "mounts",
+            json!([{"destination": "/mnt", "source": "/", "options": ["rbind"]}]),
+            "bind mounts (on \"/mnt\")",
+        ),
+        ("mounts", json!([{"destination": "/mnt", "type": "nfs"}]), "mounts of type \"nfs\""),
+        ("process/args", json!([]), "no command"),
+        ("process/user/uid", json!(u32::MAX), "not a user"),
+        ("process/apparmorProfile", json!("default"), "AppArmor"),
+        ("annotations", json!({"smolder.cpu": "2"}), "unknown annotation \"smolder.cpu\""),
+    ] {
+        let error = plan_with(pointer, value).err().expect(pointer).to_string();
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn limits_size_the_guest_and_split_between_it_and_the_host() {
+    let limits = json!({"memory": {"limit": 100 << 20}, "pids": {"limit": -1}, "cpu": {"quota": 150_000, "shares": 1024, "cpus": "0"}});
+    let plan = plan_with("linux/resources", limits).unwrap();
+    let shown =
+        |files: &[Setting]| files.iter().map(|f| format!("{}={}", f.name, f.value)).collect::<Vec<_>>();
+    assert_eq!((plan.shape.cpus, plan.shape.memory_mib), (2, 256));
+    assert_eq!(
+        shown(&plan.container.limits.unwrap().files),
+        ["memory.max=104857600", "pids.max=max", "cpu.max=150000 100000"]
+    );
+    assert_eq!(shown(&plan.host_limits), ["cpu.weight=100", "cpuset.cpus=0"]);
+}
+
+#[test]
+fn mount_options_split_into_flags_data_and_propagation() {
+    let options = ["ro", "nosuid", "size=1m", "rw", "rprivate", "mode=700"];
+    let plan =
+        plan_with("mounts", json!([{"destination": "x", "type": "tmpfs", "options": options}])).unwrap();
+    let mount = &plan.container.mounts[0];
+    assert_eq!(
+        (&*mount.destination, u64::from(mount.flags), &*mount.data),
+        ("/x", libc::MS_NOSUID, "size=1m,mode=700")
+    );
+    assert_eq!(u64::from(mount.propagation), libc::MS_PRIVATE | libc::MS_REC);
+}

@@ -1,0 +1,201 @@
+//! One Firecracker process, in a jail that is made for it and goes with it.
+//!
+//! A snapshot names its files by path, so they have the same names in every jail. The jail's root
+//! belongs to Firecracker, which is not trusted once a guest has run: the shim prepares files
+//! outside it and only ever links, renames and unlinks inside.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::fs::inotify;
+use tokio::io::Interest;
+use tokio::net::unix::pipe;
+use tokio::net::{UnixListener, UnixStream};
+use tokio::process::{Child, Command};
+
+use super::api::Api;
+use super::console::Console;
+use super::snapshot::{Draft, FIRECRACKER, JAILER, MEMORY, STATE};
+use crate::error::{Doing, Error, Result, blocking, within};
+use crate::host::{Host, awaitable, make_folder, remove_tree};
+use crate::link::Connection;
+
+pub const DISK: &str = "disk";
+pub const KERNEL: &str = "vmlinux";
+pub const INITRAMFS: &str = "initramfs";
+pub const VSOCK: &str = "vsock";
+pub const NEXT_STATE: &str = "next-vmstate";
+pub const NEXT_MEMORY: &str = "next-memory";
+const API: &str = "api";
+
+/// Firecracker opens its API before it does anything that could be slow.
+const LAUNCH_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct Vmm {
+    pub api: Api,
+    process: Process,
+    uid: u32,
+}
+
+struct Process {
+    child: Child,
+    console: Console,
+    jail: PathBuf,
+    root: PathBuf,
+}
+
+/// A socket's path holds 107 bytes, and a jail's may be longer.
+fn short_path(folder: &File, name: &str) -> String {
+    format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())
+}
+
+impl Vmm {
+    /// Runs the jailer and Firecracker in the folder `programs`, with `files` linked in by these names.
+    pub async fn launch(host: &Host, programs: &Path, files: &[(&Path, &str)]) -> Result<Self> {
+        let jail = host.footprint.folder.join("jail");
+        let root = jail.join(FIRECRACKER).join("vm/root");
+        remove_tree(&jail)?;
+        make_folder(&root)?;
+        for (file, name) in files {
+            fs::hard_link(file, root.join(name))
+                .doing(format_args!("link {} into the jail", file.display()))?;
+        }
+        let (child, console) = spawn(host, programs, &jail).doing("start the jailer")?;
+        let mut process = Process { child, console, jail, root: root.clone() };
+        let connected = within(LAUNCH_TIMEOUT, "Firecracker's start", async {
+            tokio::select! {
+                socket = connect(&root) => Api::over(socket.doing("connect to Firecracker")?).await,
+                last_words = process.died() => Err(Error::Vmm(last_words)),
+            }
+        });
+        match connected.await {
+            Ok(api) => Ok(Self { api, process, uid: host.uid }),
+            Err(error) => {
+                process.end().await;
+                Err(error)
+            }
+        }
+    }
+
+    /// Opens the port that the agent calls. It closes with the listener, before containers thaw.
+    pub fn listen(&self) -> Result<UnixListener> {
+        let name = format!("{VSOCK}_{}", smolder_proto::PORT);
+        let listen = || -> io::Result<_> {
+            let outside = File::open(&self.process.jail)?;
+            let path = short_path(&outside, &name);
+            let listener = UnixListener::bind(&path)?;
+            chown(&path, Some(self.uid), Some(self.uid))?;
+            fs::rename(&path, self.process.root.join(&name))?;
+            Ok(listener)
+        };
+        listen().doing("listen for the agent")
+    }
+
+    pub async fn accept(&mut self, listener: &UnixListener, timeout: Duration) -> Result<Connection> {
+        tokio::select! {
+            connection = within(timeout, "the guest's start", Connection::accept(listener)) => connection,
+            last_words = self.process.died() => Err(Error::Vmm(last_words)),
+        }
+    }
+
+    /// Lets Firecracker write the next snapshot into `draft`.
+    pub fn share(&self, draft: &Draft) -> Result<()> {
+        [(STATE, NEXT_STATE), (MEMORY, NEXT_MEMORY)].into_iter().try_for_each(|(file, name)| {
+            fs::hard_link(draft.file(file), self.process.root.join(name))
+                .doing("link the snapshot into the jail")
+        })
+    }
+
+    /// Without this, the jail's links would keep a failed snapshot's space.
+    pub fn unshare(&self) {
+        for name in [NEXT_STATE, NEXT_MEMORY] {
+            let _ = fs::remove_file(self.process.root.join(name));
+        }
+    }
+
+    pub async fn died(&mut self) -> String {
+        self.process.died().await
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.process.child.start_kill();
+    }
+
+    /// Ends it, and adds the console's last lines to an error that does not explain itself.
+    pub async fn fail(mut self, error: Error) -> Error {
+        self.kill();
+        let last_words = self.process.console.last_words().await;
+        self.end().await;
+        match error {
+            Error::Timeout(..) | Error::Guest(_) if !last_words.is_empty() => {
+                Error::Guest(format!("{error}; the console said: {last_words}"))
+            }
+            error => error,
+        }
+    }
+
+    pub async fn end(self) {
+        self.process.end().await;
+    }
+}
+
+impl Process {
+    async fn died(&mut self) -> String {
+        let status =
+            self.child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
+        format!(
+            "ended unexpectedly ({status}); run `smolder doctor` if it never starts: {}",
+            self.console.last_words().await
+        )
+    }
+
+    async fn end(mut self) {
+        let _ = self.child.kill().await;
+        // If this fails, the sandbox's whole folder still goes at its end.
+        if let Err(error) = blocking(move || remove_tree(&self.jail)).await {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+/// Firecracker applies its own seccomp filters unless it is told not to.
+fn spawn(host: &Host, programs: &Path, jail: &Path) -> io::Result<(Child, Console)> {
+    let (output, console) = pipe::pipe()?;
+    let (output, id) = (output.into_blocking_fd()?, host.uid.to_string());
+    let mut command = Command::new(programs.join(JAILER));
+    command.args(["--id", "vm", "--uid", &id, "--gid", &id, "--exec-file"]).arg(programs.join(FIRECRACKER));
+    command.arg("--chroot-base-dir").arg(jail).args(["--", "--api-sock", API, "--level", "Warning"]);
+    command.env_clear().stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).kill_on_drop(true);
+    host.adopt(&mut command)?;
+    Ok((command.spawn()?, Console::follow(console)))
+}
+
+async fn connect(root: &Path) -> io::Result<UnixStream> {
+    let created = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
+    inotify::add_watch(&created, root, inotify::WatchFlags::CREATE)?;
+    let (created, folder) = (awaitable(created)?, File::open(root)?);
+    loop {
+        match UnixStream::connect(short_path(&folder, API)).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                created
+                    .async_io(Interest::READABLE, |events| Ok(rustix::io::read(events, &mut [0; 4096])?))
+                    .await?;
+            }
+            // It is between bind and listen, and no event marks the second.
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+                tokio::time::sleep(Duration::from_millis(1)).await
+            }
+            connected => {
+                // Closing an inotify instance waits for a grace period of the kernel's.
+                let created = created.into_inner();
+                tokio::task::spawn_blocking(|| drop(created));
+                return connected;
+            }
+        }
+    }
+}
