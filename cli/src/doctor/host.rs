@@ -1,0 +1,113 @@
+//! What Smolder needs of the machine.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::process::Command;
+
+use rustix::fs::{StatVfsMountFlags, ioctl_ficlone, statvfs};
+use smolder_config::firecracker::Version;
+
+use super::{Finding, fail, ok, warn};
+use crate::system;
+
+fn has_word(file: &str, wanted: &[&str]) -> bool {
+    fs::read_to_string(file).is_ok_and(|text| text.split_whitespace().any(|word| wanted.contains(&word)))
+}
+
+pub fn user() -> Finding {
+    system::require_root().map_or_else(
+        |_| warn("not root, so some checks cannot see enough", "run it with sudo"),
+        |()| ok("root"),
+    )
+}
+
+pub fn kernel() -> Finding {
+    let uname = rustix::system::uname();
+    let release = uname.release().to_string_lossy();
+    match Version::find_in(&release) {
+        Some(version) if version < Version(5, 14, 0) => {
+            fail(format!("Linux {release}"), "boot Linux 5.14 or later")
+        }
+        _ => ok(format!("Linux {release}")),
+    }
+}
+
+pub fn cgroups() -> Finding {
+    if Path::new("/sys/fs/cgroup/cgroup.controllers").exists() {
+        return ok("v2");
+    }
+    fail("/sys/fs/cgroup is not cgroup v2", "boot with systemd.unified_cgroup_hierarchy=1")
+}
+
+pub fn filesystem(name: &str) -> Finding {
+    if has_word("/proc/filesystems", &[name])
+        || system::output(Command::new("modprobe").args(["-n", name])).is_ok()
+    {
+        return ok("available");
+    }
+    fail(
+        format!("the host's kernel has no {name}"),
+        "install its modules (on Ubuntu, linux-modules-extra-$(uname -r))",
+    )
+}
+
+pub fn kvm() -> Finding {
+    // Some machines have a /dev/kvm all the same. It emulates, and a guest takes minutes to boot.
+    if !has_word("/proc/cpuinfo", &["vmx", "svm"]) {
+        return fail(
+            "/dev/kvm is unusable: the CPU has no hardware virtualization (no vmx or svm flag)",
+            "turn on VT-x or AMD-V, or nested virtualization if this is a VM; hack/demo runs without",
+        );
+    }
+    match create_vm() {
+        Ok(()) => ok("/dev/kvm can create a VM"),
+        Err(error) => fail(
+            format!("/dev/kvm is unusable: {error}"),
+            match error.kind() {
+                io::ErrorKind::PermissionDenied => "run it with sudo",
+                io::ErrorKind::ResourceBusy => "stop the other hypervisor that is using the CPU",
+                _ => "modprobe kvm_intel or kvm_amd",
+            },
+        ),
+    }
+}
+
+/// The VM goes when this program exits.
+#[expect(unsafe_code, reason = "rustix has no KVM ioctls")]
+fn create_vm() -> io::Result<()> {
+    const KVM_CREATE_VM: libc::Ioctl = 0xae01;
+    let kvm = File::options().read(true).write(true).open("/dev/kvm")?;
+    // SAFETY: this request takes an integer and touches no memory.
+    if unsafe { libc::ioctl(kvm.as_raw_fd(), KVM_CREATE_VM, 0) } < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
+}
+
+pub fn storage(root: &Path) -> Finding {
+    let existing = root.ancestors().find(|folder| folder.exists()).unwrap_or(root);
+    let shown = root.display();
+    let hostile = StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
+    if statvfs(existing).is_ok_and(|filesystem| filesystem.f_flag.intersects(hostile)) {
+        return fail(
+            format!("{shown} is mounted nodev or noexec, and jails need both"),
+            "remount it, or set `root`",
+        );
+    }
+    let clones = || {
+        Ok::<_, io::Error>(
+            ioctl_ficlone(tempfile::tempfile_in(existing)?, tempfile::tempfile_in(existing)?).is_ok(),
+        )
+    };
+    match clones() {
+        Ok(true) => ok(format!("{shown} has reflinks")),
+        Ok(false) => warn(
+            format!("{shown} has no reflinks, so an image's disk and each pause copy their data"),
+            "put it on XFS or Btrfs",
+        ),
+        Err(error) => fail(format!("cannot write in {shown}: {error}"), "run it with sudo, or make room"),
+    }
+}
