@@ -18,7 +18,7 @@ has_nested_kvm() {
 lab_wait() {
   local deadline=$((SECONDS + 300))
   until lab_ssh -n -o ConnectTimeout=20 lab true 2>/dev/null; do
-    lab_is_up && ((SECONDS < deadline)) || die "the lab did not start; see $RUN/console.log"
+    if ! lab_is_up || ((SECONDS > deadline)); then die "the lab did not start; see $RUN/console.log"; fi
     sleep 1
   done
   lab_run 'systemctl is-system-running --wait >/dev/null || systemctl --failed >&2' </dev/null
@@ -82,4 +82,22 @@ lab_copy() {
   lab_run "rm -rf /opt/lab/$name && mkdir -p /opt/lab/$name" </dev/null
   for folder; do tar ch -C "$folder" . | lab_run "tar x --no-same-owner -C /opt/lab/$name"; done
   echo "$sum" >"$RUN/$name.copied"
+}
+
+# Resets the machine with no shutdown, as a power cut would.
+lab_reset() {
+  lab_run 'sync; (sleep 1; echo b >/proc/sysrq-trigger) </dev/null &>/dev/null &' </dev/null
+  local boots
+  boots=$(grep -c 'lab login' "$RUN/console.log")
+  lab_ssh -q -O exit lab 2>/dev/null
+  timeout 300 bash -c "until ((\$(grep -c 'lab login' \"\$0\") > $boots)); do sleep 1; done" "$RUN/console.log"
+  lab_wait
+}
+
+# lab_exec PROGRAM ARGUMENT...: runs a program that was built here in the lab.
+lab_exec() {
+  local program=$1
+  shift
+  lab_run 'rm -f /opt/lab/program; cat >/opt/lab/program; chmod +x /opt/lab/program' <"$program"
+  lab_run "${SEED:+SEED=${SEED@Q}} /opt/lab/program ${*@Q}" </dev/null
 }

@@ -7,8 +7,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::process::Command;
 
-use smolder_erofs::{Error, Limits, blob_from_directory, blob_from_tar, check_chain, disk_from_blobs};
-use tar::EntryType;
+use smolder_erofs::{
+    Error, Limits, Summary, blob_from_directory, blob_from_tar, check_chain, disk_from_blobs,
+};
+use tar::EntryType::{self, Directory, Link, Regular, Symlink};
 use tempfile::TempDir;
 
 const LIMITS: Limits = Limits { layer_bytes: 4 << 30, entries: 100_000 };
@@ -38,17 +40,17 @@ impl Bench {
         String::from_utf8(self.sh(script)).unwrap()
     }
 
-    fn add(&mut self, write: impl FnOnce(&File)) -> &mut Self {
+    fn add(&mut self, write: impl FnOnce(&File) -> Result<Summary, Error>) -> &mut Self {
         let name = format!("blob{}", self.blobs.len());
         let blob = File::create_new(self.path(&name)).unwrap();
-        write(&blob);
+        write(&blob).unwrap();
         self.sh(&format!("fsck.erofs --extract {name}"));
         self.blobs.push(blob);
         self
     }
 
     fn layer(&mut self, tar: &[u8]) -> &mut Self {
-        self.add(|blob| drop(blob_from_tar(tar, blob, LIMITS).unwrap()))
+        self.add(|blob| blob_from_tar(tar, blob, LIMITS))
     }
 
     /// Mounts the merged layers on `m`.
@@ -60,7 +62,7 @@ impl Bench {
 
 impl Drop for Bench {
     fn drop(&mut self) {
-        let _ = Command::new("umount").arg("-q").arg(self.path("m")).status();
+        let _ = Command::new("umount").arg(self.path("m")).output();
     }
 }
 
@@ -83,8 +85,6 @@ fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
 fn refusal(stream: impl Read, limits: Limits) -> String {
     blob_from_tar(stream, &tempfile::tempfile().unwrap(), limits).unwrap_err().to_string()
 }
-
-use EntryType::{Directory, Link, Regular, Symlink};
 
 #[test]
 fn every_form_of_sparse_file_keeps_its_bytes_and_its_holes() {
@@ -121,7 +121,7 @@ fn a_directory_comes_back_exactly_whether_archived_or_read_in_place() {
     let source = bench.path("s");
     let expected = bench.sh(&describe("s"));
 
-    bench.add(|blob| drop(blob_from_directory(&source, blob, LIMITS).unwrap())).mount();
+    bench.add(|blob| blob_from_directory(&source, blob, LIMITS)).mount();
     assert_eq!(bench.sh(&describe("m")).escape_ascii().to_string(), expected.escape_ascii().to_string());
 
     // GNU tar gives a hard link no attributes of its own, and containerd's chown then clears capabilities.

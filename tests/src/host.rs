@@ -1,0 +1,65 @@
+//! What is on the lab's host: to look for VMMs, and for things left behind.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::shell::{eventually, try_sh, within};
+
+pub const ROOT: &str = "/var/lib/smolder";
+
+pub fn list(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+/// The `/proc` folders of the processes whose names begin with `prefix`, zombies included.
+pub fn processes(prefix: &str) -> Vec<PathBuf> {
+    let named = |process: &PathBuf| {
+        fs::read_to_string(process.join("comm")).is_ok_and(|name| name.starts_with(prefix))
+    };
+    list("/proc").into_iter().filter(named).collect()
+}
+
+/// Templates and the disks of images that remain are caches, and do not count.
+fn inventory() -> BTreeSet<String> {
+    let mut things = Vec::new();
+    things
+        .extend(["firecracker", "jailer", "smolder-task", "containerd-shim"].into_iter().flat_map(processes));
+    things.extend(["snapshots", "blobs", "tmp"].iter().flat_map(|folder| list(Path::new(ROOT).join(folder))));
+    let folders = ["/run/containerd/s", "/run/containerd/io.containerd.runtime.v2.task/default"];
+    things.extend(folders.into_iter().flat_map(list));
+    things.extend(list("/sys/fs/cgroup/default").into_iter().filter(|path| path.is_dir()));
+    things.extend(list("/sys/block").into_iter().filter(|device| device.join("loop").exists()));
+    let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
+    let mounts = mounts.lines().filter(|mount| !mount.contains("/run/credentials")).map(String::from);
+    things.iter().map(|path| path.display().to_string()).chain(mounts).collect()
+}
+
+/// Runs a test, and fails it if it leaves a process, mount, cgroup, socket or file behind.
+pub fn tidy(test: impl FnOnce()) {
+    assert!(Path::new("/opt/lab").exists(), "end-to-end tests run in the lab: use hack/test e2e");
+    let before = inventory();
+    test();
+    // containerd collects snapshots a moment after their containers go.
+    within(Duration::from_secs(60), || inventory().is_subset(&before));
+    let after = inventory();
+    assert!(after.is_subset(&before), "left behind: {:#?}", after.difference(&before));
+}
+
+/// containerd reconnects to a restarted snapshotter after a pause of its own.
+pub fn await_snapshotter() {
+    eventually("containerd reaches the snapshotter", || {
+        try_sh("ctr snapshots --snapshotter smolder ls").status == 0
+    });
+}
+
+/// Runs a script when dropped, so that a failed test does not spoil the lab for the next.
+pub struct Undo(pub String);
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        let outcome = try_sh(&self.0);
+        assert!(outcome.status == 0 || std::thread::panicking(), "{}: {outcome:#?}", self.0);
+    }
+}

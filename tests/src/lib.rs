@@ -1,0 +1,35 @@
+//! What the end-to-end tests and the benchmarks are written with. They run as root in the lab,
+//! one at a time, and drive the real `ctr`.
+
+pub mod container;
+pub mod host;
+pub mod image;
+pub mod layers;
+pub mod shell;
+pub mod terminal;
+
+pub use container::{BUSYBOX, Container, PYTHON, Runtime};
+pub use host::tidy;
+pub use shell::{Outcome, eventually, sh, try_sh};
+
+/// Defines a test twice: under runc, which proves the test, and under Smolder.
+#[macro_export]
+macro_rules! under_both {
+    ($(fn $name:ident($runtime:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+
+            fn test($runtime: $crate::Runtime) $body
+
+            #[test]
+            fn runc() {
+                $crate::tidy(|| test($crate::Runtime::Runc));
+            }
+
+            #[test]
+            fn smolder() {
+                $crate::tidy(|| test($crate::Runtime::Smolder));
+            }
+        }
+    )*};
+}

@@ -1,0 +1,225 @@
+//! Images through the snapshotter, with containerd's overlayfs as the reference.
+
+use smolder_tests::container::unique;
+use smolder_tests::host::{ROOT, Undo, list};
+use smolder_tests::image::{Image, Layer};
+use smolder_tests::layers::{LATEST_TIME, Stack, archive, entry};
+use smolder_tests::shell::quote;
+use smolder_tests::*;
+use tar::EntryType::{Directory, Link, Regular};
+
+const DESCRIBE: &str = include_str!("describe.py");
+
+fn describe_on_host(image: &Image, snapshotter: &str) -> String {
+    let point = format!("/tmp/{}", unique("mount"));
+    sh(&format!("mkdir {point}; ctr images mount --snapshotter {snapshotter} {} {point}", image.name));
+    let _unmount =
+        Undo(format!("ctr images unmount --snapshotter {snapshotter} --rm {point}; rmdir {point}"));
+    sh(&format!("python3 -c {} {point} t", quote(DESCRIBE)))
+}
+
+/// containerd gives a directory that a layer omits the time of the unpacking, which is not compared.
+#[track_caller]
+fn assert_same_tree(expected: &str, actual: &str) {
+    for (expected, actual) in expected.lines().zip(actual.lines()) {
+        let [mut expected, actual] = [expected, actual].map(|line| line.split('\t').collect::<Vec<_>>());
+        if expected[1].parse::<u64>().unwrap() / 1_000_000_000 > LATEST_TIME {
+            expected[1] = actual[1];
+        }
+        assert_eq!(actual, expected);
+    }
+    assert_eq!(actual.lines().count(), expected.lines().count());
+}
+
+fn blobs() -> Vec<std::path::PathBuf> {
+    list(format!("{ROOT}/blobs"))
+}
+
+fn fsck_all_but(known: &[std::path::PathBuf]) {
+    let new: Vec<_> =
+        blobs().iter().filter(|blob| !known.contains(blob)).map(|blob| blob.display().to_string()).collect();
+    assert!(!new.is_empty());
+    sh(&format!("for blob in {}; do fsck.erofs --extract $blob; done", new.join(" ")));
+}
+
+fn file(path: &str, text: &str) -> Vec<u8> {
+    archive(&[entry(Regular, path, 0o644, text)])
+}
+
+#[test]
+fn random_layer_stacks_give_the_tree_that_overlayfs_gives() {
+    tidy(|| {
+        let first_seed = std::env::var("SEED").map_or(0, |seed| seed.parse().unwrap());
+        let mut stacks: Vec<_> = (first_seed..first_seed + 30).map(Stack::new).collect();
+        let layer = |compress: fn(&[u8]) -> Layer| {
+            compress(&archive(&stacks.iter_mut().flat_map(Stack::next_layer).collect::<Vec<_>>()))
+        };
+        let layers = [Layer::gzip, Layer::plain, Layer::zstd, Layer::gzip, Layer::plain].map(layer);
+        let (image, known) = (Image::new(Some(PYTHON), &layers), blobs());
+        image.import("overlayfs").ok();
+        image.import("smolder").ok();
+        fsck_all_but(&known);
+
+        let expected = describe_on_host(&image, "overlayfs");
+        assert!(expected.lines().count() > 1000);
+        assert_same_tree(&expected, &describe_on_host(&image, "smolder"));
+        let in_guest =
+            Runtime::Smolder.command("", &image.name, &format!("python3 -c {} / t", quote(DESCRIBE)));
+        assert_same_tree(&expected, &sh(&in_guest));
+    });
+}
+
+#[test]
+fn omitted_parents_and_the_root_are_as_under_overlayfs() {
+    tidy(|| {
+        let mut private = entry(Directory, "a", 0o750, "");
+        private.pax.push(("gid".into(), "42".into()));
+        let lower = archive(&[entry(Directory, "./", 0o700, ""), private]);
+        let image = Image::new(
+            Some(BUSYBOX),
+            &[Layer::gzip(&lower), Layer::plain(&[0; 1024]), Layer::gzip(&file("a/b/c", ""))],
+        );
+        // These take the diff service's way in, where the other tests take the transfer service's.
+        image.import_into("default", "--local --snapshotter overlayfs").ok();
+        image.import_into("default", "--local --snapshotter smolder").ok();
+        for runtime in [Runtime::Runc, Runtime::RuncOnSmolderSnapshots, Runtime::Smolder] {
+            let seen = sh(&runtime.command(
+                "--user 1000:42",
+                &image.name,
+                "stat -c '%n %a %u:%g' / /a /a/b; ls / | head -2",
+            ));
+            assert_eq!(seen, "/ 755 0:0\n/a 750 0:42\n/a/b 755 0:0\na\nbin", "{runtime:?}");
+        }
+    });
+}
+
+/// containerd's overlayfs refuses both of these.
+#[test]
+fn a_file_archived_twice_and_a_link_into_a_lower_layer_work() {
+    tidy(|| {
+        let folder = tempfile::tempdir().unwrap();
+        sh(&format!("cd {}; echo twice > foo; tar cf x.tar foo foo", folder.path().display()));
+        let twice = std::fs::read(folder.path().join("x.tar")).unwrap();
+        let links = archive(&[entry(Link, "bar", 0o644, "foo"), entry(Link, "baz", 0o644, "foo")]);
+        let (image, known) =
+            (Image::new(Some(BUSYBOX), &[Layer::plain(&twice), Layer::plain(&links)]), blobs());
+        image.import("smolder").ok();
+        fsck_all_but(&known);
+        for runtime in [Runtime::RuncOnSmolderSnapshots, Runtime::Smolder] {
+            let script = "cat baz; stat -c '%h %i' foo bar baz | uniq | cut -d' ' -f1";
+            assert_eq!(sh(&runtime.command("", &image.name, script)), "twice\n3");
+        }
+    });
+}
+
+#[test]
+fn an_image_of_127_layers_runs() {
+    tidy(|| {
+        let layer = |n: u32| {
+            let [own, shared] =
+                [format!("n/{n}"), "last".into()].map(|path| entry(Regular, path, 0o644, format!("{n}\n")));
+            Layer::gzip(&archive(&[own, shared]))
+        };
+        let image = Image::new(Some(BUSYBOX), &(1..=126).map(layer).collect::<Vec<_>>());
+        image.import("smolder").ok();
+        for runtime in [Runtime::RuncOnSmolderSnapshots, Runtime::Smolder] {
+            let script = "cat last; cat n/* | awk '{sum += $1} END {print sum}'";
+            assert_eq!(sh(&runtime.command("", &image.name, script)), "126\n8001");
+        }
+    });
+}
+
+#[test]
+fn a_layer_is_stored_once_across_images_and_namespaces_until_its_last_user_goes() {
+    tidy(|| {
+        let (shared, before) = (file("shared", "text"), blobs().len());
+        let on_busybox = Image::new(Some(BUSYBOX), &[Layer::gzip(&shared)]);
+        let alone = Image::new(None, &[Layer::zstd(&shared)]);
+        on_busybox.import("smolder").ok();
+        alone.import_into("elsewhere", "--snapshotter smolder").ok();
+        let last_user = Undo(format!("ctr -n elsewhere images rm --sync {}", alone.name));
+        assert_eq!(blobs().len(), before + 1);
+        drop(on_busybox);
+        assert_eq!(blobs().len(), before + 1);
+        drop(last_user);
+        eventually("the blob is collected", || blobs().len() == before);
+    });
+}
+
+#[test]
+fn a_committed_snapshot_becomes_a_blob_with_its_deletions() {
+    tidy(|| {
+        let (known, container) = (blobs(), Container::named());
+        let (id, snapshots) = (&container.id, "ctr snapshots --snapshotter smolder");
+        let script = "echo new > /made; ln /made /again; rm /bin/vi; rm -r /etc; mkdir /etc; touch /etc/only";
+        sh(&format!("{} {BUSYBOX} {id} sh -c {}", Runtime::RuncOnSmolderSnapshots.ctr_run(), quote(script)));
+        let _undo = Undo(format!("umount /mnt; {snapshots} rm {id}-view {id}-layer"));
+        sh(&format!(
+            "{snapshots} commit {id}-layer {id}; {snapshots} view -t /mnt {id}-view {id}-layer | sh"
+        ));
+        assert_eq!(
+            sh("cd /mnt; cat again; stat -c %h made; ls etc; ls bin | grep -xE 'vi|sh'"),
+            "new\n2\nonly\nsh"
+        );
+        fsck_all_but(&known);
+    });
+}
+
+#[test]
+fn a_label_caps_the_upper_under_runc() {
+    tidy(|| {
+        let label = "--snapshotter-label containerd.io/snapshot/smolder.upper.size";
+        let script = "head -c 9000000 /dev/zero > /big || stat -fc '%b %S %c' /";
+        assert_eq!(
+            Runtime::RuncOnSmolderSnapshots.run(&format!("{label}=8MiB"), script).ok(),
+            "2048 4096 2048"
+        );
+        Runtime::RuncOnSmolderSnapshots
+            .run(&format!("{label}=8TiB"), "true")
+            .fails_with("must be from 1 MiB to 8 GiB");
+    });
+}
+
+#[test]
+fn a_path_that_climbs_out_stays_inside_as_under_overlayfs() {
+    tidy(|| {
+        let image =
+            Image::new(Some(BUSYBOX), &[Layer::gzip(&file("../../../../../../../../escaped", "inside"))]);
+        for (snapshotter, runtime) in [("overlayfs", Runtime::Runc), ("smolder", Runtime::Smolder)] {
+            image.import(snapshotter).ok();
+            assert_eq!(sh(&runtime.command("", &image.name, "cat /escaped")), "inside");
+        }
+        assert!(!std::path::Path::new("/escaped").exists());
+    });
+}
+
+#[test]
+fn a_bad_layer_is_refused_by_name_and_leaves_nothing() {
+    let tar = file("a", &"text".repeat(5000));
+    let damaged = |damage: fn(&mut Layer)| {
+        let mut layer = Layer::gzip(&tar);
+        damage(&mut layer);
+        layer
+    };
+    let mut bomb = tar::Header::new_gnu();
+    bomb.set_path("bomb").unwrap();
+    bomb.set_size(1 << 40);
+    bomb.set_cksum();
+    let mut bomb = Layer::zstd(bomb.as_bytes());
+    bomb.bytes.extend(Layer::zstd(&vec![0; 1 << 24]).bytes.repeat(1 << 12));
+
+    for (layer, message) in [
+        (damaged(|layer| layer.bytes.truncate(layer.bytes.len() / 2)), "the layer is truncated"),
+        (Layer::plain(&tar[..5000]), "the layer is truncated"),
+        (damaged(|layer| *layer.bytes.iter_mut().nth_back(5).unwrap() ^= 1), "checksum"),
+        (Layer::gzip(&[7; 2000]), "no valid tar header"),
+        (damaged(|layer| layer.diff_id = image::digest(b"another")), "wrong diff id"),
+        (
+            Layer::plain(&archive(&[entry(Link, "link", 0o644, "missing")])),
+            "\"missing\" is the target of a hard link",
+        ),
+        (bomb, "limits.layer_size"),
+    ] {
+        tidy(|| Image::new(Some(BUSYBOX), &[layer]).import("smolder").fails_with(message));
+    }
+}

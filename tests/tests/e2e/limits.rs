@@ -1,0 +1,89 @@
+//! Memory, CPU and PID limits, their figures, and changes to them.
+
+use containerd_shim_protos::api;
+use containerd_shim_protos::protobuf::well_known_types::any::Any;
+use containerd_shim_protos::ttrpc;
+use serde_json::{Value, json};
+use smolder_tests::container::patient;
+use smolder_tests::*;
+
+fn update(container: &Container, resources: &Value) -> ttrpc::Result<api::Empty> {
+    let resources = Some(Any { value: resources.to_string().into(), ..Any::default() }).into();
+    container.shim().update(
+        patient(),
+        &api::UpdateTaskRequest { id: container.id.clone(), resources, ..Default::default() },
+    )
+}
+
+fn metrics(container: &Container) -> Value {
+    serde_json::from_str(&container.task("metrics --format json").ok()).unwrap()
+}
+
+/// Holds this many MiB for a moment.
+fn hog(mib: u32) -> String {
+    format!("exec dd if=/dev/zero of=/dev/null bs={mib}M count=1")
+}
+
+under_both! {
+    fn going_over_the_memory_limit_is_an_oom_kill_with_its_event(runtime) {
+        let container = runtime.idle("--memory-limit 33554432");
+        container.exec(&hog(16)).ok();
+        // Until the listener has subscribed it would miss the event, so the kill is repeated.
+        let (exec, id) = (container.exec_command("", &hog(64)), &container.id);
+        sh(&format!(
+            "events=$(mktemp); ctr events > $events & trap 'kill $!; rm $events' EXIT
+            until grep -q '/tasks/oom.*{id}' $events; do {exec} && exit 1 || [ $? = 137 ]; done"
+        ));
+        assert!(metrics(&container)["memory_events"]["oom_kill"].as_u64() >= Some(1));
+        assert_eq!(container.status(), "RUNNING");
+        assert_eq!(runtime.run("--memory-limit 33554432", &hog(64)).status, 137);
+    }
+
+    fn a_cpu_limit_throttles(runtime) {
+        let container = runtime.start("--cpus 0.2", "while :; do :; done");
+        eventually("it is throttled", || metrics(&container)["cpu"]["nr_throttled"].as_u64() > Some(5));
+        let cpu = &metrics(&container)["cpu"];
+        // Each period allows 20 ms. Without the limit it would use all 100.
+        assert!(cpu["throttled_usec"].as_u64() > cpu["usage_usec"].as_u64(), "{cpu}");
+    }
+
+    fn update_changes_limits_whether_running_or_paused(runtime) {
+        let container = runtime.idle("--memory-limit 33554432");
+        update(&container, &json!({"memory": {"limit": 100 << 20, "swap": 100 << 20}, "cpu": {"shares": 2}})).unwrap();
+        container.exec(&hog(64)).ok();
+        assert_eq!(std::fs::read_to_string(container.cgroup().join("cpu.weight")).unwrap(), "1\n");
+
+        container.task("pause").ok();
+        update(&container, &json!({"pids": {"limit": 12}})).unwrap();
+        container.task("resume").ok();
+        container.exec("exec >/dev/null; for n in $(seq 20); do sleep 1000 2>&- & done").fails_with("can't fork");
+        let metrics = metrics(&container);
+        assert_eq!((&metrics["pids"], &metrics["memory"]["usage_limit"]), (&json!({"current": 11, "limit": 12}), &json!(100 << 20)));
+        assert!(metrics["memory"]["usage"].as_u64() > Some(0) && metrics["cpu"]["usage_usec"].as_u64() > Some(0));
+    }
+}
+
+#[test]
+fn a_limit_cannot_be_raised_beyond_the_guest() {
+    tidy(|| {
+        let container = Runtime::Smolder.idle("--memory-limit 33554432");
+        let error = update(&container, &json!({"memory": {"limit": 1 << 30}})).unwrap_err().to_string();
+        assert!(error.contains("room for 1 CPUs and 152 MiB"), "{error}");
+    });
+}
+
+#[test]
+fn annotations_size_the_guest_and_its_upper() {
+    tidy(|| {
+        let flags = ["cpus=2", "memory=256Mi", "upper.size=8m", "upper.inodes=100"]
+            .map(|a| format!("--annotation smolder.{a}"));
+        let script = "nproc; awk '/MemTotal/ {print ($2 > 200000 && $2 < 262144)}' /proc/meminfo; stat -fc '%b %S %c' /
+            head -c 9000000 /dev/zero 2>&1 > /big; rm /big; touch $(seq 200) 2>&1 | tail -1";
+        let output = Runtime::Smolder.run(&flags.join(" "), script).ok();
+        assert!(
+            output.starts_with("2\n1\n2048 4096 100\n") && output.matches("No space left").count() == 2,
+            "{output}"
+        );
+        assert_eq!(Runtime::Smolder.run("", "nproc; stat -fc '%b %S %c' /").ok(), "1\n262144 4096 262144");
+    });
+}

@@ -1,0 +1,75 @@
+//! Restarts and crashes of the programs around a task.
+
+use smolder_tests::host::{await_snapshotter, processes};
+use smolder_tests::*;
+
+under_both! {
+    fn a_restart_of_containerd_loses_no_task(runtime) {
+        let script = "echo kept > /note; trap 'exit 5' TERM; echo ready; sleep 1000 & wait";
+        let [running, paused, exiting] = [(); 3].map(|()| runtime.start("", script));
+        [&running, &paused, &exiting].iter().for_each(|container| container.await_log("ready"));
+        paused.task("pause").ok();
+        sh("systemctl kill -s KILL --kill-whom=main containerd; systemctl restart containerd");
+        assert_eq!([running.status(), paused.status()], ["RUNNING", "PAUSED"]);
+
+        paused.task("resume").ok();
+        for container in [&running, &paused] {
+            assert_eq!(container.exec("cat /note").ok(), "kept");
+        }
+        exiting.task("kill").ok();
+        assert_eq!(exiting.wait(), 5);
+    }
+}
+
+#[test]
+fn an_exit_while_containerd_is_away_is_not_lost() {
+    tidy(|| {
+        use containerd_shim_protos::api::KillRequest;
+        let container = Runtime::Smolder.idle("");
+        let away = host::Undo("systemctl start containerd".into());
+        sh("systemctl stop containerd");
+        let kill = KillRequest { id: container.id.clone(), signal: 9, ..Default::default() };
+        container.shim().kill(container::patient(), &kill).unwrap();
+        container.wait();
+        drop(away);
+        assert_eq!((&*container.status(), container.task("rm").status), ("STOPPED", 137));
+    });
+}
+
+#[test]
+fn a_crash_of_the_snapshotter_disturbs_no_container() {
+    tidy(|| {
+        let containers = [Runtime::Smolder, Runtime::RuncOnSmolderSnapshots].map(|runtime| runtime.idle(""));
+        sh("systemctl kill -s KILL smolder-snapshotter; systemctl restart smolder-snapshotter");
+        await_snapshotter();
+        for container in &containers {
+            container.exec("cat /bin/busybox > /dev/null").ok();
+        }
+        assert_eq!(Runtime::Smolder.run("", "echo new").ok(), "new");
+    });
+}
+
+#[test]
+fn a_killed_vmm_or_task_pid_stops_the_task() {
+    tidy(|| {
+        for name in ["firecracker", "smolder-task"] {
+            let container = Runtime::Smolder.idle("");
+            let [victim] = &processes(name)[..] else { panic!("not one {name}") };
+            sh(&format!("kill -KILL {}", victim.file_name().unwrap().display()));
+            assert_eq!(container.wait(), 137);
+        }
+    });
+}
+
+#[test]
+fn a_killed_shim_leaves_nothing_behind() {
+    for verb in ["ps", "pause"] {
+        tidy(|| {
+            let container = Runtime::Smolder.idle("");
+            container.task(verb).ok();
+            sh(&format!("kill -KILL {}", container.pids().shim_pid));
+            eventually("containerd gives the task up", || container.status() == "ABSENT");
+            assert!(!container.cgroup().exists());
+        });
+    }
+}

@@ -1,0 +1,96 @@
+//! The VM around a container: its jail, its template, and the task's PID.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use smolder_tests::host::{ROOT, list, processes};
+use smolder_tests::*;
+
+fn status_field(process: &Path, name: &str) -> String {
+    let status = fs::read_to_string(process.join("status")).unwrap();
+    status.lines().find_map(|line| line.strip_prefix(name)).unwrap().split_whitespace().next().unwrap().into()
+}
+
+#[test]
+fn each_vmm_is_jailed_under_its_own_uid_in_its_containers_cgroup() {
+    tidy(|| {
+        let containers = [(); 2].map(|()| Runtime::Smolder.idle(""));
+        let uids = containers.each_ref().map(|container| {
+            let members = fs::read_to_string(container.cgroup().join("cgroup.procs")).unwrap();
+            let is_member = |vmm: &std::path::PathBuf| members.lines().any(|pid| vmm.ends_with(pid));
+            let vmm = processes("firecracker").into_iter().find(is_member).unwrap();
+            // KVM's own helper thread runs no code of Firecracker's.
+            for thread in list(vmm.join("task"))
+                .iter()
+                .filter(|thread| !status_field(thread, "Name:").starts_with("kvm"))
+            {
+                assert_eq!(
+                    [status_field(thread, "Seccomp:"), status_field(thread, "CapEff:")],
+                    ["2", "0000000000000000"]
+                );
+            }
+            let network = |process: &Path| fs::read_link(process.join("ns/net")).unwrap();
+            assert_eq!(
+                network(&vmm),
+                network(&Path::new("/proc").join(container.pids().task_pid.to_string()))
+            );
+            assert_ne!(network(&vmm), network("/proc/self".as_ref()));
+            assert_eq!(fs::read_to_string(vmm.join("oom_score_adj")).unwrap(), "0\n");
+            assert!(!vmm.join("root/etc").exists());
+            for shared in ["disk", "memory", "vmstate"] {
+                let file = fs::metadata(vmm.join("root").join(shared)).unwrap();
+                assert_eq!((file.uid(), file.mode() & 0o777), (0, 0o444), "{shared}");
+            }
+            status_field(&vmm, "Uid:").parse::<u32>().unwrap()
+        });
+        assert!(uids[0] != uids[1] && uids.iter().all(|&uid| uid >= 0x7000_0000), "{uids:?}");
+        assert_eq!(containers[0].exec("cd /sys/block; echo *; cat vda/ro").ok(), "vda\n1");
+    });
+}
+
+#[test]
+fn no_pid_of_a_task_leads_to_the_hosts_files_or_processes() {
+    tidy(|| {
+        let container = Runtime::Smolder.start("", "sleep 1000 & echo ready; wait");
+        container.await_log("ready");
+        let root = format!("/proc/{}/root", container.pids().task_pid);
+        assert_eq!(fs::read_dir(&root).unwrap().count(), 0);
+        assert!(fs::write(format!("{root}/file"), "").is_err());
+        let child: u32 =
+            container.task("ps").ok().lines().last().unwrap().split(' ').next().unwrap().parse().unwrap();
+        assert!(child > 1 << 22, "{child} could be a host's");
+    });
+}
+
+#[test]
+fn ten_racing_starts_build_one_template() {
+    tidy(|| {
+        sh(&format!("rm -rf {ROOT}/templates/*-1x200"));
+        let before = list(format!("{ROOT}/templates")).len();
+        // Guests that were restored from one boot have the same kernel log.
+        let start = || {
+            Runtime::Smolder
+                .run("--annotation smolder.memory=200m --cap-add CAP_SYSLOG", "dmesg | grep 'Run /init'")
+                .ok()
+        };
+        let boots = std::thread::scope(|scope| {
+            [(); 10].map(|()| scope.spawn(start)).map(|thread| thread.join().unwrap())
+        });
+        assert!(boots.iter().all(|boot| *boot == boots[0]), "{boots:?}");
+        assert_eq!(list(format!("{ROOT}/templates")).len(), before + 1);
+    });
+}
+
+#[test]
+fn a_sandbox_does_not_depend_on_its_template_or_on_the_installed_firecracker() {
+    tidy(|| {
+        let container = Runtime::Smolder.idle("--annotation smolder.memory=200m");
+        let home = "/usr/local/lib/smolder";
+        let _restore = host::Undo(format!("mv {home}.away {home}"));
+        sh(&format!("mv {home} {home}.away; rm -r {ROOT}/templates/*-1x200"));
+        sh(&format!("ctr task pause {0}; ctr task resume {0}", container.id));
+        container.exec("true").ok();
+        Runtime::Smolder.run("", "true").fails_with("smolder doctor");
+    });
+}

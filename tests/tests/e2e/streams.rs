@@ -1,0 +1,51 @@
+//! Standard streams and terminals.
+
+use smolder_tests::terminal::Terminal;
+use smolder_tests::*;
+
+under_both! {
+    fn stdin_arrives_whole_and_its_end_is_seen(runtime) {
+        let input = tempfile::NamedTempFile::new().unwrap();
+        let input = input.path().display();
+        sh(&format!("head -c 3000000 /dev/urandom > {input}"));
+        sh(&format!("{} < {input} | cmp - {input}", runtime.command("", BUSYBOX, "cat")));
+
+        let container = runtime.idle("");
+        sh(&format!("{} < {input} 2>&1 >/dev/null | cmp - {input}", container.exec_command("--user 1000", "cat > /dev/stderr")));
+    }
+
+    fn output_that_nobody_reads_blocks_only_its_writer(runtime) {
+        let container = Container::named();
+        sh(&format!("{} -d {BUSYBOX} {} yes >/dev/null", runtime.ctr_run(), container.id));
+        assert_eq!(container.exec("echo still here").ok(), "still here");
+        sh(&format!("ctr task pause {0}; ctr task resume {0}; ctr task kill -s KILL {0}", container.id));
+        assert_eq!(container.wait(), 137);
+    }
+
+    fn a_slow_reader_still_gets_the_last_byte(runtime) {
+        let command = runtime.command("", BUSYBOX, "head -c 400000 /dev/zero");
+        assert_eq!(sh(&format!("{command} | {{ read -rn1 -d ''; sleep 4; wc -c; }}")), "399999");
+    }
+
+    fn a_terminal_has_its_size_and_job_control(runtime) {
+        let session = "echo ready; exec sh -i";
+        let use_terminal = |command: String| {
+            let mut terminal = Terminal::run(&command, 31, 101);
+            terminal.expect("ready");
+            for (rows, columns) in [(31, 101), (44, 122)] {
+                terminal.resize(rows, columns);
+                terminal.type_in(&format!("until [ \"$(stty size)\" = '{rows} {columns}' ]; do sleep .1; done; echo on $(tty)\n"));
+                terminal.expect("on /dev/pts/0");
+            }
+            terminal.type_in("sh -c 'echo napping $((6 * 7)); exec sleep 1000'\n");
+            terminal.expect("napping 42");
+            terminal.type_in("\x03");
+            terminal.expect("# ");
+            terminal.type_in("exit $?\n");
+            assert_eq!(terminal.status(), Some(128 + 2));
+        };
+        use_terminal(runtime.command("-t", BUSYBOX, session));
+        let container = runtime.idle("");
+        use_terminal(container.exec_command("-t", session));
+    }
+}
