@@ -24,6 +24,13 @@ b99ea49b8d8b7bfa307d3845585d6a97f7642aa17a985749900370070d8ca930  firecracker
 SUMS
 }
 
+# Debian 13's, whatever the host's: before 8.1, QEMU can go on running code that the other CPU has
+# just patched, and the lab's kernel then panics on a stale int3 as VMs come and go.
+unpack_qemu() {
+  step "Fetching QEMU"
+  as_root mmdebstrap --quiet --variant=extract --include=qemu-system-x86 --skip=setup/mknod trixie "$1"
+}
+
 build_system() {
   local root=$1/root packages=(
     linux-image-cloud-amd64 systemd systemd-sysv udev dbus kmod openssh-server

@@ -24,7 +24,15 @@ lab_wait() {
   lab_run 'systemctl is-system-running --wait >/dev/null || systemctl --failed >&2' </dev/null
 }
 
-# lab_start SYSTEM_FOLDER
+# qemu_from FOLDER ARGUMENT...: runs an unpacked QEMU with its own libraries and firmware.
+qemu_from() {
+  local usr=$1/usr libraries=$1/usr/lib/x86_64-linux-gnu
+  shift
+  QEMU_MODULE_DIR=$libraries/qemu "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" \
+    "$usr/bin/qemu-system-x86_64" -L "$usr/share/qemu" -L "$usr/share/seabios" "$@"
+}
+
+# lab_start SYSTEM_FOLDER QEMU_FOLDER
 lab_start() {
   local port disk drives=() cpu=(-accel 'tcg,thread=multi' -cpu 'EPYC,+svm,+npt,check=off')
   has_nested_kvm && cpu=(-accel kvm -cpu host)
@@ -48,15 +56,17 @@ Host lab
   StrictHostKeyChecking no
   UserKnownHostsFile /dev/null
   LogLevel ERROR
+  ServerAliveInterval 60
   KexAlgorithms curve25519-sha256
   Ciphers chacha20-poly1305@openssh.com
   ControlMaster auto
   ControlPath "$RUN/ssh"
   ControlPersist 10m
 CONFIG
-  qemu-system-x86_64 -M q35 "${cpu[@]}" -smp 2 -m 8192 -nodefaults -display none "${drives[@]}" \
+  qemu_from "$2" -M q35 "${cpu[@]}" -smp 2 -m 8192 -nodefaults -display none "${drives[@]}" \
     -kernel "$1/vmlinuz" -initrd "$1/initrd" -append 'root=/dev/vda rw console=ttyS0 quiet net.ifnames=0' \
-    -nic "user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:$port-:22" -device virtio-rng-pci \
+    -netdev "user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:$port-:22" \
+    -device virtio-net-pci,netdev=net,romfile= -device virtio-rng-pci \
     -serial "file:$RUN/console.log" -pidfile "$RUN/pid" -daemonize
   lab_wait
 }
