@@ -14,8 +14,8 @@ use rustix::process::Pid;
 use rustix::time::{ClockId, clock_settime};
 use smolder_proto::request::Kind;
 use smolder_proto::{
-    Answer, EXIT_RESERVE, Exited, Failure, OutOfMemory, Reply, Request, Signal, Wake, reply, to_guest,
-    to_host,
+    Answer, EXIT_RESERVE, Exited, FREEZE_RESERVE, Failure, OutOfMemory, Reply, Request, Signal, Wake, reply,
+    to_guest, to_host,
 };
 
 use crate::child::Role;
@@ -192,7 +192,7 @@ impl Agent {
                 container.cgroup.freeze(Duration::from_millis(freeze.timeout_ms.into()))?;
                 self.processes
                     .values_mut()
-                    .try_for_each(|process| process.pump_outputs(&mut self.link, 0))?;
+                    .try_for_each(|process| process.pump_outputs(&mut self.link, FREEZE_RESERVE))?;
                 return self.inspect(&freeze.files).map(Some);
             }
             Kind::Inspect(inspect) => return self.inspect(&inspect.files).map(Some),

@@ -4,7 +4,7 @@
 REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${SMOLDER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/smolder}
 export REPO CACHE
-export PATH=$PATH:/usr/sbin:/sbin:${CARGO_HOME:-$HOME/.cargo}/bin
+export PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH:/usr/sbin:/sbin
 mkdir -p "$CACHE"
 
 step() { printf '==> %s\n' "$*" >&2; }
@@ -43,8 +43,7 @@ cached() {
   echo "$folder"
 }
 
-# Debian 13's go and rustup can fetch the toolchains that the project pins; those of older
-# distributions cannot.
+# Debian 13's go and rustup can fetch current toolchains; those of older distributions cannot.
 unpack_installers() {
   need_packages mmdebstrap debian-archive-keyring
   step "Fetching the Go and Rust installers"
@@ -53,11 +52,17 @@ unpack_installers() {
 
 need_rust() {
   need_packages build-essential ca-certificates
-  command -v cargo >/dev/null && return
-  local installers
-  installers=$(cached installers unpack_installers)
-  step "Installing Rust"
-  (exec -a rustup-init "$installers/usr/bin/rustup" -y --no-modify-path --profile default) >&2
+  local installers wanted have
+  wanted=$(sed -n 's/^rust-version = "1\.\([0-9]*\)"/\1/p' "$REPO/Cargo.toml")
+  have=$(cargo clippy --version 2>/dev/null | grep -oP '0\.1\.\K\d+' || echo 0)
+  ((have >= wanted)) && cargo fmt --version &>/dev/null && return
+  step "Installing Rust 1.$wanted"
+  if ! command -v rustup >/dev/null; then
+    installers=$(cached installers unpack_installers)
+    (exec -a rustup-init "$installers/usr/bin/rustup" -y --no-modify-path --default-toolchain none) >&2
+  fi
+  export RUSTUP_TOOLCHAIN=1.$wanted
+  rustup toolchain install --no-self-update --profile minimal -c clippy -c rustfmt "$RUSTUP_TOOLCHAIN" >&2
 }
 
 need_go() {

@@ -14,9 +14,11 @@ pub const CHUNK: usize = 32 << 10;
 /// How far a sender may run ahead of the receiver's last [`Credit`]. Each stream has its own
 /// window, so one that nobody reads holds up no other.
 pub const WINDOW: u64 = 256 << 10;
-/// How much further output may go when its process has exited, so that the exit need not wait
-/// for a reader. It is the largest pipe that an unprivileged process can make.
-pub const EXIT_RESERVE: u64 = 1 << 20;
+/// How much further output may go at a freeze, so that killing a paused task loses none of it. It is
+/// the largest pipe that an unprivileged process can make.
+pub const FREEZE_RESERVE: u64 = 1 << 20;
+/// And when its process has exited, so that the exit need not wait for a reader.
+pub const EXIT_RESERVE: u64 = 2 * FREEZE_RESERVE;
 
 /// Decides when a receiver sends [`Credit`]: often enough to keep the sender going, and no more.
 #[derive(Default)]

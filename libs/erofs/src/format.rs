@@ -24,7 +24,7 @@ pub const DISK_V1: [u8; 16] = *b"smolder-image-1\0";
 
 /// Marks in a blob. A tar stream cannot forge them, as its `trusted.` attributes are dropped.
 pub const OPAQUE: &[u8] = b"trusted.overlay.opaque";
-/// On a directory that inherits from lower layers: `all` its attributes, or only its `xattrs`.
+/// On a directory that inherits from lower layers: `xattrs`, `all` or `all-or-group`.
 pub const INHERIT: &[u8] = b"trusted.smolder.inherit";
 /// On an empty file that stands for a hard link to this path in the lower layers.
 pub const LINK: &[u8] = b"trusted.smolder.link";

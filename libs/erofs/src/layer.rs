@@ -99,7 +99,12 @@ impl Layer<'_> {
             };
             acl::follow_mode(&mut attributes);
             self.budget.entry(name.len() + attributes.xattr_bytes())?;
-            self.tree.add_directory(parent, name, attributes, Inherits::All).map_err(|error| error.at(entry))
+            let inherits = if self.tree.directory(parent).inherits.is_omitted() {
+                Inherits::AllOrGroup
+            } else {
+                Inherits::All
+            };
+            self.tree.add_directory(parent, name, attributes, inherits).map_err(|error| error.at(entry))
         })
     }
 
@@ -151,7 +156,7 @@ impl Layer<'_> {
             );
         };
         let directory = self.tree.directory_mut(id);
-        if directory.inherits == Inherits::All {
+        if directory.inherits.is_omitted() {
             directory.inherits = Inherits::Xattrs;
         }
         Ok(id)

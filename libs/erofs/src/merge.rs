@@ -129,7 +129,8 @@ impl Merge {
             found.missing.is_empty().then_some((index, found.node))
         };
         let beneath: Vec<_> = parent.beneath.iter().filter_map(step).collect();
-        let attributes = self.attributes(layer, parent, source, beneath.first());
+        let (own, inherits) = (&layer[source].attributes, layer.directory(source).inherits);
+        let attributes = inherit(own, inherits, self.namesake(&beneath), self.namesake(&parent.beneath));
         attributes.check_xattr_sizes().map_err(|error| error.at(name))?;
         self.budget.metadata(attributes.xattr_bytes().saturating_sub(layer[source].weight()))?;
 
@@ -147,38 +148,36 @@ impl Merge {
         Ok(Visit { source, target, beneath })
     }
 
-    /// A directory's own attributes and those it inherits. Like containerd, this asks the highest
-    /// lower layer that has the path, whether or not the layers in between hide it.
-    fn attributes(
-        &self,
-        layer: &Tree,
-        parent: &Visit,
-        source: NodeId,
-        lower: Option<&(usize, NodeId)>,
-    ) -> Attributes {
-        let mut attributes = layer[source].attributes.clone();
-        let inherits = layer.directory(source).inherits;
-        let lower =
-            lower.map(|&(index, id)| &self.layers[index].tree[id]).filter(|node| node.directory().is_some());
-        match (inherits, lower) {
-            (Inherits::Nothing, _) | (Inherits::Xattrs, None) => {}
-            (_, Some(lower)) => {
-                let mut xattrs = lower.attributes.xattrs.clone();
-                xattrs.retain(|name, _| !name.starts_with(b"trusted."));
-                xattrs.append(&mut attributes.xattrs);
-                let rest = if inherits == Inherits::All { &lower.attributes } else { &attributes };
-                attributes = Attributes { xattrs, ..*rest };
-                acl::follow_mode(&mut attributes);
-            }
-            (Inherits::All, None) => {
-                let above = &self.tree[parent.target].attributes;
-                if layer.directory(parent.source).inherits == Inherits::All
-                    && above.permissions & mode::SETGID != 0
-                {
-                    attributes.gid = above.gid;
-                }
-            }
-        }
-        attributes
+    /// The directory that an omitted one inherits from. Like containerd, this asks the highest lower
+    /// layer that has the path, whether or not the layers in between hide it.
+    fn namesake(&self, beneath: &[(usize, NodeId)]) -> Option<&Attributes> {
+        let &(index, id) = beneath.first()?;
+        let node = &self.layers[index].tree[id];
+        node.directory().map(|_| &node.attributes)
     }
+}
+
+/// A directory's own attributes, with what it takes from its namesake or from its parent's.
+fn inherit(
+    own: &Attributes,
+    inherits: Inherits,
+    namesake: Option<&Attributes>,
+    parents: Option<&Attributes>,
+) -> Attributes {
+    let mut attributes = own.clone();
+    match (inherits, namesake, parents) {
+        (Inherits::Nothing, ..) => {}
+        (_, Some(namesake), _) => {
+            let mut xattrs = namesake.xattrs.clone();
+            xattrs.retain(|name, _| !name.starts_with(b"trusted."));
+            xattrs.append(&mut attributes.xattrs);
+            attributes = Attributes { xattrs, ..*if inherits.is_omitted() { namesake } else { own } };
+            acl::follow_mode(&mut attributes);
+        }
+        (Inherits::AllOrGroup, None, Some(parents)) if parents.permissions & mode::SETGID != 0 => {
+            attributes.gid = parents.gid
+        }
+        _ => {}
+    }
+    attributes
 }

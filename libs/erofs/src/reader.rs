@@ -113,7 +113,9 @@ impl Area {
                 let inherits = match inherit.as_deref() {
                     None => Inherits::Nothing,
                     Some(b"xattrs") => Inherits::Xattrs,
-                    Some(_) => Inherits::All,
+                    Some(b"all") => Inherits::All,
+                    Some(b"all-or-group") => Inherits::AllOrGroup,
+                    Some(_) => return None,
                 };
                 return Some(Parsed::Directory {
                     attributes,

@@ -75,6 +75,14 @@ pub enum Inherits {
     Xattrs,
     /// The layer omits it.
     All,
+    /// And had omitted its parent so far: with no namesake, it takes its group from the parent's.
+    AllOrGroup,
+}
+
+impl Inherits {
+    pub fn is_omitted(self) -> bool {
+        matches!(self, Self::All | Self::AllOrGroup)
+    }
 }
 
 /// How far a path exists.

@@ -161,6 +161,7 @@ fn xattrs(node: &Node) -> Vec<u8> {
                 Inherits::Nothing => {}
                 Inherits::Xattrs => put(format::INHERIT, b"xattrs"),
                 Inherits::All => put(format::INHERIT, b"all"),
+                Inherits::AllOrGroup => put(format::INHERIT, b"all-or-group"),
             }
         }
         _ => {}

@@ -9,7 +9,7 @@ use containerd_shim::protos::protobuf::{MessageField, MessageFull};
 use containerd_shim::protos::shim::oci::ProcessDetails;
 use containerd_shim::protos::shim_async::Task;
 use containerd_shim::protos::ttrpc::r#async::TtrpcContext as Context;
-use containerd_shim::protos::ttrpc::{self, Code, Result};
+use containerd_shim::protos::ttrpc::{self, Code};
 
 use super::metrics;
 use super::stdio::Stdio;
@@ -18,6 +18,8 @@ use crate::sandbox::{Exit, FIRST, Handle, Life, Phase, Verb, host_pid};
 
 /// After its restart, containerd takes a shim that needs five seconds for Pids to be a leaked one.
 const PIDS_PATIENCE: Duration = Duration::from_secs(3);
+
+type Result<T, E = ttrpc::Error> = std::result::Result<T, E>;
 
 pub struct Service {
     pub id: String,
@@ -57,9 +59,9 @@ fn exit_fields<T: From<std::time::SystemTime>>(life: Life) -> (u32, MessageField
 }
 
 impl Service {
-    fn sandbox(&self, id: &str) -> Result<&Handle> {
+    fn sandbox(&self, id: &str) -> Result<&Handle, Error> {
         if id != self.id {
-            return Err(Error::Unsupported("a second container in one sandbox".into()).into());
+            return Err(Error::Unsupported("a second container in one sandbox".into()));
         }
         Ok(&self.sandbox)
     }
@@ -73,14 +75,23 @@ impl Service {
 #[async_trait::async_trait]
 impl Task for Service {
     async fn create(&self, _: &Context, request: CreateTaskRequest) -> Result<CreateTaskResponse> {
-        self.ask(&request.id.clone(), Verb::Create(Box::new(request))).await?;
+        let created = async { self.sandbox(&request.id)?.ask(Verb::Create(Box::new(request.clone()))).await };
+        // To containerd, an unimplemented Create means an older Task API: it would retry with that,
+        // lose the message, and fail to shut this shim down.
+        created.await.map_err(|error| match error {
+            Error::Unsupported(_) => Error::invalid(error),
+            error => error,
+        })?;
         Ok(CreateTaskResponse { pid: self.sandbox.process(FIRST)?.borrow().pid, ..Default::default() })
     }
 
     async fn start(&self, _: &Context, request: StartRequest) -> Result<StartResponse> {
-        let process = self.sandbox(&request.id)?.process(&request.exec_id)?;
-        self.sandbox.ask(Verb::Start(request.exec_id)).await?;
-        Ok(StartResponse { pid: process.borrow().pid, ..Default::default() })
+        let process = self
+            .sandbox(&request.id)?
+            .ask(Verb::Start(request.exec_id))
+            .await?
+            .ok_or_else(Error::finished)?;
+        Ok(StartResponse { pid: process.pid, ..Default::default() })
     }
 
     async fn exec(&self, _: &Context, request: ExecProcessRequest) -> Result<Empty> {
@@ -125,9 +136,12 @@ impl Task for Service {
     }
 
     async fn delete(&self, _: &Context, request: DeleteRequest) -> Result<DeleteResponse> {
-        let process = self.sandbox(&request.id)?.process(&request.exec_id)?;
-        self.sandbox.ask(Verb::Delete(request.exec_id)).await?;
-        let process = process.borrow();
+        // It goes to the owner even if there is no task yet: this is how containerd cancels a Create.
+        let process = self
+            .sandbox(&request.id)?
+            .ask(Verb::Delete(request.exec_id))
+            .await?
+            .ok_or_else(Error::finished)?;
         let (exit_status, exited_at) = exit_fields(process.life);
         Ok(DeleteResponse { pid: process.pid, exit_status, exited_at, ..Default::default() })
     }

@@ -62,7 +62,7 @@ pub async fn create(
         processes,
         published,
         events,
-        deadline: None,
+        bandwidth: plan.bandwidth,
     };
     let guest_pid = match sandbox.boot(plan, first.spec.clone()).await {
         Ok(pid) => pid,
@@ -87,7 +87,7 @@ impl Sandbox {
         let template = template::obtain(&self.config, &self.shape, &self.host).await?;
         self.machine =
             Machine::Awake(Box::new(Vm::restore(template, &self.disk, &self.host, &self.link).await?));
-        vm::wake(&self.link, Vec::new()).await?;
+        self.link.call(vm::wake(Vec::new())?).await?;
         plan.container.first = Some(first);
         let created = self.link.call(request::Kind::Create(Box::new(plan.container))).await?;
         Ok(created.pids.first().copied().unwrap_or_default())

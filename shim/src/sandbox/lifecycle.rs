@@ -25,6 +25,10 @@ pub fn no_such_process(name: &str) -> Error {
 }
 
 impl Verb {
+    pub fn kills_the_task(&self) -> bool {
+        matches!(self, Self::Kill { process, signal: libc::SIGKILL, .. } if process == FIRST)
+    }
+
     /// The process that it is about.
     pub fn subject(&self) -> &str {
         match self {

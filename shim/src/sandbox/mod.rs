@@ -16,6 +16,7 @@ use std::time::SystemTime;
 use containerd_shim::api::CreateTaskRequest;
 use oci_spec::runtime::{LinuxResources, Process};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::Instant;
 
 pub use self::lifecycle::Phase;
 use crate::containerd::events::Events;
@@ -90,10 +91,18 @@ pub struct Exit {
     pub at: SystemTime,
 }
 
-type Call = (Verb, oneshot::Sender<Result<()>>);
+type Call = (Verb, oneshot::Sender<Result<Option<View>>>);
+
+/// The owner's end of a [`Handle`].
+struct Queue {
+    calls: mpsc::UnboundedReceiver<Call>,
+    /// When the task was first sent SIGKILL. That must not wait in line behind calls to a mute guest.
+    killed: watch::Receiver<Option<Instant>>,
+}
 
 pub struct Handle {
     calls: mpsc::UnboundedSender<Call>,
+    killed: watch::Sender<Option<Instant>>,
     published: watch::Receiver<Published>,
 }
 
@@ -102,11 +111,17 @@ impl Handle {
     pub fn new(name: String, events: Events) -> (Self, impl Future<Output = ()>) {
         let ((calls, queue), (publisher, published)) =
             (mpsc::unbounded_channel(), watch::channel(Published::default()));
-        (Self { calls, published }, owner::run(name, queue, publisher, events))
+        let killed = watch::Sender::new(None);
+        let queue = Queue { calls: queue, killed: killed.subscribe() };
+        (Self { calls, killed, published }, owner::run(name, queue, publisher, events))
     }
 
-    /// A verb is carried out to its end even if the caller stops waiting.
-    pub async fn ask(&self, verb: Verb) -> Result<()> {
+    /// A verb is carried out to its end even if the caller stops waiting. Returns the process
+    /// that it was about as it then is, if that was there before.
+    pub async fn ask(&self, verb: Verb) -> Result<Option<View>> {
+        if verb.kills_the_task() && self.process(FIRST).is_ok() {
+            self.killed.send_modify(|killed| *killed = killed.or(Some(Instant::now())));
+        }
         let (sender, outcome) = oneshot::channel();
         let _ = self.calls.send((verb, sender));
         outcome.await.unwrap_or_else(|_| Err(Error::NotFound("the shim is shutting down".into())))

@@ -10,11 +10,10 @@ use oci_spec::runtime::LinuxResources;
 use smolder_config::{Config, Shape, Size};
 use smolder_proto::{Capabilities, Forget, Inspect, Resize, Signal, Start, request};
 use tokio::sync::{mpsc, watch};
-use tokio::time::Instant;
 
 use super::lifecycle::admit;
 use super::processes::Processes;
-use super::{Call, FIRST, KILLED, Life, Phase, Published, Verb, create, host_pid};
+use super::{Call, FIRST, KILLED, Life, Phase, Published, Queue, Verb, create, host_pid};
 use crate::containerd::METRIC_FILES;
 use crate::containerd::events::Events;
 use crate::error::{Error, Result, blocking};
@@ -38,8 +37,7 @@ pub struct Sandbox {
     pub processes: Processes,
     pub published: watch::Sender<Published>,
     pub events: Events,
-    /// When a guest that was told to kill the container is killed itself.
-    pub deadline: Option<Instant>,
+    pub bandwidth: spec::Bandwidth,
 }
 
 pub enum Machine {
@@ -52,28 +50,23 @@ pub enum Machine {
     Gone,
 }
 
-pub async fn run(
-    name: String,
-    mut calls: mpsc::UnboundedReceiver<Call>,
-    published: watch::Sender<Published>,
-    events: Events,
-) {
-    while let Some((verb, reply)) = calls.recv().await {
+pub(super) async fn run(name: String, mut queue: Queue, published: watch::Sender<Published>, events: Events) {
+    while let Some((verb, reply)) = queue.calls.recv().await {
         match (admit(&verb, Phase::Absent, None), verb) {
             (Ok(()), Verb::Create(request)) => {
                 match create::create(&name, *request, published.clone(), events.clone()).await {
                     Ok(sandbox) => {
-                        let _ = reply.send(Ok(()));
-                        sandbox.run(&mut calls).await;
+                        let _ = reply.send(Ok(None));
+                        sandbox.run(&mut queue).await;
                     }
                     Err(error) => drop(reply.send(Err(error))),
                 }
             }
             (Ok(()), _shutdown) => {
                 events.flush().await;
-                return drop(reply.send(Ok(())));
+                return drop(reply.send(Ok(None)));
             }
-            (refusal, _) => drop(reply.send(refusal)),
+            (refusal, _) => drop(reply.send(refusal.map(|()| None))),
         }
     }
 }
@@ -97,19 +90,38 @@ impl Sandbox {
     }
 
     /// Returns when the task has been deleted.
-    async fn run(mut self, calls: &mut mpsc::UnboundedReceiver<Call>) {
+    async fn run(mut self, queue: &mut Queue) {
+        let patience = self.link.timeout();
         while self.phase() != Phase::Absent {
-            let (alive, deadline) = (self.phase() != Phase::Stopped, self.deadline);
+            let alive = self.phase() != Phase::Stopped;
+            let overdue = async {
+                let killed = queue.killed.wait_for(Option::is_some).await.ok().and_then(|killed| *killed);
+                tokio::time::sleep_until(killed? + patience).await;
+                Some(())
+            };
             tokio::select! {
-                event = self.inbox.next(), if alive => self.hear(event).await,
-                last_words = self.machine.died() => self.lose(&format!("Firecracker {last_words}")).await,
-                () = self.host.anchor.died(), if alive => self.lose("the task's process was killed on the host").await,
-                () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
-                    self.lose("the guest did not carry out SIGKILL in time").await;
-                }
-                call = calls.recv() => {
-                    let Some((verb, reply)) = call else { return };
-                    let _ = reply.send(self.serve(verb).await);
+                biased;
+                // This cuts short whatever is under way.
+                Some(()) = overdue, if alive => self.lose("the guest did not carry out SIGKILL in time").await,
+                () = self.step(&mut queue.calls, alive) => {}
+            }
+        }
+    }
+
+    async fn step(&mut self, calls: &mut mpsc::UnboundedReceiver<Call>, alive: bool) {
+        tokio::select! {
+            event = self.inbox.next(), if alive => self.hear(event).await,
+            last_words = self.machine.died() => self.lose(&format!("Firecracker {last_words}")).await,
+            () = self.host.anchor.died(), if alive => self.lose("the task's process was killed on the host").await,
+            Some((verb, mut reply)) = calls.recv() => {
+                let subject = self.published.borrow().processes.get(verb.subject()).cloned();
+                let only_looks = matches!(verb, Verb::CountProcesses | Verb::Measure);
+                tokio::select! {
+                    biased;
+                    () = reply.closed(), if only_looks => {}
+                    served = self.serve(verb) => {
+                        let _ = reply.send(served.map(|()| subject.map(|view| view.borrow().clone())));
+                    }
                 }
             }
         }
@@ -141,7 +153,7 @@ impl Sandbox {
         if let Machine::Awake(vm) = &mut self.machine {
             vm.kill();
         }
-        self.deadline = None;
+
         self.published.send_modify(|published| published.pids.clear());
         self.processes.all_exited(status).await;
         self.enter(Phase::Stopped);
@@ -234,7 +246,6 @@ impl Sandbox {
         // A guest gets the chance to send its last output, but this kill does not depend on it.
         if let Machine::Awake(_) = self.machine {
             self.link.tell(request);
-            self.deadline.get_or_insert(Instant::now() + self.link.timeout());
         } else {
             self.finish(KILLED).await;
         }
@@ -273,7 +284,8 @@ impl Sandbox {
     }
 
     async fn update(&mut self, resources: &LinuxResources) -> Result<()> {
-        let spec::Resources { guest, host, cpus, memory } = spec::resources(resources)?;
+        let spec::Resources { guest, host, bandwidth, memory } = spec::resources(resources, self.bandwidth)?;
+        let cpus = bandwidth.cpus().filter(|_| bandwidth != self.bandwidth);
         let (most_cpus, most_memory) = (self.shape.cpus, self.shape.container_memory());
         if cpus > Some(most_cpus.into()) || memory.map(Size) > Some(most_memory) {
             return Err(Error::Invalid(format!(
@@ -282,7 +294,9 @@ impl Sandbox {
             )));
         }
         self.host.footprint.cgroup.limit(&host)?;
-        self.send(request::Kind::Update(guest)).await
+        self.send(request::Kind::Update(guest)).await?;
+        self.bandwidth = bandwidth;
+        Ok(())
     }
 
     /// A guest that is not awake is not disturbed: what it last said still holds.

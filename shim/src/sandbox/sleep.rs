@@ -42,12 +42,17 @@ impl Sandbox {
         let missed = std::mem::take(missed);
         self.machine = Machine::Awake(Box::new(vm));
         // From here the container may have run and been heard, so there is no going back to the snapshot.
-        if let Err(error) = vm::wake(&self.link, missed).await {
-            return self.fail("resume", error).await;
-        }
+        let woken = async { self.link.call(vm::wake(missed)?).await.map(drop) };
+        let outcome = match woken.await {
+            Ok(()) => Ok(()),
+            Err(error @ Error::Timeout(..)) => {
+                Err(Error::Guest(format!("the task is resuming, but {error}")))
+            }
+            Err(error) => return self.fail("resume", error).await,
+        };
         self.enter(Phase::Running);
         self.events.resumed();
-        Ok(())
+        outcome
     }
 
     async fn fail(&mut self, verb: &str, error: Error) -> Result<()> {

@@ -19,12 +19,13 @@ use smolder_config::{Config, Settings, Shape};
 use smolder_proto::{Container, Root, Setting};
 
 pub use self::process::process;
-pub use self::resources::{Resources, resources};
+pub use self::resources::{Bandwidth, Resources, resources};
 use crate::containerd::stdio::Stdio;
 use crate::error::{Error, Result};
 
 pub struct Plan {
     pub shape: Shape,
+    pub bandwidth: Bandwidth,
     pub container: Container,
     /// The container's cgroup on the host, where the VMM lives, and its settings there.
     pub cgroup: Option<PathBuf>,
@@ -53,8 +54,8 @@ pub fn plan(spec: &Spec, config: &Config, root: Root, stdio: &Stdio) -> Result<P
     check_isolation(spec, linux)?;
 
     let limits = linux.resources().clone().unwrap_or_default();
-    let Resources { guest, host, cpus, memory } = resources(&limits)?;
-    let shape = config.shape(&settings, cpus, memory).map_err(Error::invalid)?;
+    let Resources { guest, host, bandwidth, memory } = resources(&limits, Bandwidth::default())?;
+    let shape = config.shape(&settings, bandwidth.cpus(), memory).map_err(Error::invalid)?;
     let root = Root {
         upper_bytes: shape.upper.size.0,
         upper_inodes: shape.upper.inodes,
@@ -84,6 +85,7 @@ pub fn plan(spec: &Spec, config: &Config, root: Root, stdio: &Stdio) -> Result<P
     let cgroup = linux.cgroups_path().clone().filter(|path| !path.as_os_str().is_empty());
     Ok(Plan {
         shape,
+        bandwidth,
         container,
         cgroup,
         host_limits: host,

@@ -11,9 +11,27 @@ use crate::error::{Error, Result};
 pub struct Resources {
     pub guest: Limits,
     pub host: Vec<Setting>,
-    /// The limits that size a guest: whole CPUs, and bytes.
-    pub cpus: Option<u64>,
+    pub bandwidth: Bandwidth,
     pub memory: Option<u64>,
+}
+
+/// A CPU limit, in microseconds. It is one cgroup file, but an update may give either half alone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Bandwidth {
+    quota: Option<u64>,
+    period: u64,
+}
+
+impl Default for Bandwidth {
+    fn default() -> Self {
+        Self { quota: None, period: 100_000 }
+    }
+}
+
+impl Bandwidth {
+    pub fn cpus(self) -> Option<u64> {
+        self.quota.map(|quota| quota.div_ceil(self.period))
+    }
 }
 
 fn setting(name: &str, value: impl ToString) -> Setting {
@@ -36,7 +54,7 @@ fn weight(shares: u64) -> u64 {
     (10_f64.powf((log * log + 125.0 * log) / 612.0 - 7.0 / 34.0) - 1e-9).ceil() as u64
 }
 
-pub fn resources(spec: &LinuxResources) -> Result<Resources> {
+pub fn resources(spec: &LinuxResources, previous: Bandwidth) -> Result<Resources> {
     let (memory, cpu) = (spec.memory().unwrap_or_default(), spec.cpu().clone().unwrap_or_default());
     refuse([
         (filled(spec.block_io()), "block I/O limits"),
@@ -56,11 +74,13 @@ pub fn resources(spec: &LinuxResources) -> Result<Resources> {
     }
     guest.extend(ceiling(memory.reservation()).map(|low| setting("memory.low", or_max(low))));
     guest.extend(ceiling(spec.pids().map(|pids| pids.limit())).map(|most| setting("pids.max", or_max(most))));
-    let period = cpu.period().filter(|&period| period != 0);
-    if let Some(quota) = ceiling(cpu.quota()).or(period.map(|_| None)) {
-        let period = period.unwrap_or(100_000);
+    resources.bandwidth = Bandwidth {
+        quota: ceiling(cpu.quota()).unwrap_or(previous.quota),
+        period: cpu.period().filter(|&period| period != 0).unwrap_or(previous.period),
+    };
+    if resources.bandwidth != previous {
+        let Bandwidth { quota, period } = resources.bandwidth;
         guest.push(setting("cpu.max", format!("{} {period}", or_max(quota))));
-        resources.cpus = quota.map(|quota| quota.div_ceil(period));
     }
     guest.extend(cpu.burst().map(|burst| setting("cpu.max.burst", burst)));
 

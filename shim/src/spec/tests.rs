@@ -72,3 +72,17 @@ fn mount_options_split_into_flags_data_and_propagation() {
     );
     assert_eq!(u64::from(mount.propagation), libc::MS_PRIVATE | libc::MS_REC);
 }
+
+#[test]
+fn an_update_of_half_a_cpu_limit_keeps_the_other_half() {
+    let mut bandwidth = Bandwidth::default();
+    for (cpu, expected) in [
+        (json!({"quota": 20_000}), "20000 100000"),
+        (json!({"period": 50_000}), "20000 50000"),
+        (json!({"quota": -1}), "max 50000"),
+    ] {
+        let updated = resources(&serde_json::from_value(json!({"cpu": cpu})).unwrap(), bandwidth).unwrap();
+        assert_eq!(updated.guest.files[0].value, expected);
+        bandwidth = updated.bandwidth;
+    }
+}

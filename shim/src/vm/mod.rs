@@ -68,7 +68,7 @@ impl Vm {
         let listener = listener.map_err(|error| self.running_still(error))?;
         let frozen = match freeze(link).await {
             Ok(frozen) => frozen,
-            Err(error) => return Err(self.thaw(link, error).await),
+            Err(error) => return Err(self.thaw(link, error)),
         };
         self.vmm.api.set_running(false, link.timeout()).await.map_err(Unslept::Lost)?;
         let error = match self.write(draft, timeouts).await {
@@ -83,7 +83,7 @@ impl Vm {
         link.attach(
             reconnected.await.map_err(|fault| Unslept::Lost(Error::Vmm(format!("{error}; then {fault}"))))?,
         );
-        Err(self.thaw(link, error).await)
+        Err(self.thaw(link, error))
     }
 
     async fn write(&mut self, draft: Draft, timeouts: &Timeouts) -> Result<Snapshot> {
@@ -95,9 +95,12 @@ impl Vm {
         blocking(move || draft.publish()).await
     }
 
-    async fn thaw(&self, link: &Link, cause: Error) -> Unslept {
-        let unslept = self.running_still(cause);
-        wake(link, Vec::new()).await.map_or_else(Unslept::Lost, |()| unslept)
+    /// Does not wait: a guest that was too busy to freeze in time thaws when it gets to this.
+    fn thaw(&self, link: &Link, cause: Error) -> Unslept {
+        wake(Vec::new()).map_or_else(Unslept::Lost, |wake| {
+            link.tell(wake);
+            self.running_still(cause)
+        })
     }
 
     fn running_still(&self, cause: Error) -> Unslept {
@@ -128,12 +131,12 @@ async fn freeze(link: &Link) -> Result<Answer> {
     link.call(request::Kind::Freeze(Freeze { timeout_ms, files: METRIC_FILES.map(Into::into).into() })).await
 }
 
-/// Gives a frozen guest the time, fresh randomness and the requests that it missed, and thaws it.
-pub async fn wake(link: &Link, missed: Vec<request::Kind>) -> Result<()> {
+/// The request that gives a frozen guest the time, fresh randomness and what it missed, and thaws it.
+pub fn wake(missed: Vec<request::Kind>) -> Result<request::Kind> {
     let mut entropy = vec![0; 32];
     getrandom(&mut entropy[..], GetRandomFlags::empty()).doing("get random bytes")?;
     let missed = missed.into_iter().map(|kind| Request { id: 0, kind: Some(kind) }).collect();
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let unix_nanos = now.as_nanos().try_into().unwrap_or(u64::MAX);
-    link.call(request::Kind::Wake(Wake { unix_nanos, entropy, missed })).await.map(drop)
+    Ok(request::Kind::Wake(Wake { unix_nanos, entropy, missed }))
 }

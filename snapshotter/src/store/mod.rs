@@ -58,9 +58,10 @@ impl Index {
     }
 }
 
-/// containerd's keys are `NAMESPACE/NUMBER/KEY`, and it starts an unpack's with `extract-`.
+/// containerd's keys are `NAMESPACE/NUMBER/KEY`, and an unpack's KEY is `extract-UNIQUE CHAIN`.
+/// A container's is its ID, which may start alike but cannot hold a space.
 fn is_for_unpacking(key: &str) -> bool {
-    key.splitn(3, '/').nth(2).unwrap_or(key).starts_with("extract-")
+    key.splitn(3, '/').nth(2).unwrap_or(key).strip_prefix("extract-").is_some_and(|rest| rest.contains(' '))
 }
 
 impl Store {

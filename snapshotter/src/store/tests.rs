@@ -62,9 +62,9 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn pull(store: &Arc<Store>, name: &str, parent: Option<&str>, layer: &[u8]) -> String {
-    store.prepare("ns/1/extract-1", parent, Labels::new()).unwrap();
-    let unpacked = store.apply("ns/1/extract-1", layer).unwrap();
-    store.commit(name, "ns/1/extract-1", Labels::new()).unwrap();
+    store.prepare("ns/1/extract-1 chain", parent, Labels::new()).unwrap();
+    let unpacked = store.apply("ns/1/extract-1 chain", layer).unwrap();
+    store.commit(name, "ns/1/extract-1 chain", Labels::new()).unwrap();
     unpacked.diff_id
 }
 
@@ -117,14 +117,14 @@ fn a_bad_layer_names_its_fault_and_leaves_nothing() {
     let good = gzip(&tar_of("a", &"text".repeat(9999)));
     let mut bad_checksum = good.clone();
     bad_checksum[good.len() - 6] ^= 1;
-    store.prepare("extract-1", None, Labels::new()).unwrap();
+    store.prepare("extract-1 chain", None, Labels::new()).unwrap();
     for (layer, message) in
         [(&good[..good.len() / 2], "truncated"), (&bad_checksum, "checksum"), (&[7; 999], "corrupt")]
     {
-        let error = store.apply("extract-1", layer).err().unwrap().to_string();
+        let error = store.apply("extract-1 chain", layer).err().unwrap().to_string();
         assert!(error.contains(message), "{error}");
     }
-    store.remove("extract-1").unwrap();
+    store.remove("extract-1 chain").unwrap();
     fixture.assert_empty();
 }
 
@@ -225,4 +225,13 @@ fn a_disk_mounts_on_a_loop_device_as_older_kernels_need() {
     host_mount::erofs_on_loop(&root.with_file_name("disk"), &root).unwrap();
     assert_eq!(fs::read_to_string(root.join("a")).unwrap(), "text");
     assert_eq!(rustix::fs::major(root.metadata().unwrap().dev()), 7);
+}
+
+#[test]
+fn a_container_named_like_an_unpack_gets_its_image() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    pull(&store, "base", None, &tar_of("a", "text"));
+    let mount = store.prepare("ns/2/extract-data", Some("base"), Labels::new()).unwrap();
+    assert!(matches!(mount, Mount::Overlay { lower, .. } if lower.join("a").exists()));
 }

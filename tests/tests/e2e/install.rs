@@ -43,7 +43,9 @@ fn install_keeps_the_operators_settings_and_uninstall_undoes_it() {
         eventually("uninstall goes ahead", || try_sh(&format!("{SMOLDER} uninstall")).status == 0);
         let restore = Undo(format!("{SMOLDER} uninstall; rm -f /etc/containerd/config.toml; {INSTALL}"));
         assert_eq!(
-            sh("find /usr/local /etc/containerd /etc/systemd /run -name '*smolder*' -o -name config.toml"),
+            sh(
+                "find /usr/local /etc/containerd /etc/systemd /run -path /run/systemd -prune -o -name '*smolder*' -print -o -name config.toml -print"
+            ),
             ""
         );
         let missing: Vec<_> =

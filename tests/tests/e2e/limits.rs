@@ -36,7 +36,8 @@ under_both! {
         ));
         assert!(metrics(&container)["memory_events"]["oom_kill"].as_u64() >= Some(1));
         assert_eq!(container.status(), "RUNNING");
-        assert_eq!(runtime.run("--memory-limit 33554432", &hog(64)).status, 137);
+        let first_process = runtime.run("--memory-limit 33554432", &hog(64));
+        assert_eq!(first_process.status, 137, "{first_process:?}");
     }
 
     fn a_cpu_limit_throttles(runtime) {
@@ -78,7 +79,7 @@ fn annotations_size_the_guest_and_its_upper() {
         let flags = ["cpus=2", "memory=256Mi", "upper.size=8m", "upper.inodes=100"]
             .map(|a| format!("--annotation smolder.{a}"));
         let script = "nproc; awk '/MemTotal/ {print ($2 > 200000 && $2 < 262144)}' /proc/meminfo; stat -fc '%b %S %c' /
-            head -c 9000000 /dev/zero 2>&1 > /big; rm /big; touch $(seq 200) 2>&1 | tail -1";
+            cat /dev/zero 2>&1 > /big; rm /big; touch $(seq 200) 2>&1 | tail -1";
         let output = Runtime::Smolder.run(&flags.join(" "), script).ok();
         assert!(
             output.starts_with("2\n1\n2048 4096 100\n") && output.matches("No space left").count() == 2,

@@ -137,6 +137,18 @@ under_both! {
         assert_eq!(container.wait(), 9);
     }
 
+    fn killing_a_paused_task_loses_no_output_to_a_slow_reader(runtime) {
+        let container = Container::named();
+        let script = "while head -c 4096 /dev/zero; do echo >> /pages; done";
+        let mut run = Command::new("bash");
+        run.args(["-c", &format!("{} {BUSYBOX} {} sh -c '{script}'", runtime.ctr_run(), container.id)]);
+        let run = run.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+        eventually("it runs", || container.status() == "RUNNING");
+        let pages = container.exec("until grep -qs pipe_write /proc/[0-9]*/wchan && [ \"$n\" = $(wc -l < /pages) ]; do n=$(wc -l < /pages); sleep 1; done; echo $n").ok();
+        sh(&format!("ctr task pause {0}; ctr task kill -s KILL {0}", container.id));
+        assert!(run.wait_with_output().unwrap().stdout.len() >= pages.parse::<usize>().unwrap() * 4096);
+    }
+
     fn a_paused_task_can_be_killed_or_removed(runtime) {
         let [killed, removed] = [(); 2].map(|()| runtime.idle(""));
         sh(&format!("ctr task pause {0}; ctr task pause {1}; ctr task kill -s KILL {0}", killed.id, removed.id));

@@ -73,3 +73,42 @@ fn a_killed_shim_leaves_nothing_behind() {
         });
     }
 }
+
+#[test]
+fn an_interrupted_start_leaves_nothing_behind() {
+    tidy(|| {
+        let container = Container::named();
+        let run = format!("{} -d {BUSYBOX} {} sleep 1000", Runtime::Smolder.ctr_run(), container.id);
+        // The cgroup is the first thing that Create makes.
+        sh(&format!(
+            "{run} & until [ -e {} ]; do sleep .02; done; kill -KILL $!",
+            container.cgroup().display()
+        ));
+        // If Create won the race there is a task, which goes with the container as usual.
+        eventually("it is settled", || {
+            container.status() != "ABSENT" || processes("containerd-shim").is_empty()
+        });
+    });
+}
+
+#[test]
+fn sigkill_does_not_wait_in_line_for_a_guest_that_has_stopped_answering() {
+    tidy(|| {
+        let restore = host::Undo("mv /tmp/config.toml /etc/smolder/config.toml".into());
+        sh(
+            "cp /etc/smolder/config.toml /tmp; sed -i 's/^guest = .*/guest = \"15s\"/' /etc/smolder/config.toml",
+        );
+        let container = Runtime::Smolder.idle("");
+        drop(restore);
+        sh(&format!("kill -STOP {}", processes("firecracker")[0].file_name().unwrap().display()));
+        // Served one after another, these would outlast the test's patience.
+        let (shim, id) = (container.shim(), &container.id);
+        let term =
+            containerd_shim_protos::api::KillRequest { id: id.clone(), signal: 15, ..Default::default() };
+        let impatient =
+            || containerd_shim_protos::ttrpc::context::with_duration(std::time::Duration::from_millis(50));
+        (0..40).for_each(|_| assert!(shim.kill(impatient(), &term).is_err()));
+        container.task("kill -s KILL");
+        assert_eq!(container.wait(), 137);
+    });
+}
