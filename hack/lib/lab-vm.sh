@@ -35,7 +35,9 @@ qemu_from() {
 # lab_start SYSTEM_FOLDER QEMU_FOLDER
 lab_start() {
   local port disk drives=() cpu=(-accel 'tcg,thread=multi' -cpu 'EPYC,+svm,+npt,check=off')
-  has_nested_kvm && cpu=(-accel kvm -cpu host)
+  local kernel=(root=/dev/vda rw console=ttyS0 quiet net.ifnames=0)
+  # An emulated CPU does not speculate, and the defences against that are slow to emulate.
+  if has_nested_kvm; then cpu=(-accel kvm -cpu host); else kernel+=(mitigations=off); fi
   step "Starting the lab (${cpu[1]%%,*})"
   rm -rf "$RUN"
   mkdir -m 700 "$RUN"
@@ -64,7 +66,7 @@ Host lab
   ControlPersist 10m
 CONFIG
   qemu_from "$2" -M q35 "${cpu[@]}" -smp 2 -m 8192 -nodefaults -display none "${drives[@]}" \
-    -kernel "$1/vmlinuz" -initrd "$1/initrd" -append 'root=/dev/vda rw console=ttyS0 quiet net.ifnames=0' \
+    -kernel "$1/vmlinuz" -initrd "$1/initrd" -append "${kernel[*]}" \
     -netdev "user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:$port-:22" \
     -device virtio-net-pci,netdev=net,romfile= -device virtio-rng-pci \
     -serial "file:$RUN/console.log" -pidfile "$RUN/pid" -daemonize

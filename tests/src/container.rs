@@ -134,6 +134,16 @@ impl Container {
             .exit_status
     }
 
+    /// Deletes its stopped task, and expects containerd to give this exit status, which is not zero.
+    #[track_caller]
+    pub fn assert_removed_with(&self, status: u32) {
+        let removed = self.task("rm");
+        assert!(
+            removed.status == 0 && removed.stderr.contains(&format!("exit code {status}")),
+            "{removed:?}"
+        );
+    }
+
     pub fn cgroup(&self) -> PathBuf {
         format!("/sys/fs/cgroup/default/{}", self.id).into()
     }

@@ -30,11 +30,13 @@ impl Outcome {
 pub fn try_sh(script: &str) -> Outcome {
     let mut command = Command::new("timeout");
     command.args(["-k5", &PATIENCE.as_secs().to_string(), "bash", "-euo", "pipefail", "-c", script]);
+    // Most of a short test is `ctr` starting, and it never lives long enough to need its collector.
+    command.env("GOGC", "off");
     let output = command.stdin(Stdio::null()).output().expect("bash runs");
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    assert_ne!(output.status.code(), Some(124), "{script} hung: {stdout}{stderr}");
-    Outcome { status: output.status.code().unwrap_or(-1), stdout, stderr }
+    assert!(!matches!(output.status.code(), None | Some(124)), "{script} hung: {stdout}{stderr}");
+    Outcome { status: output.status.code().unwrap_or_default(), stdout, stderr }
 }
 
 #[track_caller]

@@ -37,7 +37,14 @@ impl From<Error> for ttrpc::Error {
             Error::Limit(_) => Code::RESOURCE_EXHAUSTED,
             Error::Host(..) | Error::Vmm(_) | Error::Guest(_) | Error::Timeout(..) => Code::UNKNOWN,
         };
-        ttrpc::error::get_rpc_status(code, error.to_string())
+        // containerd's own errors end in the name of their class, and scripts match on that.
+        let class = match code {
+            Code::NOT_FOUND => ": not found",
+            Code::FAILED_PRECONDITION => ": failed precondition",
+            Code::UNIMPLEMENTED => ": not implemented",
+            _ => "",
+        };
+        ttrpc::error::get_rpc_status(code, format!("{error}{class}"))
     }
 }
 

@@ -164,9 +164,12 @@ impl Pump {
                 self.routes.get(&credit.process).map_or((), |route| route.credit(credit))
             }
             Some(to_host::Kind::Exited(exit)) => {
-                if self.routes.get_mut(&exit.process).is_some_and(Route::first_exit) {
-                    let _ =
-                        self.events.send(Event::Exited { process: exit.process, status: exit.status & 0xff });
+                let (process, status, events) = (exit.process, exit.status & 0xff, self.events.clone());
+                if let Some(caught_up) = self.routes.get(&process).and_then(|route| route.exit(status)) {
+                    tokio::spawn(async move {
+                        caught_up.await;
+                        events.send(Event::Exited { process, status })
+                    });
                 }
             }
             Some(to_host::Kind::OutOfMemory(_)) => self.out_of_memory.send_replace(()),

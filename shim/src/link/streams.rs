@@ -1,8 +1,9 @@
 //! The host's end of a process's standard streams: a task for each, between the link and the client.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use smolder_proto::{CHUNK, Credit, Crediting, Data, EXIT_RESERVE, Stream, WINDOW, allowance};
+use smolder_proto::{Credit, Crediting, Data, EXIT_RESERVE, Stream, WINDOW, allowance};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -11,6 +12,10 @@ use super::pump::Order;
 
 /// How long a deleted process's output waits for a client that has stopped reading.
 const LAST_CHANCE: Duration = Duration::from_secs(60);
+
+/// Under runc, a process cannot get to its exit with more unread output than a pipe and the shim's
+/// buffer hold. Clients count on that: they stop reading when they hear of the exit.
+const MOST_UNREAD_AT_EXIT: u64 = 68 << 10;
 
 pub type Sink = Box<dyn AsyncWrite + Send + Unpin>;
 
@@ -28,13 +33,15 @@ struct Buffer {
     delivered: u64,
     ended: bool,
     abandoned: bool,
+    /// Its process was killed, and so would not have waited for a reader.
+    killed: bool,
 }
 
 /// The link's hold on a process's streams.
 pub struct Route {
     outputs: Vec<(Stream, watch::Sender<Buffer>)>,
     input_delivered: watch::Sender<u64>,
-    exited: bool,
+    status: Arc<OnceLock<u32>>,
 }
 
 /// The sandbox's hold on them.
@@ -43,6 +50,7 @@ pub struct Streams {
     outputs: Vec<watch::Sender<Buffer>>,
     input_delivered: watch::Receiver<u64>,
     input: JoinSet<()>,
+    status: Arc<OnceLock<u32>>,
     traffic: Traffic,
     orders: mpsc::UnboundedSender<Order>,
 }
@@ -75,8 +83,17 @@ impl Route {
         self.input_delivered.send_replace(credit.delivered);
     }
 
-    pub fn first_exit(&mut self) -> bool {
-        !std::mem::replace(&mut self.exited, true)
+    /// Takes the process's exit, once. The future ends when that may be passed on.
+    pub fn exit(&self, status: u32) -> Option<impl Future<Output = ()> + use<>> {
+        self.status.set(status).ok()?;
+        let outputs: Vec<_> = self.outputs.iter().map(|(_, buffer)| buffer.subscribe()).collect();
+        let caught_up =
+            |buffer: &Buffer| buffer.killed || buffer.received - buffer.delivered <= MOST_UNREAD_AT_EXIT;
+        Some(async move {
+            for mut buffer in outputs.into_iter().filter(|_| status <= 128) {
+                let _ = buffer.wait_for(caught_up).await;
+            }
+        })
     }
 }
 
@@ -96,8 +113,10 @@ impl Streams {
         let routed: Vec<_> = sinks.into_iter().map(start).collect();
         let outputs = routed.iter().map(|(_, buffer)| buffer.clone()).collect();
         let (credited, input_delivered) = watch::channel(0);
-        let streams = Self { process, outputs, input_delivered, input: JoinSet::new(), traffic, orders };
-        (streams, Route { outputs: routed, input_delivered: credited, exited: false })
+        let (input, status) = (JoinSet::new(), Arc::default());
+        let streams =
+            Self { process, outputs, input_delivered, input, status: Arc::clone(&status), traffic, orders };
+        (streams, Route { outputs: routed, input_delivered: credited, status })
     }
 
     /// Sends what `source` gives to the process's stdin, and closes that at its end.
@@ -108,6 +127,16 @@ impl Streams {
             self.input_delivered.clone(),
             self.traffic.inputs.clone(),
         ));
+    }
+
+    /// The exit status that the guest gave, even if its event is still held back.
+    pub fn status(&self) -> Option<u32> {
+        self.status.get().copied()
+    }
+
+    /// Stops the exit from being held back for a client that is not reading.
+    pub fn killed(&self) {
+        self.outputs.iter().for_each(|buffer| buffer.send_modify(|buffer| buffer.killed = true));
     }
 
     pub fn stop_feeding(&mut self) {
@@ -150,21 +179,23 @@ async fn deliver(
         if bytes.is_empty() {
             return;
         }
-        for chunk in bytes.chunks(CHUNK) {
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
             let write = async {
-                sink.write_all(chunk).await?;
-                sink.flush().await
+                let written = sink.write(rest).await?;
+                sink.flush().await.map(|()| written)
             };
             let give_up = async {
                 let _ = changes.wait_for(|buffer| buffer.abandoned).await;
                 tokio::time::sleep(LAST_CHANCE).await;
             };
-            tokio::select! {
+            let written = tokio::select! {
                 // Output that a full disk cannot take is dropped, so that the process goes on.
-                written = write => written.unwrap_or_else(|error| tracing::warn!("cannot write output: {error}")),
+                written = write => written.inspect_err(|error| tracing::warn!("cannot write output: {error}")).unwrap_or(rest.len()),
                 () = give_up => return,
-            }
-            credit.delivered += chunk.len() as u64;
+            };
+            rest = &rest[written..];
+            credit.delivered += written as u64;
             buffer.send_modify(|buffer| buffer.delivered = credit.delivered);
             if crediting.due(credit.delivered) {
                 let _ = credits.send(credit);

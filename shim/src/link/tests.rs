@@ -151,6 +151,9 @@ async fn a_flood_of_events_comes_out_as_one_of_each() {
     // The link closes its end once it has read all that.
     peer.0.socket.read_to_end(&mut Vec::new()).await.unwrap();
     assert_eq!(inbox.next().await, Event::OutOfMemory);
-    assert_eq!(inbox.next().await, Event::Exited { process: 1, status: 137 });
-    assert!(matches!(inbox.next().await, Event::Broken(fault) if fault.contains("over the limit")));
+    let rest = [inbox.next().await, inbox.next().await];
+    assert!(rest.contains(&Event::Exited { process: 1, status: 137 }), "{rest:?}");
+    assert!(
+        rest.iter().any(|event| matches!(event, Event::Broken(fault) if fault.contains("over the limit")))
+    );
 }

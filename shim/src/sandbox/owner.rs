@@ -240,6 +240,9 @@ impl Sandbox {
     async fn kill(&mut self, name: &str, signal: i32, all: bool) -> Result<()> {
         let request =
             request::Kind::Signal(Signal { process: self.processes.get(name).spec.id, signal, all });
+        if signal == libc::SIGKILL {
+            self.processes.get(name).mark_killed();
+        }
         if name != FIRST || signal != libc::SIGKILL {
             return self.send(request).await;
         }

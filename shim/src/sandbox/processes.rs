@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::link::{Link, Streams};
 
 const MOST: usize = 1024;
-/// How long an exit waits for a client to take the process's last output. It is delivered even
+/// How long an exit waits for a client to take the last pipeful of output. It is delivered even
 /// so, but nobody may be reading.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -52,6 +52,10 @@ impl Process {
 
     pub fn open_stdin(&self) -> Result<Option<(pipe::Receiver, pipe::Sender)>> {
         self.view.borrow().stdio.open_stdin()
+    }
+
+    pub fn mark_killed(&self) {
+        self.streams.killed();
     }
 
     pub fn end_streams(&self) {
@@ -137,7 +141,8 @@ impl Processes {
     }
 
     async fn stop(&mut self, name: &str, status: u32, deadline: Instant) {
-        let (exit, process) = (Exit { status, at: SystemTime::now() }, self.get(name));
+        let process = self.get(name);
+        let exit = Exit { status: process.streams.status().unwrap_or(status), at: SystemTime::now() };
         let life = process.life();
         if let Life::Stopped(_) = life {
             return;

@@ -201,7 +201,7 @@ impl Store {
                 .values()
                 .any(|other| other.parent.as_ref().is_some_and(|parent| parent.key == key))
             {
-                return Err(Error::WrongState(key.into(), "has children"));
+                return Err(Error::WrongState(key.into(), "has children, so cannot be removed"));
             }
             self.layout.forget(record.id)?;
             index.records.remove(key);

@@ -32,7 +32,8 @@ fn an_exit_while_containerd_is_away_is_not_lost() {
         container.shim().kill(container::patient(), &kill).unwrap();
         container.wait();
         drop(away);
-        assert_eq!((&*container.status(), container.task("rm").status), ("STOPPED", 137));
+        assert_eq!(container.status(), "STOPPED");
+        container.assert_removed_with(137);
     });
 }
 

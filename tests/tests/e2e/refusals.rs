@@ -46,7 +46,7 @@ fn a_typo_in_the_configuration_is_named_by_every_program() {
 fn checkpoint_is_unimplemented_and_harmless() {
     tidy(|| {
         let container = Runtime::Smolder.idle("");
-        container.task("checkpoint").fails_with("not implemented");
+        container.task("checkpoint").fails_with("does not support checkpoints: not implemented");
         container.exec("true").ok();
     });
 }

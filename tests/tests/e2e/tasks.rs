@@ -45,7 +45,7 @@ under_both! {
         assert_eq!(container.wait(), 42);
         container.task("kill").fails_with("not found");
         container.exec("true").fails_with("stopped");
-        assert_eq!(container.task("rm").status, 42);
+        container.assert_removed_with(42);
     }
 
     fn the_end_of_the_first_process_ends_every_exec(runtime) {
@@ -88,7 +88,7 @@ under_both! {
         sh(&format!("{} -d --null-io {BUSYBOX} {id} sleep 1000; ctr task exec --exec-id quick {id} true", runtime.ctr_run()));
         sh(&format!("ctr task pause {id}; ctr task resume {id}; ctr task kill -s KILL {id}"));
         container.wait();
-        assert_eq!(container.task("rm").status, 137);
+        container.assert_removed_with(137);
 
         let mut events = Vec::new();
         for line in lines.filter(|line| line.contains(id.as_str()) && line.contains(" /tasks/")) {
