@@ -119,7 +119,8 @@ async fn a_stream_that_nobody_reads_holds_up_no_other_and_cannot_grow_without_bo
     peer.write(2, 0, b"x").await;
     assert_eq!(client.read_u8().await.unwrap(), b'x');
 
-    peer.write(1, most, b"y").await;
+    // One byte more than the client's own buffer has taken.
+    peer.write(1, most, &[1; 4097]).await;
     assert_eq!(inbox.next().await, Event::Broken("the guest sent more output than it had credit for".into()));
 }
 
@@ -156,4 +157,18 @@ async fn a_flood_of_events_comes_out_as_one_of_each() {
     assert!(
         rest.iter().any(|event| matches!(event, Event::Broken(fault) if fault.contains("over the limit")))
     );
+}
+
+#[tokio::test]
+async fn an_exit_waits_for_a_slow_reader_unless_it_was_a_kill() {
+    let (link, mut inbox) = link();
+    let ((_exits, mut client), (_killed, _unread)) = (open(&link, 1), open(&link, 2));
+    let mut peer = Peer::attach(&link);
+    for (process, status) in [(1, 0), (2, 137)] {
+        peer.write(process, 0, &vec![1; 200_000]).await;
+        peer.send(to_host::Kind::Exited(Exited { process, status })).await;
+    }
+    assert_eq!(inbox.next().await, Event::Exited { process: 2, status: 137 });
+    client.read_exact(&mut vec![0; 150_000]).await.unwrap();
+    assert_eq!(inbox.next().await, Event::Exited { process: 1, status: 0 });
 }
