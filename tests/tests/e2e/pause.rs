@@ -145,8 +145,11 @@ under_both! {
         let run = run.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
         eventually("it runs", || container.status() == "RUNNING");
         let pages = container.exec("until grep -qs pipe_write /proc/[0-9]*/wchan && [ \"$n\" = $(wc -l < /pages) ]; do n=$(wc -l < /pages); sleep 1; done; echo $n").ok();
-        sh(&format!("ctr task pause {0}; ctr task kill -s KILL {0}", container.id));
-        assert!(run.wait_with_output().unwrap().stdout.len() >= pages.parse::<usize>().unwrap() * 4096);
+        container.task("pause").ok();
+        // The reader wakes up only now, when what is still in the guest could no longer be fetched.
+        let reader = std::thread::spawn(|| run.wait_with_output().unwrap().stdout.len());
+        container.task("kill -s KILL").ok();
+        assert!(reader.join().unwrap() >= pages.parse::<usize>().unwrap() * 4096);
     }
 
     fn a_paused_task_can_be_killed_or_removed(runtime) {
