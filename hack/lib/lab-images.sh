@@ -33,6 +33,8 @@ printf 'root:x:0:\nnogroup:x:65534:\n' >busybox/etc/group
 tar cf busybox.layer --numeric-owner -C busybox .
 save busybox sh busybox.layer
 
+# Of git, only its one program is used, and every megabyte is imported four times under emulation.
+rm -r "$debian"/usr/{lib/git-core,share/perl,lib/*/perl,lib/*/libperl.so*,bin/{scalar,git-shell}}
 tar cf base.layer --numeric-owner -C "$debian" --exclude={./etc,'./dev/*','./usr/*/python3*'} .
 tar cf etc.layer --numeric-owner -C "$debian" --exclude=./etc/{hostname,resolv.conf,apt} ./etc
 (cd "$debian" && tar c --numeric-owner ./usr/*/python3*) >python.layer

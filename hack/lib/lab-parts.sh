@@ -35,6 +35,7 @@ build_system() {
   local root=$1/root packages=(
     linux-image-cloud-amd64 systemd systemd-sysv udev dbus kmod openssh-server
     runc erofs-utils xfsprogs e2fsprogs python3 curl procps iproute2 iptables zstd
+    containernetworking-plugins docker-registry tini
   )
   step "Building the lab's Debian system (a minute or two, once)"
   as_root mmdebstrap --quiet --variant=apt --include="${packages[*]}" trixie "$root"
@@ -42,8 +43,12 @@ build_system() {
   ssh-keygen -q -t ed25519 -N '' -C lab -f "$1/key"
   as_root install -D -m 600 "$1/key.pub" "$root/root/.ssh/authorized_keys"
   as_root chroot "$root" systemctl --quiet enable systemd-networkd containerd
-  as_root chroot "$root" systemctl --quiet mask {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer
+  as_root chroot "$root" systemctl --quiet mask {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer \
+    {docker-registry,systemd-logind,getty@tty1}.service
   as_root mkdir -p "$root/var/lib/smolder"
+  as_root unshare --mount --net "$REPO/hack/lib/lab-import.sh" "$root/var/lib/containerd" "$CACHE"/{tools,images}-*
+  # Nothing in /usr is newer than these, so the first boot has no caches to rebuild.
+  as_root touch "$root"/{etc,var}/.updated
   as_root install -o "$UID" -m 644 "$root"/boot/vmlinuz-* "$1/vmlinuz"
   as_root install -o "$UID" -m 644 "$root"/boot/initrd.img-* "$1/initrd"
   truncate -s 24G "$1/root.img" "$1/state.img"
@@ -54,7 +59,7 @@ build_system() {
 
 build_images() {
   step "Building the lab's container images (a minute, once)"
-  as_root mmdebstrap --quiet --variant=essential --include=python3,busybox-static \
+  as_root mmdebstrap --quiet --variant=essential --include=python3,python3-pip,git,busybox-static \
     --dpkgopt='path-exclude=/usr/share/'{doc,info,locale,man}'/*' trixie "$1/debian"
   as_root "$REPO/hack/lib/lab-images.sh" "$1/debian" "$1"
   as_root rm -rf --one-file-system "$1/debian"

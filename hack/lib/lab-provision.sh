@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs in the lab: installs what `hack/lab up` copied to /opt/lab, and imports the images.
+# Runs in the lab: installs what `hack/lab up` copied to /opt/lab, and unpacks the images.
 set -euo pipefail
 cd /opt/lab
 
@@ -10,13 +10,13 @@ if ! sha256sum containerd/* | cmp -s - containerd.installed; then
 fi
 package/smolder install --kernel-root / --firecracker firecracker
 
-for namespace in default k8s.io; do
-  for image in busybox python; do
-    [[ -z $(ctr -n "$namespace" images ls -q "name==localhost/$image:lab") ]] || continue
-    echo "Importing localhost/$image:lab into $namespace"
-    ctr -n "$namespace" images import --snapshotter overlayfs "images/$image.tar" >/dev/null &
-    ctr -n "$namespace" images import --snapshotter smolder "images/$image.tar" >/dev/null
-    wait $!
+# The system comes with the images in containerd's store, and unpacked for overlayfs.
+if [[ ! -e images.unpacked ]]; then
+  echo "Unpacking the images"
+  for namespace in ${NAMESPACES:?}; do
+    ctr -n "$namespace" images ls | awk 'NR > 1 {print $3}' |
+      xargs -P2 -n1 ctr -n "$namespace" snapshots --snapshotter smolder unpack >/dev/null
   done
-done
+  touch images.unpacked
+fi
 ctr snapshots --snapshotter smolder ls >/dev/null

@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # The lab's QEMU process, and the way into it.
 
-RUN=$CACHE/lab
+# With LAB=N, this is about one of the tests' labs, which have one CPU each and run side by side.
+RUN=$CACHE/lab${LAB:-}
 
 lab_is_up() { [[ -f $RUN/pid ]] && grep -qsF "$RUN/pid" "/proc/$(<"$RUN/pid")/cmdline"; }
 
@@ -34,10 +35,18 @@ qemu_from() {
 
 # lab_start SYSTEM_FOLDER QEMU_FOLDER
 lab_start() {
-  local port disk drives=() cpu=(-accel 'tcg,thread=multi' -cpu 'EPYC,+svm,+npt,check=off')
+  local port disk drives=() cpus=2 cpu=(-accel 'tcg,thread=multi' -cpu 'EPYC,+svm,+npt,check=off')
   local kernel=(root=/dev/vda rw console=ttyS0 quiet net.ifnames=0)
-  # An emulated CPU does not speculate, and the defences against that are slow to emulate.
-  if has_nested_kvm; then cpu=(-accel kvm -cpu host); else kernel+=(mitigations=off); fi
+  [[ -z ${LAB:-} ]] || cpus=1 kernel+=(systemd.wants=lab-throughput.service)
+  if has_nested_kvm; then
+    cpu=(-accel kvm -cpu host)
+  else
+    # An emulated CPU does not speculate, and the defences against that are slow to emulate.
+    kernel+=(mitigations=off init_on_alloc=0 cryptomgr.notests)
+    # Whenever any CPU restores its FPU, QEMU's cpu_clear_ignne rewrites CPU 0's flags without a lock.
+    # Those also say whether it is running a guest, so a guest on CPU 0 can hang, and the lab with it.
+    if ((cpus > 1)); then cpus=3 kernel+=(isolcpus=0 {irqaffinity,systemd.cpu_affinity}=1-2); fi
+  fi
   step "Starting the lab (${cpu[1]%%,*})"
   rm -rf "$RUN"
   mkdir -m 700 "$RUN"
@@ -45,6 +54,8 @@ lab_start() {
     qemu-img create -q -f qcow2 -F raw -b "$1/$disk.img" "$RUN/$disk.qcow2"
     drives+=(-drive "file=$RUN/$disk.qcow2,if=virtio,cache=unsafe,discard=unmap")
   done
+  truncate -s 4G "$RUN/inbox"
+  drives+=(-drive "file=$RUN/inbox,if=virtio,format=raw,readonly=on")
   port=$(python3 -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])')
   cp "$1/key" "$RUN/key"
   cat >"$RUN/ssh_config" <<CONFIG
@@ -65,12 +76,18 @@ Host lab
   ControlPath "$RUN/ssh"
   ControlPersist 10m
 CONFIG
-  qemu_from "$2" -M q35 "${cpu[@]}" -smp 2 -m 8192 -nodefaults -display none "${drives[@]}" \
+  qemu_from "$2" -M q35 "${cpu[@]}" -smp "$cpus" -m 8192 -nodefaults -display none "${drives[@]}" \
     -kernel "$1/vmlinuz" -initrd "$1/initrd" -append "${kernel[*]}" \
     -netdev "user,id=net,restrict=on,hostfwd=tcp:127.0.0.1:$port-:22" \
     -device virtio-net-pci,netdev=net,romfile= -device virtio-rng-pci \
     -serial "file:$RUN/console.log" -pidfile "$RUN/pid" -daemonize
   lab_wait
+}
+
+# Brings the lab up until this script ends, or for good if it was up before.
+lab_borrow() {
+  lab_is_up || trap lab_stop EXIT
+  "$REPO/hack/lab" up
 }
 
 lab_stop() {
@@ -92,7 +109,11 @@ lab_copy() {
   grep -qsxF "$sum" "$RUN/$name.copied" && return
   step "Copying $name into the lab"
   lab_run "rm -rf /opt/lab/$name && mkdir -p /opt/lab/$name" </dev/null
-  for folder; do tar ch -C "$folder" . | lab_run "tar x --no-same-owner -C /opt/lab/$name"; done
+  for folder; do
+    # By way of a drive, since an emulated CPU decrypts only a few megabytes a second.
+    tar ch -C "$folder" . | dd of="$RUN/inbox" conv=notrunc bs=1M status=none
+    lab_run "blockdev --flushbufs /dev/vdc; tar xf /dev/vdc -b 2048 --no-same-owner -C /opt/lab/$name" </dev/null
+  done
   echo "$sum" >"$RUN/$name.copied"
 }
 
@@ -106,10 +127,10 @@ lab_reset() {
   lab_wait
 }
 
-# lab_exec PROGRAM ARGUMENT...: runs a program that was built here in the lab.
+# lab_exec PROGRAM ARGUMENT...: runs a program from this machine in the lab.
 lab_exec() {
   local program=$1
   shift
   lab_run 'rm -f /opt/lab/program; cat >/opt/lab/program; chmod +x /opt/lab/program' <"$program"
-  lab_run "${SEED:+SEED=${SEED@Q}} /opt/lab/program ${*@Q}" </dev/null
+  lab_run "/opt/lab/program ${*@Q}" </dev/null
 }
