@@ -3,5 +3,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files = protox::compile(["agent.proto"], ["."])?;
     let mut config = prost_build::Config::new();
     config.btree_map(["."]).boxed(".smolder.agent.v1.Request.kind.create");
+    config.boxed(".smolder.agent.v1.Piece.kind.entry");
     Ok(config.boxed(".smolder.agent.v1.Request.kind.exec").compile_fds(files)?)
 }

@@ -14,21 +14,26 @@ use rustix::process::Pid;
 use rustix::time::{ClockId, clock_settime};
 use smolder_proto::request::Kind;
 use smolder_proto::{
-    Answer, EXIT_RESERVE, Exited, FREEZE_RESERVE, Failure, OutOfMemory, Reply, Request, Signal, Wake, reply,
-    to_guest, to_host,
+    Answer, Data, EXIT_RESERVE, Exited, FREEZE_RESERVE, Failure, OutOfMemory, Reply, Request, SHARES, Signal,
+    VIEW, Wake, reply, to_guest, to_host,
 };
 
 use crate::child::Role;
 use crate::container::Container;
 use crate::link::Link;
+use crate::network::Network;
 use crate::process::{Process, Source};
-use crate::sys;
+use crate::{root, sys, view};
 
 pub struct Agent {
     link: Link,
     random: File,
+    network: Network,
+    upper: root::Transfers,
     container: Option<Container>,
     processes: BTreeMap<u32, Process>,
+    /// The Still request that waits for the container to stop.
+    stilling: Option<u64>,
     /// From Freeze until Wake, when a snapshot may cut the link at any instant.
     silent: bool,
 }
@@ -36,6 +41,8 @@ pub struct Agent {
 #[derive(Clone, Copy)]
 enum Ready {
     Memory,
+    Freezer,
+    Shares,
     Process(u32, Source),
     Link,
 }
@@ -50,11 +57,14 @@ impl std::fmt::Display for Gone {
 }
 
 impl Agent {
-    pub fn connect() -> Result<Self> {
+    pub fn connect(network: Network) -> Result<Self> {
         let random = File::open("/dev/urandom")?;
         Ok(Self {
             link: Link::connect()?,
             random,
+            network,
+            upper: root::Transfers::default(),
+            stilling: None,
             container: None,
             processes: BTreeMap::new(),
             silent: false,
@@ -67,6 +77,11 @@ impl Agent {
             for (ready, flags) in self.wait()? {
                 match ready {
                     Ready::Memory => self.report_oom()?,
+                    Ready::Freezer => self.report_stillness()?,
+                    Ready::Shares => {
+                        let shares = self.container.as_mut().and_then(|container| container.shares.as_mut());
+                        shares.map_or(Ok(()), |shares| shares.pump(&mut self.link))?
+                    }
                     Ready::Process(id, source) => self.attend(id, source, flags)?,
                     Ready::Link => self.receive()?,
                 }
@@ -79,6 +94,10 @@ impl Agent {
         let mut awaited = Vec::new();
         if let Some(container) = self.container.as_ref().filter(|_| !self.silent) {
             awaited.push((Ready::Memory, container.cgroup.memory_events(), PollFlags::PRI));
+            awaited
+                .extend(self.stilling.map(|_| (Ready::Freezer, container.cgroup.events(), PollFlags::PRI)));
+            let shares = container.shares.as_ref().and_then(|shares| shares.awaited());
+            awaited.extend(shares.map(|device| (Ready::Shares, device, PollFlags::IN)));
             for (&id, process) in &self.processes {
                 let sources = process.awaited().into_iter();
                 awaited.extend(sources.map(|(source, fd, flags)| (Ready::Process(id, source), fd, flags)));
@@ -95,6 +114,15 @@ impl Agent {
     fn report_oom(&mut self) -> Result<()> {
         if self.container()?.cgroup.has_new_oom_kill()? {
             self.link.send(to_host::Kind::OutOfMemory(OutOfMemory {}))?;
+        }
+        Ok(())
+    }
+
+    fn report_stillness(&mut self) -> Result<()> {
+        if self.container()?.cgroup.is_frozen()?
+            && let Some(request) = self.stilling.take()
+        {
+            self.reply(request, Ok(Answer::default()))?;
         }
         Ok(())
     }
@@ -139,11 +167,9 @@ impl Agent {
                         self.reply(id, result)?;
                     }
                 }
-                Some(to_guest::Kind::Data(data)) => {
-                    if let Some(input) = self.processes.get_mut(&data.process).and_then(|p| p.input.as_mut())
-                    {
-                        input.receive(data, &mut self.link)?;
-                    }
+                Some(to_guest::Kind::Data(data)) => self.deliver(data)?,
+                Some(to_guest::Kind::Credit(credit)) if credit.process == SHARES => {
+                    self.container()?.shares.iter_mut().for_each(|shares| shares.credit(&credit))
                 }
                 Some(to_guest::Kind::Credit(credit)) => {
                     let outputs =
@@ -156,6 +182,24 @@ impl Agent {
         Ok(())
     }
 
+    fn deliver(&mut self, data: Data) -> Result<()> {
+        let Some(container) = &mut self.container else { return Ok(()) };
+        if let (SHARES, Some(shares)) = (data.process, &mut container.shares) {
+            return shares.receive(data, &mut self.link);
+        }
+        if (data.process, data.offset) == (VIEW, 0)
+            && let Some(first) = self.processes.get(&container.first)
+        {
+            // The container may have used up the guest's memory or PIDs. The host's request then times out.
+            match view::start(first.pid) {
+                Ok(server) => drop(self.processes.insert(VIEW, server)),
+                Err(error) => crate::log(&format!("cannot serve the container's files: {error:#}")),
+            }
+        }
+        let input = self.processes.get_mut(&data.process).and_then(|process| process.input.as_mut());
+        input.map_or(Ok(()), |input| input.receive(data, &mut self.link))
+    }
+
     fn reply(&mut self, id: u64, result: Result<Answer>) -> Result<()> {
         let result = match result {
             Ok(answer) => reply::Result::Answer(answer),
@@ -166,7 +210,7 @@ impl Agent {
         self.link.send(to_host::Kind::Reply(Reply { id, result: Some(result) }))
     }
 
-    /// `None` if the reply has to wait for a new process's report.
+    /// `None` if the reply has to wait: for a new process's report, or for the freezer.
     fn serve(&mut self, request: Request) -> Result<Option<Answer>> {
         match request.kind.context("this guest's agent is too old for the request")? {
             Kind::Create(spec) => {
@@ -186,16 +230,28 @@ impl Agent {
                 self.processes.insert(spec.id, process);
                 return Ok(None);
             }
+            Kind::Still(_) => {
+                self.container()?.cgroup.freeze()?;
+                self.stilling = Some(request.id);
+                return self.report_stillness().map(|()| None);
+            }
             Kind::Freeze(freeze) => {
                 self.silent = true;
-                let Some(container) = &self.container else { return Ok(Some(Answer::default())) };
-                container.cgroup.freeze(Duration::from_millis(freeze.timeout_ms.into()))?;
+                if self.container.is_none() {
+                    return Ok(Some(Answer::default()));
+                }
                 self.processes
                     .values_mut()
                     .try_for_each(|process| process.pump_outputs(&mut self.link, FREEZE_RESERVE))?;
                 return self.inspect(&freeze.files).map(Some);
             }
             Kind::Inspect(inspect) => return self.inspect(&inspect.files).map(Some),
+            Kind::ReadUpper(read) => {
+                return Ok(Some(Answer { pieces: self.upper.read(read.from_start)?, ..Answer::default() }));
+            }
+            Kind::WriteUpper(write) => self.upper.write(write.pieces)?,
+            Kind::MountRoot(root) => root::mount_all(&root)?,
+            Kind::Network(network) => self.network.join(&network)?,
             Kind::Wake(wake) => self.wake(wake)?,
             Kind::Start(_) => {
                 let first = self.container()?.first;
@@ -221,7 +277,7 @@ impl Agent {
 
     fn inspect(&mut self, files: &[String]) -> Result<Answer> {
         let cgroup = &self.container()?.cgroup;
-        Ok(Answer { pids: cgroup.pids(), files: cgroup.read(files) })
+        Ok(Answer { pids: cgroup.pids(), files: cgroup.read(files), ..Answer::default() })
     }
 
     fn signal(&mut self, Signal { process, signal, all }: Signal) -> Result<()> {
@@ -252,7 +308,7 @@ impl Agent {
                 crate::log(&format!("{error:#}"));
             }
         }
-        self.silent = false;
+        (self.silent, self.stilling) = (false, None);
         self.container.as_ref().map_or(Ok(()), |container| container.cgroup.thaw())
     }
 }

@@ -8,9 +8,10 @@ use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::process::{DumpableBehavior, chroot, set_dumpable_behavior};
 
+use crate::network::Network;
 use crate::{cgroup, sys};
 
-pub fn prepare() -> Result<()> {
+pub fn prepare() -> Result<Network> {
     load_modules().context("cannot load the kernel's modules")?;
     leave_initramfs().context("cannot leave the initramfs")?;
     for (kind, target) in
@@ -21,10 +22,10 @@ pub fn prepare() -> Result<()> {
             .with_context(|| format!("cannot mount {target}"))?;
     }
     cgroup::enable_controllers()?;
-    sys::raise_loopback().context("cannot raise the loopback interface")?;
     sys::set_rlimit(libc::RLIMIT_NOFILE, 1 << 16, 1 << 20)?;
     // Children inherit this until they run their program, so no container can look into one.
-    Ok(set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    Network::isolate().context("cannot make the network namespace")
 }
 
 /// `smolder install` names them so that they sort after what they depend on.

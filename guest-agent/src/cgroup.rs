@@ -5,10 +5,8 @@ use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use rustix::event::{PollFd, PollFlags, poll};
+use anyhow::{Context, Result};
 use smolder_proto::Limits;
 
 pub const ROOT: &str = "/sys/fs/cgroup";
@@ -21,6 +19,7 @@ pub fn enable_controllers() -> Result<()> {
 pub struct Cgroup {
     path: PathBuf,
     folder: File,
+    events: File,
     memory_events: File,
     oom_kills: u64,
 }
@@ -39,7 +38,13 @@ impl Cgroup {
         let path = Path::new(ROOT).join("container");
         fs::create_dir(&path).context("cannot create the cgroup")?;
         let (folder, memory_events) = (File::open(&path)?, File::open(path.join("memory.events"))?);
-        Ok(Self { path, folder, memory_events, oom_kills: 0 })
+        Ok(Self {
+            events: File::open(path.join("cgroup.events"))?,
+            path,
+            folder,
+            memory_events,
+            oom_kills: 0,
+        })
     }
 
     pub fn folder(&self) -> BorrowedFd<'_> {
@@ -85,19 +90,18 @@ impl Cgroup {
         pids
     }
 
-    /// Returns when no process of the container can run another instruction.
-    pub fn freeze(&self, timeout: Duration) -> Result<()> {
-        let (events, deadline) = (File::open(self.path.join("cgroup.events"))?, Instant::now() + timeout);
-        self.write("cgroup.freeze", "1")?;
-        while counter(&events, "frozen")? == 0 {
-            let left = deadline.saturating_duration_since(Instant::now());
-            ensure!(
-                !left.is_zero(),
-                "a process is stuck in the kernel and did not freeze within {timeout:?}"
-            );
-            poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&left.try_into()?))?;
-        }
-        Ok(())
+    pub fn freeze(&self) -> Result<()> {
+        self.write("cgroup.freeze", "1")
+    }
+
+    /// Has priority data for `poll` when [`Self::is_frozen`] is worth asking.
+    pub fn events(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+
+    /// Whether no process of the container can run another instruction.
+    pub fn is_frozen(&self) -> Result<bool> {
+        Ok(counter(&self.events, "frozen")? == 1)
     }
 
     pub fn thaw(&self) -> Result<()> {

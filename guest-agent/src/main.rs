@@ -9,9 +9,13 @@ mod cgroup;
 mod child;
 mod container;
 mod link;
+mod network;
 mod process;
+mod root;
+mod shares;
 mod streams;
 mod sys;
+mod view;
 
 use std::process::ExitCode;
 
@@ -20,7 +24,7 @@ fn main() -> ExitCode {
         eprintln!("smolder-agent {} runs only as PID 1 of a guest", env!("CARGO_PKG_VERSION"));
         return ExitCode::FAILURE;
     }
-    let Err(error) = boot::prepare().and_then(|()| agent::Agent::connect()?.run());
+    let Err(error) = boot::prepare().and_then(|network| agent::Agent::connect(network)?.run());
     // The kernel then panics and Firecracker exits, and the shim reports the console's last lines.
     log(&format!("{error:#}"));
     ExitCode::FAILURE

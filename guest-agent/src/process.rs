@@ -70,6 +70,13 @@ impl Process {
         Ok(Self { id: spec.id, pid, pidfd: Some(pidfd), phase, terminal: None, input, outputs })
     }
 
+    /// A child of the agent's own, whose stdin and stdout are the other end of `socket`.
+    pub fn helper(id: u32, pid: Pid, pidfd: OwnedFd, socket: OwnedFd) -> Result<Self> {
+        let input = Some(Input::new(id, socket.try_clone()?)?);
+        let outputs = vec![Output::new(id, Stream::Stdout, socket)?];
+        Ok(Self { id, pid, pidfd: Some(pidfd), phase: Phase::Running, terminal: None, input, outputs })
+    }
+
     pub fn pidfd(&self) -> Option<BorrowedFd<'_>> {
         self.pidfd.as_ref().map(AsFd::as_fd)
     }

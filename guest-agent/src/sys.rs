@@ -139,12 +139,7 @@ pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-pub fn raise_loopback() -> io::Result<()> {
-    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    // SAFETY: zeros are valid for every member.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    request.ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    request.ifr_ifru.ifru_flags = narrow(libc::IFF_UP)?;
-    // SAFETY: it reads one `ifreq`.
-    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) }).map(drop)
+pub fn new_network_namespace() -> io::Result<()> {
+    // SAFETY: it touches no memory and no descriptor.
+    checked(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
 }

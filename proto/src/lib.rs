@@ -9,6 +9,13 @@ include!(concat!(env!("OUT_DIR"), "/smolder.agent.v1.rs"));
 pub const VERSION: u32 = 1;
 pub const PORT: u32 = 1024;
 
+/// The process ID whose streams carry the FUSE messages of the bind mounts.
+pub const SHARES: u32 = u32::MAX;
+/// Where the guest mounts those.
+pub const SHARES_FOLDER: &str = "/shares";
+/// And the one for the host's view of the container's root.
+pub const VIEW: u32 = u32::MAX - 1;
+
 /// The most that one [`Data`] message carries.
 pub const CHUNK: usize = 32 << 10;
 /// How far a sender may run ahead of the receiver's last [`Credit`]. Each stream has its own

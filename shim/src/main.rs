@@ -6,24 +6,38 @@
 //! | [`spec`] | Checks the OCI spec and brings it down to what the agent needs |
 //! | [`sandbox`] | The one task that owns the container, and its lifecycle |
 //! | [`host`] | What a sandbox holds on the host besides its VM |
+//! | [`network`] | Taps, and their way to the interfaces that CNI makes |
+//! | [`files`] | Bind mounts, and the host's view of the container's root |
 //! | [`vm`] | Templates, snapshots, jails and Firecracker |
 //! | [`link`] | Calls and streams to the agent, across snapshots |
 
 mod containerd;
 mod error;
+mod files;
 mod host;
 mod link;
+mod network;
 mod sandbox;
 mod spec;
 mod vm;
 
 use smolder_config::names::RUNTIME;
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() {
-    if std::env::args().nth(1).is_some_and(|flag| matches!(&*flag, "-v" | "--version")) {
-        return println!("containerd-shim-smolder-v2 {}", env!("CARGO_PKG_VERSION"));
+fn main() {
+    match std::env::args().nth(1).as_deref() {
+        Some("-v" | "--version") => println!("containerd-shim-smolder-v2 {}", env!("CARGO_PKG_VERSION")),
+        Some(files::server::VERB) => {
+            if let Err(error) = files::server::run() {
+                eprintln!("{error}");
+                std::process::exit(1);
+            }
+        }
+        _ => serve_containerd(),
     }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn serve_containerd() {
     // Half a shim would hang its callers. A dead one makes containerd clean up after it.
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!("{panic}");

@@ -52,10 +52,14 @@ impl Runtime {
 
     /// Starts `script` in busybox, with its output going to [`Container::log`].
     pub fn start(self, flags: &str, script: &str) -> Container {
+        self.start_in(BUSYBOX, flags, script)
+    }
+
+    pub fn start_in(self, image: &str, flags: &str, script: &str) -> Container {
         let container = Container::named();
         let (id, log) = (&container.id, container.log_path());
         sh(&format!(
-            "{} -d --log-uri file://{} {flags} {BUSYBOX} {id} sh -c {}",
+            "{} -d --log-uri file://{} {flags} {image} {id} sh -c {}",
             self.ctr_run(),
             log.display(),
             quote(script)
@@ -124,6 +128,13 @@ impl Container {
         self.shim()
             .connect(patient(), &api::ConnectRequest { id: self.id.clone(), ..Default::default() })
             .unwrap()
+    }
+
+    /// Pauses and resumes it. Quicker than `ctr`, whose start is most of a cycle's time in the lab.
+    pub fn cycle(&self) {
+        let (shim, id) = (self.shim(), self.id.clone());
+        shim.pause(patient(), &api::PauseRequest { id: id.clone(), ..Default::default() }).unwrap();
+        shim.resume(patient(), &api::ResumeRequest { id, ..Default::default() }).unwrap();
     }
 
     /// Waits for its first process, and returns the exit status.

@@ -24,13 +24,23 @@ pub fn processes(prefix: &str) -> Vec<PathBuf> {
 /// Templates and the disks of images that remain are caches, and do not count.
 fn inventory() -> BTreeSet<String> {
     let mut things = Vec::new();
-    things
-        .extend(["firecracker", "jailer", "smolder-task", "containerd-shim"].into_iter().flat_map(processes));
+    things.extend(
+        ["firecracker", "jailer", "smolder-task", "smolder-files", "containerd-shim", "nerdctl"]
+            .into_iter()
+            .flat_map(processes),
+    );
     things.extend(["snapshots", "blobs", "tmp"].iter().flat_map(|folder| list(Path::new(ROOT).join(folder))));
     let folders = ["/run/containerd/s", "/run/containerd/io.containerd.runtime.v2.task/default"];
     things.extend(folders.into_iter().flat_map(list));
     things.extend(list("/sys/fs/cgroup/default").into_iter().filter(|path| path.is_dir()));
     things.extend(list("/sys/block").into_iter().filter(|device| device.join("loop").exists()));
+    let named = |folder, prefix: &'static str| {
+        list(folder)
+            .into_iter()
+            .filter(move |path| path.file_name().unwrap().to_string_lossy().starts_with(prefix))
+    };
+    things.extend(named("/sys/fs/cgroup/system.slice", "nerdctl-").chain(named("/sys/class/net", "veth")));
+    things.extend(list("/sys/fs/fuse/connections"));
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
     let mounts = mounts.lines().filter(|mount| !mount.contains("/run/credentials")).map(String::from);
     things.iter().map(|path| path.display().to_string()).chain(mounts).collect()

@@ -1,5 +1,5 @@
 //! What the end-to-end tests and the benchmarks are written with. They run as root in the lab,
-//! one at a time, and drive the real `ctr`.
+//! one at a time, and drive the real `ctr` and `nerdctl`.
 
 pub mod container;
 pub mod host;

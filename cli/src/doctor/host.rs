@@ -53,6 +53,18 @@ pub fn filesystem(name: &str) -> Finding {
     )
 }
 
+/// Every guest has a tap. The rest joins it to a network.
+pub fn networking() -> Finding {
+    let is_missing = |name: &&str| {
+        !Path::new("/sys/module").join(name).exists()
+            && system::output(Command::new("modprobe").args(["-n", name])).is_err()
+    };
+    match ["tun", "sch_ingress", "cls_u32", "act_mirred"].into_iter().find(is_missing) {
+        None => ok("taps and traffic control are available"),
+        Some(name) => fail(format!("the host's kernel has no {name}"), "install its modules"),
+    }
+}
+
 pub fn kvm() -> Finding {
     // Some machines have a /dev/kvm all the same. It emulates, and a guest takes minutes to boot.
     if !has_word("/proc/cpuinfo", &["vmx", "svm"]) {

@@ -57,6 +57,8 @@ pub fn run(containerd: &Containerd, json: bool) -> ExitCode {
         ("cgroups", host::cgroups()),
         ("erofs", host::filesystem("erofs")),
         ("overlayfs", host::filesystem("overlay")),
+        ("fuse", host::filesystem("fuse")),
+        ("networking", host::networking()),
         ("kvm", host::kvm()),
         ("storage", host::storage(&config.root)),
         ("firecracker", installation::firecracker(&config.paths)),

@@ -1,6 +1,7 @@
 //! A container's process between its fork and its program. The order of the steps is runc's.
 
 mod channel;
+mod devices;
 mod identity;
 mod program;
 mod rootfs;

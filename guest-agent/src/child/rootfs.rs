@@ -2,42 +2,43 @@
 //! resolve inside it and no path needs checking.
 
 use std::ffi::CString;
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rustix::fs::{CWD, FileType, Mode, StatVfsMountFlags, makedev, mknodat, statvfs};
+use rustix::fs::{CWD, FileType, Mode, StatVfsMountFlags, mknodat, statvfs};
 use rustix::mount::{
-    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_bind_recursive, mount_change,
-    mount_remount, unmount,
+    MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount, mount_bind,
+    mount_bind_recursive, mount_change, mount_remount, move_mount, open_tree, unmount,
 };
 use smolder_proto::{Container, Mount, Process};
 
-use crate::container::ROOTFS;
-
-const DEVICES: [(&str, u32, u32); 6] =
-    [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
-const DEVICE_LINKS: [(&str, &str); 6] = [
-    ("fd", "/proc/self/fd"),
-    ("stdin", "/proc/self/fd/0"),
-    ("stdout", "/proc/self/fd/1"),
-    ("stderr", "/proc/self/fd/2"),
-    ("core", "/proc/kcore"),
-    ("ptmx", "pts/ptmx"),
-];
+use super::devices::Devices;
+use crate::root::ROOTFS;
 
 pub fn enter(container: &Container, process: &Process) -> Result<()> {
+    let failed = |wanted: &Mount| format!("cannot mount {} on {:?}", wanted.r#type, wanted.destination);
+    let take = |wanted: &Mount| {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+        let source = (wanted.r#type == "bind").then(|| open_tree(CWD, &wanted.source, flags));
+        source.transpose().with_context(|| failed(wanted))
+    };
+    let sources = container.mounts.iter().map(take).collect::<Result<Vec<_>>>()?;
+    let devices = Devices::choose(container.privileged)?;
+
     std::env::set_current_dir(ROOTFS)?;
     rustix::process::pivot_root(".", ".").context("cannot enter the root")?;
     unmount(".", UnmountFlags::DETACH)?;
     std::env::set_current_dir("/")?;
-    for wanted in &container.mounts {
-        mount_one(wanted)
-            .with_context(|| format!("cannot mount {} on {:?}", wanted.r#type, wanted.destination))?;
+    for (wanted, source) in container.mounts.iter().zip(sources) {
+        source
+            .map_or_else(|| mount_new(wanted), |source| bind(source, wanted))
+            .with_context(|| failed(wanted))?;
     }
-    populate_dev().context("cannot fill /dev")?;
+    devices.make().context("cannot fill /dev")?;
     make_folder(process.cwd.as_ref()).with_context(|| format!("cannot create {:?}", process.cwd))?;
 
     rustix::system::sethostname(container.hostname.as_bytes()).context("cannot set the hostname")?;
@@ -69,11 +70,10 @@ pub fn seal(container: &Container) -> Result<()> {
         remount_readonly(&wanted.destination)
             .with_context(|| format!("cannot protect {:?}", wanted.destination))?;
     }
-    let root = container.root.unwrap_or_default();
-    if root.readonly {
+    if container.readonly_root {
         remount_readonly("/").context("cannot make the root read-only")?;
     }
-    Ok(propagate("/".as_ref(), root.propagation)?)
+    Ok(propagate("/".as_ref(), container.root_propagation)?)
 }
 
 /// A read-only tmpfs first gets its device nodes and the mount points of later mounts.
@@ -81,7 +81,18 @@ fn is_filled_later(wanted: &Mount) -> bool {
     wanted.r#type == "tmpfs" && MountFlags::from_bits_retain(wanted.flags).contains(MountFlags::RDONLY)
 }
 
-fn mount_one(wanted: &Mount) -> Result<()> {
+fn bind(source: OwnedFd, wanted: &Mount) -> Result<()> {
+    let (source, destination) = (File::from(source), Path::new(&wanted.destination));
+    if source.metadata()?.is_dir() { make_folder(destination) } else { make_file(destination) }?;
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+    move_mount(&source, c"", CWD, destination, flags)?;
+    if wanted.flags != 0 {
+        mount_remount(destination, MountFlags::BIND | MountFlags::from_bits_retain(wanted.flags), "")?;
+    }
+    Ok(propagate(destination, wanted.propagation)?)
+}
+
+fn mount_new(wanted: &Mount) -> Result<()> {
     let destination = Path::new(&wanted.destination);
     let mut flags = MountFlags::from_bits_retain(wanted.flags);
     if is_filled_later(wanted) {
@@ -111,8 +122,22 @@ fn remount_readonly(path: &str) -> io::Result<()> {
     Ok(mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | kept, "")?)
 }
 
+/// `/etc/resolv.conf` is often a link into a folder that an image does not have.
+fn make_file(path: &Path) -> io::Result<()> {
+    match path.metadata() {
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        found => return found.map(drop),
+    }
+    let parent = path.parent().unwrap_or("/".as_ref());
+    make_folder(parent)?;
+    match path.read_link() {
+        Ok(target) => make_file(&parent.join(target)),
+        Err(_) => Ok(mknodat(CWD, path, FileType::RegularFile, Mode::from(0o644), 0)?),
+    }
+}
+
 /// `mkdir -p` that also creates what a dangling link points to, as `/var/run` often needs.
-fn make_folder(path: &Path) -> io::Result<()> {
+pub fn make_folder(path: &Path) -> io::Result<()> {
     match path.metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
         found => return found.map(drop),
@@ -125,19 +150,6 @@ fn make_folder(path: &Path) -> io::Result<()> {
     }
 }
 
-fn populate_dev() -> io::Result<()> {
-    let dev = Path::new("/dev");
-    make_folder(dev)?;
-    for (name, major, minor) in DEVICES {
-        let made =
-            mknodat(CWD, dev.join(name), FileType::CharacterDevice, Mode::from(0o666), makedev(major, minor));
-        unless(ErrorKind::AlreadyExists, made.map_err(Into::into))?;
-    }
-    DEVICE_LINKS
-        .iter()
-        .try_for_each(|(name, target)| unless(ErrorKind::AlreadyExists, symlink(target, dev.join(name))))
-}
-
-fn unless(harmless: ErrorKind, result: io::Result<()>) -> io::Result<()> {
+pub fn unless(harmless: ErrorKind, result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == harmless { Ok(()) } else { Err(error) })
 }

@@ -12,6 +12,10 @@ pub mod snapshot {
     pub const LOWER: &str = "lower";
     /// A link to the image's disk.
     pub const DISK: &str = "disk";
+    /// The shim's: a guest's upper as it was last saved, as a layer's blob.
+    pub const SAVED_BLOB: &str = "saved.erofs";
+    /// In a sandbox's folder: where its shim can be asked to save that now.
+    pub const SAVE_SOCKET: &str = "save";
     /// The shim's: jails and VM snapshots, which thus never outlive their container.
     pub const SANDBOXES: &str = "sandboxes";
 }

@@ -45,8 +45,6 @@ pub enum EntryError {
     BadDevice,
     #[error("has an invalid or oversized extended attribute {0:?}")]
     BadXattr(String),
-    #[error("was written by an overlay with redirect_dir or metacopy on")]
-    Redirected,
 }
 
 impl EntryError {

@@ -14,7 +14,6 @@
 mod acl;
 mod budget;
 mod data;
-mod directory;
 mod error;
 mod format;
 mod layer;
@@ -22,13 +21,14 @@ mod merge;
 mod reader;
 mod tar;
 mod tree;
+mod upper;
 mod writer;
 
 pub use budget::Limits;
-pub use directory::blob_from_directory;
 pub use error::{EntryError, Error};
 pub use layer::blob_from_tar;
 pub use merge::{check_chain, disk_from_blobs};
+pub use upper::blob_from_upper;
 
 /// What went into a blob.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,171 +1,138 @@
-//! An overlay's upper directory becomes a blob.
-//!
-//! A container wrote it and may still be writing, so every step is relative to an open directory
-//! and no link is followed.
+//! An overlay's upper directory becomes a blob. Its pieces may come from a guest, so none is trusted.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::io;
+use std::ops::Range;
 
-use rustix::fs::{CWD, Dir, FileType, Mode, OFlags, getxattr, listxattr, major, minor, openat, readlinkat};
+use rustix::fs::{FileType, major, minor};
+use smolder_proto::{Entry, Extent, Piece, piece};
 
 use crate::budget::{Budget, Limits};
 use crate::data::DataWriter;
 use crate::error::{EntryError, Error};
-use crate::tree::{Attributes, Content, Inherits, Node, NodeId, Time, Tree};
+use crate::tree::{Attributes, Content, Inherits, LONGEST_PATH, Node, NodeId, Time, Tree};
 use crate::{Summary, format, writer};
 
-/// Writes the blob to the empty file `output`. Equal directories give equal blobs.
-pub fn blob_from_directory(directory: &Path, output: &File, limits: Limits) -> Result<Summary, Error> {
-    let mut buffer = vec![0; 1 << 16];
-    let root = Pinned::open(CWD, directory)?;
-    let (attributes, _) = root.attributes(b".", &mut buffer)?;
-    let mut walk = Walk {
-        tree: Tree::new(attributes, Inherits::Nothing),
+/// Writes the blob to the empty file `output`. Equal pieces give equal blobs.
+pub fn blob_from_upper(
+    mut pieces: impl Iterator<Item = io::Result<Piece>>,
+    output: &File,
+    limits: Limits,
+) -> Result<Summary, Error> {
+    let mut next = || pieces.next().transpose().map_err(Error::Read);
+    let Some(Piece { kind: Some(piece::Kind::Entry(root)) }) = next()? else { return Err(out_of_order()) };
+    let mut builder = Builder {
+        tree: Tree::new(attributes(&root).map_err(|error| error.at(b"."))?, Inherits::Nothing),
         data: DataWriter::new(output),
         budget: Budget::new(limits),
-        linked: HashMap::new(),
-        buffer,
+        open: vec![Tree::ROOT],
+        link_groups: HashMap::new(),
+        file: None,
     };
-    let mut open = vec![(Tree::ROOT, root.names()?, root)];
-    while let Some((parent, names, directory)) = open.last_mut() {
-        let Some(name) = names.pop() else {
-            open.pop();
-            continue;
-        };
-        let entry = Pinned::open(&directory.file, Path::new(OsStr::from_bytes(name.to_bytes())))?;
-        if let Some(id) = walk.add(*parent, &name, &entry)? {
-            open.push((id, entry.names()?, entry));
+    while let Some(piece) = next()? {
+        match piece.kind.ok_or_else(out_of_order)? {
+            piece::Kind::Entry(entry) => builder.add(&entry)?,
+            piece::Kind::Extent(extent) => builder.fill(&extent)?,
         }
     }
-    writer::write(&walk.tree, output, walk.data.finish()?, format::BLOB_V1)
+    writer::write(&builder.tree, output, builder.data.finish()?, format::BLOB_V1)
 }
 
-struct Walk<'a> {
+fn out_of_order() -> Error {
+    Error::Corrupt("its pieces are out of order".into())
+}
+
+struct Builder<'a> {
     tree: Tree,
     data: DataWriter<'a>,
     budget: Budget,
-    /// Files with several names, by inode number.
-    linked: HashMap<u64, NodeId>,
-    buffer: Vec<u8>,
+    /// The directories from the root to the latest one.
+    open: Vec<NodeId>,
+    link_groups: HashMap<u64, NodeId>,
+    /// Where the latest file's data begins, and the part of the file that may still be written.
+    file: Option<(u64, Range<u64>)>,
 }
 
-impl Walk<'_> {
-    /// Returns the new node if it is a directory.
-    fn add(&mut self, parent: NodeId, name: &CStr, entry: &Pinned) -> Result<Option<NodeId>, Error> {
-        let name = name.to_bytes();
+impl Builder<'_> {
+    fn add(&mut self, entry: &Entry) -> Result<(), Error> {
+        let name = &entry.name[..];
         let at = |error: EntryError| error.at(name);
-        self.budget.entry(name.len())?;
-        if let Some(&id) = self.linked.get(&entry.status.ino()) {
-            return self.tree.link(parent, name, id).map(|()| None).map_err(at);
+        if matches!(name, b"" | b"." | b"..") || name.contains(&b'/') {
+            return Err(Error::Corrupt(format!(
+                "\"{}\" is not a name",
+                name[..name.len().min(255)].escape_ascii()
+            )));
         }
-        let (attributes, opaque) = entry.attributes(name, &mut self.buffer)?;
+        let depth = entry.depth as usize;
+        let parent = *depth.checked_sub(1).and_then(|above| self.open.get(above)).ok_or_else(out_of_order)?;
+        self.open.truncate(depth);
+        self.file = None;
+        self.budget.entry(name.len())?;
+        if let Some(&id) = self.link_groups.get(&entry.link_group) {
+            return self.tree.link(parent, name, id).map_err(at);
+        }
+        let attributes = attributes(entry).map_err(at)?;
         self.budget.metadata(attributes.xattr_bytes())?;
-        let device = || {
-            let number = entry.status.rdev();
-            format::encode_device(major(number).into(), minor(number).into()).ok_or(at(EntryError::BadDevice))
-        };
-        let content = match FileType::from_raw_mode(entry.status.mode()) {
+        let device = format::encode_device(major(entry.device).into(), minor(entry.device).into());
+        let device = device.ok_or(at(EntryError::BadDevice));
+        let content = match FileType::from_raw_mode(entry.mode) {
             FileType::Directory => {
                 let id = self.tree.add_directory(parent, name, attributes, Inherits::Nothing).map_err(at)?;
-                self.tree.directory_mut(id).opaque = opaque;
-                return Ok(Some(id));
+                self.tree.directory_mut(id).opaque = entry.opaque;
+                self.open.push(id);
+                return Ok(());
             }
-            FileType::RegularFile => self.file(entry)?,
+            FileType::RegularFile => {
+                self.budget.file(entry.size)?;
+                let (content, base) = self.data.allocate(entry.size)?;
+                self.file = Some((base, 0..entry.size));
+                content
+            }
             FileType::Symlink => {
-                let target = readlinkat(&entry.file, "", []).map_err(Error::reading)?.into_bytes();
-                self.budget.metadata(target.len())?;
-                Content::Symlink(target.into())
+                if !(1..LONGEST_PATH).contains(&entry.target.len()) || entry.target.contains(&0) {
+                    return Err(at(EntryError::BadSymlink));
+                }
+                self.budget.metadata(entry.target.len())?;
+                Content::Symlink(entry.target[..].into())
             }
-            FileType::CharacterDevice => Content::CharDevice(device()?),
-            FileType::BlockDevice => Content::BlockDevice(device()?),
+            FileType::CharacterDevice => Content::CharDevice(device?),
+            FileType::BlockDevice => Content::BlockDevice(device?),
             FileType::Fifo => Content::Fifo,
             FileType::Socket | FileType::Unknown => Content::Socket,
         };
         let id = self.tree.add(parent, name, Node { attributes, content }).map_err(at)?;
-        if entry.status.nlink() > 1 {
-            self.linked.insert(entry.status.ino(), id);
+        if entry.link_group != 0 {
+            self.link_groups.insert(entry.link_group, id);
         }
-        Ok(None)
+        Ok(())
     }
 
-    fn file(&mut self, entry: &Pinned) -> Result<Content, Error> {
-        let size = entry.status.len();
-        self.budget.file(size)?;
-        let (content, base) = self.data.allocate(size)?;
-        let file = File::open(entry.path()).map_err(Error::Read)?;
-        for extent in smolder_sparse::extents(&file, 0..size) {
-            let extent = extent.map_err(Error::Read)?;
-            (&file).seek(SeekFrom::Start(extent.start)).map_err(Error::Read)?;
-            self.data.fill(base, extent, &mut &file)?;
-        }
-        Ok(content)
+    fn fill(&mut self, Extent { offset, bytes }: &Extent) -> Result<(), Error> {
+        let end = offset.saturating_add(bytes.len() as u64);
+        let fits =
+            |(_, rest): &&mut (u64, Range<u64>)| rest.start <= *offset && *offset < end && end <= rest.end;
+        let (base, rest) = self.file.as_mut().filter(fits).ok_or_else(out_of_order)?;
+        rest.start = end;
+        self.data.fill(*base, *offset..end, &mut &bytes[..])
     }
 }
 
-/// An inode held by `O_PATH`, so that it stays the same one and opening it has no effect.
-struct Pinned {
-    file: File,
-    status: std::fs::Metadata,
-}
-
-impl Pinned {
-    fn open(parent: impl std::os::fd::AsFd, name: &Path) -> Result<Self, Error> {
-        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let file = File::from(openat(parent, name, flags, Mode::empty()).map_err(Error::reading)?);
-        Ok(Self { status: file.metadata().map_err(Error::Read)?, file })
-    }
-
-    /// Names the inode itself, even if that is a symbolic link.
-    fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
-    }
-
-    /// Last name first.
-    fn names(&self) -> Result<Vec<CString>, Error> {
-        let list = || -> io::Result<Vec<CString>> {
-            let entries = Dir::new(OwnedFd::from(File::open(self.path())?))?;
-            entries.map(|entry| Ok(entry?.file_name().to_owned())).collect()
-        };
-        let mut names = list().map_err(Error::Read)?;
-        names.retain(|name| !matches!(name.to_bytes(), b"." | b".."));
-        names.sort_unstable_by(|a, b| b.cmp(a));
-        Ok(names)
-    }
-
-    /// Its attributes without the overlay's own, and whether those make it opaque.
-    fn attributes(&self, shown: &[u8], buffer: &mut [u8]) -> Result<(Attributes, bool), Error> {
-        let mut attributes = Attributes {
-            permissions: (self.status.mode() & 0o7777) as u16,
-            uid: self.status.uid(),
-            gid: self.status.gid(),
-            mtime: Time {
-                seconds: self.status.mtime(),
-                nanos: self.status.mtime_nsec().try_into().unwrap_or(0),
-            },
-            ..Attributes::default()
-        };
-        let mut opaque = false;
-        let path = self.path();
-        let length = listxattr(&path, &mut *buffer).map_err(Error::reading)?;
-        let names = buffer[..length].to_vec();
-        for name in names.split(|&byte| byte == 0).filter(|name| format::split_xattr_name(name).is_some()) {
-            let length = getxattr(&path, name, &mut *buffer).map_err(Error::reading)?;
-            match name.strip_prefix(b"trusted.overlay.") {
-                Some(b"opaque") => opaque = buffer[..length] == *b"y",
-                Some(b"redirect" | b"metacopy") => return Err(EntryError::Redirected.at(shown)),
-                // A second `overlay.` escapes an attribute of an overlay inside the container.
-                Some(rest) if !rest.starts_with(b"overlay.") => {}
-                _ if name.starts_with(b"trusted.smolder.") => {}
-                _ => drop(attributes.xattrs.insert(name.into(), buffer[..length].into())),
-            }
-        }
-        attributes.check_xattr_sizes().map_err(|error| error.at(shown))?;
-        Ok((attributes, opaque))
-    }
+fn attributes(entry: &Entry) -> Result<Attributes, EntryError> {
+    // These would instruct the host's overlay, or the merging of blobs.
+    let is_a_mark = |name: &[u8]| {
+        name.starts_with(b"trusted.smolder.")
+            || name.strip_prefix(b"trusted.overlay.").is_some_and(|rest| !rest.starts_with(b"overlay."))
+    };
+    let xattrs = entry.xattrs.iter();
+    let xattrs =
+        xattrs.filter(|xattr| format::split_xattr_name(&xattr.name).is_some() && !is_a_mark(&xattr.name));
+    let attributes = Attributes {
+        permissions: (entry.mode & 0o7777) as u16,
+        uid: entry.uid,
+        gid: entry.gid,
+        mtime: Time { seconds: entry.mtime_seconds, nanos: entry.mtime_nanos.min(999_999_999) },
+        xattrs: xattrs.map(|xattr| (xattr.name[..].into(), xattr.value[..].into())).collect(),
+    };
+    attributes.check_xattr_sizes().map(|()| attributes)
 }

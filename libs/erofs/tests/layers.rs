@@ -7,9 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::process::Command;
 
-use smolder_erofs::{
-    Error, Limits, Summary, blob_from_directory, blob_from_tar, check_chain, disk_from_blobs,
-};
+use smolder_erofs::{Error, Limits, Summary, blob_from_tar, blob_from_upper, check_chain, disk_from_blobs};
 use tar::EntryType::{self, Directory, Link, Regular, Symlink};
 use tempfile::TempDir;
 
@@ -121,7 +119,7 @@ fn a_directory_comes_back_exactly_whether_archived_or_read_in_place() {
     let source = bench.path("s");
     let expected = bench.sh(&describe("s"));
 
-    bench.add(|blob| blob_from_directory(&source, blob, LIMITS)).mount();
+    bench.add(|blob| blob_from_upper(smolder_upper::Pieces::of(&[&source]).unwrap(), blob, LIMITS)).mount();
     assert_eq!(bench.sh(&describe("m")).escape_ascii().to_string(), expected.escape_ascii().to_string());
 
     // GNU tar gives a hard link no attributes of its own, and containerd's chown then clears capabilities.

@@ -1,6 +1,7 @@
 //! The shim as containerd sees it.
 
 pub mod events;
+pub mod logger;
 mod metrics;
 pub mod rootfs;
 mod service;
@@ -17,7 +18,7 @@ use containerd_shim::publisher::RemotePublisher;
 use containerd_shim::{Config, ExitSignal, Flags, StartOpts};
 
 pub use self::metrics::METRIC_FILES;
-use crate::host::Footprint;
+use crate::host::{Footprint, Hooks};
 use crate::sandbox::{self, KILLED};
 
 /// In the bundle: the shim's socket, which `containerd_shim` removes when the shim ends.
@@ -57,6 +58,9 @@ impl containerd_shim::Shim for Shim {
             }
             footprint.release().map_err(failed)?;
         }
+        if let Ok(spec) = crate::spec::read(&self.bundle) {
+            Hooks::of(&spec, &self.id, &self.bundle).stopped().await;
+        }
         // The crate would write the response without flushing it.
         let exited_at = Some(SystemTime::now().into()).into();
         let response = DeleteResponse { exit_status: KILLED, exited_at, ..Default::default() };
@@ -71,7 +75,7 @@ impl containerd_shim::Shim for Shim {
 
     async fn create_task_service(&self, unordered: RemotePublisher) -> Self::T {
         let events = events::Events::start(&unordered.address, &self.namespace, &self.id);
-        let name = format!("{}+{}", self.namespace, self.id);
+        let name = logger::Name { namespace: self.namespace.clone(), id: self.id.clone() };
         let (sandbox, owner) = sandbox::Handle::new(name, events);
         let exit = Arc::clone(&self.exit);
         tokio::spawn(async move {

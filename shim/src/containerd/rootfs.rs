@@ -13,8 +13,20 @@ pub struct Rootfs {
     pub disk: PathBuf,
     /// Where this container's sandboxes keep their files.
     pub sandboxes: PathBuf,
-    /// The owner and mode of the root directory, and whether this is a view.
+    /// The owner and mode of the root directory.
     pub root: smolder_proto::Root,
+    /// `None` for a view.
+    pub writable: Option<Writable>,
+}
+
+/// An active snapshot.
+#[derive(Clone)]
+pub struct Writable {
+    pub folder: PathBuf,
+    /// What has been written to it on the host.
+    pub upper: PathBuf,
+    /// The mount of what an earlier task wrote.
+    pub saved: Option<PathBuf>,
 }
 
 pub fn locate(mounts: &[Mount], store: &Path) -> Result<Rootfs> {
@@ -26,22 +38,17 @@ pub fn locate(mounts: &[Mount], store: &Path) -> Result<Rootfs> {
         ))
     };
     let [mount] = mounts else { return Err(foreign()) };
-    let option = |name| mount.options.iter().find_map(|option| option.strip_prefix(name)).map(Path::new);
+    let option = |name| mount.options.iter().find_map(|option| option.strip_prefix(name));
     let (lower, upper) = match mount.type_.as_str() {
-        "overlay" => (option("lowerdir=").ok_or_else(foreign)?, option("upperdir=")),
-        "bind" => (Path::new(&mount.source), None),
+        "overlay" => (option("lowerdir=").ok_or_else(foreign)?, option("upperdir=").map(Path::new)),
+        "bind" => (&*mount.source, None),
         _ => return Err(foreign()),
     };
+    let (saved, lower) = lower.split_once(':').map_or((None, lower), |(saved, lower)| (Some(saved), lower));
+    let lower = Path::new(lower);
     let folder = lower.parent().filter(|folder| folder.parent() == Some(&store.join(snapshot::ALL)));
     let folder = folder.filter(|_| lower.ends_with(snapshot::LOWER)).ok_or_else(foreign)?;
 
-    if let Some(upper) = upper
-        && fs::read_dir(upper).doing("read the snapshot")?.next().is_some()
-    {
-        return Err(Error::Unsupported(
-            "starting from a snapshot that was written to on the host; commit it, and run the result".into(),
-        ));
-    }
     let top = fs::metadata(upper.unwrap_or(lower)).doing("read the snapshot")?;
     Ok(Rootfs {
         disk: fs::canonicalize(folder.join(snapshot::DISK)).doing("find the image's disk")?,
@@ -50,8 +57,12 @@ pub fn locate(mounts: &[Mount], store: &Path) -> Result<Rootfs> {
             uid: top.uid(),
             gid: top.gid(),
             mode: top.mode() & 0o7777,
-            readonly: upper.is_none(),
             ..Default::default()
         },
+        writable: upper.map(|upper| Writable {
+            folder: folder.into(),
+            upper: upper.into(),
+            saved: saved.map(Into::into),
+        }),
     })
 }

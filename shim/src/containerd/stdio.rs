@@ -10,6 +10,7 @@ use std::time::Duration;
 use smolder_proto::Stream;
 use tokio::net::unix::pipe;
 
+use super::logger::{Logger, Name};
 use crate::error::{Doing, Error, Result, blocking};
 use crate::link::Sink;
 
@@ -30,12 +31,22 @@ impl Stdio {
             .filter(|&(stream, name)| !name.is_empty() || (self.terminal && stream == Stream::Stdout))
     }
 
-    pub async fn open_outputs(&self) -> Result<Vec<(Stream, Sink)>> {
+    /// A logger takes both streams, whatever stderr names.
+    pub async fn open_outputs(&self, name: &Name) -> Result<(Vec<(Stream, Sink)>, Option<Logger>)> {
+        let outputs = self.streams().filter(|&(stream, _)| stream != Stream::Stdin);
         let mut sinks = Vec::new();
-        for (stream, name) in self.streams().filter(|&(stream, _)| stream != Stream::Stdin) {
+        if let Some((scheme @ ("binary" | "binary-v2"), rest)) = self.stdout.split_once("://") {
+            let (program, query) = rest.split_once('?').unwrap_or((rest, ""));
+            let program = decode(program);
+            let started = Logger::start(&program, query, scheme != "binary", name).await;
+            let (logger, pipes) = started.doing(format_args!("start the logger {program:?}"))?;
+            sinks.extend(outputs.zip(pipes).map(|((stream, _), pipe)| (stream, Box::new(pipe) as Sink)));
+            return Ok((sinks, Some(logger)));
+        }
+        for (stream, name) in outputs {
             sinks.push((stream, sink(name).await?));
         }
-        Ok(sinks)
+        Ok((sinks, None))
     }
 
     /// The FIFO, and a writer that holds off its end: clients come and go, and only CloseIO closes stdin.
@@ -53,17 +64,20 @@ impl Stdio {
     }
 }
 
+fn decode(path: &str) -> PathBuf {
+    OsString::from_vec(percent_encoding::percent_decode_str(path).collect()).into()
+}
+
 async fn sink(name: &str) -> Result<Sink> {
-    let path = |encoded: &str| {
-        PathBuf::from(OsString::from_vec(percent_encoding::percent_decode_str(encoded).collect()))
-    };
     let opened = match name.split_once("://") {
         None if name.is_empty() => return Ok(Box::new(tokio::io::sink())),
         None => fifo(name.into()).await,
-        Some(("fifo", encoded)) => fifo(path(encoded)).await,
-        Some(("file", encoded)) => log_file(&path(encoded)),
+        Some(("fifo", encoded)) => fifo(decode(encoded)).await,
+        Some(("file", encoded)) => log_file(&decode(encoded)),
         Some((scheme, _)) => {
-            return Err(Error::Unsupported(format!("logging to {scheme}://; use a FIFO or file://")));
+            return Err(Error::Unsupported(format!(
+                "logging to {scheme}://; use a FIFO, file:// or binary://"
+            )));
         }
     };
     opened.doing(format_args!("open {name:?}"))

@@ -1,10 +1,8 @@
 //! The process whose PID containerd reports as the task's.
 //!
 //! Clients use that PID as a host PID, and it must outlive every VMM. So this process does nothing
-//! but hold the sandbox's network namespace. Its root is a deleted folder: what reads or writes
-//! `/proc/PID/root` finds nothing there, and can create nothing.
+//! but hold the sandbox's network namespace, and have the host's view of the container as its root.
 
-use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -20,13 +18,9 @@ pub struct Anchor {
 }
 
 impl Anchor {
-    pub(super) async fn spawn(footprint: &Footprint, uid: u32) -> io::Result<Self> {
-        let empty = footprint.folder.join("empty");
-        fs::create_dir(&empty)?;
-        let root = File::open(&empty)?;
-        fs::remove_dir(&empty)?;
+    pub(super) async fn spawn(footprint: &Footprint, root: BorrowedFd<'_>, uid: u32) -> io::Result<Self> {
         let (confining, mut confined) = tokio::net::unix::pipe::pipe()?;
-        let (pid, pidfd) = sys::fork_idler(footprint.cgroup.open()?.as_fd(), root.as_fd(), uid)?;
+        let (pid, pidfd) = sys::fork_idler(footprint.cgroup.open()?.as_fd(), root, uid)?;
         // Its last step is to close all that it inherited.
         drop(confining);
         confined.read_to_end(&mut Vec::new()).await?;
@@ -35,13 +29,6 @@ impl Anchor {
 
     pub(super) fn pidfd(&self) -> BorrowedFd<'_> {
         self.pidfd.as_fd()
-    }
-
-    /// Whether something, such as CNI, has given its network namespace a route.
-    pub fn has_network(&self) -> bool {
-        let routes = |file| fs::read_to_string(format!("/proc/{}/net/{file}", self.pid)).unwrap_or_default();
-        routes("route").lines().count() > 1
-            || routes("ipv6_route").lines().any(|route| !route.ends_with(" lo"))
     }
 
     pub async fn died(&self) {

@@ -10,13 +10,17 @@ use serde::{Deserialize, Serialize};
 use smolder_proto::Setting;
 
 use super::absent;
+use super::scope::Scope;
 use crate::error::{Doing, Error, Result};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 5] = ["cpu", "cpuset", "io", "memory", "pids"];
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Cgroup(PathBuf);
+pub struct Cgroup {
+    path: PathBuf,
+    scope: Option<Scope>,
+}
 
 fn is_populated(events: &File) -> io::Result<bool> {
     let mut text = [0; 64];
@@ -27,10 +31,10 @@ fn is_populated(events: &File) -> io::Result<bool> {
 impl Cgroup {
     /// Takes a spec's `cgroupsPath`. As under runc the cgroup must be empty, for all in it will be killed.
     pub fn claim(path: &Path) -> Result<Self> {
-        if path.to_string_lossy().split(':').count() == 3 {
-            return Err(Error::Unsupported("the systemd cgroup driver; use cgroupfs".into()));
-        }
-        let relative = path.strip_prefix("/").unwrap_or(path);
+        let text = path.to_string_lossy();
+        let scope = text.split(':').collect::<Vec<_>>().try_into().ok().map(Scope::new).transpose()?;
+        let relative =
+            scope.as_ref().map_or_else(|| path.strip_prefix("/").unwrap_or(path).into(), Scope::path);
         if relative.file_name().is_none()
             || !relative.components().all(|part| matches!(part, Component::Normal(_)))
         {
@@ -39,17 +43,26 @@ impl Cgroup {
         if !Path::new(ROOT).join("cgroup.controllers").exists() {
             return Err(Error::Unsupported("cgroup v1; run `smolder doctor`".into()));
         }
-        let cgroup = Self(Path::new(ROOT).join(relative));
-        match File::open(cgroup.0.join("cgroup.events")).and_then(|events| is_populated(&events)) {
+        let cgroup = Self { path: Path::new(ROOT).join(relative), scope };
+        match File::open(cgroup.path.join("cgroup.events")).and_then(|events| is_populated(&events)) {
             Ok(true) => Err(Error::Invalid(format!("the cgroup {path:?} already has processes in it"))),
             _ => Ok(cgroup),
         }
     }
 
-    pub(super) fn create(&self) -> Result<()> {
-        fs::create_dir_all(&self.0).doing(format_args!("create {}", self.0.display()))?;
+    /// Returns what keeps a scope in being until it has a process of the sandbox's.
+    pub(super) async fn create(&self) -> Result<Option<tokio::process::Child>> {
+        let Some(scope) = &self.scope else { return self.create_folder().map(|()| None) };
+        if self.path.exists() {
+            scope.stop().await.doing("stop the container's last scope")?;
+        }
+        scope.start().await.map(Some).doing("have systemd make the container's scope")
+    }
+
+    fn create_folder(&self) -> Result<()> {
+        fs::create_dir_all(&self.path).doing(format_args!("create {}", self.path.display()))?;
         let above: Vec<_> =
-            self.0.ancestors().skip(1).take_while(|folder| folder.starts_with(ROOT)).collect();
+            self.path.ancestors().skip(1).take_while(|folder| folder.starts_with(ROOT)).collect();
         for control in above.iter().rev().map(|folder| folder.join("cgroup.subtree_control")) {
             let enabled = fs::read_to_string(&control).doing("read the cgroup's controllers")?;
             for missing in
@@ -64,23 +77,23 @@ impl Cgroup {
 
     pub fn limit(&self, settings: &[Setting]) -> Result<()> {
         settings.iter().try_for_each(|Setting { name, value }| {
-            fs::write(self.0.join(name), value).doing(format_args!("set {name} to {value:?}"))
+            fs::write(self.path.join(name), value).doing(format_args!("set {name} to {value:?}"))
         })
     }
 
     pub(super) fn open(&self) -> io::Result<File> {
-        File::open(&self.0)
+        File::open(&self.path)
     }
 
     pub(super) fn open_procs(&self) -> io::Result<File> {
-        File::options().write(true).open(self.0.join("cgroup.procs"))
+        File::options().write(true).open(self.path.join("cgroup.procs"))
     }
 
     pub(super) fn destroy(&self) -> Result<()> {
         let destroy = || {
-            let events = File::open(self.0.join("cgroup.events"))?;
+            let events = File::open(self.path.join("cgroup.events"))?;
             while is_populated(&events)? {
-                fs::write(self.0.join("cgroup.kill"), "1")?;
+                fs::write(self.path.join("cgroup.kill"), "1")?;
                 let patience = Timespec { tv_sec: 30, tv_nsec: 0 };
                 if rustix::io::retry_on_intr(|| {
                     poll(&mut [PollFd::new(&events, PollFlags::PRI)], Some(&patience))
@@ -89,8 +102,11 @@ impl Cgroup {
                     return Err(ErrorKind::TimedOut.into());
                 }
             }
-            fs::remove_dir(&self.0)
+            if self.scope.is_some() { Ok(()) } else { fs::remove_dir(&self.path) }
         };
-        absent(destroy()).doing(format_args!("remove {}", self.0.display()))
+        // That is how the files of a cgroup fail once systemd has removed it.
+        let removed =
+            |error: io::Error| if error.raw_os_error() == Some(libc::ENODEV) { Ok(()) } else { Err(error) };
+        absent(destroy().or_else(removed)).doing(format_args!("remove {}", self.path.display()))
     }
 }

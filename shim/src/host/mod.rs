@@ -3,18 +3,25 @@
 
 mod anchor;
 mod cgroup;
+mod hooks;
+mod scope;
 mod sys;
 
-use std::fs::{self, DirBuilder};
-use std::io::ErrorKind;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use serde::{Deserialize, Serialize};
 
 pub use self::anchor::Anchor;
 pub use self::cgroup::Cgroup;
-pub use self::sys::awaitable;
+pub use self::hooks::Hooks;
+pub use self::sys::{
+    awaitable, create_tap, load_seccomp, new_mount_namespace, pass_from_3, set_mount_attributes,
+};
 use crate::error::{Doing, Result};
 
 const RECORD: &str = "smolder.json";
@@ -67,24 +74,48 @@ impl Footprint {
 
 impl Host {
     /// The shim's PID is unique among running shims, so the UID needs no registry.
-    pub async fn acquire(footprint: Footprint, first_uid: u32, oom_score_adj: i32) -> Result<Self> {
+    pub async fn acquire(
+        footprint: Footprint,
+        root: BorrowedFd<'_>,
+        first_uid: u32,
+        oom_score_adj: i32,
+    ) -> Result<Self> {
         let uid = first_uid + std::process::id();
         // A reboot takes the bundle away and leaves the folder.
         remove_tree(&footprint.folder)?;
         make_folder(&footprint.folder)?;
-        footprint.cgroup.create()?;
-        let anchor = Anchor::spawn(&footprint, uid).await.doing("start the task's process")?;
+        let _holder = footprint.cgroup.create().await?;
+        let anchor = Anchor::spawn(&footprint, root, uid).await.doing("start the task's process")?;
         Ok(Self { footprint, anchor, uid, oom_score_adj })
+    }
+
+    /// Does `work` on a thread of its own, in the sandbox's network namespace.
+    pub async fn in_network<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (anchor, (sender, done)) =
+            (self.anchor.pidfd().try_clone_to_owned()?, tokio::sync::oneshot::channel());
+        std::thread::Builder::new().spawn(move || {
+            let entered = move_into_thread_name_spaces(anchor.as_fd(), ThreadNameSpaceType::NETWORK);
+            sender.send(entered.map_err(Into::into).and_then(|()| work()))
+        })?;
+        done.await.expect("a panic aborts the shim")
     }
 
     /// Makes a command start in the sandbox's cgroup and network namespace, and as ready a victim
     /// for the host's OOM killer as the container would be. The shim itself is shielded from that.
-    pub fn adopt(&self, command: &mut tokio::process::Command) -> std::io::Result<()> {
+    pub fn adopt(&self, command: &mut tokio::process::Command) -> io::Result<()> {
         let (cgroup, anchor) =
             (self.footprint.cgroup.open_procs()?, self.anchor.pidfd().try_clone_to_owned()?);
         sys::before_exec(command, cgroup, anchor, self.oom_score_adj);
         Ok(())
     }
+}
+
+/// A socket's path holds 107 bytes, and a folder's may be longer.
+pub fn short_path(folder: &File, name: &str) -> String {
+    format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())
 }
 
 pub fn make_folder(path: &Path) -> Result<()> {
@@ -101,6 +132,6 @@ pub fn remove_tree(path: &Path) -> Result<()> {
 }
 
 /// For a removal: what was never there is as good as removed.
-pub fn absent(removed: std::io::Result<()>) -> std::io::Result<()> {
+pub fn absent(removed: io::Result<()>) -> io::Result<()> {
     removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::fs::{Mode, OFlags};
+use rustix::mount::{MountAttrFlags, MountPropagationFlags};
 use rustix::process::{Gid, Signal, Uid};
 use rustix::thread::{self, ThreadNameSpaceType};
 use tokio::io::Interest;
@@ -79,4 +80,65 @@ fn idle(root: BorrowedFd, uid: u32) -> ! {
         }
         libc::_exit(1)
     }
+}
+
+/// Gives a command these descriptors as its 3, 4 and 5.
+pub fn pass_from_3(command: &mut tokio::process::Command, fds: [OwnedFd; 3]) -> io::Result<()> {
+    let [a, b, c] = fds.map(|fd| rustix::io::fcntl_dupfd_cloexec(fd, 6));
+    let clear_of_them = [a?, b?, c?];
+    let pass = move || {
+        // SAFETY: whatever had these numbers would have been closed by the exec that follows.
+        (3..).zip(&clear_of_them).try_for_each(|(to, fd)| checked(unsafe { libc::dup2(fd.as_raw_fd(), to) }))
+    };
+    // SAFETY: the closure keeps to this module's rule.
+    unsafe { command.pre_exec(pass) };
+    Ok(())
+}
+
+fn checked(result: impl Into<i64>) -> io::Result<()> {
+    if result.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Makes a tap in this thread's network namespace, which `uid` may open and which stays when closed.
+pub fn create_tap(name: &str, uid: u32) -> io::Result<()> {
+    let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
+    // SAFETY: zeros are valid for every member.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name.iter_mut().zip(name.bytes().take(15)).for_each(|(to, byte)| *to = byte.cast_signed());
+    request.ifr_ifru.ifru_flags =
+        (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR).try_into().expect("it fits");
+    // SAFETY: the first request reads and writes one `ifreq`, and the others take a number.
+    unsafe {
+        checked(libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request))?;
+        checked(libc::ioctl(tun.as_raw_fd(), libc::TUNSETOWNER, libc::c_ulong::from(uid)))?;
+        checked(libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1_u64))
+    }
+}
+
+/// The host's later mounts still reach it, and none of its own reach the host.
+pub fn new_mount_namespace() -> io::Result<()> {
+    // SAFETY: it touches no memory and no descriptor.
+    checked(unsafe { libc::unshare(libc::CLONE_NEWNS) })?;
+    Ok(rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
+}
+
+/// On `tree` and every mount beneath it.
+pub fn set_mount_attributes(
+    tree: BorrowedFd,
+    set: MountAttrFlags,
+    propagation: MountPropagationFlags,
+) -> io::Result<()> {
+    let attributes: [u64; 4] = [set.bits().into(), 0, propagation.bits().into(), 0];
+    let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
+    // SAFETY: it reads one `mount_attr`, which is these four numbers.
+    checked(unsafe {
+        libc::syscall(libc::SYS_mount_setattr, tree.as_raw_fd(), c"".as_ptr(), flags, &attributes, 32)
+    })
+}
+
+pub fn load_seccomp(filter: &[u8]) -> io::Result<()> {
+    let len = (filter.len() / 8).try_into().map_err(io::Error::other)?;
+    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut().cast() };
+    // SAFETY: the kernel only copies `len` instructions of eight bytes.
+    checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program) })
 }

@@ -1,28 +1,30 @@
 //! From a Create call to a container whose first process is ready to start. All that can be
 //! refused is refused before anything is acquired, and a failure after that leaves nothing behind.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use containerd_shim::api::CreateTaskRequest;
 use smolder_config::Config;
 use smolder_proto::request;
 use tokio::sync::watch;
 
-use super::owner::{Machine, Sandbox};
+use super::owner::{Attachments, Machine, Sandbox};
 use super::processes::Processes;
-use super::{FIRST, Phase, Published};
+use super::{FIRST, Phase, Published, upper};
 use crate::containerd::events::Events;
+use crate::containerd::logger::Name;
 use crate::containerd::rootfs;
 use crate::containerd::stdio::Stdio;
 use crate::error::{Doing, Error, Result, blocking};
-use crate::host::{Cgroup, Footprint, Host};
+use crate::files::{Shares, View};
+use crate::host::{Cgroup, Footprint, Hooks, Host};
 use crate::link::Link;
+use crate::network::Network;
 use crate::spec::{self, Plan};
 use crate::vm::{self, Vm, template};
 
 pub async fn create(
-    name: &str,
+    name: &Name,
     request: CreateTaskRequest,
     published: watch::Sender<Published>,
     events: Events,
@@ -31,31 +33,39 @@ pub async fn create(
         return Err(Error::Unsupported("checkpoints".into()));
     }
     let config = Config::load().map_err(Error::invalid)?;
-    let bundle = Path::new(&request.bundle);
-    let spec = fs::read(bundle.join("config.json")).doing("read the spec")?;
-    let spec = serde_json::from_slice(&spec).map_err(|error| Error::Invalid(format!("bad spec: {error}")))?;
-    let CreateTaskRequest { stdin, stdout, stderr, terminal, .. } = request.clone();
-    let stdio = Stdio { stdin, stdout, stderr, terminal };
+    let (bundle, unique) = (Path::new(&request.bundle), format!("{}+{}", name.namespace, name.id));
+    let spec = spec::read(bundle)?;
+    let [stdin, stdout, stderr] = [&request.stdin, &request.stdout, &request.stderr].map(String::clone);
+    let stdio = Stdio { stdin, stdout, stderr, terminal: request.terminal };
     let rootfs = rootfs::locate(&request.rootfs, &config.root)?;
-    let plan = spec::plan(&spec, &config, rootfs.root, &stdio)?;
-    let cgroup = Cgroup::claim(&plan.cgroup.clone().unwrap_or_else(|| PathBuf::from("smolder").join(name)))?;
+    let mut plan = spec::plan(&spec, &config, rootfs.root, &stdio)?;
+    plan.container.readonly_root |= rootfs.writable.is_none();
+    let cgroup = Cgroup::claim(&plan.cgroup.take().unwrap_or_else(|| Path::new("smolder").join(&unique)))?;
 
     let (link, inbox) = Link::new(config.timeouts.guest.0);
-    let mut processes = Processes::new(published.clone(), events.clone());
-    let first = processes.prepare(plan.container.first.clone().unwrap_or_default(), stdio, &link).await?;
+    let mut processes = Processes::new(name.clone(), published.clone(), events.clone());
+    let first = processes.prepare(plan.container.first.take().unwrap_or_default(), stdio, &link).await?;
+    plan.container.first = Some(first.spec.clone());
+    let phases = published.subscribe();
+    let is_served = move || matches!(phases.borrow().phase, Phase::Created | Phase::Running);
+    let view = View::mount(&link, is_served).doing("mount FUSE (run `smolder doctor`)")?;
 
-    let footprint = Footprint::record(bundle, rootfs.sandboxes.join(name), cgroup)?;
-    let host = match Host::acquire(footprint.clone(), config.first_uid, plan.oom_score_adj).await {
+    let footprint = Footprint::record(bundle, rootfs.sandboxes.join(unique), cgroup)?;
+    let host = match Host::acquire(footprint.clone(), view.root(), config.first_uid, plan.oom_score_adj).await
+    {
         Ok(host) => host,
         Err(error) => return blocking(move || footprint.release()).await.and(Err(error)),
     };
-    let (shape, capabilities) = (plan.shape, first.spec.capabilities);
     let mut sandbox = Sandbox {
         config,
-        shape,
-        capabilities,
+        shape: plan.shape,
         disk: rootfs.disk,
+        writable: rootfs.writable,
+        ephemeral: plan.ephemeral,
         host,
+        hooks: Hooks::of(&spec, &name.id, bundle),
+        network: Network::default(),
+        attachments: Attachments { _view: Some(view), ..Default::default() },
         machine: Machine::Gone,
         link,
         inbox,
@@ -64,10 +74,11 @@ pub async fn create(
         events,
         bandwidth: plan.bandwidth,
     };
-    let guest_pid = match sandbox.boot(plan, first.spec.clone()).await {
+    let guest_pid = match sandbox.boot(plan).await {
         Ok(pid) => pid,
         Err(error) => {
             sandbox.release().await;
+            sandbox.hooks.stopped().await;
             return Err(error);
         }
     };
@@ -82,14 +93,26 @@ pub async fn create(
 
 impl Sandbox {
     /// Returns the first process's PID in the guest.
-    async fn boot(&mut self, mut plan: Plan, first: smolder_proto::Process) -> Result<u32> {
+    async fn boot(&mut self, plan: Plan) -> Result<u32> {
         self.host.footprint.cgroup.limit(&plan.host_limits)?;
-        let template = template::obtain(&self.config, &self.shape, &self.host).await?;
+        if !plan.shares.is_empty() {
+            let shares = Shares::start(&plan.shares, &self.host, &self.link).await?;
+            self.attachments.shares.insert(shares).ready().await?;
+        }
+        self.hooks.creating(self.host.anchor.pid).await?;
+        self.network = Network::prepare(&self.host).await?;
+
+        let template = template::obtain(&self.config, &self.shape, self.network.cards(), &self.host).await?;
         self.machine =
             Machine::Awake(Box::new(Vm::restore(template, &self.disk, &self.host, &self.link).await?));
         self.link.call(vm::wake(Vec::new())?).await?;
-        plan.container.first = Some(first);
+        self.link.call(request::Kind::MountRoot(plan.root)).await?;
+        if self.seed(true).await? {
+            self.absorb().await?;
+        }
+        self.network.join(&self.host, &self.link).await?;
         let created = self.link.call(request::Kind::Create(Box::new(plan.container))).await?;
+        self.attachments.snapshotter = Some(upper::listen(&self.host.footprint.folder)?);
         Ok(created.pids.first().copied().unwrap_or_default())
     }
 }

@@ -9,6 +9,8 @@ mod lifecycle;
 mod owner;
 mod processes;
 mod sleep;
+mod upper;
+mod verbs;
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -20,6 +22,7 @@ use tokio::time::Instant;
 
 pub use self::lifecycle::Phase;
 use crate::containerd::events::Events;
+use crate::containerd::logger::Name;
 use crate::containerd::stdio::Stdio;
 use crate::error::{Error, Result};
 
@@ -107,8 +110,8 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// Also returns the owner, which runs until the shim is to exit. `name` is unique on the host.
-    pub fn new(name: String, events: Events) -> (Self, impl Future<Output = ()>) {
+    /// Also returns the owner, which runs until the shim is to exit.
+    pub fn new(name: Name, events: Events) -> (Self, impl Future<Output = ()>) {
         let ((calls, queue), (publisher, published)) =
             (mpsc::unbounded_channel(), watch::channel(Published::default()));
         let killed = watch::Sender::new(None);

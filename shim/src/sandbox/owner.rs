@@ -6,31 +6,36 @@
 
 use std::path::PathBuf;
 
-use oci_spec::runtime::LinuxResources;
-use smolder_config::{Config, Shape, Size};
-use smolder_proto::{Capabilities, Forget, Inspect, Resize, Signal, Start, request};
+use smolder_config::{Config, Shape};
+use smolder_proto::request;
+use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, watch};
 
 use super::lifecycle::admit;
 use super::processes::Processes;
-use super::{Call, FIRST, KILLED, Life, Phase, Published, Queue, Verb, create, host_pid};
-use crate::containerd::METRIC_FILES;
+use super::{Call, FIRST, KILLED, Phase, Published, Queue, Verb, create};
 use crate::containerd::events::Events;
-use crate::error::{Error, Result, blocking};
-use crate::host::Host;
+use crate::containerd::logger::Name;
+use crate::containerd::rootfs::Writable;
+use crate::error::blocking;
+use crate::files::{Shares, View};
+use crate::host::{Hooks, Host};
 use crate::link::{Event, Inbox, Link};
+use crate::network::Network;
 use crate::spec;
 use crate::vm::{Snapshot, Vm};
-
-const MOST_MISSED: usize = 4096;
 
 pub struct Sandbox {
     pub config: Config,
     pub shape: Shape,
-    /// The first process's, which an exec gets if it names none.
-    pub capabilities: Option<Capabilities>,
     pub disk: PathBuf,
+    pub writable: Option<Writable>,
+    /// Its upper is not saved when it ends.
+    pub ephemeral: bool,
     pub host: Host,
+    pub hooks: Hooks,
+    pub network: Network,
+    pub attachments: Attachments,
     pub machine: Machine,
     pub link: Link,
     pub inbox: Inbox,
@@ -40,17 +45,27 @@ pub struct Sandbox {
     pub bandwidth: spec::Bandwidth,
 }
 
+/// What serves the container from its creation until it stops.
+#[derive(Default)]
+pub struct Attachments {
+    pub _view: Option<View>,
+    pub shares: Option<Shares>,
+    pub snapshotter: Option<UnixListener>,
+}
+
 pub enum Machine {
     Awake(Box<Vm>),
     Asleep {
         snapshot: Snapshot,
         /// For the guest to carry out before it thaws.
         missed: Vec<request::Kind>,
+        /// Whether its upper has been saved since it fell asleep.
+        saved: bool,
     },
     Gone,
 }
 
-pub(super) async fn run(name: String, mut queue: Queue, published: watch::Sender<Published>, events: Events) {
+pub(super) async fn run(name: Name, mut queue: Queue, published: watch::Sender<Published>, events: Events) {
     while let Some((verb, reply)) = queue.calls.recv().await {
         match (admit(&verb, Phase::Absent, None), verb) {
             (Ok(()), Verb::Create(request)) => {
@@ -71,6 +86,10 @@ pub(super) async fn run(name: String, mut queue: Queue, published: watch::Sender
     }
 }
 
+async fn next_asker(listener: Option<&UnixListener>) -> Option<UnixStream> {
+    Some(listener?.accept().await.ok()?.0)
+}
+
 impl Machine {
     async fn died(&mut self) -> String {
         match self {
@@ -81,7 +100,7 @@ impl Machine {
 }
 
 impl Sandbox {
-    fn phase(&self) -> Phase {
+    pub fn phase(&self) -> Phase {
         self.published.borrow().phase
     }
 
@@ -103,19 +122,26 @@ impl Sandbox {
                 biased;
                 // This cuts short whatever is under way.
                 Some(()) = overdue, if alive => self.lose("the guest did not carry out SIGKILL in time").await,
-                () = self.step(&mut queue.calls, alive) => {}
+                exit = self.step(&mut queue.calls, alive) => if let Some(status) = exit {
+                    self.conclude(status).await;
+                },
             }
         }
     }
 
-    async fn step(&mut self, calls: &mut mpsc::UnboundedReceiver<Call>, alive: bool) {
+    /// Returns the task's exit status if it has come to its end, and its guest can still be read.
+    async fn step(&mut self, calls: &mut mpsc::UnboundedReceiver<Call>, alive: bool) -> Option<u32> {
+        let Attachments { shares, snapshotter, .. } = &mut self.attachments;
         tokio::select! {
-            event = self.inbox.next(), if alive => self.hear(event).await,
+            event = self.inbox.next(), if alive => return self.hear(event).await,
             last_words = self.machine.died() => self.lose(&format!("Firecracker {last_words}")).await,
             () = self.host.anchor.died(), if alive => self.lose("the task's process was killed on the host").await,
+            Some(last_words) = async { Some(shares.as_mut()?.died().await) } => self.lose(&last_words).await,
+            Some(asker) = next_asker(snapshotter.as_ref()) => self.save_for(asker).await,
             Some((verb, mut reply)) = calls.recv() => {
                 let subject = self.published.borrow().processes.get(verb.subject()).cloned();
                 let only_looks = matches!(verb, Verb::CountProcesses | Verb::Measure);
+                let kills_a_sleeper = verb.kills_the_task() && self.phase() == Phase::Paused;
                 tokio::select! {
                     biased;
                     () = reply.closed(), if only_looks => {}
@@ -123,14 +149,16 @@ impl Sandbox {
                         let _ = reply.send(served.map(|()| subject.map(|view| view.borrow().clone())));
                     }
                 }
+                return kills_a_sleeper.then_some(KILLED);
             }
         }
+        None
     }
 
-    async fn hear(&mut self, event: Event) {
+    async fn hear(&mut self, event: Event) -> Option<u32> {
         match event {
             Event::Exited { process, status } => match self.processes.name_of(process).as_deref() {
-                Some(FIRST) => self.finish(status).await,
+                Some(FIRST) => return Some(status),
                 Some(name) => self.processes.exited(name, status).await,
                 None => {}
             },
@@ -142,6 +170,18 @@ impl Sandbox {
                 self.lose(&last_words.map_or(fault, |words| format!("Firecracker {words}"))).await;
             }
         }
+        None
+    }
+
+    /// The exit is reported only once the container's files are safe.
+    async fn conclude(&mut self, status: u32) {
+        if !self.ephemeral
+            && self.phase() != Phase::Created
+            && let Err(error) = self.save().await
+        {
+            tracing::error!("what the container wrote since its files were last saved is lost: {error}");
+        }
+        self.finish(status).await;
     }
 
     pub async fn lose(&mut self, cause: &str) {
@@ -149,7 +189,7 @@ impl Sandbox {
         self.finish(KILLED).await;
     }
 
-    async fn finish(&mut self, status: u32) {
+    pub async fn finish(&mut self, status: u32) {
         if let Machine::Awake(vm) = &mut self.machine {
             vm.kill();
         }
@@ -162,162 +202,21 @@ impl Sandbox {
 
     pub async fn release(&mut self) {
         let machine = std::mem::replace(&mut self.machine, Machine::Gone);
+        let shares = std::mem::take(&mut self.attachments).shares;
+        let shares_ended = async {
+            if let Some(shares) = shares {
+                shares.end().await;
+            }
+        };
         let vm_ended = async {
             if let Machine::Awake(vm) = machine {
                 vm.end().await;
             }
         };
-        tokio::join!(vm_ended, self.host.anchor.end());
+        tokio::join!(vm_ended, shares_ended, self.host.anchor.end());
         let footprint = self.host.footprint.clone();
         if let Err(error) = blocking(move || footprint.release()).await {
             tracing::warn!("{error}; the shim's delete command will try again");
         }
-    }
-
-    async fn serve(&mut self, verb: Verb) -> Result<()> {
-        admit(&verb, self.phase(), self.processes.life(verb.subject()))?;
-        match verb {
-            Verb::Exec(name, process, stdio) => {
-                let mut process = spec::process(&process, &stdio)?;
-                process.capabilities = process.capabilities.or(self.capabilities);
-                let process = self.processes.prepare(process, stdio, &self.link).await?;
-                self.processes.insert(&name, process);
-                self.events.exec_added(&name);
-            }
-            Verb::Start(name) => self.start(&name).await?,
-            Verb::Kill { process, signal, all } => self.kill(&process, signal, all).await?,
-            Verb::Resize { process, columns, rows } => self.resize(&process, columns, rows).await?,
-            Verb::CloseStdin(name) => self.processes.get(&name).close_stdin(),
-            Verb::Delete(name) => self.delete(&name).await,
-            Verb::Update(resources) => self.update(&resources).await?,
-            Verb::CountProcesses => self.inspect(&[]).await?,
-            Verb::Measure => self.inspect(&METRIC_FILES).await?,
-            Verb::Pause => self.pause().await?,
-            Verb::Resume => self.resume().await?,
-            // containerd sends Shutdown after deleting any task, whether or not others remain.
-            Verb::Create(_) | Verb::Shutdown => {}
-        }
-        Ok(())
-    }
-
-    /// Has the guest carry out `request`: now, or first thing when it wakes.
-    async fn send(&mut self, request: request::Kind) -> Result<()> {
-        match &mut self.machine {
-            Machine::Awake(_) => self.link.call(request).await.map(drop),
-            Machine::Asleep { missed, .. } if missed.len() < MOST_MISSED => {
-                missed.push(request);
-                Ok(())
-            }
-            Machine::Asleep { .. } => {
-                Err(Error::Limit("4096 requests already wait for this container; resume it"))
-            }
-            Machine::Gone => Err(Error::finished()),
-        }
-    }
-
-    async fn start(&mut self, name: &str) -> Result<()> {
-        if name == FIRST && self.host.anchor.has_network() {
-            return Err(Error::Unsupported("networking: the guest has only a loopback interface".into()));
-        }
-        let process = self.processes.get(name);
-        let stdin = process.open_stdin()?;
-        if name == FIRST {
-            self.link.call(request::Kind::Start(Start {})).await?;
-            self.enter(Phase::Running);
-        } else {
-            let started = self.link.call(request::Kind::Exec(Box::new(process.spec.clone()))).await;
-            if started.is_err() {
-                // Its client may be waiting for the streams to end.
-                process.end_streams();
-            }
-            let guest_pid = started?.pids.first().copied().unwrap_or_default();
-            process.set_pids(host_pid(guest_pid), guest_pid);
-        }
-        self.processes.started(name, stdin);
-        Ok(())
-    }
-
-    async fn kill(&mut self, name: &str, signal: i32, all: bool) -> Result<()> {
-        let request =
-            request::Kind::Signal(Signal { process: self.processes.get(name).spec.id, signal, all });
-        if signal == libc::SIGKILL {
-            self.processes.get(name).mark_killed();
-        }
-        if name != FIRST || signal != libc::SIGKILL {
-            return self.send(request).await;
-        }
-        // A guest gets the chance to send its last output, but this kill does not depend on it.
-        if let Machine::Awake(_) = self.machine {
-            self.link.tell(request);
-        } else {
-            self.finish(KILLED).await;
-        }
-        Ok(())
-    }
-
-    async fn resize(&mut self, name: &str, columns: u16, rows: u16) -> Result<()> {
-        let process = self.processes.get(name);
-        let size = Resize { process: process.spec.id, columns: columns.into(), rows: rows.into() };
-        if name != FIRST && process.life() == Life::Created {
-            process.spec.terminal = process.spec.terminal.and(Some(size));
-            return Ok(());
-        }
-        match self.send(request::Kind::Resize(size)).await {
-            // A client cannot know that the process has just exited.
-            Err(Error::NotFound(_)) => Ok(()),
-            resized => resized,
-        }
-    }
-
-    async fn delete(&mut self, name: &str) {
-        if name == FIRST {
-            if self.phase() != Phase::Stopped {
-                self.finish(KILLED).await;
-            }
-            self.enter(Phase::Absent);
-        } else {
-            let forget = request::Kind::Forget(Forget { process: self.processes.get(name).spec.id });
-            match &mut self.machine {
-                Machine::Awake(_) => self.link.tell(forget),
-                Machine::Asleep { missed, .. } => missed.push(forget),
-                Machine::Gone => {}
-            }
-        }
-        self.processes.remove(name).await;
-    }
-
-    async fn update(&mut self, resources: &LinuxResources) -> Result<()> {
-        let spec::Resources { guest, host, bandwidth, memory } = spec::resources(resources, self.bandwidth)?;
-        let cpus = bandwidth.cpus().filter(|_| bandwidth != self.bandwidth);
-        let (most_cpus, most_memory) = (self.shape.cpus, self.shape.container_memory());
-        if cpus > Some(most_cpus.into()) || memory.map(Size) > Some(most_memory) {
-            return Err(Error::Invalid(format!(
-                "this guest has room for {most_cpus} CPUs and {most_memory}, and cannot grow; \
-                 create the container with smolder.cpus or smolder.memory to leave room"
-            )));
-        }
-        self.host.footprint.cgroup.limit(&host)?;
-        self.send(request::Kind::Update(guest)).await?;
-        self.bandwidth = bandwidth;
-        Ok(())
-    }
-
-    /// A guest that is not awake is not disturbed: what it last said still holds.
-    async fn inspect(&mut self, files: &[&str]) -> Result<()> {
-        if let Machine::Awake(_) = self.machine {
-            let inspect = Inspect { files: files.iter().map(|&name| name.into()).collect() };
-            self.publish(self.link.call(request::Kind::Inspect(inspect)).await?);
-        }
-        Ok(())
-    }
-
-    pub fn publish(&self, answer: smolder_proto::Answer) {
-        self.published.send_modify(|published| {
-            published.pids = answer.pids;
-            published.pids.truncate(1 << 16);
-            if !answer.files.is_empty() {
-                published.cgroup_files = answer.files;
-            }
-        });
     }
 }

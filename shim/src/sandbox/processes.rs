@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::{Exit, FIRST, KILLED, Life, Published, View};
 use crate::containerd::events::Events;
+use crate::containerd::logger::{Logger, Name};
 use crate::containerd::stdio::Stdio;
 use crate::error::{Error, Result};
 use crate::link::{Link, Streams};
@@ -20,6 +21,7 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Processes {
     table: BTreeMap<String, Process>,
+    name: Name,
     last_id: u32,
     published: watch::Sender<Published>,
     events: Events,
@@ -29,6 +31,7 @@ pub struct Process {
     pub spec: smolder_proto::Process,
     view: watch::Sender<View>,
     streams: Streams,
+    logger: Option<Logger>,
     stdin: Stdin,
 }
 
@@ -69,8 +72,8 @@ impl Process {
 }
 
 impl Processes {
-    pub fn new(published: watch::Sender<Published>, events: Events) -> Self {
-        Self { table: BTreeMap::new(), last_id: 0, published, events }
+    pub fn new(name: Name, published: watch::Sender<Published>, events: Events) -> Self {
+        Self { table: BTreeMap::new(), name, last_id: 0, published, events }
     }
 
     /// Gives a process its ID and opens its outputs. Nobody sees it before [`Self::insert`].
@@ -83,14 +86,16 @@ impl Processes {
         if self.table.len() > MOST {
             return Err(Error::Limit("a container can have 1024 execs at a time; delete some"));
         }
-        self.last_id =
-            self.last_id.checked_add(1).ok_or(Error::Limit("the container has had too many execs"))?;
-        let streams = link.open(self.last_id, stdio.open_outputs().await?);
+        let id = Some(self.last_id + 1).filter(|&id| id < smolder_proto::VIEW);
+        self.last_id = id.ok_or(Error::Limit("the container has had too many execs"))?;
+        let (sinks, logger) = stdio.open_outputs(&self.name).await?;
+        let streams = link.open(self.last_id, sinks);
         let view = watch::Sender::new(View { life: Life::Created, pid: 0, guest_pid: 0, stdio });
         Ok(Process {
             spec: smolder_proto::Process { id: self.last_id, ..spec },
             view,
             streams,
+            logger,
             stdin: Stdin::Unopened,
         })
     }
@@ -150,6 +155,11 @@ impl Processes {
         process.close_stdin();
         process.streams.stop_feeding();
         let _ = tokio::time::timeout_at(deadline, process.streams.drained()).await;
+        // nerdctl's logger stops reading when it hears of the exit.
+        if let Some(logger) = process.logger.take() {
+            process.streams.end();
+            logger.finish().await;
+        }
         process.view.send_modify(|view| view.life = Life::Stopped(exit));
         let pid = process.view.borrow().pid;
         // An exec that never ran has no exit to tell of.

@@ -18,13 +18,14 @@ impl Sandbox {
             }
             Err(Unslept::Lost(error)) => return self.fail("pause", error).await,
         };
-        let asleep = Machine::Asleep { snapshot: snapshot.clone(), missed: Vec::new() };
+        let asleep = Machine::Asleep { snapshot: snapshot.clone(), missed: Vec::new(), saved: false };
         if let Machine::Awake(vm) = std::mem::replace(&mut self.machine, asleep) {
             let previous = vm.end().await;
             if let Err(error) = blocking(move || previous.remove().and_then(|()| snapshot.evict())).await {
                 tracing::warn!("{error}");
             }
         }
+        self.network.stand_in(&self.host, true).await;
         self.publish(frozen);
         self.enter(Phase::Paused);
         self.events.paused();
@@ -33,7 +34,7 @@ impl Sandbox {
 
     /// A snapshot that does not load is kept, and the task stays paused.
     pub async fn resume(&mut self) -> Result<()> {
-        let Machine::Asleep { snapshot, missed } = &mut self.machine else {
+        let Machine::Asleep { snapshot, missed, .. } = &mut self.machine else {
             unreachable!("a paused sandbox is asleep")
         };
         let vm = Vm::restore(snapshot.clone(), &self.disk, &self.host, &self.link).await;
@@ -42,17 +43,18 @@ impl Sandbox {
         let missed = std::mem::take(missed);
         self.machine = Machine::Awake(Box::new(vm));
         // From here the container may have run and been heard, so there is no going back to the snapshot.
+        self.network.stand_in(&self.host, false).await;
+        let seeded = self.seed(false).await;
         let woken = async { self.link.call(vm::wake(missed)?).await.map(drop) };
         let outcome = match woken.await {
-            Ok(()) => Ok(()),
-            Err(error @ Error::Timeout(..)) => {
-                Err(Error::Guest(format!("the task is resuming, but {error}")))
-            }
+            Ok(()) if matches!(seeded, Ok(true)) => self.absorb().await,
+            Ok(()) => seeded.map(drop),
+            Err(error @ Error::Timeout(..)) => Err(error),
             Err(error) => return self.fail("resume", error).await,
         };
         self.enter(Phase::Running);
         self.events.resumed();
-        outcome
+        outcome.map_err(|error| Error::Guest(format!("the task is resuming, but {error}")))
     }
 
     async fn fail(&mut self, verb: &str, error: Error) -> Result<()> {

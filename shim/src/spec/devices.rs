@@ -69,6 +69,12 @@ fn rule(spec: &LinuxDeviceCgroup) -> Result<Rule> {
     })
 }
 
+/// As for a privileged container.
+pub fn allow_all(spec: &[LinuxDeviceCgroup]) -> bool {
+    let for_all = spec.iter().filter_map(|spec| rule(spec).ok()).rfind(|rule| rule.device == [None; 3]);
+    for_all.is_some_and(|rule| rule.allow && rule.access == MKNOD | READ | WRITE)
+}
+
 /// The last rule that matches decides, and what none matches is denied.
 pub fn filter(spec: &[LinuxDeviceCgroup]) -> Result<Vec<u8>> {
     let mut rules = spec.iter().map(rule).collect::<Result<Vec<_>>>()?;

@@ -1,13 +1,16 @@
-//! Mounts that the guest's own kernel can make, with their options split as `mount(2)` takes them.
+//! Mounts, with their options split as `mount(2)` takes them. The source of a bind becomes a share.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use oci_spec::runtime::Mount as Spec;
+use rustix::fs::{FileType, makedev};
 use rustix::mount::{MountFlags as Flags, MountPropagationFlags as Propagation};
-use smolder_proto::Mount;
+use smolder_proto::{Mount, SHARES_FOLDER};
 
 use super::filled;
-use crate::error::{Error, Result};
+use crate::error::{Doing, Error, Result};
+use crate::files::Share;
 
 /// The option that sets each flag, and the one that clears it.
 const FLAGS: [(&str, &str, Flags); 12] = [
@@ -47,21 +50,23 @@ pub fn root_propagation(name: Option<&str>) -> Result<u32> {
     }
 }
 
-pub fn mount(spec: &Spec) -> Result<Mount> {
+pub fn mount(spec: &Spec, shares: &mut Vec<Share>) -> Result<Mount> {
     let destination = Path::new("/").join(spec.destination()).to_string_lossy().into_owned();
     let options = spec.options().as_deref().unwrap_or_default();
     let refuse = |what: &str| Err(Error::Unsupported(format!("{what} (on {destination:?})")));
     let kind = match spec.typ().as_deref().unwrap_or_default() {
-        kind if kind == "bind" || options.iter().any(|option| matches!(&**option, "bind" | "rbind")) => {
-            return refuse("bind mounts");
-        }
         _ if filled(spec.uid_mappings()) || filled(spec.gid_mappings()) => return refuse("ID-mapped mounts"),
+        kind if kind == "bind" || options.iter().any(|option| matches!(&**option, "bind" | "rbind")) => {
+            "bind"
+        }
         "cgroup" | "cgroup2" => "cgroup2",
         kind @ ("proc" | "sysfs" | "tmpfs" | "devpts" | "mqueue") => kind,
         kind => return refuse(&format!("mounts of type {kind:?}")),
     };
     let (mut flags, mut data, mut propagates) = (Flags::empty(), Vec::new(), 0);
     for option in options.iter().map(String::as_str) {
+        // Read-only is always recursive here.
+        let option = if kind == "bind" && option == "rro" { "ro" } else { option };
         if let Some(&(set, _, flag)) = FLAGS.iter().find(|(set, clear, _)| option == *set || option == *clear)
         {
             flags.set(flag, option == set);
@@ -69,13 +74,43 @@ pub fn mount(spec: &Spec) -> Result<Mount> {
             propagates = flags;
         } else if option == "tmpcopyup" {
             return refuse("the mount option tmpcopyup");
-        } else if option != "defaults" {
+        } else if !matches!(option, "defaults" | "bind" | "rbind") {
             data.push(option);
+        }
+    }
+    let mut source =
+        spec.source().as_ref().map_or(kind.into(), |source| source.to_string_lossy().into_owned());
+    if kind == "bind" {
+        let propagation = Propagation::from_bits_retain(propagates);
+        if let Some(option) = data.first() {
+            return refuse(&format!("the option {option:?} on a bind mount"));
+        } else if propagation.contains(Propagation::SHARED) {
+            return refuse("shared propagation, as a VM cannot mount on the host; use rslave");
+        }
+        let status = std::fs::metadata(&source).doing(format_args!("bind {source:?}"))?;
+        match FileType::from_raw_mode(status.mode()) {
+            FileType::Directory | FileType::RegularFile => {
+                shares.push(Share {
+                    source: std::mem::replace(&mut source, format!("{SHARES_FOLDER}/{}", shares.len()))
+                        .into(),
+                    readonly: flags.contains(Flags::RDONLY),
+                    recursive: options.iter().any(|option| option == "rbind"),
+                    follows_host: propagation.contains(Propagation::DOWNSTREAM),
+                });
+            }
+            // The usual way to hide a file.
+            FileType::CharacterDevice if status.rdev() == makedev(1, 3) => source = "/dev/null".into(),
+            FileType::Socket | FileType::Fifo => {
+                return refuse(
+                    "binding a Unix socket or a FIFO, which cannot lead out of a VM; use a TCP port",
+                );
+            }
+            _ => return refuse("host devices, which are outside the VM"),
         }
     }
     Ok(Mount {
         r#type: kind.into(),
-        source: spec.source().as_ref().map_or(kind.into(), |source| source.to_string_lossy().into()),
+        source,
         destination,
         flags: flags.bits(),
         data: data.join(","),

@@ -8,12 +8,17 @@ use super::{filled, refuse};
 use crate::containerd::stdio::Stdio;
 use crate::error::{Error, Result};
 
+/// Clients ask for these by themselves on a host with AppArmor, to keep a container from the host's
+/// kernel. A VM does that.
+const NEEDLESS_PROFILES: [&str; 5] =
+    ["", "unconfined", "nerdctl-default", "docker-default", "cri-containerd.apparmor.d"];
+
 /// Leaves the ID for the sandbox to choose.
 pub fn process(spec: &Spec, stdio: &Stdio) -> Result<Process> {
     refuse([
         (
-            spec.apparmor_profile().as_deref().is_some_and(|name| !matches!(name, "" | "unconfined")),
-            "AppArmor profiles",
+            spec.apparmor_profile().as_deref().is_some_and(|name| !NEEDLESS_PROFILES.contains(&name)),
+            "custom AppArmor profiles",
         ),
         (filled(spec.selinux_label()), "SELinux labels"),
         (spec.scheduler().is_some(), "process.scheduler"),

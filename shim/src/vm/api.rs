@@ -14,6 +14,7 @@ use tokio::net::UnixStream;
 use super::snapshot::{MEMORY, STATE};
 use super::vmm::{DISK, INITRAMFS, KERNEL, NEXT_MEMORY, NEXT_STATE, VSOCK};
 use crate::error::{Error, Result, printable, within};
+use crate::network::tap_name;
 
 /// - `panic` and `reboot`: a guest that cannot go on ends its Firecracker.
 /// - `nowatchdog` and `rcu_cpu_stall_suppress`: a pause is no lockup, and an idle guest needs no timer for one.
@@ -59,13 +60,17 @@ impl Api {
         .await
     }
 
-    pub async fn boot(&mut self, shape: &Shape, timeout: Duration) -> Result<()> {
+    pub async fn boot(&mut self, shape: &Shape, cards: usize, timeout: Duration) -> Result<()> {
         let machine =
             json!({"vcpu_count": shape.cpus, "mem_size_mib": shape.memory_mib, "track_dirty_pages": true});
         let kernel =
             json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": KERNEL_ARGUMENTS});
         let drive =
             json!({"drive_id": "image", "path_on_host": DISK, "is_root_device": false, "is_read_only": true});
+        for name in (0..cards).map(tap_name) {
+            let card = json!({"iface_id": name, "host_dev_name": name});
+            self.send(Method::PUT, &format!("/network-interfaces/{name}"), card, timeout).await?;
+        }
         for (path, body) in [
             ("/machine-config", machine),
             ("/boot-source", kernel),

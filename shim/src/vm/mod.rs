@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use smolder_config::Timeouts;
-use smolder_proto::{Answer, Freeze, Request, Wake, request};
+use smolder_proto::{Answer, Freeze, Request, Still, Wake, request};
 
 pub use self::snapshot::Snapshot;
 use self::snapshot::{Draft, MEMORY, STATE};
@@ -127,8 +127,10 @@ impl Vm {
 
 /// Stops the container and silences the link. Returns the container's PIDs and cgroup files.
 async fn freeze(link: &Link) -> Result<Answer> {
-    let timeout_ms = (link.timeout() / 2).as_millis().try_into().unwrap_or(u32::MAX);
-    link.call(request::Kind::Freeze(Freeze { timeout_ms, files: METRIC_FILES.map(Into::into).into() })).await
+    link.call(request::Kind::Still(Still {}))
+        .await
+        .map_err(|error| Error::Guest(format!("a process did not stop: {error}")))?;
+    link.call(request::Kind::Freeze(Freeze { files: METRIC_FILES.map(Into::into).into() })).await
 }
 
 /// The request that gives a frozen guest the time, fresh randomness and what it missed, and thaws it.

@@ -13,6 +13,7 @@ use std::time::SystemTime;
 use sha2::{Digest, Sha256};
 use smolder_config::firecracker::Version;
 use smolder_config::{Config, Paths, Shape};
+use smolder_proto::{Freeze, request};
 
 use super::api::KERNEL_ARGUMENTS;
 use super::snapshot::{Draft, FIRECRACKER, JAILER, Manifest, Snapshot};
@@ -25,10 +26,10 @@ use crate::link::Link;
 /// has, so the image takes the placeholder's place by name alone, with no resize to wait for.
 const PLACEHOLDER_BYTES: u64 = 1 << 40;
 
-/// The template for `shape`, linked into the sandbox's folder, and built first if there is none.
-pub async fn obtain(config: &Config, shape: &Shape, host: &Host) -> Result<Snapshot> {
+/// The template for `shape` with this many network `cards`, linked into the sandbox's folder, and built first if there is none.
+pub async fn obtain(config: &Config, shape: &Shape, cards: usize, host: &Host) -> Result<Snapshot> {
     let (templates, setup) = (config.root.join("templates"), setup(&config.paths)?);
-    let template = templates.join(format!("{setup}-{}x{}", shape.cpus, shape.memory_mib));
+    let template = templates.join(format!("{setup}-{cards}-{}x{}", shape.cpus, shape.memory_mib));
     if let Some(snapshot) = take(&template, host)? {
         return Ok(snapshot);
     }
@@ -39,7 +40,7 @@ pub async fn obtain(config: &Config, shape: &Shape, host: &Host) -> Result<Snaps
         return Ok(snapshot);
     }
     make_room(&templates, &setup, config.limits.templates.into())?;
-    build(config, shape, host, &template).await?;
+    build(config, shape, cards, host, &template).await?;
     take(&template, host)?
         .ok_or_else(|| Error::Host("use the new template".into(), ErrorKind::NotFound.into()))
 }
@@ -86,7 +87,7 @@ fn make_room(templates: &Path, setup: &str, most: usize) -> Result<()> {
 }
 
 /// Works in the sandbox's own folder and cgroup, so that a crash leaves nothing of its own to clean up.
-async fn build(config: &Config, shape: &Shape, host: &Host, template: &Path) -> Result<()> {
+async fn build(config: &Config, shape: &Shape, cards: usize, host: &Host, template: &Path) -> Result<()> {
     let (paths, folder) = (config.paths.clone(), host.footprint.folder.clone());
     let (target, copied_shape, uid) = (template.to_owned(), *shape, host.uid);
     let draft = blocking(move || {
@@ -104,9 +105,9 @@ async fn build(config: &Config, shape: &Shape, host: &Host, template: &Path) -> 
     let (link, _inbox) = Link::new(timeouts.guest.0);
     let snapshotted = async {
         let listener = vmm.listen()?;
-        vmm.api.boot(shape, timeouts.boot.0).await?;
+        vmm.api.boot(shape, cards, timeouts.boot.0).await?;
         link.attach(vmm.accept(&listener, timeouts.boot.0).await?);
-        super::freeze(&link).await?;
+        link.call(request::Kind::Freeze(Freeze::default())).await?;
         vmm.share(&draft)?;
         vmm.api.set_running(false, timeouts.guest.0).await?;
         // What a boot has not touched is zeros, so its changes are all of it.

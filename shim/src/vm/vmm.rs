@@ -6,7 +6,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::chown;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -22,7 +21,7 @@ use super::api::Api;
 use super::console::Console;
 use super::snapshot::{Draft, FIRECRACKER, JAILER, MEMORY, STATE};
 use crate::error::{Doing, Error, Result, blocking, within};
-use crate::host::{Host, awaitable, make_folder, remove_tree};
+use crate::host::{Host, awaitable, make_folder, remove_tree, short_path};
 use crate::link::Connection;
 
 pub const DISK: &str = "disk";
@@ -47,11 +46,6 @@ struct Process {
     console: Console,
     jail: PathBuf,
     root: PathBuf,
-}
-
-/// A socket's path holds 107 bytes, and a jail's may be longer.
-fn short_path(folder: &File, name: &str) -> String {
-    format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())
 }
 
 impl Vmm {

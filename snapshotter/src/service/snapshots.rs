@@ -42,7 +42,9 @@ fn mount_list(mount: Mount) -> MountList {
             source: source.display().to_string(),
             options: vec![if writable { "rw" } else { "ro" }.into(), "rbind".into()],
         },
-        Mount::Overlay { lower, upper, work } => {
+        Mount::Overlay { lower, saved, upper, work } => {
+            let lower = saved
+                .map_or(lower.clone(), |saved| format!("{}:{}", saved.display(), lower.display()).into());
             let option = |name: &str, path: &Path| format!("{name}={}", path.display());
             let mut options =
                 vec![option("workdir", &work), option("upperdir", &upper), option("lowerdir", &lower)];
@@ -71,7 +73,7 @@ impl Snapshots for Snapshotter {
     }
 
     async fn mounts(&self, request: Request<Key>) -> Reply<MountList> {
-        answer(&self.0, move |store| store.mounts(&request.get_ref().key).map(mount_list)).await
+        answer(&self.0, move |store| store.current_mounts(&request.get_ref().key).map(mount_list)).await
     }
 
     async fn commit(&self, request: Request<Naming>) -> Reply<()> {

@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 use super::error::{Doing, Error, Result};
 use super::images::Keep;
 use super::record::{Layer, Record, State};
-use super::{Store, host_mount, layout};
+use super::{Store, host_mount, layout, saved};
 use crate::unpack::{self, Unpacked};
 
 impl Store {
@@ -52,7 +52,7 @@ impl Store {
 
     /// Turns a committed snapshot's upper into a blob, or waits for whoever is doing so.
     pub(super) fn seal(&self, key: &str) -> Result<()> {
-        let Record { id, state: State::Sealing, parent, .. } = self.stat(key)? else { return Ok(()) };
+        let record @ Record { id, state: State::Sealing, .. } = self.stat(key)? else { return Ok(()) };
         let _turn = self.turns.take(&self.layout.snapshot(id).to_string_lossy());
         if self.stat(key)?.state != State::Sealing {
             return Ok(());
@@ -64,19 +64,26 @@ impl Store {
             ));
         }
         let draft = self.layout.draft()?;
-        let summary =
-            smolder_erofs::blob_from_directory(&self.layout.upper(id), draft.as_file(), self.limits)?;
+        let folder = self.layout.snapshot(id);
+        saved::refresh(&folder)?;
+        let uppers: Vec<_> = [self.layout.upper(id)].into_iter().chain(saved::mount(&folder)?).collect();
+        let pieces = smolder_upper::Pieces::of(&uppers).doing("read the upper in", &folder)?;
+        let summary = smolder_erofs::blob_from_upper(pieces, draft.as_file(), self.limits)?;
         let name = format!("dir-{}", unpack::digest_of_sparse(draft.as_file()).doing("read", draft.path())?);
         self.adopt(key, draft, name, summary.inodes, |_, layer| Some(State::Committed(layer)))?;
-
-        let writable = self.layout.writable(id);
-        host_mount::unmount(&writable).doing("unmount", &writable)?;
-        layout::delete(&writable)?;
-        for link in [snapshot::LOWER, snapshot::DISK] {
-            layout::delete(&self.layout.snapshot(id).join(link))?;
-        }
+        self.drop_uppers(&record)?;
         // A build commits step after step, and has no more use for the disk of the one before.
-        parent.map_or(Ok(()), |parent| self.release_image(&parent.image, Keep::WhileMounted))
+        record.parent.map_or(Ok(()), |parent| self.release_image(&parent.image, Keep::WhileMounted))
+    }
+
+    /// Removes what a committed snapshot had while it was active.
+    pub(super) fn drop_uppers(&self, record: &Record) -> Result<()> {
+        let (folder, writable) = (self.layout.snapshot(record.id), self.layout.writable(record.id));
+        saved::discard(&folder)?;
+        host_mount::unmount(&writable).doing("unmount", &writable)?;
+        [writable, folder.join(snapshot::LOWER), folder.join(snapshot::DISK)]
+            .iter()
+            .try_for_each(|path| layout::delete(path))
     }
 
     /// Stores the draft, unless an equal blob is there, and moves the snapshot to its next state.

@@ -12,6 +12,7 @@ mod layers;
 mod layout;
 mod mounts;
 mod record;
+mod saved;
 #[cfg(test)]
 mod tests;
 mod turns;
@@ -87,9 +88,9 @@ impl Store {
         for record in store.list() {
             if record.state == State::Sealing {
                 store.seal_in_background(record.key);
-            } else if !record.is_committed()
-                && let Err(error) = store.mounts(&record.key)
-            {
+            } else if record.is_committed() {
+                store.drop_uppers(&record)?;
+            } else if let Err(error) = store.mounts(&record.key) {
                 // The same error reaches whoever next asks for this snapshot's mounts.
                 tracing::warn!("cannot restore the mounts of {:?}: {error}", record.key);
             }
@@ -216,6 +217,7 @@ impl Store {
     }
 
     fn delete_folder(&self, folder: &Path) -> Result<()> {
+        saved::discard(folder)?;
         host_mount::unmount(&folder.join("rw")).doing("unmount the upper in", folder)?;
         layout::delete(folder)
     }
@@ -224,8 +226,9 @@ impl Store {
     pub fn usage(&self, key: &str) -> Result<(u64, u64)> {
         self.seal(key)?;
         let record = self.stat(key)?;
-        Ok(record
-            .layer()
-            .map_or_else(|| mounts::usage(&self.layout.upper(record.id)), |l| (l.bytes, l.inodes)))
+        Ok(record.layer().map(|layer| (layer.bytes, layer.inodes)).unwrap_or_else(|| {
+            let (bytes, inodes) = mounts::usage(&self.layout.upper(record.id));
+            (bytes + saved::bytes(&self.layout.snapshot(record.id)), inodes)
+        }))
     }
 }

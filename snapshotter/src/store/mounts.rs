@@ -11,17 +11,32 @@ use smolder_config::{Size, Upper};
 
 use super::error::{Doing, Error, Result};
 use super::record::{Labels, Record, State, Tmpfs};
-use super::{Store, host_mount};
+use super::{Store, host_mount, saved};
 
 const OWN_LABELS: &str = "containerd.io/snapshot/smolder.";
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Mount {
-    Bind { source: PathBuf, writable: bool },
-    Overlay { lower: PathBuf, upper: PathBuf, work: PathBuf },
+    Bind {
+        source: PathBuf,
+        writable: bool,
+    },
+    /// The saved upper of a guest, if there is one, lies between the other two.
+    Overlay {
+        lower: PathBuf,
+        saved: Option<PathBuf>,
+        upper: PathBuf,
+        work: PathBuf,
+    },
 }
 
 impl Store {
+    /// The mounts of a snapshot that show all that its guest has written so far.
+    pub fn current_mounts(&self, key: &str) -> Result<Mount> {
+        saved::refresh(&self.layout.snapshot(self.stat(key)?.id))?;
+        self.mounts(key)
+    }
+
     /// Also puts in place whatever the mount needs and a crash or a reboot may have taken away.
     pub fn mounts(&self, key: &str) -> Result<Mount> {
         let folder = self.layout.snapshot(self.stat(key)?.id);
@@ -36,7 +51,7 @@ impl Store {
         }
         let (upper, work) = self.writable(&record, lower.as_deref())?;
         Ok(match lower {
-            Some(lower) => Mount::Overlay { lower, upper, work },
+            Some(lower) => Mount::Overlay { lower, saved: saved::mount(&folder)?, upper, work },
             None => Mount::Bind { source: upper, writable: record.state != State::View },
         })
     }

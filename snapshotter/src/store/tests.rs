@@ -235,3 +235,40 @@ fn a_container_named_like_an_unpack_gets_its_image() {
     let mount = store.prepare("ns/2/extract-data", Some("base"), Labels::new()).unwrap();
     assert!(matches!(mount, Mount::Overlay { lower, .. } if lower.join("a").exists()));
 }
+
+#[test]
+fn a_guests_saved_upper_is_shown_replaced_and_committed_under_the_hosts_writes() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    pull(&store, "base", None, &tar_of("a", "text"));
+    let host_upper = upper(store.prepare("work", Some("base"), Labels::new()).unwrap());
+    let folder = store.layout.snapshot(store.stat("work").unwrap().id);
+    for text in ["first", "second"] {
+        let (guest, draft) = (tempfile::tempdir().unwrap(), store.layout.draft().unwrap());
+        ["b", "c"].iter().for_each(|name| fs::write(guest.path().join(name), text).unwrap());
+        let pieces = smolder_upper::Pieces::of(&[&guest]).unwrap();
+        smolder_erofs::blob_from_upper(pieces, draft.as_file(), store.limits).unwrap();
+        draft.persist(folder.join("saved.erofs")).unwrap();
+        let Ok(Mount::Overlay { saved: Some(saved), .. }) = store.current_mounts("work") else { panic!() };
+        assert_eq!(fs::read_to_string(saved.join("b")).unwrap(), text);
+    }
+    fs::write(host_upper.join("c"), "host").unwrap();
+    store.commit("layer", "work", Labels::new()).unwrap();
+    let root = view(&store, "view", "layer");
+    assert_eq!(
+        ["a", "b", "c"].map(|name| fs::read_to_string(root.join(name)).unwrap()),
+        ["text", "second", "host"]
+    );
+    assert_eq!(layout::list(&folder).unwrap(), [folder.join("snapshot.json")]);
+}
+
+#[test]
+fn what_a_crash_left_of_a_committed_snapshots_upper_is_removed() {
+    let fixture = Fixture::new();
+    pull(&fixture.open(), "base", None, &tar_of("a", "text"));
+    let folder = fixture.config.root.join("snapshots/1");
+    fs::create_dir_all(folder.join("rw/fs")).unwrap();
+    std::os::unix::fs::symlink("gone", folder.join("lower")).unwrap();
+    fixture.open();
+    assert_eq!(layout::list(&folder).unwrap(), [folder.join("snapshot.json")]);
+}

@@ -1,12 +1,15 @@
 //! End-to-end tests. `hack/test e2e` runs them in the lab.
 
 mod confinement;
+mod hooks;
 mod images;
 mod install;
 mod limits;
+mod network;
 mod pause;
 mod recovery;
 mod refusals;
 mod sandbox;
+mod shares;
 mod streams;
 mod tasks;

@@ -6,8 +6,6 @@ use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
-use containerd_shim_protos::api;
-use smolder_tests::container::patient;
 use smolder_tests::host::{ROOT, Undo, processes};
 use smolder_tests::*;
 
@@ -28,13 +26,6 @@ fn await_more_output(container: &Container) {
     eventually("it prints more", || length() > before);
 }
 
-/// Quicker than `ctr`, whose start is most of a cycle's time in the lab.
-fn cycle(container: &Container) {
-    let (shim, id) = (container.shim(), container.id.clone());
-    shim.pause(patient(), &api::PauseRequest { id: id.clone(), ..Default::default() }).unwrap();
-    shim.resume(patient(), &api::ResumeRequest { id, ..Default::default() }).unwrap();
-}
-
 fn sandbox_folder(container: &Container) -> String {
     sh(&format!("ls -d {ROOT}/snapshots/*/sandboxes/default+{}", container.id))
 }
@@ -53,7 +44,7 @@ under_both! {
         let container = runtime.start("", COUNT);
         for _ in 0..50 {
             await_more_output(&container);
-            cycle(&container);
+            container.cycle();
         }
         await_more_output(&container);
         container.task("kill -s KILL").ok();
@@ -94,7 +85,7 @@ under_both! {
         let (before, pid) = (container.exec(look).ok(), container.pids().task_pid);
         for round in 0..3 {
             container.exec(&format!("echo {round} >> /rounds")).ok();
-            cycle(&container);
+            container.cycle();
         }
         assert_eq!((container.exec(look).ok(), container.pids().task_pid), (before, pid));
         assert_eq!(container.exec("cat /rounds").ok(), "0\n1\n2");
@@ -178,7 +169,7 @@ fn a_paused_task_has_no_vmm_and_no_guest_memory() {
         let folder = sandbox_folder(&container);
         assert_eq!(
             sh(&format!("cd {folder}; ls; python3 -c {} snapshot-1/memory", shell::quote(RESIDENT_PAGES))),
-            "snapshot-1\n0"
+            "save\nsnapshot-1\n0"
         );
         let cpu = figure("cpu.stat", "usage_usec");
         assert_eq!(container.status(), "PAUSED");
@@ -203,9 +194,9 @@ fn a_pause_writes_only_what_changed() {
                 .filter_map(|field| field.strip_prefix("wbytes=")?.parse::<u64>().ok())
                 .sum::<u64>()
         };
-        cycle(&container);
+        container.cycle();
         let first = written();
-        cycle(&container);
+        container.cycle();
         assert!(
             first > 40_000_000 && written() - first < 15_000_000,
             "{first} and then {}",
@@ -260,7 +251,7 @@ fn a_pause_on_a_full_disk_leaves_the_task_running_and_says_why() {
             assert_eq!(container.status(), "RUNNING");
             await_more_output(&container);
         }
-        cycle(&container);
+        container.cycle();
         assert_eq!(container.exec("sha256sum /big").ok(), sum);
         assert_counts_up(&container.log());
     });
@@ -276,8 +267,8 @@ fn a_snapshot_that_was_written_but_not_kept_loses_nothing() {
         fs::write(&obstacle, "").unwrap();
         container.task("pause").fails_with("the task is still running");
         fs::remove_file(obstacle).unwrap();
-        cycle(&container);
-        cycle(&container);
+        container.cycle();
+        container.cycle();
         assert_eq!(container.exec("sha256sum /big").ok(), sum);
     });
 }
@@ -303,8 +294,8 @@ fn a_guest_with_memory_above_4_gib_survives_pauses() {
     tidy(|| {
         let container = Runtime::Smolder.idle("--annotation smolder.memory=5g");
         let sum = container.exec("head -c 9000000 /dev/urandom > /big; sha256sum /big").ok();
-        cycle(&container);
-        cycle(&container);
+        container.cycle();
+        container.cycle();
         assert_eq!(container.exec("sha256sum /big").ok(), sum);
     });
 }

@@ -11,10 +11,14 @@ fn a_bad_annotation_or_an_impossible_request_is_named() {
             ("--annotation smolder.cpus=99", "smolder.cpus is 99, and must be from 1 to 32"),
             ("--annotation smolder.ttl=1h", "not supported"),
             ("--net-host", "the host's net namespace"),
-            ("--mount type=bind,src=/etc,dst=/mnt,options=rbind", "bind mounts"),
+            ("--mount type=bind,src=/nonesuch,dst=/mnt,options=rbind", "cannot bind \"/nonesuch\""),
+            (
+                "--mount type=bind,src=/etc,dst=/etc/passwd,options=rbind",
+                "cannot mount bind on \"/etc/passwd\"",
+            ),
             ("--mount type=tmpfs,src=tmpfs,dst=/mnt,options=nonsense", "cannot mount tmpfs on \"/mnt\""),
             ("--cpuset-cpus 99", "cannot set cpuset.cpus"),
-            ("--log-uri binary:///bin/true -d=false", "logging to binary://"),
+            ("--log-uri binary-v2:///bin/true", "the logger ended before it was ready"),
         ] {
             Runtime::Smolder.run(flags, "true").fails_with(message);
         }

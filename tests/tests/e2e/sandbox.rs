@@ -52,11 +52,16 @@ fn each_vmm_is_jailed_under_its_own_uid_in_its_containers_cgroup() {
 #[test]
 fn no_pid_of_a_task_leads_to_the_hosts_files_or_processes() {
     tidy(|| {
-        let container = Runtime::Smolder.start("", "sleep 1000 & echo ready; wait");
+        let container =
+            Runtime::Smolder.start("", "ln -s /etc /link; mknod /null c 1 3; sleep 1000 & echo ready; wait");
         container.await_log("ready");
         let root = format!("/proc/{}/root", container.pids().task_pid);
-        assert_eq!(fs::read_dir(&root).unwrap().count(), 0);
-        assert!(fs::write(format!("{root}/file"), "").is_err());
+        assert_eq!(fs::read_to_string(format!("{root}/etc/group")).unwrap(), "root:x:0:\nnogroup:x:65534:\n");
+        try_sh(&format!("cat {root}/link/group")).fails_with("Too many levels of symbolic links");
+        try_sh(&format!("cat {root}/null")).fails_with("Permission denied");
+        try_sh(&format!("{root}/bin/busybox true")).fails_with("Permission denied");
+        container.task("pause").ok();
+        try_sh(&format!("cat {root}/etc/group")).fails_with("temporarily unavailable");
         let child: u32 =
             container.task("ps").ok().lines().last().unwrap().split(' ').next().unwrap().parse().unwrap();
         assert!(child > 1 << 22, "{child} could be a host's");

@@ -1,0 +1,86 @@
+//! The bind mounts: one FUSE filesystem whose server is on the host. The agent holds `/dev/fuse`
+//! and relays its messages, so the mount outlives every connection.
+//!
+//! The agent must never touch a file there: it would wait for itself.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use anyhow::{Context, Result, ensure};
+use rustix::buffer::spare_capacity;
+use rustix::io::{Errno, ioctl_fionbio};
+use rustix::mount::{MountFlags, mount};
+use smolder_fuse::wire::{LARGEST, LARGEST_DATA, Messages};
+use smolder_proto::{Credit, Crediting, Data, SHARES, SHARES_FOLDER, Stream, WINDOW, to_host};
+
+use crate::link::Link;
+
+pub struct Shares {
+    device: File,
+    request: Vec<u8>,
+    sent: u64,
+    limit: u64,
+    replies: Messages,
+    received: u64,
+    crediting: Crediting,
+}
+
+impl Shares {
+    pub fn mount() -> Result<Self> {
+        let device =
+            File::options().read(true).write(true).open("/dev/fuse").context("the kernel has no FUSE")?;
+        ioctl_fionbio(&device, true)?;
+        let options = CString::new(format!(
+            "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read={LARGEST_DATA}",
+            device.as_raw_fd()
+        ))?;
+        fs::create_dir(SHARES_FOLDER)?;
+        mount("host", SHARES_FOLDER, "fuse", MountFlags::empty(), &*options).context("cannot mount FUSE")?;
+        let (replies, crediting) = Default::default();
+        let request = Vec::with_capacity(LARGEST);
+        Ok(Self { device, request, sent: 0, limit: WINDOW, replies, received: 0, crediting })
+    }
+
+    pub fn awaited(&self) -> Option<BorrowedFd<'_>> {
+        (self.sent < self.limit).then(|| self.device.as_fd())
+    }
+
+    pub fn credit(&mut self, credit: &Credit) {
+        self.limit = credit.delivered + WINDOW;
+    }
+
+    /// A request can be read only whole, so it may go past the credit, into the stream's reserve.
+    pub fn pump(&mut self, link: &mut Link) -> Result<()> {
+        self.request.clear();
+        match rustix::io::read(&self.device, spare_capacity(&mut self.request)) {
+            // Its process was killed meanwhile.
+            Err(Errno::AGAIN | Errno::NOENT) => return Ok(()),
+            // A privileged container can abort the filesystem.
+            Err(Errno::NODEV) => {
+                self.limit = 0;
+                return Ok(());
+            }
+            read => read.context("cannot read from FUSE")?,
+        };
+        let offset = self.sent;
+        self.sent += self.request.len() as u64;
+        let bytes = self.request.clone();
+        link.send(to_host::Kind::Data(Data { process: SHARES, stream: Stream::Stdout.into(), offset, bytes }))
+    }
+
+    pub fn receive(&mut self, data: Data, link: &mut Link) -> Result<()> {
+        ensure!(data.offset == self.received, "FUSE jumped from byte {} to {}", self.received, data.offset);
+        self.received += data.bytes.len() as u64;
+        self.replies.space().extend(data.bytes);
+        while let Some(reply) = self.replies.take()? {
+            // It fails if nobody waits for the reply any more.
+            let _ = rustix::io::write(&self.device, reply);
+        }
+        if self.crediting.due(self.received) {
+            let (stream, delivered) = (Stream::Stdin.into(), self.received);
+            link.send(to_host::Kind::Credit(Credit { process: SHARES, stream, delivered }))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! An upper on its way from a guest to a blob and back, with the kernel's overlay as the judge. Needs root.
+
+use std::fmt::Write;
+use std::fs::File;
+use std::path::Path;
+use std::process::Command;
+
+use smolder_erofs::{Limits, blob_from_upper};
+use smolder_proto::{Entry, Extent, Piece, piece};
+use smolder_upper::{Applier, Pieces};
+
+const LIMITS: Limits = Limits { layer_bytes: 4 << 30, entries: 100_000 };
+
+/// A folder on a tmpfs of its own, which takes every mount beneath it away with it.
+struct Bench(tempfile::TempDir);
+
+impl Bench {
+    fn new() -> Self {
+        let bench = Self(tempfile::tempdir().unwrap());
+        bench.sh("mount -t tmpfs bench .");
+        bench
+    }
+
+    fn sh(&self, script: &str) -> String {
+        let output = Command::new("bash").args(["-ec", script]).current_dir(&self.0).output().unwrap();
+        assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Mounts `name`, with `name.upper` as its upper.
+    fn overlay(&self, name: &str, lower: &str) {
+        self.sh(&format!(
+            "mkdir {name}{{,.upper,.work}}; mount -t overlay o {name} \
+             -o lowerdir={lower},upperdir={name}.upper,workdir={name}.work,index=off,metacopy=off,redirect_dir=off"
+        ));
+    }
+
+    fn pieces(&self, uppers: &[&str]) -> Pieces {
+        Pieces::of(&uppers.iter().map(|upper| self.0.path().join(upper)).collect::<Vec<_>>()).unwrap()
+    }
+
+    fn mount_blob(&self, name: &str, uppers: &[&str]) {
+        let blob = File::create(self.0.path().join(format!("{name}.erofs"))).unwrap();
+        blob_from_upper(self.pieces(uppers), &blob, LIMITS).unwrap();
+        self.sh(&format!(
+            "fsck.erofs {name}.erofs; mkdir {name}; mount -t erofs -o ro,loop {name}.erofs {name}"
+        ));
+    }
+
+    fn describe(&self, name: &str) -> String {
+        self.sh(&format!(
+            r"cd {name}; find . -mindepth 1 -printf '%p %y %m %U %T@ %l\n' | sort
+            find . -type f -exec md5sum {{}} + | sort; find . -mindepth 1 | sort | xargs -r getfattr -hd"
+        ))
+    }
+}
+
+impl Drop for Bench {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("-l").arg(self.0.path()).output();
+    }
+}
+
+/// Many of these commands fail, which is as good as any other outcome.
+fn changes(random: &mut fastrand::Rng, folder: &str) -> String {
+    let mut script = format!("cd {folder}; set +e; exec 2>/dev/null\n");
+    for step in 0..60 {
+        let mut path = || {
+            (0..random.u8(1..=3)).map(|_| random.char('a'..='c').to_string()).collect::<Vec<_>>().join("/")
+        };
+        let (a, b) = (path(), path());
+        let commands = [
+            format!("mkdir -p {a}"),
+            format!("mkdir -p {a}"),
+            format!("echo {folder}{step} >> {a}"),
+            format!("rm -r {a}"),
+            format!("rm -r {a}; mkdir {a}"),
+            format!("rm -r {a}; echo {step} | dd of={a} seek=900"),
+            format!("mv -T {a} {b}"),
+            format!("ln -sT nowhere/{step} {a}"),
+            format!("ln -T {a} {b}"),
+            format!("chown -h {step} {a}; chmod 6751 {a}"),
+            format!("setfattr -n user.x -v {step} {a}"),
+            format!("setfattr -x user.x {a}"),
+        ];
+        writeln!(script, "{}", random.choice(commands).unwrap()).unwrap();
+    }
+    script + "true"
+}
+
+#[test]
+fn a_saved_upper_and_the_hosts_writes_over_it_give_the_same_tree_again() {
+    for seed in 0..15 {
+        let (bench, random) = (Bench::new(), &mut fastrand::Rng::with_seed(seed));
+        bench.sh("mkdir image");
+        bench.sh(&changes(random, "image"));
+        bench.overlay("guest", "image");
+        bench.sh(&changes(random, "guest"));
+
+        bench.mount_blob("saved", &["guest.upper"]);
+        bench.overlay("host", "saved:image");
+        assert_eq!(bench.describe("host"), bench.describe("guest"), "seed {seed}, saved");
+        bench.sh(&changes(random, "host"));
+        let expected = bench.describe("host");
+
+        bench.mount_blob("committed", &["host.upper", "saved"]);
+        bench.overlay("child", "committed:image");
+        assert_eq!(bench.describe("child"), expected, "seed {seed}, committed");
+
+        bench.overlay("restarted", "image");
+        for (target, uppers) in [("restarted", &["host.upper", "saved"][..]), ("guest", &["host.upper"])] {
+            let mut applier = Applier::new(&Path::join(bench.0.path(), target));
+            bench.pieces(uppers).for_each(|piece| applier.take(piece.unwrap()).unwrap());
+            applier.finish().unwrap();
+            assert_eq!(bench.describe(target), expected, "seed {seed}, {target}");
+        }
+    }
+}
+
+#[test]
+fn pieces_that_no_directory_could_give_are_refused() {
+    let entry = |depth, name: &str, mode, size| {
+        piece::Kind::Entry(Box::new(Entry { depth, name: name.into(), mode, size, ..Entry::default() }))
+    };
+    let file = |depth, name| entry(depth, name, 0o100_644, 10);
+    let extent = |offset| piece::Kind::Extent(Extent { offset, bytes: vec![1; 4] });
+    for (pieces, message) in [
+        (vec![file(1, "..")], "not a name"),
+        (vec![file(1, "a/b")], "not a name"),
+        (vec![file(0, "a")], "out of order"),
+        (vec![file(1, "a"), file(2, "b")], "out of order"),
+        (vec![extent(0)], "out of order"),
+        (vec![file(1, "a"), extent(7)], "out of order"),
+        (vec![file(1, "a"), extent(u64::MAX)], "out of order"),
+        (vec![file(1, "a"), extent(4), extent(0)], "out of order"),
+        (vec![entry(1, "a", 0o120_777, 0)], "symbolic link"),
+        (vec![entry(1, "a", 0o100_644, u64::MAX)], "expands to more"),
+    ] {
+        let pieces =
+            [entry(0, "", 0o040_755, 0)].into_iter().chain(pieces).map(|kind| Ok(Piece { kind: Some(kind) }));
+        let error = blob_from_upper(pieces, &tempfile::tempfile().unwrap(), LIMITS).unwrap_err().to_string();
+        assert!(error.contains(message), "{error}");
+    }
+}

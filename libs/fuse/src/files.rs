@@ -1,0 +1,88 @@
+//! The files and directories that the client has open.
+
+use std::collections::HashMap;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+
+use rustix::buffer::spare_capacity;
+use rustix::fs::{FileType, OFlags, RawDir, SeekFrom, seek};
+use rustix::io::{Errno, ReadWriteFlags, Result, pread, pwritev2};
+use zerocopy::IntoBytes;
+
+use crate::nodes::clear_setid;
+use crate::wire::{DirectoryEntry, LARGEST_DATA, OpenOut, Transfer};
+
+#[derive(Default)]
+pub struct Files {
+    open: HashMap<u64, OwnedFd>,
+    last_handle: u64,
+}
+
+/// Those of a client's flags that mean the same here. Each write says for itself whether it appends.
+pub fn open_flags(flags: u32) -> OFlags {
+    OFlags::from_bits_retain(flags) & (OFlags::RWMODE | OFlags::TRUNC | OFlags::NOATIME)
+}
+
+fn room(transfer: &Transfer) -> usize {
+    (transfer.size as usize).min(LARGEST_DATA)
+}
+
+impl Files {
+    pub fn add(&mut self, file: OwnedFd) -> OpenOut {
+        self.last_handle += 1;
+        self.open.insert(self.last_handle, file);
+        OpenOut { handle: self.last_handle, unused: 0 }
+    }
+
+    pub fn get(&self, handle: u64) -> Result<&OwnedFd> {
+        self.open.get(&handle).ok_or(Errno::BADF)
+    }
+
+    pub fn close(&mut self, handle: u64) {
+        self.open.remove(&handle);
+    }
+
+    pub fn read(&self, transfer: &Transfer) -> Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(room(transfer));
+        pread(self.get(transfer.handle)?, spare_capacity(&mut bytes), transfer.offset)?;
+        bytes.truncate(room(transfer));
+        Ok(bytes)
+    }
+
+    pub fn write(&self, transfer: &Transfer, bytes: &[u8]) -> Result<usize> {
+        let (from_cache, clears_setid) = (transfer.own_flags & 1 != 0, transfer.own_flags & 4 != 0);
+        let file = self.get(transfer.handle)?;
+        if clears_setid {
+            clear_setid(file)?;
+        }
+        // The client's idea of the end is out of date if someone else has appended meanwhile.
+        let appends = !from_cache && OFlags::from_bits_retain(transfer.flags).contains(OFlags::APPEND);
+        let flags = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
+        pwritev2(file, &[IoSlice::new(bytes)], transfer.offset, flags)
+    }
+
+    pub fn list(&self, transfer: &Transfer, salt: u64) -> Result<Vec<u8>> {
+        let (directory, mut listed) = (self.get(transfer.handle)?, Vec::new());
+        seek(directory, SeekFrom::Start(transfer.offset))?;
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut entries = RawDir::new(directory, &mut buffer);
+        while let Some(entry) = entries.next().transpose()? {
+            let name = entry.file_name().to_bytes();
+            let end = (listed.len() + size_of::<DirectoryEntry>() + name.len()).next_multiple_of(8);
+            if end > room(transfer) {
+                break;
+            }
+            let kind = Some(entry.file_type()).filter(|&kind| kind != FileType::Unknown);
+            let header = DirectoryEntry {
+                inode: entry.ino() ^ salt,
+                next: entry.next_entry_cookie(),
+                length: name.len().try_into().or(Err(Errno::NAMETOOLONG))?,
+                kind: kind.map_or(0, |kind| kind.as_raw_mode() >> 12),
+            };
+            listed.extend([header.as_bytes(), name].concat());
+            listed.resize(end, 0);
+        }
+        Ok(listed)
+    }
+}

@@ -1,0 +1,104 @@
+//! The file server's process. Before it reads a byte from the guest it has a root that holds the
+//! shares and nothing else, and only the capabilities and system calls that working on files takes.
+//! So the kernel, and not the server's own checks, keeps it inside them and keeps them read-only.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::mount::{
+    self, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
+use rustix::process::{self, Resource, Rlimit};
+use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+
+use super::Share;
+use crate::error::{Doing, Error, Result};
+use crate::host::{load_seccomp, new_mount_namespace, set_mount_attributes};
+use crate::spec;
+
+/// The shim's argument for being this. The shares come as JSON on stdin, and stdout is the socket.
+pub const VERB: &str = "serve-files";
+
+const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID);
+
+const CALLS: &str = "read write poll ppoll close open openat statx fstatfs readlinkat fchmodat fchownat ftruncate \
+    utimensat mkdirat mknodat symlinkat linkat unlinkat renameat2 pread64 pwritev2 lseek getdents64 fsync \
+    fdatasync fallocate flock fcntl getxattr setxattr listxattr removexattr umask setresuid setresgid \
+    brk mmap mremap munmap madvise getrandom sigaltstack restart_syscall exit_group";
+
+pub fn run() -> Result<()> {
+    let shares: Vec<Share> = serde_json::from_reader(std::io::stdin().lock()).map_err(Error::invalid)?;
+    let socket = File::from(std::io::stdout().as_fd().try_clone_to_owned().doing("take the socket")?);
+    // It holds a descriptor for each inode that the guest remembers.
+    let most =
+        fs::read_to_string("/proc/sys/fs/nr_open").ok().and_then(|most| most.trim().parse::<u64>().ok());
+    let most = most.map(|most| most.min(1 << 20));
+    process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
+        .doing("raise the file limit")?;
+
+    new_mount_namespace().doing("make a mount namespace")?;
+    let trees = shares.iter().map(|share| take(share).doing(format_args!("share {:?}", share.source)));
+    let trees = trees.collect::<Result<Vec<_>>>()?;
+    let root = enter(trees).doing("enter the shares")?;
+    drop_privileges()?;
+    eprintln!();
+    smolder_fuse::serve(root, &socket, &socket).doing("serve the guest")
+}
+
+fn take(share: &Share) -> std::io::Result<File> {
+    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE;
+    flags.set(OpenTreeFlags::AT_RECURSIVE, share.recursive);
+    let tree = mount::open_tree(CWD, &share.source, flags)?;
+    let mut attributes = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
+    attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, share.readonly);
+    let propagation =
+        if share.follows_host { MountPropagationFlags::DOWNSTREAM } else { MountPropagationFlags::PRIVATE };
+    set_mount_attributes(tree.as_fd(), attributes, propagation)?;
+    Ok(tree.into())
+}
+
+/// Returns the new root, in which each tree is named by its number.
+fn enter(trees: Vec<File>) -> std::io::Result<OwnedFd> {
+    // As a mount of its own, it has no way up to the rest of /proc.
+    let descriptors = mount::open_tree(CWD, "/proc/self/fd", OpenTreeFlags::OPEN_TREE_CLONE)?;
+    mount::mount("shares", "/proc", "tmpfs", MountFlags::empty(), c"mode=755")?;
+    std::env::set_current_dir("/proc")?;
+    for (number, tree) in trees.iter().enumerate() {
+        let name = number.to_string();
+        if tree.metadata()?.is_dir() { fs::create_dir(&name) } else { File::create(&name).map(drop) }?;
+        mount::move_mount(tree, c"", CWD, &name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    }
+    process::pivot_root(".", ".")?;
+    mount::unmount(".", UnmountFlags::DETACH)?;
+    mount::mount_remount("/", MountFlags::RDONLY, "")?;
+    process::fchdir(descriptors)?;
+    Ok(rustix::fs::open("/", OFlags::PATH, Mode::empty())?)
+}
+
+fn drop_privileges() -> Result<()> {
+    let calls: Vec<_> = CALLS.split_whitespace().collect();
+    let profile = serde_json::json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": [{"names": calls, "action": "SCMP_ACT_ALLOW"}]});
+    let filter = spec::compile_seccomp(&serde_json::from_value(profile).map_err(Error::invalid)?)?;
+    let drop = || {
+        thread::set_name(c"smolder-files")?;
+        thread::set_thread_groups(&[])?;
+        // It keeps these capabilities while it creates a file as the guest's user.
+        thread::set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
+        let sets = CapabilitySets {
+            effective: CAPABILITIES,
+            permitted: CAPABILITIES,
+            inheritable: CapabilitySet::empty(),
+        };
+        thread::set_capabilities(None, sets)?;
+        thread::set_no_new_privs(true)?;
+        load_seccomp(&filter.filter)
+    };
+    drop().doing("drop privileges")
+}

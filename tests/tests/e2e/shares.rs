@@ -1,0 +1,95 @@
+//! Bind mounts across pauses, and what confines their server.
+
+use std::fs;
+
+use smolder_tests::host::processes;
+use smolder_tests::shell::quote;
+use smolder_tests::*;
+
+fn bind(folder: &tempfile::TempDir, options: &str) -> String {
+    format!("--mount type=bind,src={},dst=/mnt,options=rbind:{options}", folder.path().display())
+}
+
+#[test]
+fn random_operations_with_pauses_among_them_match_a_local_directory() {
+    tidy(|| {
+        let seed = std::env::var("SEED").unwrap_or("1".into());
+        let operations =
+            |folder| format!("python3 -c {} {folder} {seed} 700", quote(include_str!("operations.py")));
+        let [local, shared] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let expected = sh(&operations(local.path().to_str().unwrap()));
+        assert!(expected.matches("None").count() > 100, "{expected}");
+
+        let script = format!("{}; echo done; exec sleep infinity", operations("/mnt"));
+        let container = Runtime::Smolder.start_in(PYTHON, &bind(&shared, "rw"), &script);
+        let mut pauses = 0;
+        for step in (0..700).step_by(50) {
+            container.await_log(&format!("{step} "));
+            pauses += usize::from(!container.log().contains("done"));
+            container.cycle();
+        }
+        container.await_log("done");
+        for (actual, expected) in container.log().lines().zip(expected.lines().chain(["done"])) {
+            assert_eq!(actual, expected);
+        }
+        assert!(pauses >= 5, "only {pauses} pauses fell among the operations");
+        let tree = |folder: &tempfile::TempDir| {
+            let list = "find . -mindepth 1 -printf '%p %y %m %U %n %l\n' | sort; find . -type f -exec md5sum {} + | sort";
+            sh(&format!("cd {}; {list}", folder.path().display()))
+        };
+        assert_eq!(tree(&shared), tree(&local));
+    });
+}
+
+under_both! {
+    fn a_working_directory_an_open_file_and_a_wait_for_a_lock_survive_a_pause(runtime) {
+        let folder = tempfile::tempdir().unwrap();
+        let lock = fs::File::create(folder.path().join("lock")).unwrap();
+        lock.lock().unwrap();
+        let script = "import fcntl, os
+os.mkdir('/mnt/d'); os.chdir('/mnt/d'); f = open('f', 'w'); print('waiting', flush=True)
+fcntl.flock(os.open('/mnt/lock', os.O_RDWR), fcntl.LOCK_EX); f.write(str(os.listdir())); f.close()";
+        let container = runtime.start_in(PYTHON, &bind(&folder, "rw"), &format!("exec python3 -c {}", quote(script)));
+        container.exec("until grep -q '^73 ' /proc/1/syscall; do sleep .2; done").ok();
+        container.task("pause").ok();
+        fs::rename(folder.path().join("d"), folder.path().join("moved")).unwrap();
+        container.task("resume").ok();
+        assert_eq!(container.status(), "RUNNING");
+        drop(lock);
+        assert_eq!(container.wait(), 0, "{}", container.log());
+        assert_eq!(fs::read_to_string(folder.path().join("moved/f")).unwrap(), "['f']");
+    }
+}
+
+#[test]
+fn a_privileged_guest_can_neither_write_to_a_read_only_share_nor_make_a_device() {
+    tidy(|| {
+        let [readonly, writable] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let flags = [bind(&readonly, "ro"), bind(&writable, "rw").replace("/mnt", "/rw")].join(" ");
+        let script = "mount -o remount,bind,rw /mnt; grep -c ' /mnt fuse rw' /proc/mounts; touch /mnt/f 2>&1; mknod /rw/disk b 8 0 2>&1; ls /mnt /rw";
+        assert_eq!(
+            Runtime::Smolder.run(&format!("--cap-add CAP_SYS_ADMIN {flags}"), script).ok(),
+            "1\ntouch: /mnt/f: Read-only file system\nmknod: /rw/disk: Operation not permitted\n/mnt:\n\n/rw:"
+        );
+    });
+}
+
+#[test]
+fn the_server_sees_only_its_shares_and_its_death_stops_the_task() {
+    tidy(|| {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("f"), "").unwrap();
+        let container = Runtime::Smolder.idle(&bind(&folder, "rw"));
+        let [server] = &processes("smolder-files")[..] else { panic!("not one server") };
+        let look = "find root/; grep -E '^(CapEff|Seccomp|NoNewPrivs):' status; cat cgroup; stat -c %i cwd/ cwd/.. | uniq | wc -l";
+        assert_eq!(
+            sh(&format!("cd {}; {look}", server.display())),
+            format!(
+                "root/\nroot/0\nroot/0/f\nCapEff:\t00000000800000db\nNoNewPrivs:\t1\nSeccomp:\t2\n0::/default/{}\n1",
+                container.id
+            )
+        );
+        sh(&format!("kill -KILL {}", server.file_name().unwrap().display()));
+        assert_eq!(container.wait(), 137);
+    });
+}

@@ -1,0 +1,19 @@
+//! Commands that reach a container's files from the host.
+
+scenarios! {
+    cp_while_running: r#"idle; mkdir -p tree/sub; head -c 700000 /dev/urandom > tree/sub/big; ln -s sub/big tree/link; chmod 750 tree/sub
+        nerdctl cp tree box:/tree; inside 'stat -c %a /tree/sub; echo more > /tree/new'
+        nerdctl cp box:/tree back; cat back/new; readlink back/link; cmp back/sub/big tree/sub/big"# => "750\nmore\nsub/big";
+    cp_never_reaches_the_hosts_files: r#"echo host > secret; idle; inside "mkdir -p $PWD; echo guest > $PWD/secret; ln -s $PWD /link"
+        nerdctl cp box:/link/secret got; echo new > new; nerdctl cp new box:/link/secret; cat got secret; inside "cat $PWD/secret"
+        nerdctl cp box:/etc/os-release . 2>/dev/null"# => "guest\nhost\nnew", exits 1;
+    cp_while_paused: "idle; inside 'echo out > /out; echo old > /in'; quietly pause box; nerdctl cp box:/out .; echo in > in; nerdctl cp in box:/in
+        quietly unpause box; inside 'cat /in; echo later > /in'; quietly stop box; nerdctl cp box:/in .; cat out in" => "in\nout\nlater";
+    cp_while_stopped: "later nerdctl rm box; run --name box --network none $BUSYBOX sh -c 'cat /in /out 2>/dev/null; echo out > /out'
+        nerdctl cp box:/out got; cat got; echo in > in; nerdctl cp in box:/in; nerdctl start -a box" => "out\nin\nout";
+    commit: "idle; inside 'echo new > /made; rm /bin/vi; rm -r /etc/group /var; mkdir /var; touch /var/only'; IMAGE=localhost/committed:1
+        later ctr images rm --sync $IMAGE; quietly commit box $IMAGE; once 'cat /made; ls /var; ls /bin /etc | grep -xE \"vi|group|sh\"'" => "new\nonly\nsh";
+    diff: "idle; inside 'echo new > /made; rm /bin/vi; echo >> /etc/group'; changes() { nerdctl diff box | grep -E 'made|vi|group|more'; }
+        changes; inside 'mv /made /more'; changes | tail -1" => "D /bin/vi\nC /etc/group\nA /made\nA /more";
+    export: "idle; inside 'echo new > /made; rm /bin/vi'; nerdctl export -o all.tar box; tar xOf all.tar made; tar tf all.tar | grep -xE 'bin/(vi|sh)'" => "new\nbin/sh";
+}

@@ -1,0 +1,48 @@
+//! What a user of nerdctl sees. `hack/test nerdctl` runs these in the lab.
+//!
+//! A scenario is a script, with `prelude.sh` before it. It runs under runc and then under Smolder, and
+//! both must give its output and exit status.
+
+use smolder_tests::*;
+
+macro_rules! scenarios {
+    ($($name:ident: $script:literal => $output:literal $(, exits $status:literal)?;)*) => {$(
+        #[test]
+        fn $name() {
+            crate::compare($script, $output, 0 $(+ $status)?);
+        }
+    )*};
+}
+
+mod files;
+mod flags;
+mod lifecycle;
+mod mounts;
+mod networks;
+mod refusals;
+mod streams;
+
+fn with_prelude(runtime: Runtime, script: &str) -> String {
+    let (runtime, snapshotter) = match runtime {
+        Runtime::Smolder => ("io.containerd.smolder.v2", "smolder"),
+        _ => ("io.containerd.runc.v2", "overlayfs"),
+    };
+    format!(
+        "RUNTIME={runtime}; export CONTAINERD_SNAPSHOTTER={snapshotter}\n{}\n{script}",
+        include_str!("prelude.sh")
+    )
+}
+
+fn compare(script: &str, output: &str, status: i32) {
+    for runtime in [Runtime::Runc, Runtime::Smolder] {
+        tidy(|| {
+            let outcome = try_sh(&with_prelude(runtime, script));
+            assert_eq!(
+                (outcome.stdout.trim_end(), outcome.status),
+                (output, status),
+                "{runtime:?}: {}",
+                outcome.stderr
+            );
+        });
+    }
+}

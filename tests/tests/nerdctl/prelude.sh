@@ -1,0 +1,29 @@
+# shellcheck shell=bash
+# What every scenario begins with: an empty working directory, and short names for long commands.
+# A network more than doubles the time of a run under emulation, so only those about one have one.
+export BUSYBOX=localhost/busybox:lab PYTHON=localhost/python:lab
+work=$(mktemp -d) undo=
+cd "$work" || exit
+trap 'set +e; { eval "$undo"; } >/dev/null; rm -rf "$work"' EXIT
+
+# Has a command run at the end, before those that were named earlier.
+later() { undo="$*; $undo"; }
+
+run() { nerdctl run --runtime "$RUNTIME" "$@"; }
+
+# once SCRIPT FLAG...: runs a script in a container that is then removed. Its log is of no use.
+once() { run --rm --network "${NET:-none}" --log-driver none "${@:2}" "${IMAGE:-$BUSYBOX}" sh -ec "$1"; }
+
+# start SCRIPT FLAG...: runs a script in the background, in the container `box`.
+start() {
+  later "nerdctl rm -fv ${NAME:-box}"
+  run -d --name "${NAME:-box}" --network "${NET:-none}" "${@:2}" "${IMAGE:-$BUSYBOX}" sh -ec "$1" >/dev/null
+}
+
+idle() { start 'trap exit TERM; sleep infinity & wait' --log-driver none "$@"; }
+
+inside() { nerdctl exec box sh -ec "$1"; }
+
+quietly() { nerdctl "$@" >/dev/null; }
+
+await() { until "$@" &>/dev/null; do sleep 0.5; done; }
