@@ -185,6 +185,11 @@ impl Agent {
     fn deliver(&mut self, data: Data) -> Result<()> {
         let Some(container) = &mut self.container else { return Ok(()) };
         if let (SHARES, Some(shares)) = (data.process, &mut container.shares) {
+            if data.bytes.is_empty() {
+                // The server is gone. This fails every request, so that its process can be killed.
+                container.shares = None;
+                return Ok(());
+            }
             return shares.receive(data, &mut self.link);
         }
         if (data.process, data.offset) == (VIEW, 0)

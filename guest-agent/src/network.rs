@@ -5,7 +5,7 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use libc::{IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_NET_NS_PID, IFLA_NEW_IFINDEX};
-use smolder_netlink::{CREATE, REPLACE, Socket, attribute};
+use smolder_netlink::{APPEND, CREATE, REPLACE, Socket, attribute};
 
 use crate::sys;
 
@@ -44,9 +44,11 @@ impl Network {
                 .with_context(|| format!("cannot set up {}", interface.name.escape_ascii()))?;
         }
         network.additions.iter().try_for_each(|addition| {
-            let added = self.inside.request(addition.r#type.try_into()?, CREATE | REPLACE, &[&addition.body]);
-            added
-                .with_context(|| format!("cannot add an address or route (netlink type {})", addition.r#type))
+            // Of two default routes, the first counts, as it does on the host.
+            let kind = addition.r#type.try_into()?;
+            let flags = CREATE | if kind == libc::RTM_NEWROUTE { APPEND } else { REPLACE };
+            let added = self.inside.request(kind, flags, &[&addition.body]);
+            added.with_context(|| format!("cannot add an address or route (netlink type {kind})"))
         })
     }
 }

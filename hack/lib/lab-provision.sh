@@ -15,7 +15,7 @@ if [[ ! -e images.unpacked ]]; then
   echo "Unpacking the images"
   for namespace in ${NAMESPACES:?}; do
     ctr -n "$namespace" images ls | awk 'NR > 1 {print $3}' |
-      xargs -P2 -n1 ctr -n "$namespace" snapshots --snapshotter smolder unpack >/dev/null
+      xargs -P2 -n1 ctr -n "$namespace" snapshots unpack --snapshotter smolder >/dev/null
   done
   touch images.unpacked
 fi

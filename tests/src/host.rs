@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::shell::{eventually, try_sh, within};
+use crate::shell::{eventually, sh, try_sh, within};
 
 pub const ROOT: &str = "/var/lib/smolder";
 
@@ -72,4 +72,17 @@ impl Drop for Undo {
         let outcome = try_sh(&self.0);
         assert!(outcome.status == 0 || std::thread::panicking(), "{}: {outcome:#?}", self.0);
     }
+}
+
+const NETWORK: &str = r#"{"cniVersion": "1.0.0", "name": "test", "plugins": [{
+    "type": "bridge", "bridge": "test0", "isGateway": true, "mtu": 1400,
+    "ipam": {"type": "host-local", "dataDir": "/run/test-addresses",
+        "ranges": [[{"subnet": "10.9.0.0/24"}], [{"subnet": "fd00:9::/64"}]],
+        "routes": [{"dst": "10.99.0.0/16"}, {"dst": "::/0"}]}}]}"#;
+
+/// Gives `ctr --cni` a network, on which the first container is 10.9.0.2 and fd00:9::2.
+pub fn with_cni() -> Undo {
+    sh("mkdir -p /etc/cni/net.d /opt/cni; ln -s /usr/lib/cni /opt/cni/bin");
+    fs::write("/etc/cni/net.d/0-test.conflist", NETWORK).unwrap();
+    Undo("rm -r /etc/cni/net.d/0-test.conflist /opt/cni /run/test-addresses; ip link del test0".into())
 }

@@ -31,7 +31,7 @@ pub fn try_sh(script: &str) -> Outcome {
     let mut command = Command::new("timeout");
     command.args(["-k5", &PATIENCE.as_secs().to_string(), "bash", "-euo", "pipefail", "-c", script]);
     // Most of a short test is `ctr` starting, and it never lives long enough to need its collector.
-    command.env("GOGC", "off");
+    command.env("GOGC", "off").env("GODEBUG", "asyncpreemptoff=1");
     let output = command.stdin(Stdio::null()).output().expect("bash runs");
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());

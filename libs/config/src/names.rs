@@ -14,7 +14,10 @@ pub mod snapshot {
     pub const DISK: &str = "disk";
     /// The shim's: a guest's upper as it was last saved, as a layer's blob.
     pub const SAVED_BLOB: &str = "saved.erofs";
-    /// In a sandbox's folder: where its shim can be asked to save that now.
+    /// The shim's: why a task that has ended could not save that.
+    pub const SAVE_FAILURE: &str = "save-failure";
+    /// In a sandbox's folder: where its shim saves that for whoever connects. It answers with one
+    /// line, which is empty unless that failed.
     pub const SAVE_SOCKET: &str = "save";
     /// The shim's: jails and VM snapshots, which thus never outlive their container.
     pub const SANDBOXES: &str = "sandboxes";

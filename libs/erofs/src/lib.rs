@@ -19,6 +19,7 @@ mod format;
 mod layer;
 mod merge;
 mod reader;
+mod replay;
 mod tar;
 mod tree;
 mod upper;
@@ -28,6 +29,7 @@ pub use budget::Limits;
 pub use error::{EntryError, Error};
 pub use layer::blob_from_tar;
 pub use merge::{check_chain, disk_from_blobs};
+pub use replay::Replay;
 pub use upper::blob_from_upper;
 
 /// What went into a blob.

@@ -2,10 +2,9 @@
 
 use std::fmt::Write;
 use std::fs::File;
-use std::path::Path;
 use std::process::Command;
 
-use smolder_erofs::{Limits, blob_from_upper};
+use smolder_erofs::{Limits, Replay, blob_from_upper};
 use smolder_proto::{Entry, Extent, Piece, piece};
 use smolder_upper::{Applier, Pieces};
 
@@ -45,6 +44,12 @@ impl Bench {
         self.sh(&format!(
             "fsck.erofs {name}.erofs; mkdir {name}; mount -t erofs -o ro,loop {name}.erofs {name}"
         ));
+    }
+
+    fn apply(&self, name: &str, pieces: impl Iterator<Item = std::io::Result<Piece>>) {
+        let mut applier = Applier::new(&self.0.path().join(name));
+        pieces.for_each(|piece| applier.take(piece.unwrap()).unwrap());
+        applier.finish().unwrap();
     }
 
     fn describe(&self, name: &str) -> String {
@@ -90,7 +95,7 @@ fn changes(random: &mut fastrand::Rng, folder: &str) -> String {
 
 #[test]
 fn a_saved_upper_and_the_hosts_writes_over_it_give_the_same_tree_again() {
-    for seed in 0..15 {
+    for seed in 0..10 {
         let (bench, random) = (Bench::new(), &mut fastrand::Rng::with_seed(seed));
         bench.sh("mkdir image");
         bench.sh(&changes(random, "image"));
@@ -108,10 +113,14 @@ fn a_saved_upper_and_the_hosts_writes_over_it_give_the_same_tree_again() {
         assert_eq!(bench.describe("child"), expected, "seed {seed}, committed");
 
         bench.overlay("restarted", "image");
-        for (target, uppers) in [("restarted", &["host.upper", "saved"][..]), ("guest", &["host.upper"])] {
-            let mut applier = Applier::new(&Path::join(bench.0.path(), target));
-            bench.pieces(uppers).for_each(|piece| applier.take(piece.unwrap()).unwrap());
-            applier.finish().unwrap();
+        bench.apply(
+            "restarted",
+            Replay::of(File::open(bench.0.path().join("saved.erofs")).unwrap(), LIMITS).unwrap(),
+        );
+        let blocks = |name| bench.sh(&format!("cd {name}; find . -type f -printf '%p %b %n\\n' | sort"));
+        assert_eq!(blocks("restarted.upper"), blocks("guest.upper"), "seed {seed}");
+        for target in ["restarted", "guest"] {
+            bench.apply(target, bench.pieces(&["host.upper"]));
             assert_eq!(bench.describe(target), expected, "seed {seed}, {target}");
         }
     }

@@ -75,13 +75,13 @@ impl Locks {
                 },
             );
         }
-        let (_, file) = match self.owners.entry(node).or_default().entry(lock.owner) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => {
-                new.insert((lock.handle, inode.open(OFlags::RDWR).or_else(|_| inode.open(OFlags::RDONLY))?))
-            }
-        };
-        control(file, libc::F_OFD_SETLK, lock.range).map(drop)
+        if let Some((_, file)) = self.owners.get(&node).and_then(|owners| owners.get(&lock.owner)) {
+            return control(file, libc::F_OFD_SETLK, lock.range).map(drop);
+        }
+        let file = inode.open(OFlags::RDWR).or_else(|_| inode.open(OFlags::RDONLY))?;
+        control(&file, libc::F_OFD_SETLK, lock.range)?;
+        self.owners.entry(node).or_default().insert(lock.owner, (lock.handle, file));
+        Ok(())
     }
 
     /// Gives up the record locks on `node` of each owner and handle for which `goes` holds.

@@ -15,6 +15,7 @@ const ERROR: u16 = 2;
 const DONE: u16 = 3;
 pub const REPLACE: u16 = 0x100;
 pub const CREATE: u16 = 0x400;
+pub const APPEND: u16 = 0x800;
 
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileExt, PermissionsExt, chown};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{
@@ -67,7 +67,12 @@ impl Applier {
         match Pinned::open(&parent.file, name)? {
             Some(old) if old.status.is_dir() && kind.is_dir() && !entry.opaque => return Ok(Some(old)),
             // Written in place, so that a process that has it open sees the change.
-            Some(old) if old.status.is_file() && kind.is_file() && entry.link_group == 0 && is_sole(&old) => {
+            Some(old)
+                if old.status.is_file()
+                    && kind.is_file()
+                    && entry.link_group == 0
+                    && old.status.nlink() == 1 =>
+            {
                 if let Ok(file) = File::create(old.path()) {
                     file.set_len(entry.size)?;
                     self.file = Some(file);
@@ -131,8 +136,4 @@ impl Applier {
         }
         Ok(())
     }
-}
-
-fn is_sole(inode: &Pinned) -> bool {
-    std::os::unix::fs::MetadataExt::nlink(&inode.status) == 1
 }

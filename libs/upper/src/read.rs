@@ -4,22 +4,21 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::readlinkat;
-use smolder_proto::{Entry, Extent, Piece, piece};
+use smolder_proto::{Entry, Piece, piece};
 
+use crate::Extents;
 use crate::pinned::Pinned;
-
-const LARGEST_EXTENT: u64 = 256 << 10;
 
 /// The one upper that has the effect of a stack of them. Equal stacks give equal pieces.
 pub struct Pieces {
     /// Until it has been told.
     root: Option<Vec<Pinned>>,
     open: Vec<Level>,
-    file: Option<Reading>,
+    file: Option<(File, Extents)>,
     link_groups: HashMap<(u64, u64), u64>,
     buffer: Vec<u8>,
 }
@@ -28,12 +27,6 @@ pub struct Pieces {
 struct Level {
     stack: Vec<Pinned>,
     names: Vec<Vec<u8>>,
-}
-
-struct Reading {
-    file: File,
-    position: u64,
-    size: u64,
 }
 
 impl Pieces {
@@ -48,7 +41,7 @@ impl Pieces {
         if let Some(root) = self.root.take() {
             return self.tell(Vec::new(), root).map(Some);
         }
-        if let Some(extent) = self.file.as_mut().map(Reading::next).transpose()?.flatten() {
+        if let Some(extent) = self.file.as_mut().map(|(file, data)| data.next(file)).transpose()?.flatten() {
             return Ok(Some(piece::Kind::Extent(extent)));
         }
         self.file = None;
@@ -92,8 +85,7 @@ impl Pieces {
         } else if status.is_file() {
             entry.size = status.len();
             if entry.size > 0 && [0, fresh].contains(&entry.link_group) {
-                self.file =
-                    Some(Reading { file: File::open(stack[0].path())?, position: 0, size: entry.size });
+                self.file = Some((File::open(stack[0].path())?, Extents::new(0, entry.size)));
             }
         }
         Ok(piece::Kind::Entry(Box::new(entry)))
@@ -128,19 +120,6 @@ impl Pieces {
             }
         }
         Ok(entry)
-    }
-}
-
-impl Reading {
-    fn next(&mut self) -> io::Result<Option<Extent>> {
-        let data = smolder_sparse::extents(&self.file, self.position..self.size).next().transpose()?;
-        let Some(data) = data else { return Ok(None) };
-        let length = (data.end - data.start).min(LARGEST_EXTENT);
-        let mut bytes = vec![0; usize::try_from(length).expect("at most the largest")];
-        let read = self.file.read_at(&mut bytes, data.start)?;
-        bytes.truncate(read);
-        self.position = data.start + read as u64;
-        Ok((read > 0).then_some(Extent { offset: data.start, bytes }))
     }
 }
 

@@ -25,8 +25,6 @@ pub struct Writable {
     pub folder: PathBuf,
     /// What has been written to it on the host.
     pub upper: PathBuf,
-    /// The mount of what an earlier task wrote.
-    pub saved: Option<PathBuf>,
 }
 
 pub fn locate(mounts: &[Mount], store: &Path) -> Result<Rootfs> {
@@ -44,8 +42,8 @@ pub fn locate(mounts: &[Mount], store: &Path) -> Result<Rootfs> {
         "bind" => (&*mount.source, None),
         _ => return Err(foreign()),
     };
-    let (saved, lower) = lower.split_once(':').map_or((None, lower), |(saved, lower)| (Some(saved), lower));
-    let lower = Path::new(lower);
+    // A saved upper may lie above the image.
+    let lower = Path::new(lower.rsplit_once(':').map_or(lower, |(_, image)| image));
     let folder = lower.parent().filter(|folder| folder.parent() == Some(&store.join(snapshot::ALL)));
     let folder = folder.filter(|_| lower.ends_with(snapshot::LOWER)).ok_or_else(foreign)?;
 
@@ -59,10 +57,6 @@ pub fn locate(mounts: &[Mount], store: &Path) -> Result<Rootfs> {
             mode: top.mode() & 0o7777,
             ..Default::default()
         },
-        writable: upper.map(|upper| Writable {
-            folder: folder.into(),
-            upper: upper.into(),
-            saved: saved.map(Into::into),
-        }),
+        writable: upper.map(|upper| Writable { folder: folder.into(), upper: upper.into() }),
     })
 }

@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
 
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::{
@@ -44,12 +45,30 @@ pub fn run() -> Result<()> {
         .doing("raise the file limit")?;
 
     new_mount_namespace().doing("make a mount namespace")?;
-    let trees = shares.iter().map(|share| take(share).doing(format_args!("share {:?}", share.source)));
-    let trees = trees.collect::<Result<Vec<_>>>()?;
+    let take = |(name, share): (PathBuf, &Share)| {
+        Ok((name, take(share).doing(format_args!("share {:?}", share.source))?))
+    };
+    let trees = places(&shares).into_iter().map(take).collect::<Result<Vec<_>>>()?;
     let root = enter(trees).doing("enter the shares")?;
     drop_privileges()?;
     eprintln!();
     smolder_fuse::serve(root, &socket, &socket).doing("serve the guest")
+}
+
+/// Each share is named by its number. One that makes part of an earlier one read-only, as with
+/// `-v /p:/p -v /p/.git:/p/.git:ro`, also covers that part there.
+fn places(shares: &[Share]) -> Vec<(PathBuf, &Share)> {
+    let mut places: Vec<_> =
+        shares.iter().enumerate().map(|(n, share)| (PathBuf::from(n.to_string()), share)).collect();
+    for (number, inner) in shares.iter().enumerate().filter(|(_, share)| share.readonly) {
+        let cover = |(above, outer): (usize, &Share)| {
+            let part = inner.destination.strip_prefix(&outer.destination).ok()?;
+            let is_same = outer.source.canonicalize().ok()?.join(part) == inner.source.canonicalize().ok()?;
+            is_same.then(|| (PathBuf::from(above.to_string()).join(part).components().collect(), inner))
+        };
+        places.extend(shares[..number].iter().enumerate().filter_map(cover));
+    }
+    places
 }
 
 fn take(share: &Share) -> std::io::Result<File> {
@@ -64,16 +83,17 @@ fn take(share: &Share) -> std::io::Result<File> {
     Ok(tree.into())
 }
 
-/// Returns the new root, in which each tree is named by its number.
-fn enter(trees: Vec<File>) -> std::io::Result<OwnedFd> {
+/// Returns the new root.
+fn enter(trees: Vec<(PathBuf, File)>) -> std::io::Result<OwnedFd> {
     // As a mount of its own, it has no way up to the rest of /proc.
     let descriptors = mount::open_tree(CWD, "/proc/self/fd", OpenTreeFlags::OPEN_TREE_CLONE)?;
     mount::mount("shares", "/proc", "tmpfs", MountFlags::empty(), c"mode=755")?;
     std::env::set_current_dir("/proc")?;
-    for (number, tree) in trees.iter().enumerate() {
-        let name = number.to_string();
-        if tree.metadata()?.is_dir() { fs::create_dir(&name) } else { File::create(&name).map(drop) }?;
-        mount::move_mount(tree, c"", CWD, &name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+    for (name, tree) in &trees {
+        if !name.exists() {
+            if tree.metadata()?.is_dir() { fs::create_dir(name) } else { File::create(name).map(drop) }?;
+        }
+        mount::move_mount(tree, c"", CWD, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     }
     process::pivot_root(".", ".")?;
     mount::unmount(".", UnmountFlags::DETACH)?;

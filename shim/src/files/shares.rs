@@ -19,6 +19,7 @@ use crate::link::{Link, Streams};
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
     pub source: PathBuf,
+    pub destination: PathBuf,
     pub readonly: bool,
     /// With the mounts beneath it.
     pub recursive: bool,

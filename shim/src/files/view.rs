@@ -59,8 +59,8 @@ impl View {
             | MountAttrFlags::MOUNT_ATTR_NOEXEC;
         let root = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, inert)?;
 
-        let (ours, guests) = tokio::io::duplex(LARGEST);
-        let (requests, replies) = tokio::io::split(guests);
+        // One for each way, so that the end of the guest's server is seen.
+        let [(to_guest, requests), (from_guest, replies)] = [(); 2].map(|()| tokio::io::duplex(LARGEST));
         let mut streams = link.open(VIEW, vec![(Stream::Stdout, Box::new(replies))]);
         streams.feed(requests);
         let relay = Relay {
@@ -71,7 +71,7 @@ impl View {
         };
         let mut task = JoinSet::new();
         task.spawn(async move {
-            let Err(error) = relay.run(ours, is_served).await;
+            let Err(error) = relay.run(to_guest, from_guest, is_served).await;
             tracing::warn!("the container's files can no longer be seen from the host: {error}");
         });
         Ok(Self { root, _relay: task, _streams: streams })
@@ -85,10 +85,10 @@ impl View {
 impl Relay {
     async fn run(
         mut self,
-        guest: DuplexStream,
+        mut to_guest: DuplexStream,
+        mut from_guest: DuplexStream,
         is_served: impl Fn() -> bool,
     ) -> io::Result<std::convert::Infallible> {
-        let (mut from_guest, mut to_guest) = tokio::io::split(guest);
         let (mut replies, mut request) = (Messages::default(), Vec::with_capacity(LARGEST));
         loop {
             request.clear();

@@ -69,7 +69,9 @@ pub fn additions(socket: &Socket, interfaces: &[Interface]) -> io::Result<Vec<Ne
 
     let mut routes = dump(RTM_GETROUTE, &|body| body[5] != libc::RTPROT_KERNEL)?;
     // A gateway can be used only once a route leads to it.
-    routes.sort_by_key(|body| find(&body[12..], libc::RTA_GATEWAY).is_some());
+    routes.sort_by_key(|body| {
+        [libc::RTA_GATEWAY, libc::RTA_MULTIPATH].iter().any(|&kind| find(&body[12..], kind).is_some())
+    });
     for route in &mut routes {
         const ON_LINK: u8 = 4;
         // The other flags tell of its state, and cannot be set.

@@ -107,9 +107,7 @@ impl Sandbox {
             Machine::Awake(Box::new(Vm::restore(template, &self.disk, &self.host, &self.link).await?));
         self.link.call(vm::wake(Vec::new())?).await?;
         self.link.call(request::Kind::MountRoot(plan.root)).await?;
-        if self.seed(true).await? {
-            self.absorb().await?;
-        }
+        self.seed().await?;
         self.network.join(&self.host, &self.link).await?;
         let created = self.link.call(request::Kind::Create(Box::new(plan.container))).await?;
         self.attachments.snapshotter = Some(upper::listen(&self.host.footprint.folder)?);

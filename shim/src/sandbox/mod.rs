@@ -100,7 +100,7 @@ type Call = (Verb, oneshot::Sender<Result<Option<View>>>);
 struct Queue {
     calls: mpsc::UnboundedReceiver<Call>,
     /// When the task was first sent SIGKILL. That must not wait in line behind calls to a mute guest.
-    killed: watch::Receiver<Option<Instant>>,
+    killed: watch::Sender<Option<Instant>>,
 }
 
 pub struct Handle {
@@ -115,7 +115,7 @@ impl Handle {
         let ((calls, queue), (publisher, published)) =
             (mpsc::unbounded_channel(), watch::channel(Published::default()));
         let killed = watch::Sender::new(None);
-        let queue = Queue { calls: queue, killed: killed.subscribe() };
+        let queue = Queue { calls: queue, killed: killed.clone() };
         (Self { calls, killed, published }, owner::run(name, queue, publisher, events))
     }
 

@@ -9,7 +9,8 @@ use std::path::PathBuf;
 use smolder_config::{Config, Shape};
 use smolder_proto::request;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::lifecycle::admit;
 use super::processes::Processes;
@@ -65,6 +66,17 @@ pub enum Machine {
     Gone,
 }
 
+enum Work {
+    Call(Call),
+    Hear(Event),
+    Save(UnixStream),
+    /// Something that the container depends on is gone, but its guest is not.
+    Kill(String),
+    /// The first process has ended with this status, and the guest can still be read.
+    End(u32),
+    Lose(String),
+}
+
 pub(super) async fn run(name: Name, mut queue: Queue, published: watch::Sender<Published>, events: Events) {
     while let Some((verb, reply)) = queue.calls.recv().await {
         match (admit(&verb, Phase::Absent, None), verb) {
@@ -110,35 +122,71 @@ impl Sandbox {
 
     /// Returns when the task has been deleted.
     async fn run(mut self, queue: &mut Queue) {
-        let patience = self.link.timeout();
+        // A guest's time to carry out SIGKILL does not run while its state is being stored or restored.
+        let (patience, mut free_since) = (self.link.timeout(), Instant::now());
         while self.phase() != Phase::Absent {
-            let alive = self.phase() != Phase::Stopped;
+            let (alive, mut killed) = (self.phase() != Phase::Stopped, queue.killed.subscribe());
             let overdue = async {
-                let killed = queue.killed.wait_for(Option::is_some).await.ok().and_then(|killed| *killed);
-                tokio::time::sleep_until(killed? + patience).await;
+                let killed = killed.wait_for(Option::is_some).await.ok().and_then(|killed| *killed);
+                tokio::time::sleep_until(killed?.max(free_since) + patience).await;
                 Some(())
+            };
+            let step = async {
+                let work = self.next(queue, alive).await;
+                let is_killed = queue.killed.borrow().is_some();
+                match work {
+                    Work::Call((Verb::Pause | Verb::Resume, _)) if !is_killed => Some(work),
+                    Work::End(_) | Work::Save(_) => Some(work),
+                    work => self.perform(work, queue).await,
+                }
             };
             tokio::select! {
                 biased;
                 // This cuts short whatever is under way.
                 Some(()) = overdue, if alive => self.lose("the guest did not carry out SIGKILL in time").await,
-                exit = self.step(&mut queue.calls, alive) => if let Some(status) = exit {
-                    self.conclude(status).await;
+                mut uncut = step => while let Some(work) = uncut {
+                    uncut = self.perform(work, queue).await;
+                    free_since = Instant::now();
                 },
             }
         }
     }
 
-    /// Returns the task's exit status if it has come to its end, and its guest can still be read.
-    async fn step(&mut self, calls: &mut mpsc::UnboundedReceiver<Call>, alive: bool) -> Option<u32> {
+    async fn next(&mut self, queue: &mut Queue, alive: bool) -> Work {
         let Attachments { shares, snapshotter, .. } = &mut self.attachments;
+        let spared = alive && queue.killed.borrow().is_none();
         tokio::select! {
-            event = self.inbox.next(), if alive => return self.hear(event).await,
-            last_words = self.machine.died() => self.lose(&format!("Firecracker {last_words}")).await,
-            () = self.host.anchor.died(), if alive => self.lose("the task's process was killed on the host").await,
-            Some(last_words) = async { Some(shares.as_mut()?.died().await) } => self.lose(&last_words).await,
-            Some(asker) = next_asker(snapshotter.as_ref()) => self.save_for(asker).await,
-            Some((verb, mut reply)) = calls.recv() => {
+            event = self.inbox.next(), if alive => Work::Hear(event),
+            last_words = self.machine.died() => Work::Lose(format!("Firecracker {last_words}")),
+            () = self.host.anchor.died(), if spared => Work::Kill("the task's process was killed on the host".into()),
+            Some(last_words) = async { Some(shares.as_mut()?.died().await) }, if spared => Work::Kill(last_words),
+            // One that comes after a kill waits for the save at the end.
+            Some(asker) = next_asker(snapshotter.as_ref()), if spared => Work::Save(asker),
+            Some(call) = queue.calls.recv() => Work::Call(call),
+        }
+    }
+
+    /// Returns what follows from it.
+    async fn perform(&mut self, work: Work, queue: &Queue) -> Option<Work> {
+        match work {
+            Work::Hear(event) => return self.hear(event).await.map(Work::End),
+            Work::Lose(cause) => self.lose(&cause).await,
+            Work::Save(asker) => self.save_for(asker).await,
+            Work::Kill(cause) => {
+                tracing::error!("killing the task: {cause}");
+                queue.killed.send_replace(Some(Instant::now()));
+                let _ =
+                    self.serve(Verb::Kill { process: FIRST.into(), signal: libc::SIGKILL, all: false }).await;
+                return (self.phase() == Phase::Paused).then_some(Work::End(KILLED));
+            }
+            // The exit is reported only once the container's files are safe.
+            Work::End(status) => {
+                if !self.ephemeral && self.phase() != Phase::Created {
+                    self.save_at_the_end().await;
+                }
+                self.finish(status).await;
+            }
+            Work::Call((verb, mut reply)) => {
                 let subject = self.published.borrow().processes.get(verb.subject()).cloned();
                 let only_looks = matches!(verb, Verb::CountProcesses | Verb::Measure);
                 let kills_a_sleeper = verb.kills_the_task() && self.phase() == Phase::Paused;
@@ -149,12 +197,13 @@ impl Sandbox {
                         let _ = reply.send(served.map(|()| subject.map(|view| view.borrow().clone())));
                     }
                 }
-                return kills_a_sleeper.then_some(KILLED);
+                return kills_a_sleeper.then_some(Work::End(KILLED));
             }
         }
         None
     }
 
+    /// Returns the task's exit status if that is what the guest has told.
     async fn hear(&mut self, event: Event) -> Option<u32> {
         match event {
             Event::Exited { process, status } => match self.processes.name_of(process).as_deref() {
@@ -171,17 +220,6 @@ impl Sandbox {
             }
         }
         None
-    }
-
-    /// The exit is reported only once the container's files are safe.
-    async fn conclude(&mut self, status: u32) {
-        if !self.ephemeral
-            && self.phase() != Phase::Created
-            && let Err(error) = self.save().await
-        {
-            tracing::error!("what the container wrote since its files were last saved is lost: {error}");
-        }
-        self.finish(status).await;
     }
 
     pub async fn lose(&mut self, cause: &str) {

@@ -1,7 +1,7 @@
 //! Pause and resume: a VM becomes a snapshot, and the snapshot a VM.
 
-use super::Phase;
 use super::owner::{Machine, Sandbox};
+use super::{Phase, upper};
 use crate::error::{Error, Result, blocking};
 use crate::vm::{self, Unslept, Vm};
 
@@ -34,27 +34,49 @@ impl Sandbox {
 
     /// A snapshot that does not load is kept, and the task stays paused.
     pub async fn resume(&mut self) -> Result<()> {
-        let Machine::Asleep { snapshot, missed, .. } = &mut self.machine else {
-            unreachable!("a paused sandbox is asleep")
-        };
-        let vm = Vm::restore(snapshot.clone(), &self.disk, &self.host, &self.link).await;
+        let vm = self.restore().await;
         let vm =
             vm.map_err(|error| Error::Guest(format!("cannot resume, so the task is still paused: {error}")))?;
-        let missed = std::mem::take(missed);
-        self.machine = Machine::Awake(Box::new(vm));
+        let Machine::Asleep { missed, .. } =
+            std::mem::replace(&mut self.machine, Machine::Awake(Box::new(vm)))
+        else {
+            unreachable!("a paused sandbox is asleep")
+        };
         // From here the container may have run and been heard, so there is no going back to the snapshot.
         self.network.stand_in(&self.host, false).await;
-        let seeded = self.seed(false).await;
         let woken = async { self.link.call(vm::wake(missed)?).await.map(drop) };
         let outcome = match woken.await {
-            Ok(()) if matches!(seeded, Ok(true)) => self.absorb().await,
-            Ok(()) => seeded.map(drop),
-            Err(error @ Error::Timeout(..)) => Err(error),
+            Ok(()) => Ok(()),
+            Err(error @ Error::Timeout(..)) => {
+                Err(Error::Guest(format!("the task is resuming, but {error}")))
+            }
             Err(error) => return self.fail("resume", error).await,
         };
         self.enter(Phase::Running);
         self.events.resumed();
-        outcome.map_err(|error| Error::Guest(format!("the task is resuming, but {error}")))
+        outcome
+    }
+
+    /// Returns the guest, still frozen, with what was copied into the container during the pause.
+    async fn restore(&self) -> Result<Vm> {
+        let Machine::Asleep { snapshot, .. } = &self.machine else {
+            unreachable!("a paused sandbox is asleep")
+        };
+        let restore = || Vm::restore(snapshot.clone(), &self.disk, &self.host, &self.link);
+        let Some(written) = self.written_on_host()? else { return restore().await };
+        self.network.plug(&self.host, false).await?;
+        let seeded = async {
+            let vm = restore().await?;
+            if let Err(error) = self.send_host_writes(&written).await {
+                vm.end().await;
+                return Err(error);
+            }
+            Ok(vm)
+        };
+        let seeded = seeded.await;
+        self.network.plug(&self.host, true).await?;
+        let vm = seeded?;
+        upper::clear(written).await.map(|()| vm)
     }
 
     async fn fail(&mut self, verb: &str, error: Error) -> Result<()> {

@@ -10,8 +10,8 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use smolder_config::names::snapshot;
-use smolder_erofs::Limits;
-use smolder_proto::{Piece, ReadUpper, WriteUpper, piece, request};
+use smolder_erofs::{Limits, Replay};
+use smolder_proto::{Piece, ReadUpper, Still, WriteUpper, piece, request};
 use smolder_upper::{Pieces, batch, weight};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
@@ -21,35 +21,52 @@ use super::owner::{Machine, Sandbox};
 use crate::containerd::rootfs::Writable;
 use crate::error::{Doing, Error, Result, blocking, within};
 use crate::host::short_path;
-use crate::vm::Vm;
+use crate::vm::{self, Vm};
 
-/// The snapshotter connects to this to have the upper saved. It then reads why that failed, if it did.
 pub fn listen(folder: &Path) -> Result<UnixListener> {
     let listen = |folder| UnixListener::bind(short_path(&folder, snapshot::SAVE_SOCKET));
     File::open(folder).and_then(listen).doing("listen for the snapshotter")
 }
 
-fn has_entries(folder: &Path) -> Result<bool> {
-    Ok(fs::read_dir(folder).doing("read the snapshot")?.next().is_some())
-}
-
 impl Sandbox {
     pub async fn save_for(&mut self, mut snapshotter: UnixStream) {
-        if let Err(error) = self.save().await {
-            let _ = snapshotter.write_all(error.to_string().as_bytes()).await;
+        let saved = match self.machine {
+            Machine::Awake(_) => self.fetch_stilled().await,
+            _ => self.fetch_asleep().await,
+        };
+        let line = format!("{}\n", saved.err().map(|error| error.to_string()).unwrap_or_default());
+        let _ = snapshotter.write_all(line.as_bytes()).await;
+    }
+
+    /// Nobody waits for this save, so its failure is left for the snapshotter to report.
+    pub async fn save_at_the_end(&mut self) {
+        let saved = match self.machine {
+            Machine::Awake(_) => self.fetch().await,
+            _ => self.fetch_asleep().await,
+        };
+        if let (Err(error), Some(writable)) = (saved, &self.writable) {
+            tracing::error!("what the container wrote since its files were last saved is lost: {error}");
+            let _ = fs::write(writable.folder.join(snapshot::SAVE_FAILURE), error.to_string());
         }
     }
 
-    /// A sleeping guest is restored only to be read. Its container stays frozen, and its snapshot stays.
-    pub async fn save(&mut self) -> Result<()> {
-        let snapshot = match &self.machine {
-            Machine::Awake(_) => return self.fetch().await,
-            Machine::Asleep { snapshot, saved: false, .. } if self.writable.is_some() => snapshot.clone(),
-            Machine::Asleep { .. } | Machine::Gone => return Ok(()),
+    /// A running process could hold a file's lock while it waits for a bind mount, and so for the agent.
+    async fn fetch_stilled(&self) -> Result<()> {
+        let fetched = async {
+            self.link.call(request::Kind::Still(Still {})).await?;
+            self.fetch().await
         };
+        let fetched = fetched.await;
+        self.link.tell(vm::wake(Vec::new())?);
+        fetched
+    }
+
+    /// The guest is restored only to be read. Its container stays frozen, and its snapshot stays.
+    async fn fetch_asleep(&mut self) -> Result<()> {
+        let Machine::Asleep { snapshot, saved: false, .. } = &self.machine else { return Ok(()) };
         self.network.plug(&self.host, false).await?;
         let looked = async {
-            let vm = Vm::restore(snapshot, &self.disk, &self.host, &self.link).await?;
+            let vm = Vm::restore(snapshot.clone(), &self.disk, &self.host, &self.link).await?;
             let fetched = self.fetch().await;
             let snapshot = vm.end().await;
             fetched.and(blocking(move || snapshot.evict()).await)
@@ -61,12 +78,16 @@ impl Sandbox {
         self.network.plug(&self.host, true).await.and(looked)
     }
 
+    /// Holes cost nothing, so a blob's size is bounded by its address space and by the stream's length.
+    fn blob_limits(&self) -> Limits {
+        Limits { layer_bytes: u64::MAX, entries: self.config.limits.image_entries }
+    }
+
     async fn fetch(&self) -> Result<()> {
         let Some(writable) = self.writable.clone() else { return Ok(()) };
         let (sender, batches) = mpsc::channel(1);
         let draft = self.host.footprint.folder.join("upper.erofs");
-        // Holes cost nothing, so only the size of the stream and of the blob's address space are bounded.
-        let limits = Limits { layer_bytes: u64::MAX, entries: self.config.limits.image_entries };
+        let limits = self.blob_limits();
         let stored = blocking(move || store(batches, &draft, &writable, limits));
 
         // Names, and the pieces themselves, are not charged to the tmpfs.
@@ -89,46 +110,66 @@ impl Sandbox {
         fetched.and(stored.doing("save the container's files"))
     }
 
-    /// Gives the guest what the host has written to the snapshot, over the saved upper if it is `new`.
-    /// Returns whether the host had written anything.
-    pub async fn seed(&self, new: bool) -> Result<bool> {
-        let Some(Writable { upper, saved, .. }) = self.writable.clone() else { return Ok(false) };
-        let (written, saved) = (has_entries(&upper)?, saved.filter(|_| new));
-        if !written && saved.is_none() {
-            return Ok(false);
+    /// Gives a new guest all that is in the snapshot.
+    pub async fn seed(&self) -> Result<()> {
+        let Some(writable) = &self.writable else { return Ok(()) };
+        match File::open(writable.folder.join(snapshot::SAVED_BLOB)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            blob => {
+                let (blob, limits) = (blob.doing("open the saved files")?, self.blob_limits());
+                let replay = blocking(move || Replay::of(blob, limits)).await.map_err(io::Error::other);
+                self.send_upper(replay.doing("read the saved files")?).await?;
+            }
         }
-        let layers: Vec<PathBuf> = [upper].into_iter().chain(saved).collect();
-        let mut rest = Pieces::of(&layers).doing("read the snapshot")?;
+        if let Some(upper) = self.written_on_host()? {
+            self.send_host_writes(&upper).await?;
+            self.fetch().await?;
+            clear(upper).await?;
+        }
+        Ok(())
+    }
+
+    /// The snapshot's own upper, if there is anything in it.
+    pub fn written_on_host(&self) -> Result<Option<PathBuf>> {
+        let Some(Writable { upper, .. }) = &self.writable else { return Ok(None) };
+        Ok(fs::read_dir(upper).doing("read the snapshot")?.next().map(|_| upper.clone()))
+    }
+
+    pub async fn send_host_writes(&self, upper: &Path) -> Result<()> {
+        self.send_upper(Pieces::of(&[upper]).doing("read the snapshot")?).await
+    }
+
+    async fn send_upper(
+        &self,
+        mut rest: impl Iterator<Item = io::Result<Piece>> + Send + 'static,
+    ) -> Result<()> {
         loop {
             let pieces;
             (pieces, rest) = blocking(move || (batch(&mut rest), rest)).await;
-            // Half an upper must not be taken for the start of the next.
-            let (pieces, read) =
-                pieces.map_or_else(|error| (Vec::new(), Err(error)), |pieces| (pieces, Ok(())));
+            let pieces = pieces.doing("read the snapshot")?;
             let is_last = pieces.is_empty();
             self.link.call(request::Kind::WriteUpper(WriteUpper { pieces })).await.map_err(|error| {
                 Error::Guest(format!(
-                    "cannot give the guest the container's files (see smolder.upper.size): {error}"
+                    "cannot give the guest the container's files: {error} (if a file that was copied in is too \
+                     large for smolder.upper.size, copy an empty one over it)"
                 ))
             })?;
             if is_last {
-                return read.map(|()| written).doing("read the snapshot");
+                return Ok(());
             }
         }
     }
+}
 
-    /// Once the guest has the host's writes, they would only hide its later changes to the same files.
-    pub async fn absorb(&mut self) -> Result<()> {
-        let Some(Writable { upper, .. }) = self.writable.clone() else { return Ok(()) };
-        self.save().await?;
-        let clear = move || {
-            fs::read_dir(upper)?.try_for_each(|entry| match entry? {
-                entry if entry.file_type()?.is_dir() => fs::remove_dir_all(entry.path()),
-                entry => fs::remove_file(entry.path()),
-            })
-        };
-        blocking(clear).await.doing("clear the snapshot's upper")
-    }
+/// Once the guest has the host's writes, they would only hide its later changes to the same files.
+pub async fn clear(upper: PathBuf) -> Result<()> {
+    let clear = move || {
+        fs::read_dir(upper)?.try_for_each(|entry| match entry? {
+            entry if entry.file_type()?.is_dir() => fs::remove_dir_all(entry.path()),
+            entry => fs::remove_file(entry.path()),
+        })
+    };
+    blocking(clear).await.doing("clear the snapshot's upper")
 }
 
 /// The pieces are whole if an empty batch ends them.

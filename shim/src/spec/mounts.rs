@@ -93,6 +93,7 @@ pub fn mount(spec: &Spec, shares: &mut Vec<Share>) -> Result<Mount> {
                 shares.push(Share {
                     source: std::mem::replace(&mut source, format!("{SHARES_FOLDER}/{}", shares.len()))
                         .into(),
+                    destination: (&destination).into(),
                     readonly: flags.contains(Flags::RDONLY),
                     recursive: options.iter().any(|option| option == "rbind"),
                     follows_host: propagation.contains(Propagation::DOWNSTREAM),

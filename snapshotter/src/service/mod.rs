@@ -44,6 +44,7 @@ fn status(error: Error) -> Status {
         Error::NotFound(_) => Code::NotFound,
         Error::Exists(_) => Code::AlreadyExists,
         Error::WrongState(..) => Code::FailedPrecondition,
+        Error::Unsaved(_) => Code::DataLoss,
         Error::Locked | Error::Record(..) | Error::Io(..) | Error::Layer(Damaged(_) | Write(_)) => {
             Code::Internal
         }

@@ -11,6 +11,10 @@ pub enum Error {
     WrongState(String, &'static str),
     #[error("{0}")]
     Invalid(String),
+    #[error(
+        "what the container's last task wrote is lost ({0}); try again to go on with its files from before"
+    )]
+    Unsaved(String),
     #[error("another snapshotter is using this folder")]
     Locked,
     #[error("{0} is damaged, or from a later version of Smolder: {1}")]

@@ -7,9 +7,9 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use smolder_config::names::snapshot::{SANDBOXES, SAVE_SOCKET, SAVED_BLOB};
+use smolder_config::names::snapshot::{SANDBOXES, SAVE_FAILURE, SAVE_SOCKET, SAVED_BLOB};
 
-use super::error::{Doing, Result};
+use super::error::{Doing, Error, Result};
 use super::{host_mount, layout};
 
 const MOUNT: &str = "saved";
@@ -24,7 +24,10 @@ pub fn refresh(folder: &Path) -> Result<()> {
         let (sandbox, mut failure) = (File::open(sandbox)?, String::new());
         let socket = format!("/proc/self/fd/{}/{SAVE_SOCKET}", sandbox.as_raw_fd());
         UnixStream::connect(socket)?.read_to_string(&mut failure)?;
-        if failure.is_empty() { Ok(()) } else { Err(io::Error::other(failure)) }
+        match failure.strip_suffix('\n') {
+            Some("") => Ok(()),
+            failure => Err(io::Error::other(failure.unwrap_or("its shim stopped halfway"))),
+        }
     };
     for sandbox in fs::read_dir(folder.join(SANDBOXES)).into_iter().flatten().flatten() {
         match ask(&sandbox.path()) {
@@ -33,7 +36,10 @@ pub fn refresh(folder: &Path) -> Result<()> {
             asked => asked.doing("get the files of", &sandbox.path())?,
         }
     }
-    Ok(())
+    // Told once, so that nobody takes the older files for the latest, and anybody can go on with them.
+    let Ok(cause) = fs::read_to_string(folder.join(SAVE_FAILURE)) else { return Ok(()) };
+    layout::delete(&folder.join(SAVE_FAILURE))?;
+    Err(Error::Unsaved(cause))
 }
 
 /// Mounts the latest blob, if there is one. Overlays on an earlier one keep that.

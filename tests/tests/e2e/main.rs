@@ -13,3 +13,4 @@ mod sandbox;
 mod shares;
 mod streams;
 mod tasks;
+mod upper;

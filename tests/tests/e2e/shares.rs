@@ -66,10 +66,13 @@ fn a_privileged_guest_can_neither_write_to_a_read_only_share_nor_make_a_device()
     tidy(|| {
         let [readonly, writable] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let flags = [bind(&readonly, "ro"), bind(&writable, "rw").replace("/mnt", "/rw")].join(" ");
-        let script = "mount -o remount,bind,rw /mnt; grep -c ' /mnt fuse rw' /proc/mounts; touch /mnt/f 2>&1; mknod /rw/disk b 8 0 2>&1; ls /mnt /rw";
+        let inner = writable.path().join("in");
+        fs::create_dir(&inner).unwrap();
+        let flags = format!("{flags} --mount type=bind,src={},dst=/rw/in,options=rbind:ro", inner.display());
+        let script = "umount /rw/in; touch /rw/in/f 2>&1; mount -o remount,bind,rw /mnt; grep -c ' /mnt fuse rw' /proc/mounts; touch /mnt/f 2>&1; mknod /rw/disk b 8 0 2>&1; ls /mnt /rw";
         assert_eq!(
             Runtime::Smolder.run(&format!("--cap-add CAP_SYS_ADMIN {flags}"), script).ok(),
-            "1\ntouch: /mnt/f: Read-only file system\nmknod: /rw/disk: Operation not permitted\n/mnt:\n\n/rw:"
+            "touch: /rw/in/f: Read-only file system\n1\ntouch: /mnt/f: Read-only file system\nmknod: /rw/disk: Operation not permitted\n/mnt:\n\n/rw:\nin"
         );
     });
 }

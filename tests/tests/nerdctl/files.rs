@@ -1,5 +1,7 @@
 //! Commands that reach a container's files from the host.
 
+use smolder_tests::*;
+
 scenarios! {
     cp_while_running: r#"idle; mkdir -p tree/sub; head -c 700000 /dev/urandom > tree/sub/big; ln -s sub/big tree/link; chmod 750 tree/sub
         nerdctl cp tree box:/tree; inside 'stat -c %a /tree/sub; echo more > /tree/new'
@@ -7,7 +9,7 @@ scenarios! {
     cp_never_reaches_the_hosts_files: r#"echo host > secret; idle; inside "mkdir -p $PWD; echo guest > $PWD/secret; ln -s $PWD /link"
         nerdctl cp box:/link/secret got; echo new > new; nerdctl cp new box:/link/secret; cat got secret; inside "cat $PWD/secret"
         nerdctl cp box:/etc/os-release . 2>/dev/null"# => "guest\nhost\nnew", exits 1;
-    cp_while_paused: "idle; inside 'echo out > /out; echo old > /in'; quietly pause box; nerdctl cp box:/out .; echo in > in; nerdctl cp in box:/in
+    cp_while_paused: "idle; inside 'echo out > /out'; quietly pause box; nerdctl cp box:/out .; echo in > in; nerdctl cp in box:/in
         quietly unpause box; inside 'cat /in; echo later > /in'; quietly stop box; nerdctl cp box:/in .; cat out in" => "in\nout\nlater";
     cp_while_stopped: "later nerdctl rm box; run --name box --network none $BUSYBOX sh -c 'cat /in /out 2>/dev/null; echo out > /out'
         nerdctl cp box:/out got; cat got; echo in > in; nerdctl cp in box:/in; nerdctl start -a box" => "out\nin\nout";
@@ -16,4 +18,22 @@ scenarios! {
     diff: "idle; inside 'echo new > /made; rm /bin/vi; echo >> /etc/group'; changes() { nerdctl diff box | grep -E 'made|vi|group|more'; }
         changes; inside 'mv /made /more'; changes | tail -1" => "D /bin/vi\nC /etc/group\nA /made\nA /more";
     export: "idle; inside 'echo new > /made; rm /bin/vi'; nerdctl export -o all.tar box; tar xOf all.tar made; tar tf all.tar | grep -xE 'bin/(vi|sh)'" => "new\nbin/sh";
+}
+
+#[test]
+fn a_container_that_is_removed_on_exit_saves_nothing() {
+    // The first event in the snapshot's folder is either the save or the folder's removal.
+    let script = r#"cat > watch.py <<'PY'
+import ctypes, os, sys
+libc = ctypes.CDLL(None)
+events, created_or_renamed, deleted = libc.inotify_init(), 0x180, 0x400
+libc.inotify_add_watch(events, sys.argv[1].encode(), created_or_renamed | deleted)
+open("go", "w")
+print(b"saved.erofs" in os.read(events, 4096))
+PY
+        script='touch /f /w/up; until [ -e /w/go ]; do sleep .2; done'
+        watch() { await ls up; python3 watch.py /var/lib/smolder/snapshots/*/sandboxes/..; rm go up; }
+        watch & once "$script" -v "$PWD:/w"; wait $!
+        start "$script" -v "$PWD:/w" --log-driver none; watch"#;
+    tidy(|| assert_eq!(sh(&crate::with_prelude(Runtime::Smolder, script)), "False\nTrue"));
 }

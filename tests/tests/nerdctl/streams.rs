@@ -3,13 +3,20 @@
 use smolder_tests::terminal::Terminal;
 use smolder_tests::*;
 
+// Under runc, a logger can lose what is printed just before an exit. So these containers wait to be seen.
 scenarios! {
-    logs_of_a_detached_run: "start 'seq 3000; echo err >&2; printf last'; nerdctl wait box; nerdctl logs box 2>err >out; wc -l < out; cat err; tail -1 out" => "0\n3000\nerr\nlast";
-    logs_follow: r#"start 'echo first; until [ -e /w/go ]; do sleep .2; done; echo second' -v "$PWD:/w"
-        nerdctl logs -f box | { read -r line; echo $line; touch go; cat; }"# => "first\nsecond";
-    logs_to_a_file: r#"start 'echo out; echo err >&2' --log-driver "file://$PWD/log"; nerdctl wait box; sort log"# => "0\nerr\nout";
-    logs_of_a_terminal: r#"start 'tty' -t; nerdctl wait box; nerdctl logs box | tr -d '\r'"# => "0\n/dev/pts/0";
+    logs_of_a_detached_run: "start 'echo out; echo err >&2; exec sleep infinity'
+        until [ $(nerdctl logs box 2>&1 | wc -l) = 2 ]; do sleep .5; done; nerdctl logs box 2>err; cat err" => "out\nerr";
+    logs_follow: r#"start 'for line in first second; do echo $line; until [ -e /w/$line ]; do sleep .2; done; done' -v "$PWD:/w"
+        nerdctl logs -f box | while read -r line; do echo $line; touch $line; done"# => "first\nsecond";
+    logs_of_a_terminal_to_a_file: r#"start 'tty; exec sleep infinity' -t --log-driver "file://$PWD/log"; await grep pts log; cat log"# => "/dev/pts/0";
     input_and_its_end: "seq 50000 | once 'wc -l' -i" => "50000";
+}
+
+#[test]
+fn all_output_is_in_the_log_when_the_exit_is_reported() {
+    let script = "start 'seq 3000; printf last' -t; nerdctl wait box; nerdctl logs box > log; wc -l < log; tail -1 log";
+    tidy(|| assert_eq!(sh(&crate::with_prelude(Runtime::Smolder, script)), "0\n3000\nlast"));
 }
 
 under_both! {

@@ -1,0 +1,54 @@
+//! What becomes of a container's files when saving them, or giving them back, goes wrong.
+
+use smolder_tests::*;
+
+/// Runs `script` in the container's snapshot, mounted on the host.
+fn on_host(container: &Container, script: &str) -> Outcome {
+    try_sh(&format!(
+        "ctr snapshots --snapshotter smolder mounts /mnt {} | sh; trap 'cd /; umount /mnt' EXIT; cd /mnt; {script}",
+        container.id
+    ))
+}
+
+#[test]
+fn a_save_that_fails_is_told_and_leaves_the_files_from_before() {
+    tidy(|| {
+        let container = Runtime::Smolder.idle("");
+        container.exec("echo before > /f").ok();
+        assert_eq!(on_host(&container, "cat f").ok(), "before");
+        container.exec("echo after > /f; truncate -s 2T /vast").ok();
+        on_host(&container, "true").fails_with("more than 1 TiB");
+        assert_eq!(container.exec("cat /f").ok(), "after");
+
+        container.task("kill -s KILL").ok();
+        container.wait();
+        on_host(&container, "true").fails_with("what the container's last task wrote is lost");
+        assert_eq!(on_host(&container, "cat f").ok(), "before");
+    });
+}
+
+#[test]
+fn a_file_that_does_not_fit_leaves_a_paused_task_paused_until_it_is_gone() {
+    tidy(|| {
+        let container = Runtime::Smolder
+            .start("--annotation smolder.upper.size=2m", "echo old > /f; exec sleep infinity 3</f");
+        container.exec("until [ -e /proc/1/fd/3 ]; do sleep .1; done").ok();
+        container.task("pause").ok();
+        on_host(&container, "echo new > f; head -c 3000000 /dev/urandom > large").ok();
+        container.task("resume").fails_with("still paused: cannot give the guest the container's files");
+        on_host(&container, "rm large").ok();
+        container.task("resume").ok();
+        assert_eq!(container.exec("cat /f /proc/1/fd/3").ok(), "new\nnew");
+    });
+}
+
+#[test]
+fn files_are_kept_when_the_tasks_pid_is_killed_on_the_host() {
+    tidy(|| {
+        let container = Runtime::Smolder.idle("");
+        container.exec("echo kept > /f").ok();
+        sh(&format!("kill -KILL {}", container.pids().task_pid));
+        assert_eq!(container.wait(), 137);
+        assert_eq!(on_host(&container, "cat f").ok(), "kept");
+    });
+}
