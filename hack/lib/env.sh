@@ -24,8 +24,11 @@ need_packages() {
   done
   ((${#missing[@]})) || return 0
   step "Installing ${missing[*]}"
-  as_root apt-get update -qq >&2
-  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+  {
+    flock 8
+    as_root apt-get update -qq >&2
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+  } 8>"$CACHE/packages.lock"
 }
 
 # cached NAME BUILDER INPUT...: prints the folder that `BUILDER FOLDER` filled. It is built

@@ -6,7 +6,7 @@ store=$1 images=$3
 export PATH=$2:$PATH CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS=1
 mount -t tmpfs private /run
 cat >/run/config.toml <<'TOML'
-version = 3
+version = 4
 disabled_plugins = [
   "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.images", "io.containerd.cri.v1.runtime",
   "io.containerd.internal.v1.opt", "io.containerd.nri.v1.nri",

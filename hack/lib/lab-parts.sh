@@ -1,13 +1,29 @@
 # shellcheck shell=bash
 # What the lab is made of. Each builder fills the folder it is given; see `cached`.
 
+# Builds what is missing, and sets a variable to each part's folder.
+# shellcheck disable=SC2034
+lab_parts() {
+  local overlay
+  need_packages qemu-utils mmdebstrap debian-archive-keyring e2fsprogs xfsprogs openssh-client python3-pip unzip
+  mapfile -t overlay < <(find "$REPO/hack/lib/lab-root" -type f | sort)
+  images=$(cached images build_images "$REPO/hack/lib/lab-images.sh")
+  firecracker=$(cached firecracker fetch_firecracker)
+  qemu=$(cached qemu unpack_qemu)
+  tools=$(cached tools build_go_tools "$REPO"/hack/tools/go.{mod,sum})
+  system=$(cached system build_system "${overlay[@]}" "$REPO/hack/lib/lab-import.sh" "$images"/*.tar "$tools/containerd")
+}
+
 build_go_tools() {
   need_go
-  step "Building containerd, nerdctl and crictl (several minutes, once)"
-  local module
-  for module in "$REPO"/hack/tools{,/cri}; do
-    go -C "$module" build -trimpath -ldflags='-s -w' -o "$1/" tool
-  done
+  step "Building containerd and nerdctl (several minutes, once)"
+  go -C "$REPO/hack/tools" build -trimpath -ldflags='-s -w' -o "$1/" tool
+}
+
+build_crictl() {
+  need_go
+  step "Building crictl (a minute or two, once)"
+  go -C "$REPO/hack/tools/cri" build -trimpath -ldflags='-s -w' -o "$1/" tool
 }
 
 # Neither Debian nor conda-forge builds Firecracker. This wheel carries a copy of v1.12.1,
@@ -44,7 +60,10 @@ build_system() {
   as_root install -D -m 600 "$1/key.pub" "$root/root/.ssh/authorized_keys"
   as_root chroot "$root" systemctl --quiet enable systemd-networkd containerd
   as_root chroot "$root" systemctl --quiet mask {apt-daily,apt-daily-upgrade,dpkg-db-backup,e2scrub_all,fstrim}.timer \
-    {docker-registry,systemd-logind,getty@tty1}.service
+    {docker-registry,getty@tty1,getty-static,e2scrub_reap,modprobe@}.service dev-{hugepages,mqueue}.mount \
+    systemd-{logind,network-generator,udev-load-credentials,journal-flush,random-seed,binfmt}.service
+  # Each program that runs at boot takes a second or two under emulation.
+  as_root rm "$root"/usr/lib/systemd/system-generators/systemd-{gpt-auto,hibernate-resume,rc-local,run,ssh,system-update,sysv,tpm2}-generator
   as_root mkdir -p "$root/var/lib/smolder"
   as_root unshare --mount --net "$REPO/hack/lib/lab-import.sh" "$root/var/lib/containerd" "$CACHE"/{tools,images}-*
   # Nothing in /usr is newer than these, so the first boot has no caches to rebuild.

@@ -19,4 +19,6 @@ if [[ ! -e images.unpacked ]]; then
   done
   touch images.unpacked
 fi
+# Once a lab has booted, these only spend its CPU on each tap, veth and mount.
+if systemctl -q is-active lab-throughput; then systemctl stop systemd-{udevd,networkd}{,'*'.socket}; fi
 ctr snapshots --snapshotter smolder ls >/dev/null

@@ -2,7 +2,7 @@
 # Runs tests in several labs at once. A lab runs one test at a time, since each test checks that
 # it has left nothing behind on the whole machine.
 
-LABS=$(seq -s ' ' "$(($(nproc) < 4 ? $(nproc) : 4))")
+LABS=${LABS:-$(seq -s ' ' "$(($(nproc) < 4 ? $(nproc) : 4))")}
 
 # in_lab N COMMAND...
 in_lab() {

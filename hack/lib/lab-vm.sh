@@ -4,6 +4,9 @@
 # With LAB=N, this is about one of the tests' labs, which have one CPU each and run side by side.
 RUN=$CACHE/lab${LAB:-}
 
+# Those do without the kernel's bookkeeping and hardening, of which no test makes use.
+LEAN=(psi=0 audit=0 lsm=capability cgroup.memory=nokmem hardened_usercopy=off randomize_kstack_offset=off nowatchdog)
+
 lab_is_up() { [[ -f $RUN/pid ]] && grep -qsF "$RUN/pid" "/proc/$(<"$RUN/pid")/cmdline"; }
 
 lab_ssh() { ssh -F "$RUN/ssh_config" "$@"; }
@@ -37,7 +40,7 @@ qemu_from() {
 lab_start() {
   local port disk drives=() cpus=2 cpu=(-accel 'tcg,thread=multi' -cpu 'EPYC,+svm,+npt,check=off')
   local kernel=(root=/dev/vda rw console=ttyS0 quiet net.ifnames=0)
-  [[ -z ${LAB:-} ]] || cpus=1 kernel+=(systemd.wants=lab-throughput.service)
+  [[ -z ${LAB:-} ]] || cpus=1 kernel+=(systemd.wants=lab-throughput.service "${LEAN[@]}")
   if has_nested_kvm; then
     cpu=(-accel kvm -cpu host)
   else
@@ -45,7 +48,7 @@ lab_start() {
     kernel+=(mitigations=off init_on_alloc=0 cryptomgr.notests)
     # Whenever any CPU restores its FPU, QEMU's cpu_clear_ignne rewrites CPU 0's flags without a lock.
     # Those also say whether it is running a guest, so a guest on CPU 0 can hang, and the lab with it.
-    if ((cpus > 1)); then cpus=3 kernel+=(isolcpus=0 {irqaffinity,systemd.cpu_affinity}=1-2); fi
+    if ((cpus > 1)); then cpus=3 kernel+=(isolcpus=0 {irqaffinity,systemd.cpu_affinity}"=1-2"); fi
   fi
   step "Starting the lab (${cpu[1]%%,*})"
   rm -rf "$RUN"

@@ -54,7 +54,7 @@ pub fn tidy(test: impl FnOnce()) {
     // containerd collects snapshots a moment after their containers go.
     within(Duration::from_secs(60), || inventory().is_subset(&before));
     let after = inventory();
-    assert!(after.is_subset(&before), "left behind: {:#?}", after.difference(&before));
+    assert!(after.is_subset(&before), "left behind: {:#?}", after.difference(&before).collect::<Vec<_>>());
 }
 
 /// containerd reconnects to a restarted snapshotter after a pause of its own.

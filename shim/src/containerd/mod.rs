@@ -8,6 +8,7 @@ mod service;
 pub mod stdio;
 
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -28,6 +29,7 @@ pub struct Shim {
     namespace: String,
     id: String,
     bundle: PathBuf,
+    socket: String,
     exit: Arc<ExitSignal>,
 }
 
@@ -41,7 +43,13 @@ impl containerd_shim::Shim for Shim {
 
     async fn new(_: &str, flags: &Flags, _: &mut Config) -> Self {
         let (namespace, id) = (flags.namespace.clone(), flags.id.clone());
-        Self { namespace, id, bundle: flags.bundle.clone().into(), exit: Arc::default() }
+        Self {
+            namespace,
+            id,
+            bundle: flags.bundle.clone().into(),
+            socket: flags.socket.clone(),
+            exit: Arc::default(),
+        }
     }
 
     async fn start_shim(&mut self, options: StartOpts) -> containerd_shim::Result<String> {
@@ -69,8 +77,16 @@ impl containerd_shim::Shim for Shim {
         std::process::exit(0)
     }
 
+    /// After a Create that containerd gave up on, the bundle is gone by now, and with it the
+    /// address that the crate would remove. A later shim of the same name may have taken that over.
     async fn wait(&mut self) {
+        let socket = self.socket.trim_start_matches("unix://");
+        let inode = || std::fs::metadata(socket).map(|status| status.ino()).ok();
+        let ours = inode();
         self.exit.wait().await;
+        if inode() == ours {
+            let _ = std::fs::remove_file(socket);
+        }
     }
 
     async fn create_task_service(&self, unordered: RemotePublisher) -> Self::T {

@@ -4,7 +4,7 @@ use serde_json::json;
 use smolder_tests::host::Undo;
 use smolder_tests::*;
 
-const DEVICE: &str = "--device smolder.test/hooks=all";
+pub const DEVICE: &str = "--device smolder.test/hooks=all";
 const LOG: &str = "/tmp/hooks";
 
 /// Each hook logs its name and its state's status, if it is in the host's network namespace. The
@@ -14,14 +14,19 @@ fn install_hooks(failing: &str) -> Undo {
         r#"[ /proc/1/ns/net -ef /proc/self/ns/net ] && [[ $(</dev/stdin) =~ \"status\":\"([a-z]+) ]] && echo $0 $MARK ${{BASH_REMATCH[1]}} >> {LOG}
         [ $0 != '{failing}' ] || {{ echo it broke >&2; exit 3; }}"#
     );
-    let hooks = ["prestart", "createRuntime", "poststart", "poststop"].map(
+    install(&["prestart", "createRuntime", "poststart", "poststop"], &script)
+}
+
+/// Gives [`DEVICE`] these hooks, each of which runs `script` with its name as `$0`.
+pub fn install(names: &[&str], script: &str) -> Undo {
+    let hooks = names.iter().map(
         |name| json!({"hookName": name, "path": "/bin/bash", "args": ["bash", "-c", script, name], "env": ["MARK=x"]}),
     );
-    let devices = json!([{"name": "all", "containerEdits": {"hooks": hooks}}]);
+    let devices = json!([{"name": "all", "containerEdits": {"hooks": hooks.collect::<Vec<_>>()}}]);
     std::fs::create_dir_all("/etc/cdi").unwrap();
     let spec = json!({"cdiVersion": "0.5.0", "kind": "smolder.test/hooks", "devices": devices});
     std::fs::write("/etc/cdi/hooks.json", spec.to_string()).unwrap();
-    Undo(format!("rm -r /etc/cdi {LOG}"))
+    Undo(format!("rm -rf /etc/cdi {LOG}"))
 }
 
 under_both! {

@@ -42,10 +42,17 @@ under_both! {
 
     fn a_cpu_limit_throttles(runtime) {
         let container = runtime.start("--cpus 0.2", "while :; do :; done");
-        eventually("it is throttled", || metrics(&container)["cpu"]["nr_throttled"].as_u64() > Some(5));
-        let cpu = &metrics(&container)["cpu"];
-        // Each period allows 20 ms. Without the limit it would use all 100.
-        assert!(cpu["throttled_usec"].as_u64() > cpu["usage_usec"].as_u64(), "{cpu}");
+        let sample = || {
+            let cpu = &metrics(&container)["cpu"];
+            ["nr_periods", "nr_throttled", "usage_usec"].map(|name| cpu[name].as_u64().unwrap_or(0))
+        };
+        let first = sample();
+        // Each period allows 20 ms. One that overruns is paid for by later ones, so the mean settles there.
+        eventually("it is held to its quota", || {
+            let now = sample();
+            let [periods, throttled, usage] = [0, 1, 2].map(|n| now[n] - first[n]);
+            throttled > 10 && usage < periods * 25_000
+        });
     }
 
     fn update_changes_limits_whether_running_or_paused(runtime) {

@@ -7,7 +7,7 @@ import sys
 
 os.chdir(sys.argv[1])
 draw = random.Random(int(sys.argv[2]))
-held = []
+held = [os.open("first", os.O_RDWR | os.O_CREAT)]
 
 
 def path():
@@ -60,7 +60,6 @@ OPERATIONS = [hold, hold, write, write, read, read, touch] + [
     lambda: status(os.fstat(draw.choice(held))),
 ]
 
-hold()
 for step in range(int(sys.argv[3])):
     which = draw.randrange(len(OPERATIONS))
     try:

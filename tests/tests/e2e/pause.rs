@@ -41,7 +41,7 @@ under_both! {
     }
 
     fn fifty_cycles_lose_and_repeat_no_line(runtime) {
-        let container = runtime.start("", COUNT);
+        let container = runtime.start("--cpus 0.1", COUNT);
         for _ in 0..50 {
             await_more_output(&container);
             container.cycle();
@@ -81,7 +81,7 @@ under_both! {
             trap 'cat <&3' USR1; echo ready; while :; do sleep 1000 & wait $!; done";
         let container = runtime.start("", script);
         container.await_log("ready");
-        let look = "sha256sum /kept /bin/busybox; cut -d' ' -f1,2,22 /proc/1/stat; cat /proc/sys/kernel/random/boot_id";
+        let look = "md5sum /kept /bin/busybox; cut -d' ' -f1,2,22 /proc/1/stat; cat /proc/sys/kernel/random/boot_id";
         let (before, pid) = (container.exec(look).ok(), container.pids().task_pid);
         for round in 0..3 {
             container.exec(&format!("echo {round} >> /rounds")).ok();
@@ -237,9 +237,12 @@ fn no_two_restores_of_one_snapshot_draw_the_same_random_numbers() {
 #[test]
 fn a_pause_on_a_full_disk_leaves_the_task_running_and_says_why() {
     tidy(|| {
-        let container = Runtime::Smolder.start("", &format!("head -c 30000000 /dev/urandom > /big; {COUNT}"));
+        let container = Runtime::Smolder.start(
+            "",
+            &format!("head -c 30000000 /dev/urandom > /big; {}", COUNT.replace("; done", "; sleep 1; done")),
+        );
         container.await_log("\n");
-        let sum = container.exec("sha256sum /big").ok();
+        let sum = container.exec("md5sum /big").ok();
         // With the first margin nothing can be begun; with the second, Firecracker fails halfway.
         for margin in [0, 15_000_000] {
             let _free = Undo(format!("rm {ROOT}/filler*"));
@@ -252,7 +255,7 @@ fn a_pause_on_a_full_disk_leaves_the_task_running_and_says_why() {
             await_more_output(&container);
         }
         container.cycle();
-        assert_eq!(container.exec("sha256sum /big").ok(), sum);
+        assert_eq!(container.exec("md5sum /big").ok(), sum);
         assert_counts_up(&container.log());
     });
 }
@@ -262,14 +265,14 @@ fn a_pause_on_a_full_disk_leaves_the_task_running_and_says_why() {
 fn a_snapshot_that_was_written_but_not_kept_loses_nothing() {
     tidy(|| {
         let container = Runtime::Smolder.idle("--annotation smolder.memory=256m");
-        let sum = container.exec("head -c 9000000 /dev/urandom > /big; sha256sum /big").ok();
+        let sum = container.exec("head -c 9000000 /dev/urandom > /big; md5sum /big").ok();
         let obstacle = format!("{}/snapshot-1", sandbox_folder(&container));
         fs::write(&obstacle, "").unwrap();
         container.task("pause").fails_with("the task is still running");
         fs::remove_file(obstacle).unwrap();
         container.cycle();
         container.cycle();
-        assert_eq!(container.exec("sha256sum /big").ok(), sum);
+        assert_eq!(container.exec("md5sum /big").ok(), sum);
     });
 }
 
@@ -293,9 +296,9 @@ fn a_snapshot_that_does_not_load_is_kept() {
 fn a_guest_with_memory_above_4_gib_survives_pauses() {
     tidy(|| {
         let container = Runtime::Smolder.idle("--annotation smolder.memory=5g");
-        let sum = container.exec("head -c 9000000 /dev/urandom > /big; sha256sum /big").ok();
+        let sum = container.exec("head -c 9000000 /dev/urandom > /big; md5sum /big").ok();
         container.cycle();
         container.cycle();
-        assert_eq!(container.exec("sha256sum /big").ok(), sum);
+        assert_eq!(container.exec("md5sum /big").ok(), sum);
     });
 }

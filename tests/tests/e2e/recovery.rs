@@ -75,21 +75,29 @@ fn a_killed_shim_leaves_nothing_behind() {
     }
 }
 
+/// With a slow hook, Create outlasts containerd's patience, and the bundle goes before the shim does.
 #[test]
 fn an_interrupted_start_leaves_nothing_behind() {
-    tidy(|| {
-        let container = Container::named();
-        let run = format!("{} -d {BUSYBOX} {} sleep 1000", Runtime::Smolder.ctr_run(), container.id);
-        // The cgroup is the first thing that Create makes.
-        sh(&format!(
-            "{run} & until [ -e {} ]; do sleep .02; done; kill -KILL $!",
-            container.cgroup().display()
-        ));
-        // If Create won the race there is a task, which goes with the container as usual.
-        eventually("it is settled", || {
-            container.status() != "ABSENT" || processes("containerd-shim").is_empty()
+    for hook in ["true", "while [ -e config.json ]; do sleep .5; done"] {
+        tidy(|| {
+            let (container, _hooks) = (Container::named(), crate::hooks::install(&["createRuntime"], hook));
+            let run = format!(
+                "{} -d {} {BUSYBOX} {} sleep 1000",
+                Runtime::Smolder.ctr_run(),
+                crate::hooks::DEVICE,
+                container.id
+            );
+            // The cgroup is the first thing that Create makes.
+            sh(&format!(
+                "{run} & until [ -e {} ]; do sleep .02; done; kill -KILL $!",
+                container.cgroup().display()
+            ));
+            // If Create won the race there is a task, which goes with the container as usual.
+            eventually("it is settled", || {
+                container.status() != "ABSENT" || processes("containerd-shim").is_empty()
+            });
         });
-    });
+    }
 }
 
 #[test]

@@ -16,7 +16,7 @@ fn a_save_that_fails_is_told_and_leaves_the_files_from_before() {
         let container = Runtime::Smolder.idle("");
         container.exec("echo before > /f").ok();
         assert_eq!(on_host(&container, "cat f").ok(), "before");
-        container.exec("echo after > /f; truncate -s 2T /vast").ok();
+        container.exec("echo after > /f; truncate -s 2048G /vast").ok();
         on_host(&container, "true").fails_with("more than 1 TiB");
         assert_eq!(container.exec("cat /f").ok(), "after");
 
