@@ -20,10 +20,13 @@ each_lab() {
   return "$status"
 }
 
-# They serve a whole run, and go down at its end unless they were up before.
+# They serve a whole run. Each goes down at its end, unless it was up before.
 labs_up() {
   [[ -z ${labs_are_up:-} ]] || return 0
-  in_lab 1 lab_is_up || trap 'each_lab lab_stop' EXIT
+  local lab
+  borrowed_labs=
+  for lab in $LABS; do in_lab "$lab" lab_is_up || borrowed_labs+=" $lab"; done
+  trap 'LABS=$borrowed_labs each_lab lab_stop' EXIT
   each_lab "$REPO/hack/lab" up
   labs_are_up=yes
 }
@@ -47,12 +50,16 @@ take_tests() {
 
 # in_labs TARGET FILTER...: runs the tests of one target of tests/.
 in_labs() {
-  local target=$1 folder=$CACHE/tests program names
+  local target=$1 folder=$CACHE/tests program names name
   labs_up
   program=$(cargo test --release --locked --workspace --test "$target" --no-run --message-format=json-render-diagnostics |
     grep -oP "\"executable\":\"\K[^\"]*/deps/$target-[^\"]*")
   mapfile -t names < <("$program" --list "${@:2}" | sed -n 's/: test$//p')
   ((${#names[@]})) || die "no test matches: ${*:2}"
-  rm -rf "$folder" && install -D "$program" "$folder/program/run"
-  each_lab take_tests "$folder" "${names[@]}"
+  rm -rf "$folder"
+  install -D "$program" "$folder/program/run"
+  each_lab take_tests "$folder" "${names[@]}" || return
+  for name in "${names[@]}"; do
+    grep -qs '^test result: ok. 1 passed' "$folder/$name/log" || die "$name did not run"
+  done
 }

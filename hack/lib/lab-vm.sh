@@ -48,7 +48,7 @@ lab_start() {
     kernel+=(mitigations=off init_on_alloc=0 cryptomgr.notests)
     # Whenever any CPU restores its FPU, QEMU's cpu_clear_ignne rewrites CPU 0's flags without a lock.
     # Those also say whether it is running a guest, so a guest on CPU 0 can hang, and the lab with it.
-    if ((cpus > 1)); then cpus=3 kernel+=(isolcpus=0 {irqaffinity,systemd.cpu_affinity}"=1-2"); fi
+    if ((cpus > 1)); then cpus=3 kernel+=(systemd.cpu_affinity=1-2); fi
   fi
   step "Starting the lab (${cpu[1]%%,*})"
   rm -rf "$RUN"

@@ -86,3 +86,13 @@ pub fn with_cni() -> Undo {
     fs::write("/etc/cni/net.d/0-test.conflist", NETWORK).unwrap();
     Undo("rm -r /etc/cni/net.d/0-test.conflist /opt/cni /run/test-addresses; ip link del test0".into())
 }
+
+/// Leaves `margin` bytes free where Smolder keeps its state.
+pub fn fill_disk(margin: u64) -> Undo {
+    let undo = Undo(format!("rm {ROOT}/filler*"));
+    sh(&format!(
+        "cd {ROOT}; touch filler filler2; fallocate -l $(($(stat -fc '%a * %S' .) - 20000000)) filler
+        cat /dev/zero >> filler2 || truncate -s -{margin} filler; sync"
+    ));
+    undo
+}

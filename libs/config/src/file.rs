@@ -54,7 +54,7 @@ pub struct Timeouts {
     pub boot: Span,
     /// For the guest agent to answer.
     pub guest: Span,
-    /// For Firecracker to write a snapshot.
+    /// For Firecracker to write a snapshot, or a guest to send its upper.
     pub snapshot: Span,
 }
 

@@ -14,7 +14,7 @@ pub mod snapshot {
     pub const DISK: &str = "disk";
     /// The shim's: a guest's upper as it was last saved, as a layer's blob.
     pub const SAVED_BLOB: &str = "saved.erofs";
-    /// The shim's: why a task that has ended could not save that.
+    /// The shim's: why a task that has ended could not save that. Blank if it could.
     pub const SAVE_FAILURE: &str = "save-failure";
     /// In a sandbox's folder: where its shim saves that for whoever connects. It answers with one
     /// line, which is empty unless that failed.

@@ -1,7 +1,7 @@
 //! Pause and resume: a VM becomes a snapshot, and the snapshot a VM.
 
+use super::Phase;
 use super::owner::{Machine, Sandbox};
-use super::{Phase, upper};
 use crate::error::{Error, Result, blocking};
 use crate::vm::{self, Unslept, Vm};
 
@@ -65,18 +65,20 @@ impl Sandbox {
         let restore = || Vm::restore(snapshot.clone(), &self.disk, &self.host, &self.link);
         let Some(written) = self.written_on_host()? else { return restore().await };
         self.network.plug(&self.host, false).await?;
-        let seeded = async {
+        let absorbed = async {
             let vm = restore().await?;
-            if let Err(error) = self.send_host_writes(&written).await {
+            if let Err(error) = self.absorb(written).await {
                 vm.end().await;
                 return Err(error);
             }
             Ok(vm)
         };
-        let seeded = seeded.await;
-        self.network.plug(&self.host, true).await?;
-        let vm = seeded?;
-        upper::clear(written).await.map(|()| vm)
+        let absorbed = absorbed.await;
+        // The guest may now be the only one to have those files, so it goes on even without a network.
+        if let Err(error) = self.network.plug(&self.host, true).await {
+            tracing::error!("{error}");
+        }
+        absorbed
     }
 
     async fn fail(&mut self, verb: &str, error: Error) -> Result<()> {

@@ -46,7 +46,8 @@ impl Sandbox {
         };
         if let (Err(error), Some(writable)) = (saved, &self.writable) {
             tracing::error!("what the container wrote since its files were last saved is lost: {error}");
-            let _ = fs::write(writable.folder.join(snapshot::SAVE_FAILURE), error.to_string());
+            let note = File::options().write(true).open(writable.folder.join(snapshot::SAVE_FAILURE));
+            let _ = note.and_then(|mut note| io::Write::write_all(&mut note, error.to_string().as_bytes()));
         }
     }
 
@@ -113,6 +114,11 @@ impl Sandbox {
     /// Gives a new guest all that is in the snapshot.
     pub async fn seed(&self) -> Result<()> {
         let Some(writable) = &self.writable else { return Ok(()) };
+        if !self.ephemeral {
+            // Written now, so that a full disk can still be told of.
+            fs::write(writable.folder.join(snapshot::SAVE_FAILURE), [b' '; 4096])
+                .doing("write to the snapshot")?;
+        }
         match File::open(writable.folder.join(snapshot::SAVED_BLOB)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             blob => {
@@ -122,9 +128,7 @@ impl Sandbox {
             }
         }
         if let Some(upper) = self.written_on_host()? {
-            self.send_host_writes(&upper).await?;
-            self.fetch().await?;
-            clear(upper).await?;
+            self.absorb(upper).await?;
         }
         Ok(())
     }
@@ -135,8 +139,12 @@ impl Sandbox {
         Ok(fs::read_dir(upper).doing("read the snapshot")?.next().map(|_| upper.clone()))
     }
 
-    pub async fn send_host_writes(&self, upper: &Path) -> Result<()> {
-        self.send_upper(Pieces::of(&[upper]).doing("read the snapshot")?).await
+    /// Once the guest has the host's writes, they would only hide its later changes to the same files.
+    /// They are saved with the rest before they are cleared, so no failure loses them.
+    pub async fn absorb(&self, upper: PathBuf) -> Result<()> {
+        self.send_upper(Pieces::of(&[&upper]).doing("read the snapshot")?).await?;
+        self.fetch().await?;
+        blocking(move || clear(&upper)).await.doing("clear the snapshot's upper")
     }
 
     async fn send_upper(
@@ -148,11 +156,12 @@ impl Sandbox {
             (pieces, rest) = blocking(move || (batch(&mut rest), rest)).await;
             let pieces = pieces.doing("read the snapshot")?;
             let is_last = pieces.is_empty();
-            self.link.call(request::Kind::WriteUpper(WriteUpper { pieces })).await.map_err(|error| {
-                Error::Guest(format!(
-                    "cannot give the guest the container's files: {error} (if a file that was copied in is too \
+            self.link.call(request::Kind::WriteUpper(WriteUpper { pieces })).await.map_err(|error| match error {
+                Error::Guest(cause) => Error::Guest(format!(
+                    "cannot give the guest the container's files: {cause} (if a file that was copied in is too \
                      large for smolder.upper.size, copy an empty one over it)"
-                ))
+                )),
+                error => error,
             })?;
             if is_last {
                 return Ok(());
@@ -161,15 +170,11 @@ impl Sandbox {
     }
 }
 
-/// Once the guest has the host's writes, they would only hide its later changes to the same files.
-pub async fn clear(upper: PathBuf) -> Result<()> {
-    let clear = move || {
-        fs::read_dir(upper)?.try_for_each(|entry| match entry? {
-            entry if entry.file_type()?.is_dir() => fs::remove_dir_all(entry.path()),
-            entry => fs::remove_file(entry.path()),
-        })
-    };
-    blocking(clear).await.doing("clear the snapshot's upper")
+fn clear(folder: &Path) -> io::Result<()> {
+    fs::read_dir(folder)?.try_for_each(|entry| match entry? {
+        entry if entry.file_type()?.is_dir() => fs::remove_dir_all(entry.path()),
+        entry => fs::remove_file(entry.path()),
+    })
 }
 
 /// The pieces are whole if an empty batch ends them.

@@ -86,6 +86,10 @@ pub fn mount(spec: &Spec, shares: &mut Vec<Share>) -> Result<Mount> {
             return refuse(&format!("the option {option:?} on a bind mount"));
         } else if propagation.contains(Propagation::SHARED) {
             return refuse("shared propagation, as a VM cannot mount on the host; use rslave");
+        } else if propagation.contains(Propagation::DOWNSTREAM) && flags.contains(Flags::RDONLY) {
+            return refuse(
+                "slave propagation on a read-only bind, as the host's later mounts would be writable",
+            );
         }
         let status = std::fs::metadata(&source).doing(format_args!("bind {source:?}"))?;
         match FileType::from_raw_mode(status.mode()) {

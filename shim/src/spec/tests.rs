@@ -42,6 +42,11 @@ fn what_cannot_be_honoured_is_refused_by_name() {
             "\"idmap\"",
         ),
         ("mounts", json!([{"destination": "/mnt", "type": "nfs"}]), "mounts of type \"nfs\""),
+        (
+            "mounts",
+            json!([{"destination": "/m", "source": "/", "options": ["bind", "ro", "rslave"]}]),
+            "would be writable",
+        ),
         ("process/args", json!([]), "no command"),
         ("process/user/uid", json!(u32::MAX), "not a user"),
         ("process/apparmorProfile", json!("default"), "AppArmor"),

@@ -37,7 +37,10 @@ pub fn refresh(folder: &Path) -> Result<()> {
         }
     }
     // Told once, so that nobody takes the older files for the latest, and anybody can go on with them.
-    let Ok(cause) = fs::read_to_string(folder.join(SAVE_FAILURE)) else { return Ok(()) };
+    let cause = fs::read_to_string(folder.join(SAVE_FAILURE)).unwrap_or_default().trim().to_owned();
+    if cause.is_empty() {
+        return Ok(());
+    }
     layout::delete(&folder.join(SAVE_FAILURE))?;
     Err(Error::Unsaved(cause))
 }
@@ -66,5 +69,7 @@ pub fn bytes(folder: &Path) -> u64 {
 
 pub fn discard(folder: &Path) -> Result<()> {
     host_mount::unmount(&folder.join(MOUNT)).doing("unmount the saved upper in", folder)?;
-    [MOUNT, MOUNTED_BLOB, SAVED_BLOB].iter().try_for_each(|name| layout::delete(&folder.join(name)))
+    [MOUNT, MOUNTED_BLOB, SAVED_BLOB, SAVE_FAILURE]
+        .iter()
+        .try_for_each(|name| layout::delete(&folder.join(name)))
 }

@@ -1,10 +1,15 @@
-"""operations.py FOLDER SEED COUNT: does random things to the files in a folder, and prints each outcome."""
+"""operations.py FOLDER SEED COUNT STRIDE: does random things to the files in a folder, and prints each outcome.
+
+After each STRIDE of them, it waits for SIGUSR1.
+"""
 
 import hashlib
 import os
 import random
+import signal
 import sys
 
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 os.chdir(sys.argv[1])
 draw = random.Random(int(sys.argv[2]))
 held = [os.open("first", os.O_RDWR | os.O_CREAT)]
@@ -61,6 +66,8 @@ OPERATIONS = [hold, hold, write, write, read, read, touch] + [
 ]
 
 for step in range(int(sys.argv[3])):
+    if step and step % int(sys.argv[4]) == 0:
+        signal.sigwait([signal.SIGUSR1])
     which = draw.randrange(len(OPERATIONS))
     try:
         outcome = OPERATIONS[which]()

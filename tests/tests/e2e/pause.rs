@@ -6,7 +6,7 @@ use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
-use smolder_tests::host::{ROOT, Undo, processes};
+use smolder_tests::host::{ROOT, fill_disk, processes};
 use smolder_tests::*;
 
 const COUNT: &str = "n=0; while :; do n=$((n + 1)); echo $n; done";
@@ -245,11 +245,7 @@ fn a_pause_on_a_full_disk_leaves_the_task_running_and_says_why() {
         let sum = container.exec("md5sum /big").ok();
         // With the first margin nothing can be begun; with the second, Firecracker fails halfway.
         for margin in [0, 15_000_000] {
-            let _free = Undo(format!("rm {ROOT}/filler*"));
-            sh(&format!(
-                "cd {ROOT}; touch filler filler2; fallocate -l $(($(stat -fc '%a * %S' .) - 20000000)) filler
-                cat /dev/zero >> filler2 || truncate -s -{margin} filler; sync"
-            ));
+            let _full = fill_disk(margin);
             container.task("pause").fails_with("No space left on device");
             assert_eq!(container.status(), "RUNNING");
             await_more_output(&container);

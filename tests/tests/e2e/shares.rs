@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use containerd_shim_protos::api::KillRequest;
 use smolder_tests::host::processes;
 use smolder_tests::shell::quote;
 use smolder_tests::*;
@@ -14,25 +15,30 @@ fn bind(folder: &tempfile::TempDir, options: &str) -> String {
 fn random_operations_with_pauses_among_them_match_a_local_directory() {
     tidy(|| {
         let seed = std::env::var("SEED").unwrap_or("1".into());
-        let operations =
-            |folder| format!("python3 -c {} {folder} {seed} 700", quote(include_str!("operations.py")));
+        let script = quote(include_str!("operations.py"));
         let [local, shared] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let expected = sh(&operations(local.path().to_str().unwrap()));
-        assert!(expected.matches("None").count() > 100, "{expected}");
+        let expected = sh(&format!("python3 -c {script} {} {seed} 600 600", local.path().display()));
+        assert!(expected.matches("None").count() > 50, "{expected}");
 
-        let script = format!("{}; echo done; exec sleep infinity", operations("/mnt"));
+        let script = format!("exec python3 -c {script} /mnt {seed} 600 100");
         let container = Runtime::Smolder.start_in(PYTHON, &bind(&shared, "rw"), &script);
-        let mut pauses = 0;
-        for step in (0..700).step_by(50) {
-            container.await_log(&format!("{step} "));
-            pauses += usize::from(!container.log().contains("done"));
-            container.cycle();
+        let go_on = KillRequest { id: container.id.clone(), signal: 10, ..Default::default() };
+        for stride in 1..6 {
+            container.await_log(&format!("\n{} ", stride * 100 - 1));
+            // The first pause falls between two operations, and the next ones as they come.
+            if stride == 1 {
+                container.cycle();
+            }
+            container.shim().kill(container::patient(), &go_on).unwrap();
+            if stride < 5 {
+                container.await_log(&format!("\n{} ", stride * 100));
+                container.cycle();
+            }
         }
-        container.await_log("done");
-        for (actual, expected) in container.log().lines().zip(expected.lines().chain(["done"])) {
-            assert_eq!(actual, expected);
-        }
-        assert!(pauses >= 5, "only {pauses} pauses fell among the operations");
+        assert_eq!(container.wait(), 0, "{}", container.log());
+        let log = container.log();
+        log.lines().zip(expected.lines()).for_each(|(actual, expected)| assert_eq!(actual, expected));
+        assert_eq!(log.lines().count(), 600);
         let tree = |folder: &tempfile::TempDir| {
             let list = "find . -mindepth 1 -printf '%p %y %m %U %n %l\n' | sort; find . -type f -exec md5sum {} + | sort";
             sh(&format!("cd {}; {list}", folder.path().display()))

@@ -1,5 +1,6 @@
 //! What becomes of a container's files when saving them, or giving them back, goes wrong.
 
+use smolder_tests::host::fill_disk;
 use smolder_tests::*;
 
 /// Runs `script` in the container's snapshot, mounted on the host.
@@ -18,11 +19,13 @@ fn a_save_that_fails_is_told_and_leaves_the_files_from_before() {
         assert_eq!(on_host(&container, "cat f").ok(), "before");
         container.exec("echo after > /f; truncate -s 2048G /vast").ok();
         on_host(&container, "true").fails_with("more than 1 TiB");
-        assert_eq!(container.exec("cat /f").ok(), "after");
+        assert_eq!(container.exec("rm /vast; cat /f").ok(), "after");
 
+        let full = fill_disk(0);
         container.task("kill -s KILL").ok();
         container.wait();
-        on_host(&container, "true").fails_with("what the container's last task wrote is lost");
+        drop(full);
+        on_host(&container, "true").fails_with("last task wrote is lost (cannot save the container's files");
         assert_eq!(on_host(&container, "cat f").ok(), "before");
     });
 }
@@ -43,12 +46,14 @@ fn a_file_that_does_not_fit_leaves_a_paused_task_paused_until_it_is_gone() {
 }
 
 #[test]
-fn files_are_kept_when_the_tasks_pid_is_killed_on_the_host() {
+fn files_and_holes_stay_when_the_tasks_pid_is_killed_on_the_host() {
     tidy(|| {
         let container = Runtime::Smolder.idle("");
-        container.exec("echo kept > /f").ok();
+        container.exec("echo kept > /f; truncate -s 100G /f").ok();
         sh(&format!("kill -KILL {}", container.pids().task_pid));
         assert_eq!(container.wait(), 137);
-        assert_eq!(on_host(&container, "cat f").ok(), "kept");
+        container.task("rm").ok();
+        container.task("start -d --null-io").ok();
+        assert_eq!(container.exec("head -1 /f; stat -c '%s %b' /f").ok(), "kept\n107374182400 8");
     });
 }

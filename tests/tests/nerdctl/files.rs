@@ -27,8 +27,9 @@ fn a_container_that_is_removed_on_exit_saves_nothing() {
 import ctypes, os, sys
 libc = ctypes.CDLL(None)
 events, created_or_renamed, deleted = libc.inotify_init(), 0x180, 0x400
-libc.inotify_add_watch(events, sys.argv[1].encode(), created_or_renamed | deleted)
+watch = libc.inotify_add_watch(events, sys.argv[1].encode(), created_or_renamed | deleted)
 open("go", "w")
+assert watch > 0
 print(b"saved.erofs" in os.read(events, 4096))
 PY
         script='touch /f /w/up; until [ -e /w/go ]; do sleep .2; done'

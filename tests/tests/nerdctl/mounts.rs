@@ -10,6 +10,8 @@ scenarios! {
     owners_and_permissions: r#"chmod 755 .; mkdir -m 2777 open; chgrp 9 open; install -m 600 /dev/null private
         once 'cd /w; umask 027; touch open/f; mkdir open/d; cat private 2>&1 || true' --user 1000:1001 --mount "type=bind,src=$PWD,dst=/w"
         stat -c '%a %u:%g' open/f open/d"# => "cat: can't open 'private': Permission denied\n640 1000:9\n2750 1000:9";
+    a_later_mount_of_the_hosts: r#"mkdir sub; start 'touch /w/up; until cp /w/sub/f /w/got; do sleep .3; done' -v "$PWD:/w:rslave" --log-driver none
+        await ls up; mount -t tmpfs t sub; later umount -l sub; echo mounted > f; mv f sub; await grep . got; cat got"# => "mounted";
     a_named_volume: "later nerdctl volume rm data; once 'echo kept > /v/f' -v data:/v; once 'cat /elsewhere/f' -v data:/elsewhere" => "kept";
     an_anonymous_volume_and_one_inside_it: r#"echo inner > f; once 'echo outer > /v/f; cat /v/f /v/in/f' -v /v -v "$PWD:/v/in"; nerdctl volume ls -q"# => "outer\ninner";
     an_image_with_files_in_its_volume: r#"IMAGE=localhost/volume:1; mkdir -p l/data; echo seeded > l/data/f; tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | gunzip > layer
