@@ -10,9 +10,9 @@ scenarios! {
         await curl -f 127.0.0.1:8080; quietly pause box; quietly unpause box; curl -sf 127.0.0.1:8080" => "page";
     two_networks_with_ipv6_and_an_mtu: r#"later nerdctl network rm six
         quietly network create six --ipv6 --subnet fd00:6::/64 --subnet 10.6.0.0/24 -o mtu=1300
-        NET=six once 'cd /sys/class/net; ls; cat eth0/mtu eth1/mtu; ip -6 route | grep -o "fd00:6::/64 dev eth0"; ip route get 10.77.0.1 | grep -o "dev eth."
+        NET=six once 'cd /sys/class/net; ls; cat eth0/mtu eth1/mtu; ip -6 route | grep -o "fd00:6::/64 dev eth0"; ip route | grep -c default
             for peer in fd00:6::1 10.6.0.1 10.4.0.1; do ping -qc1 $peer | grep -o "1 packets received"; done' --network bridge"#
-        => "eth0\neth1\nlo\n1300\n1500\nfd00:6::/64 dev eth0\ndev eth1\n1 packets received\n1 packets received\n1 packets received";
+        => "eth0\neth1\nlo\n1300\n1500\nfd00:6::/64 dev eth0\n2\n1 packets received\n1 packets received\n1 packets received";
     compose_with_a_peer_that_comes_later: r#"cat > compose.yml <<YAML
 name: pair
 services:

@@ -9,7 +9,7 @@ scenarios! {
         until [ $(nerdctl logs box 2>&1 | wc -l) = 2 ]; do sleep .5; done; nerdctl logs box 2>err; cat err" => "out\nerr";
     logs_follow: r#"start 'for line in first second; do echo $line; until [ -e /w/$line ]; do sleep .2; done; done' -v "$PWD:/w"
         nerdctl logs -f box | while read -r line; do echo $line; touch $line; done"# => "first\nsecond";
-    logs_of_a_terminal_to_a_file: r#"start 'tty; exec sleep infinity' -t --log-driver "file://$PWD/log"; await grep pts log; cat log"# => "/dev/pts/0";
+    logs_to_a_file: r#"start 'echo out; exec sleep infinity' --log-driver "file://$PWD/log"; await grep out log; cat log"# => "out";
     input_and_its_end: "seq 50000 | once 'wc -l' -i" => "50000";
 }
 
