@@ -32,6 +32,8 @@ fn after() {
 
     drop(containers);
     eventually("nothing is left", || {
-        sh(&format!("find {ROOT} -name sandboxes; grep -c erofs /proc/mounts || true")) == "0"
+        let has_sandboxes = |snapshot: &std::path::PathBuf| snapshot.join("sandboxes").exists();
+        !list(format!("{ROOT}/snapshots")).iter().any(has_sandboxes)
+            && !std::fs::read_to_string("/proc/mounts").unwrap().contains("erofs")
     });
 }
