@@ -15,6 +15,10 @@ use smolder_proto::{Frames, Hello, ToGuest, ToHost, to_host};
 
 use crate::sys;
 
+/// Linux puts a packet of about 32 KiB or more in several buffers. If the shim's socket fills between
+/// two of those, Firecracker forgets that it has passed on the first, and passes it on again.
+const LARGEST_WRITE: usize = 28 << 10;
+
 pub struct Link {
     socket: File,
     frames: Frames,
@@ -47,7 +51,7 @@ impl Link {
     /// Blocks only briefly: the shim always reads, since credit bounds what can come.
     pub fn flush(&mut self) {
         // A broken connection shows on the next read.
-        let _ = self.socket.write_all(&self.outgoing);
+        let _ = self.outgoing.chunks(LARGEST_WRITE).try_for_each(|part| self.socket.write_all(part));
         self.outgoing.clear();
     }
 
