@@ -77,7 +77,7 @@ under_both! {
 
     fn events_come_in_order(runtime) {
         let container = Container::named();
-        let mut listener = Command::new("ctr").arg("events").stdout(Stdio::piped()).spawn().unwrap();
+        let mut listener = Command::new("timeout").args(["300", "ctr", "events"]).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(listener.stdout.take().unwrap()).lines().map(Result::unwrap);
         // Only an event shows that the listener has subscribed.
         let mut prompter = Command::new("bash").args(["-c", "while sleep 1; do ctr namespaces label default probe=; done"]).spawn().unwrap();
@@ -90,17 +90,21 @@ under_both! {
         container.wait();
         container.assert_removed_with(137);
 
+        // This one is containerd's own, so it comes whatever the shim has sent.
+        sh(&format!("ctr container rm {id}"));
+        let lines = lines.filter(|line| line.contains(id.as_str())).take_while(|line| !line.contains(" /containers/delete"));
+
         let mut events = Vec::new();
-        for line in lines.filter(|line| line.contains(id.as_str()) && line.contains(" /tasks/")) {
+        for line in lines.filter(|line| line.contains(" /tasks/")) {
             let (topic, body) = line.split_once(" /tasks/").unwrap().1.split_once(' ').unwrap();
             let status = serde_json::from_str::<serde_json::Value>(body).unwrap()["exit_status"].as_u64();
             events.push(format!("{topic}{}", status.map_or(String::new(), |status| format!(":{status}"))));
-            if topic == "delete" {
-                break;
-            }
         }
-        listener.kill().and(listener.wait()).unwrap();
-        assert_eq!(events.join(" "), "create start exec-added exec-started exit paused resumed exit:137 delete:137");
+        sh(&format!("kill {}", listener.id()));
+        listener.wait().unwrap();
+        // runc's shim can exit before it has sent its last event.
+        let last = if runtime == Runtime::Runc && events.len() == 8 { "" } else { " delete:137" };
+        assert_eq!(events.join(" "), format!("create start exec-added exec-started exit paused resumed exit:137{last}"));
     }
 
     fn a_missing_entrypoint_is_named(runtime) {
