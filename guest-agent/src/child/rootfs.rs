@@ -122,22 +122,17 @@ fn remount_readonly(path: &str) -> io::Result<()> {
     Ok(mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | kept, "")?)
 }
 
-/// `/etc/resolv.conf` is often a link into a folder that an image does not have.
 fn make_file(path: &Path) -> io::Result<()> {
-    match path.metadata() {
-        Err(error) if error.kind() == ErrorKind::NotFound => {}
-        found => return found.map(drop),
-    }
-    let parent = path.parent().unwrap_or("/".as_ref());
-    make_folder(parent)?;
-    match path.read_link() {
-        Ok(target) => make_file(&parent.join(target)),
-        Err(_) => Ok(mknodat(CWD, path, FileType::RegularFile, Mode::from(0o644), 0)?),
-    }
+    make(path, |path| Ok(mknodat(CWD, path, FileType::RegularFile, Mode::from(0o644), 0)?))
 }
 
-/// `mkdir -p` that also creates what a dangling link points to, as `/var/run` often needs.
 pub fn make_folder(path: &Path) -> io::Result<()> {
+    make(path, |path| unless(ErrorKind::AlreadyExists, DirBuilder::new().mode(0o755).create(path)))
+}
+
+/// Creates `path` and the folders above it, or what it points to if it is a dangling link, as
+/// `/var/run` and `/etc/resolv.conf` often are.
+fn make(path: &Path, create: fn(&Path) -> io::Result<()>) -> io::Result<()> {
     match path.metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => {}
         found => return found.map(drop),
@@ -145,8 +140,8 @@ pub fn make_folder(path: &Path) -> io::Result<()> {
     let parent = path.parent().unwrap_or("/".as_ref());
     make_folder(parent)?;
     match path.read_link() {
-        Ok(target) => make_folder(&parent.join(target)),
-        Err(_) => unless(ErrorKind::AlreadyExists, DirBuilder::new().mode(0o755).create(path)),
+        Ok(target) => make(&parent.join(target), create),
+        Err(_) => create(path),
     }
 }
 
