@@ -3,18 +3,25 @@
 mod containerd;
 mod doctor;
 mod install;
+mod output;
+mod sandboxes;
 mod system;
 mod uninstall;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use anyhow::Result;
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 /// Runs containers in Firecracker microVMs that pause and resume by snapshot
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
+    /// The containerd namespace of the sandboxes
+    #[arg(short, long, global = true, env = "CONTAINERD_NAMESPACE", default_value = sandboxes::DEFAULT_NAMESPACE)]
+    namespace: String,
     /// Print the result as JSON
     #[arg(long, global = true)]
     json: bool,
@@ -38,6 +45,10 @@ enum Verb {
     Uninstall(Services),
     /// Name each thing that this host lacks, and its fix
     Doctor,
+    #[command(flatten)]
+    Sandboxes(sandboxes::Verb),
+    /// Print a script that completes these verbs and flags in a shell
+    Completions { shell: Shell },
 }
 
 #[derive(Args)]
@@ -48,15 +59,29 @@ struct Services {
 }
 
 fn main() -> ExitCode {
-    let Arguments { json, containerd_config, verb } = Arguments::parse();
+    let Arguments { namespace, json, containerd_config, verb } = Arguments::parse();
     let containerd = containerd::Containerd::new(containerd_config);
     let mut changes = system::Changes::new(json);
     let result = match verb {
         Verb::Doctor => return doctor::run(&containerd, json),
+        Verb::Sandboxes(verb) => return conclude(sandboxes::run(verb, &namespace, json)),
+        Verb::Completions { shell } => return conclude(completions(shell, json)),
         Verb::Install { sources, services } => {
             install::run(&sources, &containerd, !services.files_only, &mut changes)
         }
         Verb::Uninstall(services) => uninstall::run(&containerd, !services.files_only, &mut changes),
     };
     changes.finish(result)
+}
+
+fn completions(shell: Shell, json: bool) -> Result<ExitCode> {
+    // Into memory, since `generate` panics when a write fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "smolder", &mut script);
+    output::print_text(&String::from_utf8(script)?, json)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn conclude(result: Result<ExitCode>) -> ExitCode {
+    result.inspect_err(|error| output::remark(error)).unwrap_or(ExitCode::FAILURE)
 }

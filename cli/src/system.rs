@@ -8,6 +8,8 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::output::tell;
+
 pub const BIN: &str = "/usr/local/bin";
 pub const SHIM: &str = "containerd-shim-smolder-v2";
 pub const SNAPSHOTTER: &str = "smolder-snapshotter";
@@ -54,7 +56,7 @@ impl Changes {
 
     pub fn note(&mut self, change: String) {
         if !self.json {
-            println!("{change}");
+            tell(&change);
         }
         self.made.push(change);
     }
@@ -89,11 +91,11 @@ impl Changes {
     pub fn finish(self, result: Result<()>) -> ExitCode {
         let error = result.err().map(|error| format!("{error:#}"));
         if self.json {
-            println!("{}", serde_json::json!({"changes": self.made, "error": error}));
+            tell(serde_json::json!({"changes": self.made, "error": error}));
         } else if let Some(error) = &error {
             eprintln!("smolder: {error}");
         } else if self.made.is_empty() {
-            println!("nothing to do");
+            tell("nothing to do");
         }
         ExitCode::from(u8::from(error.is_some()))
     }

@@ -10,6 +10,7 @@ use serde::Serialize;
 use smolder_config::Config;
 
 use crate::containerd::Containerd;
+use crate::output::tell;
 
 #[derive(Serialize)]
 struct Check {
@@ -72,7 +73,7 @@ pub fn run(containerd: &Containerd, json: bool) -> ExitCode {
 
     let healthy = checks.iter().all(|check| check.finding.status != Status::Fail);
     if json {
-        println!("{}", serde_json::json!({"healthy": healthy, "checks": checks}));
+        tell(serde_json::json!({"healthy": healthy, "checks": checks}));
     } else {
         for Check { name, finding } in &checks {
             let status = match finding.status {
@@ -80,8 +81,8 @@ pub fn run(containerd: &Containerd, json: bool) -> ExitCode {
                 Status::Warn => "WARN",
                 Status::Fail => "FAIL",
             };
-            println!("{status:<5} {name:<14} {}", finding.detail);
-            finding.fix.iter().for_each(|fix| println!("{:<20} fix: {fix}", ""));
+            tell(format!("{status:<5} {name:<14} {}", finding.detail));
+            finding.fix.iter().for_each(|fix| tell(format!("{:<20} fix: {fix}", "")));
         }
     }
     ExitCode::from(u8::from(!healthy))
