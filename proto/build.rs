@@ -1,5 +1,9 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=agent.proto");
+    println!("cargo::rerun-if-changed=control.proto");
+    #[cfg(feature = "control")]
+    tonic_prost_build::configure().compile_fds(protox::compile(["control.proto"], ["."])?)?;
+
     let files = protox::compile(["agent.proto"], ["."])?;
     let mut config = prost_build::Config::new();
     config.btree_map(["."]).boxed(".smolder.agent.v1.Request.kind.create");

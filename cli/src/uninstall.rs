@@ -35,7 +35,11 @@ pub fn run(containerd: &Containerd, manage_services: bool, changes: &mut Changes
     changes.remove(&config.root.join("templates"))?;
 
     // `root` and `state` may be folders that hold other things, so only empty ones go.
-    let _ = fs::remove_dir(&config.state);
+    let namespaces = fs::read_dir(config.control_sockets()).into_iter().flatten().flatten();
+    for folder in namespaces.map(|entry| entry.path()).chain([config.control_sockets(), config.state.clone()])
+    {
+        let _ = fs::remove_dir(folder);
+    }
     if snapshots.is_empty() {
         let _ = fs::remove_file(config.root.join("lock"));
         for folder in ["blobs", "images", snapshot::ALL, "tmp", ""] {

@@ -14,8 +14,8 @@ use rustix::process::Pid;
 use rustix::time::{ClockId, clock_settime};
 use smolder_proto::request::Kind;
 use smolder_proto::{
-    Answer, Data, EXIT_RESERVE, Exited, FREEZE_RESERVE, Failure, OutOfMemory, Reply, Request, SHARES, Signal,
-    VIEW, Wake, reply, to_guest, to_host,
+    Adopt, Answer, Data, EXIT_RESERVE, Exited, FREEZE_RESERVE, Failure, OutOfMemory, Reply, Request, SHARES,
+    Signal, VIEW, Wake, reply, to_guest, to_host,
 };
 
 use crate::child::Role;
@@ -23,7 +23,7 @@ use crate::container::Container;
 use crate::link::Link;
 use crate::network::Network;
 use crate::process::{Process, Source};
-use crate::{root, sys, view};
+use crate::{memory, root, sys, view};
 
 pub struct Agent {
     link: Link,
@@ -248,12 +248,16 @@ impl Agent {
                 self.processes
                     .values_mut()
                     .try_for_each(|process| process.pump_outputs(&mut self.link, FREEZE_RESERVE))?;
+                memory::shed_caches().context("cannot drop the caches")?;
                 return self.inspect(&freeze.files).map(Some);
             }
             Kind::Inspect(inspect) => return self.inspect(&inspect.files).map(Some),
             Kind::ReadUpper(read) => {
                 return Ok(Some(Answer { pieces: self.upper.read(read.from_start)?, ..Answer::default() }));
             }
+            Kind::ReadLog(_) => return Ok(Some(Answer { log: sys::kernel_log()?, ..Answer::default() })),
+            Kind::Survey(_) => return Ok(Some(Answer { files: memory::survey(), ..Answer::default() })),
+            Kind::Adopt(adopt) => self.adopt(&adopt)?,
             Kind::WriteUpper(write) => self.upper.write(write.pieces)?,
             Kind::MountRoot(root) => root::mount_all(&root)?,
             Kind::Network(network) => self.network.join(&network)?,
@@ -282,7 +286,36 @@ impl Agent {
 
     fn inspect(&mut self, files: &[String]) -> Result<Answer> {
         let cgroup = &self.container()?.cgroup;
-        Ok(Answer { pids: cgroup.pids(), files: cgroup.read(files), ..Answer::default() })
+        let (upper_bytes, upper_inodes) = root::usage()?;
+        Ok(Answer {
+            pids: cgroup.pids(),
+            files: cgroup.read(files),
+            upper_bytes,
+            upper_inodes,
+            ..Answer::default()
+        })
+    }
+
+    fn adopt(&mut self, adopt: &Adopt) -> Result<()> {
+        let container = self.container.as_mut().context("no container")?;
+        container.shares.iter_mut().try_for_each(|shares| shares.start_over(&mut self.link))?;
+        let first = container.first;
+        if let Some(mut server) = self.processes.remove(&VIEW).filter(|server| server.pidfd().is_some()) {
+            // It may be waiting for a bind mount, which only the agent can answer.
+            sys::kill(server.pid, libc::SIGKILL)?;
+            (server.input, server.outputs) = (None, Vec::new());
+            let unused =
+                (1..VIEW).rev().find(|id| !self.processes.contains_key(id)).context("no ID is free")?;
+            self.processes.insert(unused, server);
+        }
+        self.processes.retain(|_, process| process.pidfd().is_some());
+        for (&id, process) in &mut self.processes {
+            process.input.iter_mut().for_each(|input| input.start_over(id != first));
+            for output in &mut process.outputs {
+                output.start_over(id == first && adopt.streams().any(|stream| stream == output.stream));
+            }
+        }
+        self.network.leave()
     }
 
     fn signal(&mut self, Signal { process, signal, all }: Signal) -> Result<()> {

@@ -9,7 +9,7 @@ use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::process::{DumpableBehavior, chroot, set_dumpable_behavior};
 
 use crate::network::Network;
-use crate::{cgroup, sys};
+use crate::{cgroup, memory, sys};
 
 pub fn prepare() -> Result<Network> {
     load_modules().context("cannot load the kernel's modules")?;
@@ -22,6 +22,7 @@ pub fn prepare() -> Result<Network> {
             .with_context(|| format!("cannot mount {target}"))?;
     }
     cgroup::enable_controllers()?;
+    memory::tune().context("cannot tune the kernel's memory")?;
     sys::set_rlimit(libc::RLIMIT_NOFILE, 1 << 16, 1 << 20)?;
     // Children inherit this until they run their program, so no container can look into one.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;

@@ -9,6 +9,7 @@ mod cgroup;
 mod child;
 mod container;
 mod link;
+mod memory;
 mod network;
 mod process;
 mod root;

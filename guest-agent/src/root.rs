@@ -40,6 +40,12 @@ pub fn mount_all(root: &smolder_proto::Root) -> Result<()> {
     mount_new("overlay", ROOTFS, "overlay", MountFlags::empty(), layers)
 }
 
+/// The bytes and inodes that the upper has in use.
+pub fn usage() -> Result<(u64, u64)> {
+    let upper = rustix::fs::statvfs(UPPER)?;
+    Ok(((upper.f_blocks - upper.f_bfree) * upper.f_frsize, upper.f_files - upper.f_ffree))
+}
+
 impl Transfers {
     pub fn read(&mut self, from_start: bool) -> Result<Vec<Piece>> {
         if from_start {

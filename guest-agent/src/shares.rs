@@ -3,6 +3,7 @@
 //!
 //! The agent must never touch a file there: it would wait for itself.
 
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -11,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::mount::{MountFlags, mount};
-use smolder_fuse::wire::{LARGEST, LARGEST_DATA, Messages};
+use smolder_fuse::wire::{self, Body, LARGEST, LARGEST_DATA, Messages, op};
 use smolder_proto::{Credit, Crediting, Data, SHARES, SHARES_FOLDER, Stream, WINDOW, to_host};
 
 use crate::link::Link;
@@ -24,6 +25,8 @@ pub struct Shares {
     replies: Messages,
     received: u64,
     crediting: Crediting,
+    /// By their numbers, and in full if they close a file.
+    unanswered: BTreeMap<u64, Option<Vec<u8>>>,
 }
 
 impl Shares {
@@ -37,13 +40,26 @@ impl Shares {
         ))?;
         fs::create_dir(SHARES_FOLDER)?;
         mount("host", SHARES_FOLDER, "fuse", MountFlags::empty(), &*options).context("cannot mount FUSE")?;
-        let (replies, crediting) = Default::default();
+        let (replies, crediting, unanswered) = Default::default();
         let request = Vec::with_capacity(LARGEST);
-        Ok(Self { device, request, sent: 0, limit: WINDOW, replies, received: 0, crediting })
+        Ok(Self { device, request, sent: 0, limit: WINDOW, replies, received: 0, crediting, unanswered })
     }
 
     pub fn awaited(&self) -> Option<BorrowedFd<'_>> {
         (self.sent < self.limit).then(|| self.device.as_fd())
+    }
+
+    /// The server is a new one, and will not answer what the last one was asked. Only a close is
+    /// safe to ask twice, and without it the file would keep its locks.
+    pub fn start_over(&mut self, link: &mut Link) -> Result<()> {
+        (self.sent, self.received, self.replies, self.crediting) = Default::default();
+        self.limit = WINDOW;
+        std::mem::take(&mut self.unanswered).into_iter().try_for_each(|(unique, close)| {
+            let mut reply = Vec::new();
+            wire::reply(&mut reply, unique, Err(Errno::IO));
+            let _ = rustix::io::write(&self.device, &reply);
+            close.map_or(Ok(()), |request| self.send(request, link))
+        })
     }
 
     pub fn credit(&mut self, credit: &Credit) {
@@ -63,9 +79,17 @@ impl Shares {
             }
             read => read.context("cannot read from FUSE")?,
         };
+        let wire::Request { opcode, unique, .. } = Body(&self.request).take()?;
+        if !matches!(opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT) {
+            let closes = matches!(opcode, op::RELEASE | op::RELEASEDIR);
+            self.unanswered.insert(unique, closes.then(|| self.request.clone()));
+        }
+        self.send(self.request.clone(), link)
+    }
+
+    fn send(&mut self, bytes: Vec<u8>, link: &mut Link) -> Result<()> {
         let offset = self.sent;
-        self.sent += self.request.len() as u64;
-        let bytes = self.request.clone();
+        self.sent += bytes.len() as u64;
         link.send(to_host::Kind::Data(Data { process: SHARES, stream: Stream::Stdout.into(), offset, bytes }))
     }
 
@@ -74,6 +98,7 @@ impl Shares {
         self.received += data.bytes.len() as u64;
         self.replies.space().extend(data.bytes);
         while let Some(reply) = self.replies.take()? {
+            self.unanswered.remove(&Body(reply).take::<wire::Reply>()?.unique);
             // It fails if nobody waits for the reply any more.
             let _ = rustix::io::write(&self.device, reply);
         }

@@ -13,7 +13,9 @@ use crate::link::Link;
 /// What a process writes. It is read only while the shim has room, so a full pipe slows the writer.
 pub struct Output {
     process: u32,
-    stream: Stream,
+    pub stream: Stream,
+    /// Otherwise it is discarded.
+    is_connected: bool,
     /// `None` once it has ended.
     source: Option<OwnedFd>,
     sent: u64,
@@ -23,11 +25,15 @@ pub struct Output {
 impl Output {
     pub fn new(process: u32, stream: Stream, source: OwnedFd) -> Result<Self> {
         ioctl_fionbio(&source, true)?;
-        Ok(Self { process, stream, source: Some(source), sent: 0, limit: WINDOW })
+        Ok(Self { process, stream, is_connected: true, source: Some(source), sent: 0, limit: WINDOW })
     }
 
     pub fn awaited(&self) -> Option<BorrowedFd<'_>> {
         self.source.as_ref().filter(|_| self.sent < self.limit).map(AsFd::as_fd)
+    }
+
+    pub fn start_over(&mut self, is_connected: bool) {
+        (self.is_connected, self.sent, self.limit) = (is_connected, 0, WINDOW);
     }
 
     pub fn credit(&mut self, credit: &Credit) {
@@ -45,6 +51,9 @@ impl Output {
                 Ok(1..) => {}
                 // A terminal's end is EIO.
                 Ok(0) | Err(_) => self.source = None,
+            }
+            if !self.is_connected {
+                break;
             }
             let offset = self.sent;
             self.sent += bytes.len() as u64;
@@ -81,10 +90,18 @@ impl Input {
         self.sink.as_ref().filter(|_| !self.waiting.is_empty()).map(AsFd::as_fd)
     }
 
+    /// What is waiting is still delivered, but is no longer counted.
+    pub fn start_over(&mut self, ends: bool) {
+        (self.received, self.crediting, self.ended) = (0, Crediting::default(), self.ended || ends);
+        if self.ended && self.waiting.is_empty() {
+            self.close();
+        }
+    }
+
     pub fn receive(&mut self, data: Data, link: &mut Link) -> Result<()> {
         ensure!(data.offset == self.received, "stdin jumped from byte {} to {}", self.received, data.offset);
         self.received += data.bytes.len() as u64;
-        self.ended = data.bytes.is_empty();
+        self.ended |= data.bytes.is_empty();
         self.waiting.extend(data.bytes);
         self.pump(link)
     }
@@ -100,7 +117,7 @@ impl Input {
         if self.ended && self.waiting.is_empty() {
             self.sink = None;
         }
-        let delivered = self.received - self.waiting.len() as u64;
+        let delivered = self.received.saturating_sub(self.waiting.len() as u64);
         if self.crediting.due(delivered) {
             link.send(to_host::Kind::Credit(Credit {
                 process: self.process,

@@ -124,6 +124,15 @@ pub fn reseed(random: BorrowedFd, seed: [u8; 32]) -> io::Result<()> {
     checked(unsafe { libc::ioctl(random.as_raw_fd(), RESEED) }).map(drop)
 }
 
+pub fn kernel_log() -> io::Result<Vec<u8>> {
+    const READ_ALL: i32 = 3;
+    let mut log = vec![0; 256 << 10];
+    // SAFETY: it writes no more than the length that it is given.
+    let length = checked(unsafe { libc::klogctl(READ_ALL, log.as_mut_ptr().cast(), narrow(log.len())?) })?;
+    log.truncate(narrow(length)?);
+    Ok(log)
+}
+
 pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
     let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
     let address = libc::sockaddr_vm {

@@ -2,11 +2,18 @@
 
 mod frame;
 
+/// The control API, which `control.proto` describes.
+#[cfg(feature = "control")]
+#[allow(clippy::all, reason = "generated")]
+pub mod control {
+    include!(concat!(env!("OUT_DIR"), "/smolder.control.v1.rs"));
+}
+
 pub use frame::{FrameError, Frames, encode};
 
 include!(concat!(env!("OUT_DIR"), "/smolder.agent.v1.rs"));
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const PORT: u32 = 1024;
 
 /// The process ID whose streams carry the FUSE messages of the bind mounts.

@@ -2,6 +2,8 @@ use std::fmt::Display;
 use std::io;
 use std::time::Duration;
 
+use containerd_shim::protos::ttrpc::Code;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
@@ -32,6 +34,19 @@ impl Error {
     /// In runc's words, which clients match on.
     pub fn finished() -> Self {
         Self::NotFound("process already finished".into())
+    }
+
+    /// For both of the shim's services. gRPC and ttrpc number their codes alike.
+    pub fn code(&self) -> Code {
+        match self {
+            Self::Invalid(_) => Code::INVALID_ARGUMENT,
+            Self::Unsupported(_) => Code::UNIMPLEMENTED,
+            Self::NotFound(_) => Code::NOT_FOUND,
+            Self::Exists(_) => Code::ALREADY_EXISTS,
+            Self::WrongState(_) => Code::FAILED_PRECONDITION,
+            Self::Limit(_) => Code::RESOURCE_EXHAUSTED,
+            Self::Host(..) | Self::Vmm(_) | Self::Guest(_) | Self::Timeout(..) => Code::UNKNOWN,
+        }
     }
 
     pub fn invalid(cause: impl Display) -> Self {

@@ -3,8 +3,10 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`containerd`] | The Task service, its events, and the mounts and FIFOs that containerd hands over |
+//! | [`control`] | The control API, for `smolder` and other programs |
 //! | [`spec`] | Checks the OCI spec and brings it down to what the agent needs |
 //! | [`sandbox`] | The one task that owns the container, and its lifecycle |
+//! | [`stir`] | What keeps it awake, and wakes it |
 //! | [`host`] | What a sandbox holds on the host besides its VM |
 //! | [`network`] | Taps, and their way to the interfaces that CNI makes |
 //! | [`files`] | Bind mounts, and the host's view of the container's root |
@@ -12,6 +14,7 @@
 //! | [`link`] | Calls and streams to the agent, across snapshots |
 
 mod containerd;
+mod control;
 mod error;
 mod files;
 mod host;
@@ -19,6 +22,7 @@ mod link;
 mod network;
 mod sandbox;
 mod spec;
+mod stir;
 mod vm;
 
 use smolder_config::names::RUNTIME;

@@ -153,6 +153,11 @@ impl Config {
         self.state.join("snapshotter.sock")
     }
 
+    /// Holds a folder for each namespace, and that an `ID.sock` for each sandbox's control API.
+    pub fn control_sockets(&self) -> PathBuf {
+        self.state.join("sandboxes")
+    }
+
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
         // One line, since the message travels through containerd to a client's terminal.
         let config: Self = toml::from_str(text).map_err(|error| {
@@ -189,9 +194,10 @@ impl Config {
             "timeouts must be from 1ms to 24h",
         )?;
 
-        self.shape(&Settings::default(), None, None).map_err(|error| format!("[defaults]: {error}"))?;
+        let check = |settings| self.shape(settings, None, None).and(self.schedule(settings));
+        check(&self.defaults).map_err(|error| format!("[defaults]: {error}"))?;
         for (name, profile) in &self.profiles {
-            self.shape(profile, None, None).map_err(|error| format!("[profiles.{name}]: {error}"))?;
+            check(profile).map_err(|error| format!("[profiles.{name}]: {error}"))?;
         }
         Ok(())
     }

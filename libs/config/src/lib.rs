@@ -7,5 +7,5 @@ mod settings;
 mod units;
 
 pub use file::{Config, ConfigError, Limits, Paths, Timeouts};
-pub use settings::{SettingError, Settings, Shape, Upper};
+pub use settings::{Schedule, SettingError, Settings, Shape, Upper};
 pub use units::{GIB, MIB, Portion, Size, Span};

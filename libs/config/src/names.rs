@@ -1,5 +1,13 @@
 //! The names by which Smolder's programs and containerd find each other.
 
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
+/// A socket's path holds 107 bytes, and a folder's may be longer.
+pub fn short_path(folder: &File, name: &str) -> String {
+    format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())
+}
+
 pub const RUNTIME: &str = "io.containerd.smolder.v2";
 pub const SNAPSHOTTER: &str = "smolder";
 
@@ -21,4 +29,6 @@ pub mod snapshot {
     pub const SAVE_SOCKET: &str = "save";
     /// The shim's: jails and VM snapshots, which thus never outlive their container.
     pub const SANDBOXES: &str = "sandboxes";
+    /// In a sandbox's folder, `NAMESPACE+ID`: there while it sleeps. The container's next start continues it.
+    pub const ASLEEP: &str = "asleep.json";
 }

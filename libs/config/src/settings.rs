@@ -2,15 +2,18 @@
 //! limits, and those over the configured defaults.
 
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde::Deserialize;
 
 use crate::file::Config;
-use crate::units::{GIB, MIB, Portion, Size};
+use crate::units::{GIB, MIB, Percent, Portion, Size, Span, Term};
 
 const LEAST_MEMORY: Size = Size(192 * MIB);
 const LEAST_UPPER: Size = Size(MIB);
 const LEAST_INODES: u64 = 64;
+const SHORTEST_TERM: Span = Span(Duration::from_millis(100));
+const LONGEST_TERM: Span = Span(Duration::from_secs(10 * 31_557_600));
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -18,6 +21,24 @@ pub struct Settings {
     cpus: Option<u64>,
     memory: Option<Size>,
     upper: UpperSettings,
+    standby: StandbySettings,
+    ttl: Option<Term>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct StandbySettings {
+    after: Option<Term>,
+    cpu: Option<Percent>,
+}
+
+/// When a sandbox goes to sleep, and when it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    pub standby_after: Option<Duration>,
+    /// The share of one CPU, in percent, up to which it counts as idle.
+    pub idle_cpu: u8,
+    pub ttl: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -46,7 +67,8 @@ pub struct Upper {
 pub enum SettingError {
     #[error(
         "unknown annotation {0:?}; the known ones are smolder.cpus, smolder.memory, smolder.upper, \
-         smolder.upper.size, smolder.upper.inodes and smolder.profile"
+         smolder.upper.size, smolder.upper.inodes, smolder.standby.after, smolder.standby.cpu, \
+         smolder.ttl and smolder.profile"
     )]
     Unknown(String),
     #[error("{0} is not supported by this version of Smolder")]
@@ -86,7 +108,7 @@ impl Settings {
         annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self, SettingError> {
         let mut own = Self::default();
-        let mut profile = &Self::default();
+        let mut profile = Self::default();
         let mut seen = Vec::new();
         for (key, text) in annotations {
             let lower = key.trim().to_lowercase();
@@ -96,6 +118,9 @@ impl Settings {
                 "memory" => own.memory = parse(key, text)?,
                 "upper.size" => own.upper.size = parse(key, text)?,
                 "upper.inodes" => own.upper.inodes = count(key, text)?,
+                "standby.after" => own.standby.after = parse(key, text)?,
+                "standby.cpu" => own.standby.cpu = parse(key, text)?,
+                "ttl" => own.ttl = parse(key, text)?,
                 "upper" => match text.trim().to_lowercase().as_str() {
                     "tmpfs" => {}
                     "disk" => return Err(SettingError::Unsupported("smolder.upper=disk".into())),
@@ -107,7 +132,7 @@ impl Settings {
                     }
                 },
                 "profile" => {
-                    profile = config.profiles.get(text.trim()).ok_or_else(|| {
+                    profile = config.profile(text.trim()).ok_or_else(|| {
                         SettingError::Malformed(
                             key.into(),
                             format!("the configuration has no profile {text:?}"),
@@ -124,7 +149,7 @@ impl Settings {
             }
             seen.push(lower);
         }
-        Ok(own.or(profile))
+        Ok(own.or(&profile))
     }
 
     fn or(&self, other: &Self) -> Self {
@@ -135,12 +160,17 @@ impl Settings {
                 size: self.upper.size.or(other.upper.size),
                 inodes: self.upper.inodes.or(other.upper.inodes),
             },
+            standby: StandbySettings {
+                after: self.standby.after.or(other.standby.after),
+                cpu: self.standby.cpu.or(other.standby.cpu),
+            },
+            ttl: self.ttl.or(other.ttl),
         }
     }
 }
 
 fn is_reserved(name: &str) -> bool {
-    matches!(name, "swap" | "standby.after" | "ttl" | "from" | "staged")
+    matches!(name, "swap" | "from" | "staged")
         || ["volume.", "drive."].iter().any(|prefix| name.starts_with(prefix))
 }
 
@@ -175,6 +205,31 @@ impl Shape {
 }
 
 impl Config {
+    /// `agent` is there without being configured, and the file's keys for it win over its own.
+    fn profile(&self, name: &str) -> Option<Settings> {
+        let configured = self.profiles.get(name).cloned();
+        if name != "agent" {
+            return configured;
+        }
+        let standby = StandbySettings { after: Some(Term::After(Span(Duration::from_secs(15)))), cpu: None };
+        Some(configured.unwrap_or_default().or(&Settings { standby, ..Settings::default() }))
+    }
+
+    pub fn schedule(&self, settings: &Settings) -> Result<Schedule, SettingError> {
+        let chosen = settings.or(&self.defaults);
+        let bounded = |name, term| match term {
+            Some(Term::After(span)) => {
+                within(name, span, SHORTEST_TERM, LONGEST_TERM).map(|span| Some(span.0))
+            }
+            Some(Term::Never) | None => Ok(None),
+        };
+        Ok(Schedule {
+            standby_after: bounded("smolder.standby.after", chosen.standby.after)?,
+            idle_cpu: chosen.standby.cpu.map_or(5, |share| share.0),
+            ttl: bounded("smolder.ttl", chosen.ttl)?,
+        })
+    }
+
     /// Sizes the guest of a container that has these limits, in whole CPUs and bytes.
     pub fn shape(
         &self,
@@ -239,6 +294,22 @@ mod tests {
     }
 
     #[test]
+    fn the_agent_profile_sleeps_after_15_s_unless_told_otherwise() {
+        let after = |file: &str, annotations: &[(&str, &str)]| {
+            let config = Config::parse(file).unwrap();
+            let settings = Settings::from_annotations(&config, annotations.iter().copied()).unwrap();
+            config.schedule(&settings).map(|schedule| schedule.standby_after.map(|after| after.as_secs()))
+        };
+        let agent = ("smolder.profile", "agent");
+        assert_eq!(after("", &[]), Ok(None));
+        assert_eq!(after("[profiles.agent]\ncpus = 2", &[agent]), Ok(Some(15)));
+        assert_eq!(after("[profiles.agent]\nstandby.after = \"1M\"", &[agent]), Ok(Some(60)));
+        assert_eq!(after("", &[agent, ("smolder.standby.after", " Never")]), Ok(None));
+        let refusal = after("", &[("smolder.standby.after", "0s")]).unwrap_err().to_string();
+        assert_eq!(refusal, "smolder.standby.after is 0s, and must be from 100ms to 10years");
+    }
+
+    #[test]
     fn a_bad_annotation_is_named() {
         for (key, value, message) in [
             ("smolder.memroy", "1g", "unknown annotation \"smolder.memroy\""),
@@ -249,7 +320,9 @@ mod tests {
             ("smolder.upper.size", "1m,mode=777", "smolder.upper.size: \"1m,mode=777\" is not a size"),
             ("smolder.upper.inodes", "0", "smolder.upper.inodes is 0"),
             ("smolder.upper", "disk", "smolder.upper=disk is not supported"),
-            ("smolder.ttl", "1h", "annotation \"smolder.ttl\" is not supported"),
+            ("smolder.swap", "1g", "annotation \"smolder.swap\" is not supported"),
+            ("smolder.ttl", "60", "smolder.ttl: \"60\" is not a duration"),
+            ("smolder.standby.cpu", "101%", "smolder.standby.cpu: \"101%\" is not a whole percentage"),
             ("smolder.profile", "huge", "smolder.profile: the configuration has no profile \"huge\""),
         ] {
             let error = shape(&[(key, value)], None).unwrap_err().to_string();

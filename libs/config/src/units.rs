@@ -37,7 +37,7 @@ macro_rules! from_scalar {
         }
     )*};
 }
-from_scalar!(Size, Portion, Span);
+from_scalar!(Size, Percent, Portion, Span, Term);
 
 /// Bytes. Every suffix is binary, as with `docker run --memory`: `1g`, `1GB` and `1GiB` are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -84,16 +84,31 @@ impl FromStr for Portion {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let Some(number) = text.trim().strip_suffix('%') else { return text.parse().map(Self::Bytes) };
-        match number.trim().parse() {
-            Ok(percent @ 1..=100) => Ok(Self::Percent(percent)),
+        if text.trim().ends_with('%') {
+            text.parse().map(|Percent(percent)| Self::Percent(percent))
+        } else {
+            text.parse().map(Self::Bytes)
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Scalar")]
+pub struct Percent(pub u8);
+
+impl FromStr for Percent {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().strip_suffix('%').map(|number| number.trim().parse()) {
+            Some(Ok(percent @ 1..=100)) => Ok(Self(percent)),
             _ => Err(format!("{text:?} is not a whole percentage from 1% to 100%")),
         }
     }
 }
 
 /// A duration with its unit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Deserialize)]
 #[serde(try_from = "Scalar")]
 pub struct Span(pub Duration);
 
@@ -104,6 +119,32 @@ impl FromStr for Span {
         // Lower case first: to humantime, `5M` is five months.
         let duration = humantime::parse_duration(&text.trim().to_lowercase());
         duration.map(Self).map_err(|_| format!("{text:?} is not a duration like 500ms, 30s or 1h30m"))
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
+    }
+}
+
+/// A duration, or `never`, which takes back one that a profile or the defaults give.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Scalar")]
+pub enum Term {
+    After(Span),
+    Never,
+}
+
+impl FromStr for Term {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.trim().eq_ignore_ascii_case("never") {
+            Ok(Self::Never)
+        } else {
+            text.parse().map(Self::After)
+        }
     }
 }
 

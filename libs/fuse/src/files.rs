@@ -6,17 +6,26 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
 use rustix::buffer::spare_capacity;
-use rustix::fs::{FileType, OFlags, RawDir, SeekFrom, seek};
+use rustix::fs::{FileType, FlockOperation, OFlags, RawDir, SeekFrom, flock, seek};
 use rustix::io::{Errno, ReadWriteFlags, Result, pread, pwritev2};
 use zerocopy::IntoBytes;
 
 use crate::nodes::clear_setid;
 use crate::wire::{DirectoryEntry, LARGEST_DATA, OpenOut, Transfer};
 
+pub struct Handle {
+    /// Or the answer to each use of it, if a restore could not get back its file or its locks.
+    pub file: Result<OwnedFd>,
+    pub node: u64,
+    pub flags: OFlags,
+    /// The kind of `flock` that it holds, which the kernel would not tell.
+    pub flock: i32,
+}
+
 #[derive(Default)]
 pub struct Files {
-    open: HashMap<u64, OwnedFd>,
-    last_handle: u64,
+    open: HashMap<u64, Handle>,
+    pub last_handle: u64,
 }
 
 /// Those of a client's flags that mean the same here. Each write says for itself whether it appends.
@@ -29,14 +38,51 @@ fn room(transfer: &Transfer) -> usize {
 }
 
 impl Files {
-    pub fn add(&mut self, file: OwnedFd) -> OpenOut {
+    pub fn add(&mut self, file: OwnedFd, node: u64, flags: OFlags) -> OpenOut {
         self.last_handle += 1;
-        self.open.insert(self.last_handle, file);
+        self.insert(self.last_handle, Handle { file: Ok(file), node, flags, flock: libc::F_UNLCK });
         OpenOut { handle: self.last_handle, unused: 0 }
     }
 
+    pub fn insert(&mut self, id: u64, handle: Handle) {
+        self.open.insert(id, handle);
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = (u64, &Handle)> {
+        self.open.iter().map(|(&id, handle)| (id, handle))
+    }
+
     pub fn get(&self, handle: u64) -> Result<&OwnedFd> {
-        self.open.get(&handle).ok_or(Errno::BADF)
+        self.open.get(&handle).ok_or(Errno::BADF)?.file.as_ref().map_err(|error| *error)
+    }
+
+    /// Its holder counts on a lock that it no longer has, and must not go on as if it did.
+    pub fn lose(&mut self, handle: u64) {
+        if let Some(handle) = self.open.get_mut(&handle).filter(|handle| handle.file.is_ok()) {
+            (handle.file, handle.flock) = (Err(Errno::IO), libc::F_UNLCK);
+        }
+    }
+
+    /// For a request that names a handle but is carried out on its node.
+    pub fn check(&self, handle: u64) -> Result<()> {
+        if self.open.contains_key(&handle) { self.get(handle).map(drop) } else { Ok(()) }
+    }
+
+    /// Never waits.
+    pub fn flock(&mut self, handle: u64, kind: i32) -> Result<()> {
+        let (operation, kind) = match kind {
+            libc::F_RDLCK => (FlockOperation::NonBlockingLockShared, kind),
+            libc::F_WRLCK => (FlockOperation::NonBlockingLockExclusive, kind),
+            _ => (FlockOperation::Unlock, libc::F_UNLCK),
+        };
+        let taken = flock(self.get(handle)?, operation);
+        self.open.entry(handle).and_modify(|handle| match taken {
+            Ok(()) => handle.flock = kind,
+            // Linux gives up the old lock before it tries for the new.
+            Err(Errno::AGAIN) => handle.flock = libc::F_UNLCK,
+            Err(_) => {}
+        });
+        taken
     }
 
     pub fn close(&mut self, handle: u64) {
@@ -44,7 +90,8 @@ impl Files {
     }
 
     pub fn read(&self, transfer: &Transfer) -> Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(room(transfer));
+        // rustix asserts that there is some room.
+        let mut bytes = Vec::with_capacity(room(transfer).max(1));
         pread(self.get(transfer.handle)?, spare_capacity(&mut bytes), transfer.offset)?;
         bytes.truncate(room(transfer));
         Ok(bytes)
@@ -62,7 +109,7 @@ impl Files {
         pwritev2(file, &[IoSlice::new(bytes)], transfer.offset, flags)
     }
 
-    pub fn list(&self, transfer: &Transfer, salt: u64) -> Result<Vec<u8>> {
+    pub fn list(&self, transfer: &Transfer, mut number: impl FnMut(u64) -> u64) -> Result<Vec<u8>> {
         let (directory, mut listed) = (self.get(transfer.handle)?, Vec::new());
         seek(directory, SeekFrom::Start(transfer.offset))?;
         let mut buffer = [MaybeUninit::uninit(); 4096];
@@ -75,7 +122,7 @@ impl Files {
             }
             let kind = Some(entry.file_type()).filter(|&kind| kind != FileType::Unknown);
             let header = DirectoryEntry {
-                inode: entry.ino() ^ salt,
+                inode: number(entry.ino()),
                 next: entry.next_entry_cookie(),
                 length: name.len().try_into().or(Err(Errno::NAMETOOLONG))?,
                 kind: kind.map_or(0, |kind| kind.as_raw_mode() >> 12),

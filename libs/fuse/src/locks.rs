@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use rustix::fs::{FlockOperation, OFlags, flock};
+use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 
 use crate::files::Files;
@@ -14,11 +14,20 @@ use crate::wire::{Lock, Range};
 const MOST_WAITERS: usize = 1024;
 const TO_THE_END: u64 = i64::MAX.cast_unsigned();
 
+/// One owner's record locks on one node. They all hang on one open file, and go when the owner closes
+/// any handle of the node, or when the handle that it first used is released.
+pub struct Held {
+    file: OwnedFd,
+    /// Those through which it has locked, in the order of their first use.
+    pub handles: Vec<u64>,
+    /// A copy of the kernel's list, which cannot be read back.
+    pub ranges: Vec<Range>,
+}
+
 #[derive(Default)]
 pub struct Locks {
-    /// By node, then by owner. An owner's record locks all hang on one open file, and go when it
-    /// closes any handle of the node, or when the handle that it first used is released.
-    owners: HashMap<u64, HashMap<u64, (u64, OwnedFd)>>,
+    /// By node, then by owner.
+    owners: HashMap<u64, HashMap<u64, Held>>,
     /// Requests that wait for a lock: their numbers, their nodes and what they want.
     pub waiters: Vec<(u64, u64, Lock)>,
 }
@@ -43,7 +52,34 @@ fn control(file: &OwnedFd, command: i32, range: Range) -> Result<Range> {
     Ok(Range { start, end, kind: lock.l_type.into(), pid: 0 })
 }
 
+impl Held {
+    fn set(&mut self, range: Range) -> Result<()> {
+        control(&self.file, libc::F_OFD_SETLK, range)?;
+        let mut new = Range { end: range.end.min(TO_THE_END), pid: 0, ..range };
+        for old in std::mem::take(&mut self.ranges) {
+            if old.kind == new.kind && old.start <= new.end + 1 && new.start <= old.end + 1 {
+                (new.start, new.end) = (new.start.min(old.start), new.end.max(old.end));
+                continue;
+            }
+            if old.start < new.start {
+                self.ranges.push(Range { end: old.end.min(new.start - 1), ..old });
+            }
+            if old.end > new.end {
+                self.ranges.push(Range { start: old.start.max(new.end + 1), ..old });
+            }
+        }
+        self.ranges.extend((new.kind != libc::F_UNLCK).then_some(new));
+        Ok(())
+    }
+}
+
 impl Locks {
+    /// With their nodes and their owners.
+    pub fn all(&self) -> impl Iterator<Item = (u64, u64, &Held)> {
+        let all = self.owners.iter();
+        all.flat_map(|(&node, owners)| owners.iter().map(move |(&owner, held)| (node, owner, held)))
+    }
+
     pub fn has_waiters(&self) -> bool {
         !self.waiters.is_empty()
     }
@@ -59,35 +95,59 @@ impl Locks {
     /// The lock that stands in the way, if any.
     pub fn test(&self, files: &Files, node: u64, lock: &Lock) -> Result<Range> {
         let own = self.owners.get(&node).and_then(|owners| owners.get(&lock.owner));
-        control(own.map_or(files.get(lock.handle), |(_, file)| Ok(file))?, libc::F_OFD_GETLK, lock.range)
+        let handle = files.get(lock.handle)?;
+        control(own.map_or(handle, |held| &held.file), libc::F_OFD_GETLK, lock.range)
     }
 
     /// Never waits.
-    pub fn set(&mut self, nodes: &Nodes, files: &Files, node: u64, lock: &Lock) -> Result<()> {
-        let (handle, inode) = (files.get(lock.handle)?, nodes.get(node)?);
+    pub fn set(&mut self, nodes: &Nodes, files: &mut Files, node: u64, lock: &Lock) -> Result<()> {
+        files.get(lock.handle)?;
         if lock.is_flock & 1 != 0 {
-            return flock(
-                handle,
-                match lock.range.kind {
-                    libc::F_RDLCK => FlockOperation::NonBlockingLockShared,
-                    libc::F_WRLCK => FlockOperation::NonBlockingLockExclusive,
-                    _ => FlockOperation::Unlock,
-                },
-            );
+            return files.flock(lock.handle, lock.range.kind);
         }
-        if let Some((_, file)) = self.owners.get(&node).and_then(|owners| owners.get(&lock.owner)) {
-            return control(file, libc::F_OFD_SETLK, lock.range).map(drop);
+        let Some(held) = self.owners.get_mut(&node).and_then(|owners| owners.get_mut(&lock.owner)) else {
+            return self.take_first(nodes, node, lock.owner, &[lock.handle], &[lock.range]);
+        };
+        held.set(lock.range)?;
+        if !held.handles.contains(&lock.handle) {
+            held.handles.push(lock.handle);
         }
-        let file = inode.open(OFlags::RDWR).or_else(|_| inode.open(OFlags::RDONLY))?;
-        control(&file, libc::F_OFD_SETLK, lock.range)?;
-        self.owners.entry(node).or_default().insert(lock.owner, (lock.handle, file));
         Ok(())
     }
 
-    /// Gives up the record locks on `node` of each owner and handle for which `goes` holds.
-    pub fn release(&mut self, node: u64, goes: impl Fn(u64, u64) -> bool) {
+    /// For an owner that has no lock on `node`. It gets all of `ranges` or none.
+    pub fn take_first(
+        &mut self,
+        nodes: &Nodes,
+        node: u64,
+        owner: u64,
+        handles: &[u64],
+        ranges: &[Range],
+    ) -> Result<()> {
+        let inode = nodes.get(node)?;
+        let file = inode.open(OFlags::RDWR).or_else(|_| inode.open(OFlags::RDONLY))?;
+        let mut held = Held { file, handles: handles.into(), ranges: Vec::new() };
+        ranges.iter().try_for_each(|&range| held.set(range))?;
+        self.owners.entry(node).or_default().insert(owner, held);
+        Ok(())
+    }
+
+    /// `owner` has closed a descriptor of `node`.
+    pub fn flush(&mut self, node: u64, owner: u64) {
+        self.retain(node, |&other, _| other != owner);
+    }
+
+    pub fn release(&mut self, node: u64, handle: u64) {
+        self.retain(node, |_, held| {
+            let stays = held.handles.first() != Some(&handle);
+            held.handles.retain(|&other| other != handle);
+            stays
+        });
+    }
+
+    fn retain(&mut self, node: u64, stays: impl FnMut(&u64, &mut Held) -> bool) {
         if let Entry::Occupied(mut owners) = self.owners.entry(node) {
-            owners.get_mut().retain(|&owner, &mut (handle, _)| !goes(owner, handle));
+            owners.get_mut().retain(stays);
             if owners.get().is_empty() {
                 owners.remove();
             }

@@ -10,28 +10,40 @@ use rustix::fs::{
 };
 use rustix::io::{Errno, Result};
 
+use crate::numbers::{Device, Numbers};
 use crate::wire::{Attributes, AttributesOut, Change, EntryOut, ROOT};
 
 /// How long a client may remember a directory, which spares it a round trip for each step of a
 /// path. It remembers nothing of any other file.
 const DIRECTORY_SECONDS: u64 = 1;
 
-/// The mount and the inode. One inode is two nodes if it is on a read-only and a writable mount.
-type Identity = (u64, u32, u32, u64);
+/// One inode is two nodes if it is on a read-only and a writable mount.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Identity {
+    mount: u64,
+    pub device: Device,
+    pub inode: u64,
+}
 
 pub struct Node {
     pub fd: OwnedFd,
     pub kind: FileType,
-    identity: Identity,
-    lookups: u64,
+    pub identity: Identity,
+    pub lookups: u64,
 }
 
 #[derive(Default)]
 pub struct Nodes {
     nodes: HashMap<u64, Node>,
     ids: HashMap<Identity, u64>,
-    last_id: u64,
-    devices: Vec<(u32, u32)>,
+    pub last_id: u64,
+}
+
+impl Identity {
+    pub fn of(status: &Statx) -> Self {
+        let device = (status.stx_dev_major, status.stx_dev_minor);
+        Self { mount: status.stx_mnt_id, device, inode: status.stx_ino }
+    }
 }
 
 fn status(fd: impl AsFd) -> Result<Statx> {
@@ -52,6 +64,16 @@ pub fn clear_setid(fd: impl AsFd) -> Result<()> {
 }
 
 impl Node {
+    pub fn new(fd: OwnedFd) -> Result<(Self, Statx)> {
+        let status = status(&fd)?;
+        // There `self` is the server, whose memory and descriptors the client would get.
+        if status.stx_dev_major == 0 && fstatfs(&fd)?.f_type == PROC_SUPER_MAGIC {
+            return Err(Errno::ACCESS);
+        }
+        let kind = FileType::from_raw_mode(status.stx_mode.into());
+        Ok((Self { fd, kind, identity: Identity::of(&status), lookups: 1 }, status))
+    }
+
     /// Opening a device or a FIFO would act on the server's side.
     pub fn open(&self, flags: OFlags) -> Result<OwnedFd> {
         if !self.kind.is_file() && !self.kind.is_dir() {
@@ -96,77 +118,70 @@ impl Nodes {
         self.nodes.get(&id).ok_or(Errno::STALE)
     }
 
-    pub fn look_up(&mut self, parent: u64, name: &CStr) -> Result<EntryOut> {
+    pub fn all(&self) -> impl Iterator<Item = (u64, &Node)> {
+        self.nodes.iter().map(|(&id, node)| (id, node))
+    }
+
+    pub fn look_up(&mut self, numbers: &mut Numbers, parent: u64, name: &CStr) -> Result<EntryOut> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        self.add(openat(&self.get(parent)?.fd, name, flags, Mode::empty())?)
+        self.add(numbers, openat(&self.get(parent)?.fd, name, flags, Mode::empty())?)
     }
 
     /// The first to be added is the root.
-    pub fn add(&mut self, fd: OwnedFd) -> Result<EntryOut> {
-        let status = status(&fd)?;
-        let device = (status.stx_dev_major, status.stx_dev_minor);
-        // There `self` is the server, whose memory and descriptors the client would get.
-        if device.0 == 0 && fstatfs(&fd)?.f_type == PROC_SUPER_MAGIC {
-            return Err(Errno::ACCESS);
-        }
-        let identity = (status.stx_mnt_id, device.0, device.1, status.stx_ino);
-        let node = *self.ids.entry(identity).or_insert_with(|| {
+    pub fn add(&mut self, numbers: &mut Numbers, fd: OwnedFd) -> Result<EntryOut> {
+        let (mut node, status) = Node::new(fd)?;
+        let id = *self.ids.entry(node.identity).or_insert_with(|| {
             self.last_id += 1;
             self.last_id
         });
-        let kind = FileType::from_raw_mode(status.stx_mode.into());
-        self.nodes.entry(node).or_insert(Node { fd, kind, identity, lookups: 0 }).lookups += 1;
-        let AttributesOut { valid, attributes, .. } = self.describe(&status);
-        Ok(EntryOut { node, valid: [valid; 2], attributes, ..EntryOut::default() })
+        node.lookups = self.nodes.get(&id).map_or(1, |known| known.lookups.saturating_add(1));
+        // The new descriptor replaces the old, whose name for the inode may be gone by a save.
+        self.nodes.insert(id, node);
+        let AttributesOut { valid, attributes, .. } = describe(numbers, &status);
+        Ok(EntryOut { node: id, valid: [valid; 2], attributes, ..EntryOut::default() })
+    }
+
+    /// Two restored nodes are one inode if their paths have been linked. Lookups then find the first.
+    pub fn insert(&mut self, id: u64, node: Node) {
+        self.ids.entry(node.identity).or_insert(id);
+        self.nodes.insert(id, node);
     }
 
     pub fn forget(&mut self, id: u64, lookups: u64) {
         if let Some(node) = self.nodes.get_mut(&id).filter(|_| id != ROOT) {
             node.lookups = node.lookups.saturating_sub(lookups);
             if node.lookups == 0 {
-                self.ids.remove(&node.identity);
+                if self.ids.get(&node.identity) == Some(&id) {
+                    self.ids.remove(&node.identity);
+                }
                 self.nodes.remove(&id);
             }
         }
     }
 
-    pub fn attributes(&mut self, id: u64) -> Result<AttributesOut> {
-        Ok(self.describe(&status(&self.get(id)?.fd)?))
+    pub fn attributes(&self, numbers: &mut Numbers, id: u64) -> Result<AttributesOut> {
+        Ok(describe(numbers, &status(&self.get(id)?.fd)?))
     }
+}
 
-    /// The client sees one filesystem, so this is mixed into the inode numbers of each of ours.
-    fn salt(&mut self, device: (u32, u32)) -> u64 {
-        let index = self.devices.iter().position(|&known| known == device).unwrap_or_else(|| {
-            self.devices.push(device);
-            self.devices.len() - 1
-        });
-        (index as u64).reverse_bits() >> 1
-    }
-
-    pub fn salt_of(&mut self, id: u64) -> Result<u64> {
-        let (_, major, minor, _) = self.get(id)?.identity;
-        Ok(self.salt((major, minor)))
-    }
-
-    fn describe(&mut self, status: &Statx) -> AttributesOut {
-        let times = [status.stx_atime, status.stx_mtime, status.stx_ctime];
-        let (major, minor) = (status.stx_rdev_major, status.stx_rdev_minor);
-        let attributes = Attributes {
-            inode: status.stx_ino ^ self.salt((status.stx_dev_major, status.stx_dev_minor)),
-            size: status.stx_size,
-            blocks: status.stx_blocks,
-            seconds: times.map(|time| time.tv_sec),
-            nanos: times.map(|time| time.tv_nsec),
-            mode: status.stx_mode.into(),
-            links: status.stx_nlink,
-            uid: status.stx_uid,
-            gid: status.stx_gid,
-            device: (minor & 0xff) | major << 8 | (minor & !0xff) << 12,
-            // Programs size their buffers by this, and each write is a round trip.
-            block_size: 64 << 10,
-            unused: 0,
-        };
-        let valid = if FileType::from_raw_mode(attributes.mode).is_dir() { DIRECTORY_SECONDS } else { 0 };
-        AttributesOut { valid, unused: 0, attributes }
-    }
+fn describe(numbers: &mut Numbers, status: &Statx) -> AttributesOut {
+    let times = [status.stx_atime, status.stx_mtime, status.stx_ctime];
+    let (major, minor) = (status.stx_rdev_major, status.stx_rdev_minor);
+    let attributes = Attributes {
+        inode: numbers.shown((status.stx_dev_major, status.stx_dev_minor), status.stx_ino),
+        size: status.stx_size,
+        blocks: status.stx_blocks,
+        seconds: times.map(|time| time.tv_sec),
+        nanos: times.map(|time| time.tv_nsec),
+        mode: status.stx_mode.into(),
+        links: status.stx_nlink,
+        uid: status.stx_uid,
+        gid: status.stx_gid,
+        device: (minor & 0xff) | major << 8 | (minor & !0xff) << 12,
+        // Programs size their buffers by this, and each write is a round trip.
+        block_size: 64 << 10,
+        unused: 0,
+    };
+    let valid = if FileType::from_raw_mode(attributes.mode).is_dir() { DIRECTORY_SECONDS } else { 0 };
+    AttributesOut { valid, unused: 0, attributes }
 }

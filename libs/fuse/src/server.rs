@@ -13,7 +13,8 @@ use zerocopy::{Immutable, IntoBytes};
 use crate::files::{Files, open_flags};
 use crate::locks::Locks;
 use crate::nodes::{Nodes, clear_setid, path_of};
-use crate::wire::{self, Body, Create, Lock, MakeNode, Open, Release, Request, Usage, feature, op};
+use crate::numbers::Numbers;
+use crate::wire::{self, Body, Change, Create, Lock, MakeNode, Open, Release, Request, Usage, feature, op};
 
 const FEATURES: u32 = feature::POSIX_LOCKS
     | feature::FLOCK_LOCKS
@@ -21,10 +22,14 @@ const FEATURES: u32 = feature::POSIX_LOCKS
     | feature::DONT_MASK
     | feature::SERVER_CLEARS_SETID;
 
+/// In a change of attributes, such as `ftruncate`.
+const BY_HANDLE: u32 = 1 << 6;
+
 #[derive(Default)]
 pub struct Server {
-    nodes: Nodes,
-    files: Files,
+    pub nodes: Nodes,
+    pub numbers: Numbers,
+    pub files: Files,
     pub locks: Locks,
 }
 
@@ -57,7 +62,7 @@ fn as_author<T>(request: &Request, umask: u32, make: impl FnOnce() -> Result<T>)
 impl Server {
     pub fn new(root: OwnedFd) -> Result<Self> {
         let mut server = Self::default();
-        server.nodes.add(root)?;
+        server.nodes.add(&mut server.numbers, root)?;
         Ok(server)
     }
 
@@ -101,7 +106,7 @@ impl Server {
     /// False if the request now waits.
     fn lock(&mut self, request: &Request, mut body: Body) -> Result<bool> {
         let lock: Lock = body.take()?;
-        match self.locks.set(&self.nodes, &self.files, request.node, &lock) {
+        match self.locks.set(&self.nodes, &mut self.files, request.node, &lock) {
             Err(Errno::AGAIN) if request.opcode == op::SETLKW => {
                 self.locks.wait(request.unique, request.node, lock).map(|()| false)
             }
@@ -111,7 +116,7 @@ impl Server {
 
     pub fn retry_locks(&mut self, output: &mut Vec<u8>) {
         for (unique, node, lock) in std::mem::take(&mut self.locks.waiters) {
-            match self.locks.set(&self.nodes, &self.files, node, &lock) {
+            match self.locks.set(&self.nodes, &mut self.files, node, &lock) {
                 Err(Errno::AGAIN) => self.locks.waiters.push((unique, node, lock)),
                 set => wire::reply(output, unique, set.map(|()| &[][..])),
             }
@@ -122,17 +127,27 @@ impl Server {
         let id = request.node;
         match request.opcode {
             op::INIT => wire::negotiate(body, FEATURES),
-            op::LOOKUP => self.nodes.look_up(id, body.name()?).map(bytes),
-            op::GETATTR => self.nodes.attributes(id).map(bytes),
+            op::LOOKUP => self.nodes.look_up(&mut self.numbers, id, body.name()?).map(bytes),
+            op::GETATTR => {
+                // A read from the client's cache asks no more than this.
+                if let Ok([1, _]) = body.take::<[u32; 2]>() {
+                    self.files.check(body.take()?)?;
+                }
+                self.nodes.attributes(&mut self.numbers, id).map(bytes)
+            }
             op::SETATTR => {
-                self.nodes.get(id)?.change(&body.take()?)?;
-                self.nodes.attributes(id).map(bytes)
+                let change: Change = body.take()?;
+                if change.valid & BY_HANDLE != 0 {
+                    self.files.check(change.handle)?;
+                }
+                self.nodes.get(id)?.change(&change)?;
+                self.nodes.attributes(&mut self.numbers, id).map(bytes)
             }
             op::READLINK => Ok(fs::readlinkat(&self.nodes.get(id)?.fd, c"", [])?.into_bytes()),
             op::STATFS => usage(&self.nodes.get(id)?.fd),
             op::SYMLINK | op::MKNOD | op::MKDIR | op::LINK => {
                 let name = self.make(request, body)?;
-                self.nodes.look_up(id, name).map(bytes)
+                self.nodes.look_up(&mut self.numbers, id, name).map(bytes)
             }
             op::CREATE => self.create(request, body),
             op::UNLINK | op::RMDIR => {
@@ -157,7 +172,7 @@ impl Server {
                 if open.open_flags & 1 != 0 {
                     clear_setid(&file)?;
                 }
-                Ok(bytes(self.files.add(file)))
+                Ok(bytes(self.files.add(file, id, open_flags(open.flags))))
             }
             _ => self.on_open_file(request, body),
         }
@@ -167,15 +182,18 @@ impl Server {
         match request.opcode {
             op::READ => self.files.read(&body.take()?),
             op::WRITE => self.files.write(&body.take()?, body.0).map(count),
-            op::READDIR => self.files.list(&body.take()?, self.nodes.salt_of(request.node)?),
+            op::READDIR => {
+                let device = self.nodes.get(request.node)?.identity.device;
+                self.files.list(&body.take()?, |inode| self.numbers.shown(device, inode))
+            }
             op::FLUSH => {
                 let closed: Release = body.take()?;
-                self.locks.release(request.node, |owner, _| owner == closed.owner);
+                self.locks.flush(request.node, closed.owner);
                 Ok(Vec::new())
             }
             op::RELEASE | op::RELEASEDIR => {
                 let closed = body.take()?;
-                self.locks.release(request.node, |_, handle| handle == closed);
+                self.locks.release(request.node, closed);
                 self.files.close(closed);
                 Ok(Vec::new())
             }
@@ -244,9 +262,9 @@ impl Server {
             Err(Errno::EXIST) if !OFlags::from_bits_retain(flags).contains(OFlags::EXCL) => Err(Errno::STALE),
             opened => opened,
         }?;
-        let entry =
-            self.nodes.add(fs::open(path_of(&file), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)?;
-        Ok([entry.as_bytes(), self.files.add(file).as_bytes()].concat())
+        let inode = fs::open(path_of(&file), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let entry = self.nodes.add(&mut self.numbers, inode)?;
+        Ok([entry.as_bytes(), self.files.add(file, entry.node, open_flags(flags)).as_bytes()].concat())
     }
 }
 

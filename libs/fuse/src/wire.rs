@@ -71,6 +71,7 @@ macro_rules! messages {
         pub struct $name { $(pub $field: $type),* }
     )*};
 }
+pub(crate) use messages;
 
 messages! {
     Request { length: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, pid: u32, unused: u32 }
@@ -156,6 +157,11 @@ impl Messages {
         self.bytes.drain(..std::mem::take(&mut self.taken));
         self.bytes.reserve(64 << 10);
         &mut self.bytes
+    }
+
+    /// How many bytes are yet to be taken.
+    pub(crate) fn waiting(&self) -> usize {
+        self.bytes.len() - self.taken
     }
 
     /// After an impossible length, no later message can be found.

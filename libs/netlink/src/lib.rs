@@ -68,6 +68,11 @@ impl Socket {
         self.exchange(kind, flags | ACKNOWLEDGE, &parts.concat()).map(drop)
     }
 
+    /// The body of the one thing that a `GET` names.
+    pub fn get(&self, kind: u16, parts: &[&[u8]]) -> io::Result<Vec<u8>> {
+        self.exchange(kind, ACKNOWLEDGE, &parts.concat())?.pop().ok_or(io::ErrorKind::NotFound.into())
+    }
+
     /// The bodies of all that a `GET` lists, of every family.
     pub fn dump(&self, kind: u16) -> io::Result<Vec<Vec<u8>>> {
         self.exchange(kind, DUMP, &[0; 16])

@@ -2,7 +2,7 @@
 
 pub mod events;
 pub mod logger;
-mod metrics;
+pub mod metrics;
 pub mod rootfs;
 mod service;
 pub mod stdio;
@@ -65,6 +65,10 @@ impl containerd_shim::Shim for Shim {
                 let _ = std::fs::remove_file(address.trim_start_matches("unix://"));
             }
             footprint.release().map_err(failed)?;
+        }
+        if let Ok(config) = smolder_config::Config::load() {
+            let name = logger::Name { namespace: self.namespace.clone(), id: self.id.clone() };
+            let _ = std::fs::remove_file(crate::control::socket(&config, &name));
         }
         if let Ok(spec) = crate::spec::read(&self.bundle) {
             Hooks::of(&spec, &self.id, &self.bundle).stopped().await;

@@ -1,5 +1,4 @@
 //! The Task service. A call either reads the published state, or sends the sandbox's owner a verb.
-//! Errors become status codes here and nowhere else.
 
 use std::time::Duration;
 
@@ -28,15 +27,7 @@ pub struct Service {
 
 impl From<Error> for ttrpc::Error {
     fn from(error: Error) -> Self {
-        let code = match error {
-            Error::Invalid(_) => Code::INVALID_ARGUMENT,
-            Error::Unsupported(_) => Code::UNIMPLEMENTED,
-            Error::NotFound(_) => Code::NOT_FOUND,
-            Error::Exists(_) => Code::ALREADY_EXISTS,
-            Error::WrongState(_) => Code::FAILED_PRECONDITION,
-            Error::Limit(_) => Code::RESOURCE_EXHAUSTED,
-            Error::Host(..) | Error::Vmm(_) | Error::Guest(_) | Error::Timeout(..) => Code::UNKNOWN,
-        };
+        let code = error.code();
         // containerd's own errors end in the name of their class, and scripts match on that.
         let class = match code {
             Code::NOT_FOUND => ": not found",

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -22,6 +23,33 @@ pub struct Stdio {
     pub terminal: bool,
 }
 
+/// What is at the other end of a process's outputs.
+pub struct Readers {
+    pub logger: Option<Logger>,
+    /// With these open, output waits for a client that has detached or is restarting.
+    fifos: Vec<File>,
+}
+
+fn open_now(path: impl AsRef<Path>, writes: bool) -> std::io::Result<File> {
+    File::options().read(!writes).write(writes).custom_flags(libc::O_NONBLOCK).open(path)
+}
+
+impl Readers {
+    /// Whether a client has an output open. Nothing is written meanwhile, as the shim has one thread.
+    pub fn include_a_client(&mut self) -> bool {
+        let mut found = false;
+        for ours in &mut self.fifos {
+            let by_number = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
+            let Ok(writer) = open_now(by_number(ours), true) else { continue };
+            let Ok(second_writer) = writer.try_clone() else { continue };
+            *ours = second_writer;
+            found |= open_now(by_number(&writer), true).is_ok();
+            *ours = open_now(by_number(&writer), false).unwrap_or(writer);
+        }
+        found
+    }
+}
+
 impl Stdio {
     /// The streams that the shim connects. With a terminal, stderr may be named and not exist.
     pub fn streams(&self) -> impl Iterator<Item = (Stream, &str)> {
@@ -32,7 +60,7 @@ impl Stdio {
     }
 
     /// A logger takes both streams, whatever stderr names.
-    pub async fn open_outputs(&self, name: &Name) -> Result<(Vec<(Stream, Sink)>, Option<Logger>)> {
+    pub async fn open_outputs(&self, name: &Name) -> Result<(Vec<(Stream, Sink)>, Readers)> {
         let outputs = self.streams().filter(|&(stream, _)| stream != Stream::Stdin);
         let mut sinks = Vec::new();
         if let Some((scheme @ ("binary" | "binary-v2"), rest)) = self.stdout.split_once("://") {
@@ -41,12 +69,13 @@ impl Stdio {
             let started = Logger::start(&program, query, scheme != "binary", name).await;
             let (logger, pipes) = started.doing(format_args!("start the logger {program:?}"))?;
             sinks.extend(outputs.zip(pipes).map(|((stream, _), pipe)| (stream, Box::new(pipe) as Sink)));
-            return Ok((sinks, Some(logger)));
+            return Ok((sinks, Readers { logger: Some(logger), fifos: Vec::new() }));
         }
+        let mut fifos = Vec::new();
         for (stream, name) in outputs {
-            sinks.push((stream, sink(name).await?));
+            sinks.push((stream, sink(name, &mut fifos).await?));
         }
-        Ok((sinks, None))
+        Ok((sinks, Readers { logger: None, fifos }))
     }
 
     /// The FIFO, and a writer that holds off its end: clients come and go, and only CloseIO closes stdin.
@@ -68,11 +97,11 @@ fn decode(path: &str) -> PathBuf {
     OsString::from_vec(percent_encoding::percent_decode_str(path).collect()).into()
 }
 
-async fn sink(name: &str) -> Result<Sink> {
+async fn sink(name: &str, fifos: &mut Vec<File>) -> Result<Sink> {
     let opened = match name.split_once("://") {
         None if name.is_empty() => return Ok(Box::new(tokio::io::sink())),
-        None => fifo(name.into()).await,
-        Some(("fifo", encoded)) => fifo(decode(encoded)).await,
+        None => fifo(name.into(), fifos).await,
+        Some(("fifo", encoded)) => fifo(decode(encoded), fifos).await,
         Some(("file", encoded)) => log_file(&decode(encoded)),
         Some((scheme, _)) => {
             return Err(Error::Unsupported(format!(
@@ -83,8 +112,7 @@ async fn sink(name: &str) -> Result<Sink> {
     opened.doing(format_args!("open {name:?}"))
 }
 
-/// Opened for reading too, so that output waits for a client that has detached or is restarting.
-async fn fifo(path: PathBuf) -> std::io::Result<Sink> {
+async fn fifo(path: PathBuf, readers: &mut Vec<File>) -> std::io::Result<Sink> {
     let probe = pipe::OpenOptions::new().open_sender(&path);
     let mut awaited = None;
     // A client opens its end in the background. Were ours closed by then, it would wait for ever.
@@ -93,7 +121,8 @@ async fn fifo(path: PathBuf) -> std::io::Result<Sink> {
         let open = blocking(move || File::options().write(true).open(path));
         awaited = tokio::time::timeout(Duration::from_secs(2), open).await.ok();
     }
-    let sender = pipe::OpenOptions::new().read_write(true).open_sender(&path)?;
+    readers.push(open_now(&path, false)?);
+    let sender = pipe::OpenOptions::new().open_sender(&path)?;
     // Had these closed first, the client would have seen the stream end.
     drop((probe, awaited));
     Ok(Box::new(sender))

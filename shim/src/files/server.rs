@@ -3,6 +3,7 @@
 //! So the kernel, and not the server's own checks, keeps it inside them and keeps them read-only.
 
 use std::fs::{self, File};
+use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
@@ -12,13 +13,16 @@ use rustix::mount::{
 };
 use rustix::process::{self, Resource, Rlimit};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+use smolder_fuse::Session;
+use smolder_fuse::orders::{self, Orders};
 
 use super::Share;
 use crate::error::{Doing, Error, Result};
 use crate::host::{load_seccomp, new_mount_namespace, set_mount_attributes};
 use crate::spec;
 
-/// The shim's argument for being this. The shares come as JSON on stdin, and stdout is the socket.
+/// The shim's argument for being this. Stdout is the socket to the guest, and stdin the one for orders.
+/// The first order has the saved state, if any, and the length of the shares, which follow as JSON.
 pub const VERB: &str = "serve-files";
 
 const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
@@ -29,13 +33,14 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SETGID)
     .union(CapabilitySet::SETUID);
 
-const CALLS: &str = "read write poll ppoll close open openat statx fstatfs readlinkat fchmodat fchownat ftruncate \
+const CALLS: &str = "read write poll ppoll close open openat openat2 statx fstatfs readlinkat fchmodat fchownat ftruncate \
     utimensat mkdirat mknodat symlinkat linkat unlinkat renameat2 pread64 pwritev2 lseek getdents64 fsync \
     fdatasync fallocate flock fcntl getxattr setxattr listxattr removexattr umask setresuid setresgid \
-    brk mmap mremap munmap madvise getrandom sigaltstack restart_syscall exit_group";
+    recvmsg brk mmap mremap munmap madvise getrandom sigaltstack restart_syscall exit_group";
 
 pub fn run() -> Result<()> {
-    let shares: Vec<Share> = serde_json::from_reader(std::io::stdin().lock()).map_err(Error::invalid)?;
+    let control = File::from(std::io::stdin().as_fd().try_clone_to_owned().doing("take the orders")?);
+    let (shares, saved) = first_order(&control).doing("read the list of shares")?;
     let socket = File::from(std::io::stdout().as_fd().try_clone_to_owned().doing("take the socket")?);
     // It holds a descriptor for each inode that the guest remembers.
     let most =
@@ -51,8 +56,23 @@ pub fn run() -> Result<()> {
     let trees = places(&shares).into_iter().map(take).collect::<Result<Vec<_>>>()?;
     let root = enter(trees).doing("enter the shares")?;
     drop_privileges()?;
+
+    // The guest knows a share by its number and destination. Its source may be elsewhere next time.
+    let destinations: Vec<_> = shares.iter().map(|share| &share.destination).collect();
+    let label = serde_json::to_string(&destinations).map_err(Error::invalid)?;
+    let session = match saved {
+        Some(saved) => Session::restore(root, label, saved).doing("restore the open files")?,
+        None => Session::new(root, label).doing("open the shares")?,
+    };
     eprintln!();
-    smolder_fuse::serve(root, &socket, &socket).doing("serve the guest")
+    session.serve(&socket, &socket, Some(Orders::new(control))).doing("serve the guest")
+}
+
+fn first_order(control: &File) -> std::io::Result<(Vec<Share>, Option<File>)> {
+    let (length, saved) = orders::receive(control)?.ok_or(std::io::ErrorKind::UnexpectedEof)?;
+    let mut shares = Vec::new();
+    control.take(length).read_to_end(&mut shares)?;
+    Ok((serde_json::from_slice(&shares)?, saved))
 }
 
 /// Each share is named by its number. One that makes part of an earlier one read-only, as with

@@ -1,20 +1,28 @@
 //! The shim's hold on the process that serves a sandbox's bind mounts. It lives in the container's
-//! cgroup and outlasts each VMM, and with it every open file and lock.
+//! cgroup and outlasts each VMM, and with it every open file and lock. For a guest to outlast the
+//! process too, as at a reboot of the host, its state is saved and given to the next one.
 
+use std::fs::File;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::Stdio;
 
 use serde::{Deserialize, Serialize};
+use smolder_fuse::orders;
 use smolder_proto::{SHARES, Stream};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest, Lines, Take};
 use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::process::{Child, ChildStderr, Command};
 
 use super::server;
 use crate::error::{Doing, Error, Result, printable};
 use crate::host::Host;
 use crate::link::{Link, Streams};
+
+/// The server may have been taken over by its guest.
+const LONGEST_REPORT: u64 = 8192;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
@@ -30,33 +38,69 @@ pub struct Share {
 pub struct Shares {
     child: Child,
     /// An empty line when the server is ready, and any other when it fails.
-    report: BufReader<tokio::io::Take<ChildStderr>>,
-    _streams: Streams,
+    report: BufReader<Take<ChildStderr>>,
+    orders: OwnedWriteHalf,
+    answers: Lines<BufReader<Take<OwnedReadHalf>>>,
+    last_order: u64,
+    streams: Streams,
+}
+
+async fn order(socket: &UnixStream, number: u64, file: Option<&File>) -> io::Result<()> {
+    socket.async_io(Interest::WRITABLE, || orders::send(socket, number, file)).await
 }
 
 impl Shares {
-    pub async fn start(shares: &[Share], host: &Host, link: &Link) -> Result<Self> {
+    /// With `saved`, it goes on from a [`Self::save`] of a server that has ended.
+    pub async fn start(shares: &[Share], saved: Option<File>, host: &Host, link: &Link) -> Result<Self> {
         let start = async {
+            // Their end does not block either, so unread replies keep the server from no order.
             let (ours, theirs) = UnixStream::pair()?;
-            let theirs = theirs.into_std()?;
-            theirs.set_nonblocking(false)?;
+            let (mut control, their_control) = UnixStream::pair()?;
+            let their_control = their_control.into_std()?;
+            their_control.set_nonblocking(false)?;
             let mut command = Command::new("/proc/self/exe");
             command
                 .arg(server::VERB)
                 .env_clear()
-                .stdin(Stdio::piped())
+                .stdin(OwnedFd::from(their_control))
                 .stderr(Stdio::piped())
                 .kill_on_drop(true);
-            host.adopt(command.stdout(OwnedFd::from(theirs)))?;
+            host.adopt(command.stdout(OwnedFd::from(theirs.into_std()?)))?;
             let mut child = command.spawn()?;
-            let (mut stdin, stderr) = child.stdin.take().zip(child.stderr.take()).expect("both are piped");
-            stdin.write_all(&serde_json::to_vec(shares)?).await?;
+            // It holds the server's ends, and would hide the server's death from the write below.
+            drop(command);
+            let report = BufReader::new(child.stderr.take().expect("it is piped").take(LONGEST_REPORT));
+            let shares = serde_json::to_vec(shares)?;
+            order(&control, shares.len() as u64, saved.as_ref()).await?;
+            control.write_all(&shares).await?;
+            let (answers, orders) = control.into_split();
+            let answers = BufReader::new(answers.take(0)).lines();
             let (replies, requests) = ours.into_split();
             let mut streams = link.open(SHARES, vec![(Stream::Stdout, Box::new(requests))]);
             streams.feed(replies);
-            std::io::Result::Ok(Self { child, report: BufReader::new(stderr.take(8192)), _streams: streams })
+            io::Result::Ok(Self { child, report, orders, answers, last_order: 0, streams })
         };
         start.await.doing("start the file server")
+    }
+
+    /// Has the server carry out the requests that have come over the link, and replace the contents
+    /// of `to` with its state. If this is dropped it may still do so, but before any later save.
+    pub async fn save(&mut self, to: File) -> Result<()> {
+        let save = async {
+            // A release that is left behind here would leave its lock held for good.
+            self.streams.drained().await;
+            self.last_order += 1;
+            order(self.orders.as_ref(), self.last_order, Some(&to)).await?;
+            loop {
+                self.answers.get_mut().get_mut().set_limit(LONGEST_REPORT);
+                let line = self.answers.next_line().await?;
+                let line = line.ok_or_else(|| io::Error::other("the file server has ended"))?;
+                if let Some(outcome) = orders::outcome(&line, self.last_order) {
+                    return outcome.map_err(|error| io::Error::other(printable(error)));
+                }
+            }
+        };
+        save.await.doing("save the state of the bind mounts")
     }
 
     pub async fn ready(&mut self) -> Result<()> {

@@ -24,6 +24,7 @@ use tokio::time::Instant;
 
 use crate::host::awaitable;
 use crate::link::{Link, Streams};
+use crate::stir::{Cause, Stirs};
 
 /// Dropping it fails every request, now and later.
 pub struct View {
@@ -35,6 +36,7 @@ pub struct View {
 struct Relay {
     device: AsyncFd<OwnedFd>,
     patience: Duration,
+    stirs: Stirs,
     outgoing: Vec<u8>,
     /// The kernel numbers its requests in order, so the first is the oldest.
     deadlines: BTreeMap<u64, Instant>,
@@ -66,6 +68,7 @@ impl View {
         let relay = Relay {
             device: awaitable(device)?,
             patience: link.timeout(),
+            stirs: link.stirs().clone(),
             outgoing: Vec::new(),
             deadlines: BTreeMap::new(),
         };
@@ -141,6 +144,7 @@ impl Relay {
             }
             _ if has_room && is_served => {
                 self.outgoing.extend(message);
+                Cause::Files.stir(&self.stirs);
                 self.deadlines.insert(unique, Instant::now() + self.patience);
             }
             _ => self.answer(unique, Err(Errno::AGAIN)),

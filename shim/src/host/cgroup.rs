@@ -81,6 +81,11 @@ impl Cgroup {
         })
     }
 
+    pub fn memory_bytes(&self) -> u64 {
+        let charged = fs::read_to_string(self.path.join("memory.current")).unwrap_or_default();
+        charged.trim().parse().unwrap_or(0)
+    }
+
     pub(super) fn open(&self) -> io::Result<File> {
         File::open(&self.path)
     }

@@ -7,24 +7,28 @@ mod hooks;
 mod scope;
 mod sys;
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use serde::{Deserialize, Serialize};
+use smolder_config::names::snapshot::{ASLEEP, SAVE_SOCKET};
 
 pub use self::anchor::Anchor;
 pub use self::cgroup::Cgroup;
 pub use self::hooks::Hooks;
 pub use self::sys::{
-    awaitable, create_tap, load_seccomp, new_mount_namespace, pass_from_3, set_mount_attributes,
+    awaitable, copy_on_write_by_page, create_tap, load_seccomp, new_mount_namespace, open_tap, pass_from_3,
+    set_mount_attributes, unshared_bytes,
 };
 use crate::error::{Doing, Result};
 
 const RECORD: &str = "smolder.json";
+/// In the sandbox's folder.
+pub const JAIL: &str = "jail";
 
 /// Everything that would outlast a killed shim. It is written to the bundle before any of it
 /// exists, so that the `delete` command can release it.
@@ -63,10 +67,23 @@ impl Footprint {
         }
     }
 
+    pub fn holds_a_sleeper(&self) -> bool {
+        self.folder.join(ASLEEP).exists()
+    }
+
+    /// A sleeping guest stays, for the container's next start. It goes with the container.
+    fn clear_folder(&self) -> Result<()> {
+        if !self.holds_a_sleeper() {
+            return remove_tree(&self.folder);
+        }
+        remove_tree(&self.folder.join(JAIL))?;
+        absent(fs::remove_file(self.folder.join(SAVE_SOCKET))).doing("remove the sandbox's socket")
+    }
+
     /// Kills what is left in the cgroup, and removes that and the folder. Blocks.
     pub fn release(&self) -> Result<()> {
         self.cgroup.destroy()?;
-        remove_tree(&self.folder)?;
+        self.clear_folder()?;
         // The next container of this name may get the same cgroup.
         absent(fs::remove_file(self.bundle.join(RECORD))).doing("write to the bundle")
     }
@@ -82,7 +99,7 @@ impl Host {
     ) -> Result<Self> {
         let uid = first_uid + std::process::id();
         // A reboot takes the bundle away and leaves the folder.
-        remove_tree(&footprint.folder)?;
+        footprint.clear_folder()?;
         make_folder(&footprint.folder)?;
         let _holder = footprint.cgroup.create().await?;
         let anchor = Anchor::spawn(&footprint, root, uid).await.doing("start the task's process")?;
@@ -111,11 +128,6 @@ impl Host {
         sys::before_exec(command, cgroup, anchor, self.oom_score_adj);
         Ok(())
     }
-}
-
-/// A socket's path holds 107 bytes, and a folder's may be longer.
-pub fn short_path(folder: &File, name: &str) -> String {
-    format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())
 }
 
 pub fn make_folder(path: &Path) -> Result<()> {

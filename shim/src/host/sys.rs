@@ -7,6 +7,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountAttrFlags, MountPropagationFlags};
@@ -99,19 +100,66 @@ fn checked(result: impl Into<i64>) -> io::Result<()> {
     if result.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// Makes a tap in this thread's network namespace, which `uid` may open and which stays when closed.
-pub fn create_tap(name: &str, uid: u32) -> io::Result<()> {
+/// Makes a tap in this thread's network namespace, which goes when it is closed. Its frames are plain.
+pub fn open_tap(name: &str) -> io::Result<File> {
     let tun = File::options().read(true).write(true).open("/dev/net/tun")?;
     // SAFETY: zeros are valid for every member.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     request.ifr_name.iter_mut().zip(name.bytes().take(15)).for_each(|(to, byte)| *to = byte.cast_signed());
-    request.ifr_ifru.ifru_flags =
-        (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR).try_into().expect("it fits");
-    // SAFETY: the first request reads and writes one `ifreq`, and the others take a number.
+    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI).try_into().expect("it fits");
+    // SAFETY: it reads and writes one `ifreq`.
+    checked(unsafe { libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request) })?;
+    Ok(tun)
+}
+
+/// Makes one that stays, and that `uid` may open.
+pub fn create_tap(name: &str, uid: u32) -> io::Result<()> {
+    let tun = open_tap(name)?;
+    // SAFETY: both requests take a number.
     unsafe {
-        checked(libc::ioctl(tun.as_raw_fd(), libc::TUNSETIFF, &raw mut request))?;
         checked(libc::ioctl(tun.as_raw_fd(), libc::TUNSETOWNER, libc::c_ulong::from(uid)))?;
         checked(libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1_u64))
+    }
+}
+
+/// XFS would set 128 KiB aside for each page that is written to a clone. Other filesystems refuse this.
+pub fn copy_on_write_by_page(file: &File) {
+    const GET_ATTRIBUTES: libc::Ioctl = 0x801c_581f;
+    const SET_ATTRIBUTES: libc::Ioctl = 0x401c_5820;
+    const HAS_COPY_SIZE: u32 = 0x1_0000;
+    let mut attributes = [0_u32; 7];
+    // SAFETY: the first request writes one `fsxattr`, which is these seven numbers, and the second reads it.
+    unsafe {
+        if libc::ioctl(file.as_raw_fd(), GET_ATTRIBUTES, &raw mut attributes) == 0 {
+            (attributes[0], attributes[4]) = (attributes[0] | HAS_COPY_SIZE, 4096);
+            libc::ioctl(file.as_raw_fd(), SET_ATTRIBUTES, &raw const attributes);
+        }
+    }
+}
+
+/// The disk space that removing the file would free.
+pub fn unshared_bytes(file: &File) -> io::Result<u64> {
+    const MAP_EXTENTS: libc::Ioctl = 0xc020_660b;
+    const SHARED: u64 = 0x2000;
+    /// `fiemap`: where to begin, how far to go, flags, and how many extents there are and may be.
+    #[repr(C)]
+    struct Map(u64, u64, u32, u32, u32, u32, [[u64; 7]; 256]);
+
+    let (mut position, mut bytes) = (0, 0);
+    loop {
+        let mut map = Map(position, u64::MAX, 0, 0, 256, 0, [[0; 7]; 256]);
+        // SAFETY: the kernel writes no more extents than there is said to be room for.
+        if checked(unsafe { libc::ioctl(file.as_raw_fd(), MAP_EXTENTS, &raw mut map) }).is_err() {
+            // A filesystem that cannot tell is taken to share nothing.
+            return Ok(file.metadata()?.blocks() * 512);
+        }
+        if map.3 == 0 {
+            return Ok(bytes);
+        }
+        for &[start, _, length, _, _, flags, _] in &map.6[..map.3 as usize] {
+            position = start + length;
+            bytes += if flags & SHARED == 0 { length } else { 0 };
+        }
     }
 }
 

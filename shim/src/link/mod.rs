@@ -19,6 +19,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use self::pump::Order;
 pub use self::streams::{Sink, Streams};
 use crate::error::{Doing, Error, Result, within};
+use crate::stir::Stirs;
 
 pub struct Link {
     orders: mpsc::UnboundedSender<Order>,
@@ -94,6 +95,11 @@ impl Link {
 
     pub fn timeout(&self) -> Duration {
         self.timeout
+    }
+
+    /// Told when a process's streams need the guest to be awake.
+    pub fn stirs(&self) -> &Stirs {
+        &self.traffic.stirs
     }
 
     fn order(&self, order: Order) {

@@ -45,7 +45,11 @@ pub fn start() -> (mpsc::UnboundedSender<Order>, Traffic, Inbox) {
         out_of_memory,
     };
     tokio::spawn(pump.run(ordered, input, credit));
-    (orders, Traffic { inputs, credits }, Inbox { events: told, out_of_memory: alarmed })
+    (
+        orders,
+        Traffic { inputs, credits, stirs: Default::default() },
+        Inbox { events: told, out_of_memory: alarmed },
+    )
 }
 
 impl Pump {

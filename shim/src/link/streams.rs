@@ -9,6 +9,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::pump::Order;
+use crate::stir::{Cause, Stirs};
 
 /// How long a deleted process's output waits for a client that has stopped reading.
 const LAST_CHANCE: Duration = Duration::from_secs(60);
@@ -24,6 +25,16 @@ pub type Sink = Box<dyn AsyncWrite + Send + Unpin>;
 pub struct Traffic {
     pub inputs: mpsc::Sender<Data>,
     pub credits: mpsc::UnboundedSender<Credit>,
+    pub stirs: Stirs,
+}
+
+impl Traffic {
+    /// FUSE has messages that nobody waits for, so its streams are no sign of life.
+    fn stir(&self, process: u32) {
+        if process < smolder_proto::VIEW {
+            Cause::Input.stir(&self.stirs);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -107,7 +118,7 @@ impl Streams {
         let start = |(stream, sink): (Stream, Sink)| {
             let buffer = watch::Sender::default();
             let credit = Credit { process, stream: stream.into(), delivered: 0 };
-            tokio::spawn(deliver(buffer.clone(), sink, credit, traffic.credits.clone()));
+            tokio::spawn(deliver(buffer.clone(), sink, credit, traffic.clone()));
             (stream, buffer)
         };
         let routed: Vec<_> = sinks.into_iter().map(start).collect();
@@ -121,17 +132,17 @@ impl Streams {
 
     /// Sends what `source` gives to the process's stdin, and closes that at its end.
     pub fn feed(&mut self, source: impl AsyncRead + Send + Unpin + 'static) {
-        self.input.spawn(forward(
-            self.process,
-            source,
-            self.input_delivered.clone(),
-            self.traffic.inputs.clone(),
-        ));
+        self.input.spawn(forward(self.process, source, self.input_delivered.clone(), self.traffic.clone()));
     }
 
     /// The exit status that the guest gave, even if its event is still held back.
     pub fn status(&self) -> Option<u32> {
         self.status.get().copied()
+    }
+
+    /// How many bytes the process has written.
+    pub fn output_bytes(&self) -> u64 {
+        self.outputs.iter().map(|buffer| buffer.borrow().received).sum()
     }
 
     /// Stops the exit from being held back for a client that is not reading.
@@ -165,13 +176,8 @@ impl Drop for Streams {
     }
 }
 
-async fn deliver(
-    buffer: watch::Sender<Buffer>,
-    mut sink: Sink,
-    mut credit: Credit,
-    credits: mpsc::UnboundedSender<Credit>,
-) {
-    let (mut changes, mut crediting) = (buffer.subscribe(), Crediting::default());
+async fn deliver(buffer: watch::Sender<Buffer>, mut sink: Sink, mut credit: Credit, traffic: Traffic) {
+    let (mut changes, mut crediting, mut limit) = (buffer.subscribe(), Crediting::default(), WINDOW);
     loop {
         let _ = changes.wait_for(|buffer| !buffer.waiting.is_empty() || buffer.ended).await;
         let mut bytes = Vec::new();
@@ -198,7 +204,11 @@ async fn deliver(
             credit.delivered += written as u64;
             buffer.send_modify(|buffer| buffer.delivered = credit.delivered);
             if crediting.due(credit.delivered) {
-                let _ = credits.send(credit);
+                let _ = traffic.credits.send(credit);
+                // A writer that had used all its credit is waiting for this.
+                if buffer.borrow().received >= std::mem::replace(&mut limit, credit.delivered + WINDOW) {
+                    traffic.stir(credit.process);
+                }
             }
         }
     }
@@ -208,7 +218,7 @@ async fn forward(
     process: u32,
     mut source: impl AsyncRead + Unpin,
     mut delivered: watch::Receiver<u64>,
-    inputs: mpsc::Sender<Data>,
+    traffic: Traffic,
 ) {
     let mut offset = 0;
     loop {
@@ -220,7 +230,8 @@ async fn forward(
         };
         let mut bytes = Vec::with_capacity(room);
         let length = (&mut source).take(room as u64).read_buf(&mut bytes).await.unwrap_or(0);
-        if inputs.send(Data { process, stream: Stream::Stdin.into(), offset, bytes }).await.is_err()
+        traffic.stir(process);
+        if traffic.inputs.send(Data { process, stream: Stream::Stdin.into(), offset, bytes }).await.is_err()
             || length == 0
         {
             return;

@@ -4,26 +4,41 @@
 //! CNI's interfaces, whose addresses the guest takes over. Taps and filters belong to the
 //! namespace, so they outlast each VMM and need no cleaning up.
 
+mod lookout;
 mod redirect;
 mod scan;
 
 use std::io;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::Duration;
 
 use smolder_netlink::Socket;
-use smolder_proto::request;
+use smolder_proto::{Interface, request};
 
-use crate::error::{Doing, Error, Result};
-use crate::host::{Host, create_tap};
+use self::lookout::Lookout;
+use crate::error::{Doing, Error, Result, blocking};
+use crate::host::{Host, create_tap, open_tap};
 use crate::link::Link;
 
 /// Firecracker has about 17 device slots.
 const MOST_CARDS: usize = 8;
 
-#[derive(Clone, Default)]
+/// It keeps the namespace in being until it is dropped.
+#[derive(Default)]
 pub struct Network {
+    socket: Option<Arc<Mutex<Socket>>>,
     /// By their indexes on the host.
     taps: Vec<u32>,
-    joined: Vec<u32>,
+    joined: Vec<Interface>,
+    /// One for each of those, from the first sleep.
+    lookouts: Vec<Lookout>,
+}
+
+pub struct Traffic {
+    pub received_bytes: u64,
+    /// In either direction.
+    pub since_last: Duration,
 }
 
 /// nerdctl leaves names that begin with `lo` out of its statistics, and would else count all twice.
@@ -31,41 +46,59 @@ pub fn tap_name(card: usize) -> String {
     format!("lower{card}")
 }
 
-async fn inside<T: Send + 'static>(
-    host: &Host,
-    what: &str,
-    work: impl FnOnce(&Socket) -> io::Result<T> + Send + 'static,
-) -> Result<T> {
-    host.in_network(|| work(&Socket::open()?)).await.doing(what)
-}
-
 impl Network {
     /// Makes a tap for each interface. With none there is one, for what `ctr --cni` adds before Start.
     pub async fn prepare(host: &Host) -> Result<Self> {
         let uid = host.uid;
-        let taps = inside(host, "create the guest's taps", move |socket| {
-            let cards = scan::interfaces(socket, &[])?.len().max(1);
+        let prepared = host.in_network(move || {
+            let socket = Socket::open()?;
+            let cards = scan::interfaces(&socket, &[])?.len().max(1);
             if cards > MOST_CARDS {
                 return Err(io::Error::other(format!(
                     "a container can be on {MOST_CARDS} networks, not {cards}"
                 )));
             }
-            let make = |name: String| create_tap(&name, uid).and_then(|()| scan::index_of(socket, &name));
-            (0..cards).map(tap_name).map(make).collect()
+            let make = |name: String| create_tap(&name, uid).and_then(|()| scan::index_of(&socket, &name));
+            Ok(((0..cards).map(tap_name).map(make).collect::<io::Result<_>>()?, socket))
         });
-        Ok(Self { taps: taps.await?, joined: Vec::new() })
+        let (taps, socket) = prepared.await.doing("create the guest's taps")?;
+        Ok(Self { socket: Some(Arc::new(Mutex::new(socket))), taps, ..Self::default() })
     }
 
     pub fn cards(&self) -> usize {
         self.taps.len()
     }
 
+    /// Each call may wait for a lock that all of the host's networks share.
+    async fn netlink<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Socket) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let socket = self.socket.clone().ok_or(io::ErrorKind::NotConnected)?;
+        blocking(move || work(&socket.lock().expect("a panic aborts the shim"))).await
+    }
+
+    /// Does `work` with the number, interface and tap of each card that is joined.
+    async fn each<T: Send + 'static>(
+        &self,
+        work: impl Fn(&Socket, usize, &Interface, u32) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<Vec<T>> {
+        let cards: Vec<_> = self.joined.iter().cloned().zip(self.taps.clone()).enumerate().collect();
+        if cards.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.netlink(move |socket| {
+            cards.iter().map(|(n, (interface, tap))| work(socket, *n, interface, *tap)).collect()
+        })
+        .await
+    }
+
     /// Joins the interfaces that are there now, unless that is done.
-    pub async fn join(&mut self, host: &Host, link: &Link) -> Result<()> {
-        let Self { taps, joined } = self.clone();
-        let found = inside(host, "join the guest to its network", move |socket| {
+    pub async fn join(&mut self, link: &Link) -> Result<()> {
+        let (taps, joined) = (self.taps.clone(), self.joined.clone());
+        let found = self.netlink(move |socket| {
             let interfaces = scan::interfaces(socket, &taps)?;
-            if interfaces.iter().map(|interface| interface.index).eq(joined.iter().copied()) {
+            if interfaces.iter().map(|interface| interface.index).eq(joined.iter().map(|known| known.index)) {
                 return Ok(None);
             }
             if !joined.is_empty() || interfaces.len() > taps.len() {
@@ -77,8 +110,8 @@ impl Network {
             }
             Ok(Some(smolder_proto::Network { interfaces, additions }))
         });
-        if let Some(network) = found.await? {
-            self.joined = network.interfaces.iter().map(|interface| interface.index).collect();
+        if let Some(network) = found.await.doing("join the guest to its network")? {
+            self.joined.clone_from(&network.interfaces);
             link.call(request::Kind::Network(network)).await.map_err(|error| match error {
                 Error::Guest(cause) => Error::Guest(format!("cannot set up the guest's network: {cause}")),
                 error => error,
@@ -87,25 +120,73 @@ impl Network {
         Ok(())
     }
 
-    /// While the guest sleeps, the namespace answers ARP and neighbour discovery for it. Its
-    /// neighbours would otherwise give its address up as unreachable, and be slow to try it again.
-    pub async fn stand_in(&self, host: &Host, asleep: bool) {
-        let joined = self.joined.clone();
-        let switch = move |socket: &Socket| {
-            joined.iter().try_for_each(|&index| redirect::stand_in(socket, index, asleep))
+    pub async fn traffic(&self) -> Result<Traffic> {
+        let both_ways = |socket: &Socket, _, interface: &Interface, tap| {
+            Ok([redirect::traffic_from(socket, interface.index)?, redirect::traffic_from(socket, tap)?])
         };
-        if !self.joined.is_empty()
-            && let Err(error) = inside(host, "switch who answers for the guest's address", switch).await
-        {
-            tracing::warn!("{error}");
-        }
+        let cards = self.each(both_ways).await.doing("count the guest's traffic")?;
+        Ok(Traffic {
+            received_bytes: cards.iter().map(|[(bytes, _), _]| bytes).sum(),
+            since_last: cards.iter().flatten().map(|&(_, age)| age).min().unwrap_or(Duration::MAX),
+        })
     }
 
-    /// A guest whose state is to be thrown away must not acknowledge a packet.
-    pub async fn plug(&self, host: &Host, plugged: bool) -> Result<()> {
-        let taps = self.taps[..self.joined.len()].to_vec();
-        let switch =
-            move |socket: &Socket| taps.iter().try_for_each(|&tap| socket.set_link(tap, plugged, &[]));
-        inside(host, "switch the guest's taps", switch).await
+    async fn post_lookouts(&mut self, host: &Host) -> io::Result<()> {
+        for card in self.lookouts.len()..self.joined.len() {
+            let (interface, tap) = (self.joined[card].clone(), self.taps[card]);
+            let posted = host.in_network(move || {
+                let (name, socket) = (format!("lookout{card}"), Socket::open()?);
+                let (lookout, index) = (open_tap(&name)?, scan::index_of(&socket, &name)?);
+                redirect::connect_lookout(&socket, &interface, index, tap)?;
+                Ok((index, lookout, interface.address))
+            });
+            let (index, lookout, address) = posted.await?;
+            self.lookouts.push(Lookout::new(index, lookout.into(), address)?);
+        }
+        Ok(())
+    }
+
+    /// From now on the guest's traffic waits, and the namespace answers ARP, neighbour discovery and
+    /// pings for it. Its neighbours would otherwise give its address up, and be slow to try it again.
+    pub async fn hold(&mut self, host: &Host) -> Result<()> {
+        let held = async {
+            self.post_lookouts(host).await?;
+            let lookouts: Vec<_> = self.lookouts.iter().map(|lookout| lookout.index).collect();
+            self.each(move |socket, card, interface, _| redirect::divert(socket, interface, lookouts[card]))
+                .await
+        };
+        held.await.map(drop).doing("hold the guest's traffic")
+    }
+
+    /// Undoes that, as far as it was done, and gives the guest what has waited.
+    pub async fn let_in(&mut self) {
+        if self.lookouts.is_empty() {
+            return;
+        }
+        let undone = self.each(|socket, _, interface, tap| {
+            let undone = scan::await_running(socket, tap).and(redirect::undivert(socket, interface));
+            Ok(undone.inspect_err(|error| tracing::warn!("cannot let the guest's traffic in: {error}")))
+        });
+        let _ = undone.await;
+        self.empty_lookouts(true);
+    }
+
+    /// Returns while a packet waits.
+    pub async fn packet(&mut self) {
+        std::future::poll_fn(|context| {
+            let is_any = self.lookouts.iter_mut().any(|lookout| lookout.poll_packet(context).is_ready());
+            if is_any { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+    }
+
+    pub fn empty_lookouts(&mut self, delivers: bool) {
+        self.lookouts.iter_mut().for_each(|lookout| lookout.empty(delivers));
+    }
+
+    /// A guest whose state is to be thrown away must not send a packet.
+    pub async fn plug(&self, plugged: bool) -> Result<()> {
+        let switched = self.each(move |socket, _, _, tap| socket.set_link(tap, plugged, &[]));
+        switched.await.map(drop).doing("switch the guest's taps")
     }
 }

@@ -1,39 +1,56 @@
-//! The traffic-control filters between an interface and its tap. The numbers are `linux/pkt_cls.h`'s.
+//! The traffic-control filters between an interface and its taps. The numbers are `linux/pkt_cls.h`'s.
+//!
+//! They tell a guest's *traffic*, which keeps it awake or wakes it, from *chatter*, which does
+//! neither: ARP, ICMP, and whatever is addressed to a group or to somebody else.
 
 use std::io;
+use std::time::Duration;
 
-use libc::{RTM_DELTFILTER, RTM_NEWQDISC, RTM_NEWTFILTER, TCA_KIND, TCA_OPTIONS};
-use smolder_netlink::{CREATE, Socket, attribute};
+use libc::{RTM_DELTFILTER, RTM_GETACTION, RTM_NEWQDISC, RTM_NEWTFILTER, TCA_KIND, TCA_OPTIONS};
+use smolder_netlink::{CREATE, Socket, attribute, find};
 use smolder_proto::Interface;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 const INGRESS: u32 = 0xffff_0000;
 const INGRESS_PARENT: u32 = 0xffff_fff1;
 
-/// A filter's priority, lowest first, and the frames that it looks at.
+/// A set of filters, by its priority. The lowest comes first, and takes every frame.
 #[derive(Clone, Copy)]
-struct Slot(u32, u16);
-const ARP: Slot = Slot(1, 0x0806);
-const SOLICITATIONS: Slot = Slot(2, 0x86dd);
-const EVERYTHING: Slot = Slot(3, 0x0003);
+enum Slot {
+    Asleep = 1,
+    Awake = 2,
+}
 
-/// A byte of the network header, by its offset, and the value that it must have.
-type Key = (u32, u8);
+/// A byte by its offset from the network header, the bits of it that count, and their value.
+type Key = (i32, u8, u8);
+
+const DESTINATION: i32 = -14;
+const CHATTER: [&[Key]; 3] = [
+    &[(-2, 0xff, 0x08), (-1, 0xff, 0x06)],
+    &[(-2, 0xff, 0x08), (-1, 0xff, 0x00), (9, 0xff, 1)],
+    &[(-2, 0xff, 0x86), (-1, 0xff, 0xdd), (6, 0xff, 58)],
+];
+
+fn addressed_to(interface: &Interface) -> Vec<Key> {
+    (DESTINATION..).zip(&interface.address).map(|(offset, &byte)| (offset, 0xff, byte)).collect()
+}
 
 impl Slot {
     fn header(self, index: u32) -> [u32; 5] {
-        [0, index, 0, INGRESS, self.0 << 16 | u32::from(self.1.to_be())]
+        const EVERY_PROTOCOL: u16 = 3;
+        [0, index, 0, INGRESS, (self as u32) << 16 | u32::from(EVERY_PROTOCOL.to_be())]
     }
 
-    /// With no action, what matches goes to the namespace's own stack.
-    fn fill(self, socket: &Socket, index: u32, keys: &[Key], action: &[u8]) -> io::Result<()> {
+    /// They are tried in the order in which they were added. With no action, what matches goes to
+    /// the namespace's own stack.
+    fn add(self, socket: &Socket, index: u32, keys: &[Key], action: &[u8]) -> io::Result<()> {
         const SELECTOR: u16 = 5;
         const TERMINAL: u8 = 1;
         let mut selector = vec![0; 16];
         (selector[0], selector[2]) = (TERMINAL, u8::try_from(keys.len()).expect("a few"));
-        for &(offset, value) in keys {
-            let shift = offset % 4 * 8;
-            selector.extend([0xff << shift, u32::from(value) << shift, offset & !3, 0].as_bytes());
+        for &(offset, mask, value) in keys {
+            let [mask, value] = [mask, value].map(|byte| u32::from(byte) << (offset.rem_euclid(4) * 8));
+            selector.extend([mask, value, (offset & !3).cast_unsigned(), 0].as_bytes());
         }
         let options = attribute(TCA_OPTIONS, &[&attribute(SELECTOR, &selector), action].concat());
         socket.request(
@@ -42,41 +59,90 @@ impl Slot {
             &[self.header(index).as_bytes(), &attribute(TCA_KIND, b"u32\0"), &options],
         )
     }
+
+    fn sort(
+        self,
+        socket: &Socket,
+        index: u32,
+        unicast: &[Key],
+        traffic: &[u8],
+        chatter: &[u8],
+    ) -> io::Result<()> {
+        CHATTER.iter().try_for_each(|keys| self.add(socket, index, keys, chatter))?;
+        self.add(socket, index, unicast, traffic)?;
+        self.add(socket, index, &[], chatter)
+    }
 }
 
-fn redirect_to(index: u32) -> Vec<u8> {
+/// The number of the action that counts the traffic which comes in by this interface or tap.
+fn counter(index: u32) -> u32 {
+    1 << 30 | index
+}
+
+/// With `counter` 0 the kernel chooses the number.
+fn redirect_to(index: u32, counter: u32) -> Vec<u8> {
     const ACTIONS: u16 = 7;
     const STOLEN: u32 = 4;
     const EGRESS_REDIRECT: u32 = 1;
-    let parameters = attribute(2, [0, 0, STOLEN, 0, 0, EGRESS_REDIRECT, index].as_bytes());
+    let parameters = attribute(2, [counter, 0, STOLEN, 0, 0, EGRESS_REDIRECT, index].as_bytes());
     let action = [attribute(1, b"mirred\0"), attribute(2 | 1 << 15, &parameters)].concat();
     attribute(ACTIONS, &attribute(1, &action))
 }
 
-pub fn connect(socket: &Socket, interface: &Interface, tap: u32) -> io::Result<()> {
+fn filter_ingress(socket: &Socket, index: u32) -> io::Result<()> {
+    let header = [0, index, INGRESS, INGRESS_PARENT, 0];
+    socket.request(RTM_NEWQDISC, CREATE, &[header.as_bytes(), &attribute(TCA_KIND, b"ingress\0")])
+}
+
+fn raise(socket: &Socket, tap: u32, mtu: u32) -> io::Result<()> {
     const IPV6: u16 = 10;
     const ADDRESS_GENERATION: u16 = 8;
     // Without an address of its own, the tap says nothing to the guest. A host may have no IPv6.
     let silent = attribute(libc::IFLA_AF_SPEC, &attribute(IPV6, &attribute(ADDRESS_GENERATION, &[1])));
     let _ = socket.set_link(tap, false, &[&silent]);
-    socket.set_link(tap, true, &[&attribute(libc::IFLA_MTU, interface.mtu.as_bytes())])?;
-    for (from, to) in [(interface.index, tap), (tap, interface.index)] {
-        let header = [0, from, INGRESS, INGRESS_PARENT, 0];
-        socket.request(RTM_NEWQDISC, CREATE, &[header.as_bytes(), &attribute(TCA_KIND, b"ingress\0")])?;
-        EVERYTHING.fill(socket, from, &[], &redirect_to(to))?;
-    }
-    Ok(())
+    socket.set_link(tap, true, &[&attribute(libc::IFLA_MTU, mtu.as_bytes())])?;
+    filter_ingress(socket, tap)
 }
 
-pub fn stand_in(socket: &Socket, index: u32, asleep: bool) -> io::Result<()> {
-    const IS_ICMP: Key = (6, 58);
-    const IS_SOLICITATION: Key = (40, 135);
-    for (slot, keys) in [(ARP, &[][..]), (SOLICITATIONS, &[IS_ICMP, IS_SOLICITATION])] {
-        if asleep {
-            slot.fill(socket, index, keys, &[])?;
-        } else {
-            socket.request(RTM_DELTFILTER, 0, &[slot.header(index).as_bytes()])?;
-        }
-    }
-    Ok(())
+pub fn connect(socket: &Socket, interface: &Interface, tap: u32) -> io::Result<()> {
+    const TO_ONE: &[Key] = &[(DESTINATION, 1, 0)];
+    raise(socket, tap, interface.mtu)?;
+    filter_ingress(socket, interface.index)?;
+    [(interface.index, tap, &*addressed_to(interface)), (tap, interface.index, TO_ONE)]
+        .into_iter()
+        .try_for_each(|(from, to, unicast)| {
+            Slot::Awake.sort(socket, from, unicast, &redirect_to(to, counter(from)), &redirect_to(to, 0))
+        })
+}
+
+/// What is written to `lookout` then goes to the guest.
+pub fn connect_lookout(socket: &Socket, interface: &Interface, lookout: u32, tap: u32) -> io::Result<()> {
+    raise(socket, lookout, interface.mtu)?;
+    Slot::Awake.add(socket, lookout, &[], &redirect_to(tap, 0))
+}
+
+/// Sends traffic to `lookout`, and leaves chatter to the namespace's own stack.
+pub fn divert(socket: &Socket, interface: &Interface, lookout: u32) -> io::Result<()> {
+    Slot::Asleep.sort(socket, interface.index, &addressed_to(interface), &redirect_to(lookout, 0), &[])
+}
+
+pub fn undivert(socket: &Socket, interface: &Interface) -> io::Result<()> {
+    socket.request(RTM_DELTFILTER, 0, &[Slot::Asleep.header(interface.index).as_bytes()])
+}
+
+/// The bytes of traffic that have passed from this interface or tap, and how long ago the last did.
+pub fn traffic_from(socket: &Socket, index: u32) -> io::Result<(u64, Duration)> {
+    const OPTIONS: u16 = 2;
+    const NUMBER: u16 = 3;
+    const STATISTICS: u16 = 4;
+    let wanted = [attribute(1, b"mirred\0"), attribute(NUMBER, counter(index).as_bytes())].concat();
+    let reply = socket.get(RTM_GETACTION, &[&[0; 4], &attribute(1, &attribute(1, &wanted))])?;
+    let read = || {
+        // The one action in the list, whatever its number there.
+        let action = find(reply.get(4..)?, 1)?.get(4..)?;
+        let first_of = |part| Some(<[u64; 2]>::read_from_prefix(find(find(action, part)?, 1)?).ok()?.0);
+        let ([bytes, _], [_, hundredths]) = (first_of(STATISTICS)?, first_of(OPTIONS)?);
+        Some((bytes, Duration::from_millis(hundredths * 10)))
+    };
+    read().ok_or(io::ErrorKind::InvalidData.into())
 }

@@ -8,7 +8,7 @@ use libc::{
 };
 use smolder_netlink::{Link, Socket, attribute, find};
 use smolder_proto::{Interface, Netlink};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 const LOOPBACK: u32 = 1;
 const RULE_PROTOCOL: u16 = 21;
@@ -35,6 +35,19 @@ fn links(socket: &Socket) -> io::Result<Vec<(u16, Interface)>> {
 pub fn index_of(socket: &Socket, name: &str) -> io::Result<u32> {
     let link = links(socket)?.into_iter().find(|(_, link)| link.name == name.as_bytes());
     Ok(link.ok_or(io::ErrorKind::NotFound)?.1.index)
+}
+
+/// The kernel drops what is sent to a tap until a moment after it is opened. Since Linux 6.8 asking
+/// ends that moment, and before it the wait is for a worker that has already been woken.
+pub fn await_running(socket: &Socket, index: u32) -> io::Result<()> {
+    for _ in 0..2000 {
+        let body = socket.get(RTM_GETLINK, &[Link { index, ..Link::default() }.as_bytes()])?;
+        if number(&body[8..]) & libc::IFF_RUNNING.cast_unsigned() != 0 {
+            return Ok(());
+        }
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    Err(io::ErrorKind::TimedOut.into())
 }
 
 /// Those that are down are left out: tunnel modules put one in every namespace.

@@ -5,10 +5,13 @@
 //! what the owner publishes, so State, Wait and Connect answer while it is busy or the guest is asleep.
 
 mod create;
+mod idle;
 mod lifecycle;
 mod owner;
 mod processes;
+mod record;
 mod sleep;
+mod standby;
 mod upper;
 mod verbs;
 
@@ -17,6 +20,7 @@ use std::time::SystemTime;
 
 use containerd_shim::api::CreateTaskRequest;
 use oci_spec::runtime::{LinuxResources, Process};
+use smolder_proto::control::Description;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
@@ -25,6 +29,7 @@ use crate::containerd::events::Events;
 use crate::containerd::logger::Name;
 use crate::containerd::stdio::Stdio;
 use crate::error::{Error, Result};
+use crate::vm::Progress;
 
 /// The name of the container's first process. The others have their exec IDs.
 pub const FIRST: &str = "";
@@ -34,6 +39,11 @@ pub const KILLED: u32 = 128 + 9;
 /// shown above the highest that Linux gives out, where they can name no host process.
 pub fn host_pid(guest_pid: u32) -> u32 {
     10_000_000 + guest_pid % 10_000_000
+}
+
+fn unix_millis(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH)
+        .map_or(0, |since| since.as_millis().try_into().unwrap_or(u64::MAX))
 }
 
 pub enum Verb {
@@ -59,6 +69,10 @@ pub enum Verb {
     Measure,
     Pause,
     Resume,
+    Standby,
+    Wake,
+    /// Sends the guest kernel's log, unless there is no guest.
+    ReadLog(oneshot::Sender<Vec<u8>>),
     Shutdown,
 }
 
@@ -70,6 +84,10 @@ pub struct Published {
     /// In the guest's numbering.
     pub pids: Vec<u32>,
     pub cgroup_files: BTreeMap<String, String>,
+    /// What the control API shows, but for the fields that it takes from the rest.
+    pub description: Description,
+    pub snapshot: Option<watch::Receiver<Progress>>,
+    pub serial: Option<watch::Receiver<Vec<u8>>>,
 }
 
 /// A process as clients see it. A receiver still shows its end after it is deleted.
@@ -103,6 +121,7 @@ struct Queue {
     killed: watch::Sender<Option<Instant>>,
 }
 
+#[derive(Clone)]
 pub struct Handle {
     calls: mpsc::UnboundedSender<Call>,
     killed: watch::Sender<Option<Instant>>,
@@ -116,7 +135,8 @@ impl Handle {
             (mpsc::unbounded_channel(), watch::channel(Published::default()));
         let killed = watch::Sender::new(None);
         let queue = Queue { calls: queue, killed: killed.clone() };
-        (Self { calls, killed, published }, owner::run(name, queue, publisher, events))
+        let handle = Self { calls, killed, published };
+        (handle.clone(), owner::run(name, queue, handle, publisher, events))
     }
 
     /// A verb is carried out to its end even if the caller stops waiting. Returns the process
@@ -128,6 +148,13 @@ impl Handle {
         let (sender, outcome) = oneshot::channel();
         let _ = self.calls.send((verb, sender));
         outcome.await.unwrap_or_else(|_| Err(Error::NotFound("the shim is shutting down".into())))
+    }
+
+    /// Does not wait for the outcome, and refuses only what would be refused now.
+    pub fn tell(&self, verb: Verb) -> Result<()> {
+        let life = self.process(verb.subject())?.borrow().life;
+        lifecycle::admit(&verb, self.published().phase, Some(life))?;
+        self.calls.send((verb, oneshot::channel().0)).map_err(|_| Error::finished())
     }
 
     pub fn published(&self) -> watch::Ref<'_, Published> {

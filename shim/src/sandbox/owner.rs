@@ -2,34 +2,40 @@
 //!
 //! Whatever ends the VM (the first process's exit, a kill, a crash of Firecracker, a guest that
 //! breaks the protocol) goes through [`Sandbox::finish`], which reports the exits and releases all
-//! that the sandbox holds. Delete then only forgets the task.
+//! that the sandbox holds. Delete then only forgets the task. A sleeping guest's snapshot is
+//! released with it only if the task was killed on purpose.
 
-use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
-use smolder_config::{Config, Shape};
+use smolder_config::{Config, Schedule, Shape};
+use smolder_proto::control::Description;
 use smolder_proto::request;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::idle::Idleness;
 use super::lifecycle::admit;
 use super::processes::Processes;
-use super::{Call, FIRST, KILLED, Phase, Published, Queue, Verb, create};
+use super::standby::Decision;
+use super::{Call, FIRST, Handle, KILLED, Phase, Published, Queue, Verb, create};
 use crate::containerd::events::Events;
 use crate::containerd::logger::Name;
 use crate::containerd::rootfs::Writable;
+use crate::control::Control;
 use crate::error::blocking;
 use crate::files::{Shares, View};
 use crate::host::{Hooks, Host};
 use crate::link::{Event, Inbox, Link};
 use crate::network::Network;
 use crate::spec;
+use crate::stir::Cause;
 use crate::vm::{Snapshot, Vm};
 
 pub struct Sandbox {
     pub config: Config,
     pub shape: Shape,
-    pub disk: PathBuf,
+    pub schedule: Schedule,
     pub writable: Option<Writable>,
     /// Its upper is not saved when it ends.
     pub ephemeral: bool,
@@ -37,7 +43,12 @@ pub struct Sandbox {
     pub hooks: Hooks,
     pub network: Network,
     pub attachments: Attachments,
+    pub control: Option<Control>,
     pub machine: Machine,
+    pub snapshot: Snapshot,
+    pub idleness: Option<Idleness>,
+    pub stirs: watch::Receiver<Option<(Cause, Instant)>>,
+    pub deaf_until: Option<Instant>,
     pub link: Link,
     pub inbox: Inbox,
     pub processes: Processes,
@@ -57,7 +68,6 @@ pub struct Attachments {
 pub enum Machine {
     Awake(Box<Vm>),
     Asleep {
-        snapshot: Snapshot,
         /// For the guest to carry out before it thaws.
         missed: Vec<request::Kind>,
         /// Whether its upper has been saved since it fell asleep.
@@ -70,18 +80,31 @@ enum Work {
     Call(Call),
     Hear(Event),
     Save(UnixStream),
+    Look,
+    StandBy(Decision),
+    Rouse(Cause),
+    /// A packet that set out while the guest slept has arrived since.
+    Deliver,
     /// Something that the container depends on is gone, but its guest is not.
+    Bereave(String),
     Kill(String),
     /// The first process has ended with this status, and the guest can still be read.
     End(u32),
     Lose(String),
 }
 
-pub(super) async fn run(name: Name, mut queue: Queue, published: watch::Sender<Published>, events: Events) {
+pub(super) async fn run(
+    name: Name,
+    mut queue: Queue,
+    handle: Handle,
+    published: watch::Sender<Published>,
+    events: Events,
+) {
     while let Some((verb, reply)) = queue.calls.recv().await {
         match (admit(&verb, Phase::Absent, None), verb) {
             (Ok(()), Verb::Create(request)) => {
-                match create::create(&name, *request, published.clone(), events.clone()).await {
+                match create::create(&name, *request, handle.clone(), published.clone(), events.clone()).await
+                {
                     Ok(sandbox) => {
                         let _ = reply.send(Ok(None));
                         sandbox.run(&mut queue).await;
@@ -102,6 +125,11 @@ async fn next_asker(listener: Option<&UnixListener>) -> Option<UnixStream> {
     Some(listener?.accept().await.ok()?.0)
 }
 
+async fn until(time: Option<Instant>) -> Option<()> {
+    tokio::time::sleep_until(time?).await;
+    Some(())
+}
+
 impl Machine {
     async fn died(&mut self) -> String {
         match self {
@@ -120,6 +148,17 @@ impl Sandbox {
         self.published.send_modify(|published| published.phase = phase);
     }
 
+    pub fn describe(&self, change: impl FnOnce(&mut Description)) {
+        self.published.send_modify(|published| change(&mut published.description));
+    }
+
+    /// When `smolder.ttl` ends it. That is a time of day, so that it holds across a reboot.
+    fn deadline(&self) -> Option<Instant> {
+        let deadline = self.published.borrow().description.deadline_unix_millis?;
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Instant::now().checked_add(Duration::from_millis(deadline).saturating_sub(now))
+    }
+
     /// Returns when the task has been deleted.
     async fn run(mut self, queue: &mut Queue) {
         // A guest's time to carry out SIGKILL does not run while its state is being stored or restored.
@@ -134,10 +173,13 @@ impl Sandbox {
             let step = async {
                 let work = self.next(queue, alive).await;
                 let is_killed = queue.killed.borrow().is_some();
-                match work {
-                    Work::Call((Verb::Pause | Verb::Resume, _)) if !is_killed => Some(work),
-                    Work::End(_) | Work::Save(_) => Some(work),
-                    work => self.perform(work, queue).await,
+                let moves_the_guest = |verb: &Verb| {
+                    matches!(verb, Verb::Pause | Verb::Standby) || verb.wakes(self.phase()).is_some()
+                };
+                match &work {
+                    Work::Call((verb, _)) if !is_killed && moves_the_guest(verb) => Some(work),
+                    Work::End(_) | Work::Save(_) | Work::Rouse(_) => Some(work),
+                    _ => self.perform(work, queue).await,
                 }
             };
             tokio::select! {
@@ -153,13 +195,26 @@ impl Sandbox {
     }
 
     async fn next(&mut self, queue: &mut Queue, alive: bool) -> Work {
+        let (phase, spared) = (self.phase(), alive && queue.killed.borrow().is_none());
+        let [is_running, is_in_standby] =
+            [Phase::Running, Phase::Standby].map(|wanted| spared && phase == wanted);
+        let (deadline, next_look) = (self.deadline(), self.idleness.as_ref().map(Idleness::next_look));
         let Attachments { shares, snapshotter, .. } = &mut self.attachments;
-        let spared = alive && queue.killed.borrow().is_none();
+        let packet = async {
+            until(self.deaf_until).await;
+            self.network.packet().await;
+        };
         tokio::select! {
             event = self.inbox.next(), if alive => Work::Hear(event),
             last_words = self.machine.died() => Work::Lose(format!("Firecracker {last_words}")),
-            () = self.host.anchor.died(), if spared => Work::Kill("the task's process was killed on the host".into()),
-            Some(last_words) = async { Some(shares.as_mut()?.died().await) }, if spared => Work::Kill(last_words),
+            () = self.host.anchor.died(), if spared => Work::Bereave("the task's process was killed on the host".into()),
+            Some(last_words) = async { Some(shares.as_mut()?.died().await) }, if spared => Work::Bereave(last_words),
+            Some(()) = until(deadline), if spared && phase != Phase::Stored => Work::Kill("its smolder.ttl has run out".into()),
+            Some(()) = until(next_look), if is_running => Work::Look,
+            () = packet, if is_running || is_in_standby => if is_running { Work::Deliver } else { Work::Rouse(Cause::Packet) },
+            Ok(()) = self.stirs.changed(), if is_in_standby => {
+                Work::Rouse(self.stirs.borrow().map_or(Cause::Input, |(cause, _)| cause))
+            }
             // One that comes after a kill waits for the save at the end.
             Some(asker) = next_asker(snapshotter.as_ref()), if spared => Work::Save(asker),
             Some(call) = queue.calls.recv() => Work::Call(call),
@@ -172,24 +227,41 @@ impl Sandbox {
             Work::Hear(event) => return self.hear(event).await.map(Work::End),
             Work::Lose(cause) => self.lose(&cause).await,
             Work::Save(asker) => self.save_for(asker).await,
-            Work::Kill(cause) => {
+            Work::Look => return self.look().await.map(Work::StandBy),
+            Work::StandBy(decision) => {
+                if let Err(error) = self.stand_by(decision).await {
+                    tracing::error!("{error}");
+                }
+            }
+            Work::Rouse(cause) => self.rouse(cause).await,
+            Work::Deliver => self.network.empty_lookouts(true),
+            // That is what a shutdown of the host does, and it must not cost a sleeper its snapshot.
+            Work::Bereave(cause) if self.phase().is_asleep() => self.lose(&cause).await,
+            Work::Bereave(cause) | Work::Kill(cause) => {
                 tracing::error!("killing the task: {cause}");
                 queue.killed.send_replace(Some(Instant::now()));
                 let _ =
                     self.serve(Verb::Kill { process: FIRST.into(), signal: libc::SIGKILL, all: false }).await;
-                return (self.phase() == Phase::Paused).then_some(Work::End(KILLED));
+                return self.phase().is_asleep().then_some(Work::End(KILLED));
             }
             // The exit is reported only once the container's files are safe.
             Work::End(status) => {
-                if !self.ephemeral && self.phase() != Phase::Created {
+                let has_run = !matches!(self.phase(), Phase::Created | Phase::Stored);
+                if has_run && !self.ephemeral {
                     self.save_at_the_end().await;
+                }
+                if has_run
+                    && self.phase().is_asleep()
+                    && let Err(error) = self.snapshot.spend()
+                {
+                    tracing::error!("{error}");
                 }
                 self.finish(status).await;
             }
             Work::Call((verb, mut reply)) => {
                 let subject = self.published.borrow().processes.get(verb.subject()).cloned();
                 let only_looks = matches!(verb, Verb::CountProcesses | Verb::Measure);
-                let kills_a_sleeper = verb.kills_the_task() && self.phase() == Phase::Paused;
+                let kills_a_sleeper = verb.kills_the_task() && self.phase().is_asleep();
                 tokio::select! {
                     biased;
                     () = reply.closed(), if only_looks => {}
@@ -214,8 +286,7 @@ impl Sandbox {
             Event::OutOfMemory => self.events.out_of_memory(),
             Event::Broken(fault) => {
                 // Usually Firecracker has just died, and has more to say.
-                let last_words =
-                    tokio::time::timeout(std::time::Duration::from_millis(200), self.machine.died()).await;
+                let last_words = tokio::time::timeout(Duration::from_millis(200), self.machine.died()).await;
                 self.lose(&last_words.map_or(fault, |words| format!("Firecracker {words}"))).await;
             }
         }
@@ -251,7 +322,8 @@ impl Sandbox {
                 vm.end().await;
             }
         };
-        tokio::join!(vm_ended, shares_ended, self.host.anchor.end());
+        self.network = Network::default();
+        tokio::join!(vm_ended, shares_ended, self.host.anchor.end(), self.snapshot.quiesce());
         let footprint = self.host.footprint.clone();
         if let Err(error) = blocking(move || footprint.release()).await {
             tracing::warn!("{error}; the shim's delete command will try again");

@@ -9,8 +9,8 @@ use tokio::time::Instant;
 
 use super::{Exit, FIRST, KILLED, Life, Published, View};
 use crate::containerd::events::Events;
-use crate::containerd::logger::{Logger, Name};
-use crate::containerd::stdio::Stdio;
+use crate::containerd::logger::Name;
+use crate::containerd::stdio::{Readers, Stdio};
 use crate::error::{Error, Result};
 use crate::link::{Link, Streams};
 
@@ -22,7 +22,7 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Processes {
     table: BTreeMap<String, Process>,
     name: Name,
-    last_id: u32,
+    pub last_id: u32,
     published: watch::Sender<Published>,
     events: Events,
 }
@@ -31,8 +31,17 @@ pub struct Process {
     pub spec: smolder_proto::Process,
     view: watch::Sender<View>,
     streams: Streams,
-    logger: Option<Logger>,
+    readers: Readers,
     stdin: Stdin,
+}
+
+/// What clients have of a container's processes.
+#[derive(Default)]
+pub struct Attention {
+    /// The bytes that those with a client have written.
+    pub output: u64,
+    /// One with no terminal is running. Were it to wait for a timer in standby, its client would wait for ever.
+    pub awaits_an_exec: bool,
 }
 
 enum Stdin {
@@ -47,6 +56,14 @@ enum Stdin {
 impl Process {
     pub fn life(&self) -> Life {
         self.view.borrow().life
+    }
+
+    pub fn guest_pid(&self) -> u32 {
+        self.view.borrow().guest_pid
+    }
+
+    fn is_running(&self) -> bool {
+        self.life() == Life::Running && self.streams.status().is_none()
     }
 
     pub fn set_pids(&self, pid: u32, guest_pid: u32) {
@@ -88,14 +105,14 @@ impl Processes {
         }
         let id = Some(self.last_id + 1).filter(|&id| id < smolder_proto::VIEW);
         self.last_id = id.ok_or(Error::Limit("the container has had too many execs"))?;
-        let (sinks, logger) = stdio.open_outputs(&self.name).await?;
+        let (sinks, readers) = stdio.open_outputs(&self.name).await?;
         let streams = link.open(self.last_id, sinks);
         let view = watch::Sender::new(View { life: Life::Created, pid: 0, guest_pid: 0, stdio });
         Ok(Process {
             spec: smolder_proto::Process { id: self.last_id, ..spec },
             view,
             streams,
-            logger,
+            readers,
             stdin: Stdin::Unopened,
         })
     }
@@ -112,6 +129,22 @@ impl Processes {
 
     pub fn get(&mut self, name: &str) -> &mut Process {
         self.table.get_mut(name).expect("admitted, so it exists")
+    }
+
+    pub fn attention(&mut self) -> Attention {
+        let mut attention = Attention::default();
+        for (name, process) in &mut self.table {
+            if process.is_running() && process.readers.include_a_client() {
+                attention.output += process.streams.output_bytes();
+                attention.awaits_an_exec |= name != FIRST && process.spec.terminal.is_none();
+            }
+        }
+        attention
+    }
+
+    /// Whether a process has ended whose exit the guest has yet to tell.
+    pub fn any_is_missing_from(&self, guest_pids: &[u32]) -> bool {
+        self.table.values().any(|process| process.is_running() && !guest_pids.contains(&process.guest_pid()))
     }
 
     pub fn name_of(&self, id: u32) -> Option<String> {
@@ -156,7 +189,7 @@ impl Processes {
         process.streams.stop_feeding();
         let _ = tokio::time::timeout_at(deadline, process.streams.drained()).await;
         // nerdctl's logger stops reading when it hears of the exit.
-        if let Some(logger) = process.logger.take() {
+        if let Some(logger) = process.readers.logger.take() {
             process.streams.end();
             logger.finish().await;
         }

@@ -1,89 +1,161 @@
-//! Pause and resume: a VM becomes a snapshot, and the snapshot a VM.
+//! Sleep and wake, for a pause and for standby alike: a VM becomes a snapshot, and the snapshot a VM.
 
-use super::Phase;
+use std::time::SystemTime;
+
+use smolder_proto::control::Wakening;
+
 use super::owner::{Machine, Sandbox};
-use crate::error::{Error, Result, blocking};
-use crate::vm::{self, Unslept, Vm};
+use super::{Phase, unix_millis};
+use crate::error::{Error, Result, within};
+use crate::stir::Cause;
+use crate::vm::{self, Laps, Unslept, Vm};
 
 impl Sandbox {
-    /// Firecracker is ended only once the snapshot is durable, so a failure leaves the task running.
     pub async fn pause(&mut self) -> Result<()> {
-        self.enter(Phase::Pausing);
-        let Machine::Awake(vm) = &mut self.machine else { unreachable!("a running sandbox is awake") };
-        let (snapshot, frozen) = match vm.sleep(&self.host, &self.link, &self.config.timeouts).await {
-            Ok(slept) => slept,
-            Err(Unslept::Running(error)) => {
-                self.enter(Phase::Running);
-                return Err(Error::Guest(format!("cannot pause, so the task is still running: {error}")));
-            }
-            Err(Unslept::Lost(error)) => return self.fail("pause", error).await,
-        };
-        let asleep = Machine::Asleep { snapshot: snapshot.clone(), missed: Vec::new(), saved: false };
-        if let Machine::Awake(vm) = std::mem::replace(&mut self.machine, asleep) {
-            let previous = vm.end().await;
-            if let Err(error) = blocking(move || previous.remove().and_then(|()| snapshot.evict())).await {
-                tracing::warn!("{error}");
-            }
+        if self.phase() == Phase::Running {
+            self.enter(Phase::Pausing);
+            self.fall_asleep("pause").await?;
         }
-        self.network.stand_in(&self.host, true).await;
-        self.publish(frozen);
         self.enter(Phase::Paused);
         self.events.paused();
         Ok(())
     }
 
-    /// A snapshot that does not load is kept, and the task stays paused.
-    pub async fn resume(&mut self) -> Result<()> {
-        let vm = self.restore().await;
-        let vm =
-            vm.map_err(|error| Error::Guest(format!("cannot resume, so the task is still paused: {error}")))?;
-        let Machine::Asleep { missed, .. } =
-            std::mem::replace(&mut self.machine, Machine::Awake(Box::new(vm)))
-        else {
-            unreachable!("a paused sandbox is asleep")
+    /// Firecracker is ended only once the snapshot is durable, so a failure leaves the task running.
+    pub async fn fall_asleep(&mut self, verb: &str) -> Result<()> {
+        let frozen = match self.take_snapshot().await {
+            Ok(frozen) => frozen,
+            Err(Unslept::Running(error)) => {
+                self.network.let_in().await;
+                self.restart_idleness();
+                self.enter(Phase::Running);
+                return self.note_failure(format!("cannot {verb}, so the task is still running: {error}"));
+            }
+            Err(Unslept::Lost(error)) => return self.fail(verb, error).await,
         };
+        let asleep = Machine::Asleep { missed: Vec::new(), saved: false };
+        if let Machine::Awake(vm) = std::mem::replace(&mut self.machine, asleep) {
+            vm.end().await;
+        }
+        self.snapshot.settle().await;
+        self.publish(frozen);
+        self.describe(|description| {
+            (description.sleeps, description.failure) = (description.sleeps + 1, String::new())
+        });
+        Ok(())
+    }
+
+    async fn take_snapshot(&mut self) -> Result<smolder_proto::Answer, Unslept> {
+        self.network.hold(&self.host).await.map_err(Unslept::Running)?;
+        let (record, timeouts) = (self.record(), &self.config.timeouts);
+        let stored = record.store(self.attachments.shares.as_mut(), &self.host.footprint.folder);
+        let stored = within(timeouts.snapshot.0, "saving the state of the bind mounts", stored);
+        let Machine::Awake(vm) = &mut self.machine else { unreachable!("a running sandbox is awake") };
+        vm.sleep(&mut self.snapshot, &self.host, &self.link, timeouts, stored).await
+    }
+
+    /// A snapshot that does not load is kept, and the task stays as it was.
+    pub async fn wake(&mut self, cause: Cause) -> Result<()> {
+        let (from, at, mut laps) = (self.phase(), SystemTime::now(), Laps::start());
+        let (verb, state) = match from {
+            Phase::Paused => ("resume", "the task is still paused"),
+            Phase::Standby => ("wake", "the task is still in standby"),
+            _ => ("continue the container where it slept", "its snapshot is kept"),
+        };
+        let vm = match self.restore(&mut laps).await {
+            Ok(vm) => vm,
+            Err(error) => return self.note_failure(format!("cannot {verb}, so {state}: {error}")),
+        };
+        let Machine::Asleep { missed, .. } = self.run_on(vm) else { unreachable!("only a sleeper is woken") };
         // From here the container may have run and been heard, so there is no going back to the snapshot.
-        self.network.stand_in(&self.host, false).await;
+        self.network.let_in().await;
+        laps.lap("network");
         let woken = async { self.link.call(vm::wake(missed)?).await.map(drop) };
         let outcome = match woken.await {
             Ok(()) => Ok(()),
-            Err(error @ Error::Timeout(..)) => {
-                Err(Error::Guest(format!("the task is resuming, but {error}")))
-            }
-            Err(error) => return self.fail("resume", error).await,
+            Err(error @ Error::Timeout(..)) => Err(Error::Guest(format!("the task is waking, but {error}"))),
+            Err(error) => return self.fail(verb, error).await,
         };
+        laps.lap("thaw");
+        let wakening = Wakening { cause: cause.name(), at_unix_millis: unix_millis(at), phases: laps.phases };
+        self.describe(|description| {
+            description.wakes += 1;
+            (description.last_wake, description.failure) = (Some(wakening), String::new());
+        });
+        // What woke it reaches it only now.
+        if !matches!(cause, Cause::Request | Cause::Resume | Cause::Start) {
+            cause.stir(self.link.stirs());
+        }
+        self.restart_idleness();
         self.enter(Phase::Running);
-        self.events.resumed();
+        if from == Phase::Paused {
+            self.events.resumed();
+        }
         outcome
     }
 
-    /// Returns the guest, still frozen, with what was copied into the container during the pause.
-    async fn restore(&self) -> Result<Vm> {
-        let Machine::Asleep { snapshot, .. } = &self.machine else {
-            unreachable!("a paused sandbox is asleep")
-        };
-        let restore = || Vm::restore(snapshot.clone(), &self.disk, &self.host, &self.link);
-        let Some(written) = self.written_on_host()? else { return restore().await };
-        self.network.plug(&self.host, false).await?;
-        let absorbed = async {
-            let vm = restore().await?;
-            if let Err(error) = self.absorb(written).await {
-                vm.end().await;
-                return Err(error);
+    /// Returns the machine that it had.
+    pub fn run_on(&mut self, vm: Vm) -> Machine {
+        self.published.send_modify(|published| published.serial = Some(vm.serial()));
+        std::mem::replace(&mut self.machine, Machine::Awake(Box::new(vm)))
+    }
+
+    /// Returns the guest, still frozen, with what was copied into the container during its sleep.
+    async fn restore(&mut self, laps: &mut Laps) -> Result<Vm> {
+        let written = self.written_on_host()?;
+        let needs_work = written.is_some();
+        if needs_work {
+            self.network.plug(false).await?;
+        }
+        let restored = async {
+            let vm = Vm::restore(&self.snapshot, &self.host, &self.link, laps).await?;
+            let prepared = async {
+                if self.phase() == Phase::Stored {
+                    self.adopt().await?;
+                }
+                if let Some(written) = written {
+                    self.absorb(written).await?;
+                }
+                self.snapshot.spend()
+            };
+            match prepared.await {
+                Ok(()) => Ok(vm),
+                Err(error) => {
+                    vm.end().await;
+                    Err(error)
+                }
             }
-            Ok(vm)
         };
-        let absorbed = absorbed.await;
+        let restored = restored.await;
         // The guest may now be the only one to have those files, so it goes on even without a network.
-        if let Err(error) = self.network.plug(&self.host, true).await {
+        if needs_work && let Err(error) = self.network.plug(true).await {
             tracing::error!("{error}");
         }
-        absorbed
+        restored
+    }
+
+    /// Restores a sleeping guest only to be read. Its container stays frozen, and its snapshot stays.
+    pub async fn peek<T>(&self, read: impl Future<Output = Result<T>>) -> Result<T> {
+        self.network.plug(false).await?;
+        let looked = async {
+            let vm = Vm::restore(&self.snapshot, &self.host, &self.link, &mut Laps::start()).await?;
+            let read = read.await;
+            vm.end().await;
+            self.snapshot.settle().await;
+            read
+        };
+        let looked = looked.await;
+        self.network.plug(true).await.and(looked)
+    }
+
+    fn note_failure(&self, failure: String) -> Result<()> {
+        self.describe(|description| description.failure.clone_from(&failure));
+        Err(Error::Guest(failure))
     }
 
     async fn fail(&mut self, verb: &str, error: Error) -> Result<()> {
         let cause = format!("cannot {verb}, and the task has been killed: {error}");
         self.lose(&cause).await;
-        Err(Error::Guest(cause))
+        self.note_failure(cause)
     }
 }

@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use smolder_config::names::snapshot;
+use smolder_config::names::{short_path, snapshot};
 use smolder_erofs::{Limits, Replay};
 use smolder_proto::{Piece, ReadUpper, Still, WriteUpper, piece, request};
 use smolder_upper::{Pieces, batch, weight};
@@ -20,8 +20,7 @@ use tokio::sync::mpsc;
 use super::owner::{Machine, Sandbox};
 use crate::containerd::rootfs::Writable;
 use crate::error::{Doing, Error, Result, blocking, within};
-use crate::host::short_path;
-use crate::vm::{self, Vm};
+use crate::vm;
 
 pub fn listen(folder: &Path) -> Result<UnixListener> {
     let listen = |folder| UnixListener::bind(short_path(&folder, snapshot::SAVE_SOCKET));
@@ -62,21 +61,13 @@ impl Sandbox {
         fetched
     }
 
-    /// The guest is restored only to be read. Its container stays frozen, and its snapshot stays.
     async fn fetch_asleep(&mut self) -> Result<()> {
-        let Machine::Asleep { snapshot, saved: false, .. } = &self.machine else { return Ok(()) };
-        self.network.plug(&self.host, false).await?;
-        let looked = async {
-            let vm = Vm::restore(snapshot.clone(), &self.disk, &self.host, &self.link).await?;
-            let fetched = self.fetch().await;
-            let snapshot = vm.end().await;
-            fetched.and(blocking(move || snapshot.evict()).await)
-        };
-        let looked = looked.await;
+        let Machine::Asleep { saved: false, .. } = &self.machine else { return Ok(()) };
+        self.peek(self.fetch()).await?;
         if let Machine::Asleep { saved, .. } = &mut self.machine {
-            *saved = looked.is_ok();
+            *saved = true;
         }
-        self.network.plug(&self.host, true).await.and(looked)
+        Ok(())
     }
 
     /// Holes cost nothing, so a blob's size is bounded by its address space and by the stream's length.
@@ -111,14 +102,15 @@ impl Sandbox {
         fetched.and(stored.doing("save the container's files"))
     }
 
+    /// Written now, so that a full disk can still be told of at the end.
+    pub fn reserve_failure_note(&self) -> Result<()> {
+        let Some(writable) = self.writable.as_ref().filter(|_| !self.ephemeral) else { return Ok(()) };
+        fs::write(writable.folder.join(snapshot::SAVE_FAILURE), [b' '; 4096]).doing("write to the snapshot")
+    }
+
     /// Gives a new guest all that is in the snapshot.
     pub async fn seed(&self) -> Result<()> {
         let Some(writable) = &self.writable else { return Ok(()) };
-        if !self.ephemeral {
-            // Written now, so that a full disk can still be told of.
-            fs::write(writable.folder.join(snapshot::SAVE_FAILURE), [b' '; 4096])
-                .doing("write to the snapshot")?;
-        }
         match File::open(writable.folder.join(snapshot::SAVED_BLOB)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             blob => {

@@ -1,21 +1,29 @@
-//! What the owner does for each verb, but for Create, Pause and Resume.
+//! What the owner does for each verb, but for creating, sleeping and waking.
+
+use std::time::SystemTime;
 
 use oci_spec::runtime::LinuxResources;
 use smolder_config::Size;
-use smolder_proto::{Forget, Inspect, Resize, Signal, Start, request};
+use smolder_proto::{Forget, Inspect, ReadLog, Resize, Signal, Start, request};
+use tokio::sync::oneshot;
 
 use super::lifecycle::admit;
 use super::owner::{Machine, Sandbox};
-use super::{FIRST, KILLED, Life, Phase, Verb, host_pid};
+use super::{FIRST, KILLED, Life, Phase, Verb, host_pid, unix_millis};
 use crate::containerd::METRIC_FILES;
 use crate::error::{Error, Result};
 use crate::spec;
+use crate::stir::Cause;
 
 const MOST_MISSED: usize = 4096;
 
 impl Sandbox {
     pub async fn serve(&mut self, verb: Verb) -> Result<()> {
         admit(&verb, self.phase(), self.processes.life(verb.subject()))?;
+        // Start does that itself, as it has more to do before.
+        if let Some(cause) = verb.wakes(self.phase()).filter(|&cause| cause != Cause::Start) {
+            self.wake(cause).await?;
+        }
         let kills_the_task = verb.kills_the_task();
         match verb {
             Verb::Exec(name, process, stdio) => {
@@ -34,7 +42,12 @@ impl Sandbox {
             Verb::CountProcesses => self.inspect(&[]).await?,
             Verb::Measure => self.inspect(&METRIC_FILES).await?,
             Verb::Pause => self.pause().await?,
-            Verb::Resume => self.resume().await?,
+            Verb::Standby if self.phase() == Phase::Running => {
+                let decision = self.await_calm().await?;
+                self.stand_by(decision).await?;
+            }
+            Verb::Standby | Verb::Resume | Verb::Wake => self.restart_idleness(),
+            Verb::ReadLog(sender) => self.read_log(sender).await?,
             // containerd sends Shutdown after deleting any task, whether or not others remain.
             Verb::Create(_) | Verb::Shutdown => {}
         }
@@ -57,15 +70,15 @@ impl Sandbox {
     }
 
     async fn start(&mut self, name: &str) -> Result<()> {
-        if name == FIRST {
-            self.network.join(&self.host, &self.link).await?;
+        if self.phase() == Phase::Created && name == FIRST {
+            self.network.join(&self.link).await?;
         }
         let process = self.processes.get(name);
         let stdin = process.open_stdin()?;
         if name == FIRST {
-            self.link.call(request::Kind::Start(Start {})).await?;
-            self.enter(Phase::Running);
+            self.start_first().await?;
         } else {
+            Cause::Exec.stir(self.link.stirs());
             let started = self.link.call(request::Kind::Exec(Box::new(process.spec.clone()))).await;
             if started.is_err() {
                 // Its client may be waiting for the streams to end.
@@ -81,6 +94,37 @@ impl Sandbox {
         Ok(())
     }
 
+    async fn start_first(&mut self) -> Result<()> {
+        if self.phase() == Phase::Stored {
+            let woken = self.wake(Cause::Start).await;
+            // The next task can try again. This one's streams and network are half taken over.
+            if let (Err(error), Phase::Stored) = (&woken, self.phase()) {
+                self.lose(&error.to_string()).await;
+            }
+            return woken;
+        }
+        self.link.call(request::Kind::Start(Start {})).await?;
+        let deadline = self.schedule.ttl.map(|ttl| unix_millis(SystemTime::now() + ttl));
+        self.describe(|description| description.deadline_unix_millis = deadline);
+        self.restart_idleness();
+        self.enter(Phase::Running);
+        Ok(())
+    }
+
+    async fn read_log(&mut self, sender: oneshot::Sender<Vec<u8>>) -> Result<()> {
+        let read = self.link.call(request::Kind::ReadLog(ReadLog {}));
+        let log = match self.machine {
+            Machine::Awake(_) => read.await?.log,
+            Machine::Asleep { .. } => self.peek(read).await?.log,
+            Machine::Gone => return Ok(()),
+        };
+        // Each line begins with its priority, as `<6>`.
+        let lines = log.split_inclusive(|&byte| byte == b'\n');
+        let lines = lines.filter_map(|line| line.splitn(2, |&byte| byte == b'>').last());
+        let _ = sender.send(lines.flatten().copied().take(1 << 20).collect());
+        Ok(())
+    }
+
     async fn kill(&mut self, name: &str, signal: i32, all: bool, kills_the_task: bool) -> Result<()> {
         let request =
             request::Kind::Signal(Signal { process: self.processes.get(name).spec.id, signal, all });
@@ -88,6 +132,7 @@ impl Sandbox {
             self.processes.get(name).mark_killed();
         }
         if !kills_the_task {
+            Cause::Signal.stir(self.link.stirs());
             return self.send(request).await;
         }
         // A guest gets the chance to send its last output, but this kill does not depend on it.
@@ -157,6 +202,8 @@ impl Sandbox {
 
     pub fn publish(&self, answer: smolder_proto::Answer) {
         self.published.send_modify(|published| {
+            let description = &mut published.description;
+            (description.upper_bytes, description.upper_inodes) = (answer.upper_bytes, answer.upper_inodes);
             published.pids = answer.pids;
             published.pids.truncate(1 << 16);
             if !answer.files.is_empty() {

@@ -15,7 +15,7 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 use oci_spec::runtime::{Linux, LinuxNamespaceType, Spec};
-use smolder_config::{Config, Settings, Shape};
+use smolder_config::{Config, Schedule, Settings, Shape};
 use smolder_proto::{Container, Root, Setting};
 
 pub use self::process::process;
@@ -27,6 +27,7 @@ use crate::files::Share;
 
 pub struct Plan {
     pub shape: Shape,
+    pub schedule: Schedule,
     pub bandwidth: Bandwidth,
     pub root: Root,
     pub container: Container,
@@ -100,6 +101,7 @@ pub fn plan(spec: &Spec, config: &Config, root: Root, stdio: &Stdio) -> Result<P
     let cgroup = linux.cgroups_path().clone().filter(|path| !path.as_os_str().is_empty());
     Ok(Plan {
         shape,
+        schedule: config.schedule(&settings).map_err(Error::invalid)?,
         bandwidth,
         root,
         container,

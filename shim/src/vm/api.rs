@@ -11,8 +11,8 @@ use smolder_config::Shape;
 use smolder_config::firecracker::Version;
 use tokio::net::UnixStream;
 
-use super::snapshot::{MEMORY, STATE};
-use super::vmm::{DISK, INITRAMFS, KERNEL, NEXT_MEMORY, NEXT_STATE, VSOCK};
+use super::snapshot::files::{DISK, MEMORY, STATE};
+use super::vmm::{INITRAMFS, KERNEL, NEXT_MEMORY, NEXT_STATE, VSOCK};
 use crate::error::{Error, Result, printable, within};
 use crate::network::tap_name;
 

@@ -2,31 +2,33 @@
 
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
-use tokio::task::JoinHandle;
+use tokio::sync::watch;
 
 use crate::error::printable;
 
 const KEPT: usize = 16 << 10;
 
-pub struct Console(Option<JoinHandle<Vec<u8>>>);
+pub struct Console(pub watch::Receiver<Vec<u8>>);
 
 impl Console {
     pub fn follow(mut output: pipe::Receiver) -> Self {
-        Self(Some(tokio::spawn(async move {
-            let mut kept = Vec::new();
-            while let Ok(1..) = output.read_buf(&mut kept).await {
-                kept.drain(..kept.len().saturating_sub(KEPT));
+        let (sender, console) = watch::channel(Vec::new());
+        tokio::spawn(async move {
+            let mut chunk = [0; 2048];
+            while let Ok(length @ 1..) = output.read(&mut chunk).await {
+                sender.send_modify(|kept| {
+                    kept.extend(&chunk[..length]);
+                    kept.drain(..kept.len().saturating_sub(KEPT));
+                });
             }
-            kept
-        })))
+        });
+        Self(console)
     }
 
     /// For when Firecracker has exited.
     pub async fn last_words(&mut self) -> String {
-        let Some(follower) = &mut self.0 else { return String::new() };
-        let bytes = follower.await.unwrap_or_default();
-        self.0 = None;
-        let text = String::from_utf8_lossy(&bytes);
+        while self.0.changed().await.is_ok() {}
+        let text = String::from_utf8_lossy(&self.0.borrow()).into_owned();
         let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
         // A kernel panic ends in a long dump, and says why before it.
         let end =

@@ -2,31 +2,49 @@
 
 mod api;
 mod console;
+mod laps;
 mod snapshot;
 pub mod template;
 mod vmm;
 
-use std::path::Path;
-use std::time::SystemTime;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use smolder_config::Timeouts;
 use smolder_proto::{Answer, Freeze, Request, Still, Wake, request};
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
 
-pub use self::snapshot::Snapshot;
-use self::snapshot::{Draft, MEMORY, STATE};
-use self::vmm::{DISK, Vmm};
+pub use self::laps::Laps;
+use self::snapshot::files::{DISK, MEMORY, STATE};
+pub use self::snapshot::{Progress, Snapshot};
+use self::vmm::Vmm;
 use crate::containerd::METRIC_FILES;
 use crate::error::{Doing, Error, Result, blocking};
 use crate::host::Host;
 use crate::link::Link;
 
+/// The pages that a guest touches in this time are read ahead when it next wakes.
+const WAKING: Duration = Duration::from_secs(2);
+
 pub struct Vm {
     vmm: Vmm,
-    /// What it was restored from. Its memory is a private mapping of this snapshot's.
-    base: Snapshot,
-    /// Whether Firecracker still knows every page that differs from `base`.
-    tracked: bool,
+    changes: Changes,
+    touched: JoinSet<io::Result<Vec<Range<u64>>>>,
+    sleepy: Arc<Notify>,
+}
+
+/// Where it is known which pages differ from the memory file.
+#[derive(Clone, Copy, PartialEq)]
+enum Changes {
+    InFirecracker,
+    /// And in the file that a sleep which failed has left.
+    AlsoInFile,
+    Lost,
 }
 
 /// Why a VM did not go to sleep.
@@ -39,42 +57,57 @@ pub enum Unslept {
 
 impl Vm {
     /// Returns a guest that is connected to `link` but still frozen: [`wake`] comes next.
-    pub async fn restore(base: Snapshot, disk: &Path, host: &Host, link: &Link) -> Result<Self> {
-        let (state, memory) = (base.file(STATE), base.file(MEMORY));
-        let mut vmm =
-            Vmm::launch(host, &base.folder, &[(&state, STATE), (&memory, MEMORY), (disk, DISK)]).await?;
+    pub async fn restore(snapshot: &Snapshot, host: &Host, link: &Link, laps: &mut Laps) -> Result<Self> {
+        snapshot.ready().await?;
+        let (files, memory) = (&snapshot.files, snapshot.files.memory_path());
+        let firecracker = files.manifest().doing("read the snapshot")?.firecracker;
+        laps.lap("prepare");
+        let linked = [(&*files.path(STATE), STATE), (&*memory, MEMORY), (&*files.path(DISK), DISK)];
+        let mut vmm = Vmm::launch(host, &files.0, &linked).await?;
+        laps.lap("spawn");
         let connected = async {
             let listener = vmm.listen()?;
-            vmm.api.load(base.manifest.firecracker, link.timeout()).await?;
+            vmm.api.load(firecracker, link.timeout()).await?;
+            laps.lap("load");
             vmm.accept(&listener, link.timeout()).await
         };
         match connected.await {
             Ok(connection) => link.attach(connection),
             Err(error) => return Err(vmm.fail(error).await),
         }
-        Ok(Self { vmm, base, tracked: true })
+        laps.lap("connect");
+
+        let (mut touched, sleepy) = (JoinSet::new(), Arc::new(Notify::new()));
+        let (pid, cut_short) = (vmm.pid(), Arc::clone(&sleepy));
+        touched.spawn(async move {
+            let _ = tokio::time::timeout(WAKING, cut_short.notified()).await;
+            blocking(move || smolder_memory::touched::record(pid, &File::open(memory)?)).await
+        });
+        Ok(Self { vmm, changes: Changes::InFirecracker, touched, sleepy })
     }
 
     /// Freezes the guest and snapshots it. It is left paused: the caller ends it with [`Self::end`].
+    /// `record` runs once the guest is frozen, and gives what else a later shim would need to know.
     pub async fn sleep(
         &mut self,
+        snapshot: &mut Snapshot,
         host: &Host,
         link: &Link,
         timeouts: &Timeouts,
-    ) -> Result<(Snapshot, Answer), Unslept> {
-        let (base, tracked, uid) = (self.base.clone(), self.tracked, host.uid);
-        let draft = blocking(move || base.next(tracked, uid)).await.map_err(Unslept::Running)?;
-        let listener = self.vmm.share(&draft).and_then(|()| self.vmm.listen());
-        let listener = listener.map_err(|error| self.running_still(error))?;
+        record: impl Future<Output = Result<Vec<u8>>>,
+    ) -> Result<Answer, Unslept> {
+        if !snapshot.make_way().await.map_err(Unslept::Running)? {
+            self.changes = Changes::Lost;
+        }
+        let expected = snapshot.files.expect(host.uid, self.changes == Changes::AlsoInFile);
+        let shared = expected.doing("begin the snapshot").and_then(|()| self.vmm.share(&snapshot.files));
+        let listener = shared.and_then(|()| self.vmm.listen()).map_err(|error| self.running_still(error))?;
         let frozen = match freeze(link).await {
             Ok(frozen) => frozen,
             Err(error) => return Err(self.thaw(link, error)),
         };
         self.vmm.api.set_running(false, link.timeout()).await.map_err(Unslept::Lost)?;
-        let error = match self.write(draft, timeouts).await {
-            Ok(snapshot) => return Ok((snapshot, frozen)),
-            Err(error) => error,
-        };
+        let Err(error) = self.write(snapshot, timeouts, record).await else { return Ok(frozen) };
         // Even a failed snapshot has reset the guest's connections.
         let reconnected = async {
             self.vmm.api.set_running(true, link.timeout()).await?;
@@ -86,13 +119,33 @@ impl Vm {
         Err(self.thaw(link, error))
     }
 
-    async fn write(&mut self, draft: Draft, timeouts: &Timeouts) -> Result<Snapshot> {
-        let incremental = std::mem::replace(&mut self.tracked, false);
-        if let Err(error) = self.vmm.api.snapshot(incremental, timeouts.snapshot.0).await {
-            self.tracked = incremental && api::kept_dirty_pages(&error);
-            return Err(error);
+    async fn write(
+        &mut self,
+        snapshot: &mut Snapshot,
+        timeouts: &Timeouts,
+        record: impl Future<Output = Result<Vec<u8>>>,
+    ) -> Result<()> {
+        let (before, files) = (std::mem::replace(&mut self.changes, Changes::Lost), snapshot.files.clone());
+        let drafted = async {
+            let record = record.await?;
+            blocking(move || files.draft_record(&record).map(|()| files)).await.doing("store the snapshot")
+        };
+        self.sleepy.notify_one();
+        let written = self.vmm.api.snapshot(before != Changes::Lost, timeouts.snapshot.0);
+        let (written, drafted, touched) = tokio::join!(written, drafted, self.touched.join_next());
+        if let Some(Ok(Ok(touched))) = touched {
+            snapshot.touched = touched.into();
         }
-        blocking(move || draft.publish()).await
+        match &written {
+            Ok(()) => self.changes = Changes::AlsoInFile,
+            Err(error) if api::kept_dirty_pages(error) => self.changes = before,
+            Err(_) => {}
+        }
+        if self.changes != Changes::AlsoInFile {
+            let _ = snapshot.files.discard_changes();
+        }
+        let files = written.and(drafted)?;
+        blocking(move || files.commit()).await.doing("store the snapshot")
     }
 
     /// Does not wait: a guest that was too busy to freeze in time thaws when it gets to this.
@@ -118,10 +171,13 @@ impl Vm {
         self.vmm.kill();
     }
 
-    /// Returns the snapshot that it was restored from, which is the caller's to keep or remove.
-    pub async fn end(self) -> Snapshot {
+    pub async fn end(self) {
         self.vmm.end().await;
-        self.base
+    }
+
+    /// The last of what Firecracker and the guest's serial console wrote.
+    pub fn serial(&self) -> watch::Receiver<Vec<u8>> {
+        self.vmm.serial()
     }
 }
 

@@ -12,6 +12,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::fs::inotify;
+use smolder_config::names::short_path;
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::net::{UnixListener, UnixStream};
@@ -19,12 +20,11 @@ use tokio::process::{Child, Command};
 
 use super::api::Api;
 use super::console::Console;
-use super::snapshot::{Draft, FIRECRACKER, JAILER, MEMORY, STATE};
+use super::snapshot::files::{CHANGES, FIRECRACKER, Files, JAILER, STATE};
 use crate::error::{Doing, Error, Result, blocking, within};
-use crate::host::{Host, awaitable, make_folder, remove_tree, short_path};
+use crate::host::{Host, JAIL, awaitable, make_folder, remove_tree};
 use crate::link::Connection;
 
-pub const DISK: &str = "disk";
 pub const KERNEL: &str = "vmlinux";
 pub const INITRAMFS: &str = "initramfs";
 pub const VSOCK: &str = "vsock";
@@ -51,7 +51,7 @@ struct Process {
 impl Vmm {
     /// Runs the jailer and Firecracker in the folder `programs`, with `files` linked in by these names.
     pub async fn launch(host: &Host, programs: &Path, files: &[(&Path, &str)]) -> Result<Self> {
-        let jail = host.footprint.folder.join("jail");
+        let jail = host.footprint.folder.join(JAIL);
         let root = jail.join(FIRECRACKER).join("vm/root");
         remove_tree(&jail)?;
         make_folder(&root)?;
@@ -97,10 +97,10 @@ impl Vmm {
         }
     }
 
-    /// Lets Firecracker write the next snapshot into `draft`.
-    pub fn share(&self, draft: &Draft) -> Result<()> {
-        [(STATE, NEXT_STATE), (MEMORY, NEXT_MEMORY)].into_iter().try_for_each(|(file, name)| {
-            fs::hard_link(draft.file(file), self.process.root.join(name))
+    /// Lets Firecracker write the next snapshot.
+    pub fn share(&self, files: &Files) -> Result<()> {
+        [(STATE, NEXT_STATE), (CHANGES, NEXT_MEMORY)].into_iter().try_for_each(|(file, name)| {
+            fs::hard_link(files.path(file), self.process.root.join(name))
                 .doing("link the snapshot into the jail")
         })
     }
@@ -114,6 +114,14 @@ impl Vmm {
 
     pub async fn died(&mut self) -> String {
         self.process.died().await
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.child.id().unwrap_or_default()
+    }
+
+    pub fn serial(&self) -> tokio::sync::watch::Receiver<Vec<u8>> {
+        self.process.console.0.clone()
     }
 
     pub fn kill(&mut self) {

@@ -2,11 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use smolder_config::names::short_path;
 use smolder_config::names::snapshot::{SANDBOXES, SAVE_FAILURE, SAVE_SOCKET, SAVED_BLOB};
 
 use super::error::{Doing, Error, Result};
@@ -20,10 +20,8 @@ const MOUNTED_BLOB: &str = "mounted.erofs";
 pub fn refresh(folder: &Path) -> Result<()> {
     use ErrorKind::{ConnectionRefused, ConnectionReset, NotFound};
     let ask = |sandbox: &Path| {
-        // A socket's path holds 107 bytes, and this one may be longer.
         let (sandbox, mut failure) = (File::open(sandbox)?, String::new());
-        let socket = format!("/proc/self/fd/{}/{SAVE_SOCKET}", sandbox.as_raw_fd());
-        UnixStream::connect(socket)?.read_to_string(&mut failure)?;
+        UnixStream::connect(short_path(&sandbox, SAVE_SOCKET))?.read_to_string(&mut failure)?;
         match failure.strip_suffix('\n') {
             Some("") => Ok(()),
             failure => Err(io::Error::other(failure.unwrap_or("its shim stopped halfway"))),

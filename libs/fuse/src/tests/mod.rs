@@ -1,5 +1,8 @@
 //! The server alone, with no chroot around it, against a client that sends what no kernel would.
 
+mod restore;
+mod session;
+
 use std::fs::{self, File};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, symlink};
 use std::path::Path;

@@ -1,0 +1,141 @@
+//! The control API. Like the Task service, a call either reads the published state or sends the
+//! sandbox's owner a verb.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use smolder_config::Config;
+use smolder_config::names::short_path;
+use smolder_proto::control::sandbox_server::{Sandbox, SandboxServer};
+use smolder_proto::control::*;
+use tokio::net::UnixListener;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::{Code, Request, Response, Status};
+
+use crate::containerd::logger::Name;
+use crate::error::{Doing, Error, Result};
+use crate::host::{Cgroup, absent, make_folder};
+use crate::sandbox::{FIRST, Handle, Phase, Verb};
+use crate::vm::Progress;
+
+/// A busy owner or a mute guest leaves the last figures that are known.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// Dropping it closes the socket and removes it.
+pub struct Control {
+    socket: PathBuf,
+    _server: JoinSet<()>,
+}
+
+struct Service {
+    sandbox: Handle,
+    cgroup: Cgroup,
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub fn socket(config: &Config, name: &Name) -> PathBuf {
+    config.control_sockets().join(&name.namespace).join(format!("{}.sock", name.id))
+}
+
+impl Control {
+    pub fn serve(config: &Config, name: &Name, sandbox: Handle, cgroup: Cgroup) -> Result<Self> {
+        let (socket, folder) = (socket(config, name), config.control_sockets().join(&name.namespace));
+        make_folder(&folder)?;
+        let listen = || {
+            absent(fs::remove_file(&socket))?;
+            let listener =
+                UnixListener::bind(short_path(&File::open(&folder)?, &format!("{}.sock", name.id)))?;
+            fs::set_permissions(&socket, Permissions::from_mode(0o600)).map(|()| listener)
+        };
+        let connections =
+            UnixListenerStream::new(listen().doing(format_args!("listen on {}", socket.display()))?);
+        let mut server = JoinSet::new();
+        server.spawn(async move {
+            let service = SandboxServer::new(Service { sandbox, cgroup });
+            if let Err(error) =
+                tonic::transport::Server::builder().serve_with_incoming(service, connections).await
+            {
+                tracing::error!("the control API has stopped: {error}");
+            }
+        });
+        Ok(Self { socket, _server: server })
+    }
+}
+
+impl Drop for Control {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.socket);
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        Self::new(Code::from_i32(error.code() as i32), error.to_string())
+    }
+}
+
+#[tonic::async_trait]
+impl Sandbox for Service {
+    async fn describe(&self, _: Request<DescribeRequest>) -> Reply<Description> {
+        if matches!(self.sandbox.published().phase, Phase::Created | Phase::Running) {
+            let _ = tokio::time::timeout(PATIENCE, self.sandbox.ask(Verb::Measure)).await;
+        }
+        let pid = self.sandbox.process(FIRST)?.borrow().pid;
+        let published = self.sandbox.published();
+        let state = match published.phase {
+            Phase::Created | Phase::Stored => State::Created,
+            Phase::Running | Phase::Pausing => State::Running,
+            Phase::Standby => State::Standby,
+            Phase::Paused => State::Paused,
+            Phase::Stopped | Phase::Absent => State::Stopped,
+        };
+        let snapshot_bytes = published.snapshot.as_ref().and_then(|progress| match *progress.borrow() {
+            Progress::Settled { bytes, .. } if state != State::Stopped => Some(bytes),
+            _ => None,
+        });
+        let metrics = crate::containerd::metrics::parse(&published.cgroup_files);
+        Ok(Response::new(Description {
+            state: state.into(),
+            pid,
+            memory_bytes: metrics.memory.usage,
+            cpu_micros: metrics.cpu.usage_usec,
+            host_memory_bytes: self.cgroup.memory_bytes(),
+            snapshot_bytes,
+            ..published.description.clone()
+        }))
+    }
+
+    async fn standby(&self, _: Request<StandbyRequest>) -> Reply<StandbyResponse> {
+        self.sandbox.ask(Verb::Standby).await?;
+        Ok(Response::new(StandbyResponse {}))
+    }
+
+    async fn wake(&self, request: Request<WakeRequest>) -> Reply<WakeResponse> {
+        if request.get_ref().hint {
+            self.sandbox.tell(Verb::Wake)?;
+        } else {
+            self.sandbox.ask(Verb::Wake).await?;
+        }
+        Ok(Response::new(WakeResponse {}))
+    }
+
+    /// A guest that cannot answer has had its last words on the serial console.
+    async fn console(&self, _: Request<ConsoleRequest>) -> Reply<ConsoleResponse> {
+        let (sender, log) = oneshot::channel();
+        let is_awake = matches!(self.sandbox.published().phase, Phase::Created | Phase::Running);
+        let asked = self.sandbox.ask(Verb::ReadLog(sender));
+        let text =
+            match tokio::time::timeout(if is_awake { 2 * PATIENCE } else { Duration::MAX }, asked).await {
+                Ok(Ok(_)) => log.await.ok(),
+                Ok(Err(error)) if !is_awake => return Err(error.into()),
+                _ => None,
+            };
+        let serial = || self.sandbox.published().serial.as_ref().map(|serial| serial.borrow().clone());
+        Ok(Response::new(ConsoleResponse { text: text.or_else(serial).unwrap_or_default() }))
+    }
+}

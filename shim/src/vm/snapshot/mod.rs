@@ -1,0 +1,162 @@
+//! A sandbox's snapshot, and the work on it that neither a sleep nor a wake waits for.
+//!
+//! Once a guest is asleep, a thread merges its changed pages, gives back its freed ones, syncs, and
+//! empties the page cache. A wake that comes meanwhile waits for the merge alone.
+
+pub mod files;
+mod manifest;
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::fs::{Advice, fadvise};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use self::files::{Files, Stamp};
+pub use self::manifest::Manifest;
+use crate::error::{Doing, Result, blocking};
+use crate::host::unshared_bytes;
+
+pub struct Snapshot {
+    pub files: Files,
+    /// What the guest used of its memory just after it last woke.
+    pub(super) touched: Arc<[Range<u64>]>,
+    progress: watch::Sender<Progress>,
+    is_wanted: Arc<AtomicBool>,
+    spending: Option<JoinHandle<io::Result<()>>>,
+}
+
+#[derive(Clone)]
+pub enum Progress {
+    /// The guest has not slept.
+    Template,
+    Merging,
+    Syncing,
+    Settled {
+        stamp: Stamp,
+        bytes: u64,
+    },
+    Failed(String),
+}
+
+fn settle(
+    files: &Files,
+    progress: &watch::Sender<Progress>,
+    is_wanted: impl Fn() -> bool,
+) -> io::Result<Progress> {
+    let memory = files.merge()?;
+    memory.thin(&is_wanted)?;
+    progress.send_replace(Progress::Syncing);
+    files.conclude(&memory)?;
+    let mut bytes = files.path(files::STATE).metadata()?.len();
+    for file in [&memory.pages, &memory.sums] {
+        bytes += unshared_bytes(file)?;
+        if !is_wanted() {
+            fadvise(file, 0, None, Advice::DontNeed)?;
+        }
+    }
+    Ok(Progress::Settled { stamp: files.stamp()?, bytes })
+}
+
+impl Snapshot {
+    pub fn new(folder: PathBuf) -> Self {
+        let (progress, (touched, is_wanted, spending)) =
+            (watch::Sender::new(Progress::Template), Default::default());
+        Self { files: Files(folder), touched, progress, is_wanted, spending }
+    }
+
+    pub fn progress(&self) -> watch::Receiver<Progress> {
+        self.progress.subscribe()
+    }
+
+    async fn until(&self, reached: impl FnMut(&Progress) -> bool) -> Progress {
+        self.progress().wait_for(reached).await.expect("the sender is here").clone()
+    }
+
+    /// Begins that work. No VMM may have the snapshot.
+    pub async fn settle(&self) {
+        self.quiesce().await;
+        self.begin(false);
+    }
+
+    fn begin(&self, is_wanted: bool) {
+        self.is_wanted.store(is_wanted, Ordering::Relaxed);
+        self.progress.send_replace(Progress::Merging);
+        let (files, progress, is_wanted) =
+            (self.files.clone(), self.progress.clone(), Arc::clone(&self.is_wanted));
+        tokio::task::spawn_blocking(move || {
+            let settled = settle(&files, &progress, || is_wanted.load(Ordering::Relaxed));
+            let settled = settled.inspect_err(|error| tracing::error!("cannot finish the snapshot: {error}"));
+            progress.send_replace(settled.unwrap_or_else(|error| Progress::Failed(error.to_string())));
+        });
+    }
+
+    /// Returns when that work has ended, and whether the memory file is sound.
+    pub async fn quiesce(&self) -> bool {
+        self.is_wanted.store(true, Ordering::Relaxed);
+        let ended = self.until(|progress| !matches!(progress, Progress::Merging | Progress::Syncing));
+        !matches!(ended.await, Progress::Failed(_))
+    }
+
+    /// Returns when it can be loaded, and has begun to read what the guest will need first.
+    pub(super) async fn ready(&self) -> Result<()> {
+        self.is_wanted.store(true, Ordering::Relaxed);
+        if matches!(*self.progress.borrow(), Progress::Failed(_)) {
+            self.begin(true);
+        }
+        match self.until(|progress| !matches!(progress, Progress::Merging)).await {
+            Progress::Failed(cause) => Err(io::Error::other(cause)).doing("finish the snapshot")?,
+            Progress::Settled { stamp, .. } if self.files.stamp().ok() != Some(stamp) => {
+                self.verify().await?
+            }
+            _ => {}
+        }
+        let (path, touched) = (self.files.memory_path(), Arc::clone(&self.touched));
+        if !touched.is_empty() {
+            tokio::task::spawn_blocking(move || {
+                smolder_memory::touched::read_ahead(&File::open(path)?, &touched)
+            });
+        }
+        Ok(())
+    }
+
+    /// Reads all of a snapshot that another shim left, or that something else has written to.
+    pub async fn verify(&self) -> Result<()> {
+        let files = self.files.clone();
+        let verified = blocking(move || {
+            let manifest = files.manifest()?;
+            manifest.check_host()?;
+            let memory = files.merge()?;
+            let damaged = |error| io::Error::other(format!("{} is damaged: {error}", files::MEMORY));
+            memory.verify(manifest.memory_bytes()).map_err(damaged)?;
+            files.conclude(&memory)?;
+            io::Result::Ok(Progress::Settled { stamp: files.stamp()?, bytes: unshared_bytes(&memory.pages)? })
+        });
+        let verified =
+            verified.await.doing(format_args!("use the snapshot in {}", self.files.0.display()))?;
+        self.progress.send_replace(verified);
+        Ok(())
+    }
+
+    /// The guest is about to run on, or has been killed. Nothing waits for this to be durable.
+    pub fn spend(&mut self) -> Result<()> {
+        self.files.spend().doing("mark the snapshot as used")?;
+        let files = self.files.clone();
+        self.spending = Some(tokio::task::spawn_blocking(move || files.sync_folder()));
+        Ok(())
+    }
+
+    /// Returns when a new snapshot can be written, and whether the changed pages are enough for it.
+    pub(super) async fn make_way(&mut self) -> Result<bool> {
+        // Else a power cut could leave the last record beside half of the next snapshot.
+        if let Some(spending) = self.spending.take() {
+            spending.await.expect("a panic aborts the shim").doing("mark the last snapshot as used")?;
+        }
+        Ok(self.quiesce().await && self.files.has_exact_holes().doing("begin the snapshot")?)
+    }
+}
