@@ -122,7 +122,7 @@ lab_copy() {
 
 # Resets the machine with no shutdown, as a power cut would.
 lab_reset() {
-  lab_run 'sync; (sleep 1; echo b >/proc/sysrq-trigger) </dev/null &>/dev/null &' </dev/null
+  lab_run '(sleep 1; echo b >/proc/sysrq-trigger) </dev/null &>/dev/null &' </dev/null
   local boots
   boots=$(grep -c 'lab login' "$RUN/console.log")
   lab_ssh -q -O exit lab 2>/dev/null

@@ -132,9 +132,46 @@ impl Container {
 
     /// Pauses and resumes it. Quicker than `ctr`, whose start is most of a cycle's time in the lab.
     pub fn cycle(&self) {
-        let (shim, id) = (self.shim(), self.id.clone());
-        shim.pause(patient(), &api::PauseRequest { id: id.clone(), ..Default::default() }).unwrap();
-        shim.resume(patient(), &api::ResumeRequest { id, ..Default::default() }).unwrap();
+        self.pause();
+        self.resume();
+    }
+
+    pub fn pause(&self) {
+        self.shim()
+            .pause(patient(), &api::PauseRequest { id: self.id.clone(), ..Default::default() })
+            .unwrap();
+    }
+
+    pub fn resume(&self) {
+        self.shim()
+            .resume(patient(), &api::ResumeRequest { id: self.id.clone(), ..Default::default() })
+            .unwrap();
+    }
+
+    /// `smolder VERB ID`
+    pub fn smolder(&self, verb: &str) -> Outcome {
+        try_sh(&format!("smolder {verb} {}", self.id))
+    }
+
+    /// One field of `smolder inspect`.
+    pub fn field(&self, name: &str) -> serde_json::Value {
+        serde_json::from_str::<serde_json::Value>(&self.smolder("inspect --json").ok()).unwrap()[name].take()
+    }
+
+    pub fn await_state(&self, state: &str) {
+        eventually(&format!("its state is {state}"), || self.field("state") == state);
+    }
+
+    /// Puts it in standby, and returns its snapshot's size once that is finished.
+    pub fn snapshot_bytes(&self) -> u64 {
+        self.smolder("standby").ok();
+        eventually("its snapshot is finished", || self.field("snapshot_bytes").is_u64());
+        self.field("snapshot_bytes").as_u64().unwrap()
+    }
+
+    /// Where its snapshot is.
+    pub fn folder(&self) -> String {
+        sh(&format!("ls -d {}/snapshots/*/sandboxes/default+{}", crate::host::ROOT, self.id))
     }
 
     /// Waits for its first process, and returns the exit status.

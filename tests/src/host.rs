@@ -30,7 +30,11 @@ fn inventory() -> BTreeSet<String> {
             .flat_map(processes),
     );
     things.extend(["snapshots", "blobs", "tmp"].iter().flat_map(|folder| list(Path::new(ROOT).join(folder))));
-    let folders = ["/run/containerd/s", "/run/containerd/io.containerd.runtime.v2.task/default"];
+    let folders = [
+        "/run/smolder/sandboxes/default",
+        "/run/containerd/s",
+        "/run/containerd/io.containerd.runtime.v2.task/default",
+    ];
     things.extend(folders.into_iter().flat_map(list));
     things.extend(list("/sys/fs/cgroup/default").into_iter().filter(|path| path.is_dir()));
     things.extend(list("/sys/block").into_iter().filter(|device| device.join("loop").exists()));

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 
-use crate::container::unique;
+use crate::container::{BUSYBOX, unique};
+use crate::layers::{archive, entry};
 use crate::shell::{Outcome, sh, try_sh};
 
 /// A layer as a registry would serve it.
@@ -97,6 +98,14 @@ impl Image {
     pub fn import(&self, snapshotter: &str) -> Outcome {
         self.import_into("default", &format!("--snapshotter {snapshotter}"))
     }
+}
+
+/// Busybox with `/large`, which has 100 MiB and no block of zeros.
+pub fn large_busybox() -> Image {
+    let layer = archive(&[entry(tar::EntryType::Regular, "large", 0o644, vec![7; 100 << 20])]);
+    let image = Image::new(Some(BUSYBOX), &[Layer::zstd(&layer)]);
+    image.import("smolder").ok();
+    image
 }
 
 impl Drop for Image {

@@ -5,6 +5,19 @@ use smolder_tests::*;
 
 const LABEL: &str = "--snapshotter-label containerd.io/snapshot/smolder.upper.size=8m";
 
+const NERDCTL: &str = "nerdctl --snapshotter smolder";
+const SHARE: &str = "/var/tmp/share";
+
+/// `SLEEPERS=100 hack/test reboot` has more.
+fn sleepers() -> Vec<String> {
+    let count = std::env::var("SLEEPERS").map_or(2, |count| count.parse().unwrap());
+    (0..count).map(|n| format!("sleeper-{n}")).collect()
+}
+
+fn ask() -> String {
+    sh("until head -1 < /dev/tcp/127.0.0.1/8080 | grep .; do sleep .5; done")
+}
+
 #[test]
 fn before() {
     let (runc, smolder) = (Runtime::RuncOnSmolderSnapshots.ctr_run(), Runtime::Smolder.ctr_run());
@@ -13,7 +26,32 @@ fn before() {
         sh(&format!("{runc} {BUSYBOX} on-disk {count}; {runc} {LABEL} {BUSYBOX} on-tmpfs {count}")),
         "1\n1"
     );
-    sh(&format!("{smolder} -d --null-io {BUSYBOX} asleep sleep 1000; ctr task pause asleep"));
+    sh(&format!("{smolder} -d --null-io {BUSYBOX} paused sleep 1000; ctr task pause paused"));
+    sh(&format!(
+        "{smolder} -d --null-io {BUSYBOX} woken sleep 1000; smolder standby woken; smolder wake woken"
+    ));
+
+    // It counts in its own memory, and in a file of the host's that it keeps open.
+    let server =
+        r#"exec 3>> /w/log; n=0; while :; do n=$((n + 1)); echo $n | nc -l -p 80; echo $n >&3; done"#;
+    sh(&format!(
+        "mkdir {SHARE}; {NERDCTL} run -d --runtime io.containerd.smolder.v2 --name web -p 127.0.0.1:8080:80 -v {SHARE}:/w {BUSYBOX} sh -c '{server}'"
+    ));
+    assert_eq!([ask(), ask()], ["1", "2"]);
+    eventually("it has written that", || sh(&format!("cat {SHARE}/log")) == "1\n2");
+    for sleeper in sleepers() {
+        let script = format!(
+            "trap 'echo {sleeper} $secret > /told' USR1; secret=$(cat /proc/sys/kernel/random/uuid); echo {sleeper} $secret > /secret; while :; do sleep 1000 & wait $!; done"
+        );
+        sh(&format!("{smolder} -d --null-io {BUSYBOX} {sleeper} sh -c {}", shell::quote(&script)));
+        sh(&format!(
+            "ctr task exec --exec-id a {sleeper} sh -c 'until [ -s /secret ]; do sleep .1; done'; smolder standby {sleeper}"
+        ));
+    }
+    assert_eq!(sh("smolder ls | grep -c standby"), sleepers().len().to_string());
+
+    // Nothing syncs after this standby, and the power goes while its snapshot may still be merging.
+    sh("sync; smolder standby web");
 }
 
 #[test]
@@ -22,11 +60,37 @@ fn after() {
         std::fs::read_to_string("/proc/mounts").unwrap().contains("erofs"),
         "the image was not mounted again"
     );
-    let containers = ["on-disk", "on-tmpfs", "asleep"].map(|id| Container { id: id.into() });
+    assert_eq!(sh("smolder ls | grep -c stored"), (sleepers().len() + 2).to_string());
+    let containers = ["on-disk", "on-tmpfs", "paused", "woken"].map(|id| Container { id: id.into() });
     assert_eq!(containers[0].task("start").ok(), "2");
     assert_eq!(containers[1].task("start").ok(), "1");
     containers[2].task("start -d --null-io").ok();
-    containers[2].exec("true").ok();
+    assert_eq!(containers[2].field("last_wake")["cause"], "start");
+    // One that was awake is not taken back to its last sleep.
+    containers[3].task("start -d --null-io").ok();
+    assert_eq!(containers[3].field("wakes"), 0);
+
+    sh(&format!("{NERDCTL} start web"));
+    assert_eq!([ask(), ask()], ["3", "4"]);
+    eventually("it writes on", || sh(&format!("cat {SHARE}/log")) == "1\n2\n3\n4");
+    assert_eq!(sh("nerdctl exec web grep -c web /etc/hosts"), "1");
+    sh(&format!("{NERDCTL} rm -f web; rm -r {SHARE}"));
+
+    let sleepers: Vec<_> = sleepers().into_iter().map(|id| Container { id }).collect();
+    for sleeper in &sleepers {
+        sleeper.task("start -d --null-io").ok();
+        sleeper.smolder("standby").ok();
+    }
+    let told = |sleeper: Container| {
+        sleeper.task("kill -s USR1").ok();
+        let told = sleeper.exec("until [ -s /told ]; do sleep .1; done; cmp /told /secret && cat /told").ok();
+        told.strip_prefix(&format!("{} ", sleeper.id)).expect("its own data").to_owned()
+    };
+    assert_eq!(
+        sleepers.len(),
+        sleepers.into_iter().map(told).collect::<std::collections::HashSet<_>>().len()
+    );
+
     assert_eq!(sh(&Runtime::Smolder.command("", PYTHON, "python3 -c 'print(6 * 7)'")), "42");
     assert_eq!(list(format!("{ROOT}/templates")).len(), 1, "templates of the last boot remain");
 

@@ -1,6 +1,8 @@
 //! End-to-end tests. `hack/test e2e` runs them in the lab.
 
 mod confinement;
+mod continuation;
+mod control;
 mod hooks;
 mod images;
 mod install;
@@ -11,6 +13,8 @@ mod recovery;
 mod refusals;
 mod sandbox;
 mod shares;
+mod snapshots;
+mod standby;
 mod streams;
 mod tasks;
 mod upper;

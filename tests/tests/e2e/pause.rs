@@ -6,7 +6,7 @@ use std::io::{Read, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, SystemTime};
 
-use smolder_tests::host::{ROOT, fill_disk, processes};
+use smolder_tests::host::{fill_disk, processes};
 use smolder_tests::*;
 
 const COUNT: &str = "n=0; while :; do n=$((n + 1)); echo $n; done";
@@ -24,10 +24,6 @@ fn await_more_output(container: &Container) {
     let length = || fs::metadata(container.log_path()).unwrap().len();
     let before = length();
     eventually("it prints more", || length() > before);
-}
-
-fn sandbox_folder(container: &Container) -> String {
-    sh(&format!("ls -d {ROOT}/snapshots/*/sandboxes/default+{}", container.id))
 }
 
 under_both! {
@@ -166,18 +162,20 @@ fn a_paused_task_has_no_vmm_and_no_guest_memory() {
         container.task("pause").ok();
         assert_eq!(processes("firecracker").len(), 0);
         assert!(figure("memory.stat", "anon ") < 1 << 20);
-        let folder = sandbox_folder(&container);
-        assert_eq!(
-            sh(&format!("cd {folder}; ls; python3 -c {} snapshot-1/memory", shell::quote(RESIDENT_PAGES))),
-            "save\nsnapshot-1\n0"
+        let folder = container.folder();
+        eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
+        let resident = format!(
+            "cd {folder}; [ ! -e jail ]; [ ! -e changes ]; python3 -c {} memory",
+            shell::quote(RESIDENT_PAGES)
         );
+        assert_eq!(sh(&resident), "0");
         let cpu = figure("cpu.stat", "usage_usec");
         assert_eq!(container.status(), "PAUSED");
         assert_eq!(figure("cpu.stat", "usage_usec"), cpu);
     });
 }
 
-const RESIDENT_PAGES: &str = "
+pub const RESIDENT_PAGES: &str = "
 import ctypes, os, sys
 counts = (ctypes.c_uint64 * 5)()
 assert ctypes.CDLL(None).syscall(451, os.open(sys.argv[1], 0), (ctypes.c_uint64 * 2)(), counts, 0) == 0  # cachestat
@@ -219,10 +217,14 @@ fn no_two_restores_of_one_snapshot_draw_the_same_random_numbers() {
         let container = Runtime::Smolder.start("", script);
         container.exec("until [ -e /ready ]; do sleep .1; done").ok();
         container.task("pause").ok();
-        let folder = sandbox_folder(&container);
-        sh(&format!("cp -al {folder}/snapshot-1 {folder}/saved"));
+        let folder = container.folder();
+        let finished =
+            || eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
+        finished();
+        sh(&format!("cd {folder}; mkdir saved; cp memory sums vmstate saved"));
         let draw = |_| {
-            sh(&format!("cd {folder}; ln -f saved/memory saved/vmstate snapshot-*/ 2>/dev/null || true"));
+            finished();
+            sh(&format!("cd {folder}; cp saved/* ."));
             sh(&format!("ctr task kill -s USR1 {0}; ctr task resume {0}", container.id));
             let drawn = container
                 .exec("until [ -s /drawn ]; do sleep .1; done; echo >> /visits; wc -l < /visits; cat /drawn")
@@ -262,10 +264,10 @@ fn a_snapshot_that_was_written_but_not_kept_loses_nothing() {
     tidy(|| {
         let container = Runtime::Smolder.idle("--annotation smolder.memory=256m");
         let sum = container.exec("head -c 9000000 /dev/urandom > /big; md5sum /big").ok();
-        let obstacle = format!("{}/snapshot-1", sandbox_folder(&container));
-        fs::write(&obstacle, "").unwrap();
+        let obstacle = format!("{}/asleep.json.new", container.folder());
+        fs::create_dir(&obstacle).unwrap();
         container.task("pause").fails_with("the task is still running");
-        fs::remove_file(obstacle).unwrap();
+        fs::remove_dir(obstacle).unwrap();
         container.cycle();
         container.cycle();
         assert_eq!(container.exec("md5sum /big").ok(), sum);
@@ -277,7 +279,7 @@ fn a_snapshot_that_does_not_load_is_kept() {
     tidy(|| {
         let container = Runtime::Smolder.idle("");
         container.task("pause").ok();
-        let state = format!("{}/snapshot-1/vmstate", sandbox_folder(&container));
+        let state = format!("{}/vmstate", container.folder());
         let whole = fs::read(&state).unwrap();
         fs::write(&state, &whole[..whole.len() / 2]).unwrap();
         container.task("resume").fails_with("the task is still paused");
@@ -285,16 +287,5 @@ fn a_snapshot_that_does_not_load_is_kept() {
         fs::write(&state, whole).unwrap();
         container.task("resume").ok();
         container.exec("true").ok();
-    });
-}
-
-#[test]
-fn a_guest_with_memory_above_4_gib_survives_pauses() {
-    tidy(|| {
-        let container = Runtime::Smolder.idle("--annotation smolder.memory=5g");
-        let sum = container.exec("head -c 9000000 /dev/urandom > /big; md5sum /big").ok();
-        container.cycle();
-        container.cycle();
-        assert_eq!(container.exec("md5sum /big").ok(), sum);
     });
 }

@@ -1,7 +1,8 @@
 //! What a user of nerdctl sees. `hack/test nerdctl` runs these in the lab.
 //!
 //! A scenario is a script, with `prelude.sh` before it. It runs under runc and then under Smolder, and
-//! both must give its output and exit status.
+//! both must give its output and exit status. One whose container outlives a command runs a third
+//! time, with a standby forced before each step.
 
 use smolder_tests::*;
 
@@ -20,6 +21,7 @@ mod lifecycle;
 mod mounts;
 mod networks;
 mod refusals;
+mod standby;
 mod streams;
 
 fn with_prelude(runtime: Runtime, script: &str) -> String {
@@ -34,13 +36,15 @@ fn with_prelude(runtime: Runtime, script: &str) -> String {
 }
 
 fn compare(script: &str, output: &str, status: i32) {
-    for runtime in [Runtime::Runc, Runtime::Smolder] {
+    let has_steps = ["idle", "start '", "up -d"].iter().any(|command| script.contains(command));
+    let forced = has_steps.then_some((Runtime::Smolder, "force_standby; "));
+    for (runtime, first) in [(Runtime::Runc, ""), (Runtime::Smolder, "")].into_iter().chain(forced) {
         tidy(|| {
-            let outcome = try_sh(&with_prelude(runtime, script));
+            let outcome = try_sh(&with_prelude(runtime, &format!("{first}{script}")));
             assert_eq!(
                 (outcome.stdout.trim_end(), outcome.status),
                 (output, status),
-                "{runtime:?}: {}",
+                "{runtime:?} {first}: {}",
                 outcome.stderr
             );
         });

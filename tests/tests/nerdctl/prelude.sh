@@ -26,4 +26,28 @@ inside() { nerdctl exec box sh -ec "$1"; }
 
 quietly() { nerdctl "$@" >/dev/null; }
 
-await() { until "$@" &>/dev/null; do sleep 0.5; done; }
+await() {
+  between_steps wait
+  until "$@" &>/dev/null; do sleep 0.5; done
+}
+
+nerdctl() {
+  between_steps "$1"
+  command nerdctl "$@"
+}
+
+forced=
+force_standby() { forced=yes; }
+
+# A step that only watches would wait for ever for a sleeper, so that is woken again.
+between_steps() {
+  local socket id verbs=(standby) verb said
+  [[ $1 != @(wait|logs) ]] || verbs+=(wake)
+  for socket in /run/smolder/sandboxes/default/*.sock; do
+    [[ $forced && -S $socket ]] || continue
+    id=${socket##*/}
+    for verb in "${verbs[@]}"; do
+      said=$(smolder "$verb" "${id%.sock}" 2>&1 </dev/null) || [[ $said =~ paused|not\ running|no\ sandbox ]] || { echo "$said" && exit 1; }
+    done
+  done
+}

@@ -8,7 +8,7 @@ use crate::{Row, medians};
 const ROUNDS: usize = 15;
 const RUNTIMES: [Runtime; 2] = [Runtime::Runc, Runtime::Smolder];
 
-pub fn measure() -> [Row; 4] {
+pub fn measure() -> Vec<Row> {
     let [run] = medians(ROUNDS, |side, _| {
         sh(&format!("{} --rm {BUSYBOX} {} true", RUNTIMES[side].ctr_run(), unique("bench")));
     });
@@ -22,10 +22,10 @@ pub fn measure() -> [Row; 4] {
         ];
         sh(&format!("ctr task {}", verbs[step]));
     });
-    [
-        ("ctr run --rm ... true", run, Some(2.0)),
-        ("ctr task exec ... true", exec, None),
-        ("ctr task pause", pause, None),
-        ("ctr task resume", resume, None),
+    vec![
+        Row::Ratio("ctr run --rm ... true", run, Some(2.0)),
+        Row::Ratio("ctr task exec ... true", exec, None),
+        Row::Ratio("ctr task pause", pause, None),
+        Row::Ratio("ctr task resume", resume, None),
     ]
 }

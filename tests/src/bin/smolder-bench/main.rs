@@ -2,6 +2,8 @@
 
 mod bare;
 mod commands;
+mod footprint;
+mod standby;
 mod throughput;
 
 use std::process::ExitCode;
@@ -9,8 +11,12 @@ use std::time::Instant;
 
 use smolder_tests::sh;
 
-/// A name, the baseline's and Smolder's seconds, and the most that their ratio may be.
-type Row = (&'static str, [f64; 2], Option<f64>);
+enum Row {
+    /// A name, the baseline's and Smolder's seconds, and the most that their ratio may be.
+    Ratio(&'static str, [f64; 2], Option<f64>),
+    /// A name with its unit, Smolder's figure, and the most that it may be.
+    Amount(&'static str, f64, Option<f64>),
+}
 
 /// Seconds for each step of a round, on each side. One more round comes first, and only warms up.
 fn medians<const STEPS: usize>(rounds: usize, mut take: impl FnMut(usize, usize)) -> [[f64; 2]; STEPS] {
@@ -33,27 +39,44 @@ fn medians<const STEPS: usize>(rounds: usize, mut take: impl FnMut(usize, usize)
 }
 
 fn main() -> ExitCode {
-    type Measure = fn() -> [Row; 4];
-    let tables: [(_, _, Measure); 2] =
-        [("commands", "runc", commands::measure), ("throughput", "bare", throughput::measure)];
-    let only = std::env::args().nth(1);
-    let tables: Vec<_> =
-        tables.iter().filter(|(name, ..)| only.as_ref().is_none_or(|only| only == name)).collect();
-    assert!(!tables.is_empty(), "the tables are commands and throughput");
+    type Measure = fn() -> Vec<Row>;
+    let tables: [(_, _, Measure); 6] = [
+        ("commands", "runc", commands::measure),
+        ("throughput", "bare", throughput::measure),
+        ("standby", "bare", standby::measure),
+        ("sizes", "", footprint::sizes),
+        ("memory", "", footprint::memory),
+        ("sleeps", "", footprint::sleeps),
+    ];
+    let wanted: Vec<_> = std::env::args().skip(1).collect();
+    let names = tables.map(|(name, ..)| name);
+    assert!(wanted.iter().all(|name| names.contains(&&**name)), "the tables are {names:?}");
+    // The last takes longer than all the others.
+    let is_wanted =
+        |name: &str| if wanted.is_empty() { name != "sleeps" } else { wanted.contains(&name.into()) };
 
-    println!("Medians of alternating runs, on: {}", sh("systemd-detect-virt || true"));
+    println!("Times are medians of alternating runs, on: {}", sh("systemd-detect-virt || true"));
     let mut met = true;
-    for (table, baseline, measure) in tables {
-        println!("\n{table:<28} {baseline:>8} {:>8} {:>6}  target", "Smolder", "ratio");
-        for (name, [baseline, smolder], target) in measure() {
-            let ratio = smolder / baseline;
+    for (table, baseline, measure) in tables.into_iter().filter(|(name, ..)| is_wanted(name)) {
+        println!(
+            "\n{table:<44} {baseline:>8} {:>8} {:>7}  target",
+            "Smolder",
+            if baseline.is_empty() { "" } else { "ratio" }
+        );
+        for row in measure() {
+            let (line, figure, target) = match row {
+                Row::Ratio(name, [baseline, smolder], target) => {
+                    let ratio = smolder / baseline;
+                    (format!("{name:<44} {baseline:>7.2}s {smolder:>7.2}s {ratio:>7.2}"), ratio, target)
+                }
+                Row::Amount(name, amount, target) => {
+                    (format!("{name:<53} {amount:>8.2} {:7}", ""), amount, target)
+                }
+            };
             let verdict = target
-                .map(|target| format!("{target:.2}, {}", if ratio <= target { "met" } else { "MISSED" }));
-            met &= target.is_none_or(|target| ratio <= target);
-            println!(
-                "{name:<28} {baseline:>7.2}s {smolder:>7.2}s {ratio:>6.2}  {}",
-                verdict.unwrap_or_default()
-            );
+                .map(|target| format!("{target:.2}, {}", if figure <= target { "met" } else { "MISSED" }));
+            met &= target.is_none_or(|target| figure <= target);
+            println!("{line}  {}", verdict.unwrap_or_default());
         }
     }
     ExitCode::from(u8::from(!met))

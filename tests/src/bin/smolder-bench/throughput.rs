@@ -23,7 +23,7 @@ fn ask(address: &str, command: &str, input: u64) -> io::Result<u64> {
     io::copy(&mut io::BufReader::with_capacity(1 << 20, shell), &mut io::sink())
 }
 
-pub fn measure() -> [Row; 4] {
+pub fn measure() -> Vec<Row> {
     let folder = format!("{ROOT}/bench");
     let _cleanup = (with_cni(), Undo(format!("rm -r {folder}")));
     sh(&format!("mkdir -p {folder}/share; truncate -s {MIB}M {folder}/drive {folder}/share/file"));
@@ -50,10 +50,10 @@ pub fn measure() -> [Row; 4] {
             "{command}"
         );
     });
-    [
-        ("write 32 MiB", write, None),
-        ("read 32 MiB", read, None),
-        ("receive 32 MiB", receive, None),
-        ("send 32 MiB", send, None),
+    vec![
+        Row::Ratio("write 32 MiB", write, None),
+        Row::Ratio("read 32 MiB", read, None),
+        Row::Ratio("receive 32 MiB", receive, None),
+        Row::Ratio("send 32 MiB", send, None),
     ]
 }

@@ -1,0 +1,102 @@
+//! What sandboxes take of the host's disk and memory.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use smolder_tests::host::{list, processes};
+use smolder_tests::image::large_busybox;
+use smolder_tests::{Container, Runtime, sh};
+
+use crate::Row;
+
+const SANDBOXES: u32 = 20;
+const WRITTEN_MIB: u32 = 200;
+
+fn mib(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}
+
+pub fn sizes() -> Vec<Row> {
+    let image = large_busybox();
+    let container = Runtime::Smolder.start_in(&image.name, "", "exec sleep infinity");
+    let after = |script: &str| {
+        container.exec(script).ok();
+        mib(container.snapshot_bytes())
+    };
+    let (idle, read) = (mib(container.snapshot_bytes()), after("cat /large > /dev/null"));
+    let written = after(&format!("dd if=/dev/urandom of=/file bs=1M count={WRITTEN_MIB}"));
+    vec![
+        Row::Amount("idle, MiB", idle, Some(16.0)),
+        Row::Amount("after reading 100 MiB of the image, MiB", read, Some(32.0)),
+        Row::Amount(
+            "growth by writing 200 MiB, per MiB",
+            (written - read) / f64::from(WRITTEN_MIB),
+            Some(1.1),
+        ),
+        Row::Amount("after deleting that again, MiB", after("rm /file"), None),
+    ]
+}
+
+pub fn sleeps() -> Vec<Row> {
+    let container = Runtime::Smolder.idle("");
+    let after = |cycles| {
+        (0..cycles).for_each(|_| container.cycle());
+        let bytes = container.snapshot_bytes();
+        container.smolder("wake").ok();
+        mib(bytes)
+    };
+    vec![
+        Row::Amount("after 10 sleeps, MiB", after(9), None),
+        Row::Amount("after 100, MiB", after(89), None),
+        Row::Amount("after 1000, MiB", after(899), Some(16.0)),
+    ]
+}
+
+fn figure(file: &Path, name: &str) -> u64 {
+    let text = fs::read_to_string(file).unwrap_or_default();
+    text.lines()
+        .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+        .unwrap_or(0)
+}
+
+fn all_processes() -> Vec<PathBuf> {
+    ["containerd-shim", "smolder-task", "smolder-files", "firecracker"]
+        .into_iter()
+        .flat_map(processes)
+        .collect()
+}
+
+pub fn memory() -> Vec<Row> {
+    assert_eq!(all_processes(), [] as [PathBuf; 0], "other containers are running");
+    // With a bind mount, as every container of nerdctl's has, so that there is a file server.
+    let flags = "--mount type=bind,src=/etc/hosts,dst=/etc/hosts,options=rbind:ro";
+    let containers: Vec<_> = (0..SANDBOXES).map(|_| Runtime::Smolder.idle(flags)).collect();
+    let each = |bytes: u64| mib(bytes) / f64::from(SANDBOXES);
+    let pss = || {
+        // Longer than the shim keeps a thread that has no work.
+        std::thread::sleep(Duration::from_secs(15));
+        each(all_processes().iter().map(|process| figure(&process.join("smaps_rollup"), "Pss:") << 10).sum())
+    };
+    let switches = || -> u64 {
+        let threads = all_processes().into_iter().flat_map(|process| list(process.join("task")));
+        threads.map(|thread| figure(&thread.join("status"), "voluntary_ctxt_switches:")).sum()
+    };
+
+    let started = pss();
+    containers.iter().for_each(|container| drop(container.smolder("standby").ok()));
+    let asleep = pss();
+    let charged =
+        each(containers.iter().map(|container| figure(&container.cgroup().join("memory.current"), "")).sum());
+    let before = switches();
+    std::thread::sleep(Duration::from_secs(60));
+    let wakeups = switches().abs_diff(before);
+    sh(&containers.iter().map(|Container { id }| format!("smolder wake {id}\n")).collect::<String>());
+    vec![
+        Row::Amount("awake since its start, PSS in MiB", started, Some(25.0)),
+        Row::Amount("awake after standby, PSS in MiB", pss(), Some(25.0)),
+        Row::Amount("asleep, PSS in MiB", asleep, None),
+        Row::Amount("asleep, with all that its cgroup is charged", asleep + charged, Some(4.0)),
+        Row::Amount("wake-ups of 20 sleepers in a minute", wakeups as f64, Some(0.0)),
+    ]
+}

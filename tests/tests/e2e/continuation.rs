@@ -1,0 +1,123 @@
+//! A sleeping sandbox outlives the programs around it. `reboot.rs` has it outlive the host.
+
+use smolder_tests::host::{ROOT, Undo, await_snapshotter};
+use smolder_tests::*;
+
+const COUNTER: &str =
+    "n=0; trap 'n=$((n + 1)); echo count $n' USR1; echo count 0; while :; do sleep 1000 & wait $!; done";
+
+fn counter() -> Container {
+    let container = Runtime::Smolder.start("", COUNTER);
+    container.await_log("count 0");
+    assert_counts(&container, 1);
+    container
+}
+
+fn assert_counts(container: &Container, count: u32) {
+    container.task("kill -s USR1").ok();
+    container.await_log(&format!("count {count}"));
+}
+
+fn kill_its_shim(container: &Container) {
+    sh(&format!("kill -KILL {}", container.pids().shim_pid));
+    eventually("containerd gives the task up", || container.status() == "ABSENT");
+}
+
+fn start(container: &Container) -> Outcome {
+    container.task(&format!("start -d --log-uri file://{}", container.log_path().display()))
+}
+
+#[test]
+fn a_killed_shims_sleeper_continues_with_its_execs() {
+    tidy(|| {
+        let container = counter();
+        let noisy = "trap 'head -c 2000000 /dev/zero && touch /said' USR2; echo $$ > /pid; while :; do sleep 1000 & wait $!; done";
+        sh(&container.exec_command("-d", noisy));
+        container.exec("until [ -s /pid ]; do sleep .1; done").ok();
+        let passwd = || sh(&format!("head -c4 /proc/{}/root/etc/passwd", container.pids().task_pid));
+        assert_eq!(passwd(), "root");
+        for count in 2..4 {
+            container.smolder("standby").ok();
+            kill_its_shim(&container);
+            assert_eq!(container.field("state"), "stored");
+            start(&container).ok();
+            assert_counts(&container, count);
+            assert_eq!(passwd(), "root");
+        }
+        container.exec("kill -USR2 $(cat /pid); until [ -e /said ]; do sleep .1; done").ok();
+        assert_eq!(container.log(), "count 0\ncount 1\ncount 2\ncount 3\n");
+    });
+}
+
+#[test]
+fn it_outlives_containerd_the_snapshotter_and_the_firecracker_that_it_started_with() {
+    tidy(|| {
+        let container = counter();
+        container.smolder("standby").ok();
+        let _restore =
+            Undo("cd /usr/local/lib/smolder; mv firecracker.old firecracker; mv jailer.old jailer".into());
+        sh(&format!(
+            "cd /usr/local/lib/smolder; for name in firecracker jailer; do mv $name $name.old; cp /bin/false $name; done
+            mv {ROOT}/templates {ROOT}/templates.old; systemctl restart smolder-snapshotter containerd"
+        ));
+        let _templates = Undo(format!("mv -T {ROOT}/templates.old {ROOT}/templates"));
+        await_snapshotter();
+        assert_counts(&container, 2);
+        container.smolder("standby").ok();
+        kill_its_shim(&container);
+        start(&container).ok();
+        assert_counts(&container, 3);
+    });
+}
+
+#[test]
+fn a_snapshot_that_cannot_be_continued_is_named_and_kept() {
+    tidy(|| {
+        let container = counter();
+        container.snapshot_bytes();
+        let folder = container.folder();
+        let damage = |file: &str, script: &str| {
+            sh(&format!("cd {folder}; mv {file} whole; cp whole {file}; {script}"));
+            Undo(format!("cd {folder}; mv whole {file}"))
+        };
+        // The guest's kernel is at 16 MiB.
+        let flip = "printf damage | dd of=memory bs=1 seek=17M conv=notrunc";
+        let damaged = damage("memory", flip);
+        container.exec("true").fails_with("memory is damaged: the page at byte 17825792");
+        assert!(container.field("failure").as_str().unwrap().contains("still in standby"));
+        drop(damaged);
+
+        kill_its_shim(&container);
+        for (file, script, message) in [
+            ("memory", flip, "memory is damaged"),
+            (
+                "manifest.json",
+                r#"sed -i 's/"host_cpu":"/&Other/' manifest.json"#,
+                "it slept on the CPU model",
+            ),
+            ("asleep.json", "truncate -s 9 asleep.json", "asleep.json is damaged"),
+            ("vmstate", "truncate -s -9 vmstate", "its snapshot is kept"),
+        ] {
+            let _damaged = damage(file, script);
+            let refused = start(&container);
+            assert!(refused.stderr.contains(message), "{refused:?}");
+            refused.fails_with("its snapshot is kept");
+            container.task("rm -f");
+        }
+        start(&container).ok();
+        assert_counts(&container, 2);
+    });
+}
+
+#[test]
+fn a_sleeper_that_is_killed_starts_afresh_with_its_files() {
+    tidy(|| {
+        let container = counter();
+        container.exec("echo kept > /f").ok();
+        container.smolder("standby").ok();
+        container.task("rm -f");
+        start(&container).ok();
+        container.await_log("count 1\ncount 0");
+        assert_eq!(container.exec("cat /f").ok(), "kept");
+    });
+}

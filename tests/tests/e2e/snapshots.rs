@@ -1,0 +1,64 @@
+//! What a sleeping sandbox's snapshot holds.
+
+use smolder_tests::host::ROOT;
+use smolder_tests::image::large_busybox;
+use smolder_tests::*;
+
+const MIB: u64 = 1 << 20;
+
+#[test]
+fn a_snapshot_holds_what_was_written_and_not_the_image_or_what_was_freed() {
+    tidy(|| {
+        let image = large_busybox();
+        let container = Runtime::Smolder.start_in(&image.name, "", "exec sleep infinity");
+        let free =
+            || sh(&format!("sync -f {ROOT}; echo $(($(stat -fc '%f * %S' {ROOT})))")).parse::<u64>().unwrap();
+        let free_at_first = free();
+        let after = |script: &str| (container.exec(script).ok(), container.snapshot_bytes());
+
+        let idle = container.snapshot_bytes();
+        let (_, read) = after("cat /large > /dev/null");
+        let (sum, written) = after("dd if=/dev/urandom of=/kept bs=1M count=20; md5sum /kept");
+        assert!(idle <= 16 * MIB && read <= 16 * MIB, "{idle} and then {read}");
+        assert!((18 * MIB..=22 * MIB).contains(&(written - read)), "{read} and then {written}");
+        // The disk agrees with the figure.
+        eventually("the changed pages are gone", || {
+            free_at_first.saturating_sub(free()).abs_diff(written) < 3 * MIB
+        });
+
+        let (again, deleted) = after("md5sum /kept; rm /kept");
+        assert!(again == sum && deleted <= 16 * MIB, "{deleted}");
+        assert_eq!(container.exec("head -c 3 /large").ok(), "\x07\x07\x07");
+    });
+}
+
+/// The records of the pages above 4 GiB lie elsewhere than their addresses say.
+#[test]
+fn freed_pages_go_from_a_guest_with_memory_above_4_gib_and_the_others_stay() {
+    tidy(|| {
+        let container = Runtime::Smolder.idle("--annotation smolder.memory=5g");
+        let sum = container
+            .exec("head -c 9000000 /dev/urandom > /big; yes | head -c 30000000 > /gone; md5sum /big")
+            .ok();
+        container.cycle();
+        container.exec("rm /gone").ok();
+        assert!(container.snapshot_bytes() < 25 * MIB);
+        assert_eq!(container.exec("md5sum /big").ok(), sum);
+    });
+}
+
+#[test]
+fn a_wake_reads_ahead_what_the_last_one_touched() {
+    tidy(|| {
+        let container = Runtime::Smolder.idle("");
+        container.snapshot_bytes();
+        // With no state to load, all that a wake reads of the memory is what it reads ahead.
+        let folder = container.folder();
+        sh(&format!("cd {folder}; mv vmstate away"));
+        container.smolder("wake").fails_with("still in standby");
+        let cached = format!("python3 -c {} {folder}/memory", shell::quote(crate::pause::RESIDENT_PAGES));
+        eventually("it has read ahead", || sh(&cached).parse::<u64>().unwrap() * 4096 > 2 * MIB);
+        sh(&format!("cd {folder}; mv away vmstate"));
+        container.exec("true").ok();
+    });
+}
