@@ -150,6 +150,9 @@ impl Agent {
                 for (_, process) in self.processes.iter_mut().filter(|&(&other, _)| is_first || other == id) {
                     process.pump_outputs(&mut self.link, EXIT_RESERVE)?;
                 }
+                if is_first {
+                    self.container()?.status = Some(status);
+                }
                 self.report_oom()?;
                 self.link.send(to_host::Kind::Exited(Exited { process: id, status }))?;
             }
@@ -285,13 +288,15 @@ impl Agent {
     }
 
     fn inspect(&mut self, files: &[String]) -> Result<Answer> {
-        let cgroup = &self.container()?.cgroup;
+        let Container { cgroup, shares, .. } = self.container()?;
+        let waited = shares.as_mut().map(|shares| shares.count_wait()).unwrap_or_default();
         let (upper_bytes, upper_inodes) = root::usage()?;
         Ok(Answer {
             pids: cgroup.pids(),
             files: cgroup.read(files),
             upper_bytes,
             upper_inodes,
+            share_wait_micros: waited.as_micros().try_into()?,
             ..Answer::default()
         })
     }
@@ -300,6 +305,9 @@ impl Agent {
         let container = self.container.as_mut().context("no container")?;
         container.shares.iter_mut().try_for_each(|shares| shares.start_over(&mut self.link))?;
         let first = container.first;
+        if let Some(status) = container.status {
+            self.link.send(to_host::Kind::Exited(Exited { process: first, status }))?;
+        }
         if let Some(mut server) = self.processes.remove(&VIEW).filter(|server| server.pidfd().is_some()) {
             // It may be waiting for a bind mount, which only the agent can answer.
             sys::kill(server.pid, libc::SIGKILL)?;

@@ -13,6 +13,8 @@ pub struct Container {
     pub shares: Option<Shares>,
     /// The ID of its first process.
     pub first: u32,
+    /// How that ended.
+    pub status: Option<u32>,
 }
 
 impl Container {
@@ -24,6 +26,6 @@ impl Container {
         let is_shared =
             |mount: &smolder_proto::Mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_FOLDER);
         let shares = spec.mounts.iter().any(is_shared).then(Shares::mount).transpose()?;
-        Ok(Self { cgroup, seccomp: spec.seccomp.clone(), shares, first })
+        Ok(Self { cgroup, seccomp: spec.seccomp.clone(), shares, first, status: None })
     }
 }

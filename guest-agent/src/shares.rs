@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::buffer::spare_capacity;
@@ -27,6 +28,9 @@ pub struct Shares {
     crediting: Crediting,
     /// By their numbers, and in full if they close a file.
     unanswered: BTreeMap<u64, Option<Vec<u8>>>,
+    /// The time during which there were any, up to `counted`.
+    waited: Duration,
+    counted: Instant,
 }
 
 impl Shares {
@@ -42,7 +46,28 @@ impl Shares {
         mount("host", SHARES_FOLDER, "fuse", MountFlags::empty(), &*options).context("cannot mount FUSE")?;
         let (replies, crediting, unanswered) = Default::default();
         let request = Vec::with_capacity(LARGEST);
-        Ok(Self { device, request, sent: 0, limit: WINDOW, replies, received: 0, crediting, unanswered })
+        let (sent, received, waited, counted) = (0, 0, Duration::ZERO, Instant::now());
+        Ok(Self {
+            device,
+            request,
+            sent,
+            limit: WINDOW,
+            replies,
+            received,
+            crediting,
+            unanswered,
+            waited,
+            counted,
+        })
+    }
+
+    /// For how long, in all, the container has waited for the host.
+    pub fn count_wait(&mut self) -> Duration {
+        let since = std::mem::replace(&mut self.counted, Instant::now());
+        if !self.unanswered.is_empty() {
+            self.waited += self.counted - since;
+        }
+        self.waited
     }
 
     pub fn awaited(&self) -> Option<BorrowedFd<'_>> {
@@ -79,6 +104,7 @@ impl Shares {
             }
             read => read.context("cannot read from FUSE")?,
         };
+        self.count_wait();
         let wire::Request { opcode, unique, .. } = Body(&self.request).take()?;
         if !matches!(opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT) {
             let closes = matches!(opcode, op::RELEASE | op::RELEASEDIR);
@@ -96,6 +122,7 @@ impl Shares {
     pub fn receive(&mut self, data: Data, link: &mut Link) -> Result<()> {
         ensure!(data.offset == self.received, "FUSE jumped from byte {} to {}", self.received, data.offset);
         self.received += data.bytes.len() as u64;
+        self.count_wait();
         self.replies.space().extend(data.bytes);
         while let Some(reply) = self.replies.take()? {
             self.unanswered.remove(&Body(reply).take::<wire::Reply>()?.unique);

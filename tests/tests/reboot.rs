@@ -50,8 +50,8 @@ fn before() {
     }
     assert_eq!(sh("smolder ls | grep -c standby"), sleepers().len().to_string());
 
-    // Nothing syncs after this standby, and the power goes while its snapshot may still be merging.
-    sh("sync; smolder standby web");
+    // The clients' own files need that sync. Nothing syncs after a later sleep, or after a first one.
+    sh("smolder wake sleeper-0; sync; smolder standby sleeper-0; smolder standby web");
 }
 
 #[test]

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 #[derive(Clone, Copy)]
 pub struct Sample {
     pub at: Instant,
-    /// The CPU time that the container has used, or that its quota has denied it.
+    /// The CPU time that the container has used or been denied by its quota, and its waits for bind mounts.
     pub cpu: Duration,
     /// Bytes written to attached clients.
     pub output: u64,

@@ -3,7 +3,7 @@
 //! Whatever ends the VM (the first process's exit, a kill, a crash of Firecracker, a guest that
 //! breaks the protocol) goes through [`Sandbox::finish`], which reports the exits and releases all
 //! that the sandbox holds. Delete then only forgets the task. A sleeping guest's snapshot is
-//! released with it only if the task was killed on purpose.
+//! released with it only if the task was killed on purpose, and its files are saved.
 
 use std::time::{Duration, SystemTime};
 
@@ -247,10 +247,8 @@ impl Sandbox {
             // The exit is reported only once the container's files are safe.
             Work::End(status) => {
                 let has_run = !matches!(self.phase(), Phase::Created | Phase::Stored);
-                if has_run && !self.ephemeral {
-                    self.save_at_the_end().await;
-                }
-                if has_run
+                let is_saved = has_run && (self.ephemeral || self.save_at_the_end().await);
+                if is_saved
                     && self.phase().is_asleep()
                     && let Err(error) = self.snapshot.spend()
                 {

@@ -67,7 +67,8 @@ impl Sandbox {
             Err(error) => return self.note_failure(format!("cannot {verb}, so {state}: {error}")),
         };
         let Machine::Asleep { missed, .. } = self.run_on(vm) else { unreachable!("only a sleeper is woken") };
-        // From here the container may have run and been heard, so there is no going back to the snapshot.
+        // From here the container may have run and been heard, so this task cannot go back to the
+        // snapshot. The next one can, if the guest dies before it has answered.
         self.network.let_in().await;
         laps.lap("network");
         let woken = async { self.link.call(vm::wake(missed)?).await.map(drop) };
@@ -76,6 +77,9 @@ impl Sandbox {
             Err(error @ Error::Timeout(..)) => Err(Error::Guest(format!("the task is waking, but {error}"))),
             Err(error) => return self.fail(verb, error).await,
         };
+        if let Err(error) = self.snapshot.spend() {
+            return self.fail(verb, error).await;
+        }
         laps.lap("thaw");
         let wakening = Wakening { cause: cause.name(), at_unix_millis: unix_millis(at), phases: laps.phases };
         self.describe(|description| {
@@ -115,8 +119,10 @@ impl Sandbox {
                 }
                 if let Some(written) = written {
                     self.absorb(written).await?;
+                    // It lacks those files.
+                    self.snapshot.spend()?;
                 }
-                self.snapshot.spend()
+                Ok(())
             };
             match prepared.await {
                 Ok(()) => Ok(vm),

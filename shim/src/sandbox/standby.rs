@@ -30,7 +30,8 @@ impl Sandbox {
         let counters =
             answer.files.values().flat_map(|text| text.lines()).filter_map(|line| line.split_once(' '));
         let demand = counters.filter(|(name, _)| matches!(*name, "usage_usec" | "throttled_usec"));
-        Ok(demand.filter_map(|(_, micros)| micros.parse().ok()).take(2).map(Duration::from_micros).sum())
+        let micros = demand.filter_map(|(_, micros)| micros.parse().ok()).take(2);
+        Ok(micros.chain([answer.share_wait_micros]).map(Duration::from_micros).sum())
     }
 
     async fn last_activity(&mut self) -> Result<(Option<Instant>, Decision)> {

@@ -38,16 +38,20 @@ impl Sandbox {
     }
 
     /// Nobody waits for this save, so its failure is left for the snapshotter to report.
-    pub async fn save_at_the_end(&mut self) {
+    /// Returns whether it succeeded.
+    pub async fn save_at_the_end(&mut self) -> bool {
         let saved = match self.machine {
             Machine::Awake(_) => self.fetch().await,
-            _ => self.fetch_asleep().await,
+            _ => self.fetch_asleep().await.map_err(|error| {
+                Error::Guest(format!("{error}; its snapshot is kept, and the next start continues that"))
+            }),
         };
-        if let (Err(error), Some(writable)) = (saved, &self.writable) {
-            tracing::error!("what the container wrote since its files were last saved is lost: {error}");
+        if let (Err(error), Some(writable)) = (&saved, &self.writable) {
+            tracing::error!("the container's latest files are not saved: {error}");
             let note = File::options().write(true).open(writable.folder.join(snapshot::SAVE_FAILURE));
             let _ = note.and_then(|mut note| io::Write::write_all(&mut note, error.to_string().as_bytes()));
         }
+        saved.is_ok()
     }
 
     /// A running process could hold a file's lock while it waits for a bind mount, and so for the agent.

@@ -1,6 +1,6 @@
 //! A sleeping sandbox outlives the programs around it. `reboot.rs` has it outlive the host.
 
-use smolder_tests::host::{ROOT, Undo, await_snapshotter};
+use smolder_tests::host::{ROOT, Undo, await_snapshotter, fill_disk};
 use smolder_tests::*;
 
 const COUNTER: &str =
@@ -119,5 +119,34 @@ fn a_sleeper_that_is_killed_starts_afresh_with_its_files() {
         start(&container).ok();
         container.await_log("count 1\ncount 0");
         assert_eq!(container.exec("cat /f").ok(), "kept");
+    });
+}
+
+#[test]
+fn a_killed_sleeper_whose_files_cannot_be_saved_keeps_its_snapshot() {
+    tidy(|| {
+        let container = counter();
+        container.exec("head -c 8000000 /dev/zero | tr '\\0' x > /f").ok();
+        container.snapshot_bytes();
+        let full = fill_disk(6 << 20);
+        container.task("rm -f");
+        drop(full);
+        start(&container).fails_with("its snapshot is kept");
+        start(&container).ok();
+        assert_eq!(container.exec("wc -c < /f").ok(), "8000000");
+    });
+}
+
+#[test]
+fn an_exit_that_waited_for_its_reader_is_told_when_it_continues() {
+    tidy(|| {
+        let container = Container::named();
+        let (run, id) = (Runtime::Smolder.ctr_run(), &container.id);
+        let script = "head -c 200000 /dev/zero; exit 7";
+        sh(&format!("{run} -d --annotation smolder.standby.after=2s {BUSYBOX} {id} sh -c '{script}'"));
+        container.await_state("standby");
+        kill_its_shim(&container);
+        start(&container).ok();
+        assert_eq!(container.wait(), 7);
     });
 }

@@ -59,7 +59,7 @@ fn datagrams_wait_for_one_restore_and_chatter_causes_none() {
         let echo = |address: &str, count: u8, meanwhile: &dyn Fn()| {
             let (client, mut heard) = (UdpSocket::bind("[::]:0").unwrap(), [0; 9999]);
             client.connect(address).and_then(|()| client.set_read_timeout(Some(PATIENCE))).unwrap();
-            let datagram = |n: u8| vec![n; if n % 50 == 0 { 3000 } else { 10 }];
+            let datagram = |n: u8| vec![n; if n.is_multiple_of(50) { 3000 } else { 10 }];
             (0..count).for_each(|n| assert!(client.send(&datagram(n)).is_ok()));
             meanwhile();
             let hear = |_| client.recv(&mut heard).map(|length| heard[..length].to_vec()).unwrap();
@@ -99,6 +99,71 @@ fn a_request_that_arrives_while_it_falls_asleep_is_answered() {
             assert_echoes(&mut open, round);
         }
         assert!(container.field("sleeps").as_u64() >= Some(8));
+    });
+}
+
+#[test]
+fn no_datagram_is_lost_while_it_falls_asleep_and_wakes() {
+    tidy(|| {
+        let _network = with_cni();
+        let script = format!("exec python3 -c {}", shell::quote(UDP_ECHO));
+        let container = Runtime::Smolder.start_in(PYTHON, "--cni", &script);
+        container.await_log("ready");
+        let client = UdpSocket::bind("10.9.0.1:0").unwrap();
+        client.connect("10.9.0.2:7").and_then(|()| client.set_read_timeout(Some(PATIENCE))).unwrap();
+        for _ in 0..2 {
+            let sent = std::thread::scope(|scope| {
+                let standby = scope.spawn(|| container.smolder("standby").ok());
+                let send = |&n: &u8| {
+                    std::thread::sleep(Duration::from_millis(70));
+                    client.send(&[n]).is_ok()
+                };
+                (0..200).take_while(|_| !standby.is_finished()).filter(send).count()
+            });
+            assert!(sent > 0 && (0..sent).all(|_| client.recv(&mut [0]).unwrap() == 1));
+        }
+        assert_eq!(container.field("sleeps"), 2);
+    });
+}
+
+#[test]
+fn a_kill_at_any_moment_of_a_sleep_or_a_wake_ends_it_with_its_files() {
+    tidy(|| {
+        let container =
+            Runtime::Smolder.start("", "echo >> /runs; echo run $(wc -l < /runs); exec sleep infinity");
+        for round in 1..=4 {
+            container.await_log(&format!("run {round}"));
+            std::thread::scope(|scope| {
+                if round > 2 {
+                    container.smolder("standby").ok();
+                }
+                scope.spawn(|| container.smolder(if round > 2 { "wake" } else { "standby" }));
+                std::thread::sleep(Duration::from_millis(400) * (round % 2));
+                container.task("kill -s KILL").ok();
+                assert_eq!(container.wait(), 137);
+            });
+            container.assert_removed_with(137);
+            container.task(&format!("start -d --log-uri file://{}", container.log_path().display())).ok();
+        }
+        container.await_log("run 5");
+    });
+}
+
+#[test]
+fn a_wait_for_a_bind_mount_keeps_it_awake() {
+    tidy(|| {
+        let share = tempfile::tempdir().unwrap();
+        let lock = std::fs::File::create(share.path().join("lock")).unwrap();
+        lock.lock().unwrap();
+        let bind = format!("--mount type=bind,src={},dst=/w,options=rbind", share.path().display());
+        let script = "echo ready; flock /w/lock echo got it; exec sleep infinity";
+        let container = Runtime::Smolder.start(&format!("{SOON} {bind}"), script);
+        container.await_log("ready");
+        std::thread::sleep(Duration::from_secs(5));
+        drop(lock);
+        container.await_log("got it");
+        container.await_state("standby");
+        assert_eq!(container.field("wakes"), 0);
     });
 }
 

@@ -134,6 +134,8 @@ impl Snapshot {
             let memory = files.merge()?;
             let damaged = |error| io::Error::other(format!("{} is damaged: {error}", files::MEMORY));
             memory.verify(manifest.memory_bytes()).map_err(damaged)?;
+            // A crash may have cut that short, and left a free page and its checksum at odds.
+            memory.thin(|| false)?;
             files.conclude(&memory)?;
             io::Result::Ok(Progress::Settled { stamp: files.stamp()?, bytes: unshared_bytes(&memory.pages)? })
         });
