@@ -157,7 +157,7 @@ fn a_wait_for_a_bind_mount_keeps_it_awake() {
         lock.lock().unwrap();
         let bind = format!("--mount type=bind,src={},dst=/w,options=rbind", share.path().display());
         let script = "echo ready; flock /w/lock echo got it; exec sleep infinity";
-        let container = Runtime::Smolder.start(&format!("{SOON} {bind}"), script);
+        let container = Runtime::Smolder.start_in(PYTHON, &format!("{SOON} {bind}"), script);
         container.await_log("ready");
         std::thread::sleep(Duration::from_secs(5));
         drop(lock);

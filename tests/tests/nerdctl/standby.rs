@@ -42,11 +42,21 @@ fn cp_wakes_it_and_looking_does_not() {
 /// A host that shuts down stops the container's scope, and so kills all that is in it.
 #[test]
 fn a_sleeper_continues_on_a_new_address_with_its_open_files_and_locks() {
-    let script = r#"NET=bridge start 'exec 3>> /w/log; flock 3; echo before >&3; exec nc -ll -p 7 -e sh -c "echo after >&3; hostname -i"' -v "$PWD:/w"
+    let script = r#"cat > server.py <<'PY'
+import fcntl, socket
+log, server = open("/w/log", "a", 1), socket.create_server(("", 7))
+fcntl.flock(log, fcntl.LOCK_EX)
+print("before", file=log)
+while True:
+    with server.accept()[0] as client:
+        print("after", file=log)
+        client.send(socket.gethostbyname(socket.gethostname()).encode())
+PY
+        IMAGE=$PYTHON NET=bridge start 'exec python3 /w/server.py' -v "$PWD:/w"
         address() { nerdctl inspect -f '{{.NetworkSettings.IPAddress}}' box; }
         await grep before log; old=$(address); smolder standby box
         systemctl kill -s KILL 'nerdctl-*.scope'; nerdctl wait box; quietly start box
         new=$(address); [[ $new != "$old" ]]; await bash -c "[[ \$(cat < /dev/tcp/$new/7) == $new ]]"
-        uniq log; flock -n log true || echo locked; inside 'ip -o -4 addr | wc -l'"#;
-    tidy(|| assert_eq!(smolder(script), "137\nbefore\nafter\nlocked\n2"));
+        uniq log; flock -n log true || echo locked; inside "grep -c $old /proc/net/fib_trie || true""#;
+    tidy(|| assert_eq!(smolder(script), "137\nbefore\nafter\nlocked\n0"));
 }
