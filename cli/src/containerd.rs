@@ -12,6 +12,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use smolder_config::Config;
 use smolder_config::firecracker::Version;
+use smolder_config::names::RUNTIME;
 use toml::{Table, Value, toml};
 use toml_edit::{Array, DocumentMut};
 
@@ -74,6 +75,17 @@ fn drop_in(operator: &Table, schema: Option<i64>, containerd: Version, config: &
         [plugins."io.containerd.transfer.v1.local"]
         unpack_config = unpackers
     };
+    // The `smolder` handler, for a RuntimeClass. A privileged container gets the guest's devices.
+    let handler = toml! {
+        [containerd.runtimes.smolder]
+        runtime_type = RUNTIME
+        snapshotter = "smolder"
+        pod_annotations = ["smolder.*"]
+        privileged_without_host_devices = true
+        privileged_without_host_devices_all_devices_allowed = true
+    };
+    let cri = if schema >= Some(3) { "io.containerd.cri.v1.runtime" } else { "io.containerd.grpc.v1.cri" };
+    drop_in["plugins"].as_table_mut().expect("it is above").insert(cri.into(), handler.into());
     // containerd refuses a drop-in of a later version than the file that imports it.
     drop_in.extend(schema.map(|version| ("version".to_owned(), version.into())));
     format!(

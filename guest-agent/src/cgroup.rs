@@ -1,4 +1,4 @@
-//! The container's cgroup: its limits, its figures, and the freezer.
+//! A container's cgroup: its limits, its figures, and the freezer.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -33,9 +33,30 @@ fn counter(file: &File, name: &str) -> Result<u64> {
     Ok(value.with_context(|| format!("the cgroup has no counter {name}"))?.parse()?)
 }
 
+fn path_of(number: u32) -> PathBuf {
+    Path::new(ROOT).join(format!("container{number}"))
+}
+
+/// A cgroup and those that its container has made in it, which may vanish meanwhile. Parents come first.
+fn tree(top: PathBuf) -> Vec<PathBuf> {
+    let (mut folders, mut next) = (vec![top], 0);
+    while let Some(folder) = folders.get(next) {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        folders.extend(entries.filter(|e| e.file_type().is_ok_and(|kind| kind.is_dir())).map(|e| e.path()));
+        next += 1;
+    }
+    folders
+}
+
 impl Cgroup {
-    pub fn create() -> Result<Self> {
-        let path = Path::new(ROOT).join("container");
+    /// Removes what a container of this number has left. False while that still has a process.
+    pub fn clear_away(number: u32) -> bool {
+        let path = path_of(number);
+        !path.exists() || tree(path).iter().rev().all(|folder| fs::remove_dir(folder).is_ok())
+    }
+
+    pub fn create(number: u32) -> Result<Self> {
+        let path = path_of(number);
         fs::create_dir(&path).context("cannot create the cgroup")?;
         let (folder, memory_events) = (File::open(&path)?, File::open(path.join("memory.events"))?);
         Ok(Self {
@@ -77,17 +98,14 @@ impl Cgroup {
             .collect()
     }
 
-    /// Includes those in cgroups that the container made, which may vanish meanwhile.
     pub fn pids(&self) -> Vec<u32> {
-        let (mut pids, mut folders) = (Vec::new(), vec![self.path.clone()]);
-        while let Some(folder) = folders.pop() {
-            let listed = fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-            pids.extend(listed.lines().filter_map(|line| line.parse::<u32>().ok()));
-            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-            folders
-                .extend(entries.filter(|e| e.file_type().is_ok_and(|kind| kind.is_dir())).map(|e| e.path()));
-        }
-        pids
+        let listed = |folder: PathBuf| fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
+        let listed: String = tree(self.path.clone()).into_iter().map(listed).collect();
+        listed.lines().filter_map(|line| line.parse().ok()).collect()
+    }
+
+    pub fn kill(&self) -> Result<()> {
+        self.write("cgroup.kill", "1")
     }
 
     pub fn freeze(&self) -> Result<()> {

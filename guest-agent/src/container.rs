@@ -1,31 +1,44 @@
-//! What all of the container's processes share: its cgroup, seccomp filter and bind mounts.
+//! A container: its root, its cgroup, and what its later processes take from its first.
 
 use anyhow::{Context, Result};
-use smolder_proto::{SHARES_FOLDER, Seccomp};
+use smolder_proto::{Answer, Seccomp};
 
 use crate::cgroup::Cgroup;
-use crate::shares::Shares;
-use crate::sys;
+use crate::root::{self, Root};
+use crate::{scratch, sys};
 
 pub struct Container {
+    pub root: Root,
     pub cgroup: Cgroup,
     pub seccomp: Option<Seccomp>,
-    pub shares: Option<Shares>,
-    /// The ID of its first process.
-    pub first: u32,
+    /// The ID of its first process, from Create.
+    pub first: Option<u32>,
     /// How that ended.
     pub status: Option<u32>,
 }
 
 impl Container {
-    pub fn create(spec: &smolder_proto::Container, first: u32) -> Result<Self> {
-        let cgroup = Cgroup::create()?;
-        spec.limits.iter().try_for_each(|limits| cgroup.limit(limits))?;
-        sys::attach_device_filter(cgroup.folder(), &spec.device_filter)
-            .context("cannot load the device filter")?;
-        let is_shared =
-            |mount: &smolder_proto::Mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_FOLDER);
-        let shares = spec.mounts.iter().any(is_shared).then(Shares::mount).transpose()?;
-        Ok(Self { cgroup, seccomp: spec.seccomp.clone(), shares, first, status: None })
+    pub fn mount(number: u32, root: &smolder_proto::Root) -> Result<Self> {
+        let (cgroup, root) = (Cgroup::create(number)?, Root::mount(number, root)?);
+        Ok(Self { root, cgroup, seccomp: None, first: None, status: None })
     }
+
+    pub fn configure(&mut self, spec: &smolder_proto::Container, first: u32) -> Result<()> {
+        spec.limits.iter().try_for_each(|limits| self.cgroup.limit(limits))?;
+        sys::attach_device_filter(self.cgroup.folder(), &spec.device_filter)
+            .context("cannot load the device filter")?;
+        spec.mounts.iter().filter(|mount| mount.r#type == scratch::TYPE).try_for_each(scratch::provide)?;
+        (self.seccomp, self.first) = (spec.seccomp.clone(), Some(first));
+        Ok(())
+    }
+
+    pub fn inspect(&self, files: &[String]) -> Result<Answer> {
+        let ((upper_bytes, upper_inodes), pids) = (self.root.usage()?, self.cgroup.pids());
+        Ok(Answer { pids, files: self.cgroup.read(files), upper_bytes, upper_inodes, ..Answer::default() })
+    }
+}
+
+/// Whether all that a removed container had under this number is gone.
+pub fn is_vacant(number: u32) -> bool {
+    Cgroup::clear_away(number) && root::drive_is_free(number)
 }

@@ -1,4 +1,4 @@
-//! PID 1 in the guest: mounts the image, runs the container, and carries its streams.
+//! PID 1 in the guest: mounts the images, runs the containers, and carries their streams.
 //!
 //! It has one thread and starts no helper program. In a freshly restored guest every page touched
 //! is a fault on the host, and with one thread a forked child may run ordinary Rust.
@@ -13,6 +13,7 @@ mod memory;
 mod network;
 mod process;
 mod root;
+mod scratch;
 mod shares;
 mod streams;
 mod sys;

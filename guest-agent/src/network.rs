@@ -2,7 +2,9 @@
 //! name, index and address that its counterpart has on the host. A card that is not needed never shows.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use libc::{IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_NET_NS_FD, IFLA_NET_NS_PID, IFLA_NEW_IFINDEX};
@@ -20,6 +22,16 @@ pub struct Network {
     cards: Vec<u32>,
     /// And those that the first few have inside.
     joined: Vec<u32>,
+}
+
+/// On the loopback the answer comes at once, unless the server's queue is full.
+pub fn dial(port: u16) -> Result<OwnedFd> {
+    let connect =
+        |host: IpAddr| TcpStream::connect_timeout(&SocketAddr::new(host, port), Duration::from_millis(500));
+    let stream = connect(Ipv4Addr::LOCALHOST.into())
+        .or_else(|error| connect(Ipv6Addr::LOCALHOST.into()).or(Err(error)))?;
+    stream.set_nodelay(true)?;
+    Ok(stream.into())
 }
 
 impl Network {

@@ -16,9 +16,10 @@ use crate::streams::{Input, Output};
 
 pub struct Process {
     id: u32,
-    pub pid: Pid,
-    /// `None` once it has been reaped.
-    pidfd: Option<OwnedFd>,
+    /// `None` once that has been removed.
+    pub container: Option<u32>,
+    /// With its pidfd. `None` once it has been reaped.
+    child: Option<(Pid, OwnedFd)>,
     phase: Phase,
     terminal: Option<OwnedFd>,
     pub input: Option<Input>,
@@ -45,6 +46,7 @@ pub enum Source {
 impl Process {
     pub fn spawn(
         request: u64,
+        container: u32,
         spec: &smolder_proto::Process,
         role: Role,
         cgroup: BorrowedFd,
@@ -67,18 +69,28 @@ impl Process {
         let stdio = [end_for(Stream::Stdin)?, end_for(Stream::Stdout)?, end_for(Stream::Stderr)?];
         let (pid, pidfd, channel) = child::fork(spec, role, stdio, cgroup)?;
         let phase = Phase::Preparing(channel, request);
-        Ok(Self { id: spec.id, pid, pidfd: Some(pidfd), phase, terminal: None, input, outputs })
+        let (container, child) = (Some(container), Some((pid, pidfd)));
+        Ok(Self { id: spec.id, container, child, phase, terminal: None, input, outputs })
     }
 
-    /// A child of the agent's own, whose stdin and stdout are the other end of `socket`.
-    pub fn helper(id: u32, pid: Pid, pidfd: OwnedFd, socket: OwnedFd) -> Result<Self> {
+    /// Whatever is at the other end of `socket`, which may be a `child` of the agent's own.
+    pub fn behind(id: u32, child: Option<(Pid, OwnedFd)>, socket: OwnedFd) -> Result<Self> {
         let input = Some(Input::new(id, socket.try_clone()?)?);
         let outputs = vec![Output::new(id, Stream::Stdout, socket)?];
-        Ok(Self { id, pid, pidfd: Some(pidfd), phase: Phase::Running, terminal: None, input, outputs })
+        Ok(Self { id, container: Some(0), child, phase: Phase::Running, terminal: None, input, outputs })
     }
 
     pub fn pidfd(&self) -> Option<BorrowedFd<'_>> {
-        self.pidfd.as_ref().map(AsFd::as_fd)
+        self.child.as_ref().map(|(_, pidfd)| pidfd.as_fd())
+    }
+
+    pub fn pid(&self) -> Option<Pid> {
+        self.child.as_ref().map(|&(pid, _)| pid)
+    }
+
+    /// It stays only to be reaped.
+    pub fn disown(&mut self) {
+        (self.container, self.terminal, self.input, self.outputs) = Default::default();
     }
 
     /// In the order in which they are to be served.
@@ -131,7 +143,7 @@ impl Process {
 
     /// Waits for it, and returns its exit code or 128 plus its signal.
     pub fn reap(&mut self) -> Result<u32> {
-        let pidfd = self.pidfd.take().context("reaped twice")?;
+        let (_, pidfd) = self.child.take().context("reaped twice")?;
         let status = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED)?.context("no status")?;
         let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
         Ok(code.context("neither exited nor killed")?.cast_unsigned())

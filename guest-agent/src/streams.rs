@@ -114,8 +114,9 @@ impl Input {
                 Err(_) => self.sink = None,
             }
         }
-        if self.ended && self.waiting.is_empty() {
-            self.sink = None;
+        if let Some(sink) = self.sink.take_if(|_| self.ended && self.waiting.is_empty()) {
+            // A socket is still open for its output.
+            let _ = rustix::net::shutdown(sink, rustix::net::Shutdown::Write);
         }
         let delivered = self.received.saturating_sub(self.waiting.len() as u64);
         if self.crediting.due(delivered) {

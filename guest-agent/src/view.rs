@@ -22,7 +22,7 @@ pub fn start(first: Pid) -> Result<Process> {
         let served = serve(first, &File::from(std::os::fd::OwnedFd::from(theirs)));
         sys::exit_now(served.inspect_err(|error| crate::log(&format!("{error:#}"))).is_err().into())
     };
-    Process::helper(VIEW, pid, pidfd, ours.into())
+    Process::behind(VIEW, Some((pid, pidfd)), ours.into())
 }
 
 fn serve(first: Pid, socket: &File) -> Result<()> {

@@ -20,10 +20,21 @@ build_go_tools() {
   go -C "$REPO/hack/tools" build -trimpath -ldflags='-s -w' -o "$1/" tool
 }
 
-build_crictl() {
+cri_tools() { cached cri build_cri_tools "$REPO"/hack/tools/cri/go.{mod,sum}; }
+
+build_cri_tools() {
   need_go
-  step "Building crictl (a minute or two, once)"
+  step "Building crictl and critest (a few minutes, once)"
   go -C "$REPO/hack/tools/cri" build -trimpath -ldflags='-s -w' -o "$1/" tool
+  go -C "$REPO/hack/tools/cri" test -c -vet=off -trimpath -ldflags='-s -w' -o "$1/critest" sigs.k8s.io/cri-tools/cmd/critest
+}
+
+fetch_kubernetes() {
+  command -v micromamba >/dev/null || die "Kubernetes comes from conda-forge; install micromamba"
+  step "Fetching Kubernetes and etcd"
+  micromamba create -qy -p "$1/conda" --override-channels -c conda-forge kubernetes-{client,node,server}=1.34.3 etcd
+  mkdir "$1/node"
+  cp "$1/conda/bin/kubelet" "$1/node"
 }
 
 # Neither Debian nor conda-forge builds Firecracker. This wheel carries a copy of v1.12.1,

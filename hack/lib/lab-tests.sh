@@ -50,7 +50,7 @@ take_tests() {
 
 # in_labs TARGET FILTER...: runs the tests of one target of tests/.
 in_labs() {
-  local target=$1 folder=$CACHE/tests program names name
+  local target=$1 folder=$CACHE/tests-$1 program names name
   labs_up
   program=$(cargo test --release --locked --workspace --test "$target" --no-run --message-format=json-render-diagnostics |
     grep -oP "\"executable\":\"\K[^\"]*/deps/$target-[^\"]*")

@@ -120,6 +120,12 @@ lab_copy() {
   echo "$sum" >"$RUN/$name.copied"
 }
 
+# lab_give_cri FOLDER: puts crictl and critest on the lab's PATH.
+lab_give_cri() {
+  lab_copy cri "$1"
+  lab_run 'ln -sf /opt/lab/cri/* /usr/local/bin' </dev/null
+}
+
 # Resets the machine with no shutdown, as a power cut would.
 lab_reset() {
   lab_run '(sleep 1; echo b >/proc/sysrq-trigger) </dev/null &>/dev/null &' </dev/null

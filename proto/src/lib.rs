@@ -13,7 +13,7 @@ pub use frame::{FrameError, Frames, encode};
 
 include!(concat!(env!("OUT_DIR"), "/smolder.agent.v1.rs"));
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 pub const PORT: u32 = 1024;
 
 /// The process ID whose streams carry the FUSE messages of the bind mounts.

@@ -83,7 +83,7 @@ impl From<Error> for Status {
 impl Sandbox for Service {
     async fn describe(&self, _: Request<DescribeRequest>) -> Reply<Description> {
         if matches!(self.sandbox.published().phase, Phase::Created | Phase::Running) {
-            let _ = tokio::time::timeout(PATIENCE, self.sandbox.ask(Verb::Measure)).await;
+            let _ = tokio::time::timeout(PATIENCE, self.sandbox.ask(Verb::MeasureAll)).await;
         }
         let pid = self.sandbox.process(FIRST)?.borrow().pid;
         let published = self.sandbox.published();
@@ -98,16 +98,25 @@ impl Sandbox for Service {
             Progress::Settled { bytes, .. } if state != State::Stopped => Some(bytes),
             _ => None,
         });
-        let metrics = crate::containerd::metrics::parse(&published.cgroup_files);
-        Ok(Response::new(Description {
+        let mut description = Description {
             state: state.into(),
             pid,
-            memory_bytes: metrics.memory.usage,
-            cpu_micros: metrics.cpu.usage_usec,
             host_memory_bytes: self.cgroup.memory_bytes(),
             snapshot_bytes,
             ..published.description.clone()
-        }))
+        };
+        for shown in published.containers.values() {
+            let metrics = crate::containerd::metrics::parse(&shown.cgroup_files);
+            for (sum, part) in [
+                (&mut description.memory_bytes, metrics.memory.usage),
+                (&mut description.cpu_micros, metrics.cpu.usage_usec),
+                (&mut description.upper_bytes, shown.upper_bytes),
+                (&mut description.upper_inodes, shown.upper_inodes),
+            ] {
+                *sum = sum.saturating_add(part);
+            }
+        }
+        Ok(Response::new(description))
     }
 
     async fn standby(&self, _: Request<StandbyRequest>) -> Reply<StandbyResponse> {

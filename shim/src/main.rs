@@ -1,11 +1,11 @@
-//! `containerd-shim-smolder-v2`: runs one container in a Firecracker microVM.
+//! `containerd-shim-smolder-v2`: runs one container, or one pod, in a Firecracker microVM.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | [`containerd`] | The Task service, its events, and the mounts and FIFOs that containerd hands over |
 //! | [`control`] | The control API, for `smolder` and other programs |
 //! | [`spec`] | Checks the OCI spec and brings it down to what the agent needs |
-//! | [`sandbox`] | The one task that owns the container, and its lifecycle |
+//! | [`sandbox`] | The one task that owns the VM and its containers, and its lifecycle |
 //! | [`stir`] | What keeps it awake, and wakes it |
 //! | [`host`] | What a sandbox holds on the host besides its VM |
 //! | [`network`] | Taps, and their way to the interfaces that CNI makes |

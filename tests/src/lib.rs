@@ -2,6 +2,7 @@
 //! one at a time, and drive the real `ctr` and `nerdctl`.
 
 pub mod container;
+pub mod cri;
 pub mod host;
 pub mod image;
 pub mod layers;

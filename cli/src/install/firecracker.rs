@@ -73,6 +73,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_node_installers_image_has_the_pinned_release() {
+        let recipe = include_str!("../../../deploy/installer/Containerfile");
+        assert!(recipe.contains(&format!("/v{PINNED}/firecracker-v{PINNED}-x86_64.tgz")));
+    }
+
+    #[test]
     fn the_two_programs_come_out_of_an_archive_only_if_its_checksum_holds() {
         let mut builder = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default()));
         for (name, suffix) in [("jailer", ""), ("firecracker", ".debug"), ("firecracker", "")] {

@@ -1,4 +1,5 @@
-//! From what a person typed to one sandbox: its exact ID, else its nerdctl name, else the start of its ID.
+//! From what a person typed to one sandbox: its exact ID, else its nerdctl name or its pod's
+//! `namespace/pod`, else the start of its ID.
 
 use anyhow::{Result, anyhow, bail, ensure};
 use tokio::sync::OnceCell;
@@ -50,6 +51,15 @@ impl<'a> Finder<'a> {
 
     /// For what is not the ID of a live sandbox.
     async fn search(&self, typed: &str) -> Result<Sandbox> {
+        // No other name has a slash, and nobody thinks of a pod as being in containerd's namespace.
+        if typed.contains('/') {
+            let mut pods = self.node.list(None).await?;
+            // Kubelet keeps a pod's last sandbox beside its new one.
+            if pods.iter().any(|pod| pod.name.as_deref() == Some(typed) && pod.state != State::Stopped) {
+                pods.retain(|pod| pod.state != State::Stopped);
+            }
+            return pick(&pods, typed, "k8s.io").cloned();
+        }
         let listing = self.listing.get_or_init(|| self.node.list(Some(self.namespace))).await;
         let sandboxes = listing.as_ref().map_err(|error| anyhow!("{error:#}"))?;
         pick(sandboxes, typed, self.namespace.as_str()).cloned()

@@ -23,9 +23,18 @@ use crate::sys;
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
     /// Makes the container's namespaces and mounts, and waits for Start.
-    First(&'a Container),
+    First(First<'a>),
     /// Joins the process with this pidfd.
     Later { beside: BorrowedFd<'a>, seccomp: Option<&'a Seccomp> },
+}
+
+#[derive(Clone, Copy)]
+pub struct First<'a> {
+    pub container: &'a Container,
+    pub root: &'a str,
+    /// For a member: the pidfds of the processes whose IPC and UTS namespaces, and whose PID namespace, it joins.
+    pub pod: Option<BorrowedFd<'a>>,
+    pub pids_of: Option<BorrowedFd<'a>>,
 }
 
 /// Returns the child's PID and pidfd, and the channel on which it will report.
@@ -36,16 +45,21 @@ pub fn fork(
     cgroup: BorrowedFd,
 ) -> Result<(Pid, OwnedFd, Channel)> {
     let (ours, theirs) = Channel::pair()?;
-    let forked = match role {
-        Role::First(_) => {
+    let (born_beside, namespaces) = match role {
+        Role::First(First { pod, pids_of, .. }) => {
             use libc::{CLONE_NEWCGROUP, CLONE_NEWIPC, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUTS};
-            sys::fork(cgroup, CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP)
+            let own = pod.map_or(CLONE_NEWIPC | CLONE_NEWUTS, |_| 0) | pids_of.map_or(CLONE_NEWPID, |_| 0);
+            (pids_of, CLONE_NEWNS | CLONE_NEWCGROUP | own)
         }
+        Role::Later { beside, .. } => (Some(beside), 0),
+    };
+    let forked = match born_beside {
+        None => sys::fork(cgroup, namespaces),
         // A PID namespace is entered only by being born in it.
-        Role::Later { beside, .. } => {
+        Some(beside) => {
             let agent = pidfd_open(Pid::INIT, PidfdFlags::empty())?;
             move_into_thread_name_spaces(beside, Namespace::PROCESS_ID).context("the container is ending")?;
-            let forked = sys::fork(cgroup, 0);
+            let forked = sys::fork(cgroup, namespaces);
             if !matches!(forked, Ok(None)) {
                 move_into_thread_name_spaces(agent.as_fd(), Namespace::PROCESS_ID)?;
             }
@@ -67,7 +81,7 @@ pub fn fork(
 impl Role<'_> {
     fn load_seccomp(self) -> Result<()> {
         let seccomp = match self {
-            Role::First(container) => container.seccomp.as_ref(),
+            Role::First(first) => first.container.seccomp.as_ref(),
             Role::Later { seccomp, .. } => seccomp,
         };
         let load = |seccomp: &Seccomp| sys::load_seccomp(&seccomp.filter, seccomp.flags);
@@ -80,12 +94,13 @@ fn prepare(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) -
         fs::write("/proc/self/oom_score_adj", spec.oom_score_adj.to_string())
             .context("cannot set oomScoreAdj")?;
     }
-    if let Role::Later { beside, .. } = role {
-        let rest = Namespace::MOUNT
-            | Namespace::INTER_PROCESS_COMMUNICATION
-            | Namespace::HOST_NAME_AND_NIS_DOMAIN_NAME
-            | Namespace::CONTROL_GROUP;
-        move_into_thread_name_spaces(beside, rest).context("cannot join the container")?;
+    let of_a_pod = Namespace::INTER_PROCESS_COMMUNICATION | Namespace::HOST_NAME_AND_NIS_DOMAIN_NAME;
+    let joined = match role {
+        Role::First(first) => first.pod.map(|pod| (pod, of_a_pod)),
+        Role::Later { beside, .. } => Some((beside, of_a_pod | Namespace::MOUNT | Namespace::CONTROL_GROUP)),
+    };
+    if let Some((beside, namespaces)) = joined {
+        move_into_thread_name_spaces(beside, namespaces).context("cannot join the container")?;
     }
     set_stdio(stdio.each_ref().map(AsFd::as_fd))?;
     drop(stdio);
@@ -93,13 +108,13 @@ fn prepare(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) -
     rustix::process::setsid()?;
     rustix::process::umask(Mode::empty());
 
-    if let Role::First(container) = role {
-        rootfs::enter(container, spec)?;
+    if let Role::First(first) = role {
+        rootfs::enter(first.root, first.container, spec)?;
     }
     let terminal = spec.terminal.map(|size| terminal::open(&size, spec.uid, matches!(role, Role::First(_))));
     let terminal = terminal.transpose().context("cannot open a terminal")?;
-    if let Role::First(container) = role {
-        rootfs::seal(container)?;
+    if let Role::First(first) = role {
+        rootfs::seal(first.container)?;
     }
 
     rustix::process::umask(Mode::from_raw_mode(spec.umask));

@@ -17,19 +17,24 @@ use rustix::mount::{
 use smolder_proto::{Container, Mount, Process};
 
 use super::devices::Devices;
-use crate::root::ROOTFS;
+use crate::scratch;
 
-pub fn enter(container: &Container, process: &Process) -> Result<()> {
+pub fn enter(root: &str, container: &Container, process: &Process) -> Result<()> {
     let failed = |wanted: &Mount| format!("cannot mount {} on {:?}", wanted.r#type, wanted.destination);
     let take = |wanted: &Mount| {
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        let source = (wanted.r#type == "bind").then(|| open_tree(CWD, &wanted.source, flags));
-        source.transpose().with_context(|| failed(wanted))
+        let source = match &*wanted.r#type {
+            "bind" => open_tree(CWD, &wanted.source, flags).map_err(Into::into),
+            scratch::TYPE => scratch::open(wanted)
+                .and_then(|source| Ok(open_tree(source, c"", flags | OpenTreeFlags::AT_EMPTY_PATH)?)),
+            _ => return Ok(None),
+        };
+        source.map(Some).with_context(|| failed(wanted))
     };
     let sources = container.mounts.iter().map(take).collect::<Result<Vec<_>>>()?;
     let devices = Devices::choose(container.privileged)?;
 
-    std::env::set_current_dir(ROOTFS)?;
+    std::env::set_current_dir(root)?;
     rustix::process::pivot_root(".", ".").context("cannot enter the root")?;
     unmount(".", UnmountFlags::DETACH)?;
     std::env::set_current_dir("/")?;
@@ -41,7 +46,9 @@ pub fn enter(container: &Container, process: &Process) -> Result<()> {
     devices.make().context("cannot fill /dev")?;
     make_folder(process.cwd.as_ref()).with_context(|| format!("cannot create {:?}", process.cwd))?;
 
-    rustix::system::sethostname(container.hostname.as_bytes()).context("cannot set the hostname")?;
+    if !container.hostname.is_empty() {
+        rustix::system::sethostname(container.hostname.as_bytes()).context("cannot set the hostname")?;
+    }
     if !container.domainname.is_empty() {
         rustix::system::setdomainname(container.domainname.as_bytes())
             .context("cannot set the domain name")?;

@@ -3,9 +3,11 @@
 mod file;
 pub mod firecracker;
 pub mod names;
+mod pod;
 mod settings;
 mod units;
 
 pub use file::{Config, ConfigError, Limits, Paths, Timeouts};
+pub use pod::PodResources;
 pub use settings::{Schedule, SettingError, Settings, Shape, Upper};
 pub use units::{GIB, MIB, Portion, Size, Span};

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::file::Config;
 use crate::units::{GIB, MIB, Percent, Portion, Size, Span, Term};
 
-const LEAST_MEMORY: Size = Size(192 * MIB);
+pub(crate) const LEAST_MEMORY: Size = Size(192 * MIB);
 const LEAST_UPPER: Size = Size(MIB);
 const LEAST_INODES: u64 = 64;
 const SHORTEST_TERM: Span = Span(Duration::from_millis(100));
@@ -18,8 +18,8 @@ const LONGEST_TERM: Span = Span(Duration::from_secs(10 * 31_557_600));
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    cpus: Option<u64>,
-    memory: Option<Size>,
+    pub(crate) cpus: Option<u64>,
+    pub(crate) memory: Option<Size>,
     upper: UpperSettings,
     standby: StandbySettings,
     ttl: Option<Term>,
@@ -79,7 +79,7 @@ pub enum SettingError {
     OutOfRange { name: &'static str, value: String, least: String, most: String },
 }
 
-fn within<T: PartialOrd + ToString>(
+pub(crate) fn within<T: PartialOrd + ToString>(
     name: &'static str,
     value: T,
     least: T,
@@ -197,7 +197,7 @@ impl Shape {
     }
 
     /// The guest for a memory limit, in coarse steps because each size needs a template.
-    fn memory_for(limit: u64) -> Size {
+    pub(crate) fn memory_for(limit: u64) -> Size {
         let limit = limit.min(u64::MAX / 64).next_multiple_of(MIB);
         let needed = (limit + Self::overhead(0)) * 32 / 31 + 1;
         Size(needed.next_multiple_of(if needed <= GIB { 128 * MIB } else { 512 * MIB }).max(256 * MIB))
@@ -230,6 +230,10 @@ impl Config {
         })
     }
 
+    pub(crate) fn default_memory(&self) -> Size {
+        self.defaults.memory.unwrap_or(Size(2 * GIB).min(self.limits.memory))
+    }
+
     /// Sizes the guest of a container that has these limits, in whole CPUs and bytes.
     pub fn shape(
         &self,
@@ -250,7 +254,7 @@ impl Config {
             (None, Some(_)) => "the guest for this memory limit",
             _ => "smolder.memory",
         };
-        let memory = chosen.memory.unwrap_or(Size(2 * GIB).min(self.limits.memory));
+        let memory = chosen.memory.unwrap_or(self.default_memory());
         let memory = within(name, memory, LEAST_MEMORY, self.limits.memory)?;
         let size = chosen.upper.size.unwrap_or(Portion::Percent(50)).of(memory);
         Ok(Shape {

@@ -64,6 +64,12 @@ impl Socket {
         Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?))
     }
 
+    /// For asking about sockets instead.
+    pub fn diagnostics() -> io::Result<Self> {
+        let protocol = Some(rustix::net::netlink::SOCK_DIAG);
+        Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
+    }
+
     pub fn request(&self, kind: u16, flags: u16, parts: &[&[u8]]) -> io::Result<()> {
         self.exchange(kind, flags | ACKNOWLEDGE, &parts.concat()).map(drop)
     }

@@ -34,6 +34,11 @@ impl Events {
         Self { namespace: namespace.into(), container: container.into(), queue, backlog }
     }
 
+    /// For another container, in the same order.
+    pub fn about(&self, container: &str) -> Self {
+        Self { container: container.into(), ..self.clone() }
+    }
+
     fn publish(&self, topic: &str, event: &impl MessageFull) {
         let envelope = Envelope {
             timestamp: MessageField::some(SystemTime::now().into()),

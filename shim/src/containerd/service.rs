@@ -13,7 +13,7 @@ use containerd_shim::protos::ttrpc::{self, Code};
 use super::metrics;
 use super::stdio::Stdio;
 use crate::error::Error;
-use crate::sandbox::{Exit, FIRST, Handle, Life, Phase, Verb, host_pid};
+use crate::sandbox::{Exit, FIRST, Handle, Life, OWN, Phase, Verb, host_pid};
 
 /// After its restart, containerd takes a shim that needs five seconds for Pids to be a leaked one.
 const PIDS_PATIENCE: Duration = Duration::from_secs(3);
@@ -57,15 +57,12 @@ fn exit_fields<T: From<std::time::SystemTime>>(life: Life) -> (u32, MessageField
 }
 
 impl Service {
-    fn sandbox(&self, id: &str) -> Result<&Handle, Error> {
-        if id != self.id {
-            return Err(Error::Unsupported("a second container in one sandbox".into()));
-        }
-        Ok(&self.sandbox)
+    fn task(&self, id: &str) -> Handle {
+        self.sandbox.of(if id == self.id { OWN } else { id })
     }
 
     async fn ask(&self, id: &str, verb: Verb) -> Result<Empty> {
-        self.sandbox(id)?.ask(verb).await?;
+        self.task(id).ask(verb).await?;
         Ok(Empty::new())
     }
 }
@@ -73,22 +70,20 @@ impl Service {
 #[async_trait::async_trait]
 impl Task for Service {
     async fn create(&self, _: &Context, request: CreateTaskRequest) -> Result<CreateTaskResponse> {
-        let created = async { self.sandbox(&request.id)?.ask(Verb::Create(Box::new(request.clone()))).await };
+        let task = self.task(&request.id);
+        let created = task.ask(Verb::Create(Box::new(request)));
         // To containerd, an unimplemented Create means an older Task API: it would retry with that,
         // lose the message, and fail to shut this shim down.
         created.await.map_err(|error| match error {
             Error::Unsupported(_) => Error::invalid(error),
             error => error,
         })?;
-        Ok(CreateTaskResponse { pid: self.sandbox.process(FIRST)?.borrow().pid, ..Default::default() })
+        Ok(CreateTaskResponse { pid: task.process(FIRST)?.borrow().pid, ..Default::default() })
     }
 
     async fn start(&self, _: &Context, request: StartRequest) -> Result<StartResponse> {
-        let process = self
-            .sandbox(&request.id)?
-            .ask(Verb::Start(request.exec_id))
-            .await?
-            .ok_or_else(Error::finished)?;
+        let process =
+            self.task(&request.id).ask(Verb::Start(request.exec_id)).await?.ok_or_else(Error::finished)?;
         Ok(StartResponse { pid: process.pid, ..Default::default() })
     }
 
@@ -135,11 +130,8 @@ impl Task for Service {
 
     async fn delete(&self, _: &Context, request: DeleteRequest) -> Result<DeleteResponse> {
         // It goes to the owner even if there is no task yet: this is how containerd cancels a Create.
-        let process = self
-            .sandbox(&request.id)?
-            .ask(Verb::Delete(request.exec_id))
-            .await?
-            .ok_or_else(Error::finished)?;
+        let process =
+            self.task(&request.id).ask(Verb::Delete(request.exec_id)).await?.ok_or_else(Error::finished)?;
         let (exit_status, exited_at) = exit_fields(process.life);
         Ok(DeleteResponse { pid: process.pid, exit_status, exited_at, ..Default::default() })
     }
@@ -149,9 +141,10 @@ impl Task for Service {
     }
 
     async fn state(&self, _: &Context, request: StateRequest) -> Result<StateResponse> {
-        let process = self.sandbox(&request.id)?.process(&request.exec_id)?.borrow().clone();
-        let published = self.sandbox.published();
-        let status = match (process.life, published.phase) {
+        let task = self.task(&request.id);
+        let process = task.process(&request.exec_id)?.borrow().clone();
+        let phase = task.published().phase;
+        let status = match (process.life, phase) {
             (Life::Created, _) => Status::CREATED,
             (Life::Stopped(_), _) => Status::STOPPED,
             (Life::Running, Phase::Pausing) => Status::PAUSING,
@@ -163,7 +156,7 @@ impl Task for Service {
         Ok(StateResponse {
             id: if request.exec_id == FIRST { request.id } else { request.exec_id.clone() },
             exec_id: request.exec_id,
-            bundle: published.bundle.clone(),
+            bundle: task.shown(|shown| shown.bundle.clone())?,
             pid: process.pid,
             status: status.into(),
             stdin,
@@ -177,17 +170,18 @@ impl Task for Service {
     }
 
     async fn wait(&self, _: &Context, request: WaitRequest) -> Result<WaitResponse> {
-        let mut process = self.sandbox(&request.id)?.process(&request.exec_id)?;
+        let mut process = self.task(&request.id).process(&request.exec_id)?;
         let stopped = process.wait_for(|process| matches!(process.life, Life::Stopped(_))).await;
         let (exit_status, exited_at) = exit_fields(stopped.map_err(|_| Error::finished())?.life);
         Ok(WaitResponse { exit_status, exited_at, ..Default::default() })
     }
 
     async fn pids(&self, _: &Context, request: PidsRequest) -> Result<PidsResponse> {
-        let first = self.sandbox(&request.id)?.process(FIRST)?.borrow().clone();
+        let task = self.task(&request.id);
+        let first = task.process(FIRST)?.borrow().clone();
         // A busy owner or a mute guest leaves the last list that is known.
-        let _ = tokio::time::timeout(PIDS_PATIENCE, self.sandbox.ask(Verb::CountProcesses)).await;
-        let published = self.sandbox.published();
+        let _ = tokio::time::timeout(PIDS_PATIENCE, task.ask(Verb::CountProcesses)).await;
+        let published = task.shown(Clone::clone)?;
         let execs = published.processes.iter().filter(|(name, _)| *name != FIRST);
         let execs: std::collections::HashMap<_, _> =
             execs.map(|(name, view)| (view.borrow().pid, name)).collect();
@@ -207,14 +201,14 @@ impl Task for Service {
 
     async fn stats(&self, _: &Context, request: StatsRequest) -> Result<StatsResponse> {
         self.ask(&request.id, Verb::Measure).await?;
-        let metrics = metrics::parse(&self.sandbox.published().cgroup_files);
+        let metrics = self.task(&request.id).shown(|shown| metrics::parse(&shown.cgroup_files))?;
         Ok(StatsResponse { stats: MessageField::some(any(&metrics)), ..Default::default() })
     }
 
-    async fn connect(&self, _: &Context, _: ConnectRequest) -> Result<ConnectResponse> {
+    async fn connect(&self, _: &Context, request: ConnectRequest) -> Result<ConnectResponse> {
         Ok(ConnectResponse {
             shim_pid: std::process::id(),
-            task_pid: self.sandbox.process(FIRST).map_or(0, |first| first.borrow().pid),
+            task_pid: self.task(&request.id).process(FIRST).map_or(0, |first| first.borrow().pid),
             version: env!("CARGO_PKG_VERSION").into(),
             ..Default::default()
         })

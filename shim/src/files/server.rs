@@ -5,7 +5,7 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::{
@@ -91,16 +91,24 @@ fn places(shares: &[Share]) -> Vec<(PathBuf, &Share)> {
     places
 }
 
-fn take(share: &Share) -> std::io::Result<File> {
-    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE;
+pub(super) fn take(share: &Share) -> std::io::Result<File> {
+    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     flags.set(OpenTreeFlags::AT_RECURSIVE, share.recursive);
     let tree = mount::open_tree(CWD, &share.source, flags)?;
     let mut attributes = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
     attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, share.readonly);
     let propagation =
         if share.follows_host { MountPropagationFlags::DOWNSTREAM } else { MountPropagationFlags::PRIVATE };
-    set_mount_attributes(tree.as_fd(), attributes, propagation)?;
+    set_mount_attributes(tree.as_fd(), [attributes, MountAttrFlags::empty()], propagation)?;
     Ok(tree.into())
+}
+
+/// Mounts `tree` on `point`, which can be made as `writable`.
+pub(super) fn attach(tree: &File, point: &Path, writable: &Path) -> std::io::Result<()> {
+    if !point.exists() {
+        if tree.metadata()?.is_dir() { fs::create_dir(writable) } else { File::create(writable).map(drop) }?;
+    }
+    Ok(mount::move_mount(tree, c"", CWD, point, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
 /// Returns the new root.
@@ -110,14 +118,11 @@ fn enter(trees: Vec<(PathBuf, File)>) -> std::io::Result<OwnedFd> {
     mount::mount("shares", "/proc", "tmpfs", MountFlags::empty(), c"mode=755")?;
     std::env::set_current_dir("/proc")?;
     for (name, tree) in &trees {
-        if !name.exists() {
-            if tree.metadata()?.is_dir() { fs::create_dir(name) } else { File::create(name).map(drop) }?;
-        }
-        mount::move_mount(tree, c"", CWD, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
+        attach(tree, name, name)?;
     }
     process::pivot_root(".", ".")?;
     mount::unmount(".", UnmountFlags::DETACH)?;
-    mount::mount_remount("/", MountFlags::RDONLY, "")?;
+    mount::mount_remount("/", MountFlags::BIND | MountFlags::RDONLY, "")?;
     process::fchdir(descriptors)?;
     Ok(rustix::fs::open("/", OFlags::PATH, Mode::empty())?)
 }

@@ -110,6 +110,10 @@ impl Shares {
         }
     }
 
+    pub fn pid(&self) -> u32 {
+        self.child.id().unwrap_or_default()
+    }
+
     async fn next_line(&mut self) -> String {
         let mut line = String::new();
         let _ = self.report.read_line(&mut line).await;

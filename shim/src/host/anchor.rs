@@ -18,9 +18,14 @@ pub struct Anchor {
 }
 
 impl Anchor {
-    pub(super) async fn spawn(footprint: &Footprint, root: BorrowedFd<'_>, uid: u32) -> io::Result<Self> {
+    pub(super) async fn spawn(
+        footprint: &Footprint,
+        network: Option<BorrowedFd<'_>>,
+        root: BorrowedFd<'_>,
+        uid: u32,
+    ) -> io::Result<Self> {
         let (confining, mut confined) = tokio::net::unix::pipe::pipe()?;
-        let (pid, pidfd) = sys::fork_idler(footprint.cgroup.open()?.as_fd(), root, uid)?;
+        let (pid, pidfd) = sys::fork_idler(footprint.cgroup.open()?.as_fd(), network, root, uid)?;
         // Its last step is to close all that it inherited.
         drop(confining);
         confined.read_to_end(&mut Vec::new()).await?;

@@ -77,8 +77,15 @@ impl Cgroup {
 
     pub fn limit(&self, settings: &[Setting]) -> Result<()> {
         settings.iter().try_for_each(|Setting { name, value }| {
-            fs::write(self.path.join(name), value).doing(format_args!("set {name} to {value:?}"))
+            // An empty value, which lifts a CPU set, would not reach the kernel alone.
+            fs::write(self.path.join(name), format!("{value}\n"))
+                .doing(format_args!("set {name} to {value:?}"))
         })
+    }
+
+    /// That of the cgroup above, which for a pod is its containers' limits and its overhead.
+    pub fn memory_ceiling(&self) -> Option<u64> {
+        fs::read_to_string(self.path.with_file_name("memory.max")).ok()?.trim().parse().ok()
     }
 
     pub fn memory_bytes(&self) -> u64 {

@@ -2,6 +2,7 @@
 //! and the process that is the task's PID.
 
 mod anchor;
+mod bpf;
 mod cgroup;
 mod hooks;
 mod scope;
@@ -18,11 +19,12 @@ use serde::{Deserialize, Serialize};
 use smolder_config::names::snapshot::{ASLEEP, SAVE_SOCKET};
 
 pub use self::anchor::Anchor;
+pub use self::bpf::catch_localhost;
 pub use self::cgroup::Cgroup;
 pub use self::hooks::Hooks;
 pub use self::sys::{
-    awaitable, copy_on_write_by_page, create_tap, load_seccomp, new_mount_namespace, open_tap, pass_from_3,
-    set_mount_attributes, unshared_bytes,
+    awaitable, copy_on_write_by_page, create_tap, enter_mount_namespace, load_seccomp, new_mount_namespace,
+    open_tap, pass_from_3, set_mount_attributes, unshared_bytes,
 };
 use crate::error::{Doing, Result};
 
@@ -45,7 +47,7 @@ pub struct Host {
     pub footprint: Footprint,
     pub anchor: Anchor,
     pub uid: u32,
-    oom_score_adj: i32,
+    pub oom_score_adj: i32,
 }
 
 impl Footprint {
@@ -93,6 +95,7 @@ impl Host {
     /// The shim's PID is unique among running shims, so the UID needs no registry.
     pub async fn acquire(
         footprint: Footprint,
+        network: Option<BorrowedFd<'_>>,
         root: BorrowedFd<'_>,
         first_uid: u32,
         oom_score_adj: i32,
@@ -102,7 +105,7 @@ impl Host {
         footprint.clear_folder()?;
         make_folder(&footprint.folder)?;
         let _holder = footprint.cgroup.create().await?;
-        let anchor = Anchor::spawn(&footprint, root, uid).await.doing("start the task's process")?;
+        let anchor = Anchor::spawn(&footprint, network, root, uid).await.doing("start the task's process")?;
         Ok(Self { footprint, anchor, uid, oom_score_adj })
     }
 
@@ -111,13 +114,12 @@ impl Host {
         &self,
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let (anchor, (sender, done)) =
-            (self.anchor.pidfd().try_clone_to_owned()?, tokio::sync::oneshot::channel());
-        std::thread::Builder::new().spawn(move || {
-            let entered = move_into_thread_name_spaces(anchor.as_fd(), ThreadNameSpaceType::NETWORK);
-            sender.send(entered.map_err(Into::into).and_then(|()| work()))
-        })?;
-        done.await.expect("a panic aborts the shim")
+        let anchor = self.anchor.pidfd().try_clone_to_owned()?;
+        on_own_thread(move || {
+            move_into_thread_name_spaces(anchor.as_fd(), ThreadNameSpaceType::NETWORK)?;
+            work()
+        })
+        .await
     }
 
     /// Makes a command start in the sandbox's cgroup and network namespace, and as ready a victim
@@ -128,6 +130,15 @@ impl Host {
         sys::before_exec(command, cgroup, anchor, self.oom_score_adj);
         Ok(())
     }
+}
+
+/// For work that leaves its thread in another namespace.
+pub async fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    let (sender, done) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new().spawn(move || sender.send(work()))?;
+    done.await.expect("a panic aborts the shim")
 }
 
 pub fn make_folder(path: &Path) -> Result<()> {

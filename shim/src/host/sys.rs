@@ -1,4 +1,4 @@
-//! All of the shim's `unsafe`, which is mostly code that runs in a forked child.
+//! The shim's `unsafe`, but for eBPF. It is mostly code that runs in a forked child.
 //!
 //! The shim has other threads, whose locks the child inherits held. So a child makes only plain
 //! system calls: it does not allocate, lock or panic.
@@ -12,7 +12,7 @@ use std::os::unix::fs::MetadataExt;
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountAttrFlags, MountPropagationFlags};
 use rustix::process::{Gid, Signal, Uid};
-use rustix::thread::{self, ThreadNameSpaceType};
+use rustix::thread::{self, LinkNameSpaceType, ThreadNameSpaceType};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -40,13 +40,19 @@ pub fn before_exec(
     unsafe { command.pre_exec(enter) };
 }
 
-/// Forks a process that waits to be killed: in `cgroup`, in a new network namespace, under `root`.
-pub fn fork_idler(cgroup: BorrowedFd, root: BorrowedFd, uid: u32) -> io::Result<(u32, OwnedFd)> {
+/// Forks a process that waits to be killed: in `cgroup`, in `network` or a new such namespace, under `root`.
+pub fn fork_idler(
+    cgroup: BorrowedFd,
+    network: Option<BorrowedFd>,
+    root: BorrowedFd,
+    uid: u32,
+) -> io::Result<(u32, OwnedFd)> {
     const INTO_CGROUP: u64 = 1 << 33;
     let mut pidfd: i32 = -1;
     // SAFETY: the structure holds only integers.
     let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
-    arguments.flags = u64::from((libc::CLONE_NEWNET | libc::CLONE_PIDFD).cast_unsigned()) | INTO_CGROUP;
+    let namespaces = if network.is_some() { 0 } else { libc::CLONE_NEWNET };
+    arguments.flags = u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned()) | INTO_CGROUP;
     arguments.pidfd = &raw mut pidfd as u64;
     arguments.exit_signal = libc::SIGCHLD.cast_unsigned().into();
     arguments.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
@@ -54,14 +60,17 @@ pub fn fork_idler(cgroup: BorrowedFd, root: BorrowedFd, uid: u32) -> io::Result<
     let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw mut arguments, size_of_val(&arguments)) };
     match u32::try_from(pid) {
         Err(_) => Err(io::Error::last_os_error()),
-        Ok(0) => idle(root, uid),
+        Ok(0) => idle(network, root, uid),
         // SAFETY: the kernel has stored a new descriptor there.
         Ok(pid) => Ok((pid, unsafe { OwnedFd::from_raw_fd(pidfd) })),
     }
 }
 
-fn idle(root: BorrowedFd, uid: u32) -> ! {
+fn idle(network: Option<BorrowedFd>, root: BorrowedFd, uid: u32) -> ! {
     let confine = || {
+        if let Some(network) = network {
+            thread::move_into_link_name_space(network, Some(LinkNameSpaceType::Network))?;
+        }
         rustix::process::fchdir(root)?;
         rustix::process::chroot(c".")?;
         thread::set_name(c"smolder-task")?;
@@ -170,13 +179,20 @@ pub fn new_mount_namespace() -> io::Result<()> {
     Ok(rustix::mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
 }
 
+/// For a thread of its own, which then has that namespace's root.
+pub fn enter_mount_namespace(namespace: BorrowedFd) -> io::Result<()> {
+    // SAFETY: it touches no memory and no descriptor.
+    checked(unsafe { libc::unshare(libc::CLONE_FS) })?;
+    Ok(thread::move_into_link_name_space(namespace, Some(LinkNameSpaceType::Mount))?)
+}
+
 /// On `tree` and every mount beneath it.
 pub fn set_mount_attributes(
     tree: BorrowedFd,
-    set: MountAttrFlags,
+    [set, clear]: [MountAttrFlags; 2],
     propagation: MountPropagationFlags,
 ) -> io::Result<()> {
-    let attributes: [u64; 4] = [set.bits().into(), 0, propagation.bits().into(), 0];
+    let attributes: [u64; 4] = [set.bits().into(), clear.bits().into(), propagation.bits().into(), 0];
     let flags = libc::AT_EMPTY_PATH | libc::AT_RECURSIVE;
     // SAFETY: it reads one `mount_attr`, which is these four numbers.
     checked(unsafe {

@@ -9,9 +9,11 @@ mod streams;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use smolder_proto::{Answer, Frames, Stream, ToHost, request, to_host};
+use smolder_proto::{Answer, Frames, Request, Stream, ToHost, request, to_host};
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -21,7 +23,11 @@ pub use self::streams::{Sink, Streams};
 use crate::error::{Doing, Error, Result, within};
 use crate::stir::Stirs;
 
+/// Its calls are about one of the guest's containers.
+#[derive(Clone)]
 pub struct Link {
+    container: u32,
+    last_process: Arc<AtomicU32>,
     orders: mpsc::UnboundedSender<Order>,
     traffic: streams::Traffic,
     timeout: Duration,
@@ -34,14 +40,15 @@ pub enum Event {
         process: u32,
         status: u32,
     },
-    OutOfMemory,
+    /// In these containers, a bit for each.
+    OutOfMemory(u32),
     Broken(String),
 }
 
 /// What the guest has to tell. A flood of OOM events comes out as one.
 pub struct Inbox {
     events: mpsc::UnboundedReceiver<Event>,
-    out_of_memory: watch::Receiver<()>,
+    out_of_memory: watch::Sender<u32>,
 }
 
 /// A connection whose agent has said hello.
@@ -77,10 +84,11 @@ impl Connection {
 
 impl Inbox {
     pub async fn next(&mut self) -> Event {
+        let mut alarm = self.out_of_memory.subscribe();
         tokio::select! {
             // An OOM kill comes before the exit that it caused.
             biased;
-            Ok(()) = self.out_of_memory.changed() => Event::OutOfMemory,
+            true = async { alarm.wait_for(|&containers| containers != 0).await.is_ok() } => Event::OutOfMemory(self.out_of_memory.send_replace(0)),
             event = self.events.recv() => event.expect("the pump lives as long as the link"),
         }
     }
@@ -90,7 +98,33 @@ impl Link {
     /// `timeout` bounds every call.
     pub fn new(timeout: Duration) -> (Self, Inbox) {
         let (orders, traffic, inbox) = pump::start();
-        (Self { orders, traffic, timeout }, inbox)
+        (Self { container: 0, last_process: Arc::default(), orders, traffic, timeout }, inbox)
+    }
+
+    pub fn to(&self, container: u32) -> Self {
+        Self { container, ..self.clone() }
+    }
+
+    pub fn container(&self) -> u32 {
+        self.container
+    }
+
+    /// One that no process of the guest has had.
+    pub fn new_process_id(&self) -> Result<u32> {
+        let id = Some(self.last_process_id() + 1).filter(|&id| id < smolder_proto::VIEW);
+        id.inspect(|&id| self.continue_after(id)).ok_or(Error::Limit("the sandbox has had too many execs"))
+    }
+
+    pub fn last_process_id(&self) -> u32 {
+        self.last_process.load(Ordering::Relaxed)
+    }
+
+    pub fn continue_after(&self, process: u32) {
+        self.last_process.store(process, Ordering::Relaxed);
+    }
+
+    pub fn address(&self, request: request::Kind) -> Request {
+        Request { id: 0, container: self.container, kind: Some(request) }
     }
 
     pub fn timeout(&self) -> Duration {
@@ -113,12 +147,12 @@ impl Link {
 
     /// Sends a request whose outcome does not matter.
     pub fn tell(&self, request: request::Kind) {
-        self.order(Order::Call(request, oneshot::channel().0));
+        self.order(Order::Call(self.address(request), oneshot::channel().0));
     }
 
     pub async fn call(&self, request: request::Kind) -> Result<Answer> {
         let (sender, reply) = oneshot::channel();
-        self.order(Order::Call(request, sender));
+        self.order(Order::Call(self.address(request), sender));
         let lost = |_| Err(Error::Guest("the connection to the guest was lost".into()));
         within(self.timeout, "the guest's answer", async { reply.await.unwrap_or_else(lost) }).await
     }

@@ -13,7 +13,7 @@ use crate::error::{Error, Result, printable};
 
 pub enum Order {
     Attach(Connection),
-    Call(request::Kind, oneshot::Sender<Result<Answer>>),
+    Call(Request, oneshot::Sender<Result<Answer>>),
     Open(u32, Route),
     Close(u32),
 }
@@ -27,13 +27,13 @@ struct Pump {
     calls: HashMap<u64, oneshot::Sender<Result<Answer>>>,
     routes: HashMap<u32, Route>,
     events: mpsc::UnboundedSender<Event>,
-    out_of_memory: watch::Sender<()>,
+    out_of_memory: watch::Sender<u32>,
 }
 
 pub fn start() -> (mpsc::UnboundedSender<Order>, Traffic, Inbox) {
     let (orders, ordered) = mpsc::unbounded_channel();
     let ((inputs, input), (credits, credit)) = (mpsc::channel(1), mpsc::unbounded_channel());
-    let ((events, told), (out_of_memory, alarmed)) = (mpsc::unbounded_channel(), watch::channel(()));
+    let ((events, told), out_of_memory) = (mpsc::unbounded_channel(), watch::Sender::new(0));
     let pump = Pump {
         connection: None,
         outgoing: Vec::new(),
@@ -42,14 +42,10 @@ pub fn start() -> (mpsc::UnboundedSender<Order>, Traffic, Inbox) {
         calls: HashMap::new(),
         routes: HashMap::new(),
         events,
-        out_of_memory,
+        out_of_memory: out_of_memory.clone(),
     };
     tokio::spawn(pump.run(ordered, input, credit));
-    (
-        orders,
-        Traffic { inputs, credits, stirs: Default::default() },
-        Inbox { events: told, out_of_memory: alarmed },
-    )
+    (orders, Traffic { inputs, credits, stirs: Default::default() }, Inbox { events: told, out_of_memory })
 }
 
 impl Pump {
@@ -106,15 +102,15 @@ impl Pump {
             Order::Open(process, route) => drop(self.routes.insert(process, route)),
             Order::Close(process) => drop(self.routes.remove(&process)),
             Order::Call(..) if self.connection.is_none() => {}
-            Order::Call(kind, reply) => {
-                match kind {
-                    request::Kind::Freeze(_) => self.silent = true,
-                    request::Kind::Wake(_) => self.silent = false,
+            Order::Call(request, reply) => {
+                match request.kind {
+                    Some(request::Kind::Freeze(_)) => self.silent = true,
+                    Some(request::Kind::Wake(_)) => self.silent = false,
                     _ => {}
                 }
                 self.last_id += 1;
                 self.calls.retain(|_, caller| !caller.is_closed());
-                match self.queue(to_guest::Kind::Request(Request { id: self.last_id, kind: Some(kind) })) {
+                match self.queue(to_guest::Kind::Request(Request { id: self.last_id, ..request })) {
                     Ok(()) => drop(self.calls.insert(self.last_id, reply)),
                     Err(fault) => drop(reply.send(Err(Error::Invalid(fault)))),
                 }
@@ -159,7 +155,9 @@ impl Pump {
                     reply::Result::Failure(failure) if failure.gone => Err(Error::finished()),
                     reply::Result::Failure(failure) => Err(Error::Guest(printable(&failure.message))),
                 };
-                self.calls.remove(&reply.id).map(|caller| caller.send(result));
+                if let Some(caller) = self.calls.remove(&reply.id) {
+                    let _ = caller.send(result);
+                }
             }
             Some(to_host::Kind::Data(data)) => {
                 self.routes.get(&data.process).map_or(Ok(()), |route| route.output(data))?
@@ -176,7 +174,9 @@ impl Pump {
                     });
                 }
             }
-            Some(to_host::Kind::OutOfMemory(_)) => self.out_of_memory.send_replace(()),
+            Some(to_host::Kind::OutOfMemory(event)) => self
+                .out_of_memory
+                .send_modify(|containers| *containers |= 1_u32.unbounded_shl(event.container)),
             Some(to_host::Kind::Hello(_)) | None => return Err("the guest sent an unexpected message".into()),
         }
         Ok(())

@@ -145,13 +145,13 @@ async fn a_flood_of_events_comes_out_as_one_of_each() {
     let _process = open(&link, 1);
     let mut peer = Peer::attach(&link);
     for process in (0..3).cycle().take(300) {
-        peer.send(to_host::Kind::OutOfMemory(OutOfMemory {})).await;
+        peer.send(to_host::Kind::OutOfMemory(OutOfMemory { container: 2 })).await;
         peer.send(to_host::Kind::Exited(Exited { process, status: 137 })).await;
     }
     peer.0.socket.write_all(&[0xff; 4]).await.unwrap();
     // The link closes its end once it has read all that.
     peer.0.socket.read_to_end(&mut Vec::new()).await.unwrap();
-    assert_eq!(inbox.next().await, Event::OutOfMemory);
+    assert_eq!(inbox.next().await, Event::OutOfMemory(4));
     let rest = [inbox.next().await, inbox.next().await];
     assert!(rest.contains(&Event::Exited { process: 1, status: 137 }), "{rest:?}");
     assert!(

@@ -5,6 +5,7 @@
 //! namespace, so they outlast each VMM and need no cleaning up.
 
 mod lookout;
+mod probes;
 mod redirect;
 mod scan;
 
@@ -17,9 +18,11 @@ use smolder_netlink::Socket;
 use smolder_proto::{Interface, request};
 
 use self::lookout::Lookout;
+use self::probes::Probes;
 use crate::error::{Doing, Error, Result, blocking};
 use crate::host::{Host, create_tap, open_tap};
 use crate::link::Link;
+use crate::stir::Stirs;
 
 /// Firecracker has about 17 device slots.
 const MOST_CARDS: usize = 8;
@@ -33,6 +36,7 @@ pub struct Network {
     joined: Vec<Interface>,
     /// One for each of those, from the first sleep.
     lookouts: Vec<Lookout>,
+    probes: Option<Probes>,
 }
 
 pub struct Traffic {
@@ -146,11 +150,30 @@ impl Network {
         Ok(())
     }
 
+    /// Keeps kubelet's probes of the first interface from counting as traffic, and answers them in standby.
+    pub async fn watch_probes(&mut self, host: &Host, stirs: &Stirs) -> Result<()> {
+        let watched = async {
+            self.post_lookouts(host).await?;
+            let Some(interface) = self.joined.first() else { return Ok(None) };
+            Probes::start(host, interface.clone(), self.taps[0], self.lookouts[0].index, stirs.clone()).await
+        };
+        self.probes = watched.await.doing("watch for kubelet's probes")?;
+        Ok(())
+    }
+
+    /// A sleep now would cut a probe in two.
+    pub fn is_being_probed(&self) -> bool {
+        self.probes.as_ref().is_some_and(Probes::is_under_way)
+    }
+
     /// From now on the guest's traffic waits, and the namespace answers ARP, neighbour discovery and
     /// pings for it. Its neighbours would otherwise give its address up, and be slow to try it again.
     pub async fn hold(&mut self, host: &Host) -> Result<()> {
         let held = async {
             self.post_lookouts(host).await?;
+            if let Some(probes) = &self.probes {
+                self.netlink(probes.divert()).await?;
+            }
             let lookouts: Vec<_> = self.lookouts.iter().map(|lookout| lookout.index).collect();
             self.each(move |socket, card, interface, _| redirect::divert(socket, interface, lookouts[card]))
                 .await
@@ -168,6 +191,9 @@ impl Network {
             Ok(undone.inspect_err(|error| tracing::warn!("cannot let the guest's traffic in: {error}")))
         });
         let _ = undone.await;
+        if let Some(probes) = &self.probes {
+            let _ = self.netlink(probes.undivert().await).await;
+        }
         self.empty_lookouts(true);
     }
 

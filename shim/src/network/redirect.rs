@@ -4,6 +4,7 @@
 //! neither: ARP, ICMP, and whatever is addressed to a group or to somebody else.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use libc::{RTM_DELTFILTER, RTM_GETACTION, RTM_NEWQDISC, RTM_NEWTFILTER, TCA_KIND, TCA_OPTIONS};
@@ -14,11 +15,14 @@ use zerocopy::{FromBytes, IntoBytes};
 const INGRESS: u32 = 0xffff_0000;
 const INGRESS_PARENT: u32 = 0xffff_fff1;
 
-/// A set of filters, by its priority. The lowest comes first, and takes every frame.
+/// A set of filters, by its priority. The lowest comes first. Those for the node take only its frames,
+/// and the others every frame.
 #[derive(Clone, Copy)]
 enum Slot {
-    Asleep = 1,
-    Awake = 2,
+    NodeAsleep = 1,
+    Asleep = 2,
+    NodeAwake = 3,
+    Awake = 4,
 }
 
 /// A byte by its offset from the network header, the bits of it that count, and their value.
@@ -31,8 +35,23 @@ const CHATTER: [&[Key]; 3] = [
     &[(-2, 0xff, 0x86), (-1, 0xff, 0xdd), (6, 0xff, 58)],
 ];
 
+fn bytes_at(offset: i32, bytes: &[u8]) -> Vec<Key> {
+    (offset..).zip(bytes).map(|(offset, &byte)| (offset, 0xff, byte)).collect()
+}
+
 fn addressed_to(interface: &Interface) -> Vec<Key> {
-    (DESTINATION..).zip(&interface.address).map(|(offset, &byte)| (offset, 0xff, byte)).collect()
+    bytes_at(DESTINATION, &interface.address)
+}
+
+/// TCP segments from and to `node` that are under 16 KiB. No probe has larger ones, and they cost more to copy.
+fn segments(node: IpAddr) -> [Vec<Key>; 2] {
+    let (kind, protocol, length, source, address) = match node {
+        IpAddr::V4(node) => ([0x08, 0x00], 9, 2, 12, node.octets().to_vec()),
+        IpAddr::V6(node) => ([0x86, 0xdd], 6, 4, 8, node.octets().to_vec()),
+    };
+    let tcp = [bytes_at(-2, &kind), vec![(protocol, 0xff, 6), (length, 0xc0, 0)]].concat();
+    let destination = source + i32::try_from(address.len()).expect("a few");
+    [source, destination].map(|offset| [&tcp[..], &bytes_at(offset, &address)].concat())
 }
 
 impl Slot {
@@ -60,6 +79,10 @@ impl Slot {
         )
     }
 
+    fn clear(self, socket: &Socket, index: u32) -> io::Result<()> {
+        socket.request(RTM_DELTFILTER, 0, &[self.header(index).as_bytes()])
+    }
+
     fn sort(
         self,
         socket: &Socket,
@@ -79,14 +102,23 @@ fn counter(index: u32) -> u32 {
     1 << 30 | index
 }
 
+const ACTIONS: u16 = 7;
+/// What becomes of a frame, and what is done with it before.
+const REDIRECT: [u32; 2] = [4, 1];
+const COPY: [u32; 2] = [3, 2];
+
 /// With `counter` 0 the kernel chooses the number.
+fn action(place: u16, [verdict, kind]: [u32; 2], index: u32, counter: u32) -> Vec<u8> {
+    let parameters = attribute(2, [counter, 0, verdict, 0, 0, kind, index].as_bytes());
+    attribute(place, &[attribute(1, b"mirred\0"), attribute(2 | 1 << 15, &parameters)].concat())
+}
+
 fn redirect_to(index: u32, counter: u32) -> Vec<u8> {
-    const ACTIONS: u16 = 7;
-    const STOLEN: u32 = 4;
-    const EGRESS_REDIRECT: u32 = 1;
-    let parameters = attribute(2, [counter, 0, STOLEN, 0, 0, EGRESS_REDIRECT, index].as_bytes());
-    let action = [attribute(1, b"mirred\0"), attribute(2 | 1 << 15, &parameters)].concat();
-    attribute(ACTIONS, &attribute(1, &action))
+    attribute(ACTIONS, &action(1, REDIRECT, index, counter))
+}
+
+fn copy_and_redirect(copy: u32, index: u32) -> Vec<u8> {
+    attribute(ACTIONS, &[action(1, COPY, copy, 0), action(2, REDIRECT, index, 0)].concat())
 }
 
 fn filter_ingress(socket: &Socket, index: u32) -> io::Result<()> {
@@ -127,7 +159,48 @@ pub fn divert(socket: &Socket, interface: &Interface, lookout: u32) -> io::Resul
 }
 
 pub fn undivert(socket: &Socket, interface: &Interface) -> io::Result<()> {
-    socket.request(RTM_DELTFILTER, 0, &[Slot::Asleep.header(interface.index).as_bytes()])
+    Slot::Asleep.clear(socket, interface.index)
+}
+
+/// TCP between the guest and these addresses of the node no longer counts as traffic, and `watch` gets a copy.
+pub fn watch_node(
+    socket: &Socket,
+    interface: &Interface,
+    tap: u32,
+    watch: u32,
+    node: &[IpAddr],
+) -> io::Result<()> {
+    raise(socket, watch, interface.mtu)?;
+    node.iter().try_for_each(|&node| {
+        let [from_node, to_node] = segments(node);
+        let from_node = [from_node, addressed_to(interface)].concat();
+        Slot::NodeAwake.add(socket, interface.index, &from_node, &copy_and_redirect(watch, tap))?;
+        Slot::NodeAwake.add(socket, tap, &to_node, &copy_and_redirect(watch, interface.index))
+    })
+}
+
+/// What is written to `stand_in` goes to `lookout` if it is for the guest, and else out.
+pub fn connect_stand_in(
+    socket: &Socket,
+    interface: &Interface,
+    stand_in: u32,
+    lookout: u32,
+) -> io::Result<()> {
+    raise(socket, stand_in, interface.mtu)?;
+    Slot::Awake.add(socket, stand_in, &addressed_to(interface), &redirect_to(lookout, 0))?;
+    Slot::Awake.add(socket, stand_in, &[], &redirect_to(interface.index, 0))
+}
+
+pub fn divert_node(socket: &Socket, interface: &Interface, stand_in: u32, node: &[IpAddr]) -> io::Result<()> {
+    node.iter().try_for_each(|&node| {
+        let [from_node, _] = segments(node);
+        let from_node = [from_node, addressed_to(interface)].concat();
+        Slot::NodeAsleep.add(socket, interface.index, &from_node, &redirect_to(stand_in, 0))
+    })
+}
+
+pub fn undivert_node(socket: &Socket, interface: &Interface) -> io::Result<()> {
+    Slot::NodeAsleep.clear(socket, interface.index)
 }
 
 /// The bytes of traffic that have passed from this interface or tap, and how long ago the last did.

@@ -1,6 +1,7 @@
 //! Reads what CNI has set up, in the form in which the guest can set it up again.
 
 use std::io;
+use std::net::IpAddr;
 
 use libc::{
     RTM_GETADDR, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTM_GETRULE, RTM_NEWADDR, RTM_NEWNEIGH,
@@ -62,6 +63,17 @@ pub fn interfaces(socket: &Socket, taps: &[u32]) -> io::Result<Vec<Interface>> {
         ))),
     })
     .collect()
+}
+
+/// Those that others can reach it by.
+pub fn addresses(socket: &Socket, index: u32) -> io::Result<Vec<IpAddr>> {
+    let global =
+        socket.dump(RTM_GETADDR)?.into_iter().filter(|body| body[3] == 0 && number(&body[4..]) == index);
+    let address = |body: Vec<u8>| {
+        let bytes = find(&body[8..], libc::IFA_LOCAL).or(find(&body[8..], libc::IFA_ADDRESS))?;
+        <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+    };
+    Ok(global.filter_map(address).collect())
 }
 
 /// Leaves out what the guest's kernel will add by itself.

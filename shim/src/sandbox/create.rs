@@ -1,32 +1,123 @@
-//! From a Create call to a container whose first process is ready to start. All that can be
+//! From a Create call to a sandbox whose first process is ready to start. All that can be
 //! refused is refused before anything is acquired, and a failure after that leaves nothing behind.
 
 use std::fs::File;
-use std::path::Path;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 
 use containerd_shim::api::CreateTaskRequest;
-use smolder_config::{Config, MIB};
+use oci_spec::runtime::Spec;
+use smolder_config::{Config, MIB, Shape};
 use smolder_proto::control::Description;
 use smolder_proto::request;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::container::Container;
 use super::idle::Idleness;
 use super::owner::{Attachments, Machine, Sandbox};
-use super::processes::Processes;
-use super::{FIRST, Handle, Phase, Published, upper};
+use super::processes::{Process, Processes};
+use super::tunnels::Tunnels;
+use super::upper::Upper;
+use super::{FIRST, Handle, OWN, Phase, Published};
 use crate::containerd::events::Events;
 use crate::containerd::logger::Name;
-use crate::containerd::rootfs;
+use crate::containerd::rootfs::{self, Rootfs};
 use crate::containerd::stdio::Stdio;
 use crate::control::Control;
 use crate::error::{Doing, Error, Result, blocking};
-use crate::files::{Share, Shares, View};
-use crate::host::{Cgroup, Footprint, Hooks, Host};
+use crate::files::{Roster, Share, Shares, View};
+use crate::host::{Footprint, Hooks, Host};
 use crate::link::Link;
 use crate::network::Network;
-use crate::spec::{self, Plan};
-use crate::vm::{self, Laps, Snapshot, Vm, template};
+use crate::spec::{self, Blueprint};
+use crate::vm::{self, Devices, Laps, Snapshot, Vm, template};
+
+/// A Create call, and what it refers to.
+pub struct Order {
+    pub request: CreateTaskRequest,
+    pub name: Name,
+    pub spec: Spec,
+    pub stdio: Stdio,
+    pub rootfs: Rootfs,
+}
+
+impl Order {
+    pub fn read(namespace: &str, request: CreateTaskRequest, config: &Config) -> Result<Self> {
+        if !request.checkpoint.is_empty() {
+            return Err(Error::Unsupported("checkpoints".into()));
+        }
+        let [stdin, stdout, stderr] = [&request.stdin, &request.stdout, &request.stderr].map(String::clone);
+        Ok(Self {
+            name: Name { namespace: namespace.into(), id: request.id.clone() },
+            spec: spec::read(request.bundle.as_ref())?,
+            stdio: Stdio { stdin, stdout, stderr, terminal: request.terminal },
+            rootfs: rootfs::locate(&request.rootfs, &config.root)?,
+            request,
+        })
+    }
+
+    fn unique(&self) -> String {
+        format!("{}+{}", self.name.namespace, self.name.id)
+    }
+
+    fn folder(&self) -> PathBuf {
+        self.rootfs.sandboxes.join(self.unique())
+    }
+
+    /// Opens the first process's outputs. The container is not in the guest yet, and nobody sees it.
+    pub async fn begin(
+        &self,
+        blueprint: &mut Blueprint,
+        mut processes: Processes,
+        link: Link,
+        config: &Config,
+        shape: &Shape,
+    ) -> Result<(Container, Process)> {
+        let wanted = blueprint.container.first.take().unwrap_or_default();
+        let first = processes.prepare(wanted, self.stdio.clone(), &link).await?;
+        blueprint.container.first = Some(first.spec.clone());
+        blueprint.container.readonly_root |= self.rootfs.writable.is_none();
+        let upper = Upper {
+            link: link.clone(),
+            writable: self.rootfs.writable.clone(),
+            sandbox_folder: self.folder(),
+            size: shape.upper,
+            most_entries: config.limits.image_entries,
+            timeout: config.timeouts.snapshot.0,
+        };
+        let container = Container {
+            link,
+            processes,
+            upper,
+            ephemeral: blueprint.ephemeral,
+            snapshotter: None,
+            hooks: Hooks::of(&self.spec, &self.name.id, self.request.bundle.as_ref()),
+            bandwidth: blueprint.resources.bandwidth,
+            memory_limit: blueprint.resources.memory,
+            cpu_sets: Vec::new(),
+            overdue: None,
+        };
+        Ok((container, first))
+    }
+
+    /// Lets clients see the container.
+    pub fn conclude(self, container: &mut Container, first: Process, pid: u32, guest_pid: u32) {
+        container.processes.insert(FIRST, first).set_pids(pid, guest_pid);
+        container.processes.show(|shown| shown.bundle.clone_from(&self.request.bundle));
+        container.processes.events.created(self.request, pid);
+    }
+}
+
+impl Container {
+    /// Returns its first process's PID in the guest.
+    pub async fn enter_the_guest(&self, blueprint: Blueprint) -> Result<u32> {
+        self.link.call(request::Kind::MountRoot(blueprint.root)).await?;
+        self.upper.seed().await?;
+        let created = self.link.call(request::Kind::Create(Box::new(blueprint.container))).await?;
+        Ok(created.pids.first().copied().unwrap_or_default())
+    }
+}
 
 pub async fn create(
     name: &Name,
@@ -35,39 +126,30 @@ pub async fn create(
     published: watch::Sender<Published>,
     events: Events,
 ) -> Result<Sandbox> {
-    if !request.checkpoint.is_empty() {
-        return Err(Error::Unsupported("checkpoints".into()));
-    }
     let config = Config::load().map_err(Error::invalid)?;
-    let (bundle, unique) = (Path::new(&request.bundle), format!("{}+{}", name.namespace, name.id));
-    let spec = spec::read(bundle)?;
-    let [stdin, stdout, stderr] = [&request.stdin, &request.stdout, &request.stderr].map(String::clone);
-    let stdio = Stdio { stdin, stdout, stderr, terminal: request.terminal };
-    let rootfs = rootfs::locate(&request.rootfs, &config.root)?;
-    let mut plan = spec::plan(&spec, &config, rootfs.root, &stdio)?;
-    plan.container.readonly_root |= rootfs.writable.is_none();
-    let cgroup = Cgroup::claim(&plan.cgroup.take().unwrap_or_else(|| Path::new("smolder").join(&unique)))?;
+    let order = Order::read(&name.namespace, request, &config)?;
+    let mut plan = spec::plan(&order.spec, &config, &order.unique(), order.rootfs.root, &order.stdio)?;
 
     let (link, inbox) = Link::new(config.timeouts.guest.0);
-    let mut processes = Processes::new(name.clone(), published.clone(), events.clone());
-    let first = processes.prepare(plan.container.first.take().unwrap_or_default(), stdio, &link).await?;
-    plan.container.first = Some(first.spec.clone());
+    let processes = Processes::new(OWN, name.clone(), published.clone(), events.clone());
+    let (own, first) = order.begin(&mut plan.own, processes, link.clone(), &config, &plan.shape).await?;
     let phases = published.subscribe();
     let is_served = move || matches!(phases.borrow().phase, Phase::Created | Phase::Running | Phase::Standby);
     let view = View::mount(&link, is_served).doing("mount FUSE (run `smolder doctor`)")?;
 
-    let footprint = Footprint::record(bundle, rootfs.sandboxes.join(unique), cgroup)?;
-    let host = match Host::acquire(footprint.clone(), view.root(), config.first_uid, plan.oom_score_adj).await
-    {
+    let footprint = Footprint::record(order.request.bundle.as_ref(), order.folder(), plan.cgroup)?;
+    let (network, score) = (plan.network.as_ref().map(File::as_fd), plan.own.oom_score_adj);
+    let host = match Host::acquire(footprint.clone(), network, view.root(), config.first_uid, score).await {
         Ok(host) => host,
         Err(error) => return blocking(move || footprint.release()).await.and(Err(error)),
     };
     let mut sandbox = Sandbox {
         config,
+        name: name.clone(),
+        is_pod: plan.is_pod,
         shape: plan.shape,
         schedule: plan.schedule,
-        writable: rootfs.writable,
-        ephemeral: plan.ephemeral,
+        containers: [(OWN.into(), own)].into(),
         snapshot: Snapshot::new(host.footprint.folder.clone()),
         idleness: plan
             .schedule
@@ -77,87 +159,96 @@ pub async fn create(
         deaf_until: None,
         control: None,
         host,
-        hooks: Hooks::of(&spec, &name.id, bundle),
         network: Network::default(),
         attachments: Attachments { _view: Some(view), ..Default::default() },
         machine: Machine::Gone,
         link,
         inbox,
-        processes,
         published,
         events,
-        bandwidth: plan.bandwidth,
     };
     sandbox.published.send_modify(|published| *published = Published::default());
-    let guest_pid = match sandbox.prepare(name, plan, &rootfs.disk, handle).await {
+    let guest_pid = match sandbox.prepare(plan.own, &order.rootfs.disk, handle).await {
         Ok(pid) => pid,
         Err(error) => {
             sandbox.release().await;
-            sandbox.hooks.stopped().await;
+            sandbox.containers[OWN].hooks.stopped().await;
             return Err(error);
         }
     };
+    sandbox.introduce(plan.name);
     let pid = sandbox.host.anchor.pid;
-    sandbox.processes.insert(FIRST, first).set_pids(pid, guest_pid);
-    let known_as = spec.annotations().as_ref().and_then(|annotations| annotations.get("nerdctl/name"));
-    sandbox.introduce(name, known_as.cloned().unwrap_or_default(), request.bundle.clone());
-    sandbox.events.created(request, pid);
+    order.conclude(sandbox.container(OWN), first, pid, guest_pid);
     Ok(sandbox)
 }
 
 impl Sandbox {
     /// Returns the first process's PID in the guest.
-    async fn prepare(&mut self, name: &Name, plan: Plan, disk: &Path, handle: Handle) -> Result<u32> {
-        self.host.footprint.cgroup.limit(&plan.host_limits)?;
-        self.reserve_failure_note()?;
+    async fn prepare(&mut self, own: Blueprint, disk: &Path, handle: Handle) -> Result<u32> {
+        self.host.footprint.cgroup.limit(&own.resources.host)?;
+        if !own.ephemeral {
+            self.containers[OWN].upper.reserve_failure_note()?;
+        }
         let guest_pid = if self.host.footprint.holds_a_sleeper() {
-            self.take_over(&plan.shares).await?
+            self.take_over(&own.shares).await?
         } else {
-            self.boot(plan, disk).await?
+            self.boot(own, disk).await?
         };
-        self.attachments.snapshotter = Some(upper::listen(&self.host.footprint.folder)?);
-        self.control = Some(Control::serve(&self.config, name, handle, self.host.footprint.cgroup.clone())?);
+        let own = self.container(OWN);
+        own.snapshotter = Some(own.upper.listen()?);
+        let cgroup = self.host.footprint.cgroup.clone();
+        self.control = Some(Control::serve(&self.config, &self.name, handle, cgroup)?);
         Ok(guest_pid)
     }
 
     pub async fn share(&mut self, shares: &[Share], saved: Option<File>) -> Result<()> {
-        if !shares.is_empty() {
-            let server = Shares::start(shares, saved, &self.host, &self.link).await?;
-            self.attachments.shares.insert(server).ready().await?;
+        if self.is_pod || !shares.is_empty() {
+            let server =
+                self.attachments.shares.insert(Shares::start(shares, saved, &self.host, &self.link).await?);
+            server.ready().await?;
+            let roster = self.is_pod.then(|| Roster::new(server.pid(), shares.len()));
+            self.attachments.roster = roster.transpose().doing("find the file server")?;
         }
         Ok(())
     }
 
     /// The hooks are what puts interfaces in the namespace.
     pub async fn connect(&mut self) -> Result<()> {
-        self.hooks.creating(self.host.anchor.pid).await?;
+        self.containers[OWN].hooks.creating(self.host.anchor.pid).await?;
         self.network = Network::prepare(&self.host).await?;
         Ok(())
     }
 
-    async fn boot(&mut self, plan: Plan, disk: &Path) -> Result<u32> {
-        self.share(&plan.shares, None).await?;
+    pub fn devices(&self) -> Devices {
+        Devices::new(self.network.cards(), self.is_pod)
+    }
+
+    async fn boot(&mut self, own: Blueprint, disk: &Path) -> Result<u32> {
+        self.share(&own.shares, None).await?;
         self.connect().await?;
-        template::obtain(&self.config, &self.shape, self.network.cards(), disk, &self.host).await?;
+        template::obtain(&self.config, &self.shape, self.devices(), disk, &self.host).await?;
         let vm = Vm::restore(&self.snapshot, &self.host, &self.link, &mut Laps::start()).await?;
         self.run_on(vm);
         self.link.call(vm::wake(Vec::new())?).await?;
-        self.link.call(request::Kind::MountRoot(plan.root)).await?;
-        self.seed().await?;
         self.network.join(&self.link).await?;
-        let created = self.link.call(request::Kind::Create(Box::new(plan.container))).await?;
-        Ok(created.pids.first().copied().unwrap_or_default())
+        if self.is_pod {
+            self.attachments.tunnels = Some(Tunnels::listen(&self.host).await?);
+            if self.idleness.is_some() {
+                self.network.watch_probes(&self.host, self.link.stirs()).await?;
+            }
+        }
+        self.containers[OWN].enter_the_guest(own).await
     }
 
-    fn introduce(&self, name: &Name, known_as: String, bundle: String) {
+    fn introduce(&self, known_as: String) {
         let standby_after = self.schedule.standby_after.and_then(|after| after.as_millis().try_into().ok());
         self.published.send_modify(|published| {
             published.phase =
                 if let Machine::Awake(_) = self.machine { Phase::Created } else { Phase::Stored };
-            (published.bundle, published.snapshot) = (bundle, Some(self.snapshot.progress()));
+            published.snapshot = Some(self.snapshot.progress());
             published.description = Description {
-                namespace: name.namespace.clone(),
-                id: name.id.clone(),
+                namespace: self.name.namespace.clone(),
+                id: self.name.id.clone(),
                 name: known_as,
                 cpus: self.shape.cpus.into(),
                 guest_memory_bytes: u64::from(self.shape.memory_mib) * MIB,

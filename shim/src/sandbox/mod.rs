@@ -1,17 +1,20 @@
-//! A sandbox: one container and its VM.
+//! A sandbox: a VM and its own container, which in a pod is joined by members.
 //!
 //! One task, the owner, holds all of it. Calls reach the owner as verbs on one queue, next to the
 //! guest's events, and [`lifecycle::admit`] decides which may go ahead. Everyone else only reads
 //! what the owner publishes, so State, Wait and Connect answer while it is busy or the guest is asleep.
 
+mod container;
 mod create;
 mod idle;
 mod lifecycle;
+mod members;
 mod owner;
 mod processes;
 mod record;
 mod sleep;
 mod standby;
+mod tunnels;
 mod upper;
 mod verbs;
 
@@ -33,6 +36,8 @@ use crate::vm::Progress;
 
 /// The name of the container's first process. The others have their exec IDs.
 pub const FIRST: &str = "";
+/// The name of the sandbox's own container. Members have their IDs.
+pub const OWN: &str = "";
 pub const KILLED: u32 = 128 + 9;
 
 /// Clients take a task's PIDs for the host's, and may signal them. Those of a guest are therefore
@@ -63,10 +68,12 @@ pub enum Verb {
     CloseStdin(String),
     Delete(String),
     Update(Box<LinuxResources>),
-    /// Refreshes [`Published::pids`].
+    /// Refreshes [`Shown::pids`].
     CountProcesses,
-    /// Refreshes [`Published::cgroup_files`].
+    /// Refreshes [`Shown::cgroup_files`].
     Measure,
+    /// That of every container.
+    MeasureAll,
     Pause,
     Resume,
     Standby,
@@ -79,15 +86,23 @@ pub enum Verb {
 #[derive(Default)]
 pub struct Published {
     pub phase: Phase,
+    pub containers: BTreeMap<String, Shown>,
+    /// What the control API shows, but for the fields that it takes from the rest.
+    pub description: Description,
+    pub snapshot: Option<watch::Receiver<Progress>>,
+    pub serial: Option<watch::Receiver<Vec<u8>>>,
+}
+
+/// A container as clients see it.
+#[derive(Clone, Default)]
+pub struct Shown {
     pub bundle: String,
     pub processes: BTreeMap<String, watch::Receiver<View>>,
     /// In the guest's numbering.
     pub pids: Vec<u32>,
     pub cgroup_files: BTreeMap<String, String>,
-    /// What the control API shows, but for the fields that it takes from the rest.
-    pub description: Description,
-    pub snapshot: Option<watch::Receiver<Progress>>,
-    pub serial: Option<watch::Receiver<Vec<u8>>>,
+    pub upper_bytes: u64,
+    pub upper_inodes: u64,
 }
 
 /// A process as clients see it. A receiver still shows its end after it is deleted.
@@ -112,7 +127,8 @@ pub struct Exit {
     pub at: SystemTime,
 }
 
-type Call = (Verb, oneshot::Sender<Result<Option<View>>>);
+/// With the name of the container that it is for.
+type Call = (String, Verb, oneshot::Sender<Result<Option<View>>>);
 
 /// The owner's end of a [`Handle`].
 struct Queue {
@@ -121,8 +137,10 @@ struct Queue {
     killed: watch::Sender<Option<Instant>>,
 }
 
+/// For one of the sandbox's containers.
 #[derive(Clone)]
 pub struct Handle {
+    container: String,
     calls: mpsc::UnboundedSender<Call>,
     killed: watch::Sender<Option<Instant>>,
     published: watch::Receiver<Published>,
@@ -135,18 +153,22 @@ impl Handle {
             (mpsc::unbounded_channel(), watch::channel(Published::default()));
         let killed = watch::Sender::new(None);
         let queue = Queue { calls: queue, killed: killed.clone() };
-        let handle = Self { calls, killed, published };
+        let handle = Self { container: OWN.into(), calls, killed, published };
         (handle.clone(), owner::run(name, queue, handle, publisher, events))
+    }
+
+    pub fn of(&self, container: &str) -> Self {
+        Self { container: container.into(), ..self.clone() }
     }
 
     /// A verb is carried out to its end even if the caller stops waiting. Returns the process
     /// that it was about as it then is, if that was there before.
     pub async fn ask(&self, verb: Verb) -> Result<Option<View>> {
-        if verb.kills_the_task() && self.process(FIRST).is_ok() {
+        if self.container == OWN && verb.kills_the_task() && self.process(FIRST).is_ok() {
             self.killed.send_modify(|killed| *killed = killed.or(Some(Instant::now())));
         }
         let (sender, outcome) = oneshot::channel();
-        let _ = self.calls.send((verb, sender));
+        let _ = self.calls.send((self.container.clone(), verb, sender));
         outcome.await.unwrap_or_else(|_| Err(Error::NotFound("the shim is shutting down".into())))
     }
 
@@ -154,7 +176,7 @@ impl Handle {
     pub fn tell(&self, verb: Verb) -> Result<()> {
         let life = self.process(verb.subject())?.borrow().life;
         lifecycle::admit(&verb, self.published().phase, Some(life))?;
-        self.calls.send((verb, oneshot::channel().0)).map_err(|_| Error::finished())
+        self.calls.send((self.container.clone(), verb, oneshot::channel().0)).map_err(|_| Error::finished())
     }
 
     pub fn published(&self) -> watch::Ref<'_, Published> {
@@ -162,6 +184,15 @@ impl Handle {
     }
 
     pub fn process(&self, name: &str) -> Result<watch::Receiver<View>> {
-        self.published().processes.get(name).cloned().ok_or_else(|| lifecycle::no_such_process(name))
+        self.shown(|shown| shown.processes.get(name).cloned())?
+            .ok_or_else(|| lifecycle::no_such_process(name))
+    }
+
+    pub fn shown<T>(&self, read: impl FnOnce(&Shown) -> T) -> Result<T> {
+        self.published()
+            .containers
+            .get(&self.container)
+            .map(read)
+            .ok_or_else(|| lifecycle::no_such_process(FIRST))
     }
 }

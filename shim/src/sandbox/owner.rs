@@ -5,42 +5,43 @@
 //! that the sandbox holds. Delete then only forgets the task. A sleeping guest's snapshot is
 //! released with it only if the task was killed on purpose, and its files are saved.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
 use smolder_config::{Config, Schedule, Shape};
+use smolder_proto::Request;
 use smolder_proto::control::Description;
-use smolder_proto::request;
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::container::Container;
 use super::idle::Idleness;
-use super::lifecycle::admit;
-use super::processes::Processes;
+use super::lifecycle::{admit, admit_member};
 use super::standby::Decision;
-use super::{Call, FIRST, Handle, KILLED, Phase, Published, Queue, Verb, create};
+use super::tunnels::{Change, Tunnels};
+use super::{Call, FIRST, Handle, KILLED, OWN, Phase, Published, Queue, Verb, create};
 use crate::containerd::events::Events;
 use crate::containerd::logger::Name;
-use crate::containerd::rootfs::Writable;
 use crate::control::Control;
 use crate::error::blocking;
-use crate::files::{Shares, View};
-use crate::host::{Hooks, Host};
+use crate::files::{Roster, Shares, View};
+use crate::host::Host;
 use crate::link::{Event, Inbox, Link};
 use crate::network::Network;
-use crate::spec;
 use crate::stir::Cause;
 use crate::vm::{Snapshot, Vm};
 
 pub struct Sandbox {
     pub config: Config,
+    pub name: Name,
+    pub is_pod: bool,
     pub shape: Shape,
     pub schedule: Schedule,
-    pub writable: Option<Writable>,
-    /// Its upper is not saved when it ends.
-    pub ephemeral: bool,
+    /// From Create until Delete. Members may outlast the sandbox's own, but only as stopped tasks.
+    pub containers: BTreeMap<String, Container>,
     pub host: Host,
-    pub hooks: Hooks,
     pub network: Network,
     pub attachments: Attachments,
     pub control: Option<Control>,
@@ -51,27 +52,27 @@ pub struct Sandbox {
     pub deaf_until: Option<Instant>,
     pub link: Link,
     pub inbox: Inbox,
-    pub processes: Processes,
     pub published: watch::Sender<Published>,
     pub events: Events,
-    pub bandwidth: spec::Bandwidth,
 }
 
-/// What serves the container from its creation until it stops.
+/// What serves the sandbox from its creation until it stops.
 #[derive(Default)]
 pub struct Attachments {
     pub _view: Option<View>,
     pub shares: Option<Shares>,
-    pub snapshotter: Option<UnixListener>,
+    /// These two are a pod's.
+    pub roster: Option<Roster>,
+    pub tunnels: Option<Tunnels>,
 }
 
 pub enum Machine {
     Awake(Box<Vm>),
     Asleep {
         /// For the guest to carry out before it thaws.
-        missed: Vec<request::Kind>,
-        /// Whether its upper has been saved since it fell asleep.
-        saved: bool,
+        missed: Vec<Request>,
+        /// The containers whose uppers have been saved since it fell asleep.
+        saved: BTreeSet<String>,
     },
     Gone,
 }
@@ -79,7 +80,8 @@ pub enum Machine {
 enum Work {
     Call(Call),
     Hear(Event),
-    Save(UnixStream),
+    Save(String, UnixStream),
+    Tunnel(Change),
     Look,
     StandBy(Decision),
     Rouse(Cause),
@@ -90,7 +92,14 @@ enum Work {
     Kill(String),
     /// The first process has ended with this status, and the guest can still be read.
     End(u32),
+    EndMember(String, u32),
     Lose(String),
+}
+
+impl Work {
+    fn end(key: String, status: u32) -> Self {
+        if key == OWN { Self::End(status) } else { Self::EndMember(key, status) }
+    }
 }
 
 pub(super) async fn run(
@@ -100,8 +109,13 @@ pub(super) async fn run(
     published: watch::Sender<Published>,
     events: Events,
 ) {
-    while let Some((verb, reply)) = queue.calls.recv().await {
-        match (admit(&verb, Phase::Absent, None), verb) {
+    while let Some((key, verb, reply)) = queue.calls.recv().await {
+        let admitted = if key == OWN {
+            admit(&verb, Phase::Absent, None)
+        } else {
+            admit_member(&verb, Phase::Absent, None, None)
+        };
+        match (admitted, verb) {
             (Ok(()), Verb::Create(request)) => {
                 match create::create(&name, *request, handle.clone(), published.clone(), events.clone()).await
                 {
@@ -121,8 +135,17 @@ pub(super) async fn run(
     }
 }
 
-async fn next_asker(listener: Option<&UnixListener>) -> Option<UnixStream> {
-    Some(listener?.accept().await.ok()?.0)
+async fn next_asker(containers: &BTreeMap<String, Container>) -> (String, UnixStream) {
+    std::future::poll_fn(|context| {
+        let asker = containers.iter().find_map(|(key, container)| {
+            match container.snapshotter.as_ref()?.poll_accept(context) {
+                Poll::Ready(Ok((asker, _))) => Some((key.clone(), asker)),
+                _ => None,
+            }
+        });
+        asker.map_or(Poll::Pending, Poll::Ready)
+    })
+    .await
 }
 
 async fn until(time: Option<Instant>) -> Option<()> {
@@ -131,6 +154,10 @@ async fn until(time: Option<Instant>) -> Option<()> {
 }
 
 impl Machine {
+    pub fn asleep() -> Self {
+        Self::Asleep { missed: Vec::new(), saved: BTreeSet::new() }
+    }
+
     async fn died(&mut self) -> String {
         match self {
             Self::Awake(vm) => vm.died().await,
@@ -142,6 +169,10 @@ impl Machine {
 impl Sandbox {
     pub fn phase(&self) -> Phase {
         self.published.borrow().phase
+    }
+
+    pub fn container(&mut self, key: &str) -> &mut Container {
+        self.containers.get_mut(key).expect("admitted, so it exists")
     }
 
     pub fn enter(&self, phase: Phase) {
@@ -159,12 +190,13 @@ impl Sandbox {
         Instant::now().checked_add(Duration::from_millis(deadline).saturating_sub(now))
     }
 
-    /// Returns when the task has been deleted.
+    /// Returns when every task has been deleted.
     async fn run(mut self, queue: &mut Queue) {
         // A guest's time to carry out SIGKILL does not run while its state is being stored or restored.
         let (patience, mut free_since) = (self.link.timeout(), Instant::now());
-        while self.phase() != Phase::Absent {
-            let (alive, mut killed) = (self.phase() != Phase::Stopped, queue.killed.subscribe());
+        while !self.containers.is_empty() {
+            let (alive, mut killed) =
+                (!matches!(self.phase(), Phase::Stopped | Phase::Absent), queue.killed.subscribe());
             let overdue = async {
                 let killed = killed.wait_for(Option::is_some).await.ok().and_then(|killed| *killed);
                 tokio::time::sleep_until(killed?.max(free_since) + patience).await;
@@ -177,8 +209,8 @@ impl Sandbox {
                     matches!(verb, Verb::Pause | Verb::Standby) || verb.wakes(self.phase()).is_some()
                 };
                 match &work {
-                    Work::Call((verb, _)) if !is_killed && moves_the_guest(verb) => Some(work),
-                    Work::End(_) | Work::Save(_) | Work::Rouse(_) => Some(work),
+                    Work::Call((_, verb, _)) if !is_killed && moves_the_guest(verb) => Some(work),
+                    Work::End(_) | Work::Save(..) | Work::Rouse(_) | Work::Tunnel(_) => Some(work),
                     _ => self.perform(work, queue).await,
                 }
             };
@@ -199,7 +231,9 @@ impl Sandbox {
         let [is_running, is_in_standby] =
             [Phase::Running, Phase::Standby].map(|wanted| spared && phase == wanted);
         let (deadline, next_look) = (self.deadline(), self.idleness.as_ref().map(Idleness::next_look));
-        let Attachments { shares, snapshotter, .. } = &mut self.attachments;
+        let overdue =
+            self.living_members().filter_map(|(key, member)| Some((member.overdue?, key.clone()))).min();
+        let Attachments { shares, tunnels, .. } = &mut self.attachments;
         let packet = async {
             until(self.deaf_until).await;
             self.network.packet().await;
@@ -216,7 +250,9 @@ impl Sandbox {
                 Work::Rouse(self.stirs.borrow().map_or(Cause::Input, |(cause, _)| cause))
             }
             // One that comes after a kill waits for the save at the end.
-            Some(asker) = next_asker(snapshotter.as_ref()), if spared => Work::Save(asker),
+            (key, asker) = next_asker(&self.containers), if spared => Work::Save(key, asker),
+            Some(change) = async { tunnels.as_mut()?.next().await }, if is_running || is_in_standby => Work::Tunnel(change),
+            Some(key) = async { let (at, key) = overdue?; until(Some(at)).await.map(|()| key) } => Work::EndMember(key, KILLED),
             Some(call) = queue.calls.recv() => Work::Call(call),
         }
     }
@@ -224,9 +260,11 @@ impl Sandbox {
     /// Returns what follows from it.
     async fn perform(&mut self, work: Work, queue: &Queue) -> Option<Work> {
         match work {
-            Work::Hear(event) => return self.hear(event).await.map(Work::End),
+            Work::Hear(event) => return self.hear(event).await,
             Work::Lose(cause) => self.lose(&cause).await,
-            Work::Save(asker) => self.save_for(asker).await,
+            Work::Save(key, asker) => self.save_for(&key, asker).await,
+            Work::Tunnel(change) => self.tunnel(change).await,
+            Work::EndMember(key, status) => self.end_member(&key, status).await,
             Work::Look => return self.look().await.map(Work::StandBy),
             Work::StandBy(decision) => {
                 if let Err(error) = self.stand_by(decision).await {
@@ -240,14 +278,15 @@ impl Sandbox {
             Work::Bereave(cause) | Work::Kill(cause) => {
                 tracing::error!("killing the task: {cause}");
                 queue.killed.send_replace(Some(Instant::now()));
-                let _ =
-                    self.serve(Verb::Kill { process: FIRST.into(), signal: libc::SIGKILL, all: false }).await;
+                let _ = self
+                    .serve(OWN, Verb::Kill { process: FIRST.into(), signal: libc::SIGKILL, all: false })
+                    .await;
                 return self.phase().is_asleep().then_some(Work::End(KILLED));
             }
             // The exit is reported only once the container's files are safe.
             Work::End(status) => {
                 let has_run = !matches!(self.phase(), Phase::Created | Phase::Stored);
-                let is_saved = has_run && (self.ephemeral || self.save_at_the_end().await);
+                let is_saved = has_run && (self.containers[OWN].ephemeral || self.save_at_the_end().await);
                 if is_saved
                     && self.phase().is_asleep()
                     && let Err(error) = self.snapshot.spend()
@@ -256,32 +295,48 @@ impl Sandbox {
                 }
                 self.finish(status).await;
             }
-            Work::Call((verb, mut reply)) => {
-                let subject = self.published.borrow().processes.get(verb.subject()).cloned();
-                let only_looks = matches!(verb, Verb::CountProcesses | Verb::Measure);
-                let kills_a_sleeper = verb.kills_the_task() && self.phase().is_asleep();
+            Work::Call((key, verb, mut reply)) => {
+                let subject = self
+                    .published
+                    .borrow()
+                    .containers
+                    .get(&key)
+                    .and_then(|shown| shown.processes.get(verb.subject()).cloned());
+                let only_looks = matches!(verb, Verb::CountProcesses | Verb::Measure | Verb::MeasureAll);
+                let kills_a_sleeper = subject.is_some() && verb.kills_the_task() && self.phase().is_asleep();
                 tokio::select! {
                     biased;
                     () = reply.closed(), if only_looks => {}
-                    served = self.serve(verb) => {
+                    served = self.serve(&key, verb) => {
                         let _ = reply.send(served.map(|()| subject.map(|view| view.borrow().clone())));
                     }
                 }
-                return kills_a_sleeper.then_some(Work::End(KILLED));
+                return kills_a_sleeper.then(|| Work::end(key, KILLED));
             }
         }
         None
     }
 
-    /// Returns the task's exit status if that is what the guest has told.
-    async fn hear(&mut self, event: Event) -> Option<u32> {
+    async fn hear(&mut self, event: Event) -> Option<Work> {
         match event {
-            Event::Exited { process, status } => match self.processes.name_of(process).as_deref() {
-                Some(FIRST) => return Some(status),
-                Some(name) => self.processes.exited(name, status).await,
-                None => {}
-            },
-            Event::OutOfMemory => self.events.out_of_memory(),
+            Event::Exited { process, status } => {
+                let mut containers = self.containers.iter_mut();
+                let (name, key, container) =
+                    containers.find_map(|(key, c)| Some((c.processes.name_of(process)?, key, c)))?;
+                if name == FIRST {
+                    return Some(Work::end(key.clone(), status));
+                }
+                container.processes.exited(&name, status).await;
+            }
+            Event::OutOfMemory(numbers) => {
+                let is_hit = |container: &&Container| {
+                    !container.has_ended() && numbers & 1 << container.link.container() != 0
+                };
+                self.containers
+                    .values()
+                    .filter(is_hit)
+                    .for_each(|container| container.processes.events.out_of_memory());
+            }
             Event::Broken(fault) => {
                 // Usually Firecracker has just died, and has more to say.
                 let last_words = tokio::time::timeout(Duration::from_millis(200), self.machine.died()).await;
@@ -300,9 +355,12 @@ impl Sandbox {
         if let Machine::Awake(vm) = &mut self.machine {
             vm.kill();
         }
-
-        self.published.send_modify(|published| published.pids.clear());
-        self.processes.all_exited(status).await;
+        // Nothing more is to be asked of the guest.
+        self.containers.values_mut().for_each(|container| container.overdue = Some(Instant::now()));
+        for key in self.living_members().map(|(key, _)| key.clone()).collect::<Vec<_>>() {
+            self.end_member(&key, KILLED).await;
+        }
+        self.container(OWN).processes.all_exited(status).await;
         self.enter(Phase::Stopped);
         self.release().await;
     }
@@ -321,6 +379,7 @@ impl Sandbox {
             }
         };
         self.network = Network::default();
+        self.container(OWN).snapshotter = None;
         tokio::join!(vm_ended, shares_ended, self.host.anchor.end(), self.snapshot.quiesce());
         let footprint = self.host.footprint.clone();
         if let Err(error) = blocking(move || footprint.release()).await {

@@ -1,4 +1,4 @@
-//! The processes that containerd knows of: their streams, their published state, and their events.
+//! A container's processes that containerd knows of: their streams, their published state, and their events.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -7,7 +7,7 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::{Exit, FIRST, KILLED, Life, Published, View};
+use super::{Exit, FIRST, KILLED, Life, OWN, Published, Shown, View};
 use crate::containerd::events::Events;
 use crate::containerd::logger::Name;
 use crate::containerd::stdio::{Readers, Stdio};
@@ -22,9 +22,10 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Processes {
     table: BTreeMap<String, Process>,
     name: Name,
-    pub last_id: u32,
+    /// The container's name in its sandbox.
+    key: String,
     published: watch::Sender<Published>,
-    events: Events,
+    pub events: Events,
 }
 
 pub struct Process {
@@ -36,7 +37,6 @@ pub struct Process {
 }
 
 /// What clients have of a container's processes.
-#[derive(Default)]
 pub struct Attention {
     /// The bytes that those with a client have written.
     pub output: u64,
@@ -89,8 +89,14 @@ impl Process {
 }
 
 impl Processes {
-    pub fn new(name: Name, published: watch::Sender<Published>, events: Events) -> Self {
-        Self { table: BTreeMap::new(), name, last_id: 0, published, events }
+    pub fn new(key: &str, name: Name, published: watch::Sender<Published>, events: Events) -> Self {
+        Self { table: BTreeMap::new(), name, key: key.into(), published, events }
+    }
+
+    /// Clients see the container from its first change until it is removed.
+    pub fn show(&self, change: impl FnOnce(&mut Shown)) {
+        self.published
+            .send_modify(|published| change(published.containers.entry(self.key.clone()).or_default()));
     }
 
     /// Gives a process its ID and opens its outputs. Nobody sees it before [`Self::insert`].
@@ -103,13 +109,12 @@ impl Processes {
         if self.table.len() > MOST {
             return Err(Error::Limit("a container can have 1024 execs at a time; delete some"));
         }
-        let id = Some(self.last_id + 1).filter(|&id| id < smolder_proto::VIEW);
-        self.last_id = id.ok_or(Error::Limit("the container has had too many execs"))?;
+        let id = link.new_process_id()?;
         let (sinks, readers) = stdio.open_outputs(&self.name).await?;
-        let streams = link.open(self.last_id, sinks);
+        let streams = link.open(id, sinks);
         let view = watch::Sender::new(View { life: Life::Created, pid: 0, guest_pid: 0, stdio });
         Ok(Process {
-            spec: smolder_proto::Process { id: self.last_id, ..spec },
+            spec: smolder_proto::Process { id, ..spec },
             view,
             streams,
             readers,
@@ -118,8 +123,7 @@ impl Processes {
     }
 
     pub fn insert(&mut self, name: &str, process: Process) -> &mut Process {
-        self.published
-            .send_modify(|published| drop(published.processes.insert(name.into(), process.view.subscribe())));
+        self.show(|shown| drop(shown.processes.insert(name.into(), process.view.subscribe())));
         self.table.entry(name.into()).insert_entry(process).into_mut()
     }
 
@@ -127,23 +131,29 @@ impl Processes {
         self.table.get(name).map(Process::life)
     }
 
+    pub fn pid(&self) -> Option<u32> {
+        self.table.get(FIRST).map(|first| first.view.borrow().pid)
+    }
+
     pub fn get(&mut self, name: &str) -> &mut Process {
         self.table.get_mut(name).expect("admitted, so it exists")
     }
 
-    pub fn attention(&mut self) -> Attention {
-        let mut attention = Attention::default();
+    /// What reads a member's first process is containerd, for its log.
+    pub fn add_attention(&mut self, attention: &mut Attention) {
         for (name, process) in &mut self.table {
-            if process.is_running() && process.readers.include_a_client() {
+            let is_logged = name == FIRST && self.key != OWN;
+            if !is_logged && process.is_running() && process.readers.include_a_client() {
                 attention.output += process.streams.output_bytes();
                 attention.awaits_an_exec |= name != FIRST && process.spec.terminal.is_none();
             }
         }
-        attention
     }
 
     /// Whether a process has ended whose exit the guest has yet to tell.
-    pub fn any_is_missing_from(&self, guest_pids: &[u32]) -> bool {
+    pub fn any_is_missing(&self) -> bool {
+        let published = self.published.borrow();
+        let guest_pids = published.containers.get(&self.key).map_or(&[][..], |shown| &shown.pids);
         self.table.values().any(|process| process.is_running() && !guest_pids.contains(&process.guest_pid()))
     }
 
@@ -168,9 +178,10 @@ impl Processes {
         self.stop(name, status, Instant::now() + DRAIN_PATIENCE).await;
     }
 
-    /// The guest is gone: ends every stream and every process, the first one last.
+    /// The container is gone: ends every stream and every process, the first one last.
     pub async fn all_exited(&mut self, status: u32) {
         let deadline = Instant::now() + DRAIN_PATIENCE;
+        self.show(|shown| shown.pids.clear());
         self.table.values().for_each(Process::end_streams);
         for name in self.table.keys().filter(|name| *name != FIRST).cloned().collect::<Vec<_>>() {
             self.stop(&name, KILLED, deadline).await;
@@ -207,8 +218,9 @@ impl Processes {
         let View { life, pid, .. } = *self.get(name).view.borrow();
         let goes = |other: &String| name == FIRST || other == name;
         self.table.retain(|other, _| !goes(other));
-        self.published.send_modify(|published| published.processes.retain(|other, _| !goes(other)));
+        self.show(|shown| shown.processes.retain(|other, _| !goes(other)));
         if let (FIRST, Life::Stopped(exit)) = (name, life) {
+            self.published.send_modify(|published| drop(published.containers.remove(&self.key)));
             self.events.deleted(pid, exit);
         }
     }

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use smolder_config::{Shape, Size, Upper};
 use smolder_proto::{Adopt, request};
 
-use super::FIRST;
 use super::owner::{Machine, Sandbox};
+use super::{FIRST, OWN};
 use crate::error::{Doing, Error, Result, blocking};
 use crate::files::{Share, Shares};
 use crate::host::absent;
@@ -52,15 +52,17 @@ impl Record {
 }
 
 impl Sandbox {
-    pub fn record(&mut self) -> Record {
-        Record {
+    /// A pod has none: kubelet never starts a sandbox twice.
+    pub fn record(&mut self) -> Option<Record> {
+        let record = Record {
             format: Format::V1,
-            first_guest_pid: self.processes.get(FIRST).guest_pid(),
-            last_process_id: self.processes.last_id,
+            first_guest_pid: self.container(OWN).processes.get(FIRST).guest_pid(),
+            last_process_id: self.link.last_process_id(),
             upper_bytes: self.shape.upper.size.0,
             upper_inodes: self.shape.upper.inodes,
             deadline_unix_millis: self.published.borrow().description.deadline_unix_millis,
-        }
+        };
+        (!self.is_pod).then_some(record)
     }
 
     /// In place of a boot. Returns the first process's PID in the guest.
@@ -89,15 +91,16 @@ impl Sandbox {
 
         let upper = Upper { size: Size(record.upper_bytes), inodes: record.upper_inodes };
         self.shape = Shape { cpus: manifest.cpus, memory_mib: manifest.memory_mib, upper };
-        self.processes.last_id = record.last_process_id;
+        self.container(OWN).upper.size = upper;
+        self.link.continue_after(record.last_process_id);
         self.describe(|description| description.deadline_unix_millis = record.deadline_unix_millis);
-        self.machine = Machine::Asleep { missed: Vec::new(), saved: false };
+        self.machine = Machine::asleep();
         Ok(record.first_guest_pid)
     }
 
     /// Binds the restored guest, which is still frozen, to this task.
     pub async fn adopt(&mut self) -> Result<()> {
-        let streams = self.processes.get(FIRST).spec.streams.clone();
+        let streams = self.container(OWN).processes.get(FIRST).spec.streams.clone();
         self.link.call(request::Kind::Adopt(Adopt { streams })).await?;
         self.network.join(&self.link).await
     }

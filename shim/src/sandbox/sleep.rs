@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use smolder_proto::control::Wakening;
 
 use super::owner::{Machine, Sandbox};
-use super::{Phase, unix_millis};
+use super::{OWN, Phase, unix_millis};
 use crate::error::{Error, Result, within};
 use crate::stir::Cause;
 use crate::vm::{self, Laps, Unslept, Vm};
@@ -33,12 +33,11 @@ impl Sandbox {
             }
             Err(Unslept::Lost(error)) => return self.fail(verb, error).await,
         };
-        let asleep = Machine::Asleep { missed: Vec::new(), saved: false };
-        if let Machine::Awake(vm) = std::mem::replace(&mut self.machine, asleep) {
+        if let Machine::Awake(vm) = std::mem::replace(&mut self.machine, Machine::asleep()) {
             vm.end().await;
         }
         self.snapshot.settle().await;
-        self.publish(frozen);
+        self.publish(OWN, frozen);
         self.describe(|description| {
             (description.sleeps, description.failure) = (description.sleeps + 1, String::new())
         });
@@ -48,7 +47,10 @@ impl Sandbox {
     async fn take_snapshot(&mut self) -> Result<smolder_proto::Answer, Unslept> {
         self.network.hold(&self.host).await.map_err(Unslept::Running)?;
         let (record, timeouts) = (self.record(), &self.config.timeouts);
-        let stored = record.store(self.attachments.shares.as_mut(), &self.host.footprint.folder);
+        let stored = async {
+            let Some(record) = record else { return Ok(None) };
+            record.store(self.attachments.shares.as_mut(), &self.host.footprint.folder).await.map(Some)
+        };
         let stored = within(timeouts.snapshot.0, "saving the state of the bind mounts", stored);
         let Machine::Awake(vm) = &mut self.machine else { unreachable!("a running sandbox is awake") };
         vm.sleep(&mut self.snapshot, &self.host, &self.link, timeouts, stored).await
@@ -106,8 +108,12 @@ impl Sandbox {
 
     /// Returns the guest, still frozen, with what was copied into the container during its sleep.
     async fn restore(&mut self, laps: &mut Laps) -> Result<Vm> {
-        let written = self.written_on_host()?;
-        let needs_work = written.is_some();
+        let mut written = Vec::new();
+        for container in self.containers.values().filter(|container| !container.has_ended()) {
+            written
+                .extend(container.upper.written_on_host()?.map(|folder| (container.upper.clone(), folder)));
+        }
+        let needs_work = !written.is_empty();
         if needs_work {
             self.network.plug(false).await?;
         }
@@ -117,8 +123,8 @@ impl Sandbox {
                 if self.phase() == Phase::Stored {
                     self.adopt().await?;
                 }
-                if let Some(written) = written {
-                    self.absorb(written).await?;
+                for (upper, folder) in written {
+                    upper.absorb(folder).await?;
                     // It lacks those files.
                     self.snapshot.spend()?;
                 }
@@ -140,7 +146,7 @@ impl Sandbox {
         restored
     }
 
-    /// Restores a sleeping guest only to be read. Its container stays frozen, and its snapshot stays.
+    /// Restores a sleeping guest only to be read. Its containers stay frozen, and its snapshot stays.
     pub async fn peek<T>(&self, read: impl Future<Output = Result<T>>) -> Result<T> {
         self.network.plug(false).await?;
         let looked = async {

@@ -11,6 +11,8 @@ use tokio::time::Instant;
 use super::Phase;
 use super::idle::Sample;
 use super::owner::Sandbox;
+use super::processes::Attention;
+use super::tunnels::Tunnels;
 use crate::error::Result;
 use crate::stir::Cause;
 
@@ -25,13 +27,13 @@ pub struct Decision(u64);
 
 impl Sandbox {
     async fn cpu_demand(&self) -> Result<Duration> {
-        let answer =
-            self.link.call(request::Kind::Inspect(Inspect { files: vec!["cpu.stat".into()] })).await?;
-        let counters =
-            answer.files.values().flat_map(|text| text.lines()).filter_map(|line| line.split_once(' '));
+        let inspect = Inspect { files: vec!["cpu.stat".into()], members: true };
+        let answer = self.link.call(request::Kind::Inspect(inspect)).await?;
+        let files = answer.members.values().chain([&answer]).flat_map(|container| container.files.values());
+        let counters = files.flat_map(|text| text.lines()).filter_map(|line| line.split_once(' '));
         let demand = counters.filter(|(name, _)| matches!(*name, "usage_usec" | "throttled_usec"));
-        let micros = demand.filter_map(|(_, micros)| micros.parse().ok()).take(2);
-        Ok(micros.chain([answer.share_wait_micros]).map(Duration::from_micros).sum())
+        let micros = demand.filter_map(|(_, micros)| micros.parse().ok());
+        Ok(Duration::from_micros(micros.fold(answer.share_wait_micros, u64::saturating_add)))
     }
 
     async fn last_activity(&mut self) -> Result<(Option<Instant>, Decision)> {
@@ -43,7 +45,9 @@ impl Sandbox {
     async fn sample(&mut self) -> Result<(Sample, Decision)> {
         let cpu = self.cpu_demand().await?;
         let (last_activity, decision) = self.last_activity().await?;
-        let (at, attention) = (Instant::now(), self.processes.attention());
+        let output = self.attachments.tunnels.as_ref().map_or(0, Tunnels::output_bytes);
+        let (at, mut attention) = (Instant::now(), Attention { output, awaits_an_exec: false });
+        self.containers.values_mut().for_each(|container| container.processes.add_attention(&mut attention));
         let last_activity = if attention.awaits_an_exec { Some(at) } else { last_activity };
         Ok((Sample { at, cpu, output: attention.output, last_activity }, decision))
     }
@@ -53,7 +57,7 @@ impl Sandbox {
         let sampled = self.sample().await.inspect_err(|error| tracing::warn!("{error}"));
         let idleness = self.idleness.as_mut()?;
         let (sample, decision) = sampled.inspect_err(|_| idleness.restart(Instant::now())).ok()?;
-        idleness.observe(sample).then_some(decision)
+        (idleness.observe(sample) && !self.network.is_being_probed()).then_some(decision)
     }
 
     /// A request that the guest has acknowledged is not sent again, so to freeze it then would hang
@@ -81,7 +85,7 @@ impl Sandbox {
         self.enter(Phase::Standby);
         if self.network.traffic().await.ok().is_none_or(|traffic| traffic.received_bytes != received) {
             Cause::Packet.stir(self.link.stirs());
-        } else if self.processes.any_is_missing_from(&self.published.borrow().pids.clone()) {
+        } else if self.containers.values().any(|container| container.processes.any_is_missing()) {
             Cause::Exit.stir(self.link.stirs());
         }
         Ok(())

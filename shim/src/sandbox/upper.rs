@@ -1,4 +1,4 @@
-//! The guest's upper, and its copy in the container's snapshot.
+//! A container's upper in the guest, and its copy in the container's snapshot.
 //!
 //! The copy is made when the task ends, and when the snapshotter is asked for the snapshot's mounts
 //! meanwhile. It is one EROFS blob that appears by rename, so nothing from the guest is extracted.
@@ -8,6 +8,7 @@ use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use smolder_config::names::{short_path, snapshot};
 use smolder_erofs::{Limits, Replay};
@@ -17,21 +18,31 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
+use super::OWN;
 use super::owner::{Machine, Sandbox};
 use crate::containerd::rootfs::Writable;
 use crate::error::{Doing, Error, Result, blocking, within};
+use crate::link::Link;
 use crate::vm;
 
-pub fn listen(folder: &Path) -> Result<UnixListener> {
-    let listen = |folder| UnixListener::bind(short_path(&folder, snapshot::SAVE_SOCKET));
-    File::open(folder).and_then(listen).doing("listen for the snapshotter")
+/// The way between one container's upper and its snapshot.
+#[derive(Clone)]
+pub struct Upper {
+    pub link: Link,
+    /// `None` for a view.
+    pub writable: Option<Writable>,
+    /// In that snapshot.
+    pub sandbox_folder: PathBuf,
+    pub size: smolder_config::Upper,
+    pub most_entries: u32,
+    pub timeout: Duration,
 }
 
 impl Sandbox {
-    pub async fn save_for(&mut self, mut snapshotter: UnixStream) {
+    pub async fn save_for(&mut self, key: &str, mut snapshotter: UnixStream) {
         let saved = match self.machine {
-            Machine::Awake(_) => self.fetch_stilled().await,
-            _ => self.fetch_asleep().await,
+            Machine::Awake(_) => self.fetch_stilled(key).await,
+            _ => self.fetch_asleep(key).await,
         };
         let line = format!("{}\n", saved.err().map(|error| error.to_string()).unwrap_or_default());
         let _ = snapshotter.write_all(line.as_bytes()).await;
@@ -41,55 +52,73 @@ impl Sandbox {
     /// Returns whether it succeeded.
     pub async fn save_at_the_end(&mut self) -> bool {
         let saved = match self.machine {
-            Machine::Awake(_) => self.fetch().await,
-            _ => self.fetch_asleep().await.map_err(|error| {
+            Machine::Awake(_) => self.containers[OWN].upper.fetch().await,
+            _ => self.fetch_asleep(OWN).await.map_err(|error| {
                 Error::Guest(format!("{error}; its snapshot is kept, and the next start continues that"))
             }),
         };
-        if let (Err(error), Some(writable)) = (&saved, &self.writable) {
+        if let Err(error) = &saved {
             tracing::error!("the container's latest files are not saved: {error}");
-            let note = File::options().write(true).open(writable.folder.join(snapshot::SAVE_FAILURE));
-            let _ = note.and_then(|mut note| io::Write::write_all(&mut note, error.to_string().as_bytes()));
+            self.containers[OWN].upper.note_failure(&error.to_string());
         }
         saved.is_ok()
     }
 
     /// A running process could hold a file's lock while it waits for a bind mount, and so for the agent.
-    async fn fetch_stilled(&self) -> Result<()> {
+    async fn fetch_stilled(&self, key: &str) -> Result<()> {
         let fetched = async {
             self.link.call(request::Kind::Still(Still {})).await?;
-            self.fetch().await
+            self.containers[key].upper.fetch().await
         };
         let fetched = fetched.await;
         self.link.tell(vm::wake(Vec::new())?);
         fetched
     }
 
-    async fn fetch_asleep(&mut self) -> Result<()> {
-        let Machine::Asleep { saved: false, .. } = &self.machine else { return Ok(()) };
-        self.peek(self.fetch()).await?;
+    async fn fetch_asleep(&mut self, key: &str) -> Result<()> {
+        if matches!(&self.machine, Machine::Asleep { saved, .. } if !saved.contains(key)) {
+            self.peek(self.containers[key].upper.fetch()).await?;
+        }
         if let Machine::Asleep { saved, .. } = &mut self.machine {
-            *saved = true;
+            saved.insert(key.into());
         }
         Ok(())
+    }
+}
+
+impl Upper {
+    pub fn listen(&self) -> Result<UnixListener> {
+        let listen = |folder| UnixListener::bind(short_path(&folder, snapshot::SAVE_SOCKET));
+        File::open(&self.sandbox_folder).and_then(listen).doing("listen for the snapshotter")
+    }
+
+    /// Has the snapshotter refuse the next use of the snapshot, since that would see older files.
+    pub fn note_failure(&self, cause: &str) {
+        if let Some(Writable { folder, .. }) = &self.writable {
+            let note = File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(folder.join(snapshot::SAVE_FAILURE));
+            let _ = note.and_then(|mut note| io::Write::write_all(&mut note, cause.as_bytes()));
+        }
     }
 
     /// Holes cost nothing, so a blob's size is bounded by its address space and by the stream's length.
     fn blob_limits(&self) -> Limits {
-        Limits { layer_bytes: u64::MAX, entries: self.config.limits.image_entries }
+        Limits { layer_bytes: u64::MAX, entries: self.most_entries }
     }
 
     async fn fetch(&self) -> Result<()> {
         let Some(writable) = self.writable.clone() else { return Ok(()) };
         let (sender, batches) = mpsc::channel(1);
-        let draft = self.host.footprint.folder.join("upper.erofs");
+        let draft = self.sandbox_folder.join("upper.erofs");
         let limits = self.blob_limits();
         let stored = blocking(move || store(batches, &draft, &writable, limits));
 
         // Names, and the pieces themselves, are not charged to the tmpfs.
-        let mut room =
-            self.shape.upper.size.0 + (self.shape.upper.inodes + self.shape.upper.size.0 / 4096) * 1024;
-        let fetched = within(self.config.timeouts.snapshot.0, "reading the container's files", async move {
+        let mut room = self.size.size.0 + (self.size.inodes + self.size.size.0 / 4096) * 1024;
+        let fetched = within(self.timeout, "reading the container's files", async move {
             for from_start in std::iter::once(true).chain(std::iter::repeat(false)) {
                 let pieces = self.link.call(request::Kind::ReadUpper(ReadUpper { from_start })).await?.pieces;
                 let rest = room.checked_sub(pieces.iter().map(weight).sum::<usize>() as u64);
@@ -108,7 +137,7 @@ impl Sandbox {
 
     /// Written now, so that a full disk can still be told of at the end.
     pub fn reserve_failure_note(&self) -> Result<()> {
-        let Some(writable) = self.writable.as_ref().filter(|_| !self.ephemeral) else { return Ok(()) };
+        let Some(writable) = &self.writable else { return Ok(()) };
         fs::write(writable.folder.join(snapshot::SAVE_FAILURE), [b' '; 4096]).doing("write to the snapshot")
     }
 

@@ -4,12 +4,14 @@ use std::time::SystemTime;
 
 use oci_spec::runtime::LinuxResources;
 use smolder_config::Size;
-use smolder_proto::{Forget, Inspect, ReadLog, Resize, Signal, Start, request};
+use smolder_proto::{Answer, Forget, Inspect, ReadLog, Resize, Signal, Start, request};
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
-use super::lifecycle::admit;
+use super::lifecycle::{admit, admit_member, member_phase};
 use super::owner::{Machine, Sandbox};
-use super::{FIRST, KILLED, Life, Phase, Verb, host_pid, unix_millis};
+use super::tunnels::Change;
+use super::{FIRST, KILLED, Life, OWN, Phase, Verb, host_pid, unix_millis};
 use crate::containerd::METRIC_FILES;
 use crate::error::{Error, Result};
 use crate::spec;
@@ -18,29 +20,45 @@ use crate::stir::Cause;
 const MOST_MISSED: usize = 4096;
 
 impl Sandbox {
-    pub async fn serve(&mut self, verb: Verb) -> Result<()> {
-        admit(&verb, self.phase(), self.processes.life(verb.subject()))?;
+    /// Returns the phase in which the verb finds its container.
+    fn admit(&self, key: &str, verb: &Verb) -> Result<Phase> {
+        let (phase, life) = (self.phase(), |name| self.containers.get(key)?.processes.life(name));
+        match verb {
+            Verb::Create(_) if key == OWN => Err(Error::Exists("the task".into())),
+            _ if key == OWN => admit(verb, phase, life(verb.subject())).map(|()| phase),
+            Verb::Create(_) => admit_member(verb, phase, life(FIRST), life(FIRST)).map(|()| phase),
+            _ => admit_member(verb, phase, life(FIRST), life(verb.subject()))
+                .map(|()| member_phase(phase, life(FIRST))),
+        }
+    }
+
+    pub async fn serve(&mut self, key: &str, verb: Verb) -> Result<()> {
         // Start does that itself, as it has more to do before.
-        if let Some(cause) = verb.wakes(self.phase()).filter(|&cause| cause != Cause::Start) {
+        if let Some(cause) = verb.wakes(self.admit(key, &verb)?).filter(|&cause| cause != Cause::Start) {
             self.wake(cause).await?;
         }
         let kills_the_task = verb.kills_the_task();
         match verb {
+            Verb::Create(request) => self.add_member(*request).await?,
             Verb::Exec(name, process, stdio) => {
-                let mut process = spec::process(&process, &stdio)?;
-                process.capabilities = process.capabilities.or(self.processes.get(FIRST).spec.capabilities);
-                let process = self.processes.prepare(process, stdio, &self.link).await?;
-                self.processes.insert(&name, process);
-                self.events.exec_added(&name);
+                let (mut process, container) = (spec::process(&process, &stdio)?, self.container(key));
+                process.capabilities =
+                    process.capabilities.or(container.processes.get(FIRST).spec.capabilities);
+                let process = container.processes.prepare(process, stdio, &container.link).await?;
+                container.processes.insert(&name, process);
+                container.processes.events.exec_added(&name);
             }
-            Verb::Start(name) => self.start(&name).await?,
-            Verb::Kill { process, signal, all } => self.kill(&process, signal, all, kills_the_task).await?,
-            Verb::Resize { process, columns, rows } => self.resize(&process, columns, rows).await?,
-            Verb::CloseStdin(name) => self.processes.get(&name).close_stdin(),
-            Verb::Delete(name) => self.delete(&name).await,
-            Verb::Update(resources) => self.update(&resources).await?,
-            Verb::CountProcesses => self.inspect(&[]).await?,
-            Verb::Measure => self.inspect(&METRIC_FILES).await?,
+            Verb::Start(name) => self.start(key, &name).await?,
+            Verb::Kill { process, signal, all } => {
+                self.kill(key, &process, signal, all, kills_the_task).await?
+            }
+            Verb::Resize { process, columns, rows } => self.resize(key, &process, columns, rows).await?,
+            Verb::CloseStdin(name) => self.container(key).processes.get(&name).close_stdin(),
+            Verb::Delete(name) => self.delete(key, &name).await,
+            Verb::Update(resources) => self.update(key, &resources).await?,
+            Verb::CountProcesses => self.inspect(key, &[], false).await?,
+            Verb::Measure => self.inspect(key, &METRIC_FILES, false).await?,
+            Verb::MeasureAll => self.inspect(key, &METRIC_FILES, true).await?,
             Verb::Pause => self.pause().await?,
             Verb::Standby if self.phase() == Phase::Running => {
                 let decision = self.await_calm().await?;
@@ -48,18 +66,18 @@ impl Sandbox {
             }
             Verb::Standby | Verb::Resume | Verb::Wake => self.restart_idleness(),
             Verb::ReadLog(sender) => self.read_log(sender).await?,
-            // containerd sends Shutdown after deleting any task, whether or not others remain.
-            Verb::Create(_) | Verb::Shutdown => {}
+            // containerd may send it after deleting any task, whether or not others remain.
+            Verb::Shutdown => {}
         }
         Ok(())
     }
 
     /// Has the guest carry out `request`: now, or first thing when it wakes.
-    async fn send(&mut self, request: request::Kind) -> Result<()> {
-        match &mut self.machine {
-            Machine::Awake(_) => self.link.call(request).await.map(drop),
+    async fn send(&mut self, key: &str, request: request::Kind) -> Result<()> {
+        match &self.machine {
+            Machine::Awake(_) => self.containers[key].link.call(request).await.map(drop),
             Machine::Asleep { missed, .. } if missed.len() < MOST_MISSED => {
-                missed.push(request);
+                self.notify(key, request);
                 Ok(())
             }
             Machine::Asleep { .. } => {
@@ -69,17 +87,47 @@ impl Sandbox {
         }
     }
 
-    async fn start(&mut self, name: &str) -> Result<()> {
-        if self.phase() == Phase::Created && name == FIRST {
+    /// The same, for a request whose outcome does not matter.
+    pub fn notify(&mut self, key: &str, request: request::Kind) {
+        let link = &self.containers[key].link;
+        match &mut self.machine {
+            Machine::Awake(_) => link.tell(request),
+            Machine::Asleep { missed, .. } => missed.push(link.address(request)),
+            Machine::Gone => {}
+        }
+    }
+
+    pub async fn tunnel(&mut self, change: Change) {
+        match change {
+            Change::Closed(process) => self.notify(OWN, request::Kind::Forget(Forget { process })),
+            Change::Dialled(client) => {
+                if self.phase() == Phase::Standby {
+                    self.rouse(Cause::Packet).await;
+                }
+                if let (Machine::Awake(_), Some(tunnels)) = (&self.machine, &mut self.attachments.tunnels) {
+                    Cause::Packet.stir(self.link.stirs());
+                    let _ =
+                        tunnels.open(client, &self.link).await.inspect_err(|error| tracing::warn!("{error}"));
+                }
+            }
+        }
+    }
+
+    async fn start(&mut self, key: &str, name: &str) -> Result<()> {
+        if self.phase() == Phase::Created && (key, name) == (OWN, FIRST) {
             self.network.join(&self.link).await?;
         }
-        let process = self.processes.get(name);
+        let container = self.container(key);
+        let process = container.processes.get(name);
         let stdin = process.open_stdin()?;
-        if name == FIRST {
+        if (key, name) == (OWN, FIRST) {
             self.start_first().await?;
+        } else if name == FIRST {
+            Cause::Exec.stir(container.link.stirs());
+            container.link.call(request::Kind::Start(Start {})).await?;
         } else {
-            Cause::Exec.stir(self.link.stirs());
-            let started = self.link.call(request::Kind::Exec(Box::new(process.spec.clone()))).await;
+            Cause::Exec.stir(container.link.stirs());
+            let started = container.link.call(request::Kind::Exec(Box::new(process.spec.clone()))).await;
             if started.is_err() {
                 // Its client may be waiting for the streams to end.
                 process.end_streams();
@@ -87,9 +135,9 @@ impl Sandbox {
             let guest_pid = started?.pids.first().copied().unwrap_or_default();
             process.set_pids(host_pid(guest_pid), guest_pid);
         }
-        self.processes.started(name, stdin);
+        self.container(key).processes.started(name, stdin);
         if name == FIRST {
-            self.hooks.started(self.host.anchor.pid).await;
+            self.containers[key].hooks.started(self.host.anchor.pid).await;
         }
         Ok(())
     }
@@ -125,90 +173,112 @@ impl Sandbox {
         Ok(())
     }
 
-    async fn kill(&mut self, name: &str, signal: i32, all: bool, kills_the_task: bool) -> Result<()> {
-        let request =
-            request::Kind::Signal(Signal { process: self.processes.get(name).spec.id, signal, all });
+    async fn kill(
+        &mut self,
+        key: &str,
+        name: &str,
+        signal: i32,
+        all: bool,
+        kills_the_task: bool,
+    ) -> Result<()> {
+        let process = self.container(key).processes.get(name);
+        let request = request::Kind::Signal(Signal { process: process.spec.id, signal, all });
         if signal == libc::SIGKILL {
-            self.processes.get(name).mark_killed();
+            process.mark_killed();
         }
         if !kills_the_task {
             Cause::Signal.stir(self.link.stirs());
-            return self.send(request).await;
+            return self.send(key, request).await;
         }
         // A guest gets the chance to send its last output, but this kill does not depend on it.
-        // The owner ends one that is asleep.
+        // The owner ends a container that is asleep.
         if let Machine::Awake(_) = self.machine {
-            self.link.tell(request);
+            let container = self.container(key);
+            container.overdue.get_or_insert(Instant::now() + container.link.timeout());
+            container.link.tell(request);
         }
         Ok(())
     }
 
-    async fn resize(&mut self, name: &str, columns: u16, rows: u16) -> Result<()> {
-        let process = self.processes.get(name);
+    async fn resize(&mut self, key: &str, name: &str, columns: u16, rows: u16) -> Result<()> {
+        let process = self.container(key).processes.get(name);
         let size = Resize { process: process.spec.id, columns: columns.into(), rows: rows.into() };
         if name != FIRST && process.life() == Life::Created {
             process.spec.terminal = process.spec.terminal.and(Some(size));
             return Ok(());
         }
-        match self.send(request::Kind::Resize(size)).await {
+        match self.send(key, request::Kind::Resize(size)).await {
             // A client cannot know that the process has just exited.
             Err(Error::NotFound(_)) => Ok(()),
             resized => resized,
         }
     }
 
-    async fn delete(&mut self, name: &str) {
-        if name == FIRST {
-            if self.phase() != Phase::Stopped {
-                self.finish(KILLED).await;
-            }
-            self.hooks.stopped().await;
-            self.enter(Phase::Absent);
-        } else {
-            let forget = request::Kind::Forget(Forget { process: self.processes.get(name).spec.id });
-            match &mut self.machine {
-                Machine::Awake(_) => self.link.tell(forget),
-                Machine::Asleep { missed, .. } => missed.push(forget),
-                Machine::Gone => {}
-            }
+    async fn delete(&mut self, key: &str, name: &str) {
+        if name != FIRST {
+            let process = self.container(key).processes.get(name).spec.id;
+            self.notify(key, request::Kind::Forget(Forget { process }));
+            return self.container(key).processes.remove(name).await;
         }
-        self.processes.remove(name).await;
+        if key != OWN {
+            self.end_member(key, KILLED).await;
+        } else if self.phase() != Phase::Stopped {
+            self.finish(KILLED).await;
+        }
+        self.containers[key].hooks.stopped().await;
+        if key == OWN {
+            self.enter(Phase::Absent);
+            self.control = None;
+        }
+        self.containers.remove(key).expect("admitted").processes.remove(name).await;
     }
 
-    async fn update(&mut self, resources: &LinuxResources) -> Result<()> {
-        let spec::Resources { guest, host, bandwidth, memory } = spec::resources(resources, self.bandwidth)?;
-        let cpus = bandwidth.cpus().filter(|_| bandwidth != self.bandwidth);
+    async fn update(&mut self, key: &str, resources: &LinuxResources) -> Result<()> {
+        let before = &self.containers[key];
+        let resources = spec::resources(resources, before.bandwidth)?;
+        let spec::Resources { guest, host, bandwidth, memory } =
+            if key == OWN { resources } else { resources.for_a_member() };
+        let cpus = bandwidth.cpus().filter(|_| bandwidth != before.bandwidth);
         let (most_cpus, most_memory) = (self.shape.cpus, self.shape.container_memory());
-        if cpus > Some(most_cpus.into()) || memory.map(Size) > Some(most_memory) {
+        let grown = memory.filter(|_| before.memory_limit.is_none() || memory > before.memory_limit);
+        if cpus > Some(most_cpus.into()) || grown.map(Size) > Some(most_memory) {
             return Err(Error::Invalid(format!(
                 "this guest has room for {most_cpus} CPUs and {most_memory}, and cannot grow; \
                  create the container with smolder.cpus or smolder.memory to leave room"
             )));
         }
-        self.host.footprint.cgroup.limit(&host)?;
-        self.send(request::Kind::Update(guest)).await?;
-        self.bandwidth = bandwidth;
+        if key == OWN {
+            self.host.footprint.cgroup.limit(&host)?;
+        } else {
+            let sets = &mut self.container(key).cpu_sets;
+            sets.retain(|old| host.iter().all(|new| new.name != old.name));
+            sets.extend(host);
+            self.unite_cpu_sets()?;
+        }
+        self.send(key, request::Kind::Update(guest)).await?;
+        let container = self.container(key);
+        (container.bandwidth, container.memory_limit) = (bandwidth, memory.or(container.memory_limit));
         Ok(())
     }
 
     /// A guest that is not awake is not disturbed: what it last said still holds.
-    async fn inspect(&mut self, files: &[&str]) -> Result<()> {
-        if let Machine::Awake(_) = self.machine {
-            let inspect = Inspect { files: files.iter().map(|&name| name.into()).collect() };
-            self.publish(self.link.call(request::Kind::Inspect(inspect)).await?);
+    pub async fn inspect(&self, key: &str, files: &[&str], members: bool) -> Result<()> {
+        let container = &self.containers[key];
+        if matches!(self.machine, Machine::Awake(_)) && !container.has_ended() {
+            let inspect = Inspect { files: files.iter().map(|&name| name.into()).collect(), members };
+            self.publish(key, container.link.call(request::Kind::Inspect(inspect)).await?);
         }
         Ok(())
     }
 
-    pub fn publish(&self, answer: smolder_proto::Answer) {
-        self.published.send_modify(|published| {
-            let description = &mut published.description;
-            (description.upper_bytes, description.upper_inodes) = (answer.upper_bytes, answer.upper_inodes);
-            published.pids = answer.pids;
-            published.pids.truncate(1 << 16);
-            if !answer.files.is_empty() {
-                published.cgroup_files = answer.files;
-            }
-        });
+    pub fn publish(&self, key: &str, mut answer: Answer) {
+        for (_, member) in self.living_members() {
+            answer
+                .members
+                .remove(&member.link.container())
+                .into_iter()
+                .for_each(|answer| member.publish(answer));
+        }
+        self.containers[key].publish(answer);
     }
 }

@@ -6,15 +6,17 @@
 
 mod devices;
 mod mounts;
+pub mod pod;
 mod process;
 mod resources;
 mod seccomp;
 #[cfg(test)]
 mod tests;
 
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::path::Path;
 
-use oci_spec::runtime::{Linux, LinuxNamespaceType, Spec};
+use oci_spec::runtime::{Linux, LinuxDeviceCgroup, LinuxNamespaceType, Spec};
 use smolder_config::{Config, Schedule, Settings, Shape};
 use smolder_proto::{Container, Root, Setting};
 
@@ -24,19 +26,30 @@ pub use self::seccomp::compile as compile_seccomp;
 use crate::containerd::stdio::Stdio;
 use crate::error::{Doing, Error, Result};
 use crate::files::Share;
+use crate::host::Cgroup;
 
+/// For a sandbox.
 pub struct Plan {
     pub shape: Shape,
     pub schedule: Schedule,
-    pub bandwidth: Bandwidth,
+    /// Where the VMM lives.
+    pub cgroup: Cgroup,
+    pub is_pod: bool,
+    pub network: Option<File>,
+    /// nerdctl's or Kubernetes'.
+    pub name: String,
+    pub own: Blueprint,
+}
+
+/// For one of its containers.
+pub struct Blueprint {
     pub root: Root,
     pub container: Container,
     pub shares: Vec<Share>,
+    /// Those for the guest are in `container`.
+    pub resources: Resources,
     /// The container goes when its task ends, so nobody will want its files.
     pub ephemeral: bool,
-    /// The container's cgroup on the host, where the VMM lives, and its settings there.
-    pub cgroup: Option<PathBuf>,
-    pub host_limits: Vec<Setting>,
     pub oom_score_adj: i32,
 }
 
@@ -58,35 +71,110 @@ pub fn read(bundle: &Path) -> Result<Spec> {
     serde_json::from_slice(&json).map_err(|error| Error::Invalid(format!("bad spec: {error}")))
 }
 
-pub fn plan(spec: &Spec, config: &Config, root: Root, stdio: &Stdio) -> Result<Plan> {
-    let linux = spec.linux().as_ref().ok_or_else(|| Error::invalid("the spec is not for Linux"))?;
-    let first = spec.process().as_ref().ok_or_else(|| Error::invalid("the spec has no process"))?;
-    let mut annotations = spec.annotations().iter().flatten().map(|(key, value)| (&**key, &**value));
-    let settings = Settings::from_annotations(config, annotations.clone()).map_err(Error::invalid)?;
-    let limits = linux.resources().clone().unwrap_or_default();
-    let device_rules = limits.devices().as_deref().unwrap_or_default();
-    let privileged = devices::allow_all(device_rules);
-    check_isolation(spec, linux, privileged)?;
+/// `None` for the host's, and else the path of the one that is to be joined, if any.
+fn namespace(spec: &Spec, kind: LinuxNamespaceType) -> Option<Option<&Path>> {
+    let found =
+        spec.linux().as_ref()?.namespaces().iter().flatten().find(|namespace| namespace.typ() == kind)?;
+    Some(found.path().as_deref().filter(|path| !path.as_os_str().is_empty()))
+}
 
-    let Resources { guest, host, bandwidth, memory } = resources(&limits, Bandwidth::default())?;
-    let shape = config.shape(&settings, bandwidth.cpus(), memory).map_err(Error::invalid)?;
+fn linux(spec: &Spec) -> Result<(&Linux, Resources)> {
+    let linux = spec.linux().as_ref().ok_or_else(|| Error::invalid("the spec is not for Linux"))?;
+    Ok((linux, resources(&linux.resources().clone().unwrap_or_default(), Bandwidth::default())?))
+}
+
+/// The cgroup is `smolder/UNIQUE` unless the spec names one.
+pub fn plan(spec: &Spec, config: &Config, unique: &str, root: Root, stdio: &Stdio) -> Result<Plan> {
+    let ((linux, resources), is_pod) = (linux(spec)?, pod::is_sandbox(spec));
+    let annotations = spec.annotations().iter().flatten().map(|(key, value)| (&**key, &**value));
+    let settings = Settings::from_annotations(config, annotations.clone()).map_err(Error::invalid)?;
+    check_isolation(spec, linux, if is_pod { &[LinuxNamespaceType::Network] } else { &[] })?;
+    let cgroup = linux.cgroups_path().clone().filter(|path| !path.as_os_str().is_empty());
+    let cgroup = Cgroup::claim(&cgroup.unwrap_or_else(|| Path::new("smolder").join(unique)))?;
+    let shape = if is_pod {
+        config.pod_shape(&settings, pod::resources(spec, cgroup.memory_ceiling()))
+    } else {
+        config.shape(&settings, resources.bandwidth.cpus(), resources.memory)
+    };
+    let shape = shape.map_err(Error::invalid)?;
+    let mut own = blueprint(spec, resources, &shape, root, stdio)?;
+    // Without one, a container under runc has the host's, which a guest need not learn.
+    own.container.hostname =
+        spec.hostname().clone().filter(|name| !name.is_empty()).unwrap_or_else(|| "smolder".into());
+    own.ephemeral =
+        is_pod || annotations.clone().any(|annotation| annotation == ("nerdctl/auto-remove", "true"));
+    let name = annotations.clone().find(|(key, _)| *key == "nerdctl/name").map(|(_, name)| name.into());
+    Ok(Plan {
+        shape,
+        schedule: config.schedule(&settings).map_err(Error::invalid)?,
+        cgroup,
+        is_pod,
+        network: pod::network(spec)?,
+        name: name.or_else(|| pod::name(spec)).unwrap_or_default(),
+        own,
+    })
+}
+
+/// `number_of` finds one of the pod's containers by its task's PID.
+pub fn member(
+    spec: &Spec,
+    shape: &Shape,
+    number_of: impl Fn(u32) -> Option<u32>,
+    root: Root,
+    stdio: &Stdio,
+) -> Result<Blueprint> {
+    use LinuxNamespaceType::{Ipc, Network, Pid, Uts};
+    let (linux, resources) = linux(spec)?;
+    check_isolation(spec, linux, &[Network, Pid, Ipc, Uts])?;
+    for kind in [Network, Ipc, Uts] {
+        if pod::joined(spec, kind)?.and_then(&number_of) != Some(0) {
+            return Err(Error::Unsupported(format!("a container whose {kind} namespace is not its pod's")));
+        }
+    }
+    let mut member = blueprint(spec, resources.for_a_member(), shape, root, stdio)?;
+    let target = |pid| {
+        number_of(pid).ok_or(Error::WrongState("the container whose PIDs it is to share is not running"))
+    };
+    member.container.pids_of = pod::joined(spec, Pid)?.map(target).transpose()?;
+    Ok(member)
+}
+
+fn is_privileged(linux: &Linux) -> bool {
+    devices::allow_all(device_rules(linux))
+}
+
+fn device_rules(linux: &Linux) -> &[LinuxDeviceCgroup] {
+    linux.resources().as_ref().and_then(|limits| limits.devices().as_deref()).unwrap_or_default()
+}
+
+fn blueprint(
+    spec: &Spec,
+    mut resources: Resources,
+    shape: &Shape,
+    root: Root,
+    stdio: &Stdio,
+) -> Result<Blueprint> {
+    let linux = spec.linux().as_ref().expect("its resources have been read");
+    let first = spec.process().as_ref().ok_or_else(|| Error::invalid("the spec has no process"))?;
     let root = Root { upper_bytes: shape.upper.size.0, upper_inodes: shape.upper.inodes, ..root };
+    let volume = |source: &Path| match pod::sandbox_id(spec) {
+        Some(sandbox) => pod::volume(source, sandbox, shape.container_memory()),
+        None => Ok(pod::Volume::Share),
+    };
     let mut shares = Vec::new();
     let container = Container {
         first: Some(process(first, stdio)?),
         readonly_root: spec.root().as_ref().is_some_and(|root| root.readonly() == Some(true)),
         root_propagation: mounts::root_propagation(linux.rootfs_propagation().as_deref())?,
-        privileged,
+        privileged: is_privileged(linux),
         mounts: spec
             .mounts()
             .iter()
             .flatten()
-            .map(|mount| mounts::mount(mount, &mut shares))
+            .map(|mount| mounts::mount(mount, &mut shares, volume))
             .collect::<Result<_>>()?,
         masked_paths: linux.masked_paths().clone().unwrap_or_default(),
         readonly_paths: linux.readonly_paths().clone().unwrap_or_default(),
-        // Without one, a container under runc has the host's, which a guest need not learn.
-        hostname: spec.hostname().clone().filter(|name| !name.is_empty()).unwrap_or_else(|| "smolder".into()),
         domainname: spec.domainname().clone().unwrap_or_default(),
         sysctls: linux
             .sysctl()
@@ -94,29 +182,21 @@ pub fn plan(spec: &Spec, config: &Config, root: Root, stdio: &Stdio) -> Result<P
             .flatten()
             .map(|(name, value)| sysctl(name, value))
             .collect::<Result<_>>()?,
-        limits: Some(guest),
-        device_filter: devices::filter(device_rules)?,
+        limits: Some(std::mem::take(&mut resources.guest)),
+        device_filter: devices::filter(device_rules(linux))?,
         seccomp: linux.seccomp().as_ref().map(seccomp::compile).transpose()?,
+        ..Container::default()
     };
-    let cgroup = linux.cgroups_path().clone().filter(|path| !path.as_os_str().is_empty());
-    Ok(Plan {
-        shape,
-        schedule: config.schedule(&settings).map_err(Error::invalid)?,
-        bandwidth,
-        root,
-        container,
-        shares,
-        ephemeral: annotations.any(|annotation| annotation == ("nerdctl/auto-remove", "true")),
-        cgroup,
-        host_limits: host,
-        oom_score_adj: first.oom_score_adj().unwrap_or(0),
-    })
+    let oom_score_adj = first.oom_score_adj().unwrap_or(0);
+    Ok(Blueprint { root, container, shares, resources, ephemeral: true, oom_score_adj })
 }
 
-fn check_isolation(spec: &Spec, linux: &Linux, privileged: bool) -> Result<()> {
-    use LinuxNamespaceType::{Ipc, Mount, Network, Pid, Time, User, Uts};
-    let namespaces = linux.namespaces().as_deref().unwrap_or_default();
-    let find = |kind| namespaces.iter().find(|namespace| namespace.typ() == kind);
+fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNamespaceType]) -> Result<()> {
+    use LinuxNamespaceType::{Cgroup, Ipc, Mount, Network, Pid, Time, User, Uts};
+    let is_in_a_pod = !joinable.is_empty();
+    if is_in_a_pod {
+        pod::refuse_the_hosts(spec)?;
+    }
     for (kind, instead) in [
         (Network, "use a bridge network, and publish ports with -p"),
         (Pid, "use exec to run a process beside the container's"),
@@ -124,31 +204,29 @@ fn check_isolation(spec: &Spec, linux: &Linux, privileged: bool) -> Result<()> {
         (Uts, "set --hostname"),
         (Mount, "share directories with -v"),
     ] {
-        let whose = match find(kind) {
+        let whose = match namespace(spec, kind) {
             None => "the host's",
-            Some(namespace) if filled(namespace.path()) => "joining another",
+            Some(Some(_)) if !joinable.contains(&kind) => "joining another",
             Some(_) => continue,
         };
         return Err(Error::Unsupported(format!(
             "{whose} {kind} namespace, which is outside the VM; {instead}"
         )));
     }
-    let (has, hooks) = (|kind| find(kind).is_some(), spec.hooks().clone().unwrap_or_default());
+    let (has, hooks) = (|kind| namespace(spec, kind).is_some(), spec.hooks().clone().unwrap_or_default());
     refuse([
         (has(User) || filled(linux.uid_mappings()) || filled(linux.gid_mappings()), "user namespaces"),
         (has(Time) || filled(linux.time_offsets()), "time namespaces"),
-        (
-            find(LinuxNamespaceType::Cgroup).is_some_and(|own| filled(own.path())),
-            "joining a cgroup namespace",
-        ),
+        (namespace(spec, Cgroup).flatten().is_some(), "joining a cgroup namespace"),
         (
             filled(hooks.create_container()) || filled(hooks.start_container()),
             "createContainer and startContainer hooks, which would run inside the VM",
         ),
         // A client lists all of the host's for a privileged container, which gets all of the guest's instead.
         (
-            (filled(linux.devices()) && !privileged) || filled(linux.net_devices()),
-            "host devices, which are outside the VM; --privileged gives the container the VM's own",
+            (filled(linux.devices()) && (is_in_a_pod || !is_privileged(linux)))
+                || filled(linux.net_devices()),
+            "host devices, which are outside the VM; a privileged container has the VM's own",
         ),
         (filled(linux.mount_label()), "SELinux labels"),
         (linux.intel_rdt().is_some(), "linux.intelRdt"),

@@ -9,6 +9,7 @@ use rustix::mount::{MountFlags as Flags, MountPropagationFlags as Propagation};
 use smolder_proto::{Mount, SHARES_FOLDER};
 
 use super::filled;
+use super::pod::Volume;
 use crate::error::{Doing, Error, Result};
 use crate::files::Share;
 
@@ -50,7 +51,11 @@ pub fn root_propagation(name: Option<&str>) -> Result<u32> {
     }
 }
 
-pub fn mount(spec: &Spec, shares: &mut Vec<Share>) -> Result<Mount> {
+pub fn mount(
+    spec: &Spec,
+    shares: &mut Vec<Share>,
+    volume: impl Fn(&Path) -> Result<Volume>,
+) -> Result<Mount> {
     let destination = Path::new("/").join(spec.destination()).to_string_lossy().into_owned();
     let options = spec.options().as_deref().unwrap_or_default();
     let refuse = |what: &str| Err(Error::Unsupported(format!("{what} (on {destination:?})")));
@@ -78,12 +83,13 @@ pub fn mount(spec: &Spec, shares: &mut Vec<Share>) -> Result<Mount> {
             data.push(option);
         }
     }
+    let (mut kind, mut data) = (kind, data.join(","));
     let mut source =
         spec.source().as_ref().map_or(kind.into(), |source| source.to_string_lossy().into_owned());
     if kind == "bind" {
         let propagation = Propagation::from_bits_retain(propagates);
-        if let Some(option) = data.first() {
-            return refuse(&format!("the option {option:?} on a bind mount"));
+        if !data.is_empty() {
+            return refuse(&format!("the option {data:?} on a bind mount"));
         } else if propagation.contains(Propagation::SHARED) {
             return refuse("shared propagation, as a VM cannot mount on the host; use rslave");
         } else if propagation.contains(Propagation::DOWNSTREAM) && flags.contains(Flags::RDONLY) {
@@ -92,20 +98,23 @@ pub fn mount(spec: &Spec, shares: &mut Vec<Share>) -> Result<Mount> {
             );
         }
         let status = std::fs::metadata(&source).doing(format_args!("bind {source:?}"))?;
-        match FileType::from_raw_mode(status.mode()) {
-            FileType::Directory | FileType::RegularFile => {
+        match (FileType::from_raw_mode(status.mode()), volume(source.as_ref())?) {
+            (_, Volume::Scratch { source: name, options }) => {
+                (kind, source, data) = ("scratch", name, options)
+            }
+            (FileType::Directory | FileType::RegularFile, volume) => {
                 shares.push(Share {
                     source: std::mem::replace(&mut source, format!("{SHARES_FOLDER}/{}", shares.len()))
                         .into(),
                     destination: (&destination).into(),
-                    readonly: flags.contains(Flags::RDONLY),
+                    readonly: flags.contains(Flags::RDONLY) && volume != Volume::EmptyDir,
                     recursive: options.iter().any(|option| option == "rbind"),
                     follows_host: propagation.contains(Propagation::DOWNSTREAM),
                 });
             }
             // The usual way to hide a file.
-            FileType::CharacterDevice if status.rdev() == makedev(1, 3) => source = "/dev/null".into(),
-            FileType::Socket | FileType::Fifo => {
+            (FileType::CharacterDevice, _) if status.rdev() == makedev(1, 3) => source = "/dev/null".into(),
+            (FileType::Socket | FileType::Fifo, _) => {
                 return refuse(
                     "binding a Unix socket or a FIFO, which cannot lead out of a VM; use a TCP port",
                 );
@@ -113,12 +122,5 @@ pub fn mount(spec: &Spec, shares: &mut Vec<Share>) -> Result<Mount> {
             _ => return refuse("host devices, which are outside the VM"),
         }
     }
-    Ok(Mount {
-        r#type: kind.into(),
-        source,
-        destination,
-        flags: flags.bits(),
-        data: data.join(","),
-        propagation: propagates,
-    })
+    Ok(Mount { r#type: kind.into(), source, destination, flags: flags.bits(), data, propagation: propagates })
 }

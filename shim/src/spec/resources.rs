@@ -54,11 +54,19 @@ fn weight(shares: u64) -> u64 {
     (10_f64.powf((log * log + 125.0 * log) / 612.0 - 7.0 / 34.0) - 1e-9).ceil() as u64
 }
 
+impl Resources {
+    /// A member's neighbours are in the guest, and so its share holds there.
+    pub fn for_a_member(mut self) -> Self {
+        self.guest.files.extend(self.host.extract_if(.., |setting| !setting.name.starts_with("cpuset.")));
+        self
+    }
+}
+
 pub fn resources(spec: &LinuxResources, previous: Bandwidth) -> Result<Resources> {
     let (memory, cpu) = (spec.memory().unwrap_or_default(), spec.cpu().clone().unwrap_or_default());
     refuse([
         (filled(spec.block_io()), "block I/O limits"),
-        (filled(spec.hugepage_limits()), "huge page limits"),
+        (spec.hugepage_limits().iter().flatten().any(|pages| pages.limit() > 0), "huge page limits"),
         (filled(spec.network()), "network classes and priorities"),
         (filled(spec.rdma()), "RDMA limits"),
         (filled(&cpu.realtime_runtime()) || filled(&cpu.realtime_period()), "real-time CPU limits"),

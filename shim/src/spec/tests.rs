@@ -11,7 +11,13 @@ fn plan_with(pointer: &str, value: Value) -> Result<Plan> {
         "linux": {"namespaces": namespaces},
     });
     *pointer.split('/').fold(&mut spec, |parent, key| &mut parent[key]) = value;
-    plan(&serde_json::from_value(spec).unwrap(), &Config::default(), Root::default(), &Stdio::default())
+    plan(
+        &serde_json::from_value(spec).unwrap(),
+        &Config::default(),
+        "test",
+        Root::default(),
+        &Stdio::default(),
+    )
 }
 
 #[test]
@@ -65,10 +71,10 @@ fn limits_size_the_guest_and_split_between_it_and_the_host() {
         |files: &[Setting]| files.iter().map(|f| format!("{}={}", f.name, f.value)).collect::<Vec<_>>();
     assert_eq!((plan.shape.cpus, plan.shape.memory_mib), (2, 256));
     assert_eq!(
-        shown(&plan.container.limits.unwrap().files),
+        shown(&plan.own.container.limits.unwrap().files),
         ["memory.max=104857600", "pids.max=max", "cpu.max=150000 100000"]
     );
-    assert_eq!(shown(&plan.host_limits), ["cpu.weight=100", "cpuset.cpus=0"]);
+    assert_eq!(shown(&plan.own.resources.host), ["cpu.weight=100", "cpuset.cpus=0"]);
 }
 
 #[test]
@@ -76,7 +82,7 @@ fn mount_options_split_into_flags_data_and_propagation() {
     let options = ["ro", "nosuid", "size=1m", "rw", "rprivate", "mode=700"];
     let plan =
         plan_with("mounts", json!([{"destination": "x", "type": "tmpfs", "options": options}])).unwrap();
-    let mount = &plan.container.mounts[0];
+    let mount = &plan.own.container.mounts[0];
     assert_eq!(
         (&*mount.destination, u64::from(mount.flags), &*mount.data),
         ("/x", libc::MS_NOSUID, "size=1m,mode=700")

@@ -11,7 +11,7 @@ use smolder_config::Shape;
 use smolder_config::firecracker::Version;
 use tokio::net::UnixStream;
 
-use super::snapshot::files::{DISK, MEMORY, STATE};
+use super::snapshot::files::{MEMORY, STATE, drive_name};
 use super::vmm::{INITRAMFS, KERNEL, NEXT_MEMORY, NEXT_STATE, VSOCK};
 use crate::error::{Error, Result, printable, within};
 use crate::network::tap_name;
@@ -25,6 +25,22 @@ pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=k nowatc
     audit=0 i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd pci=off swiotlb=noforce cryptomgr.notests";
 
 pub struct Api(SendRequest<String>);
+
+/// What a guest has besides its vsock and its first drive.
+#[derive(Clone, Copy)]
+pub struct Devices {
+    pub cards: usize,
+    /// Drives for a pod's members.
+    pub slots: u32,
+}
+
+impl Devices {
+    /// Firecracker has interrupts for 17 devices.
+    pub fn new(cards: usize, is_pod: bool) -> Self {
+        let room = 15_u32.saturating_sub(cards.try_into().unwrap_or(u32::MAX));
+        Self { cards, slots: if is_pod { room.min(12) } else { 0 } }
+    }
+}
 
 fn failed(error: impl ToString) -> Error {
     Error::Vmm(error.to_string())
@@ -60,21 +76,22 @@ impl Api {
         .await
     }
 
-    pub async fn boot(&mut self, shape: &Shape, cards: usize, timeout: Duration) -> Result<()> {
+    pub async fn boot(&mut self, shape: &Shape, devices: Devices, timeout: Duration) -> Result<()> {
         let machine =
             json!({"vcpu_count": shape.cpus, "mem_size_mib": shape.memory_mib, "track_dirty_pages": true});
         let kernel =
             json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": KERNEL_ARGUMENTS});
-        let drive =
-            json!({"drive_id": "image", "path_on_host": DISK, "is_root_device": false, "is_read_only": true});
-        for name in (0..cards).map(tap_name) {
+        for name in (0..=devices.slots).map(drive_name) {
+            let drive = json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": true});
+            self.send(Method::PUT, &format!("/drives/{name}"), drive, timeout).await?;
+        }
+        for name in (0..devices.cards).map(tap_name) {
             let card = json!({"iface_id": name, "host_dev_name": name});
             self.send(Method::PUT, &format!("/network-interfaces/{name}"), card, timeout).await?;
         }
         for (path, body) in [
             ("/machine-config", machine),
             ("/boot-source", kernel),
-            ("/drives/image", drive),
             ("/vsock", json!({"guest_cid": 3, "uds_path": VSOCK})),
             ("/actions", json!({"action_type": "InstanceStart"})),
         ] {
@@ -91,6 +108,13 @@ impl Api {
             "resume_vm": true,
         });
         self.send(Method::PUT, "/snapshot/load", body, timeout).await
+    }
+
+    /// Firecracker also tells the guest of the new size.
+    pub async fn reopen_drive(&mut self, drive: u32, timeout: Duration) -> Result<()> {
+        let name = drive_name(drive);
+        let body = json!({"drive_id": name, "path_on_host": name});
+        self.send(Method::PATCH, &format!("/drives/{name}"), body, timeout).await
     }
 
     pub async fn set_running(&mut self, running: bool, timeout: Duration) -> Result<()> {

@@ -10,6 +10,7 @@ mod vmm;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -19,8 +20,10 @@ use smolder_proto::{Answer, Freeze, Request, Still, Wake, request};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
+pub use self::api::Devices;
 pub use self::laps::Laps;
-use self::snapshot::files::{DISK, MEMORY, STATE};
+use self::snapshot::Manifest;
+use self::snapshot::files::{MEMORY, STATE, drive_name};
 pub use self::snapshot::{Progress, Snapshot};
 use self::vmm::Vmm;
 use crate::containerd::METRIC_FILES;
@@ -60,9 +63,10 @@ impl Vm {
     pub async fn restore(snapshot: &Snapshot, host: &Host, link: &Link, laps: &mut Laps) -> Result<Self> {
         snapshot.ready().await?;
         let (files, memory) = (&snapshot.files, snapshot.files.memory_path());
-        let firecracker = files.manifest().doing("read the snapshot")?.firecracker;
+        let Manifest { firecracker, slots, .. } = files.manifest().doing("read the snapshot")?;
         laps.lap("prepare");
-        let linked = [(&*files.path(STATE), STATE), (&*memory, MEMORY), (&*files.path(DISK), DISK)];
+        let mut linked = vec![(files.path(STATE), STATE.into()), (memory.clone(), MEMORY.into())];
+        linked.extend((0..=slots).map(|drive| (files.drive(drive), drive_name(drive))));
         let mut vmm = Vmm::launch(host, &files.0, &linked).await?;
         laps.lap("spawn");
         let connected = async {
@@ -87,14 +91,15 @@ impl Vm {
     }
 
     /// Freezes the guest and snapshots it. It is left paused: the caller ends it with [`Self::end`].
-    /// `record` runs once the guest is frozen, and gives what else a later shim would need to know.
+    /// `record` runs once the guest is frozen, and gives what else a later shim would need to know,
+    /// if one is to continue it.
     pub async fn sleep(
         &mut self,
         snapshot: &mut Snapshot,
         host: &Host,
         link: &Link,
         timeouts: &Timeouts,
-        record: impl Future<Output = Result<Vec<u8>>>,
+        record: impl Future<Output = Result<Option<Vec<u8>>>>,
     ) -> Result<Answer, Unslept> {
         if !snapshot.make_way().await.map_err(Unslept::Running)? {
             self.changes = Changes::Lost;
@@ -123,12 +128,13 @@ impl Vm {
         &mut self,
         snapshot: &mut Snapshot,
         timeouts: &Timeouts,
-        record: impl Future<Output = Result<Vec<u8>>>,
+        record: impl Future<Output = Result<Option<Vec<u8>>>>,
     ) -> Result<()> {
         let (before, files) = (std::mem::replace(&mut self.changes, Changes::Lost), snapshot.files.clone());
         let drafted = async {
-            let record = record.await?;
-            blocking(move || files.draft_record(&record).map(|()| files)).await.doing("store the snapshot")
+            let Some(record) = record.await? else { return Ok(false) };
+            let files = files.clone();
+            blocking(move || files.draft_record(&record).map(|()| true)).await.doing("store the snapshot")
         };
         self.sleepy.notify_one();
         let written = self.vmm.api.snapshot(before != Changes::Lost, timeouts.snapshot.0);
@@ -144,8 +150,10 @@ impl Vm {
         if self.changes != Changes::AlsoInFile {
             let _ = snapshot.files.discard_changes();
         }
-        let files = written.and(drafted)?;
-        blocking(move || files.commit()).await.doing("store the snapshot")
+        let has_record = written.and(drafted)?;
+        blocking(move || files.check_room().and_then(|()| if has_record { files.commit() } else { Ok(()) }))
+            .await
+            .doing("store the snapshot")
     }
 
     /// Does not wait: a guest that was too busy to freeze in time thaws when it gets to this.
@@ -159,6 +167,21 @@ impl Vm {
     fn running_still(&self, cause: Error) -> Unslept {
         self.vmm.unshare();
         Unslept::Running(cause)
+    }
+
+    /// Puts the image's `disk` in a drive that the guest is not using, and returns its size.
+    pub async fn insert(&mut self, snapshot: &Snapshot, drive: u32, disk: &Path, link: &Link) -> Result<u64> {
+        let linked = snapshot.files.set_drive(drive, disk).and_then(|path| {
+            self.vmm.replace(&path, &drive_name(drive))?;
+            Ok(path.metadata()?.len())
+        });
+        let bytes = linked.doing("give the guest the image")?;
+        self.vmm.api.reopen_drive(drive, link.timeout()).await.map(|()| bytes)
+    }
+
+    pub fn set_oom_score(&self, score: i32) -> Result<()> {
+        let path = format!("/proc/{}/oom_score_adj", self.vmm.pid());
+        std::fs::write(path, score.to_string()).doing("set Firecracker's OOM score")
     }
 
     /// Returns when Firecracker has exited by itself, with its last words.
@@ -181,7 +204,7 @@ impl Vm {
     }
 }
 
-/// Stops the container and silences the link. Returns the container's PIDs and cgroup files.
+/// Stops the containers and silences the link. Returns their PIDs and cgroup files.
 async fn freeze(link: &Link) -> Result<Answer> {
     link.call(request::Kind::Still(Still {}))
         .await
@@ -190,10 +213,9 @@ async fn freeze(link: &Link) -> Result<Answer> {
 }
 
 /// The request that gives a frozen guest the time, fresh randomness and what it missed, and thaws it.
-pub fn wake(missed: Vec<request::Kind>) -> Result<request::Kind> {
+pub fn wake(missed: Vec<Request>) -> Result<request::Kind> {
     let mut entropy = vec![0; 32];
     getrandom(&mut entropy[..], GetRandomFlags::empty()).doing("get random bytes")?;
-    let missed = missed.into_iter().map(|kind| Request { id: 0, kind: Some(kind) }).collect();
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let unix_nanos = now.as_nanos().try_into().unwrap_or(u64::MAX);
     Ok(request::Kind::Wake(Wake { unix_nanos, entropy, missed }))

@@ -1,4 +1,4 @@
-//! Blank templates: `templates/SETUP-CARDS-CPUSxMEMORY`, each the snapshot of a guest that has just booted.
+//! Blank templates: `templates/SETUP-CARDS-SLOTS-CPUSxMEMORY`, each the snapshot of a guest that has just booted.
 //!
 //! They are a cache. SETUP stands for the kernel, the agent, Firecracker and this boot of the host,
 //! so a change to any makes new ones. A sandbox links to its template's files, and is unharmed when
@@ -15,9 +15,9 @@ use smolder_config::{Config, Paths, Shape};
 use smolder_memory::PageMap;
 use smolder_proto::{Freeze, Survey, request};
 
-use super::api::KERNEL_ARGUMENTS;
+use super::api::{Devices, KERNEL_ARGUMENTS};
 use super::snapshot::Manifest;
-use super::snapshot::files::{CHANGES, DISK, FIRECRACKER, Files, JAILER};
+use super::snapshot::files::{CHANGES, FIRECRACKER, Files, JAILER, drive_name};
 use super::vmm::{INITRAMFS, KERNEL, Vmm};
 use crate::error::{Doing, Result, blocking};
 use crate::host::{Host, absent, make_folder, remove_tree};
@@ -26,12 +26,20 @@ use crate::link::Link;
 /// No image is larger. A restored guest still believes in this size and reads only what its image
 /// has, so the image takes the placeholder's place by name alone, with no resize to wait for.
 const PLACEHOLDER_BYTES: u64 = 1 << 40;
+const PLACEHOLDER: &str = "placeholder";
 
-/// Links the template for `shape` with this many network `cards` into the sandbox's folder, with the
+/// Links the template for `shape` with these `devices` into the sandbox's folder, with the
 /// image's `disk`. It is built first if there is none.
-pub async fn obtain(config: &Config, shape: &Shape, cards: usize, disk: &Path, host: &Host) -> Result<()> {
+pub async fn obtain(
+    config: &Config,
+    shape: &Shape,
+    devices: Devices,
+    disk: &Path,
+    host: &Host,
+) -> Result<()> {
     let (templates, setup) = (config.root.join("templates"), setup(&config.paths)?);
-    let template = templates.join(format!("{setup}-{cards}-{}x{}", shape.cpus, shape.memory_mib));
+    let template = templates
+        .join(format!("{setup}-{}-{}-{}x{}", devices.cards, devices.slots, shape.cpus, shape.memory_mib));
     let take = || {
         let _ = File::open(&template).and_then(|template| template.set_modified(SystemTime::now()));
         Files(host.footprint.folder.clone()).link(&template, disk)
@@ -45,7 +53,7 @@ pub async fn obtain(config: &Config, shape: &Shape, cards: usize, disk: &Path, h
         let _lock = blocking(move || lock.lock().map(|()| lock)).await.doing("lock the templates")?;
         if is_missing(&take()) {
             make_room(&templates, &setup, config.limits.templates.into())?;
-            build(config, shape, cards, host, &template).await?;
+            build(config, shape, devices, host, &template).await?;
         }
         taken = take();
     }
@@ -83,25 +91,26 @@ fn make_room(templates: &Path, setup: &str, most: usize) -> Result<()> {
 }
 
 /// Works in the sandbox's own folder and cgroup, so that a crash leaves nothing of its own to clean up.
-async fn build(config: &Config, shape: &Shape, cards: usize, host: &Host, template: &Path) -> Result<()> {
+async fn build(config: &Config, shape: &Shape, devices: Devices, host: &Host, template: &Path) -> Result<()> {
     let (draft, boot) = (Files(host.footprint.folder.join("draft")), host.footprint.folder.join("boot"));
     let prepared = (config.paths.clone(), *shape, draft.clone(), boot.clone(), host.uid);
     let manifest = blocking(move || {
         let (paths, shape, draft, boot, uid) = prepared;
-        let manifest = Manifest::new(&paths.firecracker, &shape, cards)?;
+        let manifest = Manifest::new(&paths.firecracker, &shape, devices)?;
         make_folder(&draft.0)?;
         gather(&paths, &draft, &boot).doing("copy Firecracker and the guest's kernel")?;
         draft.expect(uid, false).doing("begin the template").map(|()| manifest)
     });
     let manifest = manifest.await?;
-    let paths = [KERNEL, INITRAMFS, DISK].map(|name| (boot.join(name), name));
-    let mut vmm = Vmm::launch(host, &draft.0, &paths.each_ref().map(|(path, name)| (&**path, *name))).await?;
+    let mut files = Vec::from([KERNEL, INITRAMFS].map(|name| (boot.join(name), name.to_owned())));
+    files.extend((0..=devices.slots).map(|drive| (boot.join(PLACEHOLDER), drive_name(drive))));
+    let mut vmm = Vmm::launch(host, &draft.0, &files).await?;
 
     let timeouts = &config.timeouts;
     let (link, _inbox) = Link::new(timeouts.guest.0);
     let snapshotted = async {
         let listener = vmm.listen()?;
-        vmm.api.boot(shape, cards, timeouts.boot.0).await?;
+        vmm.api.boot(shape, devices, timeouts.boot.0).await?;
         link.attach(vmm.accept(&listener, timeouts.boot.0).await?);
         let survey = link.call(request::Kind::Survey(Survey {})).await?.files;
         link.call(request::Kind::Freeze(Freeze::default())).await?;
@@ -129,10 +138,10 @@ async fn build(config: &Config, shape: &Shape, cards: usize, host: &Host, templa
 /// Copies are needed because a jail takes only hard links, and these may lie on another filesystem.
 fn gather(paths: &Paths, draft: &Files, boot: &Path) -> io::Result<()> {
     fs::create_dir(boot)?;
-    File::create(boot.join(DISK))?.set_len(PLACEHOLDER_BYTES)?;
+    File::create(boot.join(PLACEHOLDER))?.set_len(PLACEHOLDER_BYTES)?;
     fs::copy(&paths.kernel, boot.join(KERNEL))?;
     fs::copy(&paths.initramfs, boot.join(INITRAMFS))?;
-    for name in [DISK, KERNEL, INITRAMFS] {
+    for name in [PLACEHOLDER, KERNEL, INITRAMFS] {
         fs::set_permissions(boot.join(name), Permissions::from_mode(0o444))?;
     }
     for (source, name) in [(&paths.firecracker, FIRECRACKER), (&paths.jailer, JAILER)] {

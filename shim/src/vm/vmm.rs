@@ -22,7 +22,7 @@ use super::api::Api;
 use super::console::Console;
 use super::snapshot::files::{CHANGES, FIRECRACKER, Files, JAILER, STATE};
 use crate::error::{Doing, Error, Result, blocking, within};
-use crate::host::{Host, JAIL, awaitable, make_folder, remove_tree};
+use crate::host::{Host, JAIL, absent, awaitable, make_folder, remove_tree};
 use crate::link::Connection;
 
 pub const KERNEL: &str = "vmlinux";
@@ -50,7 +50,7 @@ struct Process {
 
 impl Vmm {
     /// Runs the jailer and Firecracker in the folder `programs`, with `files` linked in by these names.
-    pub async fn launch(host: &Host, programs: &Path, files: &[(&Path, &str)]) -> Result<Self> {
+    pub async fn launch(host: &Host, programs: &Path, files: &[(PathBuf, String)]) -> Result<Self> {
         let jail = host.footprint.folder.join(JAIL);
         let root = jail.join(FIRECRACKER).join("vm/root");
         remove_tree(&jail)?;
@@ -103,6 +103,11 @@ impl Vmm {
             fs::hard_link(files.path(file), self.process.root.join(name))
                 .doing("link the snapshot into the jail")
         })
+    }
+
+    pub fn replace(&self, file: &Path, name: &str) -> io::Result<()> {
+        let inside = self.process.root.join(name);
+        absent(fs::remove_file(&inside)).and_then(|()| fs::hard_link(file, inside))
     }
 
     /// Without this, the jail's links would keep a failed snapshot's space.

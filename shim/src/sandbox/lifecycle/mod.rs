@@ -42,7 +42,7 @@ impl Verb {
         match (self, phase) {
             (Self::Resume, Phase::Paused) => Some(Cause::Resume),
             (Self::Start(_), Phase::Stored) => Some(Cause::Start),
-            (Self::Exec(..) | Self::Start(_), Phase::Standby) => Some(Cause::Exec),
+            (Self::Create(_) | Self::Exec(..) | Self::Start(_), Phase::Standby) => Some(Cause::Exec),
             (Self::Kill { .. }, Phase::Standby) if !self.kills_the_task() => Some(Cause::Signal),
             (Self::Resize { .. }, Phase::Standby) => Some(Cause::Input),
             (Self::Wake | Self::Update(_), Phase::Standby) => Some(Cause::Request),
@@ -106,9 +106,31 @@ pub fn admit(verb: &Verb, phase: Phase, subject: Option<Life>) -> Result<()> {
             | CloseStdin(_)
             | CountProcesses
             | Measure
+            | MeasureAll
             | ReadLog(_),
             ..,
         ) => Ok(()),
+    }
+}
+
+/// A member's phase is its pod's, but before its Create and after its end. `first` is its first process's state.
+pub fn member_phase(pod: Phase, first: Option<Life>) -> Phase {
+    match first {
+        None => Phase::Absent,
+        Some(Life::Stopped(_)) => Phase::Stopped,
+        Some(_) => pod,
+    }
+}
+
+pub fn admit_member(verb: &Verb, pod: Phase, first: Option<Life>, subject: Option<Life>) -> Result<()> {
+    match (verb, first) {
+        (Verb::Create(_), None) if !matches!(pod, Phase::Created | Phase::Running | Phase::Standby) => {
+            Err(Error::WrongState("the pod's sandbox is not running"))
+        }
+        (Verb::Pause | Verb::Resume, Some(_)) => {
+            Err(Error::Unsupported("pausing one container of a pod; pause the pod's sandbox".into()))
+        }
+        _ => admit(verb, member_phase(pod, first), subject),
     }
 }
 

@@ -21,7 +21,7 @@ use crate::host::{absent, copy_on_write_by_page};
 pub const STATE: &str = "vmstate";
 pub const CHANGES: &str = "changes";
 pub const MEMORY: &str = "memory";
-pub const DISK: &str = "disk";
+const DISK: &str = "disk";
 pub const FIRECRACKER: &str = "firecracker";
 pub const JAILER: &str = "jailer";
 const SUMS: &str = "sums";
@@ -37,6 +37,11 @@ pub struct Files(pub PathBuf);
 
 /// Tells, without reading it, that a file has been written or replaced.
 pub type Stamp = (u64, u64, i64, i64);
+
+/// In a jail too. A pod's members have the drives from 1.
+pub fn drive_name(drive: u32) -> String {
+    if drive == 0 { DISK.into() } else { format!("{DISK}{drive}") }
+}
 
 fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     fs::write(path, bytes).and_then(|()| File::open(path)?.sync_all())
@@ -86,6 +91,17 @@ impl Files {
         Some(self.path(MEMORY)).filter(|own| own.exists()).unwrap_or_else(|| self.path(TEMPLATE_MEMORY))
     }
 
+    /// Any file will do for a drive that the guest has never used.
+    pub fn drive(&self, drive: u32) -> PathBuf {
+        Some(self.path(&drive_name(drive))).filter(|used| used.exists()).unwrap_or_else(|| self.path(DISK))
+    }
+
+    /// It stays after its container, since the guest may still have one of its files open.
+    pub fn set_drive(&self, drive: u32, disk: &Path) -> io::Result<PathBuf> {
+        let name = drive_name(drive);
+        self.remove(&name).and_then(|()| fs::hard_link(disk, self.path(&name))).map(|()| self.path(&name))
+    }
+
     pub fn stamp(&self) -> io::Result<Stamp> {
         let status = self.open(MEMORY)?.metadata()?;
         Ok((status.ino(), status.len(), status.mtime(), status.mtime_nsec()))
@@ -119,16 +135,21 @@ impl Files {
         write_durably(&self.path(NEXT_ASLEEP), record)
     }
 
-    /// Firecracker has synced what it wrote. Changes that could not be merged would keep the guest asleep.
-    pub fn commit(&self) -> io::Result<()> {
+    /// Changes that could not be merged would keep the guest asleep.
+    pub fn check_room(&self) -> io::Result<()> {
         let blocks = |name| self.path(name).metadata().map_or(0, |status| status.blocks());
         let disk = rustix::fs::statvfs(&self.0)?;
         if disk.f_bavail * disk.f_frsize < (blocks(CHANGES) + blocks(TEMPLATE_MEMORY)) * 512 {
             return Err(rustix::io::Errno::NOSPC.into());
         }
+        Ok(())
+    }
+
+    /// Firecracker has synced what it wrote.
+    pub fn commit(&self) -> io::Result<()> {
         fs::rename(self.path(NEXT_ASLEEP), self.path(ASLEEP))?;
         // Up to the snapshot's folder, these may be as new as the sandbox.
-        let is_first = blocks(TEMPLATE_MEMORY) > 0;
+        let is_first = self.path(TEMPLATE_MEMORY).exists();
         let synced = self.0.ancestors().take(if is_first { 3 } else { 1 });
         synced
             .into_iter()

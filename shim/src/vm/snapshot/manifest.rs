@@ -8,6 +8,7 @@ use smolder_config::firecracker::Version;
 use smolder_config::{MIB, Shape};
 
 use crate::error::{Doing, Error, Result};
+use crate::vm::Devices;
 
 #[derive(Serialize, Deserialize)]
 enum Format {
@@ -26,6 +27,8 @@ pub struct Manifest {
     pub cpus: u8,
     pub memory_mib: u32,
     pub cards: usize,
+    #[serde(default)]
+    pub slots: u32,
 }
 
 fn host_cpu() -> io::Result<String> {
@@ -36,7 +39,7 @@ fn host_cpu() -> io::Result<String> {
 }
 
 impl Manifest {
-    pub fn new(firecracker: &Path, shape: &Shape, cards: usize) -> Result<Self> {
+    pub fn new(firecracker: &Path, shape: &Shape, Devices { cards, slots }: Devices) -> Result<Self> {
         let firecracker = Version::of(firecracker).map_err(|error| Error::Vmm(error.to_string()))?;
         if firecracker.corrupts_diffs(shape.memory_mib) {
             let what = format!(
@@ -53,6 +56,7 @@ impl Manifest {
             cpus: shape.cpus,
             memory_mib: shape.memory_mib,
             cards,
+            slots,
         })
     }
 

@@ -55,7 +55,9 @@ impl Vmm {
             (listener.accept().unwrap().0, Frames::default(), Vec::new());
         let unix_nanos = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos().try_into().unwrap();
         let wake = request::Kind::Wake(Wake { unix_nanos, entropy: vec![0; 32], missed: Vec::new() });
-        let wake = ToGuest { kind: Some(to_guest::Kind::Request(Request { id: 1, kind: Some(wake) })) };
+        let wake = ToGuest {
+            kind: Some(to_guest::Kind::Request(Request { id: 1, container: 0, kind: Some(wake) })),
+        };
         smolder_proto::encode(&wake, &mut bytes).unwrap();
         agent.write_all(&bytes).unwrap();
         loop {

@@ -1,0 +1,19 @@
+# Untrusted code, with a kernel of its own and no credentials.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: untrusted
+spec:
+  backoffLimit: 0
+  activeDeadlineSeconds: 600
+  template:
+    spec:
+      runtimeClassName: smolder
+      restartPolicy: Never
+      automountServiceAccountToken: false
+      containers:
+        - name: code
+          image: busybox:1.37
+          command: [cat, /proc/cmdline]
+          resources:
+            limits: {cpu: "1", memory: 128Mi}

@@ -1,0 +1,193 @@
+//! What the agent does for each of the shim's requests. `agent.proto` describes them.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::Pid;
+use rustix::time::{ClockId, clock_settime};
+use smolder_proto::request::Kind;
+use smolder_proto::{
+    Adopt, Answer, Exited, FREEZE_RESERVE, Request, SHARES_FOLDER, Signal, VIEW, Wake, to_host,
+};
+
+use super::{Agent, Gone};
+use crate::child::{First, Role};
+use crate::container::{self, Container};
+use crate::process::Process;
+use crate::shares::Shares;
+use crate::{memory, network, sys};
+
+/// There is a letter for each.
+const MOST_DRIVES: u32 = 26;
+
+impl Agent {
+    /// `None` if the reply has to wait: for a new process's report, or for the freezer.
+    pub(super) fn serve(&mut self, request: Request) -> Result<Option<Answer>> {
+        let (mut answer, number) = (Answer::default(), request.container);
+        match request.kind.context("this guest's agent is too old for the request")? {
+            Kind::Create(spec) => return self.create(request.id, number, &spec).map(|()| None),
+            Kind::Exec(spec) => {
+                let beside = self.first_of(number)?.pidfd().context(Gone)?;
+                let Container { seccomp, cgroup, .. } = &self.containers[&number];
+                let role = Role::Later { beside, seccomp: seccomp.as_ref() };
+                let process = Process::spawn(request.id, number, &spec, role, cgroup.folder())?;
+                self.processes.insert(spec.id, process);
+                return Ok(None);
+            }
+            Kind::Still(_) => {
+                self.containers.values().try_for_each(|container| container.cgroup.freeze())?;
+                self.stilling = Some(request.id);
+                return self.report_stillness().map(|()| None);
+            }
+            Kind::Freeze(freeze) => answer = self.freeze(&freeze.files)?,
+            Kind::Inspect(inspect) => answer = self.inspect(number, &inspect.files, inspect.members)?,
+            Kind::ReadUpper(read) => answer.pieces = self.container(number)?.root.read(read.from_start)?,
+            Kind::ReadLog(_) => answer.log = sys::kernel_log()?,
+            Kind::Survey(_) => answer.files = memory::survey(),
+            Kind::Vacancy(_) => {
+                let is_vacant =
+                    |number| !self.containers.contains_key(&number) && container::is_vacant(number);
+                answer.vacancy = (1..MOST_DRIVES).find(|&number| is_vacant(number)).unwrap_or(0);
+            }
+            Kind::Adopt(adopt) => self.adopt(&adopt)?,
+            Kind::WriteUpper(write) => self.container(number)?.root.write(write.pieces)?,
+            Kind::MountRoot(root) => {
+                ensure!(!self.containers.contains_key(&number), "this guest already has that container");
+                self.containers.insert(number, Container::mount(number, &root)?);
+            }
+            Kind::Remove(_) => self.remove(number)?,
+            Kind::Network(network) => self.network.join(&network)?,
+            Kind::Dial(dial) => {
+                let socket = network::dial(dial.port.try_into()?)?;
+                self.processes.insert(dial.process, Process::behind(dial.process, None, socket)?);
+            }
+            Kind::Wake(wake) => self.wake(wake)?,
+            Kind::Start(_) => {
+                let first = self.container(number)?.first.context(Gone)?;
+                self.living(first)?.release()?;
+            }
+            Kind::Signal(signal) => self.signal(number, signal)?,
+            Kind::Resize(size) => self.living(size.process)?.resize(&size)?,
+            Kind::Update(limits) => self.container(number)?.cgroup.limit(&limits)?,
+            Kind::Forget(forget) => {
+                self.processes.retain(|&id, p| id != forget.process || p.pidfd().is_some())
+            }
+        }
+        Ok(Some(answer))
+    }
+
+    fn living(&mut self, id: u32) -> Result<&mut Process> {
+        self.processes.get_mut(&id).filter(|process| process.pidfd().is_some()).context(Gone)
+    }
+
+    fn create(&mut self, request: u64, number: u32, spec: &smolder_proto::Container) -> Result<()> {
+        let first = spec.first.as_ref().context("no process")?;
+        self.container(number)?.configure(spec, first.id)?;
+        let is_shared =
+            |mount: &smolder_proto::Mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_FOLDER);
+        if self.shares.is_none() && spec.mounts.iter().any(is_shared) {
+            self.shares = Some(Shares::mount()?);
+        }
+        let pidfd_of = |number| {
+            let pidfd = self.first_of(number).ok().and_then(Process::pidfd);
+            pidfd.context("the container whose namespaces it is to join has ended")
+        };
+        let Container { root, cgroup, .. } = &self.containers[&number];
+        let role = Role::First(First {
+            container: spec,
+            root: &root.path(),
+            pod: (number > 0).then(|| pidfd_of(0)).transpose()?,
+            pids_of: spec.pids_of.map(pidfd_of).transpose()?,
+        });
+        let process = Process::spawn(request, number, first, role, cgroup.folder())?;
+        self.processes.insert(first.id, process);
+        Ok(())
+    }
+
+    fn remove(&mut self, number: u32) -> Result<()> {
+        self.processes.retain(|_, process| {
+            if process.container == Some(number) {
+                process.disown();
+            }
+            process.container.is_some() || process.pidfd().is_some()
+        });
+        self.containers.remove(&number).map_or(Ok(()), |container| container.cgroup.kill())
+    }
+
+    fn freeze(&mut self, files: &[String]) -> Result<Answer> {
+        self.silent = true;
+        if self.containers.is_empty() {
+            return Ok(Answer::default());
+        }
+        self.processes
+            .values_mut()
+            .try_for_each(|process| process.pump_outputs(&mut self.link, FREEZE_RESERVE))?;
+        memory::shed_caches().context("cannot drop the caches")?;
+        self.inspect(0, files, true)
+    }
+
+    fn inspect(&mut self, number: u32, files: &[String], members: bool) -> Result<Answer> {
+        let mut answer = self.container(number)?.inspect(files)?;
+        for (&number, member) in self.containers.range(1..).filter(|_| members) {
+            answer.members.insert(number, member.inspect(files)?);
+        }
+        let waited = self.shares.as_mut().map(Shares::count_wait).unwrap_or_default();
+        Ok(Answer { share_wait_micros: waited.as_micros().try_into()?, ..answer })
+    }
+
+    fn adopt(&mut self, adopt: &Adopt) -> Result<()> {
+        self.shares.iter_mut().try_for_each(|shares| shares.start_over(&mut self.link))?;
+        let &mut Container { first, status, .. } = self.container(0)?;
+        if let Some((process, status)) = first.zip(status) {
+            self.link.send(to_host::Kind::Exited(Exited { process, status }))?;
+        }
+        if let Some(mut server) = self.processes.remove(&VIEW)
+            && let Some(pid) = server.pid()
+        {
+            // It may be waiting for a bind mount, which only the agent can answer.
+            sys::kill(pid, libc::SIGKILL)?;
+            server.disown();
+            let unused =
+                (1..VIEW).rev().find(|id| !self.processes.contains_key(id)).context("no ID is free")?;
+            self.processes.insert(unused, server);
+        }
+        self.processes.retain(|_, process| process.pidfd().is_some());
+        for (&id, process) in &mut self.processes {
+            let is_first = first == Some(id);
+            process.input.iter_mut().for_each(|input| input.start_over(!is_first));
+            for output in &mut process.outputs {
+                output.start_over(is_first && adopt.streams().any(|stream| stream == output.stream));
+            }
+        }
+        self.network.leave()
+    }
+
+    fn signal(&mut self, number: u32, Signal { process, signal, all }: Signal) -> Result<()> {
+        let pids: Vec<_> = if all {
+            let pids = self.container(number)?.cgroup.pids();
+            pids.iter().filter_map(|pid| Pid::from_raw(pid.cast_signed())).collect()
+        } else {
+            self.living(process)?.pid().into_iter().collect()
+        };
+        pids.into_iter().try_for_each(|pid| match sys::kill(pid, signal) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
+            sent => sent.with_context(|| format!("cannot send signal {signal}")),
+        })
+    }
+
+    fn wake(&mut self, wake: Wake) -> Result<()> {
+        let now = Duration::from_nanos(wake.unix_nanos).try_into()?;
+        clock_settime(ClockId::Realtime, now).context("cannot set the clock")?;
+        sys::reseed(self.random.as_fd(), wake.entropy[..].try_into()?).context("cannot reseed")?;
+        for missed in wake.missed {
+            if let Err(error) = self.serve(missed)
+                && !error.is::<Gone>()
+            {
+                crate::log(&format!("{error:#}"));
+            }
+        }
+        (self.silent, self.stilling) = (false, None);
+        self.containers.values().try_for_each(|container| container.cgroup.thaw())
+    }
+}

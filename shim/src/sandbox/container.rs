@@ -1,0 +1,53 @@
+//! One of a sandbox's containers: its own, or a pod's member.
+
+use std::path::PathBuf;
+
+use smolder_proto::{Answer, Setting};
+use tokio::net::UnixListener;
+use tokio::time::Instant;
+
+use super::processes::Processes;
+use super::upper::Upper;
+use super::{FIRST, Life};
+use crate::host::Hooks;
+use crate::link::Link;
+use crate::spec::Bandwidth;
+
+pub struct Container {
+    /// Once the container has ended, its number may be another's.
+    pub link: Link,
+    pub processes: Processes,
+    pub upper: Upper,
+    /// Its upper is not saved when it ends.
+    pub ephemeral: bool,
+    /// Where its upper is asked for, until it ends.
+    pub snapshotter: Option<UnixListener>,
+    pub hooks: Hooks,
+    pub bandwidth: Bandwidth,
+    pub memory_limit: Option<u64>,
+    /// A member's CPU sets, which hold for the whole VM together with the others'.
+    pub cpu_sets: Vec<Setting>,
+    /// When a member that was sent SIGKILL is given up.
+    pub overdue: Option<Instant>,
+}
+
+impl Container {
+    pub fn has_ended(&self) -> bool {
+        matches!(self.processes.life(FIRST), Some(Life::Stopped(_)))
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.upper.sandbox_folder.clone()
+    }
+
+    pub fn publish(&self, answer: Answer) {
+        self.processes.show(|shown| {
+            (shown.upper_bytes, shown.upper_inodes) = (answer.upper_bytes, answer.upper_inodes);
+            shown.pids = answer.pids;
+            shown.pids.truncate(1 << 16);
+            if !answer.files.is_empty() {
+                shown.cgroup_files = answer.files;
+            }
+        });
+    }
+}
