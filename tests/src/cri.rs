@@ -21,6 +21,8 @@ const NETWORK: &str = r#"{"cniVersion": "1.0.0", "name": "pods", "plugins": [
         "dataDir": "/run/pod-addresses", "ranges": [[{"subnet": "10.8.0.0/24"}]], "routes": [{"dst": "0.0.0.0/0"}]}},
     {"type": "portmap", "capabilities": {"portMappings": true}}]}"#;
 
+const CONFIG: &str = "/etc/containerd/config.toml";
+
 pub struct Registry {
     busybox: Layer,
 }
@@ -36,10 +38,11 @@ pub fn script(path: &str, text: &str) -> Entry {
 
 impl Registry {
     /// It serves until the `Undo` is dropped.
-    pub fn start() -> (Self, Undo) {
+    pub fn start(systemd_cgroups: bool) -> (Self, Undo) {
         let undo = Undo(format!(
             "systemctl stop stand-ins; rm -r {STORE} /etc/containerd/certs.d /etc/cni/net.d/0-pods.conflist /opt/cni
-            rm -rf /run/pod-addresses; ip link del pods0 || true"
+            rm -rf /run/pod-addresses; ip link del pods0 || true
+            sed -i '/# stand-ins$/d' {CONFIG}; systemctl restart containerd"
         ));
         sh(&format!(
             "mkdir -p {STORE} /etc/containerd/certs.d/_default /etc/cni/net.d /opt/cni; ln -sfT /usr/lib/cni /opt/cni/bin
@@ -48,7 +51,17 @@ impl Registry {
         ));
         fs::write("/etc/cni/net.d/0-pods.conflist", NETWORK).unwrap();
         fs::write(format!("{STORE}/config.yml"), REGISTRY).unwrap();
-        sh(&format!("systemd-run --collect -qu stand-ins docker-registry serve {STORE}/config.yml"));
+        let settings = format!(
+            "[plugins.'io.containerd.cri.v1.images'.registry]
+            config_path = '/etc/containerd/certs.d'
+            [plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]
+            SystemdCgroup = {systemd_cgroups}\n"
+        );
+        fs::write(CONFIG, fs::read_to_string(CONFIG).unwrap() + &settings.replace('\n', " # stand-ins\n"))
+            .unwrap();
+        sh(&format!(
+            "systemd-run --collect -qu stand-ins docker-registry serve {STORE}/config.yml; systemctl restart containerd"
+        ));
 
         let config: Value =
             serde_json::from_slice(&fs::read(format!("{STORE}/config.json")).unwrap()).unwrap();

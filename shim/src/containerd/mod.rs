@@ -15,6 +15,8 @@ use std::time::SystemTime;
 
 use containerd_shim::api::DeleteResponse;
 use containerd_shim::protos::protobuf::Message;
+use containerd_shim::protos::protobuf::well_known_types::any::Any;
+use containerd_shim::protos::types::introspection::RuntimeInfo;
 use containerd_shim::publisher::RemotePublisher;
 use containerd_shim::{Config, ExitSignal, Flags, StartOpts};
 
@@ -50,6 +52,16 @@ impl containerd_shim::Shim for Shim {
             socket: flags.socket.clone(),
             exit: Arc::default(),
         }
+    }
+
+    /// Kubelet offers `recursiveReadOnly` only for a runtime that lists this option.
+    fn runtime_info(name: &str, _: Option<&Any>) -> containerd_shim::Result<RuntimeInfo> {
+        let features = Any {
+            type_url: "types.containerd.io/opencontainers/runtime-spec/1/features/Features".into(),
+            value: br#"{"mountOptions": ["rro"]}"#.into(),
+            ..Any::default()
+        };
+        Ok(RuntimeInfo { name: name.into(), features: Some(features).into(), ..RuntimeInfo::default() })
     }
 
     async fn start_shim(&mut self, options: StartOpts) -> containerd_shim::Result<String> {

@@ -62,7 +62,7 @@ fn run(handler: &str, part: usize) -> BTreeMap<String, (String, String)> {
 }
 
 fn compare(part: usize) {
-    let (registry, _undo) = Registry::start();
+    let (registry, _undo) = Registry::start(false);
     images::add_all(&registry);
     let [runc, smolder] = ["runc", "smolder"].map(|handler| run(handler, part));
     sh("crictl rmp -af");
@@ -76,12 +76,16 @@ fn compare(part: usize) {
     for (name, (state, message)) in &runc {
         let (ours, our_message) = &smolder[name];
         if state != "skipped" || !message.is_empty() {
-            writeln!(report, "spec: runc {state}, smolder {ours}: {name}").unwrap();
+            writeln!(report, "\nspec: runc {state}, smolder {ours}: {name}").unwrap();
         }
         if state == "passed" && (ours == "passed") == skips.iter().any(|skip| name.ends_with(skip)) {
             surprises.push(format!("{name}: {ours}: {our_message}"));
         }
     }
-    assert!(runc.values().any(|(state, _)| state == "passed"), "nothing passed under runc: {runc:#?}");
+    assert!(
+        runc.values().any(|(state, _)| state == "passed"),
+        "nothing passed under runc: {:?}",
+        runc.values().find(|(state, _)| state == "failed")
+    );
     assert!(surprises.is_empty(), "{}", surprises.join("\n\n"));
 }

@@ -148,3 +148,20 @@ fn no_order_of_events_misuses_the_vm_loses_a_sleeper_or_leaves_a_task_that_canno
         assert!(moves[reached] > 100, "the walk hardly reached {reached}: {moves:?}");
     }
 }
+
+#[test]
+fn a_member_can_be_removed_in_every_phase_of_its_pod_and_added_only_to_a_living_one() {
+    use Phase::*;
+    for pod in [Absent, Created, Running, Standby, Paused, Stopped] {
+        let admits = |verb: Verb, life| admit_member(&verb, pod, life, life).is_ok();
+        assert_eq!(admits(Verb::Create(Box::default()), None), matches!(pod, Created | Running | Standby));
+        assert!(admits(Verb::Delete(FIRST.into()), Some(STOPPED)), "{pod:?}");
+        assert!(!admits(Verb::Exec("a".into(), Box::default(), Default::default()), Some(STOPPED)));
+        assert!(
+            !admits(Verb::Pause, Some(Life::Running)) && !admits(Verb::Create(Box::default()), Some(STOPPED))
+        );
+        // None is running once its pod's own task has gone.
+        assert_eq!(admits(kill(FIRST, libc::SIGKILL), Some(Life::Running)), pod != Absent);
+        assert_eq!(kill(FIRST, libc::SIGKILL).wakes(member_phase(pod, Some(Life::Running))), None);
+    }
+}

@@ -13,7 +13,7 @@ use crate::Row;
 const SANDBOXES: u32 = 20;
 const WRITTEN_MIB: u32 = 200;
 
-fn mib(bytes: u64) -> f64 {
+pub fn mib(bytes: u64) -> f64 {
     bytes as f64 / f64::from(1 << 20)
 }
 
@@ -53,14 +53,14 @@ pub fn sleeps() -> Vec<Row> {
     ]
 }
 
-fn figure(file: &Path, name: &str) -> u64 {
+pub fn figure(file: &Path, name: &str) -> u64 {
     let text = fs::read_to_string(file).unwrap_or_default();
     text.lines()
         .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
         .unwrap_or(0)
 }
 
-fn all_processes() -> Vec<PathBuf> {
+pub fn all_processes() -> Vec<PathBuf> {
     ["containerd-shim", "smolder-task", "smolder-files", "firecracker"]
         .into_iter()
         .flat_map(processes)

@@ -3,6 +3,7 @@
 mod bare;
 mod commands;
 mod footprint;
+mod pods;
 mod standby;
 mod throughput;
 
@@ -40,12 +41,13 @@ fn medians<const STEPS: usize>(rounds: usize, mut take: impl FnMut(usize, usize)
 
 fn main() -> ExitCode {
     type Measure = fn() -> Vec<Row>;
-    let tables: [(_, _, Measure); 6] = [
+    let tables: [(_, _, Measure); 7] = [
         ("commands", "runc", commands::measure),
         ("throughput", "bare", throughput::measure),
         ("standby", "bare", standby::measure),
         ("sizes", "", footprint::sizes),
         ("memory", "", footprint::memory),
+        ("pods", "", pods::measure),
         ("sleeps", "", footprint::sleeps),
     ];
     let wanted: Vec<_> = std::env::args().skip(1).collect();

@@ -1,0 +1,43 @@
+//! `smolder-node FOLDER`: runs in the lab, and makes it a Kubernetes node without Smolder until its
+//! stdin ends. The folder has kubelet's `kubeconfig`, `kubelet.yaml` and certificate.
+
+use std::io::Read;
+
+use serde_json::json;
+use smolder_tests::cri::Registry;
+use smolder_tests::host::{Undo, list};
+use smolder_tests::layers::entry;
+use smolder_tests::sh;
+use tar::EntryType::{Regular, Symlink};
+
+/// Laid out as `deploy/installer/Containerfile` does it, but with the lab's Firecracker and kernel.
+fn add_installer(registry: &Registry) {
+    let mut files = vec![
+        entry(Regular, "opt/smolder/node.sh", 0o644, include_bytes!("../../../deploy/installer/node.sh")),
+        entry(Symlink, "opt/smolder/kernel", 0o777, "/"),
+        entry(Symlink, "opt/smolder/firecracker", 0o777, "/opt/lab/firecracker"),
+    ];
+    for path in list("/opt/lab/package").into_iter().filter(|path| path.is_file()) {
+        let name = path.file_name().unwrap().to_string_lossy();
+        files.push(entry(Regular, format!("opt/smolder/{name}"), 0o755, std::fs::read(&path).unwrap()));
+    }
+    registry.add("smolder-installer", &[env!("CARGO_PKG_VERSION")], &files, json!({}));
+}
+
+fn main() {
+    let folder = std::env::args().nth(1).expect("usage: smolder-node FOLDER");
+    sh("smolder uninstall");
+    let (registry, _registry) = Registry::start(true);
+    registry.add("library/busybox", &["1.37"], &[], json!({}));
+    registry.add("other", &["latest"], &[entry(Regular, "which", 0o644, "other")], json!({}));
+    add_installer(&registry);
+    let _kubelet = Undo(format!(
+        "systemctl stop kubelet; crictl rmp -af; grep -o '/var/lib/kubelet/[^ ]*' /proc/mounts | xargs -r umount || true
+        rm -rf /var/lib/kubelet /var/log/pods {folder}"
+    ));
+    sh(&format!(
+        "systemd-run --collect -qu kubelet -E GOGC=400 /opt/lab/kubernetes/kubelet --hostname-override localhost \
+            --node-ip 10.0.2.15 --kubeconfig {folder}/kubeconfig --config {folder}/kubelet.yaml"
+    ));
+    std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
+}

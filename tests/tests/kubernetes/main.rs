@@ -1,0 +1,75 @@
+//! What a user of kubectl sees, on one cluster from Smolder's installation to its removal.
+//! `hack/test kubernetes [STEP...]` runs the first and the last step, and all or some of the others.
+
+mod cluster;
+mod pods;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use self::cluster::{Cluster, on_node};
+use self::pods::*;
+
+macro_rules! steps {
+    ($($step:ident)*) => { [$((stringify!($step), $step as fn(&Cluster))),*] };
+}
+
+fn it_installs_beside_a_running_pod(cluster: &Cluster) {
+    cluster.sh("await kubectl get serviceaccount default; apply bystander; ready pod/bystander");
+    assert_eq!(on_node("type smolder || echo absent"), "absent");
+    cluster.sh("kubectl label node localhost smolder=enabled; deploy");
+    assert_eq!(on_node("systemctl is-active smolder-snapshotter"), "active");
+}
+
+fn it_is_removed_once_its_pods_have_gone_and_leaves_nothing(cluster: &Cluster) {
+    cluster.sh("kubectl apply -f $REPO/deploy/examples/web.yaml; kubectl rollout status deployment/web");
+    cluster.sh("kubectl label --overwrite node localhost smolder=removed
+        await shows 'still use' kubectl -n smolder-system logs daemonset/smolder-uninstall
+        kubectl exec deployment/web -- true");
+    cluster.sh("kubectl delete --cascade=foreground deployments,jobs --all; kubectl delete pods --field-selector metadata.name!=bystander");
+    cluster.sh("kubectl -n smolder-system rollout status daemonset/smolder-uninstall");
+    let left = "pgrep -l 'firecracker|smolder' || true; pgrep -f '[c]ontainerd-shim-smolder' || true
+        ls /usr/local/bin | grep smolder || true; ls /sys/fs/fuse/connections
+        find /run/smolder /var/lib/smolder/snapshots/*/sandboxes 2>/dev/null || true; ls /run/netns | wc -l";
+    // The bystander's and the uninstaller's.
+    smolder_tests::eventually("only two network namespaces are left", || {
+        on_node("ls /run/netns | wc -l") == "2"
+    });
+    assert_eq!(on_node(left), "2");
+    let bystander =
+        "field pod/bystander .status.containerStatuses[0].restartCount; kubectl exec bystander -- echo alive";
+    assert_eq!(cluster.sh(bystander), "0\nalive");
+}
+
+fn main() -> ExitCode {
+    let steps = steps! {
+        it_installs_beside_a_running_pod
+        the_examples_run_in_the_pods_cgroup
+        two_containers_share_their_volumes_and_kubectl_reaches_them
+        a_job_tells_how_its_containers_ended
+        drives_are_reused_and_one_container_too_many_is_refused
+        what_is_outside_the_vm_is_refused_with_a_reason
+        a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade
+        it_is_removed_once_its_pods_have_gone_and_leaves_nothing
+    };
+    let (cluster, wanted, mut status) =
+        (Cluster::start(), Vec::from_iter(std::env::args().skip(1)), ExitCode::SUCCESS);
+    for (name, step) in steps {
+        if !(wanted.is_empty() || name.starts_with("it_") || wanted.iter().any(|part| name.contains(part))) {
+            continue;
+        }
+        let start = Instant::now();
+        if catch_unwind(AssertUnwindSafe(|| step(&cluster))).is_ok() {
+            println!("test {name} ... ok ({} s)", start.elapsed().as_secs());
+        } else {
+            println!(
+                "{}",
+                cluster.try_sh("kubectl get pods -A; kubectl events -A --types Warning | tail -30").stdout
+            );
+            println!("test {name} ... FAILED");
+            status = ExitCode::FAILURE;
+        }
+    }
+    status
+}

@@ -1,0 +1,165 @@
+//! The steps that run pods. Their manifests are in `manifests/`.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use smolder_tests::eventually;
+
+use crate::cluster::{Cluster, free_ports, on_node};
+
+fn inspect(pod: &str) -> Value {
+    serde_json::from_str(&on_node(&format!("smolder inspect --json default/{pod}"))).unwrap()
+}
+
+pub fn the_examples_run_in_the_pods_cgroup(cluster: &Cluster) {
+    cluster.sh("kubectl apply -f $REPO/deploy/examples; kubectl rollout status deployment/web");
+    let job = cluster
+        .sh("kubectl wait --for condition=Complete --timeout 4m job/untrusted; kubectl logs job/untrusted");
+    assert!(job.contains("pci=off"), "{job}");
+
+    let web = inspect(&cluster.sh("kubectl get pods -l app=web -o jsonpath={.items[0].metadata.name}"));
+    assert_eq!((&web["cpus"], &web["guest_memory_bytes"]), (&1.into(), &(240 << 20).into()));
+    let cgroup = on_node(&format!(
+        "smolder -n k8s.io wake {}; cd /sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep firecracker | head -1)/cgroup); pwd; cat ../memory.max",
+        web["id"]
+    ));
+    assert!(
+        cgroup.contains("/kubepods.slice/kubepods-pod") && cgroup.ends_with(".scope\n268435456"),
+        "{cgroup}"
+    );
+    let stats = "kubectl get --raw /api/v1/nodes/localhost/proxy/metrics/resource";
+    cluster.sh(&format!(
+        r#"await shows 'container_memory_working_set_bytes\{{container="web"[^}}]*\}} [1-9]' {stats}"#
+    ));
+    cluster.sh("kubectl delete --wait=false -f $REPO/deploy/examples");
+}
+
+pub fn two_containers_share_their_volumes_and_kubectl_reaches_them(cluster: &Cluster) {
+    on_node("rm -rf /var/tmp/duo; mkdir -m 777 /var/tmp/duo");
+    cluster.sh("apply duo; ready pod/duo");
+    let server = "id; hostname; cat /config/greeting /greeting /secret/word /pod/note; echo; stat -Lc '%g %a' /secret/word /disk
+        echo shared > /dev/shm/f; echo kept > /claim/f; echo private > /tmp/f; (echo through > /disk/fifo &) > /dev/null 2>&1
+        readlink /proc/self/ns/ipc > /disk/ipc; wc -c < /projected/token | grep -c ...";
+    assert_eq!(
+        cluster.sh(&format!("inside duo server {}", smolder_tests::shell::quote(server))),
+        "uid=1000 gid=1000 groups=1000,2000\nduo\nhellohellofirstone\n2000 440\n2000 2777\n1"
+    );
+    let helper = r#"cat /which; echo; cat /dev/shm/f /host/f /disk/fifo /memory/site/index.html; wget -qO- 127.0.0.1:8080
+        [ $(readlink /proc/self/ns/ipc) = $(cat /disk/ipc) ]; stat -fc "%T %b" /memory; ls /tmp; pidof httpd || echo apart
+        for path in /tmp /disk /host; do touch $path/x 2>&1 | grep -c Read-only; done"#;
+    assert_eq!(
+        cluster.sh(&format!("inside duo helper '{helper}'")),
+        "other\nshared\nkept\nthrough\na page\na page\ntmpfs 2048\napart\n1\n1\n1"
+    );
+    assert_eq!(on_node("find /var/lib/kubelet/pods -name index.html"), "");
+
+    cluster.sh(
+        r#"kubectl patch configmap duo -p '{"data": {"greeting": "bye"}}'; kubectl patch secret duo -p '{"stringData": {"word": "second"}}'
+        kubectl annotate --overwrite pod/duo note=two
+        await shows byesecondtwosecond inside duo server 'cat /config/greeting /secret/word /pod/note /projected/word'"#,
+    );
+    let [port] = free_ports();
+    let forwarded = cluster.sh(&format!(
+        "kubectl port-forward pod/duo {port}:8080 > /dev/null & trap 'kill %1' EXIT
+        head -c 300000 /dev/urandom > large; kubectl cp large duo:/site/large -c server; kubectl cp duo:/site/large back -c server > /dev/null
+        await curl -f 127.0.0.1:{port}; curl -sf 127.0.0.1:{port}/large | cmp - large; cmp back large; curl -sf 127.0.0.1:{port}"
+    ));
+    assert_eq!(forwarded, "a page");
+    let debugged = cluster.sh(
+        "kubectl debug duo -q -c late --image busybox:1.37 --target server --profile restricted -- pidof httpd
+        await shows . field pod/duo .status.ephemeralContainerStatuses[0].state.terminated; kubectl logs duo -c late",
+    );
+    assert!(debugged.parse::<u32>().is_ok(), "{debugged}");
+
+    let restarted = cluster.sh(
+        "printf 'typed\ncrash\n' | kubectl attach -qi duo -c helper > /dev/null || true
+        await shows 1 field pod/duo .status.containerStatuses[0].restartCount; ready pod/duo
+        field pod/duo '.status.containerStatuses[0].lastState.terminated.exitCode'; field pod/duo .status.containerStatuses[1].restartCount
+        kubectl logs duo -c helper --previous; kubectl logs duo -c server; inside duo helper 'cat /dev/shm/f'",
+    );
+    assert_eq!(restarted, "3\n0\ngot typed\ngot crash\nserving\nshared");
+    cluster.sh("kubectl delete pod duo");
+    assert_eq!(on_node("cat /var/tmp/duo/end; rm -r /var/tmp/duo"), "preStop\nterm");
+}
+
+pub fn a_job_tells_how_its_containers_ended(cluster: &Cluster) {
+    let ended = cluster.sh(
+        r#"apply ends; kubectl wait --for condition=Failed --timeout 4m job/ends > /dev/null
+        field $(kubectl get pods -l job-name=ends -o name) 'range .status.containerStatuses[*].state.terminated}{.exitCode} {.reason} {.message};{end'"#,
+    );
+    assert_eq!(ended, "42 Error /bin/busybox sleep infinity ;137 OOMKilled ;");
+}
+
+pub fn drives_are_reused_and_one_container_too_many_is_refused(cluster: &Cluster) {
+    let running = cluster.sh(
+        "apply crowd; await shows 'a pod can run 12 containers at once' kubectl describe pod crowd
+        field pod/crowd .status.containerStatuses[*].state.running.startedAt | wc -w; kubectl logs crowd -c first; echo
+        inside crowd c12 'echo alive'; kubectl delete pod crowd > /dev/null",
+    );
+    assert_eq!(running, "12\nother\nalive");
+}
+
+pub fn what_is_outside_the_vm_is_refused_with_a_reason(cluster: &Cluster) {
+    cluster.sh("apply refused");
+    for (pod, reason) in [
+        ("hostnetwork", "Smolder does not support hostNetwork"),
+        ("hostpid", "Smolder does not support hostPID"),
+        ("hostipc", "Smolder does not support hostIPC"),
+        ("greedy", "smolder.cpus is 17, and must be from 1 to 16"),
+        ("device", "Smolder does not support host devices"),
+    ] {
+        cluster.sh(&format!(
+            "await shows '{reason}' kubectl describe pod {pod}; kubectl delete --wait=false pod {pod}"
+        ));
+    }
+}
+
+pub fn a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade(cluster: &Cluster) {
+    cluster.sh("apply sleeper; ready pod/sleeper");
+    let curl = format!("curl -sf {}", cluster.sh("field pod/sleeper .status.podIP"));
+    let secret = on_node(&curl);
+    let falls_asleep = || {
+        let mut seen = Value::Null;
+        eventually("it sleeps", || {
+            std::thread::sleep(Duration::from_secs(2));
+            seen = inspect("sleeper");
+            seen["state"] == "standby"
+        });
+        seen["wakes"].take()
+    };
+    let assert_healthy = || {
+        let health = "field pod/sleeper .status.containerStatuses[0].ready; field pod/sleeper .status.containerStatuses[0].restartCount";
+        assert_eq!(cluster.sh(health), "true\n0");
+    };
+    let answered = || {
+        let metrics = cluster.sh(
+            r#"kubectl get --raw /api/v1/nodes/localhost/proxy/metrics/probes | grep '^prober_probe_total.*pod="sleeper".*successful'"#,
+        );
+        metrics.lines().map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).min().unwrap()
+    };
+
+    let (wakes, before) = (falls_asleep(), answered());
+    eventually("each probe has been answered five times more", || {
+        std::thread::sleep(Duration::from_secs(3));
+        answered() >= before + 5
+    });
+    assert_eq!(falls_asleep(), wakes);
+    assert_healthy();
+    assert_eq!(
+        (on_node(&curl), inspect("sleeper")["last_wake"]["cause"].take()),
+        (secret.clone(), "packet".into())
+    );
+
+    let wakes = falls_asleep();
+    on_node("systemctl restart containerd kubelet");
+    cluster.sh("deploy 'templates = 15'");
+    assert_eq!(on_node("grep templates /etc/smolder/config.toml"), "templates = 15");
+    cluster.sh("ready pod/sleeper");
+    assert_eq!(falls_asleep(), wakes);
+    assert_eq!(cluster.sh("inside sleeper web 'cat /dev/shm/index.html'"), secret);
+    assert_healthy();
+
+    falls_asleep();
+    cluster.sh("kubectl delete pod sleeper");
+    assert_eq!(on_node("grep -c url:/stop /var/tmp/sleeper/requests; rm -r /var/tmp/sleeper"), "1");
+}

@@ -1,0 +1,32 @@
+# shellcheck shell=bash
+# What every script of the Kubernetes tests begins with.
+export KUBECONFIG=$PWD/kubeconfig KUBECACHEDIR=$PWD/cache
+
+# apply NAME: one of the manifests beside this file.
+apply() { kubectl apply -f "${REPO:?}/tests/tests/kubernetes/manifests/$1.yaml" >/dev/null; }
+
+ready() { kubectl wait --for condition=Ready --timeout 280s "$@" >/dev/null; }
+
+# field OBJECT PATH
+field() { kubectl get "$1" -o "jsonpath={$2}{'\n'}"; }
+
+await() { until "$@" &>/dev/null; do sleep 1; done; }
+
+# shows PATTERN COMMAND...
+shows() { [[ $("${@:2}") =~ $1 ]]; }
+
+# inside POD CONTAINER SCRIPT
+inside() { kubectl exec "$1" -c "$2" -- sh -ec "$3"; }
+
+# deploy [LINE]: applies deploy/ as an operator would, with the lab's timeouts and that line of configuration.
+deploy() {
+  rm -rf overlay && mkdir overlay && cp -r "$REPO/deploy" overlay
+  cat "$REPO/deploy/installer/config.toml" - "$REPO/hack/lib/lab-root/etc/smolder/config.toml" <<<"${1:-}" >overlay/config.toml
+  cat >overlay/kustomization.yaml <<'YAML'
+resources: [deploy]
+configMapGenerator:
+  - {name: smolder-config, namespace: smolder-system, behavior: replace, files: [config.toml]}
+YAML
+  kubectl apply -k overlay >/dev/null
+  kubectl -n smolder-system rollout status daemonset/smolder-install >/dev/null
+}
