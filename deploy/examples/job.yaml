@@ -16,4 +16,4 @@ spec:
           image: busybox:1.37
           command: [cat, /proc/cmdline]
           resources:
-            limits: {cpu: "1", memory: 128Mi}
+            limits: {cpu: "1", memory: 16Mi}

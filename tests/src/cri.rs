@@ -75,7 +75,7 @@ impl Registry {
         let version = sh(r"containerd config dump | grep -oP -m1 'sandbox = .*/pause:\K[0-9.]+'");
         let pause =
             json!({"Entrypoint": ["/bin/busybox", "sleep", "infinity"], "Cmd": [], "User": "65535:65535"});
-        registry.add("pause", &[&version, "3.9"], &[], pause);
+        [&version, "3.9"].iter().for_each(|tag| registry.add("pause", &[tag], &[], pause.clone()));
         eventually("the registry answers", || try_sh("curl -sf 127.0.0.1:5001/v2/").status == 0);
         (registry, undo)
     }

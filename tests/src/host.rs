@@ -55,8 +55,11 @@ pub fn tidy(test: impl FnOnce()) {
     assert!(Path::new("/opt/lab").exists(), "end-to-end tests run in the lab: use hack/test e2e");
     let before = inventory();
     test();
-    // containerd collects snapshots a moment after their containers go.
-    within(Duration::from_secs(60), || inventory().is_subset(&before));
+    // containerd collects snapshots a moment after their containers go, unless it was collecting just then.
+    if !within(Duration::from_secs(5), || inventory().is_subset(&before)) {
+        sh("ctr leases create --id collect; ctr leases rm --sync collect");
+        within(Duration::from_secs(60), || inventory().is_subset(&before));
+    }
     let after = inventory();
     assert!(after.is_subset(&before), "left behind: {:#?}", after.difference(&before).collect::<Vec<_>>());
 }

@@ -11,6 +11,8 @@ use crate::system;
 
 const NEEDED: [&str; 7] =
     ["virtio_mmio", "virtio_blk", "virtio_net", "fuse", "vmw_vsock_virtio_transport", "erofs", "overlay"];
+/// A guest loads no module later. These let a container make networks of its own.
+const WELCOME: [&str; 2] = ["bridge", "veth"];
 const ELF: &[u8] = b"\x7fELF";
 const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
 const XZ: &[u8] = b"\xfd7zXZ\0";
@@ -59,6 +61,11 @@ impl Kernel {
             .with_context(|| format!("{release} has no modules"))?;
         let mut catalogue = Catalogue::read(folder)?;
         NEEDED.iter().try_for_each(|name| catalogue.take(name))?;
+        for name in WELCOME {
+            if catalogue.files.contains_key(name) {
+                catalogue.take(name)?;
+            }
+        }
         Ok(Self {
             elf: elf(fs::read(root.join(format!("boot/vmlinuz-{release}")))?)?,
             modules: catalogue.taken,

@@ -19,7 +19,7 @@ pub struct PodResources {
 /// is for that, the file server, and two sets of page tables.
 fn room_under(ceiling: u64) -> Size {
     const STEP: u64 = 16 * MIB;
-    Size(((ceiling - ceiling / 128).saturating_sub(12 * MIB) / STEP * STEP).max(LEAST_MEMORY.0))
+    Size((ceiling - ceiling / 128).saturating_sub(12 * MIB) / STEP * STEP)
 }
 
 impl Config {
@@ -35,7 +35,12 @@ impl Config {
         let mut chosen = settings.clone();
         chosen.memory = Some(match settings.memory {
             Some(asked) => asked,
-            None => within("the guest for this memory limit", memory, LEAST_MEMORY, self.limits.memory)?,
+            None => within(
+                "the guest for this pod's memory limits and overhead",
+                memory,
+                LEAST_MEMORY,
+                self.limits.memory,
+            )?,
         });
         let requested = pod.cpu_request.min(self.limits.cpus.into());
         let cpus = requested.max(pod.cpu_limit.or(self.defaults.cpus).unwrap_or(1));
@@ -48,6 +53,9 @@ mod tests {
     use super::*;
     use crate::units::GIB;
 
+    /// The RuntimeClass's.
+    const OVERHEAD: u64 = 128 * MIB;
+
     fn shape(annotations: &[(&str, &str)], pod: PodResources) -> Result<(u8, u32), String> {
         let config = Config::parse("[limits]\ncpus = 8\nmemory = \"16g\"").unwrap();
         let settings = Settings::from_annotations(&config, annotations.iter().copied()).unwrap();
@@ -56,15 +64,16 @@ mod tests {
     }
 
     fn limited(memory: u64) -> PodResources {
-        PodResources { memory_limit: Some(memory), ceiling: Some(memory + 160 * MIB), ..Default::default() }
+        PodResources { memory_limit: Some(memory), ceiling: Some(memory + OVERHEAD), ..Default::default() }
     }
 
     #[test]
     fn a_guest_fits_under_the_pods_ceiling_and_holds_nearly_all_of_its_limit() {
-        for limit in (64 * MIB..15 * GIB).step_by(77_777_777) {
+        for limit in (16 * MIB..12 * GIB).step_by(7_777_777) {
             let guest = u64::from(shape(&[], limited(limit)).unwrap().1) * MIB;
-            assert!(guest + guest / 256 + 10 * MIB < limit + 160 * MIB && guest > limit, "{limit}: {guest}");
+            assert!(guest + guest / 256 + 10 * MIB < limit + OVERHEAD && guest > limit, "{limit}: {guest}");
         }
+        assert!(shape(&[], limited(8 * MIB)).unwrap_err().contains("is 112 MiB, and must be from 128 MiB"));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::file::Config;
 use crate::units::{GIB, MIB, Percent, Portion, Size, Span, Term};
 
-pub(crate) const LEAST_MEMORY: Size = Size(192 * MIB);
+pub(crate) const LEAST_MEMORY: Size = Size(128 * MIB);
 const LEAST_UPPER: Size = Size(MIB);
 const LEAST_INODES: u64 = 64;
 const SHORTEST_TERM: Span = Span(Duration::from_millis(100));
@@ -317,7 +317,7 @@ mod tests {
     fn a_bad_annotation_is_named() {
         for (key, value, message) in [
             ("smolder.memroy", "1g", "unknown annotation \"smolder.memroy\""),
-            ("smolder.memory", "1m", "smolder.memory is 1 MiB, and must be from 192 MiB to 32 GiB"),
+            ("smolder.memory", "1m", "smolder.memory is 1 MiB, and must be from 128 MiB to 32 GiB"),
             ("smolder.cpus", "0", "smolder.cpus is 0, and must be from 1 to 32"),
             ("smolder.cpus", "1.5", "smolder.cpus: \"1.5\" is not a whole number"),
             ("smolder.upper.size", "3g", "smolder.upper.size is 3 GiB, and must be from 1 MiB to 2 GiB"),

@@ -65,7 +65,7 @@ impl Shares {
                 .stdin(OwnedFd::from(their_control))
                 .stderr(Stdio::piped())
                 .kill_on_drop(true);
-            host.adopt(command.stdout(OwnedFd::from(theirs.into_std()?)))?;
+            host.adopt(command.stdout(OwnedFd::from(theirs.into_std()?)), &host.footprint.cgroup)?;
             let mut child = command.spawn()?;
             // It holds the server's ends, and would hide the server's death from the write below.
             drop(command);

@@ -40,6 +40,9 @@ pub struct Footprint {
     bundle: PathBuf,
     pub folder: PathBuf,
     pub cgroup: Cgroup,
+    /// Where a template boots for a pod. Under the pod's own limits that would hold up the whole node's.
+    #[serde(default)]
+    workshop: Option<Cgroup>,
 }
 
 /// Where a sandbox's VMMs run, and as whom.
@@ -51,8 +54,10 @@ pub struct Host {
 }
 
 impl Footprint {
-    pub fn record(bundle: &Path, folder: PathBuf, cgroup: Cgroup) -> Result<Self> {
-        let footprint = Self { bundle: bundle.into(), folder, cgroup };
+    pub fn record(bundle: &Path, folder: PathBuf, cgroup: Cgroup, is_pod: bool) -> Result<Self> {
+        let workshop = Path::new("smolder/templates").join(folder.file_name().unwrap_or_default());
+        let workshop = is_pod.then(|| Cgroup::claim(&workshop)).transpose()?;
+        let footprint = Self { bundle: bundle.into(), folder, cgroup, workshop };
         let draft = bundle.join("smolder.json.new");
         let write = || {
             fs::write(&draft, serde_json::to_vec(&footprint)?)?;
@@ -82,9 +87,19 @@ impl Footprint {
         absent(fs::remove_file(self.folder.join(SAVE_SOCKET))).doing("remove the sandbox's socket")
     }
 
+    /// The cgroup in which to boot a template.
+    pub async fn open_workshop(&self) -> Result<&Cgroup> {
+        let Some(workshop) = &self.workshop else { return Ok(&self.cgroup) };
+        workshop.create().await.map(|_| workshop)
+    }
+
+    pub fn close_workshop(&self) -> Result<()> {
+        self.workshop.as_ref().map_or(Ok(()), Cgroup::destroy)
+    }
+
     /// Kills what is left in the cgroup, and removes that and the folder. Blocks.
     pub fn release(&self) -> Result<()> {
-        self.cgroup.destroy()?;
+        self.cgroup.destroy().and(self.close_workshop())?;
         self.clear_folder()?;
         // The next container of this name may get the same cgroup.
         absent(fs::remove_file(self.bundle.join(RECORD))).doing("write to the bundle")
@@ -122,11 +137,10 @@ impl Host {
         .await
     }
 
-    /// Makes a command start in the sandbox's cgroup and network namespace, and as ready a victim
+    /// Makes a command start in `cgroup` and the sandbox's network namespace, and as ready a victim
     /// for the host's OOM killer as the container would be. The shim itself is shielded from that.
-    pub fn adopt(&self, command: &mut tokio::process::Command) -> io::Result<()> {
-        let (cgroup, anchor) =
-            (self.footprint.cgroup.open_procs()?, self.anchor.pidfd().try_clone_to_owned()?);
+    pub fn adopt(&self, command: &mut tokio::process::Command, cgroup: &Cgroup) -> io::Result<()> {
+        let (cgroup, anchor) = (cgroup.open_procs()?, self.anchor.pidfd().try_clone_to_owned()?);
         sys::before_exec(command, cgroup, anchor, self.oom_score_adj);
         Ok(())
     }

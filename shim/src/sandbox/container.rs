@@ -27,6 +27,7 @@ pub struct Container {
     pub memory_limit: Option<u64>,
     /// A member's CPU sets, which hold for the whole VM together with the others'.
     pub cpu_sets: Vec<Setting>,
+    pub oom_score_adj: i32,
     /// When a member that was sent SIGKILL is given up.
     pub overdue: Option<Instant>,
 }

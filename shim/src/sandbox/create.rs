@@ -96,6 +96,7 @@ impl Order {
             bandwidth: blueprint.resources.bandwidth,
             memory_limit: blueprint.resources.memory,
             cpu_sets: Vec::new(),
+            oom_score_adj: blueprint.oom_score_adj,
             overdue: None,
         };
         Ok((container, first))
@@ -137,7 +138,8 @@ pub async fn create(
     let is_served = move || matches!(phases.borrow().phase, Phase::Created | Phase::Running | Phase::Standby);
     let view = View::mount(&link, is_served).doing("mount FUSE (run `smolder doctor`)")?;
 
-    let footprint = Footprint::record(order.request.bundle.as_ref(), order.folder(), plan.cgroup)?;
+    let footprint =
+        Footprint::record(order.request.bundle.as_ref(), order.folder(), plan.cgroup, plan.is_pod)?;
     let (network, score) = (plan.network.as_ref().map(File::as_fd), plan.own.oom_score_adj);
     let host = match Host::acquire(footprint.clone(), network, view.root(), config.first_uid, score).await {
         Ok(host) => host,

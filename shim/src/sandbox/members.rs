@@ -10,7 +10,7 @@ use super::container::Container;
 use super::create::Order;
 use super::owner::{Machine, Sandbox};
 use super::processes::Processes;
-use super::{OWN, host_pid};
+use super::{FIRST, KILLED, OWN, host_pid};
 use crate::containerd::METRIC_FILES;
 use crate::error::{Error, Result};
 use crate::host::{make_folder, remove_tree};
@@ -47,8 +47,7 @@ impl Sandbox {
                 Ok(())
             }
             Err(error) => {
-                self.release_member(&key).await;
-                self.containers.remove(&key).expect("just added").hooks.stopped().await;
+                self.end_member(&key, KILLED).await;
                 Err(error)
             }
         }
@@ -81,17 +80,21 @@ impl Sandbox {
         }
         blueprint.root.drive_bytes =
             vm.insert(&self.snapshot, number, &order.rootfs.disk, &self.link).await?;
-        // The sandbox's own score would shield the whole pod from the host's OOM killer.
-        self.host.oom_score_adj = blueprint.oom_score_adj;
-        vm.set_oom_score(blueprint.oom_score_adj)?;
         make_folder(&member.folder())?;
         member.snapshotter = Some(member.upper.listen()?);
-        self.unite_cpu_sets()?;
+        self.follow_members()?;
         self.containers[key].enter_the_guest(blueprint).await
     }
 
-    /// The VM may run wherever any member may.
-    pub fn unite_cpu_sets(&self) -> Result<()> {
+    /// The VM may run wherever any member may, and is as safe from the host's OOM killer as the safest.
+    /// The sandbox's own score would shield every pod.
+    pub fn follow_members(&mut self) -> Result<()> {
+        if let Some(score) = self.living_members().map(|(_, member)| member.oom_score_adj).min() {
+            self.host.oom_score_adj = score;
+            if let Machine::Awake(vm) = &self.machine {
+                vm.set_oom_score(score)?;
+            }
+        }
         let unite = |name: &str| {
             let of = |member: &Container| {
                 Some(member.cpu_sets.iter().rfind(|set| set.name == name)?.value.clone())
@@ -111,13 +114,21 @@ impl Sandbox {
         if self.containers[key].has_ended() {
             return;
         }
+        // Its Create failed, or was cut short by the end of the VM.
+        if self.containers[key].processes.life(FIRST).is_none() {
+            self.release_member(key).await;
+            self.containers.remove(key).expect("it exists").hooks.stopped().await;
+            return drop(self.follow_members());
+        }
         // containerd may hear of the exit before the OOM kill, and then asks for these.
-        if status == super::KILLED && self.containers[key].overdue.is_none() {
+        if status == KILLED && self.containers[key].overdue.is_none() {
             let _ = self.inspect(key, &METRIC_FILES, false).await;
         }
         self.release_member(key).await;
         self.container(key).processes.all_exited(status).await;
         self.restart_idleness();
+        // It fails only if the VM is ending too.
+        let _ = self.follow_members();
     }
 
     async fn release_member(&mut self, key: &str) {

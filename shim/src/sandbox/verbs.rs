@@ -253,7 +253,7 @@ impl Sandbox {
             let sets = &mut self.container(key).cpu_sets;
             sets.retain(|old| host.iter().all(|new| new.name != old.name));
             sets.extend(host);
-            self.unite_cpu_sets()?;
+            self.follow_members()?;
         }
         self.send(key, request::Kind::Update(guest)).await?;
         let container = self.container(key);

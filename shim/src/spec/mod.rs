@@ -157,10 +157,7 @@ fn blueprint(
     let linux = spec.linux().as_ref().expect("its resources have been read");
     let first = spec.process().as_ref().ok_or_else(|| Error::invalid("the spec has no process"))?;
     let root = Root { upper_bytes: shape.upper.size.0, upper_inodes: shape.upper.inodes, ..root };
-    let volume = |source: &Path| match pod::sandbox_id(spec) {
-        Some(sandbox) => pod::volume(source, sandbox, shape.container_memory()),
-        None => Ok(pod::Volume::Share),
-    };
+    let volume = |source: &Path| pod::volume(source, spec, shape.container_memory());
     let mut shares = Vec::new();
     let container = Container {
         first: Some(process(first, stdio)?),

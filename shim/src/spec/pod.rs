@@ -94,12 +94,15 @@ fn find(folder: &Path, inode: u64) -> Option<PathBuf> {
 }
 
 /// Goes by kubelet's layout: `POD/volumes/PLUGIN/NAME` and `POD/volume-subpaths/NAME/CONTAINER/NUMBER`.
-pub fn volume(source: &Path, sandbox: &str, most: Size) -> Result<Volume> {
+pub fn volume(source: &Path, spec: &Spec, most: Size) -> Result<Volume> {
+    let is = |folder: &Path, name| {
+        annotation(spec, name).is_some_and(|name| folder.file_name() == Some(name.as_ref()))
+    };
     let above: Vec<_> = source.ancestors().collect();
     let root = match above[..] {
-        [_, parent, ..] if parent.ends_with(EMPTY_DIRS) => source.into(),
-        [_, parent, ..] if parent.ends_with(sandbox) && source.ends_with("shm") => source.into(),
-        [_, _, name, kind, pod, ..] if kind.ends_with("volume-subpaths") => {
+        [_, plugin, _, pod, ..] if plugin.ends_with(EMPTY_DIRS) && is(pod, "sandbox-uid") => source.into(),
+        [_, parent, ..] if is(parent, "sandbox-id") && source.ends_with("shm") => source.into(),
+        [_, _, name, kind, pod, ..] if kind.ends_with("volume-subpaths") && is(pod, "sandbox-uid") => {
             pod.join("volumes").join(EMPTY_DIRS).join(name.file_name().unwrap_or_default())
         }
         _ => return Ok(Volume::Share),

@@ -103,3 +103,15 @@ fn an_update_of_half_a_cpu_limit_keeps_the_other_half() {
         bandwidth = updated.bandwidth;
     }
 }
+
+#[test]
+fn only_a_pods_own_empty_dir_is_writable_on_the_host_when_it_is_mounted_read_only() {
+    let pods = tempfile::tempdir().unwrap();
+    let spec = json!({"ociVersion": "1.2.0", "annotations": {"io.kubernetes.cri.sandbox-uid": "ours"}});
+    let spec = serde_json::from_value(spec).unwrap();
+    for (uid, expected) in [("ours", pod::Volume::EmptyDir), ("theirs", pod::Volume::Share)] {
+        let source = pods.path().join(uid).join("volumes/kubernetes.io~empty-dir/data");
+        std::fs::create_dir_all(&source).unwrap();
+        assert_eq!(pod::volume(&source, &spec, smolder_config::Size(1)).unwrap(), expected);
+    }
+}

@@ -67,7 +67,7 @@ impl Vm {
         laps.lap("prepare");
         let mut linked = vec![(files.path(STATE), STATE.into()), (memory.clone(), MEMORY.into())];
         linked.extend((0..=slots).map(|drive| (files.drive(drive), drive_name(drive))));
-        let mut vmm = Vmm::launch(host, &files.0, &linked).await?;
+        let mut vmm = Vmm::launch(host, &host.footprint.cgroup, &files.0, &linked).await?;
         laps.lap("spawn");
         let connected = async {
             let listener = vmm.listen()?;

@@ -90,7 +90,7 @@ fn make_room(templates: &Path, setup: &str, most: usize) -> Result<()> {
     all[kept..].iter().try_for_each(|(.., path)| remove_tree(path))
 }
 
-/// Works in the sandbox's own folder and cgroup, so that a crash leaves nothing of its own to clean up.
+/// Works within the sandbox's footprint, so that a crash leaves nothing of its own to clean up.
 async fn build(config: &Config, shape: &Shape, devices: Devices, host: &Host, template: &Path) -> Result<()> {
     let (draft, boot) = (Files(host.footprint.folder.join("draft")), host.footprint.folder.join("boot"));
     let prepared = (config.paths.clone(), *shape, draft.clone(), boot.clone(), host.uid);
@@ -104,7 +104,7 @@ async fn build(config: &Config, shape: &Shape, devices: Devices, host: &Host, te
     let manifest = manifest.await?;
     let mut files = Vec::from([KERNEL, INITRAMFS].map(|name| (boot.join(name), name.to_owned())));
     files.extend((0..=devices.slots).map(|drive| (boot.join(PLACEHOLDER), drive_name(drive))));
-    let mut vmm = Vmm::launch(host, &draft.0, &files).await?;
+    let mut vmm = Vmm::launch(host, host.footprint.open_workshop().await?, &draft.0, &files).await?;
 
     let timeouts = &config.timeouts;
     let (link, _inbox) = Link::new(timeouts.guest.0);
@@ -124,6 +124,7 @@ async fn build(config: &Config, shape: &Shape, devices: Devices, host: &Host, te
         Err(error) => return Err(vmm.fail(error).await),
     };
     vmm.end().await;
+    host.footprint.close_workshop()?;
     let template = template.to_owned();
     let publish = move || {
         let map = PageMap::survey(&File::open(draft.path(CHANGES))?, &survey);

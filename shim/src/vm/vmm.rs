@@ -22,7 +22,7 @@ use super::api::Api;
 use super::console::Console;
 use super::snapshot::files::{CHANGES, FIRECRACKER, Files, JAILER, STATE};
 use crate::error::{Doing, Error, Result, blocking, within};
-use crate::host::{Host, JAIL, absent, awaitable, make_folder, remove_tree};
+use crate::host::{Cgroup, Host, JAIL, absent, awaitable, make_folder, remove_tree};
 use crate::link::Connection;
 
 pub const KERNEL: &str = "vmlinux";
@@ -50,7 +50,12 @@ struct Process {
 
 impl Vmm {
     /// Runs the jailer and Firecracker in the folder `programs`, with `files` linked in by these names.
-    pub async fn launch(host: &Host, programs: &Path, files: &[(PathBuf, String)]) -> Result<Self> {
+    pub async fn launch(
+        host: &Host,
+        cgroup: &Cgroup,
+        programs: &Path,
+        files: &[(PathBuf, String)],
+    ) -> Result<Self> {
         let jail = host.footprint.folder.join(JAIL);
         let root = jail.join(FIRECRACKER).join("vm/root");
         remove_tree(&jail)?;
@@ -59,7 +64,7 @@ impl Vmm {
             fs::hard_link(file, root.join(name))
                 .doing(format_args!("link {} into the jail", file.display()))?;
         }
-        let (child, console) = spawn(host, programs, &jail).doing("start the jailer")?;
+        let (child, console) = spawn(host, cgroup, programs, &jail).doing("start the jailer")?;
         let mut process = Process { child, console, jail, root: root.clone() };
         let connected = within(LAUNCH_TIMEOUT, "Firecracker's start", async {
             tokio::select! {
@@ -171,14 +176,14 @@ impl Process {
 }
 
 /// Firecracker applies its own seccomp filters unless it is told not to.
-fn spawn(host: &Host, programs: &Path, jail: &Path) -> io::Result<(Child, Console)> {
+fn spawn(host: &Host, cgroup: &Cgroup, programs: &Path, jail: &Path) -> io::Result<(Child, Console)> {
     let (output, console) = pipe::pipe()?;
     let (output, id) = (output.into_blocking_fd()?, host.uid.to_string());
     let mut command = Command::new(programs.join(JAILER));
     command.args(["--id", "vm", "--uid", &id, "--gid", &id, "--exec-file"]).arg(programs.join(FIRECRACKER));
     command.arg("--chroot-base-dir").arg(jail).args(["--", "--api-sock", API, "--level", "Warning"]);
     command.env_clear().stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).kill_on_drop(true);
-    host.adopt(&mut command)?;
+    host.adopt(&mut command, cgroup)?;
     Ok((command.spawn()?, Console::follow(console)))
 }
 

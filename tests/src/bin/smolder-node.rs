@@ -22,6 +22,9 @@ fn add_installer(registry: &Registry) {
         files.push(entry(Regular, format!("opt/smolder/{name}"), 0o755, std::fs::read(&path).unwrap()));
     }
     registry.add("smolder-installer", &[env!("CARGO_PKG_VERSION")], &files, json!({}));
+    // An upgrade: every program differs, and runs as before.
+    files.iter_mut().filter(|file| file.mode == 0o755).for_each(|program| program.data.push(0));
+    registry.add("smolder-installer", &["next"], &files, json!({}));
 }
 
 fn main() {

@@ -2,6 +2,7 @@
 //! What passes under runc must pass under Smolder, or be in `skips.txt`, and what is there must not.
 
 mod images;
+mod orders;
 
 use std::collections::BTreeMap;
 use std::io::Write;

@@ -31,12 +31,13 @@ fn it_is_removed_once_its_pods_have_gone_and_leaves_nothing(cluster: &Cluster) {
     cluster.sh("kubectl -n smolder-system rollout status daemonset/smolder-uninstall");
     let left = "pgrep -l 'firecracker|smolder' || true; pgrep -f '[c]ontainerd-shim-smolder' || true
         ls /usr/local/bin | grep smolder || true; ls /sys/fs/fuse/connections
-        find /run/smolder /var/lib/smolder/snapshots/*/sandboxes 2>/dev/null || true; ls /run/netns | wc -l";
-    // The bystander's and the uninstaller's.
+        find /run/smolder /var/lib/smolder/snapshots/*/sandboxes /sys/fs/cgroup/smolder/templates/*/ 2>/dev/null || true
+        grep erofs /proc/mounts || true; find /sys/fs/cgroup/kubepods.slice -name '*.scope' | wc -l; ls /run/netns | wc -l";
+    // Those, and the scopes, are the bystander's and the uninstaller's.
     smolder_tests::eventually("only two network namespaces are left", || {
         on_node("ls /run/netns | wc -l") == "2"
     });
-    assert_eq!(on_node(left), "2");
+    assert_eq!(on_node(left), "4\n2");
     let bystander =
         "field pod/bystander .status.containerStatuses[0].restartCount; kubectl exec bystander -- echo alive";
     assert_eq!(cluster.sh(bystander), "0\nalive");

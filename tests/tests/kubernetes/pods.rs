@@ -39,7 +39,7 @@ pub fn two_containers_share_their_volumes_and_kubectl_reaches_them(cluster: &Clu
     cluster.sh("apply duo; ready pod/duo");
     let server = "id; hostname; cat /config/greeting /greeting /secret/word /pod/note; echo; stat -Lc '%g %a' /secret/word /disk
         echo shared > /dev/shm/f; echo kept > /claim/f; echo private > /tmp/f; (echo through > /disk/fifo &) > /dev/null 2>&1
-        readlink /proc/self/ns/ipc > /disk/ipc; wc -c < /projected/token | grep -c ...";
+        readlink /proc/self/ns/ipc > /disk/ipc; grep -c ^ey /projected/token";
     assert_eq!(
         cluster.sh(&format!("inside duo server {}", smolder_tests::shell::quote(server))),
         "uid=1000 gid=1000 groups=1000,2000\nduo\nhellohellofirstone\n2000 440\n2000 2777\n1"
@@ -150,13 +150,16 @@ pub fn a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade(cluster: &C
         (secret.clone(), "packet".into())
     );
 
-    let wakes = falls_asleep();
+    // Kubelet gets a new token when it restarts, as it does when one grows old.
+    let token = || cluster.sh("inside sleeper web 'cat /var/run/secrets/kubernetes.io/serviceaccount/token'");
+    let (first_token, wakes) = (token(), falls_asleep());
     on_node("systemctl restart containerd kubelet");
-    cluster.sh("deploy 'templates = 15'");
-    assert_eq!(on_node("grep templates /etc/smolder/config.toml"), "templates = 15");
+    cluster.sh("deploy 'images: [{name: localhost/smolder-installer, newTag: next}]'");
+    on_node("! cmp -s {/opt/lab/package,/usr/local/bin}/containerd-shim-smolder-v2");
     cluster.sh("ready pod/sleeper");
     assert_eq!(falls_asleep(), wakes);
     assert_eq!(cluster.sh("inside sleeper web 'cat /dev/shm/index.html'"), secret);
+    assert_ne!(token(), first_token);
     assert_healthy();
 
     falls_asleep();

@@ -18,11 +18,12 @@ shows() { [[ $("${@:2}") =~ $1 ]]; }
 # inside POD CONTAINER SCRIPT
 inside() { kubectl exec "$1" -c "$2" -- sh -ec "$3"; }
 
-# deploy [LINE]: applies deploy/ as an operator would, with the lab's timeouts and that line of configuration.
+# deploy [LINE]: applies deploy/ as an operator would, with the lab's timeouts and that line of kustomization.
 deploy() {
   rm -rf overlay && mkdir overlay && cp -r "$REPO/deploy" overlay
-  cat "$REPO/deploy/installer/config.toml" - "$REPO/hack/lib/lab-root/etc/smolder/config.toml" <<<"${1:-}" >overlay/config.toml
-  cat >overlay/kustomization.yaml <<'YAML'
+  cat "$REPO/deploy/installer/config.toml" "$REPO/hack/lib/lab-root/etc/smolder/config.toml" >overlay/config.toml
+  cat >overlay/kustomization.yaml <<YAML
+${1:-}
 resources: [deploy]
 configMapGenerator:
   - {name: smolder-config, namespace: smolder-system, behavior: replace, files: [config.toml]}

@@ -6,6 +6,7 @@ use std::fs;
 use std::io;
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
+use std::time::Instant;
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 use smolder_netlink::{Socket, find};
@@ -19,13 +20,15 @@ const SOCKET: &str = "/var/lib/kubelet/device-plugins/kubelet.sock";
 #[derive(Default)]
 pub struct Kubelet {
     cgroup: Option<u64>,
+    asked: Option<Instant>,
 }
 
 impl Kubelet {
     pub fn sent(&mut self, segment: &Segment) -> bool {
         let Ok(sender) = cgroup_of(segment) else { return false };
         // A restart gives it a new cgroup.
-        if self.cgroup != Some(sender) {
+        if self.cgroup != Some(sender) && self.asked.is_none_or(|asked| asked.elapsed().as_secs() > 0) {
+            self.asked = Some(Instant::now());
             self.cgroup =
                 its_cgroup().inspect_err(|error| tracing::warn!("cannot find kubelet: {error}")).ok();
         }

@@ -22,6 +22,8 @@ pub struct Ledger {
     flows: HashMap<(SocketAddr, SocketAddr), (Instant, Stage)>,
     ports: HashSet<SocketAddr>,
     paths: HashSet<(SocketAddr, String)>,
+    /// Kubelet has spoken something other than HTTP to these, which only the guest can answer.
+    opaque: HashSet<SocketAddr>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -73,7 +75,12 @@ impl Ledger {
     }
 
     /// Takes a segment that passed to or from the guest.
-    pub fn is_traffic(&mut self, segment: &Segment, now: Instant) -> bool {
+    pub fn is_traffic(
+        &mut self,
+        segment: &Segment,
+        now: Instant,
+        is_kubelets: impl FnOnce() -> bool,
+    ) -> bool {
         let (tcp, pod) = (&segment.tcp, segment.pod);
         if segment.is_from_node && tcp.syn() && !tcp.ack() {
             return !self.begin(segment, now, Stage::Connecting);
@@ -90,6 +97,10 @@ impl Ledger {
             (stage, true) if !payload.is_empty() => match (stage, request(payload)) {
                 (Stage::Connecting | Stage::Open, Some((path, true))) => Some(Stage::Asked(path.into())),
                 (sent_again, Some((_, true))) => Some(sent_again),
+                (_, None) if is_kubelets() => {
+                    self.opaque.insert(pod);
+                    None
+                }
                 _ => None,
             },
             (Stage::Open, _) if ends => Some(self.learn(pod, None)),
@@ -122,12 +133,13 @@ impl Ledger {
         &mut self,
         segment: &Segment,
         now: Instant,
-        is_kubelets: impl FnOnce() -> bool,
+        mut is_kubelets: impl FnMut() -> bool,
     ) -> Verdict {
         let (tcp, pod) = (&segment.tcp, segment.pod);
         let opens = tcp.syn() && !tcp.ack();
         if opens
             && self.ports.contains(&pod)
+            && !self.opaque.contains(&pod)
             && is_kubelets()
             && self.begin(segment, now, Stage::StoodIn(false))
         {
@@ -141,7 +153,7 @@ impl Ledger {
             }
             Some(Stage::Done) if tcp.payload().is_empty() => return Verdict::Ignore,
             _ => {
-                self.is_traffic(segment, now);
+                self.is_traffic(segment, now, is_kubelets);
                 return Verdict::Pass;
             }
         };
@@ -160,6 +172,7 @@ impl Ledger {
             // It is for the guest, as a preStop hook is. Kubelet asks again, and that connection waits.
             (_, other) => {
                 self.ports.remove(&pod);
+                self.opaque.extend(other.is_none().then_some(pod));
                 Verdict::Wake(match other {
                     Some((path, _)) => respond(&format!("307 Temporary Redirect\r\nLocation: {path}")),
                     None => segment.reply(Reply::Reset),

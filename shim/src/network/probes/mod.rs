@@ -125,7 +125,7 @@ async fn attend(
                 let mut is_traffic = false;
                 for frame in std::iter::once(first?).chain(std::iter::from_fn(|| read(copies.get_ref()).ok())).take(QUEUE) {
                     let segment = Segment::parse(&frame, &node);
-                    is_traffic |= segment.is_some_and(|segment| ledger.is_traffic(&segment, Instant::now()));
+                    is_traffic |= segment.is_some_and(|segment| ledger.is_traffic(&segment, Instant::now(), || kubelet.sent(&segment)));
                 }
                 if is_traffic {
                     Cause::Packet.stir(&stirs);

@@ -34,7 +34,7 @@ fn parse(frame: &[u8]) -> Segment<'_> {
 /// Whether a connection with these segments after its handshake is traffic.
 fn awake(ledger: &mut Ledger, rest: &[&str]) -> bool {
     let port = fastrand::u16(1024..);
-    let traffic = |text: &&&str| ledger.is_traffic(&parse(&frame(port, text)), Instant::now());
+    let traffic = |text: &&&str| ledger.is_traffic(&parse(&frame(port, text)), Instant::now(), || true);
     HANDSHAKE.iter().chain(rest).filter(traffic).count() > 0
 }
 
@@ -71,8 +71,11 @@ fn probes_that_succeed_are_no_traffic_and_all_else_is() {
         assert!(awake(&mut healthy(), rest), "{rest:?}");
     }
     let (mut ledger, later) = (Ledger::default(), Instant::now() + Duration::from_secs(11));
-    assert!(!ledger.is_traffic(&parse(&frame(5, ">S")), Instant::now()) && ledger.open_until()[0].is_some());
-    assert!(ledger.is_traffic(&parse(&frame(5, "< a stream")), later));
+    assert!(
+        !ledger.is_traffic(&parse(&frame(5, ">S")), Instant::now(), || true)
+            && ledger.open_until()[0].is_some()
+    );
+    assert!(ledger.is_traffic(&parse(&frame(5, "< a stream")), later, || true));
 }
 
 #[test]
@@ -91,4 +94,15 @@ fn only_kubelets_probes_that_last_succeeded_are_answered_for_a_sleeper() {
 #[test]
 fn a_hook_is_sent_round_again_and_then_waits_for_the_guest() {
     assert_eq!(asleep(&mut healthy(), true, &[">S", HOOK, ">S"]), ["S", "!F 307", "!"]);
+}
+
+#[test]
+fn a_port_that_kubelet_speaks_tls_to_is_left_to_the_guest() {
+    let (mut seen_awake, mut seen_asleep) = (healthy(), healthy());
+    awake(&mut seen_awake, &["> \x16\x03"]);
+    assert_eq!(asleep(&mut seen_asleep, true, &[">S", "> \x16\x03"]), ["S", "!R"]);
+    for mut ledger in [seen_awake, seen_asleep] {
+        awake(&mut ledger, &[">F"]);
+        assert_eq!(asleep(&mut ledger, true, &[">S"]), ["!"]);
+    }
 }

@@ -8,7 +8,6 @@ metadata:
     smolder.standby.cpu: 50%
 spec:
   runtimeClassName: smolder
-  automountServiceAccountToken: false
   terminationGracePeriodSeconds: 120
   containers:
     - name: web

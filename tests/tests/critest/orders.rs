@@ -1,0 +1,65 @@
+//! What critest leaves out: a pod's containers coming and going while its VM sleeps or dies.
+
+use smolder_tests::cri::Registry;
+use smolder_tests::host::{Undo, processes};
+use smolder_tests::*;
+
+const PRELUDE: &str = r#"cd /tmp; crictl() { command crictl -t 5m "$@"; }
+    echo '{"metadata": {"name": "a", "namespace": "b", "uid": "c"}, "linux": {"security_context": {"namespace_options": {"pid": 1}}}}' > pod.json
+    pod=$(crictl runp --runtime smolder pod.json) count=0
+    # Each binds a file of its own, as for its termination message.
+    start() {
+        count=$((count + 1)); touch /tmp/note$count
+        echo '{"metadata": {"name": "c'$count'"}, "image": {"image": "localhost/busybox:lab"}, "command": ["sh", "-c", "'"$1"'"],
+            "mounts": [{"host_path": "/tmp/note'$count'", "container_path": "/note"}],
+            "linux": {"security_context": {"namespace_options": {"pid": 1}}}}' > container.json
+        last=$(crictl create --no-pull $pod container.json pod.json); crictl start $last > /dev/null
+    }
+    ended() { until [[ $(crictl inspect -o go-template --template '{{.status.state}} {{.status.exitCode}}' $1) =~ EXITED\ (.*) ]]; do sleep .5; done; echo ${BASH_REMATCH[1]}; }
+    state() { smolder ls -A | awk '/ b\/a / {print $4}'; }
+"#;
+
+fn in_a_pod(script: &str) -> String {
+    let _node = Registry::start(false);
+    let pods = Undo("crictl -t 5m rmp -af; rm /tmp/{pod.json,container.json,note*}".into());
+    let output = sh(&format!("{PRELUDE}{script}"));
+    drop(pods);
+    let is_gone = |name| processes(name).is_empty();
+    eventually("its processes are gone", || {
+        ["firecracker", "containerd-shim", "smolder-task", "smolder-files"].map(is_gone) == [true; 4]
+    });
+    output
+}
+
+#[test]
+fn a_crash_loop_runs_out_of_nothing() {
+    let script = r#"start 'exec sleep infinity'; steady=$last
+        held() {
+            ended $last > /dev/null; wc -l < /proc/$(pgrep smolder-files)/mounts; ls /proc/$(pgrep firecracker)/fd | wc -l
+            crictl exec $steady awk '/^Shmem:/ {print int($2 / 2048)}' /proc/meminfo
+        }
+        crash='dd if=/dev/zero of=/f bs=1M count=4; echo x > /note; sleep 1000 & exit 3'
+        start "$crash"; before=$(held)
+        for _ in {1..13}; do start "$crash"; until [[ -s note$count ]]; do sleep .1; done; done
+        diff <(echo "$before") <(held) >&2; ended $last"#;
+    assert_eq!(in_a_pod(script), "3");
+}
+
+#[test]
+fn a_sleeping_pod_loses_a_container_without_waking_and_wakes_for_a_new_one() {
+    let script = "start 'echo kept > /f; exec sleep infinity'; steady=$last; start 'exec sleep infinity'
+        smolder standby b/a; crictl stop -t 0 $last > /dev/null; ended $last; crictl stats $steady > /dev/null; state
+        start 'exit 4'; ended $last; crictl exec $steady cat /f";
+    assert_eq!(in_a_pod(script), "137\nstandby\n4\nkept");
+}
+
+#[test]
+fn the_death_of_its_vm_or_its_shim_ends_every_container() {
+    for victim in ["$(pgrep firecracker)", "$(pgrep containerd-shim)"] {
+        let script = format!(
+            "start 'exec sleep infinity'; first=$last; start 'exec sleep infinity'; kill -KILL {victim}
+            ended $first > /dev/null; ended $last > /dev/null; until [[ $(crictl pods -q --state notready) ]]; do sleep .5; done; echo ended"
+        );
+        assert_eq!(in_a_pod(&script), "ended");
+    }
+}
