@@ -16,4 +16,5 @@ spec:
           image: busybox:1.37
           command: [cat, /proc/cmdline]
           resources:
+            requests: {cpu: 100m}
             limits: {cpu: "1", memory: 16Mi}

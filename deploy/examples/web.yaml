@@ -25,4 +25,5 @@ spec:
             httpGet: {port: 8080}
             timeoutSeconds: 5
           resources:
+            requests: {cpu: 100m}
             limits: {cpu: "1", memory: 128Mi}

@@ -12,6 +12,8 @@ const KEPT_MAPPED: u64 = 24 << 10;
 pub fn tune() -> io::Result<()> {
     // Pages on a CPU's own free list do not look free, and by default that list can grow without end.
     fs::write("/proc/sys/vm/percpu_pagelist_high_fraction", "1000000")?;
+    // As kubelet sets it. A mapping larger than a small guest would else fail, where on a host it works.
+    fs::write("/proc/sys/vm/overcommit_memory", "1")?;
     // This keeps later drops out of the log.
     fs::write("/proc/sys/vm/drop_caches", "4")?;
     fs::write("/proc/sys/vm/drop_caches", "3")

@@ -57,8 +57,12 @@ impl Registry {
             [plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.runc.options]
             SystemdCgroup = {systemd_cgroups}\n"
         );
-        fs::write(CONFIG, fs::read_to_string(CONFIG).unwrap() + &settings.replace('\n', " # stand-ins\n"))
-            .unwrap();
+        fs::write(
+            CONFIG,
+            fs::read_to_string(CONFIG).unwrap_or("version = 3\n".into())
+                + &settings.replace('\n', " # stand-ins\n"),
+        )
+        .unwrap();
         sh(&format!(
             "systemd-run --collect -qu stand-ins docker-registry serve {STORE}/config.yml; systemctl restart containerd"
         ));

@@ -114,7 +114,8 @@ impl Sandbox {
     }
 
     async fn start(&mut self, key: &str, name: &str) -> Result<()> {
-        if self.phase() == Phase::Created && (key, name) == (OWN, FIRST) {
+        // A pod's network was complete before its Create.
+        if self.phase() == Phase::Created && !self.is_pod && name == FIRST {
             self.network.join(&self.link).await?;
         }
         let container = self.container(key);

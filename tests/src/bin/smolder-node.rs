@@ -32,7 +32,7 @@ fn main() {
     sh("smolder uninstall");
     let (registry, _registry) = Registry::start(true);
     registry.add("library/busybox", &["1.37"], &[], json!({}));
-    registry.add("other", &["latest"], &[entry(Regular, "which", 0o644, "other")], json!({}));
+    registry.add("library/other", &["latest"], &[entry(Regular, "which", 0o644, "other")], json!({}));
     add_installer(&registry);
     let _kubelet = Undo(format!(
         "systemctl stop kubelet; crictl rmp -af; grep -o '/var/lib/kubelet/[^ ]*' /proc/mounts | xargs -r umount || true

@@ -89,7 +89,10 @@ impl Cluster {
         cluster.serve(&format!(
             "kube-controller-manager {shared} --root-ca-file certificate --service-account-private-key-file key --node-monitor-grace-period 10m"
         ));
-        cluster.sh("kubectl wait --for create node/localhost --timeout 4m; kubectl wait --for condition=Ready node/localhost --timeout 4m");
+        eventually("the node is ready", || {
+            assert!(cluster.node.as_mut().unwrap().try_wait().unwrap().is_none(), "the node's set-up failed");
+            cluster.try_sh("sleep 1; ready node/localhost").status == 0
+        });
         cluster
     }
 

@@ -66,7 +66,11 @@ fn main() -> ExitCode {
         } else {
             println!(
                 "{}",
-                cluster.try_sh("kubectl get pods -A; kubectl events -A --types Warning | tail -30").stdout
+                cluster
+                    .try_sh(
+                        "kubectl get pods -A; kubectl events -A --types Warning | grep -v ClusterDNS | tail"
+                    )
+                    .stdout
             );
             println!("test {name} ... FAILED");
             status = ExitCode::FAILURE;

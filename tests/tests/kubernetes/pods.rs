@@ -23,11 +23,8 @@ pub fn the_examples_run_in_the_pods_cgroup(cluster: &Cluster) {
         "smolder -n k8s.io wake {}; cd /sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep firecracker | head -1)/cgroup); pwd; cat ../memory.max",
         web["id"]
     ));
-    assert!(
-        cgroup.contains("/kubepods.slice/kubepods-pod") && cgroup.ends_with(".scope\n268435456"),
-        "{cgroup}"
-    );
-    let stats = "kubectl get --raw /api/v1/nodes/localhost/proxy/metrics/resource";
+    assert!(cgroup.contains("/kubepods-burstable-pod") && cgroup.ends_with(".scope\n268435456"), "{cgroup}");
+    let stats = "from_kubelet /metrics/resource";
     cluster.sh(&format!(
         r#"await shows 'container_memory_working_set_bytes\{{container="web"[^}}]*\}} [1-9]' {stats}"#
     ));
@@ -132,9 +129,8 @@ pub fn a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade(cluster: &C
         assert_eq!(cluster.sh(health), "true\n0");
     };
     let answered = || {
-        let metrics = cluster.sh(
-            r#"kubectl get --raw /api/v1/nodes/localhost/proxy/metrics/probes | grep '^prober_probe_total.*pod="sleeper".*successful'"#,
-        );
+        let metrics = cluster
+            .sh(r#"from_kubelet /metrics/probes | grep '^prober_probe_total.*pod="sleeper".*successful'"#);
         metrics.lines().map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).min().unwrap()
     };
 

@@ -15,6 +15,11 @@ await() { until "$@" &>/dev/null; do sleep 1; done; }
 # shows PATTERN COMMAND...
 shows() { [[ $("${@:2}") =~ $1 ]]; }
 
+# from_kubelet PATH
+from_kubelet() {
+  curl -sf --cacert certificate --cert certificate --key key "https://127.0.0.1:$(field node/localhost .status.daemonEndpoints.kubeletEndpoint.Port)$1"
+}
+
 # inside POD CONTAINER SCRIPT
 inside() { kubectl exec "$1" -c "$2" -- sh -ec "$3"; }
 
