@@ -29,7 +29,10 @@ fn add_installer(registry: &Registry) {
 
 fn main() {
     let folder = std::env::args().nth(1).expect("usage: smolder-node FOLDER");
-    sh("smolder uninstall");
+    // Kubelet would take an earlier build's installer, which has the same name.
+    sh(
+        "ctr -n k8s.io images ls -q | { grep smolder-installer || true; } | xargs -r ctr -n k8s.io images rm; smolder uninstall",
+    );
     let (registry, _registry) = Registry::start(true);
     registry.add("library/busybox", &["1.37"], &[], json!({}));
     registry.add("library/other", &["latest"], &[entry(Regular, "which", 0o644, "other")], json!({}));
@@ -39,7 +42,7 @@ fn main() {
         rm -rf /var/lib/kubelet /var/log/pods {folder}"
     ));
     sh(&format!(
-        "systemd-run --collect -qu kubelet -E GOGC=400 /opt/lab/kubernetes/kubelet --hostname-override localhost \
+        "systemd-run --collect -qu kubelet -p Restart=always -p RestartSec=2 -E GOGC=400 /opt/lab/kubernetes/kubelet --hostname-override localhost \
             --node-ip 10.0.2.15 --kubeconfig {folder}/kubeconfig --config {folder}/kubelet.yaml"
     ));
     std::io::stdin().read_to_end(&mut Vec::new()).unwrap();

@@ -90,6 +90,7 @@ pub fn a_job_tells_how_its_containers_ended(cluster: &Cluster) {
 pub fn drives_are_reused_and_one_container_too_many_is_refused(cluster: &Cluster) {
     let running = cluster.sh(
         "apply crowd; await shows 'a pod can run 12 containers at once' kubectl describe pod crowd
+        await shows StartError field pod/crowd .status.containerStatuses[*].state.terminated.reason
         field pod/crowd .status.containerStatuses[*].state.running.startedAt | wc -w; kubectl logs crowd -c first; echo
         inside crowd c12 'echo alive'; kubectl delete pod crowd > /dev/null",
     );
