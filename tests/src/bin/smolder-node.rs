@@ -33,6 +33,9 @@ fn main() {
     sh(
         "ctr -n k8s.io images ls -q | { grep smolder-installer || true; } | xargs -r ctr -n k8s.io images rm; smolder uninstall",
     );
+    // The installer replaces the configuration, and other suites count on the lab's.
+    sh("cp /etc/smolder/config.toml /tmp/lab-config.toml");
+    let _config = Undo("mv /tmp/lab-config.toml /etc/smolder/config.toml".into());
     let (registry, _registry) = Registry::start(true);
     registry.add("library/busybox", &["1.37"], &[], json!({}));
     registry.add("library/other", &["latest"], &[entry(Regular, "which", 0o644, "other")], json!({}));
