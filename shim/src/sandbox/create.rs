@@ -129,7 +129,9 @@ pub async fn create(
 ) -> Result<Sandbox> {
     let config = Config::load().map_err(Error::invalid)?;
     let order = Order::read(&name.namespace, request, &config)?;
-    let mut plan = spec::plan(&order.spec, &config, &order.unique(), order.rootfs.root, &order.stdio)?;
+    let cgroup = spec::cgroup(&order.spec, &order.unique())?;
+    let mut plan =
+        spec::plan(&order.spec, &config, cgroup.memory_ceiling(), order.rootfs.root, &order.stdio)?;
 
     let (link, inbox) = Link::new(config.timeouts.guest.0);
     let processes = Processes::new(OWN, name.clone(), published.clone(), events.clone());
@@ -138,8 +140,7 @@ pub async fn create(
     let is_served = move || matches!(phases.borrow().phase, Phase::Created | Phase::Running | Phase::Standby);
     let view = View::mount(&link, is_served).doing("mount FUSE (run `smolder doctor`)")?;
 
-    let footprint =
-        Footprint::record(order.request.bundle.as_ref(), order.folder(), plan.cgroup, plan.is_pod)?;
+    let footprint = Footprint::record(order.request.bundle.as_ref(), order.folder(), cgroup, plan.is_pod)?;
     let (network, score) = (plan.network.as_ref().map(File::as_fd), plan.own.oom_score_adj);
     let host = match Host::acquire(footprint.clone(), network, view.root(), config.first_uid, score).await {
         Ok(host) => host,

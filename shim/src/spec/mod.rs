@@ -32,8 +32,6 @@ use crate::host::Cgroup;
 pub struct Plan {
     pub shape: Shape,
     pub schedule: Schedule,
-    /// Where the VMM lives.
-    pub cgroup: Cgroup,
     pub is_pod: bool,
     pub network: Option<File>,
     /// nerdctl's or Kubernetes'.
@@ -83,16 +81,21 @@ fn linux(spec: &Spec) -> Result<(&Linux, Resources)> {
     Ok((linux, resources(&linux.resources().clone().unwrap_or_default(), Bandwidth::default())?))
 }
 
-/// The cgroup is `smolder/UNIQUE` unless the spec names one.
-pub fn plan(spec: &Spec, config: &Config, unique: &str, root: Root, stdio: &Stdio) -> Result<Plan> {
+/// Where the VMM is to live: `smolder/UNIQUE`, unless the spec names a place.
+pub fn cgroup(spec: &Spec, unique: &str) -> Result<Cgroup> {
+    let named = spec.linux().as_ref().and_then(|linux| linux.cgroups_path().clone());
+    let named = named.filter(|path| !path.as_os_str().is_empty());
+    Cgroup::claim(&named.unwrap_or_else(|| Path::new("smolder").join(unique)))
+}
+
+/// `ceiling` is the memory that the host allows in that cgroup.
+pub fn plan(spec: &Spec, config: &Config, ceiling: Option<u64>, root: Root, stdio: &Stdio) -> Result<Plan> {
     let ((linux, resources), is_pod) = (linux(spec)?, pod::is_sandbox(spec));
     let annotations = spec.annotations().iter().flatten().map(|(key, value)| (&**key, &**value));
     let settings = Settings::from_annotations(config, annotations.clone()).map_err(Error::invalid)?;
     check_isolation(spec, linux, if is_pod { &[LinuxNamespaceType::Network] } else { &[] })?;
-    let cgroup = linux.cgroups_path().clone().filter(|path| !path.as_os_str().is_empty());
-    let cgroup = Cgroup::claim(&cgroup.unwrap_or_else(|| Path::new("smolder").join(unique)))?;
     let shape = if is_pod {
-        config.pod_shape(&settings, pod::resources(spec, cgroup.memory_ceiling()))
+        config.pod_shape(&settings, pod::resources(spec, ceiling))
     } else {
         config.shape(&settings, resources.bandwidth.cpus(), resources.memory)
     };
@@ -107,7 +110,6 @@ pub fn plan(spec: &Spec, config: &Config, unique: &str, root: Root, stdio: &Stdi
     Ok(Plan {
         shape,
         schedule: config.schedule(&settings).map_err(Error::invalid)?,
-        cgroup,
         is_pod,
         network: pod::network(spec)?,
         name: name.or_else(|| pod::name(spec)).unwrap_or_default(),
