@@ -4,6 +4,7 @@
 //! is a fault on the host, and with one thread a forked child may run ordinary Rust.
 
 mod agent;
+mod bake;
 mod boot;
 mod cgroup;
 mod child;
@@ -20,6 +21,9 @@ mod sys;
 mod view;
 
 use std::process::ExitCode;
+
+#[global_allocator]
+static ALLOCATOR: sys::Zeroing = sys::Zeroing;
 
 fn main() -> ExitCode {
     if std::process::id() != 1 {

@@ -8,7 +8,7 @@ use rustix::event::PollFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{Gid, Pid, Uid, WaitId, WaitIdOptions, waitid};
 use rustix::termios::{Winsize, tcsetwinsize};
-use smolder_proto::{Resize, Stream};
+use smolder_proto::{Position, Resize, Stream};
 
 use crate::child::{self, Channel, Role};
 use crate::link::Link;
@@ -16,7 +16,7 @@ use crate::streams::{Input, Output};
 
 pub struct Process {
     id: u32,
-    /// `None` once that has been removed.
+    /// `None` once nothing more is to be told of it.
     pub container: Option<u32>,
     /// With its pidfd. `None` once it has been reaped.
     child: Option<(Pid, OwnedFd)>,
@@ -91,6 +91,16 @@ impl Process {
     /// It stays only to be reaped.
     pub fn disown(&mut self) {
         (self.container, self.terminal, self.input, self.outputs) = Default::default();
+    }
+
+    /// Gives it another ID, and connects only these of its streams. Its input stays open unless they end it.
+    pub fn go_on(&mut self, id: u32, streams: &[Position]) {
+        let at = |stream| streams.iter().find(|at| at.stream() == stream);
+        self.id = id;
+        self.input
+            .iter_mut()
+            .for_each(|input| input.go_on(id, at(Stream::Stdin).unwrap_or(&Position::default())));
+        self.outputs.iter_mut().for_each(|output| output.go_on(id, at(output.stream)));
     }
 
     /// In the order in which they are to be served.

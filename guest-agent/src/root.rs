@@ -72,7 +72,7 @@ impl Root {
         format!("{}/rootfs", self.folder)
     }
 
-    fn upper(&self) -> String {
+    pub fn upper(&self) -> String {
         format!("{}/upper/fs", self.folder)
     }
 
@@ -87,6 +87,11 @@ impl Root {
             self.reading = Some(Pieces::of(&[self.upper()])?);
         }
         Ok(smolder_upper::batch(self.reading.as_mut().context("the upper is not being read")?)?)
+    }
+
+    /// Frees what a read or a write that was broken off has left.
+    pub fn scrub(&mut self) {
+        (self.reading, self.writing) = (None, None);
     }
 
     /// After a failure, the next call begins anew.

@@ -87,6 +87,11 @@ impl Shares {
         })
     }
 
+    /// Frees the room in which past messages still lie. Only [`Self::start_over`] may follow.
+    pub fn scrub(&mut self) {
+        (self.request, self.replies) = (Vec::with_capacity(LARGEST), Messages::default());
+    }
+
     pub fn credit(&mut self, credit: &Credit) {
         self.limit = credit.delivered + WINDOW;
     }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Result, ensure};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio};
-use smolder_proto::{Credit, Crediting, Data, Stream, WINDOW, allowance, to_host};
+use smolder_proto::{Credit, Crediting, Data, Position, Stream, WINDOW, allowance, to_host};
 
 use crate::link::Link;
 
@@ -32,8 +32,10 @@ impl Output {
         self.source.as_ref().filter(|_| self.sent < self.limit).map(AsFd::as_fd)
     }
 
-    pub fn start_over(&mut self, is_connected: bool) {
-        (self.is_connected, self.sent, self.limit) = (is_connected, 0, WINDOW);
+    pub fn go_on(&mut self, process: u32, at: Option<&Position>) {
+        let (sent, delivered) = at.map_or((0, 0), |at| (at.offset, at.delivered));
+        (self.process, self.is_connected, self.sent, self.limit) =
+            (process, at.is_some(), sent, delivered + WINDOW);
     }
 
     pub fn credit(&mut self, credit: &Credit) {
@@ -90,9 +92,10 @@ impl Input {
         self.sink.as_ref().filter(|_| !self.waiting.is_empty()).map(AsFd::as_fd)
     }
 
-    /// What is waiting is still delivered, but is no longer counted.
-    pub fn start_over(&mut self, ends: bool) {
-        (self.received, self.crediting, self.ended) = (0, Crediting::default(), self.ended || ends);
+    /// What is waiting is still delivered.
+    pub fn go_on(&mut self, process: u32, at: &Position) {
+        (self.process, self.received, self.ended) = (process, at.offset, self.ended || at.ended);
+        self.crediting = Crediting::after(self.delivered());
         if self.ended && self.waiting.is_empty() {
             self.close();
         }
@@ -118,7 +121,7 @@ impl Input {
             // A socket is still open for its output.
             let _ = rustix::net::shutdown(sink, rustix::net::Shutdown::Write);
         }
-        let delivered = self.received.saturating_sub(self.waiting.len() as u64);
+        let delivered = self.delivered();
         if self.crediting.due(delivered) {
             link.send(to_host::Kind::Credit(Credit {
                 process: self.process,
@@ -127,6 +130,15 @@ impl Input {
             }))?;
         }
         Ok(())
+    }
+
+    fn delivered(&self) -> u64 {
+        self.received.saturating_sub(self.waiting.len() as u64)
+    }
+
+    /// Frees the room in which delivered bytes still lie.
+    pub fn scrub(&mut self) {
+        self.waiting = self.waiting.iter().copied().collect();
     }
 
     /// A terminal that nobody has open is always ready for `poll` and never takes a byte.

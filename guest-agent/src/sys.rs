@@ -1,12 +1,33 @@
 //! The system calls that rustix has no safe form of. All of the agent's `unsafe` is here.
 #![expect(unsafe_code)]
 
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::ffi::{CString, c_long};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::process::Pid;
+
+/// Clears what is freed. Commands, input and output all pass through the agent's heap, and must not
+/// linger there for a baked template to hand on.
+pub struct Zeroing;
+
+// SAFETY: it is the system's allocator, and writes only to a block that the caller still owns.
+unsafe impl GlobalAlloc for Zeroing {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: as above. Unlike `write_bytes`, this is not optimized away before a free.
+        unsafe {
+            libc::explicit_bzero(block.cast(), layout.size());
+            System.dealloc(block, layout);
+        }
+    }
+}
 
 fn checked(result: impl Into<c_long>) -> io::Result<c_long> {
     match result.into() {

@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::time::SystemTime;
 
 use anyhow::Result;
 use rustix::fs::{Mode, OFlags};
@@ -31,5 +32,7 @@ fn serve(first: Pid, socket: &File) -> Result<()> {
     set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
     let root = rustix::fs::open(format!("/proc/{}/root", first.as_raw_pid()), OFlags::PATH, Mode::empty())?;
     std::env::set_current_dir("/proc/self/fd")?;
-    Ok(smolder_fuse::serve(root, socket, socket)?)
+    // After a rollback the host still knows the numbers that a later server gave out.
+    let last = SystemTime::UNIX_EPOCH.elapsed()?.as_micros().try_into()?;
+    Ok(smolder_fuse::Session::new(root, String::new())?.numbering_after(last).serve(socket, socket, None)?)
 }

@@ -13,7 +13,9 @@ pub use frame::{FrameError, Frames, encode};
 
 include!(concat!(env!("OUT_DIR"), "/smolder.agent.v1.rs"));
 
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
+/// The first version whose guests can be rolled back.
+pub const CHECKPOINTS_SINCE: u32 = 4;
 pub const PORT: u32 = 1024;
 
 /// The process ID whose streams carry the FUSE messages of the bind mounts.
@@ -41,6 +43,11 @@ pub struct Crediting {
 }
 
 impl Crediting {
+    /// For a stream of which this much has been passed on.
+    pub fn after(announced: u64) -> Self {
+        Self { announced }
+    }
+
     pub fn due(&mut self, delivered: u64) -> bool {
         let due = delivered - self.announced >= WINDOW / 4;
         if due {

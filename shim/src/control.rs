@@ -19,7 +19,7 @@ use tonic::{Code, Request, Response, Status};
 use crate::containerd::logger::Name;
 use crate::error::{Doing, Error, Result};
 use crate::host::{Cgroup, absent, make_folder};
-use crate::sandbox::{FIRST, Handle, Phase, Verb};
+use crate::sandbox::{FIRST, Handle, Phase, Verb, Wish};
 use crate::vm::Progress;
 
 /// A busy owner or a mute guest leaves the last figures that are known.
@@ -131,6 +131,16 @@ impl Sandbox for Service {
             self.sandbox.ask(Verb::Wake).await?;
         }
         Ok(Response::new(WakeResponse {}))
+    }
+
+    async fn checkpoint(&self, request: Request<CheckpointRequest>) -> Reply<CheckpointResponse> {
+        let CheckpointRequest { name, bake } = request.into_inner();
+        let wish = if bake { Wish::Bake(name) } else { Wish::Keep(name) };
+        Ok(Response::new(self.sandbox.fetch(|made| Verb::Checkpoint(wish, made)).await?))
+    }
+
+    async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<RollbackResponse> {
+        Ok(Response::new(self.sandbox.fetch(|done| Verb::Rollback(request.into_inner().name, done)).await?))
     }
 
     /// A guest that cannot answer has had its last words on the serial console.

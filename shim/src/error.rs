@@ -20,6 +20,9 @@ pub enum Error {
     Limit(&'static str),
     #[error("cannot {0}: {1}")]
     Host(String, io::Error),
+    /// The checkpoints' store has its own words.
+    #[error("{0}")]
+    Store(io::Error),
     #[error("Firecracker: {0}")]
     Vmm(String),
     #[error("{0}")]
@@ -45,6 +48,13 @@ impl Error {
             Self::Exists(_) => Code::ALREADY_EXISTS,
             Self::WrongState(_) => Code::FAILED_PRECONDITION,
             Self::Limit(_) => Code::RESOURCE_EXHAUSTED,
+            Self::Store(error) => match error.kind() {
+                io::ErrorKind::InvalidInput => Code::INVALID_ARGUMENT,
+                io::ErrorKind::NotFound => Code::NOT_FOUND,
+                io::ErrorKind::AlreadyExists => Code::ALREADY_EXISTS,
+                io::ErrorKind::QuotaExceeded | io::ErrorKind::StorageFull => Code::RESOURCE_EXHAUSTED,
+                _ => Code::UNKNOWN,
+            },
             Self::Host(..) | Self::Vmm(_) | Self::Guest(_) | Self::Timeout(..) => Code::UNKNOWN,
         }
     }

@@ -17,6 +17,7 @@ pub enum Cause {
     Request,
     Resume,
     Start,
+    Rollback,
 }
 
 /// Any number of them come out as the latest.

@@ -2,6 +2,7 @@
 //!
 //! A request that fails gets a failure in reply. Any other error ends the guest.
 
+mod adopt;
 mod requests;
 
 use std::collections::BTreeMap;

@@ -7,16 +7,15 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use rustix::time::{ClockId, clock_settime};
 use smolder_proto::request::Kind;
-use smolder_proto::{
-    Adopt, Answer, Exited, FREEZE_RESERVE, Request, SHARES_FOLDER, Signal, VIEW, Wake, to_host,
-};
+use smolder_proto::{Answer, FREEZE_RESERVE, Request, SHARES_FOLDER, Signal, Wake};
 
 use super::{Agent, Gone};
 use crate::child::{First, Role};
 use crate::container::{self, Container};
 use crate::process::Process;
 use crate::shares::Shares;
-use crate::{memory, network, sys};
+use crate::streams::Input;
+use crate::{bake, memory, network, sys};
 
 /// There is a letter for each.
 const MOST_DRIVES: u32 = 26;
@@ -51,6 +50,7 @@ impl Agent {
                 answer.vacancy = (1..MOST_DRIVES).find(|&number| is_vacant(number)).unwrap_or(0);
             }
             Kind::Adopt(adopt) => self.adopt(&adopt)?,
+            Kind::Bake(_) => answer = self.bake()?,
             Kind::WriteUpper(write) => self.container(number)?.root.write(write.pieces)?,
             Kind::MountRoot(root) => {
                 ensure!(!self.containers.contains_key(&number), "this guest already has that container");
@@ -105,7 +105,7 @@ impl Agent {
         Ok(())
     }
 
-    fn remove(&mut self, number: u32) -> Result<()> {
+    pub(super) fn remove(&mut self, number: u32) -> Result<()> {
         self.processes.retain(|_, process| {
             if process.container == Some(number) {
                 process.disown();
@@ -136,31 +136,16 @@ impl Agent {
         Ok(Answer { share_wait_micros: waited.as_micros().try_into()?, ..answer })
     }
 
-    fn adopt(&mut self, adopt: &Adopt) -> Result<()> {
-        self.shares.iter_mut().try_for_each(|shares| shares.start_over(&mut self.link))?;
-        let &mut Container { first, status, .. } = self.container(0)?;
-        if let Some((process, status)) = first.zip(status) {
-            self.link.send(to_host::Kind::Exited(Exited { process, status }))?;
+    fn bake(&mut self) -> Result<Answer> {
+        let mut report = Answer::default();
+        for (&number, container) in &self.containers {
+            let first = self.first_of(number)?.pid().context(Gone)?;
+            bake::clean(first, &container.root.upper(), &container.cgroup.pids(), &mut report)?;
         }
-        if let Some(mut server) = self.processes.remove(&VIEW)
-            && let Some(pid) = server.pid()
-        {
-            // It may be waiting for a bind mount, which only the agent can answer.
-            sys::kill(pid, libc::SIGKILL)?;
-            server.disown();
-            let unused =
-                (1..VIEW).rev().find(|id| !self.processes.contains_key(id)).context("no ID is free")?;
-            self.processes.insert(unused, server);
-        }
-        self.processes.retain(|_, process| process.pidfd().is_some());
-        for (&id, process) in &mut self.processes {
-            let is_first = first == Some(id);
-            process.input.iter_mut().for_each(|input| input.start_over(!is_first));
-            for output in &mut process.outputs {
-                output.start_over(is_first && adopt.streams().any(|stream| stream == output.stream));
-            }
-        }
-        self.network.leave()
+        self.processes.values_mut().filter_map(|process| process.input.as_mut()).for_each(Input::scrub);
+        self.shares.iter_mut().for_each(Shares::scrub);
+        self.containers.values_mut().for_each(|container| container.root.scrub());
+        memory::scrub().context("cannot clear the freed memory").map(|()| report)
     }
 
     fn signal(&mut self, number: u32, Signal { process, signal, all }: Signal) -> Result<()> {

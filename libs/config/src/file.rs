@@ -45,6 +45,8 @@ pub struct Limits {
     pub layer_size: Size,
     pub image_entries: u32,
     pub templates: u16,
+    /// The disk space of all checkpoints together.
+    pub checkpoints: Option<Size>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -108,6 +110,7 @@ impl Default for Limits {
             layer_size: Size(32 * GIB),
             image_entries: 2_000_000,
             templates: 16,
+            checkpoints: None,
         }
     }
 }
@@ -156,6 +159,11 @@ impl Config {
     /// Holds a folder for each namespace, and that an `ID.sock` for each sandbox's control API.
     pub fn control_sockets(&self) -> PathBuf {
         self.state.join("sandboxes")
+    }
+
+    /// Holds a folder for each namespace.
+    pub fn checkpoints(&self) -> PathBuf {
+        self.root.join("checkpoints")
     }
 
     pub(crate) fn parse(text: &str) -> Result<Self, String> {

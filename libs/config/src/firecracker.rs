@@ -48,6 +48,17 @@ impl Version {
         if self >= Self(1, 13, 0) { "track_dirty_pages" } else { "enable_diff_snapshots" }
     }
 
+    /// These releases mark a card's receive buffers as dirty when they take them from the guest, and
+    /// keep them across a snapshot. What they then write there is missing from the next diff.
+    pub fn misses_received_frames(self) -> bool {
+        self < Self(1, 13, 0)
+    }
+
+    /// A snapshot's format may change with each minor release.
+    pub fn loads_snapshots_of(self, other: Self) -> bool {
+        (self.0, self.1) == (other.0, other.1)
+    }
+
     /// These releases misplace the pages of a diff snapshot once a guest has a second memory slot.
     pub fn corrupts_diffs(self, memory_mib: u32) -> bool {
         memory_mib > 3072 && (Self(1, 14, 0)..Self(1, 14, 2)).contains(&self)

@@ -23,6 +23,9 @@ pub struct Settings {
     upper: UpperSettings,
     standby: StandbySettings,
     ttl: Option<Term>,
+    /// The checkpoint to start from. Only an annotation gives it.
+    #[serde(skip)]
+    pub from: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -68,7 +71,7 @@ pub enum SettingError {
     #[error(
         "unknown annotation {0:?}; the known ones are smolder.cpus, smolder.memory, smolder.upper, \
          smolder.upper.size, smolder.upper.inodes, smolder.standby.after, smolder.standby.cpu, \
-         smolder.ttl and smolder.profile"
+         smolder.ttl, smolder.from and smolder.profile"
     )]
     Unknown(String),
     #[error("{0} is not supported by this version of Smolder")]
@@ -121,6 +124,7 @@ impl Settings {
                 "standby.after" => own.standby.after = parse(key, text)?,
                 "standby.cpu" => own.standby.cpu = parse(key, text)?,
                 "ttl" => own.ttl = parse(key, text)?,
+                "from" => own.from = Some(text.trim().into()),
                 "upper" => match text.trim().to_lowercase().as_str() {
                     "tmpfs" => {}
                     "disk" => return Err(SettingError::Unsupported("smolder.upper=disk".into())),
@@ -165,13 +169,25 @@ impl Settings {
                 cpu: self.standby.cpu.or(other.standby.cpu),
             },
             ttl: self.ttl.or(other.ttl),
+            from: self.from.clone(),
         }
+    }
+
+    /// Checks a guest that already has its size, as a checkpoint's does.
+    pub fn allow(&self, config: &Config, shape: &Shape) -> Result<(), SettingError> {
+        let (memory, limits) = (Size(u64::from(shape.memory_mib) * MIB), &config.limits);
+        let most = self.memory.map_or(limits.memory, |asked| Size(asked.0.next_multiple_of(MIB)));
+        within("its number of vCPUs", shape.cpus.into(), 1, self.cpus.unwrap_or(limits.cpus.into()))?;
+        within("its memory", memory, LEAST_MEMORY, most)?;
+        let most = self.upper.size.map_or(memory, |asked| asked.of(memory));
+        within("its upper", shape.upper.size, LEAST_UPPER, most)?;
+        let most = self.upper.inodes.unwrap_or(memory.0 / 1024);
+        within("its upper's inodes", shape.upper.inodes, LEAST_INODES, most).map(drop)
     }
 }
 
 fn is_reserved(name: &str) -> bool {
-    matches!(name, "swap" | "from" | "staged")
-        || ["volume.", "drive."].iter().any(|prefix| name.starts_with(prefix))
+    matches!(name, "swap" | "staged") || ["volume.", "drive."].iter().any(|prefix| name.starts_with(prefix))
 }
 
 impl Upper {

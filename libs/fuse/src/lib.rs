@@ -18,14 +18,4 @@ mod state;
 mod tests;
 pub mod wire;
 
-use std::fs::File;
-use std::io;
-use std::os::fd::OwnedFd;
-
 pub use self::session::Session;
-
-/// Serves `root` until `requests` ends. The thread's working directory must be its `/proc/self/fd`,
-/// through which inodes are opened. Its effective IDs and its umask follow the requests.
-pub fn serve(root: OwnedFd, requests: &File, replies: &File) -> io::Result<()> {
-    Session::new(root, String::new())?.serve(requests, replies, None)
-}

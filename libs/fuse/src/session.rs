@@ -34,6 +34,12 @@ impl Session {
         Ok(Self { server: Server::new(root)?, label, input: Messages::default(), output: Vec::new() })
     }
 
+    /// Gives out only numbers above `last`, for a client that still knows those of an earlier server.
+    pub fn numbering_after(mut self, last: u64) -> Self {
+        (self.server.nodes.last_id, self.server.files.last_handle) = (last, last);
+        self
+    }
+
     /// Goes on where the server that wrote `saved` was, which must have ended: it holds the locks.
     pub fn restore(root: OwnedFd, label: String, saved: File) -> io::Result<Self> {
         let mut session = Self::new(root, label)?;
@@ -41,7 +47,9 @@ impl Session {
         Ok(session)
     }
 
-    /// As [`crate::serve`]. With `orders`, `replies` must not block, or an order would wait for the client.
+    /// Serves until `requests` ends. The thread's working directory must be its `/proc/self/fd`,
+    /// through which inodes are opened. Its effective IDs and its umask follow the requests.
+    /// With `orders`, `replies` must not block, or an order would wait for the client.
     pub fn serve(mut self, requests: &File, replies: &File, mut orders: Option<Orders>) -> io::Result<()> {
         loop {
             let wanted = |flag, wanted| if wanted { flag } else { PollFlags::empty() };

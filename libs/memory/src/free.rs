@@ -13,7 +13,7 @@ use crate::{BLOCK_PAGES, Pages};
 
 /// Where those records are. It holds for a template and all that descends from it. The default
 /// knows of no free page.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PageMap {
     pub(crate) record_bytes: u8,
     /// Where a record has the mark, and what that is.
@@ -26,6 +26,10 @@ pub struct PageMap {
 }
 
 impl PageMap {
+    pub fn is_known(&self) -> bool {
+        !self.blocks.is_empty()
+    }
+
     pub(crate) fn free_in(
         &self,
         block: u64,

@@ -157,8 +157,7 @@ impl Memory {
                 continue;
             }
             for run in stale.into_iter().take_while(|_| !stop()) {
-                let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                fallocate(&self.pages, punch, offset(block, run.start), offset(0, run.len()))?;
+                self.punch(block, &run)?;
                 sums[run].fill(0);
             }
             self.sums.write_all_at(sums.as_bytes(), block * PAGE)?;
@@ -166,32 +165,87 @@ impl Memory {
         Ok(())
     }
 
+    /// Gives back the space of the pages that hold only zeros.
+    pub fn drop_zeros(&self) -> io::Result<()> {
+        for block in self.blocks()? {
+            let (mut sums, mut is_zero) = (self.sums_of(block)?, [false; BLOCK_PAGES]);
+            self.read_runs(
+                block,
+                |page| sums[page] != 0,
+                |first, bytes| {
+                    let pages = (first..).zip(bytes.chunks(index(PAGE)));
+                    pages.for_each(|(n, page)| is_zero[n] = page.iter().all(|&byte| byte == 0));
+                    Ok(())
+                },
+            )?;
+            for run in runs(BLOCK_PAGES, |page| is_zero[page]) {
+                self.punch(block, &run)?;
+                sums[run].fill(0);
+            }
+            self.sums.write_all_at(sums.as_bytes(), block * PAGE)?;
+        }
+        Ok(())
+    }
+
+    fn punch(&self, block: u64, run: &Range<usize>) -> io::Result<()> {
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(fallocate(&self.pages, punch, offset(block, run.start), offset(0, run.len()))?)
+    }
+
+    /// Gives `take` the block's pages for which `holds`, a run at a time, with the number of its first.
+    fn read_runs(
+        &self,
+        block: u64,
+        holds: impl Fn(usize) -> bool,
+        mut take: impl FnMut(usize, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut buffer = vec![0; BATCH * index(PAGE)];
+        runs(BATCH, holds).into_iter().try_for_each(|run| {
+            let bytes = &mut buffer[..run.len() * index(PAGE)];
+            self.pages.read_exact_at(bytes, offset(block, run.start))?;
+            take(run.start, bytes)
+        })
+    }
+
     pub fn sync(&self) -> io::Result<()> {
         self.pages.sync_data().and_then(|()| self.sums.sync_data())
     }
 
-    /// Reads every page that is in use.
+    /// How many bytes [`Self::read`] gives, at the most.
+    pub fn held_bytes(&self) -> io::Result<u64> {
+        let held = |block| Ok(self.sums_of(block)?.iter().filter(|&&sum| sum != 0).count() as u64 * PAGE);
+        self.blocks()?.into_iter().map(held).sum()
+    }
+
     pub fn verify(&self, bytes: u64) -> io::Result<()> {
+        self.read(bytes, |_, _| Ok(()))
+    }
+
+    /// Checks every page that is in use, of a guest with this many `bytes`, and gives it to `take`
+    /// with its offset, in order.
+    pub fn read(&self, bytes: u64, mut take: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
         if (self.pages.metadata()?.len(), self.sums.metadata()?.len())
             != (bytes, bytes.div_ceil(BLOCK) * PAGE)
         {
             return Err(io::Error::other("it or its checksums have the wrong length"));
         }
-        let mut buffer = vec![0; BATCH * index(PAGE)];
         for block in self.blocks()? {
             // A crash while it was being thinned may have left a free page and its checksum at odds.
             let (sums, free) = (self.sums_of(block)?, self.free_in(block)?);
-            for run in runs(BATCH, |page| sums[page] != 0 && !free[page]) {
-                let bytes = &mut buffer[..run.len() * index(PAGE)];
-                self.pages.read_exact_at(bytes, offset(block, run.start))?;
-                let mut pages = run.zip(bytes.chunks(index(PAGE)));
-                if let Some((n, _)) = pages.find(|&(n, page)| sum(page, offset(block, n)) != sums[n]) {
-                    let at = offset(block, n);
-                    return Err(io::Error::other(format!(
-                        "the page at byte {at} does not match its checksum"
-                    )));
-                }
-            }
+            self.read_runs(
+                block,
+                |page| sums[page] != 0 && !free[page],
+                |first, bytes| {
+                    let mut pages = (first..).zip(bytes.chunks(index(PAGE)));
+                    if let Some((n, _)) = pages.find(|&(n, page)| sum(page, offset(block, n)) != sums[n]) {
+                        let at = offset(block, n);
+                        return Err(io::Error::other(format!(
+                            "the page at byte {at} does not match its checksum"
+                        )));
+                    }
+                    take(offset(block, first), bytes)
+                },
+            )?;
         }
         Ok(())
     }

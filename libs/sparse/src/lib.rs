@@ -1,11 +1,18 @@
 //! Copies of sparse files that keep their holes and, on XFS and Btrfs, share their blocks.
 
+mod space;
+mod sys;
+
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::path::Path;
 
-use rustix::fs::{SeekFrom, copy_file_range, ioctl_ficlone, seek};
+use rustix::fs::{Mode, OFlags, SeekFrom, copy_file_range, ioctl_ficlone, seek};
 use rustix::io::Errno;
+
+pub use self::space::{Tally, unshared_bytes};
+pub use self::sys::copy_on_write_by_page;
 
 /// The parts of `within` that are not holes, in order.
 pub fn extents(file: &File, within: Range<u64>) -> impl Iterator<Item = io::Result<Range<u64>>> {
@@ -48,6 +55,12 @@ pub fn copy(source: &File, target: &File) -> io::Result<()> {
         }
         cloned => Ok(cloned?),
     }
+}
+
+/// Whether a [`copy`] in this folder shares its blocks.
+pub fn shares_blocks(folder: &Path) -> io::Result<bool> {
+    let open = || rustix::fs::open(folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+    Ok(ioctl_ficlone(open()?, open()?).is_ok())
 }
 
 #[cfg(test)]

@@ -27,6 +27,13 @@ pub struct Writable {
     pub upper: PathBuf,
 }
 
+impl Rootfs {
+    /// It follows from the content of the image's layers.
+    pub fn disk_name(&self) -> String {
+        self.disk.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into()
+    }
+}
+
 pub fn locate(mounts: &[Mount], store: &Path) -> Result<Rootfs> {
     let foreign = || {
         Error::Invalid(format!(

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use containerd_shim::protos::api::*;
 use containerd_shim::protos::protobuf::well_known_types::any::Any;
-use containerd_shim::protos::protobuf::{MessageField, MessageFull};
-use containerd_shim::protos::shim::oci::ProcessDetails;
+use containerd_shim::protos::protobuf::{Message, MessageField, MessageFull};
+use containerd_shim::protos::shim::oci::{CheckpointOptions, ProcessDetails};
 use containerd_shim::protos::shim_async::Task;
 use containerd_shim::protos::ttrpc::r#async::TtrpcContext as Context;
 use containerd_shim::protos::ttrpc::{self, Code};
@@ -13,7 +13,7 @@ use containerd_shim::protos::ttrpc::{self, Code};
 use super::metrics;
 use super::stdio::Stdio;
 use crate::error::Error;
-use crate::sandbox::{Exit, FIRST, Handle, Life, OWN, Phase, Verb, host_pid};
+use crate::sandbox::{Exit, FIRST, Handle, Life, OWN, Phase, Verb, Wish, host_pid};
 
 /// After its restart, containerd takes a shim that needs five seconds for Pids to be a leaked one.
 const PIDS_PATIENCE: Duration = Duration::from_secs(3);
@@ -124,8 +124,25 @@ impl Task for Service {
         self.ask(&request.id, Verb::Resume).await
     }
 
-    async fn checkpoint(&self, _: &Context, _: CheckpointTaskRequest) -> Result<Empty> {
-        Err(Error::Unsupported("checkpoints".into()).into())
+    async fn checkpoint(&self, _: &Context, request: CheckpointTaskRequest) -> Result<Empty> {
+        // Clients send runc's options to every runtime. The others among them are for CRIU.
+        let options =
+            Some(&*request.options).filter(|any| any.type_url.ends_with("runc.v1.CheckpointOptions"));
+        let options = options.map(|any| CheckpointOptions::parse_from_bytes(&any.value)).transpose();
+        let exits = options.map_err(Error::invalid)?.is_some_and(|options| options.exit);
+        if !std::path::Path::new(&request.path).is_absolute() {
+            return Err(
+                Error::Invalid(format!("the checkpoint's path {:?} is not absolute", request.path)).into()
+            );
+        }
+        self.task(&request.id)
+            .fetch(|made| Verb::Checkpoint(Wish::Archive(request.path.into()), made))
+            .await?;
+        if exits {
+            self.ask(&request.id, Verb::Kill { process: FIRST.into(), signal: libc::SIGKILL, all: false })
+                .await?;
+        }
+        Ok(Empty::new())
     }
 
     async fn delete(&self, _: &Context, request: DeleteRequest) -> Result<DeleteResponse> {

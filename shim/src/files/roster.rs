@@ -43,6 +43,15 @@ impl Roster {
         })
     }
 
+    /// For a server that started with this share of `user` in its place.
+    pub fn enter(&mut self, number: usize, share: &Share, user: u32) -> io::Result<()> {
+        let identity = share.source.metadata().map(|status| (status.dev(), status.ino()))?;
+        let share = Share { destination: PathBuf::new(), ..share.clone() };
+        self.entries.insert(number, Entry { share, identity, users: vec![user] });
+        self.next = self.next.max(number + 1);
+        Ok(())
+    }
+
     /// `work` has the server's root, and as its working directory a way to write to that.
     async fn inside(&self, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
         let namespace = self.namespace.try_clone()?;
@@ -61,7 +70,7 @@ impl Roster {
     /// Returns the share's number.
     pub async fn add(&mut self, share: &Share, user: u32) -> Result<usize> {
         let added = async {
-            let share = Share { destination: PathBuf::new(), source: share.source.clone(), ..*share };
+            let share = Share { destination: PathBuf::new(), ..share.clone() };
             let tree = server::take(&share)?;
             let identity = tree.metadata().map(|status| (status.dev(), status.ino()))?;
             let mut entries = self.entries.iter_mut();

@@ -2,6 +2,7 @@
 //! shares and nothing else, and only the capabilities and system calls that working on files takes.
 //! So the kernel, and not the server's own checks, keeps it inside them and keeps them read-only.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
@@ -40,7 +41,7 @@ const CALLS: &str = "read write poll ppoll close open openat openat2 statx fstat
 
 pub fn run() -> Result<()> {
     let control = File::from(std::io::stdin().as_fd().try_clone_to_owned().doing("take the orders")?);
-    let (shares, saved) = first_order(&control).doing("read the list of shares")?;
+    let ((shares, numbered), saved) = first_order(&control).doing("read the list of shares")?;
     let socket = File::from(std::io::stdout().as_fd().try_clone_to_owned().doing("take the socket")?);
     // It holds a descriptor for each inode that the guest remembers.
     let most =
@@ -53,7 +54,11 @@ pub fn run() -> Result<()> {
     let take = |(name, share): (PathBuf, &Share)| {
         Ok((name, take(share).doing(format_args!("share {:?}", share.source))?))
     };
-    let trees = places(&shares).into_iter().map(take).collect::<Result<Vec<_>>>()?;
+    // Two destinations may have one share.
+    let numbered = BTreeMap::from_iter(
+        numbered.iter().map(|(number, share)| (PathBuf::from(number.to_string()), share)),
+    );
+    let trees = places(&shares).into_iter().chain(numbered).map(take).collect::<Result<Vec<_>>>()?;
     let root = enter(trees).doing("enter the shares")?;
     drop_privileges()?;
 
@@ -68,7 +73,10 @@ pub fn run() -> Result<()> {
     session.serve(&socket, &socket, Some(Orders::new(control))).doing("serve the guest")
 }
 
-fn first_order(control: &File) -> std::io::Result<(Vec<Share>, Option<File>)> {
+/// The sandbox's own, and those that have their numbers with them.
+type Listing = (Vec<Share>, Vec<(usize, Share)>);
+
+fn first_order(control: &File) -> std::io::Result<(Listing, Option<File>)> {
     let (length, saved) = orders::receive(control)?.ok_or(std::io::ErrorKind::UnexpectedEof)?;
     let mut shares = Vec::new();
     control.take(length).read_to_end(&mut shares)?;

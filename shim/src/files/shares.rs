@@ -24,7 +24,7 @@ use crate::link::{Link, Streams};
 /// The server may have been taken over by its guest.
 const LONGEST_REPORT: u64 = 8192;
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Share {
     pub source: PathBuf,
     pub destination: PathBuf,
@@ -50,8 +50,15 @@ async fn order(socket: &UnixStream, number: u64, file: Option<&File>) -> io::Res
 }
 
 impl Shares {
-    /// With `saved`, it goes on from a [`Self::save`] of a server that has ended.
-    pub async fn start(shares: &[Share], saved: Option<File>, host: &Host, link: &Link) -> Result<Self> {
+    /// With `saved`, it goes on from a [`Self::save`] of a server that has ended. The shares of
+    /// members that that one had are `numbered`.
+    pub async fn start(
+        shares: &[Share],
+        numbered: &[(usize, Share)],
+        saved: Option<File>,
+        host: &Host,
+        link: &Link,
+    ) -> Result<Self> {
         let start = async {
             // Their end does not block either, so unread replies keep the server from no order.
             let (ours, theirs) = UnixStream::pair()?;
@@ -70,7 +77,7 @@ impl Shares {
             // It holds the server's ends, and would hide the server's death from the write below.
             drop(command);
             let report = BufReader::new(child.stderr.take().expect("it is piped").take(LONGEST_REPORT));
-            let shares = serde_json::to_vec(shares)?;
+            let shares = serde_json::to_vec(&(shares, numbered))?;
             order(&control, shares.len() as u64, saved.as_ref()).await?;
             control.write_all(&shares).await?;
             let (answers, orders) = control.into_split();

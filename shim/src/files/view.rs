@@ -19,6 +19,7 @@ use smolder_fuse::wire::{self, Body, LARGEST, LARGEST_DATA, Messages, op};
 use smolder_proto::{Stream, VIEW};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, Interest};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -30,7 +31,18 @@ use crate::stir::{Cause, Stirs};
 pub struct View {
     root: OwnedFd,
     _relay: JoinSet<()>,
-    _streams: Streams,
+    streams: Streams,
+    restarts: mpsc::UnboundedSender<Pipes>,
+}
+
+/// To the guest and from it. There is one for each way, so that the end of the guest's server is seen.
+type Pipes = [DuplexStream; 2];
+
+fn connect(link: &Link) -> (Streams, Pipes) {
+    let [(to_guest, requests), (from_guest, replies)] = [(); 2].map(|()| tokio::io::duplex(LARGEST));
+    let mut streams = link.open(VIEW, vec![(Stream::Stdout, Box::new(replies))]);
+    streams.feed(requests);
+    (streams, [to_guest, from_guest])
 }
 
 struct Relay {
@@ -61,10 +73,7 @@ impl View {
             | MountAttrFlags::MOUNT_ATTR_NOEXEC;
         let root = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, inert)?;
 
-        // One for each way, so that the end of the guest's server is seen.
-        let [(to_guest, requests), (from_guest, replies)] = [(); 2].map(|()| tokio::io::duplex(LARGEST));
-        let mut streams = link.open(VIEW, vec![(Stream::Stdout, Box::new(replies))]);
-        streams.feed(requests);
+        let ((streams, pipes), (restarts, restarted)) = (connect(link), mpsc::unbounded_channel());
         let relay = Relay {
             device: awaitable(device)?,
             patience: link.timeout(),
@@ -74,10 +83,17 @@ impl View {
         };
         let mut task = JoinSet::new();
         task.spawn(async move {
-            let Err(error) = relay.run(to_guest, from_guest, is_served).await;
+            let Err(error) = relay.run(pipes, restarted, is_served).await;
             tracing::warn!("the container's files can no longer be seen from the host: {error}");
         });
-        Ok(Self { root, _relay: task, _streams: streams })
+        Ok(Self { root, _relay: task, streams, restarts })
+    }
+
+    /// For a guest that starts a new server. The requests that are open fail.
+    pub fn start_over(&mut self, link: &Link) {
+        let pipes;
+        (self.streams, pipes) = connect(link);
+        let _ = self.restarts.send(pipes);
     }
 
     pub fn root(&self) -> BorrowedFd<'_> {
@@ -88,8 +104,8 @@ impl View {
 impl Relay {
     async fn run(
         mut self,
-        mut to_guest: DuplexStream,
-        mut from_guest: DuplexStream,
+        [mut to_guest, mut from_guest]: Pipes,
+        mut restarts: mpsc::UnboundedReceiver<Pipes>,
         is_served: impl Fn() -> bool,
     ) -> io::Result<std::convert::Infallible> {
         let (mut replies, mut request) = (Messages::default(), Vec::with_capacity(LARGEST));
@@ -103,9 +119,12 @@ impl Relay {
                 Some(unique)
             };
             tokio::select! {
-                read = self.device.async_io(Interest::READABLE, read) => {
-                    read?;
-                    self.pass_on(&request, is_served())?;
+                // Before the old pipes are seen to end.
+                biased;
+                Some(pipes) = restarts.recv() => {
+                    ([to_guest, from_guest], replies) = (pipes, Messages::default());
+                    self.outgoing.clear();
+                    std::mem::take(&mut self.deadlines).into_keys().for_each(|unique| self.answer(unique, Err(Errno::IO)));
                 }
                 written = to_guest.write(&self.outgoing), if !self.outgoing.is_empty() => {
                     self.outgoing.drain(..written?);
@@ -124,6 +143,10 @@ impl Relay {
                 Some(unique) = overdue => {
                     self.deadlines.remove(&unique);
                     self.answer(unique, Err(Errno::TIMEDOUT));
+                }
+                read = self.device.async_io(Interest::READABLE, read) => {
+                    read?;
+                    self.pass_on(&request, is_served())?;
                 }
             }
         }

@@ -17,20 +17,23 @@ use std::path::{Path, PathBuf};
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use serde::{Deserialize, Serialize};
 use smolder_config::names::snapshot::{ASLEEP, SAVE_SOCKET};
+pub use smolder_snapshot::absent;
 
 pub use self::anchor::Anchor;
 pub use self::bpf::catch_localhost;
 pub use self::cgroup::Cgroup;
 pub use self::hooks::Hooks;
 pub use self::sys::{
-    awaitable, copy_on_write_by_page, create_tap, enter_mount_namespace, load_seccomp, new_mount_namespace,
-    open_tap, pass_from_3, set_mount_attributes, unshared_bytes,
+    awaitable, create_tap, enter_mount_namespace, load_seccomp, new_mount_namespace, open_tap, pass_from_3,
+    set_mount_attributes,
 };
 use crate::error::{Doing, Result};
 
 const RECORD: &str = "smolder.json";
 /// In the sandbox's folder.
 pub const JAIL: &str = "jail";
+/// There too: a template or a checkpoint in the making.
+pub const DRAFT: &str = "draft";
 
 /// Everything that would outlast a killed shim. It is written to the bundle before any of it
 /// exists, so that the `delete` command can release it.
@@ -83,7 +86,7 @@ impl Footprint {
         if !self.holds_a_sleeper() {
             return remove_tree(&self.folder);
         }
-        remove_tree(&self.folder.join(JAIL))?;
+        [JAIL, DRAFT].into_iter().try_for_each(|name| remove_tree(&self.folder.join(name)))?;
         absent(fs::remove_file(self.folder.join(SAVE_SOCKET))).doing("remove the sandbox's socket")
     }
 
@@ -166,9 +169,4 @@ pub fn make_folder(path: &Path) -> Result<()> {
 /// Follows no link, so it is safe on a jail.
 pub fn remove_tree(path: &Path) -> Result<()> {
     absent(fs::remove_dir_all(path)).doing(format_args!("remove {}", path.display()))
-}
-
-/// For a removal: what was never there is as good as removed.
-pub fn absent(removed: io::Result<()>) -> io::Result<()> {
-    removed.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }

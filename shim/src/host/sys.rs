@@ -7,7 +7,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountAttrFlags, MountPropagationFlags};
@@ -128,47 +127,6 @@ pub fn create_tap(name: &str, uid: u32) -> io::Result<()> {
     unsafe {
         checked(libc::ioctl(tun.as_raw_fd(), libc::TUNSETOWNER, libc::c_ulong::from(uid)))?;
         checked(libc::ioctl(tun.as_raw_fd(), libc::TUNSETPERSIST, 1_u64))
-    }
-}
-
-/// XFS would set 128 KiB aside for each page that is written to a clone. Other filesystems refuse this.
-pub fn copy_on_write_by_page(file: &File) {
-    const GET_ATTRIBUTES: libc::Ioctl = 0x801c_581f;
-    const SET_ATTRIBUTES: libc::Ioctl = 0x401c_5820;
-    const HAS_COPY_SIZE: u32 = 0x1_0000;
-    let mut attributes = [0_u32; 7];
-    // SAFETY: the first request writes one `fsxattr`, which is these seven numbers, and the second reads it.
-    unsafe {
-        if libc::ioctl(file.as_raw_fd(), GET_ATTRIBUTES, &raw mut attributes) == 0 {
-            (attributes[0], attributes[4]) = (attributes[0] | HAS_COPY_SIZE, 4096);
-            libc::ioctl(file.as_raw_fd(), SET_ATTRIBUTES, &raw const attributes);
-        }
-    }
-}
-
-/// The disk space that removing the file would free.
-pub fn unshared_bytes(file: &File) -> io::Result<u64> {
-    const MAP_EXTENTS: libc::Ioctl = 0xc020_660b;
-    const SHARED: u64 = 0x2000;
-    /// `fiemap`: where to begin, how far to go, flags, and how many extents there are and may be.
-    #[repr(C)]
-    struct Map(u64, u64, u32, u32, u32, u32, [[u64; 7]; 256]);
-
-    let (mut position, mut bytes) = (0, 0);
-    loop {
-        let mut map = Map(position, u64::MAX, 0, 0, 256, 0, [[0; 7]; 256]);
-        // SAFETY: the kernel writes no more extents than there is said to be room for.
-        if checked(unsafe { libc::ioctl(file.as_raw_fd(), MAP_EXTENTS, &raw mut map) }).is_err() {
-            // A filesystem that cannot tell is taken to share nothing.
-            return Ok(file.metadata()?.blocks() * 512);
-        }
-        if map.3 == 0 {
-            return Ok(bytes);
-        }
-        for &[start, _, length, _, _, flags, _] in &map.6[..map.3 as usize] {
-            position = start + length;
-            bytes += if flags & SHARED == 0 { length } else { 0 };
-        }
     }
 }
 

@@ -9,11 +9,12 @@ mod streams;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use smolder_proto::{Answer, Frames, Request, Stream, ToHost, request, to_host};
+use smolder_proto::{Answer, Frames, Position, Request, Stream, ToHost, request, to_host};
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -32,6 +33,9 @@ pub struct Link {
     traffic: streams::Traffic,
     timeout: Duration,
 }
+
+/// Where the streams of each process are.
+pub type Positions = BTreeMap<u32, Vec<Position>>;
 
 #[derive(Debug, PartialEq)]
 pub enum Event {
@@ -143,6 +147,13 @@ impl Link {
     /// Takes the place of the last connection. The link stays silent until a Wake.
     pub fn attach(&self, connection: Connection) {
         self.order(Order::Attach(connection));
+    }
+
+    /// Gives the guest up, with whatever is on its way, for another to go on from where the streams are.
+    pub async fn cut(&self) -> Positions {
+        let (sender, positions) = oneshot::channel();
+        self.order(Order::Cut(sender));
+        positions.await.expect("the pump lives as long as the link")
     }
 
     /// Sends a request whose outcome does not matter.

@@ -7,15 +7,16 @@ use smolder_proto::{Answer, Credit, Data, Request, ToGuest, ToHost, reply, reque
 use tokio::io::Interest;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::streams::{Route, Traffic};
-use super::{Connection, Event, Inbox};
+use super::streams::{Route, Serial, Traffic};
+use super::{Connection, Event, Inbox, Positions};
 use crate::error::{Error, Result, printable};
 
 pub enum Order {
     Attach(Connection),
     Call(Request, oneshot::Sender<Result<Answer>>),
     Open(u32, Route),
-    Close(u32),
+    Close(u32, Serial),
+    Cut(oneshot::Sender<Positions>),
 }
 
 struct Pump {
@@ -52,8 +53,8 @@ impl Pump {
     async fn run(
         mut self,
         mut orders: mpsc::UnboundedReceiver<Order>,
-        mut inputs: mpsc::Receiver<Data>,
-        mut credits: mpsc::UnboundedReceiver<Credit>,
+        mut inputs: mpsc::Receiver<(Serial, Data)>,
+        mut credits: mpsc::UnboundedReceiver<(Serial, Credit)>,
     ) {
         loop {
             let flowing = self.connection.is_some() && !self.silent;
@@ -72,8 +73,14 @@ impl Pump {
                     }
                     None => return,
                 },
-                Some(credit) = credits.recv(), if flowing => self.queue(to_guest::Kind::Credit(credit)),
-                Some(data) = inputs.recv(), if flowing && self.outgoing.is_empty() => self.queue(to_guest::Kind::Data(data)),
+                Some((serial, credit)) = credits.recv(), if flowing => match self.current(credit.process, serial) {
+                    Some(_) => self.queue(to_guest::Kind::Credit(credit)),
+                    None => Ok(()),
+                },
+                Some((serial, data)) = inputs.recv(), if flowing && self.outgoing.is_empty() => {
+                    let sent = self.current(data.process, serial).map(|route| route.count_input(&data));
+                    sent.map_or(Ok(()), |()| self.queue(to_guest::Kind::Data(data)))
+                }
                 Some(_) = ready => self.exchange(),
             };
             if let Err(fault) = outcome {
@@ -85,6 +92,11 @@ impl Pump {
             // A guest that never stops sending must not keep the shim's one thread.
             tokio::task::coop::consume_budget().await;
         }
+    }
+
+    /// A rollback gives the FUSE streams new routes, and what the old ones still send must not pass.
+    fn current(&mut self, process: u32, serial: Serial) -> Option<&mut Route> {
+        self.routes.get_mut(&process).filter(|route| route.serial == serial)
     }
 
     fn disconnect(&mut self) {
@@ -100,7 +112,17 @@ impl Pump {
                 (self.connection, self.silent) = (Some(connection), true);
             }
             Order::Open(process, route) => drop(self.routes.insert(process, route)),
-            Order::Close(process) => drop(self.routes.remove(&process)),
+            Order::Close(process, serial) => {
+                if self.current(process, serial).is_some() {
+                    self.routes.remove(&process);
+                }
+            }
+            Order::Cut(reply) => {
+                self.disconnect();
+                self.silent = true;
+                let _ =
+                    reply.send(self.routes.iter().map(|(&process, route)| (process, route.cut())).collect());
+            }
             Order::Call(..) if self.connection.is_none() => {}
             Order::Call(request, reply) => {
                 match request.kind {

@@ -1,9 +1,10 @@
 //! The host's end of a process's standard streams: a task for each, between the link and the client.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use smolder_proto::{Credit, Crediting, Data, EXIT_RESERVE, Stream, WINDOW, allowance};
+use smolder_proto::{Credit, Crediting, Data, EXIT_RESERVE, Position, Stream, WINDOW, allowance};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -20,11 +21,14 @@ const MOST_UNREAD_AT_EXIT: u64 = 68 << 10;
 
 pub type Sink = Box<dyn AsyncWrite + Send + Unpin>;
 
+/// Tells a route from an earlier one for the same process ID.
+pub type Serial = u64;
+
 /// The ways into the link. Credits never wait, so output reaches its client even during a pause.
 #[derive(Clone)]
 pub struct Traffic {
-    pub inputs: mpsc::Sender<Data>,
-    pub credits: mpsc::UnboundedSender<Credit>,
+    pub inputs: mpsc::Sender<(Serial, Data)>,
+    pub credits: mpsc::UnboundedSender<(Serial, Credit)>,
     pub stirs: Stirs,
 }
 
@@ -50,6 +54,8 @@ struct Buffer {
 
 /// The link's hold on a process's streams.
 pub struct Route {
+    pub serial: Serial,
+    input: Position,
     outputs: Vec<(Stream, watch::Sender<Buffer>)>,
     input_delivered: watch::Sender<u64>,
     status: Arc<OnceLock<u32>>,
@@ -58,6 +64,7 @@ pub struct Route {
 /// The sandbox's hold on them.
 pub struct Streams {
     process: u32,
+    serial: Serial,
     outputs: Vec<watch::Sender<Buffer>>,
     input_delivered: watch::Receiver<u64>,
     input: JoinSet<()>,
@@ -94,6 +101,21 @@ impl Route {
         self.input_delivered.send_replace(credit.delivered);
     }
 
+    pub fn count_input(&mut self, data: &Data) {
+        (self.input.offset, self.input.ended) =
+            (data.offset + data.bytes.len() as u64, data.bytes.is_empty());
+    }
+
+    /// No credit will come for the input that has been sent.
+    pub fn cut(&self) -> Vec<Position> {
+        self.input_delivered.send_replace(self.input.offset);
+        let position = |(stream, buffer): &(Stream, watch::Sender<Buffer>)| {
+            let Buffer { received: offset, delivered, ended, .. } = *buffer.borrow();
+            (!ended).then_some(Position { stream: (*stream).into(), offset, delivered, ended })
+        };
+        self.outputs.iter().filter_map(position).chain([self.input]).collect()
+    }
+
     /// Takes the process's exit, once. The future ends when that may be passed on.
     pub fn exit(&self, status: u32) -> Option<impl Future<Output = ()> + use<>> {
         self.status.set(status).ok()?;
@@ -115,24 +137,43 @@ impl Streams {
         traffic: Traffic,
         orders: mpsc::UnboundedSender<Order>,
     ) -> (Self, Route) {
+        static ROUTES: AtomicU64 = AtomicU64::new(0);
+        let serial = ROUTES.fetch_add(1, Ordering::Relaxed);
         let start = |(stream, sink): (Stream, Sink)| {
             let buffer = watch::Sender::default();
             let credit = Credit { process, stream: stream.into(), delivered: 0 };
-            tokio::spawn(deliver(buffer.clone(), sink, credit, traffic.clone()));
+            tokio::spawn(deliver(buffer.clone(), sink, (serial, credit), traffic.clone()));
             (stream, buffer)
         };
         let routed: Vec<_> = sinks.into_iter().map(start).collect();
         let outputs = routed.iter().map(|(_, buffer)| buffer.clone()).collect();
         let (credited, input_delivered) = watch::channel(0);
         let (input, status) = (JoinSet::new(), Arc::default());
-        let streams =
-            Self { process, outputs, input_delivered, input, status: Arc::clone(&status), traffic, orders };
-        (streams, Route { outputs: routed, input_delivered: credited, status })
+        let streams = Self {
+            process,
+            serial,
+            outputs,
+            input_delivered,
+            input,
+            status: Arc::clone(&status),
+            traffic,
+            orders,
+        };
+        (
+            streams,
+            Route { serial, input: Position::default(), outputs: routed, input_delivered: credited, status },
+        )
     }
 
     /// Sends what `source` gives to the process's stdin, and closes that at its end.
     pub fn feed(&mut self, source: impl AsyncRead + Send + Unpin + 'static) {
-        self.input.spawn(forward(self.process, source, self.input_delivered.clone(), self.traffic.clone()));
+        self.input.spawn(forward(
+            self.process,
+            self.serial,
+            source,
+            self.input_delivered.clone(),
+            self.traffic.clone(),
+        ));
     }
 
     /// The exit status that the guest gave, even if its event is still held back.
@@ -172,11 +213,16 @@ impl Drop for Streams {
     fn drop(&mut self) {
         self.end();
         self.outputs.iter().for_each(|buffer| buffer.send_modify(|buffer| buffer.abandoned = true));
-        let _ = self.orders.send(Order::Close(self.process));
+        let _ = self.orders.send(Order::Close(self.process, self.serial));
     }
 }
 
-async fn deliver(buffer: watch::Sender<Buffer>, mut sink: Sink, mut credit: Credit, traffic: Traffic) {
+async fn deliver(
+    buffer: watch::Sender<Buffer>,
+    mut sink: Sink,
+    (serial, mut credit): (Serial, Credit),
+    traffic: Traffic,
+) {
     let (mut changes, mut crediting, mut limit) = (buffer.subscribe(), Crediting::default(), WINDOW);
     loop {
         let _ = changes.wait_for(|buffer| !buffer.waiting.is_empty() || buffer.ended).await;
@@ -204,7 +250,7 @@ async fn deliver(buffer: watch::Sender<Buffer>, mut sink: Sink, mut credit: Cred
             credit.delivered += written as u64;
             buffer.send_modify(|buffer| buffer.delivered = credit.delivered);
             if crediting.due(credit.delivered) {
-                let _ = traffic.credits.send(credit);
+                let _ = traffic.credits.send((serial, credit));
                 // A writer that had used all its credit is waiting for this.
                 if buffer.borrow().received >= std::mem::replace(&mut limit, credit.delivered + WINDOW) {
                     traffic.stir(credit.process);
@@ -216,6 +262,7 @@ async fn deliver(buffer: watch::Sender<Buffer>, mut sink: Sink, mut credit: Cred
 
 async fn forward(
     process: u32,
+    serial: Serial,
     mut source: impl AsyncRead + Unpin,
     mut delivered: watch::Receiver<u64>,
     traffic: Traffic,
@@ -231,9 +278,8 @@ async fn forward(
         let mut bytes = Vec::with_capacity(room);
         let length = (&mut source).take(room as u64).read_buf(&mut bytes).await.unwrap_or(0);
         traffic.stir(process);
-        if traffic.inputs.send(Data { process, stream: Stream::Stdin.into(), offset, bytes }).await.is_err()
-            || length == 0
-        {
+        let data = Data { process, stream: Stream::Stdin.into(), offset, bytes };
+        if traffic.inputs.send((serial, data)).await.is_err() || length == 0 {
             return;
         }
         offset += length as u64;

@@ -49,6 +49,16 @@ impl Lookout {
         Poll::Ready(())
     }
 
+    /// Sends as many frames as a card has receive buffers. They are of an experimental type and
+    /// for a made-up address, so the guest drops them unread.
+    pub fn send_filler(&self) {
+        let mut frame = [0; 60];
+        (frame[0], frame[6], frame[12], frame[13]) = (0x02, 0x02, 0x88, 0xb5);
+        for _ in 0..256 {
+            let _ = rustix::io::write(&self.tap, &frame);
+        }
+    }
+
     /// Empties the queue: to the guest, or else for good.
     pub fn empty(&mut self, delivers: bool) {
         let rest = std::iter::from_fn(|| next_frame(self.tap.get_ref(), &self.address).ok());

@@ -50,6 +50,13 @@ pub fn tap_name(card: usize) -> String {
     format!("lower{card}")
 }
 
+async fn tell(link: &Link, network: smolder_proto::Network) -> Result<()> {
+    link.call(request::Kind::Network(network)).await.map(drop).map_err(|error| match error {
+        Error::Guest(cause) => Error::Guest(format!("cannot set up the guest's network: {cause}")),
+        error => error,
+    })
+}
+
 impl Network {
     /// Makes a tap for each interface. With none there is one, for what `ctr --cni` adds before Start.
     pub async fn prepare(host: &Host) -> Result<Self> {
@@ -116,12 +123,21 @@ impl Network {
         });
         if let Some(network) = found.await.doing("join the guest to its network")? {
             self.joined.clone_from(&network.interfaces);
-            link.call(request::Kind::Network(network)).await.map_err(|error| match error {
-                Error::Guest(cause) => Error::Guest(format!("cannot set up the guest's network: {cause}")),
-                error => error,
-            })?;
+            tell(link, network).await?;
         }
         Ok(())
+    }
+
+    /// The same, for a guest whose cards have left its container, and that may not be the first here.
+    pub async fn rejoin(&mut self, link: &Link) -> Result<()> {
+        if self.joined.is_empty() {
+            return self.join(link).await;
+        }
+        let interfaces = self.joined.clone();
+        let found = self.netlink(|socket| {
+            Ok(smolder_proto::Network { additions: scan::additions(socket, &interfaces)?, interfaces })
+        });
+        tell(link, found.await.doing("join the guest to its network")?).await
     }
 
     pub async fn traffic(&self) -> Result<Traffic> {
@@ -195,6 +211,11 @@ impl Network {
             let _ = self.netlink(probes.undivert().await).await;
         }
         self.empty_lookouts(true);
+    }
+
+    /// Uses up the receive buffers that Firecracker took from the guest before a snapshot. The traffic must be held.
+    pub fn spend_buffers(&self) {
+        self.lookouts.iter().for_each(Lookout::send_filler);
     }
 
     /// Returns while a packet waits.

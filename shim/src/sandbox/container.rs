@@ -1,14 +1,17 @@
 //! One of a sandbox's containers: its own, or a pod's member.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use smolder_proto::{Answer, Setting};
+use smolder_snapshot::{Grants, Image};
 use tokio::net::UnixListener;
 use tokio::time::Instant;
 
 use super::processes::Processes;
 use super::upper::Upper;
 use super::{FIRST, Life};
+use crate::files::Share;
 use crate::host::Hooks;
 use crate::link::Link;
 use crate::spec::Bandwidth;
@@ -23,6 +26,14 @@ pub struct Container {
     /// Where its upper is asked for, until it ends.
     pub snapshotter: Option<UnixListener>,
     pub hooks: Hooks,
+    pub image: Image,
+    /// With their numbers in the guest, if it is a member.
+    pub shares: Vec<(usize, Share)>,
+    /// By its spec, and what its processes have been given besides.
+    pub grants: Grants,
+    pub further_powers: BTreeSet<String>,
+    /// The files of its cgroup in the guest, as they were last written.
+    pub limits: Vec<Setting>,
     pub bandwidth: Bandwidth,
     pub memory_limit: Option<u64>,
     /// A member's CPU sets, which hold for the whole VM together with the others'.

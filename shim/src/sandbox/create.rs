@@ -7,12 +7,15 @@ use std::path::{Path, PathBuf};
 
 use containerd_shim::api::CreateTaskRequest;
 use oci_spec::runtime::Spec;
-use smolder_config::{Config, MIB, Shape};
+use smolder_config::{Config, MIB, Settings, Shape};
 use smolder_proto::control::Description;
 use smolder_proto::request;
+use smolder_snapshot::Image;
+use smolder_snapshot::files::SHARES;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::checkpoints::Descent;
 use super::container::Container;
 use super::idle::Idleness;
 use super::owner::{Attachments, Machine, Sandbox};
@@ -44,9 +47,6 @@ pub struct Order {
 
 impl Order {
     pub fn read(namespace: &str, request: CreateTaskRequest, config: &Config) -> Result<Self> {
-        if !request.checkpoint.is_empty() {
-            return Err(Error::Unsupported("checkpoints".into()));
-        }
         let [stdin, stdout, stderr] = [&request.stdin, &request.stdout, &request.stderr].map(String::clone);
         Ok(Self {
             name: Name { namespace: namespace.into(), id: request.id.clone() },
@@ -93,6 +93,11 @@ impl Order {
             ephemeral: blueprint.ephemeral,
             snapshotter: None,
             hooks: Hooks::of(&self.spec, &self.name.id, self.request.bundle.as_ref()),
+            image: Image { disk: self.rootfs.disk_name(), ..Image::default() },
+            shares: std::mem::take(&mut blueprint.shares).into_iter().enumerate().collect(),
+            grants: std::mem::take(&mut blueprint.grants),
+            further_powers: Default::default(),
+            limits: blueprint.container.limits.clone().unwrap_or_default().files,
             bandwidth: blueprint.resources.bandwidth,
             memory_limit: blueprint.resources.memory,
             cpu_sets: Vec::new(),
@@ -136,6 +141,7 @@ pub async fn create(
     let (link, inbox) = Link::new(config.timeouts.guest.0);
     let processes = Processes::new(OWN, name.clone(), published.clone(), events.clone());
     let (own, first) = order.begin(&mut plan.own, processes, link.clone(), &config, &plan.shape).await?;
+    let own_binds = own.shares.iter().map(|(_, share)| share.destination.clone()).collect();
     let phases = published.subscribe();
     let is_served = move || matches!(phases.borrow().phase, Phase::Created | Phase::Running | Phase::Standby);
     let view = View::mount(&link, is_served).doing("mount FUSE (run `smolder doctor`)")?;
@@ -154,6 +160,7 @@ pub async fn create(
         schedule: plan.schedule,
         containers: [(OWN.into(), own)].into(),
         snapshot: Snapshot::new(host.footprint.folder.clone()),
+        descent: Descent::new(&order, &plan.settings, own_binds),
         idleness: plan
             .schedule
             .standby_after
@@ -163,7 +170,7 @@ pub async fn create(
         control: None,
         host,
         network: Network::default(),
-        attachments: Attachments { _view: Some(view), ..Default::default() },
+        attachments: Attachments { view: Some(view), ..Default::default() },
         machine: Machine::Gone,
         link,
         inbox,
@@ -171,7 +178,7 @@ pub async fn create(
         events,
     };
     sandbox.published.send_modify(|published| *published = Published::default());
-    let guest_pid = match sandbox.prepare(plan.own, &order.rootfs.disk, handle).await {
+    let guest_pid = match sandbox.prepare(plan.own, &order, &plan.settings, handle).await {
         Ok(pid) => pid,
         Err(error) => {
             sandbox.release().await;
@@ -187,15 +194,21 @@ pub async fn create(
 
 impl Sandbox {
     /// Returns the first process's PID in the guest.
-    async fn prepare(&mut self, own: Blueprint, disk: &Path, handle: Handle) -> Result<u32> {
+    async fn prepare(
+        &mut self,
+        own: Blueprint,
+        order: &Order,
+        settings: &Settings,
+        handle: Handle,
+    ) -> Result<u32> {
         self.host.footprint.cgroup.limit(&own.resources.host)?;
         if !own.ephemeral {
             self.containers[OWN].upper.reserve_failure_note()?;
         }
-        let guest_pid = if self.host.footprint.holds_a_sleeper() {
-            self.take_over(&own.shares).await?
-        } else {
-            self.boot(own, disk).await?
+        let guest_pid = match self.origin(order, settings).await? {
+            Some(source) => self.fork(source, settings).await?,
+            None if self.host.footprint.holds_a_sleeper() => self.take_over().await?,
+            None => self.boot(own, &order.rootfs.disk).await?,
         };
         let own = self.container(OWN);
         own.snapshotter = Some(own.upper.listen()?);
@@ -204,15 +217,48 @@ impl Sandbox {
         Ok(guest_pid)
     }
 
-    pub async fn share(&mut self, shares: &[Share], saved: Option<File>) -> Result<()> {
-        if self.is_pod || !shares.is_empty() {
-            let server =
-                self.attachments.shares.insert(Shares::start(shares, saved, &self.host, &self.link).await?);
-            server.ready().await?;
-            let roster = self.is_pod.then(|| Roster::new(server.pid(), shares.len()));
-            self.attachments.roster = roster.transpose().doing("find the file server")?;
+    /// Starts the file server, which goes on from the state in the sandbox's folder if the guest `has_run`.
+    pub async fn share(&mut self, has_run: bool) -> Result<()> {
+        let own = self.own_shares(&self.descent.binds)?;
+        if !self.is_pod && own.is_empty() {
+            return Ok(());
+        }
+        let saved = has_run.then(|| File::open(self.snapshot.files.path(SHARES))).transpose();
+        let saved = saved.doing("open the state of its bind mounts")?;
+        let member =
+            self.living_members().next().map(|(_, member)| (member.link.container(), member.shares.clone()));
+        let (user, numbered) = member.unwrap_or_default();
+        let server = self
+            .attachments
+            .shares
+            .insert(Shares::start(&own, &numbered, saved, &self.host, &self.link).await?);
+        server.ready().await?;
+        if self.is_pod {
+            let mut roster = Roster::new(server.pid(), own.len()).doing("find the file server")?;
+            let entered = numbered.iter().try_for_each(|(number, share)| roster.enter(*number, share, user));
+            self.attachments.roster = Some(roster);
+            entered.doing("share the pod's volumes")?;
         }
         Ok(())
+    }
+
+    /// The sandbox's own shares, in the order of a guest that has them on these destinations.
+    pub fn own_shares(&self, destinations: &[PathBuf]) -> Result<Vec<Share>> {
+        let mut rest: Vec<_> = self.containers[OWN].shares.iter().map(|(_, share)| share).collect();
+        let now: Vec<_> = rest.iter().map(|share| &share.destination).collect();
+        let take = |wanted: &PathBuf| {
+            Some(rest.remove(rest.iter().position(|share| share.destination == *wanted)?).clone())
+        };
+        let shares = destinations
+            .iter()
+            .map(take)
+            .collect::<Option<Vec<_>>>()
+            .filter(|found| found.len() == now.len());
+        shares.ok_or_else(|| {
+            Error::Invalid(format!(
+                "it is for other mounts: it has {destinations:?}, and now there are {now:?}"
+            ))
+        })
     }
 
     /// The hooks are what puts interfaces in the namespace.
@@ -227,7 +273,7 @@ impl Sandbox {
     }
 
     async fn boot(&mut self, own: Blueprint, disk: &Path) -> Result<u32> {
-        self.share(&own.shares, None).await?;
+        self.share(false).await?;
         self.connect().await?;
         template::obtain(&self.config, &self.shape, self.devices(), disk, &self.host).await?;
         let vm = Vm::restore(&self.snapshot, &self.host, &self.link, &mut Laps::start()).await?;
@@ -243,7 +289,20 @@ impl Sandbox {
         self.containers[OWN].enter_the_guest(own).await
     }
 
-    fn introduce(&self, known_as: String) {
+    /// A guest that has run before keeps its size.
+    pub fn take_shape(&mut self, shape: Shape) {
+        self.shape = shape;
+        self.containers.values_mut().for_each(|container| container.upper.size = shape.upper);
+        self.describe(|description| {
+            (description.cpus, description.guest_memory_bytes) =
+                (shape.cpus.into(), u64::from(shape.memory_mib) * MIB);
+            (description.upper_limit_bytes, description.upper_limit_inodes) =
+                (shape.upper.size.0, shape.upper.inodes);
+        });
+    }
+
+    fn introduce(&mut self, known_as: String) {
+        self.take_shape(self.shape);
         let standby_after = self.schedule.standby_after.and_then(|after| after.as_millis().try_into().ok());
         self.published.send_modify(|published| {
             published.phase =
@@ -253,13 +312,8 @@ impl Sandbox {
                 namespace: self.name.namespace.clone(),
                 id: self.name.id.clone(),
                 name: known_as,
-                cpus: self.shape.cpus.into(),
-                guest_memory_bytes: u64::from(self.shape.memory_mib) * MIB,
-                upper_limit_bytes: self.shape.upper.size.0,
-                upper_limit_inodes: self.shape.upper.inodes,
                 standby_after_millis: standby_after,
-                deadline_unix_millis: published.description.deadline_unix_millis,
-                ..Description::default()
+                ..published.description.clone()
             };
         });
     }

@@ -23,6 +23,11 @@ impl Sandbox {
 
     pub async fn add_member(&mut self, request: CreateTaskRequest) -> Result<()> {
         let order = Order::read(&self.name.namespace, request, &self.config)?;
+        if !order.request.checkpoint.is_empty() {
+            return Err(Error::Unsupported(
+                "restoring one container of a pod; give the pod smolder.from".into(),
+            ));
+        }
         if !self.is_pod || spec::pod::sandbox_id(&order.spec) != Some(&self.name.id) {
             return Err(Error::Unsupported("a second container in a sandbox that is not its pod".into()));
         }
@@ -75,8 +80,9 @@ impl Sandbox {
         member.hooks.creating(self.host.anchor.pid).await?;
         let binds = blueprint.container.mounts.iter_mut();
         let binds = binds.filter(|mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_FOLDER));
-        for (mount, share) in binds.zip(&blueprint.shares) {
-            mount.source = format!("{SHARES_FOLDER}/{}", roster.add(share, number).await?);
+        for (mount, (place, share)) in binds.zip(&mut member.shares) {
+            *place = roster.add(share, number).await?;
+            mount.source = format!("{SHARES_FOLDER}/{place}");
         }
         blueprint.root.drive_bytes =
             vm.insert(&self.snapshot, number, &order.rootfs.disk, &self.link).await?;

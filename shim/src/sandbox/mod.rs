@@ -4,6 +4,7 @@
 //! guest's events, and [`lifecycle::admit`] decides which may go ahead. Everyone else only reads
 //! what the owner publishes, so State, Wait and Connect answer while it is busy or the guest is asleep.
 
+mod checkpoints;
 mod container;
 mod create;
 mod idle;
@@ -23,10 +24,11 @@ use std::time::SystemTime;
 
 use containerd_shim::api::CreateTaskRequest;
 use oci_spec::runtime::{LinuxResources, Process};
-use smolder_proto::control::Description;
+use smolder_proto::control::{CheckpointResponse, Description, RollbackResponse};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
+pub use self::checkpoints::Wish;
 pub use self::lifecycle::Phase;
 use crate::containerd::events::Events;
 use crate::containerd::logger::Name;
@@ -80,6 +82,8 @@ pub enum Verb {
     Wake,
     /// Sends the guest kernel's log, unless there is no guest.
     ReadLog(oneshot::Sender<Vec<u8>>),
+    Checkpoint(Wish, oneshot::Sender<CheckpointResponse>),
+    Rollback(String, oneshot::Sender<RollbackResponse>),
     Shutdown,
 }
 
@@ -170,6 +174,13 @@ impl Handle {
         let (sender, outcome) = oneshot::channel();
         let _ = self.calls.send((self.container.clone(), verb, sender));
         outcome.await.unwrap_or_else(|_| Err(Error::NotFound("the shim is shutting down".into())))
+    }
+
+    /// The same, for a verb that sends its outcome.
+    pub async fn fetch<T>(&self, verb: impl FnOnce(oneshot::Sender<T>) -> Verb) -> Result<T> {
+        let (sender, outcome) = oneshot::channel();
+        self.ask(verb(sender)).await?;
+        outcome.await.map_err(|_| Error::finished())
     }
 
     /// Does not wait for the outcome, and refuses only what would be refused now.

@@ -16,6 +16,7 @@ use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::checkpoints::Descent;
 use super::container::Container;
 use super::idle::Idleness;
 use super::lifecycle::{admit, admit_member};
@@ -47,6 +48,7 @@ pub struct Sandbox {
     pub control: Option<Control>,
     pub machine: Machine,
     pub snapshot: Snapshot,
+    pub descent: Descent,
     pub idleness: Option<Idleness>,
     pub stirs: watch::Receiver<Option<(Cause, Instant)>>,
     pub deaf_until: Option<Instant>,
@@ -59,7 +61,7 @@ pub struct Sandbox {
 /// What serves the sandbox from its creation until it stops.
 #[derive(Default)]
 pub struct Attachments {
-    pub _view: Option<View>,
+    pub view: Option<View>,
     pub shares: Option<Shares>,
     /// These two are a pod's.
     pub roster: Option<Roster>,
@@ -206,7 +208,8 @@ impl Sandbox {
                 let work = self.next(queue, alive).await;
                 let is_killed = queue.killed.borrow().is_some();
                 let moves_the_guest = |verb: &Verb| {
-                    matches!(verb, Verb::Pause | Verb::Standby) || verb.wakes(self.phase()).is_some()
+                    matches!(verb, Verb::Pause | Verb::Standby | Verb::Checkpoint(..) | Verb::Rollback(..))
+                        || verb.wakes(self.phase()).is_some()
                 };
                 match &work {
                     Work::Call((_, verb, _)) if !is_killed && moves_the_guest(verb) => Some(work),

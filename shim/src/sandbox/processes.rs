@@ -62,12 +62,16 @@ impl Process {
         self.view.borrow().guest_pid
     }
 
-    fn is_running(&self) -> bool {
+    pub fn is_running(&self) -> bool {
         self.life() == Life::Running && self.streams.status().is_none()
     }
 
     pub fn set_pids(&self, pid: u32, guest_pid: u32) {
         self.view.send_modify(|view| (view.pid, view.guest_pid) = (pid, guest_pid));
+    }
+
+    pub fn set_guest_pid(&self, guest_pid: u32) {
+        self.view.send_modify(|view| view.guest_pid = guest_pid);
     }
 
     pub fn open_stdin(&self) -> Result<Option<(pipe::Receiver, pipe::Sender)>> {
@@ -155,6 +159,26 @@ impl Processes {
         let published = self.published.borrow();
         let guest_pids = published.containers.get(&self.key).map_or(&[][..], |shown| &shown.pids);
         self.table.values().any(|process| process.is_running() && !guest_pids.contains(&process.guest_pid()))
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Process> {
+        self.table.values().filter(|process| process.is_running())
+    }
+
+    pub fn first(&self) -> &Process {
+        &self.table[FIRST]
+    }
+
+    /// After a rollback: ends the execs that began after these were running.
+    pub async fn end_all_but(&mut self, kept: &[u32]) {
+        let deadline = Instant::now() + DRAIN_PATIENCE;
+        let ends = |(name, process): &(&String, &Process)| {
+            *name != FIRST && process.is_running() && !kept.contains(&process.spec.id)
+        };
+        for name in Vec::from_iter(self.table.iter().filter(ends).map(|(name, _)| name.clone())) {
+            self.get(&name).end_streams();
+            self.stop(&name, KILLED, deadline).await;
+        }
     }
 
     pub fn name_of(&self, id: u32) -> Option<String> {

@@ -8,16 +8,16 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use smolder_config::{Shape, Size, Upper};
-use smolder_proto::{Adopt, request};
+use smolder_snapshot::Heritage;
+use smolder_snapshot::files::SHARES;
 
+use super::checkpoints::Kin;
 use super::owner::{Machine, Sandbox};
-use super::{FIRST, OWN};
+use super::{OWN, Phase};
 use crate::error::{Doing, Error, Result, blocking};
-use crate::files::{Share, Shares};
+use crate::files::Shares;
 use crate::host::absent;
-
-/// The file server's state.
-const SHARES: &str = "shares";
+use crate::stir::Cause;
 
 #[derive(Serialize, Deserialize)]
 enum Format {
@@ -33,40 +33,48 @@ pub struct Record {
     upper_bytes: u64,
     upper_inodes: u64,
     deadline_unix_millis: Option<u64>,
+    #[serde(default)]
+    heritage: Option<Heritage>,
+    #[serde(default)]
+    checkpoint: String,
+}
+
+/// Saves the file server's state in `folder`, durably. The guest must be frozen.
+pub async fn store_shares(shares: Option<&mut Shares>, folder: &Path) -> Result<()> {
+    let Some(shares) = shares else { return Ok(()) };
+    // A save that was given up on may still write to the last file, and a checkpoint may have it.
+    let path = folder.join(SHARES);
+    let created = absent(fs::remove_file(&path)).and_then(|()| File::create_new(&path));
+    shares.save(created.doing("save the state of the bind mounts")?).await?;
+    blocking(move || File::open(path)?.sync_all()).await.doing("save the state of the bind mounts")
 }
 
 impl Record {
-    /// Returns its bytes, once what goes with it is durable. The guest must be frozen.
+    /// Returns its bytes, once what goes with it is durable.
     pub async fn store(self, shares: Option<&mut Shares>, folder: &Path) -> Result<Vec<u8>> {
-        if let Some(shares) = shares {
-            // A save that was given up on may still write to the last file.
-            let path = folder.join(SHARES);
-            let created = absent(fs::remove_file(&path)).and_then(|()| File::create_new(&path));
-            shares.save(created.doing("save the state of the bind mounts")?).await?;
-            blocking(move || File::open(path)?.sync_all())
-                .await
-                .doing("save the state of the bind mounts")?;
-        }
+        store_shares(shares, folder).await?;
         serde_json::to_vec(&self).doing("describe the snapshot")
     }
 }
 
 impl Sandbox {
     /// A pod has none: kubelet never starts a sandbox twice.
-    pub fn record(&mut self) -> Option<Record> {
-        let record = Record {
+    pub fn record(&self) -> Option<Record> {
+        let description = &self.published.borrow().description;
+        (!self.is_pod).then(|| Record {
             format: Format::V1,
-            first_guest_pid: self.container(OWN).processes.get(FIRST).guest_pid(),
+            first_guest_pid: self.containers[OWN].processes.first().guest_pid(),
             last_process_id: self.link.last_process_id(),
             upper_bytes: self.shape.upper.size.0,
             upper_inodes: self.shape.upper.inodes,
-            deadline_unix_millis: self.published.borrow().description.deadline_unix_millis,
-        };
-        (!self.is_pod).then_some(record)
+            deadline_unix_millis: description.deadline_unix_millis,
+            heritage: Some(self.heritage()),
+            checkpoint: description.checkpoint.clone(),
+        })
     }
 
     /// In place of a boot. Returns the first process's PID in the guest.
-    pub async fn take_over(&mut self, shares: &[Share]) -> Result<u32> {
+    pub async fn take_over(&mut self) -> Result<u32> {
         let folder = self.host.footprint.folder.clone();
         let kept = |error: Error| {
             Error::Guest(format!(
@@ -79,29 +87,40 @@ impl Sandbox {
         let files = &self.snapshot.files;
         let stored = files.manifest().and_then(|manifest| Ok((manifest, files.record::<Record>()?)));
         let (manifest, record) = stored.doing("read the snapshot").map_err(kept)?;
-        let saved = (!shares.is_empty()).then(|| File::open(folder.join(SHARES))).transpose();
-        self.share(shares, saved.doing("open the state of its bind mounts").map_err(kept)?)
-            .await
-            .map_err(kept)?;
-        self.connect().await?;
-        if self.network.cards() != manifest.cards {
-            let (then, now) = (manifest.cards, self.network.cards());
-            return Err(kept(Error::Invalid(format!("it was on {then} networks, and is now on {now}"))));
+        if let Some(heritage) = record.heritage {
+            self.container(OWN).further_powers.clone_from(&heritage.grants.powers);
+            self.descend_from(heritage, record.checkpoint);
         }
+        self.share(true).await.map_err(kept)?;
+        self.connect().await?;
+        self.check_cards(&manifest).map_err(kept)?;
 
         let upper = Upper { size: Size(record.upper_bytes), inodes: record.upper_inodes };
-        self.shape = Shape { cpus: manifest.cpus, memory_mib: manifest.memory_mib, upper };
-        self.container(OWN).upper.size = upper;
+        self.take_shape(Shape { cpus: manifest.cpus, memory_mib: manifest.memory_mib, upper });
         self.link.continue_after(record.last_process_id);
         self.describe(|description| description.deadline_unix_millis = record.deadline_unix_millis);
         self.machine = Machine::asleep();
         Ok(record.first_guest_pid)
     }
 
-    /// Binds the restored guest, which is still frozen, to this task.
-    pub async fn adopt(&mut self) -> Result<()> {
-        let streams = self.container(OWN).processes.get(FIRST).spec.streams.clone();
-        self.link.call(request::Kind::Adopt(Adopt { streams })).await?;
-        self.network.join(&self.link).await
+    pub fn check_cards(&self, manifest: &smolder_snapshot::Manifest) -> Result<()> {
+        match (manifest.cards, self.network.cards()) {
+            (then, now) if then == now => Ok(()),
+            (then, now) => Err(Error::Invalid(format!("it was on {then} networks, and is now on {now}"))),
+        }
+    }
+
+    /// Starts a task whose guest slept under an earlier one, or is a checkpoint's.
+    pub async fn continue_stored(&mut self) -> Result<()> {
+        let first = self.containers[OWN].processes.first().spec.id;
+        let kin = if self.host.footprint.holds_a_sleeper() { Kin::Sleeper } else { Kin::Stranger };
+        let positions = self.link.cut().await;
+        self.expect_adoption(kin, &[(first, first)], positions);
+        let woken = self.wake(Cause::Start).await;
+        // The next task can try again. This one's streams and network are half taken over.
+        if let (Err(error), Phase::Stored) = (&woken, self.phase()) {
+            self.lose(&error.to_string()).await;
+        }
+        woken
     }
 }

@@ -8,7 +8,7 @@ use super::owner::{Machine, Sandbox};
 use super::{OWN, Phase, unix_millis};
 use crate::error::{Error, Result, within};
 use crate::stir::Cause;
-use crate::vm::{self, Laps, Unslept, Vm};
+use crate::vm::{self, Laps, Occasion, Unslept, Vm};
 
 impl Sandbox {
     pub async fn pause(&mut self) -> Result<()> {
@@ -26,7 +26,7 @@ impl Sandbox {
         let frozen = match self.take_snapshot().await {
             Ok(frozen) => frozen,
             Err(Unslept::Running(error)) => {
-                self.network.let_in().await;
+                self.let_in_after_a_snapshot().await;
                 self.restart_idleness();
                 self.enter(Phase::Running);
                 return self.note_failure(format!("cannot {verb}, so the task is still running: {error}"));
@@ -53,7 +53,19 @@ impl Sandbox {
         };
         let stored = within(timeouts.snapshot.0, "saving the state of the bind mounts", stored);
         let Machine::Awake(vm) = &mut self.machine else { unreachable!("a running sandbox is awake") };
-        vm.sleep(&mut self.snapshot, &self.host, &self.link, timeouts, stored).await
+        vm.sleep(
+            Occasion { snapshot: &mut self.snapshot, host: &self.host, link: &self.link, timeouts },
+            stored,
+        )
+        .await
+    }
+
+    /// For a VM that runs on, with its traffic held.
+    pub async fn let_in_after_a_snapshot(&mut self) {
+        if matches!(&self.machine, Machine::Awake(vm) if vm.firecracker.misses_received_frames()) {
+            self.network.spend_buffers();
+        }
+        self.network.let_in().await;
     }
 
     /// A snapshot that does not load is kept, and the task stays as it was.
@@ -61,7 +73,11 @@ impl Sandbox {
         let (from, at, mut laps) = (self.phase(), SystemTime::now(), Laps::start());
         let (verb, state) = match from {
             Phase::Paused => ("resume", "the task is still paused"),
+            _ if cause == Cause::Rollback => ("roll back", "the task has been killed"),
             Phase::Standby => ("wake", "the task is still in standby"),
+            _ if !self.host.footprint.holds_a_sleeper() => {
+                ("start from the checkpoint", "the task has been killed")
+            }
             _ => ("continue the container where it slept", "its snapshot is kept"),
         };
         let vm = match self.restore(&mut laps).await {
@@ -89,7 +105,7 @@ impl Sandbox {
             (description.last_wake, description.failure) = (Some(wakening), String::new());
         });
         // What woke it reaches it only now.
-        if !matches!(cause, Cause::Request | Cause::Resume | Cause::Start) {
+        if !matches!(cause, Cause::Request | Cause::Resume | Cause::Start | Cause::Rollback) {
             cause.stir(self.link.stirs());
         }
         self.restart_idleness();
@@ -120,9 +136,7 @@ impl Sandbox {
         let restored = async {
             let vm = Vm::restore(&self.snapshot, &self.host, &self.link, laps).await?;
             let prepared = async {
-                if self.phase() == Phase::Stored {
-                    self.adopt().await?;
-                }
+                self.adopt(laps).await?;
                 for (upper, folder) in written {
                     upper.absorb(folder).await?;
                     // It lacks those files.
@@ -160,12 +174,12 @@ impl Sandbox {
         self.network.plug(true).await.and(looked)
     }
 
-    fn note_failure(&self, failure: String) -> Result<()> {
+    fn note_failure<T>(&self, failure: String) -> Result<T> {
         self.describe(|description| description.failure.clone_from(&failure));
         Err(Error::Guest(failure))
     }
 
-    async fn fail(&mut self, verb: &str, error: Error) -> Result<()> {
+    pub async fn fail<T>(&mut self, verb: &str, error: Error) -> Result<T> {
         let cause = format!("cannot {verb}, and the task has been killed: {error}");
         self.lose(&cause).await;
         self.note_failure(cause)

@@ -77,6 +77,11 @@ impl Tunnels {
         Ok(())
     }
 
+    /// Their other ends were in a guest that is gone.
+    pub fn close_all(&mut self) {
+        (self.open, self.copiers) = Default::default();
+    }
+
     pub fn output_bytes(&self) -> u64 {
         self.open.values().map(Streams::output_bytes).sum()
     }

@@ -172,6 +172,17 @@ impl Upper {
         blocking(move || clear(&upper)).await.doing("clear the snapshot's upper")
     }
 
+    /// Whether the container has files of its own from an earlier task.
+    pub fn has_been_saved(&self) -> bool {
+        self.writable.as_ref().is_some_and(|writable| writable.folder.join(snapshot::SAVED_BLOB).exists())
+    }
+
+    /// For a guest that has those files already.
+    pub async fn discard_written(&self) -> Result<()> {
+        let Some(upper) = self.written_on_host()? else { return Ok(()) };
+        blocking(move || clear(&upper)).await.doing("clear the snapshot's upper")
+    }
+
     async fn send_upper(
         &self,
         mut rest: impl Iterator<Item = io::Result<Piece>> + Send + 'static,

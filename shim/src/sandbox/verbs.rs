@@ -1,4 +1,4 @@
-//! What the owner does for each verb, but for creating, sleeping and waking.
+//! What the owner does for each verb, but for creating, sleeping, waking and checkpoints.
 
 use std::time::SystemTime;
 
@@ -44,6 +44,7 @@ impl Sandbox {
                 let (mut process, container) = (spec::process(&process, &stdio)?, self.container(key));
                 process.capabilities =
                     process.capabilities.or(container.processes.get(FIRST).spec.capabilities);
+                container.further_powers.extend(spec::capabilities(&process));
                 let process = container.processes.prepare(process, stdio, &container.link).await?;
                 container.processes.insert(&name, process);
                 container.processes.events.exec_added(&name);
@@ -66,6 +67,8 @@ impl Sandbox {
             }
             Verb::Standby | Verb::Resume | Verb::Wake => self.restart_idleness(),
             Verb::ReadLog(sender) => self.read_log(sender).await?,
+            Verb::Checkpoint(wish, sender) => drop(sender.send(self.checkpoint(wish).await?)),
+            Verb::Rollback(name, sender) => drop(sender.send(self.roll_back(&name).await?)),
             // containerd may send it after deleting any task, whether or not others remain.
             Verb::Shutdown => {}
         }
@@ -118,11 +121,14 @@ impl Sandbox {
         if self.phase() == Phase::Created && !self.is_pod && name == FIRST {
             self.network.join(&self.link).await?;
         }
+        let from = self.descent.from.clone().filter(|_| self.living_members().count() == 1);
         let container = self.container(key);
         let process = container.processes.get(name);
         let stdin = process.open_stdin()?;
         if (key, name) == (OWN, FIRST) {
             self.start_first().await?;
+        } else if let (FIRST, Some(from)) = (name, from) {
+            self.roll_back(&from).await?;
         } else if name == FIRST {
             Cause::Exec.stir(container.link.stirs());
             container.link.call(request::Kind::Start(Start {})).await?;
@@ -144,17 +150,15 @@ impl Sandbox {
     }
 
     async fn start_first(&mut self) -> Result<()> {
+        // A sleeper has the deadline that it had.
+        if !self.host.footprint.holds_a_sleeper() {
+            let deadline = self.schedule.ttl.map(|ttl| unix_millis(SystemTime::now() + ttl));
+            self.describe(|description| description.deadline_unix_millis = deadline);
+        }
         if self.phase() == Phase::Stored {
-            let woken = self.wake(Cause::Start).await;
-            // The next task can try again. This one's streams and network are half taken over.
-            if let (Err(error), Phase::Stored) = (&woken, self.phase()) {
-                self.lose(&error.to_string()).await;
-            }
-            return woken;
+            return self.continue_stored().await;
         }
         self.link.call(request::Kind::Start(Start {})).await?;
-        let deadline = self.schedule.ttl.map(|ttl| unix_millis(SystemTime::now() + ttl));
-        self.describe(|description| description.deadline_unix_millis = deadline);
         self.restart_idleness();
         self.enter(Phase::Running);
         Ok(())
@@ -204,8 +208,8 @@ impl Sandbox {
     async fn resize(&mut self, key: &str, name: &str, columns: u16, rows: u16) -> Result<()> {
         let process = self.container(key).processes.get(name);
         let size = Resize { process: process.spec.id, columns: columns.into(), rows: rows.into() };
+        process.spec.terminal = process.spec.terminal.and(Some(size));
         if name != FIRST && process.life() == Life::Created {
-            process.spec.terminal = process.spec.terminal.and(Some(size));
             return Ok(());
         }
         match self.send(key, request::Kind::Resize(size)).await {
@@ -256,8 +260,10 @@ impl Sandbox {
             sets.extend(host);
             self.follow_members()?;
         }
-        self.send(key, request::Kind::Update(guest)).await?;
+        self.send(key, request::Kind::Update(guest.clone())).await?;
         let container = self.container(key);
+        container.limits.retain(|old| guest.files.iter().all(|new| new.name != old.name));
+        container.limits.extend(guest.files);
         (container.bandwidth, container.memory_limit) = (bandwidth, memory.or(container.memory_limit));
         Ok(())
     }

@@ -5,6 +5,7 @@
 //! spec is either carried over or refused.
 
 mod devices;
+mod grants;
 mod mounts;
 pub mod pod;
 mod process;
@@ -19,7 +20,9 @@ use std::path::Path;
 use oci_spec::runtime::{Linux, LinuxDeviceCgroup, LinuxNamespaceType, Spec};
 use smolder_config::{Config, Schedule, Settings, Shape};
 use smolder_proto::{Container, Root, Setting};
+use smolder_snapshot::Grants;
 
+pub use self::grants::capabilities;
 pub use self::process::process;
 pub use self::resources::{Bandwidth, Resources, resources};
 pub use self::seccomp::compile as compile_seccomp;
@@ -36,6 +39,7 @@ pub struct Plan {
     pub network: Option<File>,
     /// nerdctl's or Kubernetes'.
     pub name: String,
+    pub settings: Settings,
     pub own: Blueprint,
 }
 
@@ -44,6 +48,7 @@ pub struct Blueprint {
     pub root: Root,
     pub container: Container,
     pub shares: Vec<Share>,
+    pub grants: Grants,
     /// Those for the guest are in `container`.
     pub resources: Resources,
     /// The container goes when its task ends, so nobody will want its files.
@@ -113,6 +118,7 @@ pub fn plan(spec: &Spec, config: &Config, ceiling: Option<u64>, root: Root, stdi
         is_pod,
         network: pod::network(spec)?,
         name: name.or_else(|| pod::name(spec)).unwrap_or_default(),
+        settings,
         own,
     })
 }
@@ -187,7 +193,8 @@ fn blueprint(
         ..Container::default()
     };
     let oom_score_adj = first.oom_score_adj().unwrap_or(0);
-    Ok(Blueprint { root, container, shares, resources, ephemeral: true, oom_score_adj })
+    let grants = grants::grants(&container, linux, &shares);
+    Ok(Blueprint { root, container, shares, grants, resources, ephemeral: true, oom_score_adj })
 }
 
 fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNamespaceType]) -> Result<()> {

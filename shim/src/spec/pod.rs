@@ -26,6 +26,10 @@ pub fn sandbox_id(spec: &Spec) -> Option<&str> {
     annotation(spec, "sandbox-id")
 }
 
+pub fn kubernetes_namespace(spec: &Spec) -> Option<&str> {
+    annotation(spec, "sandbox-namespace").filter(|_| is_sandbox(spec))
+}
+
 /// `namespace/pod`
 pub fn name(spec: &Spec) -> Option<String> {
     Some(format!("{}/{}", annotation(spec, "sandbox-namespace")?, annotation(spec, "sandbox-name")?))

@@ -9,9 +9,9 @@ use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use smolder_config::Shape;
 use smolder_config::firecracker::Version;
+use smolder_snapshot::files::{MEMORY, STATE, drive_name};
 use tokio::net::UnixStream;
 
-use super::snapshot::files::{MEMORY, STATE, drive_name};
 use super::vmm::{INITRAMFS, KERNEL, NEXT_MEMORY, NEXT_STATE, VSOCK};
 use crate::error::{Error, Result, printable, within};
 use crate::network::tap_name;
@@ -19,10 +19,12 @@ use crate::network::tap_name;
 /// - `panic` and `reboot`: a guest that cannot go on ends its Firecracker.
 /// - `nowatchdog` and `rcu_cpu_stall_suppress`: a pause is no lockup, and an idle guest needs no timer for one.
 /// - `transparent_hugepage`: one touched byte should not put 2 MiB in the snapshot.
+/// - `init_on_alloc`: what a page held before it was last freed is not to be in a baked template.
 /// - `i8042`, `pci`, `swiotlb` and `notests`: probing and set-up for which the guest has no use.
 pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=k nowatchdog \
     rcupdate.rcu_cpu_stall_suppress=1 rcupdate.rcu_expedited=1 transparent_hugepage=madvise cgroup_no_v1=all \
-    audit=0 i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd pci=off swiotlb=noforce cryptomgr.notests";
+    init_on_alloc=1 audit=0 i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
+    pci=off swiotlb=noforce cryptomgr.notests";
 
 pub struct Api(SendRequest<String>);
 

@@ -2,6 +2,7 @@
 
 mod api;
 mod console;
+mod dump;
 mod laps;
 mod snapshot;
 pub mod template;
@@ -15,19 +16,20 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
-use smolder_config::Timeouts;
-use smolder_proto::{Answer, Freeze, Request, Still, Wake, request};
+use smolder_config::firecracker::Version;
+use smolder_proto::{Request, Wake, request};
+use smolder_snapshot::Manifest;
+use smolder_snapshot::files::{MEMORY, STATE, drive_name};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
 pub use self::api::Devices;
+use self::dump::Changes;
+pub use self::dump::{Occasion, Unslept};
 pub use self::laps::Laps;
-use self::snapshot::Manifest;
-use self::snapshot::files::{MEMORY, STATE, drive_name};
 pub use self::snapshot::{Progress, Snapshot};
 use self::vmm::Vmm;
-use crate::containerd::METRIC_FILES;
-use crate::error::{Doing, Error, Result, blocking};
+use crate::error::{Doing, Result, blocking};
 use crate::host::Host;
 use crate::link::Link;
 
@@ -36,26 +38,10 @@ const WAKING: Duration = Duration::from_secs(2);
 
 pub struct Vm {
     vmm: Vmm,
+    pub firecracker: Version,
     changes: Changes,
     touched: JoinSet<io::Result<Vec<Range<u64>>>>,
     sleepy: Arc<Notify>,
-}
-
-/// Where it is known which pages differ from the memory file.
-#[derive(Clone, Copy, PartialEq)]
-enum Changes {
-    InFirecracker,
-    /// And in the file that a sleep which failed has left.
-    AlsoInFile,
-    Lost,
-}
-
-/// Why a VM did not go to sleep.
-pub enum Unslept {
-    /// It is running as before.
-    Running(Error),
-    /// And it could not be made to go on either.
-    Lost(Error),
 }
 
 impl Vm {
@@ -87,86 +73,7 @@ impl Vm {
             let _ = tokio::time::timeout(WAKING, cut_short.notified()).await;
             blocking(move || smolder_memory::touched::record(pid, &File::open(memory)?)).await
         });
-        Ok(Self { vmm, changes: Changes::InFirecracker, touched, sleepy })
-    }
-
-    /// Freezes the guest and snapshots it. It is left paused: the caller ends it with [`Self::end`].
-    /// `record` runs once the guest is frozen, and gives what else a later shim would need to know,
-    /// if one is to continue it.
-    pub async fn sleep(
-        &mut self,
-        snapshot: &mut Snapshot,
-        host: &Host,
-        link: &Link,
-        timeouts: &Timeouts,
-        record: impl Future<Output = Result<Option<Vec<u8>>>>,
-    ) -> Result<Answer, Unslept> {
-        if !snapshot.make_way().await.map_err(Unslept::Running)? {
-            self.changes = Changes::Lost;
-        }
-        let expected = snapshot.files.expect(host.uid, self.changes == Changes::AlsoInFile);
-        let shared = expected.doing("begin the snapshot").and_then(|()| self.vmm.share(&snapshot.files));
-        let listener = shared.and_then(|()| self.vmm.listen()).map_err(|error| self.running_still(error))?;
-        let frozen = match freeze(link).await {
-            Ok(frozen) => frozen,
-            Err(error) => return Err(self.thaw(link, error)),
-        };
-        self.vmm.api.set_running(false, link.timeout()).await.map_err(Unslept::Lost)?;
-        let Err(error) = self.write(snapshot, timeouts, record).await else { return Ok(frozen) };
-        // Even a failed snapshot has reset the guest's connections.
-        let reconnected = async {
-            self.vmm.api.set_running(true, link.timeout()).await?;
-            self.vmm.accept(&listener, link.timeout()).await
-        };
-        link.attach(
-            reconnected.await.map_err(|fault| Unslept::Lost(Error::Vmm(format!("{error}; then {fault}"))))?,
-        );
-        Err(self.thaw(link, error))
-    }
-
-    async fn write(
-        &mut self,
-        snapshot: &mut Snapshot,
-        timeouts: &Timeouts,
-        record: impl Future<Output = Result<Option<Vec<u8>>>>,
-    ) -> Result<()> {
-        let (before, files) = (std::mem::replace(&mut self.changes, Changes::Lost), snapshot.files.clone());
-        let drafted = async {
-            let Some(record) = record.await? else { return Ok(false) };
-            let files = files.clone();
-            blocking(move || files.draft_record(&record).map(|()| true)).await.doing("store the snapshot")
-        };
-        self.sleepy.notify_one();
-        let written = self.vmm.api.snapshot(before != Changes::Lost, timeouts.snapshot.0);
-        let (written, drafted, touched) = tokio::join!(written, drafted, self.touched.join_next());
-        if let Some(Ok(Ok(touched))) = touched {
-            snapshot.touched = touched.into();
-        }
-        match &written {
-            Ok(()) => self.changes = Changes::AlsoInFile,
-            Err(error) if api::kept_dirty_pages(error) => self.changes = before,
-            Err(_) => {}
-        }
-        if self.changes != Changes::AlsoInFile {
-            let _ = snapshot.files.discard_changes();
-        }
-        let has_record = written.and(drafted)?;
-        blocking(move || files.check_room().and_then(|()| if has_record { files.commit() } else { Ok(()) }))
-            .await
-            .doing("store the snapshot")
-    }
-
-    /// Does not wait: a guest that was too busy to freeze in time thaws when it gets to this.
-    fn thaw(&self, link: &Link, cause: Error) -> Unslept {
-        wake(Vec::new()).map_or_else(Unslept::Lost, |wake| {
-            link.tell(wake);
-            self.running_still(cause)
-        })
-    }
-
-    fn running_still(&self, cause: Error) -> Unslept {
-        self.vmm.unshare();
-        Unslept::Running(cause)
+        Ok(Self { vmm, firecracker, changes: Changes::InFirecracker, touched, sleepy })
     }
 
     /// Puts the image's `disk` in a drive that the guest is not using, and returns its size.
@@ -202,14 +109,6 @@ impl Vm {
     pub fn serial(&self) -> watch::Receiver<Vec<u8>> {
         self.vmm.serial()
     }
-}
-
-/// Stops the containers and silences the link. Returns their PIDs and cgroup files.
-async fn freeze(link: &Link) -> Result<Answer> {
-    link.call(request::Kind::Still(Still {}))
-        .await
-        .map_err(|error| Error::Guest(format!("a process did not stop: {error}")))?;
-    link.call(request::Kind::Freeze(Freeze { files: METRIC_FILES.map(Into::into).into() })).await
 }
 
 /// The request that gives a frozen guest the time, fresh randomness and what it missed, and thaws it.

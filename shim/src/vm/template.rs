@@ -14,13 +14,13 @@ use sha2::{Digest, Sha256};
 use smolder_config::{Config, Paths, Shape};
 use smolder_memory::PageMap;
 use smolder_proto::{Freeze, Survey, request};
+use smolder_snapshot::files::{CHANGES, drive_name};
+use smolder_snapshot::{Files, Manifest};
 
 use super::api::{Devices, KERNEL_ARGUMENTS};
-use super::snapshot::Manifest;
-use super::snapshot::files::{CHANGES, FIRECRACKER, Files, JAILER, drive_name};
 use super::vmm::{INITRAMFS, KERNEL, Vmm};
 use crate::error::{Doing, Result, blocking};
-use crate::host::{Host, absent, make_folder, remove_tree};
+use crate::host::{DRAFT, Host, absent, make_folder, remove_tree};
 use crate::link::Link;
 
 /// No image is larger. A restored guest still believes in this size and reads only what its image
@@ -42,7 +42,8 @@ pub async fn obtain(
         .join(format!("{setup}-{}-{}-{}x{}", devices.cards, devices.slots, shape.cpus, shape.memory_mib));
     let take = || {
         let _ = File::open(&template).and_then(|template| template.set_modified(SystemTime::now()));
-        Files(host.footprint.folder.clone()).link(&template, disk)
+        let files = Files(host.footprint.folder.clone());
+        files.link(&Files(template.clone())).and_then(|()| files.set_drive(0, disk)).map(drop)
     };
     let is_missing =
         |taken: &io::Result<()>| taken.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
@@ -92,11 +93,12 @@ fn make_room(templates: &Path, setup: &str, most: usize) -> Result<()> {
 
 /// Works within the sandbox's footprint, so that a crash leaves nothing of its own to clean up.
 async fn build(config: &Config, shape: &Shape, devices: Devices, host: &Host, template: &Path) -> Result<()> {
-    let (draft, boot) = (Files(host.footprint.folder.join("draft")), host.footprint.folder.join("boot"));
+    let (draft, boot) = (Files(host.footprint.folder.join(DRAFT)), host.footprint.folder.join("boot"));
     let prepared = (config.paths.clone(), *shape, draft.clone(), boot.clone(), host.uid);
     let manifest = blocking(move || {
         let (paths, shape, draft, boot, uid) = prepared;
-        let manifest = Manifest::new(&paths.firecracker, &shape, devices)?;
+        let manifest = Manifest::new(&paths.firecracker, &shape, devices.cards, devices.slots)
+            .doing("begin the template")?;
         make_folder(&draft.0)?;
         gather(&paths, &draft, &boot).doing("copy Firecracker and the guest's kernel")?;
         draft.expect(uid, false).doing("begin the template").map(|()| manifest)
@@ -145,10 +147,5 @@ fn gather(paths: &Paths, draft: &Files, boot: &Path) -> io::Result<()> {
     for name in [PLACEHOLDER, KERNEL, INITRAMFS] {
         fs::set_permissions(boot.join(name), Permissions::from_mode(0o444))?;
     }
-    for (source, name) in [(&paths.firecracker, FIRECRACKER), (&paths.jailer, JAILER)] {
-        fs::copy(source, draft.path(name))?;
-        fs::set_permissions(draft.path(name), Permissions::from_mode(0o755))?;
-        File::open(draft.path(name))?.sync_all()?;
-    }
-    Ok(())
+    draft.take_programs(paths)
 }

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use rustix::fs::inotify;
 use smolder_config::names::short_path;
+use smolder_snapshot::files::{CHANGES, FIRECRACKER, Files, JAILER, STATE};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::net::{UnixListener, UnixStream};
@@ -20,7 +21,6 @@ use tokio::process::{Child, Command};
 
 use super::api::Api;
 use super::console::Console;
-use super::snapshot::files::{CHANGES, FIRECRACKER, Files, JAILER, STATE};
 use crate::error::{Doing, Error, Result, blocking, within};
 use crate::host::{Cgroup, Host, JAIL, absent, awaitable, make_folder, remove_tree};
 use crate::link::Connection;
@@ -115,7 +115,7 @@ impl Vmm {
         absent(fs::remove_file(&inside)).and_then(|()| fs::hard_link(file, inside))
     }
 
-    /// Without this, the jail's links would keep a failed snapshot's space.
+    /// For a Firecracker that runs on. Its links would keep a failed snapshot's space, and let it write to a finished one.
     pub fn unshare(&self) {
         for name in [NEXT_STATE, NEXT_MEMORY] {
             let _ = fs::remove_file(self.process.root.join(name));

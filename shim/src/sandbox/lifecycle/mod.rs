@@ -94,8 +94,11 @@ pub fn admit(verb: &Verb, phase: Phase, subject: Option<Life>) -> Result<()> {
         (Delete(_), _, Some(Life::Running)) => refuse("cannot delete a process that has not stopped"),
         (Update(_), Stopped, _) => refuse("cannot update a stopped container"),
         (Pause | Standby | Wake, Running | Phase::Standby, _) | (Resume, Paused, _) => Ok(()),
-        (Standby | Wake, Pausing | Paused, _) => refuse("the container is paused, and only resume wakes it"),
-        (Standby | Wake, ..) => refuse("the container is not running"),
+        (Checkpoint(..) | Rollback(..), Running | Phase::Standby, _) | (Checkpoint(..), Paused, _) => Ok(()),
+        (Standby | Wake | Rollback(..), Pausing | Paused, _) => {
+            refuse("the container is paused, and only resume wakes it")
+        }
+        (Standby | Wake | Checkpoint(..) | Rollback(..), ..) => refuse("the container is not running"),
         (Pause, ..) => refuse("only a running container can be paused"),
         (Resume, ..) => refuse("the container is not paused"),
         (
@@ -130,6 +133,9 @@ pub fn admit_member(verb: &Verb, pod: Phase, first: Option<Life>, subject: Optio
         (Verb::Pause | Verb::Resume, Some(_)) => {
             Err(Error::Unsupported("pausing one container of a pod; pause the pod's sandbox".into()))
         }
+        (Verb::Checkpoint(..) | Verb::Rollback(..), Some(_)) => Err(Error::Unsupported(
+            "a checkpoint of one container of a pod; use `smolder checkpoint` on the pod".into(),
+        )),
         _ => admit(verb, member_phase(pod, first), subject),
     }
 }

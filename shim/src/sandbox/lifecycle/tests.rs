@@ -77,6 +77,16 @@ impl Model {
                 self.sleep(if let Verb::Pause = verb { Phase::Paused } else { Phase::Standby });
             }
             Verb::Resume | Verb::Wake => assert!(self.has_vm && self.phase == Phase::Running),
+            Verb::Checkpoint(..) => {
+                assert!(matches!(before, Phase::Running | Phase::Standby | Phase::Paused))
+            }
+            Verb::Rollback(..) => {
+                assert!(
+                    matches!(before, Phase::Running | Phase::Standby),
+                    "it would thaw what is not to run"
+                );
+                (self.has_vm, self.has_snapshot, self.phase) = (true, false, Phase::Running);
+            }
             _ => assert!(life.is_some() && self.phase == before, "looking woke it"),
         }
         true
@@ -90,7 +100,7 @@ impl Model {
 
 fn any_verb(random: &mut fastrand::Rng) -> Verb {
     let name = random.choice([FIRST, "a", "b"]).unwrap().to_owned();
-    match random.u8(..17) {
+    match random.u8(..19) {
         0 => Verb::Create(Box::default()),
         1 => Verb::Exec(name, Box::default(), Default::default()),
         2 | 3 => Verb::Start(name),
@@ -104,6 +114,8 @@ fn any_verb(random: &mut fastrand::Rng) -> Verb {
         13 => Verb::Measure,
         14 => Verb::CountProcesses,
         15 => Verb::ReadLog(tokio::sync::oneshot::channel().0),
+        16 => Verb::Checkpoint(crate::sandbox::Wish::Keep(name), tokio::sync::oneshot::channel().0),
+        17 => Verb::Rollback(name, tokio::sync::oneshot::channel().0),
         _ => Verb::CloseStdin(name),
     }
 }

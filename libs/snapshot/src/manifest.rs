@@ -7,23 +7,20 @@ use serde::{Deserialize, Serialize};
 use smolder_config::firecracker::Version;
 use smolder_config::{MIB, Shape};
 
-use crate::error::{Doing, Error, Result};
-use crate::vm::Devices;
-
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 enum Format {
     #[serde(rename = "smolder-vm-2")]
     V2,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
     format: Format,
     pub firecracker: Version,
-    agent_protocol: u32,
-    /// Only for people to read: a reboot often brings a newer kernel, and Firecracker refuses what that cannot load.
-    host_kernel: String,
-    host_cpu: String,
+    pub agent_protocol: u32,
+    /// Only an import checks it: a reboot often brings a newer kernel, and Firecracker refuses what that cannot load.
+    pub(crate) host_kernel: String,
+    pub(crate) host_cpu: String,
     pub cpus: u8,
     pub memory_mib: u32,
     pub cards: usize,
@@ -31,7 +28,11 @@ pub struct Manifest {
     pub slots: u32,
 }
 
-fn host_cpu() -> io::Result<String> {
+pub(crate) fn host_kernel() -> String {
+    rustix::system::uname().release().to_string_lossy().into()
+}
+
+pub(crate) fn host_cpu() -> io::Result<String> {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
     let fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
     let model = fields.filter(|(key, _)| matches!(key.trim(), "vendor_id" | "cpu family" | "model")).take(3);
@@ -39,20 +40,19 @@ fn host_cpu() -> io::Result<String> {
 }
 
 impl Manifest {
-    pub fn new(firecracker: &Path, shape: &Shape, Devices { cards, slots }: Devices) -> Result<Self> {
-        let firecracker = Version::of(firecracker).map_err(|error| Error::Vmm(error.to_string()))?;
+    pub fn new(firecracker: &Path, shape: &Shape, cards: usize, slots: u32) -> io::Result<Self> {
+        let firecracker = Version::of(firecracker).map_err(io::Error::other)?;
         if firecracker.corrupts_diffs(shape.memory_mib) {
-            let what = format!(
-                "guests over 3 GiB on Firecracker {firecracker}, which corrupts their snapshots; upgrade it"
-            );
-            return Err(Error::Unsupported(what));
+            return Err(io::Error::other(format!(
+                "Firecracker {firecracker} corrupts the snapshots of guests over 3 GiB; upgrade it"
+            )));
         }
         Ok(Self {
             format: Format::V2,
             firecracker,
             agent_protocol: smolder_proto::VERSION,
-            host_kernel: rustix::system::uname().release().to_string_lossy().into(),
-            host_cpu: host_cpu().doing("read /proc/cpuinfo")?,
+            host_kernel: host_kernel(),
+            host_cpu: host_cpu()?,
             cpus: shape.cpus,
             memory_mib: shape.memory_mib,
             cards,

@@ -1,10 +1,8 @@
 //! A sandbox's snapshot, and the work on it that neither a sleep nor a wake waits for.
 //!
 //! Once a guest is asleep, a thread merges its changed pages, gives back its freed ones, syncs, and
-//! empties the page cache. A wake that comes meanwhile waits for the merge alone.
-
-pub mod files;
-mod manifest;
+//! empties the page cache. A wake that comes meanwhile waits for the merge alone. After a checkpoint a
+//! thread merges that, while the guest runs on.
 
 use std::fs::File;
 use std::io;
@@ -14,13 +12,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{Advice, fadvise};
+use smolder_snapshot::files::{STATE, Stamp};
+use smolder_snapshot::{Checkpoint, Files};
+use smolder_sparse::unshared_bytes;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use self::files::{Files, Stamp};
-pub use self::manifest::Manifest;
 use crate::error::{Doing, Result, blocking};
-use crate::host::unshared_bytes;
 
 pub struct Snapshot {
     pub files: Files,
@@ -33,7 +31,7 @@ pub struct Snapshot {
 
 #[derive(Clone)]
 pub enum Progress {
-    /// The guest has not slept.
+    /// It has no memory file of its own.
     Template,
     Merging,
     Syncing,
@@ -49,11 +47,14 @@ fn settle(
     progress: &watch::Sender<Progress>,
     is_wanted: impl Fn() -> bool,
 ) -> io::Result<Progress> {
+    if files.is_unchanged() {
+        return Ok(Progress::Template);
+    }
     let memory = files.merge()?;
     memory.thin(&is_wanted)?;
     progress.send_replace(Progress::Syncing);
     files.conclude(&memory)?;
-    let mut bytes = files.path(files::STATE).metadata()?.len();
+    let mut bytes = files.path(STATE).metadata()?.len();
     for file in [&memory.pages, &memory.sums] {
         bytes += unshared_bytes(file)?;
         if !is_wanted() {
@@ -104,7 +105,7 @@ impl Snapshot {
     }
 
     /// Returns when it can be loaded, and has begun to read what the guest will need first.
-    pub(super) async fn ready(&self) -> Result<()> {
+    pub async fn ready(&self) -> Result<()> {
         self.is_wanted.store(true, Ordering::Relaxed);
         if matches!(*self.progress.borrow(), Progress::Failed(_)) {
             self.begin(true);
@@ -129,20 +130,50 @@ impl Snapshot {
     pub async fn verify(&self) -> Result<()> {
         let files = self.files.clone();
         let verified = blocking(move || {
-            let manifest = files.manifest()?;
-            manifest.check_host()?;
-            let memory = files.merge()?;
-            let damaged = |error| io::Error::other(format!("{} is damaged: {error}", files::MEMORY));
-            memory.verify(manifest.memory_bytes()).map_err(damaged)?;
-            // A crash may have cut that short, and left a free page and its checksum at odds.
-            memory.thin(|| false)?;
-            files.conclude(&memory)?;
+            files.manifest()?.check_host()?;
+            let memory = files.verify()?;
             io::Result::Ok(Progress::Settled { stamp: files.stamp()?, bytes: unshared_bytes(&memory.pages)? })
         });
         let verified =
             verified.await.doing(format_args!("use the snapshot in {}", self.files.0.display()))?;
         self.progress.send_replace(verified);
         Ok(())
+    }
+
+    /// Makes this the snapshot that `checkpoint` is, which must be loadable. No VMM may have it.
+    pub async fn become_like(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        if self.files.path(smolder_config::names::snapshot::ASLEEP).exists() {
+            self.spend()?;
+            self.make_way().await?;
+        }
+        self.quiesce().await;
+        self.progress.send_replace(Progress::Template);
+        self.files.link(&checkpoint.files).doing("link to the checkpoint")
+    }
+
+    /// Makes the changes of a guest that runs on a layer.
+    pub(super) fn stack(&self) -> Result<()> {
+        self.files.stack().doing("store the checkpoint")?;
+        self.progress.send_replace(Progress::Template);
+        Ok(())
+    }
+
+    /// Merges a checkpoint that was just copied from it, and then stands on that in place of its layers.
+    pub fn rebase_on(&self, checkpoint: Checkpoint) {
+        self.progress.send_replace(Progress::Syncing);
+        let (files, progress) = (self.files.clone(), self.progress.clone());
+        tokio::task::spawn_blocking(move || {
+            let merged =
+                files.is_worth_merging().and_then(|is| is.then(|| checkpoint.make_loadable()).transpose());
+            // The checkpoint is whole as it is, and is merged when it is first used.
+            let merged =
+                merged.inspect_err(|error| tracing::warn!("cannot merge the checkpoint yet: {error}"));
+            let rebased = merged.ok().flatten().map_or(Ok(()), |()| files.rebase(&checkpoint.files));
+            drop(checkpoint);
+            progress.send_replace(
+                rebased.map_or_else(|error| Progress::Failed(error.to_string()), |()| Progress::Template),
+            );
+        });
     }
 
     /// The guest is about to run on, or has been killed. Nothing waits for this to be durable.

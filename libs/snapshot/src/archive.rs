@@ -1,0 +1,237 @@
+//! `smolder-export-1`: a checkpoint as one file, for another host.
+//!
+//! It is that line and then one zstd frame with its checksum. The frame holds parts, each behind its
+//! length: a header in JSON, the VM's state, the state of its bind mounts, and then runs of pages in
+//! order, each followed by its offset. An empty part ends it. Numbers are eight little-endian bytes.
+//!
+//! The reader trusts none of it. The file names no path and brings no program: Firecracker and the
+//! image are the host's own, and the two states are parsed only by processes that are confined.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use smolder_config::firecracker::Version;
+use smolder_config::{Config, MIB, Settings};
+use smolder_memory::{PAGE, PageMap};
+
+use crate::files::{CHANGES, PAGE_MAP, SHARES, STATE, drive_name, write_durably};
+use crate::manifest::{host_cpu, host_kernel};
+use crate::{Checkpoint, Manifest, Record, absent};
+
+const NAME: &[u8] = b"smolder-export-";
+const VERSION: &[u8] = b"1\n";
+const LONGEST_HEADER: u64 = 8 * MIB;
+/// Firecracker's own limit.
+const LONGEST_STATE: u64 = 10_000_000;
+const LONGEST_SHARES: u64 = 256 * MIB;
+const LONGEST_RUN: u64 = MIB;
+/// Firecracker has no more interrupts.
+const MOST_DEVICES: u32 = 17;
+
+#[derive(Serialize, Deserialize)]
+pub struct Header {
+    /// The checkpoint's, unless it had none.
+    pub name: String,
+    pub record: Record,
+    manifest: Manifest,
+    map: PageMap,
+    disk_sha256: String,
+    /// The most that the runs of pages come to.
+    pub page_bytes: u64,
+}
+
+pub struct Reader<R> {
+    pub header: Header,
+    frame: zstd::Decoder<'static, BufReader<R>>,
+}
+
+fn digest(disk: &Path) -> io::Result<String> {
+    let (mut disk, mut hash) = (BufReader::with_capacity(1 << 18, File::open(disk)?), Sha256::new());
+    while let bytes @ [_, ..] = disk.fill_buf()? {
+        hash.update(bytes);
+        let length = bytes.len();
+        disk.consume(length);
+    }
+    Ok(hex::encode(hash.finalize()))
+}
+
+fn put(frame: &mut impl Write, part: &[u8]) -> io::Result<()> {
+    frame.write_all(&(part.len() as u64).to_le_bytes()).and_then(|()| frame.write_all(part))
+}
+
+/// `progress` is told how many bytes of memory are done, and of how many.
+pub fn write(
+    checkpoint: &Checkpoint,
+    name: &str,
+    mut to: impl Write,
+    mut progress: impl FnMut(u64, u64),
+) -> io::Result<()> {
+    let (files, record) = (&checkpoint.files, checkpoint.record()?);
+    if record.guest.member.is_some() {
+        return Err(io::Error::new(ErrorKind::Unsupported, "a pod's checkpoint cannot be exported"));
+    }
+    checkpoint.make_loadable()?;
+    let memory = files.memory()?;
+    let header = Header {
+        name: name.into(),
+        manifest: files.manifest()?,
+        map: files.parse(PAGE_MAP)?,
+        disk_sha256: digest(&files.drive(0))?,
+        page_bytes: memory.held_bytes()?,
+        record,
+    };
+    to.write_all(&[NAME, VERSION].concat())?;
+    let mut frame = zstd::Encoder::new(to, 1)?;
+    frame.include_checksum(true)?;
+    put(&mut frame, &serde_json::to_vec(&header)?)?;
+    put(&mut frame, &fs::read(files.path(STATE))?)?;
+    let mut shares = Vec::new();
+    absent(fs::read(files.path(SHARES)).map(|saved| shares = saved))?;
+    put(&mut frame, &shares)?;
+    let mut done = 0;
+    memory.read(header.manifest.memory_bytes(), |offset, pages| {
+        done += pages.len() as u64;
+        progress(done, header.page_bytes);
+        put(&mut frame, pages).and_then(|()| frame.write_all(&offset.to_le_bytes()))
+    })?;
+    put(&mut frame, &[])?;
+    frame.finish()?.flush()
+}
+
+fn damaged(cause: impl std::fmt::Display) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, format!("it is damaged or cut short: {cause}"))
+}
+
+fn number(frame: &mut impl Read) -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    frame.read_exact(&mut bytes).map(|()| u64::from_le_bytes(bytes)).map_err(damaged)
+}
+
+fn part(frame: &mut impl Read, longest: u64) -> io::Result<Vec<u8>> {
+    let length =
+        Some(number(frame)?).filter(|&length| length <= longest).and_then(|length| length.try_into().ok());
+    let mut part = vec![0; length.ok_or_else(|| damaged("a part is too long"))?];
+    frame.read_exact(&mut part).map(|()| part).map_err(damaged)
+}
+
+/// `6.12` of `6.12.48+deb13-amd64`.
+fn series(kernel: &str) -> Vec<&str> {
+    kernel.split('.').take(2).collect()
+}
+
+impl Header {
+    /// Each reason why this host cannot load it. `disk` is that of the image, if the host has one.
+    pub fn mismatches(
+        &self,
+        config: &Config,
+        disk: Option<&Path>,
+        any_kernel: bool,
+    ) -> io::Result<Vec<String>> {
+        let (manifest, image) = (&self.manifest, &self.record.image);
+        let (cpu, kernel) = (host_cpu()?, host_kernel());
+        let firecracker = Version::of(&config.paths.firecracker).map_err(io::Error::other)?;
+        let mut found = Vec::new();
+        if manifest.host_cpu != cpu {
+            found.push(format!(
+                "it needs the CPU model {:.60?}, and this host has {cpu:?}",
+                manifest.host_cpu
+            ));
+        }
+        if !firecracker.loads_snapshots_of(manifest.firecracker)
+            || firecracker.corrupts_diffs(manifest.memory_mib)
+        {
+            found.push(format!(
+                "it needs Firecracker {}, and this host has {firecracker}",
+                manifest.firecracker
+            ));
+        }
+        if series(&manifest.host_kernel) != series(&kernel) && !any_kernel {
+            found.push(format!(
+                "it was made under the host kernel {:.60?}, and this host has {kernel:?}",
+                manifest.host_kernel
+            ));
+        }
+        if manifest.agent_protocol > smolder_proto::VERSION {
+            found.push("it needs a later release of Smolder".into());
+        }
+        match disk.map(digest).transpose()? {
+            Some(digest) if digest == self.disk_sha256 => {}
+            Some(_) => found.push(format!("its image {:.200?} differs from this host's", image.reference)),
+            None => found.push(format!(
+                "it needs the image {:.200?} with the layers {:.80?}; pull that with --snapshotter smolder",
+                image.reference, image.chain
+            )),
+        }
+        if let Err(error) = Settings::default().allow(config, &self.record.shape(manifest)) {
+            found.push(error.to_string());
+        }
+        Ok(found)
+    }
+}
+
+impl<R: Read> Reader<R> {
+    /// Reads only the header.
+    pub fn open(mut from: R) -> io::Result<Self> {
+        let mut line = Vec::new();
+        from.by_ref().take((NAME.len() + VERSION.len()) as u64).read_to_end(&mut line)?;
+        match line.strip_prefix(NAME) {
+            Some(VERSION) => {}
+            Some(_) => return Err(io::Error::other("it was exported by a later release of Smolder")),
+            None => return Err(io::Error::new(ErrorKind::InvalidData, "it is not an exported checkpoint")),
+        }
+        let mut frame = zstd::Decoder::new(from)?;
+        let header: Header = serde_json::from_slice(&part(&mut frame, LONGEST_HEADER)?).map_err(damaged)?;
+        if header.manifest.slots > 0
+            || header.manifest.cards > MOST_DEVICES as usize
+            || header.page_bytes > header.manifest.memory_bytes()
+            || header.record.guest.member.is_some()
+        {
+            return Err(damaged("its header is out of range"));
+        }
+        Ok(Self { header, frame })
+    }
+
+    /// Fills `draft`, once there are no [`Header::mismatches`]. It is loadable only if all was sound.
+    pub fn unpack(
+        mut self,
+        draft: &Checkpoint,
+        config: &Config,
+        disk: &Path,
+        mut progress: impl FnMut(u64, u64),
+    ) -> io::Result<()> {
+        let (files, Header { mut record, mut manifest, map, page_bytes, .. }) = (&draft.files, self.header);
+        write_durably(&files.path(STATE), &part(&mut self.frame, LONGEST_STATE)?)?;
+        let shares = part(&mut self.frame, LONGEST_SHARES)?;
+        if !shares.is_empty() {
+            write_durably(&files.path(SHARES), &shares)?;
+        }
+        let (changes, mut end, mut done) = (files.create(CHANGES)?, 0, 0);
+        changes.set_len(manifest.memory_bytes())?;
+        while let pages @ [_, ..] = &part(&mut self.frame, LONGEST_RUN)?[..] {
+            let (offset, length) = (number(&mut self.frame)?, pages.len() as u64);
+            done += length;
+            let is_inside = offset.checked_add(length).is_some_and(|last| last <= manifest.memory_bytes());
+            if offset < end || (offset | length) % PAGE != 0 || !is_inside || done > page_bytes {
+                return Err(damaged("a run of pages is out of place"));
+            }
+            changes.write_all_at(pages, offset)?;
+            end = offset + length;
+            progress(done, page_bytes);
+        }
+        // The frame's checksum is met only at its end.
+        if self.frame.read(&mut [0]).map_err(damaged)? > 0 {
+            return Err(damaged("something follows its end"));
+        }
+        files.take_programs(&config.paths)?;
+        manifest.firecracker = Version::of(&config.paths.firecracker).map_err(io::Error::other)?;
+        fs::hard_link(disk, files.path(&drive_name(0)))?;
+        files.found(&manifest, map)?;
+        // No task may take it for its own, and so skip the checks that it makes of another's.
+        record.guest.task.clear();
+        draft.describe(&record).map(|()| draft.vouch())
+    }
+}

@@ -1,0 +1,106 @@
+//! A snapshot's files against a model of its pages, with no Firecracker: the test writes the changes.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::FileExt;
+
+use smolder_config::Config;
+use smolder_memory::{PAGE, PageMap};
+
+use crate::files::{CHANGES, FIRECRACKER, JAILER, STATE};
+use crate::{Checkpoint, Files, Name, Record, Shelf};
+
+const PAGES: u64 = 2048;
+
+/// The byte that fills each page which has been written.
+type Model = BTreeMap<u64, u8>;
+
+fn write_changes(files: &Files, model: &mut Model, random: &mut fastrand::Rng) {
+    files.expect(0, false).unwrap();
+    let changes = files.open(CHANGES).unwrap();
+    changes.set_len(PAGES * PAGE).unwrap();
+    for _ in 0..random.u8(1..30) {
+        let (page, byte) = (random.u64(..PAGES / 8) * random.u64(1..=8), random.u8(1..));
+        changes.write_all_at(&[byte; 4096], page * PAGE).unwrap();
+        model.insert(page, byte);
+    }
+}
+
+fn assert_holds(files: &Files, model: &Model) {
+    let mut found = Model::new();
+    let take = |offset, pages: &[u8]| {
+        found.extend((offset / PAGE..).zip(pages.iter().copied().step_by(4096)));
+        Ok(())
+    };
+    files.memory().unwrap().read(PAGES * PAGE, take).unwrap();
+    assert_eq!(&found, model);
+}
+
+#[test]
+fn each_checkpoint_keeps_its_pages_whatever_becomes_of_the_others() {
+    let (root, mut random, mut model) =
+        (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(2), Model::new());
+    let shelf = Shelf::new(&Config { root: root.path().into(), ..Config::default() }, "default");
+    let sandbox = Files(root.path().join("sandbox"));
+    fs::create_dir(&sandbox.0).unwrap();
+    [FIRECRACKER, JAILER].iter().for_each(|name| fs::write(sandbox.path(name), "").unwrap());
+    write_changes(&sandbox, &mut model, &mut random);
+    let manifest = r#"{"format": "smolder-vm-2", "firecracker": [1, 12, 1], "agent_protocol": 4, "host_kernel": "",
+        "host_cpu": "", "cpus": 1, "memory_mib": 8, "cards": 1}"#;
+    sandbox.found(&serde_json::from_str(manifest).unwrap(), PageMap::default()).unwrap();
+
+    let (mut kept, mut is_asleep) = (Vec::<(Name, Model)>::new(), true);
+    for step in 0..300 {
+        let which = random.usize(..kept.len().max(1));
+        match random.u8(..8) {
+            0 => {
+                write_changes(&sandbox, &mut model, &mut random);
+                sandbox.conclude(&sandbox.merge().unwrap()).unwrap();
+                assert_holds(&sandbox, &model);
+                is_asleep = true;
+            }
+            1 if !kept.is_empty() => {
+                let checkpoint = shelf.open(&kept[which].0).unwrap();
+                checkpoint.make_loadable().and_then(|()| sandbox.link(&checkpoint.files)).unwrap();
+                assert!(sandbox.is_unchanged());
+                (model, is_asleep) = (kept[which].1.clone(), false);
+            }
+            2 | 3 if !kept.is_empty() => shelf.forget(&kept.remove(which).0).unwrap(),
+            _ => {
+                is_asleep &= random.bool();
+                if !is_asleep {
+                    write_changes(&sandbox, &mut model, &mut random);
+                    sandbox.stack().unwrap();
+                }
+                let (mut draft, name) = (
+                    Checkpoint::draft(sandbox.path("draft")).unwrap(),
+                    Name::parse(&format!("s{step}")).unwrap(),
+                );
+                draft.files.copy(&sandbox).and_then(|()| draft.describe(&Record::default())).unwrap();
+                shelf.keep(&mut draft, &name).unwrap();
+                if !is_asleep && random.u8(..3) == 0 {
+                    draft.make_loadable().and_then(|()| sandbox.rebase(&draft.files)).unwrap();
+                }
+                kept.push((name, model.clone()));
+            }
+        }
+    }
+    assert!(kept.len() > 20 && shelf.list().unwrap().len() == kept.len());
+    for (name, model) in kept {
+        let checkpoint = shelf.open(&name).unwrap();
+        checkpoint.make_loadable().unwrap();
+        assert_holds(&checkpoint.files, &model);
+        assert!(checkpoint.files.path(STATE).exists());
+    }
+}
+
+#[test]
+fn a_name_leads_nowhere_else() {
+    for text in ["", ".", "..", "../a", "a/../b", "a/b/c", "a+b", "-a", ".passing-1", "a\n", &"a".repeat(101)]
+    {
+        assert!(Name::parse(text).is_err(), "{text:?}");
+    }
+    let within = |namespace, text| Name::within(namespace, text).ok().map(|name| name.to_string());
+    assert_eq!([within(Some("a"), "x"), within(Some("a"), "a/x")], [Some("a/x".into()), Some("a/x".into())]);
+    assert_eq!([within(Some("a"), "b/x"), within(None, "a/x")], [None, None]);
+}

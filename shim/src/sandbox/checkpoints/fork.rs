@@ -1,0 +1,80 @@
+//! A task that starts from a checkpoint. Like one that continues a sleeper, it is restored by its Start.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use smolder_config::Settings;
+use smolder_snapshot::{Checkpoint, archive};
+
+use super::ARCHIVE;
+use super::source::Source;
+use crate::error::{Doing, Error, Result, blocking, printable};
+use crate::host::DRAFT;
+use crate::sandbox::OWN;
+use crate::sandbox::create::Order;
+use crate::sandbox::owner::{Machine, Sandbox};
+
+impl Sandbox {
+    /// What a new task starts from. `smolder.from` counts only until the container has a past of its
+    /// own. A pod boots, and is rolled back when its container starts.
+    pub async fn origin(&self, order: &Order, settings: &Settings) -> Result<Option<Source>> {
+        let upper = &self.containers[OWN].upper;
+        if !order.request.checkpoint.is_empty() {
+            let source = self.unpack(order.request.checkpoint.as_ref(), &order.rootfs.disk).await?;
+            // `restore --rw` has put the checkpoint's files there. To write them again would part them from their open descriptors.
+            if !upper.has_been_saved() {
+                upper.discard_written().await?;
+            }
+            return Ok(Some(source));
+        }
+        let is_new = !self.is_pod && !self.host.footprint.holds_a_sleeper() && !upper.has_been_saved();
+        let Some(name) = settings.from.as_ref().filter(|_| is_new) else { return Ok(None) };
+        self.open_checkpoint(name).await.map(Some)
+    }
+
+    async fn unpack(&self, folder: &Path, disk: &Path) -> Result<Source> {
+        let (file, disk, config) = (folder.join(ARCHIVE), disk.to_owned(), self.config.clone());
+        let draft = self.host.footprint.folder.join(DRAFT);
+        let unpacked = blocking(move || {
+            let reader = archive::Reader::open(File::open(&file).map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => io::Error::other("Smolder did not make it"),
+                _ => error,
+            })?)?;
+            // As for a sleeper: a newer kernel is usual, and Firecracker refuses what that cannot load.
+            let mismatches = reader.header.mismatches(&config, Some(&disk), true)?;
+            if !mismatches.is_empty() {
+                return Err(io::Error::other(mismatches.join("; ")));
+            }
+            let draft = Checkpoint::draft(draft)?;
+            reader.unpack(&draft, &config, &disk, |_, _| {})?;
+            Source::load(String::new(), draft)
+        });
+        unpacked
+            .await
+            .map_err(|error| io::Error::other(printable(&error.to_string())))
+            .doing("restore the checkpoint")
+    }
+
+    /// In place of a boot. Returns the first process's PID in the guest.
+    pub async fn fork(&mut self, source: Source, settings: &Settings) -> Result<u32> {
+        if self.is_pod {
+            return Err(Error::Unsupported(
+                "restoring a pod from containerd's checkpoint; give it smolder.from".into(),
+            ));
+        }
+        self.check_fit(&source, &self.containers[OWN])?;
+        let shape = source.record.shape(&source.manifest);
+        settings.allow(&self.config, &shape).map_err(|error| source.misfit(error))?;
+        self.connect().await?;
+        self.check_cards(&source.manifest).map_err(|error| source.misfit(error))?;
+        self.snapshot.become_like(&source.checkpoint).await?;
+        let Source { name, record, checkpoint, .. } = source;
+        drop(checkpoint);
+        self.descend_from(record.heritage, name);
+        self.share(true).await?;
+        self.take_shape(shape);
+        self.machine = Machine::asleep();
+        Ok(record.guest.first_guest_pid)
+    }
+}

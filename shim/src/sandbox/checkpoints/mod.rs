@@ -1,0 +1,112 @@
+//! Checkpoints: how a sandbox makes one, and how it goes on from one, its own or another's.
+//!
+//! A checkpoint has the whole guest. What the shim holds for the guest is brought into line with it
+//! afterwards: the streams go on where they are, and the file server begins again from its state of then.
+
+mod adopt;
+mod bake;
+mod fork;
+mod make;
+mod rollback;
+mod source;
+
+use std::path::PathBuf;
+
+use smolder_config::Settings;
+use smolder_proto::Adopt;
+use smolder_snapshot::{Grants, Heritage, Lineage, Name, Shelf, token};
+
+pub use self::adopt::Kin;
+use super::OWN;
+use super::container::Container;
+use super::create::Order;
+use super::owner::Sandbox;
+use crate::error::{Error, Result};
+use crate::spec;
+
+/// In the folder that containerd gives for a task's checkpoint.
+const ARCHIVE: &str = "checkpoint.smolder";
+
+/// What is to become of a checkpoint. An empty name is for Smolder to choose.
+pub enum Wish {
+    Keep(String),
+    Bake(String),
+    /// For containerd, in this folder.
+    Archive(PathBuf),
+}
+
+/// Where a sandbox stands among checkpoints.
+pub struct Descent {
+    /// Tells this task's checkpoints from all others.
+    task: String,
+    lineage: Lineage,
+    branch: String,
+    /// The destinations of its own bind mounts, in the order in which the guest numbers them.
+    pub binds: Vec<PathBuf>,
+    kubernetes: Option<String>,
+    /// What another's guest is called when it comes here.
+    hostname: String,
+    /// For a pod, the checkpoint that its one container starts from.
+    pub from: Option<String>,
+    /// For the guest that is restored next.
+    adoption: Option<Adopt>,
+}
+
+impl Descent {
+    pub fn new(order: &Order, settings: &Settings, binds: Vec<PathBuf>) -> Self {
+        let hostname = order.spec.hostname().clone().filter(|name| !name.is_empty());
+        Self {
+            task: token(),
+            lineage: Lineage::default(),
+            branch: token(),
+            binds,
+            kubernetes: spec::pod::kubernetes_namespace(&order.spec).map(Into::into),
+            hostname: hostname.unwrap_or_else(|| order.name.id.chars().take(64).collect()),
+            from: settings.from.clone().filter(|_| spec::pod::is_sandbox(&order.spec)),
+            adoption: None,
+        }
+    }
+}
+
+impl Sandbox {
+    fn shelf(&self) -> Shelf {
+        Shelf::new(&self.config, &self.name.namespace)
+    }
+
+    fn checkpoint_name(&self, text: &str) -> Result<Name> {
+        Name::within(self.descent.kubernetes.as_deref(), text).map_err(Error::Store)
+    }
+
+    /// The container that a checkpoint is of: the sandbox's own, or a pod's only one.
+    fn subject(&self) -> Result<(String, &Container)> {
+        match self.living_members().collect::<Vec<_>>()[..] {
+            _ if !self.is_pod => Ok((OWN.into(), &self.containers[OWN])),
+            [(key, member)] => Ok((key.clone(), member)),
+            _ => Err(Error::WrongState("checkpoints are for pods in which exactly one container runs")),
+        }
+    }
+
+    /// What the specs allow `subject`.
+    fn granted(&self, subject: &Container) -> Grants {
+        let (mut grants, own) = (subject.grants.clone(), &self.containers[OWN].grants);
+        if self.is_pod {
+            grants.powers.extend(own.powers.iter().map(|power| format!("{power} for the pod")));
+            grants.terms.extend(own.terms.iter().map(|term| format!("{term} for the pod")));
+        }
+        grants
+    }
+
+    pub fn heritage(&self) -> Heritage {
+        let subject = self.subject().map_or(&self.containers[OWN], |(_, subject)| subject);
+        let mut grants = self.granted(subject);
+        grants.powers.extend(subject.further_powers.iter().cloned());
+        Heritage { lineage: self.descent.lineage.clone(), grants, binds: self.descent.binds.clone() }
+    }
+
+    /// For a guest that is restored as of the checkpoint `name`, or some time after it.
+    pub fn descend_from(&mut self, heritage: Heritage, name: String) {
+        (self.descent.lineage, self.descent.binds, self.descent.branch) =
+            (heritage.lineage, heritage.binds, token());
+        self.describe(|description| description.checkpoint = name);
+    }
+}

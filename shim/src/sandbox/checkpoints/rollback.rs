@@ -1,0 +1,123 @@
+//! Puts a checkpoint's guest in the place of a task's own.
+//!
+//! All that can be refused is refused while the old guest still runs. A failure after that ends the
+//! task, and leaves the checkpoint as it was.
+
+use smolder_proto::control::RollbackResponse;
+use smolder_snapshot::Member;
+
+use super::Kin;
+use super::source::Source;
+use crate::error::{Error, Result};
+use crate::files::Share;
+use crate::sandbox::container::Container;
+use crate::sandbox::owner::{Machine, Sandbox};
+use crate::sandbox::{Life, OWN, Phase};
+use crate::stir::Cause;
+
+/// A member's shares, under the numbers that the checkpoint's guest has for their destinations.
+fn renumber(shares: &[(usize, Share)], then: &Member) -> Option<Vec<(usize, Share)>> {
+    let mut renumbered: Vec<(usize, Share)> = Vec::new();
+    for (destination, number) in &then.shares {
+        let (_, share) = shares.iter().find(|(_, share)| share.destination == *destination)?;
+        let differs = |other: &Share| (&other.source, other.readonly) != (&share.source, share.readonly);
+        if renumbered.iter().any(|(same, other)| same == number && differs(other)) {
+            return None;
+        }
+        renumbered.push((*number, share.clone()));
+    }
+    Some(renumbered)
+}
+
+impl Sandbox {
+    pub async fn roll_back(&mut self, name: &str) -> Result<RollbackResponse> {
+        let source = self.open_checkpoint(name).await?;
+        let (key, subject) = self.subject()?;
+        let kin = self.kin(&source, subject)?;
+        let member = source.record.guest.member.as_ref();
+        let shares = member.map_or(Some(subject.shares.clone()), |then| renumber(&subject.shares, then));
+        let shares = shares.ok_or_else(|| source.misfit("it has one volume where this container has two"))?;
+        let bind_mounts =
+            shares.iter().map(|(_, share)| share.destination.to_string_lossy().into()).collect();
+
+        self.container(&key).shares = shares;
+        if let Err(error) = self.replace_guest(&key, source, kin).await {
+            return self.fail("roll back", error).await;
+        }
+        let woken = self.wake(Cause::Rollback).await;
+        if let (Err(error), Phase::Standby) = (&woken, self.phase()) {
+            self.lose(&error.to_string()).await;
+        }
+        woken.map(|()| RollbackResponse { bind_mounts })
+    }
+
+    /// Refuses a checkpoint that does not fit.
+    fn kin(&self, source: &Source, subject: &Container) -> Result<Kin> {
+        let (guest, first) = (&source.record.guest, subject.processes.first());
+        if !first.is_running() && first.life() != Life::Created {
+            return Err(Error::finished());
+        }
+        let is_same_member = guest.member.as_ref().is_none_or(|then| then.first_process_id == first.spec.id);
+        if guest.task == self.descent.task && is_same_member {
+            return Ok(Kin::Own);
+        }
+        self.check_fit(source, subject)?;
+        self.check_cards(&source.manifest).map_err(|error| source.misfit(error))?;
+        let (then, now) = (source.record.shape(&source.manifest), self.shape);
+        if then.cpus > now.cpus || then.memory_mib > now.memory_mib || then.upper.size > now.upper.size {
+            return Err(source.misfit(format_args!(
+                "its guest has {} vCPUs, {} MiB and an upper of {}, and this one only {}, {} MiB and {}",
+                then.cpus, then.memory_mib, then.upper.size, now.cpus, now.memory_mib, now.upper.size
+            )));
+        }
+        Ok(Kin::Stranger)
+    }
+
+    /// Leaves the sandbox in standby, with the checkpoint as its snapshot.
+    async fn replace_guest(&mut self, key: &str, source: Source, kin: Kin) -> Result<()> {
+        let positions = self.link.cut().await;
+        let (machine, shares) =
+            (std::mem::replace(&mut self.machine, Machine::asleep()), self.attachments.shares.take());
+        let is_awake = matches!(machine, Machine::Awake(_));
+        self.enter(Phase::Standby);
+        let vm_ended = async {
+            if let Machine::Awake(vm) = machine {
+                vm.end().await;
+            }
+        };
+        // It holds the locks that the next one is to take.
+        let shares_ended = async {
+            if let Some(shares) = shares {
+                shares.end().await;
+            }
+        };
+        let held = async { if is_awake { self.network.hold(&self.host).await } else { Ok(()) } };
+        tokio::join!(vm_ended, shares_ended, held).2?;
+
+        self.snapshot.become_like(&source.checkpoint).await?;
+        let Source { name, record, manifest, checkpoint } = source;
+        drop(checkpoint);
+        self.take_shape(record.shape(&manifest));
+        self.descend_from(record.heritage, name);
+        self.attachments.view.iter_mut().for_each(|view| view.start_over(&self.link));
+        self.attachments.tunnels.iter_mut().for_each(|tunnels| tunnels.close_all());
+
+        let (guest, own) = (record.guest, self.containers[OWN].processes.first());
+        own.set_guest_pid(guest.first_guest_pid);
+        let mut processes = vec![(own.spec.id, own.spec.id)];
+        let subject = self.containers.get_mut(key).expect("it is the subject");
+        if let Some(then) = guest.member {
+            subject.link = self.link.to(then.number);
+            subject.upper.link = subject.link.clone();
+            subject.processes.first().set_guest_pid(then.first_guest_pid);
+            processes.push((then.first_process_id, subject.processes.first().spec.id));
+        }
+        let kept = if kin == Kin::Own { guest.running } else { Vec::new() };
+        subject.processes.end_all_but(&kept).await;
+        let running =
+            subject.processes.running().map(|process| process.spec.id).filter(|id| kept.contains(id));
+        processes.extend(running.map(|id| (id, id)));
+        self.expect_adoption(kin, &processes, positions);
+        self.share(true).await
+    }
+}

@@ -1,0 +1,162 @@
+//! Has Firecracker write a VM's state and its changed pages, for a sleep or for a checkpoint.
+
+use std::time::{Duration, Instant};
+
+use smolder_config::Timeouts;
+use smolder_proto::{Answer, Freeze, Still, request};
+use tokio::net::UnixListener;
+
+use super::{Snapshot, Vm, api, wake};
+use crate::containerd::METRIC_FILES;
+use crate::error::{Doing, Error, Result, blocking};
+use crate::host::Host;
+use crate::link::Link;
+
+/// Where it is known which pages differ from the memory file and its layers.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Changes {
+    InFirecracker,
+    /// And in the file that a snapshot which failed has left.
+    AlsoInFile,
+    Lost,
+}
+
+/// Why a VM gave no snapshot.
+pub enum Unslept {
+    /// It is running as before.
+    Running(Error),
+    /// And it could not be made to go on either.
+    Lost(Error),
+}
+
+pub struct Occasion<'a> {
+    pub snapshot: &'a mut Snapshot,
+    pub host: &'a Host,
+    pub link: &'a Link,
+    pub timeouts: &'a Timeouts,
+}
+
+impl Vm {
+    /// Freezes the guest and snapshots it. It is left paused: the caller ends it with [`Self::end`].
+    /// `record` runs once the guest is frozen, and gives what else a later shim would need to know,
+    /// if one is to continue it.
+    pub async fn sleep(
+        &mut self,
+        mut at: Occasion<'_>,
+        record: impl Future<Output = Result<Option<Vec<u8>>>>,
+    ) -> Result<Answer, Unslept> {
+        let listener = self.get_ready(&mut at).await?;
+        let (frozen, files) = (self.halt(&at, &METRIC_FILES).await?, at.snapshot.files.clone());
+        let drafted = async {
+            let Some(record) = record.await? else { return Ok(false) };
+            let files = files.clone();
+            blocking(move || files.draft_record(&record).map(|()| true)).await.doing("store the snapshot")
+        };
+        self.sleepy.notify_one();
+        let mut touched = std::mem::take(&mut self.touched);
+        let (written, drafted, touched) = tokio::join!(self.write(&at), drafted, touched.join_next());
+        if let Some(Ok(Ok(touched))) = touched {
+            at.snapshot.touched = touched.into();
+        }
+        let committed = async {
+            let has_record = written.and(drafted)?;
+            blocking(move || {
+                files.check_room().and_then(|()| if has_record { files.commit() } else { Ok(()) })
+            })
+            .await
+            .doing("store the snapshot")
+        };
+        let Err(error) = committed.await else { return Ok(frozen) };
+        self.go_on(&listener, at.link)
+            .await
+            .map_err(|fault| Unslept::Lost(Error::Vmm(format!("{error}; then {fault}"))))?;
+        Err(self.thaw(at.link, error))
+    }
+
+    /// Adds a layer to the snapshot, and returns for how long the containers were stopped.
+    /// `meanwhile` runs while they are.
+    pub async fn checkpoint(
+        &mut self,
+        mut at: Occasion<'_>,
+        meanwhile: impl Future<Output = Result<()>>,
+    ) -> Result<Duration, Unslept> {
+        let listener = self.get_ready(&mut at).await?;
+        let stopped = Instant::now();
+        self.halt(&at, &[]).await?;
+        let (written, done) = tokio::join!(self.write(&at), meanwhile);
+        self.go_on(&listener, at.link).await.map_err(Unslept::Lost)?;
+        drop(listener);
+        let thawed = at.link.call(wake(Vec::new()).map_err(Unslept::Lost)?).await;
+        let stop = stopped.elapsed();
+        self.vmm.unshare();
+        written.and(done).and(thawed).and_then(|_| at.snapshot.stack()).map_err(Unslept::Running)?;
+        self.changes = Changes::InFirecracker;
+        Ok(stop)
+    }
+
+    /// Snapshots a guest that has not thawed since it was restored, and that is to be ended next.
+    pub async fn dump(&mut self, mut at: Occasion<'_>) -> Result<(), Unslept> {
+        self.get_ready(&mut at).await?;
+        self.vmm.api.set_running(false, at.link.timeout()).await.map_err(Unslept::Lost)?;
+        self.write(&at).await.map_err(Unslept::Lost)
+    }
+
+    /// Returns the port that the agent will call if it runs again.
+    async fn get_ready(&mut self, at: &mut Occasion<'_>) -> Result<UnixListener, Unslept> {
+        if !at.snapshot.make_way().await.map_err(Unslept::Running)? {
+            self.changes = Changes::Lost;
+        }
+        let expected = at.snapshot.files.expect(at.host.uid, self.changes == Changes::AlsoInFile);
+        let shared = expected.doing("begin the snapshot").and_then(|()| self.vmm.share(&at.snapshot.files));
+        shared.and_then(|()| self.vmm.listen()).map_err(|error| self.running_still(error))
+    }
+
+    /// Stops the containers, silences the link and pauses the VM. Returns their PIDs and these cgroup files.
+    async fn halt(&mut self, at: &Occasion<'_>, files: &[&str]) -> Result<Answer, Unslept> {
+        let frozen = async {
+            let still = at.link.call(request::Kind::Still(Still {})).await;
+            still.map_err(|error| Error::Guest(format!("a process did not stop: {error}")))?;
+            at.link
+                .call(request::Kind::Freeze(Freeze {
+                    files: files.iter().map(|&name| name.into()).collect(),
+                }))
+                .await
+        };
+        let frozen = frozen.await.map_err(|error| self.thaw(at.link, error))?;
+        self.vmm.api.set_running(false, at.link.timeout()).await.map_err(Unslept::Lost)?;
+        Ok(frozen)
+    }
+
+    async fn write(&mut self, at: &Occasion<'_>) -> Result<()> {
+        let before = std::mem::replace(&mut self.changes, Changes::Lost);
+        let written = self.vmm.api.snapshot(before != Changes::Lost, at.timeouts.snapshot.0).await;
+        match &written {
+            Ok(()) => self.changes = Changes::AlsoInFile,
+            Err(error) if api::kept_dirty_pages(error) => self.changes = before,
+            Err(_) => {}
+        }
+        if self.changes != Changes::AlsoInFile {
+            let _ = at.snapshot.files.discard_changes();
+        }
+        written
+    }
+
+    /// Even a failed snapshot has reset the guest's connections.
+    async fn go_on(&mut self, listener: &UnixListener, link: &Link) -> Result<()> {
+        self.vmm.api.set_running(true, link.timeout()).await?;
+        self.vmm.accept(listener, link.timeout()).await.map(|connection| link.attach(connection))
+    }
+
+    /// Does not wait: a guest that was too busy to freeze in time thaws when it gets to this.
+    fn thaw(&self, link: &Link, cause: Error) -> Unslept {
+        wake(Vec::new()).map_or_else(Unslept::Lost, |wake| {
+            link.tell(wake);
+            self.running_still(cause)
+        })
+    }
+
+    fn running_still(&self, cause: Error) -> Unslept {
+        self.vmm.unshare();
+        Unslept::Running(cause)
+    }
+}
