@@ -1,5 +1,6 @@
 //! `smolder`: the operator's command.
 
+mod checkpoints;
 mod containerd;
 mod doctor;
 mod install;
@@ -14,6 +15,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
+
+use self::sandboxes::within;
 
 /// Runs containers in Firecracker microVMs that pause and resume by snapshot
 #[derive(Parser)]
@@ -47,6 +50,8 @@ enum Verb {
     Doctor,
     #[command(flatten)]
     Sandboxes(sandboxes::Verb),
+    #[command(flatten)]
+    Checkpoints(checkpoints::Verb),
     /// Print a script that completes these verbs and flags in a shell
     Completions { shell: Shell },
 }
@@ -64,7 +69,12 @@ fn main() -> ExitCode {
     let mut changes = system::Changes::new(json);
     let result = match verb {
         Verb::Doctor => return doctor::run(&containerd, json),
-        Verb::Sandboxes(verb) => return conclude(sandboxes::run(verb, &namespace, json)),
+        Verb::Sandboxes(verb) => {
+            return conclude(within(&namespace, json, async |at| sandboxes::perform(verb, at).await));
+        }
+        Verb::Checkpoints(verb) => {
+            return conclude(within(&namespace, json, async |at| checkpoints::perform(verb, at).await));
+        }
         Verb::Completions { shell } => return conclude(completions(shell, json)),
         Verb::Install { sources, services } => {
             install::run(&sources, &containerd, !services.files_only, &mut changes)

@@ -1,4 +1,4 @@
-//! `smolder uninstall`. It never deletes an image or a container, or the operator's configuration.
+//! `smolder uninstall`. It never deletes an image, a container or a checkpoint, or the operator's configuration.
 
 use std::fs;
 use std::path::Path;
@@ -35,10 +35,20 @@ pub fn run(containerd: &Containerd, manage_services: bool, changes: &mut Changes
     changes.remove(&config.root.join("templates"))?;
 
     // `root` and `state` may be folders that hold other things, so only empty ones go.
-    let namespaces = fs::read_dir(config.control_sockets()).into_iter().flatten().flatten();
-    for folder in namespaces.map(|entry| entry.path()).chain([config.control_sockets(), config.state.clone()])
-    {
+    let namespaces = [config.control_sockets(), config.checkpoints()]
+        .into_iter()
+        .flat_map(fs::read_dir)
+        .flatten()
+        .flatten();
+    for folder in namespaces.map(|entry| entry.path()).chain([
+        config.control_sockets(),
+        config.state.clone(),
+        config.checkpoints(),
+    ]) {
         let _ = fs::remove_dir(folder);
+    }
+    if config.checkpoints().exists() {
+        changes.note(format!("kept the checkpoints in {}", config.checkpoints().display()));
     }
     if snapshots.is_empty() {
         let _ = fs::remove_file(config.root.join("lock"));

@@ -9,7 +9,10 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use smolder_config::names::short_path;
 use smolder_proto::control::sandbox_client::SandboxClient;
-use smolder_proto::control::{ConsoleRequest, DescribeRequest, Description, StandbyRequest, WakeRequest};
+use smolder_proto::control::{
+    CheckpointRequest, CheckpointResponse, ConsoleRequest, DescribeRequest, Description, RollbackRequest,
+    RollbackResponse, StandbyRequest, WakeRequest,
+};
 use tokio::sync::SemaphorePermit;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Response, Status};
@@ -52,13 +55,21 @@ impl<'a> Connection<'a> {
         Ok(promptly(self.client.console(ConsoleRequest {})).await?.text)
     }
 
-    /// This and `wake` have no deadline: a large guest takes long, and the shim has limits of its own.
+    /// This and those below have no deadline: a large guest takes long, and the shim has limits of its own.
     pub async fn standby(mut self) -> Result<()> {
         answer(self.client.standby(StandbyRequest {}).await).map(drop)
     }
 
     pub async fn wake(mut self, hint: bool) -> Result<()> {
         answer(self.client.wake(WakeRequest { hint }).await).map(drop)
+    }
+
+    pub async fn checkpoint(mut self, name: String, bake: bool) -> Result<CheckpointResponse> {
+        answer(self.client.checkpoint(CheckpointRequest { name, bake }).await)
+    }
+
+    pub async fn roll_back(mut self, name: String) -> Result<RollbackResponse> {
+        answer(self.client.rollback(RollbackRequest { name }).await)
     }
 }
 
@@ -71,6 +82,9 @@ fn answer<T>(outcome: Result<Response<T>, Status>) -> Result<T> {
     outcome.map(Response::into_inner).map_err(|status| match std::error::Error::source(&status) {
         // Only a status that was made on this side has a source, and it says just "transport error".
         Some(_) => anyhow!("the connection to its shim broke: {}", anyhow::Error::new(status).root_cause()),
+        None if status.message().is_empty() && status.code() == tonic::Code::Unimplemented => {
+            anyhow!("its shim is of an earlier release, which cannot do that; stop the container and start it again")
+        }
         None if status.message().is_empty() => anyhow!("{}", status.code()),
         None => anyhow!("{}", status.message()),
     })

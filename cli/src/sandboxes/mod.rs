@@ -8,7 +8,7 @@ mod naming;
 mod node;
 mod sandbox;
 mod serve;
-mod show;
+pub mod show;
 mod top;
 
 use std::process::ExitCode;
@@ -21,7 +21,8 @@ use smolder_config::Config;
 
 use self::control::Connection;
 use self::key::Component;
-use self::naming::Finder;
+pub use self::key::Key;
+pub use self::naming::Finder;
 use self::node::Node;
 use crate::output;
 
@@ -92,17 +93,29 @@ impl Scope {
     }
 }
 
-pub fn run(verb: Verb, namespace: &str, json: bool) -> Result<ExitCode> {
+/// What a verb works on.
+pub struct Place<'a> {
+    pub config: &'a Config,
+    pub node: &'a Node,
+    pub namespace: &'a Component,
+    pub json: bool,
+}
+
+pub fn within(
+    namespace: &str,
+    json: bool,
+    work: impl AsyncFnOnce(Place) -> Result<ExitCode>,
+) -> Result<ExitCode> {
     // Checked here and not by clap, so that a stray CONTAINERD_NAMESPACE cannot stop `install` or
     // `doctor`. An empty one means none, as it does to containerd's own client library.
     let namespace = if namespace.is_empty() { DEFAULT_NAMESPACE } else { namespace };
     let namespace = Component::new(namespace).with_context(|| format!("{namespace:?} is not a namespace"))?;
-    let node = Node::new(&Config::load()?);
+    let config = Config::load()?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(perform(verb, &node, &namespace, json))
+    runtime.block_on(work(Place { config: &config, node: &Node::new(&config), namespace: &namespace, json }))
 }
 
-async fn perform(verb: Verb, node: &Node, namespace: &Component, json: bool) -> Result<ExitCode> {
+pub async fn perform(verb: Verb, Place { node, namespace, json, .. }: Place<'_>) -> Result<ExitCode> {
     let finder = Finder::new(node, namespace);
     match verb {
         Verb::Ls { scope, quiet } => {

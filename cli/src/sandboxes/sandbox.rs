@@ -42,6 +42,7 @@ pub struct Figures {
     pub wakes: Option<u64>,
     pub last_wake: Option<Wake>,
     pub failure: Option<String>,
+    pub checkpoint: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -138,6 +139,7 @@ impl Sandbox {
             wakes: Some(description.wakes),
             last_wake: description.last_wake.map(Wake::from),
             failure: filled(description.failure),
+            checkpoint: filled(description.checkpoint),
         };
         Self { name: filled(description.name), figures, ..Self::bare(key, state) }
     }
@@ -185,6 +187,7 @@ mod tests {
             "upper_bytes": 0, "upper_inodes": 0, "upper_limit_bytes": 1 << 30, "upper_limit_inodes": 0,
             "host_memory_bytes": 0, "snapshot_bytes": null, "standby_after_millis": null,
             "deadline_unix_millis": null, "sleeps": 0, "wakes": 2, "failure": null,
+            "checkpoint": null,
             "last_wake": {
                 "cause": "packet", "at_unix_millis": 7, "total_micros": 2000,
                 "phases": [{"name": "load", "micros": 1500}, {"name": "agent", "micros": 500}],

@@ -61,6 +61,7 @@ pub fn details(Sandbox { key, name, state, figures, silence, .. }: &Sandbox) -> 
         ("Snapshot", figures.snapshot_bytes.map(bytes)),
         ("Standby after", figures.standby_after_millis.map(span)),
         ("Deadline", figures.deadline_unix_millis.map(date)),
+        ("Checkpoint", figures.checkpoint.clone()),
         ("Sleeps", figures.sleeps.map(count)),
         ("Wakes", figures.wakes.map(count)),
         ("Failure", figures.failure.clone()),
@@ -76,7 +77,7 @@ pub fn details(Sandbox { key, name, state, figures, silence, .. }: &Sandbox) -> 
     layout(fields.into_iter().map(|(title, value)| [Some(title.to_owned()), value]).chain(phases))
 }
 
-fn layout(lines: impl Iterator<Item = impl AsRef<[Cell]>>) -> Result<String> {
+pub fn layout(lines: impl Iterator<Item = impl AsRef<[Cell]>>) -> Result<String> {
     let mut writer = TabWriter::new(Vec::new()).padding(3);
     for line in lines {
         let cells: Vec<_> =
@@ -98,7 +99,7 @@ fn fraction(used: Option<u64>, limit: Option<u64>, unit: impl Fn(u64) -> String)
     Some(format!("{} / {}", unit(used?), unit(limit?)))
 }
 
-fn date(unix_millis: u64) -> String {
+pub fn date(unix_millis: u64) -> String {
     // A long enough TTL ends in a year that RFC 3339 cannot write, and `to_string` would panic.
     let time = humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(unix_millis));
     let mut text = String::new();

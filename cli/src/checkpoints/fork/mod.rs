@@ -1,0 +1,98 @@
+//! `smolder fork`. A clone is an ordinary container with its source's spec and `smolder.from`, made so
+//! that the client which made the source can go on to manage it.
+
+mod cni;
+mod ctr;
+mod nerdctl;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use smolder_containerd::{Client, Container};
+
+use super::{Store, make, report, warn};
+use crate::output;
+use crate::sandboxes::{Finder, Key, Place};
+
+struct Source {
+    containerd: Client,
+    namespace: String,
+    container: Container,
+    /// With `smolder.from`.
+    spec: Value,
+}
+
+fn spec_of(container: &Container) -> Result<Value> {
+    let spec: Value = serde_json::from_slice(&container.spec.as_ref().context("it has no spec")?.value)?;
+    ensure!(spec["linux"].is_object(), "its spec is not for Linux");
+    Ok(spec)
+}
+
+fn with_spec(mut container: Container, spec: &Value) -> Container {
+    container.spec.iter_mut().for_each(|any| any.value = spec.to_string().into());
+    container
+}
+
+/// One clone that fails stops no other, and leaves nothing behind.
+pub async fn run(at: &Place<'_>, finder: &Finder<'_>, typed: &str, names: &[String]) -> Result<ExitCode> {
+    let Key { namespace, id } = finder.describe(typed).await?.key;
+    let containerd = Store::of(at, namespace.as_str())?.containerd;
+    let container = containerd.container(id.as_str()).await?.context("containerd has no such container")?;
+    let mut spec = spec_of(&container)?;
+    ensure!(
+        spec["annotations"]["io.kubernetes.cri.sandbox-id"].is_null(),
+        "only Kubernetes makes pods: run `smolder checkpoint`, and give new pods the annotation smolder.from"
+    );
+    let checkpoint = make(finder, id.as_str(), String::new(), false).await?.name;
+    if let Some(annotations) = spec["annotations"].as_object_mut() {
+        annotations.retain(|key, _| !key.trim().eq_ignore_ascii_case("smolder.from"));
+    }
+    spec["annotations"]["smolder.from"] = json!(checkpoint);
+    let source = Source { containerd, namespace: namespace.as_str().into(), container, spec };
+    let is_nerdctls = source.container.labels.contains_key(nerdctl::NETWORKS);
+
+    let (mut status, mut clones) = (ExitCode::SUCCESS, Vec::new());
+    for name in names {
+        let made = if is_nerdctls {
+            nerdctl::clone(&source, at.config, name).await
+        } else {
+            ctr::clone(&source, name).await
+        };
+        match made.with_context(|| format!("fork {name}")) {
+            Ok(id) => clones.push((name, id)),
+            Err(error) => {
+                output::remark(error);
+                status = ExitCode::FAILURE;
+            }
+        }
+    }
+    let shared = shared_binds(&source.spec, is_nerdctls.then_some(id.as_str()));
+    if !shared.is_empty() && !clones.is_empty() {
+        warn(format_args!(
+            "the clones and their source all write to the same bind mounts: {}",
+            shared.join(", ")
+        ));
+    }
+    let objects: Vec<_> = clones.iter().map(|(name, id)| json!({"name": name, "id": id})).collect();
+    report(at, json!({"checkpoint": checkpoint, "clones": objects}), clones.iter().map(|(_, id)| id))?;
+    Ok(status)
+}
+
+/// Those whose sources have `own` in their paths are made anew for each container.
+fn shared_binds<'a>(spec: &'a Value, own: Option<&str>) -> Vec<&'a str> {
+    let is_shared = |mount: &&Value| {
+        let has = |option: &str| {
+            mount["options"].as_array().is_some_and(|options| options.contains(&json!(option)))
+        };
+        let is_own = own.zip(mount["source"].as_str()).is_some_and(|(id, source)| source.contains(id));
+        (mount["type"] == "bind" || has("bind") || has("rbind")) && !has("ro") && !has("rro") && !is_own
+    };
+    spec["mounts"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter(is_shared)
+        .filter_map(|mount| mount["destination"].as_str())
+        .collect()
+}
