@@ -3,9 +3,6 @@
 use std::collections::BTreeMap;
 use std::{fs, io};
 
-use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, send, socketpair};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-
 /// Caches below these sizes, in KiB, cost less to keep than to fill again after each wake.
 const KEPT_UNMAPPED: u64 = 4 << 10;
 const KEPT_SLAB: u64 = 16 << 10;
@@ -48,32 +45,4 @@ pub fn shed_caches() -> io::Result<()> {
         let _ = fs::write("/sys/fs/cgroup/memory.reclaim", format!("{}K", files - KEPT_MAPPED));
     }
     Ok(())
-}
-
-/// Leaves what has been freed either zeroed or marked as free.
-///
-/// Each CPU keeps freed pages and small objects at hand that do not look free, and Linux has no call
-/// that gives them up. It hands those out first, though, so they are taken and filled with zeros.
-pub fn scrub() -> io::Result<()> {
-    fs::write("/proc/sys/vm/drop_caches", "3")?;
-    // Some of that is freed only after a grace period of the kernel's.
-    std::thread::sleep(std::time::Duration::from_millis(100));
-    let all = sched_getaffinity(None)?;
-    for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| all.is_set(cpu)) {
-        let mut one = CpuSet::new();
-        one.set(cpu);
-        sched_setaffinity(None, &one)?;
-        drop(std::hint::black_box(vec![1_u8; 4 << 20]));
-        // The kernel's own memory is kept apart from a process's, and by size. Unread messages lie in it.
-        (6..=14).try_for_each(|power| fill_socket(1 << power))?;
-    }
-    Ok(sched_setaffinity(None, &all)?)
-}
-
-fn fill_socket(size: usize) -> io::Result<()> {
-    let (sender, _receiver) = socketpair(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    rustix::net::sockopt::set_socket_send_buffer_size_force(&sender, 16 << 20)?;
-    let zeros = vec![0; size];
-    (0..((2 << 20) / size).min(512))
-        .try_for_each(|_| Ok(send(&sender, &zeros, SendFlags::DONTWAIT).map(drop)?))
 }

@@ -153,6 +153,14 @@ impl Container {
         try_sh(&format!("smolder {verb} {}", self.id))
     }
 
+    pub fn checkpoint(&self, name: &str) {
+        assert_eq!(sh(&format!("smolder checkpoint {} {name}", self.id)), name);
+    }
+
+    pub fn roll_back(&self, name: &str) -> Outcome {
+        try_sh(&format!("smolder rollback {} {name}", self.id))
+    }
+
     /// One field of `smolder inspect`.
     pub fn field(&self, name: &str) -> serde_json::Value {
         serde_json::from_str::<serde_json::Value>(&self.smolder("inspect --json").ok()).unwrap()[name].take()

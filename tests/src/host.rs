@@ -29,7 +29,11 @@ fn inventory() -> BTreeSet<String> {
             .into_iter()
             .flat_map(processes),
     );
-    things.extend(["snapshots", "blobs", "tmp"].iter().flat_map(|folder| list(Path::new(ROOT).join(folder))));
+    things.extend(
+        ["snapshots", "blobs", "tmp", "checkpoints/default"]
+            .iter()
+            .flat_map(|folder| list(Path::new(ROOT).join(folder))),
+    );
     let folders = [
         "/run/smolder/sandboxes/default",
         "/run/containerd/s",
@@ -92,6 +96,11 @@ pub fn with_cni() -> Undo {
     sh("mkdir -p /etc/cni/net.d /opt/cni; ln -s /usr/lib/cni /opt/cni/bin");
     fs::write("/etc/cni/net.d/0-test.conflist", NETWORK).unwrap();
     Undo("rm -r /etc/cni/net.d/0-test.conflist /opt/cni /run/test-addresses; ip link del test0".into())
+}
+
+/// Forgets all checkpoints when it is dropped.
+pub fn with_checkpoints() -> Undo {
+    Undo("smolder prune --all".into())
 }
 
 /// Leaves `margin` bytes free where Smolder keeps its state.

@@ -145,7 +145,7 @@ impl Agent {
         self.processes.values_mut().filter_map(|process| process.input.as_mut()).for_each(Input::scrub);
         self.shares.iter_mut().for_each(Shares::scrub);
         self.containers.values_mut().for_each(|container| container.root.scrub());
-        memory::scrub().context("cannot clear the freed memory").map(|()| report)
+        bake::overwrite_freed().context("cannot clear the freed memory").map(|()| report)
     }
 
     fn signal(&mut self, number: u32, Signal { process, signal, all }: Signal) -> Result<()> {

@@ -1,5 +1,6 @@
 //! End-to-end tests. `hack/test e2e` runs them in the lab.
 
+mod checkpoints;
 mod confinement;
 mod continuation;
 mod control;

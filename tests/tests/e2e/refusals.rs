@@ -45,12 +45,3 @@ fn a_typo_in_the_configuration_is_named_by_every_program() {
         try_sh("smolder doctor >&2").fails_with(message);
     });
 }
-
-#[test]
-fn checkpoint_is_unimplemented_and_harmless() {
-    tidy(|| {
-        let container = Runtime::Smolder.idle("");
-        container.task("checkpoint").fails_with("does not support checkpoints: not implemented");
-        container.exec("true").ok();
-    });
-}

@@ -51,6 +51,7 @@ fn main() -> ExitCode {
         a_job_tells_how_its_containers_ended
         drives_are_reused_and_one_container_too_many_is_refused
         what_is_outside_the_vm_is_refused_with_a_reason
+        a_pod_rolls_back_and_others_of_its_namespace_start_from_it
         a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade
         it_is_removed_once_its_pods_have_gone_and_leaves_nothing
     };

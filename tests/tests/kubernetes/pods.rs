@@ -112,6 +112,38 @@ pub fn what_is_outside_the_vm_is_refused_with_a_reason(cluster: &Cluster) {
     }
 }
 
+pub fn a_pod_rolls_back_and_others_of_its_namespace_start_from_it(cluster: &Cluster) {
+    let apply = |name: &str, annotation: &str, namespace: &str| {
+        let manifest = "$REPO/tests/tests/kubernetes/manifests/agent.yaml";
+        cluster.sh(&format!(
+            "sed 's/NAME/{name}/; s|ANNOTATION|{annotation}|' {manifest} | kubectl -n {namespace} apply -f -"
+        ));
+    };
+    let page =
+        |pod: &str| on_node(&format!("curl -sf {}", cluster.sh(&format!("field pod/{pod} .status.podIP"))));
+    apply("source", "", "default");
+    cluster.sh("ready pod/source; await inside source web 'pidof httpd'");
+    let secret = page("source");
+    assert_eq!(on_node("smolder checkpoint default/source warm"), "default/warm");
+    apply("clone", "smolder.from: warm", "default");
+    apply("stranger", "smolder.from: default/warm", "kube-public");
+
+    cluster.sh("inside source web 'echo changed | tee /dev/shm/index.html > /work/note'");
+    on_node("smolder rollback default/source warm");
+    assert_eq!(
+        (page("source"), cluster.sh("inside source web 'cat /work/note'")),
+        (secret.clone(), "changed".into())
+    );
+    assert_eq!(
+        cluster.sh("ready pod/clone; inside clone web 'hostname; ls /work; touch /work/own'"),
+        "clone"
+    );
+    assert_eq!(page("clone"), secret);
+    cluster.sh("await shows 'not of this sandbox.s Kubernetes namespace' kubectl -n kube-public describe pod stranger");
+    cluster.sh("kubectl -n kube-public delete pod stranger; kubectl delete pod source clone");
+    on_node("smolder forget default/warm");
+}
+
 pub fn a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade(cluster: &Cluster) {
     cluster.sh("apply sleeper; ready pod/sleeper");
     let curl = format!("curl -sf {}", cluster.sh("field pod/sleeper .status.podIP"));

@@ -15,6 +15,7 @@ macro_rules! scenarios {
     )*};
 }
 
+mod checkpoints;
 mod files;
 mod flags;
 mod lifecycle;

@@ -67,17 +67,20 @@ pub fn all_processes() -> Vec<PathBuf> {
         .collect()
 }
 
+/// In bytes, of all sandboxes together.
+pub fn total_pss() -> u64 {
+    // Longer than the shim keeps a thread that has no work.
+    std::thread::sleep(Duration::from_secs(15));
+    all_processes().iter().map(|process| figure(&process.join("smaps_rollup"), "Pss:") << 10).sum()
+}
+
 pub fn memory() -> Vec<Row> {
     assert_eq!(all_processes(), [] as [PathBuf; 0], "other containers are running");
     // With a bind mount, as every container of nerdctl's has, so that there is a file server.
     let flags = "--mount type=bind,src=/etc/hosts,dst=/etc/hosts,options=rbind:ro";
     let containers: Vec<_> = (0..SANDBOXES).map(|_| Runtime::Smolder.idle(flags)).collect();
     let each = |bytes: u64| mib(bytes) / f64::from(SANDBOXES);
-    let pss = || {
-        // Longer than the shim keeps a thread that has no work.
-        std::thread::sleep(Duration::from_secs(15));
-        each(all_processes().iter().map(|process| figure(&process.join("smaps_rollup"), "Pss:") << 10).sum())
-    };
+    let pss = || each(total_pss());
     let switches = || -> u64 {
         let threads = all_processes().into_iter().flat_map(|process| list(process.join("task")));
         threads.map(|thread| figure(&thread.join("status"), "voluntary_ctxt_switches:")).sum()

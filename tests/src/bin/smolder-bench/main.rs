@@ -1,11 +1,13 @@
 //! Times Smolder against a baseline, alternating, in one run. `hack/bench [TABLE]` runs it in the lab.
 
 mod bare;
+mod checkpoints;
 mod commands;
 mod footprint;
 mod pods;
 mod standby;
 mod throughput;
+mod vmm;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -21,13 +23,26 @@ enum Row {
 
 /// Seconds for each step of a round, on each side. One more round comes first, and only warms up.
 fn medians<const STEPS: usize>(rounds: usize, mut take: impl FnMut(usize, usize)) -> [[f64; 2]; STEPS] {
+    medians_of(rounds, |side, step| seconds(|| take(side, step)))
+}
+
+fn seconds(work: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    work();
+    start.elapsed().as_secs_f64()
+}
+
+/// The same, for steps that say how long they took.
+fn medians_of<const STEPS: usize>(
+    rounds: usize,
+    mut take: impl FnMut(usize, usize) -> f64,
+) -> [[f64; 2]; STEPS] {
     let mut times: [[Vec<f64>; 2]; STEPS] = std::array::from_fn(|_| Default::default());
     for round in 0..=rounds {
         for side in [round % 2, 1 - round % 2] {
             for (step, times) in times.iter_mut().enumerate() {
-                let start = Instant::now();
-                take(side, step);
-                times[side].extend((round > 0).then(|| start.elapsed().as_secs_f64()));
+                let time = take(side, step);
+                times[side].extend((round > 0).then_some(time));
             }
         }
     }
@@ -41,10 +56,12 @@ fn medians<const STEPS: usize>(rounds: usize, mut take: impl FnMut(usize, usize)
 
 fn main() -> ExitCode {
     type Measure = fn() -> Vec<Row>;
-    let tables: [(_, _, Measure); 7] = [
+    let tables: [(_, _, Measure); 9] = [
         ("commands", "runc", commands::measure),
         ("throughput", "bare", throughput::measure),
         ("standby", "bare", standby::measure),
+        ("checkpoints", "base", checkpoints::measure),
+        ("clones", "afresh", checkpoints::clones),
         ("sizes", "", footprint::sizes),
         ("memory", "", footprint::memory),
         ("pods", "", pods::measure),

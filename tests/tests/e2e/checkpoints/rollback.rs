@@ -1,0 +1,181 @@
+//! What a checkpoint leaves running, and what a rollback takes back.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, Stdio};
+
+use smolder_tests::host::{Undo, with_cni};
+use smolder_tests::shell::PATIENCE;
+
+use super::*;
+
+/// A client that stays attached to a shell.
+struct Talk(Child, BufReader<std::process::ChildStdout>);
+
+impl Talk {
+    fn to(command: &str) -> Self {
+        let mut child = Command::new("sh");
+        let mut child = child
+            .args(["-c", &format!("exec {command}")])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let output = BufReader::new(child.stdout.take().unwrap());
+        Self(child, output)
+    }
+
+    fn ask(&mut self, order: &str) -> String {
+        writeln!(self.0.stdin.as_ref().unwrap(), "{order}").unwrap();
+        self.1.by_ref().lines().next().unwrap().unwrap()
+    }
+
+    fn status(mut self) -> Option<i32> {
+        let _stdin = self.0.stdin.take();
+        self.0.wait().unwrap().code()
+    }
+}
+
+#[test]
+fn the_task_and_its_clients_stay_and_later_execs_end() {
+    test(|| {
+        let container = Container::named();
+        let mut first = Talk::to(&format!("{} {BUSYBOX} {} sh", Runtime::Smolder.ctr_run(), container.id));
+        assert_eq!(first.ask("n=1; seq 5 > /lines; exec 3< /lines; read line <&3; echo $line"), "1");
+        let [mut early, mut ended] = [(); 2].map(|()| Talk::to(&container.exec_command("", "sh")));
+        assert_eq!([early.ask("m=1; echo $m"), ended.ask("echo here")], ["1", "here"]);
+        let (pid, seen) =
+            (container.pids().task_pid, |pid| sh(&format!("cat /proc/{pid}/root/lines | wc -l")));
+        assert_eq!(seen(pid), "5");
+
+        container.checkpoint("one");
+        let bulk = "head -c 700000 /dev/zero | tr '\\0' x; echo";
+        assert_eq!(first.ask(&format!("n=2; read line <&3; echo 6 >> /lines; {bulk}")).len(), 700_000);
+        assert_eq!([early.ask("m=2; echo $m"), ended.ask("echo bye; exit 7")], ["2", "bye"]);
+        assert_eq!((ended.status(), seen(pid)), (Some(7), "6".into()));
+        container.checkpoint("two");
+        let mut late = Talk::to(&container.exec_command("", "sh"));
+        late.ask("echo");
+
+        container.roll_back("one").ok();
+        assert_eq!(late.status(), Some(137));
+        assert_eq!([first.ask("read line <&3; echo $n $line"), early.ask("echo $m")], ["1 2", "1"]);
+        assert_eq!(
+            (container.pids().task_pid, seen(pid), container.status()),
+            (pid, "5".into(), "RUNNING".into())
+        );
+        assert_eq!(first.ask(bulk).len(), 700_000);
+        assert_eq!(first.ask(&format!("x={}; echo ${{#x}}", "y".repeat(300_000))), "300000");
+
+        container.smolder("standby").ok();
+        container.roll_back("two").ok();
+        assert_eq!([first.ask("read line <&3; echo $n $line"), early.ask("echo $m; exit 3")], ["2 3", "2"]);
+        assert_eq!((early.status(), container.field("checkpoint")), (Some(3), "two".into()));
+        first.ask("echo; exit 5");
+        assert_eq!(first.status(), Some(5));
+    });
+}
+
+#[test]
+fn bind_mounts_and_limits_stay_as_they_are() {
+    test(|| {
+        let _folder = Undo("rm -r /tmp/shared".into());
+        sh("mkdir /tmp/shared; seq 3 > /tmp/shared/lines");
+        let container = servant_in(PYTHON, "--mount type=bind,src=/tmp/shared,dst=/shared,options=rbind:rw");
+        assert_eq!(told(&container, "exec 3< /shared/lines; flock 3; read line <&3; echo $line"), "1");
+        container.checkpoint("open");
+        told(&container, "exec 3<&-; echo later > /shared/note");
+        sh("flock -n /tmp/shared/lines true");
+        let limit = r#"{"memory": {"limit": 104857600}}"#;
+        let mut request =
+            containerd_shim_protos::api::UpdateTaskRequest { id: container.id.clone(), ..Default::default() };
+        request.resources.mut_or_insert_default().value = limit.into();
+        container.shim().update(container::patient(), &request).unwrap();
+
+        let rolled_back = container.roll_back("open");
+        assert!(rolled_back.stderr.contains("have not rolled back: /shared"), "{rolled_back:?}");
+        assert_eq!(told(&container, "read line <&3; echo $line; cat /shared/note"), "2\nlater");
+        assert_eq!(try_sh("flock -n /tmp/shared/lines true").status, 1);
+        assert!(container.task("metrics").ok().contains("104857600"));
+    });
+}
+
+/// Some releases of Firecracker do not count a frame that arrives just after a snapshot among the changes.
+#[test]
+fn a_connection_goes_on_and_what_it_had_not_read_is_in_the_checkpoint() {
+    test(|| {
+        let _network = with_cni();
+        let script = "mkfifo /in /out /go; nc -l -p 7 -e sh -c 'echo hello; read go < /go; head -n 40 > /got; echo bye' &";
+        let container =
+            Runtime::Smolder.start("--cni", &format!("{script} {}", SERVANT.split_once("; ").unwrap().1));
+        let mut client = None;
+        eventually("it listens", || {
+            client = TcpStream::connect("10.9.0.2:7").ok();
+            client.is_some()
+        });
+        let mut client = BufReader::new(client.unwrap());
+        client.get_ref().set_read_timeout(Some(PATIENCE)).and(client.get_ref().set_nodelay(true)).unwrap();
+        assert_eq!(client.by_ref().lines().next().unwrap().unwrap(), "hello");
+
+        container.checkpoint("before");
+        let lines: Vec<_> = (0..40).map(|n| format!("{n}").repeat(400)).collect();
+        lines.iter().for_each(|line| client.get_mut().write_all(format!("{line}\n").as_bytes()).unwrap());
+        eventually("they have arrived", || {
+            told(&container, "netstat -tn").contains(&(lines.concat().len() + 40).to_string())
+        });
+        container.checkpoint("unread");
+        told(&container, "echo > /go");
+        assert_eq!(client.by_ref().lines().next().unwrap().unwrap(), "bye");
+
+        container.roll_back("unread").ok();
+        assert_eq!(
+            told(&container, "echo > /go; until [ -s /got ]; do sleep .1; done; sleep 1; cat /got"),
+            lines.join("\n")
+        );
+        sh("curl -s --max-time 60 10.9.0.2:9 || [[ $? == 7 ]]");
+    });
+}
+
+#[test]
+fn what_cannot_be_done_leaves_the_sandbox_running() {
+    test(|| {
+        let (container, small) = (servant(""), servant("--annotation smolder.memory=256MiB"));
+        told(&small, "n=1");
+        container.checkpoint("large");
+        try_sh(&format!("smolder checkpoint {} large", small.id)).fails_with("already a checkpoint large");
+        for name in ["../up", "''", "a/b", "'a b'"] {
+            let refused = try_sh(&format!("smolder checkpoint {} {name}", small.id));
+            assert!(
+                refused.status == 1
+                    && (refused.stderr.contains("cannot name") || refused.stderr.contains("Kubernetes")),
+                "{refused:?}"
+            );
+        }
+        small.roll_back("absent").fails_with("there is no checkpoint absent");
+        small.roll_back("large").fails_with("its guest has 1 vCPUs, 2048 MiB");
+
+        small.pause();
+        small.checkpoint("paused");
+        small.roll_back("paused").fails_with("paused");
+        assert_eq!(small.status(), "PAUSED");
+        small.resume();
+        assert_eq!(told(&small, "echo $n"), "1");
+        container.roll_back("paused").ok();
+        assert_eq!(
+            (told(&container, "echo $n"), container.field("guest_memory_bytes")),
+            ("1".into(), (256 << 20).into())
+        );
+    });
+}
+
+#[test]
+fn the_tree_search_in_the_manual_finds_its_way() {
+    let manual = include_str!("../../../../docs/checkpoints.md");
+    let script = manual.split("```bash\n").nth(1).unwrap().split("```").next().unwrap();
+    test(|| {
+        assert_eq!(
+            sh(&format!("bash -c {} search {BUSYBOX}", quote(script))).lines().next(),
+            Some("1 +3 *2 = 8")
+        )
+    });
+}
