@@ -42,3 +42,17 @@ impl Container {
 pub fn is_vacant(number: u32) -> bool {
     Cgroup::clear_away(number) && root::drive_is_free(number)
 }
+
+/// Those of `users` that one of these processes runs as, or could go back to.
+pub fn living_users(pids: &[u32], mut users: Vec<u32>) -> Vec<u32> {
+    let has = |pid, user: &str| {
+        let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+        let status = String::from_utf8_lossy(&status);
+        status
+            .lines()
+            .filter_map(|line| line.strip_prefix("Uid:"))
+            .any(|ids| ids.split('\t').any(|id| id == user))
+    };
+    users.retain(|user| pids.iter().any(|pid| has(pid, &user.to_string())));
+    users
+}

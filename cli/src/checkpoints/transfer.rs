@@ -31,7 +31,7 @@ pub fn export(at: &Place, typed: &str, file: &Path) -> Result<()> {
     let (store, name) = Store::holding(at, typed)?;
     let checkpoint = store.shelf.open(&name)?;
     let write =
-        |to: &mut dyn Write| archive::write(&checkpoint, typed, BufWriter::new(to), progress("exported"));
+        |to: &mut dyn Write| archive::write(checkpoint, typed, BufWriter::new(to), progress("exported"));
     let written = || {
         if file == Path::new("-") {
             ensure!(!io::stdout().is_terminal(), "stdout is a terminal");

@@ -40,7 +40,10 @@ impl Agent {
                 return self.report_stillness().map(|()| None);
             }
             Kind::Freeze(freeze) => answer = self.freeze(&freeze.files)?,
-            Kind::Inspect(inspect) => answer = self.inspect(number, &inspect.files, inspect.members)?,
+            Kind::Inspect(inspect) => {
+                answer = self.inspect(number, &inspect.files, inspect.members)?;
+                answer.users = container::living_users(&answer.pids, inspect.users);
+            }
             Kind::ReadUpper(read) => answer.pieces = self.container(number)?.root.read(read.from_start)?,
             Kind::ReadLog(_) => answer.log = sys::kernel_log()?,
             Kind::Survey(_) => answer.files = memory::survey(),

@@ -144,7 +144,11 @@ impl Cleaner<'_> {
                     self.walk(&inside, changed.as_ref(), &path, empties || is_temporary)?;
                 }
             }
-            if place != path && (empties || self.is_stale(folder, name, kind)) {
+            let is_own = || {
+                filesystem == "tmpfs"
+                    || changed.is_some_and(|changed| statx(changed, name, flags, StatxFlags::TYPE).is_ok())
+            };
+            if place != path && (empties || is_own() && self.is_stale(folder, name, kind)) {
                 let flags = if kind == FileType::Directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
                 self.report_removal(&path, unlinkat(folder, name, flags));
             }

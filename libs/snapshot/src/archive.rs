@@ -49,8 +49,8 @@ pub struct Reader<R> {
     frame: zstd::Decoder<'static, BufReader<R>>,
 }
 
-fn digest(disk: &Path) -> io::Result<String> {
-    let (mut disk, mut hash) = (BufReader::with_capacity(1 << 18, File::open(disk)?), Sha256::new());
+fn digest(disk: File) -> io::Result<String> {
+    let (mut disk, mut hash) = (BufReader::with_capacity(1 << 18, disk), Sha256::new());
     while let bytes @ [_, ..] = disk.fill_buf()? {
         hash.update(bytes);
         let length = bytes.len();
@@ -65,7 +65,7 @@ fn put(frame: &mut impl Write, part: &[u8]) -> io::Result<()> {
 
 /// `progress` is told how many bytes of memory are done, and of how many.
 pub fn write(
-    checkpoint: &Checkpoint,
+    checkpoint: Checkpoint,
     name: &str,
     mut to: impl Write,
     mut progress: impl FnMut(u64, u64),
@@ -75,23 +75,18 @@ pub fn write(
         return Err(io::Error::new(ErrorKind::Unsupported, "a pod's checkpoint cannot be exported"));
     }
     checkpoint.make_loadable()?;
-    let memory = files.memory()?;
-    let header = Header {
-        name: name.into(),
-        manifest: files.manifest()?,
-        map: files.parse(PAGE_MAP)?,
-        disk_sha256: digest(&files.drive(0))?,
-        page_bytes: memory.held_bytes()?,
-        record,
-    };
+    let (memory, manifest, map) = (files.memory()?, files.manifest()?, files.parse(PAGE_MAP)?);
+    let (disk, state, mut shares) = (File::open(files.drive(0))?, fs::read(files.path(STATE))?, Vec::new());
+    absent(fs::read(files.path(SHARES)).map(|saved| shares = saved))?;
+    // A slow reader must hold up no rollback.
+    drop(checkpoint);
+    let (disk_sha256, page_bytes) = (digest(disk)?, memory.held_bytes()?);
+    let header = Header { name: name.into(), record, manifest, map, disk_sha256, page_bytes };
     to.write_all(&[NAME, VERSION].concat())?;
     let mut frame = zstd::Encoder::new(to, 1)?;
     frame.include_checksum(true)?;
     put(&mut frame, &serde_json::to_vec(&header)?)?;
-    put(&mut frame, &fs::read(files.path(STATE))?)?;
-    let mut shares = Vec::new();
-    absent(fs::read(files.path(SHARES)).map(|saved| shares = saved))?;
-    put(&mut frame, &shares)?;
+    put(&mut frame, &state).and_then(|()| put(&mut frame, &shares))?;
     let mut done = 0;
     memory.read(header.manifest.memory_bytes(), |offset, pages| {
         done += pages.len() as u64;
@@ -158,7 +153,7 @@ impl Header {
         if manifest.agent_protocol > smolder_proto::VERSION {
             found.push("it needs a later release of Smolder".into());
         }
-        match disk.map(digest).transpose()? {
+        match disk.map(|disk| File::open(disk).and_then(digest)).transpose()? {
             Some(digest) if digest == self.disk_sha256 => {}
             Some(_) => found.push(format!("its image {:.200?} differs from this host's", image.reference)),
             None => found.push(format!(

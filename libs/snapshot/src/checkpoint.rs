@@ -45,7 +45,11 @@ impl Checkpoint {
         self.files.parse(RECORD)
     }
 
+    /// The last step for a draft.
     pub fn describe(&self, record: &Record) -> io::Result<()> {
+        if self.files.keep_as_it_is()? {
+            self.vouch();
+        }
         write_durably(&self.files.path(RECORD), &serde_json::to_vec(record)?)
     }
 

@@ -174,36 +174,42 @@ impl Files {
         )
     }
 
-    /// Makes the changes a layer. A VMM may have the snapshot, and a failure leaves them as they were.
-    pub fn stack(&self) -> io::Result<()> {
+    /// Makes its memory a template that is never written again, so that a [`Self::copy`] can share it.
+    pub fn lend(&self) -> io::Result<()> {
         if self.is_merged() {
             self.remove_layers()?;
             BORROWED.into_iter().try_for_each(|(own, borrowed)| self.put(&self.path(own), borrowed))?;
         }
-        self.remove(MEMORY).and(self.remove(SUMS))?;
+        self.remove(MEMORY).and(self.remove(SUMS))
+    }
+
+    /// Makes the changes a layer. A VMM may have the snapshot, and a failure leaves them as they were.
+    pub fn stack(&self) -> io::Result<()> {
+        self.lend()?;
         fs::rename(self.path(CHANGES), self.path(&layer_name(self.layers().len())))
     }
 
-    /// Makes this empty folder the same snapshot as `source`, whose changes are stacked or merged.
+    /// Makes this empty folder the same snapshot as `source`, whose memory is lent and whose changes are stacked.
     pub fn copy(&self, source: &Self) -> io::Result<()> {
         self.link_all_but_memory(source)?;
         Self::seal(&self.open(STATE)?)?;
-        if source.is_merged() {
-            // Its next sleep writes to these.
-            self.copy_memory(source, [SUMS, MEMORY])?;
-            return self.memory()?.sync();
-        }
         let layers = source.layers();
         layers.last().map_or(Ok(()), |newest| Self::seal(&source.open(newest)?))?;
         let names = layers.iter().map(String::as_str).chain([TEMPLATE_SUMS, TEMPLATE_MEMORY]);
         names.into_iter().try_for_each(|name| self.put(&source.path(name), name))
     }
 
-    fn copy_memory(&self, source: &Self, names: [&str; 2]) -> io::Result<()> {
-        names.into_iter().zip([SUMS, MEMORY]).try_for_each(|(name, own)| {
+    /// Merges a copy that has no changes and never will have, which takes no data. Returns whether it was one.
+    pub(crate) fn keep_as_it_is(&self) -> io::Result<bool> {
+        let own = |(own, borrowed)| fs::rename(self.path(borrowed), self.path(own));
+        if self.is_unchanged() { BORROWED.into_iter().try_for_each(own).map(|()| true) } else { Ok(false) }
+    }
+
+    fn copy_template(&self) -> io::Result<()> {
+        BORROWED.into_iter().try_for_each(|(own, borrowed)| {
             let own = self.create(own)?;
             smolder_sparse::copy_on_write_by_page(&own);
-            smolder_sparse::copy(&source.open(name)?, &own).and_then(|()| Self::seal(&own))
+            smolder_sparse::copy(&self.open(borrowed)?, &own).and_then(|()| Self::seal(&own))
         })
     }
 
@@ -300,7 +306,7 @@ impl Files {
     pub fn merge(&self) -> io::Result<Memory> {
         let mut changes = Vec::new();
         if !self.is_merged() {
-            self.copy_memory(self, [TEMPLATE_SUMS, TEMPLATE_MEMORY])?;
+            self.copy_template()?;
             changes = self.layers();
         }
         changes.extend(self.has(CHANGES).then(|| CHANGES.into()));

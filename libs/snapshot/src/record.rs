@@ -52,6 +52,8 @@ pub struct Guest {
     pub task: String,
     /// The IDs of that task's processes which were running.
     pub running: Vec<u32>,
+    /// Those of its execs' users that still had a process.
+    pub users: Vec<u32>,
     pub first_guest_pid: u32,
     pub upper_bytes: u64,
     pub upper_inodes: u64,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use smolder_config::Config;
 use smolder_memory::{PAGE, PageMap};
@@ -72,12 +72,17 @@ fn each_checkpoint_keeps_its_pages_whatever_becomes_of_the_others() {
                     write_changes(&sandbox, &mut model, &mut random);
                     sandbox.stack().unwrap();
                 }
+                sandbox.lend().unwrap();
                 let (mut draft, name) = (
                     Checkpoint::draft(sandbox.path("draft")).unwrap(),
                     Name::parse(&format!("s{step}")).unwrap(),
                 );
                 draft.files.copy(&sandbox).and_then(|()| draft.describe(&Record::default())).unwrap();
                 shelf.keep(&mut draft, &name).unwrap();
+                if is_asleep {
+                    let inode = |files: &Files| files.memory_path().metadata().unwrap().ino();
+                    assert!(draft.files.is_merged() && inode(&draft.files) == inode(&sandbox));
+                }
                 if !is_asleep && random.u8(..3) == 0 {
                     draft.make_loadable().and_then(|()| sandbox.rebase(&draft.files)).unwrap();
                 }

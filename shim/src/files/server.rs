@@ -91,7 +91,7 @@ fn places(shares: &[Share]) -> Vec<(PathBuf, &Share)> {
     for (number, inner) in shares.iter().enumerate().filter(|(_, share)| share.readonly) {
         let cover = |(above, outer): (usize, &Share)| {
             let part = inner.destination.strip_prefix(&outer.destination).ok()?;
-            let is_same = outer.source.canonicalize().ok()?.join(part) == inner.source.canonicalize().ok()?;
+            let is_same = outer.source.join(part) == inner.source;
             is_same.then(|| (PathBuf::from(above.to_string()).join(part).components().collect(), inner))
         };
         places.extend(shares[..number].iter().enumerate().filter_map(cover));
@@ -102,7 +102,7 @@ fn places(shares: &[Share]) -> Vec<(PathBuf, &Share)> {
 pub(super) fn take(share: &Share) -> std::io::Result<File> {
     let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     flags.set(OpenTreeFlags::AT_RECURSIVE, share.recursive);
-    let tree = mount::open_tree(CWD, &share.source, flags)?;
+    let tree = mount::open_tree(share.open()?, c"", flags | OpenTreeFlags::AT_EMPTY_PATH)?;
     let mut attributes = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
     attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, share.readonly);
     let propagation =

@@ -8,6 +8,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::Stdio;
 
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use serde::{Deserialize, Serialize};
 use smolder_fuse::orders;
 use smolder_proto::{SHARES, Stream};
@@ -33,6 +34,19 @@ pub struct Share {
     pub recursive: bool,
     /// And those that the host makes later.
     pub follows_host: bool,
+}
+
+impl Share {
+    /// Its source had no link in it at Create. One that is there now may be the guest's.
+    pub fn open(&self) -> io::Result<OwnedFd> {
+        Ok(openat2(
+            CWD,
+            &self.source,
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            ResolveFlags::NO_SYMLINKS,
+        )?)
+    }
 }
 
 pub struct Shares {

@@ -32,6 +32,8 @@ pub struct Container {
     /// By its spec, and what its processes have been given besides.
     pub grants: Grants,
     pub further_powers: BTreeSet<String>,
+    /// Of execs that may have left a process behind.
+    pub further_users: BTreeSet<u32>,
     /// The files of its cgroup in the guest, as they were last written.
     pub limits: Vec<Setting>,
     pub bandwidth: Bandwidth,

@@ -97,6 +97,7 @@ impl Order {
             shares: std::mem::take(&mut blueprint.shares).into_iter().enumerate().collect(),
             grants: std::mem::take(&mut blueprint.grants),
             further_powers: Default::default(),
+            further_users: Default::default(),
             limits: blueprint.container.limits.clone().unwrap_or_default().files,
             bandwidth: blueprint.resources.bandwidth,
             memory_limit: blueprint.resources.memory,

@@ -23,6 +23,7 @@ impl Sandbox {
 
     /// Firecracker is ended only once the snapshot is durable, so a failure leaves the task running.
     pub async fn fall_asleep(&mut self, verb: &str) -> Result<()> {
+        self.recount_users().await;
         let frozen = match self.take_snapshot().await {
             Ok(frozen) => frozen,
             Err(Unslept::Running(error)) => {

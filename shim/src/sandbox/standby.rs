@@ -27,7 +27,7 @@ pub struct Decision(u64);
 
 impl Sandbox {
     async fn cpu_demand(&self) -> Result<Duration> {
-        let inspect = Inspect { files: vec!["cpu.stat".into()], members: true };
+        let inspect = Inspect { files: vec!["cpu.stat".into()], members: true, ..Inspect::default() };
         let answer = self.link.call(request::Kind::Inspect(inspect)).await?;
         let files = answer.members.values().chain([&answer]).flat_map(|container| container.files.values());
         let counters = files.flat_map(|text| text.lines()).filter_map(|line| line.split_once(' '));

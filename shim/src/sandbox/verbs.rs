@@ -123,6 +123,7 @@ impl Sandbox {
         }
         let from = self.descent.from.clone().filter(|_| self.living_members().count() == 1);
         let container = self.container(key);
+        let own_user = container.processes.first().spec.uid;
         let process = container.processes.get(name);
         let stdin = process.open_stdin()?;
         if (key, name) == (OWN, FIRST) {
@@ -134,6 +135,7 @@ impl Sandbox {
             container.link.call(request::Kind::Start(Start {})).await?;
         } else {
             Cause::Exec.stir(container.link.stirs());
+            container.further_users.extend(Some(process.spec.uid).filter(|&user| user != own_user));
             let started = container.link.call(request::Kind::Exec(Box::new(process.spec.clone()))).await;
             if started.is_err() {
                 // Its client may be waiting for the streams to end.
@@ -272,7 +274,11 @@ impl Sandbox {
     pub async fn inspect(&self, key: &str, files: &[&str], members: bool) -> Result<()> {
         let container = &self.containers[key];
         if matches!(self.machine, Machine::Awake(_)) && !container.has_ended() {
-            let inspect = Inspect { files: files.iter().map(|&name| name.into()).collect(), members };
+            let inspect = Inspect {
+                files: files.iter().map(|&name| name.into()).collect(),
+                members,
+                ..Inspect::default()
+            };
             self.publish(key, container.link.call(request::Kind::Inspect(inspect)).await?);
         }
         Ok(())

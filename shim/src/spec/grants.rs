@@ -26,6 +26,10 @@ pub fn capabilities(process: &Process) -> impl Iterator<Item = String> + use<> {
     CapabilitySet::from_bits_truncate(all).iter_names().map(|(name, _)| format!("CAP_{name}"))
 }
 
+pub fn user(uid: u32) -> String {
+    format!("the user {uid}")
+}
+
 fn fingerprint(rules: &impl serde::Serialize) -> String {
     hex::encode(&Sha256::digest(serde_json::to_vec(rules).expect("it came from JSON"))[..12])
 }
@@ -35,7 +39,7 @@ pub fn grants(container: &Container, linux: &Linux, shares: &[Share]) -> Grants 
     let mut grants = Grants::default();
     let Grants { powers, terms } = &mut grants;
     powers.extend(capabilities(&first));
-    powers.insert(format!("the user {}", first.uid));
+    powers.insert(user(first.uid));
     powers.extend(first.groups.iter().chain([&first.gid]).map(|group| format!("the group {group}")));
     powers.extend(container.privileged.then(|| "all devices".into()));
     terms.extend(first.no_new_privileges.then(|| "no-new-privileges".into()));

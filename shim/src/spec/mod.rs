@@ -22,7 +22,7 @@ use smolder_config::{Config, Schedule, Settings, Shape};
 use smolder_proto::{Container, Root, Setting};
 use smolder_snapshot::Grants;
 
-pub use self::grants::capabilities;
+pub use self::grants::{capabilities, user};
 pub use self::process::process;
 pub use self::resources::{Bandwidth, Resources, resources};
 pub use self::seccomp::compile as compile_seccomp;

@@ -1,7 +1,8 @@
 //! Mounts, with their options split as `mount(2)` takes them. The source of a bind becomes a share.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use oci_spec::runtime::Mount as Spec;
 use rustix::fs::{FileType, makedev};
@@ -51,6 +52,12 @@ pub fn root_propagation(name: Option<&str>) -> Result<u32> {
     }
 }
 
+fn without_links(source: &Path, status: &fs::Metadata) -> io::Result<PathBuf> {
+    let plain = source.canonicalize()?;
+    let is_same = plain.metadata().map(|found| (found.dev(), found.ino()) == (status.dev(), status.ino()))?;
+    if is_same { Ok(plain) } else { Err(io::Error::other("it is in another mount namespace")) }
+}
+
 pub fn mount(
     spec: &Spec,
     shares: &mut Vec<Share>,
@@ -97,15 +104,15 @@ pub fn mount(
                 "slave propagation on a read-only bind, as the host's later mounts would be writable",
             );
         }
-        let status = std::fs::metadata(&source).doing(format_args!("bind {source:?}"))?;
+        let status = fs::metadata(&source).doing(format_args!("bind {source:?}"))?;
         match (FileType::from_raw_mode(status.mode()), volume(source.as_ref())?) {
             (_, Volume::Scratch { source: name, options }) => {
                 (kind, source, data) = ("scratch", name, options)
             }
             (FileType::Directory | FileType::RegularFile, volume) => {
+                let typed = std::mem::replace(&mut source, format!("{SHARES_FOLDER}/{}", shares.len()));
                 shares.push(Share {
-                    source: std::mem::replace(&mut source, format!("{SHARES_FOLDER}/{}", shares.len()))
-                        .into(),
+                    source: without_links(typed.as_ref(), &status).doing(format_args!("bind {typed:?}"))?,
                     destination: (&destination).into(),
                     readonly: flags.contains(Flags::RDONLY) && volume != Volume::EmptyDir,
                     recursive: options.iter().any(|option| option == "rbind"),

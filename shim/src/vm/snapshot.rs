@@ -158,6 +158,17 @@ impl Snapshot {
         Ok(())
     }
 
+    /// Lets a checkpoint link to a sleeping guest's memory.
+    pub async fn lend(&self) -> Result<()> {
+        self.ready().await?;
+        let ended = self.until(|progress| !matches!(progress, Progress::Syncing));
+        if let Progress::Failed(cause) = ended.await {
+            return Err(io::Error::other(cause)).doing("finish the snapshot");
+        }
+        self.progress.send_replace(Progress::Template);
+        self.files.lend().doing("store the checkpoint")
+    }
+
     /// Merges a checkpoint that was just copied from it, and then stands on that in place of its layers.
     pub fn rebase_on(&self, checkpoint: Checkpoint) {
         self.progress.send_replace(Progress::Syncing);

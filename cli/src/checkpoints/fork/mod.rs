@@ -5,6 +5,7 @@ mod cni;
 mod ctr;
 mod nerdctl;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -44,6 +45,7 @@ pub async fn run(at: &Place<'_>, finder: &Finder<'_>, typed: &str, names: &[Stri
         spec["annotations"]["io.kubernetes.cri.sandbox-id"].is_null(),
         "only Kubernetes makes pods: run `smolder checkpoint`, and give new pods the annotation smolder.from"
     );
+    check_sources(&spec)?;
     let checkpoint = make(finder, id.as_str(), String::new(), false).await?.name;
     if let Some(annotations) = spec["annotations"].as_object_mut() {
         annotations.retain(|key, _| !key.trim().eq_ignore_ascii_case("smolder.from"));
@@ -77,6 +79,24 @@ pub async fn run(at: &Place<'_>, finder: &Finder<'_>, typed: &str, names: &[Stri
     let objects: Vec<_> = clones.iter().map(|(name, id)| json!({"name": name, "id": id})).collect();
     report(at, json!({"checkpoint": checkpoint, "clones": objects}), clones.iter().map(|(_, id)| id))?;
     Ok(status)
+}
+
+/// A clone's sources are looked up afresh, and its source's guest may have put a link in the way.
+fn check_sources(spec: &Value) -> Result<()> {
+    let mounts = spec["mounts"].as_array().into_iter().flatten();
+    let sources = mounts.filter_map(|mount| Some(Path::new(mount["source"].as_str()?)));
+    let sources: Vec<_> = sources.filter(|source| source.is_absolute()).collect();
+    for inner in &sources {
+        for above in inner.ancestors().skip(1).filter_map(|above| above.canonicalize().ok()) {
+            let is_shared =
+                sources.iter().any(|outer| outer.canonicalize().is_ok_and(|outer| outer == above));
+            ensure!(
+                !is_shared || inner.canonicalize().is_ok_and(|inner| inner.starts_with(&above)),
+                "its bind mount of {inner:?} is gone, or now leads out of {above:?}"
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Those whose sources have `own` in their paths are made anew for each container.

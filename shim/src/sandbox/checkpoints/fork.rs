@@ -21,12 +21,7 @@ impl Sandbox {
     pub async fn origin(&self, order: &Order, settings: &Settings) -> Result<Option<Source>> {
         let upper = &self.containers[OWN].upper;
         if !order.request.checkpoint.is_empty() {
-            let source = self.unpack(order.request.checkpoint.as_ref(), &order.rootfs.disk).await?;
-            // `restore --rw` has put the checkpoint's files there. To write them again would part them from their open descriptors.
-            if !upper.has_been_saved() {
-                upper.discard_written().await?;
-            }
-            return Ok(Some(source));
+            return self.unpack(order.request.checkpoint.as_ref(), &order.rootfs.disk).await.map(Some);
         }
         let is_new = !self.is_pod && !self.host.footprint.holds_a_sleeper() && !upper.has_been_saved();
         let Some(name) = settings.from.as_ref().filter(|_| is_new) else { return Ok(None) };
@@ -71,8 +66,14 @@ impl Sandbox {
         self.snapshot.become_like(&source.checkpoint).await?;
         let Source { name, record, checkpoint, .. } = source;
         drop(checkpoint);
+        let is_containerds = name.is_empty();
         self.descend_from(record.heritage, name);
         self.share(true).await?;
+        let upper = &self.containers[OWN].upper;
+        // `restore --rw` has put the checkpoint's files there. To write them again would part them from their open descriptors.
+        if is_containerds && !upper.has_been_saved() {
+            upper.discard_written().await?;
+        }
         self.take_shape(shape);
         self.machine = Machine::asleep();
         Ok(record.guest.first_guest_pid)

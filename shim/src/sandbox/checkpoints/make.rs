@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use smolder_containerd::Client;
 use smolder_proto::control::CheckpointResponse;
-use smolder_snapshot::{Checkpoint, Guest, Image, Member, Name, Origin, Record, archive, token};
+use smolder_snapshot::{Checkpoint, Guest, Image, Member, Origin, Record, archive, token};
 
 use super::{ARCHIVE, Wish};
 use crate::error::{Doing, Error, Result, blocking, within};
@@ -28,6 +28,7 @@ impl Sandbox {
         if !self.subject()?.1.processes.first().is_running() {
             return Err(Error::WrongState("the container is not running"));
         }
+        self.recount_users().await;
         let (text, is_baked) = match wish {
             Wish::Archive(folder) => {
                 return self.archive(folder).await.map(|()| CheckpointResponse::default());
@@ -39,29 +40,36 @@ impl Sandbox {
         self.shelf().check_free(&name).map_err(Error::Store)?;
 
         let mut made = CheckpointResponse { name: name.to_string(), ..CheckpointResponse::default() };
-        let draft = if is_baked { self.bake(&mut made).await? } else { self.draft(&mut made).await? };
+        let mut draft = if is_baked { self.bake(&mut made).await? } else { self.draft(&mut made).await? };
         let named = self.name_the_image().await;
         let mut record =
             self.describe_guest(Origin { is_unnamed: text.is_empty(), is_baked, ..Origin::default() })?;
         // The sandbox does not go on from what has been baked.
         record.heritage.lineage =
             record.heritage.lineage.next(&if is_baked { token() } else { self.descent.branch.clone() });
-        let (image, lineage) = (record.image.clone(), record.heritage.lineage.clone());
-        let checkpoint = self.keep(draft, record, name).await?;
-        if !is_baked {
-            self.descent.lineage = lineage;
-            self.describe(|description| description.checkpoint.clone_from(&made.name));
+        let (lineage, shelf) = (record.heritage.lineage.clone(), self.shelf());
+        // Under this lock nobody lets go of the image before the checkpoint has its name.
+        let lock = blocking(move || shelf.lock()).await;
+        if let Err(error) = named.and(self.keep_image(&record.image).await) {
+            made.warnings.push(format!("its image is not safe from containerd's collector: {error}"));
         }
+        let shelf = self.shelf();
+        let keep = move || {
+            let kept =
+                lock.and_then(|_lock| draft.describe(&record).and_then(|()| shelf.keep(&mut draft, &name)));
+            (draft, kept)
+        };
+        let (checkpoint, kept) = blocking(keep).await;
+        // Also if it is refused, or the layers would pile up.
         if let (false, Machine::Awake(_)) = (is_baked, &self.machine) {
             self.snapshot.rebase_on(checkpoint);
         }
-        if let Err(error) = async {
-            named?;
-            self.keep_image(&image).await
-        }
-        .await
-        {
-            made.warnings.push(format!("its image is not safe from containerd's collector: {error}"));
+        kept.map_err(|error| {
+            Error::Store(io::Error::new(error.kind(), format!("cannot keep the checkpoint: {error}")))
+        })?;
+        if !is_baked {
+            self.descent.lineage = lineage;
+            self.describe(|description| description.checkpoint.clone_from(&made.name));
         }
         Ok(made)
     }
@@ -79,8 +87,7 @@ impl Sandbox {
         if let Machine::Awake(_) = self.machine {
             made.stop_micros = self.add_layer().await?.as_micros().try_into().unwrap_or(u64::MAX);
         } else {
-            self.snapshot.ready().await?;
-            self.snapshot.quiesce().await;
+            self.snapshot.lend().await?;
             // A pod does not save that when it falls asleep.
             let stored = store_shares(self.attachments.shares.as_mut().filter(|_| self.is_pod), &folder);
             within(self.config.timeouts.snapshot.0, "saving the state of the bind mounts", stored).await?;
@@ -88,11 +95,7 @@ impl Sandbox {
         let files = self.snapshot.files.clone();
         let copied = blocking(move || {
             let draft = Checkpoint::draft(folder.join(DRAFT))?;
-            draft.files.copy(&files)?;
-            if draft.files.is_merged() {
-                draft.vouch();
-            }
-            io::Result::Ok(draft)
+            draft.files.copy(&files).map(|()| draft)
         });
         copied.await.doing("store the checkpoint")
     }
@@ -141,6 +144,7 @@ impl Sandbox {
         let guest = Guest {
             task: self.descent.task.clone(),
             running: subject.processes.running().map(|process| process.spec.id).collect(),
+            users: subject.further_users.iter().copied().collect(),
             first_guest_pid: self.containers[OWN].processes.first().guest_pid(),
             upper_bytes: self.shape.upper.size.0,
             upper_inodes: self.shape.upper.inodes,
@@ -150,16 +154,6 @@ impl Sandbox {
             (self.name.id.clone(), self.published.borrow().description.name.clone());
         let origin = Origin { unix_millis: unix_millis(SystemTime::now()), sandbox, sandbox_name, ..origin };
         Ok(Record::new(origin, subject.image.clone(), guest, self.heritage()))
-    }
-
-    async fn keep(&self, mut draft: Checkpoint, record: Record, name: Name) -> Result<Checkpoint> {
-        let shelf = self.shelf();
-        let kept = blocking(move || {
-            draft.describe(&record).and_then(|()| shelf.keep(&mut draft, &name)).map(|()| draft)
-        });
-        kept.await.map_err(|error| {
-            Error::Store(io::Error::new(error.kind(), format!("cannot keep the checkpoint: {error}")))
-        })
     }
 
     async fn archive(&mut self, folder: PathBuf) -> Result<()> {
@@ -174,10 +168,12 @@ impl Sandbox {
         let mut record = self.describe_guest(Origin::default())?;
         record.heritage.lineage = record.heritage.lineage.next(&token());
         make_folder(&folder)?;
+        let awake = matches!(self.machine, Machine::Awake(_)).then(|| self.snapshot.files.clone());
         let written = blocking(move || {
-            draft.describe(&record)?;
+            draft.describe(&record).and_then(|()| draft.make_loadable())?;
+            awake.map_or(Ok(()), |files| files.rebase(&draft.files))?;
             let file = File::create(folder.join(ARCHIVE))?;
-            archive::write(&draft, "", BufWriter::new(&file), |_, _| {}).and_then(|()| file.sync_all())
+            archive::write(draft, "", BufWriter::new(&file), |_, _| {}).and_then(|()| file.sync_all())
         });
         written.await.doing("write the checkpoint")
     }
@@ -210,8 +206,9 @@ impl Sandbox {
     }
 
     async fn keep_image(&self, image: &Image) -> Result<()> {
-        let shelf = self.shelf();
-        let _lock = blocking(move || shelf.lock()).await.doing("lock the checkpoints")?;
+        if image.chain.is_empty() {
+            return Ok(());
+        }
         self.containerd()?.keep_image(&image.chain, image.target.as_deref()).await.map_err(Error::invalid)
     }
 }

@@ -13,14 +13,14 @@ mod source;
 use std::path::PathBuf;
 
 use smolder_config::Settings;
-use smolder_proto::Adopt;
+use smolder_proto::{Adopt, Inspect, request};
 use smolder_snapshot::{Grants, Heritage, Lineage, Name, Shelf, token};
 
 pub use self::adopt::Kin;
 use super::OWN;
 use super::container::Container;
 use super::create::Order;
-use super::owner::Sandbox;
+use super::owner::{Machine, Sandbox};
 use crate::error::{Error, Result};
 use crate::spec;
 
@@ -96,10 +96,23 @@ impl Sandbox {
         grants
     }
 
+    /// An exec as another user, as for a set-up, stops counting once it has left no process.
+    pub async fn recount_users(&mut self) {
+        let is_awake = matches!(self.machine, Machine::Awake(_));
+        for container in self.containers.values_mut().filter(|c| is_awake && !c.further_users.is_empty()) {
+            let inspect =
+                Inspect { users: container.further_users.iter().copied().collect(), ..Inspect::default() };
+            if let Ok(answer) = container.link.call(request::Kind::Inspect(inspect)).await {
+                container.further_users.retain(|user| answer.users.contains(user));
+            }
+        }
+    }
+
     pub fn heritage(&self) -> Heritage {
         let subject = self.subject().map_or(&self.containers[OWN], |(_, subject)| subject);
         let mut grants = self.granted(subject);
         grants.powers.extend(subject.further_powers.iter().cloned());
+        grants.powers.extend(subject.further_users.iter().copied().map(spec::user));
         Heritage { lineage: self.descent.lineage.clone(), grants, binds: self.descent.binds.clone() }
     }
 

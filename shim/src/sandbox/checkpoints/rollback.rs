@@ -8,7 +8,7 @@ use smolder_snapshot::Member;
 
 use super::Kin;
 use super::source::Source;
-use crate::error::{Error, Result};
+use crate::error::{Doing, Error, Result};
 use crate::files::Share;
 use crate::sandbox::container::Container;
 use crate::sandbox::owner::{Machine, Sandbox};
@@ -40,6 +40,9 @@ impl Sandbox {
         let bind_mounts =
             shares.iter().map(|(_, share)| share.destination.to_string_lossy().into()).collect();
 
+        for (_, share) in shares.iter().chain(&self.containers[OWN].shares) {
+            share.open().doing(format_args!("share {:?} again, so nothing is rolled back", share.source))?;
+        }
         self.container(&key).shares = shares;
         if let Err(error) = self.replace_guest(&key, source, kin).await {
             return self.fail("roll back", error).await;
@@ -106,6 +109,7 @@ impl Sandbox {
         own.set_guest_pid(guest.first_guest_pid);
         let mut processes = vec![(own.spec.id, own.spec.id)];
         let subject = self.containers.get_mut(key).expect("it is the subject");
+        subject.further_users.extend(guest.users);
         if let Some(then) = guest.member {
             subject.link = self.link.to(then.number);
             subject.upper.link = subject.link.clone();

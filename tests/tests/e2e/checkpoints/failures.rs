@@ -82,7 +82,10 @@ fn kill_9_at_any_step_leaves_every_checkpoint_loadable() {
             outcomes.push(try_sh("smolder forget cut").status == 0);
             assert_eq!(names(), ["one", "two"]);
         }
-        assert!(outcomes.len() >= 4 && !outcomes[0] && outcomes.is_sorted(), "{outcomes:?}");
+        assert!(
+            outcomes.len() >= 4 && !outcomes[0] && outcomes.is_sorted() && outcomes.contains(&true),
+            "{outcomes:?}"
+        );
     });
 }
 

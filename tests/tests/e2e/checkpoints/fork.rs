@@ -102,6 +102,21 @@ fn a_clone_never_has_more_than_its_spec_allows() {
 }
 
 #[test]
+fn another_user_counts_for_as_long_as_it_has_a_process() {
+    test(|| {
+        let source = Runtime::Smolder.idle("--user 1000");
+        sh(&source.exec_command("--user 0", "sleep infinity >/dev/null 2>&1 & echo $! > /daemon"));
+        source.checkpoint("daemon");
+        Runtime::Smolder
+            .run("--user 1000 --annotation smolder.from=daemon", "true")
+            .fails_with("it has the user 0");
+        sh(&source.exec_command("--user 0", "kill $(cat /daemon)"));
+        source.checkpoint("clean");
+        assert_eq!(clone_of("clean", "--user 1000").exec("id -u").ok(), "1000");
+    });
+}
+
+#[test]
 fn it_is_seen_only_in_its_namespace_and_keeps_its_image() {
     test(|| {
         let _namespace =

@@ -102,6 +102,23 @@ fn bind_mounts_and_limits_stay_as_they_are() {
 
 /// Some releases of Firecracker do not count a frame that arrives just after a snapshot among the changes.
 #[test]
+fn a_link_that_the_guest_puts_in_a_sources_place_is_not_followed() {
+    test(|| {
+        let _folder = Undo("rm -r /tmp/shared /tmp/private".into());
+        sh("mkdir -p /tmp/shared/cache /tmp/private");
+        let container = servant(
+            "--mount type=bind,src=/tmp/shared,dst=/w,options=rbind:rw \
+            --mount type=bind,src=/tmp/shared/cache,dst=/cache,options=rbind:rw",
+        );
+        container.checkpoint("before");
+        told(&container, "n=on; mv /w/cache /w/old; ln -s /tmp/private /w/cache");
+        container.roll_back("before").fails_with("so nothing is rolled back");
+        try_sh(&format!("smolder fork {} twin", container.id)).fails_with("now leads out of");
+        assert_eq!(told(&container, "echo $n"), "on");
+    });
+}
+
+#[test]
 fn a_connection_goes_on_and_what_it_had_not_read_is_in_the_checkpoint() {
     test(|| {
         let _network = with_cni();
