@@ -14,7 +14,8 @@ def parts(file, at=0):
             yield os.pread(file, at - start, start)
     except OSError: pass
 print(*sorted(name for name in os.listdir() if any(sys.argv[1].encode() in part for part in parts(os.open(name, 0)))))";
-    sh(&format!("cd {ROOT}/checkpoints/default/{name}; python3 -c {} {canary}", quote(search)))
+    // Its files hold still only while it is locked.
+    sh(&format!("cd {ROOT}/checkpoints/default/{name}; flock . python3 -c {} {canary}", quote(search)))
 }
 
 #[test]

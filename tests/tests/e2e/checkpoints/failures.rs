@@ -36,10 +36,12 @@ fn kill_at(step: usize, container: &Container, name: &str) -> bool {
     let watch = |path: &str| {
         inotify::add_watch(&events, path, WatchFlags::CREATE | WatchFlags::MOVED_TO | WatchFlags::DELETE)
     };
-    watch(&folder).and(watch(&format!("{ROOT}/checkpoints/default"))).unwrap();
+    let marks = tempfile::tempdir().unwrap();
+    let marks = marks.path().to_str().unwrap();
+    watch(&folder).and(watch(&format!("{ROOT}/checkpoints/default"))).and(watch(marks)).unwrap();
     // A standby waits for the work that follows a checkpoint, and leaves a mark.
     let script = format!(
-        "smolder checkpoint {0} {name} && smolder standby {0}; touch {folder}/end || true",
+        "smolder checkpoint {0} {name} && smolder standby {0}; touch {marks}/end",
         container.id
     );
     let mut client = Command::new("sh").args(["-c", &script]).stdout(Stdio::null()).spawn().unwrap();
