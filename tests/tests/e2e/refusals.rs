@@ -9,7 +9,7 @@ fn a_bad_annotation_or_an_impossible_request_is_named() {
         for (flags, message) in [
             ("--annotation smolder.memroy=1g", "unknown annotation \"smolder.memroy\""),
             ("--annotation smolder.cpus=99", "smolder.cpus is 99, and must be from 1 to 32"),
-            ("--annotation smolder.ttl=1h", "not supported"),
+            ("--annotation smolder.ttl=60", "is not a duration"),
             ("--net-host", "the host's net namespace"),
             ("--mount type=bind,src=/nonesuch,dst=/mnt,options=rbind", "cannot bind \"/nonesuch\""),
             (
