@@ -1,11 +1,13 @@
 //! `smolder`: the operator's command.
 
+mod changes;
 mod checkpoints;
 mod containerd;
 mod doctor;
 mod install;
 mod output;
 mod sandboxes;
+mod storage;
 mod system;
 mod uninstall;
 
@@ -52,6 +54,10 @@ enum Verb {
     Sandboxes(sandboxes::Verb),
     #[command(flatten)]
     Checkpoints(checkpoints::Verb),
+    #[command(flatten)]
+    Changes(changes::Verb),
+    #[command(flatten)]
+    Storage(storage::Verb),
     /// Print a script that completes these verbs and flags in a shell
     Completions { shell: Shell },
 }
@@ -74,6 +80,12 @@ fn main() -> ExitCode {
         }
         Verb::Checkpoints(verb) => {
             return conclude(within(&namespace, json, async |at| checkpoints::perform(verb, at).await));
+        }
+        Verb::Changes(verb) => {
+            return conclude(within(&namespace, json, async |at| changes::perform(verb, at).await));
+        }
+        Verb::Storage(verb) => {
+            return conclude(within(&namespace, json, async |at| storage::perform(verb, at).await));
         }
         Verb::Completions { shell } => return conclude(completions(shell, json)),
         Verb::Install { sources, services } => {

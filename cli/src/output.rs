@@ -25,6 +25,30 @@ pub fn remark(message: impl Display) {
     let _ = writeln!(io::stderr(), "smolder: {}", escape_line(&format!("{message:#}")));
 }
 
+pub fn warn(message: impl Display) {
+    remark(format_args!("warning: {message}"));
+}
+
+/// Prints the object, or else the lines.
+pub fn report(
+    json: bool,
+    object: serde_json::Value,
+    lines: impl IntoIterator<Item = impl AsRef<str>>,
+) -> Result<()> {
+    if json {
+        return print_json(&object);
+    }
+    print(&lines.into_iter().map(|line| escape_line(line.as_ref()) + "\n").collect::<String>())
+}
+
+/// A file's name as text that tells it from every other: a backslash is doubled, and a byte that is not UTF-8 is `\xff`.
+pub fn name(bytes: &[u8]) -> String {
+    bytes
+        .utf8_chunks()
+        .map(|chunk| format!("{}{}", chunk.valid().replace('\\', r"\\"), chunk.invalid().escape_ascii()))
+        .collect()
+}
+
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     print(&json_line(value)?)
 }
@@ -53,11 +77,15 @@ pub fn escape_log(bytes: &[u8]) -> String {
     })
 }
 
+/// The latter reverse the direction in which the rest of a line is drawn.
+pub fn is_a_control(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 fn replace_controls(text: &str, with: impl Fn(char) -> String) -> String {
     let mut replaced = String::with_capacity(text.len());
     for character in text.chars() {
-        // The latter reverse the direction in which the rest of a line is drawn.
-        if character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        if is_a_control(character) {
             replaced += &with(character);
         } else {
             replaced.push(character);

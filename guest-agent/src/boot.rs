@@ -21,8 +21,8 @@ pub fn prepare() -> Result<Network> {
         mount(kind, target, kind, MountFlags::NOSUID, None)
             .with_context(|| format!("cannot mount {target}"))?;
     }
-    cgroup::enable_controllers()?;
     memory::tune().context("cannot tune the kernel's memory")?;
+    cgroup::prepare().context("cannot set the cgroups up")?;
     sys::set_rlimit(libc::RLIMIT_NOFILE, 1 << 16, 1 << 20)?;
     // Children inherit this until they run their program, so no container can look into one.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;

@@ -11,9 +11,18 @@ use smolder_proto::Limits;
 
 pub const ROOT: &str = "/sys/fs/cgroup";
 
-pub fn enable_controllers() -> Result<()> {
-    let control = Path::new(ROOT).join("cgroup.subtree_control");
-    fs::write(control, "+cpu +io +memory +pids").context("cannot enable the cgroup controllers")
+/// Above every container's, and out of their sight.
+const ALL: &str = "/sys/fs/cgroup/containers";
+/// In KiB, for the agent: it must be able to save the files of a container that has run out of memory.
+const RESERVE: u64 = 8 << 10;
+
+pub fn prepare() -> Result<()> {
+    fs::create_dir(ALL)?;
+    for folder in [ROOT, ALL] {
+        fs::write(Path::new(folder).join("cgroup.subtree_control"), "+cpu +io +memory +pids")?;
+    }
+    let [available] = crate::memory::figures(["MemAvailable:"])?;
+    Ok(fs::write(Path::new(ALL).join("memory.max"), format!("{}K", available.saturating_sub(RESERVE)))?)
 }
 
 pub struct Cgroup {
@@ -33,8 +42,9 @@ fn counter(file: &File, name: &str) -> Result<u64> {
     Ok(value.with_context(|| format!("the cgroup has no counter {name}"))?.parse()?)
 }
 
-fn path_of(number: u32) -> PathBuf {
-    Path::new(ROOT).join(format!("container{number}"))
+/// It lies two levels deep.
+pub fn path_of(number: u32) -> PathBuf {
+    Path::new(ALL).join(number.to_string())
 }
 
 /// A cgroup and those that its container has made in it, which may vanish meanwhile. Parents come first.

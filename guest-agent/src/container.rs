@@ -1,11 +1,16 @@
 //! A container: its root, its cgroup, and what its later processes take from its first.
 
+use std::fs::File;
+
 use anyhow::{Context, Result};
+use smolder_bpf::{Hook, Program};
 use smolder_proto::{Answer, Seccomp};
 
 use crate::cgroup::Cgroup;
+use crate::clerk::Clerk;
+use crate::disks::Disks;
 use crate::root::{self, Root};
-use crate::{scratch, sys};
+use crate::{scratch, swap};
 
 pub struct Container {
     pub root: Root,
@@ -15,17 +20,24 @@ pub struct Container {
     pub first: Option<u32>,
     /// How that ended.
     pub status: Option<u32>,
+    /// Of its mounts, whatever its processes do later.
+    pub namespace: Option<File>,
+    pub clerk: Option<Clerk>,
 }
 
 impl Container {
-    pub fn mount(number: u32, root: &smolder_proto::Root) -> Result<Self> {
-        let (cgroup, root) = (Cgroup::create(number)?, Root::mount(number, root)?);
-        Ok(Self { root, cgroup, seccomp: None, first: None, status: None })
+    pub fn mount(number: u32, root: &smolder_proto::Root, disks: &mut Disks) -> Result<Self> {
+        if number == 0 && root.swap_bytes > 0 {
+            swap::enable(root.swap_bytes)?;
+        }
+        let (cgroup, root) = (Cgroup::create(number)?, Root::mount(number, root, disks)?);
+        Ok(Self { root, cgroup, seccomp: None, first: None, status: None, namespace: None, clerk: None })
     }
 
     pub fn configure(&mut self, spec: &smolder_proto::Container, first: u32) -> Result<()> {
         spec.limits.iter().try_for_each(|limits| self.cgroup.limit(limits))?;
-        sys::attach_device_filter(self.cgroup.folder(), &spec.device_filter)
+        Program::load(Hook::DEVICES, 0, &spec.device_filter, c"Apache-2.0")
+            .and_then(|filter| filter.attach_to(self.cgroup.folder()))
             .context("cannot load the device filter")?;
         spec.mounts.iter().filter(|mount| mount.r#type == scratch::TYPE).try_for_each(scratch::provide)?;
         (self.seccomp, self.first) = (spec.seccomp.clone(), Some(first));

@@ -1,6 +1,6 @@
 //! PID 1 in the guest: mounts the images, runs the containers, and carries their streams.
 //!
-//! It has one thread and starts no helper program. In a freshly restored guest every page touched
+//! It has one thread and runs no other program. In a freshly restored guest every page touched
 //! is a fault on the host, and with one thread a forked child may run ordinary Rust.
 
 mod agent;
@@ -8,15 +8,21 @@ mod bake;
 mod boot;
 mod cgroup;
 mod child;
+mod clerk;
 mod container;
+mod disks;
+mod gates;
 mod link;
 mod memory;
+mod mounts;
 mod network;
+mod peaks;
 mod process;
 mod root;
 mod scratch;
 mod shares;
 mod streams;
+mod swap;
 mod sys;
 mod view;
 

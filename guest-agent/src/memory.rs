@@ -24,14 +24,20 @@ pub fn survey() -> BTreeMap<String, String> {
     ["/proc/iomem", "/proc/meminfo", "/sys/kernel/vmcoreinfo"].into_iter().filter_map(read).collect()
 }
 
+/// From `/proc/meminfo`, in KiB.
+pub fn figures<const N: usize>(names: [&str; N]) -> io::Result<[u64; N]> {
+    let text = fs::read_to_string("/proc/meminfo")?;
+    Ok(names.map(|name| {
+        let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+        value.and_then(|value| value.parse().ok()).unwrap_or(0)
+    }))
+}
+
 /// In KiB: the pages of files, how many of those are mapped, and the cached names and inodes.
 fn caches() -> io::Result<[u64; 3]> {
-    let text = fs::read_to_string("/proc/meminfo")?;
-    let figure = |name: &str| {
-        let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
-        value.and_then(|value| value.parse::<u64>().ok()).unwrap_or(0)
-    };
-    Ok([figure("Active(file):") + figure("Inactive(file):"), figure("Mapped:"), figure("SReclaimable:")])
+    let [active, inactive, mapped, slab] =
+        figures(["Active(file):", "Inactive(file):", "Mapped:", "SReclaimable:"])?;
+    Ok([active + inactive, mapped, slab])
 }
 
 pub fn shed_caches() -> io::Result<()> {

@@ -2,7 +2,7 @@
 #![expect(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::ffi::{CString, c_long};
+use std::ffi::{CStr, CString, c_long};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
@@ -111,27 +111,6 @@ pub fn load_seccomp(filter: &[u8], flags: u32) -> io::Result<()> {
     .map(drop)
 }
 
-pub fn attach_device_filter(cgroup: BorrowedFd, instructions: &[u8]) -> io::Result<()> {
-    const LOAD: i32 = 5;
-    const ATTACH: i32 = 8;
-    const DEVICE_PROGRAM: u32 = 15;
-    const DEVICE_HOOK: i32 = 6;
-    const ALLOW_MULTI: i32 = 2;
-    #[repr(C)]
-    struct Load(u32, u32, *const u8, *const libc::c_char);
-
-    let load =
-        Load(DEVICE_PROGRAM, narrow(instructions.len() / 8)?, instructions.as_ptr(), c"Apache-2.0".as_ptr());
-    // SAFETY: this is the start of `bpf_attr` for the command, and the kernel takes the rest as zero.
-    let program =
-        checked(unsafe { libc::syscall(libc::SYS_bpf, LOAD, &raw const load, size_of_val(&load)) })?;
-    // SAFETY: the command returned a new descriptor.
-    let program = unsafe { OwnedFd::from_raw_fd(narrow(program)?) };
-    let attach = [cgroup.as_raw_fd(), program.as_raw_fd(), DEVICE_HOOK, ALLOW_MULTI];
-    // SAFETY: as for the first command.
-    checked(unsafe { libc::syscall(libc::SYS_bpf, ATTACH, attach.as_ptr(), size_of_val(&attach)) }).map(drop)
-}
-
 /// Mixes `seed` into the kernel's pool and rekeys the generator from it at once.
 pub fn reseed(random: BorrowedFd, seed: [u8; 32]) -> io::Result<()> {
     const ADD_ENTROPY: libc::Ioctl = 0x4008_5203;
@@ -143,6 +122,34 @@ pub fn reseed(random: BorrowedFd, seed: [u8; 32]) -> io::Result<()> {
     checked(unsafe { libc::ioctl(random.as_raw_fd(), ADD_ENTROPY, &Entropy(256, 32, seed)) })?;
     // SAFETY: it takes no argument.
     checked(unsafe { libc::ioctl(random.as_raw_fd(), RESEED) }).map(drop)
+}
+
+pub fn set_frozen(filesystem: BorrowedFd, frozen: bool) -> io::Result<()> {
+    const FREEZE: libc::Ioctl = 0xc004_5877;
+    const THAW: libc::Ioctl = 0xc004_5878;
+    // SAFETY: neither uses its argument.
+    checked(unsafe { libc::ioctl(filesystem.as_raw_fd(), if frozen { FREEZE } else { THAW }, 0) }).map(drop)
+}
+
+pub fn resize_ext4(filesystem: BorrowedFd, blocks: u64) -> io::Result<()> {
+    const RESIZE: libc::Ioctl = 0x4008_6610;
+    // SAFETY: it reads one number of this size.
+    checked(unsafe { libc::ioctl(filesystem.as_raw_fd(), RESIZE, &raw const blocks) }).map(drop)
+}
+
+pub fn swap_on(device: &CStr) -> io::Result<()> {
+    // SAFETY: it reads one string.
+    checked(unsafe { libc::swapon(device.as_ptr(), 0) }).map(drop)
+}
+
+/// Whether the kernel calls eBPF security hooks. It attaches them even if it does not.
+pub fn calls_security_hooks() -> bool {
+    const LIST_MODULES: c_long = 461;
+    const BPF: u64 = 109;
+    let (mut modules, mut room) = ([0_u64; 32], 256_u64);
+    // SAFETY: it writes no more bytes than there is said to be room for, and then their count.
+    unsafe { libc::syscall(LIST_MODULES, modules.as_mut_ptr(), &raw mut room, 0) };
+    modules.contains(&BPF)
 }
 
 pub fn kernel_log() -> io::Result<Vec<u8>> {

@@ -13,7 +13,7 @@ pub use frame::{FrameError, Frames, encode};
 
 include!(concat!(env!("OUT_DIR"), "/smolder.agent.v1.rs"));
 
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// The first version whose guests can be rolled back.
 pub const CHECKPOINTS_SINCE: u32 = 4;
 pub const PORT: u32 = 1024;

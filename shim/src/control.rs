@@ -8,18 +8,19 @@ use std::time::Duration;
 
 use smolder_config::Config;
 use smolder_config::names::short_path;
+use smolder_proto::Gate;
 use smolder_proto::control::sandbox_server::{Sandbox, SandboxServer};
 use smolder_proto::control::*;
 use tokio::net::UnixListener;
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
-use tokio_stream::wrappers::UnixListenerStream;
-use tonic::{Code, Request, Response, Status};
+use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
+use tonic::{Code, Request, Response, Status, Streaming};
 
 use crate::containerd::logger::Name;
 use crate::error::{Doing, Error, Result};
 use crate::host::{Cgroup, absent, make_folder};
-use crate::sandbox::{FIRST, Handle, Phase, Verb, Wish};
+use crate::sandbox::{Chore, FIRST, Handle, Phase, Verb, Wish};
 use crate::vm::Progress;
 
 /// A busy owner or a mute guest leaves the last figures that are known.
@@ -76,6 +77,14 @@ impl Drop for Control {
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         Self::new(Code::from_i32(error.code() as i32), error.to_string())
+    }
+}
+
+impl Service {
+    /// For one whose response is empty.
+    async fn chore<T: Default>(&self, chore: Chore) -> Reply<T> {
+        self.sandbox.ask(Verb::Storage(chore)).await?;
+        Ok(Response::new(T::default()))
     }
 }
 
@@ -141,6 +150,51 @@ impl Sandbox for Service {
 
     async fn rollback(&self, request: Request<RollbackRequest>) -> Reply<RollbackResponse> {
         Ok(Response::new(self.sandbox.fetch(|done| Verb::Rollback(request.into_inner().name, done)).await?))
+    }
+
+    type ReadChangesStream = ReceiverStream<Result<Changes, Status>>;
+
+    async fn read_changes(&self, request: Request<ReadChangesRequest>) -> Reply<Self::ReadChangesStream> {
+        let ((sink, changes), sandbox) = (mpsc::channel(1), self.sandbox.clone());
+        tokio::spawn(async move {
+            if let Err(error) =
+                sandbox.ask(Verb::Storage(Chore::Read(request.into_inner(), sink.clone()))).await
+            {
+                let _ = sink.send(Err(error.into())).await;
+            }
+        });
+        Ok(Response::new(changes.into()))
+    }
+
+    async fn write_changes(&self, request: Request<Streaming<Changes>>) -> Reply<WriteChangesResponse> {
+        self.chore(Chore::Write(Box::new(request.into_inner()))).await
+    }
+
+    async fn reset(&self, _: Request<ResetRequest>) -> Reply<ResetResponse> {
+        self.chore(Chore::Reset).await
+    }
+
+    async fn resize(&self, request: Request<ResizeRequest>) -> Reply<ResizeResponse> {
+        self.chore(Chore::Resize(request.into_inner().upper)).await
+    }
+
+    async fn set_gate(&self, request: Request<Gate>) -> Reply<Gate> {
+        Ok(Response::new(
+            self.sandbox.fetch(|set| Verb::Storage(Chore::Gate(request.into_inner(), set))).await?,
+        ))
+    }
+
+    async fn refusals(&self, _: Request<RefusalsRequest>) -> Reply<RefusalsResponse> {
+        let refusals = self.sandbox.fetch(|found| Verb::Storage(Chore::Refusals(found))).await?;
+        Ok(Response::new(RefusalsResponse { refusals }))
+    }
+
+    async fn attach(&self, request: Request<Attachment>) -> Reply<AttachResponse> {
+        self.chore(Chore::Attach(request.into_inner())).await
+    }
+
+    async fn detach(&self, request: Request<DetachRequest>) -> Reply<DetachResponse> {
+        self.chore(Chore::Detach(request.into_inner().name)).await
     }
 
     /// A guest that cannot answer has had its last words on the serial console.

@@ -20,7 +20,7 @@ pub enum Error {
     Limit(&'static str),
     #[error("cannot {0}: {1}")]
     Host(String, io::Error),
-    /// The checkpoints' store has its own words.
+    /// The stores of checkpoints, volumes and drives have their own words.
     #[error("{0}")]
     Store(io::Error),
     #[error("Firecracker: {0}")]
@@ -52,6 +52,7 @@ impl Error {
                 io::ErrorKind::InvalidInput => Code::INVALID_ARGUMENT,
                 io::ErrorKind::NotFound => Code::NOT_FOUND,
                 io::ErrorKind::AlreadyExists => Code::ALREADY_EXISTS,
+                io::ErrorKind::ResourceBusy => Code::FAILED_PRECONDITION,
                 io::ErrorKind::QuotaExceeded | io::ErrorKind::StorageFull => Code::RESOURCE_EXHAUSTED,
                 _ => Code::UNKNOWN,
             },

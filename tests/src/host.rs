@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::shell::{eventually, sh, try_sh, within};
+use crate::shell::{eventually, quote, sh, try_sh, within};
 
 pub const ROOT: &str = "/var/lib/smolder";
 
@@ -30,7 +30,7 @@ fn inventory() -> BTreeSet<String> {
             .flat_map(processes),
     );
     things.extend(
-        ["snapshots", "blobs", "tmp", "checkpoints/default"]
+        ["snapshots", "blobs", "tmp", "checkpoints/default", "volumes/default", "drives/default"]
             .iter()
             .flat_map(|folder| list(Path::new(ROOT).join(folder))),
     );
@@ -101,6 +101,13 @@ pub fn with_cni() -> Undo {
 /// Forgets all checkpoints when it is dropped.
 pub fn with_checkpoints() -> Undo {
     Undo("smolder prune --all".into())
+}
+
+/// Adds these top-level keys to the configuration, until it is dropped.
+pub fn with_settings(keys: &str) -> Undo {
+    let file = "/etc/smolder/config.toml";
+    sh(&format!("cp {file} /tmp/config.toml; (echo {}; cat /tmp/config.toml) > {file}", quote(keys)));
+    Undo(format!("mv /tmp/config.toml {file}"))
 }
 
 /// Leaves `margin` bytes free where Smolder keeps its state.

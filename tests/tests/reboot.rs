@@ -14,6 +14,10 @@ fn sleepers() -> Vec<String> {
     (0..count).map(|n| format!("sleeper-{n}")).collect()
 }
 
+fn volume(name: &str) -> String {
+    format!("--annotation smolder.volume.{name}=/v")
+}
+
 fn ask() -> String {
     sh("until head -1 < /dev/tcp/127.0.0.1/8080 | grep .; do sleep .5; done")
 }
@@ -50,8 +54,17 @@ fn before() {
     }
     assert_eq!(sh("smolder ls | grep -c standby"), sleepers().len().to_string());
 
+    for name in ["awake", "asleep"] {
+        sh(&format!(
+            "smolder volume create {name} --size 16m; {smolder} -d --null-io {} {BUSYBOX} {name} sleep 1000",
+            volume(name)
+        ));
+    }
+    sh("ctr task exec --exec-id a asleep sh -c 'echo unsynced > /v/f'; smolder standby asleep");
+
     // The clients' own files need that sync. Nothing syncs after a later sleep, or after a first one.
     sh("smolder wake sleeper-0; sync; smolder standby sleeper-0; smolder standby web");
+    sh("ctr task exec --exec-id a awake sh -c 'echo synced | dd of=/v/f conv=fsync'");
 }
 
 #[test]
@@ -60,7 +73,7 @@ fn after() {
         std::fs::read_to_string("/proc/mounts").unwrap().contains("erofs"),
         "the image was not mounted again"
     );
-    assert_eq!(sh("smolder ls | grep -c stored"), (sleepers().len() + 2).to_string());
+    assert_eq!(sh("smolder ls | grep -c stored"), (sleepers().len() + 3).to_string());
     let containers = ["on-disk", "on-tmpfs", "paused", "woken"].map(|id| Container { id: id.into() });
     assert_eq!(containers[0].task("start").ok(), "2");
     assert_eq!(containers[1].task("start").ok(), "1");
@@ -93,6 +106,14 @@ fn after() {
 
     assert_eq!(sh(&Runtime::Smolder.command("", PYTHON, "python3 -c 'print(6 * 7)'")), "42");
     assert_eq!(list(format!("{ROOT}/templates")).len(), 1, "templates of the last boot remain");
+
+    let holders = ["awake", "asleep"].map(|id| Container { id: id.into() });
+    assert_eq!(Runtime::Smolder.run(&volume("awake"), "cat /v/f").ok(), "synced");
+    Runtime::Smolder.run(&volume("asleep"), "true").fails_with("is in use by asleep");
+    holders[1].task("start -d --null-io").ok();
+    assert_eq!(holders[1].exec("cat /v/f").ok(), "unsynced");
+    drop(holders);
+    sh("smolder volume rm awake asleep");
 
     drop(containers);
     eventually("nothing is left", || {

@@ -13,10 +13,10 @@ use anyhow::{Context, Result};
 use clap::Subcommand;
 use serde_json::json;
 use smolder_containerd::Client;
-use smolder_proto::control::CheckpointResponse;
+use smolder_proto::control::{CheckpointResponse, RollbackResponse};
 use smolder_snapshot::{Name, Shelf};
 
-use crate::output;
+use crate::output::{report, warn};
 use crate::sandboxes::{Finder, Place};
 
 /// containerd's namespace for all pods.
@@ -110,7 +110,7 @@ pub async fn perform(verb: Verb, at: Place<'_>) -> Result<ExitCode> {
             let name = name.map(|name| Name::parse(&name)).transpose()?.map(|name| name.to_string());
             let made = make(&finder, &sandbox, name.unwrap_or_default(), false).await?;
             report(
-                &at,
+                at.json,
                 json!({"name": made.name, "stop_micros": made.stop_micros, "warnings": made.warnings}),
                 [&made.name],
             )
@@ -122,18 +122,25 @@ pub async fn perform(verb: Verb, at: Place<'_>) -> Result<ExitCode> {
             let lines = removed.map(|path| format!("removed {path}")).chain([made.name.clone()]);
             let CheckpointResponse { name, stop_micros, removed, removed_count, warnings } = &made;
             let object = json!({"name": name, "stop_micros": stop_micros, "warnings": warnings, "removed": removed, "removed_count": removed_count});
-            report(&at, object, lines)
+            report(at.json, object, lines)
         }
         Verb::Rollback { sandbox, name } => {
             let done = async { finder.connect(&sandbox).await?.roll_back(name).await };
-            let binds = done.await.with_context(|| format!("rollback {sandbox}"))?.bind_mounts;
+            let RollbackResponse { bind_mounts: binds, volumes } =
+                done.await.with_context(|| format!("rollback {sandbox}"))?;
+            if !volumes.is_empty() {
+                crate::output::remark(format_args!(
+                    "these volumes have rolled back with it: {}",
+                    volumes.join(", ")
+                ));
+            }
             if !binds.is_empty() {
                 warn(format_args!(
                     "these bind mounts are the host's, and have not rolled back: {}",
                     binds.join(", ")
                 ));
             }
-            report(&at, json!({"bind_mounts": binds}), [""; 0])
+            report(at.json, json!({"bind_mounts": binds, "volumes": volumes}), [""; 0])
         }
         Verb::Fork { sandbox, clones } => return fork::run(&at, &finder, &sandbox, &clones).await,
         Verb::Log { sandbox } => log::run(&at, &finder, sandbox.as_deref()).await,
@@ -142,7 +149,7 @@ pub async fn perform(verb: Verb, at: Place<'_>) -> Result<ExitCode> {
         Verb::Import { file, name, any_kernel } => {
             let imported = transfer::import(&at, &file, name.as_deref(), any_kernel).await;
             let name = imported.with_context(|| format!("cannot import {}", file.display()))?.to_string();
-            report(&at, json!({"name": name}), [&name])
+            report(at.json, json!({"name": name}), [&name])
         }
         Verb::Df => space::df(&at),
         Verb::Prune(pruning) => space::prune(&at, &pruning).await,
@@ -156,21 +163,4 @@ async fn make(finder: &Finder<'_>, sandbox: &str, name: String, bake: bool) -> R
         made.await.with_context(|| format!("{} {sandbox}", if bake { "bake" } else { "checkpoint" }))?;
     made.warnings.iter().for_each(warn);
     Ok(made)
-}
-
-fn warn(message: impl std::fmt::Display) {
-    output::remark(format_args!("warning: {message}"));
-}
-
-fn report(
-    at: &Place,
-    object: serde_json::Value,
-    lines: impl IntoIterator<Item = impl AsRef<str>>,
-) -> Result<()> {
-    if at.json {
-        return output::print_json(&object);
-    }
-    output::print(
-        &lines.into_iter().map(|line| output::escape_line(line.as_ref()) + "\n").collect::<String>(),
-    )
 }

@@ -14,8 +14,8 @@ use smolder_config::Span;
 use smolder_config::names::snapshot;
 use smolder_sparse::Tally;
 
-use super::{Store, report};
-use crate::output;
+use super::Store;
+use crate::output::{self, report};
 use crate::sandboxes::{Place, show};
 
 #[derive(Args)]
@@ -65,26 +65,26 @@ pub fn df(at: &Place) -> Result<()> {
     let images = weigh(&[root.join("blobs"), root.join("images")])?;
     let checkpoints = weigh(&[at.config.checkpoints()])?;
     let templates = weigh(&[root.join("templates")])?;
+    let volumes = weigh(&[at.config.volumes()])?;
     let containers = weigh(&[root.join(snapshot::ALL)])?;
     let (limit, free) = (at.config.limits.checkpoints.map(|limit| limit.0), disk.f_bavail * disk.f_frsize);
     if at.json {
         return output::print_json(&json!({
             "image_bytes": images, "checkpoint_bytes": checkpoints, "checkpoint_limit_bytes": limit,
-            "template_bytes": templates, "container_bytes": containers, "free_bytes": free,
+            "template_bytes": templates, "volume_bytes": volumes, "container_bytes": containers, "free_bytes": free,
         }));
     }
     let rows = [
         ("Images", images, None),
         ("Checkpoints", checkpoints, limit),
         ("Boot templates", templates, None),
+        ("Volumes", volumes, None),
         ("Containers", containers, None),
         ("Free", free, None),
     ];
     let rows = rows
         .map(|(kind, bytes, limit)| [Some(kind.into()), Some(show::bytes(bytes)), limit.map(show::bytes)]);
-    output::print(&show::layout(
-        [["KIND", "SIZE", "LIMIT"].map(|title| Some(title.into()))].into_iter().chain(rows),
-    )?)
+    output::print(&show::titled(["KIND", "SIZE", "LIMIT"], rows)?)
 }
 
 /// One that fails stops no other.
@@ -130,5 +130,5 @@ pub async fn prune(at: &Place<'_>, pruning: &Pruning) -> Result<()> {
         store.shelf.sweep()?;
         store.release_images().await?;
     }
-    report(at, json!(pruned), &pruned)
+    report(at.json, json!(pruned), &pruned)
 }

@@ -39,6 +39,13 @@ pub fn file(path: &Path, magic: &[u8], kind: &str) -> Finding {
     }
 }
 
+pub fn mkfs() -> Finding {
+    match system::output(smolder_storage::disk::mkfs().arg("-V")) {
+        Ok(_) => ok("installed"),
+        Err(_) => warn("volumes and uppers on disk cannot be made without it", "install e2fsprogs"),
+    }
+}
+
 pub fn shim() -> Finding {
     match system::output(Command::new(SHIM).arg("--version")) {
         Err(error) => fail(error, INSTALL),

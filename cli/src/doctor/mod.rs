@@ -65,6 +65,7 @@ pub fn run(containerd: &Containerd, json: bool) -> ExitCode {
         ("firecracker", installation::firecracker(&config.paths)),
         ("guest kernel", installation::file(&config.paths.kernel, b"\x7fELF", "an uncompressed ELF kernel")),
         ("initramfs", installation::file(&config.paths.initramfs, b"070701", "a cpio archive")),
+        ("mkfs.ext4", installation::mkfs()),
         ("shim", installation::shim()),
         ("snapshotter", installation::snapshotter(&config)),
         ("containerd", installation::containerd(containerd, &config)),

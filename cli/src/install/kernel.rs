@@ -11,8 +11,8 @@ use crate::system;
 
 const NEEDED: [&str; 7] =
     ["virtio_mmio", "virtio_blk", "virtio_net", "fuse", "vmw_vsock_virtio_transport", "erofs", "overlay"];
-/// A guest loads no module later. These let a container make networks of its own.
-const WELCOME: [&str; 2] = ["bridge", "veth"];
+/// A guest loads no module later. Two of these let a container make networks of its own, and one is for swap.
+const WELCOME: [&str; 3] = ["bridge", "veth", "zram"];
 const ELF: &[u8] = b"\x7fELF";
 const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
 const XZ: &[u8] = b"\xfd7zXZ\0";

@@ -1,5 +1,4 @@
-//! One call to one shim's control API. A `Connection` owns its socket and its place among the
-//! node's open connections, and each call consumes it.
+//! One shim's control API. A `Connection` owns its socket and its place among the node's open connections.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -20,7 +19,7 @@ use tonic::{Response, Status};
 const DEADLINE: Duration = Duration::from_secs(10);
 
 pub struct Connection<'a> {
-    client: SandboxClient<Channel>,
+    pub client: SandboxClient<Channel>,
     /// The channel would reconnect by this descriptor's number, which must not pass to another folder.
     _folder: File,
     _place: SemaphorePermit<'a>,
@@ -33,7 +32,11 @@ impl<'a> Connection<'a> {
             let folder = File::open(folder)?;
             let endpoint = Endpoint::from_shared(format!("unix://{}", short_path(&folder, socket)));
             let channel = endpoint.map_err(io_cause)?.connect().await.map_err(io_cause)?;
-            io::Result::Ok(Self { client: SandboxClient::new(channel), _folder: folder, _place: place })
+            io::Result::Ok(Self {
+                client: SandboxClient::new(channel).max_decoding_message_size(32 << 20),
+                _folder: folder,
+                _place: place,
+            })
         };
         // The last two are of a name that is too long for any socket.
         use ErrorKind::{ConnectionRefused, InvalidFilename, InvalidInput, NotFound};
@@ -78,7 +81,7 @@ async fn promptly<T>(call: impl Future<Output = Result<Response<T>, Status>>) ->
     answer(outcome.map_err(|_| anyhow!("its shim did not answer within {DEADLINE:?}"))?)
 }
 
-fn answer<T>(outcome: Result<Response<T>, Status>) -> Result<T> {
+pub fn answer<T>(outcome: Result<Response<T>, Status>) -> Result<T> {
     outcome.map(Response::into_inner).map_err(|status| match std::error::Error::source(&status) {
         // Only a status that was made on this side has a source, and it says just "transport error".
         Some(_) => anyhow!("the connection to its shim broke: {}", anyhow::Error::new(status).root_cause()),

@@ -19,11 +19,12 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use smolder_config::Config;
 
-use self::control::Connection;
+pub use self::control::{Connection, answer};
 use self::key::Component;
 pub use self::key::Key;
 pub use self::naming::Finder;
 use self::node::Node;
+pub use self::sandbox::{Sandbox, State, access_word};
 use crate::output;
 
 pub const DEFAULT_NAMESPACE: &str = "default";

@@ -3,6 +3,8 @@
 use std::time::Instant;
 
 use serde::{Serialize, Serializer};
+use smolder_config::Shape;
+use smolder_proto::Access;
 use smolder_proto::control::{self, Description, Wakening};
 
 use super::key::Key;
@@ -43,6 +45,36 @@ pub struct Figures {
     pub last_wake: Option<Wake>,
     pub failure: Option<String>,
     pub checkpoint: Option<String>,
+    pub upper: Option<&'static str>,
+    pub swap_bytes: Option<u64>,
+    pub peak_scratch_bytes: Option<u64>,
+    pub peak_process_bytes: Option<u64>,
+    pub suggested_memory_bytes: Option<u64>,
+    pub gates: Option<Vec<Gate>>,
+    pub volumes: Option<Vec<Attachment>>,
+    pub drives: Option<Vec<Attachment>>,
+    pub staged: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Gate {
+    pub path: String,
+    pub access: &'static str,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Attachment {
+    pub name: String,
+    pub path: String,
+    pub readonly: bool,
+}
+
+pub fn access_word(access: Access) -> &'static str {
+    match access {
+        Access::Allow => "allow",
+        Access::ReadOnly => "ro",
+        Access::Deny => "deny",
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -121,6 +153,18 @@ impl Sandbox {
             control::State::Unspecified => State::Unknown,
         };
         let filled = |text: String| (!text.is_empty()).then_some(text);
+        let attachments = |list: Vec<control::Attachment>| {
+            Some(
+                list.into_iter()
+                    .map(|control::Attachment { name, path, readonly }| Attachment { name, path, readonly })
+                    .collect(),
+            )
+        };
+        // No guest has none, so it is of an earlier release.
+        let peaks = Some((description.peak_scratch_bytes, description.peak_process_bytes))
+            .filter(|peaks| peaks.1 > 0);
+        let gate =
+            |gate: &smolder_proto::Gate| Gate { path: gate.path.clone(), access: access_word(gate.access()) };
         let figures = Figures {
             pid: Some(description.pid),
             cpus: Some(description.cpus),
@@ -140,6 +184,16 @@ impl Sandbox {
             last_wake: description.last_wake.map(Wake::from),
             failure: filled(description.failure),
             checkpoint: filled(description.checkpoint),
+            upper: Some(if description.upper_is_on_disk { "disk" } else { "tmpfs" }),
+            swap_bytes: Some(description.swap_bytes),
+            peak_scratch_bytes: peaks.map(|(scratch, _)| scratch),
+            peak_process_bytes: peaks.map(|(_, processes)| processes),
+            suggested_memory_bytes: peaks
+                .map(|(scratch, processes)| Shape::memory_for_peaks(scratch, processes).0),
+            gates: Some(description.gates.iter().map(gate).collect()),
+            volumes: attachments(description.volumes),
+            drives: attachments(description.drives),
+            staged: Some(description.staged),
         };
         Self { name: filled(description.name), figures, ..Self::bare(key, state) }
     }
@@ -187,7 +241,8 @@ mod tests {
             "upper_bytes": 0, "upper_inodes": 0, "upper_limit_bytes": 1 << 30, "upper_limit_inodes": 0,
             "host_memory_bytes": 0, "snapshot_bytes": null, "standby_after_millis": null,
             "deadline_unix_millis": null, "sleeps": 0, "wakes": 2, "failure": null,
-            "checkpoint": null,
+            "checkpoint": null, "upper": "tmpfs", "swap_bytes": 0, "peak_scratch_bytes": null, "peak_process_bytes": null,
+            "suggested_memory_bytes": null, "gates": [], "volumes": [], "drives": [], "staged": [],
             "last_wake": {
                 "cause": "packet", "at_unix_millis": 7, "total_micros": 2000,
                 "phases": [{"name": "load", "micros": 1500}, {"name": "agent", "micros": 500}],

@@ -8,7 +8,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use tabwriter::TabWriter;
 
-use super::sandbox::Sandbox;
+use super::sandbox::{Attachment, Sandbox};
 use crate::output::escape_line;
 
 /// `None` is a value that is not known.
@@ -44,6 +44,8 @@ pub fn details(Sandbox { key, name, state, figures, silence, .. }: &Sandbox) -> 
     let count = |count: u64| count.to_string();
     let span = |millis| humantime::format_duration(Duration::from_millis(millis)).to_string();
     let why = silence.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+    let attachment =
+        |it: &Attachment| format!("{} on {}{}", it.name, it.path, if it.readonly { " (ro)" } else { "" });
     let wake = figures.last_wake.as_ref();
     let fields = [
         ("Namespace", Some(key.namespace.as_str().to_owned())),
@@ -58,6 +60,18 @@ pub fn details(Sandbox { key, name, state, figures, silence, .. }: &Sandbox) -> 
         ("CPU time", figures.cpu_micros.map(micros)),
         ("Upper", fraction(figures.upper_bytes, figures.upper_limit_bytes, bytes)),
         ("Upper inodes", fraction(figures.upper_inodes, figures.upper_limit_inodes, count)),
+        ("Upper on", figures.upper.map(str::to_owned)),
+        ("Swap", figures.swap_bytes.filter(|&swap| swap > 0).map(bytes)),
+        ("Peak scratch", figures.peak_scratch_bytes.map(bytes)),
+        ("Peak process", figures.peak_process_bytes.map(bytes)),
+        ("Suggested", figures.suggested_memory_bytes.map(|size| format!("smolder.memory={}m", size >> 20))),
+        ("Volumes", joined(figures.volumes.iter().flatten().map(attachment))),
+        ("Drives", joined(figures.drives.iter().flatten().map(attachment))),
+        ("Staged", joined(figures.staged.iter().flatten().cloned())),
+        (
+            "Gates",
+            joined(figures.gates.iter().flatten().map(|gate| format!("{} {}", gate.path, gate.access))),
+        ),
         ("Snapshot", figures.snapshot_bytes.map(bytes)),
         ("Standby after", figures.standby_after_millis.map(span)),
         ("Deadline", figures.deadline_unix_millis.map(date)),
@@ -75,6 +89,18 @@ pub fn details(Sandbox { key, name, state, figures, silence, .. }: &Sandbox) -> 
     let phases = wake.iter().flat_map(|wake| &wake.phases);
     let phases = phases.map(|phase| [Some(format!("  {}", phase.name)), Some(micros(phase.micros))]);
     layout(fields.into_iter().map(|(title, value)| [Some(title.to_owned()), value]).chain(phases))
+}
+
+fn joined(parts: impl Iterator<Item = String>) -> Cell {
+    parts.reduce(|all, part| format!("{all}, {part}"))
+}
+
+/// With a row of titles.
+pub fn titled<const N: usize>(
+    titles: [&str; N],
+    rows: impl IntoIterator<Item = [Cell; N]>,
+) -> Result<String> {
+    layout([titles.map(|title| Some(title.to_owned()))].into_iter().chain(rows))
 }
 
 pub fn layout(lines: impl Iterator<Item = impl AsRef<[Cell]>>) -> Result<String> {

@@ -30,6 +30,7 @@ impl Agent {
             };
             let container = self.container(number)?;
             container.first = Some(process);
+            container.clerk.iter_mut().for_each(|clerk| clerk.request = clerk.request.and(Some(0)));
             if let Some(status) = container.status {
                 self.link.send(to_host::Kind::Exited(Exited { process, status }))?;
             }

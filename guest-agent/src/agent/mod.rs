@@ -3,11 +3,13 @@
 //! A request that fails gets a failure in reply. Any other error ends the guest.
 
 mod adopt;
+mod errands;
 mod requests;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fs::File;
+use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -16,8 +18,10 @@ use smolder_proto::{
 };
 
 use crate::container::Container;
+use crate::disks::Disks;
 use crate::link::Link;
 use crate::network::Network;
+use crate::peaks::Peaks;
 use crate::process::{Process, Source};
 use crate::shares::Shares;
 use crate::{sys, view};
@@ -27,6 +31,10 @@ pub struct Agent {
     random: File,
     network: Network,
     shares: Option<Shares>,
+    disks: Disks,
+    peaks: Peaks,
+    /// The pidfds of clerks that are yet to be reaped.
+    dismissed: Vec<OwnedFd>,
     containers: BTreeMap<u32, Container>,
     processes: BTreeMap<u32, Process>,
     /// The Still request that waits for the containers to stop.
@@ -39,6 +47,7 @@ pub struct Agent {
 enum Ready {
     Memory(u32),
     Freezer,
+    Clerk(u32),
     Shares,
     Process(u32, Source),
     Link,
@@ -61,6 +70,9 @@ impl Agent {
             random,
             network,
             shares: None,
+            disks: Disks::default(),
+            peaks: Peaks::new(),
+            dismissed: Vec::new(),
             stilling: None,
             containers: BTreeMap::new(),
             processes: BTreeMap::new(),
@@ -75,6 +87,7 @@ impl Agent {
                 match ready {
                     Ready::Memory(number) => self.report_oom(number)?,
                     Ready::Freezer => self.report_stillness()?,
+                    Ready::Clerk(number) => self.hear_clerk(number)?,
                     Ready::Shares => {
                         self.shares.iter_mut().try_for_each(|shares| shares.pump(&mut self.link))?
                     }
@@ -86,8 +99,15 @@ impl Agent {
     }
 
     /// The link comes last: its requests change what the other events refer to.
-    fn wait(&self) -> Result<Vec<(Ready, PollFlags)>> {
+    fn wait(&mut self) -> Result<Vec<(Ready, PollFlags)>> {
+        let is_sampled = !self.silent && !self.processes.is_empty();
+        let patience = is_sampled.then(|| self.peaks.attend().try_into()).transpose()?;
         let mut awaited = Vec::new();
+        for (&number, container) in &self.containers {
+            awaited.extend(
+                container.clerk.as_ref().map(|clerk| (Ready::Clerk(number), clerk.socket(), PollFlags::IN)),
+            );
+        }
         if !self.silent {
             for (&number, Container { cgroup, .. }) in &self.containers {
                 awaited.push((Ready::Memory(number), cgroup.memory_events(), PollFlags::PRI));
@@ -103,7 +123,7 @@ impl Agent {
         awaited.push((Ready::Link, self.link.socket(), PollFlags::IN));
         let mut polled: Vec<_> =
             awaited.iter().map(|&(_, fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
-        rustix::io::retry_on_intr(|| poll(&mut polled, None))?;
+        rustix::io::retry_on_intr(|| poll(&mut polled, patience.as_ref()))?;
         let events = awaited.iter().zip(&polled).map(|(&(ready, ..), polled)| (ready, polled.revents()));
         Ok(events.filter(|(_, flags)| !flags.is_empty()).collect())
     }
@@ -141,6 +161,12 @@ impl Agent {
                     process.reap()?;
                     self.processes.remove(&id);
                 }
+                if let Some(container) =
+                    self.containers.values_mut().find(|container| container.first == Some(id))
+                {
+                    container.namespace = File::open(format!("/proc/{}/ns/mnt", pid.as_raw_pid())).ok();
+                }
+                self.peaks.expect_change();
                 let pids = vec![pid.as_raw_pid().cast_unsigned()];
                 self.reply(request, outcome.map(|()| Answer { pids, ..Answer::default() }))?;
             }
@@ -215,7 +241,7 @@ impl Agent {
 
     fn reply(&mut self, id: u64, result: Result<Answer>) -> Result<()> {
         let result = match result {
-            Ok(answer) => reply::Result::Answer(answer),
+            Ok(answer) => reply::Result::Answer(Box::new(answer)),
             Err(error) => {
                 reply::Result::Failure(Failure { message: format!("{error:#}"), gone: error.is::<Gone>() })
             }

@@ -15,13 +15,13 @@ use crate::container::{self, Container};
 use crate::process::Process;
 use crate::shares::Shares;
 use crate::streams::Input;
-use crate::{bake, memory, network, sys};
+use crate::{bake, disks, memory, network, sys};
 
 /// There is a letter for each.
 const MOST_DRIVES: u32 = 26;
 
 impl Agent {
-    /// `None` if the reply has to wait: for a new process's report, or for the freezer.
+    /// `None` if the reply has to wait: for a new process's report, the freezer or a clerk.
     pub(super) fn serve(&mut self, request: Request) -> Result<Option<Answer>> {
         let (mut answer, number) = (Answer::default(), request.container);
         match request.kind.context("this guest's agent is too old for the request")? {
@@ -39,12 +39,19 @@ impl Agent {
                 self.stilling = Some(request.id);
                 return self.report_stillness().map(|()| None);
             }
+            Kind::Errand(errand) => return self.delegate(request.id, number, errand).map(|()| None),
+            Kind::Flush(_) => self.disks.freeze()?,
+            Kind::Grow(grow) => self.disks.grow(grow.drive, grow.bytes)?,
+            Kind::ResizeUpper(root) => self.container(number)?.root.resize(&root)?,
+            Kind::HandOver(handover) => {
+                self.living(handover.process)?.go_on(handover.process, &handover.streams)
+            }
             Kind::Freeze(freeze) => answer = self.freeze(&freeze.files)?,
             Kind::Inspect(inspect) => {
                 answer = self.inspect(number, &inspect.files, inspect.members)?;
                 answer.users = container::living_users(&answer.pids, inspect.users);
             }
-            Kind::ReadUpper(read) => answer.pieces = self.container(number)?.root.read(read.from_start)?,
+            Kind::ReadUpper(read) => answer.pieces = self.container(number)?.root.read(read)?,
             Kind::ReadLog(_) => answer.log = sys::kernel_log()?,
             Kind::Survey(_) => answer.files = memory::survey(),
             Kind::Vacancy(_) => {
@@ -54,10 +61,14 @@ impl Agent {
             }
             Kind::Adopt(adopt) => self.adopt(&adopt)?,
             Kind::Bake(_) => answer = self.bake()?,
-            Kind::WriteUpper(write) => self.container(number)?.root.write(write.pieces)?,
+            Kind::WriteUpper(write) => {
+                let drive = self.container(number)?.root.upper_drive;
+                self.disks.thaw_one(drive);
+                self.container(number)?.root.write(write.pieces)?;
+            }
             Kind::MountRoot(root) => {
                 ensure!(!self.containers.contains_key(&number), "this guest already has that container");
-                self.containers.insert(number, Container::mount(number, &root)?);
+                self.containers.insert(number, Container::mount(number, &root, &mut self.disks)?);
             }
             Kind::Remove(_) => self.remove(number)?,
             Kind::Network(network) => self.network.join(&network)?,
@@ -89,8 +100,11 @@ impl Agent {
         self.container(number)?.configure(spec, first.id)?;
         let is_shared =
             |mount: &smolder_proto::Mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_FOLDER);
-        if self.shares.is_none() && spec.mounts.iter().any(is_shared) {
-            self.shares = Some(Shares::mount()?);
+        if spec.mounts.iter().any(is_shared) {
+            self.mount_shares()?;
+        }
+        for volume in spec.mounts.iter().filter(|mount| mount.r#type == disks::VOLUME) {
+            self.disks.provide(volume, first)?;
         }
         let pidfd_of = |number| {
             let pidfd = self.first_of(number).ok().and_then(Process::pidfd);
@@ -108,6 +122,13 @@ impl Agent {
         Ok(())
     }
 
+    pub(super) fn mount_shares(&mut self) -> Result<()> {
+        if self.shares.is_none() {
+            self.shares = Some(Shares::mount()?);
+        }
+        Ok(())
+    }
+
     pub(super) fn remove(&mut self, number: u32) -> Result<()> {
         self.processes.retain(|_, process| {
             if process.container == Some(number) {
@@ -115,7 +136,10 @@ impl Agent {
             }
             process.container.is_some() || process.pidfd().is_some()
         });
-        self.containers.remove(&number).map_or(Ok(()), |container| container.cgroup.kill())
+        let Some(container) = self.containers.remove(&number) else { return Ok(()) };
+        let killed = container.cgroup.kill();
+        self.dismiss(container.clerk);
+        killed
     }
 
     fn freeze(&mut self, files: &[String]) -> Result<Answer> {
@@ -126,7 +150,10 @@ impl Agent {
         self.processes
             .values_mut()
             .try_for_each(|process| process.pump_outputs(&mut self.link, FREEZE_RESERVE))?;
+        // What is written first can be dropped.
+        self.disks.sync()?;
         memory::shed_caches().context("cannot drop the caches")?;
+        self.disks.freeze()?;
         self.inspect(0, files, true)
     }
 
@@ -136,6 +163,8 @@ impl Agent {
             answer.members.insert(number, member.inspect(files)?);
         }
         let waited = self.shares.as_mut().map(Shares::count_wait).unwrap_or_default();
+        self.peaks.sample();
+        (answer.peak_scratch_bytes, answer.peak_process_bytes) = (self.peaks.scratch, self.peaks.processes);
         Ok(Answer { share_wait_micros: waited.as_micros().try_into()?, ..answer })
     }
 
@@ -168,6 +197,7 @@ impl Agent {
         let now = Duration::from_nanos(wake.unix_nanos).try_into()?;
         clock_settime(ClockId::Realtime, now).context("cannot set the clock")?;
         sys::reseed(self.random.as_fd(), wake.entropy[..].try_into()?).context("cannot reseed")?;
+        self.disks.thaw();
         for missed in wake.missed {
             if let Err(error) = self.serve(missed)
                 && !error.is::<Gone>()
@@ -176,6 +206,9 @@ impl Agent {
             }
         }
         (self.silent, self.stilling) = (false, None);
-        self.containers.values().try_for_each(|container| container.cgroup.thaw())
+        self.containers
+            .values()
+            .filter(|_| !wake.stays_still)
+            .try_for_each(|container| container.cgroup.thaw())
     }
 }

@@ -17,6 +17,8 @@ use rustix::io::Errno;
 use rustix::process::Pid;
 use smolder_proto::Answer;
 
+use crate::mounts::{Mounted, STAGED};
+
 const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 const HISTORIES: [&str; 8] = [
     ".ash_history",
@@ -59,14 +61,11 @@ fn field(pid: u32, name: &str) -> Option<String> {
 /// `first` is the container's first process, and `pids` are all of them.
 pub fn clean(first: Pid, upper: &str, pids: &[u32], report: &mut Answer) -> Result<()> {
     let process = format!("/proc/{}", first.as_raw_pid());
-    let mount = |line: &str| {
-        let (fields, kind) = line.split_once(" - ")?;
-        let (id, place) = (fields.split(' ').next()?.parse().ok()?, fields.split(' ').nth(4)?);
-        Some((id, (kind.split(' ').next()?.into(), place.replace(r"\040", " ").into())))
-    };
-    let mounts = String::from_utf8_lossy(&fs::read(format!("{process}/mountinfo"))?)
-        .lines()
-        .filter_map(mount)
+    let mounts = Mounted::list(&fs::read(format!("{process}/mountinfo"))?).into_iter();
+    // Beneath a staged directory lies a bind mount.
+    let mounts = mounts
+        .filter(|mount| mount.source != STAGED)
+        .map(|mount| (mount.id, (mount.kind, mount.point)))
         .collect();
     let [root, upper] =
         [&format!("{process}/root"), upper].map(|path| openat(CWD, path, OFlags::DIRECTORY, Mode::empty()));

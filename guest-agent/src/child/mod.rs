@@ -4,7 +4,7 @@ mod channel;
 mod devices;
 mod identity;
 mod program;
-mod rootfs;
+pub mod rootfs;
 mod terminal;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

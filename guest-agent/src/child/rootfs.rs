@@ -17,21 +17,26 @@ use rustix::mount::{
 use smolder_proto::{Container, Mount, Process};
 
 use super::devices::Devices;
-use crate::scratch;
+use crate::mounts::STAGED;
+use crate::root::Tree;
+use crate::{disks, scratch};
+
+/// A copy of the mount that `wanted` binds, unless it is a new filesystem.
+pub fn take(wanted: &Mount) -> Result<Option<OwnedFd>> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
+    Ok(Some(match &*wanted.r#type {
+        "bind" => open_tree(CWD, &wanted.source, flags)?,
+        disks::VOLUME => open_tree(CWD, disks::place(wanted), flags)?,
+        STAGED => open_tree(CWD, Tree { container: 0, number: wanted.source.parse()? }.merged(), flags)?,
+        scratch::TYPE => open_tree(scratch::open(wanted)?, c"", flags | OpenTreeFlags::AT_EMPTY_PATH)?,
+        _ => return Ok(None),
+    }))
+}
 
 pub fn enter(root: &str, container: &Container, process: &Process) -> Result<()> {
     let failed = |wanted: &Mount| format!("cannot mount {} on {:?}", wanted.r#type, wanted.destination);
-    let take = |wanted: &Mount| {
-        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        let source = match &*wanted.r#type {
-            "bind" => open_tree(CWD, &wanted.source, flags).map_err(Into::into),
-            scratch::TYPE => scratch::open(wanted)
-                .and_then(|source| Ok(open_tree(source, c"", flags | OpenTreeFlags::AT_EMPTY_PATH)?)),
-            _ => return Ok(None),
-        };
-        source.map(Some).with_context(|| failed(wanted))
-    };
-    let sources = container.mounts.iter().map(take).collect::<Result<Vec<_>>>()?;
+    let sources = container.mounts.iter().map(|wanted| take(wanted).with_context(|| failed(wanted)));
+    let sources = sources.collect::<Result<Vec<_>>>()?;
     let devices = Devices::choose(container.privileged)?;
 
     std::env::set_current_dir(root)?;
@@ -88,7 +93,7 @@ fn is_filled_later(wanted: &Mount) -> bool {
     wanted.r#type == "tmpfs" && MountFlags::from_bits_retain(wanted.flags).contains(MountFlags::RDONLY)
 }
 
-fn bind(source: OwnedFd, wanted: &Mount) -> Result<()> {
+pub fn bind(source: OwnedFd, wanted: &Mount) -> Result<()> {
     let (source, destination) = (File::from(source), Path::new(&wanted.destination));
     if source.metadata()?.is_dir() { make_folder(destination) } else { make_file(destination) }?;
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;

@@ -17,6 +17,10 @@ pub struct Config {
     pub root: PathBuf,
     /// Sockets.
     pub state: PathBuf,
+    /// Where drives are kept, if not under `root`.
+    pub drives: Option<PathBuf>,
+    /// Whether to refuse an image whose files have changed.
+    pub verify: bool,
     pub containerd_address: PathBuf,
     /// A sandbox's UID and GID are this plus its shim's PID.
     pub first_uid: u32,
@@ -42,6 +46,7 @@ pub struct Limits {
     pub cpus: u8,
     pub memory: Size,
     pub host_upper_size: Size,
+    pub disk_upper_size: Size,
     pub layer_size: Size,
     pub image_entries: u32,
     pub templates: u16,
@@ -73,6 +78,8 @@ impl Default for Config {
         Self {
             root: "/var/lib/smolder".into(),
             state: "/run/smolder".into(),
+            drives: None,
+            verify: false,
             containerd_address: "/run/containerd/containerd.sock".into(),
             first_uid: 0x7000_0000,
             paths: Paths::default(),
@@ -107,6 +114,7 @@ impl Default for Limits {
             cpus: Self::MOST_CPUS,
             memory: Size(32 * GIB),
             host_upper_size: Size(8 * GIB),
+            disk_upper_size: Size(64 * GIB),
             layer_size: Size(32 * GIB),
             image_entries: 2_000_000,
             templates: 16,
@@ -166,6 +174,15 @@ impl Config {
         self.root.join("checkpoints")
     }
 
+    /// And so do these two.
+    pub fn volumes(&self) -> PathBuf {
+        self.root.join("volumes")
+    }
+
+    pub fn drives(&self) -> PathBuf {
+        self.drives.clone().unwrap_or_else(|| self.root.join("drives"))
+    }
+
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
         // One line, since the message travels through containerd to a client's terminal.
         let config: Self = toml::from_str(text).map_err(|error| {
@@ -179,9 +196,16 @@ impl Config {
     fn check(&self) -> Result<(), String> {
         let require = |holds: bool, rule: &str| if holds { Ok(()) } else { Err(rule.to_owned()) };
         let Paths { firecracker, jailer, kernel, initramfs } = &self.paths;
-        for path in
-            [&self.root, &self.state, &self.containerd_address, firecracker, jailer, kernel, initramfs]
-        {
+        for path in [
+            &self.root,
+            &self.state,
+            &self.drives(),
+            &self.containerd_address,
+            firecracker,
+            jailer,
+            kernel,
+            initramfs,
+        ] {
             require(path.is_absolute(), &format!("{path:?} must be an absolute path"))?;
         }
         require(
@@ -194,6 +218,10 @@ impl Config {
         )?;
         require((1..=Limits::MOST_CPUS).contains(&self.limits.cpus), "limits.cpus must be from 1 to 32")?;
         require(self.limits.memory <= Size(512 * GIB), "limits.memory must be at most 512 GiB")?;
+        require(
+            self.limits.disk_upper_size <= Size(1024 * GIB),
+            "limits.disk_upper_size must be at most 1 TiB",
+        )?;
         require(self.limits.templates > 0, "limits.templates must be at least 1")?;
         let Timeouts { boot, guest, snapshot } = self.timeouts;
         let sane = Duration::from_millis(1)..=Duration::from_secs(86_400);
@@ -202,7 +230,11 @@ impl Config {
             "timeouts must be from 1ms to 24h",
         )?;
 
-        let check = |settings| self.shape(settings, None, None).and(self.schedule(settings));
+        let check = |settings| {
+            self.shape(settings, None, None)
+                .and_then(|shape| self.swap(settings, &shape))
+                .and(self.schedule(settings))
+        };
         check(&self.defaults).map_err(|error| format!("[defaults]: {error}"))?;
         for (name, profile) in &self.profiles {
             check(profile).map_err(|error| format!("[profiles.{name}]: {error}"))?;

@@ -5,9 +5,11 @@ pub mod firecracker;
 pub mod names;
 mod pod;
 mod settings;
+mod storage;
 mod units;
 
 pub use file::{Config, ConfigError, Limits, Paths, Timeouts};
 pub use pod::PodResources;
 pub use settings::{Schedule, SettingError, Settings, Shape, Upper};
+pub use storage::{Attachment, MOST_DRIVES, MOST_VOLUMES, Storage, StorageName, container_path};
 pub use units::{GIB, MIB, Portion, Size, Span};

@@ -22,6 +22,12 @@ pub mod snapshot {
     pub const DISK: &str = "disk";
     /// The shim's: a guest's upper as it was last saved, as a layer's blob.
     pub const SAVED_BLOB: &str = "saved.erofs";
+    /// The shim's: the same for each staged directory, from 1.
+    pub fn staged_blob(tree: u32) -> String {
+        format!("staged{tree}.erofs")
+    }
+    /// And how the host's files were when they were staged. A checkpoint has it under this name too.
+    pub const SURVEY: &str = "survey";
     /// The shim's: why a task that has ended could not save that. Blank if it could.
     pub const SAVE_FAILURE: &str = "save-failure";
     /// In a sandbox's folder: where its shim saves that for whoever connects. It answers with one
@@ -32,3 +38,6 @@ pub mod snapshot {
     /// In a sandbox's folder, `NAMESPACE+ID`: there while it sleeps. The container's next start continues it.
     pub const ASLEEP: &str = "asleep.json";
 }
+
+/// Beside an image's disk: the names of the files under `blobs` that it was made from, one on each line.
+pub const IMAGE_BLOBS: &str = "blobs";

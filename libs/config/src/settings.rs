@@ -7,10 +7,13 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::file::Config;
+use crate::storage::Storage;
 use crate::units::{GIB, MIB, Percent, Portion, Size, Span, Term};
 
 pub(crate) const LEAST_MEMORY: Size = Size(128 * MIB);
 const LEAST_UPPER: Size = Size(MIB);
+const LEAST_DISK: Size = Size(16 * MIB);
+const DEFAULT_DISK: Size = Size(16 * GIB);
 const LEAST_INODES: u64 = 64;
 const SHORTEST_TERM: Span = Span(Duration::from_millis(100));
 const LONGEST_TERM: Span = Span(Duration::from_secs(10 * 31_557_600));
@@ -23,9 +26,12 @@ pub struct Settings {
     upper: UpperSettings,
     standby: StandbySettings,
     ttl: Option<Term>,
-    /// The checkpoint to start from. Only an annotation gives it.
+    swap: Option<Portion>,
+    /// The checkpoint to start from. Only annotations give these two.
     #[serde(skip)]
     pub from: Option<String>,
+    #[serde(skip)]
+    pub storage: Storage,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -47,8 +53,28 @@ pub struct Schedule {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct UpperSettings {
+    kind: Option<Medium>,
     size: Option<Portion>,
     inodes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+enum Medium {
+    Tmpfs,
+    Disk,
+}
+
+impl TryFrom<String> for Medium {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.trim().to_lowercase().as_str() {
+            "tmpfs" => Ok(Self::Tmpfs),
+            "disk" => Ok(Self::Disk),
+            _ => Err(format!("{text:?} is not \"tmpfs\" or \"disk\"")),
+        }
+    }
 }
 
 /// The guest that a container gets.
@@ -59,11 +85,12 @@ pub struct Shape {
     pub upper: Upper,
 }
 
-/// The limits of a tmpfs upper.
+/// The limits of an upper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Upper {
     pub size: Size,
     pub inodes: u64,
+    pub is_on_disk: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -71,11 +98,11 @@ pub enum SettingError {
     #[error(
         "unknown annotation {0:?}; the known ones are smolder.cpus, smolder.memory, smolder.upper, \
          smolder.upper.size, smolder.upper.inodes, smolder.standby.after, smolder.standby.cpu, \
-         smolder.ttl, smolder.from and smolder.profile"
+         smolder.ttl, smolder.from, smolder.swap, smolder.staged, smolder.volume.NAME, smolder.drive.NAME \
+         and smolder.profile"
     )]
     Unknown(String),
-    #[error("{0} is not supported by this version of Smolder")]
-    Unsupported(String),
+
     #[error("{0}: {1}")]
     Malformed(String, String),
     #[error("{name} is {value}, and must be from {least} to {most}")]
@@ -116,6 +143,7 @@ impl Settings {
         for (key, text) in annotations {
             let lower = key.trim().to_lowercase();
             let Some(name) = lower.strip_prefix("smolder.") else { continue };
+            let malformed = |cause| SettingError::Malformed(key.into(), cause);
             match name {
                 "cpus" => own.cpus = count(key, text)?,
                 "memory" => own.memory = parse(key, text)?,
@@ -125,16 +153,8 @@ impl Settings {
                 "standby.cpu" => own.standby.cpu = parse(key, text)?,
                 "ttl" => own.ttl = parse(key, text)?,
                 "from" => own.from = Some(text.trim().into()),
-                "upper" => match text.trim().to_lowercase().as_str() {
-                    "tmpfs" => {}
-                    "disk" => return Err(SettingError::Unsupported("smolder.upper=disk".into())),
-                    _ => {
-                        return Err(SettingError::Malformed(
-                            key.into(),
-                            format!("{text:?} is not \"tmpfs\""),
-                        ));
-                    }
-                },
+                "swap" => own.swap = parse(key, text)?,
+                "upper" => own.upper.kind = Some(text.to_owned().try_into().map_err(malformed)?),
                 "profile" => {
                     profile = config.profile(text.trim()).ok_or_else(|| {
                         SettingError::Malformed(
@@ -143,9 +163,7 @@ impl Settings {
                         )
                     })?;
                 }
-                _ if is_reserved(name) => {
-                    return Err(SettingError::Unsupported(format!("annotation {key:?}")));
-                }
+                _ if own.storage.take(name, text).map_err(malformed)? => {}
                 _ => return Err(SettingError::Unknown(key.into())),
             }
             if seen.contains(&lower) {
@@ -161,6 +179,7 @@ impl Settings {
             cpus: self.cpus.or(other.cpus),
             memory: self.memory.or(other.memory),
             upper: UpperSettings {
+                kind: self.upper.kind.or(other.upper.kind),
                 size: self.upper.size.or(other.upper.size),
                 inodes: self.upper.inodes.or(other.upper.inodes),
             },
@@ -169,6 +188,8 @@ impl Settings {
                 cpu: self.standby.cpu.or(other.standby.cpu),
             },
             ttl: self.ttl.or(other.ttl),
+            swap: self.swap.or(other.swap),
+            storage: self.storage.clone(),
             from: self.from.clone(),
         }
     }
@@ -179,15 +200,12 @@ impl Settings {
         let most = self.memory.map_or(limits.memory, |asked| Size(asked.0.next_multiple_of(MIB)));
         within("its number of vCPUs", shape.cpus.into(), 1, self.cpus.unwrap_or(limits.cpus.into()))?;
         within("its memory", memory, LEAST_MEMORY, most)?;
-        let most = self.upper.size.map_or(memory, |asked| asked.of(memory));
+        let room = if shape.upper.is_on_disk { limits.disk_upper_size } else { memory };
+        let most = self.upper.size.map_or(room, |asked| asked.of(memory).min(room));
         within("its upper", shape.upper.size, LEAST_UPPER, most)?;
-        let most = self.upper.inodes.unwrap_or(memory.0 / 1024);
+        let most = self.upper.inodes.unwrap_or(room.0 / 1024);
         within("its upper's inodes", shape.upper.inodes, LEAST_INODES, most).map(drop)
     }
-}
-
-fn is_reserved(name: &str) -> bool {
-    matches!(name, "swap" | "staged") || ["volume.", "drive."].iter().any(|prefix| name.starts_with(prefix))
 }
 
 impl Upper {
@@ -196,7 +214,16 @@ impl Upper {
     pub fn new(size: Size, inodes: Option<u64>, most: Size) -> Result<Self, SettingError> {
         let size = within("smolder.upper.size", size, LEAST_UPPER, most)?;
         let inodes = inodes.unwrap_or(size.0 / 4096);
-        Ok(Self { size, inodes: within("smolder.upper.inodes", inodes, LEAST_INODES, most.0 / 1024)? })
+        let inodes = within("smolder.upper.inodes", inodes, LEAST_INODES, most.0 / 1024)?;
+        Ok(Self { size, inodes, is_on_disk: false })
+    }
+
+    /// In ext4 an inode takes room whether or not it is used, so there are fewer.
+    fn on_disk(size: Size, inodes: Option<u64>, most: Size) -> Result<Self, SettingError> {
+        let size = Size(within("smolder.upper.size", size, LEAST_DISK, most)?.0 / MIB * MIB);
+        let inodes =
+            within("smolder.upper.inodes", inodes.unwrap_or(size.0 / 16384), LEAST_INODES, size.0 / 4096)?;
+        Ok(Self { size, inodes, is_on_disk: true })
     }
 }
 
@@ -210,6 +237,17 @@ impl Shape {
     pub fn container_memory(&self) -> Size {
         let memory = u64::from(self.memory_mib) * MIB;
         Size((memory - Self::overhead(memory)) / MIB * MIB)
+    }
+
+    /// What its tmpfs mounts may hold together. In the smallest guests that is what they have by default.
+    pub fn scratch_room(&self) -> Size {
+        self.container_memory().max(Size(u64::from(self.memory_mib) * MIB / 2 + 64 * MIB))
+    }
+
+    /// A guest with a quarter to spare at these peaks, and in whose default upper the first would fit.
+    pub fn memory_for_peaks(scratch: u64, processes: u64) -> Size {
+        let spare = |bytes: u64| bytes.saturating_add(bytes / 4);
+        Self::memory_for(spare(scratch.saturating_add(processes)).max(spare(scratch).saturating_mul(2)))
     }
 
     /// The guest for a memory limit, in coarse steps because each size needs a template.
@@ -246,6 +284,30 @@ impl Config {
         })
     }
 
+    /// In bytes, and 0 for none.
+    pub fn swap(&self, settings: &Settings, shape: &Shape) -> Result<u64, SettingError> {
+        let memory = Size(u64::from(shape.memory_mib) * MIB);
+        match settings.swap.or(self.defaults.swap).map(|swap| swap.of(memory)) {
+            None | Some(Size(0)) => Ok(0),
+            Some(swap) => {
+                within("smolder.swap", swap, Size(MIB), Size(2 * memory.0)).map(|swap| swap.0 / MIB * MIB)
+            }
+        }
+    }
+
+    /// The upper of `shape` at another size. Its inodes follow that, unless they were chosen.
+    pub fn resize(&self, shape: &Shape, size: Portion) -> Result<Upper, SettingError> {
+        let (memory, upper) = (Size(u64::from(shape.memory_mib) * MIB), shape.upper);
+        let size = size.of(memory);
+        if upper.is_on_disk {
+            // They grow with it.
+            let inodes = u128::from(upper.inodes) * u128::from(size.0) / u128::from(upper.size.0);
+            let inodes = u64::try_from(inodes).unwrap_or(u64::MAX).min(size.0 / 4096);
+            return Upper::on_disk(size, Some(inodes), self.limits.disk_upper_size);
+        }
+        Upper::new(size, Some(upper.inodes).filter(|&inodes| inodes != upper.size.0 / 4096), memory)
+    }
+
     pub(crate) fn default_memory(&self) -> Size {
         self.defaults.memory.unwrap_or(Size(2 * GIB).min(self.limits.memory))
     }
@@ -272,11 +334,17 @@ impl Config {
         };
         let memory = chosen.memory.unwrap_or(self.default_memory());
         let memory = within(name, memory, LEAST_MEMORY, self.limits.memory)?;
-        let size = chosen.upper.size.unwrap_or(Portion::Percent(50)).of(memory);
+        let size = chosen.upper.size.map(|size| size.of(memory));
+        let upper = match (chosen.upper.kind, self.limits.disk_upper_size) {
+            (Some(Medium::Disk), most) => {
+                Upper::on_disk(size.unwrap_or(DEFAULT_DISK.min(most)), chosen.upper.inodes, most)?
+            }
+            _ => Upper::new(size.unwrap_or(Size(memory.0 / 2)), chosen.upper.inodes, memory)?,
+        };
         Ok(Shape {
             cpus: cpus.try_into().expect("within limits.cpus"),
             memory_mib: memory.0.div_ceil(MIB).try_into().expect("within limits.memory"),
-            upper: Upper::new(size, chosen.upper.inodes, memory)?,
+            upper,
         })
     }
 }
@@ -293,7 +361,7 @@ mod tests {
 
     #[test]
     fn the_default_guest_has_half_its_memory_as_upper() {
-        let upper = Upper { size: Size(GIB), inodes: 262_144 };
+        let upper = Upper { size: Size(GIB), inodes: 262_144, is_on_disk: false };
         assert_eq!(shape(&[("other.tool", "x")], None), Ok(Shape { cpus: 2, memory_mib: 2048, upper }));
     }
 
@@ -339,8 +407,14 @@ mod tests {
             ("smolder.upper.size", "3g", "smolder.upper.size is 3 GiB, and must be from 1 MiB to 2 GiB"),
             ("smolder.upper.size", "1m,mode=777", "smolder.upper.size: \"1m,mode=777\" is not a size"),
             ("smolder.upper.inodes", "0", "smolder.upper.inodes is 0"),
-            ("smolder.upper", "disk", "smolder.upper=disk is not supported"),
-            ("smolder.swap", "1g", "annotation \"smolder.swap\" is not supported"),
+            ("smolder.upper", "tape", "smolder.upper: \"tape\" is not \"tmpfs\" or \"disk\""),
+            ("smolder.volume.../x", "/a", "smolder.volume.../x: \"../x\" is not a name"),
+            ("smolder.drive.a", "a", "smolder.drive.a: \"a\" is not an absolute path"),
+            ("smolder.drive.a", "/a/../b", "smolder.drive.a: \"/a/../b\" is not an absolute path"),
+            ("smolder.drive.a", "//:RO", "smolder.drive.a: it cannot take the place of the root"),
+            ("smolder.volume.a", "/a:noexec", "smolder.volume.a: \"/a:noexec\" is not /path"),
+            ("smolder.staged", " ", "smolder.staged: it takes from 1 to 16 paths"),
+            ("smolder.swap", "lots", "smolder.swap: \"lots\" is not a size"),
             ("smolder.ttl", "60", "smolder.ttl: \"60\" is not a duration"),
             ("smolder.standby.cpu", "101%", "smolder.standby.cpu: \"101%\" is not a whole percentage"),
             ("smolder.profile", "huge", "smolder.profile: the configuration has no profile \"huge\""),

@@ -23,6 +23,16 @@ impl Client {
         Ok(unless(Code::NotFound, answer(got))?.and_then(|one| one.container))
     }
 
+    pub async fn containers(&self) -> Result<Vec<Container>> {
+        let listed =
+            ContainersClient::new(self.channel.clone()).list_stream(self.ask(Default::default())).await;
+        let (mut listed, mut all) = (answer(listed)?, Vec::new());
+        while let Some(one) = answer(listed.message().await.map(tonic::Response::new))? {
+            all.extend(one.container);
+        }
+        Ok(all)
+    }
+
     pub async fn create_container(&self, container: Container) -> Result<()> {
         let request = self.ask(One { container: Some(container) });
         answer(ContainersClient::new(self.channel.clone()).create(request).await).map(drop)
@@ -55,6 +65,10 @@ impl Client {
         let (snapshotter, key, parent) = (SNAPSHOTTER.into(), name.into(), parent.into());
         let request = self.ask(NewSnapshot { snapshotter, key, parent, ..NewSnapshot::default() });
         Ok(answer(SnapshotsClient::new(self.channel.clone()).prepare(request).await)?.mounts)
+    }
+
+    pub async fn snapshot_mounts(&self, name: &str) -> Result<Vec<Mount>> {
+        Ok(answer(SnapshotsClient::new(self.channel.clone()).mounts(self.ask(key(name))).await)?.mounts)
     }
 
     pub async fn remove_snapshot(&self, name: &str) -> Result<()> {

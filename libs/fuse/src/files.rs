@@ -63,6 +63,15 @@ impl Files {
         }
     }
 
+    /// Closes the files of these nodes, and returns their handles with their nodes.
+    pub fn revoke(&mut self, is_gone: impl Fn(u64) -> bool) -> Vec<(u64, u64)> {
+        let revoke = |(&id, handle): (&u64, &mut Handle)| {
+            (handle.file, handle.flock) = (Err(Errno::STALE), libc::F_UNLCK);
+            (id, handle.node)
+        };
+        self.open.iter_mut().filter(|(_, handle)| is_gone(handle.node)).map(revoke).collect()
+    }
+
     /// For a request that names a handle but is carried out on its node.
     pub fn check(&self, handle: u64) -> Result<()> {
         if self.open.contains_key(&handle) { self.get(handle).map(drop) } else { Ok(()) }

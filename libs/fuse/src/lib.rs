@@ -7,6 +7,7 @@
 //! in another process to take up.
 
 mod files;
+pub mod gates;
 mod locks;
 mod nodes;
 mod numbers;

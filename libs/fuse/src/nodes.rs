@@ -1,6 +1,6 @@
 //! The inodes that the client knows, each held by `O_PATH`, and their attributes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
@@ -157,6 +157,13 @@ impl Nodes {
                 self.nodes.remove(&id);
             }
         }
+    }
+
+    /// Removes the nodes on the same mount as `inode`, and returns their IDs.
+    pub fn remove_beside(&mut self, inode: OwnedFd) -> Result<HashSet<u64>> {
+        let mount = Identity::of(&status(inode)?).mount;
+        self.ids.retain(|identity, _| identity.mount != mount);
+        Ok(self.nodes.extract_if(|_, node| node.identity.mount == mount).map(|(id, _)| id).collect())
     }
 
     pub fn attributes(&self, numbers: &mut Numbers, id: u64) -> Result<AttributesOut> {

@@ -11,6 +11,7 @@ use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 use zerocopy::{Immutable, IntoBytes};
 
 use crate::files::{Files, open_flags};
+use crate::gates::Gates;
 use crate::locks::Locks;
 use crate::nodes::{Nodes, clear_setid, path_of};
 use crate::numbers::Numbers;
@@ -31,6 +32,7 @@ pub struct Server {
     pub numbers: Numbers,
     pub files: Files,
     pub locks: Locks,
+    pub gates: Gates,
 }
 
 fn bytes(value: impl IntoBytes + Immutable) -> Vec<u8> {
@@ -78,9 +80,21 @@ impl Server {
                 Ok(false) => return Ok(()),
                 taken => taken.map(|_| Vec::new()),
             },
-            _ => self.answer(&request, body),
+            _ => self
+                .gates
+                .admit(&self.nodes, &request, Body(body.0))
+                .and_then(|()| self.answer(&request, body)),
         };
         wire::reply(output, request.unique, result.as_deref().map_err(|error| *error));
+        Ok(())
+    }
+
+    /// Makes all that the client has on the same mount as `inode` stale, and gives up its locks there.
+    pub fn withdraw(&mut self, inode: OwnedFd) -> Result<()> {
+        let gone = self.nodes.remove_beside(inode)?;
+        for (handle, node) in self.files.revoke(|node| gone.contains(&node)) {
+            self.locks.release(node, handle);
+        }
         Ok(())
     }
 

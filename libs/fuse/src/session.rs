@@ -1,15 +1,15 @@
-//! Moves bytes between a server and its client, and saves the server's state when ordered to.
-//! A broken stream ends the session. A failed save is only reported.
+//! Moves bytes between a server and its client, and carries out its owner's orders.
+//! A broken stream ends the session. A failed order is only reported.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
-use crate::orders::Orders;
+use crate::orders::{Kind, Orders};
 use crate::server::Server;
 use crate::state;
 use crate::wire::Messages;
@@ -67,14 +67,15 @@ impl Session {
                 return Ok(());
             }
             if let Some(orders) = orders.as_mut().filter(|_| ordered) {
-                let Some((number, file)) = orders.next_order()? else { return Ok(()) };
-                let caught_up = self.catch_up(requests)?;
-                let saved = match file {
+                let Some((kind, number, file)) = orders.next_order()? else { return Ok(()) };
+                let done = match file {
                     None => Err(io::Error::other("the order came without a file")),
-                    Some(_) if !caught_up => Err(io::Error::other("too many replies are unread")),
-                    Some(file) => state::save(&mut self.server, &self.label, file),
+                    Some(_) if kind == Kind::Save && !self.catch_up(requests)? => {
+                        Err(io::Error::other("too many replies are unread"))
+                    }
+                    Some(file) => self.obey(kind, file),
                 };
-                orders.answer(number, &saved)?;
+                orders.answer(number, &done)?;
             }
             while self.send(replies)?
                 && let Some(message) = self.input.take()?
@@ -83,6 +84,16 @@ impl Session {
             }
             self.server.retry_locks(&mut self.output);
             self.send(replies)?;
+        }
+    }
+
+    fn obey(&mut self, kind: Kind, mut file: File) -> io::Result<()> {
+        let mut rules = Vec::new();
+        match kind {
+            Kind::Save => state::save(&mut self.server, &self.label, file),
+            Kind::Gate => file.read_to_end(&mut rules).map(|_| self.server.gates.set(&rules)),
+            Kind::Report => file.write_all(&self.server.gates.take_refused()),
+            Kind::Withdraw => Ok(self.server.withdraw(file.into())?),
         }
     }
 

@@ -2,13 +2,15 @@
 //!
 //! It is that line and then one zstd frame with its checksum. The frame holds parts, each behind its
 //! length: a header in JSON, the VM's state, the state of its bind mounts, and then runs of pages in
-//! order, each followed by its offset. An empty part ends it. Numbers are eight little-endian bytes.
+//! order, each followed by its offset. An empty part ends those, and the runs of each writable
+//! drive follow in the same way. Numbers are eight little-endian bytes.
 //!
 //! The reader trusts none of it. The file names no path and brings no program: Firecracker and the
 //! image are the host's own, and the two states are parsed only by processes that are confined.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -18,7 +20,7 @@ use smolder_config::firecracker::Version;
 use smolder_config::{Config, MIB, Settings};
 use smolder_memory::{PAGE, PageMap};
 
-use crate::files::{CHANGES, PAGE_MAP, SHARES, STATE, drive_name, write_durably};
+use crate::files::{CHANGES, PAGE_MAP, SHARES, STATE, drive_name, store_name, write_durably};
 use crate::manifest::{host_cpu, host_kernel};
 use crate::{Checkpoint, Manifest, Record, absent};
 
@@ -40,8 +42,11 @@ pub struct Header {
     manifest: Manifest,
     map: PageMap,
     disk_sha256: String,
-    /// The most that the runs of pages come to.
+    /// The most that all the runs come to.
     pub page_bytes: u64,
+    /// The size of each writable drive.
+    #[serde(default)]
+    stores: Vec<u64>,
 }
 
 pub struct Reader<R> {
@@ -57,6 +62,20 @@ fn digest(disk: File) -> io::Result<String> {
         disk.consume(length);
     }
     Ok(hex::encode(hash.finalize()))
+}
+
+/// A drive's data, in runs of whole pages.
+fn runs(store: &File) -> impl Iterator<Item = io::Result<Range<u64>>> {
+    let split = |extent: Range<u64>| {
+        let (start, end) = (extent.start / PAGE * PAGE, extent.end.next_multiple_of(PAGE));
+        (0..(end - start).div_ceil(LONGEST_RUN))
+            .map(move |n| start + n * LONGEST_RUN)
+            .map(move |at| Ok(at..end.min(at + LONGEST_RUN)))
+    };
+    smolder_sparse::extents(store, 0..u64::MAX).flat_map(move |extent| {
+        let (whole, failure) = extent.map_or_else(|error| (0..0, Some(Err(error))), |extent| (extent, None));
+        split(whole).chain(failure)
+    })
 }
 
 fn put(frame: &mut impl Write, part: &[u8]) -> io::Result<()> {
@@ -78,22 +97,39 @@ pub fn write(
     let (memory, manifest, map) = (files.memory()?, files.manifest()?, files.parse(PAGE_MAP)?);
     let (disk, state, mut shares) = (File::open(files.drive(0))?, fs::read(files.path(STATE))?, Vec::new());
     absent(fs::read(files.path(SHARES)).map(|saved| shares = saved))?;
+    let stores =
+        (0..manifest.stores).map(|store| File::open(files.store(store))).collect::<io::Result<Vec<_>>>()?;
     // A slow reader must hold up no rollback.
     drop(checkpoint);
-    let (disk_sha256, page_bytes) = (digest(disk)?, memory.held_bytes()?);
-    let header = Header { name: name.into(), record, manifest, map, disk_sha256, page_bytes };
+    let (disk_sha256, mut page_bytes, mut sizes) = (digest(disk)?, memory.held_bytes()?, Vec::new());
+    for store in &stores {
+        sizes.push(store.metadata()?.len());
+        page_bytes += runs(store).map(|run| run.map(|run| run.end - run.start)).sum::<io::Result<u64>>()?;
+    }
+    let header = Header { name: name.into(), record, manifest, map, disk_sha256, page_bytes, stores: sizes };
     to.write_all(&[NAME, VERSION].concat())?;
     let mut frame = zstd::Encoder::new(to, 1)?;
     frame.include_checksum(true)?;
     put(&mut frame, &serde_json::to_vec(&header)?)?;
     put(&mut frame, &state).and_then(|()| put(&mut frame, &shares))?;
     let mut done = 0;
-    memory.read(header.manifest.memory_bytes(), |offset, pages| {
+    let mut put_run = |frame: &mut zstd::Encoder<_>, offset: u64, pages: &[u8]| {
         done += pages.len() as u64;
         progress(done, header.page_bytes);
-        put(&mut frame, pages).and_then(|()| frame.write_all(&offset.to_le_bytes()))
-    })?;
+        put(frame, pages).and_then(|()| frame.write_all(&offset.to_le_bytes()))
+    };
+    memory.read(header.manifest.memory_bytes(), |offset, pages| put_run(&mut frame, offset, pages))?;
     put(&mut frame, &[])?;
+    for store in &stores {
+        for run in runs(store) {
+            let run = run?;
+            let mut pages = vec![0; usize::try_from(run.end - run.start).expect("a run is short")];
+            store
+                .read_exact_at(&mut pages, run.start)
+                .and_then(|()| put_run(&mut frame, run.start, &pages))?;
+        }
+        put(&mut frame, &[])?;
+    }
     frame.finish()?.flush()
 }
 
@@ -182,7 +218,10 @@ impl<R: Read> Reader<R> {
         let header: Header = serde_json::from_slice(&part(&mut frame, LONGEST_HEADER)?).map_err(damaged)?;
         if header.manifest.slots > 0
             || header.manifest.cards > MOST_DEVICES as usize
-            || header.page_bytes > header.manifest.memory_bytes()
+            || header.stores.len() != header.manifest.stores as usize
+            || header.stores.len() > MOST_DEVICES as usize
+            || header.stores.iter().any(|&bytes| bytes > smolder_storage::disk::LARGEST)
+            || header.page_bytes > header.manifest.memory_bytes() + header.stores.iter().sum::<u64>()
             || header.record.guest.member.is_some()
         {
             return Err(damaged("its header is out of range"));
@@ -198,24 +237,32 @@ impl<R: Read> Reader<R> {
         disk: &Path,
         mut progress: impl FnMut(u64, u64),
     ) -> io::Result<()> {
-        let (files, Header { mut record, mut manifest, map, page_bytes, .. }) = (&draft.files, self.header);
+        let (files, Header { mut record, mut manifest, map, page_bytes, stores, .. }) =
+            (&draft.files, self.header);
         write_durably(&files.path(STATE), &part(&mut self.frame, LONGEST_STATE)?)?;
         let shares = part(&mut self.frame, LONGEST_SHARES)?;
         if !shares.is_empty() {
             write_durably(&files.path(SHARES), &shares)?;
         }
-        let (changes, mut end, mut done) = (files.create(CHANGES)?, 0, 0);
-        changes.set_len(manifest.memory_bytes())?;
-        while let pages @ [_, ..] = &part(&mut self.frame, LONGEST_RUN)?[..] {
-            let (offset, length) = (number(&mut self.frame)?, pages.len() as u64);
-            done += length;
-            let is_inside = offset.checked_add(length).is_some_and(|last| last <= manifest.memory_bytes());
-            if offset < end || (offset | length) % PAGE != 0 || !is_inside || done > page_bytes {
-                return Err(damaged("a run of pages is out of place"));
+        let (mut done, stores) = (0, (0..).map(store_name).zip(stores));
+        for (name, bytes) in [(CHANGES.to_owned(), manifest.memory_bytes())].into_iter().chain(stores) {
+            let (file, mut end) = (files.create(&name)?, 0);
+            file.set_len(bytes)?;
+            while let pages @ [_, ..] = &part(&mut self.frame, LONGEST_RUN)?[..] {
+                let (offset, length) = (number(&mut self.frame)?, pages.len() as u64);
+                done += length;
+                let is_inside = offset.checked_add(length).is_some_and(|last| last <= bytes);
+                if offset < end || (offset | length) % PAGE != 0 || !is_inside || done > page_bytes {
+                    return Err(damaged("a run of pages is out of place"));
+                }
+                file.write_all_at(pages, offset)?;
+                end = offset + length;
+                progress(done, page_bytes);
             }
-            changes.write_all_at(pages, offset)?;
-            end = offset + length;
-            progress(done, page_bytes);
+            // The changes are synced when they have been merged.
+            if name != CHANGES {
+                file.sync_all()?;
+            }
         }
         // The frame's checksum is met only at its end.
         if self.frame.read(&mut [0]).map_err(damaged)? > 0 {

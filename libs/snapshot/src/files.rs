@@ -55,6 +55,11 @@ pub fn drive_name(drive: u32) -> String {
     if drive == 0 { DISK.into() } else { format!("{DISK}{drive}") }
 }
 
+/// A writable drive: an upper on disk, and then the volumes. Each snapshot has its own, which only its owner copies.
+pub fn store_name(store: u32) -> String {
+    format!("store{store}")
+}
+
 fn layer_name(layer: usize) -> String {
     format!("{CHANGES}.{layer}")
 }
@@ -136,6 +141,10 @@ impl Files {
     /// Any file will do for a drive that the guest has never used.
     pub fn drive(&self, drive: u32) -> PathBuf {
         Some(self.path(&drive_name(drive))).filter(|used| used.exists()).unwrap_or_else(|| self.path(DISK))
+    }
+
+    pub fn store(&self, store: u32) -> PathBuf {
+        self.path(&store_name(store))
     }
 
     /// It stays after its container, since the guest may still have one of its files open.

@@ -19,7 +19,7 @@ pub use self::checkpoint::Checkpoint;
 pub use self::files::Files;
 pub use self::lineage::{Lineage, token};
 pub use self::manifest::Manifest;
-pub use self::record::{Grants, Guest, Heritage, Image, Member, Origin, Record};
+pub use self::record::{Fittings, Grants, Guest, Heritage, Image, Member, Origin, Record};
 pub use self::shelf::{Name, Shelf};
 
 /// For a removal: what was never there is as good as removed.

@@ -26,6 +26,9 @@ pub struct Manifest {
     pub cards: usize,
     #[serde(default)]
     pub slots: u32,
+    /// Its writable drives.
+    #[serde(default)]
+    pub stores: u32,
 }
 
 pub(crate) fn host_kernel() -> String {
@@ -40,7 +43,12 @@ pub(crate) fn host_cpu() -> io::Result<String> {
 }
 
 impl Manifest {
-    pub fn new(firecracker: &Path, shape: &Shape, cards: usize, slots: u32) -> io::Result<Self> {
+    pub fn new(
+        firecracker: &Path,
+        shape: &Shape,
+        cards: usize,
+        [slots, stores]: [u32; 2],
+    ) -> io::Result<Self> {
         let firecracker = Version::of(firecracker).map_err(io::Error::other)?;
         if firecracker.corrupts_diffs(shape.memory_mib) {
             return Err(io::Error::other(format!(
@@ -57,6 +65,7 @@ impl Manifest {
             memory_mib: shape.memory_mib,
             cards,
             slots,
+            stores,
         })
     }
 

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use smolder_config::{Shape, Size, Upper};
+use smolder_config::{Attachment, Shape, Size, Upper};
+use smolder_storage::Gate;
 
 use crate::{Lineage, Manifest};
 
@@ -57,6 +58,8 @@ pub struct Guest {
     pub first_guest_pid: u32,
     pub upper_bytes: u64,
     pub upper_inodes: u64,
+    #[serde(default)]
+    pub upper_is_on_disk: bool,
     /// A pod's one container.
     pub member: Option<Member>,
 }
@@ -77,6 +80,18 @@ pub struct Heritage {
     pub grants: Grants,
     /// The destinations of the sandbox's own bind mounts, in the order in which the guest numbers them.
     pub binds: Vec<PathBuf>,
+    #[serde(default)]
+    pub fittings: Fittings,
+}
+
+/// What a guest has of the storage that can change while it runs.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Fittings {
+    pub gates: Vec<Gate>,
+    /// With the numbers of their shares.
+    pub drives: Vec<(usize, Attachment)>,
+    /// The places of its trees, from 1.
+    pub staged: Vec<PathBuf>,
 }
 
 /// What a container's processes were started with, each in words. A running process cannot be given
@@ -112,7 +127,8 @@ impl Record {
     }
 
     pub fn shape(&self, manifest: &Manifest) -> Shape {
-        let upper = Upper { size: Size(self.guest.upper_bytes), inodes: self.guest.upper_inodes };
+        let Guest { upper_bytes, upper_inodes: inodes, upper_is_on_disk: is_on_disk, .. } = self.guest;
+        let upper = Upper { size: Size(upper_bytes), inodes, is_on_disk };
         Shape { cpus: manifest.cpus, memory_mib: manifest.memory_mib, upper }
     }
 }

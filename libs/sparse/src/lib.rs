@@ -1,5 +1,6 @@
 //! Copies of sparse files that keep their holes and, on XFS and Btrfs, share their blocks.
 
+mod digest;
 mod space;
 mod sys;
 
@@ -11,6 +12,7 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags, SeekFrom, copy_file_range, ioctl_ficlone, seek};
 use rustix::io::Errno;
 
+pub use self::digest::digest;
 pub use self::space::{Tally, unshared_bytes};
 pub use self::sys::copy_on_write_by_page;
 

@@ -53,6 +53,14 @@ impl Applier {
         }
     }
 
+    /// An empty batch ends the pieces, and the applier.
+    pub fn take_batch(mut self, pieces: Vec<Piece>) -> io::Result<Option<Self>> {
+        if pieces.is_empty() {
+            return self.finish().map(|()| None);
+        }
+        pieces.into_iter().try_for_each(|piece| self.take(piece)).map(|()| Some(self))
+    }
+
     pub fn finish(mut self) -> io::Result<()> {
         self.close_to(0)
     }
@@ -66,6 +74,7 @@ impl Applier {
         let path = parent.path().join(std::ffi::OsStr::from_bytes(name));
         match Pinned::open(&parent.file, name)? {
             Some(old) if old.status.is_dir() && kind.is_dir() && !entry.opaque => return Ok(Some(old)),
+            _ if entry.is_kept => return Err(io::Error::other("it is no longer a directory")),
             // Written in place, so that a process that has it open sees the change.
             Some(old)
                 if old.status.is_file()
@@ -111,6 +120,9 @@ impl Applier {
         while self.open.len() > depth
             && let Some((inode, entry)) = self.open.pop()
         {
+            if entry.is_kept {
+                continue;
+            }
             let path = inode.path();
             // A change of owner clears set-ID bits and capabilities, so it comes first.
             chown(&path, Some(entry.uid), Some(entry.gid))?;

@@ -10,6 +10,7 @@ mod read;
 
 pub use apply::Applier;
 pub use extents::Extents;
+pub use pinned::Pinned;
 pub use read::Pieces;
 use smolder_proto::{Piece, piece};
 

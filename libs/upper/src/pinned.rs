@@ -3,10 +3,11 @@
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use rustix::fs::{Dir, Mode, OFlags, getxattr, listxattr, openat};
-use smolder_proto::Xattr;
+use rustix::fs::{Dir, Mode, OFlags, getxattr, listxattr, openat, readlinkat};
+use smolder_proto::{Entry, Xattr};
 
 pub struct Pinned {
     pub file: File,
@@ -37,10 +38,47 @@ impl Pinned {
         names.filter(|name| !matches!(name.as_deref(), Ok(b"." | b".."))).collect()
     }
 
+    /// At depth 0, and without the overlay's own attributes.
+    pub fn entry(&self, name: Vec<u8>, buffer: &mut [u8]) -> io::Result<Entry> {
+        let status = &self.status;
+        let mut entry = Entry {
+            name,
+            mode: status.mode(),
+            uid: status.uid(),
+            gid: status.gid(),
+            mtime_seconds: status.mtime(),
+            mtime_nanos: status.mtime_nsec().try_into().unwrap_or(0),
+            size: if status.is_file() { status.len() } else { 0 },
+            device: status.rdev(),
+            ..Entry::default()
+        };
+        if status.is_symlink() {
+            entry.target = readlinkat(&self.file, "", [])?.into_bytes();
+        }
+        for xattr in self.xattrs(buffer)? {
+            match xattr.name.strip_prefix(b"trusted.overlay.") {
+                Some(b"opaque") => entry.opaque = xattr.value == b"y",
+                Some(b"redirect" | b"metacopy") => {
+                    let name = entry.name.escape_ascii();
+                    return Err(io::Error::other(format!(
+                        "\"{name}\" was written by an overlay with redirect_dir or metacopy on"
+                    )));
+                }
+                // A second `overlay.` escapes an attribute of an overlay inside the container.
+                Some(rest) if !rest.starts_with(b"overlay.") => {}
+                _ => entry.xattrs.push(xattr),
+            }
+        }
+        Ok(entry)
+    }
+
     /// `buffer` has room for the largest value.
     pub fn xattrs(&self, buffer: &mut [u8]) -> io::Result<Vec<Xattr>> {
         let path = self.path();
-        let length = listxattr(&path, &mut *buffer)?;
+        let length = match listxattr(&path, &mut *buffer) {
+            Err(rustix::io::Errno::OPNOTSUPP) => 0,
+            length => length?,
+        };
         let (names, mut xattrs) = (buffer[..length].to_vec(), Vec::new());
         for name in names.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
             match getxattr(&path, name, &mut *buffer) {

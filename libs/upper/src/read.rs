@@ -2,13 +2,14 @@
 //! meanwhile is passed over, and a file is cut or padded to the size that it first had.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::readlinkat;
-use smolder_proto::{Entry, Piece, piece};
+use smolder_proto::{Entry, Piece, Selection, piece};
 
 use crate::Extents;
 use crate::pinned::Pinned;
@@ -20,6 +21,9 @@ pub struct Pieces {
     open: Vec<Level>,
     file: Option<(File, Extents)>,
     link_groups: HashMap<(u64, u64), u64>,
+    selection: Option<Selection>,
+    /// Of files with several names.
+    digests: HashMap<(u64, u64), [u8; 32]>,
     buffer: Vec<u8>,
 }
 
@@ -27,6 +31,8 @@ pub struct Pieces {
 struct Level {
     stack: Vec<Pinned>,
     names: Vec<Vec<u8>>,
+    /// Its path, if it is only on the way to what is selected.
+    way: Option<PathBuf>,
 }
 
 impl Pieces {
@@ -34,7 +40,39 @@ impl Pieces {
     pub fn of(uppers: &[impl AsRef<Path>]) -> io::Result<Self> {
         let root = uppers.iter().map(|upper| Pinned::new(File::open(upper)?)).collect::<io::Result<_>>()?;
         let (link_groups, buffer) = (HashMap::new(), vec![0; 1 << 16]);
-        Ok(Self { root: Some(root), open: Vec::new(), file: None, link_groups, buffer })
+        let (open, file, selection, digests) = Default::default();
+        Ok(Self { root: Some(root), open, file, link_groups, selection, digests, buffer })
+    }
+
+    #[must_use]
+    pub fn only(self, selection: Selection) -> Self {
+        Self { selection: Some(selection), ..self }
+    }
+
+    /// For a directory that is only on the way: its path, and the names in it that lead on.
+    fn way_through(&self, name: &[u8]) -> Option<(PathBuf, Vec<Vec<u8>>)> {
+        let above = self.open.last().map_or(Some(Path::new("")), |level| level.way.as_deref())?;
+        let (way, mut names) = (above.join(OsStr::from_bytes(name)), Vec::new());
+        for path in &self.selection.as_ref()?.paths {
+            if let Ok(rest) = Path::new(OsStr::from_bytes(path)).strip_prefix(&way) {
+                names.push(rest.iter().next()?.as_bytes().to_vec());
+            }
+        }
+        Some((way, names))
+    }
+
+    fn digest(&mut self, inode: &Pinned) -> io::Result<[u8; 32]> {
+        let identity = (inode.status.dev(), inode.status.ino());
+        if let Some(&digest) = self.digests.get(&identity) {
+            return Ok(digest);
+        }
+        let digest = match smolder_sparse::digest(&File::open(inode.path())?, 0..inode.status.len()) {
+            // It has been cut meanwhile, and so is like no other.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => [0; 32],
+            digest => digest?,
+        };
+        self.digests.extend((inode.status.nlink() > 1).then_some((identity, digest)));
+        Ok(digest)
     }
 
     fn advance(&mut self) -> io::Result<Option<piece::Kind>> {
@@ -70,56 +108,32 @@ impl Pieces {
                 merged += usize::from(below.status.is_dir());
             }
             stack.truncate(merged);
-            let mut names = stack.iter().map(Pinned::names).collect::<io::Result<Vec<_>>>()?.concat();
+            let (way, mut names) = match self.way_through(&entry.name) {
+                Some((way, names)) => (Some(way), names),
+                None => (None, stack.iter().map(Pinned::names).collect::<io::Result<Vec<_>>>()?.concat()),
+            };
             names.sort_unstable_by(|a, b| b.cmp(a));
             names.dedup();
-            self.open.push(Level { stack, names });
+            self.open.push(Level { stack, names, way });
             return Ok(piece::Kind::Entry(Box::new(entry)));
         }
         let fresh = self.link_groups.len() as u64 + 1;
-        if status.nlink() > 1 {
+        if status.nlink() > 1 && self.selection.is_none() {
             entry.link_group = *self.link_groups.entry((status.dev(), status.ino())).or_insert(fresh);
         }
-        if status.is_symlink() {
-            entry.target = readlinkat(&stack[0].file, "", [])?.into_bytes();
-        } else if status.is_file() {
-            entry.size = status.len();
-            if entry.size > 0 && [0, fresh].contains(&entry.link_group) {
-                self.file = Some((File::open(stack[0].path())?, Extents::new(0, entry.size)));
-            }
+        if self.selection.as_ref().is_some_and(|selection| entry.size > selection.largest_file) {
+            entry.digest = self.digest(&stack[0])?.into();
+        } else if entry.size > 0 && [0, fresh].contains(&entry.link_group) {
+            self.file = Some((File::open(stack[0].path())?, Extents::new(0, entry.size)));
         }
         Ok(piece::Kind::Entry(Box::new(entry)))
     }
 
-    /// Leaves out the overlay's own attributes.
     fn describe(&mut self, name: Vec<u8>, inode: &Pinned) -> io::Result<Entry> {
-        let status = &inode.status;
-        let mut entry = Entry {
+        Ok(Entry {
             depth: self.open.len().try_into().unwrap_or(u32::MAX),
-            name,
-            mode: status.mode(),
-            uid: status.uid(),
-            gid: status.gid(),
-            mtime_seconds: status.mtime(),
-            mtime_nanos: status.mtime_nsec().try_into().unwrap_or(0),
-            device: status.rdev(),
-            ..Entry::default()
-        };
-        for xattr in inode.xattrs(&mut self.buffer)? {
-            match xattr.name.strip_prefix(b"trusted.overlay.") {
-                Some(b"opaque") => entry.opaque = xattr.value == b"y",
-                Some(b"redirect" | b"metacopy") => {
-                    let name = entry.name.escape_ascii();
-                    return Err(io::Error::other(format!(
-                        "\"{name}\" was written by an overlay with redirect_dir or metacopy on"
-                    )));
-                }
-                // A second `overlay.` escapes an attribute of an overlay inside the container.
-                Some(rest) if !rest.starts_with(b"overlay.") => {}
-                _ => entry.xattrs.push(xattr),
-            }
-        }
-        Ok(entry)
+            ..inode.entry(name, &mut self.buffer)?
+        })
     }
 }
 

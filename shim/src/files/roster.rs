@@ -1,4 +1,4 @@
-//! The shares of a pod, which come and go with its containers. The server cannot mount, so the shim
+//! The shares that come and go: a pod's, with its containers, and drives. The server cannot mount, so the shim
 //! does that for it.
 //!
 //! Containers that bind the same source get the same share. The guest then sees one inode for each
@@ -88,9 +88,10 @@ impl Roster {
         added.await.doing(format_args!("share {:?}", share.source))
     }
 
-    pub async fn release(&mut self, user: u32) -> Result<()> {
-        let unused = self.entries.extract_if(.., |_, entry| {
-            entry.users.retain(|&other| other != user);
+    /// Takes `user` off one share, or off all.
+    pub async fn release(&mut self, user: u32, only: Option<usize>) -> Result<()> {
+        let unused = self.entries.extract_if(.., |&number, entry| {
+            entry.users.retain(|&other| other != user || only.is_some_and(|only| only != number));
             entry.users.is_empty()
         });
         let names: Vec<_> = unused.map(|(number, _)| number.to_string()).collect();

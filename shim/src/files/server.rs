@@ -37,7 +37,7 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
 const CALLS: &str = "read write poll ppoll close open openat openat2 statx fstatfs readlinkat fchmodat fchownat ftruncate \
     utimensat mkdirat mknodat symlinkat linkat unlinkat renameat2 pread64 pwritev2 lseek getdents64 fsync \
     fdatasync fallocate flock fcntl getxattr setxattr listxattr removexattr umask setresuid setresgid \
-    recvmsg brk mmap mremap munmap madvise getrandom sigaltstack restart_syscall exit_group";
+    recvmsg brk mmap mremap munmap madvise getrandom clock_gettime sigaltstack restart_syscall exit_group";
 
 pub fn run() -> Result<()> {
     let control = File::from(std::io::stdin().as_fd().try_clone_to_owned().doing("take the orders")?);
@@ -77,7 +77,7 @@ pub fn run() -> Result<()> {
 type Listing = (Vec<Share>, Vec<(usize, Share)>);
 
 fn first_order(control: &File) -> std::io::Result<(Listing, Option<File>)> {
-    let (length, saved) = orders::receive(control)?.ok_or(std::io::ErrorKind::UnexpectedEof)?;
+    let (_, length, saved) = orders::receive(control)?.ok_or(std::io::ErrorKind::UnexpectedEof)?;
     let mut shares = Vec::new();
     control.take(length).read_to_end(&mut shares)?;
     Ok((serde_json::from_slice(&shares)?, saved))

@@ -3,14 +3,16 @@
 //! process too, as at a reboot of the host, its state is saved and given to the next one.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::process::Stdio;
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{CWD, MemfdFlags, Mode, OFlags, ResolveFlags, memfd_create, openat2};
 use serde::{Deserialize, Serialize};
-use smolder_fuse::orders;
+use smolder_fuse::gates::{Refused, Rule};
+use smolder_fuse::orders::{self, Kind};
 use smolder_proto::{SHARES, Stream};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest, Lines, Take};
 use tokio::net::UnixStream;
@@ -59,8 +61,8 @@ pub struct Shares {
     streams: Streams,
 }
 
-async fn order(socket: &UnixStream, number: u64, file: Option<&File>) -> io::Result<()> {
-    socket.async_io(Interest::WRITABLE, || orders::send(socket, number, file)).await
+async fn order(socket: &UnixStream, kind: Kind, number: u64, file: Option<&File>) -> io::Result<()> {
+    socket.async_io(Interest::WRITABLE, || orders::send(socket, kind, number, file)).await
 }
 
 impl Shares {
@@ -92,7 +94,7 @@ impl Shares {
             drop(command);
             let report = BufReader::new(child.stderr.take().expect("it is piped").take(LONGEST_REPORT));
             let shares = serde_json::to_vec(&(shares, numbered))?;
-            order(&control, shares.len() as u64, saved.as_ref()).await?;
+            order(&control, Kind::Save, shares.len() as u64, saved.as_ref()).await?;
             control.write_all(&shares).await?;
             let (answers, orders) = control.into_split();
             let answers = BufReader::new(answers.take(0)).lines();
@@ -107,21 +109,52 @@ impl Shares {
     /// Has the server carry out the requests that have come over the link, and replace the contents
     /// of `to` with its state. If this is dropped it may still do so, but before any later save.
     pub async fn save(&mut self, to: File) -> Result<()> {
-        let save = async {
-            // A release that is left behind here would leave its lock held for good.
-            self.streams.drained().await;
-            self.last_order += 1;
-            order(self.orders.as_ref(), self.last_order, Some(&to)).await?;
-            loop {
-                self.answers.get_mut().get_mut().set_limit(LONGEST_REPORT);
-                let line = self.answers.next_line().await?;
-                let line = line.ok_or_else(|| io::Error::other("the file server has ended"))?;
-                if let Some(outcome) = orders::outcome(&line, self.last_order) {
-                    return outcome.map_err(|error| io::Error::other(printable(error)));
-                }
+        // A release that is left behind here would leave its lock held for good.
+        self.streams.drained().await;
+        self.ask(Kind::Save, &to).await.doing("save the state of the bind mounts")
+    }
+
+    async fn ask(&mut self, kind: Kind, file: &File) -> io::Result<()> {
+        self.last_order += 1;
+        order(self.orders.as_ref(), kind, self.last_order, Some(file)).await?;
+        loop {
+            self.answers.get_mut().get_mut().set_limit(LONGEST_REPORT);
+            let line = self.answers.next_line().await?;
+            let line = line.ok_or_else(|| io::Error::other("the file server has ended"))?;
+            if let Some(outcome) = orders::outcome(&line, self.last_order) {
+                return outcome.map_err(|error| io::Error::other(printable(error)));
             }
-        };
-        save.await.doing("save the state of the bind mounts")
+        }
+    }
+
+    /// Gives the server a file with `bytes`, and returns what is in that afterwards.
+    async fn exchange(&mut self, kind: Kind, bytes: &[u8]) -> io::Result<Vec<u8>> {
+        let (mut file, mut answer) = (File::from(memfd_create(c"order", MemfdFlags::CLOEXEC)?), Vec::new());
+        file.write_all_at(bytes, 0)?;
+        self.ask(kind, &file).await.and_then(|()| file.rewind())?;
+        file.take(8 << 20).read_to_end(&mut answer).map(|_| answer)
+    }
+
+    pub async fn gate(&mut self, rules: &[Rule]) -> Result<()> {
+        self.exchange(Kind::Gate, &Rule::encode(rules)).await.map(drop).doing("gate the bind mounts")
+    }
+
+    /// Since it was last asked.
+    pub async fn refused(&mut self) -> Result<Vec<Refused>> {
+        self.exchange(Kind::Report, &[])
+            .await
+            .map(|bytes| Refused::decode(&bytes))
+            .doing("ask the file server")
+    }
+
+    /// The share's own mount, for [`Self::withdraw`].
+    pub fn find(&self, share: usize) -> Result<File> {
+        File::open(format!("/proc/{}/root/{share}", self.pid())).doing("find the share")
+    }
+
+    /// Takes from the guest what it has open in a share that it can no longer reach.
+    pub async fn withdraw(&mut self, share: File) -> Result<()> {
+        self.ask(Kind::Withdraw, &share).await.doing("withdraw a share")
     }
 
     pub async fn ready(&mut self) -> Result<()> {

@@ -35,6 +35,9 @@ pub const JAIL: &str = "jail";
 /// There too: a template or a checkpoint in the making.
 pub const DRAFT: &str = "draft";
 
+/// And a checkpoint whose guest is restored only to be read.
+const ANNEX: &str = "annex";
+
 /// Everything that would outlast a killed shim. It is written to the bundle before any of it
 /// exists, so that the `delete` command can release it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -86,7 +89,7 @@ impl Footprint {
         if !self.holds_a_sleeper() {
             return remove_tree(&self.folder);
         }
-        [JAIL, DRAFT].into_iter().try_for_each(|name| remove_tree(&self.folder.join(name)))?;
+        [JAIL, DRAFT, ANNEX].into_iter().try_for_each(|name| remove_tree(&self.folder.join(name)))?;
         absent(fs::remove_file(self.folder.join(SAVE_SOCKET))).doing("remove the sandbox's socket")
     }
 
@@ -125,6 +128,21 @@ impl Host {
         let _holder = footprint.cgroup.create().await?;
         let anchor = Anchor::spawn(&footprint, network, root, uid).await.doing("start the task's process")?;
         Ok(Self { footprint, anchor, uid, oom_score_adj })
+    }
+
+    /// A place for a second VM, with a folder and an empty network namespace of its own. [`Self::close`] ends it.
+    pub async fn annex(&self) -> Result<Self> {
+        let footprint = Footprint { folder: self.footprint.folder.join(ANNEX), ..self.footprint.clone() };
+        remove_tree(&footprint.folder).and_then(|()| make_folder(&footprint.folder))?;
+        let spawned = async {
+            Anchor::spawn(&footprint, None, fs::File::open(&footprint.folder)?.as_fd(), self.uid).await
+        };
+        Ok(Self { anchor: spawned.await.doing("make a place for a second VM")?, footprint, ..*self })
+    }
+
+    pub async fn close(self) -> Result<()> {
+        self.anchor.end().await;
+        crate::error::blocking(move || remove_tree(&self.footprint.folder)).await
     }
 
     /// Does `work` on a thread of its own, in the sandbox's network namespace.

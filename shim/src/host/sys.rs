@@ -1,4 +1,4 @@
-//! The shim's `unsafe`, but for eBPF. It is mostly code that runs in a forked child.
+//! The shim's `unsafe`. It is mostly code that runs in a forked child.
 //!
 //! The shim has other threads, whose locks the child inherits held. So a child makes only plain
 //! system calls: it does not allocate, lock or panic.

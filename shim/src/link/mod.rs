@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use smolder_proto::{Answer, Frames, Position, Request, Stream, ToHost, request, to_host};
+use smolder_proto::{Answer, Errand, Frames, Position, Request, Stream, ToHost, errand, request, to_host};
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -107,6 +107,20 @@ impl Link {
 
     pub fn to(&self, container: u32) -> Self {
         Self { container, ..self.clone() }
+    }
+
+    /// For calls whose work grows with the files that they are about.
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
+    }
+
+    /// Keeps back what is for this process, until it is called with none.
+    pub fn hold(&self, process: Option<u32>) {
+        self.order(Order::Hold(process));
+    }
+
+    pub async fn errand(&self, errand: errand::Kind) -> Result<Answer> {
+        self.call(request::Kind::Errand(Errand { kind: Some(errand), namespace: 0 })).await
     }
 
     pub fn container(&self) -> u32 {

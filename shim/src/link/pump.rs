@@ -17,6 +17,7 @@ pub enum Order {
     Open(u32, Route),
     Close(u32, Serial),
     Cut(oneshot::Sender<Positions>),
+    Hold(Option<u32>),
 }
 
 struct Pump {
@@ -27,6 +28,8 @@ struct Pump {
     last_id: u64,
     calls: HashMap<u64, oneshot::Sender<Result<Answer>>>,
     routes: HashMap<u32, Route>,
+    /// A process that the guest does not have yet, and what waits for it. Its window bounds that.
+    held: Option<(u32, Vec<to_guest::Kind>)>,
     events: mpsc::UnboundedSender<Event>,
     out_of_memory: watch::Sender<u32>,
 }
@@ -42,6 +45,7 @@ pub fn start() -> (mpsc::UnboundedSender<Order>, Traffic, Inbox) {
         last_id: 0,
         calls: HashMap::new(),
         routes: HashMap::new(),
+        held: None,
         events,
         out_of_memory: out_of_memory.clone(),
     };
@@ -74,12 +78,12 @@ impl Pump {
                     None => return,
                 },
                 Some((serial, credit)) = credits.recv(), if flowing => match self.current(credit.process, serial) {
-                    Some(_) => self.queue(to_guest::Kind::Credit(credit)),
+                    Some(_) => self.queue_for(credit.process, to_guest::Kind::Credit(credit)),
                     None => Ok(()),
                 },
                 Some((serial, data)) = inputs.recv(), if flowing && self.outgoing.is_empty() => {
                     let sent = self.current(data.process, serial).map(|route| route.count_input(&data));
-                    sent.map_or(Ok(()), |()| self.queue(to_guest::Kind::Data(data)))
+                    sent.map_or(Ok(()), |()| self.queue_for(data.process, to_guest::Kind::Data(data)))
                 }
                 Some(_) = ready => self.exchange(),
             };
@@ -123,6 +127,14 @@ impl Pump {
                 let _ =
                     reply.send(self.routes.iter().map(|(&process, route)| (process, route.cut())).collect());
             }
+            Order::Hold(process) => {
+                let waiting = std::mem::replace(&mut self.held, process.map(|process| (process, Vec::new())));
+                // If the guest has stopped reading, its next call fails.
+                let _ = waiting
+                    .into_iter()
+                    .flat_map(|(_, waiting)| waiting)
+                    .try_for_each(|kind| self.queue(kind));
+            }
             Order::Call(..) if self.connection.is_none() => {}
             Order::Call(request, reply) => {
                 match request.kind {
@@ -138,6 +150,14 @@ impl Pump {
                 }
             }
         }
+    }
+
+    fn queue_for(&mut self, process: u32, kind: to_guest::Kind) -> Result<(), String> {
+        let Some((_, waiting)) = self.held.as_mut().filter(|(held, _)| *held == process) else {
+            return self.queue(kind);
+        };
+        waiting.push(kind);
+        Ok(())
     }
 
     fn queue(&mut self, kind: to_guest::Kind) -> Result<(), String> {
@@ -173,7 +193,7 @@ impl Pump {
         match message.kind {
             Some(to_host::Kind::Reply(reply)) => {
                 let result = match reply.result.ok_or("the guest sent an empty reply")? {
-                    reply::Result::Answer(answer) => Ok(answer),
+                    reply::Result::Answer(answer) => Ok(*answer),
                     reply::Result::Failure(failure) if failure.gone => Err(Error::finished()),
                     reply::Result::Failure(failure) => Err(Error::Guest(printable(&failure.message))),
                 };

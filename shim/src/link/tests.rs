@@ -86,7 +86,7 @@ async fn echoed_input_survives_cuts_at_any_point() {
                     let to_guest::Kind::Request(call) = peer.receive().await else {
                         panic!("traffic after Freeze")
                     };
-                    let result = Some(reply::Result::Answer(Answer::default()));
+                    let result = Some(reply::Result::Answer(Box::default()));
                     peer.send(to_host::Kind::Reply(Reply { id: call.id, result })).await;
                 };
                 tokio::join!(link.call(request::Kind::Freeze(Freeze::default())), answer).0.unwrap();

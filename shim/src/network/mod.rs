@@ -76,6 +76,13 @@ impl Network {
         Ok(Self { socket: Some(Arc::new(Mutex::new(socket))), taps, ..Self::default() })
     }
 
+    /// Taps that lead nowhere.
+    pub async fn dead_ends(host: &Host, cards: usize) -> Result<()> {
+        let uid = host.uid;
+        let made = host.in_network(move || (0..cards).try_for_each(|card| create_tap(&tap_name(card), uid)));
+        made.await.doing("create the guest's taps")
+    }
+
     pub fn cards(&self) -> usize {
         self.taps.len()
     }

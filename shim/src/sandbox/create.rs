@@ -3,24 +3,24 @@
 
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use containerd_shim::api::CreateTaskRequest;
 use oci_spec::runtime::Spec;
 use smolder_config::{Config, MIB, Settings, Shape};
 use smolder_proto::control::Description;
-use smolder_proto::request;
 use smolder_snapshot::Image;
 use smolder_snapshot::files::SHARES;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::boot::Beginning;
 use super::checkpoints::Descent;
 use super::container::Container;
 use super::idle::Idleness;
 use super::owner::{Attachments, Machine, Sandbox};
 use super::processes::{Process, Processes};
-use super::tunnels::Tunnels;
+use super::storage::Storage;
 use super::upper::Upper;
 use super::{FIRST, Handle, OWN, Phase, Published};
 use crate::containerd::events::Events;
@@ -34,7 +34,7 @@ use crate::host::{Footprint, Hooks, Host};
 use crate::link::Link;
 use crate::network::Network;
 use crate::spec::{self, Blueprint};
-use crate::vm::{self, Devices, Laps, Snapshot, Vm, template};
+use crate::vm::Snapshot;
 
 /// A Create call, and what it refers to.
 pub struct Order {
@@ -75,7 +75,10 @@ impl Order {
         shape: &Shape,
     ) -> Result<(Container, Process)> {
         let wanted = blueprint.container.first.take().unwrap_or_default();
-        let first = processes.prepare(wanted, self.stdio.clone(), &link).await?;
+        let warning = blueprint.scratch.warning.take().map(|excess| {
+            format!("{excess}, so filling them kills processes; give it more smolder.memory, or smolder.upper=disk")
+        });
+        let first = processes.prepare(wanted, self.stdio.clone(), &link, warning).await?;
         blueprint.container.first = Some(first.spec.clone());
         blueprint.container.readonly_root |= self.rootfs.writable.is_none();
         let upper = Upper {
@@ -83,6 +86,7 @@ impl Order {
             writable: self.rootfs.writable.clone(),
             sandbox_folder: self.folder(),
             size: shape.upper,
+            staged: std::mem::take(&mut blueprint.staged),
             most_entries: config.limits.image_entries,
             timeout: config.timeouts.snapshot.0,
         };
@@ -116,16 +120,6 @@ impl Order {
     }
 }
 
-impl Container {
-    /// Returns its first process's PID in the guest.
-    pub async fn enter_the_guest(&self, blueprint: Blueprint) -> Result<u32> {
-        self.link.call(request::Kind::MountRoot(blueprint.root)).await?;
-        self.upper.seed().await?;
-        let created = self.link.call(request::Kind::Create(Box::new(blueprint.container))).await?;
-        Ok(created.pids.first().copied().unwrap_or_default())
-    }
-}
-
 pub async fn create(
     name: &Name,
     request: CreateTaskRequest,
@@ -139,6 +133,7 @@ pub async fn create(
     let mut plan =
         spec::plan(&order.spec, &config, cgroup.memory_ceiling(), order.rootfs.root, &order.stdio)?;
 
+    let storage = Storage::open(&config, &order, &mut plan).await?;
     let (link, inbox) = Link::new(config.timeouts.guest.0);
     let processes = Processes::new(OWN, name.clone(), published.clone(), events.clone());
     let (own, first) = order.begin(&mut plan.own, processes, link.clone(), &config, &plan.shape).await?;
@@ -162,6 +157,12 @@ pub async fn create(
         containers: [(OWN.into(), own)].into(),
         snapshot: Snapshot::new(host.footprint.folder.clone()),
         descent: Descent::new(&order, &plan.settings, own_binds),
+        beginning: Beginning {
+            root: plan.own.root,
+            container: std::mem::take(&mut plan.own.container),
+            disk: order.rootfs.disk.clone(),
+        },
+        storage,
         idleness: plan
             .schedule
             .standby_after
@@ -206,10 +207,11 @@ impl Sandbox {
         if !own.ephemeral {
             self.containers[OWN].upper.reserve_failure_note()?;
         }
+        self.verify_image(&order.rootfs.disk, &order.rootfs.disk_name()).await?;
         let guest_pid = match self.origin(order, settings).await? {
             Some(source) => self.fork(source, settings).await?,
             None if self.host.footprint.holds_a_sleeper() => self.take_over().await?,
-            None => self.boot(own, &order.rootfs.disk).await?,
+            None => self.boot().await?,
         };
         let own = self.container(OWN);
         own.snapshotter = Some(own.upper.listen()?);
@@ -221,26 +223,41 @@ impl Sandbox {
     /// Starts the file server, which goes on from the state in the sandbox's folder if the guest `has_run`.
     pub async fn share(&mut self, has_run: bool) -> Result<()> {
         let own = self.own_shares(&self.descent.binds)?;
-        if !self.is_pod && own.is_empty() {
+        let state = self.snapshot.files.path(SHARES);
+        // One that was first started for a drive has no state, or only that of drives that are gone.
+        let has_state = has_run && (self.is_pod || !own.is_empty() || state.exists());
+        let drives = self.storage.mounted_shares();
+        if !self.is_pod && own.is_empty() && drives.is_empty() && !has_state {
             return Ok(());
         }
-        let saved = has_run.then(|| File::open(self.snapshot.files.path(SHARES))).transpose();
-        let saved = saved.doing("open the state of its bind mounts")?;
+        let saved =
+            has_state.then(|| File::open(state)).transpose().doing("open the state of its bind mounts")?;
         let member =
             self.living_members().next().map(|(_, member)| (member.link.container(), member.shares.clone()));
-        let (user, numbered) = member.unwrap_or_default();
+        self.start_server(&own, member.unwrap_or((0, drives)), saved).await
+    }
+
+    /// `numbered` are the shares that can come and go, and the container that has them.
+    pub async fn start_server(
+        &mut self,
+        own: &[Share],
+        (user, numbered): (u32, Vec<(usize, Share)>),
+        saved: Option<File>,
+    ) -> Result<()> {
         let server = self
             .attachments
             .shares
-            .insert(Shares::start(&own, &numbered, saved, &self.host, &self.link).await?);
+            .insert(Shares::start(own, &numbered, saved, &self.host, &self.link).await?);
         server.ready().await?;
-        if self.is_pod {
-            let mut roster = Roster::new(server.pid(), own.len()).doing("find the file server")?;
-            let entered = numbered.iter().try_for_each(|(number, share)| roster.enter(*number, share, user));
-            self.attachments.roster = Some(roster);
-            entered.doing("share the pod's volumes")?;
-        }
-        Ok(())
+        let roster = self
+            .attachments
+            .roster
+            .insert(Roster::new(server.pid(), own.len()).doing("find the file server")?);
+        numbered
+            .iter()
+            .try_for_each(|(number, share)| roster.enter(*number, share, user))
+            .doing("share its volumes")?;
+        if self.storage.arrangement.gates.is_empty() { Ok(()) } else { self.gate_on_the_host().await }
     }
 
     /// The sandbox's own shares, in the order of a guest that has them on these destinations.
@@ -269,27 +286,6 @@ impl Sandbox {
         Ok(())
     }
 
-    pub fn devices(&self) -> Devices {
-        Devices::new(self.network.cards(), self.is_pod)
-    }
-
-    async fn boot(&mut self, own: Blueprint, disk: &Path) -> Result<u32> {
-        self.share(false).await?;
-        self.connect().await?;
-        template::obtain(&self.config, &self.shape, self.devices(), disk, &self.host).await?;
-        let vm = Vm::restore(&self.snapshot, &self.host, &self.link, &mut Laps::start()).await?;
-        self.run_on(vm);
-        self.link.call(vm::wake(Vec::new())?).await?;
-        self.network.join(&self.link).await?;
-        if self.is_pod {
-            self.attachments.tunnels = Some(Tunnels::listen(&self.host).await?);
-            if self.idleness.is_some() {
-                self.network.watch_probes(&self.host, self.link.stirs()).await?;
-            }
-        }
-        self.containers[OWN].enter_the_guest(own).await
-    }
-
     /// A guest that has run before keeps its size.
     pub fn take_shape(&mut self, shape: Shape) {
         self.shape = shape;
@@ -299,11 +295,13 @@ impl Sandbox {
                 (shape.cpus.into(), u64::from(shape.memory_mib) * MIB);
             (description.upper_limit_bytes, description.upper_limit_inodes) =
                 (shape.upper.size.0, shape.upper.inodes);
+            description.upper_is_on_disk = shape.upper.is_on_disk;
         });
     }
 
     fn introduce(&mut self, known_as: String) {
         self.take_shape(self.shape);
+        self.describe_storage();
         let standby_after = self.schedule.standby_after.and_then(|after| after.as_millis().try_into().ok());
         self.published.send_modify(|published| {
             published.phase =

@@ -4,7 +4,7 @@
 //! member's files are not saved when it ends.
 
 use containerd_shim::api::CreateTaskRequest;
-use smolder_proto::{Remove, SHARES_FOLDER, Setting, Vacancy, request};
+use smolder_proto::{Remove, Root, SHARES_FOLDER, Setting, Vacancy, request};
 
 use super::container::Container;
 use super::create::Order;
@@ -39,6 +39,7 @@ impl Sandbox {
         };
         let mut blueprint =
             spec::member(&order.spec, &self.shape, number_of, order.rootfs.root, &order.stdio)?;
+        self.verify_image(&order.rootfs.disk, &order.rootfs.disk_name()).await?;
         let (key, link) = (order.name.id.clone(), self.link.to(self.vacancy().await?));
         let processes =
             Processes::new(&key, order.name.clone(), self.published.clone(), self.events.about(&key));
@@ -89,7 +90,12 @@ impl Sandbox {
         make_folder(&member.folder())?;
         member.snapshotter = Some(member.upper.listen()?);
         self.follow_members()?;
-        self.containers[key].enter_the_guest(blueprint).await
+        let root = Root { swap_bytes: self.beginning.root.swap_bytes, ..blueprint.root };
+        let guest_pid = self.containers[key].enter_the_guest(root, blueprint.container).await?;
+        if !self.storage.arrangement.gates.is_empty() {
+            self.apply_gates().await?;
+        }
+        Ok(guest_pid)
     }
 
     /// The VM may run wherever any member may, and is as safe from the host's OOM killer as the safest.
@@ -144,7 +150,7 @@ impl Sandbox {
         member.upper.note_failure("those of a pod's container end with it");
         let mut released = remove_tree(&member.folder());
         if let Some(roster) = &mut self.attachments.roster {
-            released = released.and(roster.release(member.link.container()).await);
+            released = released.and(roster.release(member.link.container(), None).await);
         }
         if let Err(error) = released {
             tracing::warn!("{error}");

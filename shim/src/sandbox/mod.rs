@@ -4,6 +4,7 @@
 //! guest's events, and [`lifecycle::admit`] decides which may go ahead. Everyone else only reads
 //! what the owner publishes, so State, Wait and Connect answer while it is busy or the guest is asleep.
 
+mod boot;
 mod checkpoints;
 mod container;
 mod create;
@@ -15,6 +16,7 @@ mod processes;
 mod record;
 mod sleep;
 mod standby;
+mod storage;
 mod tunnels;
 mod upper;
 mod verbs;
@@ -30,6 +32,7 @@ use tokio::time::Instant;
 
 pub use self::checkpoints::Wish;
 pub use self::lifecycle::Phase;
+pub use self::storage::Chore;
 use crate::containerd::events::Events;
 use crate::containerd::logger::Name;
 use crate::containerd::stdio::Stdio;
@@ -84,6 +87,7 @@ pub enum Verb {
     ReadLog(oneshot::Sender<Vec<u8>>),
     Checkpoint(Wish, oneshot::Sender<CheckpointResponse>),
     Rollback(String, oneshot::Sender<RollbackResponse>),
+    Storage(Chore),
     Shutdown,
 }
 

@@ -16,13 +16,15 @@ use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::boot::Beginning;
 use super::checkpoints::Descent;
 use super::container::Container;
 use super::idle::Idleness;
 use super::lifecycle::{admit, admit_member};
 use super::standby::Decision;
+use super::storage::Storage;
 use super::tunnels::{Change, Tunnels};
-use super::{Call, FIRST, Handle, KILLED, OWN, Phase, Published, Queue, Verb, create};
+use super::{Call, Chore, FIRST, Handle, KILLED, OWN, Phase, Published, Queue, Verb, create};
 use crate::containerd::events::Events;
 use crate::containerd::logger::Name;
 use crate::control::Control;
@@ -49,6 +51,8 @@ pub struct Sandbox {
     pub machine: Machine,
     pub snapshot: Snapshot,
     pub descent: Descent,
+    pub beginning: Beginning,
+    pub storage: Storage,
     pub idleness: Option<Idleness>,
     pub stirs: watch::Receiver<Option<(Cause, Instant)>>,
     pub deaf_until: Option<Instant>,
@@ -209,6 +213,7 @@ impl Sandbox {
                 let is_killed = queue.killed.borrow().is_some();
                 let moves_the_guest = |verb: &Verb| {
                     matches!(verb, Verb::Pause | Verb::Standby | Verb::Checkpoint(..) | Verb::Rollback(..))
+                        || matches!(verb, Verb::Storage(Chore::Reset | Chore::Resize(_)))
                         || verb.wakes(self.phase()).is_some()
                 };
                 match &work {
@@ -289,6 +294,9 @@ impl Sandbox {
             // The exit is reported only once the container's files are safe.
             Work::End(status) => {
                 let has_run = !matches!(self.phase(), Phase::Created | Phase::Stored);
+                if let Err(error) = self.flush_volumes().await {
+                    tracing::error!("what was not synced to the volumes may be lost: {error}");
+                }
                 let is_saved = has_run && (self.containers[OWN].ephemeral || self.save_at_the_end().await);
                 if is_saved
                     && self.phase().is_asleep()
@@ -382,6 +390,7 @@ impl Sandbox {
             }
         };
         self.network = Network::default();
+        self.storage.drives.clear();
         self.container(OWN).snapshotter = None;
         tokio::join!(vm_ended, shares_ended, self.host.anchor.end(), self.snapshot.quiesce());
         let footprint = self.host.footprint.clone();

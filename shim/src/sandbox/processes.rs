@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use smolder_proto::Stream;
+use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -109,12 +111,19 @@ impl Processes {
         spec: smolder_proto::Process,
         stdio: Stdio,
         link: &Link,
+        warning: Option<String>,
     ) -> Result<Process> {
         if self.table.len() > MOST {
             return Err(Error::Limit("a container can have 1024 execs at a time; delete some"));
         }
         let id = link.new_process_id()?;
-        let (sinks, readers) = stdio.open_outputs(&self.name).await?;
+        let (mut sinks, readers) = stdio.open_outputs(&self.name).await?;
+        // containerd has no other way from a Create that succeeds to its user.
+        let errors = sinks.iter_mut().find(|(stream, _)| stdio.terminal || *stream == Stream::Stderr);
+        if let (Some(warning), Some((_, sink))) = (warning, errors) {
+            let line = format!("smolder: warning: {warning}{}\n", if stdio.terminal { "\r" } else { "" });
+            let _ = sink.write_all(line.as_bytes()).await.and(sink.flush().await);
+        }
         let streams = link.open(id, sinks);
         let view = watch::Sender::new(View { life: Life::Created, pid: 0, guest_pid: 0, stdio });
         Ok(Process {

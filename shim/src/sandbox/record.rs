@@ -32,6 +32,8 @@ pub struct Record {
     last_process_id: u32,
     upper_bytes: u64,
     upper_inodes: u64,
+    #[serde(default)]
+    upper_is_on_disk: bool,
     deadline_unix_millis: Option<u64>,
     #[serde(default)]
     heritage: Option<Heritage>,
@@ -67,6 +69,7 @@ impl Sandbox {
             last_process_id: self.link.last_process_id(),
             upper_bytes: self.shape.upper.size.0,
             upper_inodes: self.shape.upper.inodes,
+            upper_is_on_disk: self.shape.upper.is_on_disk,
             deadline_unix_millis: description.deadline_unix_millis,
             heritage: Some(self.heritage()),
             checkpoint: description.checkpoint.clone(),
@@ -91,11 +94,15 @@ impl Sandbox {
             self.container(OWN).further_powers.clone_from(&heritage.grants.powers);
             self.descend_from(heritage, record.checkpoint);
         }
+        if (manifest.stores, record.upper_is_on_disk) != (self.stores(), self.shape.upper.is_on_disk) {
+            return Err(kept(Error::invalid("it had other volumes, or another kind of upper")));
+        }
+        self.hold_volumes().await.map_err(kept)?;
         self.share(true).await.map_err(kept)?;
         self.connect().await?;
         self.check_cards(&manifest).map_err(kept)?;
 
-        let upper = Upper { size: Size(record.upper_bytes), inodes: record.upper_inodes };
+        let upper = Upper { size: Size(record.upper_bytes), inodes: record.upper_inodes, ..self.shape.upper };
         self.take_shape(Shape { cpus: manifest.cpus, memory_mib: manifest.memory_mib, upper });
         self.link.continue_after(record.last_process_id);
         self.describe(|description| description.deadline_unix_millis = record.deadline_unix_millis);

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use smolder_proto::control::Wakening;
+use smolder_proto::{Request, Wake, request};
 
 use super::owner::{Machine, Sandbox};
 use super::{OWN, Phase, unix_millis};
@@ -90,8 +91,7 @@ impl Sandbox {
         // snapshot. The next one can, if the guest dies before it has answered.
         self.network.let_in().await;
         laps.lap("network");
-        let woken = async { self.link.call(vm::wake(missed)?).await.map(drop) };
-        let outcome = match woken.await {
+        let outcome = match self.thaw(missed).await {
             Ok(()) => Ok(()),
             Err(error @ Error::Timeout(..)) => Err(Error::Guest(format!("the task is waking, but {error}"))),
             Err(error) => return self.fail(verb, error).await,
@@ -100,6 +100,9 @@ impl Sandbox {
             return self.fail(verb, error).await;
         }
         laps.lap("thaw");
+        if let Err(error) = self.fill_disks().await {
+            tracing::error!("{error}");
+        }
         let wakening = Wakening { cause: cause.name(), at_unix_millis: unix_millis(at), phases: laps.phases };
         self.describe(|description| {
             description.wakes += 1;
@@ -117,6 +120,29 @@ impl Sandbox {
         outcome
     }
 
+    async fn thaw(&mut self, mut missed: Vec<Request>) -> Result<()> {
+        self.part_with_the_snapshot().await?;
+        if !self.storage.is_in_the_guest() {
+            let waking = Wake { stays_still: true, ..vm::waking(std::mem::take(&mut missed))? };
+            let furnished = async {
+                self.link.call(request::Kind::Wake(waking)).await?;
+                self.furnish().await
+            };
+            // Not even a timeout may leave it to run without its gates.
+            furnished.await.map_err(|error| Error::Guest(error.to_string()))?;
+        }
+        self.link.call(vm::wake(missed)?).await.map(drop)
+    }
+
+    /// A guest is about to write to its disks, and its snapshot would then no longer fit them.
+    async fn part_with_the_snapshot(&mut self) -> Result<()> {
+        if self.stores() > 0 {
+            self.snapshot.spend()?;
+            self.snapshot.await_spending().await?;
+        }
+        Ok(())
+    }
+
     /// Returns the machine that it had.
     pub fn run_on(&mut self, vm: Vm) -> Machine {
         self.published.send_modify(|published| published.serial = Some(vm.serial()));
@@ -127,6 +153,8 @@ impl Sandbox {
     async fn restore(&mut self, laps: &mut Laps) -> Result<Vm> {
         let mut written = Vec::new();
         for container in self.containers.values().filter(|container| !container.has_ended()) {
+            self.verify_image(&self.snapshot.files.drive(container.link.container()), &container.image.disk)
+                .await?;
             written
                 .extend(container.upper.written_on_host()?.map(|folder| (container.upper.clone(), folder)));
         }
@@ -139,7 +167,14 @@ impl Sandbox {
             let prepared = async {
                 self.adopt(laps).await?;
                 for (upper, folder) in written {
-                    upper.absorb(folder).await?;
+                    if upper.size.is_on_disk {
+                        self.part_with_the_snapshot().await?;
+                    }
+                    match upper.absorb(folder).await {
+                        // There is no way back, and the files wait for its next start.
+                        Err(error) if upper.size.is_on_disk => tracing::error!("{error}"),
+                        absorbed => absorbed?,
+                    }
                     // It lacks those files.
                     self.snapshot.spend()?;
                 }

@@ -19,7 +19,7 @@ const MOST: usize = 128;
 
 pub struct Tunnels {
     listener: TcpListener,
-    _lookup: [OwnedFd; 2],
+    _lookup: (OwnedFd, smolder_bpf::Map<u32, u64>),
     /// By their process IDs.
     open: BTreeMap<u32, Streams>,
     copiers: JoinSet<u32>,

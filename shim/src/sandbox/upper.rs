@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use smolder_config::names::{short_path, snapshot};
 use smolder_erofs::{Limits, Replay};
-use smolder_proto::{Piece, ReadUpper, Still, WriteUpper, piece, request};
+use smolder_proto::{Piece, ReadUpper, Stage, Still, WriteFiles, WriteUpper, errand, piece, request};
 use smolder_upper::{Pieces, batch, weight};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
@@ -22,6 +22,7 @@ use super::OWN;
 use super::owner::{Machine, Sandbox};
 use crate::containerd::rootfs::Writable;
 use crate::error::{Doing, Error, Result, blocking, within};
+use crate::host::absent;
 use crate::link::Link;
 use crate::vm;
 
@@ -34,6 +35,8 @@ pub struct Upper {
     /// In that snapshot.
     pub sandbox_folder: PathBuf,
     pub size: smolder_config::Upper,
+    /// The share of each staged directory, in a guest that has booted for this task.
+    pub staged: Vec<usize>,
     pub most_entries: u32,
     pub timeout: Duration,
 }
@@ -52,7 +55,7 @@ impl Sandbox {
     /// Returns whether it succeeded.
     pub async fn save_at_the_end(&mut self) -> bool {
         let saved = match self.machine {
-            Machine::Awake(_) => self.containers[OWN].upper.fetch().await,
+            Machine::Awake(_) => self.containers[OWN].upper.fetch_all().await,
             _ => self.fetch_asleep(OWN).await.map_err(|error| {
                 Error::Guest(format!("{error}; its snapshot is kept, and the next start continues that"))
             }),
@@ -68,7 +71,7 @@ impl Sandbox {
     async fn fetch_stilled(&self, key: &str) -> Result<()> {
         let fetched = async {
             self.link.call(request::Kind::Still(Still {})).await?;
-            self.containers[key].upper.fetch().await
+            self.containers[key].upper.fetch(0).await
         };
         let fetched = fetched.await;
         self.link.tell(vm::wake(Vec::new())?);
@@ -77,7 +80,7 @@ impl Sandbox {
 
     async fn fetch_asleep(&mut self, key: &str) -> Result<()> {
         if matches!(&self.machine, Machine::Asleep { saved, .. } if !saved.contains(key)) {
-            self.peek(self.containers[key].upper.fetch()).await?;
+            self.peek(self.containers[key].upper.fetch_all()).await?;
         }
         if let Machine::Asleep { saved, .. } = &mut self.machine {
             saved.insert(key.into());
@@ -109,18 +112,35 @@ impl Upper {
         Limits { layer_bytes: u64::MAX, entries: self.most_entries }
     }
 
-    async fn fetch(&self) -> Result<()> {
+    /// The most that its pieces can come to. Names, and the pieces themselves, are not charged to its size.
+    pub fn room(&self) -> u64 {
+        self.size.size.0 + (self.size.inodes + self.size.size.0 / 4096) * 1024
+    }
+
+    /// Its root's, and those of its staged directories.
+    fn trees(&self) -> impl Iterator<Item = u32> + use<> {
+        (0..).take(self.staged.len() + 1)
+    }
+
+    async fn fetch_all(&self) -> Result<()> {
+        for tree in self.trees() {
+            self.fetch(tree).await?;
+        }
+        Ok(())
+    }
+
+    async fn fetch(&self, tree: u32) -> Result<()> {
         let Some(writable) = self.writable.clone() else { return Ok(()) };
         let (sender, batches) = mpsc::channel(1);
         let draft = self.sandbox_folder.join("upper.erofs");
         let limits = self.blob_limits();
-        let stored = blocking(move || store(batches, &draft, &writable, limits));
+        let stored = blocking(move || store(batches, &draft, &writable, tree, limits));
 
-        // Names, and the pieces themselves, are not charged to the tmpfs.
-        let mut room = self.size.size.0 + (self.size.inodes + self.size.size.0 / 4096) * 1024;
+        let mut room = self.room();
         let fetched = within(self.timeout, "reading the container's files", async move {
             for from_start in std::iter::once(true).chain(std::iter::repeat(false)) {
-                let pieces = self.link.call(request::Kind::ReadUpper(ReadUpper { from_start })).await?.pieces;
+                let pieces =
+                    self.link.call(request::Kind::ReadUpper(ReadUpper { from_start, tree })).await?.pieces;
                 let rest = room.checked_sub(pieces.iter().map(weight).sum::<usize>() as u64);
                 room =
                     rest.ok_or_else(|| Error::Guest("the guest sent more than its upper can hold".into()))?;
@@ -141,15 +161,21 @@ impl Upper {
         fs::write(writable.folder.join(snapshot::SAVE_FAILURE), [b' '; 4096]).doing("write to the snapshot")
     }
 
-    /// Gives a new guest all that is in the snapshot.
+    /// Gives a new guest its staged directories, and all that is in the snapshot.
     pub async fn seed(&self) -> Result<()> {
+        for (tree, &share) in (1..).zip(&self.staged) {
+            let share = share.try_into().map_err(Error::invalid)?;
+            self.link.errand(errand::Kind::Stage(Stage { tree, share })).await?;
+        }
         let Some(writable) = &self.writable else { return Ok(()) };
-        match File::open(writable.folder.join(snapshot::SAVED_BLOB)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            blob => {
-                let (blob, limits) = (blob.doing("open the saved files")?, self.blob_limits());
-                let replay = blocking(move || Replay::of(blob, limits)).await.map_err(io::Error::other);
-                self.send_upper(replay.doing("read the saved files")?).await?;
+        for tree in self.trees() {
+            match File::open(writable.folder.join(blob_name(tree))) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                blob => {
+                    let (blob, limits) = (blob.doing("open the saved files")?, self.blob_limits());
+                    let replay = blocking(move || Replay::of(blob, limits)).await.map_err(io::Error::other);
+                    self.send_upper(tree, replay.doing("read the saved files")?).await?;
+                }
             }
         }
         if let Some(upper) = self.written_on_host()? {
@@ -167,8 +193,8 @@ impl Upper {
     /// Once the guest has the host's writes, they would only hide its later changes to the same files.
     /// They are saved with the rest before they are cleared, so no failure loses them.
     pub async fn absorb(&self, upper: PathBuf) -> Result<()> {
-        self.send_upper(Pieces::of(&[&upper]).doing("read the snapshot")?).await?;
-        self.fetch().await?;
+        self.send_upper(0, Pieces::of(&[&upper]).doing("read the snapshot")?).await?;
+        self.fetch(0).await?;
         blocking(move || clear(&upper)).await.doing("clear the snapshot's upper")
     }
 
@@ -183,16 +209,32 @@ impl Upper {
         blocking(move || clear(&upper)).await.doing("clear the snapshot's upper")
     }
 
+    /// For a reset: nothing that it has saved is to come back.
+    pub async fn discard(&self) -> Result<()> {
+        let Some(Writable { folder, .. }) = &self.writable else { return Ok(()) };
+        let removed = self.trees().try_for_each(|tree| absent(fs::remove_file(folder.join(blob_name(tree)))));
+        removed.doing("remove the saved files")?;
+        self.discard_written().await
+    }
+
     async fn send_upper(
         &self,
+        tree: u32,
         mut rest: impl Iterator<Item = io::Result<Piece>> + Send + 'static,
     ) -> Result<()> {
+        let mut from_start = true;
         loop {
             let pieces;
             (pieces, rest) = blocking(move || (batch(&mut rest), rest)).await;
             let pieces = pieces.doing("read the snapshot")?;
             let is_last = pieces.is_empty();
-            self.link.call(request::Kind::WriteUpper(WriteUpper { pieces })).await.map_err(|error| match error {
+            let sent = if tree == 0 {
+                self.link.call(request::Kind::WriteUpper(WriteUpper { pieces })).await
+            } else {
+                let write = WriteFiles { tree, from_start: std::mem::take(&mut from_start), pieces };
+                self.link.with_timeout(self.timeout).errand(errand::Kind::Write(write)).await
+            };
+            sent.map_err(|error| match error {
                 Error::Guest(cause) => Error::Guest(format!(
                     "cannot give the guest the container's files: {cause} (if a file that was copied in is too \
                      large for smolder.upper.size, copy an empty one over it)"
@@ -204,6 +246,10 @@ impl Upper {
             }
         }
     }
+}
+
+fn blob_name(tree: u32) -> String {
+    if tree == 0 { snapshot::SAVED_BLOB.into() } else { snapshot::staged_blob(tree) }
 }
 
 fn clear(folder: &Path) -> io::Result<()> {
@@ -218,6 +264,7 @@ fn store(
     mut batches: mpsc::Receiver<Vec<Piece>>,
     draft: &Path,
     writable: &Writable,
+    tree: u32,
     limits: Limits,
 ) -> io::Result<()> {
     let mut root = None;
@@ -235,9 +282,9 @@ fn store(
     if let Err(error) = written.and_then(|_| blob.sync_all()) {
         return fs::remove_file(draft).and(Err(error));
     }
-    fs::rename(draft, writable.folder.join(snapshot::SAVED_BLOB))?;
+    fs::rename(draft, writable.folder.join(blob_name(tree)))?;
     // An overlay's root has the attributes of its upper's.
-    if let Some((uid, gid, mode)) = root {
+    if let Some((uid, gid, mode)) = root.filter(|_| tree == 0) {
         chown(&writable.upper, Some(uid), Some(gid))?;
         fs::set_permissions(&writable.upper, Permissions::from_mode(mode))?;
     }

@@ -1,4 +1,4 @@
-//! What the owner does for each verb, but for creating, sleeping, waking and checkpoints.
+//! What the owner does for each verb, but for creating, sleeping, waking, checkpoints and storage.
 
 use std::time::SystemTime;
 
@@ -45,7 +45,7 @@ impl Sandbox {
                 process.capabilities =
                     process.capabilities.or(container.processes.get(FIRST).spec.capabilities);
                 container.further_powers.extend(spec::capabilities(&process));
-                let process = container.processes.prepare(process, stdio, &container.link).await?;
+                let process = container.processes.prepare(process, stdio, &container.link, None).await?;
                 container.processes.insert(&name, process);
                 container.processes.events.exec_added(&name);
             }
@@ -69,6 +69,7 @@ impl Sandbox {
             Verb::ReadLog(sender) => self.read_log(sender).await?,
             Verb::Checkpoint(wish, sender) => drop(sender.send(self.checkpoint(wish).await?)),
             Verb::Rollback(name, sender) => drop(sender.send(self.roll_back(&name).await?)),
+            Verb::Storage(chore) => self.do_chore(chore).await?,
             // containerd may send it after deleting any task, whether or not others remain.
             Verb::Shutdown => {}
         }
@@ -292,6 +293,10 @@ impl Sandbox {
                 .into_iter()
                 .for_each(|answer| member.publish(answer));
         }
+        self.describe(|description| {
+            (description.peak_scratch_bytes, description.peak_process_bytes) =
+                (answer.peak_scratch_bytes, answer.peak_process_bytes)
+        });
         self.containers[key].publish(answer);
     }
 }

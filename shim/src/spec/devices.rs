@@ -31,9 +31,6 @@ struct Rule {
     access: i32,
 }
 
-/// Opcode, destination register, source register, offset, immediate.
-struct Instruction(u8, u8, u8, i16, i32);
-
 const LOAD: u8 = 0x61;
 const AND: u8 = 0x54;
 const SHIFT_RIGHT: u8 = 0x74;
@@ -87,31 +84,28 @@ pub fn filter(spec: &[LinuxDeviceCgroup]) -> Result<Vec<u8>> {
     rules.extend(ALWAYS.map(usual));
 
     let mut program = vec![
-        Instruction(LOAD, ACCESS, 1, 0, 0),
-        Instruction(SHIFT_RIGHT, ACCESS, 0, 0, 16),
-        Instruction(LOAD, TYPE, 1, 0, 0),
-        Instruction(AND, TYPE, 0, 0, 0xffff),
-        Instruction(LOAD, TYPE + 1, 1, 4, 0),
-        Instruction(LOAD, TYPE + 2, 1, 8, 0),
+        (LOAD, ACCESS, 1, 0, 0),
+        (SHIFT_RIGHT, ACCESS, 0, 0, 16),
+        (LOAD, TYPE, 1, 0, 0),
+        (AND, TYPE, 0, 0, 0xffff),
+        (LOAD, TYPE + 1, 1, 4, 0),
+        (LOAD, TYPE + 2, 1, 8, 0),
     ];
     for Rule { allow, device, access } in rules.into_iter().rev() {
         // Written back to front, since every test skips the rest of its rule.
-        let mut block = vec![Instruction(EXIT, 0, 0, 0, 0), Instruction(SET, 0, 0, 0, allow.into())];
+        let mut block = vec![(EXIT, 0, 0, 0, 0), (SET, 0, 0, 0, allow.into())];
         if allow {
-            block.push(Instruction(SKIP_IF_ANY_BIT, ACCESS, 0, 2, !access & (MKNOD | READ | WRITE)));
+            block.push((SKIP_IF_ANY_BIT, ACCESS, 0, 2, !access & (MKNOD | READ | WRITE)));
         } else {
-            block.extend([Instruction(SKIP, 0, 0, 2, 0), Instruction(SKIP_IF_ANY_BIT, ACCESS, 0, 1, access)]);
+            block.extend([(SKIP, 0, 0, 2, 0), (SKIP_IF_ANY_BIT, ACCESS, 0, 1, access)]);
         }
         for (register, wanted) in (TYPE..).zip(device) {
             let rest = i16::try_from(block.len()).expect("at most seven");
-            block.extend(wanted.map(|wanted| Instruction(SKIP_IF_NOT_EQUAL, register, 0, rest, wanted)));
+            block.extend(wanted.map(|wanted| (SKIP_IF_NOT_EQUAL, register, 0, rest, wanted)));
         }
         program.extend(block.into_iter().rev());
     }
-    program.extend([Instruction(SET, 0, 0, 0, 0), Instruction(EXIT, 0, 0, 0, 0)]);
+    program.extend([(SET, 0, 0, 0, 0), (EXIT, 0, 0, 0, 0)]);
 
-    let encode = |Instruction(code, destination, source, offset, immediate)| {
-        [&[code, source << 4 | destination][..], &offset.to_le_bytes(), &immediate.to_le_bytes()].concat()
-    };
-    Ok(program.into_iter().flat_map(encode).collect())
+    Ok(smolder_bpf::encode(program))
 }

@@ -10,7 +10,9 @@ mod mounts;
 pub mod pod;
 mod process;
 mod resources;
+pub mod scratch;
 mod seccomp;
+pub mod storage;
 #[cfg(test)]
 mod tests;
 
@@ -18,7 +20,7 @@ use std::fs::File;
 use std::path::Path;
 
 use oci_spec::runtime::{Linux, LinuxDeviceCgroup, LinuxNamespaceType, Spec};
-use smolder_config::{Config, Schedule, Settings, Shape};
+use smolder_config::{Config, Schedule, Settings, Shape, Size, Storage};
 use smolder_proto::{Container, Root, Setting};
 use smolder_snapshot::Grants;
 
@@ -48,6 +50,9 @@ pub struct Blueprint {
     pub root: Root,
     pub container: Container,
     pub shares: Vec<Share>,
+    /// The share of each staged directory.
+    pub staged: Vec<usize>,
+    pub scratch: scratch::Scratch,
     pub grants: Grants,
     /// Those for the guest are in `container`.
     pub resources: Resources,
@@ -105,7 +110,27 @@ pub fn plan(spec: &Spec, config: &Config, ceiling: Option<u64>, root: Root, stdi
         config.shape(&settings, resources.bandwidth.cpus(), resources.memory)
     };
     let shape = shape.map_err(Error::invalid)?;
-    let mut own = blueprint(spec, resources, &shape, root, stdio)?;
+    let storage = &settings.storage;
+    let instead = "in a pod; give it a PersistentVolume, a hostPath or an emptyDir";
+    refuse([
+        (
+            is_pod && *storage != Storage::default(),
+            &format!("volumes, drives and staged directories of its own {instead}"),
+        ),
+        (is_pod && shape.upper.is_on_disk, &format!("an upper on disk {instead}")),
+    ])?;
+    let (swap_bytes, upper_drive) =
+        (config.swap(&settings, &shape).map_err(Error::invalid)?, shape.upper.is_on_disk.into());
+    let mut own =
+        blueprint(spec, resources, &shape, Root { swap_bytes, upper_drive, ..root }, storage, stdio)?;
+    let fixtures = [
+        (swap_bytes > 0, format!("{} of swap", Size(swap_bytes))),
+        (upper_drive > 0, "its upper on disk".into()),
+    ];
+    for (_, fixture) in fixtures.into_iter().filter(|(is_there, _)| *is_there) {
+        own.grants.powers.insert(fixture.clone());
+        own.grants.terms.insert(fixture);
+    }
     // Without one, a container under runc has the host's, which a guest need not learn.
     own.container.hostname =
         spec.hostname().clone().filter(|name| !name.is_empty()).unwrap_or_else(|| "smolder".into());
@@ -139,7 +164,7 @@ pub fn member(
             return Err(Error::Unsupported(format!("a container whose {kind} namespace is not its pod's")));
         }
     }
-    let mut member = blueprint(spec, resources.for_a_member(), shape, root, stdio)?;
+    let mut member = blueprint(spec, resources.for_a_member(), shape, root, &Storage::default(), stdio)?;
     let target = |pid| {
         number_of(pid).ok_or(Error::WrongState("the container whose PIDs it is to share is not running"))
     };
@@ -160,6 +185,7 @@ fn blueprint(
     mut resources: Resources,
     shape: &Shape,
     root: Root,
+    storage: &Storage,
     stdio: &Stdio,
 ) -> Result<Blueprint> {
     let linux = spec.linux().as_ref().expect("its resources have been read");
@@ -167,7 +193,7 @@ fn blueprint(
     let root = Root { upper_bytes: shape.upper.size.0, upper_inodes: shape.upper.inodes, ..root };
     let volume = |source: &Path| pod::volume(source, spec, shape.container_memory());
     let mut shares = Vec::new();
-    let container = Container {
+    let mut container = Container {
         first: Some(process(first, stdio)?),
         readonly_root: spec.root().as_ref().is_some_and(|root| root.readonly() == Some(true)),
         root_propagation: mounts::root_propagation(linux.rootfs_propagation().as_deref())?,
@@ -193,8 +219,20 @@ fn blueprint(
         ..Container::default()
     };
     let oom_score_adj = first.oom_score_adj().unwrap_or(0);
+    let staged = storage::arrange(&mut container.mounts, &mut shares, storage, root.upper_drive + 1)?;
     let grants = grants::grants(&container, linux, &shares);
-    Ok(Blueprint { root, container, shares, grants, resources, ephemeral: true, oom_score_adj })
+    let scratch = scratch::fit(&mut container.mounts, shape);
+    Ok(Blueprint {
+        root,
+        container,
+        shares,
+        staged,
+        scratch,
+        grants,
+        resources,
+        ephemeral: true,
+        oom_score_adj,
+    })
 }
 
 fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNamespaceType]) -> Result<()> {

@@ -75,7 +75,10 @@ pub fn mount(
         kind @ ("proc" | "sysfs" | "tmpfs" | "devpts" | "mqueue") => kind,
         kind => return refuse(&format!("mounts of type {kind:?}")),
     };
-    let (mut flags, mut data, mut propagates) = (Flags::empty(), Vec::new(), 0);
+    // Unless its options say otherwise.
+    let inert = Flags::NOSUID | Flags::NODEV | Flags::NOEXEC;
+    let flags = if Path::new(&destination) == Path::new("/dev/shm") { inert } else { Flags::empty() };
+    let (mut flags, mut data, mut propagates) = (flags, Vec::new(), 0);
     for option in options.iter().map(String::as_str) {
         // Read-only is always recursive here.
         let option = if kind == "bind" && option == "rro" { "ro" } else { option };

@@ -75,7 +75,11 @@ pub fn resources(spec: &LinuxResources, previous: Bandwidth) -> Result<Resources
     let mut resources = Resources::default();
     let (guest, host) = (&mut resources.guest.files, &mut resources.host);
 
-    // A guest has no swap, so every limit on swap holds already.
+    // The spec's is for memory and swap together.
+    let swap = ceiling(memory.swap()).zip(ceiling(memory.limit()));
+    guest.extend(swap.map(|(both, alone)| {
+        setting("memory.swap.max", or_max(both.map(|both| both.saturating_sub(alone.unwrap_or(0)))))
+    }));
     if let Some(limit) = ceiling(memory.limit()) {
         guest.push(setting("memory.max", or_max(limit)));
         resources.memory = limit;

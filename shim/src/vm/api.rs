@@ -9,7 +9,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use smolder_config::Shape;
 use smolder_config::firecracker::Version;
-use smolder_snapshot::files::{MEMORY, STATE, drive_name};
+use smolder_snapshot::files::{MEMORY, STATE, drive_name, store_name};
 use tokio::net::UnixStream;
 
 use super::vmm::{INITRAMFS, KERNEL, NEXT_MEMORY, NEXT_STATE, VSOCK};
@@ -34,13 +34,15 @@ pub struct Devices {
     pub cards: usize,
     /// Drives for a pod's members.
     pub slots: u32,
+    /// Writable drives, which come after those.
+    pub stores: u32,
 }
 
 impl Devices {
     /// Firecracker has interrupts for 17 devices.
-    pub fn new(cards: usize, is_pod: bool) -> Self {
+    pub fn new(cards: usize, is_pod: bool, stores: u32) -> Self {
         let room = 15_u32.saturating_sub(cards.try_into().unwrap_or(u32::MAX));
-        Self { cards, slots: if is_pod { room.min(12) } else { 0 } }
+        Self { cards, slots: if is_pod { room.min(12) } else { 0 }, stores }
     }
 }
 
@@ -85,6 +87,11 @@ impl Api {
             json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": KERNEL_ARGUMENTS});
         for name in (0..=devices.slots).map(drive_name) {
             let drive = json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": true});
+            self.send(Method::PUT, &format!("/drives/{name}"), drive, timeout).await?;
+        }
+        for name in (0..devices.stores).map(store_name) {
+            // With any other cache, the guest's flushes would go nowhere.
+            let drive = json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "cache_type": "Writeback"});
             self.send(Method::PUT, &format!("/drives/{name}"), drive, timeout).await?;
         }
         for name in (0..devices.cards).map(tap_name) {

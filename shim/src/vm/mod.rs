@@ -11,6 +11,7 @@ mod vmm;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::chown;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -19,7 +20,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use smolder_config::firecracker::Version;
 use smolder_proto::{Request, Wake, request};
 use smolder_snapshot::Manifest;
-use smolder_snapshot::files::{MEMORY, STATE, drive_name};
+use smolder_snapshot::files::{MEMORY, STATE, drive_name, store_name};
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
@@ -39,6 +40,8 @@ const WAKING: Duration = Duration::from_secs(2);
 pub struct Vm {
     vmm: Vmm,
     pub firecracker: Version,
+    /// The sizes that Firecracker found its writable drives to have.
+    pub store_bytes: Vec<u64>,
     changes: Changes,
     touched: JoinSet<io::Result<Vec<Range<u64>>>>,
     sleepy: Arc<Notify>,
@@ -49,10 +52,17 @@ impl Vm {
     pub async fn restore(snapshot: &Snapshot, host: &Host, link: &Link, laps: &mut Laps) -> Result<Self> {
         snapshot.ready().await?;
         let (files, memory) = (&snapshot.files, snapshot.files.memory_path());
-        let Manifest { firecracker, slots, .. } = files.manifest().doing("read the snapshot")?;
+        let Manifest { firecracker, slots, stores, .. } = files.manifest().doing("read the snapshot")?;
         laps.lap("prepare");
         let mut linked = vec![(files.path(STATE), STATE.into()), (memory.clone(), MEMORY.into())];
         linked.extend((0..=slots).map(|drive| (files.drive(drive), drive_name(drive))));
+        linked.extend((0..stores).map(|store| (files.store(store), store_name(store))));
+        let lend = |store| {
+            chown(files.store(store), Some(host.uid), None)
+                .and_then(|()| Ok(files.store(store).metadata()?.len()))
+        };
+        let store_bytes =
+            (0..stores).map(lend).collect::<io::Result<_>>().doing("give Firecracker its disks")?;
         let mut vmm = Vmm::launch(host, &host.footprint.cgroup, &files.0, &linked).await?;
         laps.lap("spawn");
         let connected = async {
@@ -73,7 +83,7 @@ impl Vm {
             let _ = tokio::time::timeout(WAKING, cut_short.notified()).await;
             blocking(move || smolder_memory::touched::record(pid, &File::open(memory)?)).await
         });
-        Ok(Self { vmm, firecracker, changes: Changes::InFirecracker, touched, sleepy })
+        Ok(Self { vmm, firecracker, store_bytes, changes: Changes::InFirecracker, touched, sleepy })
     }
 
     /// Puts the image's `disk` in a drive that the guest is not using, and returns its size.
@@ -113,9 +123,13 @@ impl Vm {
 
 /// The request that gives a frozen guest the time, fresh randomness and what it missed, and thaws it.
 pub fn wake(missed: Vec<Request>) -> Result<request::Kind> {
+    waking(missed).map(request::Kind::Wake)
+}
+
+pub fn waking(missed: Vec<Request>) -> Result<Wake> {
     let mut entropy = vec![0; 32];
     getrandom(&mut entropy[..], GetRandomFlags::empty()).doing("get random bytes")?;
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let unix_nanos = now.as_nanos().try_into().unwrap_or(u64::MAX);
-    Ok(request::Kind::Wake(Wake { unix_nanos, entropy, missed }))
+    Ok(Wake { unix_nanos, entropy, missed, stays_still: false })
 }

@@ -142,13 +142,19 @@ impl Snapshot {
 
     /// Makes this the snapshot that `checkpoint` is, which must be loadable. No VMM may have it.
     pub async fn become_like(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.abandon().await?;
+        self.files.link(&checkpoint.files).doing("link to the checkpoint")
+    }
+
+    /// Gives it up, for another to be linked in its place.
+    pub async fn abandon(&mut self) -> Result<()> {
         if self.files.path(smolder_config::names::snapshot::ASLEEP).exists() {
             self.spend()?;
-            self.make_way().await?;
+            self.await_spending().await?;
         }
         self.quiesce().await;
         self.progress.send_replace(Progress::Template);
-        self.files.link(&checkpoint.files).doing("link to the checkpoint")
+        Ok(())
     }
 
     /// Makes the changes of a guest that runs on a layer.
@@ -195,12 +201,16 @@ impl Snapshot {
         Ok(())
     }
 
+    /// Returns when [`Self::spend`] is durable.
+    pub async fn await_spending(&mut self) -> Result<()> {
+        let Some(spending) = self.spending.take() else { return Ok(()) };
+        spending.await.expect("a panic aborts the shim").doing("mark the last snapshot as used")
+    }
+
     /// Returns when a new snapshot can be written, and whether the changed pages are enough for it.
     pub(super) async fn make_way(&mut self) -> Result<bool> {
         // Else a power cut could leave the last record beside half of the next snapshot.
-        if let Some(spending) = self.spending.take() {
-            spending.await.expect("a panic aborts the shim").doing("mark the last snapshot as used")?;
-        }
+        self.await_spending().await?;
         Ok(self.quiesce().await && self.files.has_exact_holes().doing("begin the snapshot")?)
     }
 }

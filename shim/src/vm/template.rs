@@ -1,4 +1,4 @@
-//! Blank templates: `templates/SETUP-CARDS-SLOTS-CPUSxMEMORY`, each the snapshot of a guest that has just booted.
+//! Blank templates: `templates/SETUP-CARDS-SLOTS-STORES-CPUSxMEMORY`, each the snapshot of a guest that has just booted.
 //!
 //! They are a cache. SETUP stands for the kernel, the agent, Firecracker and this boot of the host,
 //! so a change to any makes new ones. A sandbox links to its template's files, and is unharmed when
@@ -6,7 +6,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -14,8 +14,9 @@ use sha2::{Digest, Sha256};
 use smolder_config::{Config, Paths, Shape};
 use smolder_memory::PageMap;
 use smolder_proto::{Freeze, Survey, request};
-use smolder_snapshot::files::{CHANGES, drive_name};
+use smolder_snapshot::files::{CHANGES, drive_name, store_name};
 use smolder_snapshot::{Files, Manifest};
+use smolder_storage::disk;
 
 use super::api::{Devices, KERNEL_ARGUMENTS};
 use super::vmm::{INITRAMFS, KERNEL, Vmm};
@@ -25,8 +26,9 @@ use crate::link::Link;
 
 /// No image is larger. A restored guest still believes in this size and reads only what its image
 /// has, so the image takes the placeholder's place by name alone, with no resize to wait for.
-const PLACEHOLDER_BYTES: u64 = 1 << 40;
+const PLACEHOLDER_BYTES: u64 = disk::LARGEST;
 const PLACEHOLDER: &str = "placeholder";
+const WRITABLE: &str = "writable";
 
 /// Links the template for `shape` with these `devices` into the sandbox's folder, with the
 /// image's `disk`. It is built first if there is none.
@@ -38,8 +40,9 @@ pub async fn obtain(
     host: &Host,
 ) -> Result<()> {
     let (templates, setup) = (config.root.join("templates"), setup(&config.paths)?);
-    let template = templates
-        .join(format!("{setup}-{}-{}-{}x{}", devices.cards, devices.slots, shape.cpus, shape.memory_mib));
+    let Devices { cards, slots, stores } = devices;
+    let template =
+        templates.join(format!("{setup}-{cards}-{slots}-{stores}-{}x{}", shape.cpus, shape.memory_mib));
     let take = || {
         let _ = File::open(&template).and_then(|template| template.set_modified(SystemTime::now()));
         let files = Files(host.footprint.folder.clone());
@@ -97,15 +100,17 @@ async fn build(config: &Config, shape: &Shape, devices: Devices, host: &Host, te
     let prepared = (config.paths.clone(), *shape, draft.clone(), boot.clone(), host.uid);
     let manifest = blocking(move || {
         let (paths, shape, draft, boot, uid) = prepared;
-        let manifest = Manifest::new(&paths.firecracker, &shape, devices.cards, devices.slots)
-            .doing("begin the template")?;
+        let manifest =
+            Manifest::new(&paths.firecracker, &shape, devices.cards, [devices.slots, devices.stores])
+                .doing("begin the template")?;
         make_folder(&draft.0)?;
-        gather(&paths, &draft, &boot).doing("copy Firecracker and the guest's kernel")?;
+        gather(&paths, &draft, &boot, uid).doing("copy Firecracker and the guest's kernel")?;
         draft.expect(uid, false).doing("begin the template").map(|()| manifest)
     });
     let manifest = manifest.await?;
     let mut files = Vec::from([KERNEL, INITRAMFS].map(|name| (boot.join(name), name.to_owned())));
     files.extend((0..=devices.slots).map(|drive| (boot.join(PLACEHOLDER), drive_name(drive))));
+    files.extend((0..devices.stores).map(|store| (boot.join(WRITABLE), store_name(store))));
     let mut vmm = Vmm::launch(host, host.footprint.open_workshop().await?, &draft.0, &files).await?;
 
     let timeouts = &config.timeouts;
@@ -139,9 +144,10 @@ async fn build(config: &Config, shape: &Shape, devices: Devices, host: &Host, te
 }
 
 /// Copies are needed because a jail takes only hard links, and these may lie on another filesystem.
-fn gather(paths: &Paths, draft: &Files, boot: &Path) -> io::Result<()> {
+fn gather(paths: &Paths, draft: &Files, boot: &Path, uid: u32) -> io::Result<()> {
     fs::create_dir(boot)?;
     File::create(boot.join(PLACEHOLDER))?.set_len(PLACEHOLDER_BYTES)?;
+    fchown(disk::create(&boot.join(WRITABLE), PLACEHOLDER_BYTES)?, Some(uid), None)?;
     fs::copy(&paths.kernel, boot.join(KERNEL))?;
     fs::copy(&paths.initramfs, boot.join(INITRAMFS))?;
     for name in [PLACEHOLDER, KERNEL, INITRAMFS] {

@@ -5,6 +5,8 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
+use smolder_config::names::IMAGE_BLOBS;
+
 use super::error::{Doing, Result};
 use super::record::Record;
 use super::{Store, host_mount, layout};
@@ -33,11 +35,15 @@ impl Store {
         let image = self.image(name);
         fs::create_dir_all(&image.mount).doing("create", &image.mount)?;
         if !image.disk.exists() {
-            let draft = self.layout.draft()?;
-            smolder_erofs::disk_from_blobs(&self.blobs_beneath(record)?, draft.as_file(), self.limits)?;
+            let (draft, blobs, list) =
+                (self.layout.draft()?, self.blobs_beneath(record)?, self.layout.draft()?);
+            let names = blobs.iter().filter_map(|blob| Some(blob.file_name()?.to_str()?.to_owned() + "\n"));
+            fs::write(list.path(), names.collect::<String>()).doing("list the blobs of", &image.disk)?;
+            layout::publish(list, &image.disk.with_file_name(IMAGE_BLOBS))?;
+            smolder_erofs::disk_from_blobs(&self.open_blobs(&blobs)?, draft.as_file(), self.limits)?;
             // Every jailed Firecracker reads it, each under its own UID, through a hard link.
             draft.as_file().set_permissions(Permissions::from_mode(0o444)).doing("protect", &image.disk)?;
-            layout::publish(draft, &image.disk)?;
+            layout::publish_sealed(draft, &image.disk)?;
         }
         if !host_mount::is_mounted(&image.mount).doing("inspect", &image.mount)? {
             host_mount::erofs(&image.disk, &image.mount).doing("mount", &image.disk)?;

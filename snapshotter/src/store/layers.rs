@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use smolder_config::names::snapshot;
@@ -29,7 +29,7 @@ impl Store {
         let draft = self.layout.draft()?;
         let unpacked = unpack::unpack(layer, draft.as_file(), self.limits)?;
         if unpacked.summary.links_down {
-            let mut blobs = self.blobs_beneath(&self.stat(key)?)?;
+            let mut blobs = self.open_blobs(&self.blobs_beneath(&self.stat(key)?)?)?;
             blobs.push(draft.reopen().doing("open", draft.path())?);
             smolder_erofs::check_chain(&blobs, self.limits)?;
         }
@@ -99,7 +99,7 @@ impl Store {
         let adopted = {
             let _turn = self.turns.take(&path.to_string_lossy());
             if !path.exists() {
-                layout::publish(draft, &path)?;
+                layout::publish_sealed(draft, &path)?;
             }
             let bytes = path.metadata().doing("read", &path)?.blocks() * 512;
             let mut index = self.index();
@@ -116,7 +116,7 @@ impl Store {
     }
 
     /// The blobs of all its ancestors, lowest first.
-    pub(super) fn blobs_beneath(&self, record: &Record) -> Result<Vec<File>> {
+    pub(super) fn blobs_beneath(&self, record: &Record) -> Result<Vec<PathBuf>> {
         let mut paths = Vec::new();
         {
             let index = self.index();
@@ -126,7 +126,20 @@ impl Store {
                 paths.extend(record.layer().map(|layer| self.layout.blob(&layer.blob)));
             }
         }
-        paths.iter().rev().map(|path| File::open(path).doing("open", path)).collect()
+        paths.reverse();
+        Ok(paths)
+    }
+
+    /// Nothing is made from a blob that has changed, if the configuration says so: its own digest would then vouch for that.
+    pub(super) fn open_blobs(&self, paths: &[PathBuf]) -> Result<Vec<File>> {
+        let open = |path: &PathBuf| {
+            let blob = File::open(path).doing("open", path)?;
+            if self.verifies {
+                smolder_integrity::require(&blob).doing("use", path)?;
+            }
+            Ok(blob)
+        };
+        paths.iter().map(open).collect()
     }
 
     pub(super) fn release_blob(&self, path: &Path) -> Result<()> {

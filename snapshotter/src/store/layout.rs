@@ -108,6 +108,19 @@ pub fn publish(draft: NamedTempFile, path: &Path) -> Result<()> {
     sync(path.parent().unwrap_or(path))
 }
 
+/// The same, for a blob or a disk, whose digest is recorded.
+pub fn publish_sealed(draft: NamedTempFile, path: &Path) -> Result<()> {
+    smolder_integrity::record(draft.as_file())
+        .and_then(|()| draft.as_file().sync_all())
+        .doing("write", path)?;
+    let draft = draft.into_temp_path();
+    if smolder_integrity::protect(&draft).doing("protect", path)? {
+        sync(&draft)?;
+    }
+    draft.persist(path).map_err(|error| error.error).doing("create", path)?;
+    sync(path.parent().unwrap_or(path))
+}
+
 pub fn sync(folder: &Path) -> Result<()> {
     File::open(folder).and_then(|folder| folder.sync_all()).doing("sync", folder)
 }

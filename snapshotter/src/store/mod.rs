@@ -39,6 +39,7 @@ pub struct Store {
     layout: Layout,
     limits: Limits,
     most_tmpfs: Size,
+    verifies: bool,
     index: Mutex<Index>,
     turns: Turns,
 }
@@ -71,6 +72,7 @@ impl Store {
             layout: Layout::open(&config.root)?,
             limits: Limits { layer_bytes: config.limits.layer_size.0, entries: config.limits.image_entries },
             most_tmpfs: config.limits.host_upper_size,
+            verifies: config.verify,
             index: Mutex::default(),
             turns: Turns::default(),
         });

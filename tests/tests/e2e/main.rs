@@ -16,6 +16,7 @@ mod sandbox;
 mod shares;
 mod snapshots;
 mod standby;
+mod storage;
 mod streams;
 mod tasks;
 mod upper;

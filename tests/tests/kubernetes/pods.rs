@@ -139,6 +139,14 @@ pub fn a_pod_rolls_back_and_others_of_its_namespace_start_from_it(cluster: &Clus
         "clone"
     );
     assert_eq!(page("clone"), secret);
+    assert!(on_node("smolder diff default/source").is_empty());
+    on_node(
+        "smolder gate default/clone /work ro; smolder gate default/clone /etc/passwd deny; smolder resize default/clone --upper 64m",
+    );
+    let script =
+        "echo new > /new; for f in /work/own /etc/passwd; do rm -f $f 2>/dev/null || echo kept; done";
+    assert_eq!(cluster.sh(&format!("inside clone web '{script}'")), "kept\nkept");
+    assert_eq!(on_node("smolder undo default/clone / --to warm"), "removed  /new");
     cluster.sh("await shows 'not of this sandbox.s Kubernetes namespace' kubectl -n kube-public describe pod stranger");
     cluster.sh("kubectl -n kube-public delete pod stranger; kubectl delete pod source clone");
     on_node("smolder forget default/warm");

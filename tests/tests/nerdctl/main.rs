@@ -23,6 +23,7 @@ mod mounts;
 mod networks;
 mod refusals;
 mod standby;
+mod storage;
 mod streams;
 
 fn with_prelude(runtime: Runtime, script: &str) -> String {

@@ -12,9 +12,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use smolder_containerd::{Client, Container};
 
-use super::{Store, make, report, warn};
-use crate::output;
-use crate::sandboxes::{Finder, Key, Place};
+use super::{Store, make};
+use crate::output::{self, report, warn};
+use crate::sandboxes::{Finder, Key, Place, Sandbox};
 
 struct Source {
     containerd: Client,
@@ -37,7 +37,7 @@ fn with_spec(mut container: Container, spec: &Value) -> Container {
 
 /// One clone that fails stops no other, and leaves nothing behind.
 pub async fn run(at: &Place<'_>, finder: &Finder<'_>, typed: &str, names: &[String]) -> Result<ExitCode> {
-    let Key { namespace, id } = finder.describe(typed).await?.key;
+    let Sandbox { key: Key { namespace, id }, figures, .. } = finder.describe(typed).await?;
     let containerd = Store::of(at, namespace.as_str())?.containerd;
     let container = containerd.container(id.as_str()).await?.context("containerd has no such container")?;
     let mut spec = spec_of(&container)?;
@@ -48,7 +48,17 @@ pub async fn run(at: &Place<'_>, finder: &Finder<'_>, typed: &str, names: &[Stri
     check_sources(&spec)?;
     let checkpoint = make(finder, id.as_str(), String::new(), false).await?.name;
     if let Some(annotations) = spec["annotations"].as_object_mut() {
-        annotations.retain(|key, _| !key.trim().eq_ignore_ascii_case("smolder.from"));
+        let is_replaced = |key: &str| {
+            matches!(key, "smolder.from" | "smolder.upper.size") || key.starts_with("smolder.drive.")
+        };
+        annotations.retain(|key, _| !is_replaced(&key.trim().to_lowercase()));
+    }
+    // These can have changed since its spec was written.
+    spec["annotations"]["smolder.upper.size"] =
+        json!(figures.upper_limit_bytes.unwrap_or_default().to_string());
+    for drive in figures.drives.iter().flatten() {
+        let place = format!("{}:{}", drive.path, if drive.readonly { "ro" } else { "rw" });
+        spec["annotations"][format!("smolder.drive.{}", drive.name)] = json!(place);
     }
     spec["annotations"]["smolder.from"] = json!(checkpoint);
     let source = Source { containerd, namespace: namespace.as_str().into(), container, spec };
@@ -69,7 +79,8 @@ pub async fn run(at: &Place<'_>, finder: &Finder<'_>, typed: &str, names: &[Stri
             }
         }
     }
-    let shared = shared_binds(&source.spec, is_nerdctls.then_some(id.as_str()));
+    let mut shared = shared_binds(&source.spec, is_nerdctls.then_some(id.as_str()));
+    shared.retain(|path| figures.staged.iter().flatten().all(|staged| Path::new(staged) != Path::new(path)));
     if !shared.is_empty() && !clones.is_empty() {
         warn(format_args!(
             "the clones and their source all write to the same bind mounts: {}",
@@ -77,7 +88,7 @@ pub async fn run(at: &Place<'_>, finder: &Finder<'_>, typed: &str, names: &[Stri
         ));
     }
     let objects: Vec<_> = clones.iter().map(|(name, id)| json!({"name": name, "id": id})).collect();
-    report(at, json!({"checkpoint": checkpoint, "clones": objects}), clones.iter().map(|(_, id)| id))?;
+    report(at.json, json!({"checkpoint": checkpoint, "clones": objects}), clones.iter().map(|(_, id)| id))?;
     Ok(status)
 }
 

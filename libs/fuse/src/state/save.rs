@@ -13,7 +13,7 @@ use crate::server::Server;
 use crate::wire::ROOT;
 
 pub fn save(server: &mut Server, label: &str, mut file: File) -> io::Result<()> {
-    let Server { nodes, files, locks, numbers } = server;
+    let Server { nodes, files, locks, numbers, .. } = server;
     // ext4 flushes a file that was truncated to nothing, when it is closed.
     if file.metadata()?.len() > 0 {
         file.set_len(0)?;

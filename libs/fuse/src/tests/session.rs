@@ -10,7 +10,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::Bench;
 use crate::Session;
-use crate::orders::{self, Orders};
+use crate::orders::{self, Kind, Orders};
 use crate::wire::{LARGEST_DATA, ROOT, Reply, Request, Transfer, op};
 
 fn request(opcode: u32, node: u64, body: &[u8]) -> Vec<u8> {
@@ -40,8 +40,8 @@ fn a_save_finishes_the_requests_while_no_reply_is_read_and_loses_none() {
 
     let (path, mut answers) = (bench.folder.path().join("state"), BufReader::new(&owner).lines());
     fs::write(&path, [0; 4096]).unwrap();
-    orders::send(&owner, 1, Some(&File::open(&path).unwrap())).unwrap();
-    orders::send(&owner, 2, Some(&File::options().write(true).open(&path).unwrap())).unwrap();
+    orders::send(&owner, Kind::Save, 1, Some(&File::open(&path).unwrap())).unwrap();
+    orders::send(&owner, Kind::Save, 2, Some(&File::options().write(true).open(&path).unwrap())).unwrap();
     let [failed, done] = [(); 2].map(|()| answers.next().unwrap().unwrap());
     assert!(matches!(orders::outcome(&failed, 1), Some(Err(_))));
     assert_eq!((orders::outcome(&failed, 2), orders::outcome(&done, 2)), (None, Some(Ok(()))));

@@ -18,6 +18,10 @@ use crate::vm::{Laps, Occasion, Snapshot, Unslept, Vm};
 
 impl Sandbox {
     pub(super) async fn bake(&mut self, made: &mut CheckpointResponse) -> Result<Checkpoint> {
+        if self.stores() > 0 || self.beginning.root.swap_bytes > 0 {
+            let what = "baking a sandbox with swap, a volume or its upper on disk, where what is removed would linger";
+            return Err(Error::Unsupported(what.into()));
+        }
         let (was_running, stopped) = (self.phase() == Phase::Running, Instant::now());
         if was_running {
             self.fall_asleep("bake").await?;

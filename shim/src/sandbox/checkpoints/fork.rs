@@ -23,7 +23,10 @@ impl Sandbox {
         if !order.request.checkpoint.is_empty() {
             return self.unpack(order.request.checkpoint.as_ref(), &order.rootfs.disk).await.map(Some);
         }
-        let is_new = !self.is_pod && !self.host.footprint.holds_a_sleeper() && !upper.has_been_saved();
+        let is_new = !self.is_pod
+            && !self.host.footprint.holds_a_sleeper()
+            && !upper.has_been_saved()
+            && !self.has_own_volumes();
         let Some(name) = settings.from.as_ref().filter(|_| is_new) else { return Ok(None) };
         self.open_checkpoint(name).await.map(Some)
     }
@@ -63,7 +66,11 @@ impl Sandbox {
         settings.allow(&self.config, &shape).map_err(|error| source.misfit(error))?;
         self.connect().await?;
         self.check_cards(&source.manifest).map_err(|error| source.misfit(error))?;
+        self.check_disks(&source)?;
         self.snapshot.become_like(&source.checkpoint).await?;
+        self.inherit_survey(&source).await?;
+        self.inherit_gates(&source.record.heritage.fittings.gates).await?;
+        self.fork_disks(&source).await?;
         let Source { name, record, checkpoint, .. } = source;
         drop(checkpoint);
         let is_containerds = name.is_empty();

@@ -5,13 +5,14 @@ use std::io::{self, BufWriter};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use smolder_config::names::snapshot::SURVEY;
 use smolder_containerd::Client;
 use smolder_proto::control::CheckpointResponse;
 use smolder_snapshot::{Checkpoint, Guest, Image, Member, Origin, Record, archive, token};
 
 use super::{ARCHIVE, Wish};
 use crate::error::{Doing, Error, Result, blocking, within};
-use crate::host::{DRAFT, make_folder};
+use crate::host::{DRAFT, absent, make_folder};
 use crate::sandbox::owner::{Machine, Sandbox};
 use crate::sandbox::record::store_shares;
 use crate::sandbox::{OWN, unix_millis};
@@ -84,24 +85,31 @@ impl Sandbox {
     /// Copies the guest as it is now.
     pub(super) async fn draft(&mut self, made: &mut CheckpointResponse) -> Result<Checkpoint> {
         let folder = self.host.footprint.folder.clone();
+        // What is merged in the background may be a draft that was refused.
+        self.snapshot.quiesce().await;
+        let place = folder.join(DRAFT);
+        let draft = blocking(move || Checkpoint::draft(place)).await.doing("begin the checkpoint")?;
+        let disks = self.copy_disks(draft.files.clone());
         if let Machine::Awake(_) = self.machine {
-            made.stop_micros = self.add_layer().await?.as_micros().try_into().unwrap_or(u64::MAX);
+            made.stop_micros = self.add_layer(disks).await?.as_micros().try_into().unwrap_or(u64::MAX);
         } else {
             self.snapshot.lend().await?;
+            disks.await?;
             // A pod does not save that when it falls asleep.
             let stored = store_shares(self.attachments.shares.as_mut().filter(|_| self.is_pod), &folder);
             within(self.config.timeouts.snapshot.0, "saving the state of the bind mounts", stored).await?;
         }
-        let files = self.snapshot.files.clone();
+        let (files, stores, survey) = (self.snapshot.files.clone(), self.stores(), self.storage.survey());
         let copied = blocking(move || {
-            let draft = Checkpoint::draft(folder.join(DRAFT))?;
+            (0..stores).try_for_each(|store| File::open(draft.files.store(store))?.sync_all())?;
+            absent(std::fs::hard_link(survey, draft.files.path(SURVEY)))?;
             draft.files.copy(&files).map(|()| draft)
         });
         copied.await.doing("store the checkpoint")
     }
 
-    /// Returns for how long the container was stopped.
-    async fn add_layer(&mut self) -> Result<Duration> {
+    /// Returns for how long the container was stopped. `disks` runs while its VM is.
+    async fn add_layer(&mut self, disks: impl Future<Output = Result<()>>) -> Result<Duration> {
         let Machine::Awake(vm) = &mut self.machine else { unreachable!("the caller has seen it awake") };
         let (holds, timeouts) = (vm.firecracker.misses_received_frames(), &self.config.timeouts);
         let added = async {
@@ -110,6 +118,7 @@ impl Sandbox {
             }
             let stored = store_shares(self.attachments.shares.as_mut(), &self.host.footprint.folder);
             let stored = within(timeouts.snapshot.0, "saving the state of the bind mounts", stored);
+            let stored = async { disks.await.and(stored.await) };
             vm.checkpoint(
                 Occasion { snapshot: &mut self.snapshot, host: &self.host, link: &self.link, timeouts },
                 stored,
@@ -148,6 +157,7 @@ impl Sandbox {
             first_guest_pid: self.containers[OWN].processes.first().guest_pid(),
             upper_bytes: self.shape.upper.size.0,
             upper_inodes: self.shape.upper.inodes,
+            upper_is_on_disk: self.shape.upper.is_on_disk,
             member,
         };
         let (sandbox, sandbox_name) =

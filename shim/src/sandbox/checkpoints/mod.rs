@@ -17,6 +17,7 @@ use smolder_proto::{Adopt, Inspect, request};
 use smolder_snapshot::{Grants, Heritage, Lineage, Name, Shelf, token};
 
 pub use self::adopt::Kin;
+pub use self::source::Source;
 use super::OWN;
 use super::container::Container;
 use super::create::Order;
@@ -78,11 +79,11 @@ impl Sandbox {
     }
 
     /// The container that a checkpoint is of: the sandbox's own, or a pod's only one.
-    fn subject(&self) -> Result<(String, &Container)> {
+    pub fn subject(&self) -> Result<(String, &Container)> {
         match self.living_members().collect::<Vec<_>>()[..] {
             _ if !self.is_pod => Ok((OWN.into(), &self.containers[OWN])),
             [(key, member)] => Ok((key.clone(), member)),
-            _ => Err(Error::WrongState("checkpoints are for pods in which exactly one container runs")),
+            _ => Err(Error::WrongState("this is for pods in which exactly one container runs")),
         }
     }
 
@@ -113,13 +114,19 @@ impl Sandbox {
         let mut grants = self.granted(subject);
         grants.powers.extend(subject.further_powers.iter().cloned());
         grants.powers.extend(subject.further_users.iter().copied().map(spec::user));
-        Heritage { lineage: self.descent.lineage.clone(), grants, binds: self.descent.binds.clone() }
+        Heritage {
+            lineage: self.descent.lineage.clone(),
+            grants,
+            binds: self.descent.binds.clone(),
+            fittings: self.storage.fittings.clone(),
+        }
     }
 
     /// For a guest that is restored as of the checkpoint `name`, or some time after it.
     pub fn descend_from(&mut self, heritage: Heritage, name: String) {
         (self.descent.lineage, self.descent.binds, self.descent.branch) =
             (heritage.lineage, heritage.binds, token());
+        self.storage.take_fittings(heritage.fittings);
         self.describe(|description| description.checkpoint = name);
     }
 }

@@ -10,6 +10,7 @@ use super::Kin;
 use super::source::Source;
 use crate::error::{Doing, Error, Result};
 use crate::files::Share;
+use crate::link::Positions;
 use crate::sandbox::container::Container;
 use crate::sandbox::owner::{Machine, Sandbox};
 use crate::sandbox::{Life, OWN, Phase};
@@ -37,12 +38,25 @@ impl Sandbox {
         let member = source.record.guest.member.as_ref();
         let shares = member.map_or(Some(subject.shares.clone()), |then| renumber(&subject.shares, then));
         let shares = shares.ok_or_else(|| source.misfit("it has one volume where this container has two"))?;
-        let bind_mounts =
-            shares.iter().map(|(_, share)| share.destination.to_string_lossy().into()).collect();
+        let binds = shares
+            .iter()
+            .map(|(_, share)| &share.destination)
+            .filter(|path| !self.storage.fittings.staged.contains(path));
+        let binds = binds.chain(self.storage.drives.iter().map(|(drive, _)| &drive.path));
+        let bind_mounts = binds.map(|path| path.to_string_lossy().into()).collect();
+        let volumes = self
+            .storage
+            .volumes
+            .iter()
+            .filter(|volume| !volume.readonly)
+            .map(|volume| volume.name.to_string())
+            .collect();
+        let drive = member.map_or(0, |then| then.number);
+        self.verify_image(&source.checkpoint.files.drive(drive), &subject.image.disk).await?;
 
-        for (_, share) in shares.iter().chain(&self.containers[OWN].shares) {
-            share.open().doing(format_args!("share {:?} again, so nothing is rolled back", share.source))?;
-        }
+        self.check_sources(&shares)?;
+        self.check_disks(&source)?;
+        self.stage_disks(&source).await?;
         self.container(&key).shares = shares;
         if let Err(error) = self.replace_guest(&key, source, kin).await {
             return self.fail("roll back", error).await;
@@ -51,7 +65,7 @@ impl Sandbox {
         if let (Err(error), Phase::Standby) = (&woken, self.phase()) {
             self.lose(&error.to_string()).await;
         }
-        woken.map(|()| RollbackResponse { bind_mounts })
+        woken.map(|()| RollbackResponse { bind_mounts, volumes })
     }
 
     /// Refuses a checkpoint that does not fit.
@@ -76,8 +90,21 @@ impl Sandbox {
         Ok(Kin::Stranger)
     }
 
-    /// Leaves the sandbox in standby, with the checkpoint as its snapshot.
-    async fn replace_guest(&mut self, key: &str, source: Source, kin: Kin) -> Result<()> {
+    /// A new file server is to have these and the sandbox's own.
+    pub fn check_sources(&self, shares: &[(usize, Share)]) -> Result<()> {
+        shares.iter().chain(&self.containers[OWN].shares).try_for_each(|(_, share)| {
+            share
+                .open()
+                .map(drop)
+                .doing(format_args!("share {:?} again, so nothing is rolled back", share.source))
+        })
+    }
+
+    /// Ends the guest and its file server, and leaves the sandbox in standby with no guest to wake.
+    pub async fn abandon_guest(&mut self) -> Result<Positions> {
+        if let Machine::Awake(_) = self.machine {
+            let _ = self.collect_refusals().await;
+        }
         let positions = self.link.cut().await;
         let (machine, shares) =
             (std::mem::replace(&mut self.machine, Machine::asleep()), self.attachments.shares.take());
@@ -95,12 +122,24 @@ impl Sandbox {
             }
         };
         let held = async { if is_awake { self.network.hold(&self.host).await } else { Ok(()) } };
-        tokio::join!(vm_ended, shares_ended, held).2?;
+        tokio::join!(vm_ended, shares_ended, held).2.map(|()| positions)
+    }
+
+    /// Leaves the sandbox in standby, with the checkpoint as its snapshot.
+    async fn replace_guest(&mut self, key: &str, source: Source, kin: Kin) -> Result<()> {
+        let positions = self.abandon_guest().await?;
 
         self.snapshot.become_like(&source.checkpoint).await?;
+        self.swap_disks().await?;
+        if kin == Kin::Stranger {
+            self.inherit_survey(&source).await?;
+        }
         let Source { name, record, manifest, checkpoint } = source;
         drop(checkpoint);
         self.take_shape(record.shape(&manifest));
+        if self.storage.arrangement.upper_bytes.is_some() {
+            self.keep_upper_size().await?;
+        }
         self.descend_from(record.heritage, name);
         self.attachments.view.iter_mut().for_each(|view| view.start_over(&self.link));
         self.attachments.tunnels.iter_mut().for_each(|tunnels| tunnels.close_all());

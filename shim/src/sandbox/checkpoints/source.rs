@@ -34,7 +34,7 @@ impl Source {
 }
 
 impl Sandbox {
-    pub(super) async fn open_checkpoint(&self, text: &str) -> Result<Source> {
+    pub async fn open_checkpoint(&self, text: &str) -> Result<Source> {
         let (shelf, name) = (self.shelf(), self.checkpoint_name(text)?);
         let opened = blocking(move || {
             let loaded = Source::load(name.to_string(), shelf.open(&name)?);

@@ -1,7 +1,7 @@
 //! Which verb may be carried out when, and which wakes a sandbox. Where runc has a rule, it is that.
 //! This file has no effects.
 
-use super::{FIRST, Life, Verb};
+use super::{Chore, FIRST, Life, Verb};
 use crate::error::{Error, Result};
 use crate::stir::Cause;
 
@@ -46,6 +46,11 @@ impl Verb {
             (Self::Kill { .. }, Phase::Standby) if !self.kills_the_task() => Some(Cause::Signal),
             (Self::Resize { .. }, Phase::Standby) => Some(Cause::Input),
             (Self::Wake | Self::Update(_), Phase::Standby) => Some(Cause::Request),
+            (Self::Storage(chore), Phase::Standby)
+                if !chore.only_looks() && !matches!(chore, Chore::Reset) =>
+            {
+                Some(Cause::Request)
+            }
             _ => None,
         }
     }
@@ -95,10 +100,14 @@ pub fn admit(verb: &Verb, phase: Phase, subject: Option<Life>) -> Result<()> {
         (Update(_), Stopped, _) => refuse("cannot update a stopped container"),
         (Pause | Standby | Wake, Running | Phase::Standby, _) | (Resume, Paused, _) => Ok(()),
         (Checkpoint(..) | Rollback(..), Running | Phase::Standby, _) | (Checkpoint(..), Paused, _) => Ok(()),
-        (Standby | Wake | Rollback(..), Pausing | Paused, _) => {
+        (Storage(_), Running | Phase::Standby, _) | (Storage(Chore::Gate(..)), Phase::Created, _) => Ok(()),
+        (Storage(chore), Phase::Created | Paused, _) if chore.only_looks() => Ok(()),
+        (Standby | Wake | Rollback(..) | Storage(_), Pausing | Paused, _) => {
             refuse("the container is paused, and only resume wakes it")
         }
-        (Standby | Wake | Checkpoint(..) | Rollback(..), ..) => refuse("the container is not running"),
+        (Standby | Wake | Checkpoint(..) | Rollback(..) | Storage(_), ..) => {
+            refuse("the container is not running")
+        }
         (Pause, ..) => refuse("only a running container can be paused"),
         (Resume, ..) => refuse("the container is not paused"),
         (

@@ -80,7 +80,8 @@ impl Model {
             Verb::Checkpoint(..) => {
                 assert!(matches!(before, Phase::Running | Phase::Standby | Phase::Paused))
             }
-            Verb::Rollback(..) => {
+            Verb::Storage(Chore::Detach(_)) => assert!(self.has_vm && self.phase == Phase::Running),
+            Verb::Rollback(..) | Verb::Storage(Chore::Reset) => {
                 assert!(
                     matches!(before, Phase::Running | Phase::Standby),
                     "it would thaw what is not to run"
@@ -100,7 +101,7 @@ impl Model {
 
 fn any_verb(random: &mut fastrand::Rng) -> Verb {
     let name = random.choice([FIRST, "a", "b"]).unwrap().to_owned();
-    match random.u8(..19) {
+    match random.u8(..22) {
         0 => Verb::Create(Box::default()),
         1 => Verb::Exec(name, Box::default(), Default::default()),
         2 | 3 => Verb::Start(name),
@@ -116,6 +117,9 @@ fn any_verb(random: &mut fastrand::Rng) -> Verb {
         15 => Verb::ReadLog(tokio::sync::oneshot::channel().0),
         16 => Verb::Checkpoint(crate::sandbox::Wish::Keep(name), tokio::sync::oneshot::channel().0),
         17 => Verb::Rollback(name, tokio::sync::oneshot::channel().0),
+        18 => Verb::Storage(Chore::Reset),
+        19 => Verb::Storage(Chore::Detach(name)),
+        20 => Verb::Storage(Chore::Refusals(tokio::sync::oneshot::channel().0)),
         _ => Verb::CloseStdin(name),
     }
 }

@@ -6,6 +6,7 @@ mod commands;
 mod footprint;
 mod pods;
 mod standby;
+mod storage;
 mod throughput;
 mod vmm;
 
@@ -56,12 +57,13 @@ fn medians_of<const STEPS: usize>(
 
 fn main() -> ExitCode {
     type Measure = fn() -> Vec<Row>;
-    let tables: [(_, _, Measure); 9] = [
+    let tables: [(_, _, Measure); 10] = [
         ("commands", "runc", commands::measure),
         ("throughput", "bare", throughput::measure),
         ("standby", "bare", standby::measure),
         ("checkpoints", "base", checkpoints::measure),
         ("clones", "afresh", checkpoints::clones),
+        ("storage", "tmpfs", storage::measure),
         ("sizes", "", footprint::sizes),
         ("memory", "", footprint::memory),
         ("pods", "", pods::measure),

@@ -71,7 +71,7 @@ impl Copy {
         let agent = listener.accept().unwrap().0;
         let mut vmm = Vmm { process: process.unwrap(), api, listener, agent, frames: Frames::default() };
         let unix_nanos = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos().try_into().unwrap();
-        vmm.ask(request::Kind::Wake(Wake { unix_nanos, entropy: vec![0; 32], missed: Vec::new() }));
+        vmm.ask(request::Kind::Wake(Wake { unix_nanos, entropy: vec![0; 32], ..Wake::default() }));
         vmm
     }
 }

@@ -40,10 +40,8 @@ fn kill_at(step: usize, container: &Container, name: &str) -> bool {
     let marks = marks.path().to_str().unwrap();
     watch(&folder).and(watch(&format!("{ROOT}/checkpoints/default"))).and(watch(marks)).unwrap();
     // A standby waits for the work that follows a checkpoint, and leaves a mark.
-    let script = format!(
-        "smolder checkpoint {0} {name} && smolder standby {0}; touch {marks}/end",
-        container.id
-    );
+    let script =
+        format!("smolder checkpoint {0} {name} && smolder standby {0}; touch {marks}/end", container.id);
     let mut client = Command::new("sh").args(["-c", &script]).stdout(Stdio::null()).spawn().unwrap();
     // So that it acts on each event before the shim goes on.
     let schedule = |policy: &str| sh(&format!("chrt {policy} {}", rustix::thread::gettid().as_raw_pid()));

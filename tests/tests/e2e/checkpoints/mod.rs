@@ -16,26 +16,26 @@ use smolder_tests::*;
 /// A shell that carries out what it is [`told`], and so keeps variables and open files from step to step.
 const SERVANT: &str = r#"mkfifo /in /out; while :; do read -r order < /in; eval "$order" > /out 2>&1; done"#;
 
-fn servant(flags: &str) -> Container {
+pub fn servant(flags: &str) -> Container {
     servant_in(BUSYBOX, flags)
 }
 
-fn servant_in(image: &str, flags: &str) -> Container {
+pub fn servant_in(image: &str, flags: &str) -> Container {
     let container = Runtime::Smolder.start_in(image, flags, SERVANT);
     container.exec("until [ -p /out ]; do sleep .1; done").ok();
     container
 }
 
 #[track_caller]
-fn told(container: &Container, order: &str) -> String {
+pub fn told(container: &Container, order: &str) -> String {
     container.exec(&format!("printf '%s\\n' {} > /in; cat /out", quote(order))).ok()
 }
 
-fn clone_of(name: &str, flags: &str) -> Container {
+pub fn clone_of(name: &str, flags: &str) -> Container {
     Runtime::Smolder.start(&format!("--annotation smolder.from={name} {flags}"), "exit 1")
 }
 
-fn json(command: &str) -> Value {
+pub fn json(command: &str) -> Value {
     serde_json::from_str(&sh(command)).unwrap()
 }
 

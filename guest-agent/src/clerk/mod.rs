@@ -1,0 +1,94 @@
+//! A process that does a container's errands, since the agent must never wait for a bind mount. It starts
+//! with the first, is outside the container's namespaces and cgroup, and keeps its gates.
+
+mod errands;
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Result, anyhow, ensure};
+use rustix::buffer::spare_capacity;
+use smolder_proto::{Answer, Errand, Failure, Frames, Reply, encode, errand, reply};
+
+use self::errands::Desk;
+use crate::{cgroup, sys};
+
+/// It ends when this is dropped.
+pub struct Clerk {
+    socket: UnixStream,
+    frames: Frames,
+    pub pidfd: OwnedFd,
+    /// The request that it is working on. 0 is one that nobody waits for any more.
+    pub request: Option<u64>,
+    pub keeps_gates: bool,
+}
+
+/// False at the stream's end.
+fn fill(socket: &UnixStream, frames: &mut Frames) -> bool {
+    matches!(rustix::io::read(socket, spare_capacity(frames.space())), Ok(1..))
+}
+
+impl Clerk {
+    pub fn start(container: u32) -> Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let Some((_, pidfd)) = sys::fork(File::open(cgroup::ROOT)?.as_fd(), 0)? else {
+            let served = serve(container, &theirs);
+            sys::exit_now(served.inspect_err(|error| crate::log(&format!("{error:#}"))).is_err().into())
+        };
+        Ok(Self { socket, frames: Frames::default(), pidfd, request: None, keeps_gates: false })
+    }
+
+    /// It is waiting to read, so this blocks only briefly.
+    pub fn send(&mut self, request: u64, errand: &Errand) -> Result<()> {
+        ensure!(self.request.is_none(), "the guest is still at earlier work on these files");
+        let mut bytes = Vec::new();
+        encode(errand, &mut bytes)?;
+        self.socket.write_all(&bytes)?;
+        self.request = Some(request);
+        self.keeps_gates |= matches!(errand.kind, Some(errand::Kind::Gates(_)));
+        Ok(())
+    }
+
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
+    /// The outcome of its request, once all of that has come. Fails if it has ended.
+    pub fn hear(&mut self) -> Result<Option<Result<Answer>>> {
+        ensure!(
+            fill(&self.socket, &mut self.frames),
+            "the process that works on the container's files has ended"
+        );
+        Ok(self.frames.take::<Reply>()?.and_then(|reply| reply.result).map(|result| match result {
+            reply::Result::Answer(answer) => Ok(*answer),
+            reply::Result::Failure(failure) => Err(anyhow!(failure.message)),
+        }))
+    }
+}
+
+fn serve(container: u32, mut socket: &UnixStream) -> Result<()> {
+    sys::close_all_but(socket.as_fd())?;
+    sys::set_rlimit(libc::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
+    fs::write("/proc/self/oom_score_adj", "-1000")?;
+    rustix::process::umask(rustix::fs::Mode::empty());
+    let (mut desk, mut frames) = (Desk::new(container)?, Frames::default());
+    while fill(socket, &mut frames) {
+        let Some(errand) = frames.take()? else { continue };
+        let (mut bytes, reply) = (Vec::new(), |result| Reply { id: 0, result: Some(result) });
+        let done = desk
+            .perform(errand)
+            .and_then(|answer| Ok(encode(&reply(reply::Result::Answer(Box::new(answer))), &mut bytes)?));
+        if let Err(error) = done {
+            encode(
+                &reply(reply::Result::Failure(Failure { message: format!("{error:#}"), gone: false })),
+                &mut bytes,
+            )?;
+        }
+        socket.write_all(&bytes)?;
+        // Files have passed through it.
+        frames = Frames::default();
+    }
+    Ok(())
+}

@@ -1,0 +1,201 @@
+//! Seeded operations on a real overlay, against a plain walk of the whole trees.
+
+use std::collections::BTreeMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use smolder_proto::{Entry, Extent, Piece, Selection, piece};
+use smolder_upper::{Applier, Pieces};
+
+use super::*;
+
+type Listing = BTreeMap<PathBuf, (u32, u32, Vec<u8>)>;
+
+fn list(root: &Path) -> Listing {
+    let describe = |entry: walkdir::DirEntry| {
+        let (path, status) = (entry.path(), entry.metadata().unwrap());
+        let target = fs::read_link(path).map(|target| target.into_os_string().into_encoded_bytes());
+        let content = if status.is_file() { fs::read(path).unwrap() } else { target.unwrap_or_default() };
+        (path.strip_prefix(root).unwrap().into(), (status.mode(), status.uid(), content))
+    };
+    walkdir::WalkDir::new(root).into_iter().map(Result::unwrap).map(describe).collect()
+}
+
+fn differences(before: &Listing, after: &Listing) -> Vec<(PathBuf, Verdict)> {
+    let judge = |path: &PathBuf| match (before.get(path), after.get(path)) {
+        (None, _) => Some((path.clone(), Verdict::Added)),
+        (_, None) => Some((path.clone(), Verdict::Deleted)),
+        (old, new) => (old != new).then(|| (path.clone(), Verdict::Changed)),
+    };
+    before
+        .keys()
+        .chain(after.keys())
+        .collect::<std::collections::BTreeSet<_>>()
+        .into_iter()
+        .filter_map(judge)
+        .collect()
+}
+
+/// Most of these fail, as they would for a user.
+fn stir(root: &Path, outside: &Path, random: &mut fastrand::Rng, steps: usize) {
+    for _ in 0..steps {
+        let mut any = || {
+            (0..random.u8(1..4))
+                .fold(root.to_owned(), |path, _| path.join(random.choice(["a", "b", "c", "a.b"]).unwrap()))
+        };
+        let (path, other) = (any(), any());
+        if [&path, &other].iter().flat_map(|path| path.ancestors().skip(1)).any(Path::is_symlink) {
+            continue;
+        }
+        let _ = match random.u8(..12) {
+            0..3 => fs::create_dir_all(&path).or(Ok(())),
+            3..6 if !path.is_symlink() => fs::write(&path, [random.u8(..2)].repeat(random.usize(..3) * 5000)),
+            6 => fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path)),
+            7 => fs::rename(&path, other),
+            8 => fs::remove_dir_all(&path).and_then(|()| symlink(outside, &path)),
+            9 => fs::hard_link(&path, other),
+            10 if !path.is_symlink() => {
+                fs::set_permissions(&path, Permissions::from_mode(0o700 | random.u32(..2) << 2))
+            }
+            _ => lchown(&path, Some(random.u32(..2)), None),
+        };
+    }
+}
+
+struct Bench {
+    folder: tempfile::TempDir,
+}
+
+impl Bench {
+    fn new(random: &mut fastrand::Rng) -> Self {
+        let bench = Self { folder: tempfile::tempdir().unwrap() };
+        bench.run("mount -t tmpfs tmpfs .");
+        bench.run("mkdir base upper work merged outside");
+        stir(&bench.path("base"), &bench.path("outside"), random, 80);
+        bench.run("mount -t overlay overlay -o lowerdir=base,upperdir=upper,workdir=work,index=off,metacopy=off,redirect_dir=off merged");
+        bench
+    }
+
+    fn run(&self, script: &str) {
+        assert!(
+            Command::new("sh").args(["-c", script]).current_dir(&self.folder).status().unwrap().success()
+        );
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn outline(&self, paths: &[PathBuf], largest_file: u64) -> Outline {
+        let paths = paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
+        let mut outline = Outline::new(self.folder.path()).unwrap();
+        let pieces = Pieces::of(&[self.path("upper")]).unwrap().only(Selection { paths, largest_file });
+        pieces.for_each(|piece| outline.take(piece.unwrap()).unwrap());
+        outline
+    }
+}
+
+impl Drop for Bench {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("-l").arg(self.folder.path()).status();
+    }
+}
+
+fn verdicts(changes: &[Change]) -> Vec<(PathBuf, Verdict)> {
+    changes.iter().map(|change| (change.path.clone(), change.verdict)).collect()
+}
+
+#[test]
+fn a_diff_is_a_full_comparison_and_undoing_it_leaves_none() {
+    let (mut random, mut seen) = (fastrand::Rng::with_seed(7), 0);
+    for round in 0..60 {
+        let (bench, all) = (Bench::new(&mut random), [PathBuf::new()]);
+        let (base, merged) = (Base::image(&bench.path("base")).unwrap(), bench.path("merged"));
+        let earlier = (round % 2 == 1).then(|| {
+            stir(&merged, &bench.path("outside"), &mut random, 40);
+            bench.outline(&all, u64::MAX)
+        });
+        let then = list(&merged);
+        stir(&merged, &bench.path("outside"), &mut random, 60);
+        let one = random.choice(differences(&then, &list(&merged))).map(|(path, _)| path);
+        for paths in [&Vec::from_iter(one)[..], &all] {
+            let (now, after) = (list(&merged), bench.outline(paths, 0));
+            let comparison =
+                Comparison { base: &base, before: earlier.as_ref(), after: &after, mount_points: &[], paths };
+            let (changes, mut expected) = (comparison.changes().unwrap(), differences(&then, &now));
+            let is_chosen = |path: &PathBuf| paths.iter().any(|chosen| path.starts_with(chosen));
+            let mut listed = verdicts(&changes);
+            [&mut listed, &mut expected]
+                .into_iter()
+                .for_each(|list| list.retain(|(path, _)| is_chosen(path)));
+            assert_eq!(listed, expected, "round {round}");
+            seen += listed.len();
+            let pieces = restoring(&base, &changes).collect::<Result<_, _>>().unwrap();
+            Applier::new(&merged)
+                .take_batch(pieces)
+                .unwrap()
+                .into_iter()
+                .for_each(|applier| applier.finish().unwrap());
+            assert!(
+                differences(&then, &list(&merged)).iter().all(|(path, _)| !is_chosen(path)),
+                "round {round}"
+            );
+        }
+        assert_eq!(list(&merged), then);
+    }
+    assert!(seen > 300, "{seen}");
+}
+
+#[test]
+fn applying_makes_the_host_equal_and_no_link_leads_out() {
+    let mut random = fastrand::Rng::with_seed(8);
+    for round in 0..60 {
+        let (bench, paths, place) = (Bench::new(&mut random), [PathBuf::new()], Path::new("/src"));
+        let (base, mut survey) = (Base::staged(&bench.path("base")).unwrap(), Survey::default());
+        survey
+            .add(place, &bench.path("base"), 1000)
+            .and_then(|()| survey.save(&bench.path("survey")))
+            .unwrap();
+        stir(&bench.path("merged"), &bench.path("outside"), &mut random, 80);
+        let (view, outside, after) =
+            (list(&bench.path("merged")), list(&bench.path("outside")), bench.outline(&paths, u64::MAX));
+        let changes =
+            Comparison { base: &base, before: None, after: &after, mount_points: &[], paths: &paths }
+                .changes()
+                .unwrap();
+        let (plan, mut survey) =
+            (Plan { base: &base, place, changes: &changes }, Survey::load(&bench.path("survey")).unwrap());
+        assert_eq!(plan.conflicts(&survey).unwrap(), [] as [PathBuf; 0]);
+        plan.carry_out(&mut survey, &mut Applied::default()).unwrap();
+        assert_eq!(
+            (list(&bench.path("base")), list(&bench.path("outside"))),
+            (view, outside),
+            "round {round}"
+        );
+    }
+}
+
+#[test]
+fn pieces_that_no_upper_gives_are_refused() {
+    let entry = |depth, name: &[u8], mode, size| {
+        let entry = Entry { depth, name: name.into(), mode, size, ..Entry::default() };
+        Piece { kind: Some(piece::Kind::Entry(Box::new(entry))) }
+    };
+    let data = Piece { kind: Some(piece::Kind::Extent(Extent { offset: u64::MAX, bytes: vec![1] })) };
+    let (directory, file, link) = (0o040_755, 0o100_644, 0o120_777);
+    for pieces in [
+        vec![entry(1, b"..", directory, 0)],
+        vec![entry(1, b"a/b", file, 0)],
+        vec![entry(2, b"a", file, 0)],
+        vec![entry(0, b"", directory, 0)],
+        vec![entry(1, b"a", link, 0), entry(2, b"b", file, 0)],
+        vec![entry(1, b"a", file, u64::MAX)],
+        vec![entry(1, b"a", file, 1), data],
+    ] {
+        let mut outline = Outline::new(&std::env::temp_dir()).unwrap();
+        outline.take(entry(0, b"", directory, 0)).unwrap();
+        assert!(pieces.iter().try_for_each(|piece| outline.take(piece.clone())).is_err(), "{pieces:?}");
+    }
+}

@@ -1,0 +1,12 @@
+//! Storage that outlives a task. Everything here blocks.
+
+mod arrangement;
+pub mod disk;
+mod drives;
+mod shelf;
+mod volumes;
+
+pub use self::arrangement::{Access, Arrangement, Gate, Staged};
+pub use self::drives::{Drive, Drives};
+pub use self::shelf::Listed;
+pub use self::volumes::{Volume, Volumes};

@@ -1,0 +1,245 @@
+//! A guest's writable drives: its upper if that is on disk, and then its volumes.
+//!
+//! A disk fits only the memory of the same instant. So a checkpoint copies it while the VM is paused, and a guest that is
+//! restored keeps its filesystems frozen until its snapshot has been given up.
+
+use std::fs;
+use std::io;
+use std::path::PathBuf;
+
+use smolder_config::Attachment;
+use smolder_proto::{Flush, Grow, Root, Still, request};
+use smolder_snapshot::Files;
+use smolder_storage::{Volumes, disk};
+
+use crate::error::{Doing, Error, Result, blocking};
+use crate::host::absent;
+use crate::sandbox::Phase;
+use crate::sandbox::checkpoints::Source;
+use crate::sandbox::owner::{Machine, Sandbox};
+use crate::spec::scratch;
+use crate::stir::Cause;
+
+/// One of the sandbox's volumes.
+struct Held {
+    attachment: Attachment,
+    /// A clone's own copies, or else the namespace's.
+    home: Volumes,
+    /// The link by which the sandbox holds it.
+    link: PathBuf,
+    /// What Firecracker has: another link, or for a read-only volume a copy, since no drive of a template is read-only.
+    store: PathBuf,
+}
+
+/// Where a checkpoint's copy waits to take a disk's place.
+fn next(store: &std::path::Path) -> PathBuf {
+    store.with_extension("next")
+}
+
+impl Held {
+    fn take(&self) -> io::Result<()> {
+        self.home.open(&self.attachment.name)?.hold(&self.link)?;
+        match self.attachment.readonly {
+            _ if self.store.exists() => Ok(()),
+            true => disk::copy(&self.link, &self.store).map(drop),
+            false => fs::hard_link(&self.link, &self.store),
+        }
+    }
+
+    fn swap(&self) -> io::Result<()> {
+        if self.attachment.readonly {
+            return fs::rename(next(&self.store), &self.store);
+        }
+        self.home.open(&self.attachment.name)?.replace(&next(&self.store), &self.link)?;
+        fs::remove_file(&self.store).and_then(|()| fs::hard_link(&self.link, &self.store))
+    }
+}
+
+impl Sandbox {
+    pub fn stores(&self) -> u32 {
+        u32::from(self.shape.upper.is_on_disk)
+            + u32::try_from(self.storage.volumes.len()).expect("they are few")
+    }
+
+    fn own_volumes(&self) -> Volumes {
+        Volumes::of_a_container(&self.storage.folder)
+    }
+
+    /// A clone that has them has a past, even if it has never been saved.
+    pub fn has_own_volumes(&self) -> bool {
+        self.storage.volumes.iter().any(|volume| self.own_volumes().has(&volume.name))
+    }
+
+    fn held(&self) -> Vec<Held> {
+        let held = |(store, attachment): (u32, &Attachment)| Held {
+            home: Some(self.own_volumes())
+                .filter(|own| own.has(&attachment.name))
+                .unwrap_or_else(|| Volumes::new(&self.config, &self.name.namespace)),
+            link: self.snapshot.files.path(&format!("volume{store}")),
+            store: self.snapshot.files.store(store),
+            attachment: attachment.clone(),
+        };
+        (self.shape.upper.is_on_disk.into()..).zip(&self.storage.volumes).map(held).collect()
+    }
+
+    pub async fn hold_volumes(&self) -> Result<()> {
+        let held = self.held();
+        if held.is_empty() {
+            Ok(())
+        } else {
+            blocking(move || held.iter().try_for_each(Held::take)).await.map_err(Error::Store)
+        }
+    }
+
+    pub async fn make_upper_disk(&self) -> Result<()> {
+        let (path, upper) = (self.snapshot.files.store(0), self.shape.upper);
+        if !upper.is_on_disk {
+            return Ok(());
+        }
+        let made =
+            blocking(move || absent(fs::remove_file(&path)).and_then(|()| disk::make_upper(&path, &upper)));
+        made.await.doing("make the upper's disk")
+    }
+
+    /// The copies are not yet durable.
+    pub fn copy_disks(&self, to: Files) -> impl Future<Output = Result<()>> + use<> {
+        let (from, stores) = (self.snapshot.files.clone(), self.stores());
+        async move {
+            let copy = move || {
+                (0..stores).try_for_each(|store| disk::copy(&from.store(store), &to.store(store)).map(drop))
+            };
+            if stores == 0 { Ok(()) } else { blocking(copy).await.doing("copy its disks") }
+        }
+    }
+
+    /// Only a forged checkpoint could fit in all else and not in this.
+    pub fn check_disks(&self, source: &Source) -> Result<()> {
+        let fits = (source.manifest.stores, source.record.guest.upper_is_on_disk)
+            == (self.stores(), self.shape.upper.is_on_disk);
+        if fits { Ok(()) } else { Err(source.misfit("it has other disks")) }
+    }
+
+    /// A clone's volumes are its own, and go with its container.
+    pub async fn fork_disks(&self, source: &Source) -> Result<()> {
+        let (from, to, own) =
+            (source.checkpoint.files.clone(), self.snapshot.files.clone(), self.own_volumes());
+        let (is_on_disk, volumes) = (self.shape.upper.is_on_disk, self.storage.volumes.clone());
+        let forked = blocking(move || {
+            // A sleeper that a checkpoint of containerd's replaces has left these.
+            let stores = (0..).take(volumes.len() + usize::from(is_on_disk));
+            stores
+                .flat_map(|n| [to.store(n), to.path(&format!("volume{n}"))])
+                .try_for_each(|path| absent(fs::remove_file(path)))?;
+            if is_on_disk {
+                disk::copy(&from.store(0), &to.store(0))?;
+            }
+            (is_on_disk.into()..).zip(&volumes).try_for_each(|(store, volume)| {
+                absent(own.remove(&volume.name))
+                    .and_then(|()| own.create_like(&volume.name, &from.store(store)))
+            })
+        });
+        forked.await.doing("copy the checkpoint's disks")?;
+        self.hold_volumes().await
+    }
+
+    /// Copies a checkpoint's disks while the guest still runs, so that a full disk only refuses the rollback.
+    pub async fn stage_disks(&self, source: &Source) -> Result<()> {
+        let (from, to, stores) =
+            (source.checkpoint.files.clone(), self.snapshot.files.clone(), self.stores());
+        let staged = move || {
+            let clear = || (0..stores).try_for_each(|store| absent(fs::remove_file(next(&to.store(store)))));
+            let copy = |store| disk::copy(&from.store(store), &next(&to.store(store)))?.sync_all();
+            clear().and_then(|()| (0..stores).try_for_each(copy)).inspect_err(|_| drop(clear()))
+        };
+        if stores == 0 {
+            Ok(())
+        } else {
+            blocking(staged).await.doing("copy the checkpoint's disks, so nothing is rolled back")
+        }
+    }
+
+    /// Once no VMM has them.
+    pub async fn swap_disks(&self) -> Result<()> {
+        let (held, upper) = (self.held(), self.shape.upper.is_on_disk.then(|| self.snapshot.files.store(0)));
+        let swap = move || {
+            upper.map_or(Ok(()), |store| fs::rename(next(&store), store))?;
+            held.iter().try_for_each(Held::swap)
+        };
+        if self.stores() == 0 {
+            Ok(())
+        } else {
+            blocking(swap).await.doing("put the checkpoint's disks in place")
+        }
+    }
+
+    /// Before an awake guest is ended. A sleeping one has done it.
+    pub async fn flush_volumes(&self) -> Result<()> {
+        if !self.storage.volumes.is_empty() && matches!(self.machine, Machine::Awake(_)) {
+            let still = self.link.call(request::Kind::Still(Still {})).await;
+            self.link
+                .with_timeout(self.config.timeouts.snapshot.0)
+                .call(request::Kind::Flush(Flush {}))
+                .await
+                .and(still)?;
+        }
+        Ok(())
+    }
+
+    /// Has each filesystem fill as much of its file as Firecracker knows of.
+    pub async fn fill_disks(&mut self) -> Result<()> {
+        let Machine::Awake(vm) = &self.machine else { return Ok(()) };
+        if vm.store_bytes != self.storage.filled {
+            let link = self.link.with_timeout(self.config.timeouts.snapshot.0);
+            for (drive, &bytes) in (1..).zip(&vm.store_bytes) {
+                link.call(request::Kind::Grow(Grow { drive, bytes })).await?;
+            }
+            self.storage.filled.clone_from(&vm.store_bytes);
+        }
+        Ok(())
+    }
+
+    pub async fn keep_upper_size(&mut self) -> Result<()> {
+        let bytes = self.shape.upper.size.0;
+        self.rearrange(|arrangement| arrangement.upper_bytes = Some(bytes)).await
+    }
+
+    pub(super) async fn resize_upper(&mut self, size: &str) -> Result<()> {
+        if !size.is_empty() {
+            self.set_upper_size(size).await?;
+        }
+        let sizes = (0..self.stores()).map(|store| Ok(self.snapshot.files.store(store).metadata()?.len()));
+        let sizes = sizes.collect::<io::Result<Vec<_>>>().doing("look at its disks")?;
+        // Firecracker takes a drive's size when it starts, and may be given another only while that is not mounted.
+        if matches!(&self.machine, Machine::Awake(vm) if vm.store_bytes != sizes) {
+            self.fall_asleep("grow its disks").await?;
+            self.enter(Phase::Standby);
+            self.wake(Cause::Request).await?;
+        }
+        self.fill_disks().await
+    }
+
+    async fn set_upper_size(&mut self, size: &str) -> Result<()> {
+        let (mut shape, before) = (self.shape, self.shape.upper.size);
+        shape.upper =
+            self.config.resize(&shape, size.parse().map_err(Error::Invalid)?).map_err(Error::invalid)?;
+        let (upper_bytes, upper_inodes) = (shape.upper.size.0, shape.upper.inodes);
+        if shape.upper.is_on_disk {
+            if shape.upper.size < before {
+                return Err(Error::Invalid(format!(
+                    "its upper has {before} on disk, where it never shrinks"
+                )));
+            }
+            let file = fs::File::options().write(true).open(self.snapshot.files.store(0));
+            file.and_then(|file| file.set_len(upper_bytes)).doing("grow the upper's disk")?;
+        } else if let Some(excess) =
+            scratch::excess(self.storage.scratch_bytes, &shape).filter(|_| shape.upper.size > before)
+        {
+            return Err(Error::Invalid(excess));
+        } else {
+            let resize = Root { upper_bytes, upper_inodes, ..Root::default() };
+            self.subject()?.1.link.call(request::Kind::ResizeUpper(resize)).await?;
+        }
+        self.take_shape(shape);
+        self.keep_upper_size().await
+    }
+}

@@ -1,0 +1,35 @@
+//! With `verify = true`, no guest runs on an image whose files have changed.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use smolder_config::names::IMAGE_BLOBS;
+
+use crate::error::{Doing, Result, blocking};
+use crate::sandbox::owner::Sandbox;
+
+impl Sandbox {
+    /// `disk` is a link to the disk of the image `name`, which a snapshot may have kept after that image was removed.
+    pub async fn verify_image(&self, disk: &Path, name: &str) -> Result<()> {
+        if !self.config.verify {
+            return Ok(());
+        }
+        let (disk, root) = (disk.to_owned(), self.config.root.clone());
+        let folder = root.join("images").join(name);
+        blocking(move || {
+            smolder_integrity::require(&File::open(disk).doing("open the image's disk")?)
+                .doing(format_args!("use the disk of {}", folder.display()))?;
+            let blobs = match fs::read_to_string(folder.join(IMAGE_BLOBS)) {
+                Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+                list => list.doing("list the image's layers")?,
+            };
+            blobs.lines().map(|blob| root.join("blobs").join(blob)).try_for_each(|blob| {
+                let checked: io::Result<()> =
+                    File::open(&blob).and_then(|blob| smolder_integrity::require(&blob));
+                checked.doing(format_args!("use {}", blob.display()))
+            })
+        })
+        .await
+    }
+}

@@ -1,0 +1,59 @@
+//! The survey of a container's staged directories, by which `smolder apply` knows what the host has changed.
+
+use std::fs;
+use std::path::PathBuf;
+
+use smolder_changes::Survey;
+use smolder_config::names::snapshot::{SURVEY, staged_blob};
+use smolder_storage::Staged;
+
+use super::Storage;
+use crate::error::{Doing, Result, blocking};
+use crate::host::absent;
+use crate::sandbox::OWN;
+use crate::sandbox::checkpoints::Source;
+use crate::sandbox::owner::Sandbox;
+
+impl Storage {
+    pub fn survey(&self) -> PathBuf {
+        self.folder.join(SURVEY)
+    }
+}
+
+impl Sandbox {
+    async fn note_staged(&mut self) -> Result<Vec<Staged>> {
+        let own = &self.containers[OWN];
+        let shares = own.upper.staged.iter().map(|&share| &own.shares[share].1);
+        let staged: Vec<_> = shares
+            .map(|share| Staged { path: share.destination.clone(), source: share.source.clone() })
+            .collect();
+        self.rearrange(|arrangement| arrangement.staged.clone_from(&staged)).await.map(|()| staged)
+    }
+
+    /// Changes that an earlier task has saved keep the survey that they had.
+    pub async fn survey_staged(&mut self) -> Result<()> {
+        let (staged, file) = (self.note_staged().await?, self.storage.survey());
+        if staged.is_empty() || (file.exists() && file.with_file_name(staged_blob(1)).exists()) {
+            return Ok(());
+        }
+        let (mut survey, most) = (Survey::default(), self.config.limits.image_entries as usize);
+        let taken = blocking(move || {
+            staged.iter().try_for_each(|Staged { path, source }| {
+                survey.add(path, source, most).doing(format_args!("stage {source:?}"))
+            })?;
+            survey.save(&file).doing("write to the snapshot")
+        });
+        taken.await
+    }
+
+    /// An imported checkpoint has none, so the host's files then count as they are now.
+    pub async fn inherit_survey(&mut self, source: &Source) -> Result<()> {
+        let (theirs, ours) = (source.checkpoint.files.path(SURVEY), self.storage.survey());
+        absent(fs::remove_file(&ours)).doing("write to the snapshot")?;
+        if !theirs.exists() {
+            return self.survey_staged().await;
+        }
+        fs::hard_link(theirs, ours).doing("write to the snapshot")?;
+        self.note_staged().await.map(drop)
+    }
+}

@@ -1,0 +1,40 @@
+//! Many small files, each synced, on each kind of storage against the tmpfs upper.
+
+use smolder_tests::host::Undo;
+use smolder_tests::shell::quote;
+use smolder_tests::{Container, PYTHON, Runtime, sh};
+
+use crate::Row;
+
+const ROUNDS: usize = 3;
+/// It times itself, so that neither Python's start nor the exec counts.
+const WRITER: &str = "import os, sys, tempfile, time
+os.chdir(tempfile.mkdtemp(dir=sys.argv[1]))
+start = time.monotonic()
+for n in range(7500):
+    file = os.open(str(n), os.O_WRONLY | os.O_CREAT); os.write(file, bytes(1000)); os.fsync(file); os.close(file)
+print(time.monotonic() - start)";
+
+fn time(container: &Container, folder: &str) -> f64 {
+    container.exec(&format!("python3 -c {} {folder}", quote(WRITER))).ok().parse().unwrap()
+}
+
+pub fn measure() -> Vec<Row> {
+    let _storage = Undo("smolder volume rm bench; smolder drive rm bench".into());
+    sh("smolder volume create bench --size 1g; smolder drive create bench");
+    let start = |flags| Runtime::Smolder.start_in(PYTHON, flags, "exec sleep infinity");
+    let plain = start("--annotation smolder.volume.bench=/volume --annotation smolder.drive.bench=/drive");
+    let on_disk = start("--annotation smolder.upper=disk");
+    let places = [(&plain, "/opt"), (&on_disk, "/opt"), (&plain, "/volume"), (&plain, "/drive")];
+    let rounds = [(); ROUNDS].map(|()| places.map(|(container, folder)| time(container, folder)));
+    let [tmpfs, disk, volume, drive] = std::array::from_fn(|place| {
+        let mut times = rounds.map(|round| round[place]);
+        times.sort_by(f64::total_cmp);
+        times[ROUNDS / 2]
+    });
+    vec![
+        Row::Ratio("7,500 synced files, upper on disk", [tmpfs, disk], None),
+        Row::Ratio("the same, on a volume", [tmpfs, volume], None),
+        Row::Ratio("the same, on a drive", [tmpfs, drive], None),
+    ]
+}

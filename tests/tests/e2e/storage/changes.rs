@@ -1,0 +1,200 @@
+//! `smolder diff`, `undo`, `apply` and `reset`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+use super::*;
+
+type Listing = BTreeMap<String, Value>;
+
+fn trees(arguments: &str) -> String {
+    format!("python3 -BI -c {} {arguments}", quote(include_str!("trees.py")))
+}
+
+fn differences(before: &Listing, after: &Listing) -> BTreeSet<String> {
+    let judge = |path: &String| match (before.get(path), after.get(path)) {
+        (None, _) => Some(format!("added {path}")),
+        (_, None) => Some(format!("deleted {path}")),
+        (old, new) => (old != new).then(|| format!("changed {path}")),
+    };
+    before.keys().chain(after.keys()).filter_map(judge).collect()
+}
+
+fn diff(container: &Container, flags: &str) -> BTreeSet<String> {
+    let rows = json(&format!("smolder diff --json {} {flags}", container.id));
+    let line = |row: &Value| format!("{} {}", row["change"].as_str().unwrap(), row["path"].as_str().unwrap());
+    rows.as_array().unwrap().iter().map(line).collect()
+}
+
+fn seeded_changes(flags: &str) {
+    let seed: u32 = std::env::var("SEED").map_or(7, |seed| seed.parse().unwrap());
+    let _outside = Undo("rmdir /tmp/outside".into());
+    sh(&format!("mkdir /tmp/outside; {}", trees(&format!("stir {seed} {REPO}"))));
+    let container = Runtime::Smolder.start_in(PYTHON, &format!("{STAGED} {flags}"), "exec sleep infinity");
+    let parse = |text: String| serde_json::from_str::<Listing>(&text).unwrap();
+    let look = |verb: &str| parse(container.exec(&trees(&format!("{verb} /etc /srv /src"))).ok());
+    let on_the_host = || parse(sh(&trees(&format!("list {REPO}"))).replace(REPO, "/src"));
+    let (image, host, first) = (look("list"), on_the_host(), look(&format!("stir {}", seed + 1)));
+    container.checkpoint("first");
+    let second = look(&format!("stir {}", seed + 2));
+    assert!(differences(&first, &second).len() > 20);
+    assert_eq!(diff(&container, ""), differences(&image, &second));
+    container.smolder("standby").ok();
+    assert_eq!(diff(&container, "--since first"), differences(&first, &second));
+    assert_eq!(container.field("state"), "standby");
+
+    on(&container, "undo", "/ --to first").ok();
+    assert_eq!(look("list"), first);
+    on(&container, "undo", "/").ok();
+    assert_eq!((look("list"), diff(&container, ""), on_the_host()), (image, BTreeSet::new(), host));
+
+    for round in 3..5 {
+        let mut view = look(&format!("stir {}", seed + round));
+        view.retain(|path, _| path.starts_with("/src"));
+        on(&container, "apply", "").ok();
+        assert_eq!((on_the_host(), diff(&container, "/src")), (view, BTreeSet::new()));
+    }
+}
+
+#[test]
+fn diff_undo_and_apply_agree_with_the_trees() {
+    test(|| seeded_changes(""));
+}
+
+#[test]
+fn diff_undo_and_apply_agree_with_the_trees_on_disk() {
+    test(|| seeded_changes("--annotation smolder.upper=disk"));
+}
+
+#[test]
+fn a_diff_is_safe_to_show_and_an_undo_keeps_to_its_paths() {
+    test(|| {
+        let container = servant("--annotation smolder.upper.size=8m");
+        told(
+            &container,
+            r"n=alive; exec 3< /etc/passwd; touch /bin/busybox $(printf '/\033[2J\377'); echo x >> /etc/group; rm -r /home",
+        );
+        let size = json(&format!("smolder diff --json {} /bin", container.id))[0]["bytes"].as_u64().unwrap();
+        assert_eq!(
+            on(&container, "diff", "").ok(),
+            format!(
+                "added          0 B  /\\u{{1b}}[2J\\xff\n\
+                same    {:>6.1} MiB  /bin/busybox  (copied up whole)\n\
+                changed       29 B  /etc/group\ndeleted             /home/\nadded               /in\nadded               /out",
+                size as f64 / 1_048_576.0
+            )
+        );
+        assert_eq!(
+            on(&container, "diff", "--patch /etc").ok(),
+            "diff --git a/etc/group b/etc/group\n--- a/etc/group\n+++ b/etc/group\n@@ -1,2 +1,3 @@\n root:x:0:\n nogroup:x:65534:\n+x"
+        );
+        for (rest, message) in [
+            ("/etc/group /nothing", "\"/nothing\" is not in the sandbox"),
+            ("/etc/group /proc/1", "is on a mount"),
+            ("etc", "is not an absolute path"),
+            ("/etc --to nothing", "there is no checkpoint nothing"),
+        ] {
+            on(&container, "undo", rest).fails_with(message);
+        }
+        assert_eq!(on(&container, "undo", "/home/").ok(), "restored /home");
+        assert_eq!(
+            told(&container, "echo $n; head -c4 <&3; ls -d /home; tail -1 /etc/group"),
+            "alive\nroot/home\nx"
+        );
+
+        told(&container, "head -c 4000000 /dev/urandom > /big");
+        container.checkpoint("big");
+        told(&container, "mv /big /moved");
+        on(&container, "undo", "/big --to big").fails_with("are free; see `smolder resize`");
+        on(&container, "undo", "/big /moved --to big").ok();
+        assert_eq!(
+            told(&container, "wc -c /big; ls /moved"),
+            "4000000 /big\nls: /moved: No such file or directory"
+        );
+    });
+}
+
+#[test]
+fn staged_changes_stay_with_the_container_until_they_are_applied() {
+    test(|| {
+        let host = || sh(&format!("cd {REPO}; grep -r . | sort | xargs"));
+        sh(&format!("cd {REPO}; mkdir d; for f in a b c d/e; do echo old > $f; done"));
+        let container = servant(STAGED);
+        told(&container, "echo new | tee /src/a /src/b /src/c; cp /bin/busybox /src/su; chmod u+s /src/su");
+        container.checkpoint("edited");
+        assert_eq!(told(&container, "rm -rf /src/*; ls /src"), "");
+        assert_eq!(host(), "a:old b:old c:old d/e:old");
+        container.roll_back("edited").ok();
+        let clone = clone_of("edited", STAGED);
+        assert_eq!(told(&clone, "echo clone > /src/a; cat /src/b /src/d/e"), "new\nold");
+
+        sh(&format!("cd {REPO}; echo mine > b; rm c"));
+        on(&container, "apply", "")
+            .fails_with("nothing is applied, because the host has changed /src/b, /src/c meanwhile");
+        on(&container, "apply", "/etc").fails_with("is in no staged directory");
+        assert_eq!(on(&container, "apply", "/src/a").ok(), "changed /src/a");
+        on(&clone, "apply", "/src/a").fails_with("the host has changed /src/a");
+        assert_eq!(host(), "a:new b:mine d/e:old");
+
+        told(&container, "rm -r /src/d; echo last > /src/f");
+        stop(&container);
+        assert_eq!(
+            Vec::from_iter(diff(&container, "/src/d /src/f")),
+            ["added /src/f", "deleted /src/d", "deleted /src/d/e"]
+        );
+        on(&container, "apply", "/src/f").ok();
+        start_again(&container);
+        assert_eq!(container.exec("ls /src | xargs").ok(), "a b c f su");
+        assert!(
+            on(&container, "apply", "--force")
+                .stderr
+                .contains("/src/su is a device, a socket or a set-ID program")
+        );
+        assert_eq!(host(), "a:new b:new c:new f:last");
+        Runtime::Smolder
+            .run("--annotation smolder.staged=/src", "true")
+            .fails_with("is not where a directory of the host's is mounted");
+    });
+}
+
+#[test]
+fn a_reset_starts_the_command_afresh_for_the_same_client() {
+    test(|| {
+        let container = Container::named();
+        let script = r#"echo "start $(cat /f /src/f /v/f 2>/dev/null)"; while read -r word; do echo $word | tee /f /src/f /v/f; done"#;
+        let flags = format!("{STAGED} --annotation smolder.volume.data=/v");
+        let run = format!(
+            "exec {} {flags} {BUSYBOX} {} sh -c {}",
+            Runtime::Smolder.ctr_run(),
+            container.id,
+            quote(script)
+        );
+        let mut client = Command::new("sh")
+            .args(["-c", &run])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (mut input, mut lines) =
+            (client.stdin.take().unwrap(), BufReader::new(client.stdout.take().unwrap()).lines());
+        let mut next = || lines.next().unwrap().unwrap();
+        assert_eq!(next(), "start ");
+        let pid = container.field("pid");
+        for (word, sleeps) in [("one", false), ("two", true)] {
+            writeln!(input, "{word}").unwrap();
+            assert_eq!(next(), word);
+            container.exec("until [ -s /v/f ]; do sleep .1; done").ok();
+            if sleeps {
+                container.smolder("standby").ok();
+            }
+            container.smolder("reset").ok();
+            assert_eq!(next(), format!("start {word}"));
+        }
+        assert_eq!((container.field("pid"), diff(&container, "")), (pid, BTreeSet::new()));
+        drop(input);
+        assert!(client.wait().unwrap().success());
+    });
+}

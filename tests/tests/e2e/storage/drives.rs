@@ -1,0 +1,68 @@
+//! `smolder drive`.
+
+use super::*;
+
+#[test]
+fn two_sandboxes_write_a_thousand_files_each_while_one_sleeps_and_wakes() {
+    test(|| {
+        let write = |side: &str| {
+            format!(
+                "n=0; while [ $n -lt 1000 ]; do n=$((n + 1)); echo {side}$n > /d/{side}$n; done; echo done; exec sleep infinity"
+            )
+        };
+        let [first, second] = [("a", ""), ("b", "--user 1000")].map(|(side, user)| {
+            Runtime::Smolder.start(&format!("--annotation smolder.drive.data=/d {user}"), &write(side))
+        });
+        second.pause();
+        let files = json("smolder drive ls --json")[0]["path"].as_str().unwrap().to_owned();
+        assert!(!std::path::Path::new(&format!("{files}/b1000")).exists(), "it was done before it slept");
+        second.resume();
+        sh(&format!("smolder standby {0}; smolder wake {0}", second.id));
+        [&first, &second].iter().for_each(|container| container.await_log("done"));
+        for container in [&first, &second] {
+            assert_eq!(
+                container.exec("cd /d; ls | wc -l; cat a1 a1000 b1000").ok(),
+                "2000\na1\na1000\nb1000"
+            );
+        }
+        assert_eq!(sh(&format!("cd {files}; cat * | sort | cmp - <(ls | sort) && echo whole")), "whole");
+    });
+}
+
+#[test]
+fn it_comes_and_goes_while_a_sandbox_runs_and_does_not_roll_back() {
+    test(|| {
+        let container = servant("");
+        container.checkpoint("without");
+        for (rest, message) in [
+            ("other /d", "there is no drive other"),
+            ("data d", "not an absolute path"),
+            ("data /dev", "already mounted"),
+        ] {
+            on(&container, "drive attach", rest).fails_with(message);
+        }
+        on(&container, "drive attach", "Data /mnt/d").ok();
+        on(&container, "drive attach", "data /e").fails_with("it already has the drive data");
+        told(&container, "cd /mnt/d; exec 3> note; echo one >&3");
+        try_sh("smolder drive rm data").fails_with("the drive data is in use");
+        assert_eq!(json("smolder drive ls --json")[0]["sandboxes"][0], container.id);
+        container.checkpoint("with");
+        let twin = Container::named();
+        on(&container, "fork", &twin.id).ok();
+        assert_eq!(told(&twin, "echo two >&3; cat note"), "one\ntwo");
+        assert_eq!(told(&clone_of("with", ""), "ls /mnt/d; cat note 2>/dev/null"), "");
+
+        on(&container, "drive detach", "data").ok();
+        let lost = "echo three 2>/dev/null >&3 || echo closed; cat note 2>/dev/null; ls /mnt/d";
+        assert_eq!(told(&container, lost), "closed");
+        container.roll_back("with").ok();
+        assert_eq!(told(&container, lost), "closed");
+        on(&container, "drive attach", "data /r:ro").ok();
+        container.roll_back("without").ok();
+        let read = "cat /r/note; touch /r/new 2>&1 || true";
+        assert_eq!(told(&container, read), "one\ntwo\ntouch: /r/new: Read-only file system");
+        stop(&container);
+        start_again(&container);
+        assert_eq!(container.exec(read).ok(), "one\ntwo\ntouch: /r/new: Read-only file system");
+    });
+}

@@ -1,0 +1,116 @@
+//! `smolder gate`.
+
+use super::*;
+
+/// The guest's own filesystems, a staged directory, and one of the host's.
+const PLACES: [&str; 5] = ["/opt", "/dev/shm", "/v", "/src", "/host"];
+
+/// Prints what it could do, from inside the gated directory and from outside it.
+const ATTEMPTS: &str = r#"import os, subprocess, sys
+def write(path): open(path, "a").close()
+for top in sys.argv[1:]:
+    kept = top + "/above/kept"
+    os.chdir(kept)
+    attempts = {
+        "read": lambda: open("file").read(), "list": lambda: os.listdir(), "write": lambda: write("file"),
+        "create": lambda: write("new"), "chmod": lambda: os.chmod("file", 0o777), "truncate": lambda: os.truncate("file", 0),
+        "symlink": lambda: write(top + "/way"), "link": lambda: os.link("file", top + "/second"),
+        "replace": lambda: os.rename(top + "/other", "file"), "mkdir": lambda: os.mkdir("folder"),
+        "os.remove": lambda: os.remove("file"), "rm": lambda: subprocess.run(["rm", "file"], stderr=subprocess.DEVNULL, check=True),
+        "rename": lambda: os.rename(kept, top + "/moved"), "parent": lambda: os.rename(top + "/above", top + "/moved"),
+        "beside": lambda: write(top + "/above/beside"),
+    }
+    def works(attempt):
+        try: attempt(); return True
+        except (PermissionError, subprocess.CalledProcessError): return False
+    print(*(name for name, attempt in attempts.items() if works(attempt)))"#;
+
+fn gate(container: &Container, rest: &str) {
+    on(container, "gate", rest).ok();
+}
+
+#[test]
+fn a_gate_stops_every_way_to_a_file_on_every_kind_of_storage() {
+    test(|| {
+        let _host = Undo("rm -r /tmp/host".into());
+        sh("mkdir /tmp/host");
+        let flags = format!(
+            "{STAGED} --annotation smolder.volume.data=/v --mount type=bind,src=/tmp/host,dst=/host,options=rbind:rw"
+        );
+        let (container, places) = (servant_in(PYTHON, &flags), PLACES.join(" "));
+        told(
+            &container,
+            &format!(
+                "for top in {places}; do cd $top; mkdir -p above/kept; echo text | tee other > above/kept/file; ln -s above/kept/file way; done"
+            ),
+        );
+        told(&container, "exec 3>> /opt/above/kept/file 4>> /host/above/kept/file");
+        let attempts = || container.exec(&format!("python3 -BI -c {} {places}", quote(ATTEMPTS))).ok();
+        for (access, possible) in [("ro", "read list beside"), ("DENY", "beside")] {
+            PLACES.iter().for_each(|top| gate(&container, &format!("{top}/above/kept {access}")));
+            assert_eq!(attempts(), [possible; 5].join("\n"));
+            container.smolder("standby").ok();
+        }
+        assert_eq!(
+            told(&container, "for fd in 3 4; do echo more 2>/dev/null >&$fd || echo refused; done"),
+            "refused\nrefused"
+        );
+
+        let log = json(&format!("smolder gate --json --log {}", container.id));
+        let has = |fields: [&str; 4]| {
+            log.as_array().unwrap().iter().any(|row| {
+                ["by", "operation", "gate", "name"].map(|field| row[field].as_str().unwrap()) == fields
+            })
+        };
+        assert!(
+            has(["guest", "remove", "/opt/above/kept", "file"])
+                && has(["host", "remove", "/host/above/kept", "file"]),
+            "{log:#}"
+        );
+        assert!(
+            has(["guest", "rename", "/v/above", "above"]) && log.to_string().contains(r#""program":"rm""#),
+            "{log:#}"
+        );
+
+        PLACES.iter().for_each(|top| gate(&container, &format!("{top}/above/kept allow")));
+        assert_eq!(on(&container, "gate", "").ok(), "");
+        let files = format!("for top in {places}; do cat $top/way; mv $top/above $top/moved; done");
+        assert_eq!(told(&container, &files), ["text"; 5].join("\n"));
+    });
+}
+
+#[test]
+fn gates_nest_and_last_through_all_that_a_container_does() {
+    test(|| {
+        sh(&format!("echo secret > {REPO}/.env"));
+        let flags = format!("--privileged --mount type=bind,src={REPO},dst=/var/host,options=rbind:rw");
+        let container = Runtime::Smolder.idle(&flags);
+        let probe = "for f in /f /tmp/f /dev/shm/f /var/host/f /dev/null; do (: > $f) 2>/dev/null && echo $f; done; cat /var/host/.env 2>&1 || true";
+        let expected = "/tmp/f\n/dev/null\ncat: can't open '/var/host/.env': Permission denied";
+        container.checkpoint("before");
+        container.exec("ln -s var/host /link").ok();
+        for (rest, message) in [
+            ("/nothing ro", "is not in the sandbox"),
+            ("/proc/1 deny", "has no gates"),
+            ("/tmp rw", "invalid value"),
+        ] {
+            on(&container, "gate", rest).fails_with(message);
+        }
+        ["/ ro", "/tmp allow", "/link/.env deny"].iter().for_each(|rest| gate(&container, rest));
+        assert_eq!(on(&container, "gate", "").ok(), "ro    /\nallow /tmp\ndeny  /var/host/.env");
+        assert_eq!(container.exec(probe).ok(), expected);
+        // The host's files are the host's to guard, whatever the guest mounts, and whichever file has the name.
+        sh(&format!("cd {REPO}; echo other > new; mv new .env"));
+        container
+            .exec("mkdir /tmp/again; mount --bind /var/host /tmp/again; cat /tmp/again/.env")
+            .fails_with("Permission denied");
+
+        container.checkpoint("after");
+        assert_eq!(clone_of("after", &flags).exec(probe).ok(), expected);
+        container.roll_back("before").ok();
+        assert_eq!(container.exec(probe).ok(), expected);
+        stop(&container);
+        start_again(&container);
+        assert_eq!(container.exec(probe).ok(), expected);
+    });
+}

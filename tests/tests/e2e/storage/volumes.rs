@@ -1,0 +1,101 @@
+//! `smolder volume`.
+
+use smolder_tests::host::{ROOT, processes};
+
+use super::*;
+
+const DATA: &str = "--annotation smolder.volume.data=/v";
+
+fn once(flags: &str, script: &str) -> String {
+    Runtime::Smolder.run(flags, script).ok()
+}
+
+#[test]
+fn it_is_one_sandboxs_at_a_time_and_grows_and_outlasts_a_killed_vmm() {
+    test(|| {
+        assert_eq!(once(&format!("{DATA} --user 1000"), "ls -A /v; echo unsynced > /v/first"), "");
+        let container = servant(DATA);
+        assert_eq!(json("smolder volume ls --json")[0]["sandbox"], container.id);
+        Runtime::Smolder
+            .run(DATA, "true")
+            .fails_with(&format!("the volume data is in use by {}", container.id));
+        Runtime::Smolder
+            .run("--annotation smolder.volume.other=/v", "true")
+            .fails_with("there is no volume other");
+        for (command, message) in [
+            ("volume rm data", "is in use by"),
+            ("volume grow data --size 16m", "never shrinks"),
+            ("volume create DATA --size 16m", "there is already a volume data"),
+            ("volume create ../up --size 16m", "is not a name"),
+            ("volume create tiny --size 1m", "must be from 16 MiB to 1 TiB"),
+            ("-n other volume rm data", "there is no volume data in namespace \"other\""),
+        ] {
+            try_sh(&format!("smolder {command}")).fails_with(message);
+        }
+        let fill =
+            |mib: u32| told(&container, &format!("fallocate -l {mib}M /v/room && echo fits; rm /v/room"));
+        assert!(fill(100).contains("No space left"));
+        sh("smolder volume grow data --size 0.125G");
+        assert_eq!(fill(100), "fits");
+        sh(&format!("smolder standby {}; smolder volume grow data --size 512m", container.id));
+        assert_eq!(fill(400), "fits");
+
+        told(&container, "echo synced | dd of=/v/second conv=fsync");
+        assert!(!sh("cat /sys/block/*/loop/backing_file").contains("ext4"));
+        sh(&format!("kill -9 {}", processes("firecracker")[0].file_name().unwrap().display()));
+        assert_eq!(container.wait(), 137);
+        stop(&container);
+        let changed = || sh(&format!("stat -c %y {ROOT}/volumes/default/data/data.ext4"));
+        let before = changed();
+        let script =
+            "cat /v/first /v/second; touch /v/no 2>&1; mount -o remount,rw /v && touch /v/forced && sync";
+        assert_eq!(
+            once(&format!("{DATA}:ro --privileged"), script),
+            "unsynced\nsynced\ntouch: /v/no: Read-only file system"
+        );
+        assert_eq!(changed(), before);
+    });
+}
+
+#[test]
+fn a_checkpoint_has_it_as_of_the_same_instant_and_a_clone_has_its_own() {
+    test(|| {
+        let container = servant(DATA);
+        told(
+            &container,
+            "(n=0; while :; do n=$((n + 1)); echo $n >> /v/count; done) > /dev/null 2>&1 & counter=$!",
+        );
+        container.checkpoint("counting");
+        let check = |word: &str| {
+            format!(
+                "kill $counter; wait; awk '$1 != NR' /v/count; cat /v/mark 2>/dev/null; echo {word} > /v/mark"
+            )
+        };
+        assert_eq!(told(&container, &check("source")), "");
+        sh("smolder export counting /tmp/export; smolder import /tmp/export imported; rm /tmp/export");
+        let (clone, twin) = (clone_of("counting", DATA), clone_of("imported", DATA));
+        assert_eq!([told(&clone, &check("clone")), told(&twin, &check("twin"))], ["", ""]);
+        Runtime::Smolder
+            .run("--annotation smolder.from=counting", "true")
+            .fails_with("it has a volume mount on /v");
+        on(&container, "bake", "baked").fails_with("where what is removed would linger");
+        drop(twin);
+
+        assert_eq!(told(&container, "cat /v/mark"), "source");
+        assert!(
+            container.roll_back("counting").stderr.contains("these volumes have rolled back with it: data")
+        );
+        assert_eq!(told(&container, &check("again")), "");
+        // To look into a sleeper must leave its disk as its memory knows it.
+        container.smolder("standby").ok();
+        container.smolder("diff").ok();
+        drop(container);
+        sh(&format!("e2fsck -fn {ROOT}/volumes/default/data/data.ext4"));
+        assert_eq!(once(DATA, "cat /v/mark"), "again");
+        stop(&clone);
+        start_again(&clone);
+        eventually("its own command has run", || clone.status() == "STOPPED");
+        let own = format!("debugfs -R 'cat mark' {ROOT}/snapshots/*/volumes/data/data.ext4");
+        assert_eq!(sh(&own), "clone");
+    });
+}
