@@ -47,9 +47,9 @@ impl Mounted {
         table.split(|&byte| byte == b'\n').filter_map(parse).collect()
     }
 
-    /// The one that `path` is on: of those on the way there, the last to be mounted.
+    /// The one that `path` is on.
     pub fn holding<'a>(mounts: &'a [Self], path: &Path) -> Option<&'a Self> {
-        mounts.iter().rfind(|mount| path.starts_with(&mount.point))
+        mounts.iter().filter(|mount| path.starts_with(&mount.point)).max_by_key(|mount| mount.point.as_os_str().len())
     }
 
     /// Whether it holds files, and the guest's kernel keeps those itself.

@@ -186,7 +186,9 @@ impl Agent {
             process.pump_outputs(&mut self.link, EXIT_RESERVE)?;
         }
         if is_first {
-            self.container(container)?.status = Some(status);
+            let ended = self.container(container)?;
+            // Its tmpfs mounts go with its namespace, and may hold all of the guest's memory.
+            (ended.status, ended.namespace) = (Some(status), None);
         }
         self.report_oom(container)?;
         self.link.send(to_host::Kind::Exited(Exited { process: id, status }))

@@ -79,7 +79,7 @@ fn mount_options_split_into_flags_data_and_propagation() {
     let mount = &plan.own.container.mounts[0];
     assert_eq!(
         (&*mount.destination, u64::from(mount.flags), &*mount.data),
-        ("/x", libc::MS_NOSUID, "size=1m,mode=700")
+        ("/x", libc::MS_NOSUID, "size=1m,mode=700,nr_inodes=4096")
     );
     assert_eq!(u64::from(mount.propagation), libc::MS_PRIVATE | libc::MS_REC);
 }
