@@ -49,7 +49,10 @@ impl Mounted {
 
     /// The one that `path` is on.
     pub fn holding<'a>(mounts: &'a [Self], path: &Path) -> Option<&'a Self> {
-        mounts.iter().filter(|mount| path.starts_with(&mount.point)).max_by_key(|mount| mount.point.as_os_str().len())
+        mounts
+            .iter()
+            .filter(|mount| path.starts_with(&mount.point))
+            .max_by_key(|mount| mount.point.as_os_str().len())
     }
 
     /// Whether it holds files, and the guest's kernel keeps those itself.

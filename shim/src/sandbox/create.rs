@@ -169,6 +169,7 @@ pub async fn create(
             .map(|after| Idleness::new(after, plan.schedule.idle_cpu, Instant::now())),
         stirs: link.stirs().subscribe(),
         deaf_until: None,
+        is_dismissed: false,
         control: None,
         host,
         network: Network::default(),

@@ -56,6 +56,8 @@ pub struct Sandbox {
     pub idleness: Option<Idleness>,
     pub stirs: watch::Receiver<Option<(Cause, Instant)>>,
     pub deaf_until: Option<Instant>,
+    /// containerd has asked for a shutdown after deleting the pod's own task. It does not ask again after a member's.
+    pub is_dismissed: bool,
     pub link: Link,
     pub inbox: Inbox,
     pub published: watch::Sender<Published>,
@@ -115,7 +117,13 @@ pub(super) async fn run(
     published: watch::Sender<Published>,
     events: Events,
 ) {
-    while let Some((key, verb, reply)) = queue.calls.recv().await {
+    let mut is_dismissed = false;
+    loop {
+        // The wait lets the answer to the last Delete get out.
+        let patience = if is_dismissed { Duration::from_secs(2) } else { Duration::MAX };
+        let Ok(Some((key, verb, reply))) = tokio::time::timeout(patience, queue.calls.recv()).await else {
+            return events.flush().await;
+        };
         let admitted = if key == OWN {
             admit(&verb, Phase::Absent, None)
         } else {
@@ -127,7 +135,7 @@ pub(super) async fn run(
                 {
                     Ok(sandbox) => {
                         let _ = reply.send(Ok(None));
-                        sandbox.run(&mut queue).await;
+                        is_dismissed = sandbox.run(&mut queue).await;
                     }
                     Err(error) => drop(reply.send(Err(error))),
                 }
@@ -196,8 +204,8 @@ impl Sandbox {
         Instant::now().checked_add(Duration::from_millis(deadline).saturating_sub(now))
     }
 
-    /// Returns when every task has been deleted.
-    async fn run(mut self, queue: &mut Queue) {
+    /// Returns when every task has been deleted, and whether the shim is then to exit unasked.
+    async fn run(mut self, queue: &mut Queue) -> bool {
         // A guest's time to carry out SIGKILL does not run while its state is being stored or restored.
         let (patience, mut free_since) = (self.link.timeout(), Instant::now());
         while !self.containers.is_empty() {
@@ -232,6 +240,7 @@ impl Sandbox {
                 },
             }
         }
+        self.is_dismissed
     }
 
     async fn next(&mut self, queue: &mut Queue, alive: bool) -> Work {

@@ -71,7 +71,7 @@ impl Sandbox {
             Verb::Rollback(name, sender) => drop(sender.send(self.roll_back(&name).await?)),
             Verb::Storage(chore) => self.do_chore(chore).await?,
             // containerd may send it after deleting any task, whether or not others remain.
-            Verb::Shutdown => {}
+            Verb::Shutdown => self.is_dismissed = self.phase() == Phase::Absent,
         }
         Ok(())
     }

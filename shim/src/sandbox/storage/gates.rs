@@ -123,7 +123,7 @@ impl Sandbox {
             aliases.extend(resolved.filter(|(place, to)| place != to));
         }
         self.storage.fittings.gates.clone_from(&self.storage.arrangement.gates);
-self.storage.is_unsettled = false;
+        self.storage.is_unsettled = false;
         self.rearrange(|arrangement| arrangement.aliases = aliases).await?;
         self.gate_on_the_host().await
     }

@@ -55,8 +55,8 @@ pub struct Storage {
     refusals: Vec<Refusal>,
     created: SystemTime,
     has_had_gates: bool,
- /// The guest has come back with gates, and the file server must learn where its bind mounts are.
- is_unsettled: bool,
+    /// The guest has come back with gates, and the file server must learn where its bind mounts are.
+    is_unsettled: bool,
 }
 
 impl Chore {
@@ -89,7 +89,8 @@ impl Storage {
             scratch_bytes: plan.own.scratch.bytes,
             refusals: Vec::new(),
             created: SystemTime::now(),
-            has_had_gates: false, is_unsettled: false,
+            has_had_gates: false,
+            is_unsettled: false,
         })
     }
 
@@ -101,12 +102,13 @@ impl Storage {
     /// For a guest that has run before. It has the same staged directories, or it would not fit.
     pub fn take_fittings(&mut self, Fittings { gates, drives, .. }: Fittings) {
         self.is_unsettled = !gates.is_empty();
-(self.fittings.gates, self.fittings.drives, self.filled) = (gates, drives, Vec::new());
+        (self.fittings.gates, self.fittings.drives, self.filled) = (gates, drives, Vec::new());
     }
 
     /// Whether the guest has the gates and the drives that it is to have.
     pub fn is_in_the_guest(&self) -> bool {
-        !self.is_unsettled && self.fittings.gates == self.arrangement.gates
+        !self.is_unsettled
+            && self.fittings.gates == self.arrangement.gates
             && self.fittings.drives.len() == self.drives.len()
             && self.mounted_shares().len() == self.drives.len()
     }
