@@ -38,7 +38,7 @@ take_tests() {
   for name in "${@:2}"; do
     mkdir "$folder/$name" 2>/dev/null || continue
     start=$SECONDS
-    if lab_run "${SEED:+SEED=${SEED@Q}} ${SLEEPERS:+SLEEPERS=${SLEEPERS@Q}} /opt/lab/tests/run --exact ${name@Q}" &>"$folder/$name/log" </dev/null; then
+    if lab_run "${FULL:+FULL=1} ${SEED:+SEED=${SEED@Q}} ${SLEEPERS:+SLEEPERS=${SLEEPERS@Q}} /opt/lab/tests/run --exact ${name@Q}" &>"$folder/$name/log" </dev/null; then
       echo "test $name ... ok ($((SECONDS - start)) s)"
     else
       echo "$(<"$folder/$name/log")"$'\n'"test $name ... FAILED"

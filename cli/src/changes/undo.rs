@@ -23,15 +23,21 @@ pub async fn run(at: &Place<'_>, sandbox: &str, paths: &[PathBuf], to: Option<St
     };
     let trees = subject.read(at, &wanted).await?;
     let Subject::Live(mut connection) = subject else { bail!("it has stopped; start the container first") };
-    let mut work =
-        trees.iter().map(|tree| Ok((tree, tree.changes(&earlier)?))).collect::<Result<Vec<_>>>()?;
-    work.iter_mut().for_each(|(_, changes)| changes.retain(|change| change.verdict != Verdict::Same));
+    // What is removed makes room for what is restored, so it goes first.
+    let (mut work, mut later) = (Vec::new(), Vec::new());
+    for tree in &trees {
+        let changes = tree.changes(&earlier)?.into_iter().filter(|change| change.verdict != Verdict::Same);
+        let (added, others): (Vec<_>, Vec<_>) = changes.partition(|change| change.verdict == Verdict::Added);
+        work.push((tree, added));
+        later.push((tree, others));
+    }
+    work.append(&mut later);
     work.retain(|(_, changes)| !changes.is_empty());
 
     let (sender, mut messages) = mpsc::channel(1);
     let send = async {
         let (sender, mut bytes) =
-            (sender, work.iter().map(|(_, changes)| bytes_needed(changes)).fold(0, u64::saturating_add));
+            (sender, bytes_needed(work.iter().flat_map(|(_, changes)| changes)));
         for (tree, changes) in &work {
             let told = control::Tree {
                 path: tree.place.to_string_lossy().into(),

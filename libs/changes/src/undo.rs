@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 use smolder_proto::{Entry, Piece, piece};
 
-use crate::{Base, Change, Verdict};
+use crate::{Base, Change, Item, Verdict};
 
 fn piece(path: &Path, entry: Entry) -> io::Result<Piece> {
     let name = path.file_name().unwrap_or_default().as_bytes().into();
@@ -17,13 +17,10 @@ fn piece(path: &Path, entry: Entry) -> io::Result<Piece> {
 }
 
 /// About the room that the upper needs for that, beyond what it frees.
-pub fn bytes_needed(changes: &[Change]) -> u64 {
-    let bytes = |item: &Option<crate::Item>| item.as_ref().map_or(0, |item| item.entry.size.div_ceil(4096));
-    let held = |change: &Change| {
-        if change.after.as_ref().is_some_and(|item| item.is_the_uppers()) { bytes(&change.after) } else { 0 }
-    };
-    let sum = |pages: &dyn Fn(&Change) -> u64| changes.iter().map(pages).fold(0, u64::saturating_add);
-    sum(&|change| bytes(&change.before)).saturating_sub(sum(&held)).saturating_mul(4096)
+pub fn bytes_needed<'a>(changes: impl Iterator<Item = &'a Change<'a>>) -> u64 {
+    let pages = |item: Option<&Item>| i128::from(item.map_or(0, |item| item.entry.size.div_ceil(4096)));
+    let more = |change: &Change| pages(change.before.as_ref()) - pages(change.after.as_ref().filter(|item| item.is_the_uppers()));
+    (changes.map(more).sum::<i128>().max(0) * 4096).try_into().unwrap_or(u64::MAX)
 }
 
 /// For an applier. The earlier state must have come with its data.

@@ -2,7 +2,7 @@
 //!
 //! A scenario is a script, with `prelude.sh` before it. It runs under runc and then under Smolder, and
 //! both must give its output and exit status. One whose container outlives a command runs a third
-//! time, with a standby forced before each step.
+//! time, with a standby forced before each step. Without `FULL`, only the last of its runs is made.
 
 use smolder_tests::*;
 
@@ -40,7 +40,8 @@ fn with_prelude(runtime: Runtime, script: &str) -> String {
 fn compare(script: &str, output: &str, status: i32) {
     let has_steps = ["idle", "start '", "up -d"].iter().any(|command| script.contains(command));
     let forced = has_steps.then_some((Runtime::Smolder, "force_standby; "));
-    for (runtime, first) in [(Runtime::Runc, ""), (Runtime::Smolder, "")].into_iter().chain(forced) {
+    let runs = Vec::from_iter([(Runtime::Runc, ""), (Runtime::Smolder, "")].into_iter().chain(forced));
+    for &(runtime, first) in &runs[if std::env::var_os("FULL").is_some() { 0 } else { runs.len() - 1 }..] {
         tidy(|| {
             let outcome = try_sh(&with_prelude(runtime, &format!("{first}{script}")));
             assert_eq!(
