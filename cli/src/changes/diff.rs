@@ -75,7 +75,7 @@ pub async fn run(
     };
     let mut rows = Vec::new();
     for tree in &subject.read(at, &wanted).await? {
-        for change in tree.changes(&earlier)? {
+        for change in tree.changes(&earlier)?.into_iter().filter(|change| change.is_chosen) {
             match as_patch.then(|| patch::of(tree, &change)).transpose()? {
                 Some(patch) if !at.json => output::print(&patch)?,
                 patch => rows.push(Row { patch, ..row(tree, &change) }),

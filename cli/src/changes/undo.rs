@@ -26,7 +26,7 @@ pub async fn run(at: &Place<'_>, sandbox: &str, paths: &[PathBuf], to: Option<St
     // What is removed makes room for what is restored, so it goes first.
     let (mut work, mut later) = (Vec::new(), Vec::new());
     for tree in &trees {
-        let changes = tree.changes(&earlier)?.into_iter().filter(|change| change.verdict != Verdict::Same);
+        let changes = tree.changes(&earlier)?.into_iter().filter(|change| change.leads_to(&change.before));
         let (added, others): (Vec<_>, Vec<_>) = changes.partition(|change| change.verdict == Verdict::Added);
         work.push((tree, added));
         later.push((tree, others));
@@ -36,8 +36,7 @@ pub async fn run(at: &Place<'_>, sandbox: &str, paths: &[PathBuf], to: Option<St
 
     let (sender, mut messages) = mpsc::channel(1);
     let send = async {
-        let (sender, mut bytes) =
-            (sender, bytes_needed(work.iter().flat_map(|(_, changes)| changes)));
+        let (sender, mut bytes) = (sender, bytes_needed(work.iter().flat_map(|(_, changes)| changes)));
         for (tree, changes) in &work {
             let told = control::Tree {
                 path: tree.place.to_string_lossy().into(),

@@ -135,6 +135,10 @@ fn resolve(path: &str, mounts: &[Mounted]) -> Result<PathBuf> {
     let plain = Path::new(path).canonicalize().with_context(|| format!("{path:?} is not in the sandbox"))?;
     let mount = Mounted::holding(mounts, &plain).context("it is on no mount")?;
     ensure!(
+        !plain.starts_with("/proc") && !plain.starts_with("/sys"),
+        "{path:?} is the kernel's, and has no gates"
+    );
+    ensure!(
         mount.is_the_guests() || mount.kind == "fuse",
         "{path:?} is in {}, which has no gates",
         mount.kind

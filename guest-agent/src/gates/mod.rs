@@ -59,9 +59,12 @@ impl Plan {
             if reachable != path && access == Access::Allow {
                 continue;
             }
-            // A gate on all else must not take /dev/null with it.
-            let beneath = mounts.iter().map(|mount| &*mount.point).filter(|point| point.starts_with(path));
-            for place in beneath.filter(|point| !point.ends_with("/dev")).chain([reachable]) {
+            // A gate on all else must not take /dev/null with it, which is also mounted on what is masked.
+            let devices =
+                mounts.iter().rfind(|mount| mount.point == Path::new("/dev")).map(|mount| mount.device);
+            let beneath =
+                mounts.iter().filter(|mount| mount.point.starts_with(path) && Some(mount.device) != devices);
+            for place in beneath.map(|mount| &*mount.point).chain([reachable]) {
                 plan.add(place, mounts, |old| old & MOVE | refuses)
                     .with_context(|| format!("cannot gate {place:?}"))?;
             }

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// What an entry of the table refuses. `WRITE` is the kernel's own bit, for a file's mode and for an access.
 pub const WRITE: i32 = 2;
 pub const READ: i32 = 4;
-/// To rename the entry itself.
+/// To rename or remove the entry itself.
 pub const MOVE: i32 = 8;
 /// Nothing further up is asked.
 pub const DECIDES: i32 = 1;
@@ -26,7 +26,7 @@ pub const HOOKS: [(&str, &str, i32); 16] = [
     ("inode_symlink", "symlink", WRITE),
     ("inode_link", "link", WRITE),
     ("inode_unlink", "remove", WRITE),
-    ("inode_rmdir", "remove", WRITE),
+    ("inode_rmdir", "remove", WRITE | MOVE),
     ("inode_rename", "rename", WRITE | MOVE),
     ("inode_setattr", "change", WRITE),
     ("inode_setxattr", "change", WRITE),

@@ -39,7 +39,7 @@ fn is_safe(item: &Item) -> bool {
 
 impl Plan<'_> {
     fn wanted(&self) -> impl DoubleEndedIterator<Item = &Change<'_>> {
-        self.changes.iter().filter(|change| change.verdict != Verdict::Same)
+        self.changes.iter().filter(|change| change.leads_to(&change.after))
     }
 
     fn named(&self, path: &Path) -> PathBuf {

@@ -1,4 +1,4 @@
-//! A directory on the host, beneath which no link is ever followed.
+//! A directory on the host, beneath which no link is ever followed and no mount entered.
 
 use std::fs::File;
 use std::io;
@@ -33,14 +33,17 @@ impl Base {
     }
 
     pub(crate) fn open(&self, path: &Path, flags: OFlags) -> rustix::io::Result<File> {
-        let (path, resolve) = (Path::new(".").join(path), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+        let (path, resolve) = (
+            Path::new(".").join(path),
+            ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV,
+        );
         openat2(&self.root, path, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty(), resolve)
             .map(Into::into)
     }
 
     pub(crate) fn find(&self, path: &Path) -> io::Result<Option<Pinned>> {
         match self.open(path, OFlags::PATH) {
-            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::NAMETOOLONG) => Ok(None),
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP | Errno::XDEV | Errno::NAMETOOLONG) => Ok(None),
             found => Pinned::new(found?).map(Some),
         }
     }

@@ -56,6 +56,16 @@ pub struct Change<'a> {
     pub after: Option<Item<'a>>,
     /// The upper has come to hold all of a large file of the base.
     pub is_copied_up: bool,
+    /// Otherwise it is on the way to a chosen path, and has come or gone with all else that is in it.
+    pub is_chosen: bool,
+}
+
+impl Change<'_> {
+    /// Whether it has to be made for the chosen paths to be as in `state`, which is one of its two.
+    pub fn leads_to(&self, state: &Option<Item>) -> bool {
+        self.verdict != Verdict::Same
+            && (self.is_chosen || state.as_ref().is_some_and(|item| item.kind().is_dir()))
+    }
 }
 
 impl Item<'_> {
@@ -202,7 +212,7 @@ impl<'a> Comparison<'a> {
             let is_chosen = self.paths.iter().any(|chosen| path.starts_with(chosen));
             // Of a directory on the way, only its coming and going matters.
             if is_chosen || before.as_ref().map(Item::kind) != after.as_ref().map(Item::kind) {
-                changes.push(Change { path, verdict, before, after, is_copied_up });
+                changes.push(Change { path, verdict, before, after, is_copied_up, is_chosen });
             }
         }
         unseen.first().map_or(Ok(changes), |path| {

@@ -138,8 +138,13 @@ fn a_diff_is_a_full_comparison_and_undoing_it_leaves_none() {
                 .unwrap()
                 .into_iter()
                 .for_each(|applier| applier.finish().unwrap());
+            let left = list(&merged);
+            assert!(differences(&then, &left).iter().all(|(path, _)| !is_chosen(path)), "round {round}");
+            let is_on_the_way = |path: &PathBuf| {
+                paths.iter().any(|chosen| chosen.starts_with(path) && then.contains_key(chosen))
+            };
             assert!(
-                differences(&then, &list(&merged)).iter().all(|(path, _)| !is_chosen(path)),
+                differences(&now, &left).iter().all(|(path, _)| is_chosen(path) || is_on_the_way(path)),
                 "round {round}"
             );
         }

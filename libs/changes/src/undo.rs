@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 use smolder_proto::{Entry, Piece, piece};
 
-use crate::{Base, Change, Item, Verdict};
+use crate::{Base, Change, Item};
 
 fn piece(path: &Path, entry: Entry) -> io::Result<Piece> {
     let name = path.file_name().unwrap_or_default().as_bytes().into();
@@ -19,7 +19,9 @@ fn piece(path: &Path, entry: Entry) -> io::Result<Piece> {
 /// About the room that the upper needs for that, beyond what it frees.
 pub fn bytes_needed<'a>(changes: impl Iterator<Item = &'a Change<'a>>) -> u64 {
     let pages = |item: Option<&Item>| i128::from(item.map_or(0, |item| item.entry.size.div_ceil(4096)));
-    let more = |change: &Change| pages(change.before.as_ref()) - pages(change.after.as_ref().filter(|item| item.is_the_uppers()));
+    let more = |change: &Change| {
+        pages(change.before.as_ref()) - pages(change.after.as_ref().filter(|item| item.is_the_uppers()))
+    };
     (changes.map(more).sum::<i128>().max(0) * 4096).try_into().unwrap_or(u64::MAX)
 }
 
@@ -54,5 +56,5 @@ pub fn restoring<'a>(base: &'a Base, changes: &'a [Change]) -> impl Iterator<Ite
             ),
         }
     };
-    changes.iter().filter(|change| change.verdict != Verdict::Same).flat_map(restore)
+    changes.iter().filter(|change| change.leads_to(&change.before)).flat_map(restore)
 }

@@ -1,7 +1,7 @@
 //! The digests of layers' blobs and images' disks.
 //!
 //! A file's record is an extended attribute of its own, so it appears with the file and follows each hard link.
-//! Beside the digest it has the size and time of change at which that last held, and the file is read again only
+//! Beside the digest it has the size and modification time at which that last held, and the file is read again only
 //! if those differ. Where the filesystem has fs-verity, the kernel also refuses to change the file, or to read it changed.
 
 use std::fs::File;

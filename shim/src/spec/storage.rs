@@ -47,7 +47,8 @@ pub fn arrange(
         if shares[number].readonly {
             return Err(refuse("is mounted read-only; leave that out, as staging protects the host's files"));
         }
-        (shares[number].readonly, shares[number].follows_host) = (true, false);
+        shares[number] =
+            Share { readonly: true, recursive: false, follows_host: false, ..shares[number].clone() };
         let source = format!("{SHARES_FOLDER}/{number}");
         let mount = mounts.iter_mut().find(|mount| mount.source == source).expect("each share has one");
         (mount.r#type, mount.source) = ("staged".into(), tree.to_string());

@@ -21,6 +21,7 @@ impl Sandbox {
     pub async fn origin(&self, order: &Order, settings: &Settings) -> Result<Option<Source>> {
         let upper = &self.containers[OWN].upper;
         if !order.request.checkpoint.is_empty() {
+            self.refuse_volumes()?;
             return self.unpack(order.request.checkpoint.as_ref(), &order.rootfs.disk).await.map(Some);
         }
         let is_new = !self.is_pod
@@ -29,6 +30,12 @@ impl Sandbox {
             && !self.has_own_volumes();
         let Some(name) = settings.from.as_ref().filter(|_| is_new) else { return Ok(None) };
         self.open_checkpoint(name).await.map(Some)
+    }
+
+    /// containerd does not say whether it restores the same container or a copy, and so whose a volume would be.
+    pub(super) fn refuse_volumes(&self) -> Result<()> {
+        let what = "containerd's checkpoints of a sandbox with a volume; use `smolder checkpoint`";
+        if self.storage.volumes.is_empty() { Ok(()) } else { Err(Error::Unsupported(what.into())) }
     }
 
     async fn unpack(&self, folder: &Path, disk: &Path) -> Result<Source> {

@@ -172,6 +172,7 @@ impl Sandbox {
                 "containerd's checkpoints of a pod; use `smolder checkpoint`".into(),
             ));
         }
+        self.refuse_volumes()?;
         let draft = self.draft(&mut CheckpointResponse::default()).await?;
         // Only messages about the checkpoint need these names.
         let _ = self.name_the_image().await;

@@ -131,7 +131,7 @@ impl Sandbox {
 
         self.snapshot.become_like(&source.checkpoint).await?;
         self.swap_disks().await?;
-        if kin == Kin::Stranger {
+        if !self.storage.fittings.staged.is_empty() {
             self.inherit_survey(&source).await?;
         }
         let Source { name, record, manifest, checkpoint } = source;

@@ -125,18 +125,14 @@ impl Sandbox {
             (source.checkpoint.files.clone(), self.snapshot.files.clone(), self.own_volumes());
         let (is_on_disk, volumes) = (self.shape.upper.is_on_disk, self.storage.volumes.clone());
         let forked = blocking(move || {
-            // A sleeper that a checkpoint of containerd's replaces has left these.
-            let stores = (0..).take(volumes.len() + usize::from(is_on_disk));
-            stores
-                .flat_map(|n| [to.store(n), to.path(&format!("volume{n}"))])
-                .try_for_each(|path| absent(fs::remove_file(path)))?;
             if is_on_disk {
-                disk::copy(&from.store(0), &to.store(0))?;
+                // A sleeper that a checkpoint of containerd's replaces has left one.
+                absent(fs::remove_file(to.store(0)))
+                    .and_then(|()| disk::copy(&from.store(0), &to.store(0)))?;
             }
-            (is_on_disk.into()..).zip(&volumes).try_for_each(|(store, volume)| {
-                absent(own.remove(&volume.name))
-                    .and_then(|()| own.create_like(&volume.name, &from.store(store)))
-            })
+            (is_on_disk.into()..)
+                .zip(&volumes)
+                .try_for_each(|(store, volume)| own.create_like(&volume.name, &from.store(store)))
         });
         forked.await.doing("copy the checkpoint's disks")?;
         self.hold_volumes().await

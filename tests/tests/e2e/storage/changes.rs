@@ -33,6 +33,7 @@ fn seeded_changes(flags: &str) {
     let seed: u32 = std::env::var("SEED").map_or(7, |seed| seed.parse().unwrap());
     let _outside = Undo("rmdir /tmp/outside".into());
     sh(&format!("mkdir /tmp/outside; {}", trees(&format!("stir {seed} {REPO}"))));
+    assert_eq!(sh("ls -A /tmp/outside"), "");
     let container = Runtime::Smolder.start_in(PYTHON, &format!("{STAGED} {flags}"), "exec sleep infinity");
     let parse = |text: String| serde_json::from_str::<Listing>(&text).unwrap();
     let look = |verb: &str| parse(container.exec(&trees(&format!("{verb} /etc /srv /src"))).ok());
@@ -103,6 +104,12 @@ fn a_diff_is_safe_to_show_and_an_undo_keeps_to_its_paths() {
         assert_eq!(
             told(&container, "echo $n; head -c4 <&3; ls -d /home; tail -1 /etc/group"),
             "alive\nroot/home\nx"
+        );
+
+        told(&container, "mkdir /work; touch /work/a /work/b");
+        assert_eq!(
+            (on(&container, "undo", "/work/a").ok(), told(&container, "ls /work")),
+            ("removed  /work/a".into(), "b".into())
         );
 
         told(&container, "head -c 4000000 /dev/urandom > /big");

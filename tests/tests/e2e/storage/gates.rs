@@ -83,12 +83,14 @@ fn a_gate_stops_every_way_to_a_file_on_every_kind_of_storage() {
 fn gates_nest_and_last_through_all_that_a_container_does() {
     test(|| {
         sh(&format!("echo secret > {REPO}/.env"));
-        let flags = format!("--privileged --mount type=bind,src={REPO},dst=/var/host,options=rbind:rw");
+        let flags =
+            format!("--cap-add CAP_SYS_ADMIN --mount type=bind,src={REPO},dst=/var/host,options=rbind:rw");
         let container = Runtime::Smolder.idle(&flags);
         let probe = "for f in /f /tmp/f /dev/shm/f /var/host/f /dev/null; do (: > $f) 2>/dev/null && echo $f; done; cat /var/host/.env 2>&1 || true";
         let expected = "/tmp/f\n/dev/null\ncat: can't open '/var/host/.env': Permission denied";
+        container.exec("mkdir /tmp/d").ok();
         container.checkpoint("before");
-        container.exec("ln -s var/host /link").ok();
+        container.exec("ln -s var/host /link; mkdir -p /tmp/d/later").ok();
         for (rest, message) in [
             ("/nothing ro", "is not in the sandbox"),
             ("/proc/1 deny", "has no gates"),
@@ -96,8 +98,13 @@ fn gates_nest_and_last_through_all_that_a_container_does() {
         ] {
             on(&container, "gate", rest).fails_with(message);
         }
-        ["/ ro", "/tmp allow", "/link/.env deny"].iter().for_each(|rest| gate(&container, rest));
-        assert_eq!(on(&container, "gate", "").ok(), "ro    /\nallow /tmp\ndeny  /var/host/.env");
+        ["/ ro", "/tmp allow", "/link/.env deny", "/tmp/d/later ro"]
+            .iter()
+            .for_each(|rest| gate(&container, rest));
+        assert_eq!(
+            on(&container, "gate", "").ok(),
+            "ro    /\nallow /tmp\nro    /tmp/d/later\ndeny  /var/host/.env"
+        );
         assert_eq!(container.exec(probe).ok(), expected);
         // The host's files are the host's to guard, whatever the guest mounts, and whichever file has the name.
         sh(&format!("cd {REPO}; echo other > new; mv new .env"));
@@ -109,6 +116,7 @@ fn gates_nest_and_last_through_all_that_a_container_does() {
         assert_eq!(clone_of("after", &flags).exec(probe).ok(), expected);
         container.roll_back("before").ok();
         assert_eq!(container.exec(probe).ok(), expected);
+        container.exec("rmdir /tmp/d || mkdir /tmp/d/later").fails_with("can't create directory");
         stop(&container);
         start_again(&container);
         assert_eq!(container.exec(probe).ok(), expected);

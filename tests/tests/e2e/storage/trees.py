@@ -23,7 +23,7 @@ def stir(root):
             continue
         with contextlib.suppress(OSError):
             step = random.randrange(9)
-            if step < 2:
+            if step < 2 and not os.path.islink(new):
                 os.makedirs(new + "/a")
                 known.append(new)
             elif step < 5 and not os.path.islink(path):
