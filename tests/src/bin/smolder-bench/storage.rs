@@ -6,12 +6,13 @@ use smolder_tests::{Container, PYTHON, Runtime, sh};
 
 use crate::Row;
 
-const ROUNDS: usize = 3;
+/// Of 250 files each.
+const ROUNDS: usize = 30;
 /// It times itself, so that neither Python's start nor the exec counts.
 const WRITER: &str = "import os, sys, tempfile, time
 os.chdir(tempfile.mkdtemp(dir=sys.argv[1]))
 start = time.monotonic()
-for n in range(7500):
+for n in range(250):
     file = os.open(str(n), os.O_WRONLY | os.O_CREAT); os.write(file, bytes(1000)); os.fsync(file); os.close(file)
 print(time.monotonic() - start)";
 
@@ -27,11 +28,8 @@ pub fn measure() -> Vec<Row> {
     let on_disk = start("--annotation smolder.upper=disk");
     let places = [(&plain, "/opt"), (&on_disk, "/opt"), (&plain, "/volume"), (&plain, "/drive")];
     let rounds = [(); ROUNDS].map(|()| places.map(|(container, folder)| time(container, folder)));
-    let [tmpfs, disk, volume, drive] = std::array::from_fn(|place| {
-        let mut times = rounds.map(|round| round[place]);
-        times.sort_by(f64::total_cmp);
-        times[ROUNDS / 2]
-    });
+    let [tmpfs, disk, volume, drive] =
+        std::array::from_fn(|place| rounds.iter().map(|round| round[place]).sum());
     vec![
         Row::Ratio("7,500 synced files, upper on disk", [tmpfs, disk], None),
         Row::Ratio("the same, on a volume", [tmpfs, volume], None),

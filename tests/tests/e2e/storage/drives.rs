@@ -7,7 +7,7 @@ fn two_sandboxes_write_a_thousand_files_each_while_one_sleeps_and_wakes() {
     test(|| {
         let write = |side: &str| {
             format!(
-                "n=0; while [ $n -lt 1000 ]; do n=$((n + 1)); echo {side}$n > /d/{side}$n; done; echo done; exec sleep infinity"
+                "cd /d; n=0; while [ $n -lt 1000 ]; do n=$((n + 1)); echo {side}$n > {side}$n; done; echo done; exec sleep infinity"
             )
         };
         let [first, second] = [("a", ""), ("b", "--user 1000")].map(|(side, user)| {
@@ -21,7 +21,7 @@ fn two_sandboxes_write_a_thousand_files_each_while_one_sleeps_and_wakes() {
         [&first, &second].iter().for_each(|container| container.await_log("done"));
         for container in [&first, &second] {
             assert_eq!(
-                container.exec("cd /d; ls | wc -l; cat a1 a1000 b1000").ok(),
+                container.exec("cd /d; echo * | wc -w; cat a1 a1000 b1000").ok(),
                 "2000\na1\na1000\nb1000"
             );
         }

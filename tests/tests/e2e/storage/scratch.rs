@@ -17,7 +17,7 @@ fn what_is_full_says_so_and_the_sandbox_goes_on() {
         assert!(told(&container, "grep /dev/shm /proc/mounts").contains("nosuid,nodev,noexec"));
         let fill = "for d in /var /tmp /dev/shm; do cat /dev/zero 2>&1 > $d/bytes; done";
         assert_eq!(told(&container, fill).matches("No space left").count(), 3);
-        let fill = "for d in /var /tmp /dev/shm; do rm $d/bytes; mkdir $d/n; (cd $d/n; seq 20000 | xargs touch 2>&1 | tail -1; df -i . | grep -o 100%); rm -r $d/n; done";
+        let fill = "for d in /var /tmp /dev/shm; do rm $d/bytes; mkdir $d/n; (cd $d/n; seq 23000 | xargs touch 2>&1 | tail -1; df -i . | grep -o 100%); rm -r $d/n; done";
         let filled = told(&container, fill);
         assert_eq!(
             [filled.matches("No space left").count(), filled.matches("100%").count()],
@@ -51,7 +51,7 @@ fn a_guest_out_of_memory_kills_the_offender_and_swap_gives_more() {
     test(|| {
         let container = Runtime::Smolder.idle(SMALL);
         let hungry = "dd if=/dev/zero of=/dev/null bs=220M count=1 2>/dev/null";
-        container.exec(&format!("head -c 20M /dev/zero > /f; {}; rm /f", hog(60))).ok();
+        container.exec(&format!("head -c 21000000 /dev/zero > /f; {}; rm /f", hog(60))).ok();
         let [scratch, processes, suggested] =
             ["peak_scratch_bytes", "peak_process_bytes", "suggested_memory_bytes"]
                 .map(|name| container.field(name).as_u64().unwrap() / MIB);
@@ -85,7 +85,10 @@ fn an_upper_on_disk_holds_more_than_memory_and_does_all_that_a_tmpfs_does() {
         on(&container, "resize", "--upper 32m").fails_with("never shrinks");
         on(&container, "resize", "--upper 256m").ok();
         assert_eq!(
-            told(&container, "head -c 140M /dev/zero > /big && echo one > /f; stat -c %s /big"),
+            told(
+                &container,
+                "dd if=/dev/zero of=/big bs=1M count=140 2>/dev/null && echo one > /f; stat -c %s /big"
+            ),
             (140 * MIB).to_string()
         );
         assert!(container.snapshot_bytes() < 40 * MIB);

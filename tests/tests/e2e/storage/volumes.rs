@@ -41,7 +41,7 @@ fn it_is_one_sandboxs_at_a_time_and_grows_and_outlasts_a_killed_vmm() {
         assert_eq!(fill(400), "fits");
 
         told(&container, "echo synced | dd of=/v/second conv=fsync");
-        assert!(!sh("cat /sys/block/*/loop/backing_file").contains("ext4"));
+        assert_eq!(sh("losetup --list --noheadings"), "", "the host has mounted it");
         sh(&format!("kill -9 {}", processes("firecracker")[0].file_name().unwrap().display()));
         assert_eq!(container.wait(), 137);
         stop(&container);
