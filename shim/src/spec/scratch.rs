@@ -24,7 +24,7 @@ fn add_option(mount: &mut Mount, option: &str) {
 
 /// Those with no size share three quarters of the room that is left. The rest is for their inodes, and for processes.
 pub fn fit(mounts: &mut [Mount], shape: &Shape) -> Scratch {
-    let (memory, room) = (Size(u64::from(shape.memory_mib) * MIB), shape.scratch_room());
+    let (memory, room) = (Size(u64::from(shape.memory_mib) * MIB), shape.container_memory());
     let upper = if shape.upper.is_on_disk { 0 } else { shape.upper.size.0 };
     let size = |mount: &Mount| {
         Some(option(mount, "size=")?.parse::<Portion>().ok()?.of(memory)).filter(|size| size.0 > 0)
@@ -67,4 +67,20 @@ pub fn excess(bytes: u64, shape: &Shape) -> Option<String> {
             shape.scratch_room()
         )
     })
+}
+
+#[test]
+fn mounts_with_no_size_leave_room_for_processes_in_the_smallest_usual_guest() {
+    let upper = smolder_config::Upper::new(Size(16 * MIB), None, Size(256 * MIB)).unwrap();
+    let shape = Shape { cpus: 1, memory_mib: 256, upper };
+    let tmpfs = |(destination, data): (&str, &str)| Mount {
+        r#type: "tmpfs".into(),
+        destination: destination.into(),
+        data: data.into(),
+        ..Mount::default()
+    };
+    let mut mounts = [("/dev", "size=65536k"), ("/dev/shm", "size=65536k"), ("/tmp", "mode=1777")].map(tmpfs);
+    let Scratch { bytes, warning } = fit(&mut mounts, &shape);
+    assert_eq!((&*mounts[2].data, warning), ("mode=1777,size=56623104,nr_inodes=13824", None));
+    assert!(bytes + upper.size.0 + 16 * MIB <= shape.container_memory().0);
 }

@@ -17,7 +17,7 @@ fn what_is_full_says_so_and_the_sandbox_goes_on() {
         assert!(told(&container, "grep /dev/shm /proc/mounts").contains("nosuid,nodev,noexec"));
         let fill = "for d in /var /tmp /dev/shm; do cat /dev/zero 2>&1 > $d/bytes; done";
         assert_eq!(told(&container, fill).matches("No space left").count(), 3);
-        let fill = "for d in /var /tmp /dev/shm; do rm $d/bytes; mkdir $d/n; (cd $d/n; seq 23000 | xargs touch 2>&1 | tail -1; df -i . | grep -o 100%); rm -r $d/n; done";
+        let fill = "for d in /var /tmp /dev/shm; do rm $d/bytes; mkdir $d/n; (cd $d/n; seq 16500 | xargs touch 2>&1 | tail -1; df -i . | grep -o 100%); rm -r $d/n; done";
         let filled = told(&container, fill);
         assert_eq!(
             [filled.matches("No space left").count(), filled.matches("100%").count()],
