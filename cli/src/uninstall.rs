@@ -35,20 +35,20 @@ pub fn run(containerd: &Containerd, manage_services: bool, changes: &mut Changes
     changes.remove(&config.root.join("templates"))?;
 
     // `root` and `state` may be folders that hold other things, so only empty ones go.
-    let namespaces = [config.control_sockets(), config.checkpoints()]
-        .into_iter()
-        .flat_map(fs::read_dir)
-        .flatten()
-        .flatten();
-    for folder in namespaces.map(|entry| entry.path()).chain([
-        config.control_sockets(),
-        config.state.clone(),
-        config.checkpoints(),
-    ]) {
+    let kept = [
+        ("checkpoints", config.checkpoints()),
+        ("volumes", config.volumes()),
+        ("drives", config.root.join("drives")),
+    ];
+    for folder in kept.iter().map(|(_, folder)| folder).chain([&config.control_sockets()]) {
+        for namespace in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let _ = fs::remove_dir(namespace.path());
+        }
         let _ = fs::remove_dir(folder);
     }
-    if config.checkpoints().exists() {
-        changes.note(format!("kept the checkpoints in {}", config.checkpoints().display()));
+    let _ = fs::remove_dir(&config.state);
+    for (kind, folder) in kept.iter().filter(|(_, folder)| folder.exists()) {
+        changes.note(format!("kept the {kind} in {}", folder.display()));
     }
     if snapshots.is_empty() {
         let _ = fs::remove_file(config.root.join("lock"));

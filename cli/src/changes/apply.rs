@@ -21,7 +21,7 @@ pub async fn run(at: &Place<'_>, sandbox: &str, paths: &[PathBuf], force: bool) 
         .find_map(|tree| tree.survey.as_ref())
         .context("it has no staged directory; see smolder.staged")?;
     // Two sandboxes may stage one directory, and the second to apply must see what the first has done.
-    let lock = File::create(at.config.state.join("apply.lock"))?;
+    let lock = File::open(&at.config.state)?;
     lock.lock()?;
     let changes = trees.iter().map(|tree| tree.changes(&[])).collect::<Result<Vec<_>>>()?;
     let plans = trees.iter().zip(&changes).map(|(tree, changes)| Plan {
