@@ -127,7 +127,7 @@ fn any_verb(random: &mut fastrand::Rng) -> Verb {
 #[test]
 fn no_order_of_events_misuses_the_vm_loses_a_sleeper_or_leaves_a_task_that_cannot_be_removed() {
     let (mut random, mut model, mut moves) = (fastrand::Rng::with_seed(4), Model::default(), BTreeMap::new());
-    for _ in 0..150_000 {
+    for _ in 0..300_000 {
         let (before, verb) = (model.clone(), any_verb(&mut random));
         model.is_failing = random.u8(..10) == 0;
         match random.u8(..100) {
