@@ -4,7 +4,8 @@ use smolder_tests::host::with_checkpoints;
 use smolder_tests::*;
 
 const COUNTER: &str = r#"counter='n=0; trap "n=\$((n + 1)); echo count \$n | tee /count" USR1; echo count 0; while :; do sleep 1000 & wait $! || true; done'
-    count() { quietly kill -s USR1 "$1"; await bash -c "nerdctl logs $1 | grep -x 'count $2'"; }
+    ready() { await bash -c "nerdctl logs box | grep -x 'count 0'"; }
+count() { quietly kill -s USR1 "$1"; await bash -c "nerdctl logs $1 | grep -x 'count $2'"; }
     "#;
 
 fn smolder(script: &str) -> String {
@@ -18,7 +19,7 @@ fn smolder(script: &str) -> String {
 
 #[test]
 fn clones_are_nerdctls_own_containers() {
-    let script = r#"NET=bridge start "$counter" -v "$PWD:/w" --cap-drop CHOWN --label team=a; count box 1
+    let script = r#"NET=bridge start "$counter" -v "$PWD:/w" --cap-drop CHOWN --label team=a; ready; count box 1
         later 'nerdctl rm -f forked started'
         smolder fork box forked 2>&1 >/dev/null | grep -o 'same bind mounts.*'
         run -d --name started -v "$PWD:/w" --cap-drop CHOWN --annotation smolder.from="$(smolder log --json box | grep -oP '"name":"\K[^"]*')" "$BUSYBOX" >/dev/null
@@ -32,7 +33,7 @@ fn clones_are_nerdctls_own_containers() {
 
 #[test]
 fn a_container_starts_from_nerdctls_checkpoint() {
-    let script = r#"start "$counter" --annotation smolder.memory=256MiB; count box 1
+    let script = r#"start "$counter" --annotation smolder.memory=256MiB; ready; count box 1
         quietly checkpoint create --checkpoint-dir "$PWD" --leave-running box one; count box 2
         quietly kill box; quietly wait box
         quietly start --checkpoint-dir "$PWD" --checkpoint one box
