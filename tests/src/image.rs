@@ -1,6 +1,7 @@
 //! Images made for a test, from layers of its own on top of one of the lab's.
 
 use std::io::Write;
+use std::iter::repeat_n;
 
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -100,12 +101,37 @@ impl Image {
     }
 }
 
-/// Busybox with `/large`, which has 100 MiB and no block of zeros.
-pub fn large_busybox() -> Image {
-    let layer = archive(&[entry(tar::EntryType::Regular, "large", 0o644, vec![7; 100 << 20])]);
-    let image = Image::new(Some(BUSYBOX), &[Layer::zstd(&layer)]);
+fn on_busybox(layers: &[Layer]) -> Image {
+    let image = Image::new(Some(BUSYBOX), layers);
     image.import("smolder").ok();
     image
+}
+
+/// Busybox with `/large`, which has this many MiB and no block of zeros.
+pub fn large_busybox(mib: usize) -> Image {
+    let mut header = tar::Header::new_gnu();
+    header.set_path("large").unwrap();
+    header.set_mode(0o644);
+    header.set_size((mib << 20) as u64);
+    header.set_cksum();
+    let (mut hash, mut encoder, data) =
+        (Sha256::new(), zstd::Encoder::new(Vec::new(), 1).unwrap(), vec![7; 1 << 20]);
+    for piece in [&header.as_bytes()[..]].into_iter().chain(repeat_n(&data[..], mib)).chain([&[0; 1024][..]])
+    {
+        hash.update(piece);
+        encoder.write_all(piece).unwrap();
+    }
+    let (bytes, diff_id) = (encoder.finish().unwrap(), format!("sha256:{}", hex::encode(hash.finalize())));
+    on_busybox(&[Layer { bytes, diff_id, ..Layer::zstd(&[]) }])
+}
+
+/// Each layer above busybox writes its number to `/n/NUMBER` and to `/last`.
+pub fn busybox_of_127_layers() -> Image {
+    let layer = |n: u32| {
+        let file = |path| entry(tar::EntryType::Regular, path, 0o644, format!("{n}\n"));
+        Layer::gzip(&archive(&[format!("n/{n}"), "last".into()].map(file)))
+    };
+    on_busybox(&(1..=126).map(layer).collect::<Vec<_>>())
 }
 
 impl Drop for Image {

@@ -115,13 +115,7 @@ fn a_file_archived_twice_and_a_link_into_a_lower_layer_work() {
 #[test]
 fn an_image_of_127_layers_runs() {
     tidy(|| {
-        let layer = |n: u32| {
-            let [own, shared] =
-                [format!("n/{n}"), "last".into()].map(|path| entry(Regular, path, 0o644, format!("{n}\n")));
-            Layer::gzip(&archive(&[own, shared]))
-        };
-        let image = Image::new(Some(BUSYBOX), &(1..=126).map(layer).collect::<Vec<_>>());
-        image.import("smolder").ok();
+        let image = image::busybox_of_127_layers();
         for runtime in [Runtime::RuncOnSmolderSnapshots, Runtime::Smolder] {
             let script = "cat last; cat n/* | awk '{sum += $1} END {print sum}'";
             assert_eq!(sh(&runtime.command("", &image.name, script)), "126\n8001");

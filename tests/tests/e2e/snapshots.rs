@@ -9,7 +9,7 @@ const MIB: u64 = 1 << 20;
 #[test]
 fn a_snapshot_holds_what_was_written_and_not_the_image_or_what_was_freed() {
     tidy(|| {
-        let image = large_busybox();
+        let image = large_busybox(100);
         let container = Runtime::Smolder.start_in(&image.name, "", "exec sleep infinity");
         let free =
             || sh(&format!("sync -f {ROOT}; echo $(($(stat -fc '%f * %S' {ROOT})))")).parse::<u64>().unwrap();

@@ -15,10 +15,11 @@ use smolder_tests::{Container, PYTHON, Runtime};
 use tonic::transport::Channel;
 
 use crate::footprint::{mib, total_pss};
+use crate::timing::Times;
 use crate::vmm::Copy;
 use crate::{Row, medians_of, seconds};
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 21;
 /// After each step, so that the next begins on an idle machine.
 const REST: Duration = Duration::from_secs(2);
 const DEPTH: u32 = 200;
@@ -71,7 +72,8 @@ fn rested(time: f64) -> f64 {
     time
 }
 
-fn against_bare() -> [Row; 2] {
+pub fn against_bare() -> Vec<Row> {
+    let _checkpoints = with_checkpoints();
     let mut writer = Writer::start("512MiB");
     let copy = Copy::of(&writer.container);
     writer.container.resume();
@@ -98,14 +100,11 @@ fn against_bare() -> [Row; 2] {
             _ => 0.0,
         })
     });
-    [
-        Row::Ratio("stop for a checkpoint, against bare", stop, Some(1.5)),
-        Row::Ratio("rollback, against a bare restore", rollback, Some(1.5)),
-    ]
+    vec![Row::Ratio("stop for a checkpoint", stop, Some(1.5)), Row::Ratio("rollback", rollback, Some(1.5))]
 }
 
 /// The times of a checkpoint and of a rollback, for each of two sandboxes at the depth that it has.
-fn compare(mut sides: [&mut Writer; 2]) -> [[f64; 2]; 2] {
+fn compare(mut sides: [&mut Writer; 2]) -> [[Times; 2]; 2] {
     let bases = sides.each_mut().map(|writer| writer.checkpoint().0);
     let [rollback, _, checkpoint] = medians_of(ROUNDS, |side, step| {
         rested(match step {
@@ -117,20 +116,20 @@ fn compare(mut sides: [&mut Writer; 2]) -> [[f64; 2]; 2] {
     [checkpoint, rollback]
 }
 
-pub fn measure() -> Vec<Row> {
+pub fn against_itself() -> Vec<Row> {
     let _checkpoints = with_checkpoints();
-    let mut rows = Vec::from(against_bare());
+    let mut rows = Vec::new();
     let mut deep = Writer::start("512MiB");
     for _ in 1..DEPTH {
         deep.write();
         deep.checkpoint();
     }
     let [checkpoint, rollback] = compare([&mut Writer::start("512MiB"), &mut deep]);
-    rows.push(Row::Ratio("checkpoint at depth 200, against depth 1", checkpoint, Some(1.2)));
-    rows.push(Row::Ratio("rollback, the same", rollback, Some(1.2)));
+    rows.push(Row::Ratio("checkpoint at depth 200", checkpoint, Some(1.2)));
+    rows.push(Row::Ratio("rollback at depth 200", rollback, Some(1.2)));
     let [checkpoint, rollback] = compare([&mut Writer::start("512MiB"), &mut Writer::start("2GiB")]);
-    rows.push(Row::Ratio("checkpoint with 2 GiB, against 512 MiB", checkpoint, Some(1.5)));
-    rows.push(Row::Ratio("rollback, the same", rollback, Some(1.5)));
+    rows.push(Row::Ratio("checkpoint with 2 GiB, not 512 MiB", checkpoint, Some(1.5)));
+    rows.push(Row::Ratio("rollback with 2 GiB, not 512 MiB", rollback, Some(1.5)));
     rows
 }
 
@@ -168,7 +167,7 @@ pub fn clones() -> Vec<Row> {
     });
     let _clones: Vec<_> = (0..CLONES).map(|_| Runtime::Smolder.start_in(PYTHON, from, "exit 1")).collect();
     vec![
-        Row::Ratio("first reply, with heavy imports", reply, Some(1.0 / 3.0)),
+        Row::Ratio("first reply from a baked process", reply, Some(1.0 / 3.0)),
         Row::Amount("each of 20 idle clones, PSS in MiB", mib(total_pss()) / f64::from(CLONES), Some(15.0)),
     ]
 }

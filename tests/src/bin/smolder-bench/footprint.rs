@@ -18,7 +18,7 @@ pub fn mib(bytes: u64) -> f64 {
 }
 
 pub fn sizes() -> Vec<Row> {
-    let image = large_busybox();
+    let image = large_busybox(100);
     let container = Runtime::Smolder.start_in(&image.name, "", "exec sleep infinity");
     let after = |script: &str| {
         container.exec(script).ok();

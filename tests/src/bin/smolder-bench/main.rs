@@ -1,104 +1,90 @@
-//! Times Smolder against a baseline, alternating, in one run. `hack/bench [TABLE]` runs it in the lab.
+//! Times Smolder against baselines. `hack/bench` runs the measuring half where Smolder is installed,
+//! and pipes its figures, a line of JSON each, into the reporting half.
 
 mod bare;
 mod checkpoints;
 mod commands;
+mod figure;
 mod footprint;
 mod pods;
+mod report;
 mod standby;
 mod storage;
 mod throughput;
+mod timing;
 mod vmm;
 
+use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
 
-use smolder_tests::sh;
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
 
-enum Row {
-    /// A name, the baseline's and Smolder's seconds, and the most that their ratio may be.
-    Ratio(&'static str, [f64; 2], Option<f64>),
-    /// A name with its unit, Smolder's figure, and the most that it may be.
-    Amount(&'static str, f64, Option<f64>),
+use self::figure::{Figure, Machine, Row};
+use self::timing::{medians, medians_of, seconds};
+
+/// A name, the baseline's, and what measures it.
+type Table = (&'static str, &'static str, fn() -> Vec<Row>);
+
+const TABLES: &[Table] = &[
+    ("commands", "runc", commands::measure),
+    ("images", "busybox", commands::images),
+    ("throughput", "bare", throughput::measure),
+    ("standby", "bare", standby::measure),
+    ("checkpoints", "bare", checkpoints::against_bare),
+    ("depth", "itself", checkpoints::against_itself),
+    ("clones", "a start", checkpoints::clones),
+    ("storage", "tmpfs", storage::measure),
+    ("sizes", "", footprint::sizes),
+    ("memory", "", footprint::memory),
+    ("pods", "", pods::measure),
+    ("sleeps", "", footprint::sleeps),
+];
+
+#[derive(Parser)]
+enum Half {
+    Measure {
+        #[arg(value_parser = PossibleValuesParser::new(TABLES.iter().map(|table| table.0)))]
+        tables: Vec<String>,
+    },
+    Report {
+        #[arg(long)]
+        json: bool,
+        #[arg(long)]
+        chart: Option<PathBuf>,
+    },
 }
 
-/// Seconds for each step of a round, on each side. One more round comes first, and only warms up.
-fn medians<const STEPS: usize>(rounds: usize, mut take: impl FnMut(usize, usize)) -> [[f64; 2]; STEPS] {
-    medians_of(rounds, |side, step| seconds(|| take(side, step)))
-}
-
-fn seconds(work: impl FnOnce()) -> f64 {
-    let start = Instant::now();
-    work();
-    start.elapsed().as_secs_f64()
-}
-
-/// The same, for steps that say how long they took.
-fn medians_of<const STEPS: usize>(
-    rounds: usize,
-    mut take: impl FnMut(usize, usize) -> f64,
-) -> [[f64; 2]; STEPS] {
-    let mut times: [[Vec<f64>; 2]; STEPS] = std::array::from_fn(|_| Default::default());
-    for round in 0..=rounds {
-        for side in [round % 2, 1 - round % 2] {
-            for (step, times) in times.iter_mut().enumerate() {
-                let time = take(side, step);
-                times[side].extend((round > 0).then_some(time));
-            }
+fn measure(wanted: &[String]) {
+    let machine = Machine::this();
+    for (table, against, rows) in TABLES.iter().filter(|table| wanted.iter().any(|name| name == table.0)) {
+        for row in rows() {
+            println!("{}", serde_json::json!(Figure::new(machine, table, against, row)));
         }
     }
-    times.map(|sides| {
-        sides.map(|mut times| {
-            times.sort_by(f64::total_cmp);
-            times[rounds / 2]
-        })
-    })
 }
 
-fn main() -> ExitCode {
-    type Measure = fn() -> Vec<Row>;
-    let tables: [(_, _, Measure); 10] = [
-        ("commands", "runc", commands::measure),
-        ("throughput", "bare", throughput::measure),
-        ("standby", "bare", standby::measure),
-        ("checkpoints", "base", checkpoints::measure),
-        ("clones", "afresh", checkpoints::clones),
-        ("storage", "tmpfs", storage::measure),
-        ("sizes", "", footprint::sizes),
-        ("memory", "", footprint::memory),
-        ("pods", "", pods::measure),
-        ("sleeps", "", footprint::sleeps),
-    ];
-    let wanted: Vec<_> = std::env::args().skip(1).collect();
-    let names = tables.map(|(name, ..)| name);
-    assert!(wanted.iter().all(|name| names.contains(&&**name)), "the tables are {names:?}");
-    // The last takes longer than all the others.
-    let is_wanted =
-        |name: &str| if wanted.is_empty() { name != "sleeps" } else { wanted.contains(&name.into()) };
-
-    println!("Times are medians of alternating runs, on: {}", sh("systemd-detect-virt || true"));
-    let mut met = true;
-    for (table, baseline, measure) in tables.into_iter().filter(|(name, ..)| is_wanted(name)) {
-        println!(
-            "\n{table:<44} {baseline:>8} {:>8} {:>7}  target",
-            "Smolder",
-            if baseline.is_empty() { "" } else { "ratio" }
-        );
-        for row in measure() {
-            let (line, figure, target) = match row {
-                Row::Ratio(name, [baseline, smolder], target) => {
-                    let ratio = smolder / baseline;
-                    (format!("{name:<44} {baseline:>7.2}s {smolder:>7.2}s {ratio:>7.2}"), ratio, target)
-                }
-                Row::Amount(name, amount, target) => {
-                    (format!("{name:<53} {amount:>8.2} {:7}", ""), amount, target)
-                }
-            };
-            let verdict = target
-                .map(|target| format!("{target:.2}, {}", if figure <= target { "met" } else { "MISSED" }));
-            met &= target.is_none_or(|target| figure <= target);
-            println!("{line}  {}", verdict.unwrap_or_default());
-        }
+/// Returns whether every target was met.
+fn report(json: bool, chart: Option<PathBuf>) -> io::Result<bool> {
+    let mut figures: Vec<Figure> = Vec::new();
+    for line in io::stdin().lines() {
+        let line = line?;
+        let figure = serde_json::from_str(&line)?;
+        println!("{}", if json { line } else { report::line(&figure, figures.last()) });
+        figures.push(figure);
     }
-    ExitCode::from(u8::from(!met))
+    chart.map(|file| std::fs::write(file, report::chart(&figures))).transpose()?;
+    Ok(figures.iter().all(|figure| figure.is_met))
+}
+
+fn main() -> io::Result<ExitCode> {
+    let is_met = match Half::parse() {
+        Half::Measure { tables } => {
+            measure(&tables);
+            true
+        }
+        Half::Report { json, chart } => report(json, chart)?,
+    };
+    Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

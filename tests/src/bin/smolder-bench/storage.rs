@@ -5,6 +5,7 @@ use smolder_tests::shell::quote;
 use smolder_tests::{Container, PYTHON, Runtime, sh};
 
 use crate::Row;
+use crate::timing::Times;
 
 /// Of 250 files each.
 const ROUNDS: usize = 30;
@@ -29,10 +30,10 @@ pub fn measure() -> Vec<Row> {
     let places = [(&plain, "/opt"), (&on_disk, "/opt"), (&plain, "/volume"), (&plain, "/drive")];
     let rounds = [(); ROUNDS].map(|()| places.map(|(container, folder)| time(container, folder)));
     let [tmpfs, disk, volume, drive] =
-        std::array::from_fn(|place| rounds.iter().map(|round| round[place]).sum());
+        std::array::from_fn(|place| Times::new(rounds.iter().map(|round| round[place]).collect()));
     vec![
-        Row::Ratio("7,500 synced files, upper on disk", [tmpfs, disk], None),
-        Row::Ratio("the same, on a volume", [tmpfs, volume], None),
+        Row::Ratio("250 of 7,500 synced files, upper on disk", [tmpfs.clone(), disk], None),
+        Row::Ratio("the same, on a volume", [tmpfs.clone(), volume], None),
         Row::Ratio("the same, on a drive", [tmpfs, drive], None),
     ]
 }
