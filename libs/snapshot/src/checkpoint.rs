@@ -7,7 +7,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::PathBuf;
 
-use crate::files::{Stamp, write_durably};
+use crate::files::Stamp;
 use crate::{Files, Record, absent};
 
 pub(crate) const RECORD: &str = "checkpoint.json";
@@ -50,12 +50,13 @@ impl Checkpoint {
         if self.files.keep_as_it_is()? {
             self.vouch();
         }
-        write_durably(&self.files.path(RECORD), &serde_json::to_vec(record)?)
+        self.files.write_json(RECORD, &serde_json::to_vec(record)?)
     }
 
     /// Merges it unless that is done, and reads all of it if something has written to it since.
     pub fn make_loadable(&self) -> io::Result<()> {
         let files = &self.files;
+        files.check_state()?;
         if !files.is_merged() {
             let merged = files.merge().and_then(|memory| {
                 memory.thin(|| false)?;

@@ -12,7 +12,7 @@
 //! A snapshot holds the very Firecracker that wrote it, so an upgrade cannot strand it.
 
 use std::fs::{self, File, Permissions};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
@@ -20,7 +20,7 @@ use smolder_config::Paths;
 use smolder_config::names::snapshot::ASLEEP;
 use smolder_memory::{Memory, PageMap};
 
-use crate::{Manifest, absent};
+use crate::{Manifest, absent, checksum};
 
 pub const STATE: &str = "vmstate";
 pub const CHANGES: &str = "changes";
@@ -68,6 +68,10 @@ pub(crate) fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     fs::write(path, bytes).and_then(|()| File::open(path)?.sync_all())
 }
 
+fn damaged(name: &str) -> io::Error {
+    io::Error::other(format!("{name} is damaged: it does not match its checksum"))
+}
+
 impl Files {
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
@@ -91,8 +95,28 @@ impl Files {
     }
 
     pub(crate) fn parse<T: serde::de::DeserializeOwned>(&self, name: &str) -> io::Result<T> {
-        let parsed = serde_json::from_reader(io::BufReader::new(self.open(name)?));
+        let mut text = Vec::new();
+        self.open(name)?.read_to_end(&mut text)?;
+        let parsed = serde_json::from_slice(checksum::strip(&text).ok_or_else(|| damaged(name))?);
         parsed.map_err(|error| io::Error::other(format!("{name} is damaged, or of a later release: {error}")))
+    }
+
+    /// Durably, for [`Self::parse`].
+    pub(crate) fn write_json(&self, name: &str, json: &[u8]) -> io::Result<()> {
+        write_durably(&self.path(name), &checksum::append(json))
+    }
+
+    fn open_intact(&self, name: &str) -> io::Result<File> {
+        let file = self.open(name)?;
+        if checksum::matches(&file)? { Ok(file) } else { Err(damaged(name)) }
+    }
+
+    /// Refuses a damaged state of the VM or of its bind mounts.
+    pub fn check_state(&self) -> io::Result<()> {
+        [STATE]
+            .into_iter()
+            .chain(self.has(SHARES).then_some(SHARES))
+            .try_for_each(|name| self.open_intact(name).map(drop))
     }
 
     fn has(&self, name: &str) -> bool {
@@ -201,9 +225,9 @@ impl Files {
     /// Makes this empty folder the same snapshot as `source`, whose memory is lent and whose changes are stacked.
     pub fn copy(&self, source: &Self) -> io::Result<()> {
         self.link_all_but_memory(source)?;
-        Self::seal(&self.open(STATE)?)?;
+        self.seal_state()?;
         let layers = source.layers();
-        layers.last().map_or(Ok(()), |newest| Self::seal(&source.open(newest)?))?;
+        layers.last().map_or(Ok(()), |newest| source.seal_for_good(newest))?;
         let names = layers.iter().map(String::as_str).chain([TEMPLATE_SUMS, TEMPLATE_MEMORY]);
         names.into_iter().try_for_each(|name| self.put(&source.path(name), name))
     }
@@ -265,7 +289,7 @@ impl Files {
     }
 
     pub fn draft_record(&self, record: &[u8]) -> io::Result<()> {
-        write_durably(&self.path(NEXT_ASLEEP), record)
+        self.write_json(NEXT_ASLEEP, record)
     }
 
     /// Changes that could not be merged would keep the guest asleep.
@@ -307,6 +331,17 @@ impl Files {
         file.set_permissions(Permissions::from_mode(0o444))
     }
 
+    fn seal_for_good(&self, name: &str) -> io::Result<()> {
+        self.open(name).and_then(|file| Self::seal(&file).and_then(|()| checksum::attach(&file)))
+    }
+
+    fn seal_state(&self) -> io::Result<()> {
+        if self.has(SHARES) {
+            checksum::attach(&self.open(SHARES)?)?;
+        }
+        self.seal_for_good(STATE)
+    }
+
     pub fn memory(&self) -> io::Result<Memory> {
         Ok(Memory { pages: self.open(MEMORY)?, sums: self.open(SUMS)?, map: self.parse(PAGE_MAP)? })
     }
@@ -321,9 +356,9 @@ impl Files {
         changes.extend(self.has(CHANGES).then(|| CHANGES.into()));
         let memory = self.memory()?;
         if !changes.is_empty() {
-            Self::seal(&self.open(STATE)?)?;
+            self.seal_state()?;
         }
-        changes.iter().try_for_each(|name| memory.merge(&self.open(name)?))?;
+        changes.iter().try_for_each(|name| memory.merge(&self.open_intact(name)?))?;
         Ok(memory)
     }
 
@@ -345,6 +380,7 @@ impl Files {
 
     /// Merges it and reads all of it.
     pub fn verify(&self) -> io::Result<Memory> {
+        self.check_state()?;
         let (manifest, memory) = (self.manifest()?, self.merge()?);
         let damaged = |error| io::Error::other(format!("{MEMORY} is damaged: {error}"));
         memory.verify(manifest.memory_bytes()).map_err(damaged)?;
@@ -355,8 +391,8 @@ impl Files {
 
     /// Makes a snapshot whose changes are all of its memory, as those of a guest that has just booted.
     pub fn found(&self, manifest: &Manifest, map: PageMap) -> io::Result<()> {
-        write_durably(&self.path(PAGE_MAP), &serde_json::to_vec(&map)?)?;
-        write_durably(&self.path(MANIFEST), &serde_json::to_vec(manifest)?)?;
+        self.write_json(PAGE_MAP, &serde_json::to_vec(&map)?)?;
+        self.write_json(MANIFEST, &serde_json::to_vec(manifest)?)?;
         Memory::blank(self.create(MEMORY)?, self.create(SUMS)?, map, manifest.memory_bytes())?;
         Self::seal(&self.open(MEMORY)?)?;
         self.conclude(&self.merge()?)?;

@@ -5,6 +5,7 @@
 
 pub mod archive;
 mod checkpoint;
+mod checksum;
 pub mod files;
 mod lineage;
 mod manifest;
