@@ -2,13 +2,20 @@
 
 use prost::Message;
 
+use crate::ToHost;
+use crate::census::count_parts;
+
 /// containerd's own limit on a call, and so on a spec.
 const LARGEST: usize = 4 << 20;
+/// A batch of an upper's pieces has the most, about 80,000.
+const MOST_PARTS: usize = 1 << 17;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
     #[error("a message of {0} bytes is over the limit of {LARGEST}")]
     TooLarge(usize),
+    #[error("a message is malformed, or has more than {MOST_PARTS} parts")]
+    TooManyParts,
     #[error(transparent)]
     Malformed(#[from] prost::DecodeError),
 }
@@ -39,6 +46,17 @@ impl Frames {
     }
 
     pub fn take<M: Message + Default>(&mut self) -> Result<Option<M>, FrameError> {
+        Ok(self.body()?.map(M::decode).transpose()?)
+    }
+
+    /// Takes a message whose sender may want it to be costly.
+    pub fn take_from_guest(&mut self) -> Result<Option<ToHost>, FrameError> {
+        let Some(body) = self.body()? else { return Ok(None) };
+        count_parts(body, MOST_PARTS).ok_or(FrameError::TooManyParts)?;
+        Ok(Some(ToHost::decode(body)?))
+    }
+
+    fn body(&mut self) -> Result<Option<&[u8]>, FrameError> {
         let Some((prefix, rest)) = self.bytes[self.taken..].split_first_chunk() else { return Ok(None) };
         let length = u32::from_le_bytes(*prefix) as usize;
         if length > LARGEST {
@@ -46,14 +64,14 @@ impl Frames {
         }
         let Some(body) = rest.get(..length) else { return Ok(None) };
         self.taken += prefix.len() + length;
-        Ok(Some(M::decode(body)?))
+        Ok(Some(body))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Data, Hello, ToHost, to_host};
+    use crate::{Data, Hello, to_host};
 
     #[test]
     fn messages_survive_any_split_of_their_bytes() {

@@ -1,5 +1,6 @@
 //! The protocol between the shim and the guest agent. `agent.proto` describes it.
 
+mod census;
 mod frame;
 
 /// The control API, which `control.proto` describes.

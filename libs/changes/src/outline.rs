@@ -77,9 +77,6 @@ impl Outline {
             }
             _ => return Err(out_of_order()),
         }
-        self.bytes += size_of::<Node>() + name.len() + entry.target.len() + entry.digest.len();
-        self.bytes +=
-            entry.xattrs.iter().map(|xattr| 64 + xattr.name.len() + xattr.value.len()).sum::<usize>();
         if !kind(&entry).is_file() {
             entry.size = 0;
         }
@@ -92,6 +89,10 @@ impl Outline {
             self.end += entry.size.min(MOST_DATA + 1).next_multiple_of(4096);
             self.spool.set_len(self.end.min(MOST_DATA))?;
         }
+        // A link costs as much as the entry that it repeats.
+        let xattrs = entry.xattrs.iter().map(|xattr| 64 + xattr.name.len() + xattr.value.len());
+        self.bytes +=
+            size_of::<Node>() + name.len() + entry.target.len() + entry.digest.len() + xattrs.sum::<usize>();
         if self.bytes > MOST_BYTES || self.end > MOST_DATA {
             return Err(too_many());
         }

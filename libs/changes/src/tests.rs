@@ -204,3 +204,20 @@ fn pieces_that_no_upper_gives_are_refused() {
         assert!(pieces.iter().try_for_each(|piece| outline.take(piece.clone())).is_err(), "{pieces:?}");
     }
 }
+
+#[test]
+fn a_link_is_charged_for_all_that_it_repeats() {
+    let entry = |entry| Piece { kind: Some(piece::Kind::Entry(Box::new(entry))) };
+    let link = |n: u32| Entry {
+        depth: 1,
+        name: n.to_string().into(),
+        mode: 0o100_644,
+        link_group: 1,
+        ..Entry::default()
+    };
+    let mut outline = Outline::new(&std::env::temp_dir()).unwrap();
+    outline.take(entry(Entry { mode: 0o040_755, ..Entry::default() })).unwrap();
+    let xattrs = vec![smolder_proto::Xattr { name: b"user.a".into(), value: vec![0; 4 << 20] }];
+    outline.take(entry(Entry { xattrs, ..link(0) })).unwrap();
+    assert_eq!((1..300).find(|&n| outline.take(entry(link(n))).is_err()), Some(255));
+}

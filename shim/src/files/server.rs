@@ -14,6 +14,7 @@ use rustix::mount::{
 };
 use rustix::process::{self, Resource, Rlimit};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+use serde_json::json;
 use smolder_fuse::Session;
 use smolder_fuse::orders::{self, Orders};
 
@@ -36,8 +37,18 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
 
 const CALLS: &str = "read write poll ppoll close open openat openat2 statx fstatfs readlinkat fchmodat fchownat ftruncate \
     utimensat mkdirat mknodat symlinkat linkat unlinkat renameat2 pread64 pwritev2 lseek getdents64 fsync \
-    fdatasync fallocate flock fcntl getxattr setxattr listxattr removexattr umask setresuid setresgid \
+    fdatasync fallocate flock getxattr setxattr listxattr removexattr umask setresuid setresgid \
     recvmsg brk mmap mremap munmap madvise getrandom clock_gettime sigaltstack restart_syscall exit_group";
+
+/// Others would let it choose a process for the kernel to signal.
+const FCNTL_COMMANDS: [i32; 6] = [
+    libc::F_GETFD,
+    libc::F_GETFL,
+    libc::F_SETFL,
+    libc::F_DUPFD_CLOEXEC,
+    libc::F_OFD_GETLK,
+    libc::F_OFD_SETLK,
+];
 
 pub fn run() -> Result<()> {
     let control = File::from(std::io::stdin().as_fd().try_clone_to_owned().doing("take the orders")?);
@@ -136,8 +147,11 @@ fn enter(trees: Vec<(PathBuf, File)>) -> std::io::Result<OwnedFd> {
 }
 
 fn drop_privileges() -> Result<()> {
-    let calls: Vec<_> = CALLS.split_whitespace().collect();
-    let profile = serde_json::json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": [{"names": calls, "action": "SCMP_ACT_ALLOW"}]});
+    let allow = |names: Vec<&str>, args| json!({"names": names, "action": "SCMP_ACT_ALLOW", "args": args});
+    let fcntl = |command| allow(vec!["fcntl"], json!([{"index": 1, "op": "SCMP_CMP_EQ", "value": command}]));
+    let mut rules = Vec::from(FCNTL_COMMANDS.map(fcntl));
+    rules.push(allow(CALLS.split_whitespace().collect(), json!([])));
+    let profile = json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules});
     let filter = spec::compile_seccomp(&serde_json::from_value(profile).map_err(Error::invalid)?)?;
     let drop = || {
         thread::set_name(c"smolder-files")?;

@@ -135,8 +135,10 @@ impl Relay {
                     }
                     while let Some(reply) = replies.take()? {
                         // Whatever else a server may send would have the kernel act unasked.
-                        if self.deadlines.remove(&Body(reply).take::<wire::Reply>()?.unique).is_some() {
-                            let _ = rustix::io::write(&self.device, reply);
+                        let unique = Body(reply).take::<wire::Reply>()?.unique;
+                        if self.deadlines.remove(&unique).is_some() && rustix::io::write(&self.device, reply).is_err() {
+                            // The kernel has refused it, and the caller would wait for ever.
+                            self.answer(unique, Err(Errno::IO));
                         }
                     }
                 }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use smolder_proto::{Answer, Errand, Frames, Position, Request, Stream, ToHost, errand, request, to_host};
+use smolder_proto::{Answer, Errand, Frames, Position, Request, Stream, errand, request, to_host};
 use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -68,7 +68,7 @@ impl Connection {
             let mut frames = Frames::default();
             // One that ends unused is an attempt that the agent gave up on.
             while let Ok(1..) = socket.read_buf(frames.space()).await {
-                match frames.take::<ToHost>().map(|message| message.map(|message| message.kind)) {
+                match frames.take_from_guest().map(|message| message.map(|message| message.kind)) {
                     Ok(None) => {}
                     Ok(Some(Some(to_host::Kind::Hello(hello))))
                         if (1..=smolder_proto::VERSION).contains(&hello.version) =>

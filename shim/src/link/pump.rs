@@ -180,7 +180,7 @@ impl Pump {
         let written =
             if self.outgoing.is_empty() { Ok(0) } else { unless_busy(socket.try_write(&self.outgoing)) };
         while let Some(message) =
-            self.connection.as_mut().and_then(|connection| connection.frames.take().transpose())
+            self.connection.as_mut().and_then(|connection| connection.frames.take_from_guest().transpose())
         {
             self.route(message.map_err(|error| format!("the guest broke the protocol: {error}"))?)?;
         }
