@@ -21,6 +21,8 @@ pub struct Config {
     pub drives: Option<PathBuf>,
     /// Whether to refuse an image whose files have changed.
     pub verify: bool,
+    /// Otherwise each sandbox boots a guest of its own.
+    pub share_templates: bool,
     pub containerd_address: PathBuf,
     /// A sandbox's UID and GID are this plus its shim's PID.
     pub first_uid: u32,
@@ -80,6 +82,7 @@ impl Default for Config {
             state: "/run/smolder".into(),
             drives: None,
             verify: false,
+            share_templates: true,
             containerd_address: "/run/containerd/containerd.sock".into(),
             first_uid: 0x7000_0000,
             paths: Paths::default(),

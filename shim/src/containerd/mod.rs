@@ -77,6 +77,13 @@ impl containerd_shim::Shim for Shim {
                 let _ = std::fs::remove_file(address.trim_start_matches("unix://"));
             }
             footprint.release().map_err(failed)?;
+            // containerd puts this in its log.
+            let loss = if footprint.holds_a_sleeper() {
+                "its next start continues where it slept"
+            } else {
+                "what it wrote to its own filesystem since the last save is lost"
+            };
+            eprintln!("the shim of {} was killed, and its task with it; {loss}", self.id);
         }
         if let Ok(config) = smolder_config::Config::load() {
             let name = logger::Name { namespace: self.namespace.clone(), id: self.id.clone() };

@@ -94,9 +94,7 @@ impl Sandbox {
         }
         self.check_sources(&[])?;
         self.verify_image(&self.beginning.disk, &self.containers[OWN].image.disk).await?;
-        if let Err(error) = self.flush_volumes().await {
-            tracing::error!("what was not synced to the volumes may be lost: {error}");
-        }
+        self.flush_volumes().await;
         match self.begin_again().await {
             Ok(()) => Ok(()),
             Err(error) => self.fail("reset it", error).await,

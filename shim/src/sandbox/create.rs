@@ -170,6 +170,7 @@ pub async fn create(
         stirs: link.stirs().subscribe(),
         deaf_until: None,
         is_dismissed: false,
+        kill: handle.kill.clone(),
         control: None,
         host,
         network: Network::default(),

@@ -8,7 +8,9 @@ mod boot;
 mod checkpoints;
 mod container;
 mod create;
+mod end;
 mod idle;
+mod kill;
 mod lifecycle;
 mod members;
 mod owner;
@@ -28,9 +30,9 @@ use containerd_shim::api::CreateTaskRequest;
 use oci_spec::runtime::{LinuxResources, Process};
 use smolder_proto::control::{CheckpointResponse, Description, RollbackResponse};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::Instant;
 
 pub use self::checkpoints::Wish;
+use self::kill::Kill;
 pub use self::lifecycle::Phase;
 pub use self::storage::Chore;
 use crate::containerd::events::Events;
@@ -138,19 +140,14 @@ pub struct Exit {
 /// With the name of the container that it is for.
 type Call = (String, Verb, oneshot::Sender<Result<Option<View>>>);
 
-/// The owner's end of a [`Handle`].
-struct Queue {
-    calls: mpsc::UnboundedReceiver<Call>,
-    /// When the task was first sent SIGKILL. That must not wait in line behind calls to a mute guest.
-    killed: watch::Sender<Option<Instant>>,
-}
+type Queue = mpsc::UnboundedReceiver<Call>;
 
 /// For one of the sandbox's containers.
 #[derive(Clone)]
 pub struct Handle {
     container: String,
     calls: mpsc::UnboundedSender<Call>,
-    killed: watch::Sender<Option<Instant>>,
+    kill: Kill,
     published: watch::Receiver<Published>,
 }
 
@@ -159,9 +156,7 @@ impl Handle {
     pub fn new(name: Name, events: Events) -> (Self, impl Future<Output = ()>) {
         let ((calls, queue), (publisher, published)) =
             (mpsc::unbounded_channel(), watch::channel(Published::default()));
-        let killed = watch::Sender::new(None);
-        let queue = Queue { calls: queue, killed: killed.clone() };
-        let handle = Self { container: OWN.into(), calls, killed, published };
+        let handle = Self { container: OWN.into(), calls, kill: Kill::default(), published };
         (handle.clone(), owner::run(name, queue, handle, publisher, events))
     }
 
@@ -173,7 +168,7 @@ impl Handle {
     /// that it was about as it then is, if that was there before.
     pub async fn ask(&self, verb: Verb) -> Result<Option<View>> {
         if self.container == OWN && verb.kills_the_task() && self.process(FIRST).is_ok() {
-            self.killed.send_modify(|killed| *killed = killed.or(Some(Instant::now())));
+            self.kill.send();
         }
         let (sender, outcome) = oneshot::channel();
         let _ = self.calls.send((self.container.clone(), verb, sender));

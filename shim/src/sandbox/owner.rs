@@ -1,9 +1,4 @@
 //! The task that owns a sandbox. It does one thing at a time.
-//!
-//! Whatever ends the VM (the first process's exit, a kill, a crash of Firecracker, a guest that
-//! breaks the protocol) goes through [`Sandbox::finish`], which reports the exits and releases all
-//! that the sandbox holds. Delete then only forgets the task. A sleeping guest's snapshot is
-//! released with it only if the task was killed on purpose, and its files are saved.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::Poll;
@@ -20,6 +15,7 @@ use super::boot::Beginning;
 use super::checkpoints::Descent;
 use super::container::Container;
 use super::idle::Idleness;
+use super::kill::Kill;
 use super::lifecycle::{admit, admit_member};
 use super::standby::Decision;
 use super::storage::Storage;
@@ -28,7 +24,6 @@ use super::{Call, Chore, FIRST, Handle, KILLED, OWN, Phase, Published, Queue, Ve
 use crate::containerd::events::Events;
 use crate::containerd::logger::Name;
 use crate::control::Control;
-use crate::error::blocking;
 use crate::files::{Roster, Shares, View};
 use crate::host::Host;
 use crate::link::{Event, Inbox, Link};
@@ -58,6 +53,7 @@ pub struct Sandbox {
     pub deaf_until: Option<Instant>,
     /// containerd has asked for a shutdown after deleting the pod's own task. It does not ask again after a member's.
     pub is_dismissed: bool,
+    pub kill: Kill,
     pub link: Link,
     pub inbox: Inbox,
     pub published: watch::Sender<Published>,
@@ -121,7 +117,7 @@ pub(super) async fn run(
     loop {
         // The wait lets the answer to the last Delete get out.
         let patience = if is_dismissed { Duration::from_secs(2) } else { Duration::MAX };
-        let Ok(Some((key, verb, reply))) = tokio::time::timeout(patience, queue.calls.recv()).await else {
+        let Ok(Some((key, verb, reply))) = tokio::time::timeout(patience, queue.recv()).await else {
             return events.flush().await;
         };
         let admitted = if key == OWN {
@@ -209,16 +205,12 @@ impl Sandbox {
         // A guest's time to carry out SIGKILL does not run while its state is being stored or restored.
         let (patience, mut free_since) = (self.link.timeout(), Instant::now());
         while !self.containers.is_empty() {
-            let (alive, mut killed) =
-                (!matches!(self.phase(), Phase::Stopped | Phase::Absent), queue.killed.subscribe());
-            let overdue = async {
-                let killed = killed.wait_for(Option::is_some).await.ok().and_then(|killed| *killed);
-                tokio::time::sleep_until(killed?.max(free_since) + patience).await;
-                Some(())
-            };
+            let (alive, kill) = (!matches!(self.phase(), Phase::Stopped | Phase::Absent), self.kill.clone());
+            let overdue =
+                async { tokio::time::sleep_until(kill.sent().await.max(free_since) + patience).await };
             let step = async {
                 let work = self.next(queue, alive).await;
-                let is_killed = queue.killed.borrow().is_some();
+                let is_killed = kill.is_sent();
                 let moves_the_guest = |verb: &Verb| {
                     matches!(verb, Verb::Pause | Verb::Standby | Verb::Checkpoint(..) | Verb::Rollback(..))
                         || matches!(verb, Verb::Storage(Chore::Reset | Chore::Resize(_)))
@@ -227,15 +219,15 @@ impl Sandbox {
                 match &work {
                     Work::Call((_, verb, _)) if !is_killed && moves_the_guest(verb) => Some(work),
                     Work::End(_) | Work::Save(..) | Work::Rouse(_) | Work::Tunnel(_) => Some(work),
-                    _ => self.perform(work, queue).await,
+                    _ => self.perform(work).await,
                 }
             };
             tokio::select! {
                 biased;
                 // This cuts short whatever is under way.
-                Some(()) = overdue, if alive => self.lose("the guest did not carry out SIGKILL in time").await,
+                () = overdue, if alive => self.lose("the guest did not carry out SIGKILL in time").await,
                 mut uncut = step => while let Some(work) = uncut {
-                    uncut = self.perform(work, queue).await;
+                    uncut = self.perform(work).await;
                     free_since = Instant::now();
                 },
             }
@@ -244,7 +236,7 @@ impl Sandbox {
     }
 
     async fn next(&mut self, queue: &mut Queue, alive: bool) -> Work {
-        let (phase, spared) = (self.phase(), alive && queue.killed.borrow().is_none());
+        let (phase, spared) = (self.phase(), alive && !self.kill.is_sent());
         let [is_running, is_in_standby] =
             [Phase::Running, Phase::Standby].map(|wanted| spared && phase == wanted);
         let (deadline, next_look) = (self.deadline(), self.idleness.as_ref().map(Idleness::next_look));
@@ -270,12 +262,12 @@ impl Sandbox {
             (key, asker) = next_asker(&self.containers), if spared => Work::Save(key, asker),
             Some(change) = async { tunnels.as_mut()?.next().await }, if is_running || is_in_standby => Work::Tunnel(change),
             Some(key) = async { let (at, key) = overdue?; until(Some(at)).await.map(|()| key) } => Work::EndMember(key, KILLED),
-            Some(call) = queue.calls.recv() => Work::Call(call),
+            Some(call) = queue.recv() => Work::Call(call),
         }
     }
 
     /// Returns what follows from it.
-    async fn perform(&mut self, work: Work, queue: &Queue) -> Option<Work> {
+    async fn perform(&mut self, work: Work) -> Option<Work> {
         match work {
             Work::Hear(event) => return self.hear(event).await,
             Work::Lose(cause) => self.lose(&cause).await,
@@ -294,27 +286,14 @@ impl Sandbox {
             Work::Bereave(cause) if self.phase().is_asleep() => self.lose(&cause).await,
             Work::Bereave(cause) | Work::Kill(cause) => {
                 tracing::error!("killing the task: {cause}");
-                queue.killed.send_replace(Some(Instant::now()));
+                self.describe(|description| description.failure = cause);
+                self.kill.send();
                 let _ = self
                     .serve(OWN, Verb::Kill { process: FIRST.into(), signal: libc::SIGKILL, all: false })
                     .await;
                 return self.phase().is_asleep().then_some(Work::End(KILLED));
             }
-            // The exit is reported only once the container's files are safe.
-            Work::End(status) => {
-                let has_run = !matches!(self.phase(), Phase::Created | Phase::Stored);
-                if let Err(error) = self.flush_volumes().await {
-                    tracing::error!("what was not synced to the volumes may be lost: {error}");
-                }
-                let is_saved = has_run && (self.containers[OWN].ephemeral || self.save_at_the_end().await);
-                if is_saved
-                    && self.phase().is_asleep()
-                    && let Err(error) = self.snapshot.spend()
-                {
-                    tracing::error!("{error}");
-                }
-                self.finish(status).await;
-            }
+            Work::End(status) => self.end(status).await,
             Work::Call((key, verb, mut reply)) => {
                 let subject = self
                     .published
@@ -364,47 +343,5 @@ impl Sandbox {
             }
         }
         None
-    }
-
-    pub async fn lose(&mut self, cause: &str) {
-        tracing::error!("the sandbox is lost: {cause}");
-        self.finish(KILLED).await;
-    }
-
-    pub async fn finish(&mut self, status: u32) {
-        if let Machine::Awake(vm) = &mut self.machine {
-            vm.kill();
-        }
-        // Nothing more is to be asked of the guest.
-        self.containers.values_mut().for_each(|container| container.overdue = Some(Instant::now()));
-        for key in self.living_members().map(|(key, _)| key.clone()).collect::<Vec<_>>() {
-            self.end_member(&key, KILLED).await;
-        }
-        self.container(OWN).processes.all_exited(status).await;
-        self.enter(Phase::Stopped);
-        self.release().await;
-    }
-
-    pub async fn release(&mut self) {
-        let machine = std::mem::replace(&mut self.machine, Machine::Gone);
-        let shares = std::mem::take(&mut self.attachments).shares;
-        let shares_ended = async {
-            if let Some(shares) = shares {
-                shares.end().await;
-            }
-        };
-        let vm_ended = async {
-            if let Machine::Awake(vm) = machine {
-                vm.end().await;
-            }
-        };
-        self.network = Network::default();
-        self.storage.drives.clear();
-        self.container(OWN).snapshotter = None;
-        tokio::join!(vm_ended, shares_ended, self.host.anchor.end(), self.snapshot.quiesce());
-        let footprint = self.host.footprint.clone();
-        if let Err(error) = blocking(move || footprint.release()).await {
-            tracing::warn!("{error}; the shim's delete command will try again");
-        }
     }
 }

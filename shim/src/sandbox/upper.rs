@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use smolder_config::names::{short_path, snapshot};
 use smolder_erofs::{Limits, Replay};
-use smolder_proto::{Piece, ReadUpper, Stage, Still, WriteFiles, WriteUpper, errand, piece, request};
+use smolder_proto::{Piece, ReadUpper, Stage, WriteFiles, WriteUpper, errand, piece, request};
 use smolder_upper::{Pieces, batch, weight};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
@@ -39,6 +39,17 @@ pub struct Upper {
     pub staged: Vec<usize>,
     pub most_entries: u32,
     pub timeout: Duration,
+}
+
+/// What a guest's pieces may still come to.
+pub struct Room(pub u64);
+
+impl Room {
+    pub fn take(&mut self, pieces: &[Piece]) -> Result<()> {
+        let rest = self.0.checked_sub(pieces.iter().map(weight).sum::<usize>() as u64);
+        self.0 = rest.ok_or_else(|| Error::Guest("the guest sent more than its upper can hold".into()))?;
+        Ok(())
+    }
 }
 
 impl Sandbox {
@@ -70,7 +81,7 @@ impl Sandbox {
     /// A running process could hold a file's lock while it waits for a bind mount, and so for the agent.
     async fn fetch_stilled(&self, key: &str) -> Result<()> {
         let fetched = async {
-            self.link.call(request::Kind::Still(Still {})).await?;
+            self.stand_still().await?;
             self.containers[key].upper.fetch(0).await
         };
         let fetched = fetched.await;
@@ -122,11 +133,16 @@ impl Upper {
         (0..).take(self.staged.len() + 1)
     }
 
+    /// One that cannot be saved does not cost the others their files.
     async fn fetch_all(&self) -> Result<()> {
-        for tree in self.trees() {
-            self.fetch(tree).await?;
-        }
-        Ok(())
+        let all = async {
+            let mut outcome = Ok(());
+            for tree in self.trees() {
+                outcome = outcome.and(self.fetch(tree).await);
+            }
+            outcome
+        };
+        within(self.timeout, "reading the container's files", all).await
     }
 
     async fn fetch(&self, tree: u32) -> Result<()> {
@@ -136,14 +152,12 @@ impl Upper {
         let limits = self.blob_limits();
         let stored = blocking(move || store(batches, &draft, &writable, tree, limits));
 
-        let mut room = self.room();
+        let mut room = Room(self.room());
         let fetched = within(self.timeout, "reading the container's files", async move {
             for from_start in std::iter::once(true).chain(std::iter::repeat(false)) {
                 let pieces =
                     self.link.call(request::Kind::ReadUpper(ReadUpper { from_start, tree })).await?.pieces;
-                let rest = room.checked_sub(pieces.iter().map(weight).sum::<usize>() as u64);
-                room =
-                    rest.ok_or_else(|| Error::Guest("the guest sent more than its upper can hold".into()))?;
+                room.take(&pieces)?;
                 let is_last = pieces.is_empty();
                 if sender.send(pieces).await.is_err() || is_last {
                     break;

@@ -45,8 +45,8 @@ impl Vm {
         mut at: Occasion<'_>,
         record: impl Future<Output = Result<Option<Vec<u8>>>>,
     ) -> Result<Answer, Unslept> {
-        let listener = self.get_ready(&mut at).await?;
-        let (frozen, files) = (self.halt(&at, &METRIC_FILES).await?, at.snapshot.files.clone());
+        self.get_ready(&mut at).await?;
+        let ((frozen, listener), files) = (self.halt(&at, &METRIC_FILES).await?, at.snapshot.files.clone());
         let drafted = async {
             let Some(record) = record.await? else { return Ok(false) };
             let files = files.clone();
@@ -80,9 +80,9 @@ impl Vm {
         mut at: Occasion<'_>,
         meanwhile: impl Future<Output = Result<()>>,
     ) -> Result<Duration, Unslept> {
-        let listener = self.get_ready(&mut at).await?;
+        self.get_ready(&mut at).await?;
         let stopped = Instant::now();
-        self.halt(&at, &[]).await?;
+        let (_, listener) = self.halt(&at, &[]).await?;
         let (written, done) = tokio::join!(self.write(&at), meanwhile);
         self.go_on(&listener, at.link).await.map_err(Unslept::Lost)?;
         drop(listener);
@@ -101,26 +101,25 @@ impl Vm {
         self.write(&at).await.map_err(Unslept::Lost)
     }
 
-    /// Returns the port that the agent will call if it runs again.
-    async fn get_ready(&mut self, at: &mut Occasion<'_>) -> Result<UnixListener, Unslept> {
+    async fn get_ready(&mut self, at: &mut Occasion<'_>) -> Result<(), Unslept> {
         if !at.snapshot.make_way().await.map_err(Unslept::Running)? {
             self.changes = Changes::Lost;
         }
         let expected = at.snapshot.files.expect(at.host.uid, self.changes == Changes::AlsoInFile);
         let shared = expected.doing("begin the snapshot").and_then(|()| self.vmm.share(&at.snapshot.files));
-        shared.and_then(|()| self.vmm.listen()).map_err(|error| self.running_still(error))
+        shared.map_err(|error| self.running_still(error))
     }
 
-    /// Stops the containers, silences the link and pauses the VM. Returns their PIDs and these cgroup files.
-    async fn halt(&mut self, at: &Occasion<'_>, files: &[&str]) -> Result<Answer, Unslept> {
+    /// Stops the containers, silences the link and pauses the VM. Returns their PIDs and these cgroup
+    /// files, and the port that the agent will call if it runs again.
+    async fn halt(&mut self, at: &Occasion<'_>, files: &[&str]) -> Result<(Answer, UnixListener), Unslept> {
         let frozen = async {
             let still = at.link.call(request::Kind::Still(Still {})).await;
             still.map_err(|error| Error::Guest(format!("a process did not stop: {error}")))?;
-            at.link
-                .call(request::Kind::Freeze(Freeze {
-                    files: files.iter().map(|&name| name.into()).collect(),
-                }))
-                .await
+            // Not before, or a container could call it in the agent's place.
+            let listener = self.vmm.listen()?;
+            let files = files.iter().map(|&name| name.into()).collect();
+            Ok((at.link.call(request::Kind::Freeze(Freeze { files })).await?, listener))
         };
         let frozen = frozen.await.map_err(|error| self.thaw(at.link, error))?;
         self.vmm.api.set_running(false, at.link.timeout()).await.map_err(Unslept::Lost)?;

@@ -73,7 +73,11 @@ impl Vm {
         };
         match connected.await {
             Ok(connection) => link.attach(connection),
-            Err(error) => return Err(vmm.fail(error).await),
+            Err(error) => {
+                let error = vmm.fail(error).await;
+                // Firecracker notices the damage, but does not say which file has it.
+                return files.check_state().doing("use the snapshot").and(Err(error));
+            }
         }
         laps.lap("connect");
 

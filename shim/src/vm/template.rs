@@ -3,6 +3,7 @@
 //! They are a cache. SETUP stands for the kernel, the agent, Firecracker and this boot of the host,
 //! so a change to any makes new ones. A sandbox links to its template's files, and is unharmed when
 //! the template is removed. One lock covers building and removing; using a template takes none.
+//! Where templates are not shared, each is built in its sandbox's folder and removed once it is linked.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
@@ -41,13 +42,20 @@ pub async fn obtain(
 ) -> Result<()> {
     let (templates, setup) = (config.root.join("templates"), setup(&config.paths)?);
     let Devices { cards, slots, stores } = devices;
-    let template =
-        templates.join(format!("{setup}-{cards}-{slots}-{stores}-{}x{}", shape.cpus, shape.memory_mib));
+    let template = if config.share_templates {
+        templates.join(format!("{setup}-{cards}-{slots}-{stores}-{}x{}", shape.cpus, shape.memory_mib))
+    } else {
+        host.footprint.folder.join("template")
+    };
     let take = || {
         let _ = File::open(&template).and_then(|template| template.set_modified(SystemTime::now()));
         let files = Files(host.footprint.folder.clone());
         files.link(&Files(template.clone())).and_then(|()| files.set_drive(0, disk)).map(drop)
     };
+    if !config.share_templates {
+        build(config, shape, devices, host, &template).await?;
+        return take().doing("use the guest that has booted").and(remove_tree(&template));
+    }
     let is_missing =
         |taken: &io::Result<()>| taken.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
     let mut taken = take();

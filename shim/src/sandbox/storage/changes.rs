@@ -15,14 +15,16 @@ use tonic::{Status, Streaming};
 use crate::error::{Doing, Error, Result, blocking, within};
 use crate::link::Link;
 use crate::network::Network;
+use crate::sandbox::kill::Kill;
 use crate::sandbox::owner::{Machine, Sandbox};
+use crate::sandbox::upper::Room;
 use crate::vm::{Laps, Snapshot, Vm};
 
 struct Reading {
     /// With their numbers.
     trees: Vec<(u32, Tree, Selection)>,
-    /// The most that their pieces may come to.
-    room: u64,
+    room: Room,
+    kill: Kill,
     sink: mpsc::Sender<Result<Changes, Status>>,
 }
 
@@ -36,10 +38,7 @@ impl Reading {
                 self.sink.send(Ok(Changes { tree: told, pieces: Vec::new() })).await.map_err(gone)?;
                 for selection in std::iter::once(Some(selection)).chain(std::iter::repeat(None)) {
                     let pieces = link.errand(errand::Kind::Read(ReadFiles { tree, selection })).await?.pieces;
-                    let rest =
-                        self.room.checked_sub(pieces.iter().map(smolder_upper::weight).sum::<usize>() as u64);
-                    self.room = rest
-                        .ok_or_else(|| Error::Guest("the guest sent more than its upper can hold".into()))?;
+                    self.room.take(&pieces)?;
                     let is_last = pieces.is_empty();
                     self.sink.send(Ok(Changes { tree: None, pieces })).await.map_err(gone)?;
                     if is_last {
@@ -49,7 +48,7 @@ impl Reading {
             }
             Ok(())
         };
-        within(link.timeout(), "reading the container's files", passed).await
+        self.kill.cuts_short(within(link.timeout(), "reading the container's files", passed)).await
     }
 }
 
@@ -86,7 +85,12 @@ impl Sandbox {
         let trees = (0..).zip(self.trees()?).skip(request.only_staged.into()).filter_map(select).collect();
         let subject = self.subject()?.1;
         // A file with several names comes once for each.
-        let reading = Reading { trees, room: subject.upper.room().saturating_mul(4), sink };
+        let reading = Reading {
+            trees,
+            room: Room(subject.upper.room().saturating_mul(4)),
+            kill: self.kill.clone(),
+            sink,
+        };
         let link = subject.link.with_timeout(self.config.timeouts.snapshot.0);
         match self.machine {
             _ if !request.checkpoint.is_empty() => self.read_checkpoint(&request.checkpoint, reading).await,
@@ -143,7 +147,7 @@ impl Sandbox {
     pub(super) async fn write_changes(&mut self, changes: Streaming<Changes>) -> Result<()> {
         let written = async {
             self.stand_still().await?;
-            let written = self.pass_in(changes).await;
+            let written = self.kill.cuts_short(self.pass_in(changes)).await;
             // A directory that a gate is in may have been made anew.
             written.and(self.furnish().await)
         };

@@ -8,7 +8,7 @@ use std::io;
 use std::path::PathBuf;
 
 use smolder_config::Attachment;
-use smolder_proto::{Flush, Grow, Root, Still, request};
+use smolder_proto::{Flush, Grow, Root, request};
 use smolder_snapshot::Files;
 use smolder_storage::{Volumes, disk};
 
@@ -168,17 +168,15 @@ impl Sandbox {
         }
     }
 
-    /// Before an awake guest is ended. A sleeping one has done it.
-    pub async fn flush_volumes(&self) -> Result<()> {
+    /// Before an awake guest is ended, which a failure does not prevent. A sleeping one has done it.
+    pub async fn flush_volumes(&self) {
         if !self.storage.volumes.is_empty() && matches!(self.machine, Machine::Awake(_)) {
-            let still = self.link.call(request::Kind::Still(Still {})).await;
-            self.link
-                .with_timeout(self.config.timeouts.snapshot.0)
-                .call(request::Kind::Flush(Flush {}))
-                .await
-                .and(still)?;
+            let still = self.stand_still().await;
+            let link = self.link.with_timeout(self.config.timeouts.snapshot.0);
+            if let Err(error) = link.call(request::Kind::Flush(Flush {})).await.and(still) {
+                tracing::error!("what was not synced to the volumes may be lost: {error}");
+            }
         }
-        Ok(())
     }
 
     /// Has each filesystem fill as much of its file as Firecracker knows of.

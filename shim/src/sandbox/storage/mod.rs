@@ -142,7 +142,7 @@ impl Sandbox {
     }
 
     /// Stops its processes until [`Self::go_on`], which must follow even if this fails.
-    async fn stand_still(&self) -> Result<()> {
+    pub async fn stand_still(&self) -> Result<()> {
         let still = self.link.call(request::Kind::Still(Still {})).await;
         still.map(drop).map_err(|error| Error::Guest(format!("a process did not stop: {error}")))
     }
