@@ -7,11 +7,16 @@ lab_parts() {
   local overlay
   need_packages qemu-utils mmdebstrap debian-archive-keyring e2fsprogs xfsprogs openssh-client python3-pip unzip
   mapfile -t overlay < <(find "$REPO/hack/lib/lab-root" -type f | sort)
-  images=$(cached images build_images "$REPO/hack/lib/lab-images.sh")
+  images=$(lab_images)
   firecracker=$(cached firecracker fetch_firecracker)
   qemu=$(cached qemu unpack_qemu)
   tools=$(cached tools build_go_tools "$REPO"/hack/tools/go.{mod,sum})
   system=$(cached system build_system "${overlay[@]}" "$REPO/hack/lib/lab-import.sh" "$images"/*.tar "$tools/containerd")
+}
+
+lab_images() {
+  need_packages mmdebstrap debian-archive-keyring
+  cached images build_images "$REPO/hack/lib/lab-images.sh"
 }
 
 build_go_tools() {

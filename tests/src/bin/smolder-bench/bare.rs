@@ -23,7 +23,7 @@ impl Bare {
         );
         std::fs::write(format!("{folder}/init"), init).unwrap();
         sh(&format!(
-            "cd {folder}; mkdir -p root/dev; tar xOf ${{IMAGES:-/opt/lab/images}}/busybox.tar busybox.layer.gz | tar xz -C root
+            "cd {folder}; mkdir -p root/dev; tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | tar xz -C root
             install init root; cd root; bin/busybox cpio -id 'modules/*' < {HOME}/initramfs
             find . | bin/busybox cpio -oH newc > ../initramfs
             ip tuntap add bare0 mode tap; ip addr add 10.8.0.1/24 dev bare0; ip link set bare0 mtu 1400 up"

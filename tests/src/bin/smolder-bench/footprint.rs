@@ -1,10 +1,9 @@
 //! What sandboxes take of the host's disk and memory.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use smolder_tests::host::{list, processes};
+use smolder_tests::host::{figure, list, processes};
 use smolder_tests::image::large_busybox;
 use smolder_tests::{Container, Runtime, sh};
 
@@ -51,13 +50,6 @@ pub fn sleeps() -> Vec<Row> {
         Row::Amount("after 100, MiB", after(89), None),
         Row::Amount("after 1000, MiB", after(899), Some(16.0)),
     ]
-}
-
-pub fn figure(file: &Path, name: &str) -> u64 {
-    let text = fs::read_to_string(file).unwrap_or_default();
-    text.lines()
-        .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
-        .unwrap_or(0)
 }
 
 pub fn all_processes() -> Vec<PathBuf> {

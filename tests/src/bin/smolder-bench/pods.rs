@@ -3,11 +3,11 @@
 use std::fs;
 
 use smolder_tests::cri::Registry;
-use smolder_tests::host::Undo;
+use smolder_tests::host::{Undo, figure};
 use smolder_tests::{BUSYBOX, sh};
 
 use crate::Row;
-use crate::footprint::{all_processes, figure, mib};
+use crate::footprint::{all_processes, mib};
 
 /// What the sandbox's processes have that is not the guest's memory, with their page tables.
 fn beside_the_guest() -> u64 {

@@ -1,6 +1,5 @@
 //! Firecracker driven directly, with no jailer, on a copy of a sleeping sandbox's snapshot.
 
-use std::fs;
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::{Child, Command, Stdio};
@@ -46,7 +45,7 @@ impl Copy {
             container.folder()
         ));
         std::env::set_current_dir(&folder).unwrap();
-        let manifest: Value = serde_json::from_slice(&fs::read("manifest.json").unwrap()).unwrap();
+        let manifest: Value = sh("head -1 manifest.json").parse().unwrap();
         let is_old = manifest["firecracker"][1] == 12;
         Self { tracking_field: if is_old { "enable_diff_snapshots" } else { "track_dirty_pages" }, _cleanup }
     }
