@@ -33,13 +33,15 @@ labs_up() {
 
 # take_tests FOLDER TEST...: runs each test that no other lab has claimed in FOLDER.
 take_tests() {
-  local folder=$1 name start status=0
+  local folder=$1 name start status=0 settings=''
+  for name in FULL SEED SLEEPERS STEPS FAULT; do settings+=${!name:+$name=${!name@Q} }; done
   lab_copy tests "$folder/program"
   for name in "${@:2}"; do
     mkdir "$folder/$name" 2>/dev/null || continue
     start=$SECONDS
-    if lab_run "${FULL:+FULL=1} ${SEED:+SEED=${SEED@Q}} ${SLEEPERS:+SLEEPERS=${SLEEPERS@Q}} /opt/lab/tests/run --exact ${name@Q}" &>"$folder/$name/log" </dev/null; then
+    if lab_run "$settings/opt/lab/tests/run --exact ${name@Q}" &>"$folder/$name/log" </dev/null; then
       echo "test $name ... ok ($((SECONDS - start)) s)"
+      sed -n 's/.*seen: /  /p' "$folder/$name/log"
     else
       echo "$(<"$folder/$name/log")"$'\n'"test $name ... FAILED"
       status=101

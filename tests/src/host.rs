@@ -5,6 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use crate::shell::{eventually, quote, sh, try_sh, within};
 
 pub const ROOT: &str = "/var/lib/smolder";
@@ -19,6 +21,19 @@ pub fn processes(prefix: &str) -> Vec<PathBuf> {
         fs::read_to_string(process.join("comm")).is_ok_and(|name| name.starts_with(prefix))
     };
     list("/proc").into_iter().filter(named).collect()
+}
+
+pub fn signal(process: &Path, signal: Signal) {
+    let pid = process.file_name().and_then(|name| Pid::from_raw(name.to_str()?.parse().ok()?));
+    kill_process(pid.unwrap(), signal).unwrap();
+}
+
+/// The number after `name` in a file like `/proc/PID/status`.
+pub fn figure(file: &Path, name: &str) -> u64 {
+    let text = fs::read_to_string(file).unwrap_or_default();
+    text.lines()
+        .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+        .unwrap_or(0)
 }
 
 /// Templates and the disks of images that remain are caches, and do not count.
@@ -108,6 +123,13 @@ pub fn with_settings(keys: &str) -> Undo {
     let file = "/etc/smolder/config.toml";
     sh(&format!("cp {file} /tmp/config.toml; (echo {}; cat /tmp/config.toml) > {file}", quote(keys)));
     Undo(format!("mv /tmp/config.toml {file}"))
+}
+
+/// So that a test need not wait long for a guest that has stopped answering.
+pub fn with_impatience() -> Undo {
+    let undo = with_settings("");
+    sh("sed -i 's/^guest = .*/guest = \"15s\"/' /etc/smolder/config.toml");
+    undo
 }
 
 /// Leaves `margin` bytes free where Smolder keeps its state.

@@ -6,6 +6,7 @@ pub mod cri;
 pub mod host;
 pub mod image;
 pub mod layers;
+pub mod servant;
 pub mod shell;
 pub mod terminal;
 

@@ -92,7 +92,7 @@ fn a_snapshot_that_cannot_be_continued_is_named_and_kept() {
             ("memory", flip, "memory is damaged"),
             (
                 "manifest.json",
-                r#"sed -i 's/"host_cpu":"/&Other/' manifest.json"#,
+                r#"sed -z -i 's/"host_cpu":"/&Other/; s/\n.*//' manifest.json"#,
                 "it slept on the CPU model",
             ),
             ("asleep.json", "truncate -s 9 asleep.json", "asleep.json is damaged"),

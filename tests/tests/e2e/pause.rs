@@ -221,10 +221,10 @@ fn no_two_restores_of_one_snapshot_draw_the_same_random_numbers() {
         let finished =
             || eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
         finished();
-        sh(&format!("cd {folder}; mkdir saved; cp memory sums vmstate saved"));
+        sh(&format!("cd {folder}; mkdir saved; cp --preserve=xattr memory sums vmstate saved"));
         let draw = |_| {
             finished();
-            sh(&format!("cd {folder}; cp saved/* ."));
+            sh(&format!("cd {folder}; cp --preserve=xattr saved/* ."));
             sh(&format!("ctr task kill -s USR1 {0}; ctr task resume {0}", container.id));
             let drawn = container
                 .exec("until [ -s /drawn ]; do sleep .1; done; echo >> /visits; wc -l < /visits; cat /drawn")

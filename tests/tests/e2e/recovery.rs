@@ -103,10 +103,7 @@ fn an_interrupted_start_leaves_nothing_behind() {
 #[test]
 fn sigkill_does_not_wait_in_line_for_a_guest_that_has_stopped_answering() {
     tidy(|| {
-        let restore = host::Undo("mv /tmp/config.toml /etc/smolder/config.toml".into());
-        sh(
-            "cp /etc/smolder/config.toml /tmp; sed -i 's/^guest = .*/guest = \"15s\"/' /etc/smolder/config.toml",
-        );
+        let restore = host::with_impatience();
         let container = Runtime::Smolder.idle("");
         drop(restore);
         sh(&format!("kill -STOP {}", processes("firecracker")[0].file_name().unwrap().display()));

@@ -99,3 +99,22 @@ fn a_sandbox_does_not_depend_on_its_template_or_on_the_installed_firecracker() {
         Runtime::Smolder.run("", "true").fails_with("smolder doctor");
     });
 }
+
+#[test]
+fn without_shared_templates_each_guest_has_its_own_memory_and_its_own_boot() {
+    tidy(|| {
+        let sides = || {
+            let containers = [(); 2].map(|()| Runtime::Smolder.idle("--privileged"));
+            let memories =
+                processes("firecracker").into_iter().map(|vmm| fs::metadata(vmm.join("root/memory")));
+            let memories: Vec<_> = memories.map(|file| file.unwrap().ino()).collect();
+            containers[0].cycle();
+            let boots =
+                containers.each_ref().map(|container| container.exec("dmesg | grep 'Run /init'").ok());
+            [memories[0] == memories[1], boots[0] == boots[1]]
+        };
+        assert_eq!(sides(), [true, true]);
+        let _setting = host::with_settings("share_templates = false");
+        assert_eq!(sides(), [false, false]);
+    });
+}

@@ -31,9 +31,14 @@ pub fn measure() -> Vec<Row> {
     let rounds = [(); ROUNDS].map(|()| places.map(|(container, folder)| time(container, folder)));
     let [tmpfs, disk, volume, drive] =
         std::array::from_fn(|place| Times::new(rounds.iter().map(|round| round[place]).collect()));
+    let total = |place: usize| rounds.iter().map(|round| round[place]).sum();
     vec![
         Row::Ratio("250 of 7,500 synced files, upper on disk", [tmpfs.clone(), disk], None),
         Row::Ratio("the same, on a volume", [tmpfs.clone(), volume], None),
         Row::Ratio("the same, on a drive", [tmpfs, drive], None),
+        Row::Amount("all 7,500 on the tmpfs upper, seconds", total(0), None),
+        Row::Amount("on the upper on disk", total(1), None),
+        Row::Amount("on a volume", total(2), None),
+        Row::Amount("on a drive", total(3), None),
     ]
 }

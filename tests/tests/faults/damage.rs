@@ -1,0 +1,73 @@
+//! Each file of a snapshot, cut short or altered, is refused by its name.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use smolder_tests::host::{ROOT, with_checkpoints};
+use smolder_tests::servant::{servant, told};
+use smolder_tests::*;
+
+use crate::setting;
+
+const SHARE: &str = "--mount type=bind,src=/etc/hosts,dst=/etc/hosts,options=rbind:ro";
+const FILES: [&str; 6] = ["manifest.json", "pagemap.json", "vmstate", "shares", "sums", "memory"];
+
+/// Damages the file in place in both ways, and mends it again after each.
+fn assert_refused(folder: &str, name: &str, attempt: impl Fn() -> Outcome) {
+    let path = format!("{folder}/{name}");
+    // It may be the template's too, so it gets an inode of its own.
+    sh(&format!("cp -a {path} {path}.whole; cp -a --remove-destination {path}.whole {path}"));
+    let file = File::options().read(true).write(true).open(&path).unwrap();
+    let length = file.metadata().unwrap().len();
+    let mut random = fastrand::Rng::with_seed(setting("SEED").unwrap_or(0));
+    // The guest's kernel is at 16 MiB, so its pages are in use.
+    let at = match name {
+        "memory" => random.u64(17 << 20..18 << 20),
+        "sums" => random.u64(17 << 10..18 << 10),
+        _ => random.u64(..length),
+    };
+    for is_cut in [false, true] {
+        let mut byte = [0];
+        file.read_exact_at(&mut byte, at).and_then(|()| file.write_all_at(&[byte[0] ^ 1], at)).unwrap();
+        file.set_len(if is_cut { at + 1 } else { length }).unwrap();
+        attempt().fails_with(&format!("{} is damaged", name.replace("sums", "memory")));
+        sh(&format!("cp -a {path}.whole {path}"));
+    }
+    sh(&format!("rm {path}.whole"));
+}
+
+#[test]
+fn a_sleepers_snapshot_is_kept() {
+    tidy(|| {
+        let container = servant(SHARE);
+        told(&container, "n=kept");
+        container.snapshot_bytes();
+        let folder = container.folder();
+        assert_refused(&folder, "vmstate", || container.smolder("wake"));
+        sh(&format!("kill -KILL {}", container.pids().shim_pid));
+        eventually("containerd gives the task up", || container.status() == "ABSENT");
+        for name in FILES.into_iter().chain(["asleep.json"]) {
+            assert_refused(&folder, name, || container.task("start -d --null-io"));
+        }
+        container.task("start -d --null-io").ok();
+        assert_eq!(told(&container, "echo $n"), "kept");
+    });
+}
+
+#[test]
+fn a_rollback_leaves_the_sandbox_running() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let container = servant(SHARE);
+        told(&container, "n=then");
+        container.checkpoint("then");
+        container.roll_back("then").ok();
+        told(&container, "n=now");
+        for name in FILES.into_iter().chain(["checkpoint.json"]) {
+            assert_refused(&format!("{ROOT}/checkpoints/default/then"), name, || container.roll_back("then"));
+        }
+        assert_eq!(told(&container, "echo $n"), "now");
+        container.roll_back("then").ok();
+        assert_eq!(told(&container, "echo $n"), "then");
+    });
+}

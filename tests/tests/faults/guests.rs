@@ -1,0 +1,154 @@
+//! A guest at its worst costs the host a bounded amount, spares its neighbour, and can be removed.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
+use smolder_proto::{Answer, Data, OutOfMemory, Piece, Reply, ToHost, reply, to_host};
+use smolder_tests::host::{ROOT, Undo, figure, list, processes, signal, with_impatience};
+use smolder_tests::servant::{servant, told};
+use smolder_tests::*;
+
+use crate::report;
+
+const MOST_SHIM_KIB: u64 = 48 << 10;
+
+fn assert_removable(container: &Container, what: &str) {
+    let peak = figure(&PathBuf::from(format!("/proc/{}/status", container.pids().shim_pid)), "VmHWM:");
+    assert!((1..MOST_SHIM_KIB).contains(&peak), "with {what}, the shim took {peak} KiB");
+    container.task("rm -f").ok();
+    assert_eq!(container.status(), "ABSENT");
+    report(&format!("with {what}, the shim's peak was {} MiB", peak >> 10));
+}
+
+#[test]
+fn one_that_panics_hangs_or_floods_its_console() {
+    tidy(|| {
+        let _impatience = with_impatience();
+        let start = |script: &str| {
+            let container = Runtime::Smolder.start(
+                "--privileged",
+                &format!("trap 'echo set; {script}' USR1; echo ready; sleep 999 & wait"),
+            );
+            container.await_log("ready");
+            container.task("kill -s USR1");
+            container
+        };
+        let panicked = start("echo c > /proc/sysrq-trigger");
+        assert_eq!(panicked.wait(), 137);
+        assert!(panicked.field("failure").as_str().unwrap().contains("Kernel panic"));
+        assert_removable(&panicked, "a panic");
+
+        // With no share of the CPU kept back from real-time work, not even the guest's kernel threads run.
+        let hung = start(
+            "cd /proc/sys/kernel; echo -1 > sched_rt_runtime_us; mount -t debugfs none /tmp
+            echo 0 > /tmp/sched/fair_server/cpu0/runtime; chrt -f 99 yes > /dev/null",
+        );
+        eventually("it has stopped answering", || hung.task("ps").stderr.contains("the guest's answer"));
+        assert_removable(&hung, "a hang");
+
+        let loud = start("mknod /serial c 4 64; yes flood > /serial");
+        eventually("its console is full", || loud.smolder("console").ok().matches("flood").count() > 2000);
+        assert!(loud.smolder("console").ok().len() < 256 << 10);
+        assert_removable(&loud, "a flooded console");
+    });
+}
+
+/// The end of the link that Firecracker holds. What is written there is what the guest has sent.
+fn guests_end() -> UnixStream {
+    let [vmm] = &processes("firecracker")[..] else { panic!("not one Firecracker") };
+    let number = |path: &PathBuf| path.file_name().unwrap().to_str().unwrap().parse().unwrap();
+    let process = pidfd_open(Pid::from_raw(number(vmm)).unwrap(), PidfdFlags::empty()).unwrap();
+    let descriptors = list(vmm.join("fd")).into_iter();
+    let link = descriptors
+        .filter_map(|fd| {
+            pidfd_getfd(&process, number(&fd), PidfdGetfdFlags::empty()).ok().map(UnixStream::from)
+        })
+        .find(|socket| socket.peer_addr().is_ok_and(|peer| format!("{peer:?}").contains("vsock_")));
+    // So that the real agent neither speaks in between nor answers.
+    signal(vmm, Signal::STOP);
+    link.inspect(|link| link.set_nonblocking(false).unwrap()).unwrap()
+}
+
+fn frame(kind: to_host::Kind) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    smolder_proto::encode(&ToHost { kind: Some(kind) }, &mut bytes).unwrap();
+    bytes
+}
+
+fn answer(answer: Answer) -> Vec<u8> {
+    frame(to_host::Kind::Reply(Reply { id: u64::MAX, result: Some(reply::Result::Answer(Box::new(answer))) }))
+}
+
+#[test]
+fn one_that_sends_oversized_or_malformed_replies_is_ended() {
+    let mut random = fastrand::Rng::with_seed(crate::setting("SEED").unwrap_or(0));
+    let noise = [&1000_u32.to_le_bytes()[..], &[(); 1000].map(|()| random.u8(..))].concat();
+    let output =
+        |offset| frame(to_host::Kind::Data(Data { process: 1, stream: 1, offset, bytes: vec![0; 32 << 10] }));
+    for (what, bytes, cause) in [
+        ("an oversized reply", u32::MAX.to_le_bytes().into(), "over the limit"),
+        ("a malformed reply", noise, "broke the protocol"),
+        (
+            "two million empty parts",
+            answer(Answer { pieces: vec![Piece::default(); 2_000_000], ..Answer::default() }),
+            "parts",
+        ),
+        ("output that nobody asked for", (0..512).flat_map(|n| output(n << 15)).collect(), "the guest"),
+    ] {
+        tidy(|| {
+            let container = Container::named();
+            sh(&format!("{} -d {BUSYBOX} {} sleep 999", Runtime::Smolder.ctr_run(), container.id));
+            let _ = guests_end().write_all(&bytes);
+            assert_eq!(container.wait(), 137);
+            let failure = container.field("failure");
+            assert!(failure.as_str().unwrap().contains(cause), "{what}: {failure}");
+            assert_removable(&container, what);
+        });
+    }
+}
+
+#[test]
+fn one_that_never_stops_sending() {
+    tidy(|| {
+        let _impatience = with_impatience();
+        let container = Runtime::Smolder.idle("");
+        let alarms = frame(to_host::Kind::OutOfMemory(OutOfMemory { container: 0 })).repeat(1000);
+        let flood = [answer(Answer { log: vec![0; 3 << 20], ..Answer::default() }), alarms].concat();
+        let mut link = guests_end();
+        (0..30).for_each(|_| link.write_all(&flood).unwrap());
+        std::thread::scope(|scope| {
+            scope.spawn(|| while link.write_all(&flood).is_ok() {});
+            assert_eq!(container.status(), "RUNNING");
+            assert_removable(&container, "endless replies");
+        });
+    });
+}
+
+#[test]
+fn a_fork_bomb_a_memory_hog_and_a_disk_filler_leave_the_neighbour_working() {
+    tidy(|| {
+        sh("smolder volume create data --size 32m");
+        let (_volume, _impatience) = (Undo("smolder volume rm data".into()), with_impatience());
+        let neighbour = servant("");
+        let free = || rustix::fs::statvfs(ROOT).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
+        let flags = "--annotation smolder.memory=160m --annotation smolder.upper.size=16m --annotation smolder.volume.data=/v";
+        let script = "for place in / /dev/shm /v; do cat /dev/zero > $place/fill; done; echo full
+            tail /dev/zero; echo killed $?; bomb() { while :; do bomb & done; }; bomb 2> /dev/null & sleep infinity";
+        let pest = Runtime::Smolder.start(flags, script);
+        let (room, tasks) = (free(), list("/proc").len());
+        for (n, sign) in ["full", "killed 137", "killed 137"].into_iter().enumerate() {
+            pest.await_log(sign);
+            neighbour.cycle();
+            assert_eq!(told(&neighbour, "n=$((n + 1)); echo $n > /f; cat /f"), (n + 1).to_string());
+        }
+        assert_eq!(pest.log().matches("No space left").count(), 3, "{}", pest.log());
+        let memory = figure(&pest.cgroup().join("memory.stat"), "anon ");
+        assert!(
+            memory < 170 << 20 && room.saturating_sub(free()) < 64 << 20 && list("/proc").len() < tasks + 20
+        );
+        assert_removable(&pest, "a fork bomb");
+        assert_eq!(told(&neighbour, "cat /f"), "3");
+    });
+}

@@ -1,0 +1,234 @@
+//! Each fault at each step of each operation, or at those that `SEED` and `STEPS` choose.
+//!
+//! Afterwards the task is intact, or is dead and says why. What was acknowledged is there, and `tidy`
+//! finds nothing left behind.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use rustix::fs::inotify::ReadFlags;
+use smolder_tests::container::unique;
+use smolder_tests::host::{ROOT, Undo, with_checkpoints};
+use smolder_tests::image::{Image, Layer};
+use smolder_tests::layers::{archive, entry};
+use smolder_tests::servant::{SERVANT, tell, told};
+use smolder_tests::shell::{quote, within};
+use smolder_tests::*;
+
+use crate::strike::{Fault, Step, during};
+use crate::{is_full_run, report, setting};
+
+const FLAGS: &str =
+    "--mount type=bind,src=/tmp/share,dst=/share,options=rbind:rw --annotation smolder.volume.data=/v";
+
+/// One run of an operation, with a fault or without.
+struct Trial {
+    plan: Option<(Fault, usize)>,
+    steps: Vec<Step>,
+    /// What the container writes, which no earlier trial has.
+    word: String,
+    has_died: bool,
+}
+
+impl Trial {
+    /// Returns whether it was acknowledged.
+    fn run(&mut self, operation: impl FnOnce() -> Outcome + Send) -> bool {
+        let outcome;
+        (outcome, self.steps) = during(operation, self.plan);
+        eprintln!("{outcome:?}");
+        let Some((fault, _)) = self.plan else {
+            outcome.ok();
+            return true;
+        };
+        fault.heal();
+        // containerd keeps what a client that it lost was making for a day.
+        sh("ctr leases ls | awk '/gc.expire/ {print $1}' | xargs -r ctr leases rm");
+        assert!(outcome.status == 0 || !outcome.stderr.is_empty(), "it failed and gave no reason");
+        outcome.status == 0
+    }
+
+    /// A container with the word in its memory, its upper, a bind mount and a volume.
+    fn subject(&self) -> Container {
+        let container = Runtime::Smolder.start(FLAGS, SERVANT);
+        let write = "for file in /f /share/f /v/f; do echo $n | dd of=$file conv=fsync 2> /dev/null; done";
+        assert_eq!(told(&container, &format!("n={}; {write}", self.word)), "");
+        container
+    }
+
+    fn assert_whole(&self, said: &str) {
+        assert_eq!(said.split_whitespace().collect::<Vec<_>>(), [&self.word; 4]);
+    }
+
+    /// Leaves it running. Only a fault of its own processes may have ended it.
+    fn assert_intact_or_dead(&mut self, container: &Container, sleeps: bool) {
+        const ALL: &str = "echo $n; cat /f /share/f /v/f";
+        if container.status() == "PAUSED" {
+            eprintln!("{:?}", container.task("resume"));
+        }
+        let answer = tell(container, ALL);
+        if answer.status == 0 {
+            return self.assert_whole(&answer.stdout);
+        }
+        assert!(matches!(self.plan, Some((Fault::Shim | Fault::Vmm | Fault::FileServer, _))), "{answer:?}");
+        assert_dead_with_a_reason(container);
+        self.has_died = true;
+        container.task("rm");
+        container.task("start -d --null-io").ok();
+        if sleeps {
+            self.assert_whole(&told(container, ALL));
+        } else {
+            assert_eq!(told(container, "cat /share/f /v/f"), format!("{0}\n{0}", self.word));
+        }
+    }
+}
+
+fn assert_dead_with_a_reason(container: &Container) {
+    let is_explained = || match &*container.status() {
+        "STOPPED" => container.field("failure").is_string(),
+        "ABSENT" => sh("journalctl -u containerd -n 200")
+            .contains(&format!("the shim of {} was killed", container.id)),
+        _ => false,
+    };
+    assert!(within(Duration::from_secs(60), is_explained), "it is {}, and says nothing", container.status());
+}
+
+/// `FAULT=Vmm:12` runs one trial alone.
+fn plans(name: &str, steps: &[Step]) -> Vec<(Fault, usize)> {
+    let mut random = fastrand::Rng::with_seed(
+        setting("SEED").unwrap_or(0) * 1000 + name.bytes().map(u64::from).sum::<u64>(),
+    );
+    let (each, only) =
+        (setting("STEPS").unwrap_or(if is_full_run() { usize::MAX } else { 1 }), setting::<String>("FAULT"));
+    let mut plans = Vec::new();
+    for fault in Fault::ALL {
+        let mut possible: Vec<_> = (0..steps.len()).filter(|&n| steps[n].faults.contains(&fault)).collect();
+        random.shuffle(&mut possible);
+        possible.retain(|step| only.as_ref().is_none_or(|only| *only == format!("{fault:?}:{step}")));
+        plans.extend(possible.into_iter().take(each).map(|step| (fault, step)));
+    }
+    plans
+}
+
+fn sweep(name: &str, test: impl Fn(&mut Trial)) {
+    sh("mkdir /tmp/share; smolder volume create data --size 16m");
+    let _storage = Undo("rm -r /tmp/share; smolder volume rm data".into());
+    let attempt = |plan| {
+        let mut trial = Trial { plan, steps: Vec::new(), word: unique("word"), has_died: false };
+        let has_passed = catch_unwind(AssertUnwindSafe(|| tidy(|| test(&mut trial)))).is_ok();
+        (trial, has_passed)
+    };
+    // A first start boots a template.
+    Runtime::Smolder.run(FLAGS, "true").ok();
+    let (Trial { steps, .. }, has_passed) = attempt(None);
+    let plans = plans(name, &steps);
+    assert!(has_passed && !plans.is_empty(), "without a fault it has {} steps", steps.len());
+    let (mut failures, mut deaths) = (Vec::new(), 0);
+    for &(fault, step) in &plans {
+        eprintln!("FAULT={fault:?}:{step}");
+        let (trial, has_passed) = attempt(Some((fault, step)));
+        let last = trial.steps.last().map(|step| (step.event, &step.path));
+        failures.extend((!has_passed).then(|| format!("FAULT={fault:?}:{step}, after {last:?}")));
+        deaths += usize::from(trial.has_died);
+    }
+    report(&format!("{name} has {} steps; of {} faults, {deaths} ended the task", steps.len(), plans.len()));
+    assert!(failures.is_empty(), "{failures:#?}");
+    sh(&format!("cd {ROOT}/volumes/default/data; e2fsck -E journal_only -p data.ext4; e2fsck -fn data.ext4"));
+}
+
+#[test]
+fn during_an_unpack() {
+    sweep("unpack", |trial| {
+        let text = trial.word.repeat(100_000);
+        let layers = ["a", "b"]
+            .map(|name| Layer::gzip(&archive(&[entry(tar::EntryType::Regular, name, 0o644, &*text)])));
+        let (image, container) = (Image::new(Some(BUSYBOX), &layers), Container::named());
+        // The layers are merged for their first container.
+        let is_done = trial.run(|| match image.import("smolder") {
+            Outcome { status: 0, .. } => {
+                try_sh(&format!("ctr container create --snapshotter smolder {} {}", image.name, container.id))
+            }
+            failed => failed,
+        });
+        if !is_done {
+            image.import("smolder").ok();
+        }
+        let sum = sh(&Runtime::Smolder.command("", &image.name, "cat /a /b | sha256sum"));
+        assert_eq!(format!("sha256:{sum}"), image::digest(text.repeat(2).as_bytes()) + "  -");
+        // If that was cut short, there may be a snapshot with no container.
+        try_sh(&format!("ctr snapshots --snapshotter smolder rm {}", container.id));
+    });
+}
+
+#[test]
+fn during_a_create() {
+    sweep("create", |trial| {
+        let container = Container::named();
+        let run = format!(
+            "{} -d --null-io {FLAGS} {BUSYBOX} {} sh -c {}",
+            Runtime::Smolder.ctr_run(),
+            container.id,
+            quote(SERVANT)
+        );
+        let is_started = trial.run(|| try_sh(&run));
+        if is_started && tell(&container, "ls /share /v").status != 0 {
+            assert_dead_with_a_reason(&container);
+            trial.has_died = true;
+        }
+        // Its name, its cgroup and its volume are free again.
+        let id = container.id.clone();
+        drop(container);
+        let container = Container { id };
+        sh(&run);
+        assert_eq!(told(&container, "touch /share/f /v/f; echo done"), "done");
+    });
+}
+
+#[test]
+fn during_a_pause() {
+    sweep("pause", |trial| {
+        let container = trial.subject();
+        let sleeps = trial.run(|| container.task("pause"));
+        trial.assert_intact_or_dead(&container, sleeps);
+    });
+}
+
+#[test]
+fn during_a_wake() {
+    sweep("wake", |trial| {
+        let container = trial.subject();
+        container.pause();
+        eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
+        trial.run(|| container.task("resume"));
+        // A guest that may have run again is never taken back to its snapshot.
+        let is_spent = |step: &Step| step.event == ReadFlags::DELETE && step.path.ends_with("asleep.json");
+        let sleeps = !trial.steps.iter().any(is_spent);
+        trial.assert_intact_or_dead(&container, sleeps);
+    });
+}
+
+#[test]
+fn during_a_checkpoint() {
+    sweep("checkpoint", |trial| {
+        let _checkpoints = with_checkpoints();
+        let container = trial.subject();
+        let is_kept = trial.run(|| try_sh(&format!("smolder checkpoint {} cut", container.id)));
+        trial.assert_intact_or_dead(&container, false);
+        if is_kept || sh("smolder log --json").contains("\"cut\"") {
+            told(&container, "n=later; echo later | tee /f /v/f");
+            container.roll_back("cut").ok();
+            trial.assert_whole(&told(&container, "echo $n; cat /f /share/f /v/f"));
+        }
+    });
+}
+
+#[test]
+fn during_a_delete() {
+    sweep("delete", |trial| {
+        let container = trial.subject();
+        trial.run(|| try_sh(&format!("ctr task rm -f {0}; ctr container rm {0}", container.id)));
+        let id = container.id.clone();
+        drop(container);
+        assert!(!sh("ctr container ls -q").contains(&id));
+        assert_eq!(Runtime::Smolder.run(FLAGS, "cat /v/f").ok(), trial.word);
+    });
+}
