@@ -25,7 +25,7 @@ impl Store {
         unpacking.find(|record| self.layout.upper(record.id) == upper).map(|record| record.key.clone())
     }
 
-    pub fn apply(&self, key: &str, layer: impl Read) -> Result<Unpacked> {
+    pub fn apply(&self, key: &str, layer: impl Read + Send) -> Result<Unpacked> {
         let draft = self.layout.draft()?;
         let unpacked = unpack::unpack(layer, draft.as_file(), self.limits)?;
         if unpacked.summary.links_down {

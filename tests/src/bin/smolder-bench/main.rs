@@ -12,6 +12,7 @@ mod standby;
 mod storage;
 mod throughput;
 mod timing;
+mod unpack;
 mod vmm;
 
 use std::io;
@@ -28,6 +29,7 @@ use self::timing::{medians, medians_of, seconds};
 type Table = (&'static str, &'static str, fn() -> Vec<Row>);
 
 const TABLES: &[Table] = &[
+    ("unpack", "containerd", unpack::measure),
     ("commands", "runc", commands::measure),
     ("images", "busybox", commands::images),
     ("throughput", "bare", throughput::measure),
