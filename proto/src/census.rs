@@ -63,7 +63,7 @@ mod tests {
     #[test]
     fn it_finds_the_parts_at_every_depth() {
         let entry = Entry { xattrs: vec![Xattr::default(); 1000], size: u64::MAX, ..Entry::default() };
-        let pieces = vec![Piece { kind: Some(piece::Kind::Entry(entry)) }; 3];
+        let pieces = vec![Piece { kind: Some(piece::Kind::Entry(Box::new(entry))) }; 3];
         let member = Answer { pieces, paths: vec![Vec::new(); 20], ..Answer::default() };
         let answer = Answer { members: [(7, member)].into(), upper_bytes: 300, ..Answer::default() };
         let reply = Reply { id: 1, result: Some(reply::Result::Answer(Box::new(answer))) };

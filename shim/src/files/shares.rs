@@ -2,12 +2,12 @@
 //! cgroup and outlasts each VMM, and with it every open file and lock. For a guest to outlast the
 //! process too, as at a reboot of the host, its state is saved and given to the next one.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::process::Stdio;
 
 use rustix::fs::{CWD, MemfdFlags, Mode, OFlags, ResolveFlags, memfd_create, openat2};
 use serde::{Deserialize, Serialize};
@@ -16,12 +16,11 @@ use smolder_fuse::orders::{self, Kind};
 use smolder_proto::{SHARES, Stream};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest, Lines, Take};
 use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::process::{Child, ChildStderr, Command};
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf, pipe};
 
 use super::server;
 use crate::error::{Doing, Error, Result, printable};
-use crate::host::Host;
+use crate::host::{Child, Host, Program};
 use crate::link::{Link, Streams};
 
 /// The server may have been taken over by its guest.
@@ -54,7 +53,7 @@ impl Share {
 pub struct Shares {
     child: Child,
     /// An empty line when the server is ready, and any other when it fails.
-    report: BufReader<Take<ChildStderr>>,
+    report: BufReader<Take<pipe::Receiver>>,
     orders: OwnedWriteHalf,
     answers: Lines<BufReader<Take<OwnedReadHalf>>>,
     last_order: u64,
@@ -81,18 +80,19 @@ impl Shares {
             let (mut control, their_control) = UnixStream::pair()?;
             let their_control = their_control.into_std()?;
             their_control.set_nonblocking(false)?;
-            let mut command = Command::new("/proc/self/exe");
-            command
-                .arg(server::VERB)
-                .env_clear()
-                .stdin(OwnedFd::from(their_control))
-                .stderr(Stdio::piped())
-                .kill_on_drop(true);
-            host.adopt(command.stdout(OwnedFd::from(theirs.into_std()?)), &host.footprint.cgroup)?;
-            let mut child = command.spawn()?;
-            // It holds the server's ends, and would hide the server's death from the write below.
-            drop(command);
-            let report = BufReader::new(child.stderr.take().expect("it is piped").take(LONGEST_REPORT));
+            let (their_report, report) = pipe::pipe()?;
+            let their_ends =
+                [their_control.into(), theirs.into_std()?.into(), their_report.into_blocking_fd()?];
+            let program = Program {
+                words: &["/proc/self/exe", server::VERB].map(OsStr::new),
+                streams: their_ends.each_ref().map(OwnedFd::as_fd),
+                cgroup: &host.footprint.cgroup,
+                has_huge_pages: false,
+            };
+            let child = Child::run(program, host).await?;
+            // They would hide the server's death from the write below.
+            drop(their_ends);
+            let report = BufReader::new(report.take(LONGEST_REPORT));
             let shares = serde_json::to_vec(&(shares, numbered))?;
             order(&control, Kind::Save, shares.len() as u64, saved.as_ref()).await?;
             control.write_all(&shares).await?;
@@ -165,7 +165,7 @@ impl Shares {
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id().unwrap_or_default()
+        self.child.pid
     }
 
     async fn next_line(&mut self) -> String {
@@ -176,12 +176,11 @@ impl Shares {
 
     /// Returns its last words.
     pub async fn died(&mut self) -> String {
-        let status =
-            self.child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
+        let status = self.child.died().await;
         format!("the file server ended ({status}) {}", printable(self.next_line().await.trim()))
     }
 
-    pub async fn end(mut self) {
-        let _ = self.child.kill().await;
+    pub async fn end(self) {
+        self.child.end().await;
     }
 }

@@ -97,10 +97,6 @@ impl Cgroup {
         File::open(&self.path)
     }
 
-    pub(super) fn open_procs(&self) -> io::Result<File> {
-        File::options().write(true).open(self.path.join("cgroup.procs"))
-    }
-
     pub(super) fn destroy(&self) -> Result<()> {
         let destroy = || {
             let events = File::open(self.path.join("cgroup.events"))?;

@@ -1,9 +1,9 @@
 //! What a sandbox holds on the host whether or not its VM is running: a UID, a cgroup, a folder,
 //! and the process that is the task's PID.
 
-mod anchor;
 mod bpf;
 mod cgroup;
+mod child;
 mod hooks;
 mod scope;
 mod sys;
@@ -19,9 +19,9 @@ use serde::{Deserialize, Serialize};
 use smolder_config::names::snapshot::{ASLEEP, SAVE_SOCKET};
 pub use smolder_snapshot::absent;
 
-pub use self::anchor::Anchor;
 pub use self::bpf::catch_localhost;
 pub use self::cgroup::Cgroup;
+pub use self::child::{Child, Program};
 pub use self::hooks::Hooks;
 pub use self::sys::{
     awaitable, create_tap, enter_mount_namespace, load_seccomp, new_mount_namespace, open_tap, pass_from_3,
@@ -54,7 +54,7 @@ pub struct Footprint {
 /// Where a sandbox's VMMs run, and as whom.
 pub struct Host {
     pub footprint: Footprint,
-    pub anchor: Anchor,
+    pub anchor: Child,
     pub uid: u32,
     pub oom_score_adj: i32,
 }
@@ -126,7 +126,7 @@ impl Host {
         footprint.clear_folder()?;
         make_folder(&footprint.folder)?;
         let _holder = footprint.cgroup.create().await?;
-        let anchor = Anchor::spawn(&footprint, network, root, uid).await.doing("start the task's process")?;
+        let anchor = Child::anchor(&footprint, network, root, uid).await.doing("start the task's process")?;
         Ok(Self { footprint, anchor, uid, oom_score_adj })
     }
 
@@ -135,7 +135,7 @@ impl Host {
         let footprint = Footprint { folder: self.footprint.folder.join(ANNEX), ..self.footprint.clone() };
         remove_tree(&footprint.folder).and_then(|()| make_folder(&footprint.folder))?;
         let spawned = async {
-            Anchor::spawn(&footprint, None, fs::File::open(&footprint.folder)?.as_fd(), self.uid).await
+            Child::anchor(&footprint, None, fs::File::open(&footprint.folder)?.as_fd(), self.uid).await
         };
         Ok(Self { anchor: spawned.await.doing("make a place for a second VM")?, footprint, ..*self })
     }
@@ -156,14 +156,6 @@ impl Host {
             work()
         })
         .await
-    }
-
-    /// Makes a command start in `cgroup` and the sandbox's network namespace, and as ready a victim
-    /// for the host's OOM killer as the container would be. The shim itself is shielded from that.
-    pub fn adopt(&self, command: &mut tokio::process::Command, cgroup: &Cgroup) -> io::Result<()> {
-        let (cgroup, anchor) = (cgroup.open_procs()?, self.anchor.pidfd().try_clone_to_owned()?);
-        sys::before_exec(command, cgroup, anchor, self.oom_score_adj);
-        Ok(())
     }
 }
 

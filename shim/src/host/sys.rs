@@ -4,9 +4,12 @@
 //! system calls: it does not allocate, lock or panic.
 #![expect(unsafe_code)]
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::ptr::null;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountAttrFlags, MountPropagationFlags};
@@ -15,28 +18,65 @@ use rustix::thread::{self, LinkNameSpaceType, ThreadNameSpaceType};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::Program;
+
 /// Lets a task wait for `fd` to become readable.
 pub fn awaitable(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an owned descriptor stays open and the same for as long as it is held.
     Ok(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?)
 }
 
-pub fn before_exec(
-    command: &mut tokio::process::Command,
-    cgroup_procs: File,
-    anchor: OwnedFd,
+/// Forks straight into `cgroup`. To move a process there would wait for a grace period of the kernel's.
+fn fork(cgroup: BorrowedFd, flags: i32, child: impl FnOnce()) -> io::Result<(u32, OwnedFd)> {
+    const INTO_CGROUP: u64 = 1 << 33;
+    let mut pidfd: i32 = -1;
+    // SAFETY: the structure holds only integers.
+    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
+    arguments.flags = u64::from((flags | libc::CLONE_PIDFD).cast_unsigned()) | INTO_CGROUP;
+    arguments.pidfd = &raw mut pidfd as u64;
+    arguments.exit_signal = libc::SIGCHLD.cast_unsigned().into();
+    arguments.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+    // SAFETY: no memory is shared, and the child keeps to this module's rule and never returns.
+    let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw mut arguments, size_of_val(&arguments)) };
+    match u32::try_from(pid) {
+        Err(_) => Err(io::Error::last_os_error()),
+        Ok(0) => {
+            child();
+            // SAFETY: it runs no code of the shim's.
+            unsafe { libc::_exit(1) }
+        }
+        // SAFETY: the kernel has stored a new descriptor there.
+        Ok(pid) => Ok((pid, unsafe { OwnedFd::from_raw_fd(pidfd) })),
+    }
+}
+
+/// Runs `program` with no environment. If it cannot, the child writes the error's number to `failure`.
+pub fn fork_program(
+    program: &Program,
+    anchor: BorrowedFd,
     oom_score_adj: i32,
-) {
-    let score = oom_score_adj.to_string();
-    let enter = move || {
-        rustix::io::write(&cgroup_procs, b"0")?;
-        thread::move_into_thread_name_spaces(anchor.as_fd(), ThreadNameSpaceType::NETWORK)?;
+    failure: BorrowedFd,
+) -> io::Result<(u32, OwnedFd)> {
+    let words = program.words.iter().map(|word| CString::new(word.as_bytes()));
+    let (words, score) = (words.collect::<Result<Vec<_>, _>>()?, oom_score_adj.to_string());
+    let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([null()]).collect();
+    let run = || -> io::Result<()> {
+        thread::move_into_thread_name_spaces(anchor, ThreadNameSpaceType::NETWORK)?;
         let file = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY, Mode::empty())?;
         rustix::io::write(file, score.as_bytes())?;
-        Ok(())
+        if !program.has_huge_pages {
+            thread::disable_transparent_huge_pages(true)?;
+        }
+        // SAFETY: the shim's own 0, 1 and 2 are open, so none of these is one of them. Both lists end in null.
+        unsafe {
+            (0..).zip(program.streams).try_for_each(|(to, fd)| checked(libc::dup2(fd.as_raw_fd(), to)))?;
+            checked(libc::execve(argv[0], argv.as_ptr(), [null()].as_ptr()))
+        }
     };
-    // SAFETY: the closure keeps to this module's rule.
-    unsafe { command.pre_exec(enter) };
+    fork(program.cgroup.open()?.as_fd(), 0, || {
+        let number = run().err().and_then(|error| error.raw_os_error()).unwrap_or(libc::EIO);
+        let _ = rustix::io::write(failure, &number.to_ne_bytes());
+    })
 }
 
 /// Forks a process that waits to be killed: in `cgroup`, in `network` or a new such namespace, under `root`.
@@ -46,26 +86,10 @@ pub fn fork_idler(
     root: BorrowedFd,
     uid: u32,
 ) -> io::Result<(u32, OwnedFd)> {
-    const INTO_CGROUP: u64 = 1 << 33;
-    let mut pidfd: i32 = -1;
-    // SAFETY: the structure holds only integers.
-    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
-    let namespaces = if network.is_some() { 0 } else { libc::CLONE_NEWNET };
-    arguments.flags = u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned()) | INTO_CGROUP;
-    arguments.pidfd = &raw mut pidfd as u64;
-    arguments.exit_signal = libc::SIGCHLD.cast_unsigned().into();
-    arguments.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
-    // SAFETY: no memory is shared, and the child keeps to this module's rule and never returns.
-    let pid = unsafe { libc::syscall(libc::SYS_clone3, &raw mut arguments, size_of_val(&arguments)) };
-    match u32::try_from(pid) {
-        Err(_) => Err(io::Error::last_os_error()),
-        Ok(0) => idle(network, root, uid),
-        // SAFETY: the kernel has stored a new descriptor there.
-        Ok(pid) => Ok((pid, unsafe { OwnedFd::from_raw_fd(pidfd) })),
-    }
+    fork(cgroup, if network.is_some() { 0 } else { libc::CLONE_NEWNET }, || idle(network, root, uid))
 }
 
-fn idle(network: Option<BorrowedFd>, root: BorrowedFd, uid: u32) -> ! {
+fn idle(network: Option<BorrowedFd>, root: BorrowedFd, uid: u32) {
     let confine = || {
         if let Some(network) = network {
             thread::move_into_link_name_space(network, Some(LinkNameSpaceType::Network))?;
@@ -87,7 +111,6 @@ fn idle(network: Option<BorrowedFd>, root: BorrowedFd, uid: u32) -> ! {
                 libc::syscall(libc::SYS_pause);
             }
         }
-        libc::_exit(1)
     }
 }
 

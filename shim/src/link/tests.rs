@@ -19,7 +19,7 @@ impl Peer {
 
     async fn send(&mut self, kind: to_host::Kind) {
         let mut bytes = Vec::new();
-        smolder_proto::encode(&ToHost { kind: Some(kind) }, &mut bytes).unwrap();
+        smolder_proto::encode(&smolder_proto::ToHost { kind: Some(kind) }, &mut bytes).unwrap();
         self.0.socket.write_all(&bytes).await.unwrap();
     }
 

@@ -250,7 +250,7 @@ impl Sandbox {
         tokio::select! {
             event = self.inbox.next(), if alive => Work::Hear(event),
             last_words = self.machine.died() => Work::Lose(format!("Firecracker {last_words}")),
-            () = self.host.anchor.died(), if spared => Work::Bereave("the task's process was killed on the host".into()),
+            _ = self.host.anchor.died(), if spared => Work::Bereave("the task's process was killed on the host".into()),
             Some(last_words) = async { Some(shares.as_mut()?.died().await) }, if spared => Work::Bereave(last_words),
             Some(()) = until(deadline), if spared && phase != Phase::Stored => Work::Kill("its smolder.ttl has run out".into()),
             Some(()) = until(next_look), if is_running => Work::Look,

@@ -4,11 +4,12 @@
 //! belongs to Firecracker, which is not trusted once a guest has run: the shim prepares files
 //! outside it and only ever links, renames and unlinks inside.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::fs::chown;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::fs::inotify;
@@ -17,12 +18,11 @@ use smolder_snapshot::files::{CHANGES, FIRECRACKER, Files, JAILER, STATE};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::process::{Child, Command};
 
 use super::api::Api;
 use super::console::Console;
 use crate::error::{Doing, Error, Result, blocking, within};
-use crate::host::{Cgroup, Host, JAIL, absent, awaitable, make_folder, remove_tree};
+use crate::host::{Cgroup, Child, Host, JAIL, Program, absent, awaitable, make_folder, remove_tree};
 use crate::link::Connection;
 
 pub const KERNEL: &str = "vmlinux";
@@ -64,7 +64,9 @@ impl Vmm {
             fs::hard_link(file, root.join(name))
                 .doing(format_args!("link {} into the jail", file.display()))?;
         }
-        let (child, console) = spawn(host, cgroup, programs, &jail).doing("start the jailer")?;
+        let is_boot = files.iter().any(|(_, name)| name == KERNEL);
+        let (child, console) =
+            spawn(host, cgroup, programs, &jail, is_boot).await.doing("start the jailer")?;
         let mut process = Process { child, console, jail, root: root.clone() };
         let connected = within(LAUNCH_TIMEOUT, "Firecracker's start", async {
             tokio::select! {
@@ -127,7 +129,7 @@ impl Vmm {
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.child.id().unwrap_or_default()
+        self.process.child.pid
     }
 
     pub fn serial(&self) -> tokio::sync::watch::Receiver<Vec<u8>> {
@@ -135,7 +137,7 @@ impl Vmm {
     }
 
     pub fn kill(&mut self) {
-        let _ = self.process.child.start_kill();
+        self.process.child.kill();
     }
 
     /// Ends it, and adds the console's last lines to an error that does not explain itself.
@@ -158,16 +160,15 @@ impl Vmm {
 
 impl Process {
     async fn died(&mut self) -> String {
-        let status =
-            self.child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
+        let status = self.child.died().await;
         format!(
             "ended unexpectedly ({status}); run `smolder doctor` if it never starts: {}",
             self.console.last_words().await
         )
     }
 
-    async fn end(mut self) {
-        let _ = self.child.kill().await;
+    async fn end(self) {
+        self.child.end().await;
         // If this fails, the sandbox's whole folder still goes at its end.
         if let Err(error) = blocking(move || remove_tree(&self.jail)).await {
             tracing::warn!("{error}");
@@ -176,15 +177,23 @@ impl Process {
 }
 
 /// Firecracker applies its own seccomp filters unless it is told not to.
-fn spawn(host: &Host, cgroup: &Cgroup, programs: &Path, jail: &Path) -> io::Result<(Child, Console)> {
+async fn spawn(
+    host: &Host,
+    cgroup: &Cgroup,
+    programs: &Path,
+    jail: &Path,
+    is_boot: bool,
+) -> io::Result<(Child, Console)> {
     let (output, console) = pipe::pipe()?;
-    let (output, id) = (output.into_blocking_fd()?, host.uid.to_string());
-    let mut command = Command::new(programs.join(JAILER));
-    command.args(["--id", "vm", "--uid", &id, "--gid", &id, "--exec-file"]).arg(programs.join(FIRECRACKER));
-    command.arg("--chroot-base-dir").arg(jail).args(["--", "--api-sock", API, "--level", "Warning"]);
-    command.env_clear().stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output).kill_on_drop(true);
-    host.adopt(&mut command, cgroup)?;
-    Ok((command.spawn()?, Console::follow(console)))
+    let (nothing, output, id) = (File::open("/dev/null")?, output.into_blocking_fd()?, host.uid.to_string());
+    let (jailer, firecracker) = (programs.join(JAILER), programs.join(FIRECRACKER));
+    let mut words = vec![jailer.as_os_str(), "--exec-file".as_ref(), firecracker.as_ref()];
+    words.extend(["--chroot-base-dir".as_ref(), jail.as_os_str()]);
+    words.extend(["--id", "vm", "--uid", &id, "--gid", &id, "--"].map(OsStr::new));
+    words.extend(["--api-sock", API, "--level", "Warning"].map(OsStr::new));
+    let streams = [nothing.as_fd(), output.as_fd(), output.as_fd()];
+    let child = Child::run(Program { words: &words, streams, cgroup, has_huge_pages: is_boot }, host).await?;
+    Ok((child, Console::follow(console)))
 }
 
 async fn connect(root: &Path) -> io::Result<UnixStream> {

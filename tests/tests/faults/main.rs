@@ -20,5 +20,6 @@ fn is_full_run() -> bool {
 
 /// For `hack/test` to show, also when the test passes.
 fn report(text: &str) {
-    writeln!(std::io::stderr(), "seen: {text}").unwrap();
+    // `eprintln!` would be captured.
+    std::io::stderr().write_all(format!("seen: {text}\n").as_bytes()).unwrap();
 }

@@ -17,7 +17,7 @@ pub enum Row {
 #[serde(rename_all = "kebab-case")]
 pub enum Machine {
     Hardware,
-    VirtualMachine,
+    Virtual,
     Emulator,
 }
 
@@ -53,14 +53,14 @@ impl Machine {
         match &*sh("systemd-detect-virt --vm || [ $? = 1 ]") {
             "none" => Self::Hardware,
             "qemu" | "bochs" => Self::Emulator,
-            _ => Self::VirtualMachine,
+            _ => Self::Virtual,
         }
     }
 
     pub fn caption(self) -> &'static str {
         match self {
             Self::Hardware => "On hardware",
-            Self::VirtualMachine => "In a virtual machine, so these are not hardware times",
+            Self::Virtual => "In a virtual machine, so these are not hardware times",
             Self::Emulator => "On an emulated CPU, so only the ratios mean anything",
         }
     }

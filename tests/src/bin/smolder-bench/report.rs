@@ -103,8 +103,8 @@ mod tests {
 
     #[test]
     fn only_a_chart_from_hardware_has_times() {
-        let [emulated, nested, real] = [Machine::Emulator, Machine::VirtualMachine, Machine::Hardware]
-            .map(|on| chart(&[figure(on, 2.0)]));
+        let [emulated, nested, real] =
+            [Machine::Emulator, Machine::Virtual, Machine::Hardware].map(|on| chart(&[figure(on, 2.0)]));
         assert!(real.contains("1.50 (3000 ms)") && real.contains("a &lt; b"), "{real}");
         assert!(!emulated.contains("ms)") && !nested.contains("ms)"));
     }

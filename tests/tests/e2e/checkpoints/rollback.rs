@@ -123,8 +123,10 @@ fn a_connection_goes_on_and_what_it_had_not_read_is_in_the_checkpoint() {
     test(|| {
         let _network = with_cni();
         let script = "mkfifo /in /out /go; nc -l -p 7 -e sh -c 'echo hello; read go < /go; head -n 40 > /got; echo bye' &";
-        let container =
-            Runtime::Smolder.start("--cni", &format!("{script} {}", SERVANT.split_once("; ").unwrap().1));
+        let container = Runtime::Smolder.start(
+            "--cni",
+            &format!("{script} {}", smolder_tests::servant::SERVANT.split_once("; ").unwrap().1),
+        );
         let mut client = None;
         eventually("it listens", || {
             client = TcpStream::connect("10.9.0.2:7").ok();

@@ -87,8 +87,10 @@ impl Daemons {
         let folder = TempDir::new().unwrap();
         let at = folder.path();
         let program = std::env::current_exe().unwrap().with_file_name("smolder-snapshotter");
-        let snapshotter =
-            Daemon::start(&mut Daemon::command(&program, at, SMOLDER), &at.join("run-smolder/snapshotter.sock"));
+        let snapshotter = Daemon::start(
+            &mut Daemon::command(&program, at, SMOLDER),
+            &at.join("run-smolder/snapshotter.sock"),
+        );
         let mut containerd = Daemon::command(Path::new("containerd"), at, CONTAINERD);
         containerd.env("CONTAINERD_DISABLE_PIGZ", "true");
         containerd.env("CONTAINERD_DISABLE_IGZIP", (inflater != Inflater::Igzip).to_string());

@@ -33,7 +33,8 @@ impl Image {
         let text = (0..1 << 18).flat_map(|_| [&words[random.usize(..words.len())], " "]).collect::<String>();
 
         let layer = NamedTempFile::new().unwrap();
-        let mut tar = tar::Builder::new(BufWriter::new(GzEncoder::new(layer.as_file(), Compression::default())));
+        let mut tar =
+            tar::Builder::new(BufWriter::new(GzEncoder::new(layer.as_file(), Compression::default())));
         for number in 0..count {
             let folder = format!("package-{:05}", number / 100);
             if number % 100 == 0 {
@@ -53,9 +54,9 @@ impl Image {
             hasher.update(&buffer[..length]);
         }
         let diff_id = format!("sha256:{}", hex::encode(hasher.finalize()));
-        let config =
-            json!({"architecture": "amd64", "os": "linux", "rootfs": {"type": "layers", "diff_ids": [diff_id]}});
-        let manifest = json!([{"Config": "config", "RepoTags": ["localhost/unpack:bench"], "Layers": ["layer"]}]);
+        let config = json!({"architecture": "amd64", "os": "linux", "rootfs": {"type": "layers", "diff_ids": [diff_id]}});
+        let manifest =
+            json!([{"Config": "config", "RepoTags": ["localhost/unpack:bench"], "Layers": ["layer"]}]);
         let archive = NamedTempFile::new().unwrap();
         let mut tar = tar::Builder::new(archive.as_file());
         append(&mut tar, tar::EntryType::Regular, "config", config.to_string().as_bytes());

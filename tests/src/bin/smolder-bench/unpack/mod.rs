@@ -17,7 +17,8 @@ const TENFOLD_ROUNDS: usize = 3;
 
 pub fn measure() -> Vec<Row> {
     let mut rows = Vec::new();
-    let kinds = [("Debian", Image::debian as fn(u32) -> Image, 1), ("Small files", Image::small_files, 100_000)];
+    let kinds =
+        [("Debian", Image::debian as fn(u32) -> Image, 1), ("Small files", Image::small_files, 100_000)];
     for (name, make, size) in kinds {
         let image = make(size);
         rows.extend(against_containerd(name, &image));
@@ -42,7 +43,8 @@ fn against_containerd(name: &str, image: &Image) -> [Row; 6] {
         }
     }
     let [overlayfs, erofs, igzip, smolder] = times.map(|steps| steps.map(Times::new));
-    let faster = |step: usize| if erofs[step].median() < overlayfs[step].median() { &erofs } else { &overlayfs };
+    let faster =
+        |step: usize| if erofs[step].median() < overlayfs[step].median() { &erofs } else { &overlayfs };
     [
         ("against the faster", faster(0), 0, Some(0.5)),
         ("against overlayfs", &overlayfs, 0, None),
