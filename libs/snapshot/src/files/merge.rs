@@ -1,0 +1,76 @@
+//! Merges the changes into a snapshot's own memory file. They are removed only when that is durable,
+//! so a crash at any point is mended by merging again.
+
+use std::io;
+
+use smolder_memory::{Memory, PageMap};
+
+use super::{BORROWED, CHANGES, Files, MANIFEST, MEMORY, PAGE_MAP, SUMS, TEMPLATE_MEMORY, TEMPLATE_SUMS};
+use crate::Manifest;
+
+impl Files {
+    pub fn memory(&self) -> io::Result<Memory> {
+        Ok(Memory { pages: self.open(MEMORY)?, sums: self.open(SUMS)?, map: self.parse(PAGE_MAP)? })
+    }
+
+    fn copy_template(&self) -> io::Result<()> {
+        BORROWED.into_iter().try_for_each(|(own, borrowed)| {
+            let own = self.create(own)?;
+            smolder_sparse::copy_on_write_by_page(&own);
+            smolder_sparse::copy(&self.open(borrowed)?, &own).and_then(|()| Self::seal(&own))
+        })
+    }
+
+    /// After this the snapshot can be loaded.
+    pub fn merge(&self) -> io::Result<Memory> {
+        let mut changes = Vec::new();
+        if !self.is_merged() {
+            self.copy_template()?;
+            changes = self.layers();
+        }
+        changes.extend(self.has(CHANGES).then(|| CHANGES.into()));
+        let memory = self.memory()?;
+        if !changes.is_empty() {
+            self.seal_state()?;
+        }
+        changes.iter().try_for_each(|name| memory.merge(&self.open_intact(name)?))?;
+        Ok(memory)
+    }
+
+    /// Gives back the space of a first merge that failed.
+    pub fn undo_merge(&self) -> io::Result<()> {
+        if self.is_merged() { Ok(()) } else { self.remove(MEMORY).and(self.remove(SUMS)) }
+    }
+
+    /// Removes what [`Self::merge`] would need in order to begin again.
+    pub fn conclude(&self, memory: &Memory) -> io::Result<()> {
+        memory.sync()?;
+        if !self.is_merged() {
+            self.sync_folder()?;
+            self.remove(TEMPLATE_MEMORY).and_then(|()| self.remove(TEMPLATE_SUMS))?;
+            self.sync_folder()?;
+        }
+        self.remove_layers().and(self.discard_changes())
+    }
+
+    /// Merges it and reads all of it.
+    pub fn verify(&self) -> io::Result<Memory> {
+        self.check_state()?;
+        let (manifest, memory) = (self.manifest()?, self.merge()?);
+        let damaged = |error| io::Error::other(format!("{MEMORY} is damaged: {error}"));
+        memory.verify(manifest.memory_bytes()).map_err(damaged)?;
+        // A crash may have cut that short, and left a free page and its checksum at odds.
+        memory.thin(|| false)?;
+        self.conclude(&memory).map(|()| memory)
+    }
+
+    /// Makes a snapshot whose changes are all of its memory, as those of a guest that has just booted.
+    pub fn found(&self, manifest: &Manifest, map: PageMap) -> io::Result<()> {
+        self.write_json(PAGE_MAP, &serde_json::to_vec(&map)?)?;
+        self.write_json(MANIFEST, &serde_json::to_vec(manifest)?)?;
+        Memory::blank(self.create(MEMORY)?, self.create(SUMS)?, map, manifest.memory_bytes())?;
+        Self::seal(&self.open(MEMORY)?)?;
+        self.conclude(&self.merge()?)?;
+        self.sync_folder()
+    }
+}
