@@ -3,122 +3,31 @@
 
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 
 use containerd_shim::api::CreateTaskRequest;
-use oci_spec::runtime::Spec;
 use smolder_config::{Config, MIB, Settings, Shape};
 use smolder_proto::control::Description;
-use smolder_snapshot::Image;
-use smolder_snapshot::files::SHARES;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::boot::Beginning;
 use super::checkpoints::Descent;
-use super::container::Container;
 use super::idle::Idleness;
+pub use super::order::Order;
 use super::owner::{Attachments, Machine, Sandbox};
-use super::processes::{Process, Processes};
+use super::processes::Processes;
 use super::storage::Storage;
-use super::upper::Upper;
-use super::{FIRST, Handle, OWN, Phase, Published};
+use super::{Handle, OWN, Phase, Published};
 use crate::containerd::events::Events;
 use crate::containerd::logger::Name;
-use crate::containerd::rootfs::{self, Rootfs};
-use crate::containerd::stdio::Stdio;
 use crate::control::Control;
 use crate::error::{Doing, Error, Result, blocking};
-use crate::files::{Roster, Share, Shares, View};
-use crate::host::{Footprint, Hooks, Host};
+use crate::files::View;
+use crate::host::{Footprint, Host};
 use crate::link::Link;
 use crate::network::Network;
 use crate::spec::{self, Blueprint};
 use crate::vm::Snapshot;
-
-/// A Create call, and what it refers to.
-pub struct Order {
-    pub request: CreateTaskRequest,
-    pub name: Name,
-    pub spec: Spec,
-    pub stdio: Stdio,
-    pub rootfs: Rootfs,
-}
-
-impl Order {
-    pub fn read(namespace: &str, request: CreateTaskRequest, config: &Config) -> Result<Self> {
-        let [stdin, stdout, stderr] = [&request.stdin, &request.stdout, &request.stderr].map(String::clone);
-        Ok(Self {
-            name: Name { namespace: namespace.into(), id: request.id.clone() },
-            spec: spec::read(request.bundle.as_ref())?,
-            stdio: Stdio { stdin, stdout, stderr, terminal: request.terminal },
-            rootfs: rootfs::locate(&request.rootfs, &config.root)?,
-            request,
-        })
-    }
-
-    fn unique(&self) -> String {
-        format!("{}+{}", self.name.namespace, self.name.id)
-    }
-
-    fn folder(&self) -> PathBuf {
-        self.rootfs.sandboxes.join(self.unique())
-    }
-
-    /// Opens the first process's outputs. The container is not in the guest yet, and nobody sees it.
-    pub async fn begin(
-        &self,
-        blueprint: &mut Blueprint,
-        mut processes: Processes,
-        link: Link,
-        config: &Config,
-        shape: &Shape,
-    ) -> Result<(Container, Process)> {
-        let wanted = blueprint.container.first.take().unwrap_or_default();
-        let warning = blueprint.scratch.warning.take().map(|excess| {
-            format!("{excess}, so filling them kills processes; give it more smolder.memory, or smolder.upper=disk")
-        });
-        let first = processes.prepare(wanted, self.stdio.clone(), &link, warning).await?;
-        blueprint.container.first = Some(first.spec.clone());
-        blueprint.container.readonly_root |= self.rootfs.writable.is_none();
-        let upper = Upper {
-            link: link.clone(),
-            writable: self.rootfs.writable.clone(),
-            sandbox_folder: self.folder(),
-            size: shape.upper,
-            staged: std::mem::take(&mut blueprint.staged),
-            most_entries: config.limits.image_entries,
-            timeout: config.timeouts.snapshot.0,
-        };
-        let container = Container {
-            link,
-            processes,
-            upper,
-            ephemeral: blueprint.ephemeral,
-            snapshotter: None,
-            hooks: Hooks::of(&self.spec, &self.name.id, self.request.bundle.as_ref()),
-            image: Image { disk: self.rootfs.disk_name(), ..Image::default() },
-            shares: std::mem::take(&mut blueprint.shares).into_iter().enumerate().collect(),
-            grants: std::mem::take(&mut blueprint.grants),
-            further_powers: Default::default(),
-            further_users: Default::default(),
-            limits: blueprint.container.limits.clone().unwrap_or_default().files,
-            bandwidth: blueprint.resources.bandwidth,
-            memory_limit: blueprint.resources.memory,
-            cpu_sets: Vec::new(),
-            oom_score_adj: blueprint.oom_score_adj,
-            overdue: None,
-        };
-        Ok((container, first))
-    }
-
-    /// Lets clients see the container.
-    pub fn conclude(self, container: &mut Container, first: Process, pid: u32, guest_pid: u32) {
-        container.processes.insert(FIRST, first).set_pids(pid, guest_pid);
-        container.processes.show(|shown| shown.bundle.clone_from(&self.request.bundle));
-        container.processes.events.created(self.request, pid);
-    }
-}
 
 pub async fn create(
     name: &Name,
@@ -220,65 +129,6 @@ impl Sandbox {
         let cgroup = self.host.footprint.cgroup.clone();
         self.control = Some(Control::serve(&self.config, &self.name, handle, cgroup)?);
         Ok(guest_pid)
-    }
-
-    /// Starts the file server, which goes on from the state in the sandbox's folder if the guest `has_run`.
-    pub async fn share(&mut self, has_run: bool) -> Result<()> {
-        let own = self.own_shares(&self.descent.binds)?;
-        let state = self.snapshot.files.path(SHARES);
-        // One that was first started for a drive has no state, or only that of drives that are gone.
-        let has_state = has_run && (self.is_pod || !own.is_empty() || state.exists());
-        let drives = self.storage.mounted_shares();
-        if !self.is_pod && own.is_empty() && drives.is_empty() && !has_state {
-            return Ok(());
-        }
-        let saved =
-            has_state.then(|| File::open(state)).transpose().doing("open the state of its bind mounts")?;
-        let member =
-            self.living_members().next().map(|(_, member)| (member.link.container(), member.shares.clone()));
-        self.start_server(&own, member.unwrap_or((0, drives)), saved).await
-    }
-
-    /// `numbered` are the shares that can come and go, and the container that has them.
-    pub async fn start_server(
-        &mut self,
-        own: &[Share],
-        (user, numbered): (u32, Vec<(usize, Share)>),
-        saved: Option<File>,
-    ) -> Result<()> {
-        let server = self
-            .attachments
-            .shares
-            .insert(Shares::start(own, &numbered, saved, &self.host, &self.link).await?);
-        server.ready().await?;
-        let roster = self
-            .attachments
-            .roster
-            .insert(Roster::new(server.pid(), own.len()).doing("find the file server")?);
-        numbered
-            .iter()
-            .try_for_each(|(number, share)| roster.enter(*number, share, user))
-            .doing("share its volumes")?;
-        if self.storage.arrangement.gates.is_empty() { Ok(()) } else { self.gate_on_the_host().await }
-    }
-
-    /// The sandbox's own shares, in the order of a guest that has them on these destinations.
-    pub fn own_shares(&self, destinations: &[PathBuf]) -> Result<Vec<Share>> {
-        let mut rest: Vec<_> = self.containers[OWN].shares.iter().map(|(_, share)| share).collect();
-        let now: Vec<_> = rest.iter().map(|share| &share.destination).collect();
-        let take = |wanted: &PathBuf| {
-            Some(rest.remove(rest.iter().position(|share| share.destination == *wanted)?).clone())
-        };
-        let shares = destinations
-            .iter()
-            .map(take)
-            .collect::<Option<Vec<_>>>()
-            .filter(|found| found.len() == now.len());
-        shares.ok_or_else(|| {
-            Error::Invalid(format!(
-                "it is for other mounts: it has {destinations:?}, and now there are {now:?}"
-            ))
-        })
     }
 
     /// The hooks are what puts interfaces in the namespace.

@@ -7,7 +7,7 @@ use containerd_shim::api::CreateTaskRequest;
 use smolder_proto::{Remove, Root, SHARES_FOLDER, Setting, Vacancy, request};
 
 use super::container::Container;
-use super::create::Order;
+use super::order::Order;
 use super::owner::{Machine, Sandbox};
 use super::processes::Processes;
 use super::{FIRST, KILLED, OWN, host_pid};

@@ -82,13 +82,6 @@ fn path_from_the_guest(bytes: Option<&Vec<u8>>) -> Result<PathBuf> {
 }
 
 impl Sandbox {
-    /// Each with its number.
-    fn all_shares(&self) -> Result<Vec<(usize, Share)>> {
-        let own = self.own_shares(&self.descent.binds)?.into_iter().enumerate();
-        let members = self.living_members().flat_map(|(_, member)| member.shares.clone());
-        Ok(own.chain(members).chain(self.storage.mounted_shares()).collect())
-    }
-
     /// A pod's own container only holds its namespaces.
     fn gated(&self) -> Vec<Link> {
         let gated = self

@@ -21,7 +21,7 @@ use smolder_storage::{Arrangement, Drive, Drives};
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Status, Streaming};
 
-use super::create::Order;
+use super::order::Order;
 use super::owner::Sandbox;
 use crate::error::{Doing, Error, Result, blocking};
 use crate::spec::Plan;
