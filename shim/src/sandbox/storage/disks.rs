@@ -8,17 +8,14 @@ use std::io;
 use std::path::PathBuf;
 
 use smolder_config::Attachment;
-use smolder_proto::{Flush, Grow, Root, request};
+use smolder_proto::{Flush, request};
 use smolder_snapshot::Files;
 use smolder_storage::{Volumes, disk};
 
 use crate::error::{Doing, Error, Result, blocking};
 use crate::host::absent;
-use crate::sandbox::Phase;
 use crate::sandbox::checkpoints::Source;
 use crate::sandbox::owner::{Machine, Sandbox};
-use crate::spec::scratch;
-use crate::stir::Cause;
 
 /// One of the sandbox's volumes.
 struct Held {
@@ -177,63 +174,5 @@ impl Sandbox {
                 tracing::error!("what was not synced to the volumes may be lost: {error}");
             }
         }
-    }
-
-    /// Has each filesystem fill as much of its file as Firecracker knows of.
-    pub async fn fill_disks(&mut self) -> Result<()> {
-        let Machine::Awake(vm) = &self.machine else { return Ok(()) };
-        if vm.store_bytes != self.storage.filled {
-            let link = self.link.with_timeout(self.config.timeouts.snapshot.0);
-            for (drive, &bytes) in (1..).zip(&vm.store_bytes) {
-                link.call(request::Kind::Grow(Grow { drive, bytes })).await?;
-            }
-            self.storage.filled.clone_from(&vm.store_bytes);
-        }
-        Ok(())
-    }
-
-    pub async fn keep_upper_size(&mut self) -> Result<()> {
-        let bytes = self.shape.upper.size.0;
-        self.rearrange(|arrangement| arrangement.upper_bytes = Some(bytes)).await
-    }
-
-    pub(super) async fn resize_upper(&mut self, size: &str) -> Result<()> {
-        if !size.is_empty() {
-            self.set_upper_size(size).await?;
-        }
-        let sizes = (0..self.stores()).map(|store| Ok(self.snapshot.files.store(store).metadata()?.len()));
-        let sizes = sizes.collect::<io::Result<Vec<_>>>().doing("look at its disks")?;
-        // Firecracker takes a drive's size when it starts, and may be given another only while that is not mounted.
-        if matches!(&self.machine, Machine::Awake(vm) if vm.store_bytes != sizes) {
-            self.fall_asleep("grow its disks").await?;
-            self.enter(Phase::Standby);
-            self.wake(Cause::Request).await?;
-        }
-        self.fill_disks().await
-    }
-
-    async fn set_upper_size(&mut self, size: &str) -> Result<()> {
-        let (mut shape, before) = (self.shape, self.shape.upper.size);
-        shape.upper =
-            self.config.resize(&shape, size.parse().map_err(Error::Invalid)?).map_err(Error::invalid)?;
-        let (upper_bytes, upper_inodes) = (shape.upper.size.0, shape.upper.inodes);
-        if shape.upper.is_on_disk {
-            if shape.upper.size < before {
-                return Err(Error::Invalid(format!(
-                    "its upper has {before} on disk, where it never shrinks"
-                )));
-            }
-            let file = fs::File::options().write(true).open(self.snapshot.files.store(0));
-            file.and_then(|file| file.set_len(upper_bytes)).doing("grow the upper's disk")?;
-        } else if let Some(excess) =
-            scratch::excess(self.storage.scratch_bytes, &shape).filter(|_| shape.upper.size > before)
-        {
-            return Err(Error::Invalid(excess));
-        } else {
-            let resize = Root { upper_bytes, upper_inodes, ..Root::default() };
-            self.subject()?.1.link.call(request::Kind::ResizeUpper(resize)).await?;
-        }
-        self.take_shape(shape);
-        self.keep_upper_size().await
     }
 }

@@ -8,6 +8,7 @@ mod disks;
 mod drives;
 mod gates;
 mod images;
+mod resize;
 mod staged;
 
 use std::path::PathBuf;
