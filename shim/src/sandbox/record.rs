@@ -94,7 +94,7 @@ impl Sandbox {
             self.container(OWN).further_powers.clone_from(&heritage.grants.powers);
             self.descend_from(heritage, record.checkpoint);
         }
-        if (manifest.stores, record.upper_is_on_disk) != (self.stores(), self.shape.upper.is_on_disk) {
+        if !self.has_disks_like(&manifest, record.upper_is_on_disk) {
             return Err(kept(Error::invalid("it had other volumes, or another kind of upper")));
         }
         self.hold_volumes().await.map_err(kept)?;

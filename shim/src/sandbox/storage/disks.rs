@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use smolder_config::Attachment;
 use smolder_proto::{Flush, request};
-use smolder_snapshot::Files;
+use smolder_snapshot::{Files, Manifest};
 use smolder_storage::{Volumes, disk};
 
 use crate::error::{Doing, Error, Result, blocking};
@@ -31,6 +31,11 @@ struct Held {
 /// Where a checkpoint's copy waits to take a disk's place.
 fn next(store: &std::path::Path) -> PathBuf {
     store.with_extension("next")
+}
+
+/// Most sandboxes have none, and then need no thread for this.
+async fn on_disks(count: u32, work: impl FnOnce() -> io::Result<()> + Send + 'static) -> io::Result<()> {
+    if count == 0 { Ok(()) } else { blocking(work).await }
 }
 
 impl Held {
@@ -101,18 +106,20 @@ impl Sandbox {
     /// The copies are not yet durable.
     pub fn copy_disks(&self, to: Files) -> impl Future<Output = Result<()>> + use<> {
         let (from, stores) = (self.snapshot.files.clone(), self.stores());
-        async move {
-            let copy = move || {
-                (0..stores).try_for_each(|store| disk::copy(&from.store(store), &to.store(store)).map(drop))
-            };
-            if stores == 0 { Ok(()) } else { blocking(copy).await.doing("copy its disks") }
-        }
+        let copy = move || {
+            (0..stores).try_for_each(|store| disk::copy(&from.store(store), &to.store(store)).map(drop))
+        };
+        async move { on_disks(stores, copy).await.doing("copy its disks") }
+    }
+
+    /// Whether a snapshot's guest had the same drives.
+    pub fn has_disks_like(&self, manifest: &Manifest, upper_is_on_disk: bool) -> bool {
+        (manifest.stores, upper_is_on_disk) == (self.stores(), self.shape.upper.is_on_disk)
     }
 
     /// Only a forged checkpoint could fit in all else and not in this.
     pub fn check_disks(&self, source: &Source) -> Result<()> {
-        let fits = (source.manifest.stores, source.record.guest.upper_is_on_disk)
-            == (self.stores(), self.shape.upper.is_on_disk);
+        let fits = self.has_disks_like(&source.manifest, source.record.guest.upper_is_on_disk);
         if fits { Ok(()) } else { Err(source.misfit("it has other disks")) }
     }
 
@@ -144,11 +151,7 @@ impl Sandbox {
             let copy = |store| disk::copy(&from.store(store), &next(&to.store(store)))?.sync_all();
             clear().and_then(|()| (0..stores).try_for_each(copy)).inspect_err(|_| drop(clear()))
         };
-        if stores == 0 {
-            Ok(())
-        } else {
-            blocking(staged).await.doing("copy the checkpoint's disks, so nothing is rolled back")
-        }
+        on_disks(stores, staged).await.doing("copy the checkpoint's disks, so nothing is rolled back")
     }
 
     /// Once no VMM has them.
@@ -158,11 +161,7 @@ impl Sandbox {
             upper.map_or(Ok(()), |store| fs::rename(next(&store), store))?;
             held.iter().try_for_each(Held::swap)
         };
-        if self.stores() == 0 {
-            Ok(())
-        } else {
-            blocking(swap).await.doing("put the checkpoint's disks in place")
-        }
+        on_disks(self.stores(), swap).await.doing("put the checkpoint's disks in place")
     }
 
     /// Before an awake guest is ended, which a failure does not prevent. A sleeping one has done it.
