@@ -105,6 +105,12 @@ pub struct Grants {
 }
 
 impl Grants {
+    /// For something that can be neither taken away nor added.
+    pub fn fix(&mut self, fixture: String) {
+        self.powers.insert(fixture.clone());
+        self.terms.insert(fixture);
+    }
+
     /// Each way in which these do not fit a container whose spec has `wanted`.
     pub fn misfits(&self, wanted: &Self) -> Vec<String> {
         let list = |things: Vec<&String>, words: &str| {

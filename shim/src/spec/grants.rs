@@ -64,11 +64,7 @@ pub fn grants(container: &Container, linux: &Linux, shares: &[Share]) -> Grants 
             "" => format!("a {type} mount on {destination}"),
             _ => format!("a {type} mount on {destination} with {data}"),
         });
-    // None of these can be taken away or added.
-    for fixture in sysctls.chain(mounts) {
-        powers.insert(fixture.clone());
-        terms.insert(fixture);
-    }
+    sysctls.chain(mounts).for_each(|fixture| grants.fix(fixture));
     for Mount { destination, flags, .. } in &container.mounts {
         let mut flags = MountFlags::from_bits_retain(*flags);
         // The host's kernel sees to that.
@@ -77,7 +73,7 @@ pub fn grants(container: &Container, linux: &Linux, shares: &[Share]) -> Grants 
             flags.remove(MountFlags::RDONLY);
         }
         let restrictions = RESTRICTIONS.iter().filter(|(_, flag)| flags.contains(*flag));
-        terms.extend(restrictions.map(|(option, _)| format!("{option} on {destination}")));
+        grants.terms.extend(restrictions.map(|(option, _)| format!("{option} on {destination}")));
     }
     grants
 }

@@ -130,8 +130,7 @@ pub fn plan(spec: &Spec, config: &Config, ceiling: Option<u64>, root: Root, stdi
         (upper_drive > 0, "its upper on disk".into()),
     ];
     for (_, fixture) in fixtures.into_iter().filter(|(is_there, _)| *is_there) {
-        own.grants.powers.insert(fixture.clone());
-        own.grants.terms.insert(fixture);
+        own.grants.fix(fixture);
     }
     // Without one, a container under runc has the host's, which a guest need not learn.
     own.container.hostname =
