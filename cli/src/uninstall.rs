@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use smolder_config::names::snapshot;
+use smolder_config::names::{snapshot, store};
 use smolder_config::{Config, Paths};
 
 use crate::containerd::Containerd;
@@ -51,8 +51,8 @@ pub fn run(containerd: &Containerd, manage_services: bool, changes: &mut Changes
         changes.note(format!("kept the {kind} in {}", folder.display()));
     }
     if snapshots.is_empty() {
-        let _ = fs::remove_file(config.root.join("lock"));
-        for folder in ["blobs", "images", snapshot::ALL, "tmp", ""] {
+        let _ = fs::remove_file(config.root.join(store::LOCK));
+        for folder in store::FOLDERS.into_iter().chain([""]) {
             let _ = fs::remove_dir(config.root.join(folder));
         }
     } else {

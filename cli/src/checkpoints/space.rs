@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::json;
 use smolder_config::Span;
-use smolder_config::names::snapshot;
+use smolder_config::names::{snapshot, store};
 use smolder_sparse::Tally;
 
 use super::Store;
@@ -62,7 +62,7 @@ pub fn df(at: &Place) -> Result<()> {
         folders.iter().map(|folder| weigh(folder, device, &mut tally)).sum::<io::Result<u64>>()
     };
     // A block that several share counts for the first. In this order the checkpoints' are those that their limit counts.
-    let images = weigh(&[root.join("blobs"), root.join("images")])?;
+    let images = weigh(&[root.join(store::BLOBS), root.join(store::IMAGES)])?;
     let checkpoints = weigh(&[at.config.checkpoints()])?;
     let templates = weigh(&[root.join("templates")])?;
     let volumes = weigh(&[at.config.volumes()])?;

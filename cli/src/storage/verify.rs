@@ -7,6 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use serde_json::json;
+use smolder_config::names::store::{BLOBS, IMAGE_DISK, IMAGES};
 use smolder_integrity::{Depth, Finding};
 
 use crate::output::{self, report};
@@ -38,7 +39,7 @@ pub fn run(at: &Place, record: bool) -> Result<ExitCode> {
     };
     let listed = || {
         io::Result::Ok(
-            [list("blobs")?, list("images")?.iter().map(|image| image.join("disk.erofs")).collect()].concat(),
+            [list(BLOBS)?, list(IMAGES)?.iter().map(|image| image.join(IMAGE_DISK)).collect()].concat(),
         )
     };
     let mut paths = listed().with_context(|| format!("cannot read {}", at.config.root.display()))?;

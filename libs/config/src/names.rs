@@ -28,9 +28,9 @@ pub mod snapshot {
     }
     /// And how the host's files were when they were staged. A checkpoint has it under this name too.
     pub const SURVEY: &str = "survey";
-    /// The shim's: why a task that has ended could not save that. Blank if it could.
+    /// The shim's: why a task that has ended could not save its upper. Blank if it could.
     pub const SAVE_FAILURE: &str = "save-failure";
-    /// In a sandbox's folder: where its shim saves that for whoever connects. It answers with one
+    /// In a sandbox's folder: where its shim saves the upper for whoever connects. It answers with one
     /// line, which is empty unless that failed.
     pub const SAVE_SOCKET: &str = "save";
     /// The shim's: jails and VM snapshots, which thus never outlive their container.
@@ -39,5 +39,20 @@ pub mod snapshot {
     pub const ASLEEP: &str = "asleep.json";
 }
 
-/// Beside an image's disk: the names of the files under `blobs` that it was made from, one on each line.
-pub const IMAGE_BLOBS: &str = "blobs";
+/// Entries of `root` that more than one program uses.
+pub mod store {
+    /// Holds a file for each layer.
+    pub const BLOBS: &str = "blobs";
+    /// Holds a folder for each image.
+    pub const IMAGES: &str = "images";
+    /// In an image's folder.
+    pub const IMAGE_DISK: &str = "disk.erofs";
+    /// Beside that: the names of the files under [`BLOBS`] that it was made from, one on each line.
+    pub const IMAGE_BLOBS: &str = "blobs";
+    /// The snapshotter's files that have no name yet.
+    pub const DRAFTS: &str = "tmp";
+    /// Held by the snapshotter that runs.
+    pub const LOCK: &str = "lock";
+    /// The folders that the snapshotter makes.
+    pub const FOLDERS: [&str; 4] = [BLOBS, IMAGES, super::snapshot::ALL, DRAFTS];
+}

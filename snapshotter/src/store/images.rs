@@ -5,7 +5,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use smolder_config::names::IMAGE_BLOBS;
+use smolder_config::names::store::{IMAGE_BLOBS, IMAGE_DISK};
 
 use super::error::{Doing, Result};
 use super::record::Record;
@@ -26,7 +26,7 @@ pub enum Keep {
 impl Store {
     fn image(&self, name: &str) -> Image {
         let folder = self.layout.images().join(name);
-        Image { disk: folder.join("disk.erofs"), mount: folder.join("fs") }
+        Image { disk: folder.join(IMAGE_DISK), mount: folder.join("fs") }
     }
 
     /// Builds and mounts the image `name`, which lies beneath `record`, as far as that is not done.

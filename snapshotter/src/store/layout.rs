@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use smolder_config::names::snapshot;
+use smolder_config::names::{snapshot, store};
 use tempfile::NamedTempFile;
 
 use super::error::{Doing, Error, Result};
@@ -20,20 +20,20 @@ pub struct Layout {
 
 impl Layout {
     pub fn open(root: &Path) -> Result<Self> {
-        for folder in ["blobs", "images", snapshot::ALL, "tmp"].map(|name| root.join(name)) {
+        for folder in store::FOLDERS.map(|name| root.join(name)) {
             DirBuilder::new().recursive(true).mode(0o700).create(&folder).doing("create", &folder)?;
         }
-        let lock = File::create(root.join("lock")).doing("create the lock in", root)?;
+        let lock = File::create(root.join(store::LOCK)).doing("create the lock in", root)?;
         lock.try_lock().or(Err(Error::Locked))?;
         let layout = Self { root: root.into(), _lock: lock };
-        for leftover in list(&layout.root.join("tmp"))? {
+        for leftover in list(&layout.root.join(store::DRAFTS))? {
             delete(&leftover)?;
         }
         Ok(layout)
     }
 
     pub fn blobs(&self) -> PathBuf {
-        self.root.join("blobs")
+        self.root.join(store::BLOBS)
     }
 
     pub fn blob(&self, name: &str) -> PathBuf {
@@ -41,7 +41,7 @@ impl Layout {
     }
 
     pub fn images(&self) -> PathBuf {
-        self.root.join("images")
+        self.root.join(store::IMAGES)
     }
 
     pub fn snapshots(&self) -> PathBuf {
@@ -63,7 +63,7 @@ impl Layout {
 
     /// A new file, which is removed unless it is published.
     pub fn draft(&self) -> Result<NamedTempFile> {
-        NamedTempFile::new_in(self.root.join("tmp")).doing("create a file in", &self.root)
+        NamedTempFile::new_in(self.root.join(store::DRAFTS)).doing("create a file in", &self.root)
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {

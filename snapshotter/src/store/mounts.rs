@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
-use smolder_config::names::snapshot;
+use smolder_config::names::{snapshot, store};
 use smolder_config::{Size, Upper};
 
 use super::error::{Doing, Error, Result};
@@ -61,8 +61,10 @@ impl Store {
             let image = self.mount_image(name, record)?;
             for (target, link) in [(image.disk, snapshot::DISK), (image.mount, snapshot::LOWER)] {
                 // Relative, so that the store can be moved.
-                let relative =
-                    Path::new("../../images").join(name).join(target.file_name().unwrap_or_default());
+                let relative = Path::new("../..")
+                    .join(store::IMAGES)
+                    .join(name)
+                    .join(target.file_name().unwrap_or_default());
                 match symlink(relative, folder.join(link)) {
                     Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                     linked => linked.doing("link the image into", folder)?,

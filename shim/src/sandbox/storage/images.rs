@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use smolder_config::names::IMAGE_BLOBS;
+use smolder_config::names::store::{BLOBS, IMAGE_BLOBS, IMAGES};
 
 use crate::error::{Doing, Result, blocking};
 use crate::sandbox::owner::Sandbox;
@@ -16,7 +16,7 @@ impl Sandbox {
             return Ok(());
         }
         let (disk, root) = (disk.to_owned(), self.config.root.clone());
-        let folder = root.join("images").join(name);
+        let folder = root.join(IMAGES).join(name);
         blocking(move || {
             smolder_integrity::require(&File::open(disk).doing("open the image's disk")?)
                 .doing(format_args!("use the disk of {}", folder.display()))?;
@@ -24,7 +24,7 @@ impl Sandbox {
                 Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
                 list => list.doing("list the image's layers")?,
             };
-            blobs.lines().map(|blob| root.join("blobs").join(blob)).try_for_each(|blob| {
+            blobs.lines().map(|blob| root.join(BLOBS).join(blob)).try_for_each(|blob| {
                 let checked: io::Result<()> =
                     File::open(&blob).and_then(|blob| smolder_integrity::require(&blob));
                 checked.doing(format_args!("use {}", blob.display()))
