@@ -3,8 +3,8 @@
 //! Whoever merges, links to or removes it holds the lock on its folder.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
 use crate::files::Stamp;
@@ -32,12 +32,7 @@ impl Checkpoint {
     }
 
     pub(crate) fn open(folder: PathBuf) -> io::Result<Self> {
-        let lock = File::open(&folder)?;
-        lock.lock()?;
-        // It may have been forgotten meanwhile, and its name given to another.
-        if folder.metadata()?.ino() != lock.metadata()?.ino() {
-            return Err(ErrorKind::NotFound.into());
-        }
+        let lock = smolder_storage::lock_folder(&folder)?;
         Ok(Self { files: Files(folder), is_draft: false, _lock: lock })
     }
 

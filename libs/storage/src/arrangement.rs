@@ -1,11 +1,13 @@
 //! `storage.json`, in a container's snapshot: what holds for the container from task to task, beyond its spec.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use smolder_config::Attachment;
+
+use crate::files::write_json;
 
 const NAME: &str = "storage.json";
 
@@ -63,11 +65,4 @@ impl Arrangement {
     pub fn save(&self, snapshot: &Path) -> io::Result<()> {
         write_json(&snapshot.join(NAME), self)
     }
-}
-
-/// Durably, and by rename.
-pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    fs::write(&draft, serde_json::to_vec(value)?).and_then(|()| File::open(&draft)?.sync_all())?;
-    fs::rename(draft, path).and_then(|()| File::open(path.with_file_name(""))?.sync_all())
 }

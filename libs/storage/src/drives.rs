@@ -3,12 +3,13 @@
 
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use smolder_config::{Config, StorageName};
 
+use crate::files::still_at;
 use crate::shelf::{self, Listed, RECORD, Shelf};
 
 const FILES: &str = "files";
@@ -53,10 +54,7 @@ impl Drives {
         let open = |folder: PathBuf| {
             let lock = self.record(name)?;
             lock.lock_shared()?;
-            // It may have been removed meanwhile, and its name given to another.
-            if folder.join(RECORD).metadata()?.ino() != lock.metadata()?.ino() {
-                return Err(ErrorKind::NotFound.into());
-            }
+            let lock = still_at(&folder.join(RECORD), lock)?;
             let Record { created_unix_millis } = shelf::read(&folder)?;
             Ok(Drive { files: folder.canonicalize()?.join(FILES), created_unix_millis, _lock: lock })
         };

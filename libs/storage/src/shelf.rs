@@ -10,6 +10,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use smolder_config::StorageName;
 
+use crate::files::write_json;
+
 pub(crate) const RECORD: &str = "record.json";
 /// Begins the name of a folder that is on its way in or out.
 const PASSING: &str = ".passing-";
@@ -62,8 +64,7 @@ impl Shelf {
         fill: impl FnOnce(&Path) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut draft = self.passing()?;
-        fill(draft.path())
-            .and_then(|()| crate::arrangement::write_json(&draft.path().join(RECORD), record))?;
+        fill(draft.path()).and_then(|()| write_json(&draft.path().join(RECORD), record))?;
         // No folder with anything in it is ever replaced, and network filesystems have no flag for that.
         fs::rename(&draft, self.path(name)).map_err(|error| match error.kind() {
             ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists => {

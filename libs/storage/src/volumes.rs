@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use smolder_config::names::snapshot::ASLEEP;
 use smolder_config::{Config, MIB, Size, StorageName};
 
-use crate::arrangement::write_json;
 use crate::disk;
+use crate::files::{lock_folder, write_json};
 use crate::shelf::{self, Listed, RECORD, Shelf};
 
 const DATA: &str = "data.ext4";
@@ -81,12 +81,7 @@ impl Volumes {
 
     pub fn open(&self, name: &StorageName) -> io::Result<Volume> {
         let open = |folder: PathBuf| {
-            let lock = File::open(&folder)?;
-            lock.lock()?;
-            // It may have been removed meanwhile, and its name given to another.
-            if folder.metadata()?.ino() != lock.metadata()?.ino() {
-                return Err(ErrorKind::NotFound.into());
-            }
+            let lock = lock_folder(&folder)?;
             Ok(Volume { name: name.clone(), record: shelf::read(&folder)?, folder, lock })
         };
         open(self.0.path(name)).map_err(self.0.missing(name))
