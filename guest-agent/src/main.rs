@@ -12,6 +12,7 @@ mod clerk;
 mod container;
 mod disks;
 mod gates;
+mod helper;
 mod link;
 mod memory;
 mod mounts;

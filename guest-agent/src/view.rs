@@ -4,8 +4,7 @@
 //! the host first looks, and is outside the container's namespaces and cgroup.
 
 use std::fs::File;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::os::fd::OwnedFd;
 use std::time::SystemTime;
 
 use anyhow::Result;
@@ -14,21 +13,15 @@ use rustix::process::Pid;
 use rustix::thread::{CapabilitiesSecureBits, set_capabilities_secure_bits};
 use smolder_proto::VIEW;
 
+use crate::helper;
 use crate::process::Process;
-use crate::{cgroup, sys};
 
 pub fn start(first: Pid) -> Result<Process> {
-    let (ours, theirs) = UnixStream::pair()?;
-    let Some((pid, pidfd)) = sys::fork(File::open(cgroup::ROOT)?.as_fd(), 0)? else {
-        let served = serve(first, &File::from(std::os::fd::OwnedFd::from(theirs)));
-        sys::exit_now(served.inspect_err(|error| crate::log(&format!("{error:#}"))).is_err().into())
-    };
+    let (pid, pidfd, ours) = helper::start(|theirs| serve(first, &OwnedFd::from(theirs).into()))?;
     Process::behind(VIEW, Some((pid, pidfd)), ours.into())
 }
 
 fn serve(first: Pid, socket: &File) -> Result<()> {
-    sys::close_all_but(socket.as_fd())?;
-    sys::set_rlimit(libc::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
     set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
     let root = rustix::fs::open(format!("/proc/{}/root", first.as_raw_pid()), OFlags::PATH, Mode::empty())?;
     std::env::set_current_dir("/proc/self/fd")?;

@@ -3,7 +3,7 @@
 
 mod errands;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -13,7 +13,7 @@ use rustix::buffer::spare_capacity;
 use smolder_proto::{Answer, Errand, Failure, Frames, Reply, encode, errand, reply};
 
 use self::errands::Desk;
-use crate::{cgroup, sys};
+use crate::helper;
 
 /// It ends when this is dropped.
 pub struct Clerk {
@@ -32,11 +32,7 @@ fn fill(socket: &UnixStream, frames: &mut Frames) -> bool {
 
 impl Clerk {
     pub fn start(container: u32) -> Result<Self> {
-        let (socket, theirs) = UnixStream::pair()?;
-        let Some((_, pidfd)) = sys::fork(File::open(cgroup::ROOT)?.as_fd(), 0)? else {
-            let served = serve(container, &theirs);
-            sys::exit_now(served.inspect_err(|error| crate::log(&format!("{error:#}"))).is_err().into())
-        };
+        let (_, pidfd, socket) = helper::start(|theirs| serve(container, &theirs))?;
         Ok(Self { socket, frames: Frames::default(), pidfd, request: None, keeps_gates: false })
     }
 
@@ -69,8 +65,6 @@ impl Clerk {
 }
 
 fn serve(container: u32, mut socket: &UnixStream) -> Result<()> {
-    sys::close_all_but(socket.as_fd())?;
-    sys::set_rlimit(libc::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
     fs::write("/proc/self/oom_score_adj", "-1000")?;
     rustix::process::umask(rustix::fs::Mode::empty());
     let (mut desk, mut frames) = (Desk::new(container)?, Frames::default());
