@@ -18,6 +18,8 @@ use smolder_upper::Pieces;
 
 use crate::sandboxes::{Connection, Finder, Place, State, answer};
 
+const STORED: &str = "it sleeps on disk with no task; start the container first";
+
 pub enum Subject<'a> {
     Live(Connection<'a>),
     Ended(Client, Box<Container>),
@@ -112,9 +114,7 @@ impl<'a> Subject<'a> {
             }
             Ok(sandbox) => {
                 let connection = at.node.connect(&sandbox.key).await?;
-                return connection
-                    .map(Self::Live)
-                    .context("it sleeps on disk with no task; start the container first");
+                return connection.map(Self::Live).context(STORED);
             }
             Err(error) => (typed.to_owned(), error),
         };
@@ -203,7 +203,7 @@ async fn read_ended(
     let folder = Path::new(image).with_file_name("");
     let sandboxes = fs::read_dir(folder.join(snapshot::SANDBOXES)).into_iter().flatten().flatten();
     let sleeps = sandboxes.into_iter().any(|sandbox| sandbox.path().join(snapshot::ASLEEP).exists());
-    ensure!(!sleeps, "it sleeps on disk with no task; start the container first");
+    ensure!(!sleeps, STORED);
 
     let spec: serde_json::Value =
         serde_json::from_slice(&container.spec.as_ref().context("it has no spec")?.value)?;

@@ -17,10 +17,7 @@ use smolder_proto::control::{CheckpointResponse, RollbackResponse};
 use smolder_snapshot::{Name, Shelf};
 
 use crate::output::{report, warn};
-use crate::sandboxes::{Finder, Place};
-
-/// containerd's namespace for all pods.
-const KUBERNETES: &str = "k8s.io";
+use crate::sandboxes::{Finder, KUBERNETES, Place};
 
 #[derive(Subcommand)]
 pub enum Verb {

@@ -28,6 +28,8 @@ pub use self::sandbox::{Sandbox, State, access_word};
 use crate::output;
 
 pub const DEFAULT_NAMESPACE: &str = "default";
+/// containerd's namespace for all pods.
+pub const KUBERNETES: &str = "k8s.io";
 
 #[derive(Subcommand)]
 pub enum Verb {

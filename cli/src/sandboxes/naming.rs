@@ -4,6 +4,7 @@
 use anyhow::{Result, anyhow, bail, ensure};
 use tokio::sync::OnceCell;
 
+use super::KUBERNETES;
 use super::control::Connection;
 use super::key::{Component, Key};
 use super::node::Node;
@@ -58,7 +59,7 @@ impl<'a> Finder<'a> {
             if pods.iter().any(|pod| pod.name.as_deref() == Some(typed) && pod.state != State::Stopped) {
                 pods.retain(|pod| pod.state != State::Stopped);
             }
-            return pick(&pods, typed, "k8s.io").cloned();
+            return pick(&pods, typed, KUBERNETES).cloned();
         }
         let listing = self.listing.get_or_init(|| self.node.list(Some(self.namespace))).await;
         let sandboxes = listing.as_ref().map_err(|error| anyhow!("{error:#}"))?;
