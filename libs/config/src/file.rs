@@ -149,7 +149,7 @@ impl Config {
         }
     }
 
-    pub fn read_optional(path: &Path) -> Result<Self, ConfigError> {
+    fn read_optional(path: &Path) -> Result<Self, ConfigError> {
         match Self::read(path) {
             Err(ConfigError::Read(_, error)) if error.kind() == io::ErrorKind::NotFound => {
                 Ok(Self::default())

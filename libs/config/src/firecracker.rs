@@ -20,7 +20,7 @@ pub enum VersionError {
 }
 
 impl Version {
-    pub const OLDEST_WORKING: Self = Self(1, 12, 0);
+    const OLDEST_WORKING: Self = Self(1, 12, 0);
 
     /// Asks `firecracker` or `jailer` for its version.
     pub fn of(program: &Path) -> Result<Self, VersionError> {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 /// Firecracker has 17 devices, and a guest may have 8 network cards.
 pub const MOST_VOLUMES: usize = 6;
 pub const MOST_DRIVES: usize = 32;
-pub const MOST_STAGED: usize = 16;
+const MOST_STAGED: usize = 16;
 
 /// Of a volume or a drive. Letter case does not count, as in the annotation that it is part of.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
