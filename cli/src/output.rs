@@ -1,4 +1,4 @@
-//! All that the program prints, and the escaping of text that others chose.
+//! How the verbs print, and the escaping of text that others chose.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};

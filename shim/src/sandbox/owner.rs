@@ -65,8 +65,9 @@ pub struct Sandbox {
 pub struct Attachments {
     pub view: Option<View>,
     pub shares: Option<Shares>,
-    /// These two are a pod's.
+    /// Made anew with each file server.
     pub roster: Option<Roster>,
+    /// A pod's.
     pub tunnels: Option<Tunnels>,
 }
 

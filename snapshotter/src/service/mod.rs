@@ -1,4 +1,4 @@
-//! The gRPC face of the store. Errors become status codes here and nowhere else.
+//! The gRPC face of the store. Its errors become status codes here and nowhere else.
 
 mod diff;
 mod filter;
