@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::output::tell;
+use crate::output::{remark, tell};
 
 pub const BIN: &str = "/usr/local/bin";
 pub const SHIM: &str = "containerd-shim-smolder-v2";
@@ -93,7 +93,7 @@ impl Changes {
         if self.json {
             tell(serde_json::json!({"changes": self.made, "error": error}));
         } else if let Some(error) = &error {
-            eprintln!("smolder: {error}");
+            remark(error);
         } else if self.made.is_empty() {
             tell("nothing to do");
         }

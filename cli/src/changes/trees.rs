@@ -213,7 +213,10 @@ async fn read_ended(
         ["smolder.volume.", "smolder.drive."].iter().any(|start| key.to_lowercase().starts_with(start))
     });
     let attached = attached.filter_map(|(_, place)| place.as_str()?.split(':').next());
-    let mount_points = destinations.chain(attached).map(|place| place.as_bytes().into()).collect();
+    let arrangement = Arrangement::load(&folder)?;
+    let drives = arrangement.drives.iter().flatten().filter_map(|drive| drive.path.to_str());
+    let mount_points =
+        destinations.chain(attached).chain(drives).map(|place| place.as_bytes().into()).collect();
     let (mut told, mut trees) = (
         control::Tree { path: "/".into(), base: image.into(), mount_points, ..Default::default() },
         Vec::new(),
@@ -229,7 +232,7 @@ async fn read_ended(
     if !wanted.to_apply {
         add(&told, &mut Pieces::of(&layers)?.only(selection(&narrow(wanted.paths, "/".as_ref()), wanted)))?;
     }
-    for (number, staged) in (1..).zip(Arrangement::load(&folder)?.staged) {
+    for (number, staged) in (1..).zip(arrangement.staged) {
         [told.path, told.base, told.survey] = [staged.path, staged.source, folder.join(snapshot::SURVEY)]
             .map(|path| path.to_string_lossy().into());
         let limits = Limits { layer_bytes: u64::MAX, entries: at.config.limits.image_entries };

@@ -52,8 +52,23 @@ impl Shelf {
         }
     }
 
-    fn passing(&self) -> io::Result<tempfile::TempDir> {
+    /// Returns a lock, for as long as the caller has a folder on its way. Whoever is alone first removes
+    /// those that a crash has left.
+    fn begin(&self) -> io::Result<File> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+        let lock = File::open(&self.folder)?;
+        if lock.try_lock().is_ok() {
+            for entry in fs::read_dir(&self.folder)?.collect::<io::Result<Vec<_>>>()? {
+                if entry.file_name().to_string_lossy().starts_with(PASSING) {
+                    // Another host does not see the lock. Its own rename then fails, and places no half of a folder.
+                    let _ = self.passing().and_then(|passing| fs::rename(entry.path(), &passing));
+                }
+            }
+        }
+        lock.lock_shared().map(|()| lock)
+    }
+
+    fn passing(&self) -> io::Result<tempfile::TempDir> {
         tempfile::Builder::new().prefix(PASSING).tempdir_in(&self.folder)
     }
 
@@ -63,7 +78,7 @@ impl Shelf {
         record: &impl Serialize,
         fill: impl FnOnce(&Path) -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut draft = self.passing()?;
+        let (_busy, mut draft) = (self.begin()?, self.passing()?);
         fill(draft.path()).and_then(|()| write_json(&draft.path().join(RECORD), record))?;
         // No folder with anything in it is ever replaced, and network filesystems have no flag for that.
         fs::rename(&draft, self.path(name)).map_err(|error| match error.kind() {
@@ -78,7 +93,7 @@ impl Shelf {
 
     /// `lock` is released once nobody can find it any more.
     pub fn remove(&self, name: &StorageName, lock: File) -> io::Result<()> {
-        let passing = self.passing()?;
+        let (_busy, passing) = (self.begin()?, self.passing()?);
         fs::rename(self.path(name), &passing)?;
         drop(lock);
         File::open(&self.folder)?.sync_all().and_then(|()| passing.close())
@@ -93,5 +108,23 @@ impl Shelf {
             entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
         names.sort();
         Ok(names.into_iter().map(|name| Listed { found: look(&name), name }).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_crash_left_on_its_way_goes_and_what_is_being_made_stays() {
+        let root = tempfile::tempdir().unwrap();
+        let shelf = Shelf { folder: root.path().join("volumes/default"), kind: "volume" };
+        fs::create_dir_all(shelf.folder.join(".passing-crashed/data")).unwrap();
+        let [a, b] = ["a", "b"].map(|name| name.parse().unwrap());
+        shelf.create(&a, &0, |_| shelf.create(&b, &0, |_| Ok(()))).unwrap();
+        let mut names: Vec<_> =
+            fs::read_dir(&shelf.folder).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+        names.sort();
+        assert_eq!(names, ["a", "b"]);
     }
 }

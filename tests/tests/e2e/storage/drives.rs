@@ -61,7 +61,9 @@ fn it_comes_and_goes_while_a_sandbox_runs_and_does_not_roll_back() {
         container.roll_back("without").ok();
         let read = "cat /r/note; touch /r/new 2>&1 || true";
         assert_eq!(told(&container, read), "one\ntwo\ntouch: /r/new: Read-only file system");
+        let running = on(&container, "diff", "").ok();
         stop(&container);
+        assert_eq!(on(&container, "diff", "").ok(), running, "a drive's place is no change");
         start_again(&container);
         assert_eq!(container.exec(read).ok(), "one\ntwo\ntouch: /r/new: Read-only file system");
     });
