@@ -40,11 +40,8 @@ fn one_that_panics_hangs_or_floods_its_console() {
         assert!(panicked.field("failure").as_str().unwrap().contains("Kernel panic"));
         assert_removable(&panicked, "a panic");
 
-        // With no share of the CPU kept back from real-time work, not even the guest's kernel threads run.
-        let hung = start(
-            "cd /proc/sys/kernel; echo -1 > sched_rt_runtime_us; mount -t debugfs none /tmp
-            echo 0 > /tmp/sched/fair_server/cpu0/runtime; chrt -f 99 yes > /dev/null",
-        );
+        // A kernel that is told not to restart after a panic spins for good.
+        let hung = start("echo 0 > /proc/sys/kernel/panic; echo c > /proc/sysrq-trigger");
         eventually("it has stopped answering", || hung.task("ps").stderr.contains("the guest's answer"));
         assert_removable(&hung, "a hang");
 
@@ -133,7 +130,7 @@ fn a_fork_bomb_a_memory_hog_and_a_disk_filler_leave_the_neighbour_working() {
         let (_volume, _impatience) = (Undo("smolder volume rm data".into()), with_impatience());
         let neighbour = servant("");
         let free = || rustix::fs::statvfs(ROOT).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
-        let flags = "--annotation smolder.memory=160m --annotation smolder.upper.size=16m --annotation smolder.volume.data=/v";
+        let flags = "--annotation smolder.memory=256m --annotation smolder.upper.size=16m --annotation smolder.volume.data=/v";
         let script = "for place in / /dev/shm /v; do cat /dev/zero > $place/fill; done; echo full
             tail /dev/zero; echo killed $?; bomb() { while :; do bomb & done; }; bomb 2> /dev/null & sleep infinity";
         let pest = Runtime::Smolder.start(flags, script);
@@ -146,7 +143,7 @@ fn a_fork_bomb_a_memory_hog_and_a_disk_filler_leave_the_neighbour_working() {
         assert_eq!(pest.log().matches("No space left").count(), 3, "{}", pest.log());
         let memory = figure(&pest.cgroup().join("memory.stat"), "anon ");
         assert!(
-            memory < 170 << 20 && room.saturating_sub(free()) < 64 << 20 && list("/proc").len() < tasks + 20
+            memory < 266 << 20 && room.saturating_sub(free()) < 64 << 20 && list("/proc").len() < tasks + 20
         );
         assert_removable(&pest, "a fork bomb");
         assert_eq!(told(&neighbour, "cat /f"), "3");

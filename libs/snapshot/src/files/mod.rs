@@ -39,8 +39,8 @@ const BORROWED: [(&str, &str); 2] = [(SUMS, TEMPLATE_SUMS), (MEMORY, TEMPLATE_ME
 #[derive(Clone)]
 pub struct Files(pub PathBuf);
 
-/// Tells, without reading it, that a file has been written or replaced.
-pub type Stamp = (u64, u64, i64, i64);
+/// Tells, without reading them, that the memory or its checksums have been written or replaced.
+pub type Stamp = [(u64, u64, i64, i64); 2];
 
 /// In a jail too. A pod's members have the drives from 1.
 pub fn drive_name(drive: u32) -> String {
@@ -103,8 +103,9 @@ impl Files {
         if checksum::matches(&file)? { Ok(file) } else { Err(damaged(name)) }
     }
 
-    /// Refuses a damaged state of the VM or of its bind mounts.
+    /// Refuses a damaged state of the VM or of its bind mounts, and a damaged map of its pages.
     pub fn check_state(&self) -> io::Result<()> {
+        self.parse::<PageMap>(PAGE_MAP)?;
         [STATE]
             .into_iter()
             .chain(self.has(SHARES).then_some(SHARES))
@@ -165,8 +166,8 @@ impl Files {
     }
 
     pub fn stamp(&self) -> io::Result<Stamp> {
-        let status = self.open(MEMORY)?.metadata()?;
-        Ok((status.ino(), status.len(), status.mtime(), status.mtime_nsec()))
+        let files = [self.open(MEMORY)?.metadata()?, self.open(SUMS)?.metadata()?];
+        Ok(files.map(|status| (status.ino(), status.len(), status.mtime(), status.mtime_nsec())))
     }
 
     /// Copies in the programs, which may lie on another filesystem.
