@@ -72,6 +72,11 @@ impl Files {
         self.open.iter_mut().filter(|(_, handle)| is_gone(handle.node)).map(revoke).collect()
     }
 
+    /// Gates and locks go by a request's node, so its handle must not be another's.
+    pub fn check_node(&self, handle: u64, node: u64) -> Result<()> {
+        if self.open.get(&handle).is_some_and(|open| open.node != node) { Err(Errno::BADF) } else { Ok(()) }
+    }
+
     /// For a request that names a handle but is carried out on its node.
     pub fn check(&self, handle: u64) -> Result<()> {
         if self.open.contains_key(&handle) { self.get(handle).map(drop) } else { Ok(()) }

@@ -12,6 +12,8 @@ use crate::nodes::Nodes;
 use crate::wire::{Lock, Range};
 
 const MOST_WAITERS: usize = 1024;
+/// For all owners and nodes together. Each takes memory here and in the host's kernel.
+const MOST_RANGES: usize = 1 << 16;
 const TO_THE_END: u64 = i64::MAX.cast_unsigned();
 
 /// One owner's record locks on one node. They all hang on one open file, and go when the owner closes
@@ -28,6 +30,8 @@ pub struct Held {
 pub struct Locks {
     /// By node, then by owner.
     owners: HashMap<u64, HashMap<u64, Held>>,
+    /// How many ranges they hold.
+    ranges: usize,
     /// Requests that wait for a lock: their numbers, their nodes and what they want.
     pub waiters: Vec<(u64, u64, Lock)>,
 }
@@ -53,22 +57,30 @@ fn control(file: &OwnedFd, command: i32, range: Range) -> Result<Range> {
 }
 
 impl Held {
-    fn set(&mut self, range: Range) -> Result<()> {
-        control(&self.file, libc::F_OFD_SETLK, range)?;
+    /// Changes nothing if that would leave it with more than `most` ranges.
+    fn set(&mut self, range: Range, most: usize) -> Result<()> {
+        let mut ranges = Vec::with_capacity(self.ranges.len() + 2);
         let mut new = Range { end: range.end.min(TO_THE_END), pid: 0, ..range };
-        for old in std::mem::take(&mut self.ranges) {
+        for &old in &self.ranges {
             if old.kind == new.kind && old.start <= new.end + 1 && new.start <= old.end + 1 {
                 (new.start, new.end) = (new.start.min(old.start), new.end.max(old.end));
                 continue;
             }
             if old.start < new.start {
-                self.ranges.push(Range { end: old.end.min(new.start - 1), ..old });
+                ranges.push(Range { end: old.end.min(new.start - 1), ..old });
             }
             if old.end > new.end {
-                self.ranges.push(Range { start: old.start.max(new.end + 1), ..old });
+                ranges.push(Range { start: old.start.max(new.end + 1), ..old });
             }
         }
-        self.ranges.extend((new.kind != libc::F_UNLCK).then_some(new));
+        ranges.extend((new.kind != libc::F_UNLCK).then_some(new));
+        if ranges.len() > most {
+            return Err(Errno::NOLCK);
+        }
+        control(&self.file, libc::F_OFD_SETLK, range)?;
+        // Room that is left over would not be counted.
+        ranges.shrink_to_fit();
+        self.ranges = ranges;
         Ok(())
     }
 }
@@ -108,7 +120,9 @@ impl Locks {
         let Some(held) = self.owners.get_mut(&node).and_then(|owners| owners.get_mut(&lock.owner)) else {
             return self.take_first(nodes, node, lock.owner, &[lock.handle], &[lock.range]);
         };
-        held.set(lock.range)?;
+        let others = self.ranges - held.ranges.len();
+        held.set(lock.range, MOST_RANGES - others)?;
+        self.ranges = others + held.ranges.len();
         if !held.handles.contains(&lock.handle) {
             held.handles.push(lock.handle);
         }
@@ -127,8 +141,11 @@ impl Locks {
         let inode = nodes.get(node)?;
         let file = inode.open(OFlags::RDWR).or_else(|_| inode.open(OFlags::RDONLY))?;
         let mut held = Held { file, handles: handles.into(), ranges: Vec::new() };
-        ranges.iter().try_for_each(|&range| held.set(range))?;
-        self.owners.entry(node).or_default().insert(owner, held);
+        ranges.iter().try_for_each(|&range| held.set(range, MOST_RANGES - self.ranges))?;
+        self.ranges += held.ranges.len();
+        // Only a forged state names an owner twice.
+        let replaced = self.owners.entry(node).or_default().insert(owner, held);
+        self.ranges -= replaced.map_or(0, |held| held.ranges.len());
         Ok(())
     }
 
@@ -145,9 +162,10 @@ impl Locks {
         });
     }
 
-    fn retain(&mut self, node: u64, stays: impl FnMut(&u64, &mut Held) -> bool) {
+    fn retain(&mut self, node: u64, mut stays: impl FnMut(&u64, &mut Held) -> bool) {
         if let Entry::Occupied(mut owners) = self.owners.entry(node) {
-            owners.get_mut().retain(stays);
+            let gone = owners.get_mut().extract_if(|owner, held| !stays(owner, held));
+            self.ranges -= gone.map(|(_, held)| held.ranges.len()).sum::<usize>();
             if owners.get().is_empty() {
                 owners.remove();
             }

@@ -120,6 +120,7 @@ impl Server {
     /// False if the request now waits.
     fn lock(&mut self, request: &Request, mut body: Body) -> Result<bool> {
         let lock: Lock = body.take()?;
+        self.files.check_node(lock.handle, request.node)?;
         match self.locks.set(&self.nodes, &mut self.files, request.node, &lock) {
             Err(Errno::AGAIN) if request.opcode == op::SETLKW => {
                 self.locks.wait(request.unique, request.node, lock).map(|()| false)
@@ -188,11 +189,24 @@ impl Server {
                 }
                 Ok(bytes(self.files.add(file, id, open_flags(open.flags))))
             }
-            _ => self.on_open_file(request, body),
+            op::READ
+            | op::WRITE
+            | op::READDIR
+            | op::FLUSH
+            | op::RELEASE
+            | op::RELEASEDIR
+            | op::FSYNC
+            | op::FSYNCDIR
+            | op::FALLOCATE
+            | op::LSEEK
+            | op::GETLK => self.on_open_file(request, body),
+            _ => Err(Errno::NOSYS),
         }
     }
 
+    /// Each of these begins with its handle.
     fn on_open_file(&mut self, request: &Request, mut body: Body) -> Result<Vec<u8>> {
+        self.files.check_node(Body(body.0).take()?, request.node)?;
         match request.opcode {
             op::READ => self.files.read(&body.take()?),
             op::WRITE => self.files.write(&body.take()?, body.0).map(count),
@@ -229,8 +243,7 @@ impl Server {
                 };
                 fs::seek(self.files.get(handle)?, from).map(bytes)
             }
-            op::GETLK => self.locks.test(&self.files, request.node, &body.take()?).map(bytes),
-            _ => Err(Errno::NOSYS),
+            _ => self.locks.test(&self.files, request.node, &body.take()?).map(bytes),
         }
     }
 

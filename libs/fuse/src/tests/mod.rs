@@ -1,5 +1,6 @@
 //! The server alone, with no chroot around it, against a client that sends what no kernel would.
 
+mod bounds;
 mod restore;
 mod session;
 

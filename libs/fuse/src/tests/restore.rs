@@ -46,7 +46,7 @@ impl Bench {
         state::restore(&mut self.server, label, file)
     }
 
-    fn reboot<T>(&mut self, meanwhile: impl FnOnce(&Self) -> T) -> T {
+    pub fn reboot<T>(&mut self, meanwhile: impl FnOnce(&Self) -> T) -> T {
         let saved = self.save();
         self.server = Server::default();
         let outcome = meanwhile(self);
@@ -58,7 +58,7 @@ impl Bench {
         Ok(Body(&self.ask(op::LOOKUP, parent, &[name, b"\0"])?).take::<EntryOut>()?.node)
     }
 
-    fn open(&mut self, path: impl AsRef<[u8]>, flags: i32) -> Opened {
+    pub fn open(&mut self, path: impl AsRef<[u8]>, flags: i32) -> Opened {
         let names = path.as_ref().split(|&byte| byte == b'/');
         let node = names.fold(ROOT, |parent, name| self.child(parent, name).unwrap());
         (node, Body(&self.ask(op::OPEN, node, &[[flags, 0].as_bytes()]).unwrap()).take().unwrap())
@@ -69,7 +69,7 @@ impl Bench {
         Ok(String::from_utf8(self.ask(op::READ, node, &[transfer.as_bytes()])?).unwrap())
     }
 
-    fn write(&mut self, (node, handle): Opened, offset: u64, flags: i32, text: &str) -> Result<()> {
+    pub fn write(&mut self, (node, handle): Opened, offset: u64, flags: i32, text: &str) -> Result<()> {
         let transfer = Transfer { handle, offset, flags: flags.cast_unsigned(), ..Transfer::default() };
         self.ask(op::WRITE, node, &[transfer.as_bytes(), text.as_bytes()]).map(drop)
     }
@@ -89,7 +89,7 @@ impl Bench {
         listed
     }
 
-    fn lock(&mut self, (node, handle): Opened, kind: i32, start: u64, end: u64) -> Result<()> {
+    pub fn lock(&mut self, (node, handle): Opened, kind: i32, start: u64, end: u64) -> Result<()> {
         let lock = Lock { handle, owner: 9, range: Range { start, end, kind, pid: 0 }, ..Lock::default() };
         self.ask(op::SETLK, node, &[lock.as_bytes()]).map(drop)
     }
@@ -100,13 +100,13 @@ impl Bench {
     }
 
     /// The kind of lock that others have on that byte.
-    fn locked(&mut self, (node, handle): Opened, byte: u64) -> i32 {
+    pub fn locked(&mut self, (node, handle): Opened, byte: u64) -> i32 {
         let range = Range { start: byte, end: byte, kind: F_WRLCK, pid: 0 };
         let reply = self.ask(op::GETLK, node, &[Lock { handle, range, ..Lock::default() }.as_bytes()]);
         Body(&reply.unwrap()).take::<Range>().unwrap().kind
     }
 
-    fn close(&mut self, (node, handle): Opened) {
+    pub fn close(&mut self, (node, handle): Opened) {
         for opcode in [op::FLUSH, op::RELEASE] {
             self.ask(opcode, node, &[Release { handle, owner: 9, unused: 0 }.as_bytes()]).unwrap();
         }
