@@ -11,6 +11,8 @@ pub const LONGEST_PATH: usize = 4096;
 pub const MOST_DEPTH: u16 = 2048;
 /// What is left of an inode's 256 KiB for extended attributes once a blob's marks are in.
 const MOST_XATTR_BYTES: usize = 240 << 10;
+/// What holding an extended attribute takes beyond its bytes: two allocations, and a place in a half-full B-tree.
+const XATTR_OVERHEAD: usize = 112;
 
 pub type Name = Box<[u8]>;
 pub type Xattrs = BTreeMap<Name, Box<[u8]>>;
@@ -100,8 +102,9 @@ impl Attributes {
         Self { permissions: 0o755, ..Self::default() }
     }
 
+    /// In memory, which for a small one is many times what it takes on disk.
     pub fn xattr_bytes(&self) -> usize {
-        self.xattrs.iter().map(|(name, value)| name.len() + value.len() + 8).sum()
+        self.xattrs.iter().map(|(name, value)| name.len() + value.len() + XATTR_OVERHEAD).sum()
     }
 
     pub fn check_xattr_sizes(&self) -> Result<(), EntryError> {

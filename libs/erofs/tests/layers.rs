@@ -237,6 +237,19 @@ fn bombs_are_refused_without_being_read_through() {
 }
 
 #[test]
+fn small_attributes_are_charged_for_the_memory_that_they_take() {
+    let names: Vec<_> = (0..10_000).map(|n| format!("SCHILY.xattr.user.{n}")).collect();
+    let mut builder = tar::Builder::new(Vec::new());
+    builder.append_pax_extensions(names.iter().map(|name| (name.as_str(), &b"x"[..]))).unwrap();
+    let mut header = tar::Header::new_ustar();
+    header.set_size(0);
+    builder.append_data(&mut header, "file", &[][..]).unwrap();
+    // Their names and values come to 45 MB, and holding them takes more than ten times that.
+    let error = refusal(&builder.get_ref().repeat(450)[..], LIMITS);
+    assert!(error.contains("bytes of names, link targets and extended attributes"), "{error}");
+}
+
+#[test]
 fn no_damage_to_an_archive_or_a_blob_causes_a_panic() {
     let mut random = fastrand::Rng::with_seed(5);
     let bench = Bench::new();
