@@ -17,7 +17,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use smolder_config::firecracker::Version;
-use smolder_config::{Config, MIB, Settings};
+use smolder_config::{Config, MIB, Settings, Size};
 use smolder_memory::{PAGE, PageMap};
 
 use crate::files::{CHANGES, PAGE_MAP, SHARES, STATE, drive_name, store_name, write_durably};
@@ -149,6 +149,17 @@ fn part(frame: &mut impl Read, longest: u64) -> io::Result<Vec<u8>> {
     frame.read_exact(&mut part).map(|()| part).map_err(damaged)
 }
 
+/// The parts of a run that are not pages of zeros, with their offsets. Zeros cost an export next to
+/// nothing, and the holes of a new file read the same.
+fn without_zeros(pages: &[u8], mut offset: u64) -> impl Iterator<Item = (u64, &[u8])> {
+    let is_zero = |page: &[u8; 4096]| *page == [0; 4096];
+    pages.as_chunks().0.chunk_by(move |a, b| is_zero(a) == is_zero(b)).filter_map(move |alike| {
+        let (at, bytes) = (offset, alike.as_flattened());
+        offset += bytes.len() as u64;
+        (!is_zero(&alike[0])).then_some((at, bytes))
+    })
+}
+
 /// `6.12` of `6.12.48+deb13-amd64`.
 fn series(kernel: &str) -> Vec<&str> {
     kernel.split('.').take(2).collect()
@@ -200,6 +211,11 @@ impl Header {
         if let Err(error) = Settings::default().allow(config, &self.record.shape(manifest)) {
             found.push(error.to_string());
         }
+        // The record only states the upper's size. This is the file that the guest gets.
+        let (upper, most) = (self.stores.first().copied().map(Size), config.limits.disk_upper_size);
+        if let Some(upper) = upper.filter(|&upper| self.record.guest.upper_is_on_disk && upper > most) {
+            found.push(format!("its upper's disk has {upper}, and limits.disk_upper_size is {most}"));
+        }
         Ok(found)
     }
 }
@@ -239,8 +255,16 @@ impl<R: Read> Reader<R> {
     ) -> io::Result<()> {
         let (files, Header { mut record, mut manifest, map, page_bytes, stores, .. }) =
             (&draft.files, self.header);
-        write_durably(&files.path(STATE), &part(&mut self.frame, LONGEST_STATE)?)?;
-        let shares = part(&mut self.frame, LONGEST_SHARES)?;
+        let mut stored = 0;
+        let mut charge = |bytes: &[u8]| {
+            stored += bytes.len() as u64;
+            let Some(most) = config.limits.checkpoints.filter(|most| stored > most.0) else { return Ok(()) };
+            let message = format!("it unpacks to more than limits.checkpoints, which is {most}");
+            Err(io::Error::new(ErrorKind::QuotaExceeded, message))
+        };
+        let (state, shares) = (part(&mut self.frame, LONGEST_STATE)?, part(&mut self.frame, LONGEST_SHARES)?);
+        charge(&state).and_then(|()| charge(&shares))?;
+        write_durably(&files.path(STATE), &state)?;
         if !shares.is_empty() {
             write_durably(&files.path(SHARES), &shares)?;
         }
@@ -255,7 +279,9 @@ impl<R: Read> Reader<R> {
                 if offset < end || (offset | length) % PAGE != 0 || !is_inside || done > page_bytes {
                     return Err(damaged("a run of pages is out of place"));
                 }
-                file.write_all_at(pages, offset)?;
+                for (at, data) in without_zeros(pages, offset) {
+                    charge(data).and_then(|()| file.write_all_at(data, at))?;
+                }
                 end = offset + length;
                 progress(done, page_bytes);
             }
@@ -275,5 +301,81 @@ impl<R: Read> Reader<R> {
         // No task may take it for its own, and so skip the checks that it makes of another's.
         record.guest.task.clear();
         draft.describe(&record).map(|()| draft.vouch())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+    use smolder_config::GIB;
+
+    use super::*;
+
+    /// Of a guest with an upper on disk. Its memory and its upper each begin with `pages`.
+    fn export(config: &Config, upper_file: u64, shares: &[u8], pages: &[u8]) -> Vec<u8> {
+        let shape = config.shape(&Settings::default(), None, None).unwrap();
+        let mut record = Record::default();
+        let guest = &mut record.guest;
+        (guest.upper_bytes, guest.upper_inodes, guest.upper_is_on_disk) = (GIB, 64, true);
+        let header = Header {
+            name: String::new(),
+            record,
+            manifest: Manifest::new(&config.paths.firecracker, &shape, 1, [0, 1]).unwrap(),
+            map: PageMap::default(),
+            disk_sha256: hex::encode(Sha256::digest("")),
+            page_bytes: 2 * pages.len() as u64,
+            stores: vec![upper_file],
+        };
+        let mut frame = zstd::Encoder::new([NAME, VERSION].concat(), 1).unwrap();
+        for part in [&serde_json::to_vec(&header).unwrap(), &b"state"[..], shares] {
+            put(&mut frame, part).unwrap();
+        }
+        for _ in 0..2 {
+            for (n, run) in (0..).zip(pages.chunks(1 << 20)) {
+                put(&mut frame, run).and_then(|()| frame.write_all(&(n * MIB).to_le_bytes())).unwrap();
+            }
+            put(&mut frame, &[]).unwrap();
+        }
+        frame.finish().unwrap()
+    }
+
+    #[test]
+    fn an_import_stores_no_zeros_and_stays_within_the_limits() {
+        let (root, mut config) = (tempfile::tempdir().unwrap(), Config::default());
+        let [program, disk, folder] = ["firecracker", "disk", "draft"].map(|name| root.path().join(name));
+        fs::write(&program, "#!/bin/sh\necho v1.12.1").and(fs::write(&disk, "")).unwrap();
+        fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+        (config.paths.firecracker, config.paths.jailer) = (program.clone(), program);
+        config.limits.checkpoints = Some(Size(4 * MIB));
+        let import = |export: Vec<u8>| {
+            let (reader, draft) = (Reader::open(&export[..])?, Checkpoint::draft(folder.clone())?);
+            match &reader.header.mismatches(&config, Some(&disk), false)?[..] {
+                [] => reader.unpack(&draft, &config, &disk, |_, _| {}).map(|()| draft),
+                found => Err(io::Error::other(found.join("; "))),
+            }
+        };
+
+        let mut pages = vec![0; 16 << 20];
+        (pages[4095], pages[3 << 20]) = (1, 2);
+        let draft = import(export(&config, GIB, b"", &pages)).unwrap();
+        draft.files.verify().unwrap();
+        for path in [draft.files.memory_path(), draft.files.store(0)] {
+            let (file, mut read) = (File::open(path).unwrap(), vec![9; pages.len()]);
+            file.read_exact_at(&mut read, 0).unwrap();
+            assert!(read == pages);
+            let stored = file.metadata().unwrap().blocks() * 512;
+            assert!(stored < MIB, "{stored}");
+        }
+        drop(draft);
+
+        for (export, message) in [
+            (export(&config, GIB, b"", &vec![1; 3 << 20]), "limits.checkpoints, which is 4 MiB"),
+            (export(&config, GIB, &pages, b""), "limits.checkpoints, which is 4 MiB"),
+            (export(&config, 65 * GIB, b"", b""), "limits.disk_upper_size is 64 GiB"),
+        ] {
+            let error = import(export).map(drop).unwrap_err().to_string();
+            assert!(error.contains(message) && !folder.exists(), "{error}");
+        }
     }
 }
