@@ -194,16 +194,18 @@ impl Settings {
         }
     }
 
-    /// Checks a guest that already has its size, as a checkpoint's does.
+    /// Checks a guest that already has its size, as a checkpoint's does. Annotations can only narrow the limits.
     pub fn allow(&self, config: &Config, shape: &Shape) -> Result<(), SettingError> {
         let (memory, limits) = (Size(u64::from(shape.memory_mib) * MIB), &config.limits);
-        let most = self.memory.map_or(limits.memory, |asked| Size(asked.0.next_multiple_of(MIB)));
-        within("its number of vCPUs", shape.cpus.into(), 1, self.cpus.unwrap_or(limits.cpus.into()))?;
+        let most =
+            self.memory.map_or(limits.memory, |asked| Size(asked.min(limits.memory).0.next_multiple_of(MIB)));
+        let cpus = self.cpus.unwrap_or(u64::MAX).min(limits.cpus.into());
+        within("its number of vCPUs", shape.cpus.into(), 1, cpus)?;
         within("its memory", memory, LEAST_MEMORY, most)?;
         let room = if shape.upper.is_on_disk { limits.disk_upper_size } else { memory };
         let most = self.upper.size.map_or(room, |asked| asked.of(memory).min(room));
         within("its upper", shape.upper.size, LEAST_UPPER, most)?;
-        let most = self.upper.inodes.unwrap_or(room.0 / 1024);
+        let most = self.upper.inodes.unwrap_or(u64::MAX).min(room.0 / 1024);
         within("its upper's inodes", shape.upper.inodes, LEAST_INODES, most).map(drop)
     }
 }
@@ -395,6 +397,20 @@ mod tests {
         assert_eq!(after("", &[agent, ("smolder.standby.after", " Never")]), Ok(None));
         let refusal = after("", &[("smolder.standby.after", "0s")]).unwrap_err().to_string();
         assert_eq!(refusal, "smolder.standby.after is 0s, and must be from 100ms to 10years");
+    }
+
+    #[test]
+    fn no_annotation_lets_a_checkpoint_past_the_limits() {
+        let (config, fits) = (Config::default(), shape(&[], None).unwrap());
+        for (key, shape) in [
+            ("smolder.cpus", Shape { cpus: 33, ..fits }),
+            ("smolder.memory", Shape { memory_mib: 33 << 10, ..fits }),
+            ("smolder.upper.inodes", Shape { upper: Upper { inodes: 3 << 20, ..fits.upper }, ..fits }),
+        ] {
+            let settings = Settings::from_annotations(&config, [(key, "18446744073709551615")]).unwrap();
+            assert_eq!(settings.allow(&config, &fits), Ok(()), "{key}");
+            assert!(settings.allow(&config, &shape).is_err(), "{key}");
+        }
     }
 
     #[test]
