@@ -1,0 +1,105 @@
+//! Each line is an annotation, `KEY=VALUE`. Some that are not Smolder's stand for a container's or a pod's
+//! limits, and for `smolder resize`. What is accepted must be within the ranges of `docs/configuration.md`.
+
+use std::path::{Component, Path};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use smolder_config::{Config, GIB, MIB, PodResources, Settings, Shape, Size, Upper};
+
+static CONFIG: LazyLock<Config> = LazyLock::new(|| {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let text =
+        "[limits]\ncpus = 8\nmemory = '16g'\n[profiles.big]\nmemory = '8g'\nupper.kind = 'disk'\nswap = '9%'";
+    std::fs::write(&file, text).unwrap();
+    Config::read(file.path()).unwrap()
+});
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    [
+        "smolder.cpus=2\nSmolder.Memory=1.5GiB\nsmolder.upper.size=25%\nsmolder.upper.inodes=5000\nresize=1g",
+        "smolder.upper=disk\nsmolder.upper.size=20g\nsmolder.swap=512m\ncpus=3\nmemory=1073741824\nresize=30g",
+        "smolder.profile=agent\nsmolder.standby.after=1h30m\nsmolder.standby.cpu=7%\nsmolder.ttl=never",
+        "smolder.profile=big\nsmolder.ttl=9years 1.5s 999999999ns\nsmolder.from=a\nsmolder.memory=8589934592",
+        "smolder.volume.a=/data:ro\nsmolder.drive.B-1=/x//y/.\nsmolder.staged=/a,/b:/c",
+        "pod=2\ncpus=4\nmemory=536870912\nceiling=671088640\nsmolder.upper=tmpfs",
+    ]
+    .map(Vec::from)
+    .into()
+}
+
+pub fn run(input: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(input);
+    let pairs: Vec<_> = text.split('\n').filter_map(|line| line.split_once('=')).collect();
+    let [forwards, backwards] = [pairs.clone(), pairs.iter().rev().copied().collect()]
+        .map(|pairs| Settings::from_annotations(&CONFIG, pairs).ok());
+    assert_eq!(forwards.is_some(), backwards.is_some(), "annotations have no order");
+    let Some((forwards, backwards)) = forwards.zip(backwards) else { return false };
+    let [shape, again] = [forwards, backwards].map(|settings| check(&settings, &pairs));
+    assert_eq!(shape, again, "annotations have no order");
+    shape.is_some()
+}
+
+fn check(settings: &Settings, pairs: &[(&str, &str)]) -> Option<Shape> {
+    let (config, storage) = (&*CONFIG, &settings.storage);
+    let given = |key| pairs.iter().find(|pair| pair.0 == key).map(|pair| pair.1);
+    let limit = |key| given(key)?.parse().ok();
+
+    assert!(storage.volumes.len() <= 6 && storage.drives.len() <= 32 && storage.staged.len() <= 16);
+    storage.staged.iter().for_each(|path| check_path(path));
+    for attachment in storage.volumes.iter().chain(&storage.drives) {
+        let name = attachment.name.to_string();
+        assert!((1..=60).contains(&name.len()) && !name.starts_with('.') && !name.contains(['/', '\0']));
+        assert_ne!(attachment.path, Path::new("/"));
+        check_path(&attachment.path);
+    }
+
+    // A clone has its checkpoint's size, which no annotation may let past the limits.
+    let upper = Upper { size: Size(MIB), inodes: 64, is_on_disk: false };
+    let crowded = Upper { inodes: 128 * 1024 + 1, ..upper };
+    for (cpus, memory_mib, upper) in [(9, 128, upper), (1, 16 * 1024 + 1, upper), (1, 128, crowded)] {
+        let shape = Shape { cpus, memory_mib, upper };
+        assert!(settings.allow(config, &shape).is_err(), "{shape:?} is allowed");
+    }
+
+    let schedule = config.schedule(settings).ok()?;
+    let terms = Duration::from_millis(100)..=Duration::from_secs(10 * 31_557_600);
+    assert!([schedule.standby_after, schedule.ttl].iter().flatten().all(|term| terms.contains(term)));
+    assert!((1..=100).contains(&schedule.idle_cpu));
+
+    let (cpu_limit, memory_limit, ceiling) = (limit("cpus"), limit("memory"), limit("ceiling"));
+    let pod = limit("pod").map(|cpu_request| PodResources { cpu_request, cpu_limit, memory_limit, ceiling });
+    let shape = match pod {
+        Some(pod) => config.pod_shape(settings, pod).ok()?,
+        None => config.shape(settings, cpu_limit, memory_limit).ok()?,
+    };
+    let memory = u64::from(shape.memory_mib) * MIB;
+    assert!((1..=8).contains(&shape.cpus) && (128 * MIB..=16 * GIB).contains(&memory), "{shape:?}");
+    assert!(pod.and(ceiling).is_none_or(|ceiling| memory < ceiling), "{shape:?}");
+    assert!(shape.container_memory().0 < memory && shape.scratch_room().0 <= memory, "{shape:?}");
+    check_upper(shape.upper, memory);
+    assert_eq!(Settings::default().allow(config, &shape), Ok(()), "its checkpoint could not be imported");
+    assert_eq!(settings.allow(config, &shape), Ok(()), "a clone with the same annotations would be refused");
+
+    if let Some(upper) = given("resize").and_then(|size| config.resize(&shape, size.parse().ok()?).ok()) {
+        check_upper(upper, memory);
+    }
+    let swap = config.swap(settings, &shape).ok()?;
+    assert!(swap == 0 || (MIB..=2 * memory).contains(&swap), "{swap}");
+    Some(shape)
+}
+
+fn check_path(path: &Path) {
+    let bytes = path.as_os_str().as_encoded_bytes();
+    assert!(path.is_absolute() && bytes.len() < 4096 && !bytes.contains(&0), "{path:?}");
+    assert!(path.components().all(|part| part != Component::ParentDir), "{path:?}");
+}
+
+fn check_upper(upper: Upper, memory: u64) {
+    let (sizes, most_inodes) = if upper.is_on_disk {
+        (16 * MIB..=64 * GIB, upper.size.0 / 4096)
+    } else {
+        (MIB..=memory, memory / 1024)
+    };
+    assert!(sizes.contains(&upper.size.0) && (64..=most_inodes).contains(&upper.inodes), "{upper:?}");
+}

@@ -1,0 +1,24 @@
+//! The target that `SMOLDER_FUZZ_TARGET` names, under libFuzzer. Its seeds go to `SMOLDER_FUZZ_CORPUS` first.
+#![no_main]
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::{env, fs};
+
+use smolder_fuzz::Target;
+
+static TARGET: LazyLock<Target> = LazyLock::new(|| {
+    let name = env::var("SMOLDER_FUZZ_TARGET").unwrap_or_default();
+    Target::named(&name).expect("SMOLDER_FUZZ_TARGET names no target; use hack/fuzz")
+});
+
+fn sow() {
+    let Some(corpus) = env::var_os("SMOLDER_FUZZ_CORPUS").map(PathBuf::from) else { return };
+    for (n, seed) in (TARGET.seeds)().iter().enumerate() {
+        fs::write(corpus.join(format!("seed{n}")), seed).expect("cannot write to SMOLDER_FUZZ_CORPUS");
+    }
+}
+
+libfuzzer_sys::fuzz_target!(init: sow(), |input: &[u8]| {
+    (TARGET.run)(input);
+});
