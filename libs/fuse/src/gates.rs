@@ -81,8 +81,9 @@ fn targets<'a>(request: &Request, mut body: Body<'a>) -> Result<(&'static str, V
     let (itself, entry) = (|used| vec![(node, None, used)], |name| vec![(node, Some(name), Use::Write)]);
     Ok(match request.opcode {
         op::OPEN | op::OPENDIR => {
-            let writes = OFlags::from_bits_retain(body.take::<Open>()?.flags)
-                .intersects(OFlags::RWMODE | OFlags::TRUNC);
+            let open: Open = body.take()?;
+            let writes = OFlags::from_bits_retain(open.flags).intersects(OFlags::RWMODE | OFlags::TRUNC)
+                || open.clears_setid();
             ("open", itself(if writes { Use::Write } else { Use::Read }))
         }
         op::READ | op::READDIR => ("use", itself(Use::Read)),

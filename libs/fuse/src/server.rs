@@ -184,7 +184,7 @@ impl Server {
             op::OPEN | op::OPENDIR => {
                 let (open, node): (Open, _) = (body.take()?, self.nodes.get(id)?);
                 let file = node.open(open_flags(open.flags))?;
-                if open.open_flags & 1 != 0 {
+                if open.clears_setid() {
                     clear_setid(&file)?;
                 }
                 Ok(bytes(self.files.add(file, id, open_flags(open.flags))))

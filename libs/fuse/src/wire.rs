@@ -100,6 +100,13 @@ messages! {
     Usage { counts: [u64; 5], block_size: u32, longest_name: u32, fragment_size: u32, unused: [u32; 7] }
 }
 
+impl Open {
+    /// A kernel asks for that only when it truncates.
+    pub(crate) fn clears_setid(&self) -> bool {
+        self.open_flags & 1 != 0
+    }
+}
+
 /// What is left of a request. One that is too short is an error, like any other bad argument.
 pub struct Body<'a>(pub &'a [u8]);
 

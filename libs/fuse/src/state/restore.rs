@@ -55,6 +55,10 @@ fn find(server: &mut Server, saved: SavedNode, path: &[u8]) -> io::Result<()> {
     if !(ROOT + 1..=server.nodes.last_id).contains(&saved.id) {
         return Err(damaged("a node is out of range"));
     }
+    // A handle of the first would be judged by the gates of the second.
+    if server.nodes.get(saved.id).is_ok() {
+        return Err(damaged("a node is there twice"));
+    }
     // `O_PATH` opens nothing, so it waits for no FIFO, and at the path's end takes a link as it is.
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;

@@ -1,6 +1,7 @@
 //! A client tries to get past the gates and the limits.
 
 use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use libc::{F_RDLCK, F_UNLCK, F_WRLCK, O_RDONLY, O_RDWR};
 use rustix::io::Errno;
@@ -8,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::Bench;
 use crate::gates::{Access, Rule};
-use crate::wire::{ROOT, Transfer, op};
+use crate::wire::{Open, ROOT, Transfer, op};
 
 impl Bench {
     fn gate(&mut self, path: &str, access: Access) {
@@ -31,6 +32,32 @@ fn a_handle_cannot_pass_a_gate_under_another_nodes_number() {
     let listing = Transfer { handle: sub.1, size: 512, ..Transfer::default() };
     assert_eq!(bench.ask(op::READDIR, ROOT, &[listing.as_bytes()]), Err(Errno::BADF));
     assert_eq!(bench.read(file, 0).unwrap(), "text");
+}
+
+#[test]
+fn an_open_for_reading_clears_no_set_id_bit_behind_a_gate() {
+    let mut bench = Bench::new();
+    fs::set_permissions(bench.path("file"), fs::Permissions::from_mode(0o6755)).unwrap();
+    let (node, clearing) = (bench.node("file"), Open { flags: 0, open_flags: 1 });
+    bench.gate("file", Access::ReadOnly);
+    assert_eq!(bench.ask(op::OPEN, node, &[clearing.as_bytes()]), Err(Errno::ACCESS));
+    assert_eq!(bench.path("file").metadata().unwrap().mode(), 0o106_755);
+}
+
+#[test]
+fn a_forged_state_cannot_move_a_node_from_under_its_handle() {
+    let mut bench = Bench::new();
+    let (node, _) = bench.open("file", O_RDWR);
+    let mut state = bench.save();
+    state.truncate(state.len() - 8);
+    // One more record of that node, which says that it is the directory.
+    state.extend(
+        [&[1], [node, 1, 0].as_bytes(), [0, libc::S_IFDIR].as_bytes(), 3_u64.as_bytes(), b"sub"].concat(),
+    );
+    let fnv = |sum: u64, &byte: &u8| (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    state.extend(state.iter().fold(0xcbf2_9ce4_8422_2325, fnv).to_ne_bytes());
+    let error = bench.restore("/data", &state).unwrap_err();
+    assert_eq!(error.to_string(), "the saved state is damaged: a node is there twice");
 }
 
 #[test]

@@ -33,7 +33,7 @@ impl Bench {
         Self { server: Server::new(File::open(self.path("")).unwrap().into()).unwrap(), ..Self::new() }
     }
 
-    fn save(&mut self) -> Vec<u8> {
+    pub fn save(&mut self) -> Vec<u8> {
         let path = self.folder.path().join("state");
         state::save(&mut self.server, "/data", File::create(&path).unwrap()).unwrap();
         fs::read(path).unwrap()
