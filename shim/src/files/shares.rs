@@ -168,6 +168,10 @@ impl Shares {
         self.child.pid
     }
 
+    pub fn is_alive(&self) -> bool {
+        self.child.is_alive()
+    }
+
     async fn next_line(&mut self) -> String {
         let mut line = String::new();
         let _ = self.report.read_line(&mut line).await;

@@ -78,6 +78,11 @@ impl Child {
         }
     }
 
+    pub fn is_alive(&self) -> bool {
+        let look = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
+        matches!(waitid(WaitId::PidFd(self.pidfd()), look), Ok(None))
+    }
+
     pub fn kill(&self) {
         let _ = pidfd_send_signal(self.pidfd(), Signal::KILL);
     }

@@ -8,6 +8,7 @@ use smolder_proto::{Request, Wake, request};
 use super::owner::{Machine, Sandbox};
 use super::{OWN, Phase, unix_millis};
 use crate::error::{Error, Result, within};
+use crate::files::Shares;
 use crate::stir::Cause;
 use crate::vm::{self, Laps, Occasion, Unslept, Vm};
 
@@ -165,6 +166,10 @@ impl Sandbox {
         let restored = async {
             let vm = Vm::restore(&self.snapshot, &self.host, &self.link, laps).await?;
             let prepared = async {
+                // The task is about to be ended for that, and only a sleeper keeps its snapshot then.
+                if !self.host.anchor.is_alive() || !self.attachments.shares.iter().all(Shares::is_alive) {
+                    return Err(Error::Guest("one of its processes was killed on the host".into()));
+                }
                 self.adopt(laps).await?;
                 for (upper, folder) in written {
                     if upper.size.is_on_disk {
