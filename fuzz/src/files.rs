@@ -3,7 +3,9 @@
 //! The server has none of its usual confinement, so its own checks are all that keeps it in the share. The share
 //! and what lies outside it are both in a small tmpfs, which is the root of one thread and goes with it.
 //!
-//! A request is a byte each for its opcode, its node and its user, then its body, and then [`END`].
+//! A request is a byte each for its opcode, its node and its user, then its body, and then [`END`]. Chance
+//! seldom hits on a number that is in use, so a node byte from 128 sends the request with each of the first handles
+//! or nodes at the start of its body, and one from 192 sends it to each of those nodes.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -106,6 +108,14 @@ pub fn seeds() -> Vec<Vec<u8>> {
             ask(op::FLUSH, 2, &[&one, &one, &one]),
             ask(op::RELEASE, 2, &[&one]),
         ],
+        vec![
+            ask(op::WRITE, 128 + 2, &[transfer(1).as_bytes(), b"new"]),
+            ask(op::READ, 128 + 2, &[transfer(1).as_bytes()]),
+            ask(op::READDIR, 128 + 3, &[transfer(2).as_bytes()]),
+            ask(op::OPEN, 192, &[[0, 1].as_bytes()]),
+            ask(op::SETATTR, 192, &[change.as_bytes()]),
+            ask(op::UNLINK, 192, &[b"file\0"]),
+        ],
     ]
     .map(|requests| requests.concat())
     .into()
@@ -178,21 +188,19 @@ fn check(input: &[u8]) -> bool {
     let mut is_accepted = true;
     for request in input.split(|&byte| byte == END).take(64) {
         let &[opcode, node, user, ref body @ ..] = request else { continue };
-        let (opcode, node) = (opcode.into(), node.into());
-        if opcode == RESTORE {
+        if u32::from(opcode) == RESTORE {
             let Some(next) = client.restore(body) else { return false };
             client = next;
             continue;
         }
-        let reply = client.ask(opcode, node, user.cast_signed().into(), body);
-        is_accepted &= reply.is_some();
-        if let (op::WRITE, Some(reply)) = (opcode, reply) {
-            let (transfer, data) = Transfer::read_from_prefix(body).unwrap();
-            let size = u32::read_from_prefix(&reply).unwrap().0;
-            let read = client.ask(op::READ, node, 0, Transfer { size, ..transfer }.as_bytes());
-            let appends = transfer.flags.cast_signed() & libc::O_APPEND != 0;
-            assert!(appends || read.is_none_or(|read| read == data[..size as usize]), "a write is lost");
-        }
+        let send = |&id: &u8| {
+            let (mut body, named) = (body.to_vec(), if node >= 192 { id } else { node % 32 });
+            if (128..192).contains(&node) {
+                patch(&mut body, 0, &[id]);
+            }
+            client.try_out((opcode % 64).into(), named.into(), user.cast_signed().into(), &body)
+        };
+        is_accepted &= (1..=if node < 128 { 1 } else { 12 }).filter(send).count() > 0;
     }
     client.end();
     assert_eq!(guarded(), before);
@@ -258,6 +266,19 @@ impl Client {
                 answer = (reply.error == 0).then_some(bytes);
             }
         }
+    }
+
+    /// Returns whether it was accepted. What it wrote must read back.
+    fn try_out(&mut self, opcode: u32, node: u64, user: i32, body: &[u8]) -> bool {
+        let Some(reply) = self.ask(opcode, node, user, body) else { return false };
+        if opcode == op::WRITE {
+            let (transfer, data) = Transfer::read_from_prefix(body).unwrap();
+            let size = u32::read_from_prefix(&reply).unwrap().0;
+            let read = self.ask(op::READ, node, 0, Transfer { size, ..transfer }.as_bytes());
+            let appends = transfer.flags.cast_signed() & libc::O_APPEND != 0;
+            assert!(appends || read.is_none_or(|read| read == data[..size as usize]), "a write is lost");
+        }
+        true
     }
 
     fn order(&mut self, kind: Kind, file: &File) {
