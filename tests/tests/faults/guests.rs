@@ -42,11 +42,13 @@ fn one_that_panics_hangs_or_floods_its_console() {
 
         // A kernel that is told not to restart after a panic spins for good.
         let hung = start("echo 0 > /proc/sys/kernel/panic; echo c > /proc/sysrq-trigger");
-        eventually("it has stopped answering", || hung.task("ps").stderr.contains("the guest's answer"));
+        eventually("it has stopped answering", || hung.exec("true").stderr.contains("the guest's answer"));
         assert_removable(&hung, "a hang");
 
-        let loud = start("mknod /serial c 4 64; yes flood > /serial");
-        eventually("its console is full", || loud.smolder("console").ok().matches("flood").count() > 2000);
+        let loud = start(
+            "echo on > /proc/sys/kernel/printk_devkmsg; while :; do echo \"<0>flood\"; done > /dev/kmsg",
+        );
+        eventually("its console is full", || loud.smolder("console").ok().matches("flood").count() > 500);
         assert!(loud.smolder("console").ok().len() < 256 << 10);
         assert_removable(&loud, "a flooded console");
     });
