@@ -31,10 +31,27 @@ pub enum Fault {
 }
 
 pub struct Step {
-    pub path: PathBuf,
-    pub event: ReadFlags,
+    /// As in `remove-asleep.json-1`. It stays the same from run to run, where its place among the steps may not.
+    pub name: String,
     /// Those that had something to strike.
     pub faults: Vec<Fault>,
+}
+
+impl Step {
+    fn name(event: ReadFlags, file: &str, earlier: &[Self]) -> String {
+        let verbs = [
+            (ReadFlags::CREATE, "create"),
+            (ReadFlags::CLOSE_WRITE, "write"),
+            (ReadFlags::MOVED_TO, "rename"),
+        ];
+        let verb = verbs.iter().find(|(flag, _)| event.contains(*flag)).map_or("remove", |(_, verb)| verb);
+        // Numbers, digests and the names of temporary files differ each time.
+        let words =
+            file.split(|c: char| !c.is_ascii_alphanumeric()).take(if file.starts_with('.') { 0 } else { 3 });
+        let words: Vec<_> = words.filter(|word| !word.contains(|c: char| c.is_ascii_digit())).collect();
+        let kind = format!("{verb}-{}-", words.join("."));
+        format!("{kind}{}", 1 + earlier.iter().filter(|step| step.name.starts_with(&kind)).count())
+    }
 }
 
 impl Fault {
@@ -111,7 +128,7 @@ impl Watch {
 /// the chosen one at which it can, or else afterwards.
 pub fn during(
     operation: impl FnOnce() -> Outcome + Send,
-    plan: Option<(Fault, usize)>,
+    plan: Option<(Fault, &str)>,
 ) -> (Outcome, Vec<Step>) {
     let mut watch = Watch { events: inotify::init(CreateFlags::CLOEXEC).unwrap(), folders: HashMap::new() };
     let marks = tempfile::tempdir().unwrap();
@@ -134,19 +151,19 @@ pub fn during(
         let (mut reader, mut steps) = (inotify::Reader::new(&events, &mut buffer), Vec::new());
         loop {
             let event = reader.next().unwrap();
-            let Some(name) = event.file_name() else { continue };
-            let path = watch.folders[&event.wd()].join(name.to_str().unwrap());
+            let Some(name) = event.file_name().map(|name| name.to_str().unwrap()) else { continue };
+            let path = watch.folders[&event.wd()].join(name);
             if path == end {
                 break;
             }
             if event.events().contains(ReadFlags::ISDIR) && !event.events().contains(ReadFlags::DELETE) {
                 watch.add(&path);
             }
-            let is_due = plan.is_some_and(|(fault, step)| steps.len() >= step && fault.is_possible());
             let faults =
                 Fault::ALL.into_iter().filter(|fault| plan.is_none() && fault.is_possible()).collect();
-            steps.push(Step { path, event: event.events(), faults });
-            if is_due {
+            steps.push(Step { name: Step::name(event.events(), name, &steps), faults });
+            let has_come = |chosen| steps.iter().any(|step| step.name == chosen);
+            if plan.is_some_and(|(fault, chosen)| has_come(chosen) && fault.is_possible()) {
                 break;
             }
         }

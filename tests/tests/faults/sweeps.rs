@@ -6,7 +6,6 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use rustix::fs::inotify::ReadFlags;
 use smolder_tests::container::unique;
 use smolder_tests::host::{ROOT, Undo, with_checkpoints};
 use smolder_tests::image::{Image, Layer};
@@ -23,7 +22,7 @@ const FLAGS: &str =
 
 /// One run of an operation, with a fault or without.
 struct Trial {
-    plan: Option<(Fault, usize)>,
+    plan: Option<(Fault, String)>,
     steps: Vec<Step>,
     /// What the container writes, which no earlier trial has.
     word: String,
@@ -34,7 +33,7 @@ impl Trial {
     /// Returns whether it was acknowledged.
     fn run(&mut self, operation: impl FnOnce() -> Outcome + Send) -> bool {
         let outcome;
-        (outcome, self.steps) = during(operation, self.plan);
+        (outcome, self.steps) = during(operation, self.plan.as_ref().map(|(fault, step)| (*fault, &**step)));
         eprintln!("{outcome:?}");
         let Some((fault, _)) = self.plan else {
             outcome.ok();
@@ -92,18 +91,17 @@ fn assert_dead_with_a_reason(container: &Container) {
     assert!(within(Duration::from_secs(60), is_explained), "it is {}, and says nothing", container.status());
 }
 
-/// `FAULT=Vmm:12` runs one trial alone.
-fn plans(name: &str, steps: &[Step]) -> Vec<(Fault, usize)> {
-    let mut random = fastrand::Rng::with_seed(
-        setting("SEED").unwrap_or(0) * 1000 + name.bytes().map(u64::from).sum::<u64>(),
-    );
-    let (each, only) =
-        (setting("STEPS").unwrap_or(if is_full_run() { usize::MAX } else { 1 }), setting::<String>("FAULT"));
+/// Each pair of a fault and a step draws its own lot, so one step more or less changes no other's.
+/// `FAULT=Vmm:create-api-1` runs one trial alone.
+fn plans(steps: &[Step]) -> Vec<(Fault, &str)> {
+    let each = setting("STEPS").unwrap_or(if is_full_run() { usize::MAX } else { 1 });
+    let (seed, only) = (setting::<u64>("SEED").unwrap_or(0), setting::<String>("FAULT"));
     let mut plans = Vec::new();
     for fault in Fault::ALL {
-        let mut possible: Vec<_> = (0..steps.len()).filter(|&n| steps[n].faults.contains(&fault)).collect();
-        random.shuffle(&mut possible);
+        let possible = steps.iter().filter(|step| step.faults.contains(&fault));
+        let mut possible: Vec<_> = possible.map(|step| &*step.name).collect();
         possible.retain(|step| only.as_ref().is_none_or(|only| *only == format!("{fault:?}:{step}")));
+        possible.sort_by_cached_key(|step| image::digest(format!("{seed} {fault:?} {step}").as_bytes()));
         plans.extend(possible.into_iter().take(each).map(|step| (fault, step)));
     }
     plans
@@ -120,14 +118,13 @@ fn sweep(name: &str, test: impl Fn(&mut Trial)) {
     // A first start boots a template.
     Runtime::Smolder.run(FLAGS, "true").ok();
     let (Trial { steps, .. }, has_passed) = attempt(None);
-    let plans = plans(name, &steps);
+    let plans = plans(&steps);
     assert!(has_passed && !plans.is_empty(), "without a fault it has {} steps", steps.len());
     let (mut failures, mut deaths) = (Vec::new(), 0);
     for &(fault, step) in &plans {
         eprintln!("FAULT={fault:?}:{step}");
-        let (trial, has_passed) = attempt(Some((fault, step)));
-        let last = trial.steps.last().map(|step| (step.event, &step.path));
-        failures.extend((!has_passed).then(|| format!("FAULT={fault:?}:{step}, after {last:?}")));
+        let (trial, has_passed) = attempt(Some((fault, step.into())));
+        failures.extend((!has_passed).then(|| format!("FAULT={fault:?}:{step}")));
         deaths += usize::from(trial.has_died);
     }
     report(&format!("{name} has {} steps; of {} faults, {deaths} ended the task", steps.len(), plans.len()));
@@ -200,8 +197,7 @@ fn during_a_wake() {
         eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
         trial.run(|| container.task("resume"));
         // A guest that may have run again is never taken back to its snapshot.
-        let is_spent = |step: &Step| step.event == ReadFlags::DELETE && step.path.ends_with("asleep.json");
-        let sleeps = !trial.steps.iter().any(is_spent);
+        let sleeps = !trial.steps.iter().any(|step| step.name == "remove-asleep.json-1");
         trial.assert_intact_or_dead(&container, sleeps);
     });
 }
