@@ -70,6 +70,10 @@ fn append(tar: &mut tar::Builder<impl io::Write>, kind: tar::EntryType, path: &s
     let mut header = tar::Header::new_ustar();
     header.set_entry_type(kind);
     header.set_mode(0o755);
+    // mkfs.erofs refuses a number that is left empty.
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
     header.set_size(data.len() as u64);
     tar.append_data(&mut header, path, data).unwrap();
 }

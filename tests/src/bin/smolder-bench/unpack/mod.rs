@@ -18,7 +18,7 @@ const TENFOLD_ROUNDS: usize = 3;
 pub fn measure() -> Vec<Row> {
     let mut rows = Vec::new();
     let kinds =
-        [("Debian", Image::debian as fn(u32) -> Image, 1), ("Small files", Image::small_files, 100_000)];
+        [("Small files", Image::small_files as fn(u32) -> Image, 100_000), ("Debian", Image::debian, 1)];
     for (name, make, size) in kinds {
         let image = make(size);
         rows.extend(against_containerd(name, &image));
