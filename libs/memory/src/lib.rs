@@ -96,11 +96,8 @@ impl Memory {
         self.map.free_in(block, |bytes, at| self.pages.read_exact_at(bytes, at))
     }
 
-    /// Takes in every page of `changes` that is not a hole, unless the guest has freed it.
+    /// Takes in every page of `changes`, a file as long as its own, that is not a hole, unless the guest has freed it.
     pub fn merge(&self, changes: &File) -> io::Result<()> {
-        if changes.metadata()?.len() != self.pages.metadata()?.len() {
-            return Err(io::Error::other("the changed pages have the wrong length"));
-        }
         let changed = smolder_sparse::extents(changes, 0..u64::MAX).collect::<io::Result<Vec<_>>>()?;
         let read_latest = |bytes: &mut [u8], at: u64| {
             self.pages.read_exact_at(bytes, at)?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 
 use smolder_config::Config;
 use smolder_memory::{PAGE, PageMap};
@@ -36,18 +37,35 @@ fn assert_holds(files: &Files, model: &Model) {
     assert_eq!(&found, model);
 }
 
+fn founded(folder: &Path, model: &mut Model, random: &mut fastrand::Rng) -> Files {
+    let sandbox = Files(folder.into());
+    fs::create_dir_all(folder).unwrap();
+    [FIRECRACKER, JAILER].iter().for_each(|name| fs::write(sandbox.path(name), "").unwrap());
+    write_changes(&sandbox, model, random);
+    let manifest = r#"{"format": "smolder-vm-2", "firecracker": [1, 12, 1], "agent_protocol": 4, "host_kernel": "",
+        "host_cpu": "", "cpus": 1, "memory_mib": 8, "cards": 1}"#;
+    sandbox.found(&serde_json::from_str(manifest).unwrap(), PageMap::default()).unwrap();
+    sandbox
+}
+
+#[test]
+fn changes_that_were_cut_short_before_their_merge_are_refused_by_name() {
+    let (root, mut random, mut model) =
+        (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1), Model::new());
+    let sandbox = founded(root.path(), &mut model, &mut random);
+    write_changes(&sandbox, &mut Model::new(), &mut random);
+    sandbox.open(CHANGES).unwrap().set_len((PAGES - 1) * PAGE).unwrap();
+    let refusal = sandbox.verify().map(drop).unwrap_err().to_string();
+    assert_eq!(refusal, "changes or memory is damaged: their lengths differ");
+    assert_holds(&sandbox, &model);
+}
+
 #[test]
 fn each_checkpoint_keeps_its_pages_whatever_becomes_of_the_others() {
     let (root, mut random, mut model) =
         (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(2), Model::new());
     let shelf = Shelf::new(&Config { root: root.path().into(), ..Config::default() }, "default");
-    let sandbox = Files(root.path().join("sandbox"));
-    fs::create_dir(&sandbox.0).unwrap();
-    [FIRECRACKER, JAILER].iter().for_each(|name| fs::write(sandbox.path(name), "").unwrap());
-    write_changes(&sandbox, &mut model, &mut random);
-    let manifest = r#"{"format": "smolder-vm-2", "firecracker": [1, 12, 1], "agent_protocol": 4, "host_kernel": "",
-        "host_cpu": "", "cpus": 1, "memory_mib": 8, "cards": 1}"#;
-    sandbox.found(&serde_json::from_str(manifest).unwrap(), PageMap::default()).unwrap();
+    let sandbox = founded(&root.path().join("sandbox"), &mut model, &mut random);
 
     let (mut kept, mut is_asleep) = (Vec::<(Name, Model)>::new(), true);
     for step in 0..300 {

@@ -52,7 +52,8 @@ impl Vm {
     pub async fn restore(snapshot: &Snapshot, host: &Host, link: &Link, laps: &mut Laps) -> Result<Self> {
         snapshot.ready().await?;
         let (files, memory) = (&snapshot.files, snapshot.files.memory_path());
-        let Manifest { firecracker, slots, stores, .. } = files.manifest().doing("read the snapshot")?;
+        let manifest = files.check_page_map().and_then(|()| files.manifest());
+        let Manifest { firecracker, slots, stores, .. } = manifest.doing("read the snapshot")?;
         laps.lap("prepare");
         let mut linked = vec![(files.path(STATE), STATE.into()), (memory.clone(), MEMORY.into())];
         linked.extend((0..=slots).map(|drive| (files.drive(drive), drive_name(drive))));

@@ -83,13 +83,13 @@ fn a_snapshot_that_cannot_be_continued_is_named_and_kept() {
         // The guest's kernel is at 16 MiB.
         let flip = "printf damage | dd of=memory bs=1 seek=17M conv=notrunc";
         let damaged = damage("memory", flip);
-        container.exec("true").fails_with("memory is damaged: the page at byte 17825792");
+        container.exec("true").fails_with("memory or sums is damaged: the page at byte 17825792");
         assert!(container.field("failure").as_str().unwrap().contains("still in standby"));
         drop(damaged);
 
         kill_its_shim(&container);
         for (file, script, message) in [
-            ("memory", flip, "memory is damaged"),
+            ("memory", flip, "memory or sums is damaged"),
             (
                 "manifest.json",
                 r#"sed -z -i 's/"host_cpu":"/&Other/; s/\n.*//' manifest.json"#,

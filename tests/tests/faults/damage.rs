@@ -21,16 +21,16 @@ fn assert_refused(folder: &str, name: &str, attempt: impl Fn() -> Outcome) {
     let length = file.metadata().unwrap().len();
     let mut random = fastrand::Rng::with_seed(setting("SEED").unwrap_or(0));
     // The guest's kernel is at 16 MiB, so its pages are in use.
-    let at = match name {
-        "memory" => random.u64(17 << 20..18 << 20),
-        "sums" => random.u64(17 << 10..18 << 10),
-        _ => random.u64(..length),
+    let (at, named) = match name {
+        "memory" => (random.u64(17 << 20..18 << 20), "memory or sums"),
+        "sums" => (random.u64(17 << 10..18 << 10), "memory or sums"),
+        _ => (random.u64(..length), name),
     };
     for is_cut in [false, true] {
         let mut byte = [0];
         file.read_exact_at(&mut byte, at).and_then(|()| file.write_all_at(&[byte[0] ^ 1], at)).unwrap();
         file.set_len(if is_cut { at + 1 } else { length }).unwrap();
-        attempt().fails_with(&format!("{} is damaged", name.replace("sums", "memory")));
+        attempt().fails_with(&format!("{named} is damaged"));
         sh(&format!("cp -a {path}.whole {path}"));
     }
     sh(&format!("rm {path}.whole"));
@@ -43,7 +43,9 @@ fn a_sleepers_snapshot_is_kept() {
         told(&container, "n=kept");
         container.snapshot_bytes();
         let folder = container.folder();
-        assert_refused(&folder, "vmstate", || container.smolder("wake"));
+        for name in ["manifest.json", "pagemap.json", "vmstate"] {
+            assert_refused(&folder, name, || container.smolder("wake"));
+        }
         sh(&format!("kill -KILL {}", container.pids().shim_pid));
         eventually("containerd gives the task up", || container.status() == "ABSENT");
         for name in FILES.into_iter().chain(["asleep.json"]) {

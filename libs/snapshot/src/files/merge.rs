@@ -33,7 +33,13 @@ impl Files {
         if !changes.is_empty() {
             self.seal_state()?;
         }
-        changes.iter().try_for_each(|name| memory.merge(&self.open_intact(name)?))?;
+        for name in changes {
+            let pages = self.open_intact(&name)?;
+            if pages.metadata()?.len() != memory.pages.metadata()?.len() {
+                return Err(io::Error::other(format!("{name} or {MEMORY} is damaged: their lengths differ")));
+            }
+            memory.merge(&pages)?;
+        }
         Ok(memory)
     }
 
@@ -57,7 +63,7 @@ impl Files {
     pub fn verify(&self) -> io::Result<Memory> {
         self.check_state()?;
         let (manifest, memory) = (self.manifest()?, self.merge()?);
-        let damaged = |error| io::Error::other(format!("{MEMORY} is damaged: {error}"));
+        let damaged = |error| io::Error::other(format!("{MEMORY} or {SUMS} is damaged: {error}"));
         memory.verify(manifest.memory_bytes()).map_err(damaged)?;
         // A crash may have cut that short, and left a free page and its checksum at odds.
         memory.thin(|| false)?;

@@ -105,11 +105,16 @@ impl Files {
 
     /// Refuses a damaged state of the VM or of its bind mounts, and a damaged map of its pages.
     pub fn check_state(&self) -> io::Result<()> {
-        self.parse::<PageMap>(PAGE_MAP)?;
+        self.check_page_map()?;
         [STATE]
             .into_iter()
             .chain(self.has(SHARES).then_some(SHARES))
             .try_for_each(|name| self.open_intact(name).map(drop))
+    }
+
+    /// A guest runs without it, but its next sleep could not be merged.
+    pub fn check_page_map(&self) -> io::Result<()> {
+        self.parse::<PageMap>(PAGE_MAP).map(drop)
     }
 
     fn has(&self, name: &str) -> bool {
