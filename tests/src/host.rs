@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::shell::{eventually, quote, sh, try_sh, within};
@@ -36,7 +37,15 @@ pub fn figure(file: &Path, name: &str) -> u64 {
         .unwrap_or(0)
 }
 
-/// Templates and the disks of images that remain are caches, and do not count.
+/// Whether this folder has a disk, of layers that are all still there.
+fn is_of_an_image(folder: &Path) -> bool {
+    let has_blobs =
+        |names: String| names.lines().all(|name| Path::new(ROOT).join("blobs").join(name).exists());
+    folder.join("disk.erofs").exists() && fs::read_to_string(folder.join("blobs")).is_ok_and(has_blobs)
+}
+
+/// Templates and the disks of images that remain are caches, and do not count. A tap lies in its sandbox's
+/// network namespace, and that is gone when the host's end of its veth is.
 fn inventory() -> BTreeSet<String> {
     let mut things = Vec::new();
     things.extend(
@@ -49,6 +58,7 @@ fn inventory() -> BTreeSet<String> {
             .iter()
             .flat_map(|folder| list(Path::new(ROOT).join(folder))),
     );
+    things.extend(list(Path::new(ROOT).join("images")).into_iter().filter(|folder| !is_of_an_image(folder)));
     let folders = [
         "/run/smolder/sandboxes/default",
         "/run/containerd/s",
@@ -132,12 +142,25 @@ pub fn with_impatience() -> Undo {
     undo
 }
 
-/// Leaves `margin` bytes free where Smolder keeps its state.
+/// Takes all the space where Smolder keeps its state, for the file `filler`. It starts no process.
+pub fn take_all_space() {
+    let (filler, mut length) = (fs::File::create(format!("{ROOT}/filler")).unwrap(), 0);
+    let disk = rustix::fs::statvfs(ROOT).unwrap();
+    let mut more = (disk.f_bavail * disk.f_frsize - (1 << 20)) / 4096 * 4096;
+    while more >= 4096 {
+        match fallocate(&filler, FallocateFlags::empty(), length, more) {
+            Ok(()) => length += more,
+            Err(_) => more = more / 8192 * 4096,
+        }
+        more = more.min(1 << 20);
+    }
+}
+
+/// Leaves `margin` bytes free there.
 pub fn fill_disk(margin: u64) -> Undo {
-    let undo = Undo(format!("rm {ROOT}/filler*"));
-    sh(&format!(
-        "cd {ROOT}; touch filler filler2; fallocate -l $(($(stat -fc '%a * %S' .) - 20000000)) filler
-        cat /dev/zero >> filler2 || truncate -s -{margin} filler; sync"
-    ));
+    sh("sync");
+    take_all_space();
+    let undo = Undo(format!("rm {ROOT}/filler"));
+    sh(&format!("truncate -s -{margin} {ROOT}/filler; sync"));
     undo
 }

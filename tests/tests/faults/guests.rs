@@ -134,10 +134,12 @@ fn a_fork_bomb_a_memory_hog_and_a_disk_filler_leave_the_neighbour_working() {
         let free = || rustix::fs::statvfs(ROOT).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
         let flags = "--annotation smolder.memory=256m --annotation smolder.upper.size=16m --annotation smolder.volume.data=/v";
         let script = "for place in / /dev/shm /v; do cat /dev/zero > $place/fill; done; echo full
-            tail /dev/zero; echo killed $?; bomb() { while :; do bomb & done; }; bomb 2> /dev/null & sleep infinity";
-        let pest = Runtime::Smolder.start(flags, script);
+            tail /dev/zero; echo killed $?; bomb() { printf +; while :; do bomb & done; }; bomb 2> /dev/null & sleep infinity";
+        // A first start boots a template.
+        Runtime::Smolder.run(flags, "true").ok();
         let (room, tasks) = (free(), list("/proc").len());
-        for (n, sign) in ["full", "killed 137", "killed 137"].into_iter().enumerate() {
+        let pest = Runtime::Smolder.start(flags, script);
+        for (n, sign) in ["full", "killed 137", &"+".repeat(200)].into_iter().enumerate() {
             pest.await_log(sign);
             neighbour.cycle();
             assert_eq!(told(&neighbour, "n=$((n + 1)); echo $n > /f; cat /f"), (n + 1).to_string());

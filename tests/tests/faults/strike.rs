@@ -12,9 +12,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::Signal;
-use smolder_tests::host::{ROOT, await_snapshotter, list, processes, signal};
+use smolder_tests::host::{ROOT, await_snapshotter, list, processes, signal, take_all_space};
 use smolder_tests::{Outcome, sh};
 
 /// Some of an operation goes on after its answer: a merge, a collection.
@@ -82,16 +81,7 @@ impl Fault {
     fn strike(self) {
         self.victims().iter().for_each(|process| signal(process, Signal::KILL));
         if self == Self::FullDisk {
-            let (filler, mut length) = (File::create(format!("{ROOT}/filler")).unwrap(), 0);
-            let disk = rustix::fs::statvfs(ROOT).unwrap();
-            let mut more = (disk.f_bavail * disk.f_frsize - (1 << 20)) / 4096 * 4096;
-            while more >= 4096 {
-                match fallocate(&filler, FallocateFlags::empty(), length, more) {
-                    Ok(()) => length += more,
-                    Err(_) => more = more / 8192 * 4096,
-                }
-                more = more.min(1 << 20);
-            }
+            take_all_space();
         }
     }
 

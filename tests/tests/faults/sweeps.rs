@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use smolder_tests::container::unique;
-use smolder_tests::host::{ROOT, Undo, with_checkpoints};
+use smolder_tests::host::{ROOT, Undo, with_checkpoints, with_cni};
 use smolder_tests::image::{Image, Layer};
 use smolder_tests::layers::{archive, entry};
 use smolder_tests::servant::{SERVANT, tell, told};
@@ -18,7 +18,7 @@ use crate::strike::{Fault, Step, during};
 use crate::{is_full_run, report, setting};
 
 const FLAGS: &str =
-    "--mount type=bind,src=/tmp/share,dst=/share,options=rbind:rw --annotation smolder.volume.data=/v";
+    "--cni --mount type=bind,src=/tmp/share,dst=/share,options=rbind:rw --annotation smolder.volume.data=/v";
 
 /// One run of an operation, with a fault or without.
 struct Trial {
@@ -58,7 +58,24 @@ impl Trial {
         assert_eq!(said.split_whitespace().collect::<Vec<_>>(), [&self.word; 4]);
     }
 
-    /// Leaves it running. Only a fault of its own processes may have ended it.
+    /// Only a fault of its own processes may have ended it.
+    fn assert_dead_with_a_reason(&mut self, container: &Container, answer: &Outcome) {
+        assert!(matches!(self.plan, Some((Fault::Shim | Fault::Vmm | Fault::FileServer, _))), "{answer:?}");
+        let is_explained = || match &*container.status() {
+            "STOPPED" => container.field("failure").is_string(),
+            "ABSENT" => sh("journalctl -u containerd -n 200")
+                .contains(&format!("the shim of {} was killed", container.id)),
+            _ => false,
+        };
+        assert!(
+            within(Duration::from_secs(60), is_explained),
+            "it is {}, and says nothing",
+            container.status()
+        );
+        self.has_died = true;
+    }
+
+    /// Leaves it running.
     fn assert_intact_or_dead(&mut self, container: &Container, sleeps: bool) {
         const ALL: &str = "echo $n; cat /f /share/f /v/f";
         if container.status() == "PAUSED" {
@@ -68,9 +85,7 @@ impl Trial {
         if answer.status == 0 {
             return self.assert_whole(&answer.stdout);
         }
-        assert!(matches!(self.plan, Some((Fault::Shim | Fault::Vmm | Fault::FileServer, _))), "{answer:?}");
-        assert_dead_with_a_reason(container);
-        self.has_died = true;
+        self.assert_dead_with_a_reason(container, &answer);
         container.task("rm");
         container.task("start -d --null-io").ok();
         if sleeps {
@@ -79,16 +94,6 @@ impl Trial {
             assert_eq!(told(container, "cat /share/f /v/f"), format!("{0}\n{0}", self.word));
         }
     }
-}
-
-fn assert_dead_with_a_reason(container: &Container) {
-    let is_explained = || match &*container.status() {
-        "STOPPED" => container.field("failure").is_string(),
-        "ABSENT" => sh("journalctl -u containerd -n 200")
-            .contains(&format!("the shim of {} was killed", container.id)),
-        _ => false,
-    };
-    assert!(within(Duration::from_secs(60), is_explained), "it is {}, and says nothing", container.status());
 }
 
 /// Each pair of a fault and a step draws its own lot, so one step more or less changes no other's.
@@ -110,6 +115,7 @@ fn plans(steps: &[Step]) -> Vec<(Fault, &str)> {
 fn sweep(name: &str, test: impl Fn(&mut Trial)) {
     sh("mkdir /tmp/share; smolder volume create data --size 16m");
     let _storage = Undo("rm -r /tmp/share; smolder volume rm data".into());
+    let _network = with_cni();
     let attempt = |plan| {
         let mut trial = Trial { plan, steps: Vec::new(), word: unique("word"), has_died: false };
         let has_passed = catch_unwind(AssertUnwindSafe(|| tidy(|| test(&mut trial)))).is_ok();
@@ -120,15 +126,21 @@ fn sweep(name: &str, test: impl Fn(&mut Trial)) {
     let (Trial { steps, .. }, has_passed) = attempt(None);
     let plans = plans(&steps);
     assert!(has_passed && !plans.is_empty(), "without a fault it has {} steps", steps.len());
-    let (mut failures, mut deaths) = (Vec::new(), 0);
+    let (mut failures, mut deaths, mut late) = (Vec::new(), 0, 0);
     for &(fault, step) in &plans {
         eprintln!("FAULT={fault:?}:{step}");
         let (trial, has_passed) = attempt(Some((fault, step.into())));
         failures.extend((!has_passed).then(|| format!("FAULT={fault:?}:{step}")));
         deaths += usize::from(trial.has_died);
+        late += usize::from(trial.steps.iter().all(|met| met.name != step));
     }
-    report(&format!("{name} has {} steps; of {} faults, {deaths} ended the task", steps.len(), plans.len()));
+    let (steps, faults) = (steps.len(), plans.len());
+    report(&format!(
+        "{name} has {steps} steps; of {faults} faults, {deaths} ended the task, and {late} came late, \
+        since their step did not recur"
+    ));
     assert!(failures.is_empty(), "{failures:#?}");
+    assert!(late <= faults / 2, "most faults missed the operation");
     sh(&format!("cd {ROOT}/volumes/default/data; e2fsck -E journal_only -p data.ext4; e2fsck -fn data.ext4"));
 }
 
@@ -156,27 +168,38 @@ fn during_an_unpack() {
     });
 }
 
+fn create(trial: &mut Trial) {
+    let container = Container::named();
+    let run = format!(
+        "{} -d --null-io {FLAGS} {BUSYBOX} {} sh -c {}",
+        Runtime::Smolder.ctr_run(),
+        container.id,
+        quote(SERVANT)
+    );
+    if trial.run(|| try_sh(&run))
+        && let answer @ Outcome { status: 1.., .. } = tell(&container, "ls /share /v")
+    {
+        trial.assert_dead_with_a_reason(&container, &answer);
+    }
+    // Its name, its cgroup and its volume are free again.
+    let id = container.id.clone();
+    drop(container);
+    let container = Container { id };
+    sh(&run);
+    assert_eq!(told(&container, "touch /share/f /v/f; echo done"), "done");
+}
+
 #[test]
 fn during_a_create() {
-    sweep("create", |trial| {
-        let container = Container::named();
-        let run = format!(
-            "{} -d --null-io {FLAGS} {BUSYBOX} {} sh -c {}",
-            Runtime::Smolder.ctr_run(),
-            container.id,
-            quote(SERVANT)
-        );
-        let is_started = trial.run(|| try_sh(&run));
-        if is_started && tell(&container, "ls /share /v").status != 0 {
-            assert_dead_with_a_reason(&container);
-            trial.has_died = true;
-        }
-        // Its name, its cgroup and its volume are free again.
-        let id = container.id.clone();
-        drop(container);
-        let container = Container { id };
-        sh(&run);
-        assert_eq!(told(&container, "touch /share/f /v/f; echo done"), "done");
+    sweep("create", create);
+}
+
+#[test]
+fn while_a_template_is_built() {
+    sweep("a first create", |trial| {
+        // Those with one writable drive.
+        sh(&format!("rm -r {ROOT}/templates/*-1-0-1-*"));
+        create(trial);
     });
 }
 
@@ -207,11 +230,13 @@ fn during_a_checkpoint() {
     sweep("checkpoint", |trial| {
         let _checkpoints = with_checkpoints();
         let container = trial.subject();
+        container.checkpoint("earlier");
         let is_kept = trial.run(|| try_sh(&format!("smolder checkpoint {} cut", container.id)));
         trial.assert_intact_or_dead(&container, false);
-        if is_kept || sh("smolder log --json").contains("\"cut\"") {
+        let is_there = is_kept || sh("smolder log --json").contains("\"cut\"");
+        for name in is_there.then_some("cut").into_iter().chain(["earlier"]) {
             told(&container, "n=later; echo later | tee /f /v/f");
-            container.roll_back("cut").ok();
+            container.roll_back(name).ok();
             trial.assert_whole(&told(&container, "echo $n; cat /f /share/f /v/f"));
         }
     });
