@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use rustix::fs::{Advice, fadvise};
-use smolder_tests::Runtime;
+use smolder_tests::{Runtime, eventually};
 
 use crate::vmm::Copy;
 use crate::{Row, medians};
@@ -29,9 +29,10 @@ pub fn measure() -> Vec<Row> {
 
     // A sleeping sandbox has nothing in the page cache. Both sides are timed that way, and then with all of it there.
     let mut bare = None;
-    let [_, cold, _, pause, _, _, warm, _, _] = medians(ROUNDS, |side, step| match (side, step) {
-        (0, 0) => {
-            fadvise(File::open("memory").unwrap(), 0, None, Advice::DontNeed).unwrap();
+    let [_, cold, _, pause, _, _, warm, _] = medians(ROUNDS, |side, step| match (side, step) {
+        (_, 0) => {
+            eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
+            fadvise(File::open(&memories[side]).unwrap(), 0, None, Advice::DontNeed).unwrap();
             std::thread::sleep(REST);
         }
         (0, 1 | 6) => bare = Some(copy.restore()),
@@ -40,7 +41,7 @@ pub fn measure() -> Vec<Row> {
         (1, 3 | 7) => container.pause(),
         (0, 4 | 7) => bare = None,
         (_, 5) => read_in(&memories[side]),
-        (_, 2) | (1, 4 | 8) => std::thread::sleep(REST),
+        (_, 2) | (1, 4) => std::thread::sleep(REST),
         _ => {}
     });
     vec![

@@ -1,11 +1,12 @@
 //! Many small files, each synced, on each kind of storage against the tmpfs upper.
 
+use smolder_tests::container::unique;
 use smolder_tests::host::Undo;
 use smolder_tests::shell::quote;
 use smolder_tests::{Container, PYTHON, Runtime, sh};
 
-use crate::Row;
 use crate::timing::Times;
+use crate::{Row, medians_of};
 
 /// Of 250 files each.
 const ROUNDS: usize = 30;
@@ -22,23 +23,27 @@ fn time(container: &Container, folder: &str) -> f64 {
 }
 
 pub fn measure() -> Vec<Row> {
-    let _storage = Undo("smolder volume rm bench; smolder drive rm bench".into());
-    sh("smolder volume create bench --size 1g; smolder drive create bench");
-    let start = |flags| Runtime::Smolder.start_in(PYTHON, flags, "exec sleep infinity");
-    let plain = start("--annotation smolder.volume.bench=/volume --annotation smolder.drive.bench=/drive");
+    let name = unique("bench");
+    let _storage = [("volume", "--size 1g"), ("drive", "")].map(|(kind, flags)| {
+        sh(&format!("smolder {kind} create {name} {flags}"));
+        Undo(format!("smolder {kind} rm {name}"))
+    });
+    let start = |flags: &str| Runtime::Smolder.start_in(PYTHON, flags, "exec sleep infinity");
+    let plain = start(&format!(
+        "--annotation smolder.volume.{name}=/volume --annotation smolder.drive.{name}=/drive"
+    ));
     let on_disk = start("--annotation smolder.upper=disk");
     let places = [(&plain, "/opt"), (&on_disk, "/opt"), (&plain, "/volume"), (&plain, "/drive")];
-    let rounds = [(); ROUNDS].map(|()| places.map(|(container, folder)| time(container, folder)));
-    let [tmpfs, disk, volume, drive] =
-        std::array::from_fn(|place| Times::new(rounds.iter().map(|round| round[place]).collect()));
-    let total = |place: usize| rounds.iter().map(|round| round[place]).sum();
+    let [times]: [[Times; 4]; 1] = medians_of(ROUNDS, |side, _| time(places[side].0, places[side].1));
+    let totals = times.each_ref().map(Times::total);
+    let [tmpfs, disk, volume, drive] = times;
     vec![
         Row::Ratio("250 of 7,500 synced files, upper on disk", [tmpfs.clone(), disk], None),
         Row::Ratio("the same, on a volume", [tmpfs.clone(), volume], None),
         Row::Ratio("the same, on a drive", [tmpfs, drive], None),
-        Row::Amount("all 7,500 on the tmpfs upper, seconds", total(0), None),
-        Row::Amount("on the upper on disk", total(1), None),
-        Row::Amount("on a volume", total(2), None),
-        Row::Amount("on a drive", total(3), None),
+        Row::Amount("all 7,500 on the tmpfs upper, seconds", totals[0], None),
+        Row::Amount("on the upper on disk", totals[1], None),
+        Row::Amount("on a volume", totals[2], None),
+        Row::Amount("on a drive", totals[3], None),
     ]
 }

@@ -1,4 +1,4 @@
-//! Timing two sides by turns, so that whatever else the machine does weighs on both.
+//! Timing the sides by turns, so that whatever else the machine does weighs on both.
 
 use std::time::Instant;
 
@@ -21,6 +21,10 @@ impl Times {
         self.percentile(50)
     }
 
+    pub fn total(&self) -> f64 {
+        self.0.iter().sum()
+    }
+
     pub fn rounds(&self) -> usize {
         self.0.len()
     }
@@ -38,13 +42,13 @@ pub fn medians<const STEPS: usize>(rounds: usize, mut take: impl FnMut(usize, us
 }
 
 /// The same, for steps that say how long they took.
-pub fn medians_of<const STEPS: usize>(
+pub fn medians_of<const STEPS: usize, const SIDES: usize>(
     rounds: usize,
     mut take: impl FnMut(usize, usize) -> f64,
-) -> [[Times; 2]; STEPS] {
-    let mut times: [[Vec<f64>; 2]; STEPS] = std::array::from_fn(|_| Default::default());
+) -> [[Times; SIDES]; STEPS] {
+    let mut times = [(); STEPS].map(|()| [(); SIDES].map(|()| Vec::new()));
     for round in 0..=rounds {
-        for side in [round % 2, 1 - round % 2] {
+        for side in (0..SIDES).map(|turn| (round + turn) % SIDES) {
             for (step, times) in times.iter_mut().enumerate() {
                 let time = take(side, step);
                 times[side].extend((round > 0).then_some(time));

@@ -1,10 +1,12 @@
 //! Firecracker driven directly, with no jailer, on a copy of a sleeping sandbox's snapshot.
 
 use std::io::{ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, SystemTime};
 
+use rustix::fs::inotify;
 use serde_json::{Value, json};
 use smolder_proto::{Frames, Request, ToGuest, ToHost, Wake, request, to_guest, to_host};
 use smolder_tests::host::{ROOT, Undo};
@@ -13,6 +15,8 @@ use smolder_tests::{Container, eventually, sh};
 /// It is the working directory for as long as it lasts.
 pub struct Copy {
     tracking_field: &'static str,
+    /// Tells of each new file there, so that Firecracker's socket is awaited as the shim awaits it.
+    created: OwnedFd,
     _cleanup: Undo,
 }
 
@@ -47,7 +51,10 @@ impl Copy {
         std::env::set_current_dir(&folder).unwrap();
         let manifest: Value = sh("head -1 manifest.json").parse().unwrap();
         let is_old = manifest["firecracker"][1] == 12;
-        Self { tracking_field: if is_old { "enable_diff_snapshots" } else { "track_dirty_pages" }, _cleanup }
+        let tracking_field = if is_old { "enable_diff_snapshots" } else { "track_dirty_pages" };
+        let created = inotify::init(inotify::CreateFlags::CLOEXEC).unwrap();
+        inotify::add_watch(&created, ".", inotify::WatchFlags::CREATE).unwrap();
+        Self { tracking_field, created, _cleanup }
     }
 
     /// Returns when the agent has answered the request that a shim would send first.
@@ -57,8 +64,11 @@ impl Copy {
         let process = command.args(["--api-sock", "api"]).stdin(Stdio::null()).stdout(Stdio::null()).spawn();
         let mut api = loop {
             match UnixStream::connect("api") {
-                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
-                    std::thread::sleep(Duration::from_millis(2));
+                Err(error) if error.kind() == ErrorKind::NotFound => {
+                    rustix::io::read(&self.created, &mut [0; 4096]).unwrap();
+                }
+                Err(error) if error.kind() == ErrorKind::ConnectionRefused => {
+                    std::thread::sleep(Duration::from_millis(1));
                 }
                 connected => break connected.unwrap(),
             }

@@ -30,31 +30,31 @@ pub fn measure() -> Vec<Row> {
 fn against_containerd(name: &str, image: &Image) -> [Row; 6] {
     let [plain, tuned] = [Inflater::BuiltIn, Inflater::Igzip].map(|inflater| Daemons::start(image, inflater));
     let sides = [(&plain, "overlayfs"), (&plain, "erofs"), (&tuned, "erofs"), (&plain, "smolder")];
-    // For each side, the time from the start until it is unpacked, prepared and synced.
-    let mut times: [[Vec<f64>; 3]; 4] = Default::default();
-    for round in 0..=ROUNDS {
-        for side in (0..sides.len()).map(|turn| (round + turn) % sides.len()) {
-            let (daemons, snapshotter) = sides[side];
-            let steps = [daemons.unpack(snapshotter), daemons.prepare(snapshotter), daemons.settle()];
+    // Each step's time counts from the start of the first.
+    let mut so_far = 0.0;
+    let [unpacked, prepared, synced]: [[Times; 4]; 3] = medians_of(ROUNDS, |side, step| {
+        let (daemons, snapshotter) = sides[side];
+        so_far = match step {
+            0 => daemons.unpack(snapshotter),
+            1 => so_far + daemons.prepare(snapshotter),
+            _ => so_far + daemons.settle(),
+        };
+        if step == 2 {
             daemons.clear(snapshotter);
-            for (step, times) in times[side].iter_mut().enumerate() {
-                times.extend((round > 0).then(|| steps[..=step].iter().sum::<f64>()));
-            }
         }
-    }
-    let [overlayfs, erofs, igzip, smolder] = times.map(|steps| steps.map(Times::new));
-    let faster =
-        |step: usize| if erofs[step].median() < overlayfs[step].median() { &erofs } else { &overlayfs };
+        so_far
+    });
+    let faster = |[overlayfs, erofs, ..]: &[Times; 4]| usize::from(erofs.median() < overlayfs.median());
     [
-        ("against the faster", faster(0), 0, Some(0.5)),
-        ("against overlayfs", &overlayfs, 0, None),
-        ("against erofs", &erofs, 0, None),
-        ("against erofs with igzip", &igzip, 0, None),
-        ("with a first snapshot", faster(1), 1, None),
-        ("with that and a sync", faster(2), 2, None),
+        ("against the faster, without igzip", &unpacked, faster(&unpacked), Some(0.5)),
+        ("against overlayfs", &unpacked, 0, None),
+        ("against erofs", &unpacked, 1, None),
+        ("against erofs with igzip", &unpacked, 2, None),
+        ("with a first snapshot", &prepared, faster(&prepared), None),
+        ("with that and a sync", &synced, faster(&synced), None),
     ]
-    .map(|(what, baseline, step, target)| {
-        Row::Ratio(title(name, what), [baseline[step].clone(), smolder[step].clone()], target)
+    .map(|(what, times, baseline, target)| {
+        Row::Ratio(title(name, what), [times[baseline].clone(), times[3].clone()], target)
     })
 }
 
