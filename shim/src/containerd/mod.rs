@@ -19,6 +19,8 @@ use containerd_shim::protos::protobuf::well_known_types::any::Any;
 use containerd_shim::protos::types::introspection::RuntimeInfo;
 use containerd_shim::publisher::RemotePublisher;
 use containerd_shim::{Config, ExitSignal, Flags, StartOpts};
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
 
 pub use self::metrics::METRIC_FILES;
 use crate::host::{Footprint, Hooks};
@@ -37,6 +39,14 @@ pub struct Shim {
 
 fn failed(error: impl ToString) -> containerd_shim::Error {
     containerd_shim::Error::Other(error.to_string())
+}
+
+/// A shim that still serves this name is one that containerd gave up on in the middle of a Create, and has
+/// told to shut down. The crate would hand it the new task. Returns when it has gone, or is taking too long.
+async fn await_predecessor(address: &str) {
+    let Ok(mut socket) = UnixStream::connect(address.trim_start_matches("unix://")).await else { return };
+    let Ok(config) = smolder_config::Config::load() else { return };
+    let _ = tokio::time::timeout(config.timeouts.boot.0, socket.read(&mut [0])).await;
 }
 
 #[async_trait::async_trait]
@@ -65,6 +75,7 @@ impl containerd_shim::Shim for Shim {
     }
 
     async fn start_shim(&mut self, options: StartOpts) -> containerd_shim::Result<String> {
+        await_predecessor(&options.socket_address(&self.id)).await;
         let address = containerd_shim::spawn(options, &self.id, Vec::new()).await?;
         std::fs::write(ADDRESS, &address).map_err(failed)?;
         Ok(address)

@@ -88,6 +88,31 @@ fn ten_racing_starts_build_one_template() {
 }
 
 #[test]
+fn a_name_can_be_used_again_while_its_abandoned_create_goes_on() {
+    tidy(|| {
+        sh(&format!("mkdir -p {ROOT}/templates; rm -rf {ROOT}/templates/*-1x200"));
+        let (templates, container) =
+            (fs::File::open(format!("{ROOT}/templates")).unwrap(), Container::named());
+        templates.lock().unwrap();
+        let id = &container.id;
+        let run = format!(
+            "{} --rm --annotation smolder.memory=200m {BUSYBOX} {id} echo ran",
+            Runtime::Smolder.ctr_run()
+        );
+        sh(&format!("{run} & until grep -q -- '-> FLOCK' /proc/locks; do sleep .1; done; kill -KILL $!"));
+        let bundle = Path::new("/run/containerd/io.containerd.runtime.v2.task/default").join(id);
+        eventually("containerd gives the task up", || !bundle.exists());
+        sh(&format!("ctr container rm {id}"));
+        std::thread::scope(|scope| {
+            let again = scope.spawn(|| sh(&run));
+            eventually("another shim starts", || bundle.exists());
+            drop(templates);
+            assert_eq!(again.join().unwrap(), "ran");
+        });
+    });
+}
+
+#[test]
 fn a_sandbox_does_not_depend_on_its_template_or_on_the_installed_firecracker() {
     tidy(|| {
         let container = Runtime::Smolder.idle("--annotation smolder.memory=200m");
