@@ -20,6 +20,9 @@ use crate::{is_full_run, report, setting};
 const FLAGS: &str =
     "--cni --mount type=bind,src=/tmp/share,dst=/share,options=rbind:rw --annotation smolder.volume.data=/v";
 
+/// `ctr` does not give a detached container's addresses back.
+const FREE_ADDRESSES: &str = "rm -f /run/test-addresses/test/{10,fd00}*";
+
 /// One run of an operation, with a fault or without.
 struct Trial {
     plan: Option<(Fault, String)>,
@@ -117,6 +120,7 @@ fn sweep(name: &str, test: impl Fn(&mut Trial)) {
     let _storage = Undo("rm -r /tmp/share; smolder volume rm data".into());
     let _network = with_cni();
     let attempt = |plan| {
+        sh(FREE_ADDRESSES);
         let mut trial = Trial { plan, steps: Vec::new(), word: unique("word"), has_died: false };
         let has_passed = catch_unwind(AssertUnwindSafe(|| tidy(|| test(&mut trial)))).is_ok();
         (trial, has_passed)
@@ -185,6 +189,7 @@ fn create(trial: &mut Trial) {
     let id = container.id.clone();
     drop(container);
     let container = Container { id };
+    sh(FREE_ADDRESSES);
     sh(&run);
     assert_eq!(told(&container, "touch /share/f /v/f; echo done"), "done");
 }
