@@ -1,7 +1,7 @@
 //! The data area of a blob, written front to back. Blocks of zeros stay holes.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -11,8 +11,12 @@ use crate::tree::Content;
 
 const BUFFER: usize = 1 << 20;
 
+/// Is given the offset and the bytes of each stretch of whole blocks, in order, once that is written.
+pub type Watcher<'a> = &'a mut dyn FnMut(u64, &[u8]) -> io::Result<()>;
+
 pub struct DataWriter<'a> {
     output: &'a File,
+    watcher: Option<Watcher<'a>>,
     /// Zeros beyond what has been filled in.
     buffer: Vec<u8>,
     /// Where in the output the buffer belongs.
@@ -28,8 +32,8 @@ pub fn advance(start: u32, bytes: u64) -> Result<u32, Error> {
 }
 
 impl<'a> DataWriter<'a> {
-    pub fn new(output: &'a File) -> Self {
-        Self { output, buffer: vec![0; BUFFER], offset: 0, filled: 0, next_block: 1 }
+    pub fn new(output: &'a File, watcher: Option<Watcher<'a>>) -> Self {
+        Self { output, watcher, buffer: vec![0; BUFFER], offset: 0, filled: 0, next_block: 1 }
     }
 
     /// Makes room for a file that reads as zeros until [`Self::fill`] says otherwise.
@@ -71,6 +75,9 @@ impl<'a> DataWriter<'a> {
                 self.output.write_all_at(run.as_flattened(), offset).map_err(Error::Write)?;
             }
             offset += run.len() as u64 * BLOCK_BYTES;
+        }
+        if let Some(watcher) = &mut self.watcher {
+            watcher(self.offset, used).map_err(Error::Write)?;
         }
         used.fill(0);
         self.filled = 0;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 
 use crate::budget::{Budget, Limits};
-use crate::data::DataWriter;
+use crate::data::{DataWriter, Watcher};
 use crate::error::{EntryError, Error};
 use crate::format::{self, ACCESS_ACL, DEFAULT_ACL, mode};
 use crate::tar::{Entry, Kind, Reader};
@@ -16,10 +16,20 @@ const CAPABILITIES: &[u8] = b"security.capability";
 
 /// Reads `stream` to its end and writes the blob to the empty file `output`.
 pub fn blob_from_tar(stream: impl Read, output: &File, limits: Limits) -> Result<Summary, Error> {
+    watched_blob_from_tar(stream, output, limits, None)
+}
+
+/// The same. The watcher sees the data area, with zeros in place of the superblock.
+pub fn watched_blob_from_tar<'a>(
+    stream: impl Read,
+    output: &'a File,
+    limits: Limits,
+    watcher: Option<Watcher<'a>>,
+) -> Result<Summary, Error> {
     let mut reader = Reader::new(stream, limits.layer_bytes);
     let mut layer = Layer {
         tree: Tree::new(Attributes::of_omitted_directory(), Inherits::All),
-        data: DataWriter::new(output),
+        data: DataWriter::new(output, watcher),
         budget: Budget::new(limits),
     };
     let parsed = layer.read(&mut reader);

@@ -24,7 +24,7 @@ pub fn blob_from_upper(
     let Some(Piece { kind: Some(piece::Kind::Entry(root)) }) = next()? else { return Err(out_of_order()) };
     let mut builder = Builder {
         tree: Tree::new(attributes(&root).map_err(|error| error.at(b"."))?, Inherits::Nothing),
-        data: DataWriter::new(output),
+        data: DataWriter::new(output, None),
         budget: Budget::new(limits),
         open: vec![Tree::ROOT],
         link_groups: HashMap::new(),

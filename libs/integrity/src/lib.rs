@@ -12,9 +12,10 @@ use std::path::Path;
 
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 use rustix::io::Errno;
+use smolder_sparse::Digest;
 
 const ATTRIBUTE: &str = "user.smolder.seal";
-/// The digest is [`smolder_sparse::digest`]'s.
+/// The digest is [`Digest::of_file`]'s.
 const FORMAT: &str = "smolder-seal-1";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,9 +33,8 @@ pub enum Depth {
     Whole,
 }
 
-fn digest(file: &File) -> io::Result<String> {
-    let length = file.metadata()?.len();
-    Ok(format!("{}+{length}", hex::encode(smolder_sparse::digest(file, 0..length)?)))
+fn text(file: &File, digest: [u8; 32]) -> io::Result<String> {
+    Ok(format!("{}+{}", hex::encode(digest), file.metadata()?.len()))
 }
 
 fn stamp(file: &File) -> io::Result<String> {
@@ -47,7 +47,12 @@ fn write(file: &File, digest: &str, stamp: &str) -> rustix::io::Result<()> {
 
 /// For a file that will not be written again. A filesystem without extended attributes leaves it unrecorded.
 pub fn record(file: &File) -> io::Result<()> {
-    match write(file, &digest(file)?, &stamp(file)?) {
+    record_known(file, Digest::default().of_file(file)?)
+}
+
+/// The same, for a writer that has the digest already.
+pub fn record_known(file: &File, digest: [u8; 32]) -> io::Result<()> {
+    match write(file, &text(file, digest)?, &stamp(file)?) {
         Err(Errno::OPNOTSUPP) => Ok(()),
         written => Ok(written?),
     }
@@ -85,10 +90,10 @@ pub fn check(file: &File, depth: Depth) -> io::Result<Finding> {
     if depth == Depth::Quick && then == now {
         return Ok(Finding::Sound);
     }
-    let is_sound = match digest(file) {
+    let is_sound = match Digest::default().of_file(file) {
         // That is how fs-verity says so.
         Err(error) if error.raw_os_error() == Some(libc::EIO) => false,
-        digest => digest? == recorded,
+        digest => text(file, digest?)? == recorded,
     };
     let next = if is_sound { &now } else { "changed" };
     if next != then {

@@ -2,8 +2,12 @@
 #![expect(unsafe_code)]
 
 use std::fs::File;
+use std::io;
+use std::num::NonZero;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+
+use rustix::fs::{Advice, fadvise};
 
 /// A piece of a file, as the filesystem has stored it.
 pub struct Placed {
@@ -25,6 +29,20 @@ pub fn copy_on_write_by_page(file: &File) {
             libc::ioctl(file.as_raw_fd(), SET_ATTRIBUTES, &raw const attributes);
         }
     }
+}
+
+/// For a file that has been written up to `end`: has the disk begin on it, and takes all but its last 16 MiB out of
+/// the page cache, so that the same few pages serve throughout. A failure that this reports, a later sync does not.
+pub fn write_behind(file: &File, end: u64) -> io::Result<()> {
+    let sync = |length: u64, flags| {
+        // SAFETY: it takes no address.
+        let status = unsafe { libc::sync_file_range(file.as_raw_fd(), 0, length.cast_signed(), flags) };
+        if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    };
+    sync(end, libc::SYNC_FILE_RANGE_WRITE)?;
+    let Some(old) = NonZero::new(end.saturating_sub(16 << 20)) else { return Ok(()) };
+    sync(old.get(), libc::SYNC_FILE_RANGE_WAIT_BEFORE)?;
+    Ok(fadvise(file, 0, Some(old), Advice::DontNeed)?)
 }
 
 /// `None` on a filesystem that cannot tell.

@@ -43,7 +43,8 @@ impl Store {
             smolder_erofs::disk_from_blobs(&self.open_blobs(&blobs)?, draft.as_file(), self.limits)?;
             // Every jailed Firecracker reads it, each under its own UID, through a hard link.
             draft.as_file().set_permissions(Permissions::from_mode(0o444)).doing("protect", &image.disk)?;
-            layout::publish_sealed(draft, &image.disk)?;
+            let digest = layout::digest(&draft)?;
+            layout::publish_sealed(draft, digest, &image.disk)?;
         }
         if !host_mount::is_mounted(&image.mount).doing("inspect", &image.mount)? {
             host_mount::erofs(&image.disk, &image.mount).doing("mount", &image.disk)?;

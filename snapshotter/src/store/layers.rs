@@ -34,7 +34,7 @@ impl Store {
             smolder_erofs::check_chain(&blobs, self.limits)?;
         }
         let name = format!("tar-{}", unpacked.diff_id);
-        self.adopt(key, draft, name, unpacked.summary.inodes, |state, layer| match state {
+        self.adopt(key, draft, unpacked.digest, name, unpacked.summary.inodes, |state, layer| match state {
             State::Unpacking(None) => Some(State::Unpacking(Some(layer))),
             _ => None,
         })?;
@@ -69,8 +69,9 @@ impl Store {
         let uppers: Vec<_> = [self.layout.upper(id)].into_iter().chain(saved::mount(&folder)?).collect();
         let pieces = smolder_upper::Pieces::of(&uppers).doing("read the upper in", &folder)?;
         let summary = smolder_erofs::blob_from_upper(pieces, draft.as_file(), self.limits)?;
-        let name = format!("dir-{}", unpack::digest_of_sparse(draft.as_file()).doing("read", draft.path())?);
-        self.adopt(key, draft, name, summary.inodes, |_, layer| Some(State::Committed(layer)))?;
+        let digest = layout::digest(&draft)?;
+        let name = format!("dir-{}", hex::encode(digest));
+        self.adopt(key, draft, digest, name, summary.inodes, |_, layer| Some(State::Committed(layer)))?;
         self.drop_uppers(&record)?;
         // A build commits step after step, and has no more use for the disk of the one before.
         record.parent.map_or(Ok(()), |parent| self.release_image(&parent.image, Keep::WhileMounted))
@@ -91,6 +92,7 @@ impl Store {
         &self,
         key: &str,
         draft: NamedTempFile,
+        digest: [u8; 32],
         blob: String,
         inodes: u64,
         next: impl FnOnce(&State, Layer) -> Option<State>,
@@ -99,7 +101,7 @@ impl Store {
         let adopted = {
             let _turn = self.turns.take(&path.to_string_lossy());
             if !path.exists() {
-                layout::publish_sealed(draft, &path)?;
+                layout::publish_sealed(draft, digest, &path)?;
             }
             let bytes = path.metadata().doing("read", &path)?.blocks() * 512;
             let mut index = self.index();

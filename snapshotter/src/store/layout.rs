@@ -108,9 +108,13 @@ pub fn publish(draft: NamedTempFile, path: &Path) -> Result<()> {
     sync(path.parent().unwrap_or(path))
 }
 
-/// The same, for a blob or a disk, whose digest is recorded.
-pub fn publish_sealed(draft: NamedTempFile, path: &Path) -> Result<()> {
-    smolder_integrity::record(draft.as_file())
+pub fn digest(draft: &NamedTempFile) -> Result<[u8; 32]> {
+    smolder_sparse::Digest::default().of_file(draft.as_file()).doing("read", draft.path())
+}
+
+/// As [`publish`], for a blob or a disk, whose digest is recorded.
+pub fn publish_sealed(draft: NamedTempFile, digest: [u8; 32], path: &Path) -> Result<()> {
+    smolder_integrity::record_known(draft.as_file(), digest)
         .and_then(|()| draft.as_file().sync_all())
         .doing("write", path)?;
     let draft = draft.into_temp_path();

@@ -3,7 +3,7 @@
 mod pipeline;
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{BufReader, Read};
 
 use sha2::{Digest, Sha256};
 use smolder_erofs::{Error, Limits, Summary};
@@ -12,6 +12,8 @@ pub struct Unpacked {
     /// The SHA-256 of the tar stream in hex, which containerd checks against the image's own.
     pub diff_id: String,
     pub tar_bytes: u64,
+    /// Of the blob, for its seal.
+    pub digest: [u8; 32],
     pub summary: Summary,
 }
 
@@ -45,33 +47,36 @@ pub fn unpack(mut layer: impl Read + Send, output: &File, limits: Limits) -> Res
         hasher.update(chunk);
         tar_bytes += chunk.len() as u64;
     };
-    let summary = pipeline::run(tar, hash, |tar| smolder_erofs::blob_from_tar(tar, output, limits))?;
-    Ok(Unpacked { diff_id: hex::encode(hasher.finalize()), tar_bytes, summary })
+    // Guests read the image's disk and never a blob, whose pages would only push theirs out of the cache.
+    let mut digest = smolder_sparse::Digest::default();
+    let mut written = |offset, blocks: &[u8]| {
+        digest.add(offset, blocks);
+        smolder_sparse::write_behind(output, offset + blocks.len() as u64)
+    };
+    let write = |tar| smolder_erofs::watched_blob_from_tar(tar, output, limits, Some(&mut written));
+    let summary = pipeline::run(tar, hash, write)?;
+    let digest = digest.of_file(output).map_err(Error::Write)?;
+    Ok(Unpacked { diff_id: hex::encode(hasher.finalize()), tar_bytes, digest, summary })
 }
 
-/// The SHA-256 of a sparse file's data and of where it lies, in hex.
-pub fn digest_of_sparse(mut file: &File) -> io::Result<String> {
-    let mut hasher = Sha256::new();
-    for extent in smolder_sparse::extents(file, 0..u64::MAX) {
-        let extent = extent?;
-        hasher.update([extent.start, extent.end].map(u64::to_le_bytes).as_flattened());
-        io::Seek::seek(&mut file, io::SeekFrom::Start(extent.start))?;
-        let mut hashed = Hashed { stream: file.take(extent.end - extent.start), hasher };
-        io::copy(&mut hashed, &mut io::sink())?;
-        hasher = hashed.hasher;
-    }
-    Ok(hex::encode(hasher.finalize()))
-}
-
-struct Hashed<R> {
-    stream: R,
-    hasher: Sha256,
-}
-
-impl<R: Read> Read for Hashed<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.stream.read(buffer)?;
-        self.hasher.update(&buffer[..length]);
-        Ok(length)
+#[test]
+fn the_digest_taken_on_the_way_is_that_of_the_finished_blob() {
+    let limits = Limits { layer_bytes: 1 << 30, entries: 100 };
+    let (ones, zeros) = (|length| (1, length), |length| (0, length));
+    for files in [
+        &[][..],
+        &[ones(1)],
+        &[ones(4096), zeros(5000)],
+        &[zeros(3 << 20), ones((1 << 20) - 4096), ones(0), ones(4097)],
+        &[ones(20 << 20), zeros(1), ones(63)],
+    ] {
+        let (mut tar, blob) = (tar::Builder::new(Vec::new()), tempfile::tempfile().unwrap());
+        for (number, &(byte, length)) in files.iter().enumerate() {
+            let mut header = tar::Header::new_gnu();
+            header.set_size(length);
+            tar.append_data(&mut header, number.to_string(), std::io::repeat(byte).take(length)).unwrap();
+        }
+        let unpacked = unpack(&tar.into_inner().unwrap()[..], &blob, limits).unwrap();
+        assert_eq!(unpacked.digest, smolder_sparse::Digest::default().of_file(&blob).unwrap(), "{files:?}");
     }
 }
