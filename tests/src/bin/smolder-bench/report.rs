@@ -53,8 +53,10 @@ pub fn chart(figures: &[Figure]) -> String {
         if figure.machine == Machine::Hardware {
             label += &format!(" ({:.0} ms)", times.smolder.median * 1000.0);
         }
-        let name =
-            format!("{}, against {}", figure.name, times.against).replace('&', "&amp;").replace('<', "&lt;");
+        let mut name = figure.name.replace('&', "&amp;").replace('<', "&lt;");
+        if !name.contains("against") {
+            name += &format!(", against {}", times.against);
+        }
         let (colour, top) = (if figure.is_met { "#2f7fb8" } else { "#d9822b" }, y - 13);
         let _ = writeln!(
             body,

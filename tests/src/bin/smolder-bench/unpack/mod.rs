@@ -72,7 +72,7 @@ fn against_itself(name: &str, images: [Image; 2]) -> [Row; 4] {
     let peaks = sides.each_ref().map(Daemons::peak);
     let each = (peaks[1] - peaks[0]) * 1024.0 / (entries[1] - entries[0]);
     [
-        Row::Ratio(title(name, "ten times as much"), times, Some(11.0)),
+        Row::Ratio(title(name, "ten times as much, against itself"), times, Some(11.0)),
         Row::Amount(title(name, "peak memory, MiB"), peaks[0], None),
         Row::Amount(title(name, "the same for ten times as much"), peaks[1], None),
         Row::Amount(title(name, "more for each entry, KiB"), each, Some(1.0)),
