@@ -52,6 +52,9 @@ mod tests {
     use super::*;
 
     fn exercise(name: &str, rounds: usize) {
+        // Until its exec, a child of `import` has all of this process's files, and so keeps the locks of `files`.
+        static ALONE: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _alone = ALONE.lock();
         let (Target { run, seeds }, mut random) = (Target::named(name).unwrap(), fastrand::Rng::with_seed(1));
         let seeds = seeds();
         seeds.iter().for_each(|seed| assert!(run(seed), "{} is refused", seed.escape_ascii()));
