@@ -25,7 +25,7 @@ impl Checkpoint {
     /// An empty one, in place of whatever is in `folder`. That must be on the store's filesystem.
     pub fn draft(folder: PathBuf) -> io::Result<Self> {
         absent(fs::remove_dir_all(&folder))?;
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        fs::DirBuilder::new().mode(0o700).create(&folder)?;
         let mut draft = Self::open(folder)?;
         draft.is_draft = true;
         Ok(draft)

@@ -124,7 +124,7 @@ impl Host {
         let uid = first_uid + std::process::id();
         // A reboot takes the bundle away and leaves the folder.
         footprint.clear_folder()?;
-        make_folder(&footprint.folder)?;
+        make_sandbox_folder(&footprint.folder)?;
         let _holder = footprint.cgroup.create().await?;
         let anchor = Child::anchor(&footprint, network, root, uid).await.doing("start the task's process")?;
         Ok(Self { footprint, anchor, uid, oom_score_adj })
@@ -133,7 +133,7 @@ impl Host {
     /// A place for a second VM, with a folder and an empty network namespace of its own. [`Self::close`] ends it.
     pub async fn annex(&self) -> Result<Self> {
         let footprint = Footprint { folder: self.footprint.folder.join(ANNEX), ..self.footprint.clone() };
-        remove_tree(&footprint.folder).and_then(|()| make_folder(&footprint.folder))?;
+        remove_tree(&footprint.folder).and_then(|()| make_within(&self.footprint.folder, ANNEX))?;
         let spawned = async {
             Child::anchor(&footprint, None, fs::File::open(&footprint.folder)?.as_fd(), self.uid).await
         };
@@ -174,6 +174,25 @@ pub fn make_folder(path: &Path) -> Result<()> {
         .mode(0o700)
         .create(path)
         .doing(format_args!("create {}", path.display()))
+}
+
+/// For all that lies in a snapshot. That can be removed under a shim which containerd has given up on, and if
+/// `base` were made again, nobody would remove it.
+pub fn make_within(base: &Path, path: impl AsRef<Path>) -> Result<()> {
+    let mut folder = base.to_owned();
+    path.as_ref().iter().try_for_each(|name| {
+        folder.push(name);
+        match DirBuilder::new().mode(0o700).create(&folder) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            made => made.doing(format_args!("create {}", folder.display())),
+        }
+    })
+}
+
+/// `folder` is `SNAPSHOT/sandboxes/NAME`.
+pub fn make_sandbox_folder(folder: &Path) -> Result<()> {
+    let snapshot = folder.ancestors().nth(2).expect("it lies in a snapshot");
+    make_within(snapshot, folder.strip_prefix(snapshot).expect("that is its ancestor"))
 }
 
 /// Follows no link, so it is safe on a jail.

@@ -13,7 +13,7 @@ use super::processes::Processes;
 use super::{FIRST, KILLED, OWN, host_pid};
 use crate::containerd::METRIC_FILES;
 use crate::error::{Error, Result};
-use crate::host::{make_folder, remove_tree};
+use crate::host::{make_sandbox_folder, remove_tree};
 use crate::spec::{self, Blueprint};
 
 impl Sandbox {
@@ -87,7 +87,7 @@ impl Sandbox {
         }
         blueprint.root.drive_bytes =
             vm.insert(&self.snapshot, number, &order.rootfs.disk, &self.link).await?;
-        make_folder(&member.folder())?;
+        make_sandbox_folder(&member.folder())?;
         member.snapshotter = Some(member.upper.listen()?);
         self.follow_members()?;
         let root = Root { swap_bytes: self.beginning.root.swap_bytes, ..blueprint.root };

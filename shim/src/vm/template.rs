@@ -22,7 +22,7 @@ use smolder_storage::disk;
 use super::api::{Devices, KERNEL_ARGUMENTS};
 use super::vmm::{INITRAMFS, KERNEL, Vmm};
 use crate::error::{Doing, Result, blocking};
-use crate::host::{DRAFT, Host, absent, make_folder, remove_tree};
+use crate::host::{DRAFT, Host, absent, make_folder, make_within, remove_tree};
 use crate::link::Link;
 
 /// No image is larger. A restored guest still believes in this size and reads only what its image
@@ -105,13 +105,13 @@ fn make_room(templates: &Path, setup: &str, most: usize) -> Result<()> {
 /// Works within the sandbox's footprint, so that a crash leaves nothing of its own to clean up.
 async fn build(config: &Config, shape: &Shape, devices: Devices, host: &Host, template: &Path) -> Result<()> {
     let (draft, boot) = (Files(host.footprint.folder.join(DRAFT)), host.footprint.folder.join("boot"));
+    make_within(&host.footprint.folder, DRAFT)?;
     let prepared = (config.paths.clone(), *shape, draft.clone(), boot.clone(), host.uid);
     let manifest = blocking(move || {
         let (paths, shape, draft, boot, uid) = prepared;
         let manifest =
             Manifest::new(&paths.firecracker, &shape, devices.cards, [devices.slots, devices.stores])
                 .doing("begin the template")?;
-        make_folder(&draft.0)?;
         gather(&paths, &draft, &boot, uid).doing("copy Firecracker and the guest's kernel")?;
         draft.expect(uid, false).doing("begin the template").map(|()| manifest)
     });

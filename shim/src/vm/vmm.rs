@@ -22,7 +22,7 @@ use tokio::net::{UnixListener, UnixStream};
 use super::api::Api;
 use super::console::Console;
 use crate::error::{Doing, Error, Result, blocking, within};
-use crate::host::{Cgroup, Child, Host, JAIL, Program, absent, awaitable, make_folder, remove_tree};
+use crate::host::{Cgroup, Child, Host, JAIL, Program, absent, awaitable, make_within, remove_tree};
 use crate::link::Connection;
 
 pub const KERNEL: &str = "vmlinux";
@@ -56,10 +56,10 @@ impl Vmm {
         programs: &Path,
         files: &[(PathBuf, String)],
     ) -> Result<Self> {
-        let jail = host.footprint.folder.join(JAIL);
-        let root = jail.join(FIRECRACKER).join("vm/root");
+        let (folder, inside) = (&host.footprint.folder, Path::new(JAIL).join(FIRECRACKER).join("vm/root"));
+        let (jail, root) = (folder.join(JAIL), folder.join(&inside));
         remove_tree(&jail)?;
-        make_folder(&root)?;
+        make_within(folder, inside)?;
         for (file, name) in files {
             fs::hard_link(file, root.join(name))
                 .doing(format_args!("link {} into the jail", file.display()))?;

@@ -35,6 +35,8 @@ use self::record::Parent;
 pub use self::record::{Labels, Record, State};
 use self::turns::Turns;
 
+const MOST_LATE_FILES: u32 = 32;
+
 pub struct Store {
     layout: Layout,
     limits: Limits,
@@ -221,6 +223,12 @@ impl Store {
     fn delete_folder(&self, folder: &Path) -> Result<()> {
         saved::discard(folder)?;
         host_mount::unmount(&folder.join("rw")).doing("unmount the upper in", folder)?;
+        // A shim that containerd has given up on may still add a few files.
+        for _ in 0..MOST_LATE_FILES {
+            if layout::delete(folder).is_ok() {
+                return Ok(());
+            }
+        }
         layout::delete(folder)
     }
 

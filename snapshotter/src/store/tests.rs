@@ -272,3 +272,22 @@ fn what_a_crash_left_of_a_committed_snapshots_upper_is_removed() {
     fixture.open();
     assert_eq!(layout::list(&folder).unwrap(), [folder.join("snapshot.json")]);
 }
+
+#[test]
+fn a_snapshot_goes_whole_though_a_shim_still_writes_to_it() {
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    store.prepare("work", None, Labels::new()).unwrap();
+    let sandbox = fixture.config.root.join("snapshots/1/sandboxes/late");
+    fs::create_dir_all(&sandbox).unwrap();
+    (0..1000).for_each(|name| fs::write(sandbox.join(name.to_string()), "").unwrap());
+    std::thread::scope(|scope| {
+        let removal = scope.spawn(|| store.remove("work"));
+        while !removal.is_finished() && layout::list(&sandbox).is_ok_and(|files| files.len() == 1000) {}
+        for name in 0..MOST_LATE_FILES {
+            let _ = fs::write(sandbox.with_file_name(name.to_string()), "");
+        }
+        removal.join().unwrap().unwrap();
+    });
+    fixture.assert_empty();
+}

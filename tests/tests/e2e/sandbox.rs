@@ -102,7 +102,10 @@ fn a_name_can_be_used_again_while_its_abandoned_create_goes_on() {
         sh(&format!("{run} & until grep -q -- '-> FLOCK' /proc/locks; do sleep .1; done; kill -KILL $!"));
         let bundle = Path::new("/run/containerd/io.containerd.runtime.v2.task/default").join(id);
         eventually("containerd gives the task up", || !bundle.exists());
-        sh(&format!("ctr container rm {id}"));
+        let sandboxes = sh(&format!("ls -d {ROOT}/snapshots/*/sandboxes/*{id}*"));
+        let snapshot = Path::new(&sandboxes).ancestors().nth(2).unwrap();
+        sh(&format!("ctr container rm {id}; ctr leases create --id collect; ctr leases rm --sync collect"));
+        eventually("its snapshot goes, which the Create must not make again", || !snapshot.exists());
         std::thread::scope(|scope| {
             let again = scope.spawn(|| sh(&run));
             eventually("another shim starts", || bundle.exists());
