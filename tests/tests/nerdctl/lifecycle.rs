@@ -7,8 +7,10 @@ scenarios! {
         await ls up; quietly kill -s USR1 box; nerdctl wait box"# => "42";
     pause_unpause_and_rm_f: "idle; state() { nerdctl ps -a --format '{{.Status}}'; }
         quietly pause box; state; quietly unpause box; inside 'echo awake'; quietly pause box; quietly rm -f box; state" => "Paused\nawake";
+    // With --no-stream nerdctl prints zeros if its second sample takes over half a second, as it can in the lab.
     update_and_stats: "idle --memory 64m --cpu-shares 2; cat /sys/fs/cgroup/system.slice/nerdctl-*/cpu.weight; quietly update --memory 48m --memory-swap 48m --pids-limit 20 box
-        inside 'cat /sys/fs/cgroup/pids.max'; nerdctl stats --no-stream --format '{{.PIDs}} {{.MemUsage}}' box | cut -d' ' -f1,4" => "1\n20\n2 48MiB";
+        inside 'cat /sys/fs/cgroup/pids.max'; between_steps stats
+        { timeout 60 nerdctl stats --format 'pids {{.PIDs}} {{.MemUsage}}' box || true; } | grep -m1 -o 'pids [1-9].*' | cut -d' ' -f2,5" => "1\n20\n2 48MiB";
     stop_and_start_keep_files: r#"idle
         inside 'mkdir /d; echo kept > /d/f; ln /d/f /d/g; chmod 4750 /d/f; chown 7 /d; rm /bin/vi; rm -r /home; ln -s d /home; truncate -s 1G /holes'
         quietly stop box; quietly start box
