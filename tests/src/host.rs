@@ -79,6 +79,11 @@ fn inventory() -> BTreeSet<String> {
     things.iter().map(|path| path.display().to_string()).chain(mounts).collect()
 }
 
+/// Has containerd collect now.
+pub fn collect_garbage() {
+    sh("ctr leases create --id collect; ctr leases rm --sync collect");
+}
+
 /// Runs a test, and fails it if it leaves a process, mount, cgroup, socket or file behind.
 pub fn tidy(test: impl FnOnce()) {
     assert!(Path::new("/opt/lab").exists(), "end-to-end tests run in the lab: use hack/test e2e");
@@ -86,7 +91,7 @@ pub fn tidy(test: impl FnOnce()) {
     test();
     // containerd collects snapshots a moment after their containers go, unless it was collecting just then.
     if !within(Duration::from_secs(5), || inventory().is_subset(&before)) {
-        sh("ctr leases create --id collect; ctr leases rm --sync collect");
+        collect_garbage();
         within(Duration::from_secs(60), || inventory().is_subset(&before));
     }
     let after = inventory();

@@ -104,7 +104,8 @@ fn a_name_can_be_used_again_while_its_abandoned_create_goes_on() {
         eventually("containerd gives the task up", || !bundle.exists());
         let sandboxes = sh(&format!("ls -d {ROOT}/snapshots/*/sandboxes/*{id}*"));
         let snapshot = Path::new(&sandboxes).ancestors().nth(2).unwrap();
-        sh(&format!("ctr container rm {id}; ctr leases create --id collect; ctr leases rm --sync collect"));
+        sh(&format!("ctr container rm {id}"));
+        host::collect_garbage();
         eventually("its snapshot goes, which the Create must not make again", || !snapshot.exists());
         std::thread::scope(|scope| {
             let again = scope.spawn(|| sh(&run));

@@ -64,7 +64,7 @@ fn creates_and_deletes() {
     tidy(|| {
         let round = || assert_eq!(Runtime::Smolder.run(SHARE, "echo text > /f; cat /f").ok(), "text");
         let settle = || {
-            sh("ctr leases create --id collect; ctr leases rm --sync collect");
+            host::collect_garbage();
             eventually("the last shim has gone", || processes("containerd-shim").is_empty());
         };
         soak("creates and deletes", if is_full_run() { 300 } else { 10 }, [1 << 10, 1 << 10], round, settle);
