@@ -104,7 +104,7 @@ impl Sandbox for Service {
             Phase::Stopped | Phase::Absent => State::Stopped,
         };
         let snapshot_bytes = published.snapshot.as_ref().and_then(|progress| match *progress.borrow() {
-            Progress::Settled { bytes, .. } if state != State::Stopped => Some(bytes),
+            Progress::Settled { bytes } if state != State::Stopped => Some(bytes),
             _ => None,
         });
         let mut description = Description {

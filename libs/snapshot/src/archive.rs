@@ -300,7 +300,7 @@ impl<R: Read> Reader<R> {
         files.found(&manifest, map)?;
         // No task may take it for its own, and so skip the checks that it makes of another's.
         record.guest.task.clear();
-        draft.describe(&record).map(|()| draft.vouch())
+        draft.describe(&record)
     }
 }
 

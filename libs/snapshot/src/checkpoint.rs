@@ -7,12 +7,9 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
-use crate::files::Stamp;
 use crate::{Files, Record, absent};
 
 pub(crate) const RECORD: &str = "checkpoint.json";
-/// The stamp that its memory had when that was last known to be sound.
-const SOUND: &str = "sound.json";
 
 /// It is locked until this is dropped. A draft that was never kept is removed then.
 pub struct Checkpoint {
@@ -42,37 +39,19 @@ impl Checkpoint {
 
     /// The last step for a draft.
     pub fn describe(&self, record: &Record) -> io::Result<()> {
-        if self.files.keep_as_it_is()? {
-            self.vouch();
-        }
+        self.files.keep_as_it_is()?;
+        self.files.seal_stores()?;
         self.files.write_json(RECORD, &serde_json::to_vec(record)?)
     }
 
     /// Merges it unless that is done, and reads all of it if something has written to it since.
     pub fn make_loadable(&self) -> io::Result<()> {
         let files = &self.files;
-        files.check_state()?;
-        if !files.is_merged() {
-            let merged = files.merge().and_then(|memory| {
-                memory.thin(|| false)?;
-                files.conclude(&memory)
-            });
-            merged.inspect_err(|_| drop(files.undo_merge()))?;
-        } else if files.parse::<Stamp>(SOUND).ok() == Some(files.stamp()?) {
+        files.check_state().and_then(|()| files.check_stores())?;
+        if files.is_merged() && files.is_vouched_for() {
             return Ok(());
-        } else {
-            files.verify()?;
         }
-        self.vouch();
-        Ok(())
-    }
-
-    /// Says that its memory is sound as it is. If that is lost, it is only read once more.
-    pub fn vouch(&self) {
-        let _ = self
-            .files
-            .stamp()
-            .and_then(|stamp| fs::write(self.files.path(SOUND), serde_json::to_vec(&stamp)?));
+        files.complete(files.merge()).map(drop)
     }
 }
 

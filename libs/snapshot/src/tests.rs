@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use smolder_config::Config;
 use smolder_memory::{PAGE, PageMap};
@@ -58,6 +59,49 @@ fn changes_that_were_cut_short_before_their_merge_are_refused_by_name() {
     let refusal = sandbox.verify().map(drop).unwrap_err().to_string();
     assert_eq!(refusal, "changes or memory is damaged: their lengths differ");
     assert_holds(&sandbox, &model);
+}
+
+/// Writes to the file, as much later as a clock of any coarseness can tell.
+fn alter(files: &Files, name: &str, at: u64) {
+    let file = files.open(name).unwrap();
+    file.write_all_at(&[0], at)
+        .and_then(|()| file.set_modified(SystemTime::now() + Duration::from_secs(2)))
+        .unwrap();
+}
+
+#[test]
+fn altered_memory_beneath_changes_is_refused_unless_they_replace_it() {
+    for (has_changes, replace_it) in [(false, false), (true, false), (true, true)] {
+        let (root, mut random, mut model) =
+            (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(3), Model::new());
+        let sandbox = founded(root.path(), &mut model, &mut random);
+        let (&page, &byte) = model.first_key_value().unwrap();
+        if has_changes {
+            sandbox.expect(0, false).unwrap();
+            let (changes, changed) = (sandbox.open(CHANGES).unwrap(), page + u64::from(!replace_it));
+            changes
+                .set_len(PAGES * PAGE)
+                .and_then(|()| changes.write_all_at(&[byte; 4096], changed * PAGE))
+                .unwrap();
+            sandbox.stack().unwrap();
+        }
+        sandbox.lend().unwrap();
+        assert!(sandbox.is_vouched_for());
+        alter(&sandbox, "template-memory", page * PAGE);
+        assert!(!sandbox.is_vouched_for());
+
+        let draft = Checkpoint::draft(sandbox.path("draft")).unwrap();
+        draft.files.copy(&sandbox).and_then(|()| draft.describe(&Record::default())).unwrap();
+        // A refusal must not leave it looking sound.
+        for _ in 0..2 {
+            match draft.make_loadable() {
+                Ok(()) => assert!(replace_it && draft.files.is_vouched_for()),
+                Err(error) => {
+                    assert!(!replace_it && error.to_string().contains("sums is damaged"), "{error}")
+                }
+            }
+        }
+    }
 }
 
 #[test]

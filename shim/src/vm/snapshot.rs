@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{Advice, fadvise};
-use smolder_snapshot::files::{STATE, Stamp};
+use smolder_snapshot::files::STATE;
 use smolder_snapshot::{Checkpoint, Files};
 use smolder_sparse::unshared_bytes;
 use tokio::sync::watch;
@@ -36,7 +36,6 @@ pub enum Progress {
     Merging,
     Syncing,
     Settled {
-        stamp: Stamp,
         bytes: u64,
     },
     Failed(String),
@@ -61,7 +60,7 @@ fn settle(
             fadvise(file, 0, None, Advice::DontNeed)?;
         }
     }
-    Ok(Progress::Settled { stamp: files.stamp()?, bytes })
+    Ok(Progress::Settled { bytes })
 }
 
 impl Snapshot {
@@ -112,7 +111,7 @@ impl Snapshot {
         }
         match self.until(|progress| !matches!(progress, Progress::Merging)).await {
             Progress::Failed(cause) => Err(io::Error::other(cause)).doing("finish the snapshot")?,
-            Progress::Settled { stamp, .. } if self.files.stamp().ok() != Some(stamp) => {
+            Progress::Settled { .. } | Progress::Template if !self.files.is_vouched_for() => {
                 self.verify().await?
             }
             _ => {}
@@ -132,7 +131,7 @@ impl Snapshot {
         let verified = blocking(move || {
             files.manifest()?.check_host()?;
             let memory = files.verify()?;
-            io::Result::Ok(Progress::Settled { stamp: files.stamp()?, bytes: unshared_bytes(&memory.pages)? })
+            io::Result::Ok(Progress::Settled { bytes: unshared_bytes(&memory.pages)? })
         });
         let verified =
             verified.await.doing(format_args!("use the snapshot in {}", self.files.0.display()))?;

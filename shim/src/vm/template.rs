@@ -6,7 +6,7 @@
 //! Where templates are not shared, each is built in its sandbox's folder and removed once it is linked.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 use std::time::SystemTime;
@@ -32,7 +32,7 @@ const PLACEHOLDER: &str = "placeholder";
 const WRITABLE: &str = "writable";
 
 /// Links the template for `shape` with these `devices` into the sandbox's folder, with the
-/// image's `disk`. It is built first if there is none.
+/// image's `disk`. It is built first if there is none, or if that is damaged.
 pub async fn obtain(
     config: &Config,
     shape: &Shape,
@@ -47,29 +47,28 @@ pub async fn obtain(
     } else {
         host.footprint.folder.join("template")
     };
+    let files = Files(host.footprint.folder.clone());
     let take = || {
         let _ = File::open(&template).and_then(|template| template.set_modified(SystemTime::now()));
-        let files = Files(host.footprint.folder.clone());
         files.link(&Files(template.clone())).and_then(|()| files.set_drive(0, disk)).map(drop)
     };
     if !config.share_templates {
         build(config, shape, devices, host, &template).await?;
         return take().doing("use the guest that has booted").and(remove_tree(&template));
     }
-    let is_missing =
-        |taken: &io::Result<()>| taken.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
-    let mut taken = take();
-    if is_missing(&taken) {
-        make_folder(&templates)?;
-        let lock = File::open(&templates).doing("open the templates")?;
-        let _lock = blocking(move || lock.lock().map(|()| lock)).await.doing("lock the templates")?;
-        if is_missing(&take()) {
-            make_room(&templates, &setup, config.limits.templates.into())?;
-            build(config, shape, devices, host, &template).await?;
-        }
-        taken = take();
+    let take_if_sound = || take().and_then(|()| files.check_state()).is_ok() && files.is_vouched_for();
+    if take_if_sound() {
+        return Ok(());
     }
-    taken.doing(format_args!("use the template {}", template.display()))
+    make_folder(&templates)?;
+    let lock = File::open(&templates).doing("open the templates")?;
+    let _lock = blocking(move || lock.lock().map(|()| lock)).await.doing("lock the templates")?;
+    if take_if_sound() {
+        return Ok(());
+    }
+    make_room(&templates, &setup, config.limits.templates.into())?;
+    build(config, shape, devices, host, &template).await?;
+    take().doing(format_args!("use the template {}", template.display()))
 }
 
 fn setup(paths: &Paths) -> Result<String> {

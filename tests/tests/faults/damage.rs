@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use smolder_tests::host::{ROOT, with_checkpoints};
+use smolder_tests::host::{ROOT, Undo, with_checkpoints};
 use smolder_tests::servant::{servant, told};
 use smolder_tests::*;
 
@@ -59,17 +59,55 @@ fn a_sleepers_snapshot_is_kept() {
 #[test]
 fn a_rollback_leaves_the_sandbox_running() {
     tidy(|| {
-        let _checkpoints = with_checkpoints();
-        let container = servant(SHARE);
-        told(&container, "n=then");
+        sh("smolder volume create data --size 16m");
+        let _all = (with_checkpoints(), Undo("smolder volume rm data".into()));
+        let container = servant(&format!("{SHARE} --annotation smolder.volume.data=/v"));
+        told(&container, "n=then; echo then > /v/f");
         container.checkpoint("then");
         container.roll_back("then").ok();
-        told(&container, "n=now");
-        for name in FILES.into_iter().chain(["checkpoint.json"]) {
+        told(&container, "n=now; echo now > /v/f");
+        for name in FILES.into_iter().chain(["checkpoint.json", "store0"]) {
             assert_refused(&format!("{ROOT}/checkpoints/default/then"), name, || container.roll_back("then"));
         }
-        assert_eq!(told(&container, "echo $n"), "now");
+        assert_eq!(told(&container, "echo $n; cat /v/f"), "now\nnow");
         container.roll_back("then").ok();
-        assert_eq!(told(&container, "echo $n"), "then");
+        assert_eq!(told(&container, "echo $n; cat /v/f"), "then\nthen");
+    });
+}
+
+#[test]
+fn a_sleeper_that_has_lent_its_memory_to_a_checkpoint_still_checks_it() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let container = servant("");
+        told(&container, "n=kept");
+        container.smolder("standby").ok();
+        container.checkpoint("asleep");
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .open(format!("{}/template-memory", container.folder()))
+            .unwrap();
+        let mut bytes = [0; 6];
+        file.read_exact_at(&mut bytes, 17 << 20)
+            .and_then(|()| file.write_all_at(b"damage", 17 << 20))
+            .unwrap();
+        container.smolder("wake").fails_with("template-memory or template-sums is damaged");
+        file.write_all_at(&bytes, 17 << 20).unwrap();
+        assert_eq!(told(&container, "echo $n"), "kept");
+    });
+}
+
+#[test]
+fn a_damaged_template_is_built_again() {
+    tidy(|| {
+        let run = || Runtime::Smolder.run("--annotation smolder.memory=256m", "echo ran").ok();
+        let of_templates = |script: &str| sh(&format!("cd {ROOT}/templates/*-0-0-0-1x256; {script}"));
+        run();
+        for damage in ["truncate -s 9 vmstate", "printf damage | dd of=memory bs=1 seek=17M conv=notrunc"] {
+            let made = of_templates(&format!("{damage}; stat -c %w ."));
+            assert_eq!(run(), "ran");
+            assert_ne!(of_templates("stat -c %w ."), made);
+        }
     });
 }

@@ -58,10 +58,10 @@ impl Files {
         names.into_iter().try_for_each(|name| self.put(&source.path(name), name))
     }
 
-    /// Merges a copy that has no changes and never will have, which takes no data. Returns whether it was one.
-    pub(crate) fn keep_as_it_is(&self) -> io::Result<bool> {
+    /// Merges a copy that has no changes and never will have, which takes no data.
+    pub(crate) fn keep_as_it_is(&self) -> io::Result<()> {
         let own = |(own, borrowed)| fs::rename(self.path(borrowed), self.path(own));
-        if self.is_unchanged() { BORROWED.into_iter().try_for_each(own).map(|()| true) } else { Ok(false) }
+        if self.is_unchanged() { BORROWED.into_iter().try_for_each(own) } else { Ok(()) }
     }
 
     /// Trades the layers for the memory of a [`Self::copy`] that has been merged. After a failure

@@ -13,6 +13,11 @@ impl Files {
         Ok(Memory { pages: self.open(MEMORY)?, sums: self.open(SUMS)?, map: self.parse(PAGE_MAP)? })
     }
 
+    /// The memory that its changes lie over, and that memory's checksums.
+    pub(super) fn base(&self) -> [&'static str; 2] {
+        if self.is_merged() { [MEMORY, SUMS] } else { [TEMPLATE_MEMORY, TEMPLATE_SUMS] }
+    }
+
     fn copy_template(&self) -> io::Result<()> {
         BORROWED.into_iter().try_for_each(|(own, borrowed)| {
             let own = self.create(own)?;
@@ -21,8 +26,20 @@ impl Files {
         })
     }
 
-    /// After this the snapshot can be loaded.
+    /// After this the snapshot can be loaded. All of it is read if something else has written to its memory.
     pub fn merge(&self) -> io::Result<Memory> {
+        if self.is_vouched_for() { self.merge_unchecked() } else { self.merge_and_read() }
+    }
+
+    /// In this order, since the changes may replace the pages that are damaged.
+    fn merge_and_read(&self) -> io::Result<Memory> {
+        let (bytes, memory) = (self.manifest()?.memory_bytes(), self.merge_unchecked()?);
+        let [pages, sums] = self.base();
+        let damaged = |error| io::Error::other(format!("{pages} or {sums} is damaged: {error}"));
+        memory.verify(bytes).map(|()| memory).map_err(damaged)
+    }
+
+    fn merge_unchecked(&self) -> io::Result<Memory> {
         let mut changes = Vec::new();
         if !self.is_merged() {
             self.copy_template()?;
@@ -36,7 +53,8 @@ impl Files {
         for name in changes {
             let pages = self.open_intact(&name)?;
             if pages.metadata()?.len() != memory.pages.metadata()?.len() {
-                return Err(io::Error::other(format!("{name} or {MEMORY} is damaged: their lengths differ")));
+                let [base, _] = self.base();
+                return Err(io::Error::other(format!("{name} or {base} is damaged: their lengths differ")));
             }
             memory.merge(&pages)?;
         }
@@ -44,13 +62,14 @@ impl Files {
     }
 
     /// Gives back the space of a first merge that failed.
-    pub fn undo_merge(&self) -> io::Result<()> {
+    fn undo_merge(&self) -> io::Result<()> {
         if self.is_merged() { Ok(()) } else { self.remove(MEMORY).and(self.remove(SUMS)) }
     }
 
     /// Removes what [`Self::merge`] would need in order to begin again.
     pub fn conclude(&self, memory: &Memory) -> io::Result<()> {
         memory.sync()?;
+        self.vouch();
         if !self.is_merged() {
             self.sync_folder()?;
             self.remove(TEMPLATE_MEMORY).and_then(|()| self.remove(TEMPLATE_SUMS))?;
@@ -62,12 +81,17 @@ impl Files {
     /// Merges it and reads all of it.
     pub fn verify(&self) -> io::Result<Memory> {
         self.check_state()?;
-        let (manifest, memory) = (self.manifest()?, self.merge()?);
-        let damaged = |error| io::Error::other(format!("{MEMORY} or {SUMS} is damaged: {error}"));
-        memory.verify(manifest.memory_bytes()).map_err(damaged)?;
-        // A crash may have cut that short, and left a free page and its checksum at odds.
-        memory.thin(|| false)?;
-        self.conclude(&memory).map(|()| memory)
+        self.complete(self.merge_and_read())
+    }
+
+    /// Thins and concludes a merge, or else undoes it.
+    pub(crate) fn complete(&self, merged: io::Result<Memory>) -> io::Result<Memory> {
+        let completed = merged.and_then(|memory| {
+            // Also if a crash has cut that short, and left a free page and its checksum at odds.
+            memory.thin(|| false)?;
+            self.conclude(&memory).map(|()| memory)
+        });
+        completed.inspect_err(|_| drop(self.undo_merge()))
     }
 
     /// Makes a snapshot whose changes are all of its memory, as those of a guest that has just booted.
@@ -76,7 +100,7 @@ impl Files {
         self.write_json(MANIFEST, &serde_json::to_vec(manifest)?)?;
         Memory::blank(self.create(MEMORY)?, self.create(SUMS)?, map, manifest.memory_bytes())?;
         Self::seal(&self.open(MEMORY)?)?;
-        self.conclude(&self.merge()?)?;
+        self.conclude(&self.merge_unchecked()?)?;
         self.sync_folder()
     }
 }

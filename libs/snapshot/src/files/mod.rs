@@ -6,6 +6,7 @@
 //! A snapshot holds the very Firecracker that wrote it, so an upgrade cannot strand it.
 
 mod links;
+mod marks;
 mod merge;
 mod sleep;
 
@@ -38,9 +39,6 @@ const BORROWED: [(&str, &str); 2] = [(SUMS, TEMPLATE_SUMS), (MEMORY, TEMPLATE_ME
 
 #[derive(Clone)]
 pub struct Files(pub PathBuf);
-
-/// Tells, without reading them, that the memory or its checksums have been written or replaced.
-pub type Stamp = [(u64, u64, i64, i64); 2];
 
 /// In a jail too. A pod's members have the drives from 1.
 pub fn drive_name(drive: u32) -> String {
@@ -168,11 +166,6 @@ impl Files {
     /// It stays after its container, since the guest may still have one of its files open.
     pub fn set_drive(&self, drive: u32, disk: &Path) -> io::Result<PathBuf> {
         self.put(disk, &drive_name(drive)).map(|()| self.path(&drive_name(drive)))
-    }
-
-    pub fn stamp(&self) -> io::Result<Stamp> {
-        let files = [self.open(MEMORY)?.metadata()?, self.open(SUMS)?.metadata()?];
-        Ok(files.map(|status| (status.ino(), status.len(), status.mtime(), status.mtime_nsec())))
     }
 
     /// Copies in the programs, which may lie on another filesystem.
