@@ -42,6 +42,14 @@ impl Sandbox {
         let quote = |texts: Vec<String>| texts.iter().take(1000).map(|text| printable(text)).collect();
         (made.removed, made.removed_count, made.warnings) =
             (quote(report.removed), report.removed_count, quote(report.warnings));
+        // The agent cannot enter one without a request to the host, which it would have to pass on itself.
+        let staged = self.storage.fittings.staged.iter().map(|path| {
+            printable(&format!(
+                "{} is staged and is not cleaned: every clone has its changes",
+                path.display()
+            ))
+        });
+        made.warnings.splice(..0, staged);
         if !draft.files.knows_free_pages().doing("read the snapshot")? {
             return Err(Error::Unsupported(
                 "baking with this guest kernel, whose freed memory it cannot find".into(),
@@ -51,7 +59,6 @@ impl Sandbox {
             let memory = draft.files.merge()?;
             memory.thin(|| false).and_then(|()| memory.drop_zeros())?;
             draft.files.conclude(&memory)?;
-            draft.vouch();
             io::Result::Ok(draft)
         });
         finished.await.doing("store the template")

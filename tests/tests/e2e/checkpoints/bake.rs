@@ -79,18 +79,23 @@ except OSError: print(zeros)";
 }
 
 #[test]
-fn only_sockets_that_nobody_has_are_stale() {
+fn only_sockets_that_nobody_has_are_stale_and_what_is_staged_is_warned_of() {
     test(|| {
         let script = "import socket, time
 live, dead = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
 live.bind('/run/live'); live.listen(); dead.bind('/srv/dead'); dead.close()
 print('ready', flush=True); live.accept()";
-        let source = Runtime::Smolder.start_in(PYTHON, "", &format!("exec python3 -c {}", quote(script)));
+        let staged =
+            "--mount type=bind,src=/etc/smolder,dst=/src,options=rbind:rw --annotation smolder.staged=/src";
+        let source = Runtime::Smolder.start_in(PYTHON, staged, &format!("exec python3 -c {}", quote(script)));
         source.await_log("ready");
         source.smolder("standby").ok();
-        assert_eq!(sh(&format!("smolder bake {} clean", source.id)), "removed /srv/dead\nclean");
+        let baked = try_sh(&format!("smolder bake {} clean", source.id));
+        assert!(baked.stderr.contains("/src is staged and is not cleaned"), "{baked:?}");
+        assert_eq!(baked.ok(), "removed /srv/dead\nclean");
         assert_eq!(source.field("state"), "standby");
-        let clone = Runtime::Smolder.start_in(PYTHON, "--annotation smolder.from=clean", "exit 1");
+        let clone =
+            Runtime::Smolder.start_in(PYTHON, &format!("{staged} --annotation smolder.from=clean"), "exit 1");
         clone.exec("test -S /run/live").ok();
         assert_eq!(clone.status(), "RUNNING");
     });
