@@ -49,11 +49,13 @@ pub async fn run(at: &Place<'_>, finder: &Finder<'_>, typed: &str, names: &[Stri
     let checkpoint = make(finder, id.as_str(), String::new(), false).await?.name;
     if let Some(annotations) = spec["annotations"].as_object_mut() {
         let is_replaced = |key: &str| {
-            matches!(key, "smolder.from" | "smolder.upper.size") || key.starts_with("smolder.drive.")
+            matches!(key, "smolder.from" | "smolder.memory" | "smolder.upper.size")
+                || key.starts_with("smolder.drive.")
         };
         annotations.retain(|key, _| !is_replaced(&key.trim().to_lowercase()));
     }
-    // These can have changed since its spec was written.
+    // These can have changed since its spec was written, or have come from a checkpoint.
+    spec["annotations"]["smolder.memory"] = json!(figures.guest_memory_bytes.unwrap_or_default().to_string());
     spec["annotations"]["smolder.upper.size"] =
         json!(figures.upper_limit_bytes.unwrap_or_default().to_string());
     for drive in figures.drives.iter().flatten() {

@@ -67,6 +67,21 @@ fn a_clone_starts_from_its_checkpoint_once_and_then_has_its_own_past() {
 }
 
 #[test]
+fn a_clone_that_is_larger_than_its_own_spec_would_make_it_can_be_forked() {
+    test(|| {
+        let source = servant("");
+        told(&source, "n=kept");
+        source.checkpoint("base");
+        let (clone, twin) = (clone_of("base", "--memory-limit 67108864"), Container::named());
+        sh(&format!("smolder fork {} {}", clone.id, twin.id));
+        assert_eq!(
+            (told(&twin, "echo $n"), twin.field("guest_memory_bytes")),
+            ("kept".into(), (2_u64 << 30).into())
+        );
+    });
+}
+
+#[test]
 fn a_clone_never_has_more_than_its_spec_allows() {
     test(|| {
         let _folders = Undo("rm -r /tmp/{mine,yours}".into());
