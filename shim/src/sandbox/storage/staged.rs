@@ -46,14 +46,16 @@ impl Sandbox {
         taken.await
     }
 
-    /// An imported checkpoint has none, so the host's files then count as they are now.
+    /// An export has none. The container then keeps its own, and a new one takes the host's files as they are now.
     pub async fn inherit_survey(&mut self, source: &Source) -> Result<()> {
         let (theirs, ours) = (source.checkpoint.files.path(SURVEY), self.storage.survey());
-        absent(fs::remove_file(&ours)).doing("write to the snapshot")?;
-        if !theirs.exists() {
+        if theirs.exists() {
+            absent(fs::remove_file(&ours))
+                .and_then(|()| fs::hard_link(theirs, ours))
+                .doing("write to the snapshot")?;
+        } else if !ours.exists() {
             return self.survey_staged().await;
         }
-        fs::hard_link(theirs, ours).doing("write to the snapshot")?;
         self.note_staged().await.map(drop)
     }
 }
