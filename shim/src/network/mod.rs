@@ -184,6 +184,11 @@ impl Network {
         Ok(())
     }
 
+    /// A new container must pass its probes itself, and nothing says which are whose.
+    pub fn forget_probes(&self) {
+        self.probes.iter().for_each(Probes::forget_successes);
+    }
+
     /// A sleep now would cut a probe in two.
     pub fn is_being_probed(&self) -> bool {
         self.probes.as_ref().is_some_and(Probes::is_under_way)

@@ -47,6 +47,7 @@ impl Sandbox {
             order.begin(&mut blueprint, processes, link, &self.config, &self.shape).await?;
         member.cpu_sets = std::mem::take(&mut blueprint.resources.host);
         self.containers.insert(key.clone(), member);
+        self.network.forget_probes();
         match self.install(&key, blueprint, &order).await {
             Ok(pid) => {
                 order.conclude(self.container(&key), first, host_pid(pid), pid);

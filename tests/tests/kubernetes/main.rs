@@ -53,6 +53,7 @@ fn main() -> ExitCode {
         what_is_outside_the_vm_is_refused_with_a_reason
         a_pod_rolls_back_and_others_of_its_namespace_start_from_it
         a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade
+        a_sidecar_runs_on_and_a_restarted_container_must_pass_its_own_probe
         it_is_removed_once_its_pods_have_gone_and_leaves_nothing
     };
     let (cluster, wanted, mut status) =

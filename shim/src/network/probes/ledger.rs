@@ -119,9 +119,13 @@ impl Ledger {
         false
     }
 
+    pub fn forget_successes(&mut self) {
+        (self.ports, self.paths) = Default::default();
+    }
+
     fn learn(&mut self, pod: SocketAddr, path: Option<String>) -> Stage {
         if self.ports.len() + self.paths.len() >= MOST {
-            (self.ports, self.paths) = Default::default();
+            self.forget_successes();
         }
         self.ports.insert(pod);
         self.paths.extend(path.map(|path| (pod, path)));

@@ -13,6 +13,7 @@ mod tests;
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::buffer::spare_capacity;
@@ -20,7 +21,7 @@ use smolder_netlink::Socket;
 use smolder_proto::Interface;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -42,6 +43,7 @@ pub struct Probes {
     stand_in: u32,
     /// Until when a connection that may be a probe is waited for: at all, and one that the task is answering.
     open: watch::Receiver<[Option<Instant>; 2]>,
+    forget: Arc<Notify>,
     _task: JoinSet<io::Result<()>>,
 }
 
@@ -79,9 +81,13 @@ impl Probes {
         let (interface, node, stand_in, [copies, diverted]) = posted.await?;
         let (taps, (opened, open)) =
             ([awaitable(copies.into())?, awaitable(diverted.into())?], watch::channel([None; 2]));
-        let mut task = JoinSet::new();
-        task.spawn(attend(taps, node.clone(), opened, stirs));
-        Ok(Some(Self { interface, node, stand_in, open, _task: task }))
+        let (mut task, forget) = (JoinSet::new(), Arc::new(Notify::new()));
+        task.spawn(attend(taps, node.clone(), opened, Arc::clone(&forget), stirs));
+        Ok(Some(Self { interface, node, stand_in, open, forget, _task: task }))
+    }
+
+    pub fn forget_successes(&self) {
+        self.forget.notify_one();
     }
 
     pub fn is_under_way(&self) -> bool {
@@ -111,6 +117,7 @@ async fn attend(
     [copies, diverted]: [AsyncFd<OwnedFd>; 2],
     node: Vec<IpAddr>,
     open: watch::Sender<[Option<Instant>; 2]>,
+    forget: Arc<Notify>,
     stirs: Stirs,
 ) -> io::Result<()> {
     let (mut ledger, mut kubelet, mut rested) = (Ledger::default(), Kubelet::default(), Instant::now());
@@ -121,6 +128,7 @@ async fn attend(
         };
         tokio::select! {
             biased;
+            () = forget.notified() => ledger.forget_successes(),
             first = copy => {
                 let mut is_traffic = false;
                 for frame in std::iter::once(first?).chain(std::iter::from_fn(|| read(copies.get_ref()).ok())).take(QUEUE) {
