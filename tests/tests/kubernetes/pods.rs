@@ -124,6 +124,7 @@ pub fn a_pod_rolls_back_and_others_of_its_namespace_start_from_it(cluster: &Clus
     apply("source", "", "default");
     cluster.sh("ready pod/source; await inside source web 'pidof httpd'");
     let secret = page("source");
+    on_node("smolder gate default/source /etc/group deny");
     assert_eq!(on_node("smolder checkpoint default/source warm"), "default/warm");
     apply("clone", "smolder.from: warm", "default");
     apply("stranger", "smolder.from: default/warm", "kube-public");
@@ -143,13 +144,14 @@ pub fn a_pod_rolls_back_and_others_of_its_namespace_start_from_it(cluster: &Clus
     on_node(
         "smolder gate default/clone /work ro; smolder gate default/clone /etc/passwd deny; smolder resize default/clone --upper 64m",
     );
-    let script =
-        "echo new > /new; for f in /work/own /etc/passwd; do rm -f $f 2>/dev/null || echo kept; done";
-    assert_eq!(cluster.sh(&format!("inside clone web '{script}'")), "kept\nkept");
+    let script = "echo new > /new; for f in /work/own /etc/passwd /etc/group; do rm -f $f 2>/dev/null || echo kept; done";
+    assert_eq!(cluster.sh(&format!("inside clone web '{script}'")), "kept\nkept\nkept");
     assert_eq!(on_node("smolder undo default/clone / --to warm"), "removed  /new");
+    assert_eq!(on_node("smolder bake default/source clean"), "removed /dev/shm/index.html\ndefault/clean");
+    assert_eq!(page("source"), secret);
     cluster.sh("await shows 'not of this sandbox.s Kubernetes namespace' kubectl -n kube-public describe pod stranger");
     cluster.sh("kubectl -n kube-public delete pod stranger; kubectl delete pod source clone");
-    on_node("smolder forget default/warm");
+    on_node("smolder forget default/warm default/clean");
 }
 
 pub fn a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade(cluster: &Cluster) {
@@ -202,4 +204,16 @@ pub fn a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade(cluster: &C
     falls_asleep();
     cluster.sh("kubectl delete pod sleeper");
     assert_eq!(on_node("grep -c url:/stop /var/tmp/sleeper/requests; rm -r /var/tmp/sleeper"), "1");
+}
+
+pub fn a_sidecar_runs_on_and_a_restarted_container_must_pass_its_own_probe(cluster: &Cluster) {
+    cluster.sh("apply relapse; ready pod/relapse");
+    let restarted = cluster.sh(
+        "inside relapse web 'touch /work/broken; killall httpd' || true
+        await shows 1 field pod/relapse .status.containerStatuses[0].restartCount
+        await shows 'refused|^true' bash -c 'kubectl get pod relapse -o jsonpath={.status.containerStatuses[0].ready}; kubectl events --for pod/relapse'
+        field pod/relapse .status.containerStatuses[0].ready; field pod/relapse .status.initContainerStatuses[0].restartCount
+        inside relapse sidecar 'ls /work'; kubectl delete pod relapse > /dev/null",
+    );
+    assert_eq!(restarted, "false\n0\nbroken");
 }

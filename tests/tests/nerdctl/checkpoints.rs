@@ -33,10 +33,21 @@ fn clones_are_nerdctls_own_containers() {
 
 #[test]
 fn a_container_starts_from_nerdctls_checkpoint() {
-    let script = r#"start "$counter" --annotation smolder.memory=256MiB; ready; count box 1
+    let script = r#"mkdir repo; echo old > repo/a
+        start "$counter" --annotation smolder.memory=256MiB -v ./repo:/src --annotation smolder.staged=/src; ready; count box 1
+        inside 'echo agents > /src/a'
         quietly checkpoint create --checkpoint-dir "$PWD" --leave-running box one; count box 2
-        quietly kill box; quietly wait box
+        quietly kill box; quietly wait box; echo users > repo/a
         quietly start --checkpoint-dir "$PWD" --checkpoint one box
-        inside 'cat /count; kill -USR1 1; until grep 2 /count; do sleep .1; done'"#;
-    assert_eq!(smolder(script), "count 1\ncount 2");
+        inside 'cat /count; kill -USR1 1; until grep 2 /count; do sleep .1; done'
+        ! smolder apply box; cat repo/a"#;
+    assert_eq!(smolder(script), "count 1\ncount 2\nusers");
+}
+
+#[test]
+fn an_execs_capabilities_come_back_with_a_rollback_across_a_reset() {
+    let script = r#"idle; nerdctl exec -d --privileged box sleep infinity
+        { smolder checkpoint box before; smolder reset box; smolder rollback box before; smolder checkpoint box after; } > /dev/null
+        { timeout 60 nerdctl run --rm --network none --runtime "$RUNTIME" --annotation smolder.from=after "$BUSYBOX" 2>&1 || true; } | grep -o 'it has CAP_'"#;
+    assert_eq!(smolder(script), "it has CAP_");
 }

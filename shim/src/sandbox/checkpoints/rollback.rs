@@ -14,6 +14,7 @@ use crate::link::Positions;
 use crate::sandbox::container::Container;
 use crate::sandbox::owner::{Machine, Sandbox};
 use crate::sandbox::{Life, OWN, Phase};
+use crate::spec;
 use crate::stir::Cause;
 
 /// A member's shares, under the numbers that the checkpoint's guest has for their destinations.
@@ -33,6 +34,18 @@ fn renumber(shares: &[(usize, Share)], then: &Member) -> Option<Vec<(usize, Shar
 impl Sandbox {
     pub async fn roll_back(&mut self, name: &str) -> Result<RollbackResponse> {
         let source = self.open_checkpoint(name).await?;
+        self.go_back_to(source).await
+    }
+
+    /// For a pod's container that is to be a clone.
+    pub async fn start_from(&mut self, name: &str) -> Result<()> {
+        let source = self.open_checkpoint(name).await?;
+        self.kin(&source, self.subject()?.1)?;
+        self.inherit_gates(&source.record.heritage.fittings.gates).await?;
+        self.go_back_to(source).await.map(drop)
+    }
+
+    async fn go_back_to(&mut self, source: Source) -> Result<RollbackResponse> {
         let (key, subject) = self.subject()?;
         let kin = self.kin(&source, subject)?;
         let member = source.record.guest.member.as_ref();
@@ -140,6 +153,7 @@ impl Sandbox {
         if self.storage.arrangement.upper_bytes.is_some() {
             self.keep_upper_size().await?;
         }
+        let mut powers = record.heritage.grants.powers.clone();
         self.descend_from(record.heritage, name);
         self.attachments.view.iter_mut().for_each(|view| view.start_over(&self.link));
         self.attachments.tunnels.iter_mut().for_each(|tunnels| tunnels.close_all());
@@ -148,6 +162,9 @@ impl Sandbox {
         own.set_guest_pid(guest.first_guest_pid);
         let mut processes = vec![(own.spec.id, own.spec.id)];
         let subject = self.containers.get_mut(key).expect("it is the subject");
+        // A reset may have forgotten these. The users count only while they have a process.
+        guest.users.iter().for_each(|&user| _ = powers.remove(&spec::user(user)));
+        subject.further_powers.extend(powers);
         subject.further_users.extend(guest.users);
         if let Some(then) = guest.member {
             subject.link = self.link.to(then.number);
