@@ -43,6 +43,8 @@ pub struct Container {
     pub oom_score_adj: i32,
     /// When a member that was sent SIGKILL is given up.
     pub overdue: Option<Instant>,
+    /// When its first process was last sent a signal that asks it to end.
+    pub asked_to_stop: Option<Instant>,
 }
 
 impl Container {

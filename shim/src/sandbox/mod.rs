@@ -12,6 +12,7 @@ mod end;
 mod idle;
 mod kill;
 mod lifecycle;
+mod limits;
 mod members;
 mod order;
 mod owner;

@@ -91,6 +91,7 @@ impl Order {
             cpu_sets: Vec::new(),
             oom_score_adj: blueprint.oom_score_adj,
             overdue: None,
+            asked_to_stop: None,
         };
         Ok((container, first))
     }

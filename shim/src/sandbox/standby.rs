@@ -21,6 +21,8 @@ const GRACE: Duration = Duration::from_secs(5);
 const MOMENT: Duration = Duration::from_millis(100);
 /// After a wake has failed, packets do not cause another for this long.
 const BACK_OFF: Duration = Duration::from_secs(1);
+/// A container that was asked to stop has this long to do so awake. A shim is not told the grace period.
+const STOPPING: Duration = Duration::from_secs(600);
 
 /// The bytes of traffic that the sandbox had received when its standby was decided on.
 pub struct Decision(u64);
@@ -57,7 +59,13 @@ impl Sandbox {
         let sampled = self.sample().await.inspect_err(|error| tracing::warn!("{error}"));
         let idleness = self.idleness.as_mut()?;
         let (sample, decision) = sampled.inspect_err(|_| idleness.restart(Instant::now())).ok()?;
-        (idleness.observe(sample) && !self.network.is_being_probed()).then_some(decision)
+        (idleness.observe(sample) && !self.network.is_being_probed() && !self.is_stopping())
+            .then_some(decision)
+    }
+
+    fn is_stopping(&self) -> bool {
+        let living = self.containers.values().filter(|container| !container.has_ended());
+        living.filter_map(|container| container.asked_to_stop).any(|asked| asked.elapsed() < STOPPING)
     }
 
     /// A request that the guest has acknowledged is not sent again, so to freeze it then would hang

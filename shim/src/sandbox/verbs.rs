@@ -1,9 +1,7 @@
-//! What the owner does for each verb, but for creating, sleeping, waking, checkpoints and storage.
+//! What the owner does for each verb, but for creating, sleeping, waking, limits, checkpoints and storage.
 
 use std::time::SystemTime;
 
-use oci_spec::runtime::LinuxResources;
-use smolder_config::Size;
 use smolder_proto::{Answer, Forget, Inspect, ReadLog, Resize, Signal, Start, request};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -77,7 +75,7 @@ impl Sandbox {
     }
 
     /// Has the guest carry out `request`: now, or first thing when it wakes.
-    async fn send(&mut self, key: &str, request: request::Kind) -> Result<()> {
+    pub async fn send(&mut self, key: &str, request: request::Kind) -> Result<()> {
         match &self.machine {
             Machine::Awake(_) => self.containers[key].link.call(request).await.map(drop),
             Machine::Asleep { missed, .. } if missed.len() < MOST_MISSED => {
@@ -130,7 +128,7 @@ impl Sandbox {
         if (key, name) == (OWN, FIRST) {
             self.start_first().await?;
         } else if let (FIRST, Some(from)) = (name, from) {
-            self.roll_back(&from).await?;
+            self.start_from(&from).await?;
         } else if name == FIRST {
             Cause::Exec.stir(container.link.stirs());
             container.link.call(request::Kind::Start(Start {})).await?;
@@ -194,6 +192,9 @@ impl Sandbox {
         if signal == libc::SIGKILL {
             process.mark_killed();
         }
+        if name == FIRST && matches!(signal, libc::SIGTERM | libc::SIGINT | libc::SIGQUIT) {
+            self.container(key).asked_to_stop = Some(Instant::now());
+        }
         if !kills_the_task {
             Cause::Signal.stir(self.link.stirs());
             return self.send(key, request).await;
@@ -239,36 +240,6 @@ impl Sandbox {
             self.control = None;
         }
         self.containers.remove(key).expect("admitted").processes.remove(name).await;
-    }
-
-    async fn update(&mut self, key: &str, resources: &LinuxResources) -> Result<()> {
-        let before = &self.containers[key];
-        let resources = spec::resources(resources, before.bandwidth)?;
-        let spec::Resources { guest, host, bandwidth, memory } =
-            if key == OWN { resources } else { resources.for_a_member() };
-        let cpus = bandwidth.cpus().filter(|_| bandwidth != before.bandwidth);
-        let (most_cpus, most_memory) = (self.shape.cpus, self.shape.container_memory());
-        let grown = memory.filter(|_| before.memory_limit.is_none() || memory > before.memory_limit);
-        if cpus > Some(most_cpus.into()) || grown.map(Size) > Some(most_memory) {
-            return Err(Error::Invalid(format!(
-                "this guest has room for {most_cpus} CPUs and {most_memory}, and cannot grow; \
-                 create the container with smolder.cpus or smolder.memory to leave room"
-            )));
-        }
-        if key == OWN {
-            self.host.footprint.cgroup.limit(&host)?;
-        } else {
-            let sets = &mut self.container(key).cpu_sets;
-            sets.retain(|old| host.iter().all(|new| new.name != old.name));
-            sets.extend(host);
-            self.follow_members()?;
-        }
-        self.send(key, request::Kind::Update(guest.clone())).await?;
-        let container = self.container(key);
-        container.limits.retain(|old| guest.files.iter().all(|new| new.name != old.name));
-        container.limits.extend(guest.files);
-        (container.bandwidth, container.memory_limit) = (bandwidth, memory.or(container.memory_limit));
-        Ok(())
     }
 
     /// A guest that is not awake is not disturbed: what it last said still holds.

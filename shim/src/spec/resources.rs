@@ -32,6 +32,10 @@ impl Bandwidth {
     pub fn cpus(self) -> Option<u64> {
         self.quota.map(|quota| quota.div_ceil(self.period))
     }
+
+    pub fn millicpus(self) -> Option<u64> {
+        self.quota.map(|quota| quota.saturating_mul(1000) / self.period)
+    }
 }
 
 fn setting(name: &str, value: impl ToString) -> Setting {

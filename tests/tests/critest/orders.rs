@@ -5,7 +5,7 @@ use smolder_tests::host::{Undo, processes};
 use smolder_tests::*;
 
 const PRELUDE: &str = r#"cd /tmp; crictl() { command crictl -t 5m "$@"; }
-    echo '{"metadata": {"name": "a", "namespace": "b", "uid": "c"}, "linux": {"security_context": {"namespace_options": {"pid": 1}}}}' > pod.json
+    echo '{"metadata": {"name": "a", "namespace": "b", "uid": "c"}, "linux": {"cgroup_parent": "/orders", "security_context": {"namespace_options": {"pid": 1}}}}' > pod.json
     pod=$(crictl runp --runtime smolder pod.json) count=0
     # Each binds a file of its own, as for its termination message.
     start() {
@@ -21,7 +21,9 @@ const PRELUDE: &str = r#"cd /tmp; crictl() { command crictl -t 5m "$@"; }
 
 fn in_a_pod(script: &str) -> String {
     let _node = Registry::start(false);
-    let pods = Undo("crictl -t 5m rmp -af; rm /tmp/{pod.json,container.json,note*}".into());
+    let pods = Undo(
+        "crictl -t 5m rmp -af; rmdir /sys/fs/cgroup/orders; rm /tmp/{pod.json,container.json,note*}".into(),
+    );
     let output = sh(&format!("{PRELUDE}{script}"));
     drop(pods);
     let is_gone = |name| processes(name).is_empty();
@@ -62,4 +64,15 @@ fn the_death_of_its_vm_or_its_shim_ends_every_container() {
         );
         assert_eq!(in_a_pod(&script), "ended");
     }
+}
+
+#[test]
+fn its_vm_is_in_its_cgroup_and_its_containers_limits_must_fit_together() {
+    let script = r#"start 'exec sleep infinity'; first=$last; start 'exec sleep infinity'
+        grep -c ^0::/orders/$pod /proc/$(pgrep firecracker)/cgroup
+        resize() { { crictl update "${@:2}" $1 2>&1 > /dev/null && echo fits; } | grep -om1 'fits$\|cannot grow' | head -1 || true; }
+        for limit in '--memory 1000000000' '--cpu-period 100000 --cpu-quota 50000'; do resize $first $limit; resize $last $limit; done
+        resize $last --memory 1500000000; resize $last --cpu-period 100000 --cpu-quota 60000
+        resize $first --memory 400000000; resize $last --memory 1500000000"#;
+    assert_eq!(in_a_pod(script), "1\nfits\nfits\nfits\nfits\ncannot grow\ncannot grow\nfits\nfits");
 }

@@ -37,6 +37,19 @@ fn echo_server(flags: &str) -> Container {
     container
 }
 
+#[test]
+fn a_container_that_was_asked_to_stop_stays_awake_to_do_so() {
+    tidy(|| {
+        let container =
+            Runtime::Smolder.start(SOON, "trap 'sleep 6; exit 7' TERM; echo ready; sleep infinity & wait");
+        container.await_log("ready");
+        container.await_state("standby");
+        container.task("kill -s TERM").ok();
+        eventually("it has ended", || container.status() == "STOPPED");
+        assert_eq!(container.wait(), 7);
+    });
+}
+
 /// Nothing sends a datagram twice, so each that comes back was held.
 #[test]
 fn datagrams_wait_for_one_restore_and_chatter_causes_none() {
