@@ -34,8 +34,12 @@ build_cri_tools() {
   go -C "$REPO/hack/tools/cri" test -c -vet=off -trimpath -ldflags='-s -w' -o "$1/critest" sigs.k8s.io/cri-tools/cmd/critest
 }
 
-fetch_kubernetes() {
+need_micromamba() {
   command -v micromamba >/dev/null || die "Kubernetes comes from conda-forge; install micromamba"
+}
+
+fetch_kubernetes() {
+  need_micromamba
   step "Fetching Kubernetes and etcd"
   micromamba create -qy -p "$1/conda" --override-channels -c conda-forge kubernetes-{client,node,server}=1.34.3 etcd
   mkdir "$1/node"

@@ -53,6 +53,10 @@ fn before() {
         ));
     }
     assert_eq!(sh("smolder ls | grep -c standby"), sleepers().len().to_string());
+    sh(&format!(
+        "{NERDCTL} run -d --runtime io.containerd.smolder.v2 --name returning --restart always --network none {BUSYBOX} sleep infinity
+        nerdctl exec returning touch /dev/shm/kept; smolder standby returning"
+    ));
 
     for name in ["awake", "asleep"] {
         sh(&format!(
@@ -73,6 +77,8 @@ fn after() {
         std::fs::read_to_string("/proc/mounts").unwrap().contains("erofs"),
         "the image was not mounted again"
     );
+    eventually("its restart policy has continued it", || try_sh("nerdctl exec returning true").status == 0);
+    sh(&format!("nerdctl exec returning test -e /dev/shm/kept; {NERDCTL} rm -f returning"));
     assert_eq!(sh("smolder ls | grep -c stored"), (sleepers().len() + 3).to_string());
     let containers = ["on-disk", "on-tmpfs", "paused", "woken"].map(|id| Container { id: id.into() });
     assert_eq!(containers[0].task("start").ok(), "2");

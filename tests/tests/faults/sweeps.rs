@@ -17,6 +17,7 @@ use smolder_tests::*;
 use crate::strike::{Fault, Step, during};
 use crate::{is_full_run, report, setting};
 
+const NO_VOLUME: &str = "--cni --mount type=bind,src=/tmp/share,dst=/share,options=rbind:rw";
 const FLAGS: &str =
     "--cni --mount type=bind,src=/tmp/share,dst=/share,options=rbind:rw --annotation smolder.volume.data=/v";
 
@@ -51,7 +52,11 @@ impl Trial {
 
     /// A container with the word in its memory, its upper, a bind mount and a volume.
     fn subject(&self) -> Container {
-        let container = Runtime::Smolder.start(FLAGS, SERVANT);
+        self.subject_with(FLAGS)
+    }
+
+    fn subject_with(&self, flags: &str) -> Container {
+        let container = Runtime::Smolder.start(flags, SERVANT);
         let write = "for file in /f /share/f /v/f; do echo $n | dd of=$file conv=fsync 2> /dev/null; done";
         assert_eq!(told(&container, &format!("n={}; {write}", self.word)), "");
         container
@@ -226,6 +231,23 @@ fn during_a_wake() {
         trial.run(|| container.task("resume"));
         // A guest that may have run again is never taken back to its snapshot.
         let sleeps = !trial.steps.iter().any(|step| step.name == "remove-asleep.json-1");
+        trial.assert_intact_or_dead(&container, sleeps);
+    });
+}
+
+/// With no disk to write to, a guest thaws before its snapshot is given up.
+#[test]
+fn during_a_standby_and_its_wake() {
+    // A second bind mount takes the volume's place.
+    let flags = format!("{NO_VOLUME} --mount type=bind,src=/tmp/share,dst=/v,options=rbind:rw");
+    let network = with_cni();
+    Runtime::Smolder.run("--cni", "true").ok();
+    drop(network);
+    sweep("a standby and its wake", |trial| {
+        let container = trial.subject_with(&flags);
+        trial.run(|| try_sh(&format!("smolder standby {0} && smolder wake {0}", container.id)));
+        let has = |name| trial.steps.iter().any(|step| step.name == name);
+        let sleeps = has("rename-asleep.json-1") && !has("remove-asleep.json-1");
         trial.assert_intact_or_dead(&container, sleeps);
     });
 }
