@@ -102,7 +102,7 @@ fn a_sleeper_that_has_lent_its_memory_to_a_checkpoint_still_checks_it() {
 fn a_damaged_template_is_built_again() {
     tidy(|| {
         let run = || Runtime::Smolder.run("--annotation smolder.memory=256m", "echo ran").ok();
-        let of_templates = |script: &str| sh(&format!("cd {ROOT}/templates/*-0-0-0-1x256; {script}"));
+        let of_templates = |script: &str| sh(&format!("cd {ROOT}/templates/*-1-0-0-1x256; {script}"));
         run();
         for damage in ["truncate -s 9 vmstate", "printf damage | dd of=memory bs=1 seek=17M conv=notrunc"] {
             let made = of_templates(&format!("{damage}; stat -c %w ."));
