@@ -101,16 +101,6 @@ pub fn set_rlimit(resource: u32, soft: u64, hard: u64) -> io::Result<()> {
     checked(unsafe { libc::setrlimit(resource, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) }).map(drop)
 }
 
-pub fn load_seccomp(filter: &[u8], flags: u32) -> io::Result<()> {
-    let program =
-        libc::sock_fprog { len: narrow(filter.len() / 8)?, filter: filter.as_ptr().cast_mut().cast() };
-    // SAFETY: the kernel only copies `len` instructions of eight bytes.
-    checked(unsafe {
-        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
-    })
-    .map(drop)
-}
-
 /// Mixes `seed` into the kernel's pool and rekeys the generator from it at once.
 pub fn reseed(random: BorrowedFd, seed: [u8; 32]) -> io::Result<()> {
     const ADD_ENTROPY: libc::Ioctl = 0x4008_5203;

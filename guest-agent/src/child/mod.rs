@@ -84,7 +84,7 @@ impl Role<'_> {
             Role::First(first) => first.container.seccomp.as_ref(),
             Role::Later { seccomp, .. } => seccomp,
         };
-        let load = |seccomp: &Seccomp| sys::load_seccomp(&seccomp.filter, seccomp.flags);
+        let load = |seccomp: &Seccomp| smolder_bpf::seccomp::load(&seccomp.filter, seccomp.flags);
         seccomp.map_or(Ok(()), load).context("cannot load the seccomp filter")
     }
 }

@@ -1,6 +1,7 @@
 //! The `bpf` system call, for programs that are written out as instructions. The numbers are `linux/bpf.h`'s.
 #![expect(unsafe_code)]
 
+pub mod seccomp;
 mod types;
 
 use std::ffi::CStr;

@@ -20,7 +20,7 @@ use smolder_fuse::orders::{self, Orders};
 
 use super::Share;
 use crate::error::{Doing, Error, Result};
-use crate::host::{load_seccomp, new_mount_namespace, set_mount_attributes};
+use crate::host::{new_mount_namespace, set_mount_attributes};
 use crate::spec;
 
 /// The shim's argument for being this. Stdout is the socket to the guest, and stdin the one for orders.
@@ -165,7 +165,7 @@ fn drop_privileges() -> Result<()> {
         };
         thread::set_capabilities(None, sets)?;
         thread::set_no_new_privs(true)?;
-        load_seccomp(&filter.filter)
+        smolder_bpf::seccomp::load(&filter.filter, 0)
     };
     drop().doing("drop privileges")
 }

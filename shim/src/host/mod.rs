@@ -24,7 +24,7 @@ pub use self::cgroup::Cgroup;
 pub use self::child::{Child, Program};
 pub use self::hooks::Hooks;
 pub use self::sys::{
-    awaitable, create_tap, enter_mount_namespace, load_seccomp, new_mount_namespace, open_tap, pass_from_3,
+    awaitable, create_tap, enter_mount_namespace, new_mount_namespace, open_tap, pass_from_3,
     set_mount_attributes,
 };
 use crate::error::{Doing, Result};

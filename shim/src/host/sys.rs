@@ -180,10 +180,3 @@ pub fn set_mount_attributes(
         libc::syscall(libc::SYS_mount_setattr, tree.as_raw_fd(), c"".as_ptr(), flags, &attributes, 32)
     })
 }
-
-pub fn load_seccomp(filter: &[u8]) -> io::Result<()> {
-    let len = (filter.len() / 8).try_into().map_err(io::Error::other)?;
-    let program = libc::sock_fprog { len, filter: filter.as_ptr().cast_mut().cast() };
-    // SAFETY: the kernel only copies `len` instructions of eight bytes.
-    checked(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program) })
-}
