@@ -19,6 +19,7 @@ mod turns;
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::SystemTime;
@@ -225,8 +226,9 @@ impl Store {
         host_mount::unmount(&folder.join("rw")).doing("unmount the upper in", folder)?;
         // A shim that containerd has given up on may still add a few files.
         for _ in 0..MOST_LATE_FILES {
-            if layout::delete(folder).is_ok() {
-                return Ok(());
+            match layout::delete(folder) {
+                Err(Error::Io(.., error)) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
+                result => return result,
             }
         }
         layout::delete(folder)
