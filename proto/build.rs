@@ -9,6 +9,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files = protox::compile(["agent.proto"], ["."])?;
     let mut config = prost_build::Config::new();
     config.btree_map(["."]).boxed(".smolder.agent.v1.Request.kind.create");
-    config.boxed(".smolder.agent.v1.Piece.kind.entry").boxed(".smolder.agent.v1.Reply.result.answer");
+    config.boxed(".smolder.agent.v1.Piece.kind.entry").boxed(".smolder.agent.v1.Reply.result.response");
     Ok(config.boxed(".smolder.agent.v1.Request.kind.exec").compile_fds(files)?)
 }

@@ -11,8 +11,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use smolder_config::Config;
-use smolder_config::firecracker::Version;
 use smolder_config::names::RUNTIME;
+use smolder_firecracker::Version;
 use toml::{Table, Value, toml};
 use toml_edit::{Array, DocumentMut};
 

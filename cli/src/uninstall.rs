@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use smolder_config::names::{snapshot, store};
 use smolder_config::{Config, Paths};
+use smolder_store::layout::{snapshot, store};
 
 use crate::containerd::Containerd;
 use crate::system::{self, BIN, Changes, PROGRAMS, SNAPSHOTTER, UNIT};
@@ -52,7 +52,7 @@ pub fn run(containerd: &Containerd, manage_services: bool, changes: &mut Changes
     }
     if snapshots.is_empty() {
         let _ = fs::remove_file(config.root.join(store::LOCK));
-        for folder in store::FOLDERS.into_iter().chain([""]) {
+        for folder in store::DIRECTORIES.into_iter().chain([""]) {
             let _ = fs::remove_dir(config.root.join(folder));
         }
     } else {

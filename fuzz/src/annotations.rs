@@ -5,7 +5,7 @@ use std::path::{Component, Path};
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use smolder_config::{Config, GIB, MIB, PodResources, Settings, Shape, Size, Upper};
+use smolder_config::{Config, GIB, MIB, PodResources, Settings, Size, Upper, VmSize};
 
 static CONFIG: LazyLock<Config> = LazyLock::new(|| {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -35,12 +35,12 @@ pub fn run(input: &[u8]) -> bool {
         .map(|pairs| Settings::from_annotations(&CONFIG, pairs).ok());
     assert_eq!(forwards.is_some(), backwards.is_some(), "annotations have no order");
     let Some((forwards, backwards)) = forwards.zip(backwards) else { return false };
-    let [shape, again] = [forwards, backwards].map(|settings| check(&settings, &pairs));
-    assert_eq!(shape, again, "annotations have no order");
-    shape.is_some()
+    let [vm_size, again] = [forwards, backwards].map(|settings| check(&settings, &pairs));
+    assert_eq!(vm_size, again, "annotations have no order");
+    vm_size.is_some()
 }
 
-fn check(settings: &Settings, pairs: &[(&str, &str)]) -> Option<Shape> {
+fn check(settings: &Settings, pairs: &[(&str, &str)]) -> Option<VmSize> {
     let (config, storage) = (&*CONFIG, &settings.storage);
     let given = |key| pairs.iter().find(|pair| pair.0 == key).map(|pair| pair.1);
     let limit = |key| given(key)?.parse().ok();
@@ -58,8 +58,8 @@ fn check(settings: &Settings, pairs: &[(&str, &str)]) -> Option<Shape> {
     let upper = Upper { size: Size(MIB), inodes: 64, is_on_disk: false };
     let crowded = Upper { inodes: 128 * 1024 + 1, ..upper };
     for (cpus, memory_mib, upper) in [(9, 128, upper), (1, 16 * 1024 + 1, upper), (1, 128, crowded)] {
-        let shape = Shape { cpus, memory_mib, upper };
-        assert!(settings.allow(config, &shape).is_err(), "{shape:?} is allowed");
+        let vm_size = VmSize { cpus, memory_mib, upper };
+        assert!(settings.allow(config, &vm_size).is_err(), "{vm_size:?} is allowed");
     }
 
     let schedule = config.schedule(settings).ok()?;
@@ -69,24 +69,28 @@ fn check(settings: &Settings, pairs: &[(&str, &str)]) -> Option<Shape> {
 
     let (cpu_limit, memory_limit, ceiling) = (limit("cpus"), limit("memory"), limit("ceiling"));
     let pod = limit("pod").map(|cpu_request| PodResources { cpu_request, cpu_limit, memory_limit, ceiling });
-    let shape = match pod {
-        Some(pod) => config.pod_shape(settings, pod).ok()?,
-        None => config.shape(settings, cpu_limit, memory_limit).ok()?,
+    let vm_size = match pod {
+        Some(pod) => config.pod_vm_size(settings, pod).ok()?,
+        None => config.vm_size(settings, cpu_limit, memory_limit).ok()?,
     };
-    let memory = u64::from(shape.memory_mib) * MIB;
-    assert!((1..=8).contains(&shape.cpus) && (128 * MIB..=16 * GIB).contains(&memory), "{shape:?}");
-    assert!(pod.and(ceiling).is_none_or(|ceiling| memory < ceiling), "{shape:?}");
-    assert!(shape.container_memory().0 < memory && shape.scratch_room().0 <= memory, "{shape:?}");
-    check_upper(shape.upper, memory);
-    assert_eq!(Settings::default().allow(config, &shape), Ok(()), "its checkpoint could not be imported");
-    assert_eq!(settings.allow(config, &shape), Ok(()), "a clone with the same annotations would be refused");
+    let memory = u64::from(vm_size.memory_mib) * MIB;
+    assert!((1..=8).contains(&vm_size.cpus) && (128 * MIB..=16 * GIB).contains(&memory), "{vm_size:?}");
+    assert!(pod.and(ceiling).is_none_or(|ceiling| memory < ceiling), "{vm_size:?}");
+    assert!(vm_size.container_memory().0 < memory && vm_size.scratch_capacity().0 <= memory, "{vm_size:?}");
+    check_upper(vm_size.upper, memory);
+    assert_eq!(Settings::default().allow(config, &vm_size), Ok(()), "its checkpoint could not be imported");
+    assert_eq!(
+        settings.allow(config, &vm_size),
+        Ok(()),
+        "a clone with the same annotations would be refused"
+    );
 
-    if let Some(upper) = given("resize").and_then(|size| config.resize(&shape, size.parse().ok()?).ok()) {
+    if let Some(upper) = given("resize").and_then(|size| config.resize(&vm_size, size.parse().ok()?).ok()) {
         check_upper(upper, memory);
     }
-    let swap = config.swap(settings, &shape).ok()?;
+    let swap = config.swap(settings, &vm_size).ok()?;
     assert!(swap == 0 || (MIB..=2 * memory).contains(&swap), "{swap}");
-    Some(shape)
+    Some(vm_size)
 }
 
 fn check_path(path: &Path) {

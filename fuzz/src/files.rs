@@ -21,7 +21,7 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags, OpenTreeFlags};
 use rustix::thread::{CapabilitiesSecureBits, UnshareFlags};
 use smolder_fuse::Session;
 use smolder_fuse::gates::{Access, Rule};
-use smolder_fuse::orders::{self, Kind, Orders};
+use smolder_fuse::orders::{self, ControlSocket, Kind};
 use smolder_fuse::wire::{self, Change, Create, Lock, Range, Reply, Request, Transfer, op};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -232,7 +232,7 @@ impl Client {
         let [(socket, served), (control, orders)] = [(); 2].map(|()| UnixStream::pair().unwrap());
         let [served, orders] = [served, orders].map(|socket| File::from(OwnedFd::from(socket)));
         let server =
-            thread::spawn(move || session.serve(&served, &served, Some(Orders::new(orders))).unwrap());
+            thread::spawn(move || session.serve(&served, &served, Some(ControlSocket::new(orders))).unwrap());
         let [socket, control] = [socket, control].map(BufReader::new);
         Self { socket, control, server, last: 0, open: HashMap::new() }
     }
@@ -253,7 +253,7 @@ impl Client {
         loop {
             let mut reply = Reply::new_zeroed();
             self.socket.read_exact(reply.as_mut_bytes()).unwrap();
-            assert!(reply.length as usize <= wire::LARGEST && (-511..=0).contains(&reply.error));
+            assert!(reply.length as usize <= wire::MAX_MESSAGE_BYTES && (-511..=0).contains(&reply.error));
             let mut bytes = vec![0; reply.length as usize - size_of::<Reply>()];
             self.socket.read_exact(&mut bytes).unwrap();
             assert!(!bytes.windows(SECRET.len()).any(|bytes| bytes == SECRET), "a secret was read");

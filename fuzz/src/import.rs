@@ -12,7 +12,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use smolder_config::{Config, MIB, Size};
-use smolder_snapshot::{Checkpoint, Manifest, Name, Record, Shelf, archive};
+use smolder_vm_snapshot::{Checkpoint, CheckpointStore, Manifest, Name, Record, archive};
 
 use crate::{fields, lines, number, patch};
 
@@ -38,9 +38,9 @@ fn part(bytes: &[u8]) -> Vec<u8> {
 /// Returns the frame's content too.
 fn export(input: &[u8], config: &Config) -> (Vec<u8>, Vec<u8>) {
     static MANIFEST: std::sync::OnceLock<Manifest> = std::sync::OnceLock::new();
-    let shape = config.shape(&config.defaults, None, None).unwrap();
+    let vm_size = config.vm_size(&config.defaults, None, None).unwrap();
     let manifest =
-        MANIFEST.get_or_init(|| Manifest::new(&config.paths.firecracker, &shape, 1, [0, 0]).unwrap());
+        MANIFEST.get_or_init(|| Manifest::new(&config.paths.firecracker, &vm_size, 1, [0, 0]).unwrap());
     let mut record = Record::default();
     (record.guest.upper_bytes, record.guest.upper_inodes) = (16 * MIB, 64);
     let mut header = json!({
@@ -78,14 +78,14 @@ fn export(input: &[u8], config: &Config) -> (Vec<u8>, Vec<u8>) {
 }
 
 fn import(file: &[u8], config: &Config, disk: &Path) -> io::Result<Checkpoint> {
-    let (reader, shelf) = (archive::Reader::open(file)?, Shelf::new(config, "default"));
+    let (reader, shelf) = (archive::Reader::open(file)?, CheckpointStore::new(config, "default"));
     let name = Name::within(None, &reader.header.name)?;
     if !reader.header.mismatches(config, Some(disk), false)?.is_empty() {
         return Err(io::ErrorKind::Unsupported.into());
     }
-    let mut draft = shelf.draft()?;
+    let mut draft = shelf.create_temporary()?;
     reader.unpack(&draft, config, disk, |done, all| assert!(done <= all))?;
-    shelf.keep(&mut draft, &name).map(|()| draft)
+    shelf.commit(&mut draft, &name).map(|()| draft)
 }
 
 fn entries(folder: &Path) -> Vec<String> {
@@ -124,7 +124,7 @@ fn check(checkpoint: Checkpoint, mut content: &[u8], config: &Config) {
     }
     let (files, record) = (&checkpoint.files, checkpoint.record().unwrap());
     let manifest = files.manifest().unwrap();
-    assert!(record.guest.task.is_empty() && record.guest.member.is_none() && manifest.slots == 0);
+    assert!(record.guest.task.is_empty() && record.guest.pod_container.is_none() && manifest.pod_slots == 0);
     assert!(
         (1..=4).contains(&manifest.cpus)
             && (128 * MIB..=config.limits.memory.0).contains(&manifest.memory_bytes())
@@ -136,8 +136,10 @@ fn check(checkpoint: Checkpoint, mut content: &[u8], config: &Config) {
     for name in ["vmstate", "shares"] {
         assert!(fs::read(files.path(name)).unwrap_or_default() == take(&mut content), "{name} differs");
     }
-    for (n, path) in
-        [files.memory_path()].into_iter().chain((0..manifest.stores).map(|n| files.store(n))).enumerate()
+    for (n, path) in [files.memory_path()]
+        .into_iter()
+        .chain((0..manifest.writable_disks).map(|n| files.writable_disk(n)))
+        .enumerate()
     {
         let (file, mut sent, mut stored) = (File::open(path).unwrap(), BTreeMap::new(), BTreeMap::new());
         while let pages @ [_, ..] = take(&mut content) {

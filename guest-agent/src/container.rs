@@ -4,7 +4,7 @@ use std::fs::File;
 
 use anyhow::{Context, Result};
 use smolder_bpf::{Hook, Program};
-use smolder_proto::{Answer, Seccomp};
+use smolder_proto::{Response, Seccomp};
 
 use crate::cgroup::Cgroup;
 use crate::clerk::Clerk;
@@ -44,9 +44,15 @@ impl Container {
         Ok(())
     }
 
-    pub fn inspect(&self, files: &[String]) -> Result<Answer> {
+    pub fn inspect(&self, files: &[String]) -> Result<Response> {
         let ((upper_bytes, upper_inodes), pids) = (self.root.usage()?, self.cgroup.pids());
-        Ok(Answer { pids, files: self.cgroup.read(files), upper_bytes, upper_inodes, ..Answer::default() })
+        Ok(Response {
+            pids,
+            files: self.cgroup.read(files),
+            upper_bytes,
+            upper_inodes,
+            ..Response::default()
+        })
     }
 }
 

@@ -17,7 +17,7 @@ use crate::sys;
 
 /// Linux puts a packet of about 32 KiB or more in several buffers. If the shim's socket fills between
 /// two of those, Firecracker forgets that it has passed on the first, and passes it on again.
-const LARGEST_WRITE: usize = 28 << 10;
+const MAX_WRITE: usize = 28 << 10;
 
 pub struct Link {
     socket: File,
@@ -51,7 +51,7 @@ impl Link {
     /// Blocks only briefly: the shim always reads, since credit bounds what can come.
     pub fn flush(&mut self) {
         // A broken connection shows on the next read.
-        let _ = self.outgoing.chunks(LARGEST_WRITE).try_for_each(|part| self.socket.write_all(part));
+        let _ = self.outgoing.chunks(MAX_WRITE).try_for_each(|part| self.socket.write_all(part));
         self.outgoing.clear();
     }
 

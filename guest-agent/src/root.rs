@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount};
-use smolder_proto::{Piece, ReadUpper, SHARES_FOLDER};
+use smolder_proto::{Piece, ReadUpper, SHARES_DIR};
 use smolder_upper::{Applier, Pieces};
 
 use crate::disks::{Disks, device as drive};
@@ -18,7 +18,7 @@ use crate::mounts::STAGED;
 /// Dropping it unmounts it.
 pub struct Root {
     tree: Tree,
-    pub upper_drive: u32,
+    pub upper_disk: u32,
     reading: Option<Pieces>,
     writing: Option<Applier>,
 }
@@ -61,7 +61,7 @@ impl Tree {
 
     /// This waits for the host, so it is the clerk's to do.
     pub fn stage(self, share: u32) -> Result<()> {
-        let lower = format!("{SHARES_FOLDER}/{share}");
+        let lower = format!("{SHARES_DIR}/{share}");
         let status = fs::metadata(&lower)?;
         self.overlay(STAGED, &lower, [status.uid(), status.gid(), status.mode() & 0o7777])
     }
@@ -91,15 +91,15 @@ fn limits(spec: &smolder_proto::Root) -> String {
 impl Root {
     pub fn mount(container: u32, spec: &smolder_proto::Root, disks: &mut Disks) -> Result<Self> {
         if container > 0 {
-            await_size(&drive(container), spec.drive_bytes)?;
+            await_size(&drive(container), spec.disk_bytes)?;
         }
         let tree = Tree { container, number: 0 };
-        let root = Self { tree, upper_drive: spec.upper_drive, reading: None, writing: None };
+        let root = Self { tree, upper_disk: spec.upper_disk, reading: None, writing: None };
         mount_new(&drive(container), &tree.place("image"), "erofs", MountFlags::RDONLY, String::new())?;
-        if spec.upper_drive > 0 {
+        if spec.upper_disk > 0 {
             // It does not outlast its guest, so the host has nothing to flush.
             disks
-                .mount(spec.upper_drive, &tree.place("upper"), c"noinit_itable,nobarrier")
+                .mount(spec.upper_disk, &tree.place("upper"), c"noinit_itable,nobarrier")
                 .context("cannot mount the upper")?;
         } else {
             let options =

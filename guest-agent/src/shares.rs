@@ -13,8 +13,8 @@ use anyhow::{Context, Result, ensure};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::mount::{MountFlags, mount};
-use smolder_fuse::wire::{self, Body, LARGEST, LARGEST_DATA, Messages, op};
-use smolder_proto::{Credit, Crediting, Data, SHARES, SHARES_FOLDER, Stream, WINDOW, to_host};
+use smolder_fuse::wire::{self, Body, MAX_DATA_BYTES, MAX_MESSAGE_BYTES, Messages, op};
+use smolder_proto::{Credit, Data, FlowControl, SHARES, SHARES_DIR, Stream, WINDOW, to_host};
 
 use crate::link::Link;
 
@@ -25,7 +25,7 @@ pub struct Shares {
     limit: u64,
     replies: Messages,
     received: u64,
-    crediting: Crediting,
+    crediting: FlowControl,
     /// By their numbers, and in full if they close a file.
     unanswered: BTreeMap<u64, Option<Vec<u8>>>,
     /// The time during which there were any, up to `counted`.
@@ -39,13 +39,13 @@ impl Shares {
             File::options().read(true).write(true).open("/dev/fuse").context("the kernel has no FUSE")?;
         ioctl_fionbio(&device, true)?;
         let options = CString::new(format!(
-            "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read={LARGEST_DATA}",
+            "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read={MAX_DATA_BYTES}",
             device.as_raw_fd()
         ))?;
-        fs::create_dir(SHARES_FOLDER)?;
-        mount("host", SHARES_FOLDER, "fuse", MountFlags::empty(), &*options).context("cannot mount FUSE")?;
+        fs::create_dir(SHARES_DIR)?;
+        mount("host", SHARES_DIR, "fuse", MountFlags::empty(), &*options).context("cannot mount FUSE")?;
         let (replies, crediting, unanswered) = Default::default();
-        let request = Vec::with_capacity(LARGEST);
+        let request = Vec::with_capacity(MAX_MESSAGE_BYTES);
         let (sent, received, waited, counted) = (0, 0, Duration::ZERO, Instant::now());
         Ok(Self {
             device,
@@ -89,7 +89,7 @@ impl Shares {
 
     /// Frees the room in which past messages still lie. Only [`Self::start_over`] may follow.
     pub fn scrub(&mut self) {
-        (self.request, self.replies) = (Vec::with_capacity(LARGEST), Messages::default());
+        (self.request, self.replies) = (Vec::with_capacity(MAX_MESSAGE_BYTES), Messages::default());
     }
 
     pub fn credit(&mut self, credit: &Credit) {

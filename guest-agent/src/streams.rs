@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Result, ensure};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio};
-use smolder_proto::{Credit, Crediting, Data, Position, Stream, WINDOW, allowance, to_host};
+use smolder_proto::{Credit, Data, FlowControl, Position, Stream, WINDOW, allowance, to_host};
 
 use crate::link::Link;
 
@@ -78,13 +78,13 @@ pub struct Input {
     waiting: VecDeque<u8>,
     received: u64,
     ended: bool,
-    crediting: Crediting,
+    crediting: FlowControl,
 }
 
 impl Input {
     pub fn new(process: u32, sink: OwnedFd) -> Result<Self> {
         ioctl_fionbio(&sink, true)?;
-        let crediting = Crediting::default();
+        let crediting = FlowControl::default();
         Ok(Self { process, sink: Some(sink), waiting: VecDeque::new(), received: 0, ended: false, crediting })
     }
 
@@ -95,7 +95,7 @@ impl Input {
     /// What is waiting is still delivered.
     pub fn go_on(&mut self, process: u32, at: &Position) {
         (self.process, self.received, self.ended) = (process, at.offset, self.ended || at.ended);
-        self.crediting = Crediting::after(self.delivered());
+        self.crediting = FlowControl::after(self.delivered());
         if self.ended && self.waiting.is_empty() {
             self.close();
         }

@@ -11,14 +11,14 @@ use anyhow::Result;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
 use rustix::thread::{CapabilitiesSecureBits, set_capabilities_secure_bits};
-use smolder_proto::VIEW;
+use smolder_proto::ROOTFS_PROXY;
 
 use crate::helper;
 use crate::process::Process;
 
 pub fn start(first: Pid) -> Result<Process> {
     let (pid, pidfd, ours) = helper::start(|theirs| serve(first, &OwnedFd::from(theirs).into()))?;
-    Process::behind(VIEW, Some((pid, pidfd)), ours.into())
+    Process::behind(ROOTFS_PROXY, Some((pid, pidfd)), ours.into())
 }
 
 fn serve(first: Pid, socket: &File) -> Result<()> {

@@ -6,7 +6,7 @@
 enum Within {
     ToHost,
     Reply,
-    Answer,
+    Response,
     Member,
     Piece,
     Entry,
@@ -16,9 +16,9 @@ impl Within {
     fn field(self, number: u64) -> Option<Self> {
         match (self, number) {
             (Self::ToHost, 2) => Some(Self::Reply),
-            (Self::Reply, 3) | (Self::Member, 2) => Some(Self::Answer),
-            (Self::Answer, 3) => Some(Self::Piece),
-            (Self::Answer, 8) => Some(Self::Member),
+            (Self::Reply, 3) | (Self::Member, 2) => Some(Self::Response),
+            (Self::Response, 3) => Some(Self::Piece),
+            (Self::Response, 8) => Some(Self::Member),
             (Self::Piece, 1) => Some(Self::Entry),
             _ => None,
         }
@@ -58,15 +58,16 @@ mod tests {
     use prost::Message;
 
     use super::*;
-    use crate::{Answer, Entry, Piece, Reply, ToHost, Xattr, piece, reply, to_host};
+    use crate::{Entry, Piece, Reply, Response, ToHost, Xattr, piece, reply, to_host};
 
     #[test]
     fn it_finds_the_parts_at_every_depth() {
         let entry = Entry { xattrs: vec![Xattr::default(); 1000], size: u64::MAX, ..Entry::default() };
         let pieces = vec![Piece { kind: Some(piece::Kind::Entry(Box::new(entry))) }; 3];
-        let member = Answer { pieces, paths: vec![Vec::new(); 20], ..Answer::default() };
-        let answer = Answer { members: [(7, member)].into(), upper_bytes: 300, ..Answer::default() };
-        let reply = Reply { id: 1, result: Some(reply::Result::Answer(Box::new(answer))) };
+        let member = Response { pieces, paths: vec![Vec::new(); 20], ..Response::default() };
+        let answer =
+            Response { pod_containers: [(7, member)].into(), upper_bytes: 300, ..Response::default() };
+        let reply = Reply { id: 1, result: Some(reply::Result::Response(Box::new(answer))) };
         let wire = ToHost { kind: Some(to_host::Kind::Reply(reply)) }.encode_to_vec();
         let parts = 4 + 20 + 3 * (2 + 1000);
         assert_eq!([count_parts(&wire, parts), count_parts(&wire, parts - 1)], [Some(parts), None]);

@@ -8,13 +8,13 @@ use crate::census::count_parts;
 /// containerd's own limit on a call, and so on a spec.
 const LARGEST: usize = 4 << 20;
 /// A batch of an upper's pieces has the most, about 80,000.
-const MOST_PARTS: usize = 1 << 17;
+const MAX_PARTS: usize = 1 << 17;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
     #[error("a message of {0} bytes is over the limit of {LARGEST}")]
     TooLarge(usize),
-    #[error("a message is malformed, or has more than {MOST_PARTS} parts")]
+    #[error("a message is malformed, or has more than {MAX_PARTS} parts")]
     TooManyParts,
     #[error(transparent)]
     Malformed(#[from] prost::DecodeError),
@@ -52,7 +52,7 @@ impl Frames {
     /// Takes a message whose sender may want it to be costly.
     pub fn take_from_guest(&mut self) -> Result<Option<ToHost>, FrameError> {
         let Some(body) = self.body()? else { return Ok(None) };
-        count_parts(body, MOST_PARTS).ok_or(FrameError::TooManyParts)?;
+        count_parts(body, MAX_PARTS).ok_or(FrameError::TooManyParts)?;
         Ok(Some(ToHost::decode(body)?))
     }
 

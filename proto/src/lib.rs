@@ -22,9 +22,9 @@ pub const PORT: u32 = 1024;
 /// The process ID whose streams carry the FUSE messages of the bind mounts.
 pub const SHARES: u32 = u32::MAX;
 /// Where the guest mounts those.
-pub const SHARES_FOLDER: &str = "/shares";
+pub const SHARES_DIR: &str = "/shares";
 /// And the one for the host's view of the container's root.
-pub const VIEW: u32 = u32::MAX - 1;
+pub const ROOTFS_PROXY: u32 = u32::MAX - 1;
 
 /// The most that one [`Data`] message carries.
 pub const CHUNK: usize = 32 << 10;
@@ -39,11 +39,11 @@ pub const EXIT_RESERVE: u64 = 2 * FREEZE_RESERVE;
 
 /// Decides when a receiver sends [`Credit`]: often enough to keep the sender going, and no more.
 #[derive(Default)]
-pub struct Crediting {
+pub struct FlowControl {
     announced: u64,
 }
 
-impl Crediting {
+impl FlowControl {
     /// For a stream of which this much has been passed on.
     pub fn after(announced: u64) -> Self {
         Self { announced }

@@ -7,20 +7,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use smolder_config::Config;
-use smolder_config::names::short_path;
 use smolder_proto::Gate;
 use smolder_proto::control::sandbox_server::{Sandbox, SandboxServer};
 use smolder_proto::control::*;
+use smolder_store::layout::proc_fd_path;
 use tokio::net::UnixListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio_stream::wrappers::{ReceiverStream, UnixListenerStream};
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use crate::containerd::logger::Name;
-use crate::error::{Doing, Error, Result};
-use crate::host::{Cgroup, absent, make_folder};
+use crate::error::{Context, Error, Result};
+use crate::host::{Cgroup, create_private_dir, ignore_not_found};
 use crate::sandbox::{Chore, FIRST, Handle, Phase, Verb, Wish};
+use crate::stdio::logger::TaskId;
 use crate::vm::Progress;
 
 /// A busy owner or a mute guest leaves the last figures that are known.
@@ -39,22 +39,22 @@ struct Service {
 
 type Reply<T> = Result<Response<T>, Status>;
 
-pub fn socket(config: &Config, name: &Name) -> PathBuf {
+pub fn socket(config: &Config, name: &TaskId) -> PathBuf {
     config.control_sockets().join(&name.namespace).join(format!("{}.sock", name.id))
 }
 
 impl Control {
-    pub fn serve(config: &Config, name: &Name, sandbox: Handle, cgroup: Cgroup) -> Result<Self> {
+    pub fn serve(config: &Config, name: &TaskId, sandbox: Handle, cgroup: Cgroup) -> Result<Self> {
         let (socket, folder) = (socket(config, name), config.control_sockets().join(&name.namespace));
-        make_folder(&folder)?;
+        create_private_dir(&folder)?;
         let listen = || {
-            absent(fs::remove_file(&socket))?;
+            ignore_not_found(fs::remove_file(&socket))?;
             let listener =
-                UnixListener::bind(short_path(&File::open(&folder)?, &format!("{}.sock", name.id)))?;
+                UnixListener::bind(proc_fd_path(&File::open(&folder)?, &format!("{}.sock", name.id)))?;
             fs::set_permissions(&socket, Permissions::from_mode(0o600)).map(|()| listener)
         };
         let connections =
-            UnixListenerStream::new(listen().doing(format_args!("listen on {}", socket.display()))?);
+            UnixListenerStream::new(listen().context(format_args!("listen on {}", socket.display()))?);
         let mut server = JoinSet::new();
         server.spawn(async move {
             let service = SandboxServer::new(Service { sandbox, cgroup });

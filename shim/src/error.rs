@@ -65,18 +65,18 @@ impl Error {
     }
 }
 
-pub trait Doing<T> {
+pub trait Context<T> {
     /// Says what was being done, in words that follow "cannot".
-    fn doing(self, what: impl Display) -> Result<T>;
+    fn context(self, what: impl Display) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, what: impl Display) -> Result<T> {
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, what: impl Display) -> Result<T> {
         self.map_err(|error| Error::Host(what.to_string(), error.into()))
     }
 }
 
-pub async fn within<T>(
+pub async fn with_timeout<T>(
     limit: Duration,
     what: &'static str,
     work: impl Future<Output = Result<T>>,

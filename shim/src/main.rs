@@ -13,16 +13,18 @@
 //! | [`vm`] | Templates, snapshots, jails and Firecracker |
 //! | [`link`] | Calls and streams to the agent, across snapshots |
 
+mod activity;
+mod agent;
 mod containerd;
 mod control;
 mod error;
-mod files;
 mod host;
-mod link;
 mod network;
+mod rootfs;
 mod sandbox;
+mod shares;
 mod spec;
-mod stir;
+mod stdio;
 mod vm;
 
 use smolder_config::names::RUNTIME;
@@ -30,8 +32,8 @@ use smolder_config::names::RUNTIME;
 fn main() {
     match std::env::args().nth(1).as_deref() {
         Some("-v" | "--version") => println!("containerd-shim-smolder-v2 {}", env!("CARGO_PKG_VERSION")),
-        Some(files::server::VERB) => {
-            if let Err(error) = files::server::run() {
+        Some(shares::process::VERB) => {
+            if let Err(error) = shares::process::run() {
                 eprintln!("{error}");
                 std::process::exit(1);
             }

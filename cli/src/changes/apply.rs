@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use smolder_changes::{Applied, Plan, Survey};
+use smolder_changes::{Applied, Baseline, Plan};
 
 use super::diff::{shown, word};
 use super::trees::{Subject, Wanted};
@@ -29,7 +29,7 @@ pub async fn run(at: &Place<'_>, sandbox: &str, paths: &[PathBuf], force: bool) 
         place: &tree.place,
         changes,
     });
-    let (mut survey, mut conflicts, mut applied) = (Survey::load(file)?, Vec::new(), Applied::default());
+    let (mut survey, mut conflicts, mut applied) = (Baseline::load(file)?, Vec::new(), Applied::default());
     for plan in plans.clone() {
         if force {
             plan.accept(&mut survey)?;

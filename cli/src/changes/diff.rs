@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use rustix::fs::FileType;
 use serde::Serialize;
-use smolder_changes::{Change, Verdict};
+use smolder_changes::{Change, ChangeKind};
 
 use super::patch;
 use super::trees::{Subject, Tree, Wanted};
@@ -27,12 +27,12 @@ struct Row {
     patch: Option<String>,
 }
 
-pub fn word(verdict: Verdict) -> &'static str {
+pub fn word(verdict: ChangeKind) -> &'static str {
     match verdict {
-        Verdict::Added => "added",
-        Verdict::Changed => "changed",
-        Verdict::Deleted => "deleted",
-        Verdict::Same => "same",
+        ChangeKind::Added => "added",
+        ChangeKind::Changed => "changed",
+        ChangeKind::Deleted => "deleted",
+        ChangeKind::Same => "same",
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use similar::TextDiff;
-use smolder_changes::{Change, Item, Verdict};
+use smolder_changes::{Change, ChangeKind, Item};
 
 use super::trees::Tree;
 use crate::output::is_a_control;
@@ -81,7 +81,7 @@ pub fn of(tree: &Tree, change: &Change) -> Result<String> {
     };
     let path = tree.name(&change.path);
     match (side(&change.before)?, side(&change.after)?) {
-        _ if change.verdict == Verdict::Same => Ok(String::new()),
+        _ if change.verdict == ChangeKind::Same => Ok(String::new()),
         (Some(old), Some(new)) if old.0 >> 12 != new.0 >> 12 => {
             Ok(between(&path, Some(old), None)? + &between(&path, None, Some(new))?)
         }

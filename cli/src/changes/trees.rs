@@ -7,13 +7,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use smolder_changes::{Base, Change, Comparison, Missing, Outline, narrow};
-use smolder_config::names::{SNAPSHOTTER, snapshot};
+use smolder_changes::{Base, Change, Comparison, Missing, TreeIndex, narrow};
+use smolder_config::names::SNAPSHOTTER;
 use smolder_containerd::{Client, Container};
 use smolder_erofs::{Limits, Replay};
 use smolder_proto::control::{self, ReadChangesRequest};
 use smolder_proto::{Piece, Selection};
-use smolder_storage::Arrangement;
+use smolder_store::StorageConfig;
+use smolder_store::layout::snapshot;
 use smolder_upper::Pieces;
 
 use crate::sandboxes::{Connection, Finder, Place, State, answer};
@@ -42,7 +43,7 @@ pub struct Tree {
     pub base: Base,
     /// A staged directory's.
     pub survey: Option<PathBuf>,
-    pub outline: Outline,
+    pub outline: TreeIndex,
     /// These two are from its root.
     mount_points: Vec<PathBuf>,
     paths: Vec<PathBuf>,
@@ -72,7 +73,7 @@ impl Tree {
         let paths = unmounted(narrow(paths, &place), &mount_points);
         Ok(Self {
             base: base.with_context(|| format!("cannot open {}", told.base))?,
-            outline: Outline::new(&at.config.root)?,
+            outline: TreeIndex::new(&at.config.root)?,
             place,
             survey,
             mount_points,
@@ -202,7 +203,7 @@ async fn read_ended(
     let image = layers.pop().expect("there are two");
     let folder = Path::new(image).with_file_name("");
     let sandboxes = fs::read_dir(folder.join(snapshot::SANDBOXES)).into_iter().flatten().flatten();
-    let sleeps = sandboxes.into_iter().any(|sandbox| sandbox.path().join(snapshot::ASLEEP).exists());
+    let sleeps = sandboxes.into_iter().any(|sandbox| sandbox.path().join(snapshot::SUSPEND_RECORD).exists());
     ensure!(!sleeps, STORED);
 
     let spec: serde_json::Value =
@@ -213,7 +214,7 @@ async fn read_ended(
         ["smolder.volume.", "smolder.drive."].iter().any(|start| key.to_lowercase().starts_with(start))
     });
     let attached = attached.filter_map(|(_, place)| place.as_str()?.split(':').next());
-    let arrangement = Arrangement::load(&folder)?;
+    let arrangement = StorageConfig::load(&folder)?;
     let drives = arrangement.drives.iter().flatten().filter_map(|drive| drive.path.to_str());
     let mount_points =
         destinations.chain(attached).chain(drives).map(|place| place.as_bytes().into()).collect();
@@ -233,7 +234,7 @@ async fn read_ended(
         add(&told, &mut Pieces::of(&layers)?.only(selection(&narrow(wanted.paths, "/".as_ref()), wanted)))?;
     }
     for (number, staged) in (1..).zip(arrangement.staged) {
-        [told.path, told.base, told.survey] = [staged.path, staged.source, folder.join(snapshot::SURVEY)]
+        [told.path, told.base, told.survey] = [staged.path, staged.source, folder.join(snapshot::BASELINE)]
             .map(|path| path.to_string_lossy().into());
         let limits = Limits { layer_bytes: u64::MAX, entries: at.config.limits.image_entries };
         match File::open(folder.join(snapshot::staged_blob(number))) {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use serde_json::json;
-use smolder_changes::{Verdict, bytes_needed, restoring};
+use smolder_changes::{ChangeKind, bytes_needed, restoring};
 use smolder_proto::control::{self, Changes};
 use tokio::sync::mpsc;
 
@@ -27,7 +27,8 @@ pub async fn run(at: &Place<'_>, sandbox: &str, paths: &[PathBuf], to: Option<St
     let (mut work, mut later) = (Vec::new(), Vec::new());
     for tree in &trees {
         let changes = tree.changes(&earlier)?.into_iter().filter(|change| change.leads_to(&change.before));
-        let (added, others): (Vec<_>, Vec<_>) = changes.partition(|change| change.verdict == Verdict::Added);
+        let (added, others): (Vec<_>, Vec<_>) =
+            changes.partition(|change| change.verdict == ChangeKind::Added);
         work.push((tree, added));
         later.push((tree, others));
     }
@@ -71,7 +72,7 @@ pub async fn run(at: &Place<'_>, sandbox: &str, paths: &[PathBuf], to: Option<St
     let objects: Vec<_> =
         undone.clone().map(|(path, verdict)| json!({"path": path, "change": word(verdict)})).collect();
     let line = |(path, verdict)| {
-        format!("{} {path}", if verdict == Verdict::Added { "removed " } else { "restored" })
+        format!("{} {path}", if verdict == ChangeKind::Added { "removed " } else { "restored" })
     };
     report(at.json, json!(objects), undone.map(line))
 }

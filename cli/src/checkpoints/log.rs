@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde::Serialize;
-use smolder_snapshot::{Lineage, Name, Record};
-use smolder_sparse::Tally;
+use smolder_sparse::UsageCounter;
+use smolder_vm_snapshot::{Lineage, Name, Record};
 
 use super::{KUBERNETES, Store, warn};
 use crate::output;
@@ -46,7 +46,7 @@ pub async fn run(at: &Place<'_>, finder: &Finder<'_>, typed: Option<&str>) -> Re
             Some(live) => origin.sandbox == live.key.id.as_str() || Some(name.to_string()) == head,
             None => !typed.is_empty() && (origin.sandbox_name == typed || origin.sandbox.starts_with(typed)),
         };
-        let root = |(record, _): &(Record, Name)| record.heritage.lineage.root().map(str::to_owned);
+        let root = |(record, _): &(Record, Name)| record.metadata.lineage.root().map(str::to_owned);
         let roots: BTreeSet<_> = all.iter().filter(is_its).map(root).collect();
         all.retain(|checkpoint| roots.contains(&root(checkpoint)));
         if let (true, Some(Err(error))) = (all.is_empty(), found) {
@@ -55,13 +55,13 @@ pub async fn run(at: &Place<'_>, finder: &Finder<'_>, typed: Option<&str>) -> Re
     }
 
     let parents =
-        Lineage::parents(&all.iter().map(|(record, _)| &record.heritage.lineage).collect::<Vec<_>>());
-    let (mut tally, mut entries) = (Tally::default(), Vec::new());
+        Lineage::parents(&all.iter().map(|(record, _)| &record.metadata.lineage).collect::<Vec<_>>());
+    let (mut tally, mut entries) = (UsageCounter::default(), Vec::new());
     for ((Record { origin, image, .. }, name), parent) in all.iter().zip(&parents) {
         entries.push(Entry {
             name: name.to_string(),
             parent: parent.map(|parent| all[parent].1.to_string()),
-            bytes: shelf.weigh(name, &mut tally)?,
+            bytes: shelf.disk_usage(name, &mut tally)?,
             created_unix_millis: origin.unix_millis,
             sandbox: &origin.sandbox,
             sandbox_name: Some(&*origin.sandbox_name).filter(|name| !name.is_empty()),

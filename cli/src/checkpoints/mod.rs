@@ -14,7 +14,7 @@ use clap::Subcommand;
 use serde_json::json;
 use smolder_containerd::Client;
 use smolder_proto::control::{CheckpointResponse, RollbackResponse};
-use smolder_snapshot::{Name, Shelf};
+use smolder_vm_snapshot::{CheckpointStore, Name};
 
 use crate::output::{report, warn};
 use crate::sandboxes::{Finder, KUBERNETES, Place};
@@ -70,14 +70,17 @@ pub enum Verb {
 
 /// The checkpoints of one namespace.
 struct Store {
-    shelf: Shelf,
+    shelf: CheckpointStore,
     containerd: Client,
 }
 
 impl Store {
     fn of(at: &Place, namespace: &str) -> Result<Self> {
         crate::system::require_root()?;
-        Ok(Self { shelf: Shelf::new(at.config, namespace), containerd: Client::new(at.config, namespace)? })
+        Ok(Self {
+            shelf: CheckpointStore::new(at.config, namespace),
+            containerd: Client::new(at.config, namespace)?,
+        })
     }
 
     /// Nobody thinks of a pod's checkpoint as being in containerd's namespace.
@@ -94,7 +97,8 @@ impl Store {
         else {
             return Ok(());
         };
-        let released = self.containerd.keep_only(records.iter().map(|record| &*record.image.chain)).await;
+        let released =
+            self.containerd.retain_image_leases(records.iter().map(|record| &*record.image.chain)).await;
         released.context("the images are still kept; run `smolder prune` later")
     }
 }

@@ -11,8 +11,8 @@ use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::json;
 use smolder_config::Span;
-use smolder_config::names::{snapshot, store};
-use smolder_sparse::Tally;
+use smolder_sparse::UsageCounter;
+use smolder_store::layout::{snapshot, store};
 
 use super::Store;
 use crate::output::{self, report};
@@ -32,7 +32,7 @@ pub struct Pruning {
 }
 
 /// The space that the files under `folder` add. Images are mounted there, and files come and go meanwhile.
-fn weigh(folder: &Path, device: u64, tally: &mut Tally) -> io::Result<u64> {
+fn weigh(folder: &Path, device: u64, tally: &mut UsageCounter) -> io::Result<u64> {
     let (mut bytes, mut folders) = (0, vec![folder.to_owned()]);
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
@@ -57,7 +57,7 @@ pub fn df(at: &Place) -> Result<()> {
     crate::system::require_root()?;
     let root = &at.config.root;
     let disk = rustix::fs::statvfs(root).with_context(|| format!("cannot open {}", root.display()))?;
-    let (device, mut tally) = (root.metadata()?.dev(), Tally::default());
+    let (device, mut tally) = (root.metadata()?.dev(), UsageCounter::default());
     let mut weigh = |folders: &[PathBuf]| {
         folders.iter().map(|folder| weigh(folder, device, &mut tally)).sum::<io::Result<u64>>()
     };
@@ -95,7 +95,7 @@ pub async fn forget(at: &Place<'_>, names: &[String]) -> Result<ExitCode> {
             stores[usize::from(name.kubernetes.is_some())]
                 .insert(store)
                 .shelf
-                .forget(&name)
+                .remove(&name)
                 .map_err(Into::into)
         });
         if let Err(error) = forgotten {
@@ -121,13 +121,13 @@ pub async fn prune(at: &Place<'_>, pruning: &Pruning) -> Result<()> {
         {
             continue;
         }
-        match if pruning.dry_run { Ok(()) } else { store.shelf.forget(&name) } {
+        match if pruning.dry_run { Ok(()) } else { store.shelf.remove(&name) } {
             Err(error) if error.kind() == ErrorKind::NotFound => {}
             forgotten => forgotten.map(|()| pruned.push(name.to_string()))?,
         }
     }
     if !pruning.dry_run {
-        store.shelf.sweep()?;
+        store.shelf.remove_abandoned()?;
         store.release_images().await?;
     }
     report(at.json, json!(pruned), &pruned)

@@ -5,9 +5,9 @@ use std::io::{self, BufWriter, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use smolder_config::names::snapshot;
 use smolder_containerd::Client;
-use smolder_snapshot::{Name, archive, token};
+use smolder_store::layout::snapshot;
+use smolder_vm_snapshot::{Name, archive, random_id};
 
 use super::Store;
 use crate::sandboxes::{Place, show};
@@ -53,7 +53,7 @@ async fn find_disk(containerd: &Client, chain: &str) -> Result<Option<PathBuf>> 
     if chain.is_empty() || containerd.snapshot_parent(chain).await?.is_none() {
         return Ok(None);
     }
-    let key = format!("smolder-import-{}", token());
+    let key = format!("smolder-import-{}", random_id());
     let mounts = containerd.prepare_snapshot(&key, chain).await?;
     let lower =
         mounts.iter().flat_map(|mount| &mount.options).find_map(|option| option.strip_prefix("lowerdir="));
@@ -73,7 +73,7 @@ pub async fn import(at: &Place<'_>, file: &Path, typed: Option<&str>, any_kernel
     shelf.check_free(&name)?;
 
     let chain = reader.header.record.image.chain.clone();
-    let disk = containerd.under_lease(&token(), async |leased| find_disk(leased, &chain).await).await??;
+    let disk = containerd.under_lease(&random_id(), async |leased| find_disk(leased, &chain).await).await??;
     let mismatches = reader.header.mismatches(at.config, disk.as_deref(), any_kernel)?;
     ensure!(mismatches.is_empty(), "{}", mismatches.join("; "));
     let disk = disk.expect("its lack is a mismatch");
@@ -82,11 +82,11 @@ pub async fn import(at: &Place<'_>, file: &Path, typed: Option<&str>, any_kernel
     let disk_name = disk.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into();
     (record.image.disk, record.image.target, record.origin.is_unnamed) = (disk_name, target.clone(), false);
 
-    let mut draft = shelf.draft()?;
-    shelf.check_ceiling(&draft, reader.header.page_bytes)?;
+    let mut draft = shelf.create_temporary()?;
+    shelf.check_quota(&draft, reader.header.page_bytes)?;
     reader.unpack(&draft, at.config, &disk, progress("imported"))?;
     let _lock = shelf.lock()?;
-    containerd.keep_image(&chain, target.as_deref()).await?;
-    shelf.keep(&mut draft, &name)?;
+    containerd.lease_image(&chain, target.as_deref()).await?;
+    shelf.commit(&mut draft, &name)?;
     Ok(name)
 }

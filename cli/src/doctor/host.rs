@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use rustix::fs::{StatVfsMountFlags, ioctl_ficlone, statvfs};
-use smolder_config::firecracker::Version;
+use smolder_firecracker::Version;
 
 use super::{Finding, fail, ok, warn};
 use crate::system;

@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 
-use smolder_config::firecracker::Version;
 use smolder_config::{Config, Paths};
+use smolder_firecracker::Version;
 
 use super::{Finding, fail, ok, warn};
 use crate::containerd::Containerd;
@@ -40,7 +40,7 @@ pub fn file(path: &Path, magic: &[u8], kind: &str) -> Finding {
 }
 
 pub fn mkfs() -> Finding {
-    match system::output(smolder_storage::disk::mkfs().arg("-V")) {
+    match system::output(smolder_store::disk::mkfs().arg("-V")) {
         Ok(_) => ok("installed"),
         Err(_) => warn("volumes and uppers on disk cannot be made without it", "install e2fsprogs"),
     }

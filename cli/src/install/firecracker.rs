@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
-use smolder_config::firecracker::Version;
+use smolder_firecracker::Version;
 
 use crate::system;
 

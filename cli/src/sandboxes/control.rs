@@ -6,12 +6,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use smolder_config::names::short_path;
 use smolder_proto::control::sandbox_client::SandboxClient;
 use smolder_proto::control::{
     CheckpointRequest, CheckpointResponse, ConsoleRequest, DescribeRequest, Description, RollbackRequest,
     RollbackResponse, StandbyRequest, WakeRequest,
 };
+use smolder_store::layout::proc_fd_path;
 use tokio::sync::SemaphorePermit;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Response, Status};
@@ -30,7 +30,7 @@ impl<'a> Connection<'a> {
     pub async fn open(folder: &Path, socket: &str, place: SemaphorePermit<'a>) -> io::Result<Option<Self>> {
         let open = async {
             let folder = File::open(folder)?;
-            let endpoint = Endpoint::from_shared(format!("unix://{}", short_path(&folder, socket)));
+            let endpoint = Endpoint::from_shared(format!("unix://{}", proc_fd_path(&folder, socket)));
             let channel = endpoint.map_err(io_cause)?.connect().await.map_err(io_cause)?;
             io::Result::Ok(Self {
                 client: SandboxClient::new(channel).max_decoding_message_size(32 << 20),

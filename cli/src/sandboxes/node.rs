@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 use futures_util::future::try_join_all;
 use smolder_config::Config;
-use smolder_config::names::snapshot;
+use smolder_store::layout::snapshot;
 use tokio::sync::Semaphore;
 
 use super::control::Connection;
@@ -17,7 +17,7 @@ use super::key::{Component, Key};
 use super::sandbox::Sandbox;
 
 /// Each takes two descriptors, and the usual limit is 1024.
-const MOST_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS: usize = 128;
 
 pub struct Node {
     sockets: PathBuf,
@@ -30,7 +30,7 @@ impl Node {
         Self {
             sockets: config.control_sockets(),
             snapshots: config.root.join(snapshot::ALL),
-            connections: Semaphore::new(MOST_CONNECTIONS),
+            connections: Semaphore::new(MAX_CONNECTIONS),
         }
     }
 
@@ -83,7 +83,7 @@ impl Node {
                 else {
                     continue;
                 };
-                let asleep = folder.join(name).join(snapshot::ASLEEP);
+                let asleep = folder.join(name).join(snapshot::SUSPEND_RECORD);
                 if only.is_none_or(|only| *only == key.namespace) && present(&asleep, fs::metadata)?.is_some()
                 {
                     keys.insert(key);

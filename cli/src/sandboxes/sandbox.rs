@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use serde::{Serialize, Serializer};
-use smolder_config::Shape;
+use smolder_config::VmSize;
 use smolder_proto::Access;
 use smolder_proto::control::{self, Description, Wakening};
 
@@ -189,7 +189,7 @@ impl Sandbox {
             peak_scratch_bytes: peaks.map(|(scratch, _)| scratch),
             peak_process_bytes: peaks.map(|(_, processes)| processes),
             suggested_memory_bytes: peaks
-                .map(|(scratch, processes)| Shape::memory_for_peaks(scratch, processes).0),
+                .map(|(scratch, processes)| VmSize::memory_for_peaks(scratch, processes).0),
             gates: Some(description.gates.iter().map(gate).collect()),
             volumes: attachments(description.volumes),
             drives: attachments(description.drives),

@@ -17,7 +17,7 @@ use super::node::Node;
 use crate::output;
 
 /// More wait in the listener's backlog, so that clients cannot use up the descriptors that shims need.
-const MOST_CLIENTS: usize = 64;
+const MAX_CLIENTS: usize = 64;
 /// And one that stops sending or reading gives up its place.
 const REQUEST_DEADLINE: Duration = Duration::from_secs(10);
 const CLIENT_DEADLINE: Duration = Duration::from_secs(120);
@@ -36,7 +36,7 @@ pub async fn run(node: &Node, address: &str) -> Result<()> {
         Ok((client, _)) => converse(node, client).await,
         Err(error) => output::remark(&error),
     };
-    clients.for_each_concurrent(MOST_CLIENTS, serve).await;
+    clients.for_each_concurrent(MAX_CLIENTS, serve).await;
     Ok(())
 }
 

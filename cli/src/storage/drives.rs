@@ -7,7 +7,7 @@ use clap::Subcommand;
 use serde_json::json;
 use smolder_config::{Attachment, StorageName};
 use smolder_proto::control::{self, DetachRequest};
-use smolder_storage::Drives;
+use smolder_store::Drives;
 
 use super::{each, readable};
 use crate::output;

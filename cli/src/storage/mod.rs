@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use clap::Subcommand;
 use smolder_config::{Portion, StorageName};
 use smolder_proto::control::ResizeRequest;
-use smolder_storage::Listed;
+use smolder_store::Listed;
 
 use crate::output;
 use crate::sandboxes::{Finder, Place, answer};

@@ -7,22 +7,22 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use smolder_config::names::store::{BLOBS, IMAGE_DISK, IMAGES};
-use smolder_integrity::{Depth, Finding};
+use smolder_store::integrity::{Depth, Finding};
+use smolder_store::layout::store::{BLOBS, IMAGE_DISK, IMAGES};
 
 use crate::output::{self, report};
 use crate::sandboxes::Place;
 
 fn check(path: &Path, record: bool) -> io::Result<&'static str> {
     let file = File::open(path)?;
-    Ok(match smolder_integrity::check(&file, Depth::Whole)? {
+    Ok(match smolder_store::integrity::check(&file, Depth::Whole)? {
         Finding::Sound => "sound",
         Finding::Changed => "changed",
         Finding::Unrecorded if !record => "unrecorded",
         Finding::Unrecorded => {
-            smolder_integrity::record(&file).and_then(|()| smolder_integrity::protect(path))?;
+            smolder_store::integrity::record(&file).and_then(|()| smolder_store::integrity::protect(path))?;
             file.sync_all()?;
-            if smolder_integrity::check(&file, Depth::Quick)? == Finding::Sound {
+            if smolder_store::integrity::check(&file, Depth::Quick)? == Finding::Sound {
                 "recorded"
             } else {
                 "unrecorded"

@@ -8,7 +8,7 @@ use clap::Subcommand;
 use serde_json::json;
 use smolder_config::{Size, StorageName};
 use smolder_proto::control::ResizeRequest;
-use smolder_storage::Volumes;
+use smolder_store::Volumes;
 
 use super::{each, readable};
 use crate::output;

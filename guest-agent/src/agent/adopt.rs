@@ -8,16 +8,16 @@ use anyhow::{Context, Result};
 use rustix::thread::{
     LinkNameSpaceType, ThreadNameSpaceType, move_into_link_name_space, move_into_thread_name_spaces,
 };
-use smolder_proto::{Adopt, Exited, Position, Stream, VIEW, to_host};
+use smolder_proto::{Exited, Position, ROOTFS_PROXY, Reattach, Stream, to_host};
 
 use super::{Agent, Gone};
 use crate::process::Process;
 use crate::sys;
 
 impl Agent {
-    pub(super) fn adopt(&mut self, adopt: &Adopt) -> Result<()> {
+    pub(super) fn adopt(&mut self, adopt: &Reattach) -> Result<()> {
         self.shares.iter_mut().try_for_each(|shares| shares.start_over(&mut self.link))?;
-        if let Some(server) = self.processes.get_mut(&VIEW) {
+        if let Some(server) = self.processes.get_mut(&ROOTFS_PROXY) {
             // It may be waiting for a bind mount, which only the agent can answer.
             server.pid().map_or(Ok(()), |pid| sys::kill(pid, libc::SIGKILL))?;
             server.disown();
@@ -37,7 +37,7 @@ impl Agent {
         }
 
         // The task may give any low ID to a process of its own.
-        let (mut unused, mut renumbered) = (VIEW, BTreeMap::new());
+        let (mut unused, mut renumbered) = (ROOTFS_PROXY, BTreeMap::new());
         for (id, mut process) in std::mem::take(&mut self.processes) {
             let id = match handover(Some(id)) {
                 _ if process.pidfd().is_none() => continue,

@@ -4,20 +4,20 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use anyhow::Result;
 use rustix::process::{WaitId, WaitIdOptions, waitid};
-use smolder_proto::{Errand, errand};
+use smolder_proto::{FsRequest, fs_request};
 
 use super::Agent;
 use crate::clerk::Clerk;
 
 impl Agent {
-    pub(super) fn delegate(&mut self, request: u64, number: u32, errand: Errand) -> Result<()> {
-        if matches!(errand.kind, Some(errand::Kind::Stage(_) | errand::Kind::Attach(_))) {
+    pub(super) fn delegate(&mut self, request: u64, number: u32, errand: FsRequest) -> Result<()> {
+        if matches!(errand.kind, Some(fs_request::Kind::Stage(_) | fs_request::Kind::Attach(_))) {
             self.mount_shares()?;
         }
         let container = self.container(number)?;
         let namespace = container.namespace.as_ref().map_or(0, |file| file.as_raw_fd().cast_unsigned());
         let clerk = container.clerk.take().map_or_else(|| Clerk::start(number), Ok)?;
-        container.clerk.insert(clerk).send(request, &Errand { namespace, ..errand })
+        container.clerk.insert(clerk).send(request, &FsRequest { namespace, ..errand })
     }
 
     pub(super) fn hear_clerk(&mut self, number: u32) -> Result<()> {

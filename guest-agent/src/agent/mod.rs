@@ -14,7 +14,8 @@ use std::os::fd::OwnedFd;
 use anyhow::{Context, Result, bail};
 use rustix::event::{PollFd, PollFlags, poll};
 use smolder_proto::{
-    Answer, Data, EXIT_RESERVE, Exited, Failure, OutOfMemory, Reply, SHARES, VIEW, reply, to_guest, to_host,
+    Data, EXIT_RESERVE, Exited, Failure, OutOfMemory, ROOTFS_PROXY, Reply, Response, SHARES, reply, to_guest,
+    to_host,
 };
 
 use crate::container::Container;
@@ -143,7 +144,7 @@ impl Agent {
         }
         self.stilling
             .take_if(|_| is_still)
-            .map_or(Ok(()), |request| self.reply(request, Ok(Answer::default())))
+            .map_or(Ok(()), |request| self.reply(request, Ok(Response::default())))
     }
 
     fn attend(&mut self, id: u32, source: Source, flags: PollFlags) -> Result<()> {
@@ -168,7 +169,7 @@ impl Agent {
                 }
                 self.peaks.expect_change();
                 let pids = vec![pid.as_raw_pid().cast_unsigned()];
-                self.reply(request, outcome.map(|()| Answer { pids, ..Answer::default() }))?;
+                self.reply(request, outcome.map(|()| Response { pids, ..Response::default() }))?;
             }
             (Source::Exit, _) => match (process.reap()?, process.container) {
                 (status, Some(container)) => self.report_exit(id, container, is_first, status)?,
@@ -228,12 +229,12 @@ impl Agent {
             }
             return shares.receive(data, &mut self.link);
         }
-        if (data.process, data.offset) == (VIEW, 0)
+        if (data.process, data.offset) == (ROOTFS_PROXY, 0)
             && let Some(first) = self.first_of(0).ok().and_then(Process::pid)
         {
             // The container may have used up the guest's memory or PIDs. The host's request then times out.
             match view::start(first) {
-                Ok(server) => drop(self.processes.insert(VIEW, server)),
+                Ok(server) => drop(self.processes.insert(ROOTFS_PROXY, server)),
                 Err(error) => crate::log(&format!("cannot serve the container's files: {error:#}")),
             }
         }
@@ -241,9 +242,9 @@ impl Agent {
         input.map_or(Ok(()), |input| input.receive(data, &mut self.link))
     }
 
-    fn reply(&mut self, id: u64, result: Result<Answer>) -> Result<()> {
+    fn reply(&mut self, id: u64, result: Result<Response>) -> Result<()> {
         let result = match result {
-            Ok(answer) => reply::Result::Answer(Box::new(answer)),
+            Ok(answer) => reply::Result::Response(Box::new(answer)),
             Err(error) => {
                 reply::Result::Failure(Failure { message: format!("{error:#}"), gone: error.is::<Gone>() })
             }

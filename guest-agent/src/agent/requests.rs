@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use rustix::time::{ClockId, clock_settime};
 use smolder_proto::request::Kind;
-use smolder_proto::{Answer, FREEZE_RESERVE, Request, SHARES_FOLDER, Signal, Wake};
+use smolder_proto::{FREEZE_RESERVE, Request, Response, SHARES_DIR, Signal, Wake};
 
 use super::{Agent, Gone};
 use crate::child::{First, Role};
@@ -18,12 +18,12 @@ use crate::streams::Input;
 use crate::{bake, disks, memory, network, sys};
 
 /// There is a letter for each.
-const MOST_DRIVES: u32 = 26;
+const MAX_DRIVES: u32 = 26;
 
 impl Agent {
     /// `None` if the reply has to wait: for a new process's report, the freezer or a clerk.
-    pub(super) fn serve(&mut self, request: Request) -> Result<Option<Answer>> {
-        let (mut answer, number) = (Answer::default(), request.container);
+    pub(super) fn serve(&mut self, request: Request) -> Result<Option<Response>> {
+        let (mut answer, number) = (Response::default(), request.container);
         match request.kind.context("this guest's agent is too old for the request")? {
             Kind::Create(spec) => return self.create(request.id, number, &spec).map(|()| None),
             Kind::Exec(spec) => {
@@ -34,35 +34,35 @@ impl Agent {
                 self.processes.insert(spec.id, process);
                 return Ok(None);
             }
-            Kind::Still(_) => {
+            Kind::Freeze(_) => {
                 self.containers.values().try_for_each(|container| container.cgroup.freeze())?;
                 self.stilling = Some(request.id);
                 return self.report_stillness().map(|()| None);
             }
-            Kind::Errand(errand) => return self.delegate(request.id, number, errand).map(|()| None),
+            Kind::FsRequest(errand) => return self.delegate(request.id, number, errand).map(|()| None),
             Kind::Flush(_) => self.disks.freeze()?,
-            Kind::Grow(grow) => self.disks.grow(grow.drive, grow.bytes)?,
+            Kind::Grow(grow) => self.disks.grow(grow.disk, grow.bytes)?,
             Kind::ResizeUpper(root) => self.container(number)?.root.resize(&root)?,
-            Kind::HandOver(handover) => {
+            Kind::BindStreams(handover) => {
                 self.living(handover.process)?.go_on(handover.process, &handover.streams)
             }
-            Kind::Freeze(freeze) => answer = self.freeze(&freeze.files)?,
+            Kind::Quiesce(freeze) => answer = self.freeze(&freeze.files)?,
             Kind::Inspect(inspect) => {
-                answer = self.inspect(number, &inspect.files, inspect.members)?;
+                answer = self.inspect(number, &inspect.files, inspect.pod_containers)?;
                 answer.users = container::living_users(&answer.pids, inspect.users);
             }
             Kind::ReadUpper(read) => answer.pieces = self.container(number)?.root.read(read)?,
             Kind::ReadLog(_) => answer.log = sys::kernel_log()?,
-            Kind::Survey(_) => answer.files = memory::survey(),
-            Kind::Vacancy(_) => {
+            Kind::ProbeMemory(_) => answer.files = memory::survey(),
+            Kind::FindFreeSlot(_) => {
                 let is_vacant =
                     |number| !self.containers.contains_key(&number) && container::is_vacant(number);
-                answer.vacancy = (1..MOST_DRIVES).find(|&number| is_vacant(number)).unwrap_or(0);
+                answer.free_slot = (1..MAX_DRIVES).find(|&number| is_vacant(number)).unwrap_or(0);
             }
-            Kind::Adopt(adopt) => self.adopt(&adopt)?,
+            Kind::Reattach(adopt) => self.adopt(&adopt)?,
             Kind::Bake(_) => answer = self.bake()?,
             Kind::WriteUpper(write) => {
-                let drive = self.container(number)?.root.upper_drive;
+                let drive = self.container(number)?.root.upper_disk;
                 self.disks.thaw_one(drive);
                 self.container(number)?.root.write(write.pieces)?;
             }
@@ -96,10 +96,10 @@ impl Agent {
     }
 
     fn create(&mut self, request: u64, number: u32, spec: &smolder_proto::Container) -> Result<()> {
-        let first = spec.first.as_ref().context("no process")?;
+        let first = spec.init.as_ref().context("no process")?;
         self.container(number)?.configure(spec, first.id)?;
         let is_shared =
-            |mount: &smolder_proto::Mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_FOLDER);
+            |mount: &smolder_proto::Mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_DIR);
         if spec.mounts.iter().any(is_shared) {
             self.mount_shares()?;
         }
@@ -142,10 +142,10 @@ impl Agent {
         killed
     }
 
-    fn freeze(&mut self, files: &[String]) -> Result<Answer> {
+    fn freeze(&mut self, files: &[String]) -> Result<Response> {
         self.silent = true;
         if self.containers.is_empty() {
-            return Ok(Answer::default());
+            return Ok(Response::default());
         }
         self.processes
             .values_mut()
@@ -157,19 +157,19 @@ impl Agent {
         self.inspect(0, files, true)
     }
 
-    fn inspect(&mut self, number: u32, files: &[String], members: bool) -> Result<Answer> {
+    fn inspect(&mut self, number: u32, files: &[String], pod_containers: bool) -> Result<Response> {
         let mut answer = self.container(number)?.inspect(files)?;
-        for (&number, member) in self.containers.range(1..).filter(|_| members) {
-            answer.members.insert(number, member.inspect(files)?);
+        for (&number, member) in self.containers.range(1..).filter(|_| pod_containers) {
+            answer.pod_containers.insert(number, member.inspect(files)?);
         }
         let waited = self.shares.as_mut().map(Shares::count_wait).unwrap_or_default();
         self.peaks.sample();
         (answer.peak_scratch_bytes, answer.peak_process_bytes) = (self.peaks.scratch, self.peaks.processes);
-        Ok(Answer { share_wait_micros: waited.as_micros().try_into()?, ..answer })
+        Ok(Response { share_wait_micros: waited.as_micros().try_into()?, ..answer })
     }
 
-    fn bake(&mut self) -> Result<Answer> {
-        let mut report = Answer::default();
+    fn bake(&mut self) -> Result<Response> {
+        let mut report = Response::default();
         for (&number, container) in &self.containers {
             let first = self.first_of(number)?.pid().context(Gone)?;
             bake::clean(first, &container.root.upper(), &container.cgroup.pids(), &mut report)?;
@@ -198,8 +198,8 @@ impl Agent {
         clock_settime(ClockId::Realtime, now).context("cannot set the clock")?;
         sys::reseed(self.random.as_fd(), wake.entropy[..].try_into()?).context("cannot reseed")?;
         self.disks.thaw();
-        for missed in wake.missed {
-            if let Err(error) = self.serve(missed)
+        for deferred in wake.deferred {
+            if let Err(error) = self.serve(deferred)
                 && !error.is::<Gone>()
             {
                 crate::log(&format!("{error:#}"));
@@ -208,7 +208,7 @@ impl Agent {
         (self.silent, self.stilling) = (false, None);
         self.containers
             .values()
-            .filter(|_| !wake.stays_still)
+            .filter(|_| !wake.stay_frozen)
             .try_for_each(|container| container.cgroup.thaw())
     }
 }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, StatxFlags, openat, statx, unlinkat};
 use rustix::io::Errno;
 use rustix::process::Pid;
-use smolder_proto::Answer;
+use smolder_proto::Response;
 
 use crate::mounts::{Mounted, STAGED};
 
@@ -32,20 +32,20 @@ const HISTORIES: [&str; 8] = [
 ];
 const DEEPEST: usize = 512;
 /// The report must fit one message.
-const MOST_NAMED: usize = 100;
-const LONGEST_TEXT: usize = 400;
+const MAX_NAMED: usize = 100;
+const MAX_TEXT: usize = 400;
 
 struct Cleaner<'a> {
     /// The type and place of each of the container's mounts, by its ID.
     mounts: BTreeMap<u64, (String, PathBuf)>,
     /// As the container numbers them.
     pids: BTreeSet<String>,
-    report: &'a mut Answer,
+    report: &'a mut Response,
 }
 
 fn note(list: &mut Vec<String>, text: String) {
-    if list.len() < MOST_NAMED {
-        list.push(text.chars().take(LONGEST_TEXT).collect());
+    if list.len() < MAX_NAMED {
+        list.push(text.chars().take(MAX_TEXT).collect());
     }
 }
 
@@ -59,7 +59,7 @@ fn field(pid: u32, name: &str) -> Option<String> {
 }
 
 /// `first` is the container's first process, and `pids` are all of them.
-pub fn clean(first: Pid, upper: &str, pids: &[u32], report: &mut Answer) -> Result<()> {
+pub fn clean(first: Pid, upper: &str, pids: &[u32], report: &mut Response) -> Result<()> {
     let process = format!("/proc/{}", first.as_raw_pid());
     let mounts = Mounted::list(&fs::read(format!("{process}/mountinfo"))?).into_iter();
     // Beneath a staged directory lies a bind mount.
@@ -86,7 +86,7 @@ pub fn clean(first: Pid, upper: &str, pids: &[u32], report: &mut Answer) -> Resu
     let names = pids.iter().filter_map(name).collect::<Vec<_>>().join(", ");
     let last =
         format!("secrets and random state inside live processes stay, and every clone has the same: {names}");
-    report.warnings.push(last.chars().take(LONGEST_TEXT).collect());
+    report.warnings.push(last.chars().take(MAX_TEXT).collect());
     Ok(())
 }
 

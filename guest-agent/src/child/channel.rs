@@ -12,7 +12,7 @@ use rustix::net::{
 
 /// Any other report is an error's text.
 const READY: &[u8] = b"\0";
-const LONGEST_REPORT: usize = 4096;
+const MAX_REPORT: usize = 4096;
 
 pub struct Channel(OwnedFd);
 
@@ -39,14 +39,14 @@ impl Channel {
     /// Returns the child's exit status.
     pub fn report_failure(&self, error: &anyhow::Error) -> i32 {
         let text = format!("{error:#}");
-        let _ = rustix::io::write(self, &text.as_bytes()[..text.len().min(LONGEST_REPORT)]);
+        let _ = rustix::io::write(self, &text.as_bytes()[..text.len().min(MAX_REPORT)]);
         1
     }
 
     /// The child's terminal, if it is ready and has one.
     pub fn receive_report(&self) -> Result<Option<OwnedFd>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, mut text) = (RecvAncillaryBuffer::new(&mut space), [0; LONGEST_REPORT]);
+        let (mut control, mut text) = (RecvAncillaryBuffer::new(&mut space), [0; MAX_REPORT]);
         let received =
             recvmsg(self, &mut [IoSliceMut::new(&mut text)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
         match &text[..received.bytes] {

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
-use smolder_proto::errand::Kind;
-use smolder_proto::{Answer, Errand, Gates, Mount, ReadFiles, WriteFiles};
+use smolder_proto::fs_request::Kind;
+use smolder_proto::{FsRequest, Gates, Mount, ReadFiles, Response, WriteFiles};
 use smolder_upper::{Applier, Pieces};
 
 use crate::child::rootfs;
@@ -39,8 +39,8 @@ impl Desk {
         Ok(Self { container, process, home, reading: None, writing: None, keeper: None })
     }
 
-    pub fn perform(&mut self, Errand { kind, namespace }: Errand) -> Result<Answer> {
-        let mut answer = Answer::default();
+    pub fn perform(&mut self, FsRequest { kind, namespace }: FsRequest) -> Result<Response> {
+        let mut answer = Response::default();
         match kind.context("this guest's agent is too old for the request")? {
             Kind::Stage(stage) => self.tree(stage.tree).stage(stage.share)?,
             Kind::Read(read) => answer.pieces = self.read(read)?,

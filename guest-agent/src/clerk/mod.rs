@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, anyhow, ensure};
 use rustix::buffer::spare_capacity;
-use smolder_proto::{Answer, Errand, Failure, Frames, Reply, encode, errand, reply};
+use smolder_proto::{Failure, Frames, FsRequest, Reply, Response, encode, fs_request, reply};
 
 use self::errands::Desk;
 use crate::helper;
@@ -37,13 +37,13 @@ impl Clerk {
     }
 
     /// It is waiting to read, so this blocks only briefly.
-    pub fn send(&mut self, request: u64, errand: &Errand) -> Result<()> {
+    pub fn send(&mut self, request: u64, errand: &FsRequest) -> Result<()> {
         ensure!(self.request.is_none(), "the guest is still at earlier work on these files");
         let mut bytes = Vec::new();
         encode(errand, &mut bytes)?;
         self.socket.write_all(&bytes)?;
         self.request = Some(request);
-        self.keeps_gates |= matches!(errand.kind, Some(errand::Kind::Gates(_)));
+        self.keeps_gates |= matches!(errand.kind, Some(fs_request::Kind::Gates(_)));
         Ok(())
     }
 
@@ -52,13 +52,13 @@ impl Clerk {
     }
 
     /// The outcome of its request, once all of that has come. Fails if it has ended.
-    pub fn hear(&mut self) -> Result<Option<Result<Answer>>> {
+    pub fn hear(&mut self) -> Result<Option<Result<Response>>> {
         ensure!(
             fill(&self.socket, &mut self.frames),
             "the process that works on the container's files has ended"
         );
         Ok(self.frames.take::<Reply>()?.and_then(|reply| reply.result).map(|result| match result {
-            reply::Result::Answer(answer) => Ok(*answer),
+            reply::Result::Response(answer) => Ok(*answer),
             reply::Result::Failure(failure) => Err(anyhow!(failure.message)),
         }))
     }
@@ -73,7 +73,7 @@ fn serve(container: u32, mut socket: &UnixStream) -> Result<()> {
         let (mut bytes, reply) = (Vec::new(), |result| Reply { id: 0, result: Some(result) });
         let done = desk
             .perform(errand)
-            .and_then(|answer| Ok(encode(&reply(reply::Result::Answer(Box::new(answer))), &mut bytes)?));
+            .and_then(|answer| Ok(encode(&reply(reply::Result::Response(Box::new(answer))), &mut bytes)?));
         if let Err(error) = done {
             encode(
                 &reply(reply::Result::Failure(Failure { message: format!("{error:#}"), gone: false })),

@@ -19,8 +19,8 @@ use self::program::{DECIDES, HOOKS, Key, MOVE, READ, Tables, Verdict, WRITE};
 use crate::mounts::Mounted;
 use crate::{cgroup, sys};
 
-const MOST_ENTRIES: u32 = 1 << 16;
-const MOST_REFUSALS: u32 = 1000;
+const MAX_ENTRIES: u32 = 1 << 16;
+const MAX_REFUSALS: u32 = 1000;
 
 pub struct Keeper {
     tables: Tables,
@@ -115,7 +115,7 @@ impl Keeper {
     pub fn start(container: u32) -> Result<Self> {
         const NEEDS: &str = "gates need a guest kernel of 6.9 or later, with BTF and the BPF security module";
         ensure!(sys::calls_security_hooks(), NEEDS);
-        let tables = Tables { verdicts: Map::hash(MOST_ENTRIES)?, refused: Map::queue(MOST_REFUSALS)? };
+        let tables = Tables { verdicts: Map::hash(MAX_ENTRIES)?, refused: Map::queue(MAX_REFUSALS)? };
         let hooks = program::attach(cgroup::path_of(container).metadata()?.ino(), &tables).context(NEEDS)?;
         Ok(Self { tables, _hooks: hooks, entries: BTreeMap::new(), refusals: VecDeque::new() })
     }
@@ -137,7 +137,7 @@ impl Keeper {
     fn collect(&mut self) {
         let text = |bytes: &[u8]| CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_bytes().to_vec();
         let paths: Vec<_> = self.entries.values().map(|entry| entry.path.as_os_str().as_bytes()).collect();
-        let refused = std::iter::from_fn(|| self.tables.refused.pop()).take(MOST_REFUSALS as usize);
+        let refused = std::iter::from_fn(|| self.tables.refused.pop()).take(MAX_REFUSALS as usize);
         self.refusals.extend(refused.map(|refused| Refusal {
             unix_nanos: refused.nanos,
             operation: HOOKS[refused.hook as usize].1.into(),
@@ -146,7 +146,7 @@ impl Keeper {
             program: text(&refused.program),
             by_host: false,
         }));
-        self.refusals.drain(..self.refusals.len().saturating_sub(MOST_REFUSALS as usize));
+        self.refusals.drain(..self.refusals.len().saturating_sub(MAX_REFUSALS as usize));
     }
 
     pub fn take_refusals(&mut self) -> Vec<Refusal> {

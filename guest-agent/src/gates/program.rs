@@ -220,7 +220,7 @@ impl Code {
 
 /// The hooks hold for the processes under `cgroup`, and for as long as the result is open.
 pub fn attach(cgroup: u64, tables: &Tables) -> io::Result<Vec<OwnedFd>> {
-    let types = Types::of_the_kernel()?;
+    let types = Types::from_running_kernel()?;
     let at = Offsets {
         parent: types.offset("dentry", "d_parent")?,
         name: types.offset("dentry", "d_name")? + types.offset("qstr", "name")?,

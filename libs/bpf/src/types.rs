@@ -14,7 +14,7 @@ pub struct Types {
 }
 
 impl Types {
-    pub fn of_the_kernel() -> io::Result<Self> {
+    pub fn from_running_kernel() -> io::Result<Self> {
         let mut types = Self { bytes: fs::read("/sys/kernel/btf/vmlinux")?, starts: vec![0], names: 0 };
         let [header, first, length, names] = [4, 8, 12, 16].map(|at| types.word(at) as usize);
         let mut at = header + first;

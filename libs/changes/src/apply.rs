@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime};
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
 
 use crate::survey::{Stamp, stamp};
-use crate::{Base, Change, Item, Survey, Verdict};
+use crate::{Base, Baseline, Change, ChangeKind, Item};
 
 /// The changes that are to be made in the directory which the container has on `place`.
 pub struct Plan<'a> {
@@ -25,7 +25,7 @@ pub struct Plan<'a> {
 /// By their paths in the container.
 #[derive(Default)]
 pub struct Applied {
-    pub done: Vec<(PathBuf, Verdict)>,
+    pub done: Vec<(PathBuf, ChangeKind)>,
     /// Devices, sockets and set-ID programs, which would give a guest power on the host.
     pub passed_over: Vec<PathBuf>,
 }
@@ -51,7 +51,7 @@ impl Plan<'_> {
     }
 
     /// The paths that the host has added, changed or removed since the survey.
-    pub fn conflicts(&self, survey: &Survey) -> io::Result<Vec<PathBuf>> {
+    pub fn conflicts(&self, survey: &Baseline) -> io::Result<Vec<PathBuf>> {
         let mut conflicts = Vec::new();
         for Change { path, .. } in self.wanted() {
             let named = self.named(path);
@@ -61,11 +61,11 @@ impl Plan<'_> {
     }
 
     /// Takes the host's files as they are, so that none is in conflict.
-    pub fn accept(&self, survey: &mut Survey) -> io::Result<()> {
+    pub fn accept(&self, survey: &mut Baseline) -> io::Result<()> {
         self.wanted().try_for_each(|change| self.note(&change.path, survey))
     }
 
-    fn note(&self, path: &Path, survey: &mut Survey) -> io::Result<()> {
+    fn note(&self, path: &Path, survey: &mut Baseline) -> io::Result<()> {
         match self.stamp(path)? {
             Some(stamp) => survey.0.insert(self.named(path), stamp),
             None => survey.0.remove(&self.named(path)),
@@ -74,7 +74,7 @@ impl Plan<'_> {
     }
 
     /// Stops at the first path that fails, or that the host changes just then. `survey` and `applied` have all that was done.
-    pub fn carry_out(&self, survey: &mut Survey, applied: &mut Applied) -> io::Result<()> {
+    pub fn carry_out(&self, survey: &mut Baseline, applied: &mut Applied) -> io::Result<()> {
         let is_a_directory = |item: &Option<Item>| item.as_ref().map(|item| item.kind().is_dir());
         let is_allowed = |change: &&Change| change.after.as_ref().is_none_or(is_safe);
         applied.passed_over.extend(

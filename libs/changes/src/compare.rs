@@ -12,8 +12,8 @@ use rustix::fs::FileType;
 use smolder_proto::Entry;
 use smolder_upper::Extents;
 
-use crate::outline::{MOST_BYTES, Node, kind, too_many};
-use crate::{Base, Outline};
+use crate::outline::{MAX_BYTES, Node, kind, too_many};
+use crate::{Base, TreeIndex};
 
 /// A file of the base that is this large is pointed out when the upper has a copy.
 const LARGE: u64 = 1 << 20;
@@ -22,8 +22,8 @@ const LARGE: u64 = 1 << 20;
 pub struct Comparison<'a> {
     pub base: &'a Base,
     /// `None` is the base alone.
-    pub before: Option<&'a Outline>,
-    pub after: &'a Outline,
+    pub before: Option<&'a TreeIndex>,
+    pub after: &'a TreeIndex,
     /// What is on or under these is another tree's. The directories on the way there are the runtime's.
     pub mount_points: &'a [PathBuf],
     /// Only what lies under these, and the directories on the way there.
@@ -35,13 +35,13 @@ pub struct Comparison<'a> {
 pub struct Item<'a> {
     pub entry: Entry,
     /// Unless it is the base's.
-    upper: Option<(&'a Outline, &'a Node)>,
+    upper: Option<(&'a TreeIndex, &'a Node)>,
     /// For a directory: whether the base's shows through.
     is_merged: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
+pub enum ChangeKind {
     Added,
     Changed,
     Deleted,
@@ -51,7 +51,7 @@ pub enum Verdict {
 
 pub struct Change<'a> {
     pub path: PathBuf,
-    pub verdict: Verdict,
+    pub verdict: ChangeKind,
     pub before: Option<Item<'a>>,
     pub after: Option<Item<'a>>,
     /// The upper has come to hold all of a large file of the base.
@@ -63,7 +63,7 @@ pub struct Change<'a> {
 impl Change<'_> {
     /// Whether it has to be made for the chosen paths to be as in `state`, which is one of its two.
     pub fn leads_to(&self, state: &Option<Item>) -> bool {
-        self.verdict != Verdict::Same
+        self.verdict != ChangeKind::Same
             && (self.is_chosen || state.as_ref().is_some_and(|item| item.kind().is_dir()))
     }
 }
@@ -136,7 +136,7 @@ impl<'a> Comparison<'a> {
         Ok(Some(Item { entry, upper: None, is_merged: found.status.is_dir() }))
     }
 
-    fn in_upper(outline: &'a Outline, node: &'a Node, beneath: Option<&Item>) -> Option<Item<'a>> {
+    fn in_upper(outline: &'a TreeIndex, node: &'a Node, beneath: Option<&Item>) -> Option<Item<'a>> {
         let entry = node.entry.clone();
         let is_merged = kind(&entry).is_dir() && !entry.opaque && beneath.is_some_and(|item| item.is_merged);
         let is_whiteout = kind(&entry).is_char_device() && entry.device == 0;
@@ -174,7 +174,7 @@ impl<'a> Comparison<'a> {
         let (mut changes, mut bytes, mut buffer) = (Vec::new(), 0, vec![0; 1 << 16]);
         let mut unseen: BTreeSet<_> = self.paths.iter().collect();
         let base = self.in_base("".as_ref(), &mut buffer)?;
-        let root = |outline: Option<&'a Outline>| match outline
+        let root = |outline: Option<&'a TreeIndex>| match outline
             .and_then(|outline| Some((outline, outline.nodes.first()?)))
         {
             Some((outline, node)) => Self::in_upper(outline, node, base.as_ref()),
@@ -189,7 +189,7 @@ impl<'a> Comparison<'a> {
             for name in if has_entries { self.names(&path, &sides)? } else { BTreeSet::new() }.iter().rev() {
                 let path = path.join(OsStr::from_bytes(name));
                 bytes += path.as_os_str().len() + size_of::<Change>();
-                if bytes > MOST_BYTES {
+                if bytes > MAX_BYTES {
                     return Err(too_many());
                 }
                 if !self.mount_points.contains(&path) {
@@ -202,11 +202,11 @@ impl<'a> Comparison<'a> {
             let verdict = match (&before, &after) {
                 (None, None) => continue,
                 (None, _) | (_, None) if is_the_runtimes() => continue,
-                (None, _) => Verdict::Added,
-                (_, None) => Verdict::Deleted,
+                (None, _) => ChangeKind::Added,
+                (_, None) => ChangeKind::Deleted,
                 (Some(Item { upper: None, .. }), Some(Item { upper: None, .. })) => continue,
-                (Some(before), Some(after)) if self.differ(&path, before, after)? => Verdict::Changed,
-                _ if is_copied_up => Verdict::Same,
+                (Some(before), Some(after)) if self.differ(&path, before, after)? => ChangeKind::Changed,
+                _ if is_copied_up => ChangeKind::Same,
                 _ => continue,
             };
             let is_chosen = self.paths.iter().any(|chosen| path.starts_with(chosen));

@@ -17,9 +17,9 @@ use std::path::{Path, PathBuf};
 
 pub use self::apply::{Applied, Plan};
 pub use self::base::Base;
-pub use self::compare::{Change, Comparison, Item, Missing, Verdict};
-pub use self::outline::Outline;
-pub use self::survey::Survey;
+pub use self::compare::{Change, ChangeKind, Comparison, Item, Missing};
+pub use self::outline::TreeIndex;
+pub use self::survey::Baseline;
 pub use self::undo::{bytes_needed, restoring};
 
 /// What these paths of a container choose of the tree that is on `place`, from that tree's root. No paths choose all.

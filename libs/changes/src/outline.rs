@@ -10,11 +10,11 @@ use rustix::fs::FileType;
 use smolder_proto::{Entry, Piece, piece};
 
 /// For names and attributes, here and again in a comparison.
-pub(crate) const MOST_BYTES: usize = 1 << 30;
+pub(crate) const MAX_BYTES: usize = 1 << 30;
 /// Of the files that come with their data, holes included.
-const MOST_DATA: u64 = 1 << 40;
+const MAX_DATA: u64 = 1 << 40;
 
-pub struct Outline {
+pub struct TreeIndex {
     /// The first is the root.
     pub(crate) nodes: Vec<Node>,
     pub(crate) spool: File,
@@ -45,7 +45,7 @@ fn out_of_order() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the guest told its files out of order")
 }
 
-impl Outline {
+impl TreeIndex {
     pub fn new(spool_folder: &Path) -> io::Result<Self> {
         let (nodes, open, link_groups, end, bytes) = Default::default();
         Ok(Self { nodes, spool: tempfile::tempfile_in(spool_folder)?, open, link_groups, end, bytes })
@@ -86,14 +86,14 @@ impl Outline {
         if let Some(first) = self.nodes.get(first) {
             entry = first.entry.clone();
         } else if entry.digest.is_empty() && entry.size > 0 {
-            self.end += entry.size.min(MOST_DATA + 1).next_multiple_of(4096);
-            self.spool.set_len(self.end.min(MOST_DATA))?;
+            self.end += entry.size.min(MAX_DATA + 1).next_multiple_of(4096);
+            self.spool.set_len(self.end.min(MAX_DATA))?;
         }
         // A link costs as much as the entry that it repeats.
         let xattrs = entry.xattrs.iter().map(|xattr| 64 + xattr.name.len() + xattr.value.len());
         self.bytes +=
             size_of::<Node>() + name.len() + entry.target.len() + entry.digest.len() + xattrs.sum::<usize>();
-        if self.bytes > MOST_BYTES || self.end > MOST_DATA {
+        if self.bytes > MAX_BYTES || self.end > MAX_DATA {
             return Err(too_many());
         }
         self.open.extend(kind(&entry).is_dir().then_some(id));

@@ -15,7 +15,7 @@ const FORMAT: &[u8] = b"smolder-survey-1\n";
 pub(crate) type Stamp = [u64; 4];
 
 #[derive(Default)]
-pub struct Survey(pub(crate) BTreeMap<PathBuf, Stamp>);
+pub struct Baseline(pub(crate) BTreeMap<PathBuf, Stamp>);
 
 /// A directory's times move with what is in it, so they do not count.
 pub(crate) fn stamp(status: &Metadata) -> Stamp {
@@ -32,7 +32,7 @@ pub(crate) fn stamp(status: &Metadata) -> Stamp {
     ]
 }
 
-impl Survey {
+impl Baseline {
     /// Adds the host's directory `source`, which the container has on `path`. What vanishes meanwhile is passed over.
     pub fn add(&mut self, path: &Path, source: &Path, most: usize) -> io::Result<()> {
         for entry in walkdir::WalkDir::new(source).into_iter().flatten() {

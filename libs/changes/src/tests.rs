@@ -23,11 +23,11 @@ fn list(root: &Path) -> Listing {
     walkdir::WalkDir::new(root).into_iter().map(Result::unwrap).map(describe).collect()
 }
 
-fn differences(before: &Listing, after: &Listing) -> Vec<(PathBuf, Verdict)> {
+fn differences(before: &Listing, after: &Listing) -> Vec<(PathBuf, ChangeKind)> {
     let judge = |path: &PathBuf| match (before.get(path), after.get(path)) {
-        (None, _) => Some((path.clone(), Verdict::Added)),
-        (_, None) => Some((path.clone(), Verdict::Deleted)),
-        (old, new) => (old != new).then(|| (path.clone(), Verdict::Changed)),
+        (None, _) => Some((path.clone(), ChangeKind::Added)),
+        (_, None) => Some((path.clone(), ChangeKind::Deleted)),
+        (old, new) => (old != new).then(|| (path.clone(), ChangeKind::Changed)),
     };
     before
         .keys()
@@ -88,9 +88,9 @@ impl Bench {
         self.folder.path().join(name)
     }
 
-    fn outline(&self, paths: &[PathBuf], largest_file: u64) -> Outline {
+    fn outline(&self, paths: &[PathBuf], largest_file: u64) -> TreeIndex {
         let paths = paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
-        let mut outline = Outline::new(self.folder.path()).unwrap();
+        let mut outline = TreeIndex::new(self.folder.path()).unwrap();
         let pieces = Pieces::of(&[self.path("upper")]).unwrap().only(Selection { paths, largest_file });
         pieces.for_each(|piece| outline.take(piece.unwrap()).unwrap());
         outline
@@ -103,7 +103,7 @@ impl Drop for Bench {
     }
 }
 
-fn verdicts(changes: &[Change]) -> Vec<(PathBuf, Verdict)> {
+fn verdicts(changes: &[Change]) -> Vec<(PathBuf, ChangeKind)> {
     changes.iter().map(|change| (change.path.clone(), change.verdict)).collect()
 }
 
@@ -158,7 +158,7 @@ fn applying_makes_the_host_equal_and_no_link_leads_out() {
     let mut random = fastrand::Rng::with_seed(8);
     for round in 0..60 {
         let (bench, paths, place) = (Bench::new(&mut random), [PathBuf::new()], Path::new("/src"));
-        let (base, mut survey) = (Base::staged(&bench.path("base")).unwrap(), Survey::default());
+        let (base, mut survey) = (Base::staged(&bench.path("base")).unwrap(), Baseline::default());
         survey
             .add(place, &bench.path("base"), 1000)
             .and_then(|()| survey.save(&bench.path("survey")))
@@ -171,7 +171,7 @@ fn applying_makes_the_host_equal_and_no_link_leads_out() {
                 .changes()
                 .unwrap();
         let (plan, mut survey) =
-            (Plan { base: &base, place, changes: &changes }, Survey::load(&bench.path("survey")).unwrap());
+            (Plan { base: &base, place, changes: &changes }, Baseline::load(&bench.path("survey")).unwrap());
         assert_eq!(plan.conflicts(&survey).unwrap(), [] as [PathBuf; 0]);
         plan.carry_out(&mut survey, &mut Applied::default()).unwrap();
         assert_eq!(
@@ -199,7 +199,7 @@ fn pieces_that_no_upper_gives_are_refused() {
         vec![entry(1, b"a", file, u64::MAX)],
         vec![entry(1, b"a", file, 1), data],
     ] {
-        let mut outline = Outline::new(&std::env::temp_dir()).unwrap();
+        let mut outline = TreeIndex::new(&std::env::temp_dir()).unwrap();
         outline.take(entry(0, b"", directory, 0)).unwrap();
         assert!(pieces.iter().try_for_each(|piece| outline.take(piece.clone())).is_err(), "{pieces:?}");
     }
@@ -215,7 +215,7 @@ fn a_link_is_charged_for_all_that_it_repeats() {
         link_group: 1,
         ..Entry::default()
     };
-    let mut outline = Outline::new(&std::env::temp_dir()).unwrap();
+    let mut outline = TreeIndex::new(&std::env::temp_dir()).unwrap();
     outline.take(entry(Entry { mode: 0o040_755, ..Entry::default() })).unwrap();
     let xattrs = vec![smolder_proto::Xattr { name: b"user.a".into(), value: vec![0; 4 << 20] }];
     outline.take(entry(Entry { xattrs, ..link(0) })).unwrap();

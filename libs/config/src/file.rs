@@ -114,7 +114,7 @@ impl Default for Paths {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            cpus: Self::MOST_CPUS,
+            cpus: Self::MAX_CPUS,
             memory: Size(32 * GIB),
             host_upper_size: Size(8 * GIB),
             disk_upper_size: Size(64 * GIB),
@@ -128,7 +128,7 @@ impl Default for Limits {
 
 impl Limits {
     /// Firecracker's own limit.
-    const MOST_CPUS: u8 = 32;
+    const MAX_CPUS: u8 = 32;
 }
 
 impl Default for Timeouts {
@@ -219,7 +219,7 @@ impl Config {
             (65536..=0x7fbf_ffff).contains(&self.first_uid),
             "first_uid must be from 65536 to 2143289343",
         )?;
-        require((1..=Limits::MOST_CPUS).contains(&self.limits.cpus), "limits.cpus must be from 1 to 32")?;
+        require((1..=Limits::MAX_CPUS).contains(&self.limits.cpus), "limits.cpus must be from 1 to 32")?;
         require(self.limits.memory <= Size(512 * GIB), "limits.memory must be at most 512 GiB")?;
         require(
             self.limits.disk_upper_size <= Size(1024 * GIB),
@@ -234,8 +234,8 @@ impl Config {
         )?;
 
         let check = |settings| {
-            self.shape(settings, None, None)
-                .and_then(|shape| self.swap(settings, &shape))
+            self.vm_size(settings, None, None)
+                .and_then(|vm_size| self.swap(settings, &vm_size))
                 .and(self.schedule(settings))
         };
         check(&self.defaults).map_err(|error| format!("[defaults]: {error}"))?;

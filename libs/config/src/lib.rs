@@ -1,7 +1,6 @@
 //! What operators and users can set: `/etc/smolder/config.toml` and the `smolder.*` annotations.
 
 mod file;
-pub mod firecracker;
 pub mod names;
 mod pod;
 mod settings;
@@ -10,6 +9,6 @@ mod units;
 
 pub use file::{Config, ConfigError, Limits, Paths, Timeouts};
 pub use pod::PodResources;
-pub use settings::{Schedule, SettingError, Settings, Shape, Upper};
-pub use storage::{Attachment, MOST_DRIVES, MOST_VOLUMES, Storage, StorageName, container_path};
+pub use settings::{Schedule, SettingError, Settings, Upper, VmSize};
+pub use storage::{Attachment, MAX_DRIVES, MAX_VOLUMES, Storage, StorageName, container_path};
 pub use units::{GIB, MIB, Portion, Size, Span};

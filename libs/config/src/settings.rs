@@ -16,7 +16,7 @@ const LEAST_DISK: Size = Size(16 * MIB);
 const DEFAULT_DISK: Size = Size(16 * GIB);
 const LEAST_INODES: u64 = 64;
 const SHORTEST_TERM: Span = Span(Duration::from_millis(100));
-const LONGEST_TERM: Span = Span(Duration::from_secs(10 * 31_557_600));
+const MAX_TERM: Span = Span(Duration::from_secs(10 * 31_557_600));
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -79,7 +79,7 @@ impl TryFrom<String> for Medium {
 
 /// The guest that a container gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
+pub struct VmSize {
     pub cpus: u8,
     pub memory_mib: u32,
     pub upper: Upper,
@@ -195,18 +195,18 @@ impl Settings {
     }
 
     /// Checks a guest that already has its size, as a checkpoint's does. Annotations can only narrow the limits.
-    pub fn allow(&self, config: &Config, shape: &Shape) -> Result<(), SettingError> {
-        let (memory, limits) = (Size(u64::from(shape.memory_mib) * MIB), &config.limits);
+    pub fn allow(&self, config: &Config, vm_size: &VmSize) -> Result<(), SettingError> {
+        let (memory, limits) = (Size(u64::from(vm_size.memory_mib) * MIB), &config.limits);
         let most =
             self.memory.map_or(limits.memory, |asked| Size(asked.min(limits.memory).0.next_multiple_of(MIB)));
         let cpus = self.cpus.unwrap_or(u64::MAX).min(limits.cpus.into());
-        within("its number of vCPUs", shape.cpus.into(), 1, cpus)?;
+        within("its number of vCPUs", vm_size.cpus.into(), 1, cpus)?;
         within("its memory", memory, LEAST_MEMORY, most)?;
-        let room = if shape.upper.is_on_disk { limits.disk_upper_size } else { memory };
+        let room = if vm_size.upper.is_on_disk { limits.disk_upper_size } else { memory };
         let most = self.upper.size.map_or(room, |asked| asked.of(memory).min(room));
-        within("its upper", shape.upper.size, LEAST_UPPER, most)?;
+        within("its upper", vm_size.upper.size, LEAST_UPPER, most)?;
         let most = self.upper.inodes.unwrap_or(u64::MAX).min(room.0 / 1024);
-        within("its upper's inodes", shape.upper.inodes, LEAST_INODES, most).map(drop)
+        within("its upper's inodes", vm_size.upper.inodes, LEAST_INODES, most).map(drop)
     }
 }
 
@@ -229,7 +229,7 @@ impl Upper {
     }
 }
 
-impl Shape {
+impl VmSize {
     /// What the guest's kernel and agent keep for themselves: a fixed part, and page structures.
     fn overhead(memory: u64) -> u64 {
         96 * MIB + memory / 32
@@ -242,7 +242,7 @@ impl Shape {
     }
 
     /// What its tmpfs mounts may hold together. In the smallest guests that is what they have by default.
-    pub fn scratch_room(&self) -> Size {
+    pub fn scratch_capacity(&self) -> Size {
         self.container_memory().max(Size(u64::from(self.memory_mib) * MIB / 2 + 64 * MIB))
     }
 
@@ -274,9 +274,7 @@ impl Config {
     pub fn schedule(&self, settings: &Settings) -> Result<Schedule, SettingError> {
         let chosen = settings.or(&self.defaults);
         let bounded = |name, term| match term {
-            Some(Term::After(span)) => {
-                within(name, span, SHORTEST_TERM, LONGEST_TERM).map(|span| Some(span.0))
-            }
+            Some(Term::After(span)) => within(name, span, SHORTEST_TERM, MAX_TERM).map(|span| Some(span.0)),
             Some(Term::Never) | None => Ok(None),
         };
         Ok(Schedule {
@@ -287,8 +285,8 @@ impl Config {
     }
 
     /// In bytes, and 0 for none.
-    pub fn swap(&self, settings: &Settings, shape: &Shape) -> Result<u64, SettingError> {
-        let memory = Size(u64::from(shape.memory_mib) * MIB);
+    pub fn swap(&self, settings: &Settings, vm_size: &VmSize) -> Result<u64, SettingError> {
+        let memory = Size(u64::from(vm_size.memory_mib) * MIB);
         match settings.swap.or(self.defaults.swap).map(|swap| swap.of(memory)) {
             None | Some(Size(0)) => Ok(0),
             Some(swap) => {
@@ -298,8 +296,8 @@ impl Config {
     }
 
     /// The upper of `shape` at another size. Its inodes follow that, unless they were chosen.
-    pub fn resize(&self, shape: &Shape, size: Portion) -> Result<Upper, SettingError> {
-        let (memory, upper) = (Size(u64::from(shape.memory_mib) * MIB), shape.upper);
+    pub fn resize(&self, vm_size: &VmSize, size: Portion) -> Result<Upper, SettingError> {
+        let (memory, upper) = (Size(u64::from(vm_size.memory_mib) * MIB), vm_size.upper);
         let size = size.of(memory);
         if upper.is_on_disk {
             // They grow with it.
@@ -315,14 +313,14 @@ impl Config {
     }
 
     /// Sizes the guest of a container that has these limits, in whole CPUs and bytes.
-    pub fn shape(
+    pub fn vm_size(
         &self,
         settings: &Settings,
         cpu_limit: Option<u64>,
         memory_limit: Option<u64>,
-    ) -> Result<Shape, SettingError> {
+    ) -> Result<VmSize, SettingError> {
         let from_limits =
-            Settings { cpus: cpu_limit, memory: memory_limit.map(Shape::memory_for), ..Settings::default() };
+            Settings { cpus: cpu_limit, memory: memory_limit.map(VmSize::memory_for), ..Settings::default() };
         let chosen = settings.or(&from_limits).or(&self.defaults);
 
         let name = match (settings.cpus, cpu_limit) {
@@ -343,7 +341,7 @@ impl Config {
             }
             _ => Upper::new(size.unwrap_or(Size(memory.0 / 2)), chosen.upper.inodes, memory)?,
         };
-        Ok(Shape {
+        Ok(VmSize {
             cpus: cpus.try_into().expect("within limits.cpus"),
             memory_mib: memory.0.div_ceil(MIB).try_into().expect("within limits.memory"),
             upper,
@@ -355,32 +353,32 @@ impl Config {
 mod tests {
     use super::*;
 
-    fn shape(annotations: &[(&str, &str)], memory_limit: Option<u64>) -> Result<Shape, SettingError> {
+    fn vm_size(annotations: &[(&str, &str)], memory_limit: Option<u64>) -> Result<VmSize, SettingError> {
         let config =
             Config::parse("[defaults]\ncpus = 2\n[profiles.small]\nmemory = \"256m\"\ncpus = 3").unwrap();
-        config.shape(&Settings::from_annotations(&config, annotations.iter().copied())?, None, memory_limit)
+        config.vm_size(&Settings::from_annotations(&config, annotations.iter().copied())?, None, memory_limit)
     }
 
     #[test]
     fn the_default_guest_has_half_its_memory_as_upper() {
         let upper = Upper { size: Size(GIB), inodes: 262_144, is_on_disk: false };
-        assert_eq!(shape(&[("other.tool", "x")], None), Ok(Shape { cpus: 2, memory_mib: 2048, upper }));
+        assert_eq!(vm_size(&[("other.tool", "x")], None), Ok(VmSize { cpus: 2, memory_mib: 2048, upper }));
     }
 
     #[test]
     fn an_annotation_beats_its_profile_which_beats_the_limits() {
-        let shape = shape(&[("smolder.profile", "small"), ("Smolder.CPUs", " 4")], Some(GIB)).unwrap();
-        assert_eq!((shape.cpus, shape.memory_mib), (4, 256));
+        let vm_size = vm_size(&[("smolder.profile", "small"), ("Smolder.CPUs", " 4")], Some(GIB)).unwrap();
+        assert_eq!((vm_size.cpus, vm_size.memory_mib), (4, 256));
     }
 
     #[test]
     fn a_guest_always_has_room_for_the_limit_it_was_sized_for() {
         for limit in (1..30 * GIB).step_by(7_777_777) {
-            let shape = shape(&[], Some(limit)).unwrap();
-            assert!(shape.container_memory().0 >= limit, "{limit}: {shape:?}");
+            let vm_size = vm_size(&[], Some(limit)).unwrap();
+            assert!(vm_size.container_memory().0 >= limit, "{limit}: {vm_size:?}");
         }
-        assert_eq!(shape(&[], Some(64 * MIB)).unwrap().memory_mib, 256);
-        assert!(shape(&[], Some(u64::MAX)).is_err());
+        assert_eq!(vm_size(&[], Some(64 * MIB)).unwrap().memory_mib, 256);
+        assert!(vm_size(&[], Some(u64::MAX)).is_err());
     }
 
     #[test]
@@ -401,15 +399,15 @@ mod tests {
 
     #[test]
     fn no_annotation_lets_a_checkpoint_past_the_limits() {
-        let (config, fits) = (Config::default(), shape(&[], None).unwrap());
-        for (key, shape) in [
-            ("smolder.cpus", Shape { cpus: 33, ..fits }),
-            ("smolder.memory", Shape { memory_mib: 33 << 10, ..fits }),
-            ("smolder.upper.inodes", Shape { upper: Upper { inodes: 3 << 20, ..fits.upper }, ..fits }),
+        let (config, fits) = (Config::default(), vm_size(&[], None).unwrap());
+        for (key, vm_size) in [
+            ("smolder.cpus", VmSize { cpus: 33, ..fits }),
+            ("smolder.memory", VmSize { memory_mib: 33 << 10, ..fits }),
+            ("smolder.upper.inodes", VmSize { upper: Upper { inodes: 3 << 20, ..fits.upper }, ..fits }),
         ] {
             let settings = Settings::from_annotations(&config, [(key, "18446744073709551615")]).unwrap();
             assert_eq!(settings.allow(&config, &fits), Ok(()), "{key}");
-            assert!(settings.allow(&config, &shape).is_err(), "{key}");
+            assert!(settings.allow(&config, &vm_size).is_err(), "{key}");
         }
     }
 
@@ -435,9 +433,9 @@ mod tests {
             ("smolder.standby.cpu", "101%", "smolder.standby.cpu: \"101%\" is not a whole percentage"),
             ("smolder.profile", "huge", "smolder.profile: the configuration has no profile \"huge\""),
         ] {
-            let error = shape(&[(key, value)], None).unwrap_err().to_string();
+            let error = vm_size(&[(key, value)], None).unwrap_err().to_string();
             assert!(error.starts_with(message), "{error}");
         }
-        assert!(shape(&[("smolder.cpus", "1"), ("SMOLDER.cpus", "2")], None).is_err());
+        assert!(vm_size(&[("smolder.cpus", "1"), ("SMOLDER.cpus", "2")], None).is_err());
     }
 }

@@ -7,9 +7,9 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 /// Firecracker has 17 devices, and a guest may have 8 network cards.
-pub const MOST_VOLUMES: usize = 6;
-pub const MOST_DRIVES: usize = 32;
-const MOST_STAGED: usize = 16;
+pub const MAX_VOLUMES: usize = 6;
+pub const MAX_DRIVES: usize = 32;
+const MAX_STAGED: usize = 16;
 
 /// Of a volume or a drive. Letter case does not count, as in the annotation that it is part of.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -92,8 +92,8 @@ impl Storage {
     /// `name` is what follows `smolder.`. Returns whether it is one of these.
     pub(crate) fn take(&mut self, name: &str, text: &str) -> Result<bool, String> {
         let (list, most, name) = match name.split_once('.') {
-            Some(("volume", name)) => (&mut self.volumes, MOST_VOLUMES, name),
-            Some(("drive", name)) => (&mut self.drives, MOST_DRIVES, name),
+            Some(("volume", name)) => (&mut self.volumes, MAX_VOLUMES, name),
+            Some(("drive", name)) => (&mut self.drives, MAX_DRIVES, name),
             _ if name == "staged" => return self.stage(text).map(|()| true),
             _ => return Ok(false),
         };
@@ -108,9 +108,9 @@ impl Storage {
     /// `ctr` and nerdctl split a flag's value at commas, so a colon will do as well.
     fn stage(&mut self, text: &str) -> Result<(), String> {
         let paths = text.split([',', ':']).map(str::trim).filter(|path| !path.is_empty());
-        self.staged = paths.take(MOST_STAGED + 1).map(container_path).collect::<Result<_, _>>()?;
-        if !(1..=MOST_STAGED).contains(&self.staged.len()) {
-            return Err(format!("it takes from 1 to {MOST_STAGED} paths"));
+        self.staged = paths.take(MAX_STAGED + 1).map(container_path).collect::<Result<_, _>>()?;
+        if !(1..=MAX_STAGED).contains(&self.staged.len()) {
+            return Err(format!("it takes from 1 to {MAX_STAGED} paths"));
         }
         self.staged.sort();
         self.staged.dedup();

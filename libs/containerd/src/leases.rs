@@ -24,7 +24,7 @@ impl Client {
     }
 
     /// Keeps the layers under the snapshot `chain`, and the content under the manifest `target`.
-    pub async fn keep_image(&self, chain: &str, target: Option<&str>) -> Result<()> {
+    pub async fn lease_image(&self, chain: &str, target: Option<&str>) -> Result<()> {
         let (id, layers) =
             (lease_of(chain), Resource { id: chain.into(), r#type: format!("snapshots/{SNAPSHOTTER}") });
         let content = target.map(|digest| Resource { id: digest.into(), r#type: "content".into() });
@@ -45,7 +45,7 @@ impl Client {
     }
 
     /// Undoes that for every image but those with these chains.
-    pub async fn keep_only(&self, chains: impl Iterator<Item = &str>) -> Result<()> {
+    pub async fn retain_image_leases(&self, chains: impl Iterator<Item = &str>) -> Result<()> {
         let needed: std::collections::BTreeSet<_> = chains.map(lease_of).collect();
         for lease in answer(self.leases().list(self.ask(Empty {})).await)?.leases {
             if lease.id.starts_with(FOR_IMAGE) && !needed.contains(&lease.id) {

@@ -2,7 +2,7 @@
 
 use crate::error::Error;
 
-const MOST_METADATA: usize = 512 << 20;
+const MAX_METADATA: usize = 512 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -43,8 +43,8 @@ impl Budget {
 
     pub fn metadata(&mut self, bytes: usize) -> Result<(), Error> {
         self.metadata += bytes;
-        if self.metadata > MOST_METADATA {
-            return Err(Error::TooMuchMetadata(MOST_METADATA));
+        if self.metadata > MAX_METADATA {
+            return Err(Error::TooMuchMetadata(MAX_METADATA));
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use crate::error::Error;
-use crate::format::{BLOCK, BLOCK_BYTES, MOST_BLOCKS};
+use crate::format::{BLOCK, BLOCK_BYTES, MAX_BLOCKS};
 use crate::tree::Content;
 
 const BUFFER: usize = 1 << 20;
@@ -28,7 +28,7 @@ pub struct DataWriter<'a> {
 /// The block after `bytes` more bytes that begin at block `start`.
 pub fn advance(start: u32, bytes: u64) -> Result<u32, Error> {
     let end = u32::try_from(u64::from(start) + bytes.div_ceil(BLOCK_BYTES));
-    end.ok().filter(|&end| end <= MOST_BLOCKS).ok_or(Error::DiskTooLarge)
+    end.ok().filter(|&end| end <= MAX_BLOCKS).ok_or(Error::DiskTooLarge)
 }
 
 impl<'a> DataWriter<'a> {

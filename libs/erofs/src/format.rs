@@ -8,7 +8,7 @@ pub const BLOCK_BITS: u8 = 12;
 pub const BLOCK: usize = 1 << BLOCK_BITS;
 pub const BLOCK_BYTES: u64 = BLOCK as u64;
 /// 1 TiB, the size of the placeholder drive in a guest's template.
-pub const MOST_BLOCKS: u32 = 1 << 28;
+pub const MAX_BLOCKS: u32 = 1 << 28;
 pub const SUPERBLOCK_OFFSET: u64 = 1024;
 pub const MAGIC: u32 = 0xE0F5_E1E2;
 /// An inode's number is its offset in the metadata area, in these units.

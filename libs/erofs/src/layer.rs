@@ -9,7 +9,7 @@ use crate::data::{DataWriter, Watcher};
 use crate::error::{EntryError, Error};
 use crate::format::{self, ACCESS_ACL, DEFAULT_ACL, mode};
 use crate::tar::{Entry, Kind, Reader};
-use crate::tree::{self, Attributes, Content, Inherits, LONGEST_PATH, Node, NodeId, Tree, WHITEOUT};
+use crate::tree::{self, Attributes, Content, Inherits, MAX_PATH, Node, NodeId, Tree, WHITEOUT};
 use crate::{Summary, acl, writer};
 
 const CAPABILITIES: &[u8] = b"security.capability";
@@ -84,7 +84,7 @@ impl Layer<'_> {
                 extents.into_iter().try_for_each(|extent| self.data.fill(base, extent, reader))?;
                 content
             }
-            Kind::Symlink(target) if (1..LONGEST_PATH).contains(&target.len()) && !target.contains(&0) => {
+            Kind::Symlink(target) if (1..MAX_PATH).contains(&target.len()) && !target.contains(&0) => {
                 Content::Symlink(target.into())
             }
             Kind::Symlink(_) => return Err(EntryError::BadSymlink.at(path)),
@@ -144,7 +144,7 @@ impl Layer<'_> {
         let id = match item {
             Item::Directory => self.directory(parent, name)?,
             Item::Leaf(content) => self.leaf(parent, name, content)?,
-            Item::HardLink(target) if target.len() > LONGEST_PATH => return Err(EntryError::TooDeep),
+            Item::HardLink(target) if target.len() > MAX_PATH => return Err(EntryError::TooDeep),
             // The target is found first, so a link to itself (`tar cf x.tar foo foo`) keeps the file.
             Item::HardLink(target) => match self.tree.link_target(&target)? {
                 Some(id) => self.tree.link(parent, name, id).map(|()| id)?,
@@ -209,7 +209,7 @@ pub fn restate(node: &mut Node, stated: Attributes) -> Result<(), EntryError> {
 
 /// Takes `.` and `..` out of a path by its text alone. It cannot climb above the root.
 fn clean(path: &[u8]) -> Result<Vec<u8>, EntryError> {
-    if path.len() > LONGEST_PATH {
+    if path.len() > MAX_PATH {
         return Err(EntryError::TooDeep);
     }
     let mut names = Vec::new();

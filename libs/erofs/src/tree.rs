@@ -7,10 +7,10 @@ use std::ops::{Index, IndexMut};
 
 use crate::error::EntryError;
 
-pub const LONGEST_PATH: usize = 4096;
-pub const MOST_DEPTH: u16 = 2048;
+pub const MAX_PATH: usize = 4096;
+pub const MAX_DEPTH: u16 = 2048;
 /// What is left of an inode's 256 KiB for extended attributes once a blob's marks are in.
-const MOST_XATTR_BYTES: usize = 240 << 10;
+const MAX_XATTR_BYTES: usize = 240 << 10;
 /// What holding an extended attribute takes beyond its bytes: two allocations, and a place in a half-full B-tree.
 const XATTR_OVERHEAD: usize = 112;
 
@@ -111,7 +111,7 @@ impl Attributes {
         let mut total = 0;
         for (name, value) in &self.xattrs {
             total += name.len() + value.len() + 8;
-            if name.len() > 255 || name.contains(&0) || value.len() > 0xffff || total > MOST_XATTR_BYTES {
+            if name.len() > 255 || name.contains(&0) || value.len() > 0xffff || total > MAX_XATTR_BYTES {
                 return Err(bad_xattr(name));
             }
         }
@@ -209,7 +209,7 @@ impl Tree {
         inherits: Inherits,
     ) -> Result<NodeId, EntryError> {
         let depth = self.directory(parent).depth + 1;
-        if depth > MOST_DEPTH {
+        if depth > MAX_DEPTH {
             return Err(EntryError::TooDeep);
         }
         let content = Content::Directory(Directory::new(parent, depth, inherits));
@@ -243,7 +243,7 @@ impl Tree {
             };
             // One bound for both loops and long detours.
             bytes += target.len();
-            if bytes > 2 * LONGEST_PATH {
+            if bytes > 2 * MAX_PATH {
                 return Err(EntryError::TooDeep);
             }
             if target.starts_with(b"/") {

@@ -11,7 +11,7 @@ use smolder_proto::{Entry, Extent, Piece, piece};
 use crate::budget::{Budget, Limits};
 use crate::data::DataWriter;
 use crate::error::{EntryError, Error};
-use crate::tree::{Attributes, Content, Inherits, LONGEST_PATH, Node, NodeId, Time, Tree};
+use crate::tree::{Attributes, Content, Inherits, MAX_PATH, Node, NodeId, Time, Tree};
 use crate::{Summary, format, writer};
 
 /// Writes the blob to the empty file `output`. Equal pieces give equal blobs.
@@ -90,7 +90,7 @@ impl Builder<'_> {
                 content
             }
             FileType::Symlink => {
-                if !(1..LONGEST_PATH).contains(&entry.target.len()) || entry.target.contains(&0) {
+                if !(1..MAX_PATH).contains(&entry.target.len()) || entry.target.contains(&0) {
                     return Err(at(EntryError::BadSymlink));
                 }
                 self.budget.metadata(entry.target.len())?;

@@ -11,7 +11,7 @@ use rustix::io::{Errno, ReadWriteFlags, Result, pread, pwritev2};
 use zerocopy::IntoBytes;
 
 use crate::nodes::clear_setid;
-use crate::wire::{DirectoryEntry, LARGEST_DATA, OpenOut, Transfer};
+use crate::wire::{DirectoryEntry, MAX_DATA_BYTES, OpenOut, Transfer};
 
 pub struct Handle {
     /// Or the answer to each use of it, if a restore could not get back its file or its locks.
@@ -34,7 +34,7 @@ pub fn open_flags(flags: u32) -> OFlags {
 }
 
 fn room(transfer: &Transfer) -> usize {
-    (transfer.size as usize).min(LARGEST_DATA)
+    (transfer.size as usize).min(MAX_DATA_BYTES)
 }
 
 impl Files {

@@ -14,7 +14,7 @@ use rustix::io::{Errno, Result};
 use crate::nodes::{Nodes, path_of};
 use crate::wire::{Body, Create, MakeNode, Open, ROOT, Request, op};
 
-const MOST_REFUSALS: usize = 1000;
+const MAX_REFUSALS: usize = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
@@ -31,7 +31,7 @@ pub struct Rule {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Refused {
+pub struct Denial {
     pub unix_nanos: u64,
     pub operation: String,
     pub path: PathBuf,
@@ -40,7 +40,7 @@ pub struct Refused {
 #[derive(Default)]
 pub(crate) struct Gates {
     rules: Vec<Rule>,
-    refused: VecDeque<Refused>,
+    refused: VecDeque<Denial>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -62,7 +62,7 @@ impl Rule {
     }
 }
 
-impl Refused {
+impl Denial {
     /// The server that wrote them may have been taken over by its client.
     pub fn decode(bytes: &[u8]) -> Vec<Self> {
         let decode = |record: &[u8]| {
@@ -71,7 +71,7 @@ impl Refused {
             let (unix_nanos, operation) = (text()?.parse().ok()?, text()?.into());
             Some(Self { unix_nanos, operation, path: OsStr::from_bytes(fields.next()?).into() })
         };
-        bytes.split(|&byte| byte == 0).filter_map(decode).take(MOST_REFUSALS).collect()
+        bytes.split(|&byte| byte == 0).filter_map(decode).take(MAX_REFUSALS).collect()
     }
 }
 
@@ -120,7 +120,7 @@ impl Gates {
     }
 
     pub fn take_refused(&mut self) -> Vec<u8> {
-        let encode = |Refused { unix_nanos, operation, path }| {
+        let encode = |Denial { unix_nanos, operation, path }| {
             [format!("{unix_nanos} {operation} ").as_bytes(), path.as_os_str().as_bytes(), b"\0"].concat()
         };
         self.refused.drain(..).flat_map(encode).collect()
@@ -153,8 +153,8 @@ impl Gates {
                     let unix_nanos = SystemTime::UNIX_EPOCH
                         .elapsed()
                         .map_or(0, |now| now.as_nanos().try_into().unwrap_or(0));
-                    self.refused.drain(..self.refused.len().saturating_sub(MOST_REFUSALS - 1));
-                    self.refused.push_back(Refused { unix_nanos, operation: operation.into(), path });
+                    self.refused.drain(..self.refused.len().saturating_sub(MAX_REFUSALS - 1));
+                    self.refused.push_back(Denial { unix_nanos, operation: operation.into(), path });
                     return Err(Errno::ACCESS);
                 }
             }

@@ -11,9 +11,9 @@ use crate::files::Files;
 use crate::nodes::Nodes;
 use crate::wire::{Lock, Range};
 
-const MOST_WAITERS: usize = 1024;
+const MAX_WAITERS: usize = 1024;
 /// For all owners and nodes together. Each takes memory here and in the host's kernel.
-const MOST_RANGES: usize = 1 << 16;
+const MAX_RANGES: usize = 1 << 16;
 const TO_THE_END: u64 = i64::MAX.cast_unsigned();
 
 /// One owner's record locks on one node. They all hang on one open file, and go when the owner closes
@@ -97,7 +97,7 @@ impl Locks {
     }
 
     pub fn wait(&mut self, unique: u64, node: u64, lock: Lock) -> Result<()> {
-        if self.waiters.len() == MOST_WAITERS {
+        if self.waiters.len() == MAX_WAITERS {
             return Err(Errno::NOLCK);
         }
         self.waiters.push((unique, node, lock));
@@ -121,7 +121,7 @@ impl Locks {
             return self.take_first(nodes, node, lock.owner, &[lock.handle], &[lock.range]);
         };
         let others = self.ranges - held.ranges.len();
-        held.set(lock.range, MOST_RANGES - others)?;
+        held.set(lock.range, MAX_RANGES - others)?;
         self.ranges = others + held.ranges.len();
         if !held.handles.contains(&lock.handle) {
             held.handles.push(lock.handle);
@@ -141,7 +141,7 @@ impl Locks {
         let inode = nodes.get(node)?;
         let file = inode.open(OFlags::RDWR).or_else(|_| inode.open(OFlags::RDONLY))?;
         let mut held = Held { file, handles: handles.into(), ranges: Vec::new() };
-        ranges.iter().try_for_each(|&range| held.set(range, MOST_RANGES - self.ranges))?;
+        ranges.iter().try_for_each(|&range| held.set(range, MAX_RANGES - self.ranges))?;
         self.ranges += held.ranges.len();
         // Only a forged state names an owner twice.
         let replaced = self.owners.entry(node).or_default().insert(owner, held);

@@ -27,7 +27,7 @@ pub enum Kind {
     Withdraw,
 }
 
-pub type Order = (Kind, u64, Option<File>);
+pub type ControlMessage = (Kind, u64, Option<File>);
 
 /// So few bytes go whole or not at all.
 pub fn send(socket: impl AsFd, kind: Kind, number: u64, file: Option<&File>) -> io::Result<()> {
@@ -46,7 +46,7 @@ pub fn send(socket: impl AsFd, kind: Kind, number: u64, file: Option<&File>) -> 
 }
 
 /// `None` at the socket's end.
-pub fn receive(socket: impl AsFd) -> io::Result<Option<Order>> {
+pub fn receive(socket: impl AsFd) -> io::Result<Option<ControlMessage>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let (mut bytes, mut attached) = ([0; 9], RecvAncillaryBuffer::new(&mut space));
     let flags = RecvFlags::WAITALL | RecvFlags::CMSG_CLOEXEC;
@@ -68,18 +68,18 @@ pub fn outcome(line: &str, number: u64) -> Option<Result<(), &str>> {
 }
 
 /// The server's end.
-pub struct Orders {
+pub struct ControlSocket {
     socket: File,
     /// Keeps a descriptor free for an order's file, as the client may use up all others.
     spare: Option<File>,
 }
 
-impl Orders {
+impl ControlSocket {
     pub fn new(socket: File) -> Self {
         Self { spare: socket.try_clone().ok(), socket }
     }
 
-    pub(crate) fn next_order(&mut self) -> io::Result<Option<Order>> {
+    pub(crate) fn next_order(&mut self) -> io::Result<Option<ControlMessage>> {
         self.spare = None;
         receive(&self.socket)
     }
@@ -91,7 +91,7 @@ impl Orders {
     }
 }
 
-impl AsFd for Orders {
+impl AsFd for ControlSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }

@@ -9,7 +9,7 @@ use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
-use crate::orders::{Kind, Orders};
+use crate::orders::{ControlSocket, Kind};
 use crate::server::Server;
 use crate::state;
 use crate::wire::Messages;
@@ -19,7 +19,7 @@ const LOCK_RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 /// The most bytes of requests, and of replies, to hold for a client that is not reading. A kernel
 /// whose processes are frozen has a dozen requests open at most.
-const MOST_HELD: usize = 16 << 20;
+const MAX_HELD: usize = 16 << 20;
 
 pub struct Session {
     server: Server,
@@ -50,7 +50,12 @@ impl Session {
     /// Serves until `requests` ends. The thread's working directory must be its `/proc/self/fd`,
     /// through which inodes are opened. Its effective IDs and its umask follow the requests.
     /// With `orders`, `replies` must not block, or an order would wait for the client.
-    pub fn serve(mut self, requests: &File, replies: &File, mut orders: Option<Orders>) -> io::Result<()> {
+    pub fn serve(
+        mut self,
+        requests: &File,
+        replies: &File,
+        mut orders: Option<ControlSocket>,
+    ) -> io::Result<()> {
         loop {
             let wanted = |flag, wanted| if wanted { flag } else { PollFlags::empty() };
             let mut events = vec![
@@ -99,7 +104,7 @@ impl Session {
 
     /// Requests are taken in even while replies wait, so that all can be here before a save.
     fn has_room(&self) -> bool {
-        self.input.waiting() < MOST_HELD
+        self.input.waiting() < MAX_HELD
     }
 
     /// False at the stream's end.
@@ -121,7 +126,7 @@ impl Session {
 
     /// Carries out each request that has arrived, and holds its reply. False if those grow too many.
     fn catch_up(&mut self, requests: &File) -> io::Result<bool> {
-        while self.output.len() < MOST_HELD {
+        while self.output.len() < MAX_HELD {
             if let Some(message) = self.input.take()? {
                 self.server.handle(message, &mut self.output)?;
                 continue;

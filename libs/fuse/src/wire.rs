@@ -4,9 +4,9 @@ use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The most data in one read or write.
-pub const LARGEST_DATA: usize = 256 << 10;
+pub const MAX_DATA_BYTES: usize = 256 << 10;
 /// A buffer of this size takes any request from `/dev/fuse`, and no longer message is accepted.
-pub const LARGEST: usize = LARGEST_DATA + 4096;
+pub const MAX_MESSAGE_BYTES: usize = MAX_DATA_BYTES + 4096;
 pub const ROOT: u64 = 1;
 
 pub mod op {
@@ -146,7 +146,7 @@ pub fn negotiate(mut body: Body, wanted: u32) -> Result<Vec<u8>> {
     let always = feature::ASYNC_READ | feature::ATOMIC_TRUNCATE | feature::BIG_WRITES | feature::MAX_PAGES;
     let features =
         offer.features & (wanted | always | feature::AUTO_INVALIDATE | feature::PARALLEL_DIRECTORIES);
-    let write = u32::try_from(LARGEST_DATA).expect("it is small");
+    let write = u32::try_from(MAX_DATA_BYTES).expect("it is small");
     let init = Init { major: 7, minor: 33, features, ..offer };
     Ok(InitOut { init, write, tick: 1, pages: write / 4096, ..InitOut::default() }.as_bytes().into())
 }
@@ -177,7 +177,7 @@ impl Messages {
         let Some(length) = rest.first_chunk().map(|length| u32::from_ne_bytes(*length) as usize) else {
             return Ok(None);
         };
-        if !(size_of::<Reply>()..=LARGEST).contains(&length) {
+        if !(size_of::<Reply>()..=MAX_MESSAGE_BYTES).contains(&length) {
             return Err(std::io::Error::other(format!("a FUSE message cannot have {length} bytes")));
         }
         Ok(rest.get(..length).inspect(|_| self.taken += length))

@@ -13,7 +13,7 @@ use rustix::fs::{Mode, OFlags, SeekFrom, copy_file_range, ioctl_ficlone, seek};
 use rustix::io::Errno;
 
 pub use self::digest::{Digest, digest};
-pub use self::space::{Tally, unshared_bytes};
+pub use self::space::{UsageCounter, unshared_bytes};
 pub use self::sys::{copy_on_write_by_page, write_behind};
 
 /// The parts of `within` that are not holes, in order.

@@ -16,13 +16,13 @@ pub fn unshared_bytes(file: &File) -> io::Result<u64> {
 
 /// Counts each block of one filesystem once, however many files and links have it.
 #[derive(Default)]
-pub struct Tally {
+pub struct UsageCounter {
     inodes: HashSet<u64>,
     /// The end of each run of shared blocks, by its start. None touches another.
     counted: BTreeMap<u64, u64>,
 }
 
-impl Tally {
+impl UsageCounter {
     /// Returns the bytes of `file` that no earlier one had.
     pub fn add(&mut self, file: &File) -> io::Result<u64> {
         let status = file.metadata()?;
@@ -57,7 +57,7 @@ mod tests {
     #[test]
     fn each_block_counts_once() {
         let (mut random, mut tally, mut seen) =
-            (fastrand::Rng::with_seed(3), Tally::default(), HashSet::new());
+            (fastrand::Rng::with_seed(3), UsageCounter::default(), HashSet::new());
         for _ in 0..2000 {
             let start = random.u64(..20_000);
             let run = start..start + random.u64(1..40);

@@ -15,7 +15,7 @@ use super::service::any;
 use crate::sandbox::{Exit, FIRST};
 
 /// A guest can cause OOM events at will, so they alone are dropped beyond this backlog.
-const MOST_BACKLOG: usize = 256;
+const MAX_BACKLOG: usize = 256;
 
 #[derive(Clone)]
 pub struct Events {
@@ -119,7 +119,7 @@ impl Events {
     }
 
     pub fn out_of_memory(&self) {
-        if *self.backlog.borrow() < MOST_BACKLOG {
+        if *self.backlog.borrow() < MAX_BACKLOG {
             self.publish(
                 topics::TASK_OOM_EVENT_TOPIC,
                 &TaskOOM { container_id: self.container.clone(), ..TaskOOM::new() },

@@ -1,11 +1,8 @@
 //! The shim as containerd sees it.
 
 pub mod events;
-pub mod logger;
 pub mod metrics;
-pub mod rootfs;
 mod service;
-pub mod stdio;
 
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
@@ -23,7 +20,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
 pub use self::metrics::METRIC_FILES;
-use crate::host::{Footprint, Hooks};
+use crate::host::{CleanupRecord, Hooks};
 use crate::sandbox::{self, KILLED};
 
 /// In the bundle: the shim's socket, which `containerd_shim` removes when the shim ends.
@@ -83,13 +80,13 @@ impl containerd_shim::Shim for Shim {
 
     /// Runs after every shim, and has work only after one that was killed.
     async fn delete_shim(&mut self) -> containerd_shim::Result<DeleteResponse> {
-        if let Some(footprint) = Footprint::recorded_in(&self.bundle).map_err(failed)? {
+        if let Some(footprint) = CleanupRecord::recorded_in(&self.bundle).map_err(failed)? {
             if let Ok(address) = std::fs::read_to_string(self.bundle.join(ADDRESS)) {
                 let _ = std::fs::remove_file(address.trim_start_matches("unix://"));
             }
             footprint.release().map_err(failed)?;
             // containerd puts this in its log.
-            let loss = if footprint.holds_a_sleeper() {
+            let loss = if footprint.has_suspended_vm() {
                 "its next start continues where it slept"
             } else {
                 "what it wrote to its own filesystem since the last save is lost"
@@ -97,11 +94,12 @@ impl containerd_shim::Shim for Shim {
             eprintln!("the shim of {} was killed, and its task with it; {loss}", self.id);
         }
         if let Ok(config) = smolder_config::Config::load() {
-            let name = logger::Name { namespace: self.namespace.clone(), id: self.id.clone() };
+            let name =
+                crate::stdio::logger::TaskId { namespace: self.namespace.clone(), id: self.id.clone() };
             let _ = std::fs::remove_file(crate::control::socket(&config, &name));
         }
         if let Ok(spec) = crate::spec::read(&self.bundle) {
-            Hooks::of(&spec, &self.id, &self.bundle).stopped().await;
+            Hooks::of(&spec, &self.id, &self.bundle).run_poststop().await;
         }
         // The crate would write the response without flushing it.
         let exited_at = Some(SystemTime::now().into()).into();
@@ -125,7 +123,7 @@ impl containerd_shim::Shim for Shim {
 
     async fn create_task_service(&self, unordered: RemotePublisher) -> Self::T {
         let events = events::Events::start(&unordered.address, &self.namespace, &self.id);
-        let name = logger::Name { namespace: self.namespace.clone(), id: self.id.clone() };
+        let name = crate::stdio::logger::TaskId { namespace: self.namespace.clone(), id: self.id.clone() };
         let (sandbox, owner) = sandbox::Handle::new(name, events);
         let exit = Arc::clone(&self.exit);
         tokio::spawn(async move {

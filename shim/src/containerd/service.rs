@@ -11,9 +11,9 @@ use containerd_shim::protos::ttrpc::r#async::TtrpcContext as Context;
 use containerd_shim::protos::ttrpc::{self, Code};
 
 use super::metrics;
-use super::stdio::Stdio;
 use crate::error::Error;
 use crate::sandbox::{Exit, FIRST, Handle, Life, OWN, Phase, Verb, Wish, host_pid};
+use crate::stdio::Stdio;
 
 /// After its restart, containerd takes a shim that needs five seconds for Pids to be a leaked one.
 const PIDS_PATIENCE: Duration = Duration::from_secs(3);

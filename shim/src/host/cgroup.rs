@@ -9,9 +9,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 use smolder_proto::Setting;
 
-use super::absent;
+use super::ignore_not_found;
 use super::scope::Scope;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Context, Error, Result};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 5] = ["cpu", "cpuset", "io", "memory", "pids"];
@@ -54,17 +54,17 @@ impl Cgroup {
     pub(super) async fn create(&self) -> Result<Option<tokio::process::Child>> {
         let Some(scope) = &self.scope else { return self.create_folder().map(|()| None) };
         if self.path.exists() {
-            scope.stop().await.doing("stop the container's last scope")?;
+            scope.stop().await.context("stop the container's last scope")?;
         }
-        scope.start().await.map(Some).doing("have systemd make the container's scope")
+        scope.start().await.map(Some).context("have systemd make the container's scope")
     }
 
     fn create_folder(&self) -> Result<()> {
-        fs::create_dir_all(&self.path).doing(format_args!("create {}", self.path.display()))?;
+        fs::create_dir_all(&self.path).context(format_args!("create {}", self.path.display()))?;
         let above: Vec<_> =
             self.path.ancestors().skip(1).take_while(|folder| folder.starts_with(ROOT)).collect();
         for control in above.iter().rev().map(|folder| folder.join("cgroup.subtree_control")) {
-            let enabled = fs::read_to_string(&control).doing("read the cgroup's controllers")?;
+            let enabled = fs::read_to_string(&control).context("read the cgroup's controllers")?;
             for missing in
                 CONTROLLERS.iter().filter(|&&name| !enabled.split_whitespace().any(|on| on == name))
             {
@@ -79,7 +79,7 @@ impl Cgroup {
         settings.iter().try_for_each(|Setting { name, value }| {
             // An empty value, which lifts a CPU set, would not reach the kernel alone.
             fs::write(self.path.join(name), format!("{value}\n"))
-                .doing(format_args!("set {name} to {value:?}"))
+                .context(format_args!("set {name} to {value:?}"))
         })
     }
 
@@ -115,6 +115,6 @@ impl Cgroup {
         // That is how the files of a cgroup fail once systemd has removed it.
         let removed =
             |error: io::Error| if error.raw_os_error() == Some(libc::ENODEV) { Ok(()) } else { Err(error) };
-        absent(destroy().or_else(removed)).doing(format_args!("remove {}", self.path.display()))
+        ignore_not_found(destroy().or_else(removed)).context(format_args!("remove {}", self.path.display()))
     }
 }

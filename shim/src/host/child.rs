@@ -11,7 +11,7 @@ use tokio::io::AsyncReadExt;
 use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe;
 
-use super::{Cgroup, Footprint, Host, sys};
+use super::{Cgroup, CleanupRecord, Host, sys};
 
 pub struct Child {
     pub pid: u32,
@@ -20,7 +20,7 @@ pub struct Child {
 
 pub struct Program<'a> {
     /// Its path, and then its arguments.
-    pub words: &'a [&'a OsStr],
+    pub argv: &'a [&'a OsStr],
     pub streams: [BorrowedFd<'a>; 3],
     pub cgroup: &'a Cgroup,
     /// They speed up a boot. Otherwise they only make each thread's stack take 2 MiB.
@@ -32,7 +32,7 @@ impl Child {
     /// container would be. The shim itself is shielded from that.
     pub async fn run(program: Program<'_>, host: &Host) -> io::Result<Self> {
         Self::prepared(|failure| {
-            sys::fork_program(&program, host.anchor.pidfd(), host.oom_score_adj, failure)
+            sys::fork_program(&program, host.placeholder.pidfd(), host.oom_score_adj, failure)
         })
         .await
     }
@@ -42,7 +42,7 @@ impl Child {
     /// Clients use that PID as a host PID, and it must outlive every VMM. So this process does nothing
     /// but hold the sandbox's network namespace, and have the host's view of the container as its root.
     pub(super) async fn anchor(
-        footprint: &Footprint,
+        footprint: &CleanupRecord,
         network: Option<BorrowedFd<'_>>,
         root: BorrowedFd<'_>,
         uid: u32,
@@ -67,7 +67,7 @@ impl Child {
     }
 
     /// Returns how it ended.
-    pub async fn died(&self) -> String {
+    pub async fn exited(&self) -> String {
         let _ = self.pidfd.readable().await;
         match waitid(WaitId::PidFd(self.pidfd()), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT) {
             Ok(Some(end)) => {

@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use crate::error::{Doing, Error, Result, printable};
+use crate::error::{Context, Error, Result, printable};
 
 /// In the bundle, from before the first hook runs until the poststop hooks do.
 const POSTSTOP_DUE: &str = "smolder-poststop";
@@ -29,9 +29,9 @@ impl Hooks {
         Self { hooks: spec.hooks().clone().unwrap_or_default(), state, due: bundle.join(POSTSTOP_DUE) }
     }
 
-    pub async fn creating(&self, pid: u32) -> Result<()> {
+    pub async fn run_create_hooks(&self, pid: u32) -> Result<()> {
         if self.hooks.poststop().is_some() {
-            File::create(&self.due).doing("write to the bundle")?;
+            File::create(&self.due).context("write to the bundle")?;
         }
         for hook in [self.hooks.prestart(), self.hooks.create_runtime()].into_iter().flatten().flatten() {
             self.run(hook, "creating", pid).await?;
@@ -39,12 +39,12 @@ impl Hooks {
         Ok(())
     }
 
-    pub async fn started(&self, pid: u32) {
+    pub async fn run_poststart(&self, pid: u32) {
         self.run_all(self.hooks.poststart().as_deref(), "running", pid).await;
     }
 
     /// Runs them once, whether the shim or its `delete` command gets here first.
-    pub async fn stopped(&self) {
+    pub async fn run_poststop(&self) {
         if fs::remove_file(&self.due).is_ok() {
             self.run_all(self.hooks.poststop().as_deref(), "stopped", 0).await;
         }
@@ -82,7 +82,7 @@ impl Hooks {
             let length = output.read_at(&mut text, output.metadata()?.len().saturating_sub(1500))?;
             io::Result::Ok((status, printable(String::from_utf8_lossy(&text[..length]).trim())))
         };
-        match run.await.doing(format_args!("run the hook {:?}", hook.path()))? {
+        match run.await.context(format_args!("run the hook {:?}", hook.path()))? {
             (status, _) if status.success() => Ok(()),
             (status, text) => {
                 Err(Error::Invalid(format!("the hook {:?} failed ({status}): {text}", hook.path())))

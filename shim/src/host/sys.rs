@@ -57,7 +57,7 @@ pub fn fork_program(
     oom_score_adj: i32,
     failure: BorrowedFd,
 ) -> io::Result<(u32, OwnedFd)> {
-    let words = program.words.iter().map(|word| CString::new(word.as_bytes()));
+    let words = program.argv.iter().map(|word| CString::new(word.as_bytes()));
     let (words, score) = (words.collect::<Result<Vec<_>, _>>()?, oom_score_adj.to_string());
     let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([null()]).collect();
     let run = || -> io::Result<()> {

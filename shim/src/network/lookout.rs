@@ -10,7 +10,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::host::awaitable;
 
-const LARGEST_FRAME: usize = (64 << 10) + 18;
+const MAX_FRAME: usize = (64 << 10) + 18;
 
 pub struct Lookout {
     pub index: u32,
@@ -22,7 +22,7 @@ pub struct Lookout {
 
 fn next_frame(tap: &OwnedFd, address: &[u8]) -> io::Result<Vec<u8>> {
     loop {
-        let mut frame = Vec::with_capacity(LARGEST_FRAME);
+        let mut frame = Vec::with_capacity(MAX_FRAME);
         rustix::io::read(tap, spare_capacity(&mut frame))?;
         if frame.starts_with(address) {
             return Ok(frame);

@@ -15,17 +15,16 @@ use std::task::Poll;
 use std::time::Duration;
 
 use smolder_netlink::Socket;
-use smolder_proto::{Interface, request};
+use smolder_proto::Interface;
 
 use self::lookout::Lookout;
 use self::probes::Probes;
-use crate::error::{Doing, Error, Result, blocking};
+use crate::activity::Activity;
+use crate::error::{Context, Result, blocking};
 use crate::host::{Host, create_tap, open_tap};
-use crate::link::Link;
-use crate::stir::Stirs;
 
 /// Firecracker has about 17 device slots.
-const MOST_CARDS: usize = 8;
+const MAX_CARDS: usize = 8;
 
 /// It keeps the namespace in being until it is dropped.
 #[derive(Default)]
@@ -50,13 +49,6 @@ pub fn tap_name(card: usize) -> String {
     format!("lower{card}")
 }
 
-async fn tell(link: &Link, network: smolder_proto::Network) -> Result<()> {
-    link.call(request::Kind::Network(network)).await.map(drop).map_err(|error| match error {
-        Error::Guest(cause) => Error::Guest(format!("cannot set up the guest's network: {cause}")),
-        error => error,
-    })
-}
-
 impl Network {
     /// Makes a tap for each interface. With none there is one, for what `ctr --cni` adds before Start.
     pub async fn prepare(host: &Host) -> Result<Self> {
@@ -64,26 +56,26 @@ impl Network {
         let prepared = host.in_network(move || {
             let socket = Socket::open()?;
             let cards = scan::interfaces(&socket, &[])?.len().max(1);
-            if cards > MOST_CARDS {
+            if cards > MAX_CARDS {
                 return Err(io::Error::other(format!(
-                    "a container can be on {MOST_CARDS} networks, not {cards}"
+                    "a container can be on {MAX_CARDS} networks, not {cards}"
                 )));
             }
             let make = |name: String| create_tap(&name, uid).and_then(|()| scan::index_of(&socket, &name));
             Ok(((0..cards).map(tap_name).map(make).collect::<io::Result<_>>()?, socket))
         });
-        let (taps, socket) = prepared.await.doing("create the guest's taps")?;
+        let (taps, socket) = prepared.await.context("create the guest's taps")?;
         Ok(Self { socket: Some(Arc::new(Mutex::new(socket))), taps, ..Self::default() })
     }
 
     /// Taps that lead nowhere.
-    pub async fn dead_ends(host: &Host, cards: usize) -> Result<()> {
+    pub async fn create_dummy_taps(host: &Host, cards: usize) -> Result<()> {
         let uid = host.uid;
         let made = host.in_network(move || (0..cards).try_for_each(|card| create_tap(&tap_name(card), uid)));
-        made.await.doing("create the guest's taps")
+        made.await.context("create the guest's taps")
     }
 
-    pub fn cards(&self) -> usize {
+    pub fn nic_count(&self) -> usize {
         self.taps.len()
     }
 
@@ -111,8 +103,8 @@ impl Network {
         .await
     }
 
-    /// Joins the interfaces that are there now, unless that is done.
-    pub async fn join(&mut self, link: &Link) -> Result<()> {
+    /// Joins the interfaces that are there now, unless that is done. Returns what the guest must be sent.
+    pub async fn join(&mut self) -> Result<Option<smolder_proto::Network>> {
         let (taps, joined) = (self.taps.clone(), self.joined.clone());
         let found = self.netlink(move |socket| {
             let interfaces = scan::interfaces(socket, &taps)?;
@@ -128,30 +120,30 @@ impl Network {
             }
             Ok(Some(smolder_proto::Network { interfaces, additions }))
         });
-        if let Some(network) = found.await.doing("join the guest to its network")? {
+        let found = found.await.context("join the guest to its network")?;
+        if let Some(network) = &found {
             self.joined.clone_from(&network.interfaces);
-            tell(link, network).await?;
         }
-        Ok(())
+        Ok(found)
     }
 
     /// The same, for a guest whose cards have left its container, and that may not be the first here.
-    pub async fn rejoin(&mut self, link: &Link) -> Result<()> {
+    pub async fn rejoin(&mut self) -> Result<Option<smolder_proto::Network>> {
         if self.joined.is_empty() {
-            return self.join(link).await;
+            return self.join().await;
         }
         let interfaces = self.joined.clone();
         let found = self.netlink(|socket| {
             Ok(smolder_proto::Network { additions: scan::additions(socket, &interfaces)?, interfaces })
         });
-        tell(link, found.await.doing("join the guest to its network")?).await
+        found.await.map(Some).context("join the guest to its network")
     }
 
     pub async fn traffic(&self) -> Result<Traffic> {
         let both_ways = |socket: &Socket, _, interface: &Interface, tap| {
             Ok([redirect::traffic_from(socket, interface.index)?, redirect::traffic_from(socket, tap)?])
         };
-        let cards = self.each(both_ways).await.doing("count the guest's traffic")?;
+        let cards = self.each(both_ways).await.context("count the guest's traffic")?;
         Ok(Traffic {
             received_bytes: cards.iter().map(|[(bytes, _), _]| bytes).sum(),
             since_last: cards.iter().flatten().map(|&(_, age)| age).min().unwrap_or(Duration::MAX),
@@ -174,18 +166,18 @@ impl Network {
     }
 
     /// Keeps kubelet's probes of the first interface from counting as traffic, and answers them in standby.
-    pub async fn watch_probes(&mut self, host: &Host, stirs: &Stirs) -> Result<()> {
+    pub async fn watch_probes(&mut self, host: &Host, stirs: &Activity) -> Result<()> {
         let watched = async {
             self.post_lookouts(host).await?;
             let Some(interface) = self.joined.first() else { return Ok(None) };
             Probes::start(host, interface.clone(), self.taps[0], self.lookouts[0].index, stirs.clone()).await
         };
-        self.probes = watched.await.doing("watch for kubelet's probes")?;
+        self.probes = watched.await.context("watch for kubelet's probes")?;
         Ok(())
     }
 
     /// A new container must pass its probes itself, and nothing says which are whose.
-    pub fn forget_probes(&self) {
+    pub fn reset_probes(&self) {
         self.probes.iter().for_each(Probes::forget_successes);
     }
 
@@ -196,7 +188,7 @@ impl Network {
 
     /// From now on the guest's traffic waits, and the namespace answers ARP, neighbour discovery and
     /// pings for it. Its neighbours would otherwise give its address up, and be slow to try it again.
-    pub async fn hold(&mut self, host: &Host) -> Result<()> {
+    pub async fn hold_traffic(&mut self, host: &Host) -> Result<()> {
         let held = async {
             self.post_lookouts(host).await?;
             if let Some(probes) = &self.probes {
@@ -206,11 +198,11 @@ impl Network {
             self.each(move |socket, card, interface, _| redirect::divert(socket, interface, lookouts[card]))
                 .await
         };
-        held.await.map(drop).doing("hold the guest's traffic")
+        held.await.map(drop).context("hold the guest's traffic")
     }
 
     /// Undoes that, as far as it was done, and gives the guest what has waited.
-    pub async fn let_in(&mut self) {
+    pub async fn release_traffic(&mut self) {
         if self.lookouts.is_empty() {
             return;
         }
@@ -222,16 +214,16 @@ impl Network {
         if let Some(probes) = &self.probes {
             let _ = self.netlink(probes.undivert().await).await;
         }
-        self.empty_lookouts(true);
+        self.drain_standby_taps(true);
     }
 
     /// Uses up the receive buffers that Firecracker took from the guest before a snapshot. The traffic must be held.
-    pub fn spend_buffers(&self) {
+    pub fn flush_rx_ring(&self) {
         self.lookouts.iter().for_each(Lookout::send_filler);
     }
 
     /// Returns while a packet waits.
-    pub async fn packet(&mut self) {
+    pub async fn packet_waiting(&mut self) {
         std::future::poll_fn(|context| {
             let is_any = self.lookouts.iter_mut().any(|lookout| lookout.poll_packet(context).is_ready());
             if is_any { Poll::Ready(()) } else { Poll::Pending }
@@ -239,13 +231,13 @@ impl Network {
         .await;
     }
 
-    pub fn empty_lookouts(&mut self, delivers: bool) {
+    pub fn drain_standby_taps(&mut self, delivers: bool) {
         self.lookouts.iter_mut().for_each(|lookout| lookout.empty(delivers));
     }
 
     /// A guest whose state is to be thrown away must not send a packet.
-    pub async fn plug(&self, plugged: bool) -> Result<()> {
+    pub async fn set_link_up(&self, plugged: bool) -> Result<()> {
         let switched = self.each(move |socket, _, _, tap| socket.set_link(tap, plugged, &[]));
-        switched.await.map(drop).doing("switch the guest's taps")
+        switched.await.map(drop).context("switch the guest's taps")
     }
 }

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use smolder_proto::{Handover, Limits, Root, Start, request};
-use smolder_snapshot::Heritage;
+use smolder_proto::{Limits, Root, Start, StreamBinding, request};
+use smolder_vm_snapshot::GuestMetadata;
 
 use super::container::Container;
 use super::owner::Sandbox;
@@ -11,7 +11,7 @@ use super::tunnels::Tunnels;
 use super::{OWN, Phase};
 use crate::error::{Error, Result};
 use crate::spec;
-use crate::vm::{self, Devices, Laps, Vm, template};
+use crate::vm::{self, DeviceMap, Timings, Vm, template};
 
 /// What the sandbox's own container starts as.
 pub struct Beginning {
@@ -33,8 +33,8 @@ impl Container {
 }
 
 impl Sandbox {
-    pub fn devices(&self) -> Devices {
-        Devices::new(self.network.cards(), self.is_pod, self.stores())
+    pub fn devices(&self) -> DeviceMap {
+        DeviceMap::new(self.network.nic_count(), self.is_pod, self.stores())
     }
 
     /// Returns the first process's PID in the guest.
@@ -43,11 +43,11 @@ impl Sandbox {
         let container = self.lay_out().await?;
         self.connect().await?;
         self.restore_blank().await?;
-        self.network.join(&self.link).await?;
+        crate::sandbox::boot::tell(&self.link, self.network.join().await?).await?;
         if self.is_pod {
             self.attachments.tunnels = Some(Tunnels::listen(&self.host).await?);
             if self.idleness.is_some() {
-                self.network.watch_probes(&self.host, self.link.stirs()).await?;
+                self.network.watch_probes(&self.host, self.link.activity()).await?;
             }
         }
         self.populate(container).await
@@ -67,8 +67,9 @@ impl Sandbox {
     }
 
     async fn restore_blank(&mut self) -> Result<()> {
-        template::obtain(&self.config, &self.shape, self.devices(), &self.beginning.disk, &self.host).await?;
-        let vm = Vm::restore(&self.snapshot, &self.host, &self.link, &mut Laps::start()).await?;
+        template::obtain(&self.config, &self.vm_size, self.devices(), &self.beginning.disk, &self.host)
+            .await?;
+        let vm = Vm::restore(&self.snapshot, &self.host, &self.link, &mut Timings::start()).await?;
         self.run_on(vm);
         self.link.call(vm::wake(Vec::new())?).await.map(drop)
     }
@@ -114,24 +115,34 @@ impl Sandbox {
         own.further_powers.clear();
         let (binds, files) =
             (own.shares.iter().map(|(_, share)| share.destination.clone()).collect(), own.limits.clone());
-        self.descend_from(Heritage { binds, ..Heritage::default() }, String::new());
+        self.descend_from(GuestMetadata { bind_mounts: binds, ..GuestMetadata::default() }, String::new());
 
         let container = smolder_proto::Container {
-            first: Some(first),
+            init: Some(first),
             limits: Some(Limits { files }),
             ..self.lay_out().await?
         };
         self.restore_blank().await?;
-        self.network.rejoin(&self.link).await?;
-        self.network.let_in().await;
+        crate::sandbox::boot::tell(&self.link, self.network.rejoin().await?).await?;
+        self.network.release_traffic().await;
         let guest_pid = self.populate(container).await?;
         self.containers[OWN].processes.first().set_guest_pid(guest_pid);
-        self.link.call(request::Kind::HandOver(Handover { process, renumbered: process, streams })).await?;
+        self.link
+            .call(request::Kind::BindStreams(StreamBinding { process, renumbered: process, streams }))
+            .await?;
         self.link.hold(None);
-        self.attachments.view.iter_mut().for_each(|view| view.start_over(&self.link));
+        self.attachments.view.iter_mut().for_each(|view| view.reconnect(&self.link));
         self.link.call(request::Kind::Start(Start {})).await?;
         self.restart_idleness();
         self.enter(Phase::Running);
         Ok(())
     }
+}
+
+pub async fn tell(link: &crate::agent::AgentClient, network: Option<smolder_proto::Network>) -> Result<()> {
+    let Some(network) = network else { return Ok(()) };
+    link.call(request::Kind::Network(network)).await.map(drop).map_err(|error| match error {
+        Error::Guest(cause) => Error::Guest(format!("cannot set up the guest's network: {cause}")),
+        error => error,
+    })
 }

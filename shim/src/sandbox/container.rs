@@ -3,22 +3,22 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use smolder_proto::{Answer, Setting};
-use smolder_snapshot::{Grants, Image};
+use smolder_proto::{Response, Setting};
+use smolder_vm_snapshot::{Image, SecurityContext};
 use tokio::net::UnixListener;
 use tokio::time::Instant;
 
 use super::processes::Processes;
 use super::upper::Upper;
 use super::{FIRST, Life};
-use crate::files::Share;
+use crate::agent::AgentClient;
 use crate::host::Hooks;
-use crate::link::Link;
 use crate::spec::Bandwidth;
+use crate::spec::Share;
 
 pub struct Container {
     /// Once the container has ended, its number may be another's.
-    pub link: Link,
+    pub link: AgentClient,
     pub processes: Processes,
     pub upper: Upper,
     /// Its upper is not saved when it ends.
@@ -30,7 +30,7 @@ pub struct Container {
     /// With their numbers in the guest, if it is a member.
     pub shares: Vec<(usize, Share)>,
     /// By its spec, and what its processes have been given besides.
-    pub grants: Grants,
+    pub grants: SecurityContext,
     pub further_powers: BTreeSet<String>,
     /// Of execs that may have left a process behind.
     pub further_users: BTreeSet<u32>,
@@ -56,7 +56,7 @@ impl Container {
         self.upper.sandbox_folder.clone()
     }
 
-    pub fn publish(&self, answer: Answer) {
+    pub fn publish(&self, answer: Response) {
         self.processes.show(|shown| {
             (shown.upper_bytes, shown.upper_inodes) = (answer.upper_bytes, answer.upper_inodes);
             shown.pids = answer.pids;

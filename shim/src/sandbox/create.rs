@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 
 use containerd_shim::api::CreateTaskRequest;
-use smolder_config::{Config, MIB, Settings, Shape};
+use smolder_config::{Config, MIB, Settings, VmSize};
 use smolder_proto::control::Description;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -18,19 +18,19 @@ use super::owner::{Attachments, Machine, Sandbox};
 use super::processes::Processes;
 use super::storage::Storage;
 use super::{Handle, OWN, Phase, Published};
+use crate::agent::AgentClient;
 use crate::containerd::events::Events;
-use crate::containerd::logger::Name;
 use crate::control::Control;
-use crate::error::{Doing, Error, Result, blocking};
-use crate::files::View;
-use crate::host::{Footprint, Host};
-use crate::link::Link;
+use crate::error::{Context, Error, Result, blocking};
+use crate::host::{CleanupRecord, Host};
 use crate::network::Network;
-use crate::spec::{self, Blueprint};
+use crate::shares::RootfsProxy;
+use crate::spec::{self, ContainerSpec};
+use crate::stdio::logger::TaskId;
 use crate::vm::Snapshot;
 
 pub async fn create(
-    name: &Name,
+    name: &TaskId,
     request: CreateTaskRequest,
     handle: Handle,
     published: watch::Sender<Published>,
@@ -43,16 +43,18 @@ pub async fn create(
         spec::plan(&order.spec, &config, cgroup.memory_ceiling(), order.rootfs.root, &order.stdio)?;
 
     let storage = Storage::open(&config, &order, &mut plan).await?;
-    let (link, inbox) = Link::new(config.timeouts.guest.0);
+    let (link, inbox) = AgentClient::new(config.timeouts.guest.0);
     let processes = Processes::new(OWN, name.clone(), published.clone(), events.clone());
-    let (own, first) = order.begin(&mut plan.own, processes, link.clone(), &config, &plan.shape).await?;
+    let (own, first) =
+        order.begin(&mut plan.container, processes, link.clone(), &config, &plan.vm_size).await?;
     let own_binds = own.shares.iter().map(|(_, share)| share.destination.clone()).collect();
     let phases = published.subscribe();
     let is_served = move || matches!(phases.borrow().phase, Phase::Created | Phase::Running | Phase::Standby);
-    let view = View::mount(&link, is_served).doing("mount FUSE (run `smolder doctor`)")?;
+    let view = RootfsProxy::mount(&link, is_served).context("mount FUSE (run `smolder doctor`)")?;
 
-    let footprint = Footprint::record(order.request.bundle.as_ref(), order.folder(), cgroup, plan.is_pod)?;
-    let (network, score) = (plan.network.as_ref().map(File::as_fd), plan.own.oom_score_adj);
+    let footprint =
+        CleanupRecord::record(order.request.bundle.as_ref(), order.folder(), cgroup, plan.is_pod)?;
+    let (network, score) = (plan.network_namespace.as_ref().map(File::as_fd), plan.container.oom_score_adj);
     let host = match Host::acquire(footprint.clone(), network, view.root(), config.first_uid, score).await {
         Ok(host) => host,
         Err(error) => return blocking(move || footprint.release()).await.and(Err(error)),
@@ -61,14 +63,14 @@ pub async fn create(
         config,
         name: name.clone(),
         is_pod: plan.is_pod,
-        shape: plan.shape,
+        vm_size: plan.vm_size,
         schedule: plan.schedule,
         containers: [(OWN.into(), own)].into(),
-        snapshot: Snapshot::new(host.footprint.folder.clone()),
+        snapshot: Snapshot::new(host.cleanup.dir.clone()),
         descent: Descent::new(&order, &plan.settings, own_binds),
         beginning: Beginning {
-            root: plan.own.root,
-            container: std::mem::take(&mut plan.own.container),
+            root: plan.container.root,
+            container: std::mem::take(&mut plan.container.container),
             disk: order.rootfs.disk.clone(),
         },
         storage,
@@ -76,7 +78,7 @@ pub async fn create(
             .schedule
             .standby_after
             .map(|after| Idleness::new(after, plan.schedule.idle_cpu, Instant::now())),
-        stirs: link.stirs().subscribe(),
+        stirs: link.activity().subscribe(),
         deaf_until: None,
         is_dismissed: false,
         kill: handle.kill.clone(),
@@ -91,16 +93,16 @@ pub async fn create(
         events,
     };
     sandbox.published.send_modify(|published| *published = Published::default());
-    let guest_pid = match sandbox.prepare(plan.own, &order, &plan.settings, handle).await {
+    let guest_pid = match sandbox.prepare(plan.container, &order, &plan.settings, handle).await {
         Ok(pid) => pid,
         Err(error) => {
             sandbox.release().await;
-            sandbox.containers[OWN].hooks.stopped().await;
+            sandbox.containers[OWN].hooks.run_poststop().await;
             return Err(error);
         }
     };
     sandbox.introduce(plan.name);
-    let pid = sandbox.host.anchor.pid;
+    let pid = sandbox.host.placeholder.pid;
     order.conclude(sandbox.container(OWN), first, pid, guest_pid);
     Ok(sandbox)
 }
@@ -109,50 +111,50 @@ impl Sandbox {
     /// Returns the first process's PID in the guest.
     async fn prepare(
         &mut self,
-        own: Blueprint,
+        own: ContainerSpec,
         order: &Order,
         settings: &Settings,
         handle: Handle,
     ) -> Result<u32> {
-        self.host.footprint.cgroup.limit(&own.resources.host)?;
+        self.host.cleanup.cgroup.limit(&own.resources.host)?;
         if !own.ephemeral {
             self.containers[OWN].upper.reserve_failure_note()?;
         }
         self.verify_image(&order.rootfs.disk, &order.rootfs.disk_name()).await?;
         let guest_pid = match self.origin(order, settings).await? {
             Some(source) => self.fork(source, settings).await?,
-            None if self.host.footprint.holds_a_sleeper() => self.take_over().await?,
+            None if self.host.cleanup.has_suspended_vm() => self.take_over().await?,
             None => self.boot().await?,
         };
         let own = self.container(OWN);
         own.snapshotter = Some(own.upper.listen()?);
-        let cgroup = self.host.footprint.cgroup.clone();
+        let cgroup = self.host.cleanup.cgroup.clone();
         self.control = Some(Control::serve(&self.config, &self.name, handle, cgroup)?);
         Ok(guest_pid)
     }
 
     /// The hooks are what puts interfaces in the namespace.
     pub async fn connect(&mut self) -> Result<()> {
-        self.containers[OWN].hooks.creating(self.host.anchor.pid).await?;
+        self.containers[OWN].hooks.run_create_hooks(self.host.placeholder.pid).await?;
         self.network = Network::prepare(&self.host).await?;
         Ok(())
     }
 
     /// A guest that has run before keeps its size.
-    pub fn take_shape(&mut self, shape: Shape) {
-        self.shape = shape;
-        self.containers.values_mut().for_each(|container| container.upper.size = shape.upper);
+    pub fn set_vm_size(&mut self, vm_size: VmSize) {
+        self.vm_size = vm_size;
+        self.containers.values_mut().for_each(|container| container.upper.size = vm_size.upper);
         self.describe(|description| {
             (description.cpus, description.guest_memory_bytes) =
-                (shape.cpus.into(), u64::from(shape.memory_mib) * MIB);
+                (vm_size.cpus.into(), u64::from(vm_size.memory_mib) * MIB);
             (description.upper_limit_bytes, description.upper_limit_inodes) =
-                (shape.upper.size.0, shape.upper.inodes);
-            description.upper_is_on_disk = shape.upper.is_on_disk;
+                (vm_size.upper.size.0, vm_size.upper.inodes);
+            description.upper_is_on_disk = vm_size.upper.is_on_disk;
         });
     }
 
     fn introduce(&mut self, known_as: String) {
-        self.take_shape(self.shape);
+        self.set_vm_size(self.vm_size);
         self.describe_storage();
         let standby_after = self.schedule.standby_after.and_then(|after| after.as_millis().try_into().ok());
         self.published.send_modify(|published| {

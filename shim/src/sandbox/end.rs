@@ -61,8 +61,8 @@ impl Sandbox {
         self.network = Network::default();
         self.storage.drives.clear();
         self.container(OWN).snapshotter = None;
-        tokio::join!(vm_ended, shares_ended, self.host.anchor.end(), self.snapshot.quiesce());
-        let footprint = self.host.footprint.clone();
+        tokio::join!(vm_ended, shares_ended, self.host.placeholder.end(), self.snapshot.quiesce());
+        let footprint = self.host.cleanup.clone();
         if let Err(error) = blocking(move || footprint.release()).await {
             tracing::warn!("{error}; the shim's delete command will try again");
         }

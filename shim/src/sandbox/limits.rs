@@ -13,10 +13,10 @@ impl Sandbox {
     pub async fn update(&mut self, key: &str, resources: &LinuxResources) -> Result<()> {
         let resources = spec::resources(resources, self.containers[key].bandwidth)?;
         let spec::Resources { guest, host, bandwidth, memory } =
-            if key == OWN { resources } else { resources.for_a_member() };
+            if key == OWN { resources } else { resources.for_pod_container() };
         self.check_room(key, bandwidth, memory)?;
         if key == OWN {
-            self.host.footprint.cgroup.limit(&host)?;
+            self.host.cleanup.cgroup.limit(&host)?;
         } else {
             let sets = &mut self.container(key).cpu_sets;
             sets.retain(|old| host.iter().all(|new| new.name != old.name));
@@ -44,11 +44,11 @@ impl Sandbox {
         });
         let all_memory =
             memory.map(|own| others().filter_map(|other| other.memory_limit).fold(own, u64::saturating_add));
-        let (most_cpus, most_memory) = (self.shape.cpus, self.shape.container_memory());
+        let (most_cpus, most_memory) = (self.vm_size.cpus, self.vm_size.container_memory());
         // A pod's guest is sized for the sum of its limits, with less to spare than a container's.
         if all_millicpus > Some(u64::from(most_cpus) * 1000)
             || memory.map(Size) > Some(most_memory)
-            || all_memory > Some(u64::from(self.shape.memory_mib) * MIB)
+            || all_memory > Some(u64::from(self.vm_size.memory_mib) * MIB)
         {
             return Err(Error::Invalid(format!(
                 "this guest has room for {most_cpus} CPUs and {most_memory}, and cannot grow; \

@@ -4,7 +4,7 @@
 //! member's files are not saved when it ends.
 
 use containerd_shim::api::CreateTaskRequest;
-use smolder_proto::{Remove, Root, SHARES_FOLDER, Setting, Vacancy, request};
+use smolder_proto::{FindFreeSlot, Remove, Root, SHARES_DIR, Setting, request};
 
 use super::container::Container;
 use super::order::Order;
@@ -13,8 +13,8 @@ use super::processes::Processes;
 use super::{FIRST, KILLED, OWN, host_pid};
 use crate::containerd::METRIC_FILES;
 use crate::error::{Error, Result};
-use crate::host::{make_sandbox_folder, remove_tree};
-use crate::spec::{self, Blueprint};
+use crate::host::{create_sandbox_dir, remove_tree};
+use crate::spec::{self, ContainerSpec};
 
 impl Sandbox {
     pub fn living_members(&self) -> impl Iterator<Item = (&String, &Container)> {
@@ -38,16 +38,16 @@ impl Sandbox {
                 .map(|found| found.link.container())
         };
         let mut blueprint =
-            spec::member(&order.spec, &self.shape, number_of, order.rootfs.root, &order.stdio)?;
+            spec::pod_container(&order.spec, &self.vm_size, number_of, order.rootfs.root, &order.stdio)?;
         self.verify_image(&order.rootfs.disk, &order.rootfs.disk_name()).await?;
-        let (key, link) = (order.name.id.clone(), self.link.to(self.vacancy().await?));
+        let (key, link) = (order.name.id.clone(), self.link.for_container(self.vacancy().await?));
         let processes =
             Processes::new(&key, order.name.clone(), self.published.clone(), self.events.about(&key));
         let (mut member, first) =
-            order.begin(&mut blueprint, processes, link, &self.config, &self.shape).await?;
+            order.begin(&mut blueprint, processes, link, &self.config, &self.vm_size).await?;
         member.cpu_sets = std::mem::take(&mut blueprint.resources.host);
         self.containers.insert(key.clone(), member);
-        self.network.forget_probes();
+        self.network.reset_probes();
         match self.install(&key, blueprint, &order).await {
             Ok(pid) => {
                 order.conclude(self.container(&key), first, host_pid(pid), pid);
@@ -61,8 +61,10 @@ impl Sandbox {
     }
 
     async fn vacancy(&self) -> Result<u32> {
-        let (slots, number) =
-            (self.devices().slots, self.link.call(request::Kind::Vacancy(Vacancy {})).await?.vacancy);
+        let (slots, number) = (
+            self.devices().pod_slots,
+            self.link.call(request::Kind::FindFreeSlot(FindFreeSlot {})).await?.free_slot,
+        );
         let is_taken = self.living_members().any(|(_, member)| member.link.container() == number);
         if !(1..=slots).contains(&number) || is_taken {
             return Err(Error::Invalid(format!(
@@ -73,22 +75,21 @@ impl Sandbox {
     }
 
     /// Returns its first process's PID in the guest.
-    async fn install(&mut self, key: &str, mut blueprint: Blueprint, order: &Order) -> Result<u32> {
+    async fn install(&mut self, key: &str, mut blueprint: ContainerSpec, order: &Order) -> Result<u32> {
         let (Machine::Awake(vm), Some(roster)) = (&mut self.machine, &mut self.attachments.roster) else {
             unreachable!("it is a pod, and has been woken")
         };
         let member = self.containers.get_mut(key).expect("just added");
         let number = member.link.container();
-        member.hooks.creating(self.host.anchor.pid).await?;
+        member.hooks.run_create_hooks(self.host.placeholder.pid).await?;
         let binds = blueprint.container.mounts.iter_mut();
-        let binds = binds.filter(|mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_FOLDER));
+        let binds = binds.filter(|mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_DIR));
         for (mount, (place, share)) in binds.zip(&mut member.shares) {
             *place = roster.add(share, number).await?;
-            mount.source = format!("{SHARES_FOLDER}/{place}");
+            mount.source = format!("{SHARES_DIR}/{place}");
         }
-        blueprint.root.drive_bytes =
-            vm.insert(&self.snapshot, number, &order.rootfs.disk, &self.link).await?;
-        make_sandbox_folder(&member.folder())?;
+        blueprint.root.disk_bytes = vm.insert(&self.snapshot, number, &order.rootfs.disk, &self.link).await?;
+        create_sandbox_dir(&member.folder())?;
         member.snapshotter = Some(member.upper.listen()?);
         self.follow_members()?;
         let root = Root { swap_bytes: self.beginning.root.swap_bytes, ..blueprint.root };
@@ -118,7 +119,7 @@ impl Sandbox {
             is_asked_for.then(|| Setting { name: name.into(), value })
         };
         self.host
-            .footprint
+            .cleanup
             .cgroup
             .limit(&Vec::from_iter(["cpuset.cpus", "cpuset.mems"].into_iter().filter_map(unite)))
     }
@@ -130,7 +131,7 @@ impl Sandbox {
         // Its Create failed, or was cut short by the end of the VM.
         if self.containers[key].processes.life(FIRST).is_none() {
             self.release_member(key).await;
-            self.containers.remove(key).expect("it exists").hooks.stopped().await;
+            self.containers.remove(key).expect("it exists").hooks.run_poststop().await;
             return drop(self.follow_members());
         }
         // containerd may hear of the exit before the OOM kill, and then asks for these.

@@ -39,9 +39,9 @@ use self::kill::Kill;
 pub use self::lifecycle::Phase;
 pub use self::storage::Chore;
 use crate::containerd::events::Events;
-use crate::containerd::logger::Name;
-use crate::containerd::stdio::Stdio;
 use crate::error::{Error, Result};
+use crate::stdio::Stdio;
+use crate::stdio::logger::TaskId;
 use crate::vm::Progress;
 
 /// The name of the container's first process. The others have their exec IDs.
@@ -156,7 +156,7 @@ pub struct Handle {
 
 impl Handle {
     /// Also returns the owner, which runs until the shim is to exit.
-    pub fn new(name: Name, events: Events) -> (Self, impl Future<Output = ()>) {
+    pub fn new(name: TaskId, events: Events) -> (Self, impl Future<Output = ()>) {
         let ((calls, queue), (publisher, published)) =
             (mpsc::unbounded_channel(), watch::channel(Published::default()));
         let handle = Self { container: OWN.into(), calls, kill: Kill::default(), published };

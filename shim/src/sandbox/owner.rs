@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
-use smolder_config::{Config, Schedule, Shape};
+use smolder_config::{Config, Schedule, VmSize};
 use smolder_proto::Request;
 use smolder_proto::control::Description;
 use tokio::net::UnixStream;
@@ -21,21 +21,21 @@ use super::standby::Decision;
 use super::storage::Storage;
 use super::tunnels::{Change, Tunnels};
 use super::{Call, Chore, FIRST, Handle, KILLED, OWN, Phase, Published, Queue, Verb, create};
+use crate::activity::WakeReason;
+use crate::agent::{AgentClient, AgentEvent, AgentEvents};
 use crate::containerd::events::Events;
-use crate::containerd::logger::Name;
 use crate::control::Control;
-use crate::files::{Roster, Shares, View};
 use crate::host::Host;
-use crate::link::{Event, Inbox, Link};
 use crate::network::Network;
-use crate::stir::Cause;
+use crate::shares::{FileServer, RootfsProxy, ShareTable};
+use crate::stdio::logger::TaskId;
 use crate::vm::{Snapshot, Vm};
 
 pub struct Sandbox {
     pub config: Config,
-    pub name: Name,
+    pub name: TaskId,
     pub is_pod: bool,
-    pub shape: Shape,
+    pub vm_size: VmSize,
     pub schedule: Schedule,
     /// From Create until Delete. Members may outlast the sandbox's own, but only as stopped tasks.
     pub containers: BTreeMap<String, Container>,
@@ -49,13 +49,13 @@ pub struct Sandbox {
     pub beginning: Beginning,
     pub storage: Storage,
     pub idleness: Option<Idleness>,
-    pub stirs: watch::Receiver<Option<(Cause, Instant)>>,
+    pub stirs: watch::Receiver<Option<(WakeReason, Instant)>>,
     pub deaf_until: Option<Instant>,
     /// containerd has asked for a shutdown after deleting the pod's own task. It does not ask again after a member's.
     pub is_dismissed: bool,
     pub kill: Kill,
-    pub link: Link,
-    pub inbox: Inbox,
+    pub link: AgentClient,
+    pub inbox: AgentEvents,
     pub published: watch::Sender<Published>,
     pub events: Events,
 }
@@ -63,10 +63,10 @@ pub struct Sandbox {
 /// What serves the sandbox from its creation until it stops.
 #[derive(Default)]
 pub struct Attachments {
-    pub view: Option<View>,
-    pub shares: Option<Shares>,
+    pub view: Option<RootfsProxy>,
+    pub shares: Option<FileServer>,
     /// Made anew with each file server.
-    pub roster: Option<Roster>,
+    pub roster: Option<ShareTable>,
     /// A pod's.
     pub tunnels: Option<Tunnels>,
 }
@@ -75,7 +75,7 @@ pub enum Machine {
     Awake(Box<Vm>),
     Asleep {
         /// For the guest to carry out before it thaws.
-        missed: Vec<Request>,
+        deferred: Vec<Request>,
         /// The containers whose uppers have been saved since it fell asleep.
         saved: BTreeSet<String>,
     },
@@ -84,12 +84,12 @@ pub enum Machine {
 
 enum Work {
     Call(Call),
-    Hear(Event),
+    Hear(AgentEvent),
     Save(String, UnixStream),
     Tunnel(Change),
     Look,
     StandBy(Decision),
-    Rouse(Cause),
+    Rouse(WakeReason),
     /// A packet that set out while the guest slept has arrived since.
     Deliver,
     /// Something that the container depends on is gone, but its guest is not.
@@ -108,7 +108,7 @@ impl Work {
 }
 
 pub(super) async fn run(
-    name: Name,
+    name: TaskId,
     mut queue: Queue,
     handle: Handle,
     published: watch::Sender<Published>,
@@ -166,7 +166,7 @@ async fn until(time: Option<Instant>) -> Option<()> {
 
 impl Machine {
     pub fn asleep() -> Self {
-        Self::Asleep { missed: Vec::new(), saved: BTreeSet::new() }
+        Self::Asleep { deferred: Vec::new(), saved: BTreeSet::new() }
     }
 
     async fn died(&mut self) -> String {
@@ -246,18 +246,18 @@ impl Sandbox {
         let Attachments { shares, tunnels, .. } = &mut self.attachments;
         let packet = async {
             until(self.deaf_until).await;
-            self.network.packet().await;
+            self.network.packet_waiting().await;
         };
         tokio::select! {
             event = self.inbox.next(), if alive => Work::Hear(event),
             last_words = self.machine.died() => Work::Lose(format!("Firecracker {last_words}")),
-            _ = self.host.anchor.died(), if spared => Work::Bereave("the task's process was killed on the host".into()),
+            _ = self.host.placeholder.exited(), if spared => Work::Bereave("the task's process was killed on the host".into()),
             Some(last_words) = async { Some(shares.as_mut()?.died().await) }, if spared => Work::Bereave(last_words),
             Some(()) = until(deadline), if spared && phase != Phase::Stored => Work::Kill("its smolder.ttl has run out".into()),
             Some(()) = until(next_look), if is_running => Work::Look,
-            () = packet, if is_running || is_in_standby => if is_running { Work::Deliver } else { Work::Rouse(Cause::Packet) },
+            () = packet, if is_running || is_in_standby => if is_running { Work::Deliver } else { Work::Rouse(WakeReason::Packet) },
             Ok(()) = self.stirs.changed(), if is_in_standby => {
-                Work::Rouse(self.stirs.borrow().map_or(Cause::Input, |(cause, _)| cause))
+                Work::Rouse(self.stirs.borrow().map_or(WakeReason::Input, |(cause, _)| cause))
             }
             // One that comes after a kill waits for the save at the end.
             (key, asker) = next_asker(&self.containers), if spared => Work::Save(key, asker),
@@ -282,7 +282,7 @@ impl Sandbox {
                 }
             }
             Work::Rouse(cause) => self.rouse(cause).await,
-            Work::Deliver => self.network.empty_lookouts(true),
+            Work::Deliver => self.network.drain_standby_taps(true),
             // That is what a shutdown of the host does, and it must not cost a sleeper its snapshot.
             Work::Bereave(cause) if self.phase().is_asleep() => self.lose(&cause).await,
             Work::Bereave(cause) | Work::Kill(cause) => {
@@ -317,9 +317,9 @@ impl Sandbox {
         None
     }
 
-    async fn hear(&mut self, event: Event) -> Option<Work> {
+    async fn hear(&mut self, event: AgentEvent) -> Option<Work> {
         match event {
-            Event::Exited { process, status } => {
+            AgentEvent::Exited { process, status } => {
                 let mut containers = self.containers.iter_mut();
                 let (name, key, container) =
                     containers.find_map(|(key, c)| Some((c.processes.name_of(process)?, key, c)))?;
@@ -328,7 +328,7 @@ impl Sandbox {
                 }
                 container.processes.exited(&name, status).await;
             }
-            Event::OutOfMemory(numbers) => {
+            AgentEvent::OutOfMemory(numbers) => {
                 let is_hit = |container: &&Container| {
                     !container.has_ended() && numbers & 1 << container.link.container() != 0
                 };
@@ -337,7 +337,7 @@ impl Sandbox {
                     .filter(is_hit)
                     .for_each(|container| container.processes.events.out_of_memory());
             }
-            Event::Broken(fault) => {
+            AgentEvent::Broken(fault) => {
                 // Usually Firecracker has just died, and has more to say.
                 let last_words = tokio::time::timeout(Duration::from_millis(200), self.machine.died()).await;
                 self.lose(&last_words.map_or(fault, |words| format!("Firecracker {words}"))).await;

@@ -10,11 +10,11 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::{Exit, FIRST, KILLED, Life, OWN, Published, Shown, View};
+use crate::agent::{AgentClient, Streams};
 use crate::containerd::events::Events;
-use crate::containerd::logger::Name;
-use crate::containerd::stdio::{Readers, Stdio};
 use crate::error::{Error, Result};
-use crate::link::{Link, Streams};
+use crate::stdio::logger::TaskId;
+use crate::stdio::{Readers, Stdio};
 
 const MOST: usize = 1024;
 /// How long an exit waits for a client to take the last pipeful of output. It is delivered even
@@ -23,7 +23,7 @@ const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Processes {
     table: BTreeMap<String, Process>,
-    name: Name,
+    name: TaskId,
     /// The container's name in its sandbox.
     key: String,
     published: watch::Sender<Published>,
@@ -95,7 +95,7 @@ impl Process {
 }
 
 impl Processes {
-    pub fn new(key: &str, name: Name, published: watch::Sender<Published>, events: Events) -> Self {
+    pub fn new(key: &str, name: TaskId, published: watch::Sender<Published>, events: Events) -> Self {
         Self { table: BTreeMap::new(), name, key: key.into(), published, events }
     }
 
@@ -110,7 +110,7 @@ impl Processes {
         &mut self,
         spec: smolder_proto::Process,
         stdio: Stdio,
-        link: &Link,
+        link: &AgentClient,
         warning: Option<String>,
     ) -> Result<Process> {
         if self.table.len() > MOST {

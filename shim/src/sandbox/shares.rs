@@ -4,12 +4,12 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use smolder_snapshot::files::SHARES;
+use smolder_vm_snapshot::files::SHARES;
 
 use super::OWN;
 use super::owner::Sandbox;
-use crate::error::{Doing, Error, Result};
-use crate::files::{Roster, Share, Shares};
+use crate::error::{Context, Error, Result};
+use crate::shares::{FileServer, Share, ShareTable};
 
 impl Sandbox {
     /// Starts the file server, which goes on from the state in the sandbox's folder if the guest `has_run`.
@@ -23,7 +23,7 @@ impl Sandbox {
             return Ok(());
         }
         let saved =
-            has_state.then(|| File::open(state)).transpose().doing("open the state of its bind mounts")?;
+            has_state.then(|| File::open(state)).transpose().context("open the state of its bind mounts")?;
         let member =
             self.living_members().next().map(|(_, member)| (member.link.container(), member.shares.clone()));
         self.start_server(&own, member.unwrap_or((0, drives)), saved).await
@@ -39,16 +39,16 @@ impl Sandbox {
         let server = self
             .attachments
             .shares
-            .insert(Shares::start(own, &numbered, saved, &self.host, &self.link).await?);
+            .insert(FileServer::start(own, &numbered, saved, &self.host, &self.link).await?);
         server.ready().await?;
         let roster = self
             .attachments
             .roster
-            .insert(Roster::new(server.pid(), own.len()).doing("find the file server")?);
+            .insert(ShareTable::new(server.pid(), own.len()).context("find the file server")?);
         numbered
             .iter()
             .try_for_each(|(number, share)| roster.enter(*number, share, user))
-            .doing("share its volumes")?;
+            .context("share its volumes")?;
         if self.storage.arrangement.gates.is_empty() { Ok(()) } else { self.gate_on_the_host().await }
     }
 
@@ -74,7 +74,7 @@ impl Sandbox {
     /// Each with its number.
     pub fn all_shares(&self) -> Result<Vec<(usize, Share)>> {
         let own = self.own_shares(&self.descent.binds)?.into_iter().enumerate();
-        let members = self.living_members().flat_map(|(_, member)| member.shares.clone());
-        Ok(own.chain(members).chain(self.storage.mounted_shares()).collect())
+        let pod_containers = self.living_members().flat_map(|(_, member)| member.shares.clone());
+        Ok(own.chain(pod_containers).chain(self.storage.mounted_shares()).collect())
     }
 }

@@ -7,10 +7,10 @@ use smolder_proto::{Request, Wake, request};
 
 use super::owner::{Machine, Sandbox};
 use super::{OWN, Phase, unix_millis};
-use crate::error::{Error, Result, within};
-use crate::files::Shares;
-use crate::stir::Cause;
-use crate::vm::{self, Laps, Occasion, Unslept, Vm};
+use crate::activity::WakeReason;
+use crate::error::{Error, Result, with_timeout};
+use crate::shares::FileServer;
+use crate::vm::{self, Occasion, Timings, Unslept, Vm};
 
 impl Sandbox {
     pub async fn pause(&mut self) -> Result<()> {
@@ -47,14 +47,14 @@ impl Sandbox {
         Ok(())
     }
 
-    async fn take_snapshot(&mut self) -> Result<smolder_proto::Answer, Unslept> {
-        self.network.hold(&self.host).await.map_err(Unslept::Running)?;
+    async fn take_snapshot(&mut self) -> Result<smolder_proto::Response, Unslept> {
+        self.network.hold_traffic(&self.host).await.map_err(Unslept::Running)?;
         let (record, timeouts) = (self.record(), &self.config.timeouts);
         let stored = async {
             let Some(record) = record else { return Ok(None) };
-            record.store(self.attachments.shares.as_mut(), &self.host.footprint.folder).await.map(Some)
+            record.store(self.attachments.shares.as_mut(), &self.host.cleanup.dir).await.map(Some)
         };
-        let stored = within(timeouts.snapshot.0, "saving the state of the bind mounts", stored);
+        let stored = with_timeout(timeouts.snapshot.0, "saving the state of the bind mounts", stored);
         let Machine::Awake(vm) = &mut self.machine else { unreachable!("a running sandbox is awake") };
         vm.sleep(
             Occasion { snapshot: &mut self.snapshot, host: &self.host, link: &self.link, timeouts },
@@ -66,19 +66,19 @@ impl Sandbox {
     /// For a VM that runs on, with its traffic held.
     pub async fn let_in_after_a_snapshot(&mut self) {
         if matches!(&self.machine, Machine::Awake(vm) if vm.firecracker.misses_received_frames()) {
-            self.network.spend_buffers();
+            self.network.flush_rx_ring();
         }
-        self.network.let_in().await;
+        self.network.release_traffic().await;
     }
 
     /// A snapshot that does not load is kept, and the task stays as it was.
-    pub async fn wake(&mut self, cause: Cause) -> Result<()> {
-        let (from, at, mut laps) = (self.phase(), SystemTime::now(), Laps::start());
+    pub async fn wake(&mut self, cause: WakeReason) -> Result<()> {
+        let (from, at, mut laps) = (self.phase(), SystemTime::now(), Timings::start());
         let (verb, state) = match from {
             Phase::Paused => ("resume", "the task is still paused"),
-            _ if cause == Cause::Rollback => ("roll back", "the task has been killed"),
+            _ if cause == WakeReason::Rollback => ("roll back", "the task has been killed"),
             Phase::Standby => ("wake", "the task is still in standby"),
-            _ if !self.host.footprint.holds_a_sleeper() => {
+            _ if !self.host.cleanup.has_suspended_vm() => {
                 ("start from the checkpoint", "the task has been killed")
             }
             _ => ("continue the container where it slept", "its snapshot is kept"),
@@ -87,12 +87,14 @@ impl Sandbox {
             Ok(vm) => vm,
             Err(error) => return self.note_failure(format!("cannot {verb}, so {state}: {error}")),
         };
-        let Machine::Asleep { missed, .. } = self.run_on(vm) else { unreachable!("only a sleeper is woken") };
+        let Machine::Asleep { deferred, .. } = self.run_on(vm) else {
+            unreachable!("only a sleeper is woken")
+        };
         // From here the container may have run and been heard, so this task cannot go back to the
         // snapshot. The next one can, if the guest dies before it has answered.
-        self.network.let_in().await;
+        self.network.release_traffic().await;
         laps.lap("network");
-        let outcome = match self.thaw(missed).await {
+        let outcome = match self.thaw(deferred).await {
             Ok(()) => Ok(()),
             Err(error @ Error::Timeout(..)) => Err(Error::Guest(format!("the task is waking, but {error}"))),
             Err(error) => return self.fail(verb, error).await,
@@ -110,8 +112,11 @@ impl Sandbox {
             (description.last_wake, description.failure) = (Some(wakening), String::new());
         });
         // What woke it reaches it only now.
-        if !matches!(cause, Cause::Request | Cause::Resume | Cause::Start | Cause::Rollback) {
-            cause.stir(self.link.stirs());
+        if !matches!(
+            cause,
+            WakeReason::Request | WakeReason::Resume | WakeReason::Start | WakeReason::Rollback
+        ) {
+            cause.report(self.link.activity());
         }
         self.restart_idleness();
         self.enter(Phase::Running);
@@ -121,10 +126,10 @@ impl Sandbox {
         outcome
     }
 
-    async fn thaw(&mut self, mut missed: Vec<Request>) -> Result<()> {
+    async fn thaw(&mut self, mut deferred: Vec<Request>) -> Result<()> {
         self.part_with_the_snapshot().await?;
         if !self.storage.is_in_the_guest() {
-            let waking = Wake { stays_still: true, ..vm::waking(std::mem::take(&mut missed))? };
+            let waking = Wake { stay_frozen: true, ..vm::waking(std::mem::take(&mut deferred))? };
             let furnished = async {
                 self.link.call(request::Kind::Wake(waking)).await?;
                 self.furnish().await
@@ -132,7 +137,7 @@ impl Sandbox {
             // Not even a timeout may leave it to run without its gates.
             furnished.await.map_err(|error| Error::Guest(error.to_string()))?;
         }
-        self.link.call(vm::wake(missed)?).await.map(drop)
+        self.link.call(vm::wake(deferred)?).await.map(drop)
     }
 
     /// A guest is about to write to its disks, and its snapshot would then no longer fit them.
@@ -151,23 +156,28 @@ impl Sandbox {
     }
 
     /// Returns the guest, still frozen, with what was copied into the container during its sleep.
-    async fn restore(&mut self, laps: &mut Laps) -> Result<Vm> {
+    async fn restore(&mut self, laps: &mut Timings) -> Result<Vm> {
         let mut written = Vec::new();
         for container in self.containers.values().filter(|container| !container.has_ended()) {
-            self.verify_image(&self.snapshot.files.drive(container.link.container()), &container.image.disk)
-                .await?;
+            self.verify_image(
+                &self.snapshot.files.image_disk(container.link.container()),
+                &container.image.disk,
+            )
+            .await?;
             written
                 .extend(container.upper.written_on_host()?.map(|folder| (container.upper.clone(), folder)));
         }
         let needs_work = !written.is_empty();
         if needs_work {
-            self.network.plug(false).await?;
+            self.network.set_link_up(false).await?;
         }
         let restored = async {
             let vm = Vm::restore(&self.snapshot, &self.host, &self.link, laps).await?;
             let prepared = async {
                 // The task is about to be ended for that, and only a sleeper keeps its snapshot then.
-                if !self.host.anchor.is_alive() || !self.attachments.shares.iter().all(Shares::is_alive) {
+                if !self.host.placeholder.is_alive()
+                    || !self.attachments.shares.iter().all(FileServer::is_alive)
+                {
                     return Err(Error::Guest("one of its processes was killed on the host".into()));
                 }
                 self.adopt(laps).await?;
@@ -195,7 +205,7 @@ impl Sandbox {
         };
         let restored = restored.await;
         // The guest may now be the only one to have those files, so it goes on even without a network.
-        if needs_work && let Err(error) = self.network.plug(true).await {
+        if needs_work && let Err(error) = self.network.set_link_up(true).await {
             tracing::error!("{error}");
         }
         restored
@@ -203,16 +213,16 @@ impl Sandbox {
 
     /// Restores a sleeping guest only to be read. Its containers stay frozen, and its snapshot stays.
     pub async fn peek<T>(&self, read: impl Future<Output = Result<T>>) -> Result<T> {
-        self.network.plug(false).await?;
+        self.network.set_link_up(false).await?;
         let looked = async {
-            let vm = Vm::restore(&self.snapshot, &self.host, &self.link, &mut Laps::start()).await?;
+            let vm = Vm::restore(&self.snapshot, &self.host, &self.link, &mut Timings::start()).await?;
             let read = read.await;
             vm.end().await;
             self.snapshot.settle().await;
             read
         };
         let looked = looked.await;
-        self.network.plug(true).await.and(looked)
+        self.network.set_link_up(true).await.and(looked)
     }
 
     fn note_failure<T>(&self, failure: String) -> Result<T> {

@@ -13,8 +13,8 @@ use super::idle::Sample;
 use super::owner::Sandbox;
 use super::processes::Attention;
 use super::tunnels::Tunnels;
+use crate::activity::WakeReason;
 use crate::error::Result;
-use crate::stir::Cause;
 
 /// How long a standby by hand waits for a reply that the container may be working on.
 const GRACE: Duration = Duration::from_secs(5);
@@ -29,9 +29,10 @@ pub struct Decision(u64);
 
 impl Sandbox {
     async fn cpu_demand(&self) -> Result<Duration> {
-        let inspect = Inspect { files: vec!["cpu.stat".into()], members: true, ..Inspect::default() };
+        let inspect = Inspect { files: vec!["cpu.stat".into()], pod_containers: true, ..Inspect::default() };
         let answer = self.link.call(request::Kind::Inspect(inspect)).await?;
-        let files = answer.members.values().chain([&answer]).flat_map(|container| container.files.values());
+        let files =
+            answer.pod_containers.values().chain([&answer]).flat_map(|container| container.files.values());
         let counters = files.flat_map(|text| text.lines()).filter_map(|line| line.split_once(' '));
         let demand = counters.filter(|(name, _)| matches!(*name, "usage_usec" | "throttled_usec"));
         let micros = demand.filter_map(|(_, micros)| micros.parse().ok());
@@ -92,18 +93,18 @@ impl Sandbox {
         self.fall_asleep("go into standby").await?;
         self.enter(Phase::Standby);
         if self.network.traffic().await.ok().is_none_or(|traffic| traffic.received_bytes != received) {
-            Cause::Packet.stir(self.link.stirs());
+            WakeReason::Packet.report(self.link.activity());
         } else if self.containers.values().any(|container| container.processes.any_is_missing()) {
-            Cause::Exit.stir(self.link.stirs());
+            WakeReason::Exit.report(self.link.activity());
         }
         Ok(())
     }
 
     /// For a wake that no caller waits for.
-    pub async fn rouse(&mut self, cause: Cause) {
+    pub async fn rouse(&mut self, cause: WakeReason) {
         if let Err(error) = self.wake(cause).await {
             tracing::error!("{error}");
-            self.network.empty_lookouts(false);
+            self.network.drain_standby_taps(false);
             self.deaf_until = Some(Instant::now() + BACK_OFF);
         }
     }

@@ -10,9 +10,9 @@ use smolder_proto::{CHUNK, Dial, Stream, request};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 
-use crate::error::{Doing, Error, Result};
+use crate::agent::{AgentClient, Streams};
+use crate::error::{Context, Error, Result};
 use crate::host::{Host, catch_localhost};
-use crate::link::{Link, Streams};
 
 /// Further connections wait in the listener's queue.
 const MOST: usize = 128;
@@ -45,7 +45,7 @@ impl Tunnels {
             let (open, copiers) = Default::default();
             std::io::Result::Ok(Self { listener: TcpListener::from_std(listener)?, _lookup, open, copiers })
         };
-        listening.await.doing("listen for port forwarding")
+        listening.await.context("listen for port forwarding")
     }
 
     pub async fn next(&mut self) -> Option<Change> {
@@ -57,9 +57,9 @@ impl Tunnels {
     }
 
     /// The guest must be awake. If nothing listens there, the client's connection is reset.
-    pub async fn open(&mut self, mut client: TcpStream, link: &Link) -> Result<()> {
+    pub async fn open(&mut self, mut client: TcpStream, link: &AgentClient) -> Result<()> {
         let (process, port) =
-            (link.new_process_id()?, client.local_addr().doing("forward a port")?.port().into());
+            (link.new_process_id()?, client.local_addr().context("forward a port")?.port().into());
         let [(to_guest, input), (from_guest, output)] = [(); 2].map(|()| tokio::io::duplex(CHUNK));
         let mut streams = link.open(process, vec![(Stream::Stdout, Box::new(output))]);
         if let Err(error) = link.call(request::Kind::Dial(Dial { process, port })).await {

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use smolder_proto::{Answer, Forget, Inspect, ReadLog, Resize, Signal, Start, request};
+use smolder_proto::{Forget, Inspect, ReadLog, Resize, Response, Signal, Start, request};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -10,12 +10,12 @@ use super::lifecycle::{admit, admit_member, member_phase};
 use super::owner::{Machine, Sandbox};
 use super::tunnels::Change;
 use super::{FIRST, KILLED, Life, OWN, Phase, Verb, host_pid, unix_millis};
+use crate::activity::WakeReason;
 use crate::containerd::METRIC_FILES;
 use crate::error::{Error, Result};
 use crate::spec;
-use crate::stir::Cause;
 
-const MOST_MISSED: usize = 4096;
+const MAX_MISSED: usize = 4096;
 
 impl Sandbox {
     /// Returns the phase in which the verb finds its container.
@@ -32,7 +32,7 @@ impl Sandbox {
 
     pub async fn serve(&mut self, key: &str, verb: Verb) -> Result<()> {
         // Start does that itself, as it has more to do before.
-        if let Some(cause) = verb.wakes(self.admit(key, &verb)?).filter(|&cause| cause != Cause::Start) {
+        if let Some(cause) = verb.wakes(self.admit(key, &verb)?).filter(|&cause| cause != WakeReason::Start) {
             self.wake(cause).await?;
         }
         let kills_the_task = verb.kills_the_task();
@@ -78,7 +78,7 @@ impl Sandbox {
     pub async fn send(&mut self, key: &str, request: request::Kind) -> Result<()> {
         match &self.machine {
             Machine::Awake(_) => self.containers[key].link.call(request).await.map(drop),
-            Machine::Asleep { missed, .. } if missed.len() < MOST_MISSED => {
+            Machine::Asleep { deferred, .. } if deferred.len() < MAX_MISSED => {
                 self.notify(key, request);
                 Ok(())
             }
@@ -93,8 +93,8 @@ impl Sandbox {
     pub fn notify(&mut self, key: &str, request: request::Kind) {
         let link = &self.containers[key].link;
         match &mut self.machine {
-            Machine::Awake(_) => link.tell(request),
-            Machine::Asleep { missed, .. } => missed.push(link.address(request)),
+            Machine::Awake(_) => link.send(request),
+            Machine::Asleep { deferred, .. } => deferred.push(link.address(request)),
             Machine::Gone => {}
         }
     }
@@ -104,10 +104,10 @@ impl Sandbox {
             Change::Closed(process) => self.notify(OWN, request::Kind::Forget(Forget { process })),
             Change::Dialled(client) => {
                 if self.phase() == Phase::Standby {
-                    self.rouse(Cause::Packet).await;
+                    self.rouse(WakeReason::Packet).await;
                 }
                 if let (Machine::Awake(_), Some(tunnels)) = (&self.machine, &mut self.attachments.tunnels) {
-                    Cause::Packet.stir(self.link.stirs());
+                    WakeReason::Packet.report(self.link.activity());
                     let _ =
                         tunnels.open(client, &self.link).await.inspect_err(|error| tracing::warn!("{error}"));
                 }
@@ -118,7 +118,7 @@ impl Sandbox {
     async fn start(&mut self, key: &str, name: &str) -> Result<()> {
         // A pod's network was complete before its Create.
         if self.phase() == Phase::Created && !self.is_pod && name == FIRST {
-            self.network.join(&self.link).await?;
+            crate::sandbox::boot::tell(&self.link, self.network.join().await?).await?;
         }
         let from = self.descent.from.clone().filter(|_| self.living_members().count() == 1);
         let container = self.container(key);
@@ -130,10 +130,10 @@ impl Sandbox {
         } else if let (FIRST, Some(from)) = (name, from) {
             self.start_from(&from).await?;
         } else if name == FIRST {
-            Cause::Exec.stir(container.link.stirs());
+            WakeReason::Exec.report(container.link.activity());
             container.link.call(request::Kind::Start(Start {})).await?;
         } else {
-            Cause::Exec.stir(container.link.stirs());
+            WakeReason::Exec.report(container.link.activity());
             container.further_users.extend(Some(process.spec.uid).filter(|&user| user != own_user));
             let started = container.link.call(request::Kind::Exec(Box::new(process.spec.clone()))).await;
             if started.is_err() {
@@ -145,14 +145,14 @@ impl Sandbox {
         }
         self.container(key).processes.started(name, stdin);
         if name == FIRST {
-            self.containers[key].hooks.started(self.host.anchor.pid).await;
+            self.containers[key].hooks.run_poststart(self.host.placeholder.pid).await;
         }
         Ok(())
     }
 
     async fn start_first(&mut self) -> Result<()> {
         // A sleeper has the deadline that it had.
-        if !self.host.footprint.holds_a_sleeper() {
+        if !self.host.cleanup.has_suspended_vm() {
             let deadline = self.schedule.ttl.map(|ttl| unix_millis(SystemTime::now() + ttl));
             self.describe(|description| description.deadline_unix_millis = deadline);
         }
@@ -196,7 +196,7 @@ impl Sandbox {
             self.container(key).asked_to_stop = Some(Instant::now());
         }
         if !kills_the_task {
-            Cause::Signal.stir(self.link.stirs());
+            WakeReason::Signal.report(self.link.activity());
             return self.send(key, request).await;
         }
         // A guest gets the chance to send its last output, but this kill does not depend on it.
@@ -204,7 +204,7 @@ impl Sandbox {
         if let Machine::Awake(_) = self.machine {
             let container = self.container(key);
             container.overdue.get_or_insert(Instant::now() + container.link.timeout());
-            container.link.tell(request);
+            container.link.send(request);
         }
         Ok(())
     }
@@ -234,7 +234,7 @@ impl Sandbox {
         } else if self.phase() != Phase::Stopped {
             self.finish(KILLED).await;
         }
-        self.containers[key].hooks.stopped().await;
+        self.containers[key].hooks.run_poststop().await;
         if key == OWN {
             self.enter(Phase::Absent);
             self.control = None;
@@ -243,12 +243,12 @@ impl Sandbox {
     }
 
     /// A guest that is not awake is not disturbed: what it last said still holds.
-    pub async fn inspect(&self, key: &str, files: &[&str], members: bool) -> Result<()> {
+    pub async fn inspect(&self, key: &str, files: &[&str], pod_containers: bool) -> Result<()> {
         let container = &self.containers[key];
         if matches!(self.machine, Machine::Awake(_)) && !container.has_ended() {
             let inspect = Inspect {
                 files: files.iter().map(|&name| name.into()).collect(),
-                members,
+                pod_containers,
                 ..Inspect::default()
             };
             self.publish(key, container.link.call(request::Kind::Inspect(inspect)).await?);
@@ -256,10 +256,10 @@ impl Sandbox {
         Ok(())
     }
 
-    pub fn publish(&self, key: &str, mut answer: Answer) {
+    pub fn publish(&self, key: &str, mut answer: Response) {
         for (_, member) in self.living_members() {
             answer
-                .members
+                .pod_containers
                 .remove(&member.link.container())
                 .into_iter()
                 .for_each(|answer| member.publish(answer));

@@ -6,10 +6,10 @@ use rustix::mount::MountFlags;
 use rustix::thread::CapabilitySet;
 use sha2::{Digest, Sha256};
 use smolder_proto::{Container, Mount, Process};
-use smolder_snapshot::Grants;
+use smolder_vm_snapshot::SecurityContext;
 
 use super::device_rules;
-use crate::files::Share;
+use crate::spec::Share;
 
 const RESTRICTIONS: [(&str, MountFlags); 5] = [
     ("ro", MountFlags::RDONLY),
@@ -34,10 +34,10 @@ fn fingerprint(rules: &impl serde::Serialize) -> String {
     hex::encode(&Sha256::digest(serde_json::to_vec(rules).expect("it came from JSON"))[..12])
 }
 
-pub fn grants(container: &Container, linux: &Linux, shares: &[Share]) -> Grants {
-    let first = container.first.clone().unwrap_or_default();
-    let mut grants = Grants::default();
-    let Grants { powers, terms } = &mut grants;
+pub fn grants(container: &Container, linux: &Linux, shares: &[Share]) -> SecurityContext {
+    let first = container.init.clone().unwrap_or_default();
+    let mut grants = SecurityContext::default();
+    let SecurityContext { privileges: powers, restrictions: terms } = &mut grants;
     powers.extend(capabilities(&first));
     powers.insert(user(first.uid));
     powers.extend(first.groups.iter().chain([&first.gid]).map(|group| format!("the group {group}")));
@@ -64,7 +64,7 @@ pub fn grants(container: &Container, linux: &Linux, shares: &[Share]) -> Grants 
             "" => format!("a {type} mount on {destination}"),
             _ => format!("a {type} mount on {destination} with {data}"),
         });
-    sysctls.chain(mounts).for_each(|fixture| grants.fix(fixture));
+    sysctls.chain(mounts).for_each(|fixture| grants.add_invariant(fixture));
     for Mount { destination, flags, .. } in &container.mounts {
         let mut flags = MountFlags::from_bits_retain(*flags);
         // The host's kernel sees to that.
@@ -73,7 +73,7 @@ pub fn grants(container: &Container, linux: &Linux, shares: &[Share]) -> Grants 
             flags.remove(MountFlags::RDONLY);
         }
         let restrictions = RESTRICTIONS.iter().filter(|(_, flag)| flags.contains(*flag));
-        grants.terms.extend(restrictions.map(|(option, _)| format!("{option} on {destination}")));
+        grants.restrictions.extend(restrictions.map(|(option, _)| format!("{option} on {destination}")));
     }
     grants
 }

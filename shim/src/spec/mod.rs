@@ -13,6 +13,7 @@ mod process;
 mod resources;
 pub mod scratch;
 mod seccomp;
+mod share;
 pub mod storage;
 #[cfg(test)]
 mod tests;
@@ -21,41 +22,41 @@ use std::fs::File;
 use std::path::Path;
 
 use oci_spec::runtime::{Linux, LinuxDeviceCgroup, LinuxNamespaceType, Spec};
-use smolder_config::{Config, Schedule, Settings, Shape, Size, Storage};
+use smolder_config::{Config, Schedule, Settings, Size, Storage, VmSize};
 use smolder_proto::{Container, Root, Setting};
-use smolder_snapshot::Grants;
+use smolder_vm_snapshot::SecurityContext;
 
 pub use self::grants::{capabilities, user};
 use self::isolation::check_isolation;
 pub use self::process::process;
 pub use self::resources::{Bandwidth, Resources, resources};
 pub use self::seccomp::compile as compile_seccomp;
-use crate::containerd::stdio::Stdio;
-use crate::error::{Doing, Error, Result};
-use crate::files::Share;
+pub use self::share::Share;
+use crate::error::{Context, Error, Result};
 use crate::host::Cgroup;
+use crate::stdio::Stdio;
 
 /// For a sandbox.
-pub struct Plan {
-    pub shape: Shape,
+pub struct SandboxPlan {
+    pub vm_size: VmSize,
     pub schedule: Schedule,
     pub is_pod: bool,
-    pub network: Option<File>,
+    pub network_namespace: Option<File>,
     /// nerdctl's or Kubernetes'.
     pub name: String,
     pub settings: Settings,
-    pub own: Blueprint,
+    pub container: ContainerSpec,
 }
 
 /// For one of its containers.
-pub struct Blueprint {
+pub struct ContainerSpec {
     pub root: Root,
     pub container: Container,
     pub shares: Vec<Share>,
     /// The share of each staged directory.
     pub staged: Vec<usize>,
     pub scratch: scratch::Scratch,
-    pub grants: Grants,
+    pub security: SecurityContext,
     /// Those for the guest are in `container`.
     pub resources: Resources,
     /// The container goes when its task ends, so nobody will want its files.
@@ -77,7 +78,7 @@ fn filled<T: Default + PartialEq>(field: &Option<T>) -> bool {
 }
 
 pub fn read(bundle: &Path) -> Result<Spec> {
-    let json = std::fs::read(bundle.join("config.json")).doing("read the spec")?;
+    let json = std::fs::read(bundle.join("config.json")).context("read the spec")?;
     serde_json::from_slice(&json).map_err(|error| Error::Invalid(format!("bad spec: {error}")))
 }
 
@@ -101,17 +102,23 @@ pub fn cgroup(spec: &Spec, unique: &str) -> Result<Cgroup> {
 }
 
 /// `ceiling` is the memory that the host allows in that cgroup.
-pub fn plan(spec: &Spec, config: &Config, ceiling: Option<u64>, root: Root, stdio: &Stdio) -> Result<Plan> {
+pub fn plan(
+    spec: &Spec,
+    config: &Config,
+    ceiling: Option<u64>,
+    root: Root,
+    stdio: &Stdio,
+) -> Result<SandboxPlan> {
     let ((linux, resources), is_pod) = (linux(spec)?, pod::is_sandbox(spec));
     let annotations = spec.annotations().iter().flatten().map(|(key, value)| (&**key, &**value));
     let settings = Settings::from_annotations(config, annotations.clone()).map_err(Error::invalid)?;
     check_isolation(spec, linux, if is_pod { &[LinuxNamespaceType::Network] } else { &[] })?;
-    let shape = if is_pod {
-        config.pod_shape(&settings, pod::resources(spec, ceiling))
+    let vm_size = if is_pod {
+        config.pod_vm_size(&settings, pod::resources(spec, ceiling))
     } else {
-        config.shape(&settings, resources.bandwidth.cpus(), resources.memory)
+        config.vm_size(&settings, resources.bandwidth.cpus(), resources.memory)
     };
-    let shape = shape.map_err(Error::invalid)?;
+    let vm_size = vm_size.map_err(Error::invalid)?;
     let storage = &settings.storage;
     let instead = "in a pod; give it a PersistentVolume, a hostPath or an emptyDir";
     refuse([
@@ -119,18 +126,18 @@ pub fn plan(spec: &Spec, config: &Config, ceiling: Option<u64>, root: Root, stdi
             is_pod && *storage != Storage::default(),
             &format!("volumes, drives and staged directories of its own {instead}"),
         ),
-        (is_pod && shape.upper.is_on_disk, &format!("an upper on disk {instead}")),
+        (is_pod && vm_size.upper.is_on_disk, &format!("an upper on disk {instead}")),
     ])?;
-    let (swap_bytes, upper_drive) =
-        (config.swap(&settings, &shape).map_err(Error::invalid)?, shape.upper.is_on_disk.into());
+    let (swap_bytes, upper_disk) =
+        (config.swap(&settings, &vm_size).map_err(Error::invalid)?, vm_size.upper.is_on_disk.into());
     let mut own =
-        blueprint(spec, resources, &shape, Root { swap_bytes, upper_drive, ..root }, storage, stdio)?;
+        blueprint(spec, resources, &vm_size, Root { swap_bytes, upper_disk, ..root }, storage, stdio)?;
     let fixtures = [
         (swap_bytes > 0, format!("{} of swap", Size(swap_bytes))),
-        (upper_drive > 0, "its upper on disk".into()),
+        (upper_disk > 0, "its upper on disk".into()),
     ];
     for (_, fixture) in fixtures.into_iter().filter(|(is_there, _)| *is_there) {
-        own.grants.fix(fixture);
+        own.security.add_invariant(fixture);
     }
     // Without one, a container under runc has the host's, which a guest need not learn.
     own.container.hostname =
@@ -138,25 +145,25 @@ pub fn plan(spec: &Spec, config: &Config, ceiling: Option<u64>, root: Root, stdi
     own.ephemeral =
         is_pod || annotations.clone().any(|annotation| annotation == ("nerdctl/auto-remove", "true"));
     let name = annotations.clone().find(|(key, _)| *key == "nerdctl/name").map(|(_, name)| name.into());
-    Ok(Plan {
-        shape,
+    Ok(SandboxPlan {
+        vm_size,
         schedule: config.schedule(&settings).map_err(Error::invalid)?,
         is_pod,
-        network: pod::network(spec)?,
+        network_namespace: pod::network(spec)?,
         name: name.or_else(|| pod::name(spec)).unwrap_or_default(),
         settings,
-        own,
+        container: own,
     })
 }
 
 /// `number_of` finds one of the pod's containers by its task's PID.
-pub fn member(
+pub fn pod_container(
     spec: &Spec,
-    shape: &Shape,
+    vm_size: &VmSize,
     number_of: impl Fn(u32) -> Option<u32>,
     root: Root,
     stdio: &Stdio,
-) -> Result<Blueprint> {
+) -> Result<ContainerSpec> {
     use LinuxNamespaceType::{Ipc, Network, Pid, Uts};
     let (linux, resources) = linux(spec)?;
     check_isolation(spec, linux, &[Network, Pid, Ipc, Uts])?;
@@ -165,7 +172,8 @@ pub fn member(
             return Err(Error::Unsupported(format!("a container whose {kind} namespace is not its pod's")));
         }
     }
-    let mut member = blueprint(spec, resources.for_a_member(), shape, root, &Storage::default(), stdio)?;
+    let mut member =
+        blueprint(spec, resources.for_pod_container(), vm_size, root, &Storage::default(), stdio)?;
     let target = |pid| {
         number_of(pid).ok_or(Error::WrongState("the container whose PIDs it is to share is not running"))
     };
@@ -184,18 +192,18 @@ fn device_rules(linux: &Linux) -> &[LinuxDeviceCgroup] {
 fn blueprint(
     spec: &Spec,
     mut resources: Resources,
-    shape: &Shape,
+    vm_size: &VmSize,
     root: Root,
     storage: &Storage,
     stdio: &Stdio,
-) -> Result<Blueprint> {
+) -> Result<ContainerSpec> {
     let linux = spec.linux().as_ref().expect("its resources have been read");
     let first = spec.process().as_ref().ok_or_else(|| Error::invalid("the spec has no process"))?;
-    let root = Root { upper_bytes: shape.upper.size.0, upper_inodes: shape.upper.inodes, ..root };
-    let volume = |source: &Path| pod::volume(source, spec, shape.container_memory());
+    let root = Root { upper_bytes: vm_size.upper.size.0, upper_inodes: vm_size.upper.inodes, ..root };
+    let volume = |source: &Path| pod::volume(source, spec, vm_size.container_memory());
     let mut shares = Vec::new();
     let mut container = Container {
-        first: Some(process(first, stdio)?),
+        init: Some(process(first, stdio)?),
         readonly_root: spec.root().as_ref().is_some_and(|root| root.readonly() == Some(true)),
         root_propagation: mounts::root_propagation(linux.rootfs_propagation().as_deref())?,
         privileged: is_privileged(linux),
@@ -220,16 +228,16 @@ fn blueprint(
         ..Container::default()
     };
     let oom_score_adj = first.oom_score_adj().unwrap_or(0);
-    let staged = storage::arrange(&mut container.mounts, &mut shares, storage, root.upper_drive + 1)?;
+    let staged = storage::arrange(&mut container.mounts, &mut shares, storage, root.upper_disk + 1)?;
     let grants = grants::grants(&container, linux, &shares);
-    let scratch = scratch::fit(&mut container.mounts, shape);
-    Ok(Blueprint {
+    let scratch = scratch::fit(&mut container.mounts, vm_size);
+    Ok(ContainerSpec {
         root,
         container,
         shares,
         staged,
         scratch,
-        grants,
+        security: grants,
         resources,
         ephemeral: true,
         oom_score_adj,

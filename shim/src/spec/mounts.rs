@@ -7,12 +7,12 @@ use std::{fs, io};
 use oci_spec::runtime::Mount as Spec;
 use rustix::fs::{FileType, makedev};
 use rustix::mount::{MountFlags as Flags, MountPropagationFlags as Propagation};
-use smolder_proto::{Mount, SHARES_FOLDER};
+use smolder_proto::{Mount, SHARES_DIR};
 
 use super::filled;
 use super::pod::Volume;
-use crate::error::{Doing, Error, Result};
-use crate::files::Share;
+use crate::error::{Context, Error, Result};
+use crate::spec::Share;
 
 /// The option that sets each flag, and the one that clears it.
 const FLAGS: [(&str, &str, Flags); 12] = [
@@ -107,15 +107,15 @@ pub fn mount(
                 "slave propagation on a read-only bind, as the host's later mounts would be writable",
             );
         }
-        let status = fs::metadata(&source).doing(format_args!("bind {source:?}"))?;
+        let status = fs::metadata(&source).context(format_args!("bind {source:?}"))?;
         match (FileType::from_raw_mode(status.mode()), volume(source.as_ref())?) {
             (_, Volume::Scratch { source: name, options }) => {
                 (kind, source, data) = ("scratch", name, options)
             }
             (FileType::Directory | FileType::RegularFile, volume) => {
-                let typed = std::mem::replace(&mut source, format!("{SHARES_FOLDER}/{}", shares.len()));
+                let typed = std::mem::replace(&mut source, format!("{SHARES_DIR}/{}", shares.len()));
                 shares.push(Share {
-                    source: without_links(typed.as_ref(), &status).doing(format_args!("bind {typed:?}"))?,
+                    source: without_links(typed.as_ref(), &status).context(format_args!("bind {typed:?}"))?,
                     destination: (&destination).into(),
                     readonly: flags.contains(Flags::RDONLY) && volume != Volume::EmptyDir,
                     recursive: options.iter().any(|option| option == "rbind"),

@@ -9,7 +9,7 @@ use oci_spec::runtime::{LinuxNamespaceType as Kind, Spec};
 use smolder_config::{PodResources, Size};
 
 use super::namespace;
-use crate::error::{Doing, Error, Result};
+use crate::error::{Context, Error, Result};
 
 const TMPFS: u64 = 0x0102_1994;
 const EMPTY_DIRS: &str = "kubernetes.io~empty-dir";
@@ -62,7 +62,7 @@ pub fn refuse_the_hosts(spec: &Spec) -> Result<()> {
 pub fn network(spec: &Spec) -> Result<Option<File>> {
     let Some(Some(path)) = namespace(spec, Kind::Network) else { return Ok(None) };
     let open = || Ok::<_, std::io::Error>((File::open(path)?, fs::metadata("/proc/self/ns/net")?.ino()));
-    let (network, hosts) = open().doing("open the pod's network namespace")?;
+    let (network, hosts) = open().context("open the pod's network namespace")?;
     if network.metadata().is_ok_and(|status| status.ino() == hosts) {
         return Err(Error::Unsupported("the host's network namespace, which is outside the VM".into()));
     }

@@ -5,8 +5,8 @@ use rustix::thread::CapabilitySet;
 use smolder_proto::{Capabilities, Process, Resize, Rlimit};
 
 use super::{filled, refuse};
-use crate::containerd::stdio::Stdio;
 use crate::error::{Error, Result};
+use crate::stdio::Stdio;
 
 /// Clients ask for these by themselves on a host with AppArmor, to keep a container from the host's
 /// kernel. A VM does that.

@@ -60,7 +60,7 @@ fn weight(shares: u64) -> u64 {
 
 impl Resources {
     /// A member's neighbours are in the guest, and so its share holds there.
-    pub fn for_a_member(mut self) -> Self {
+    pub fn for_pod_container(mut self) -> Self {
         self.guest.files.extend(self.host.extract_if(.., |setting| !setting.name.starts_with("cpuset.")));
         self
     }

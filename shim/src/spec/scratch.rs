@@ -1,6 +1,6 @@
 //! Ceilings for a container's tmpfs mounts, so that a full one gives ENOSPC and not a guest out of memory.
 
-use smolder_config::{MIB, Portion, Shape, Size};
+use smolder_config::{MIB, Portion, Size, VmSize};
 use smolder_proto::Mount;
 
 /// What every client gives `/dev` and `/run`, which hold little.
@@ -23,9 +23,9 @@ fn add_option(mount: &mut Mount, option: &str) {
 }
 
 /// Those with no size share three quarters of the room that is left. The rest is for their inodes, and for processes.
-pub fn fit(mounts: &mut [Mount], shape: &Shape) -> Scratch {
-    let (memory, room) = (Size(u64::from(shape.memory_mib) * MIB), shape.container_memory());
-    let upper = if shape.upper.is_on_disk { 0 } else { shape.upper.size.0 };
+pub fn fit(mounts: &mut [Mount], vm_size: &VmSize) -> Scratch {
+    let (memory, room) = (Size(u64::from(vm_size.memory_mib) * MIB), vm_size.container_memory());
+    let upper = if vm_size.upper.is_on_disk { 0 } else { vm_size.upper.size.0 };
     let size = |mount: &Mount| {
         Some(option(mount, "size=")?.parse::<Portion>().ok()?.of(memory)).filter(|size| size.0 > 0)
     };
@@ -53,18 +53,18 @@ pub fn fit(mounts: &mut [Mount], shape: &Shape) -> Scratch {
         }
     }
     let bytes = total(&mounts);
-    Scratch { bytes, warning: excess(bytes, shape) }
+    Scratch { bytes, warning: excess(bytes, vm_size) }
 }
 
 /// For tmpfs mounts of this many `bytes`.
-pub fn excess(bytes: u64, shape: &Shape) -> Option<String> {
-    let upper = if shape.upper.is_on_disk { Size(0) } else { shape.upper.size };
-    (bytes.saturating_add(upper.0) > shape.scratch_room().0).then(|| {
+pub fn excess(bytes: u64, vm_size: &VmSize) -> Option<String> {
+    let upper = if vm_size.upper.is_on_disk { Size(0) } else { vm_size.upper.size };
+    (bytes.saturating_add(upper.0) > vm_size.scratch_capacity().0).then(|| {
         format!(
             "the upper may take {upper} of memory and the tmpfs mounts {}, but a guest of {} MiB has room for {} of both",
             Size(bytes),
-            shape.memory_mib,
-            shape.scratch_room()
+            vm_size.memory_mib,
+            vm_size.scratch_capacity()
         )
     })
 }
@@ -72,7 +72,7 @@ pub fn excess(bytes: u64, shape: &Shape) -> Option<String> {
 #[test]
 fn mounts_with_no_size_leave_room_for_processes_in_the_smallest_usual_guest() {
     let upper = smolder_config::Upper::new(Size(16 * MIB), None, Size(256 * MIB)).unwrap();
-    let shape = Shape { cpus: 1, memory_mib: 256, upper };
+    let vm_size = VmSize { cpus: 1, memory_mib: 256, upper };
     let tmpfs = |(destination, data): (&str, &str)| Mount {
         r#type: "tmpfs".into(),
         destination: destination.into(),
@@ -80,7 +80,7 @@ fn mounts_with_no_size_leave_room_for_processes_in_the_smallest_usual_guest() {
         ..Mount::default()
     };
     let mut mounts = [("/dev", "size=65536k"), ("/dev/shm", "size=65536k"), ("/tmp", "mode=1777")].map(tmpfs);
-    let Scratch { bytes, warning } = fit(&mut mounts, &shape);
+    let Scratch { bytes, warning } = fit(&mut mounts, &vm_size);
     assert_eq!((&*mounts[2].data, warning), ("mode=1777,size=56623104,nr_inodes=13824", None));
-    assert!(bytes + upper.size.0 + 16 * MIB <= shape.container_memory().0);
+    assert!(bytes + upper.size.0 + 16 * MIB <= vm_size.container_memory().0);
 }

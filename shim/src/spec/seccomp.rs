@@ -12,7 +12,7 @@ use smolder_proto::Seccomp;
 
 use crate::error::{Error, Result};
 
-const MOST_INSTRUCTIONS: usize = 4096;
+const MAX_INSTRUCTIONS: usize = 4096;
 const X86_64: u32 = 0xc000_003e;
 const X86: u32 = 0x4000_0003;
 /// Calls of the x32 ABI have this bit in their number. The guest's kernel has that ABI off.
@@ -98,7 +98,7 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Seccomp> {
         for name in entry.names() {
             let known = rules.entry(name).or_default();
             let new =
-                alternatives.iter().filter(|_| action != default).take(MOST_INSTRUCTIONS + 1 - known.len());
+                alternatives.iter().filter(|_| action != default).take(MAX_INSTRUCTIONS + 1 - known.len());
             known.extend(
                 new.map(|conditions| Rule { conditions: conditions.clone(), action }).collect::<Vec<_>>(),
             );
@@ -114,7 +114,7 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Seccomp> {
         program.extend(architecture(X86, &rules, narrow, default));
     }
     program.push(Instruction(RETURN, 0, 0, libc::SECCOMP_RET_KILL_THREAD));
-    if program.len() > MOST_INSTRUCTIONS {
+    if program.len() > MAX_INSTRUCTIONS {
         return Err(Error::invalid("the seccomp profile needs more than the kernel's 4096 instructions"));
     }
 

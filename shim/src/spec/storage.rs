@@ -4,14 +4,14 @@ use std::path::Path;
 
 use rustix::mount::MountFlags;
 use smolder_config::{Attachment, Storage};
-use smolder_proto::{Mount, SHARES_FOLDER};
+use smolder_proto::{Mount, SHARES_DIR};
 
 use crate::error::{Error, Result};
-use crate::files::Share;
+use crate::spec::Share;
 
 /// A bind mount of a drive's share.
 pub fn drive_mount(share: usize, drive: &Attachment) -> Mount {
-    mount("bind", format!("{SHARES_FOLDER}/{share}"), drive)
+    mount("bind", format!("{SHARES_DIR}/{share}"), drive)
 }
 
 fn mount(kind: &str, source: String, at: &Attachment) -> Mount {
@@ -49,7 +49,7 @@ pub fn arrange(
         }
         shares[number] =
             Share { readonly: true, recursive: false, follows_host: false, ..shares[number].clone() };
-        let source = format!("{SHARES_FOLDER}/{number}");
+        let source = format!("{SHARES_DIR}/{number}");
         let mount = mounts.iter_mut().find(|mount| mount.source == source).expect("each share has one");
         (mount.r#type, mount.source) = ("staged".into(), tree.to_string());
         Ok(number)

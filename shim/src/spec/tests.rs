@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 use super::*;
 
 /// Plans a plain spec with one field set.
-fn plan_with(pointer: &str, value: Value) -> Result<Plan> {
+fn plan_with(pointer: &str, value: Value) -> Result<SandboxPlan> {
     let namespaces = ["pid", "ipc", "uts", "mount", "network"].map(|kind| json!({"type": kind}));
     let mut spec = json!({
         "ociVersion": "1.2.0",
@@ -63,12 +63,12 @@ fn limits_size_the_guest_and_split_between_it_and_the_host() {
     let plan = plan_with("linux/resources", limits).unwrap();
     let shown =
         |files: &[Setting]| files.iter().map(|f| format!("{}={}", f.name, f.value)).collect::<Vec<_>>();
-    assert_eq!((plan.shape.cpus, plan.shape.memory_mib), (2, 256));
+    assert_eq!((plan.vm_size.cpus, plan.vm_size.memory_mib), (2, 256));
     assert_eq!(
-        shown(&plan.own.container.limits.unwrap().files),
+        shown(&plan.container.container.limits.unwrap().files),
         ["memory.max=104857600", "pids.max=max", "cpu.max=150000 100000"]
     );
-    assert_eq!(shown(&plan.own.resources.host), ["cpu.weight=100", "cpuset.cpus=0"]);
+    assert_eq!(shown(&plan.container.resources.host), ["cpu.weight=100", "cpuset.cpus=0"]);
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn mount_options_split_into_flags_data_and_propagation() {
     let options = ["ro", "nosuid", "size=1m", "rw", "rprivate", "mode=700"];
     let plan =
         plan_with("mounts", json!([{"destination": "x", "type": "tmpfs", "options": options}])).unwrap();
-    let mount = &plan.own.container.mounts[0];
+    let mount = &plan.container.container.mounts[0];
     assert_eq!(
         (&*mount.destination, u64::from(mount.flags), &*mount.data),
         ("/x", libc::MS_NOSUID, "size=1m,mode=700,nr_inodes=4096")

@@ -7,13 +7,13 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::{Method, Request};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
-use smolder_config::Shape;
-use smolder_config::firecracker::Version;
-use smolder_snapshot::files::{MEMORY, STATE, drive_name, store_name};
+use smolder_config::VmSize;
+use smolder_firecracker::Version;
+use smolder_vm_snapshot::files::{MEMORY, STATE, image_disk_name, writable_disk_name};
 use tokio::net::UnixStream;
 
 use super::vmm::{INITRAMFS, KERNEL, NEXT_MEMORY, NEXT_STATE, VSOCK};
-use crate::error::{Error, Result, printable, within};
+use crate::error::{Error, Result, printable, with_timeout};
 use crate::network::tap_name;
 
 /// - `panic` and `reboot`: a guest that cannot go on ends its Firecracker.
@@ -30,19 +30,19 @@ pub struct Api(SendRequest<String>);
 
 /// What a guest has besides its vsock and its first drive.
 #[derive(Clone, Copy)]
-pub struct Devices {
-    pub cards: usize,
+pub struct DeviceMap {
+    pub nics: usize,
     /// Drives for a pod's members.
-    pub slots: u32,
+    pub pod_slots: u32,
     /// Writable drives, which come after those.
-    pub stores: u32,
+    pub writable_disks: u32,
 }
 
-impl Devices {
+impl DeviceMap {
     /// Firecracker has interrupts for 17 devices.
     pub fn new(cards: usize, is_pod: bool, stores: u32) -> Self {
         let room = 15_u32.saturating_sub(cards.try_into().unwrap_or(u32::MAX));
-        Self { cards, slots: if is_pod { room.min(12) } else { 0 }, stores }
+        Self { nics: cards, pod_slots: if is_pod { room.min(12) } else { 0 }, writable_disks: stores }
     }
 }
 
@@ -67,7 +67,7 @@ impl Api {
 
     async fn send(&mut self, method: Method, path: &str, body: Value, timeout: Duration) -> Result<()> {
         let request = Request::builder().method(method).uri(path).body(body.to_string()).map_err(failed)?;
-        within(timeout, "Firecracker's answer", async {
+        with_timeout(timeout, "Firecracker's answer", async {
             self.0.ready().await.map_err(failed)?;
             let (head, body) = self.0.send_request(request).await.map_err(failed)?.into_parts();
             let body = Limited::new(body, 1 << 16).collect().await.map_err(failed)?.to_bytes();
@@ -80,21 +80,20 @@ impl Api {
         .await
     }
 
-    pub async fn boot(&mut self, shape: &Shape, devices: Devices, timeout: Duration) -> Result<()> {
-        let machine =
-            json!({"vcpu_count": shape.cpus, "mem_size_mib": shape.memory_mib, "track_dirty_pages": true});
+    pub async fn boot(&mut self, vm_size: &VmSize, devices: DeviceMap, timeout: Duration) -> Result<()> {
+        let machine = json!({"vcpu_count": vm_size.cpus, "mem_size_mib": vm_size.memory_mib, "track_dirty_pages": true});
         let kernel =
             json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": KERNEL_ARGUMENTS});
-        for name in (0..=devices.slots).map(drive_name) {
+        for name in (0..=devices.pod_slots).map(image_disk_name) {
             let drive = json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": true});
             self.send(Method::PUT, &format!("/drives/{name}"), drive, timeout).await?;
         }
-        for name in (0..devices.stores).map(store_name) {
+        for name in (0..devices.writable_disks).map(writable_disk_name) {
             // With any other cache, the guest's flushes would go nowhere.
             let drive = json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "cache_type": "Writeback"});
             self.send(Method::PUT, &format!("/drives/{name}"), drive, timeout).await?;
         }
-        for name in (0..devices.cards).map(tap_name) {
+        for name in (0..devices.nics).map(tap_name) {
             let card = json!({"iface_id": name, "host_dev_name": name});
             self.send(Method::PUT, &format!("/network-interfaces/{name}"), card, timeout).await?;
         }
@@ -121,7 +120,7 @@ impl Api {
 
     /// Firecracker also tells the guest of the new size.
     pub async fn reopen_drive(&mut self, drive: u32, timeout: Duration) -> Result<()> {
-        let name = drive_name(drive);
+        let name = image_disk_name(drive);
         let body = json!({"drive_id": name, "path_on_host": name});
         self.send(Method::PATCH, &format!("/drives/{name}"), body, timeout).await
     }

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use smolder_config::Timeouts;
-use smolder_proto::{Answer, Freeze, Still, request};
+use smolder_proto::{Freeze, Quiesce, Response, request};
 use tokio::net::UnixListener;
 
 use super::{Snapshot, Vm, api, wake};
+use crate::agent::AgentClient;
 use crate::containerd::METRIC_FILES;
-use crate::error::{Doing, Error, Result, blocking};
+use crate::error::{Context, Error, Result, blocking};
 use crate::host::Host;
-use crate::link::Link;
 
 /// Where it is known which pages differ from the memory file and its layers.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,7 +32,7 @@ pub enum Unslept {
 pub struct Occasion<'a> {
     pub snapshot: &'a mut Snapshot,
     pub host: &'a Host,
-    pub link: &'a Link,
+    pub link: &'a AgentClient,
     pub timeouts: &'a Timeouts,
 }
 
@@ -44,13 +44,15 @@ impl Vm {
         &mut self,
         mut at: Occasion<'_>,
         record: impl Future<Output = Result<Option<Vec<u8>>>>,
-    ) -> Result<Answer, Unslept> {
+    ) -> Result<Response, Unslept> {
         self.get_ready(&mut at).await?;
         let ((frozen, listener), files) = (self.halt(&at, &METRIC_FILES).await?, at.snapshot.files.clone());
         let drafted = async {
             let Some(record) = record.await? else { return Ok(false) };
             let files = files.clone();
-            blocking(move || files.draft_record(&record).map(|()| true)).await.doing("store the snapshot")
+            blocking(move || files.stage_suspend_record(&record).map(|()| true))
+                .await
+                .context("store the snapshot")
         };
         self.sleepy.notify_one();
         let mut touched = std::mem::take(&mut self.touched);
@@ -61,10 +63,12 @@ impl Vm {
         let committed = async {
             let has_record = written.and(drafted)?;
             blocking(move || {
-                files.check_room().and_then(|()| if has_record { files.commit() } else { Ok(()) })
+                files
+                    .check_free_space()
+                    .and_then(|()| if has_record { files.commit_suspend_record() } else { Ok(()) })
             })
             .await
-            .doing("store the snapshot")
+            .context("store the snapshot")
         };
         let Err(error) = committed.await else { return Ok(frozen) };
         self.go_on(&listener, at.link)
@@ -105,21 +109,21 @@ impl Vm {
         if !at.snapshot.make_way().await.map_err(Unslept::Running)? {
             self.changes = Changes::Lost;
         }
-        let expected = at.snapshot.files.expect(at.host.uid, self.changes == Changes::AlsoInFile);
-        let shared = expected.doing("begin the snapshot").and_then(|()| self.vmm.share(&at.snapshot.files));
+        let expected = at.snapshot.files.create_outputs(at.host.uid, self.changes == Changes::AlsoInFile);
+        let shared = expected.context("begin the snapshot").and_then(|()| self.vmm.share(&at.snapshot.files));
         shared.map_err(|error| self.running_still(error))
     }
 
     /// Stops the containers, silences the link and pauses the VM. Returns their PIDs and these cgroup
     /// files, and the port that the agent will call if it runs again.
-    async fn halt(&mut self, at: &Occasion<'_>, files: &[&str]) -> Result<(Answer, UnixListener), Unslept> {
+    async fn halt(&mut self, at: &Occasion<'_>, files: &[&str]) -> Result<(Response, UnixListener), Unslept> {
         let frozen = async {
-            let still = at.link.call(request::Kind::Still(Still {})).await;
+            let still = at.link.call(request::Kind::Freeze(Freeze {})).await;
             still.map_err(|error| Error::Guest(format!("a process did not stop: {error}")))?;
             // Not before, or a container could call it in the agent's place.
             let listener = self.vmm.listen()?;
             let files = files.iter().map(|&name| name.into()).collect();
-            Ok((at.link.call(request::Kind::Freeze(Freeze { files })).await?, listener))
+            Ok((at.link.call(request::Kind::Quiesce(Quiesce { files })).await?, listener))
         };
         let frozen = frozen.await.map_err(|error| self.thaw(at.link, error))?;
         self.vmm.api.set_running(false, at.link.timeout()).await.map_err(Unslept::Lost)?;
@@ -135,21 +139,21 @@ impl Vm {
             Err(_) => {}
         }
         if self.changes != Changes::AlsoInFile {
-            let _ = at.snapshot.files.discard_changes();
+            let _ = at.snapshot.files.discard_diff();
         }
         written
     }
 
     /// Even a failed snapshot has reset the guest's connections.
-    async fn go_on(&mut self, listener: &UnixListener, link: &Link) -> Result<()> {
+    async fn go_on(&mut self, listener: &UnixListener, link: &AgentClient) -> Result<()> {
         self.vmm.api.set_running(true, link.timeout()).await?;
         self.vmm.accept(listener, link.timeout()).await.map(|connection| link.attach(connection))
     }
 
     /// Does not wait: a guest that was too busy to freeze in time thaws when it gets to this.
-    fn thaw(&self, link: &Link, cause: Error) -> Unslept {
+    fn thaw(&self, link: &AgentClient, cause: Error) -> Unslept {
         wake(Vec::new()).map_or_else(Unslept::Lost, |wake| {
-            link.tell(wake);
+            link.send(wake);
             self.running_still(cause)
         })
     }

@@ -4,12 +4,12 @@ use std::time::Instant;
 
 use smolder_proto::control::Phase;
 
-pub struct Laps {
+pub struct Timings {
     last: Instant,
     pub phases: Vec<Phase>,
 }
 
-impl Laps {
+impl Timings {
     pub fn start() -> Self {
         Self { last: Instant::now(), phases: Vec::new() }
     }

@@ -12,16 +12,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{Advice, fadvise};
-use smolder_snapshot::files::STATE;
-use smolder_snapshot::{Checkpoint, Files};
 use smolder_sparse::unshared_bytes;
+use smolder_vm_snapshot::files::STATE;
+use smolder_vm_snapshot::{Checkpoint, SnapshotDir};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use crate::error::{Doing, Result, blocking};
+use crate::error::{Context, Result, blocking};
 
 pub struct Snapshot {
-    pub files: Files,
+    pub files: SnapshotDir,
     /// What the guest used of its memory just after it last woke.
     pub(super) touched: Arc<[Range<u64>]>,
     progress: watch::Sender<Progress>,
@@ -42,7 +42,7 @@ pub enum Progress {
 }
 
 fn settle(
-    files: &Files,
+    files: &SnapshotDir,
     progress: &watch::Sender<Progress>,
     is_wanted: impl Fn() -> bool,
 ) -> io::Result<Progress> {
@@ -50,11 +50,11 @@ fn settle(
         return Ok(Progress::Template);
     }
     let memory = files.merge()?;
-    memory.thin(&is_wanted)?;
+    memory.punch_free_pages(&is_wanted)?;
     progress.send_replace(Progress::Syncing);
-    files.conclude(&memory)?;
+    files.commit_merge(&memory)?;
     let mut bytes = files.path(STATE).metadata()?.len();
-    for file in [&memory.pages, &memory.sums] {
+    for file in [&memory.pages, &memory.checksums] {
         bytes += unshared_bytes(file)?;
         if !is_wanted() {
             fadvise(file, 0, None, Advice::DontNeed)?;
@@ -67,7 +67,7 @@ impl Snapshot {
     pub fn new(folder: PathBuf) -> Self {
         let (progress, (touched, is_wanted, spending)) =
             (watch::Sender::new(Progress::Template), Default::default());
-        Self { files: Files(folder), touched, progress, is_wanted, spending }
+        Self { files: SnapshotDir(folder), touched, progress, is_wanted, spending }
     }
 
     pub fn progress(&self) -> watch::Receiver<Progress> {
@@ -110,8 +110,8 @@ impl Snapshot {
             self.begin(true);
         }
         match self.until(|progress| !matches!(progress, Progress::Merging)).await {
-            Progress::Failed(cause) => Err(io::Error::other(cause)).doing("finish the snapshot")?,
-            Progress::Settled { .. } | Progress::Template if !self.files.is_vouched_for() => {
+            Progress::Failed(cause) => Err(io::Error::other(cause)).context("finish the snapshot")?,
+            Progress::Settled { .. } | Progress::Template if !self.files.is_verified() => {
                 self.verify().await?
             }
             _ => {}
@@ -119,7 +119,7 @@ impl Snapshot {
         let (path, touched) = (self.files.memory_path(), Arc::clone(&self.touched));
         if !touched.is_empty() {
             tokio::task::spawn_blocking(move || {
-                smolder_memory::touched::read_ahead(&File::open(path)?, &touched)
+                smolder_vm_snapshot::memory::working_set::read_ahead(&File::open(path)?, &touched)
             });
         }
         Ok(())
@@ -134,7 +134,7 @@ impl Snapshot {
             io::Result::Ok(Progress::Settled { bytes: unshared_bytes(&memory.pages)? })
         });
         let verified =
-            verified.await.doing(format_args!("use the snapshot in {}", self.files.0.display()))?;
+            verified.await.context(format_args!("use the snapshot in {}", self.files.0.display()))?;
         self.progress.send_replace(verified);
         Ok(())
     }
@@ -142,12 +142,12 @@ impl Snapshot {
     /// Makes this the snapshot that `checkpoint` is, which must be loadable. No VMM may have it.
     pub async fn become_like(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         self.abandon().await?;
-        self.files.link(&checkpoint.files).doing("link to the checkpoint")
+        self.files.link_from(&checkpoint.files).context("link to the checkpoint")
     }
 
     /// Gives it up, for another to be linked in its place.
     pub async fn abandon(&mut self) -> Result<()> {
-        if self.files.path(smolder_config::names::snapshot::ASLEEP).exists() {
+        if self.files.path(smolder_store::layout::snapshot::SUSPEND_RECORD).exists() {
             self.spend()?;
             self.await_spending().await?;
         }
@@ -158,7 +158,7 @@ impl Snapshot {
 
     /// Makes the changes of a guest that runs on a layer.
     pub(super) fn stack(&self) -> Result<()> {
-        self.files.stack().doing("store the checkpoint")?;
+        self.files.push_layer().context("store the checkpoint")?;
         self.progress.send_replace(Progress::Template);
         Ok(())
     }
@@ -168,10 +168,10 @@ impl Snapshot {
         self.ready().await?;
         let ended = self.until(|progress| !matches!(progress, Progress::Syncing));
         if let Progress::Failed(cause) = ended.await {
-            return Err(io::Error::other(cause)).doing("finish the snapshot");
+            return Err(io::Error::other(cause)).context("finish the snapshot");
         }
         self.progress.send_replace(Progress::Template);
-        self.files.lend().doing("store the checkpoint")
+        self.files.share_as_base().context("store the checkpoint")
     }
 
     /// Merges a checkpoint that was just copied from it, and then stands on that in place of its layers.
@@ -194,22 +194,22 @@ impl Snapshot {
 
     /// The guest is about to run on, or has been killed. Nothing waits for this to be durable.
     pub fn spend(&mut self) -> Result<()> {
-        self.files.spend().doing("mark the snapshot as used")?;
+        self.files.invalidate().context("mark the snapshot as used")?;
         let files = self.files.clone();
-        self.spending = Some(tokio::task::spawn_blocking(move || files.sync_folder()));
+        self.spending = Some(tokio::task::spawn_blocking(move || files.sync_dir()));
         Ok(())
     }
 
     /// Returns when [`Self::spend`] is durable.
     pub async fn await_spending(&mut self) -> Result<()> {
         let Some(spending) = self.spending.take() else { return Ok(()) };
-        spending.await.expect("a panic aborts the shim").doing("mark the last snapshot as used")
+        spending.await.expect("a panic aborts the shim").context("mark the last snapshot as used")
     }
 
     /// Returns when a new snapshot can be written, and whether the changed pages are enough for it.
     pub(super) async fn make_way(&mut self) -> Result<bool> {
         // Else a power cut could leave the last record beside half of the next snapshot.
         self.await_spending().await?;
-        Ok(self.quiesce().await && self.files.has_exact_holes().doing("begin the snapshot")?)
+        Ok(self.quiesce().await && self.files.has_exact_holes().context("begin the snapshot")?)
     }
 }

@@ -13,17 +13,19 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::inotify;
-use smolder_config::names::short_path;
-use smolder_snapshot::files::{CHANGES, FIRECRACKER, Files, JAILER, STATE};
+use smolder_store::layout::proc_fd_path;
+use smolder_vm_snapshot::files::{DIFF, FIRECRACKER, JAILER, STATE, SnapshotDir};
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::net::{UnixListener, UnixStream};
 
 use super::api::Api;
 use super::console::Console;
-use crate::error::{Doing, Error, Result, blocking, within};
-use crate::host::{Cgroup, Child, Host, JAIL, Program, absent, awaitable, make_within, remove_tree};
-use crate::link::Connection;
+use crate::agent::Connection;
+use crate::error::{Context, Error, Result, blocking, with_timeout};
+use crate::host::{
+    Cgroup, Child, Host, JAIL, Program, awaitable, create_dir_under, ignore_not_found, remove_tree,
+};
 
 pub const KERNEL: &str = "vmlinux";
 pub const INITRAMFS: &str = "initramfs";
@@ -56,21 +58,21 @@ impl Vmm {
         programs: &Path,
         files: &[(PathBuf, String)],
     ) -> Result<Self> {
-        let (folder, inside) = (&host.footprint.folder, Path::new(JAIL).join(FIRECRACKER).join("vm/root"));
+        let (folder, inside) = (&host.cleanup.dir, Path::new(JAIL).join(FIRECRACKER).join("vm/root"));
         let (jail, root) = (folder.join(JAIL), folder.join(&inside));
         remove_tree(&jail)?;
-        make_within(folder, inside)?;
+        create_dir_under(folder, inside)?;
         for (file, name) in files {
             fs::hard_link(file, root.join(name))
-                .doing(format_args!("link {} into the jail", file.display()))?;
+                .context(format_args!("link {} into the jail", file.display()))?;
         }
         let is_boot = files.iter().any(|(_, name)| name == KERNEL);
         let (child, console) =
-            spawn(host, cgroup, programs, &jail, is_boot).await.doing("start the jailer")?;
+            spawn(host, cgroup, programs, &jail, is_boot).await.context("start the jailer")?;
         let mut process = Process { child, console, jail, root: root.clone() };
-        let connected = within(LAUNCH_TIMEOUT, "Firecracker's start", async {
+        let connected = with_timeout(LAUNCH_TIMEOUT, "Firecracker's start", async {
             tokio::select! {
-                socket = connect(&root) => Api::over(socket.doing("connect to Firecracker")?).await,
+                socket = connect(&root) => Api::over(socket.context("connect to Firecracker")?).await,
                 last_words = process.died() => Err(Error::Vmm(last_words)),
             }
         });
@@ -88,33 +90,33 @@ impl Vmm {
         let name = format!("{VSOCK}_{}", smolder_proto::PORT);
         let listen = || -> io::Result<_> {
             let outside = File::open(&self.process.jail)?;
-            let path = short_path(&outside, &name);
+            let path = proc_fd_path(&outside, &name);
             let listener = UnixListener::bind(&path)?;
             chown(&path, Some(self.uid), Some(self.uid))?;
             fs::rename(&path, self.process.root.join(&name))?;
             Ok(listener)
         };
-        listen().doing("listen for the agent")
+        listen().context("listen for the agent")
     }
 
     pub async fn accept(&mut self, listener: &UnixListener, timeout: Duration) -> Result<Connection> {
         tokio::select! {
-            connection = within(timeout, "the guest's start", Connection::accept(listener)) => connection,
+            connection = with_timeout(timeout, "the guest's start", Connection::accept(listener)) => connection,
             last_words = self.process.died() => Err(Error::Vmm(last_words)),
         }
     }
 
     /// Lets Firecracker write the next snapshot.
-    pub fn share(&self, files: &Files) -> Result<()> {
-        [(STATE, NEXT_STATE), (CHANGES, NEXT_MEMORY)].into_iter().try_for_each(|(file, name)| {
+    pub fn share(&self, files: &SnapshotDir) -> Result<()> {
+        [(STATE, NEXT_STATE), (DIFF, NEXT_MEMORY)].into_iter().try_for_each(|(file, name)| {
             fs::hard_link(files.path(file), self.process.root.join(name))
-                .doing("link the snapshot into the jail")
+                .context("link the snapshot into the jail")
         })
     }
 
     pub fn replace(&self, file: &Path, name: &str) -> io::Result<()> {
         let inside = self.process.root.join(name);
-        absent(fs::remove_file(&inside)).and_then(|()| fs::hard_link(file, inside))
+        ignore_not_found(fs::remove_file(&inside)).and_then(|()| fs::hard_link(file, inside))
     }
 
     /// For a Firecracker that runs on. Its links would keep a failed snapshot's space, and let it write to a finished one.
@@ -160,7 +162,7 @@ impl Vmm {
 
 impl Process {
     async fn died(&mut self) -> String {
-        let status = self.child.died().await;
+        let status = self.child.exited().await;
         format!(
             "ended unexpectedly ({status}); run `smolder doctor` if it never starts: {}",
             self.console.last_words().await
@@ -192,7 +194,7 @@ async fn spawn(
     words.extend(["--id", "vm", "--uid", &id, "--gid", &id, "--"].map(OsStr::new));
     words.extend(["--api-sock", API, "--level", "Warning"].map(OsStr::new));
     let streams = [nothing.as_fd(), output.as_fd(), output.as_fd()];
-    let child = Child::run(Program { words: &words, streams, cgroup, has_huge_pages: is_boot }, host).await?;
+    let child = Child::run(Program { argv: &words, streams, cgroup, has_huge_pages: is_boot }, host).await?;
     Ok((child, Console::follow(console)))
 }
 
@@ -201,7 +203,7 @@ async fn connect(root: &Path) -> io::Result<UnixStream> {
     inotify::add_watch(&created, root, inotify::WatchFlags::CREATE)?;
     let (created, folder) = (awaitable(created)?, File::open(root)?);
     loop {
-        match UnixStream::connect(short_path(&folder, API)).await {
+        match UnixStream::connect(proc_fd_path(&folder, API)).await {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 created
                     .async_io(Interest::READABLE, |events| Ok(rustix::io::read(events, &mut [0; 4096])?))

@@ -5,7 +5,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use smolder_config::names::store::{IMAGE_BLOBS, IMAGE_DISK};
+use smolder_store::layout::store::{IMAGE_BLOBS, IMAGE_DISK};
 
 use super::error::{Doing, Result};
 use super::record::Record;

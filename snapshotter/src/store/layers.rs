@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use smolder_config::names::snapshot;
+use smolder_store::layout::snapshot;
 use tempfile::NamedTempFile;
 
 use super::error::{Doing, Error, Result};
@@ -137,7 +137,7 @@ impl Store {
         let open = |path: &PathBuf| {
             let blob = File::open(path).doing("open", path)?;
             if self.verifies {
-                smolder_integrity::require(&blob).doing("use", path)?;
+                smolder_store::integrity::require(&blob).doing("use", path)?;
             }
             Ok(blob)
         };

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use smolder_config::names::{snapshot, store};
+use smolder_store::layout::{snapshot, store};
 use tempfile::NamedTempFile;
 
 use super::error::{Doing, Error, Result};
@@ -20,13 +20,13 @@ pub struct Layout {
 
 impl Layout {
     pub fn open(root: &Path) -> Result<Self> {
-        for folder in store::FOLDERS.map(|name| root.join(name)) {
+        for folder in store::DIRECTORIES.map(|name| root.join(name)) {
             DirBuilder::new().recursive(true).mode(0o700).create(&folder).doing("create", &folder)?;
         }
         let lock = File::create(root.join(store::LOCK)).doing("create the lock in", root)?;
         lock.try_lock().or(Err(Error::Locked))?;
         let layout = Self { root: root.into(), _lock: lock };
-        for leftover in list(&layout.root.join(store::DRAFTS))? {
+        for leftover in list(&layout.root.join(store::TEMPORARY))? {
             delete(&leftover)?;
         }
         Ok(layout)
@@ -63,7 +63,7 @@ impl Layout {
 
     /// A new file, which is removed unless it is published.
     pub fn draft(&self) -> Result<NamedTempFile> {
-        NamedTempFile::new_in(self.root.join(store::DRAFTS)).doing("create a file in", &self.root)
+        NamedTempFile::new_in(self.root.join(store::TEMPORARY)).doing("create a file in", &self.root)
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
@@ -114,11 +114,11 @@ pub fn digest(draft: &NamedTempFile) -> Result<[u8; 32]> {
 
 /// As [`publish`], for a blob or a disk, whose digest is recorded.
 pub fn publish_sealed(draft: NamedTempFile, digest: [u8; 32], path: &Path) -> Result<()> {
-    smolder_integrity::record_known(draft.as_file(), digest)
+    smolder_store::integrity::record_known(draft.as_file(), digest)
         .and_then(|()| draft.as_file().sync_all())
         .doing("write", path)?;
     let draft = draft.into_temp_path();
-    if smolder_integrity::protect(&draft).doing("protect", path)? {
+    if smolder_store::integrity::protect(&draft).doing("protect", path)? {
         sync(&draft)?;
     }
     draft.persist(path).map_err(|error| error.error).doing("create", path)?;

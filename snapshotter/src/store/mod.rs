@@ -36,7 +36,7 @@ use self::record::Parent;
 pub use self::record::{Labels, Record, State};
 use self::turns::Turns;
 
-const MOST_LATE_FILES: u32 = 32;
+const MAX_LATE_FILES: u32 = 32;
 
 pub struct Store {
     layout: Layout,
@@ -225,7 +225,7 @@ impl Store {
         saved::discard(folder)?;
         host_mount::unmount(&folder.join("rw")).doing("unmount the upper in", folder)?;
         // A shim that containerd has given up on may still add a few files.
-        for _ in 0..MOST_LATE_FILES {
+        for _ in 0..MAX_LATE_FILES {
             match layout::delete(folder) {
                 Err(Error::Io(.., error)) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
                 result => return result,

@@ -6,8 +6,8 @@ use std::io::ErrorKind;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
-use smolder_config::names::{snapshot, store};
 use smolder_config::{Size, Upper};
+use smolder_store::layout::{snapshot, store};
 
 use super::error::{Doing, Error, Result};
 use super::record::{Labels, Record, State, Tmpfs};

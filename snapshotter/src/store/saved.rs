@@ -6,8 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use smolder_config::names::short_path;
-use smolder_config::names::snapshot::{SANDBOXES, SAVE_FAILURE, SAVE_SOCKET, SAVED_BLOB};
+use smolder_store::layout::proc_fd_path;
+use smolder_store::layout::snapshot::{SANDBOXES, SAVE_FAILURE, SAVE_SOCKET, SAVED_BLOB};
 
 use super::error::{Doing, Error, Result};
 use super::{host_mount, layout};
@@ -21,7 +21,7 @@ pub fn refresh(folder: &Path) -> Result<()> {
     use ErrorKind::{ConnectionRefused, ConnectionReset, NotFound};
     let ask = |sandbox: &Path| {
         let (sandbox, mut failure) = (File::open(sandbox)?, String::new());
-        UnixStream::connect(short_path(&sandbox, SAVE_SOCKET))?.read_to_string(&mut failure)?;
+        UnixStream::connect(proc_fd_path(&sandbox, SAVE_SOCKET))?.read_to_string(&mut failure)?;
         match failure.strip_suffix('\n') {
             Some("") => Ok(()),
             failure => Err(io::Error::other(failure.unwrap_or("its shim stopped halfway"))),

@@ -284,7 +284,7 @@ fn a_snapshot_goes_whole_though_a_shim_still_writes_to_it() {
     std::thread::scope(|scope| {
         let removal = scope.spawn(|| store.remove("work"));
         while !removal.is_finished() && layout::list(&sandbox).is_ok_and(|files| files.len() == 1000) {}
-        for name in 0..MOST_LATE_FILES {
+        for name in 0..MAX_LATE_FILES {
             let _ = fs::write(sandbox.with_file_name(name.to_string()), "");
         }
         removal.join().unwrap().unwrap();

@@ -5,18 +5,18 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
-use smolder_proto::{Answer, Data, OutOfMemory, Piece, Reply, ToHost, reply, to_host};
+use smolder_proto::{Data, OutOfMemory, Piece, Reply, Response, ToHost, reply, to_host};
 use smolder_tests::host::{ROOT, Undo, figure, list, processes, signal, with_impatience};
 use smolder_tests::servant::{servant, told};
 use smolder_tests::*;
 
 use crate::report;
 
-const MOST_SHIM_KIB: u64 = 48 << 10;
+const MAX_SHIM_KIB: u64 = 48 << 10;
 
 fn assert_removable(container: &Container, what: &str) {
     let peak = figure(&PathBuf::from(format!("/proc/{}/status", container.pids().shim_pid)), "VmHWM:");
-    assert!((1..MOST_SHIM_KIB).contains(&peak), "with {what}, the shim took {peak} KiB");
+    assert!((1..MAX_SHIM_KIB).contains(&peak), "with {what}, the shim took {peak} KiB");
     container.task("rm -f").ok();
     assert_eq!(container.status(), "ABSENT");
     report(&format!("with {what}, the shim's peak was {} MiB", peak >> 10));
@@ -76,8 +76,11 @@ fn frame(kind: to_host::Kind) -> Vec<u8> {
     bytes
 }
 
-fn answer(answer: Answer) -> Vec<u8> {
-    frame(to_host::Kind::Reply(Reply { id: u64::MAX, result: Some(reply::Result::Answer(Box::new(answer))) }))
+fn answer(answer: Response) -> Vec<u8> {
+    frame(to_host::Kind::Reply(Reply {
+        id: u64::MAX,
+        result: Some(reply::Result::Response(Box::new(answer))),
+    }))
 }
 
 #[test]
@@ -91,7 +94,7 @@ fn one_that_sends_oversized_or_malformed_replies_is_ended() {
         ("a malformed reply", noise, "broke the protocol"),
         (
             "two million empty parts",
-            answer(Answer { pieces: vec![Piece::default(); 2_000_000], ..Answer::default() }),
+            answer(Response { pieces: vec![Piece::default(); 2_000_000], ..Response::default() }),
             "parts",
         ),
         ("output that nobody asked for", (0..512).flat_map(|n| output(n << 15)).collect(), "the guest"),
@@ -114,7 +117,7 @@ fn one_that_never_stops_sending() {
         let _impatience = with_impatience();
         let container = Runtime::Smolder.idle("");
         let alarms = frame(to_host::Kind::OutOfMemory(OutOfMemory { container: 0 })).repeat(1000);
-        let flood = [answer(Answer { log: vec![0; 3 << 20], ..Answer::default() }), alarms].concat();
+        let flood = [answer(Response { log: vec![0; 3 << 20], ..Response::default() }), alarms].concat();
         let mut link = guests_end();
         (0..30).for_each(|_| link.write_all(&flood).unwrap());
         std::thread::scope(|scope| {

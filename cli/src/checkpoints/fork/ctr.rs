@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use smolder_containerd::{Client, Container};
-use smolder_snapshot::token;
+use smolder_vm_snapshot::random_id;
 
 use super::cni::Attachment;
 use super::{Source, with_spec};
@@ -29,7 +29,7 @@ pub async fn clone(source: &Source, id: &str) -> Result<String> {
         let mounts = leased.prepare_snapshot(id, &image).await?;
         anyhow::Ok((mounts, leased.create_container(container).await))
     };
-    let (mounts, created) = containerd.under_lease(&token(), create).await??;
+    let (mounts, created) = containerd.under_lease(&random_id(), create).await??;
     let is_created = created.is_ok();
     let started = async {
         created?;

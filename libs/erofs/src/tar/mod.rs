@@ -19,7 +19,7 @@ use crate::tree::{Attributes, Time};
 
 const RECORD: u64 = 512;
 /// For a PAX header, a long name or a sparse map. Go's reader has the same limit.
-const MOST_EXTENSION_BYTES: u64 = 1 << 20;
+const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 
 pub struct Entry {
     pub path: Vec<u8>,
@@ -161,7 +161,7 @@ impl<R: Read> Reader<R> {
 
     fn extension(&mut self, header: &Header) -> Result<Vec<u8>, Error> {
         let size = usize::try_from(header::unsigned(&header.size)?).unwrap_or(usize::MAX);
-        if size as u64 > MOST_EXTENSION_BYTES {
+        if size as u64 > MAX_EXTENSION_BYTES {
             return Err(corrupt("an extended header is larger than 1 MiB"));
         }
         let mut bytes = vec![0; size];

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use super::header::{self, Header};
 use super::pax::{self, PaxSparse};
-use super::{Kind, MOST_EXTENSION_BYTES, RECORD, corrupt};
+use super::{Kind, MAX_EXTENSION_BYTES, RECORD, corrupt};
 use crate::error::Error;
 
 fn bad_map() -> Error {
@@ -51,7 +51,7 @@ pub fn gnu_file(header: &Header, stored: u64, stream: &mut impl Read) -> Result<
 
 fn next_record(stream: &mut impl Read, read: &mut u64) -> Result<[u8; 512], Error> {
     *read += RECORD;
-    if *read > MOST_EXTENSION_BYTES {
+    if *read > MAX_EXTENSION_BYTES {
         return Err(bad_map());
     }
     let mut record = [0; 512];

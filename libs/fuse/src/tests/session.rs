@@ -10,8 +10,8 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::Bench;
 use crate::Session;
-use crate::orders::{self, Kind, Orders};
-use crate::wire::{LARGEST_DATA, ROOT, Reply, Request, Transfer, op};
+use crate::orders::{self, ControlSocket, Kind};
+use crate::wire::{MAX_DATA_BYTES, ROOT, Reply, Request, Transfer, op};
 
 fn request(opcode: u32, node: u64, body: &[u8]) -> Vec<u8> {
     let length = (size_of::<Request>() + body.len()).try_into().unwrap();
@@ -21,13 +21,14 @@ fn request(opcode: u32, node: u64, body: &[u8]) -> Vec<u8> {
 #[test]
 fn a_save_finishes_the_requests_while_no_reply_is_read_and_loses_none() {
     let mut bench = Bench::new();
-    fs::write(bench.path("file"), vec![b'x'; LARGEST_DATA]).unwrap();
+    fs::write(bench.path("file"), vec![b'x'; MAX_DATA_BYTES]).unwrap();
     let (mut client, socket) = UnixStream::pair().unwrap();
     let (owner, control) = UnixStream::pair().unwrap();
     socket.set_nonblocking(true).unwrap();
     let [socket, control] = [socket, control].map(|socket| File::from(OwnedFd::from(socket)));
     let session = Session::new(File::open(bench.path("")).unwrap().into(), "/data".into()).unwrap();
-    let server = std::thread::spawn(move || session.serve(&socket, &socket, Some(Orders::new(control))));
+    let server =
+        std::thread::spawn(move || session.serve(&socket, &socket, Some(ControlSocket::new(control))));
 
     let open = request(op::OPEN, 2, &[0; 8]);
     let read = request(op::READ, 2, Transfer { handle: 1, size: u32::MAX, ..Transfer::default() }.as_bytes());

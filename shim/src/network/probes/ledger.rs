@@ -14,7 +14,7 @@ use super::segment::{Reply, Segment};
 /// A connection that is older is no probe.
 const LONGEST: Duration = Duration::from_secs(10);
 const MOST: usize = 1024;
-const LONGEST_PATH: usize = 1024;
+const MAX_PATH: usize = 1024;
 
 #[derive(Default)]
 pub struct Ledger {
@@ -53,7 +53,7 @@ fn request(bytes: &[u8]) -> Option<(&str, bool)> {
     request.parse(bytes).ok().filter(httparse::Status::is_complete)?;
     let names_kubelet =
         |header: &httparse::Header| header.name == "User-Agent" && header.value.starts_with(b"kube-probe/");
-    Some((request.path.filter(|path| path.len() <= LONGEST_PATH)?, request.headers.iter().any(names_kubelet)))
+    Some((request.path.filter(|path| path.len() <= MAX_PATH)?, request.headers.iter().any(names_kubelet)))
 }
 
 /// As kubelet judges. The status line may be all that has come, and not even all of that.

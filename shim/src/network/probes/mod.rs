@@ -29,13 +29,13 @@ use self::kubelet::Kubelet;
 use self::ledger::{Ledger, Verdict};
 use self::segment::Segment;
 use super::{redirect, scan};
+use crate::activity::{Activity, WakeReason};
 use crate::host::{Host, awaitable, open_tap};
-use crate::stir::{Cause, Stirs};
 
 /// Real traffic is read only this often, and what overflows the tap's queue meanwhile is not missed.
 const REST: Duration = Duration::from_millis(100);
 const QUEUE: usize = 1000;
-const LARGEST_FRAME: usize = 17 << 10;
+const MAX_FRAME: usize = 17 << 10;
 
 pub struct Probes {
     interface: Interface,
@@ -61,7 +61,7 @@ impl Probes {
         interface: Interface,
         tap: u32,
         lookout: u32,
-        stirs: Stirs,
+        stirs: Activity,
     ) -> io::Result<Option<Self>> {
         let index = interface.index;
         let own = host.in_network(move || scan::addresses(&Socket::open()?, index)).await?;
@@ -109,7 +109,7 @@ impl Probes {
 }
 
 fn read(tap: &OwnedFd) -> io::Result<Vec<u8>> {
-    let mut frame = Vec::with_capacity(LARGEST_FRAME);
+    let mut frame = Vec::with_capacity(MAX_FRAME);
     rustix::io::read(tap, spare_capacity(&mut frame)).map(|_| frame).map_err(Into::into)
 }
 
@@ -118,7 +118,7 @@ async fn attend(
     node: Vec<IpAddr>,
     open: watch::Sender<[Option<Instant>; 2]>,
     forget: Arc<Notify>,
-    stirs: Stirs,
+    stirs: Activity,
 ) -> io::Result<()> {
     let (mut ledger, mut kubelet, mut rested) = (Ledger::default(), Kubelet::default(), Instant::now());
     loop {
@@ -136,7 +136,7 @@ async fn attend(
                     is_traffic |= segment.is_some_and(|segment| ledger.is_traffic(&segment, Instant::now(), || kubelet.sent(&segment)));
                 }
                 if is_traffic {
-                    Cause::Packet.stir(&stirs);
+                    WakeReason::Packet.report(&stirs);
                     rested = Instant::now() + REST;
                 }
             }
@@ -147,7 +147,7 @@ async fn attend(
                     Verdict::Pass => rustix::io::write(&diverted, &frame),
                     Verdict::Answer(reply) => rustix::io::write(&diverted, &reply),
                     Verdict::Wake(reply) => {
-                        Cause::Packet.stir(&stirs);
+                        WakeReason::Packet.report(&stirs);
                         rustix::io::write(&diverted, &reply)
                     }
                     Verdict::Ignore => Ok(0),

@@ -1,12 +1,12 @@
 //! Binds a restored guest, while it is still frozen, to a task that did not see it freeze.
 
-use smolder_proto::{Adopt, Handover, Limits, Resize, Setting, request};
+use smolder_proto::{Limits, Reattach, Resize, Setting, StreamBinding, request};
 
+use crate::agent::Positions;
 use crate::error::Result;
-use crate::link::Positions;
 use crate::sandbox::OWN;
 use crate::sandbox::owner::Sandbox;
-use crate::vm::Laps;
+use crate::vm::Timings;
 
 /// What holds where a container has no limit. The checkpoint's may have had one.
 const NO_LIMITS: [(&str, &str); 5] = [
@@ -30,12 +30,12 @@ pub enum Kin {
 impl Sandbox {
     /// `processes` has those that go on with their streams, by their IDs in the guest and in the task.
     pub fn expect_adoption(&mut self, kin: Kin, processes: &[(u32, u32)], mut positions: Positions) {
-        let handover = |&(process, renumbered): &(u32, u32)| Handover {
+        let handover = |&(process, renumbered): &(u32, u32)| StreamBinding {
             process,
             renumbered,
             streams: positions.remove(&renumbered).unwrap_or_default(),
         };
-        self.descent.adoption = Some(Adopt {
+        self.descent.adoption = Some(Reattach {
             streams: self.containers[OWN].processes.first().spec.streams.clone(),
             processes: processes.iter().map(handover).collect(),
             keeps_network: kin == Kin::Own,
@@ -60,12 +60,12 @@ impl Sandbox {
         Vec::from_iter(sizes.chain([limits])).into_iter().for_each(|request| self.notify(&key, request));
     }
 
-    pub async fn adopt(&mut self, laps: &mut Laps) -> Result<()> {
+    pub async fn adopt(&mut self, laps: &mut Timings) -> Result<()> {
         let Some(adopt) = self.descent.adoption.take() else { return Ok(()) };
         let keeps_network = adopt.keeps_network;
-        self.link.call(request::Kind::Adopt(adopt)).await?;
+        self.link.call(request::Kind::Reattach(adopt)).await?;
         if !keeps_network {
-            self.network.rejoin(&self.link).await?;
+            crate::sandbox::boot::tell(&self.link, self.network.rejoin().await?).await?;
         }
         laps.lap("adopt");
         Ok(())

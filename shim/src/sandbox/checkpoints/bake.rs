@@ -6,15 +6,15 @@ use std::io;
 use std::time::Instant;
 
 use smolder_proto::control::CheckpointResponse;
-use smolder_proto::{Answer, Bake, request};
-use smolder_snapshot::Checkpoint;
+use smolder_proto::{Bake, Response, request};
+use smolder_vm_snapshot::Checkpoint;
 
-use crate::error::{Doing, Error, Result, blocking, printable};
-use crate::link::Link;
+use crate::activity::WakeReason;
+use crate::agent::AgentClient;
+use crate::error::{Context, Error, Result, blocking, printable};
 use crate::sandbox::Phase;
 use crate::sandbox::owner::Sandbox;
-use crate::stir::Cause;
-use crate::vm::{Laps, Occasion, Snapshot, Unslept, Vm};
+use crate::vm::{Occasion, Snapshot, Timings, Unslept, Vm};
 
 impl Sandbox {
     pub(super) async fn bake(&mut self, made: &mut CheckpointResponse) -> Result<Checkpoint> {
@@ -29,13 +29,13 @@ impl Sandbox {
         }
         let cleaned = async {
             let draft = self.draft(made).await?;
-            self.network.plug(false).await?;
+            self.network.set_link_up(false).await?;
             let report = self.clean(&draft).await;
-            self.network.plug(true).await.and(report).map(|report| (draft, report))
+            self.network.set_link_up(true).await.and(report).map(|report| (draft, report))
         };
         let cleaned = cleaned.await;
         if was_running {
-            self.wake(Cause::Request).await?;
+            self.wake(WakeReason::Request).await?;
             made.stop_micros = stopped.elapsed().as_micros().try_into().unwrap_or(u64::MAX);
         }
         let (draft, report) = cleaned?;
@@ -50,26 +50,26 @@ impl Sandbox {
             ))
         });
         made.warnings.splice(..0, staged);
-        if !draft.files.knows_free_pages().doing("read the snapshot")? {
+        if !draft.files.knows_free_pages().context("read the snapshot")? {
             return Err(Error::Unsupported(
                 "baking with this guest kernel, whose freed memory it cannot find".into(),
             ));
         }
         let finished = blocking(move || {
             let memory = draft.files.merge()?;
-            memory.thin(|| false).and_then(|()| memory.drop_zeros())?;
-            draft.files.conclude(&memory)?;
+            memory.punch_free_pages(|| false).and_then(|()| memory.punch_zero_pages())?;
+            draft.files.commit_merge(&memory)?;
             io::Result::Ok(draft)
         });
-        finished.await.doing("store the template")
+        finished.await.context("store the template")
     }
 
     /// Leaves the draft with the changes that cleaning made.
-    async fn clean(&self, draft: &Checkpoint) -> Result<Answer> {
+    async fn clean(&self, draft: &Checkpoint) -> Result<Response> {
         let timeouts = &self.config.timeouts;
         let ((link, _inbox), mut snapshot) =
-            (Link::new(timeouts.snapshot.0), Snapshot::new(draft.files.0.clone()));
-        let mut vm = Vm::restore(&snapshot, &self.host, &link, &mut Laps::start()).await?;
+            (AgentClient::new(timeouts.snapshot.0), Snapshot::new(draft.files.0.clone()));
+        let mut vm = Vm::restore(&snapshot, &self.host, &link, &mut Timings::start()).await?;
         let cleaned = async {
             let report = link.call(request::Kind::Bake(Bake {})).await?;
             let dumped =

@@ -5,12 +5,12 @@ use std::io;
 use std::path::Path;
 
 use smolder_config::Settings;
-use smolder_snapshot::{Checkpoint, archive};
+use smolder_vm_snapshot::{Checkpoint, archive};
 
 use super::ARCHIVE;
 use super::source::Source;
-use crate::error::{Doing, Error, Result, blocking, printable};
-use crate::host::DRAFT;
+use crate::error::{Context, Error, Result, blocking, printable};
+use crate::host::TEMPORARY_SNAPSHOT;
 use crate::sandbox::OWN;
 use crate::sandbox::create::Order;
 use crate::sandbox::owner::{Machine, Sandbox};
@@ -25,7 +25,7 @@ impl Sandbox {
             return self.unpack(order.request.checkpoint.as_ref(), &order.rootfs.disk).await.map(Some);
         }
         let is_new = !self.is_pod
-            && !self.host.footprint.holds_a_sleeper()
+            && !self.host.cleanup.has_suspended_vm()
             && !upper.has_been_saved()
             && !self.has_own_volumes();
         let Some(name) = settings.from.as_ref().filter(|_| is_new) else { return Ok(None) };
@@ -40,7 +40,7 @@ impl Sandbox {
 
     async fn unpack(&self, folder: &Path, disk: &Path) -> Result<Source> {
         let (file, disk, config) = (folder.join(ARCHIVE), disk.to_owned(), self.config.clone());
-        let draft = self.host.footprint.folder.join(DRAFT);
+        let draft = self.host.cleanup.dir.join(TEMPORARY_SNAPSHOT);
         let unpacked = blocking(move || {
             let reader = archive::Reader::open(File::open(&file).map_err(|error| match error.kind() {
                 io::ErrorKind::NotFound => io::Error::other("Smolder did not make it"),
@@ -51,14 +51,14 @@ impl Sandbox {
             if !mismatches.is_empty() {
                 return Err(io::Error::other(mismatches.join("; ")));
             }
-            let draft = Checkpoint::draft(draft)?;
+            let draft = Checkpoint::create_temporary(draft)?;
             reader.unpack(&draft, &config, &disk, |_, _| {})?;
             Source::load(String::new(), draft)
         });
         unpacked
             .await
             .map_err(|error| io::Error::other(printable(&error.to_string())))
-            .doing("restore the checkpoint")
+            .context("restore the checkpoint")
     }
 
     /// In place of a boot. Returns the first process's PID in the guest.
@@ -69,27 +69,27 @@ impl Sandbox {
             ));
         }
         self.check_fit(&source, &self.containers[OWN])?;
-        let shape = source.record.shape(&source.manifest);
-        settings.allow(&self.config, &shape).map_err(|error| source.misfit(error))?;
+        let vm_size = source.record.vm_size(&source.manifest);
+        settings.allow(&self.config, &vm_size).map_err(|error| source.misfit(error))?;
         self.connect().await?;
         self.check_cards(&source.manifest).map_err(|error| source.misfit(error))?;
         self.check_disks(&source)?;
         self.snapshot.become_like(&source.checkpoint).await?;
         self.inherit_survey(&source).await?;
-        self.inherit_gates(&source.record.heritage.fittings.gates).await?;
+        self.inherit_gates(&source.record.metadata.storage.gates).await?;
         self.fork_disks(&source).await?;
         let Source { name, record, checkpoint, .. } = source;
         drop(checkpoint);
         let is_containerds = name.is_empty();
-        self.descend_from(record.heritage, name);
+        self.descend_from(record.metadata, name);
         self.share(true).await?;
         let upper = &self.containers[OWN].upper;
         // `restore --rw` has put the checkpoint's files there. To write them again would part them from their open descriptors.
         if is_containerds && !upper.has_been_saved() {
             upper.discard_written().await?;
         }
-        self.take_shape(shape);
+        self.set_vm_size(vm_size);
         self.machine = Machine::asleep();
-        Ok(record.guest.first_guest_pid)
+        Ok(record.guest.init_guest_pid)
     }
 }

@@ -5,14 +5,14 @@ use std::io::{self, BufWriter};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use smolder_config::names::snapshot::SURVEY;
 use smolder_containerd::Client;
 use smolder_proto::control::CheckpointResponse;
-use smolder_snapshot::{Checkpoint, Guest, Image, Member, Origin, Record, archive, token};
+use smolder_store::layout::snapshot::BASELINE;
+use smolder_vm_snapshot::{Checkpoint, Guest, Image, Origin, PodContainer, Record, archive, random_id};
 
 use super::{ARCHIVE, Wish};
-use crate::error::{Doing, Error, Result, blocking, within};
-use crate::host::{DRAFT, absent, make_folder};
+use crate::error::{Context, Error, Result, blocking, with_timeout};
+use crate::host::{TEMPORARY_SNAPSHOT, create_private_dir, ignore_not_found};
 use crate::sandbox::owner::{Machine, Sandbox};
 use crate::sandbox::record::store_shares;
 use crate::sandbox::{OWN, unix_millis};
@@ -20,7 +20,7 @@ use crate::vm::{Occasion, Unslept};
 
 impl Sandbox {
     pub async fn checkpoint(&mut self, wish: Wish) -> Result<CheckpointResponse> {
-        let manifest = self.snapshot.files.manifest().doing("read the snapshot")?;
+        let manifest = self.snapshot.files.manifest().context("read the snapshot")?;
         if manifest.agent_protocol < smolder_proto::CHECKPOINTS_SINCE {
             return Err(Error::WrongState(
                 "this guest was started by a release without checkpoints; stop the container and start it again",
@@ -46,9 +46,9 @@ impl Sandbox {
         let mut record =
             self.describe_guest(Origin { is_unnamed: text.is_empty(), is_baked, ..Origin::default() })?;
         // The sandbox does not go on from what has been baked.
-        record.heritage.lineage =
-            record.heritage.lineage.next(&if is_baked { token() } else { self.descent.branch.clone() });
-        let (lineage, shelf) = (record.heritage.lineage.clone(), self.shelf());
+        record.metadata.lineage =
+            record.metadata.lineage.next(&if is_baked { random_id() } else { self.descent.branch.clone() });
+        let (lineage, shelf) = (record.metadata.lineage.clone(), self.shelf());
         // Under this lock nobody lets go of the image before the checkpoint has its name.
         let lock = blocking(move || shelf.lock()).await;
         if let Err(error) = named.and(self.keep_image(&record.image).await) {
@@ -56,8 +56,8 @@ impl Sandbox {
         }
         let shelf = self.shelf();
         let keep = move || {
-            let kept =
-                lock.and_then(|_lock| draft.describe(&record).and_then(|()| shelf.keep(&mut draft, &name)));
+            let kept = lock
+                .and_then(|_lock| draft.write_record(&record).and_then(|()| shelf.commit(&mut draft, &name)));
             (draft, kept)
         };
         let (checkpoint, kept) = blocking(keep).await;
@@ -79,16 +79,17 @@ impl Sandbox {
         let known_as =
             self.published.borrow().description.name.rsplit('/').next().unwrap_or_default().to_owned();
         let (stem, length) = if known_as.is_empty() { (&self.name.id, 12) } else { (&known_as, 60) };
-        format!("{stem:.length$}-{:.8}", token())
+        format!("{stem:.length$}-{:.8}", random_id())
     }
 
     /// Copies the guest as it is now.
     pub(super) async fn draft(&mut self, made: &mut CheckpointResponse) -> Result<Checkpoint> {
-        let folder = self.host.footprint.folder.clone();
+        let folder = self.host.cleanup.dir.clone();
         // What is merged in the background may be a draft that was refused.
         self.snapshot.quiesce().await;
-        let place = folder.join(DRAFT);
-        let draft = blocking(move || Checkpoint::draft(place)).await.doing("begin the checkpoint")?;
+        let place = folder.join(TEMPORARY_SNAPSHOT);
+        let draft =
+            blocking(move || Checkpoint::create_temporary(place)).await.context("begin the checkpoint")?;
         let disks = self.copy_disks(draft.files.clone());
         if let Machine::Awake(_) = self.machine {
             made.stop_micros = self.add_layer(disks).await?.as_micros().try_into().unwrap_or(u64::MAX);
@@ -97,15 +98,16 @@ impl Sandbox {
             disks.await?;
             // A pod does not save that when it falls asleep.
             let stored = store_shares(self.attachments.shares.as_mut().filter(|_| self.is_pod), &folder);
-            within(self.config.timeouts.snapshot.0, "saving the state of the bind mounts", stored).await?;
+            with_timeout(self.config.timeouts.snapshot.0, "saving the state of the bind mounts", stored)
+                .await?;
         }
         let (files, stores, survey) = (self.snapshot.files.clone(), self.stores(), self.storage.survey());
         let copied = blocking(move || {
-            (0..stores).try_for_each(|store| File::open(draft.files.store(store))?.sync_all())?;
-            absent(std::fs::hard_link(survey, draft.files.path(SURVEY)))?;
-            draft.files.copy(&files).map(|()| draft)
+            (0..stores).try_for_each(|store| File::open(draft.files.writable_disk(store))?.sync_all())?;
+            ignore_not_found(std::fs::hard_link(survey, draft.files.path(BASELINE)))?;
+            draft.files.link_layers_from(&files).map(|()| draft)
         });
-        copied.await.doing("store the checkpoint")
+        copied.await.context("store the checkpoint")
     }
 
     /// Returns for how long the container was stopped. `disks` runs while its VM is.
@@ -114,10 +116,10 @@ impl Sandbox {
         let (holds, timeouts) = (vm.firecracker.misses_received_frames(), &self.config.timeouts);
         let added = async {
             if holds {
-                self.network.hold(&self.host).await.map_err(Unslept::Running)?;
+                self.network.hold_traffic(&self.host).await.map_err(Unslept::Running)?;
             }
-            let stored = store_shares(self.attachments.shares.as_mut(), &self.host.footprint.folder);
-            let stored = within(timeouts.snapshot.0, "saving the state of the bind mounts", stored);
+            let stored = store_shares(self.attachments.shares.as_mut(), &self.host.cleanup.dir);
+            let stored = with_timeout(timeouts.snapshot.0, "saving the state of the bind mounts", stored);
             let stored = async { disks.await.and(stored.await) };
             vm.checkpoint(
                 Occasion { snapshot: &mut self.snapshot, host: &self.host, link: &self.link, timeouts },
@@ -140,10 +142,10 @@ impl Sandbox {
 
     fn describe_guest(&self, origin: Origin) -> Result<Record> {
         let (_, subject) = self.subject()?;
-        let member = self.is_pod.then(|| Member {
+        let member = self.is_pod.then(|| PodContainer {
             number: subject.link.container(),
-            first_process_id: subject.processes.first().spec.id,
-            first_guest_pid: subject.processes.first().guest_pid(),
+            init_process_id: subject.processes.first().spec.id,
+            init_guest_pid: subject.processes.first().guest_pid(),
             shares: subject
                 .shares
                 .iter()
@@ -154,11 +156,11 @@ impl Sandbox {
             task: self.descent.task.clone(),
             running: subject.processes.running().map(|process| process.spec.id).collect(),
             users: subject.further_users.iter().copied().collect(),
-            first_guest_pid: self.containers[OWN].processes.first().guest_pid(),
-            upper_bytes: self.shape.upper.size.0,
-            upper_inodes: self.shape.upper.inodes,
-            upper_is_on_disk: self.shape.upper.is_on_disk,
-            member,
+            init_guest_pid: self.containers[OWN].processes.first().guest_pid(),
+            upper_bytes: self.vm_size.upper.size.0,
+            upper_inodes: self.vm_size.upper.inodes,
+            upper_is_on_disk: self.vm_size.upper.is_on_disk,
+            pod_container: member,
         };
         let (sandbox, sandbox_name) =
             (self.name.id.clone(), self.published.borrow().description.name.clone());
@@ -177,16 +179,16 @@ impl Sandbox {
         // Only messages about the checkpoint need these names.
         let _ = self.name_the_image().await;
         let mut record = self.describe_guest(Origin::default())?;
-        record.heritage.lineage = record.heritage.lineage.next(&token());
-        make_folder(&folder)?;
+        record.metadata.lineage = record.metadata.lineage.next(&random_id());
+        create_private_dir(&folder)?;
         let awake = matches!(self.machine, Machine::Awake(_)).then(|| self.snapshot.files.clone());
         let written = blocking(move || {
-            draft.describe(&record).and_then(|()| draft.make_loadable())?;
+            draft.write_record(&record).and_then(|()| draft.make_loadable())?;
             awake.map_or(Ok(()), |files| files.rebase(&draft.files))?;
             let file = File::create(folder.join(ARCHIVE))?;
             archive::write(draft, "", BufWriter::new(&file), |_, _| {}).and_then(|()| file.sync_all())
         });
-        written.await.doing("write the checkpoint")
+        written.await.context("write the checkpoint")
     }
 
     fn containerd(&self) -> Result<Client> {
@@ -220,6 +222,6 @@ impl Sandbox {
         if image.chain.is_empty() {
             return Ok(());
         }
-        self.containerd()?.keep_image(&image.chain, image.target.as_deref()).await.map_err(Error::invalid)
+        self.containerd()?.lease_image(&image.chain, image.target.as_deref()).await.map_err(Error::invalid)
     }
 }

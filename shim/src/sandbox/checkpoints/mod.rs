@@ -13,8 +13,8 @@ mod source;
 use std::path::PathBuf;
 
 use smolder_config::Settings;
-use smolder_proto::{Adopt, Inspect, request};
-use smolder_snapshot::{Grants, Heritage, Lineage, Name, Shelf, token};
+use smolder_proto::{Inspect, Reattach, request};
+use smolder_vm_snapshot::{CheckpointStore, GuestMetadata, Lineage, Name, SecurityContext, random_id};
 
 pub use self::adopt::Kin;
 pub use self::source::Source;
@@ -50,16 +50,16 @@ pub struct Descent {
     /// For a pod, the checkpoint that its one container starts from.
     pub from: Option<String>,
     /// For the guest that is restored next.
-    adoption: Option<Adopt>,
+    adoption: Option<Reattach>,
 }
 
 impl Descent {
     pub fn new(order: &Order, settings: &Settings, binds: Vec<PathBuf>) -> Self {
         let hostname = order.spec.hostname().clone().filter(|name| !name.is_empty());
         Self {
-            task: token(),
+            task: random_id(),
             lineage: Lineage::default(),
-            branch: token(),
+            branch: random_id(),
             binds,
             kubernetes: spec::pod::kubernetes_namespace(&order.spec).map(Into::into),
             hostname: hostname.unwrap_or_else(|| order.name.id.chars().take(64).collect()),
@@ -70,8 +70,8 @@ impl Descent {
 }
 
 impl Sandbox {
-    fn shelf(&self) -> Shelf {
-        Shelf::new(&self.config, &self.name.namespace)
+    fn shelf(&self) -> CheckpointStore {
+        CheckpointStore::new(&self.config, &self.name.namespace)
     }
 
     fn checkpoint_name(&self, text: &str) -> Result<Name> {
@@ -88,11 +88,11 @@ impl Sandbox {
     }
 
     /// What the specs allow `subject`.
-    fn granted(&self, subject: &Container) -> Grants {
+    fn granted(&self, subject: &Container) -> SecurityContext {
         let (mut grants, own) = (subject.grants.clone(), &self.containers[OWN].grants);
         if self.is_pod {
-            grants.powers.extend(own.powers.iter().map(|power| format!("{power} for the pod")));
-            grants.terms.extend(own.terms.iter().map(|term| format!("{term} for the pod")));
+            grants.privileges.extend(own.privileges.iter().map(|power| format!("{power} for the pod")));
+            grants.restrictions.extend(own.restrictions.iter().map(|term| format!("{term} for the pod")));
         }
         grants
     }
@@ -109,24 +109,24 @@ impl Sandbox {
         }
     }
 
-    pub fn heritage(&self) -> Heritage {
+    pub fn heritage(&self) -> GuestMetadata {
         let subject = self.subject().map_or(&self.containers[OWN], |(_, subject)| subject);
         let mut grants = self.granted(subject);
-        grants.powers.extend(subject.further_powers.iter().cloned());
-        grants.powers.extend(subject.further_users.iter().copied().map(spec::user));
-        Heritage {
+        grants.privileges.extend(subject.further_powers.iter().cloned());
+        grants.privileges.extend(subject.further_users.iter().copied().map(spec::user));
+        GuestMetadata {
             lineage: self.descent.lineage.clone(),
-            grants,
-            binds: self.descent.binds.clone(),
-            fittings: self.storage.fittings.clone(),
+            security: grants,
+            bind_mounts: self.descent.binds.clone(),
+            storage: self.storage.fittings.clone(),
         }
     }
 
     /// For a guest that is restored as of the checkpoint `name`, or some time after it.
-    pub fn descend_from(&mut self, heritage: Heritage, name: String) {
+    pub fn descend_from(&mut self, heritage: GuestMetadata, name: String) {
         (self.descent.lineage, self.descent.binds, self.descent.branch) =
-            (heritage.lineage, heritage.binds, token());
-        self.storage.take_fittings(heritage.fittings);
+            (heritage.lineage, heritage.bind_mounts, random_id());
+        self.storage.take_fittings(heritage.storage);
         self.describe(|description| description.checkpoint = name);
     }
 }

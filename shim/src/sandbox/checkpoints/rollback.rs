@@ -4,21 +4,21 @@
 //! task, and leaves the checkpoint as it was.
 
 use smolder_proto::control::RollbackResponse;
-use smolder_snapshot::Member;
+use smolder_vm_snapshot::PodContainer;
 
 use super::Kin;
 use super::source::Source;
-use crate::error::{Doing, Error, Result};
-use crate::files::Share;
-use crate::link::Positions;
+use crate::activity::WakeReason;
+use crate::agent::Positions;
+use crate::error::{Context, Error, Result};
 use crate::sandbox::container::Container;
 use crate::sandbox::owner::{Machine, Sandbox};
 use crate::sandbox::{Life, OWN, Phase};
 use crate::spec;
-use crate::stir::Cause;
+use crate::spec::Share;
 
 /// A member's shares, under the numbers that the checkpoint's guest has for their destinations.
-fn renumber(shares: &[(usize, Share)], then: &Member) -> Option<Vec<(usize, Share)>> {
+fn renumber(shares: &[(usize, Share)], then: &PodContainer) -> Option<Vec<(usize, Share)>> {
     let mut renumbered: Vec<(usize, Share)> = Vec::new();
     for (destination, number) in &then.shares {
         let (_, share) = shares.iter().find(|(_, share)| share.destination == *destination)?;
@@ -41,14 +41,14 @@ impl Sandbox {
     pub async fn start_from(&mut self, name: &str) -> Result<()> {
         let source = self.open_checkpoint(name).await?;
         self.kin(&source, self.subject()?.1)?;
-        self.inherit_gates(&source.record.heritage.fittings.gates).await?;
+        self.inherit_gates(&source.record.metadata.storage.gates).await?;
         self.go_back_to(source).await.map(drop)
     }
 
     async fn go_back_to(&mut self, source: Source) -> Result<RollbackResponse> {
         let (key, subject) = self.subject()?;
         let kin = self.kin(&source, subject)?;
-        let member = source.record.guest.member.as_ref();
+        let member = source.record.guest.pod_container.as_ref();
         let shares = member.map_or(Some(subject.shares.clone()), |then| renumber(&subject.shares, then));
         let shares = shares.ok_or_else(|| source.misfit("it has one volume where this container has two"))?;
         let binds = shares
@@ -65,7 +65,7 @@ impl Sandbox {
             .map(|volume| volume.name.to_string())
             .collect();
         let drive = member.map_or(0, |then| then.number);
-        self.verify_image(&source.checkpoint.files.drive(drive), &subject.image.disk).await?;
+        self.verify_image(&source.checkpoint.files.image_disk(drive), &subject.image.disk).await?;
 
         self.check_sources(&shares)?;
         self.check_disks(&source)?;
@@ -74,7 +74,7 @@ impl Sandbox {
         if let Err(error) = self.replace_guest(&key, source, kin).await {
             return self.fail("roll back", error).await;
         }
-        let woken = self.wake(Cause::Rollback).await;
+        let woken = self.wake(WakeReason::Rollback).await;
         if let (Err(error), Phase::Standby) = (&woken, self.phase()) {
             self.lose(&error.to_string()).await;
         }
@@ -87,13 +87,14 @@ impl Sandbox {
         if !first.is_running() && first.life() != Life::Created {
             return Err(Error::finished());
         }
-        let is_same_member = guest.member.as_ref().is_none_or(|then| then.first_process_id == first.spec.id);
+        let is_same_member =
+            guest.pod_container.as_ref().is_none_or(|then| then.init_process_id == first.spec.id);
         if guest.task == self.descent.task && is_same_member {
             return Ok(Kin::Own);
         }
         self.check_fit(source, subject)?;
         self.check_cards(&source.manifest).map_err(|error| source.misfit(error))?;
-        let (then, now) = (source.record.shape(&source.manifest), self.shape);
+        let (then, now) = (source.record.vm_size(&source.manifest), self.vm_size);
         if then.cpus > now.cpus || then.memory_mib > now.memory_mib || then.upper.size > now.upper.size {
             return Err(source.misfit(format_args!(
                 "its guest has {} vCPUs, {} MiB and an upper of {}, and this one only {}, {} MiB and {}",
@@ -109,7 +110,7 @@ impl Sandbox {
             share
                 .open()
                 .map(drop)
-                .doing(format_args!("share {:?} again, so nothing is rolled back", share.source))
+                .context(format_args!("share {:?} again, so nothing is rolled back", share.source))
         })
     }
 
@@ -134,7 +135,7 @@ impl Sandbox {
                 shares.end().await;
             }
         };
-        let held = async { if is_awake { self.network.hold(&self.host).await } else { Ok(()) } };
+        let held = async { if is_awake { self.network.hold_traffic(&self.host).await } else { Ok(()) } };
         tokio::join!(vm_ended, shares_ended, held).2.map(|()| positions)
     }
 
@@ -149,28 +150,28 @@ impl Sandbox {
         }
         let Source { name, record, manifest, checkpoint } = source;
         drop(checkpoint);
-        self.take_shape(record.shape(&manifest));
+        self.set_vm_size(record.vm_size(&manifest));
         if self.storage.arrangement.upper_bytes.is_some() {
             self.keep_upper_size().await?;
         }
-        let mut powers = record.heritage.grants.powers.clone();
-        self.descend_from(record.heritage, name);
-        self.attachments.view.iter_mut().for_each(|view| view.start_over(&self.link));
+        let mut powers = record.metadata.security.privileges.clone();
+        self.descend_from(record.metadata, name);
+        self.attachments.view.iter_mut().for_each(|view| view.reconnect(&self.link));
         self.attachments.tunnels.iter_mut().for_each(|tunnels| tunnels.close_all());
 
         let (guest, own) = (record.guest, self.containers[OWN].processes.first());
-        own.set_guest_pid(guest.first_guest_pid);
+        own.set_guest_pid(guest.init_guest_pid);
         let mut processes = vec![(own.spec.id, own.spec.id)];
         let subject = self.containers.get_mut(key).expect("it is the subject");
         // A reset may have forgotten these. The users count only while they have a process.
         guest.users.iter().for_each(|&user| _ = powers.remove(&spec::user(user)));
         subject.further_powers.extend(powers);
         subject.further_users.extend(guest.users);
-        if let Some(then) = guest.member {
-            subject.link = self.link.to(then.number);
+        if let Some(then) = guest.pod_container {
+            subject.link = self.link.for_container(then.number);
             subject.upper.link = subject.link.clone();
-            subject.processes.first().set_guest_pid(then.first_guest_pid);
-            processes.push((then.first_process_id, subject.processes.first().spec.id));
+            subject.processes.first().set_guest_pid(then.init_guest_pid);
+            processes.push((then.init_process_id, subject.processes.first().spec.id));
         }
         let kept = if kin == Kin::Own { guest.running } else { Vec::new() };
         subject.processes.end_all_but(&kept).await;

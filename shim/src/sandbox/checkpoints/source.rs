@@ -2,7 +2,7 @@
 
 use std::io;
 
-use smolder_snapshot::{Checkpoint, Manifest, Record};
+use smolder_vm_snapshot::{Checkpoint, Manifest, Record};
 
 use crate::error::{Error, Result, blocking, printable};
 use crate::sandbox::container::Container;
@@ -45,17 +45,17 @@ impl Sandbox {
 
     /// For a checkpoint of another container.
     pub(super) fn check_fit(&self, source: &Source, subject: &Container) -> Result<()> {
-        let Record { image, guest, heritage, .. } = &source.record;
-        if guest.member.is_some() != self.is_pod {
+        let Record { image, guest, metadata: heritage, .. } = &source.record;
+        if guest.pod_container.is_some() != self.is_pod {
             return Err(source.misfit("a pod's checkpoints are for pods, and only those are"));
         }
         if image.disk != subject.image.disk {
             return Err(source.misfit(format_args!("it is of another image, {:.200?}", image.reference)));
         }
-        let misfits = heritage.grants.misfits(&self.granted(subject));
+        let misfits = heritage.security.incompatibilities(&self.granted(subject));
         if !misfits.is_empty() {
             return Err(source.misfit(misfits.join("; ")));
         }
-        self.own_shares(&heritage.binds).map(drop).map_err(|error| source.misfit(error))
+        self.own_shares(&heritage.bind_mounts).map(drop).map_err(|error| source.misfit(error))
     }
 }

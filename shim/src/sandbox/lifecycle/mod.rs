@@ -2,8 +2,8 @@
 //! This file has no effects.
 
 use super::{Chore, FIRST, Life, Verb};
+use crate::activity::WakeReason;
 use crate::error::{Error, Result};
-use crate::stir::Cause;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Phase {
@@ -38,18 +38,18 @@ impl Phase {
 
 impl Verb {
     /// Why a sandbox in `phase` has to wake before it can carry this out, if it has to.
-    pub fn wakes(&self, phase: Phase) -> Option<Cause> {
+    pub fn wakes(&self, phase: Phase) -> Option<WakeReason> {
         match (self, phase) {
-            (Self::Resume, Phase::Paused) => Some(Cause::Resume),
-            (Self::Start(_), Phase::Stored) => Some(Cause::Start),
-            (Self::Create(_) | Self::Exec(..) | Self::Start(_), Phase::Standby) => Some(Cause::Exec),
-            (Self::Kill { .. }, Phase::Standby) if !self.kills_the_task() => Some(Cause::Signal),
-            (Self::Resize { .. }, Phase::Standby) => Some(Cause::Input),
-            (Self::Wake | Self::Update(_), Phase::Standby) => Some(Cause::Request),
+            (Self::Resume, Phase::Paused) => Some(WakeReason::Resume),
+            (Self::Start(_), Phase::Stored) => Some(WakeReason::Start),
+            (Self::Create(_) | Self::Exec(..) | Self::Start(_), Phase::Standby) => Some(WakeReason::Exec),
+            (Self::Kill { .. }, Phase::Standby) if !self.kills_the_task() => Some(WakeReason::Signal),
+            (Self::Resize { .. }, Phase::Standby) => Some(WakeReason::Input),
+            (Self::Wake | Self::Update(_), Phase::Standby) => Some(WakeReason::Request),
             (Self::Storage(chore), Phase::Standby)
                 if !chore.only_looks() && !matches!(chore, Chore::Reset) =>
             {
-                Some(Cause::Request)
+                Some(WakeReason::Request)
             }
             _ => None,
         }

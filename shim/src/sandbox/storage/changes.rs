@@ -5,20 +5,20 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use smolder_config::container_path;
-use smolder_config::names::snapshot::LOWER;
 use smolder_proto::control::{Changes, ReadChangesRequest, Tree};
-use smolder_proto::{Inspect, Nothing, ReadFiles, Selection, WriteFiles, errand, request};
-use smolder_storage::disk;
+use smolder_proto::{Empty, Inspect, ReadFiles, Selection, WriteFiles, fs_request, request};
+use smolder_store::disk;
+use smolder_store::layout::snapshot::LOWER;
 use tokio::sync::mpsc;
 use tonic::{Status, Streaming};
 
-use crate::error::{Doing, Error, Result, blocking, within};
-use crate::link::Link;
+use crate::agent::AgentClient;
+use crate::error::{Context, Error, Result, blocking, with_timeout};
 use crate::network::Network;
 use crate::sandbox::kill::Kill;
 use crate::sandbox::owner::{Machine, Sandbox};
 use crate::sandbox::upper::Room;
-use crate::vm::{Laps, Snapshot, Vm};
+use crate::vm::{Snapshot, Timings, Vm};
 
 struct Reading {
     /// With their numbers.
@@ -29,15 +29,16 @@ struct Reading {
 }
 
 impl Reading {
-    async fn pass_on(mut self, link: Link) -> Result<()> {
+    async fn pass_on(mut self, link: AgentClient) -> Result<()> {
         let gone = |_| Error::invalid("its reader has left");
         let passed = async {
-            let mount_points = link.errand(errand::Kind::MountPoints(Nothing {})).await?.paths;
+            let mount_points = link.errand(fs_request::Kind::MountPoints(Empty {})).await?.paths;
             for (tree, told, selection) in self.trees {
                 let told = Some(Tree { mount_points: mount_points.clone(), ..told });
                 self.sink.send(Ok(Changes { tree: told, pieces: Vec::new() })).await.map_err(gone)?;
                 for selection in std::iter::once(Some(selection)).chain(std::iter::repeat(None)) {
-                    let pieces = link.errand(errand::Kind::Read(ReadFiles { tree, selection })).await?.pieces;
+                    let pieces =
+                        link.errand(fs_request::Kind::Read(ReadFiles { tree, selection })).await?.pieces;
                     self.room.take(&pieces)?;
                     let is_last = pieces.is_empty();
                     self.sink.send(Ok(Changes { tree: None, pieces })).await.map_err(gone)?;
@@ -48,7 +49,7 @@ impl Reading {
             }
             Ok(())
         };
-        self.kill.cuts_short(within(link.timeout(), "reading the container's files", passed)).await
+        self.kill.cuts_short(with_timeout(link.timeout(), "reading the container's files", passed)).await
     }
 }
 
@@ -111,32 +112,35 @@ impl Sandbox {
         let source = self.open_checkpoint(name).await?;
         let (record, manifest) = (&source.record, &source.manifest);
         if record.image.disk != self.subject()?.1.image.disk
-            || record.heritage.fittings.staged != self.storage.fittings.staged
+            || record.metadata.storage.staged != self.storage.fittings.staged
         {
             return Err(source.misfit("it is of another image, or has other staged directories"));
         }
         let (container, cards) =
-            (record.guest.member.as_ref().map_or(0, |member| member.number), manifest.cards);
+            (record.guest.pod_container.as_ref().map_or(0, |member| member.number), manifest.nics);
         let (stores, is_on_disk, host) =
-            (manifest.stores, record.guest.upper_is_on_disk, self.host.annex().await?);
+            (manifest.writable_disks, record.guest.upper_is_on_disk, self.host.for_inspection().await?);
         let read = async {
-            let snapshot = Snapshot::new(host.footprint.folder.clone());
+            let snapshot = Snapshot::new(host.cleanup.dir.clone());
             let files = snapshot.files.clone();
             let linked = blocking(move || {
                 let theirs = &source.checkpoint.files;
-                files.link(theirs)?;
+                files.link_from(theirs)?;
                 // Its volumes stay frozen and are not read.
                 (0..stores).try_for_each(|store| match store {
-                    0 if is_on_disk => disk::copy(&theirs.store(0), &files.store(0)).map(drop),
-                    _ => disk::create(&files.store(store), disk::LARGEST).map(drop),
+                    0 if is_on_disk => {
+                        disk::copy(&theirs.writable_disk(0), &files.writable_disk(0)).map(drop)
+                    }
+                    _ => disk::create(&files.writable_disk(store), disk::MAX_BYTES).map(drop),
                 })
             });
-            linked.await.doing("link to the checkpoint")?;
-            Network::dead_ends(&host, cards).await?;
-            let (link, _inbox) = Link::new(self.config.timeouts.guest.0);
-            let vm = Vm::restore(&snapshot, &host, &link, &mut Laps::start()).await?;
-            let read =
-                reading.pass_on(link.to(container).with_timeout(self.config.timeouts.snapshot.0)).await;
+            linked.await.context("link to the checkpoint")?;
+            Network::create_dummy_taps(&host, cards).await?;
+            let (link, _inbox) = AgentClient::new(self.config.timeouts.guest.0);
+            let vm = Vm::restore(&snapshot, &host, &link, &mut Timings::start()).await?;
+            let read = reading
+                .pass_on(link.for_container(container).with_timeout(self.config.timeouts.snapshot.0))
+                .await;
             vm.end().await;
             read
         };
@@ -160,11 +164,11 @@ impl Sandbox {
         let (mut open, mut from_start) = (None, false);
         loop {
             let next = async { changes.message().await.map_err(|status| Error::invalid(status.message())) };
-            match (within(self.link.timeout(), "the next of the changes", next).await?, open) {
+            match (with_timeout(self.link.timeout(), "the next of the changes", next).await?, open) {
                 (None, None) => return Ok(()),
                 (Some(Changes { tree: Some(tree), .. }), None) => {
                     let used = link.call(request::Kind::Inspect(Inspect::default())).await?.upper_bytes;
-                    let free = self.shape.upper.size.0.saturating_sub(used);
+                    let free = self.vm_size.upper.size.0.saturating_sub(used);
                     if tree.bytes > free {
                         let [needed, free] = [tree.bytes, free].map(smolder_config::Size);
                         return Err(Error::Invalid(format!(
@@ -180,7 +184,7 @@ impl Sandbox {
                 }
                 (Some(Changes { tree: None, pieces }), Some(tree)) => {
                     open = open.filter(|_| !pieces.is_empty());
-                    link.errand(errand::Kind::Write(WriteFiles {
+                    link.errand(fs_request::Kind::Write(WriteFiles {
                         tree,
                         from_start: std::mem::take(&mut from_start),
                         pieces,

@@ -9,11 +9,11 @@ use std::path::PathBuf;
 
 use smolder_config::Attachment;
 use smolder_proto::{Flush, request};
-use smolder_snapshot::{Files, Manifest};
-use smolder_storage::{Volumes, disk};
+use smolder_store::{Volumes, disk};
+use smolder_vm_snapshot::{Manifest, SnapshotDir};
 
-use crate::error::{Doing, Error, Result, blocking};
-use crate::host::absent;
+use crate::error::{Context, Error, Result, blocking};
+use crate::host::ignore_not_found;
 use crate::sandbox::checkpoints::Source;
 use crate::sandbox::owner::{Machine, Sandbox};
 
@@ -59,12 +59,12 @@ impl Held {
 
 impl Sandbox {
     pub fn stores(&self) -> u32 {
-        u32::from(self.shape.upper.is_on_disk)
+        u32::from(self.vm_size.upper.is_on_disk)
             + u32::try_from(self.storage.volumes.len()).expect("they are few")
     }
 
     fn own_volumes(&self) -> Volumes {
-        Volumes::of_a_container(&self.storage.folder)
+        Volumes::owned_by_container(&self.storage.folder)
     }
 
     /// A clone that has them has a past, even if it has never been saved.
@@ -78,10 +78,10 @@ impl Sandbox {
                 .filter(|own| own.has(&attachment.name))
                 .unwrap_or_else(|| Volumes::new(&self.config, &self.name.namespace)),
             link: self.snapshot.files.path(&format!("volume{store}")),
-            store: self.snapshot.files.store(store),
+            store: self.snapshot.files.writable_disk(store),
             attachment: attachment.clone(),
         };
-        (self.shape.upper.is_on_disk.into()..).zip(&self.storage.volumes).map(held).collect()
+        (self.vm_size.upper.is_on_disk.into()..).zip(&self.storage.volumes).map(held).collect()
     }
 
     pub async fn hold_volumes(&self) -> Result<()> {
@@ -94,27 +94,30 @@ impl Sandbox {
     }
 
     pub async fn make_upper_disk(&self) -> Result<()> {
-        let (path, upper) = (self.snapshot.files.store(0), self.shape.upper);
+        let (path, upper) = (self.snapshot.files.writable_disk(0), self.vm_size.upper);
         if !upper.is_on_disk {
             return Ok(());
         }
-        let made =
-            blocking(move || absent(fs::remove_file(&path)).and_then(|()| disk::make_upper(&path, &upper)));
-        made.await.doing("make the upper's disk")
+        let made = blocking(move || {
+            ignore_not_found(fs::remove_file(&path)).and_then(|()| disk::make_upper(&path, &upper))
+        });
+        made.await.context("make the upper's disk")
     }
 
     /// The copies are not yet durable.
-    pub fn copy_disks(&self, to: Files) -> impl Future<Output = Result<()>> + use<> {
+    pub fn copy_disks(&self, to: SnapshotDir) -> impl Future<Output = Result<()>> + use<> {
         let (from, stores) = (self.snapshot.files.clone(), self.stores());
         let copy = move || {
-            (0..stores).try_for_each(|store| disk::copy(&from.store(store), &to.store(store)).map(drop))
+            (0..stores).try_for_each(|store| {
+                disk::copy(&from.writable_disk(store), &to.writable_disk(store)).map(drop)
+            })
         };
-        async move { on_disks(stores, copy).await.doing("copy its disks") }
+        async move { on_disks(stores, copy).await.context("copy its disks") }
     }
 
     /// Whether a snapshot's guest had the same drives.
     pub fn has_disks_like(&self, manifest: &Manifest, upper_is_on_disk: bool) -> bool {
-        (manifest.stores, upper_is_on_disk) == (self.stores(), self.shape.upper.is_on_disk)
+        (manifest.writable_disks, upper_is_on_disk) == (self.stores(), self.vm_size.upper.is_on_disk)
     }
 
     /// Only a forged checkpoint could fit in all else and not in this.
@@ -127,18 +130,18 @@ impl Sandbox {
     pub async fn fork_disks(&self, source: &Source) -> Result<()> {
         let (from, to, own) =
             (source.checkpoint.files.clone(), self.snapshot.files.clone(), self.own_volumes());
-        let (is_on_disk, volumes) = (self.shape.upper.is_on_disk, self.storage.volumes.clone());
+        let (is_on_disk, volumes) = (self.vm_size.upper.is_on_disk, self.storage.volumes.clone());
         let forked = blocking(move || {
             if is_on_disk {
                 // A sleeper that a checkpoint of containerd's replaces has left one.
-                absent(fs::remove_file(to.store(0)))
-                    .and_then(|()| disk::copy(&from.store(0), &to.store(0)))?;
+                ignore_not_found(fs::remove_file(to.writable_disk(0)))
+                    .and_then(|()| disk::copy(&from.writable_disk(0), &to.writable_disk(0)))?;
             }
             (is_on_disk.into()..)
                 .zip(&volumes)
-                .try_for_each(|(store, volume)| own.create_like(&volume.name, &from.store(store)))
+                .try_for_each(|(store, volume)| own.create_copy_of(&volume.name, &from.writable_disk(store)))
         });
-        forked.await.doing("copy the checkpoint's disks")?;
+        forked.await.context("copy the checkpoint's disks")?;
         self.hold_volumes().await
     }
 
@@ -147,21 +150,26 @@ impl Sandbox {
         let (from, to, stores) =
             (source.checkpoint.files.clone(), self.snapshot.files.clone(), self.stores());
         let staged = move || {
-            let clear = || (0..stores).try_for_each(|store| absent(fs::remove_file(next(&to.store(store)))));
-            let copy = |store| disk::copy(&from.store(store), &next(&to.store(store)))?.sync_all();
+            let clear = || {
+                (0..stores)
+                    .try_for_each(|store| ignore_not_found(fs::remove_file(next(&to.writable_disk(store)))))
+            };
+            let copy =
+                |store| disk::copy(&from.writable_disk(store), &next(&to.writable_disk(store)))?.sync_all();
             clear().and_then(|()| (0..stores).try_for_each(copy)).inspect_err(|_| drop(clear()))
         };
-        on_disks(stores, staged).await.doing("copy the checkpoint's disks, so nothing is rolled back")
+        on_disks(stores, staged).await.context("copy the checkpoint's disks, so nothing is rolled back")
     }
 
     /// Once no VMM has them.
     pub async fn swap_disks(&self) -> Result<()> {
-        let (held, upper) = (self.held(), self.shape.upper.is_on_disk.then(|| self.snapshot.files.store(0)));
+        let (held, upper) =
+            (self.held(), self.vm_size.upper.is_on_disk.then(|| self.snapshot.files.writable_disk(0)));
         let swap = move || {
             upper.map_or(Ok(()), |store| fs::rename(next(&store), store))?;
             held.iter().try_for_each(Held::swap)
         };
-        on_disks(self.stores(), swap).await.doing("put the checkpoint's disks in place")
+        on_disks(self.stores(), swap).await.context("put the checkpoint's disks in place")
     }
 
     /// Before an awake guest is ended, which a failure does not prevent. A sleeping one has done it.

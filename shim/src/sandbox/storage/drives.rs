@@ -1,13 +1,13 @@
 //! Drives are shares that come and go while the guest runs.
 
-use smolder_config::{Attachment, MOST_DRIVES, StorageName};
-use smolder_proto::{control, errand};
-use smolder_storage::{Drive, Drives};
+use smolder_config::{Attachment, MAX_DRIVES, StorageName};
+use smolder_proto::{control, fs_request};
+use smolder_store::{Drive, Drives};
 
 use super::Storage;
-use crate::error::{Error, Result, blocking, within};
-use crate::files::Share;
+use crate::error::{Error, Result, blocking, with_timeout};
 use crate::sandbox::owner::Sandbox;
+use crate::spec::Share;
 use crate::spec::storage::drive_mount;
 
 /// It may be on a network.
@@ -42,7 +42,7 @@ impl Sandbox {
         if let Some((had, _)) = self.storage.drives.iter().find(|(had, _)| had.name == attachment.name) {
             return Err(Error::Invalid(format!("it already has the drive {}, on {:?}", had.name, had.path)));
         }
-        if self.storage.drives.len() == MOST_DRIVES {
+        if self.storage.drives.len() == MAX_DRIVES {
             return Err(Error::Limit("a sandbox can have 32 drives"));
         }
         let drive = open(Drives::new(&self.config, &self.name.namespace), &attachment).await?;
@@ -94,7 +94,8 @@ impl Sandbox {
             .rev()
             .filter(|(number, _)| !kept.contains(number))
         {
-            let unmounted = self.link.errand(errand::Kind::Detach(old.path.to_string_lossy().into())).await;
+            let unmounted =
+                self.link.errand(fs_request::Kind::Detach(old.path.to_string_lossy().into())).await;
             self.storage.fittings.drives.retain(|(other, _)| *other != number);
             self.withdraw(number).await.and(unmounted)?;
         }
@@ -108,7 +109,8 @@ impl Sandbox {
                 self.start_server(&[], Default::default(), None).await?;
             }
             let number = self.attachments.roster.as_mut().expect("it has a server").add(&share, 0).await?;
-            if let Err(error) = self.link.errand(errand::Kind::Attach(drive_mount(number, &attachment))).await
+            if let Err(error) =
+                self.link.errand(fs_request::Kind::Attach(drive_mount(number, &attachment))).await
             {
                 return self.withdraw(number).await.and(Err(error));
             }
@@ -125,6 +127,6 @@ impl Sandbox {
         };
         let Ok(mount) = server.find(number) else { return Ok(()) };
         roster.release(0, Some(number)).await?;
-        within(self.link.timeout(), "the file server's answer", server.withdraw(mount)).await
+        with_timeout(self.link.timeout(), "the file server's answer", server.withdraw(mount)).await
     }
 }

@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use smolder_config::names::store::{BLOBS, IMAGE_BLOBS, IMAGES};
+use smolder_store::layout::store::{BLOBS, IMAGE_BLOBS, IMAGES};
 
-use crate::error::{Doing, Result, blocking};
+use crate::error::{Context, Result, blocking};
 use crate::sandbox::owner::Sandbox;
 
 impl Sandbox {
@@ -18,16 +18,16 @@ impl Sandbox {
         let (disk, root) = (disk.to_owned(), self.config.root.clone());
         let folder = root.join(IMAGES).join(name);
         blocking(move || {
-            smolder_integrity::require(&File::open(disk).doing("open the image's disk")?)
-                .doing(format_args!("use the disk of {}", folder.display()))?;
+            smolder_store::integrity::require(&File::open(disk).context("open the image's disk")?)
+                .context(format_args!("use the disk of {}", folder.display()))?;
             let blobs = match fs::read_to_string(folder.join(IMAGE_BLOBS)) {
                 Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-                list => list.doing("list the image's layers")?,
+                list => list.context("list the image's layers")?,
             };
             blobs.lines().map(|blob| root.join(BLOBS).join(blob)).try_for_each(|blob| {
                 let checked: io::Result<()> =
-                    File::open(&blob).and_then(|blob| smolder_integrity::require(&blob));
-                checked.doing(format_args!("use {}", blob.display()))
+                    File::open(&blob).and_then(|blob| smolder_store::integrity::require(&blob));
+                checked.context(format_args!("use {}", blob.display()))
             })
         })
         .await

@@ -16,16 +16,16 @@ use std::time::SystemTime;
 
 use smolder_config::{Attachment, Config, Portion, Size};
 use smolder_proto::control::{self, Changes, ReadChangesRequest};
-use smolder_proto::{Gate, Refusal, Still, request};
-use smolder_snapshot::Fittings;
-use smolder_storage::{Arrangement, Drive, Drives};
+use smolder_proto::{Freeze, Gate, Refusal, request};
+use smolder_store::{Drive, Drives, StorageConfig};
+use smolder_vm_snapshot::StorageState;
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Status, Streaming};
 
 use super::order::Order;
 use super::owner::Sandbox;
-use crate::error::{Doing, Error, Result, blocking};
-use crate::spec::Plan;
+use crate::error::{Context, Error, Result, blocking};
+use crate::spec::SandboxPlan;
 use crate::vm;
 
 pub enum Chore {
@@ -42,12 +42,12 @@ pub enum Chore {
 pub struct Storage {
     /// The container's snapshot.
     folder: PathBuf,
-    pub arrangement: Arrangement,
+    pub arrangement: StorageConfig,
     pub volumes: Vec<Attachment>,
     /// Those that it is to have.
     pub drives: Vec<(Attachment, Drive)>,
     /// What the guest has.
-    pub fittings: Fittings,
+    pub fittings: StorageState,
     /// The sizes that its disks' filesystems are known to fill.
     filled: Vec<u64>,
     /// What its tmpfs mounts may hold.
@@ -68,11 +68,11 @@ impl Chore {
 
 impl Storage {
     /// Gives the plan the size that the upper was last given.
-    pub async fn open(config: &Config, order: &Order, plan: &mut Plan) -> Result<Self> {
+    pub async fn open(config: &Config, order: &Order, plan: &mut SandboxPlan) -> Result<Self> {
         let (folder, asked) = (order.rootfs.sandboxes.with_file_name(""), &plan.settings.storage);
-        let arrangement = Arrangement::load(&folder).doing("read the snapshot")?;
-        let resize = |bytes| config.resize(&plan.shape, Portion::Bytes(Size(bytes))).ok();
-        plan.shape.upper = arrangement.upper_bytes.and_then(resize).unwrap_or(plan.shape.upper);
+        let arrangement = StorageConfig::load(&folder).context("read the snapshot")?;
+        let resize = |bytes| config.resize(&plan.vm_size, Portion::Bytes(Size(bytes))).ok();
+        plan.vm_size.upper = arrangement.upper_bytes.and_then(resize).unwrap_or(plan.vm_size.upper);
         let mut drives = Vec::new();
         for attachment in arrangement.drives.as_ref().unwrap_or(&asked.drives) {
             drives.push((
@@ -85,9 +85,9 @@ impl Storage {
             arrangement,
             volumes: asked.volumes.clone(),
             drives,
-            fittings: Fittings { staged: asked.staged.clone(), ..Fittings::default() },
+            fittings: StorageState { staged: asked.staged.clone(), ..StorageState::default() },
             filled: Vec::new(),
-            scratch_bytes: plan.own.scratch.bytes,
+            scratch_bytes: plan.container.scratch.bytes,
             refusals: Vec::new(),
             created: SystemTime::now(),
             has_had_gates: false,
@@ -101,7 +101,7 @@ impl Storage {
     }
 
     /// For a guest that has run before. It has the same staged directories, or it would not fit.
-    pub fn take_fittings(&mut self, Fittings { gates, drives, .. }: Fittings) {
+    pub fn take_fittings(&mut self, StorageState { gates, drives, .. }: StorageState) {
         self.is_unsettled = !gates.is_empty();
         (self.fittings.gates, self.fittings.drives, self.filled) = (gates, drives, Vec::new());
     }
@@ -144,21 +144,21 @@ impl Sandbox {
 
     /// Stops its processes until [`Self::go_on`], which must follow even if this fails.
     pub async fn stand_still(&self) -> Result<()> {
-        let still = self.link.call(request::Kind::Still(Still {})).await;
+        let still = self.link.call(request::Kind::Freeze(Freeze {})).await;
         still.map(drop).map_err(|error| Error::Guest(format!("a process did not stop: {error}")))
     }
 
     fn go_on(&mut self) -> Result<()> {
         self.restart_idleness();
-        vm::wake(Vec::new()).map(|wake| self.link.tell(wake))
+        vm::wake(Vec::new()).map(|wake| self.link.send(wake))
     }
 
-    async fn rearrange(&mut self, change: impl FnOnce(&mut Arrangement)) -> Result<()> {
+    async fn rearrange(&mut self, change: impl FnOnce(&mut StorageConfig)) -> Result<()> {
         let (mut next, folder) = (self.storage.arrangement.clone(), self.storage.folder.clone());
         change(&mut next);
         if next != self.storage.arrangement {
             let saved = blocking(move || next.save(&folder).map(|()| next));
-            self.storage.arrangement = saved.await.doing("write to the snapshot")?;
+            self.storage.arrangement = saved.await.context("write to the snapshot")?;
         }
         Ok(())
     }

@@ -3,20 +3,20 @@
 use std::fs;
 use std::path::PathBuf;
 
-use smolder_changes::Survey;
-use smolder_config::names::snapshot::{SURVEY, staged_blob};
-use smolder_storage::Staged;
+use smolder_changes::Baseline;
+use smolder_store::Staged;
+use smolder_store::layout::snapshot::{BASELINE, staged_blob};
 
 use super::Storage;
-use crate::error::{Doing, Result, blocking};
-use crate::host::absent;
+use crate::error::{Context, Result, blocking};
+use crate::host::ignore_not_found;
 use crate::sandbox::OWN;
 use crate::sandbox::checkpoints::Source;
 use crate::sandbox::owner::Sandbox;
 
 impl Storage {
     pub fn survey(&self) -> PathBuf {
-        self.folder.join(SURVEY)
+        self.folder.join(BASELINE)
     }
 }
 
@@ -36,23 +36,23 @@ impl Sandbox {
         if staged.is_empty() || (file.exists() && file.with_file_name(staged_blob(1)).exists()) {
             return Ok(());
         }
-        let (mut survey, most) = (Survey::default(), self.config.limits.image_entries as usize);
+        let (mut survey, most) = (Baseline::default(), self.config.limits.image_entries as usize);
         let taken = blocking(move || {
             staged.iter().try_for_each(|Staged { path, source }| {
-                survey.add(path, source, most).doing(format_args!("stage {source:?}"))
+                survey.add(path, source, most).context(format_args!("stage {source:?}"))
             })?;
-            survey.save(&file).doing("write to the snapshot")
+            survey.save(&file).context("write to the snapshot")
         });
         taken.await
     }
 
     /// An export has none. The container then keeps its own, and a new one takes the host's files as they are now.
     pub async fn inherit_survey(&mut self, source: &Source) -> Result<()> {
-        let (theirs, ours) = (source.checkpoint.files.path(SURVEY), self.storage.survey());
+        let (theirs, ours) = (source.checkpoint.files.path(BASELINE), self.storage.survey());
         if theirs.exists() {
-            absent(fs::remove_file(&ours))
+            ignore_not_found(fs::remove_file(&ours))
                 .and_then(|()| fs::hard_link(theirs, ours))
-                .doing("write to the snapshot")?;
+                .context("write to the snapshot")?;
         } else if !ours.exists() {
             return self.survey_staged().await;
         }

@@ -7,19 +7,19 @@ mod seed;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use smolder_config::names::snapshot;
 use smolder_erofs::Limits;
 use smolder_proto::Piece;
+use smolder_store::layout::snapshot;
 use smolder_upper::weight;
 
-use crate::containerd::rootfs::Writable;
+use crate::agent::AgentClient;
 use crate::error::{Error, Result};
-use crate::link::Link;
+use crate::rootfs::Writable;
 
 /// The way between one container's upper and its snapshot.
 #[derive(Clone)]
 pub struct Upper {
-    pub link: Link,
+    pub link: AgentClient,
     /// `None` for a view.
     pub writable: Option<Writable>,
     /// In that snapshot.
@@ -60,7 +60,7 @@ impl Upper {
 
     /// Whether the container has files of its own from an earlier task.
     pub fn has_been_saved(&self) -> bool {
-        self.writable.as_ref().is_some_and(|writable| writable.folder.join(snapshot::SAVED_BLOB).exists())
+        self.writable.as_ref().is_some_and(|writable| writable.dir.join(snapshot::SAVED_BLOB).exists())
     }
 }
 

@@ -7,16 +7,16 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
-use smolder_config::names::{short_path, snapshot};
 use smolder_erofs::Limits;
 use smolder_proto::{Piece, ReadUpper, piece, request};
+use smolder_store::layout::{proc_fd_path, snapshot};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 
 use super::{Room, Upper, blob_name};
-use crate::containerd::rootfs::Writable;
-use crate::error::{Doing, Error, Result, blocking, within};
+use crate::error::{Context, Error, Result, blocking, with_timeout};
+use crate::rootfs::Writable;
 use crate::sandbox::OWN;
 use crate::sandbox::owner::{Machine, Sandbox};
 use crate::vm;
@@ -54,7 +54,7 @@ impl Sandbox {
             self.containers[key].upper.fetch(0).await
         };
         let fetched = fetched.await;
-        self.link.tell(vm::wake(Vec::new())?);
+        self.link.send(vm::wake(Vec::new())?);
         fetched
     }
 
@@ -71,19 +71,19 @@ impl Sandbox {
 
 impl Upper {
     pub fn listen(&self) -> Result<UnixListener> {
-        let listen = |folder| UnixListener::bind(short_path(&folder, snapshot::SAVE_SOCKET));
-        File::open(&self.sandbox_folder).and_then(listen).doing("listen for the snapshotter")
+        let listen = |folder| UnixListener::bind(proc_fd_path(&folder, snapshot::SAVE_SOCKET));
+        File::open(&self.sandbox_folder).and_then(listen).context("listen for the snapshotter")
     }
 
     /// Written now, so that a full disk can still be told of at the end.
     pub fn reserve_failure_note(&self) -> Result<()> {
         let Some(writable) = &self.writable else { return Ok(()) };
-        fs::write(writable.folder.join(snapshot::SAVE_FAILURE), [b' '; 4096]).doing("write to the snapshot")
+        fs::write(writable.dir.join(snapshot::SAVE_FAILURE), [b' '; 4096]).context("write to the snapshot")
     }
 
     /// Has the snapshotter refuse the next use of the snapshot, since that would see older files.
     pub fn note_failure(&self, cause: &str) {
-        if let Some(Writable { folder, .. }) = &self.writable {
+        if let Some(Writable { dir: folder, .. }) = &self.writable {
             let note = File::options()
                 .write(true)
                 .create(true)
@@ -102,7 +102,7 @@ impl Upper {
             }
             outcome
         };
-        within(self.timeout, "reading the container's files", all).await
+        with_timeout(self.timeout, "reading the container's files", all).await
     }
 
     pub(super) async fn fetch(&self, tree: u32) -> Result<()> {
@@ -113,7 +113,7 @@ impl Upper {
         let stored = blocking(move || store(batches, &draft, &writable, tree, limits));
 
         let mut room = Room(self.room());
-        let fetched = within(self.timeout, "reading the container's files", async move {
+        let fetched = with_timeout(self.timeout, "reading the container's files", async move {
             for from_start in std::iter::once(true).chain(std::iter::repeat(false)) {
                 let pieces =
                     self.link.call(request::Kind::ReadUpper(ReadUpper { from_start, tree })).await?.pieces;
@@ -126,7 +126,7 @@ impl Upper {
             Ok(())
         });
         let (fetched, stored) = tokio::join!(fetched, stored);
-        fetched.and(stored.doing("save the container's files"))
+        fetched.and(stored.context("save the container's files"))
     }
 }
 
@@ -153,11 +153,11 @@ fn store(
     if let Err(error) = written.and_then(|_| blob.sync_all()) {
         return fs::remove_file(draft).and(Err(error));
     }
-    fs::rename(draft, writable.folder.join(blob_name(tree)))?;
+    fs::rename(draft, writable.dir.join(blob_name(tree)))?;
     // An overlay's root has the attributes of its upper's.
     if let Some((uid, gid, mode)) = root.filter(|_| tree == 0) {
         chown(&writable.upper, Some(uid), Some(gid))?;
         fs::set_permissions(&writable.upper, Permissions::from_mode(mode))?;
     }
-    File::open(&writable.folder)?.sync_all()
+    File::open(&writable.dir)?.sync_all()
 }

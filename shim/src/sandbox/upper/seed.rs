@@ -5,29 +5,29 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use smolder_erofs::Replay;
-use smolder_proto::{Piece, Stage, WriteFiles, WriteUpper, errand, request};
+use smolder_proto::{Piece, Stage, WriteFiles, WriteUpper, fs_request, request};
 use smolder_upper::{Pieces, batch};
 
 use super::{Upper, blob_name};
-use crate::containerd::rootfs::Writable;
-use crate::error::{Doing, Error, Result, blocking};
-use crate::host::absent;
+use crate::error::{Context, Error, Result, blocking};
+use crate::host::ignore_not_found;
+use crate::rootfs::Writable;
 
 impl Upper {
     /// Gives a new guest its staged directories, and all that is in the snapshot.
     pub async fn seed(&self) -> Result<()> {
         for (tree, &share) in (1..).zip(&self.staged) {
             let share = share.try_into().map_err(Error::invalid)?;
-            self.link.errand(errand::Kind::Stage(Stage { tree, share })).await?;
+            self.link.errand(fs_request::Kind::Stage(Stage { tree, share })).await?;
         }
         let Some(writable) = &self.writable else { return Ok(()) };
         for tree in self.trees() {
-            match File::open(writable.folder.join(blob_name(tree))) {
+            match File::open(writable.dir.join(blob_name(tree))) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 blob => {
-                    let (blob, limits) = (blob.doing("open the saved files")?, self.blob_limits());
+                    let (blob, limits) = (blob.context("open the saved files")?, self.blob_limits());
                     let replay = blocking(move || Replay::of(blob, limits)).await.map_err(io::Error::other);
-                    self.send_upper(tree, replay.doing("read the saved files")?).await?;
+                    self.send_upper(tree, replay.context("read the saved files")?).await?;
                 }
             }
         }
@@ -40,28 +40,29 @@ impl Upper {
     /// The snapshot's own upper, if there is anything in it.
     pub fn written_on_host(&self) -> Result<Option<PathBuf>> {
         let Some(Writable { upper, .. }) = &self.writable else { return Ok(None) };
-        Ok(fs::read_dir(upper).doing("read the snapshot")?.next().map(|_| upper.clone()))
+        Ok(fs::read_dir(upper).context("read the snapshot")?.next().map(|_| upper.clone()))
     }
 
     /// Once the guest has the host's writes, they would only hide its later changes to the same files.
     /// They are saved with the rest before they are cleared, so no failure loses them.
     pub async fn absorb(&self, upper: PathBuf) -> Result<()> {
-        self.send_upper(0, Pieces::of(&[&upper]).doing("read the snapshot")?).await?;
+        self.send_upper(0, Pieces::of(&[&upper]).context("read the snapshot")?).await?;
         self.fetch(0).await?;
-        blocking(move || clear(&upper)).await.doing("clear the snapshot's upper")
+        blocking(move || clear(&upper)).await.context("clear the snapshot's upper")
     }
 
     /// For a guest that has those files already.
     pub async fn discard_written(&self) -> Result<()> {
         let Some(upper) = self.written_on_host()? else { return Ok(()) };
-        blocking(move || clear(&upper)).await.doing("clear the snapshot's upper")
+        blocking(move || clear(&upper)).await.context("clear the snapshot's upper")
     }
 
     /// For a reset: nothing that it has saved is to come back.
     pub async fn discard(&self) -> Result<()> {
-        let Some(Writable { folder, .. }) = &self.writable else { return Ok(()) };
-        let removed = self.trees().try_for_each(|tree| absent(fs::remove_file(folder.join(blob_name(tree)))));
-        removed.doing("remove the saved files")?;
+        let Some(Writable { dir: folder, .. }) = &self.writable else { return Ok(()) };
+        let removed =
+            self.trees().try_for_each(|tree| ignore_not_found(fs::remove_file(folder.join(blob_name(tree)))));
+        removed.context("remove the saved files")?;
         self.discard_written().await
     }
 
@@ -74,13 +75,13 @@ impl Upper {
         loop {
             let pieces;
             (pieces, rest) = blocking(move || (batch(&mut rest), rest)).await;
-            let pieces = pieces.doing("read the snapshot")?;
+            let pieces = pieces.context("read the snapshot")?;
             let is_last = pieces.is_empty();
             let sent = if tree == 0 {
                 self.link.call(request::Kind::WriteUpper(WriteUpper { pieces })).await
             } else {
                 let write = WriteFiles { tree, from_start: std::mem::take(&mut from_start), pieces };
-                self.link.with_timeout(self.timeout).errand(errand::Kind::Write(write)).await
+                self.link.with_timeout(self.timeout).errand(fs_request::Kind::Write(write)).await
             };
             sent.map_err(|error| match error {
                 Error::Guest(cause) => Error::Guest(format!(

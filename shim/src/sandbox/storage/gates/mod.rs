@@ -6,16 +6,16 @@ mod rules;
 use std::path::PathBuf;
 
 use smolder_config::container_path;
-use smolder_proto::{Gates, errand};
-use smolder_storage::{Access, Gate};
+use smolder_proto::{Gates, fs_request};
+use smolder_store::{Access, Gate};
 
 use self::rules::{host_rules, nearest};
-use crate::error::{Error, Result, within};
-use crate::link::Link;
+use crate::agent::AgentClient;
+use crate::error::{Error, Result, with_timeout};
 use crate::sandbox::OWN;
 use crate::sandbox::owner::Sandbox;
 
-const MOST_GATES: usize = 256;
+const MAX_GATES: usize = 256;
 
 pub fn as_message(gate: &Gate) -> smolder_proto::Gate {
     let access = match gate.access {
@@ -34,7 +34,7 @@ fn path_from_the_guest(bytes: Option<&Vec<u8>>) -> Result<PathBuf> {
 
 impl Sandbox {
     /// A pod's own container only holds its namespaces.
-    fn gated(&self) -> Vec<Link> {
+    fn gated(&self) -> Vec<AgentClient> {
         let gated = self
             .containers
             .iter()
@@ -47,7 +47,7 @@ impl Sandbox {
         self.storage.has_had_gates = true;
         let rules = host_rules(&self.storage.arrangement, &self.all_shares()?);
         let Some(server) = &mut self.attachments.shares else { return Ok(()) };
-        within(self.link.timeout(), "the file server's answer", server.gate(&rules)).await
+        with_timeout(self.link.timeout(), "the file server's answer", server.set_path_rules(&rules)).await
     }
 
     /// For containers that stand still or have not started.
@@ -59,7 +59,7 @@ impl Sandbox {
         };
         let mut aliases = Vec::new();
         for link in self.gated() {
-            let resolved = link.errand(errand::Kind::Gates(gates.clone())).await?.paths;
+            let resolved = link.errand(fs_request::Kind::Gates(gates.clone())).await?.paths;
             let resolved = places
                 .iter()
                 .zip(&resolved)
@@ -75,7 +75,7 @@ impl Sandbox {
     /// For a new container, which has none of its own.
     pub async fn inherit_gates(&mut self, gates: &[Gate]) -> Result<()> {
         let is_sound = |gate: &Gate| container_path(&gate.path).is_ok();
-        if gates.len() > MOST_GATES || !gates.iter().all(is_sound) {
+        if gates.len() > MAX_GATES || !gates.iter().all(is_sound) {
             return Err(Error::invalid("the checkpoint's gates are damaged"));
         }
         self.rearrange(|arrangement| {
@@ -99,9 +99,9 @@ impl Sandbox {
             self.stand_still().await?;
             let path = match before.iter().any(|old| old.path == path) {
                 true => path,
-                false => {
-                    path_from_the_guest(link.errand(errand::Kind::Resolve(gate.path)).await?.paths.first())?
-                }
+                false => path_from_the_guest(
+                    link.errand(fs_request::Kind::Resolve(gate.path)).await?.paths.first(),
+                )?,
             };
             let (gate, mut gates) = (Gate { path, access }, before.clone());
             gates.retain(|old| old.path != gate.path);
@@ -111,7 +111,7 @@ impl Sandbox {
             {
                 gates.push(gate.clone());
             }
-            if gates.len() > MOST_GATES {
+            if gates.len() > MAX_GATES {
                 return Err(Error::Limit("a sandbox can have 256 gates"));
             }
             gates.sort_by(|a, b| a.path.cmp(&b.path));

@@ -5,14 +5,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use smolder_proto::{Nothing, Refusal, errand};
+use smolder_proto::{Empty, Refusal, fs_request};
 
 use super::rules::nearest;
-use crate::error::{Result, within};
-use crate::files::Share;
+use crate::error::{Result, with_timeout};
 use crate::sandbox::owner::{Machine, Sandbox};
+use crate::spec::Share;
 
-const MOST_REFUSALS: usize = 1000;
+const MAX_REFUSALS: usize = 1000;
 
 impl Sandbox {
     /// A sleeping guest is not woken, and so tells the same again next time.
@@ -22,7 +22,9 @@ impl Sandbox {
         }
         let (shares, links, mut all) = (self.all_shares()?, self.gated(), Vec::new());
         if let Some(server) = &mut self.attachments.shares {
-            for refused in within(self.link.timeout(), "the file server's answer", server.refused()).await? {
+            for refused in
+                with_timeout(self.link.timeout(), "the file server's answer", server.take_denials()).await?
+            {
                 let place = |(number, share): &(usize, Share)| {
                     Some(share.destination.join(refused.path.strip_prefix(number.to_string()).ok()?))
                 };
@@ -47,9 +49,9 @@ impl Sandbox {
         }
         let asked = async {
             for link in links {
-                let told = link.errand(errand::Kind::Refusals(Nothing {})).await?.refusals;
+                let told = link.errand(fs_request::Kind::Refusals(Empty {})).await?.refusals;
                 all.extend(
-                    told.into_iter().take(MOST_REFUSALS).map(|refusal| Refusal { by_host: false, ..refusal }),
+                    told.into_iter().take(MAX_REFUSALS).map(|refusal| Refusal { by_host: false, ..refusal }),
                 );
             }
             Ok(())
@@ -70,7 +72,7 @@ impl Sandbox {
         let mut counts = [0; 2];
         refusals.retain(|refusal| {
             counts[usize::from(refusal.by_host)] += 1;
-            counts[usize::from(refusal.by_host)] <= MOST_REFUSALS
+            counts[usize::from(refusal.by_host)] <= MAX_REFUSALS
         });
         refusals.reverse();
         asked

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use smolder_fuse::gates::{self as host, Rule};
-use smolder_storage::{Access, Arrangement, Gate};
+use smolder_store::{Access, Gate, StorageConfig};
 
-use crate::files::Share;
+use crate::spec::Share;
 
 /// The one that decides for `path`.
 pub fn nearest<'a>(gates: &'a [Gate], path: &Path) -> Option<&'a Gate> {
@@ -13,7 +13,10 @@ pub fn nearest<'a>(gates: &'a [Gate], path: &Path) -> Option<&'a Gate> {
 }
 
 /// A gate is on the host's files, so it holds in each share that has them.
-pub fn host_rules(Arrangement { gates, aliases, .. }: &Arrangement, shares: &[(usize, Share)]) -> Vec<Rule> {
+pub fn host_rules(
+    StorageConfig { gates, aliases, .. }: &StorageConfig,
+    shares: &[(usize, Share)],
+) -> Vec<Rule> {
     let mut on_host = Vec::new();
     for (_, Share { source, destination, .. }) in shares {
         let others = aliases.iter().filter(|(typed, _)| typed == destination).map(|(_, place)| place);
@@ -64,7 +67,7 @@ fn a_gate_holds_in_every_share_of_the_same_files() {
         follows_host: false,
     };
     let shares = [share("/p", "/a"), share("/p/x/y", "/b"), share("/q", "/var/run/c"), share("/r", "/d")];
-    let mut arrangement = Arrangement::default();
+    let mut arrangement = StorageConfig::default();
     arrangement.aliases = vec![("/var/run/c".into(), "/run/c".into())];
     arrangement.gates = [("/a/x", Access::Deny), ("/run", Access::ReadOnly)]
         .map(|(path, access)| Gate { path: path.into(), access })
