@@ -14,6 +14,13 @@ pub fn lock_dir(folder: &Path) -> io::Result<File> {
     still_at(folder, lock)
 }
 
+/// Takes a shared `flock` on `dir`, and waits while another holds the exclusive one.
+pub fn lock_dir_shared(dir: &Path) -> io::Result<File> {
+    let lock = File::open(dir)?;
+    lock.lock_shared()?;
+    still_at(dir, lock)
+}
+
 /// What was locked may have been removed meanwhile, and its name given to another.
 pub(crate) fn still_at(path: &Path, lock: File) -> io::Result<File> {
     if path.metadata()?.ino() == lock.metadata()?.ino() { Ok(lock) } else { Err(ErrorKind::NotFound.into()) }

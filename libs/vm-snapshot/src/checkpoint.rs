@@ -1,57 +1,96 @@
-//! One checkpoint: a snapshot that never changes, but for being merged once.
+//! One checkpoint: a snapshot that never changes, except that its layers are merged once.
 //!
-//! Whoever merges, links to or removes it holds the lock on its folder.
+//! Two `flock`s order the programs that use a checkpoint. The directory's is always taken first.
+//!
+//! | Lock on | Shared | Exclusive |
+//! |---|---|---|
+//! | the directory | Each reader: a clone, a rollback, a diff or an export | The creator, and a removal |
+//! | `checkpoint.json` | A reader, while it checks that the checkpoint is loadable | The reader that merges it |
+//!
+//! A shim of release 0.1.0 takes the directory's exclusive lock for everything, and knows no other
+//! lock. That is safe, because whoever holds the lock on `checkpoint.json` holds the directory's too.
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
-use crate::{Record, SnapshotDir, ignore_not_found};
+use smolder_store::{ignore_not_found, lock_dir, lock_dir_shared};
+
+use crate::{Record, SnapshotDir};
 
 pub(crate) const RECORD: &str = "checkpoint.json";
 
-/// It is locked until this is dropped. A draft that was never kept is removed then.
+/// An open checkpoint, which nobody can remove until this value is dropped.
+///
+/// A temporary checkpoint that was never committed to a store is removed on drop.
 pub struct Checkpoint {
+    /// The checkpoint's files. Until [`Self::make_loadable`] has succeeded, another reader may be merging
+    /// the memory files, so a reader must not use those before then.
     pub files: SnapshotDir,
     pub(crate) is_draft: bool,
-    _lock: File,
+    /// Whether other readers may have the checkpoint open too.
+    is_shared: bool,
+    _dir_lock: File,
 }
 
 impl Checkpoint {
-    /// An empty one, in place of whatever is in `folder`. That must be on the store's filesystem.
-    pub fn create_temporary(folder: PathBuf) -> io::Result<Self> {
-        ignore_not_found(fs::remove_dir_all(&folder))?;
-        fs::DirBuilder::new().mode(0o700).create(&folder)?;
-        let mut draft = Self::open(folder)?;
-        draft.is_draft = true;
-        Ok(draft)
+    /// Creates an empty checkpoint in place of whatever is in `dir`, which must be on the store's filesystem.
+    pub fn create_temporary(dir: PathBuf) -> io::Result<Self> {
+        ignore_not_found(fs::remove_dir_all(&dir))?;
+        fs::DirBuilder::new().mode(0o700).create(&dir)?;
+        let lock = lock_dir(&dir)?;
+        Ok(Self { files: SnapshotDir(dir), is_draft: true, is_shared: false, _dir_lock: lock })
     }
 
-    pub(crate) fn open(folder: PathBuf) -> io::Result<Self> {
-        let lock = smolder_store::lock_dir(&folder)?;
-        Ok(Self { files: SnapshotDir(folder), is_draft: false, _lock: lock })
+    /// Opens the checkpoint in `dir` for reading.
+    pub(crate) fn open(dir: PathBuf) -> io::Result<Self> {
+        let lock = lock_dir_shared(&dir)?;
+        Ok(Self { files: SnapshotDir(dir), is_draft: false, is_shared: true, _dir_lock: lock })
     }
 
+    /// Reads `checkpoint.json`.
     pub fn record(&self) -> io::Result<Record> {
         self.files.parse(RECORD)
     }
 
-    /// The last step for a draft.
+    /// Writes `checkpoint.json`. This is the last step in filling a temporary checkpoint.
     pub fn write_record(&self, record: &Record) -> io::Result<()> {
         self.files.keep_as_it_is()?;
         self.files.seal_stores()?;
         self.files.write_json(RECORD, &serde_json::to_vec(record)?)
     }
 
-    /// Merges it unless that is done, and reads all of it if something has written to it since.
+    /// Checks the checkpoint for damage, and merges its layers unless that is done.
+    ///
+    /// All of its memory is read only if something has written to the memory since it was last verified.
     pub fn make_loadable(&self) -> io::Result<()> {
-        let files = &self.files;
-        files.check_state().and_then(|()| files.check_stores())?;
-        if files.is_merged() && files.is_verified() {
+        self.files.check_state()?;
+        self.files.check_stores()?;
+        if !self.is_shared {
+            return self.merge_unless_loadable();
+        }
+
+        let merge_lock = self.files.open(RECORD)?;
+        merge_lock.lock_shared()?;
+        if self.is_loadable() {
             return Ok(());
         }
-        files.complete(files.merge()).map(drop)
+        // Another reader may merge the checkpoint between these two calls.
+        merge_lock.unlock()?;
+        merge_lock.lock()?;
+        self.merge_unless_loadable()
+    }
+
+    fn is_loadable(&self) -> bool {
+        self.files.is_merged() && self.files.is_verified()
+    }
+
+    fn merge_unless_loadable(&self) -> io::Result<()> {
+        if self.is_loadable() {
+            return Ok(());
+        }
+        self.files.complete(self.files.merge()).map(drop)
     }
 }
 

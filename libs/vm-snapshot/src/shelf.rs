@@ -130,9 +130,13 @@ impl CheckpointStore {
         disk_usage(&contents(&self.path(name))?, tally)
     }
 
-    /// Waits for whoever has it open.
+    /// Opens a checkpoint for reading. Any number of readers may have it open at once.
     pub fn open(&self, name: &Name) -> io::Result<Checkpoint> {
-        Checkpoint::open(self.path(name)).map_err(|error| match error.kind() {
+        Checkpoint::open(self.path(name)).map_err(|error| self.explain_not_found(name, error))
+    }
+
+    fn explain_not_found(&self, name: &Name, error: io::Error) -> io::Error {
+        match error.kind() {
             ErrorKind::NotFound => {
                 let namespace = self.folder.file_name().unwrap_or_default();
                 let message =
@@ -140,7 +144,7 @@ impl CheckpointStore {
                 io::Error::new(ErrorKind::NotFound, message)
             }
             _ => error,
-        })
+        }
     }
 
     /// Refuses a name that is taken, before any work is done for it.
@@ -207,8 +211,9 @@ impl CheckpointStore {
 
     /// What descends from it has its own links to all that it needs.
     pub fn remove(&self, name: &Name) -> io::Result<()> {
-        let (checkpoint, passing) = (self.open(name)?, self.passing());
-        fs::rename(&checkpoint.files.0, &passing)?;
+        let (dir, passing) = (self.path(name), self.passing());
+        let _lock = smolder_store::lock_dir(&dir).map_err(|error| self.explain_not_found(name, error))?;
+        fs::rename(&dir, &passing)?;
         File::open(&self.folder)?.sync_all()?;
         fs::remove_dir_all(passing)
     }

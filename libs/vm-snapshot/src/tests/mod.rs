@@ -1,5 +1,7 @@
 //! A snapshot's files against a model of its pages, with no Firecracker: the test writes the changes.
 
+mod locking;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
