@@ -20,6 +20,7 @@ use crate::system::{self, Changes};
 
 const DIFF: &str = "io.containerd.service.v1.diff-service";
 const TRANSFER: &str = "io.containerd.transfer.v1.local";
+const CRI_IMAGES: &str = "io.containerd.cri.v1.images";
 const DIFFER: &str = "smolder-diff";
 /// What `install` starts from on a host that has no configuration file.
 const NEW_FILE: &str = "version = 3\n";
@@ -74,6 +75,13 @@ fn drop_in(operator: &Table, schema: Option<i64>, containerd: Version, config: &
 
         [plugins."io.containerd.transfer.v1.local"]
         unpack_config = unpackers
+
+        // CRI reads a snapshotter's `root` export only for the default snapshotter and for those named here.
+        // Without the path, kubelet's statistics fail for the whole node, which stops its eviction manager.
+        // The entry applies to the `smolder` handler alone. Version 2 of the schema accepts this table too.
+        [plugins."io.containerd.cri.v1.images".runtime_platforms.smolder]
+        platform = "linux/amd64"
+        snapshotter = "smolder"
     };
     // The `smolder` handler, for a RuntimeClass. A privileged container gets the guest's devices.
     let handler = toml! {
@@ -134,6 +142,18 @@ impl Containerd {
             && list(&effective, TRANSFER, "unpack_config")
                 .iter()
                 .any(|entry| text(entry, "differ") == DIFFER))
+    }
+
+    /// Whether the configuration on disk lets CRI tell kubelet where Smolder's snapshots are stored.
+    pub fn reports_image_filesystem(&self) -> Result<bool> {
+        let effective = self.effective()?;
+        let root = || effective.get("proxy_plugins")?.get("smolder")?.get("exports")?.get("root");
+        let platforms = || effective.get("plugins")?.get(CRI_IMAGES)?.get("runtime_platforms")?.as_table();
+        let names_smolder =
+            |platforms: &Table| platforms.values().any(|entry| text(entry, "snapshotter") == "smolder");
+        // A containerd that was built without CRI serves no kubelet.
+        let has_cri = effective.get("plugins").is_some_and(|plugins| plugins.get(CRI_IMAGES).is_some());
+        Ok(!has_cri || (root().is_some() && platforms().is_some_and(names_smolder)))
     }
 
     fn read_main(&self) -> Result<Option<DocumentMut>> {

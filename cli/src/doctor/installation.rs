@@ -79,6 +79,10 @@ pub fn containerd(containerd: &Containerd, config: &Config) -> Finding {
         }
         Ok(true) => {}
     }
+    if containerd.reports_image_filesystem().is_ok_and(|reports| !reports) {
+        let detail = "CRI's runtime_platforms lacks Smolder, so a Smolder pod breaks kubelet's statistics and eviction";
+        return fail(detail, INSTALL);
+    }
     if let Err(error) = UnixStream::connect(&config.containerd_address) {
         let detail = format!("nothing answers on {}: {error}", config.containerd_address.display());
         return fail(detail, "sudo systemctl start containerd, or set containerd_address");
