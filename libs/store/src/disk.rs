@@ -1,4 +1,7 @@
-//! A sparse file with ext4 in it. The host formats it while it is new, and after that only ever copies its bytes.
+//! Writable disks: sparse files that hold an ext4 filesystem.
+//!
+//! The host formats a disk while it is new. After a guest has written to it, the host only ever copies
+//! its bytes.
 
 use std::fs::File;
 use std::io;
@@ -8,59 +11,61 @@ use std::process::Command;
 
 use smolder_config::Upper;
 
-/// A guest believes each of its drives to have this size.
+use crate::error::StoreError;
+
+/// The size of the largest disk. A guest believes each of its writable disks to have this size.
 pub const MAX_BYTES: u64 = 1 << 40;
 
+/// Creates an empty sparse file of this length, which only its owner can read. `path` must not exist.
 pub fn create(path: &Path, bytes: u64) -> io::Result<File> {
     let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
-    file.set_len(bytes).map(|()| file)
+    file.set_len(bytes)?;
+    Ok(file)
 }
 
+/// Returns a command that runs `mkfs.ext4`, with no arguments yet.
 pub fn mkfs() -> Command {
     let mut command = Command::new("mkfs.ext4");
-    // containerd's own PATH may lack sbin.
+    // A shim inherits containerd's PATH, which may lack the sbin directories.
     command.env("PATH", "/usr/local/sbin:/usr/sbin:/sbin:/usr/bin:/bin");
     command
 }
 
+/// Makes an ext4 filesystem in the file at `path`, with further `options` for `mkfs.ext4`.
 fn format(path: &Path, options: &[&str]) -> io::Result<()> {
-    let mut command = mkfs();
-    command.args([
-        "-qF",
-        "-T",
-        "default",
-        "-b",
-        "4096",
-        "-m",
-        "0",
-        "-E",
-        "nodiscard,lazy_itable_init=1,lazy_journal_init=1",
-    ]);
-    let ended = command.args(options).arg("--").arg(path).output();
-    let ended = ended
-        .map_err(|error| io::Error::other(format!("cannot run mkfs.ext4; install e2fsprogs: {error}")))?;
-    if !ended.status.success() {
-        return Err(io::Error::other(format!(
-            "mkfs.ext4: {}",
-            String::from_utf8_lossy(&ended.stderr).trim()
-        )));
+    let output = mkfs()
+        .args(["-qF", "-T", "default", "-b", "4096", "-m", "0"])
+        .args(["-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1"])
+        .args(options)
+        .arg("--")
+        .arg(path)
+        .output()
+        .map_err(StoreError::MkfsMissing)?;
+    if !output.status.success() {
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        return Err(StoreError::MkfsFailed(stderr.trim().into()).into());
     }
     Ok(())
 }
 
+/// Creates and formats the disk of a volume, durably.
 pub fn make_volume(path: &Path, bytes: u64) -> io::Result<()> {
     let file = create(path, bytes)?;
-    format(path, &[]).and_then(|()| file.sync_all())
+    format(path, &[])?;
+    file.sync_all()
 }
 
-/// It does not outlast a crash of its guest, so it has no journal.
+/// Creates and formats the disk of an upper. An upper does not outlast a crash of its guest, so its
+/// filesystem has no journal.
 pub fn make_upper(path: &Path, upper: &Upper) -> io::Result<()> {
     create(path, upper.size.0)?;
     format(path, &["-O", "^has_journal", "-N", &upper.inodes.to_string()])
 }
 
-/// It is not durable until the result is synced.
+/// Copies a disk to the new file `target`. The copy is durable only when the returned file is synced.
 pub fn copy(source: &Path, target: &Path) -> io::Result<File> {
-    let (source, target) = (File::open(source)?, create(target, 0)?);
-    smolder_sparse::copy(&source, &target).map(|()| target)
+    let source = File::open(source)?;
+    let target = create(target, 0)?;
+    smolder_sparse::copy(&source, &target)?;
+    Ok(target)
 }

@@ -1,11 +1,12 @@
-//! The digests of layers' blobs and images' disks.
+//! The digests of layer blobs and image disks.
 //!
-//! A file's record is an extended attribute of its own, so it appears with the file and follows each hard link.
-//! Beside the digest it has the size and modification time at which that last held, and the file is read again only
-//! if those differ. Where the filesystem has fs-verity, the kernel also refuses to change the file, or to read it changed.
+//! A file's digest is recorded in an extended attribute of that file, so the record appears with the file
+//! and follows each hard link. The record also has the [`Stamp`] that the file had when it last matched the
+//! digest, and a quick check reads the file only if its stamp has changed. Where the filesystem has
+//! fs-verity, the kernel also refuses to change the file, and to read data that has been changed.
 
-use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::fs::{File, Metadata};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -14,122 +15,183 @@ use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 use rustix::io::Errno;
 use smolder_sparse::Digest;
 
-const ATTRIBUTE: &str = "user.smolder.seal";
-/// The digest is [`Digest::of_file`]'s.
-const FORMAT: &str = "smolder-seal-1";
+use crate::error::StoreError;
 
+/// The attribute that holds the record: `FORMAT DIGEST+LENGTH STAMP`.
+const ATTRIBUTE: &str = "user.smolder.seal";
+/// The first word of a record whose digest is that of [`Digest::of_file`].
+const FORMAT: &str = "smolder-seal-1";
+/// Takes the place of the stamp in the record of a file that failed a check. It equals no real stamp.
+const FAILED_STAMP: &str = "changed";
+
+/// The result of checking a file against its recorded digest.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finding {
+    /// The file matches its digest.
     Sound,
+    /// The file does not match its digest.
     Changed,
-    /// An earlier release made it, or it was copied without its extended attributes.
+    /// The file has no digest: its filesystem has no extended attributes, or it was copied without them.
     Unrecorded,
 }
 
+/// How much of a file a check reads.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Depth {
-    /// It is read only if something has written to it.
+    /// The file is read only if something has written to it since its last check.
     Quick,
+    /// The whole file is always read.
     Whole,
 }
 
-fn text(file: &File, digest: [u8; 32]) -> io::Result<String> {
+/// A file's length and modification time. While these stay the same, nothing has written to the file.
+pub struct Stamp {
+    bytes: u64,
+    seconds: i64,
+    nanos: i64,
+}
+
+impl Stamp {
+    /// Returns the stamp of the file that has this metadata.
+    pub fn of(metadata: &Metadata) -> Self {
+        Self { bytes: metadata.len(), seconds: metadata.mtime(), nanos: metadata.mtime_nsec() }
+    }
+
+    /// Returns the stored form: the length, `separator`, and the time.
+    pub fn encode(&self, separator: char) -> String {
+        format!("{}{separator}{}.{}", self.bytes, self.seconds, self.nanos)
+    }
+}
+
+fn encode_digest(file: &File, digest: [u8; 32]) -> io::Result<String> {
     Ok(format!("{}+{}", hex::encode(digest), file.metadata()?.len()))
 }
 
-fn stamp(file: &File) -> io::Result<String> {
-    file.metadata().map(|status| format!("{}+{}.{}", status.len(), status.mtime(), status.mtime_nsec()))
+fn encode_stamp(file: &File) -> io::Result<String> {
+    Ok(Stamp::of(&file.metadata()?).encode('+'))
 }
 
-fn write(file: &File, digest: &str, stamp: &str) -> rustix::io::Result<()> {
+fn write_record(file: &File, digest: &str, stamp: &str) -> rustix::io::Result<()> {
     fsetxattr(file, ATTRIBUTE, format!("{FORMAT} {digest} {stamp}").as_bytes(), XattrFlags::empty())
 }
 
-/// For a file that will not be written again. A filesystem without extended attributes leaves it unrecorded.
+/// Records the digest of a file that will not be written again. On a filesystem without extended
+/// attributes, the file stays unrecorded.
 pub fn record(file: &File) -> io::Result<()> {
     record_known(file, Digest::default().of_file(file)?)
 }
 
-/// The same, for a writer that has the digest already.
+/// Does what [`record`] does, for a writer that has computed the digest already.
 pub fn record_known(file: &File, digest: [u8; 32]) -> io::Result<()> {
-    match write(file, &text(file, digest)?, &stamp(file)?) {
+    match write_record(file, &encode_digest(file, digest)?, &encode_stamp(file)?) {
         Err(Errno::OPNOTSUPP) => Ok(()),
         written => Ok(written?),
     }
 }
 
-/// Turns fs-verity on, and returns whether the filesystem could. Nobody may have the file open for writing.
-#[expect(unsafe_code, reason = "rustix has no safe form of this request")]
+/// Turns fs-verity on for a file, and returns whether its filesystem could. Nobody may have the file open
+/// for writing.
+#[expect(unsafe_code, reason = "neither nix nor rustix has a safe form of FS_IOC_ENABLE_VERITY")]
 pub fn protect(path: &Path) -> io::Result<bool> {
-    const ENABLE: libc::Ioctl = 0x4080_6685;
-    // `fsverity_enable_arg`: version 1, SHA-256, blocks of 4 KiB, and no salt or signature.
-    let (file, mut request) = (File::open(path)?, [0_u32; 32]);
-    request[..3].copy_from_slice(&[1, 1, 4096]);
-    // SAFETY: it reads these 128 bytes, whose lengths of zero keep it from following any address.
-    if unsafe { libc::ioctl(file.as_raw_fd(), ENABLE, request.as_ptr()) } == 0 {
-        return Ok(true);
-    }
-    match io::Error::last_os_error() {
-        error if error.kind() == ErrorKind::AlreadyExists => Ok(true),
-        error if matches!(error.raw_os_error(), Some(libc::ENOTTY | libc::EOPNOTSUPP)) => Ok(false),
-        error => Err(error),
+    use nix::errno::Errno;
+    nix::ioctl_write_ptr!(enable_verity, b'f', 133, [u32; 32]);
+
+    let file = File::open(path)?;
+    // This is `struct fsverity_enable_arg`: version 1, SHA-256, blocks of 4 KiB, and no salt or signature.
+    let mut argument = [0; 32];
+    argument[..3].copy_from_slice(&[1, 1, 4096]);
+    // SAFETY: the kernel reads these 128 bytes. Their salt and signature are empty, so it follows no pointer.
+    match unsafe { enable_verity(file.as_raw_fd(), &raw const argument) } {
+        Ok(_) | Err(Errno::EEXIST) => Ok(true),
+        Err(Errno::ENOTTY | Errno::EOPNOTSUPP) => Ok(false),
+        Err(error) => Err(error.into()),
     }
 }
 
-/// What a whole check finds, a later quick one finds too.
+/// Checks a file against its recorded digest. The record is updated with the result, so a later quick
+/// check finds what a whole check has found.
 pub fn check(file: &File, depth: Depth) -> io::Result<Finding> {
-    let mut bytes = [0; 256];
-    let length = match fgetxattr(file, ATTRIBUTE, &mut bytes) {
+    let mut buffer = [0; 256];
+    let length = match fgetxattr(file, ATTRIBUTE, &mut buffer) {
         Err(Errno::NODATA | Errno::OPNOTSUPP) => return Ok(Finding::Unrecorded),
         length => length?,
     };
-    let (record, now) = (String::from_utf8_lossy(&bytes[..length]), stamp(file)?);
-    let [FORMAT, recorded, then] = record.split(' ').collect::<Vec<_>>()[..] else {
-        return Err(io::Error::other("its record is damaged, or of a later release"));
+    let record = String::from_utf8_lossy(&buffer[..length]);
+    let [FORMAT, recorded_digest, recorded_stamp] = record.split(' ').collect::<Vec<_>>()[..] else {
+        return Err(StoreError::DigestUnreadable.into());
     };
-    if depth == Depth::Quick && then == now {
+    let stamp = encode_stamp(file)?;
+    if depth == Depth::Quick && recorded_stamp == stamp {
         return Ok(Finding::Sound);
     }
-    let is_sound = match Digest::default().of_file(file) {
-        // That is how fs-verity says so.
-        Err(error) if error.raw_os_error() == Some(libc::EIO) => false,
-        digest => text(file, digest?)? == recorded,
-    };
-    let next = if is_sound { &now } else { "changed" };
-    if next != then {
-        write(file, recorded, next)?;
+
+    let is_valid = matches_digest(file, recorded_digest)?;
+    let new_stamp = if is_valid { &stamp } else { FAILED_STAMP };
+    if new_stamp != recorded_stamp {
+        write_record(file, recorded_digest, new_stamp)?;
     }
-    Ok(if is_sound { Finding::Sound } else { Finding::Changed })
+    Ok(if is_valid { Finding::Sound } else { Finding::Changed })
 }
 
-/// A quick check, whose error says what to do.
+/// Reads the whole file, and returns whether it has the digest `expected`.
+fn matches_digest(file: &File, expected: &str) -> io::Result<bool> {
+    match Digest::default().of_file(file) {
+        // fs-verity reports changed data as EIO.
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::IO) => Ok(false),
+        digest => Ok(encode_digest(file, digest?)? == expected),
+    }
+}
+
+/// Runs a quick check, and fails with advice for the operator unless the file matches its digest.
 pub fn require(file: &File) -> io::Result<()> {
-    Err(io::Error::other(match check(file, Depth::Quick)? {
-        Finding::Sound => return Ok(()),
-        Finding::Changed => "it has changed since it was made; see `smolder verify`",
-        Finding::Unrecorded => "it has no recorded digest; `smolder verify --record` takes it as it is",
-    }))
+    match check(file, Depth::Quick)? {
+        Finding::Sound => Ok(()),
+        Finding::Changed => Err(StoreError::DigestMismatch.into()),
+        Finding::Unrecorded => Err(StoreError::DigestMissing.into()),
+    }
 }
 
-#[test]
-fn a_change_is_found_at_once_unless_it_hides_its_time_and_then_by_a_whole_check() {
+#[cfg(test)]
+mod tests {
     use std::os::unix::fs::FileExt;
-    let file = tempfile::tempfile().unwrap();
-    file.write_all_at(b"layer", 9000).unwrap();
-    let found = |depth| check(&file, depth).unwrap();
-    assert_eq!(found(Depth::Whole), Finding::Unrecorded);
-    let long_ago = || file.set_modified(std::time::UNIX_EPOCH).unwrap();
-    long_ago();
-    record(&file).unwrap();
-    file.write_all_at(b"x", 0).unwrap();
-    assert_eq!(found(Depth::Quick), Finding::Changed);
-    file.write_all_at(b"\0", 0).unwrap();
-    long_ago();
-    assert_eq!(found(Depth::Quick), Finding::Sound);
-    file.write_all_at(b"x", 0).unwrap();
-    long_ago();
-    assert_eq!(
-        [Depth::Quick, Depth::Whole, Depth::Quick].map(found),
-        [Finding::Sound, Finding::Changed, Finding::Changed]
-    );
+    use std::time::{Duration, UNIX_EPOCH};
+
+    use super::*;
+
+    #[test]
+    fn a_quick_check_finds_a_write_and_a_whole_check_finds_one_that_hid_its_time() {
+        let file = tempfile::tempfile().unwrap();
+        let finding = |depth| check(&file, depth).unwrap();
+        let reset_time = || file.set_modified(UNIX_EPOCH).unwrap();
+        file.write_all_at(b"layer", 9000).unwrap();
+        assert_eq!(finding(Depth::Whole), Finding::Unrecorded);
+
+        reset_time();
+        record(&file).unwrap();
+        file.write_all_at(b"x", 0).unwrap();
+        assert_eq!(finding(Depth::Quick), Finding::Changed);
+
+        file.write_all_at(b"\0", 0).unwrap();
+        reset_time();
+        assert_eq!(finding(Depth::Quick), Finding::Sound);
+
+        file.write_all_at(b"x", 0).unwrap();
+        reset_time();
+        assert_eq!(
+            [Depth::Quick, Depth::Whole, Depth::Quick].map(finding),
+            [Finding::Sound, Finding::Changed, Finding::Changed]
+        );
+    }
+
+    #[test]
+    fn the_record_keeps_its_released_form() {
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(9).unwrap();
+        file.set_modified(UNIX_EPOCH + Duration::new(7, 5)).unwrap();
+        record_known(&file, [0xab; 32]).unwrap();
+
+        let mut buffer = [0; 256];
+        let length = fgetxattr(&file, "user.smolder.seal", &mut buffer).unwrap();
+        assert_eq!(&buffer[..length], format!("smolder-seal-1 {}+9 9+7.5", "ab".repeat(32)).as_bytes());
+    }
 }

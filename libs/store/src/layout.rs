@@ -3,53 +3,60 @@
 use std::fs::File;
 use std::os::fd::AsRawFd;
 
-/// A socket's path holds 107 bytes, and a folder's may be longer.
-pub fn proc_fd_path(folder: &File, name: &str) -> String {
-    format!("/proc/self/fd/{}/{name}", folder.as_raw_fd())
+/// Begins the name of the directory of a checkpoint, a volume or a drive while it is created or removed.
+pub const TEMPORARY_PREFIX: &str = ".passing-";
+
+/// Returns a short path to the entry `name` of the open directory `dir`. The path of a Unix socket may have
+/// only 107 bytes, and the directory's real path may be longer.
+pub fn proc_fd_path(dir: &File, name: &str) -> String {
+    format!("/proc/self/fd/{}/{name}", dir.as_raw_fd())
 }
 
-/// Entries of a snapshot's folder that the shim relies on. Every mount of an image goes through
-/// `LOWER`, so the shim finds the folder from the mount alone.
+/// The entries of a containerd snapshot's directory that the shim relies on. Every mount of an image goes
+/// through `LOWER`, so the shim finds the directory from the mount alone.
 pub mod snapshot {
-    /// The folder, under `root`, that holds one folder per snapshot.
+    /// The directory, under `root`, that holds one directory for each snapshot.
     pub const ALL: &str = "snapshots";
-    /// A link to the host's mount of the image.
+    /// A symbolic link to the host's mount of the image.
     pub const LOWER: &str = "lower";
-    /// A link to the image's disk.
+    /// A symbolic link to the image disk.
     pub const DISK: &str = "disk";
-    /// The shim's: a guest's upper as it was last saved, as a layer's blob.
+    /// The guest's upper as the shim last saved it, in the format of a layer's blob.
     pub const SAVED_BLOB: &str = "saved.erofs";
-    /// The shim's: the same for each staged directory, from 1.
+    /// Returns the name of the blob in which the shim saves the changes to a staged directory. Staged
+    /// directories are numbered from 1.
     pub fn staged_blob(tree: u32) -> String {
         format!("staged{tree}.erofs")
     }
-    /// And how the host's files were when they were staged. A checkpoint has it under this name too.
+    /// How the host's files were when they were staged. A checkpoint has the file under this name too.
     pub const BASELINE: &str = "survey";
-    /// The shim's: why a task that has ended could not save its upper. Blank if it could.
+    /// Why the shim could not save the upper of a task that has ended. The file is blank if it could.
     pub const SAVE_FAILURE: &str = "save-failure";
-    /// In a sandbox's folder: where its shim saves the upper for whoever connects. It answers with one
-    /// line, which is empty unless that failed.
+    /// A socket in a sandbox's directory. The shim saves the upper for whoever connects, and answers with
+    /// one line, which is empty unless the save failed.
     pub const SAVE_SOCKET: &str = "save";
-    /// The shim's: jails and VM snapshots, which thus never outlive their container.
+    /// Holds a directory `NAMESPACE+ID` for each sandbox, with its jails and its VM snapshot. Because they
+    /// are in here, those never outlive their container.
     pub const SANDBOXES: &str = "sandboxes";
-    /// In a sandbox's folder, `NAMESPACE+ID`: there while it sleeps. The container's next start continues it.
+    /// A file that is in a sandbox's directory while the sandbox is suspended. If the container is started
+    /// while the file is there, the suspended guest is resumed.
     pub const SUSPEND_RECORD: &str = "asleep.json";
 }
 
-/// Entries of `root` that more than one program uses.
+/// The entries of `root` that more than one program uses.
 pub mod store {
-    /// Holds a file for each layer.
+    /// The directory that holds a file for each layer.
     pub const BLOBS: &str = "blobs";
-    /// Holds a folder for each image.
+    /// The directory that holds a directory for each image.
     pub const IMAGES: &str = "images";
-    /// In an image's folder.
+    /// The image disk, in an image's directory.
     pub const IMAGE_DISK: &str = "disk.erofs";
-    /// Beside that: the names of the files under [`BLOBS`] that it was made from, one on each line.
+    /// A file in an image's directory. Each line names a file under [`BLOBS`] that the disk was made from.
     pub const IMAGE_BLOBS: &str = "blobs";
-    /// The snapshotter's files that have no name yet.
+    /// The directory of the files that the snapshotter is still writing.
     pub const TEMPORARY: &str = "tmp";
-    /// Held by the snapshotter that runs.
+    /// The file that the running snapshotter keeps locked.
     pub const LOCK: &str = "lock";
-    /// The folders that the snapshotter makes.
+    /// The directories that the snapshotter creates.
     pub const DIRECTORIES: [&str; 4] = [BLOBS, IMAGES, super::snapshot::ALL, TEMPORARY];
 }

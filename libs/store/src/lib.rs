@@ -1,18 +1,25 @@
-//! Storage that outlives a task. Everything here blocks.
+//! What Smolder keeps on the host's disk, and the steps that keep it whole through a crash.
+//!
+//! This crate has the [`layout`] of the store, the one atomic write ([`AtomicFile`]), the digests of
+//! layers and images ([`integrity`]), and the storage that outlives a task: [`Volumes`], [`Drives`] and a
+//! container's [`StorageConfig`]. Every function here blocks.
+#![deny(missing_docs)]
 
-mod arrangement;
 mod atomic;
+mod collection;
 pub mod disk;
 mod drives;
+mod error;
 mod files;
 pub mod integrity;
 pub mod layout;
-mod shelf;
+mod storage_config;
 mod volumes;
 
-pub use self::arrangement::{Access, Gate, Staged, StorageConfig};
 pub use self::atomic::{AtomicFile, write_atomically};
+pub use self::collection::Listed;
 pub use self::drives::{Drive, Drives};
-pub use self::files::{ignore_not_found, lock_dir, lock_dir_shared};
-pub use self::shelf::Listed;
+pub use self::error::{StorageKind, StoreError};
+pub use self::files::{ignore_not_found, lock_dir, lock_dir_shared, sync_dirs};
+pub use self::storage_config::{Access, Gate, Staged, StorageConfig};
 pub use self::volumes::{Volume, Volumes};

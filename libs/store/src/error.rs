@@ -1,0 +1,91 @@
+//! The reasons for which the store refuses a request.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::io::{self, ErrorKind};
+
+use smolder_config::{Size, StorageName};
+
+/// The two kinds of named storage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StorageKind {
+    /// A disk that one sandbox at a time can have.
+    Volume,
+    /// A directory that many sandboxes can share.
+    Drive,
+}
+
+impl fmt::Display for StorageKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Volume => "volume",
+            Self::Drive => "drive",
+        })
+    }
+}
+
+/// A failure that is not a system call's. It travels inside an [`io::Error`] of the matching kind.
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    /// The namespace, which is the last field, has no volume or drive of this name.
+    #[error("there is no {0} {1} in namespace {2:?}; see `smolder {0} ls`")]
+    NotFound(StorageKind, StorageName, OsString),
+    /// A volume or a drive of this name exists already.
+    #[error("there is already a {0} {1}")]
+    AlreadyExists(StorageKind, StorageName),
+    /// A sandbox has the drive attached.
+    #[error("the drive {0} is in use")]
+    DriveInUse(StorageName),
+    /// The sandbox with this ID has the volume attached.
+    #[error("the volume {0} is in use by {1}")]
+    VolumeInUse(StorageName, String),
+    /// A suspended guest has the volume mounted, but the volume has had another holder or other data since.
+    #[error("the volume {0} has been replaced or used by another sandbox since this sandbox went to sleep")]
+    VolumeChanged(StorageName),
+    /// The size that was asked for a volume is too small or too large.
+    #[error("a volume's size must be from {min} to {max}, not {size}")]
+    VolumeSize {
+        /// The size that was asked for.
+        size: Size,
+        /// The smallest size that a volume can have.
+        min: Size,
+        /// The largest size that a volume can have.
+        max: Size,
+    },
+    /// A volume, which has this size, was asked to become smaller.
+    #[error("the volume {0} has {1}, and never shrinks")]
+    VolumeShrinks(StorageName, Size),
+    /// The JSON file of this name does not parse.
+    #[error("{0} is damaged, or of a later release: {1}")]
+    Unreadable(&'static str, serde_json::Error),
+    /// `mkfs.ext4` could not be started.
+    #[error("cannot run mkfs.ext4; install e2fsprogs: {0}")]
+    MkfsMissing(io::Error),
+    /// `mkfs.ext4` failed, and printed this.
+    #[error("mkfs.ext4: {0}")]
+    MkfsFailed(String),
+    /// The attribute that holds a file's digest does not parse.
+    #[error("its record is damaged, or of a later release")]
+    DigestUnreadable,
+    /// A file does not match its recorded digest.
+    #[error("it has changed since it was made; see `smolder verify`")]
+    DigestMismatch,
+    /// A file has no recorded digest.
+    #[error("it has no recorded digest; `smolder verify --record` takes it as it is")]
+    DigestMissing,
+}
+
+impl From<StoreError> for io::Error {
+    fn from(error: StoreError) -> Self {
+        use StoreError::*;
+        let kind = match error {
+            NotFound(..) => ErrorKind::NotFound,
+            AlreadyExists(..) => ErrorKind::AlreadyExists,
+            DriveInUse(_) | VolumeInUse(..) => ErrorKind::ResourceBusy,
+            VolumeSize { .. } | VolumeShrinks(..) => ErrorKind::InvalidInput,
+            Unreadable(..) | DigestUnreadable | DigestMismatch => ErrorKind::InvalidData,
+            VolumeChanged(_) | MkfsMissing(_) | MkfsFailed(_) | DigestMissing => ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
