@@ -13,13 +13,16 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use smolder_store::{ignore_not_found, lock_dir, lock_dir_shared};
 
-use crate::{Record, SnapshotDir};
+use crate::error::Incompatibility;
+use crate::files::dir::Dir;
+use crate::files::{SnapshotDir, layers, merge, stamps};
+use crate::record::Record;
 
-pub(crate) const RECORD: &str = "checkpoint.json";
+const RECORD: &str = "checkpoint.json";
 
 /// An open checkpoint, which nobody can remove until this value is dropped.
 ///
@@ -28,7 +31,7 @@ pub struct Checkpoint {
     /// The checkpoint's files. Until [`Self::make_loadable`] has succeeded, another reader may be merging
     /// the memory files, so a reader must not use those before then.
     pub files: SnapshotDir,
-    pub(crate) is_draft: bool,
+    is_temporary: bool,
     /// Whether other readers may have the checkpoint open too.
     is_shared: bool,
     _dir_lock: File,
@@ -40,25 +43,26 @@ impl Checkpoint {
         ignore_not_found(fs::remove_dir_all(&dir))?;
         fs::DirBuilder::new().mode(0o700).create(&dir)?;
         let lock = lock_dir(&dir)?;
-        Ok(Self { files: SnapshotDir(dir), is_draft: true, is_shared: false, _dir_lock: lock })
+        Ok(Self { files: SnapshotDir(dir), is_temporary: true, is_shared: false, _dir_lock: lock })
     }
 
     /// Opens the checkpoint in `dir` for reading.
     pub(crate) fn open(dir: PathBuf) -> io::Result<Self> {
         let lock = lock_dir_shared(&dir)?;
-        Ok(Self { files: SnapshotDir(dir), is_draft: false, is_shared: true, _dir_lock: lock })
+        Ok(Self { files: SnapshotDir(dir), is_temporary: false, is_shared: true, _dir_lock: lock })
     }
 
     /// Reads `checkpoint.json`.
     pub fn record(&self) -> io::Result<Record> {
-        self.files.parse(RECORD)
+        read_record(&self.files.0)
     }
 
     /// Writes `checkpoint.json`. This is the last step in filling a temporary checkpoint.
     pub fn write_record(&self, record: &Record) -> io::Result<()> {
-        self.files.keep_as_it_is()?;
-        self.files.seal_stores()?;
-        self.files.write_json(RECORD, &serde_json::to_vec(record)?)
+        let dir = self.files.dir();
+        layers::adopt_base_if_unchanged(dir)?;
+        stamps::stamp_writable_disks(dir)?;
+        dir.write_json(RECORD, &serde_json::to_vec(record)?)
     }
 
     /// Checks the checkpoint for damage, and merges its layers unless that is done.
@@ -66,12 +70,12 @@ impl Checkpoint {
     /// All of its memory is read only if something has written to the memory since it was last verified.
     pub fn make_loadable(&self) -> io::Result<()> {
         self.files.check_state()?;
-        self.files.check_stores()?;
+        stamps::check_writable_disks(self.files.dir())?;
         if !self.is_shared {
             return self.merge_unless_loadable();
         }
 
-        let merge_lock = self.files.open(RECORD)?;
+        let merge_lock = File::open(self.files.path(RECORD))?;
         merge_lock.lock_shared()?;
         if self.is_loadable() {
             return Ok(());
@@ -82,6 +86,11 @@ impl Checkpoint {
         self.merge_unless_loadable()
     }
 
+    /// Keeps the directory when this value is dropped.
+    pub(crate) fn persist(&mut self) {
+        self.is_temporary = false;
+    }
+
     fn is_loadable(&self) -> bool {
         self.files.is_merged() && self.files.is_verified()
     }
@@ -90,14 +99,24 @@ impl Checkpoint {
         if self.is_loadable() {
             return Ok(());
         }
-        self.files.complete(self.files.merge()).map(drop)
+        merge::finish(self.files.dir(), self.files.merge()).map(drop)
     }
 }
 
 impl Drop for Checkpoint {
     fn drop(&mut self) {
-        if self.is_draft {
+        if self.is_temporary {
             let _ = fs::remove_dir_all(&self.files.0);
         }
     }
+}
+
+/// Reads the record of the checkpoint in `path`. A record never changes, so this needs no lock.
+pub(crate) fn read_record(path: &Path) -> io::Result<Record> {
+    let dir = Dir::new(path);
+    // The record of a checkpoint that is too old to load lacks some fields, and its manifest tells why.
+    dir.read_json(RECORD).map_err(|error| match dir.manifest() {
+        Err(too_old) if Incompatibility::of(&too_old).is_some() => too_old,
+        _ => error,
+    })
 }

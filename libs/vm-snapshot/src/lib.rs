@@ -1,27 +1,39 @@
-//! VM snapshots on disk. Everything here blocks.
+//! VM snapshots on disk. Every function here blocks.
 //!
-//! A template, a sandbox and a checkpoint each keep one, as the same [`Files`] in a folder of their
-//! own. They share by hard link and reflink and never refer to each other, so any can be removed.
+//! A template, a sandbox and a checkpoint each keep a snapshot, as a [`SnapshotDir`] of their own.
+//! Snapshots share data by hard links and reflinks and never refer to each other, so any can be removed.
+//!
+//! | Module or type | Job |
+//! |---|---|
+//! | [`files`] | The files of one snapshot, and the order in which they become durable |
+//! | [`memory`] | The guest's memory file, its checksums and its free pages |
+//! | [`Checkpoint`], [`CheckpointStore`] | Snapshots that are kept under a name, and their locks |
+//! | [`archive`] | A checkpoint as one file, for another host |
+//!
+//! Functions return [`std::io::Error`]. One that is no system call's holds a [`Damage`], an
+//! [`Incompatibility`] or a [`CheckpointError`].
+#![deny(missing_docs)]
 
 pub mod archive;
 mod checkpoint;
-mod checksum;
+mod error;
 pub mod files;
 mod lineage;
 mod manifest;
 pub mod memory;
+mod name;
 mod record;
-mod shelf;
+mod store;
 #[cfg(test)]
 mod tests;
 
-use smolder_store::ignore_not_found;
-
 pub use self::checkpoint::Checkpoint;
+pub use self::error::{CheckpointError, Damage, Incompatibility};
 pub use self::files::SnapshotDir;
 pub use self::lineage::{Lineage, random_id};
 pub use self::manifest::Manifest;
+pub use self::name::Name;
 pub use self::record::{
     Guest, GuestMetadata, Image, Origin, PodContainer, Record, SecurityContext, StorageState,
 };
-pub use self::shelf::{CheckpointStore, Name};
+pub use self::store::CheckpointStore;

@@ -1,25 +1,30 @@
-//! Where a checkpoint stands in its tree.
+//! The position of a checkpoint in the tree of checkpoints.
 //!
-//! It names no parent, since that may be forgotten. It gives the way to itself from the root, and
-//! its parent is the last checkpoint on that way which is still there.
+//! A checkpoint does not name its parent, because the parent may be removed. It records its whole path
+//! from the root, and its parent is the last checkpoint on that path which still exists.
+
+use std::collections::BTreeMap;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
-/// Each branch on the way, and how many checkpoints far it is followed. A guest begins a new branch
-/// whenever it is restored from a checkpoint, so a way grows with its turns and not with its length.
+/// The path from the root of a tree to a checkpoint: each branch on the path, and for how many checkpoints
+/// the path follows that branch.
+///
+/// A guest begins a new branch whenever it is restored from a checkpoint. So a lineage grows with the number
+/// of restores on its path, and not with the number of checkpoints.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Lineage(Vec<(String, u64)>);
 
-/// Sixteen hexadecimal digits that no other call gives.
+/// Returns sixteen random hexadecimal digits, for use as a unique ID.
 pub fn random_id() -> String {
     let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::empty()).expect("so few bytes always come");
+    getrandom(&mut bytes, GetRandomFlags::empty()).expect("getrandom always fills eight bytes");
     hex::encode(bytes)
 }
 
 impl Lineage {
-    /// That of the next checkpoint on `branch`.
+    /// Returns the lineage of the checkpoint that follows this one on `branch`.
     #[must_use]
     pub fn next(&self, branch: &str) -> Self {
         let mut next = self.clone();
@@ -30,27 +35,33 @@ impl Lineage {
         next
     }
 
-    /// The same for all of one tree.
+    /// Returns the first branch, which all checkpoints of one tree have in common.
     pub fn root(&self) -> Option<&str> {
-        self.0.first().map(|(branch, _)| &**branch)
+        self.0.first().map(|(branch, _)| branch.as_str())
     }
 
-    /// For each of `all`, the index of its parent among them.
+    /// Returns, for each of `all`, the index in `all` of its parent.
     pub fn parents(all: &[&Self]) -> Vec<Option<usize>> {
-        let places = all.iter().enumerate().filter_map(|(index, way)| {
-            let (branch, count) = way.0.last()?;
-            Some(((&**branch, *count), index))
-        });
-        let places: std::collections::BTreeMap<_, _> = places.collect();
-        let parent = |way: &Self| {
-            way.0.iter().enumerate().rev().find_map(|(turn, (branch, count))| {
-                let last = count.checked_sub(u64::from(turn + 1 == way.0.len()))?;
-                let (_, &index) = places.range((&**branch, 0)..=(&**branch, last)).next_back()?;
-                // An imported way is only a claim, and must not lead in a circle.
-                (all[index].0.len() == turn + 1).then_some(index)
-            })
-        };
-        all.iter().map(|way| parent(way)).collect()
+        let mut by_position = BTreeMap::new();
+        for (index, lineage) in all.iter().enumerate() {
+            if let Some((branch, count)) = lineage.0.last() {
+                by_position.insert((branch.as_str(), *count), index);
+            }
+        }
+        all.iter().map(|lineage| lineage.parent(all, &by_position)).collect()
+    }
+
+    /// Finds the nearest ancestor among `all`. `by_position` maps a last branch and its count to an index.
+    fn parent(&self, all: &[&Self], by_position: &BTreeMap<(&str, u64), usize>) -> Option<usize> {
+        self.0.iter().enumerate().rev().find_map(|(depth, (branch, count))| {
+            // The last position on the last branch is the checkpoint's own.
+            let is_last_branch = depth + 1 == self.0.len();
+            let max_count = count.checked_sub(u64::from(is_last_branch))?;
+            let branch = branch.as_str();
+            let (_, &index) = by_position.range((branch, 0)..=(branch, max_count)).next_back()?;
+            // An imported lineage may be forged. Checking the depth keeps parents from forming a cycle.
+            (all[index].0.len() == depth + 1).then_some(index)
+        })
     }
 }
 
@@ -61,25 +72,31 @@ mod tests {
     #[test]
     fn the_parent_is_the_nearest_ancestor_that_is_left() {
         let mut random = fastrand::Rng::with_seed(8);
-        let (mut made, mut head, mut branch) = (Vec::<(Lineage, Option<usize>)>::new(), None, random_id());
+        // Each checkpoint's lineage, and the index of its true parent.
+        let mut made = Vec::<(Lineage, Option<usize>)>::new();
+        let mut head = None;
+        let mut branch = random_id();
         for _ in 0..400 {
             if !made.is_empty() && random.u8(..5) == 0 {
-                (head, branch) = (Some(random.usize(..made.len())), random_id());
+                head = Some(random.usize(..made.len()));
+                branch = random_id();
             }
-            let way = head.map_or_else(Lineage::default, |head| made[head].0.clone()).next(&branch);
-            made.push((way, head.replace(made.len())));
+            let lineage = head.map_or_else(Lineage::default, |head| made[head].0.clone()).next(&branch);
+            made.push((lineage, head.replace(made.len())));
         }
+
         let left: Vec<_> = (0..made.len()).filter(|_| random.u8(..4) == 0).collect();
-        let parents = Lineage::parents(&left.iter().map(|&n| &made[n].0).collect::<Vec<_>>());
-        for (&n, parent) in left.iter().zip(parents) {
-            let expected =
-                std::iter::successors(made[n].1, |&above| made[above].1).find(|a| left.contains(a));
+        let parents = Lineage::parents(&left.iter().map(|&index| &made[index].0).collect::<Vec<_>>());
+        for (&index, parent) in left.iter().zip(parents) {
+            let mut ancestors = std::iter::successors(made[index].1, |&ancestor| made[ancestor].1);
+            let expected = ancestors.find(|ancestor| left.contains(ancestor));
             assert_eq!(parent.map(|index| left[index]), expected);
         }
     }
 
     #[test]
-    fn depth_costs_no_space() {
-        assert_eq!((0..10_000).fold(Lineage::default(), |way, _| way.next("a")).0, [("a".into(), 10_000)]);
+    fn a_long_branch_takes_no_more_space_than_a_short_one() {
+        let lineage = (0..10_000).fold(Lineage::default(), |lineage, _| lineage.next("a"));
+        assert_eq!(lineage.0, [("a".into(), 10_000)]);
     }
 }

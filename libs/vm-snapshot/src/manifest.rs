@@ -1,4 +1,4 @@
-//! What a snapshot is, and what it needs in order to load.
+//! `manifest.json`: the machine that a snapshot holds, and what a host needs in order to load it.
 
 use std::path::Path;
 use std::{fs, io};
@@ -7,54 +7,90 @@ use serde::{Deserialize, Serialize};
 use smolder_config::{MIB, VmSize};
 use smolder_firecracker::Version;
 
+use crate::error::Incompatibility;
+
+/// The oldest version of the agent protocol that a snapshot's guest may speak.
+const MIN_AGENT_PROTOCOL: u32 = 5;
+
 #[derive(Clone, Serialize, Deserialize)]
 enum Format {
     #[serde(rename = "smolder-vm-2")]
     V2,
 }
 
+/// The description of a snapshot's machine. All snapshots that descend from one template have the same.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
     format: Format,
+    /// The version of the Firecracker program that the snapshot holds.
     pub firecracker: Version,
+    /// The version of the protocol that the guest agent speaks.
     pub agent_protocol: u32,
-    /// Only an import checks it: a reboot often brings a newer kernel, and Firecracker refuses what that cannot load.
+    /// The release of the host's kernel. Only an import checks it, because a reboot often brings a newer
+    /// kernel, and Firecracker itself refuses a snapshot that the kernel cannot load.
     pub(crate) host_kernel: String,
+    /// The host's CPU, as `VENDOR/FAMILY/MODEL`.
     pub(crate) host_cpu: String,
+    /// The number of vCPUs.
     pub cpus: u8,
+    /// The size of the guest's memory.
     pub memory_mib: u32,
+    /// The number of NICs.
     #[serde(rename = "cards")]
     pub nics: usize,
-    #[serde(default, rename = "slots")]
+    /// The number of image disks that are set aside for pod containers.
+    #[serde(rename = "slots")]
     pub pod_slots: u32,
-    /// Its writable drives.
-    #[serde(default, rename = "stores")]
+    /// The number of writable disks.
+    #[serde(rename = "stores")]
     pub writable_disks: u32,
 }
 
+/// The one field that is read of a manifest before the others, which a manifest that is too old may lack.
+#[derive(Deserialize)]
+pub(crate) struct ManifestVersion {
+    agent_protocol: u32,
+}
+
+impl ManifestVersion {
+    /// Fails if the guest agent is older than this release supports.
+    pub fn check(&self) -> Result<(), Incompatibility> {
+        if self.agent_protocol < MIN_AGENT_PROTOCOL {
+            return Err(Incompatibility::AgentTooOld { found: self.agent_protocol, min: MIN_AGENT_PROTOCOL });
+        }
+        Ok(())
+    }
+}
+
+/// Returns the release of this host's kernel.
 pub(crate) fn host_kernel() -> String {
     rustix::system::uname().release().to_string_lossy().into()
 }
 
+/// Returns the vendor, the family and the model of this host's first CPU, joined by slashes.
 pub(crate) fn host_cpu() -> io::Result<String> {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
-    let fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
-    let model = fields.filter(|(key, _)| matches!(key.trim(), "vendor_id" | "cpu family" | "model")).take(3);
-    Ok(model.map(|(_, value)| value.trim()).collect::<Vec<_>>().join("/"))
+    let values: Vec<_> = cpuinfo
+        .lines()
+        .filter_map(|line| line.split_once(':'))
+        .filter(|(key, _)| matches!(key.trim(), "vendor_id" | "cpu family" | "model"))
+        .map(|(_, value)| value.trim())
+        .take(3)
+        .collect();
+    Ok(values.join("/"))
 }
 
 impl Manifest {
+    /// Describes a guest that the program `firecracker` is about to boot on this host.
     pub fn new(
         firecracker: &Path,
         vm_size: &VmSize,
-        cards: usize,
-        [slots, stores]: [u32; 2],
+        nics: usize,
+        [pod_slots, writable_disks]: [u32; 2],
     ) -> io::Result<Self> {
         let firecracker = Version::of(firecracker).map_err(io::Error::other)?;
         if firecracker.corrupts_diffs(vm_size.memory_mib) {
-            return Err(io::Error::other(format!(
-                "Firecracker {firecracker} corrupts the snapshots of guests over 3 GiB; upgrade it"
-            )));
+            return Err(Incompatibility::CorruptsDiffs(firecracker).into());
         }
         Ok(Self {
             format: Format::V2,
@@ -64,26 +100,26 @@ impl Manifest {
             host_cpu: host_cpu()?,
             cpus: vm_size.cpus,
             memory_mib: vm_size.memory_mib,
-            nics: cards,
-            pod_slots: slots,
-            writable_disks: stores,
+            nics,
+            pod_slots,
+            writable_disks,
         })
     }
 
+    /// Returns the size of the guest's memory, which is also the length of the memory file.
     pub fn memory_bytes(&self) -> u64 {
         u64::from(self.memory_mib) * MIB
     }
 
-    /// Firecracker would load it on another CPU, and the guest then use instructions that are not there.
+    /// Fails unless this host and this release can run the guest. Firecracker would load the snapshot on
+    /// another model of CPU, and the guest would then use instructions that the CPU may lack.
     pub fn check_host(&self) -> io::Result<()> {
-        let (then, now) = (&self.host_cpu, host_cpu()?);
-        if *then != now {
-            return Err(io::Error::other(format!(
-                "it slept on the CPU model {then:?}, and this host has {now:?}"
-            )));
+        let host = host_cpu()?;
+        if self.host_cpu != host {
+            return Err(Incompatibility::Cpu { snapshot: self.host_cpu.clone(), host }.into());
         }
         if self.agent_protocol > smolder_proto::VERSION {
-            return Err(io::Error::other("it slept under a later release of Smolder"));
+            return Err(Incompatibility::AgentTooNew.into());
         }
         Ok(())
     }

@@ -1,133 +1,60 @@
-//! The checkpoints of one containerd namespace: `checkpoints/NAMESPACE/NAME`. Each appears and
-//! goes by one rename, so a crash leaves it whole or absent.
+//! The checkpoints of one containerd namespace, at `checkpoints/NAMESPACE/NAME`.
+//!
+//! A checkpoint appears and disappears by one rename, so a crash leaves it whole or absent.
 
-use std::fmt;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use smolder_config::{Config, Size};
+use rustix::io::Errno;
+use smolder_config::{Config, MIB, Size};
 use smolder_sparse::UsageCounter;
+use smolder_store::layout::TEMPORARY_PREFIX;
+use smolder_store::{ignore_not_found, lock_dir, sync_dirs};
 
-use crate::checkpoint::RECORD;
+use crate::checkpoint::{Checkpoint, read_record};
+use crate::error::CheckpointError;
 use crate::files::DISK;
-use crate::{Checkpoint, Record, SnapshotDir, ignore_not_found, random_id};
+use crate::lineage::random_id;
+use crate::name::Name;
+use crate::record::Record;
 
-/// Begins the name of a folder that is on its way in or out.
-const PASSING: &str = ".passing-";
-
-/// A pod's checkpoint belongs to its Kubernetes namespace, and is written `NAMESPACE/NAME`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Name {
-    pub kubernetes: Option<String>,
-    word: String,
-}
-
+/// The checkpoints of one containerd namespace.
 #[derive(Clone)]
 pub struct CheckpointStore {
-    folder: PathBuf,
-    ceiling: Option<Size>,
-}
-
-impl Name {
-    pub fn parse(text: &str) -> io::Result<Self> {
-        let (kubernetes, word) =
-            text.split_once('/').map_or((None, text), |(first, last)| (Some(first), last));
-        let is_word = |word: &str| {
-            word.len() <= 100
-                && word.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && word
-                    .chars()
-                    .all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character))
-        };
-        if !is_word(word) || !kubernetes.is_none_or(is_word) {
-            let rule =
-                "up to 100 letters, digits, dots, dashes and underscores, beginning with a letter or digit";
-            let message = format!("{text:.120?} cannot name a checkpoint: use {rule}");
-            return Err(io::Error::new(ErrorKind::InvalidInput, message));
-        }
-        Ok(Self { kubernetes: kubernetes.map(Into::into), word: word.into() })
-    }
-
-    /// For a sandbox in this Kubernetes namespace or in none, which can name no other's.
-    pub fn within(kubernetes: Option<&str>, text: &str) -> io::Result<Self> {
-        let name = Self::parse(text)?;
-        match (kubernetes, name.kubernetes.as_deref()) {
-            (Some(own), None) => Self::parse(&format!("{own}/{text}")),
-            (own, named) if own == named => Ok(name),
-            _ => Err(io::Error::new(
-                ErrorKind::InvalidInput,
-                format!("the checkpoint {name} is not of this sandbox's Kubernetes namespace"),
-            )),
-        }
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.kubernetes.iter().try_for_each(|namespace| write!(f, "{namespace}/"))?;
-        f.write_str(&self.word)
-    }
-}
-
-/// What is missing has nothing in it.
-fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        read => read?.map(|entry| Ok(entry?.path())).collect(),
-    }
-}
-
-/// All but the image's disks, which are the snapshotter's.
-fn contents(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files = entries(folder)?;
-    files.retain(|file| !file.file_name().unwrap_or_default().to_string_lossy().starts_with(DISK));
-    Ok(files)
-}
-
-fn disk_usage(files: &[PathBuf], tally: &mut UsageCounter) -> io::Result<u64> {
-    // One that does not open has been removed meanwhile.
-    files.iter().filter_map(|file| File::open(file).ok()).map(|file| tally.add(&file)).sum()
-}
-
-fn taken(name: &Name) -> io::Error {
-    let message = format!("there is already a checkpoint {name}; choose another name, or forget that one");
-    io::Error::new(ErrorKind::AlreadyExists, message)
+    dir: PathBuf,
+    /// The most disk space that the checkpoints of all namespaces may take together.
+    quota: Option<Size>,
 }
 
 impl CheckpointStore {
-    /// `namespace` must be one component of a path.
+    /// Names the checkpoints of `namespace`, which must be a single path component.
     pub fn new(config: &Config, namespace: &str) -> Self {
-        Self { folder: config.checkpoints().join(namespace), ceiling: config.limits.checkpoints }
+        Self { dir: config.checkpoints().join(namespace), quota: config.limits.checkpoints }
     }
 
-    fn path(&self, name: &Name) -> PathBuf {
-        self.folder.join(name.to_string().replace('/', "+"))
-    }
-
-    fn passing(&self) -> PathBuf {
-        self.folder.join(format!("{PASSING}{}", random_id()))
-    }
-
-    /// Oldest first, after those whose records cannot be read.
+    /// Lists the checkpoints: first those whose records cannot be read, then the others from the oldest on.
     pub fn list(&self) -> io::Result<Vec<(Name, io::Result<Record>)>> {
-        let read = |folder: PathBuf| {
-            let name = Name::parse(&folder.file_name()?.to_str()?.replace('+', "/")).ok()?;
-            let record = SnapshotDir(folder.clone()).parse::<Record>(RECORD);
-            (record.is_ok() || folder.exists()).then_some((name, record))
-        };
-        let mut all: Vec<_> = entries(&self.folder)?.into_iter().filter_map(read).collect();
-        all.sort_by_cached_key(|(name, record)| {
-            (record.as_ref().ok().map(|r| r.origin.unix_millis), name.clone())
+        let mut checkpoints = Vec::new();
+        for dir in entries(&self.dir)? {
+            let Some(name) = dir.file_name().and_then(Name::from_dir_name) else { continue };
+            let record = read_record(&dir);
+            // A checkpoint that was removed meanwhile is not damaged.
+            if record.is_ok() || dir.exists() {
+                checkpoints.push((name, record));
+            }
+        }
+        checkpoints.sort_by_cached_key(|(name, record)| {
+            (record.as_ref().ok().map(|record| record.origin.unix_millis), name.clone())
         });
-        Ok(all)
+        Ok(checkpoints)
     }
 
-    /// The disk space that it adds to what `tally` has counted.
-    pub fn disk_usage(&self, name: &Name, tally: &mut UsageCounter) -> io::Result<u64> {
-        disk_usage(&contents(&self.path(name))?, tally)
+    /// Returns the disk space that a checkpoint adds to what `counter` has counted so far.
+    pub fn disk_usage(&self, name: &Name, counter: &mut UsageCounter) -> io::Result<u64> {
+        disk_usage(&counted_files(&self.path(name))?, counter)
     }
 
     /// Opens a checkpoint for reading. Any number of readers may have it open at once.
@@ -135,100 +62,141 @@ impl CheckpointStore {
         Checkpoint::open(self.path(name)).map_err(|error| self.explain_not_found(name, error))
     }
 
-    fn explain_not_found(&self, name: &Name, error: io::Error) -> io::Error {
-        match error.kind() {
-            ErrorKind::NotFound => {
-                let namespace = self.folder.file_name().unwrap_or_default();
-                let message =
-                    format!("there is no checkpoint {name} in namespace {namespace:?}; see `smolder log`");
-                io::Error::new(ErrorKind::NotFound, message)
-            }
-            _ => error,
-        }
-    }
-
-    /// Refuses a name that is taken, before any work is done for it.
+    /// Fails if `name` is taken, so that a caller can refuse it before doing any work.
     pub fn check_free(&self, name: &Name) -> io::Result<()> {
-        if self.path(name).exists() { Err(taken(name)) } else { Ok(()) }
+        if self.path(name).exists() {
+            return Err(CheckpointError::AlreadyExists(name.to_string()).into());
+        }
+        Ok(())
     }
 
-    /// For a program that has no folder of its own. [`Self::sweep`] removes what its crash leaves.
+    /// Creates a temporary checkpoint in the store, for a program that has no directory of its own.
+    /// If that program crashes, [`Self::remove_abandoned`] removes what it leaves.
     pub fn create_temporary(&self) -> io::Result<Checkpoint> {
+        // Without this lock, the new directory would look abandoned until it has its own lock.
         let _lock = self.lock()?;
-        Checkpoint::create_temporary(self.passing())
+        Checkpoint::create_temporary(self.temporary_path())
     }
 
-    /// Held by whoever changes what containerd keeps for these checkpoints.
+    /// Takes the store's exclusive lock. Whoever changes which images containerd keeps for these
+    /// checkpoints must hold it.
     pub fn lock(&self) -> io::Result<File> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        let lock = File::open(&self.folder)?;
-        lock.lock().map(|()| lock)
+        self.create_dir()?;
+        let lock = File::open(&self.dir)?;
+        lock.lock()?;
+        Ok(lock)
     }
 
-    /// Refuses to go past the ceiling with `draft` and with this many `more` bytes.
-    pub fn check_quota(&self, draft: &Checkpoint, more: u64) -> io::Result<()> {
-        let Some(ceiling) = self.ceiling else { return Ok(()) };
-        let mut files = contents(&draft.files.0)?;
-        for namespace in entries(self.folder.parent().expect("it is in the store"))? {
+    /// Fails if all checkpoints, with `temporary` and `extra_bytes` more, would exceed `limits.checkpoints`.
+    pub fn check_quota(&self, temporary: &Checkpoint, extra_bytes: u64) -> io::Result<()> {
+        let Some(limit) = self.quota else { return Ok(()) };
+        let mut files = counted_files(&temporary.files.0)?;
+        for namespace in entries(self.dir.parent().expect("a namespace's directory has a parent"))? {
             for checkpoint in entries(&namespace)? {
-                files.extend(contents(&checkpoint)?);
+                files.extend(counted_files(&checkpoint)?);
             }
         }
-        // This counts shared blocks again for each file, and is much quicker to find.
-        let most: u64 =
+        // This bound counts a shared block once for each file that has it, but is much quicker to compute.
+        let upper_bound: u64 =
             files.iter().filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum();
-        if most.saturating_add(more) <= ceiling.0 {
+        if upper_bound.saturating_add(extra_bytes) <= limit.0 {
             return Ok(());
         }
-        match disk_usage(&files, &mut UsageCounter::default())?.saturating_add(more) {
-            bytes if bytes <= ceiling.0 => Ok(()),
-            bytes => Err(io::Error::new(
-                ErrorKind::QuotaExceeded,
-                format!(
-                    "checkpoints would take {}, and limits.checkpoints is {ceiling}; forget or prune some",
-                    Size(bytes.next_multiple_of(1 << 20))
-                ),
-            )),
+        let bytes = disk_usage(&files, &mut UsageCounter::default())?.saturating_add(extra_bytes);
+        if bytes > limit.0 {
+            return Err(
+                CheckpointError::OverQuota { needed: Size(bytes.next_multiple_of(MIB)), limit }.into()
+            );
         }
-    }
-
-    /// Gives a draft its name, durably. Its files must have been synced.
-    pub fn commit(&self, draft: &mut Checkpoint, name: &Name) -> io::Result<()> {
-        self.check_quota(draft, 0)?;
-        let is_first = !self.folder.exists();
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-        draft.files.sync_dir()?;
-        match renameat_with(CWD, &draft.files.0, CWD, self.path(name), RenameFlags::NOREPLACE) {
-            Err(rustix::io::Errno::EXIST) => return Err(taken(name)),
-            renamed => renamed?,
-        }
-        draft.files = SnapshotDir(self.path(name));
-        let synced = self.folder.ancestors().take(if is_first { 3 } else { 1 });
-        synced.into_iter().try_for_each(|folder| File::open(folder)?.sync_all())?;
-        draft.is_draft = false;
         Ok(())
     }
 
-    /// What descends from it has its own links to all that it needs.
-    pub fn remove(&self, name: &Name) -> io::Result<()> {
-        let (dir, passing) = (self.path(name), self.passing());
-        let _lock = smolder_store::lock_dir(&dir).map_err(|error| self.explain_not_found(name, error))?;
-        fs::rename(&dir, &passing)?;
-        File::open(&self.folder)?.sync_all()?;
-        fs::remove_dir_all(passing)
+    /// Gives a temporary checkpoint its name, durably. Its files must have been synced.
+    ///
+    /// Readers can open the checkpoint as soon as `temporary` is dropped.
+    pub fn commit(&self, temporary: &mut Checkpoint, name: &Name) -> io::Result<()> {
+        self.check_quota(temporary, 0)?;
+        let is_new_namespace = !self.dir.exists();
+        self.create_dir()?;
+        temporary.files.sync_dir()?;
+        match renameat_with(CWD, &temporary.files.0, CWD, self.path(name), RenameFlags::NOREPLACE) {
+            Err(Errno::EXIST) => return Err(CheckpointError::AlreadyExists(name.to_string()).into()),
+            renamed => renamed?,
+        }
+        temporary.files.0 = self.path(name);
+        sync_dirs(&self.dir, if is_new_namespace { 3 } else { 1 })?;
+        temporary.persist();
+        Ok(())
     }
 
-    /// Removes what a crash has left on its way in or out.
+    /// Removes a checkpoint, after waiting for everyone who has it open. The sandboxes and checkpoints that
+    /// descend from it have their own links to all that they need.
+    pub fn remove(&self, name: &Name) -> io::Result<()> {
+        let dir = self.path(name);
+        let _lock = lock_dir(&dir).map_err(|error| self.explain_not_found(name, error))?;
+        let temporary = self.temporary_path();
+        fs::rename(&dir, &temporary)?;
+        sync_dirs(&self.dir, 1)?;
+        fs::remove_dir_all(temporary)
+    }
+
+    /// Removes the temporary directories that nobody has locked. A crash during a creation or a removal
+    /// leaves those.
     pub fn remove_abandoned(&self) -> io::Result<()> {
         let _lock = self.lock()?;
-        for folder in entries(&self.folder)? {
-            if folder.file_name().unwrap_or_default().to_string_lossy().starts_with(PASSING)
-                && let Ok(lock) = File::open(&folder)
+        for dir in entries(&self.dir)? {
+            if name_starts_with(&dir, TEMPORARY_PREFIX)
+                && let Ok(lock) = File::open(&dir)
                 && lock.try_lock().is_ok()
             {
-                ignore_not_found(fs::remove_dir_all(folder))?;
+                ignore_not_found(fs::remove_dir_all(dir))?;
             }
         }
         Ok(())
     }
+
+    fn path(&self, name: &Name) -> PathBuf {
+        self.dir.join(name.to_dir_name())
+    }
+
+    fn temporary_path(&self) -> PathBuf {
+        self.dir.join(format!("{TEMPORARY_PREFIX}{}", random_id()))
+    }
+
+    fn create_dir(&self) -> io::Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)
+    }
+
+    /// Replaces a `NotFound` error by one that names the missing checkpoint.
+    fn explain_not_found(&self, name: &Name, error: io::Error) -> io::Error {
+        if error.kind() != ErrorKind::NotFound {
+            return error;
+        }
+        let namespace = self.dir.file_name().unwrap_or_default();
+        CheckpointError::NotFound(name.to_string(), namespace.into()).into()
+    }
+}
+
+fn name_starts_with(path: &Path, prefix: &str) -> bool {
+    path.file_name().unwrap_or_default().as_encoded_bytes().starts_with(prefix.as_bytes())
+}
+
+/// Lists a directory. One that does not exist has no entries.
+fn entries(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    match fs::read_dir(dir) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        entries => entries?.map(|entry| Ok(entry?.path())).collect(),
+    }
+}
+
+/// Lists the files that count as a checkpoint's disk usage. Image disks do not: they are the snapshotter's.
+fn counted_files(checkpoint: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = entries(checkpoint)?;
+    files.retain(|file| !name_starts_with(file, DISK));
+    Ok(files)
+}
+
+fn disk_usage(files: &[PathBuf], counter: &mut UsageCounter) -> io::Result<u64> {
+    // A file that does not open has been removed since it was listed.
+    files.iter().filter_map(|file| File::open(file).ok()).map(|file| counter.add(&file)).sum()
 }

@@ -1,84 +1,142 @@
-//! How snapshots share their files.
+//! How snapshots share their memory: a base, and layers over it.
 //!
-//! A guest runs on after a checkpoint, so its changes cannot be merged into the file that it maps.
-//! They become a layer instead: `changes.0` and so on lie over the template's memory, in that order,
-//! and like that memory are never written again. A checkpoint is a folder of links to them.
+//! A guest runs on after a checkpoint, so its diff file cannot be merged into the file that the guest has
+//! mapped. The diff file becomes a layer instead. `changes.0`, `changes.1` and so on lie over the base in
+//! that order and, like the base, are never written again. A checkpoint is a directory of links to them.
 
-use std::fs;
 use std::io;
 
-use super::{
-    BORROWED, DIFF, FIRECRACKER, JAILER, MANIFEST, MEMORY, PAGE_MAP, SHARES, STATE, SUMS, SnapshotDir,
-    TEMPLATE_MEMORY, TEMPLATE_SUMS, image_disk_name, layer_name,
+use super::dir::Dir;
+use super::names::{
+    BASE_CHECKSUMS, BASE_MEMORY, CHECKSUMS, DIFF, FIRECRACKER, JAILER, MANIFEST, MEMORY, NEW_BASE,
+    OWN_AND_BASE, PAGE_MAP, SHARES, STATE, image_disk_name, layer_name,
 };
+use super::state;
 
-/// What a snapshot has in common with all that descend from it.
-const LASTING: [&str; 4] = [FIRECRACKER, JAILER, PAGE_MAP, MANIFEST];
-/// Each costs every later checkpoint a link.
+/// The number of layers at which a merge is always worth its cost. Each layer costs every later checkpoint
+/// a link.
 const MAX_LAYERS: usize = 32;
 
-impl SnapshotDir {
-    /// Makes this the merged snapshot `template`, which may be removed afterwards. No VMM may have this one.
-    pub fn link_from(&self, template: &Self) -> io::Result<()> {
-        [MEMORY, SUMS, DIFF].into_iter().try_for_each(|name| self.remove(name))?;
-        self.link_all_but_memory(template)?;
-        self.remove_layers()?;
-        BORROWED.into_iter().try_for_each(|(own, borrowed)| self.put(&template.path(own), borrowed))
-    }
+/// Returns whether the snapshot has its own memory file, and so needs no base.
+pub fn is_merged(dir: Dir) -> bool {
+    !dir.has(BASE_MEMORY)
+}
 
-    fn link_all_but_memory(&self, source: &Self) -> io::Result<()> {
-        LASTING.into_iter().chain([STATE]).try_for_each(|name| self.put(&source.path(name), name))?;
-        (0..=self.manifest()?.pod_slots).map(image_disk_name).chain([SHARES.into()]).try_for_each(|name| {
-            if source.has(&name) { self.put(&source.path(&name), &name) } else { self.remove(&name) }
-        })
-    }
+/// Returns whether the snapshot's memory is its base and nothing more.
+pub fn is_unchanged(dir: Dir) -> bool {
+    !is_merged(dir) && !dir.has(DIFF) && list(dir).is_empty()
+}
 
-    /// Makes its memory a template that is never written again, so that a [`Self::copy`] can share it.
-    pub fn share_as_base(&self) -> io::Result<()> {
-        if self.is_merged() {
-            self.remove_layers()?;
-            BORROWED.into_iter().try_for_each(|(own, borrowed)| self.put(&self.path(own), borrowed))?;
+/// Returns the names of the memory file that lies under the layers and the diff file, and of its checksums.
+pub fn lowest_files(dir: Dir) -> [&'static str; 2] {
+    if is_merged(dir) { [MEMORY, CHECKSUMS] } else { [BASE_MEMORY, BASE_CHECKSUMS] }
+}
+
+/// Returns the names of the layers, from the oldest on.
+pub fn list(dir: Dir) -> Vec<String> {
+    (0..).map(layer_name).take_while(|name| dir.has(name)).collect()
+}
+
+/// Returns the disk space that the layers take.
+pub fn allocated_bytes(dir: Dir, layers: &[String]) -> u64 {
+    layers.iter().map(|name| dir.allocated_bytes(name)).sum()
+}
+
+/// Removes the layers. The newest goes first, so that [`list`] still finds whatever a failure leaves.
+pub fn remove_all(dir: Dir) -> io::Result<()> {
+    list(dir).iter().rev().try_for_each(|name| dir.remove(name))
+}
+
+/// Removes the snapshot's own memory file and its checksums. Both removals are tried, even if one fails.
+pub fn remove_own_memory(dir: Dir) -> io::Result<()> {
+    dir.remove(MEMORY).and(dir.remove(CHECKSUMS))
+}
+
+/// Replaces the snapshot in `dir` by links to the merged snapshot `source`, whose memory becomes the base.
+pub fn link_from(dir: Dir, source: Dir) -> io::Result<()> {
+    for name in [MEMORY, CHECKSUMS, DIFF] {
+        dir.remove(name)?;
+    }
+    link_all_but_memory(dir, source)?;
+    remove_all(dir)?;
+    link_base(dir, source)
+}
+
+/// Turns the snapshot's own memory file, if it has one, into its base.
+pub fn share_as_base(dir: Dir) -> io::Result<()> {
+    if is_merged(dir) {
+        remove_all(dir)?;
+        link_base(dir, dir)?;
+    }
+    remove_own_memory(dir)
+}
+
+/// Turns the diff file into the newest layer.
+pub fn push(dir: Dir) -> io::Result<()> {
+    share_as_base(dir)?;
+    dir.rename(DIFF, &layer_name(list(dir).len()))
+}
+
+/// Fills the empty `dir` with links to the base, the layers and the other files of `source`.
+pub fn link_layers_from(dir: Dir, source: Dir) -> io::Result<()> {
+    link_all_but_memory(dir, source)?;
+    state::finalize(dir)?;
+    let layers = list(source);
+    // Each older layer was finalized for the checkpoint that added it.
+    if let Some(newest) = layers.last() {
+        source.finalize(newest)?;
+    }
+    for name in layers.iter().map(String::as_str).chain([BASE_CHECKSUMS, BASE_MEMORY]) {
+        dir.link(&source.path(name), name)?;
+    }
+    Ok(())
+}
+
+/// Renames the base into the place of the snapshot's own memory, if nothing lies over the base. That merges
+/// the snapshot without copying any data, and is only for a snapshot that will never get a diff file.
+pub fn adopt_base_if_unchanged(dir: Dir) -> io::Result<()> {
+    if is_unchanged(dir) {
+        for (own, base) in OWN_AND_BASE {
+            dir.rename(base, own)?;
         }
-        self.remove(MEMORY).and(self.remove(SUMS))
     }
+    Ok(())
+}
 
-    /// Makes the changes a layer. A VMM may have the snapshot, and a failure leaves them as they were.
-    pub fn push_layer(&self) -> io::Result<()> {
-        self.share_as_base()?;
-        fs::rename(self.path(DIFF), self.path(&layer_name(self.layers().len())))
+/// Replaces the base and the layers by the memory of `merged`, which holds the same pages.
+pub fn rebase(dir: Dir, merged: Dir) -> io::Result<()> {
+    for (own, base) in OWN_AND_BASE.into_iter().rev() {
+        dir.link(&merged.path(own), NEW_BASE)?;
+        dir.rename(NEW_BASE, base)?;
     }
+    remove_all(dir)
+}
 
-    /// Makes this empty folder the same snapshot as `source`, whose memory is lent and whose changes are stacked.
-    pub fn link_layers_from(&self, source: &Self) -> io::Result<()> {
-        self.link_all_but_memory(source)?;
-        self.seal_state()?;
-        let layers = source.layers();
-        layers.last().map_or(Ok(()), |newest| source.seal_for_good(newest))?;
-        let names = layers.iter().map(String::as_str).chain([TEMPLATE_SUMS, TEMPLATE_MEMORY]);
-        names.into_iter().try_for_each(|name| self.put(&source.path(name), name))
-    }
+/// Returns whether a merge would cost less than keeping the layers does.
+pub fn is_worth_merging(dir: Dir) -> io::Result<bool> {
+    let layers = list(dir);
+    Ok(layers.len() >= MAX_LAYERS
+        || allocated_bytes(dir, &layers) >= dir.allocated_bytes(BASE_MEMORY)
+        || smolder_sparse::shares_blocks(dir.as_path())?)
+}
 
-    /// Merges a copy that has no changes and never will have, which takes no data.
-    pub(crate) fn keep_as_it_is(&self) -> io::Result<()> {
-        let own = |(own, borrowed)| fs::rename(self.path(borrowed), self.path(own));
-        if self.is_unchanged() { BORROWED.into_iter().try_for_each(own) } else { Ok(()) }
-    }
+/// Makes the own memory of `source` the base of `dir`.
+fn link_base(dir: Dir, source: Dir) -> io::Result<()> {
+    OWN_AND_BASE.into_iter().try_for_each(|(own, base)| dir.link(&source.path(own), base))
+}
 
-    /// Trades the layers for the memory of a [`Self::copy`] that has been merged. After a failure
-    /// the snapshot is of use only under changes that are all of its memory.
-    pub fn rebase(&self, merged: &Self) -> io::Result<()> {
-        const NEXT: &str = "template.new";
-        BORROWED.into_iter().rev().try_for_each(|(own, borrowed)| {
-            self.put(&merged.path(own), NEXT).and_then(|()| fs::rename(self.path(NEXT), self.path(borrowed)))
-        })?;
-        self.remove_layers()
+/// Links the programs, the small files and the image disks of `source` into `dir`.
+fn link_all_but_memory(dir: Dir, source: Dir) -> io::Result<()> {
+    for name in [FIRECRACKER, JAILER, PAGE_MAP, MANIFEST, STATE] {
+        dir.link(&source.path(name), name)?;
     }
-
-    /// Without reflinks a merge copies all the memory in use, so it waits until the layers have cost as much.
-    pub fn is_worth_merging(&self) -> io::Result<bool> {
-        let layers = self.layers();
-        Ok(layers.len() >= MAX_LAYERS
-            || layers.iter().map(|name| self.bytes(name)).sum::<u64>() >= self.bytes(TEMPLATE_MEMORY)
-            || smolder_sparse::shares_blocks(&self.0)?)
+    let image_disks = (0..=dir.manifest()?.pod_slots).map(image_disk_name);
+    for name in image_disks.chain([SHARES.into()]) {
+        if source.has(&name) {
+            dir.link(&source.path(&name), &name)?;
+        } else {
+            dir.remove(&name)?;
+        }
     }
+    Ok(())
 }

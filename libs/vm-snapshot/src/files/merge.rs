@@ -1,106 +1,110 @@
-//! Merges the changes into a snapshot's own memory file. They are removed only when that is durable,
-//! so a crash at any point is mended by merging again.
+//! Merges a snapshot's base, layers and diff file into a memory file of its own.
+//!
+//! The inputs are removed only when the result is durable, and a merge gives the same result however often
+//! it is repeated. So merging again repairs a crash at any point.
 
 use std::io;
 
+use super::dir::{Dir, make_readonly};
+use super::names::{BASE_CHECKSUMS, BASE_MEMORY, CHECKSUMS, DIFF, MANIFEST, MEMORY, OWN_AND_BASE, PAGE_MAP};
+use super::{layers, stamps, state};
+use crate::error::Damage;
+use crate::manifest::Manifest;
 use crate::memory::{Memory, PageMap};
 
-use super::{BORROWED, DIFF, MANIFEST, MEMORY, PAGE_MAP, SUMS, SnapshotDir, TEMPLATE_MEMORY, TEMPLATE_SUMS};
-use crate::Manifest;
+/// Opens the snapshot's own memory.
+pub fn open_memory(dir: Dir) -> io::Result<Memory> {
+    Ok(Memory::new(dir.open(MEMORY)?, dir.open(CHECKSUMS)?, state::page_map(dir)?))
+}
 
-impl SnapshotDir {
-    pub fn memory(&self) -> io::Result<Memory> {
-        Ok(Memory { pages: self.open(MEMORY)?, checksums: self.open(SUMS)?, map: self.parse(PAGE_MAP)? })
+/// Merges the snapshot. All of its memory is verified if something else has written to that memory.
+pub fn merge(dir: Dir) -> io::Result<Memory> {
+    if stamps::is_memory_verified(dir) { merge_unverified(dir) } else { merge_and_verify(dir) }
+}
+
+/// Merges the snapshot, and then checks every page. The merge comes first, because the layers or the diff
+/// file may replace the pages that are damaged.
+pub fn merge_and_verify(dir: Dir) -> io::Result<Memory> {
+    let bytes = dir.manifest()?.memory_bytes();
+    let merged = merge_unverified(dir)?;
+    let [memory, checksums] = layers::lowest_files(dir);
+    merged.verify(bytes).map_err(|cause| Damage::Memory { memory, checksums, cause })?;
+    Ok(merged)
+}
+
+/// Makes a merge durable, and then removes its inputs.
+pub fn commit(dir: Dir, memory: &Memory) -> io::Result<()> {
+    memory.sync()?;
+    stamps::mark_memory_verified(dir);
+    if !layers::is_merged(dir) {
+        // The entries of the new files must be durable before the base goes,
+        dir.sync()?;
+        dir.remove(BASE_MEMORY)?;
+        dir.remove(BASE_CHECKSUMS)?;
+        // and the base must be gone for good before the layers go, or a crash would leave the base alone.
+        dir.sync()?;
     }
+    layers::remove_all(dir).and(dir.remove(DIFF))
+}
 
-    /// The memory that its changes lie over, and that memory's checksums.
-    pub(super) fn base(&self) -> [&'static str; 2] {
-        if self.is_merged() { [MEMORY, SUMS] } else { [TEMPLATE_MEMORY, TEMPLATE_SUMS] }
-    }
-
-    fn copy_template(&self) -> io::Result<()> {
-        BORROWED.into_iter().try_for_each(|(own, borrowed)| {
-            let own = self.create(own)?;
-            smolder_sparse::copy_on_write_by_page(&own);
-            smolder_sparse::copy(&self.open(borrowed)?, &own).and_then(|()| Self::seal(&own))
-        })
-    }
-
-    /// After this the snapshot can be loaded. All of it is read if something else has written to its memory.
-    pub fn merge(&self) -> io::Result<Memory> {
-        if self.is_verified() { self.merge_unchecked() } else { self.merge_and_read() }
-    }
-
-    /// In this order, since the changes may replace the pages that are damaged.
-    fn merge_and_read(&self) -> io::Result<Memory> {
-        let (bytes, memory) = (self.manifest()?.memory_bytes(), self.merge_unchecked()?);
-        let [pages, sums] = self.base();
-        let damaged = |error| io::Error::other(format!("{pages} or {sums} is damaged: {error}"));
-        memory.verify(bytes).map(|()| memory).map_err(damaged)
-    }
-
-    fn merge_unchecked(&self) -> io::Result<Memory> {
-        let mut changes = Vec::new();
-        if !self.is_merged() {
-            self.copy_template()?;
-            changes = self.layers();
-        }
-        changes.extend(self.has(DIFF).then(|| DIFF.into()));
-        let memory = self.memory()?;
-        if !changes.is_empty() {
-            self.seal_state()?;
-        }
-        for name in changes {
-            let pages = self.open_intact(&name)?;
-            if pages.metadata()?.len() != memory.pages.metadata()?.len() {
-                let [base, _] = self.base();
-                return Err(io::Error::other(format!("{name} or {base} is damaged: their lengths differ")));
-            }
-            memory.merge(&pages)?;
-        }
+/// Punches out the free pages of a merge that succeeded, and commits it. If anything failed, this gives
+/// back the disk space of a first merge instead.
+pub fn finish(dir: Dir, merged: io::Result<Memory>) -> io::Result<Memory> {
+    let finished = merged.and_then(|memory| {
+        // This also repairs a free page that disagrees with its checksum, as a crash in this step leaves it.
+        memory.punch_free_pages(|| false)?;
+        commit(dir, &memory)?;
         Ok(memory)
+    });
+    if finished.is_err() && !layers::is_merged(dir) {
+        let _ = layers::remove_own_memory(dir);
+    }
+    finished
+}
+
+/// Makes a merged snapshot out of a VM state and a diff file that holds all of the guest's memory.
+pub fn init_base(dir: Dir, manifest: &Manifest, map: PageMap) -> io::Result<()> {
+    dir.write_json(PAGE_MAP, &serde_json::to_vec(&map)?)?;
+    dir.write_json(MANIFEST, &serde_json::to_vec(manifest)?)?;
+    Memory::blank(dir.create(MEMORY)?, dir.create(CHECKSUMS)?, map, manifest.memory_bytes())?;
+    make_readonly(&dir.open(MEMORY)?)?;
+    commit(dir, &merge_unverified(dir)?)?;
+    dir.sync()
+}
+
+fn merge_unverified(dir: Dir) -> io::Result<Memory> {
+    let mut diffs = Vec::new();
+    // Layers beside a merged memory file are left over from a commit, and that file has their pages already.
+    if !layers::is_merged(dir) {
+        copy_base(dir)?;
+        diffs = layers::list(dir);
+    }
+    if dir.has(DIFF) {
+        diffs.push(DIFF.into());
     }
 
-    /// Gives back the space of a first merge that failed.
-    fn undo_merge(&self) -> io::Result<()> {
-        if self.is_merged() { Ok(()) } else { self.remove(MEMORY).and(self.remove(SUMS)) }
+    let memory = open_memory(dir)?;
+    if !diffs.is_empty() {
+        state::finalize(dir)?;
     }
-
-    /// Removes what [`Self::merge`] would need in order to begin again.
-    pub fn commit_merge(&self, memory: &Memory) -> io::Result<()> {
-        memory.sync()?;
-        self.vouch();
-        if !self.is_merged() {
-            self.sync_dir()?;
-            self.remove(TEMPLATE_MEMORY).and_then(|()| self.remove(TEMPLATE_SUMS))?;
-            self.sync_dir()?;
+    for name in diffs {
+        let diff = dir.open_verified(&name)?;
+        if diff.metadata()?.len() != memory.pages.metadata()?.len() {
+            let [lowest, _] = layers::lowest_files(dir);
+            return Err(Damage::DiffLength { diff: name, memory: lowest }.into());
         }
-        self.remove_layers().and(self.discard_diff())
+        memory.merge(&diff)?;
     }
+    Ok(memory)
+}
 
-    /// Merges it and reads all of it.
-    pub fn verify(&self) -> io::Result<Memory> {
-        self.check_state()?;
-        self.complete(self.merge_and_read())
+/// Copies the base and its checksums to new files of the snapshot's own.
+fn copy_base(dir: Dir) -> io::Result<()> {
+    for (own, base) in OWN_AND_BASE {
+        let copy = dir.create(own)?;
+        smolder_sparse::copy_on_write_by_page(&copy);
+        smolder_sparse::copy(&dir.open(base)?, &copy)?;
+        make_readonly(&copy)?;
     }
-
-    /// Thins and concludes a merge, or else undoes it.
-    pub(crate) fn complete(&self, merged: io::Result<Memory>) -> io::Result<Memory> {
-        let completed = merged.and_then(|memory| {
-            // Also if a crash has cut that short, and left a free page and its checksum at odds.
-            memory.punch_free_pages(|| false)?;
-            self.commit_merge(&memory).map(|()| memory)
-        });
-        completed.inspect_err(|_| drop(self.undo_merge()))
-    }
-
-    /// Makes a snapshot whose changes are all of its memory, as those of a guest that has just booted.
-    pub fn init_base(&self, manifest: &Manifest, map: PageMap) -> io::Result<()> {
-        self.write_json(PAGE_MAP, &serde_json::to_vec(&map)?)?;
-        self.write_json(MANIFEST, &serde_json::to_vec(manifest)?)?;
-        Memory::blank(self.create(MEMORY)?, self.create(SUMS)?, map, manifest.memory_bytes())?;
-        Self::seal(&self.open(MEMORY)?)?;
-        self.commit_merge(&self.merge_unchecked()?)?;
-        self.sync_dir()
-    }
+    Ok(())
 }

@@ -1,213 +1,251 @@
-//! The files of a snapshot, in the folder of a template, a sandbox or a checkpoint.
+//! The files of one snapshot, in the directory of a template, a sandbox or a checkpoint.
 //!
-//! A sandbox begins with links to its template's. Each sleep adds the pages that changed, and
-//! a merge then takes those into its own memory file.
+//! A snapshot's memory is a stack of up to three parts, of which the higher ones win:
 //!
-//! A snapshot holds the very Firecracker that wrote it, so an upgrade cannot strand it.
+//! | Part | Files | Written |
+//! |---|---|---|
+//! | The diff file | `changes` | By Firecracker, at each suspend and each checkpoint |
+//! | The layers | `changes.0`, `changes.1`, ... | Never. Each is the diff file of a checkpoint |
+//! | The base | `template-memory`, `template-sums` | Never. These are links to another snapshot's memory |
+//!
+//! A sandbox begins with only a base. A merge folds the stack into the snapshot's own `memory` and `sums`,
+//! which take the place of the base, and into which later diff files are merged directly. Firecracker can
+//! load a snapshot only when its memory is a single file.
+//!
+//! A snapshot also holds the very Firecracker program that wrote it, so an upgrade cannot strand it.
 
-mod links;
-mod marks;
-mod merge;
-mod sleep;
+mod checksum;
+pub(crate) mod dir;
+pub(crate) mod layers;
+pub(crate) mod merge;
+mod names;
+pub(crate) mod stamps;
+pub(crate) mod state;
+mod suspend;
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::memory::PageMap;
+use serde::de::DeserializeOwned;
 use smolder_config::Paths;
+use smolder_store::layout::snapshot::SUSPEND_RECORD;
 
-use crate::{Manifest, checksum, ignore_not_found};
+use self::dir::Dir;
+pub use self::names::{
+    DIFF, DISK, FIRECRACKER, JAILER, MEMORY, SHARES, STATE, image_disk_name, writable_disk_name,
+};
+use crate::manifest::Manifest;
+use crate::memory::{Memory, PageMap};
 
-pub const STATE: &str = "vmstate";
-pub const DIFF: &str = "changes";
-pub const MEMORY: &str = "memory";
-pub const DISK: &str = "disk";
-/// The state of the server of its bind mounts, if it has any.
-pub const SHARES: &str = "shares";
-pub const FIRECRACKER: &str = "firecracker";
-pub const JAILER: &str = "jailer";
-const SUMS: &str = "sums";
-pub(crate) const PAGE_MAP: &str = "pagemap.json";
-const MANIFEST: &str = "manifest.json";
-/// A snapshot has these until its own are durable. They may as well be a checkpoint's.
-const TEMPLATE_MEMORY: &str = "template-memory";
-const TEMPLATE_SUMS: &str = "template-sums";
-/// Each of a snapshot's own files, and the name of the link that stands in for it.
-const BORROWED: [(&str, &str); 2] = [(SUMS, TEMPLATE_SUMS), (MEMORY, TEMPLATE_MEMORY)];
-
+/// The directory of one snapshot. All of the snapshot's state is in its files.
 #[derive(Clone)]
 pub struct SnapshotDir(pub PathBuf);
 
-/// In a jail too. A pod's members have the drives from 1.
-pub fn image_disk_name(drive: u32) -> String {
-    if drive == 0 { DISK.into() } else { format!("{DISK}{drive}") }
-}
-
-/// A writable drive: an upper on disk, and then the volumes. Each snapshot has its own, which only its owner copies.
-pub fn writable_disk_name(store: u32) -> String {
-    format!("store{store}")
-}
-
-fn layer_name(layer: usize) -> String {
-    format!("{DIFF}.{layer}")
-}
-
-pub(crate) fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    fs::write(path, bytes).and_then(|()| File::open(path)?.sync_all())
-}
-
-fn damaged(name: &str) -> io::Error {
-    io::Error::other(format!("{name} is damaged: it does not match its checksum"))
-}
-
 impl SnapshotDir {
+    pub(crate) fn dir(&self) -> Dir<'_> {
+        Dir::new(&self.0)
+    }
+
+    // Paths and single files.
+
+    /// Returns the path of the file `name` in the snapshot.
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
 
-    pub(crate) fn open(&self, name: &str) -> io::Result<File> {
-        let opened = File::options().read(true).write(true).open(self.path(name));
-        opened.map_err(|error| io::Error::new(error.kind(), format!("{name}: {error}")))
-    }
-
-    /// Never writes to a file that is there, since that may be a link to the template's.
-    pub(crate) fn create(&self, name: &str) -> io::Result<File> {
-        self.remove(name)?;
-        let file =
-            File::options().read(true).write(true).create_new(true).mode(0o600).open(self.path(name))?;
-        Ok(file)
-    }
-
-    fn remove(&self, name: &str) -> io::Result<()> {
-        ignore_not_found(fs::remove_file(self.path(name)))
-    }
-
-    pub(crate) fn parse<T: serde::de::DeserializeOwned>(&self, name: &str) -> io::Result<T> {
-        let mut text = Vec::new();
-        self.open(name)?.read_to_end(&mut text)?;
-        let parsed = serde_json::from_slice(checksum::strip(&text).ok_or_else(|| damaged(name))?);
-        parsed.map_err(|error| io::Error::other(format!("{name} is damaged, or of a later release: {error}")))
-    }
-
-    /// Durably, for [`Self::parse`].
-    pub(crate) fn write_json(&self, name: &str, json: &[u8]) -> io::Result<()> {
-        write_durably(&self.path(name), &checksum::append(json))
-    }
-
-    fn open_intact(&self, name: &str) -> io::Result<File> {
-        let file = self.open(name)?;
-        if checksum::matches(&file)? { Ok(file) } else { Err(damaged(name)) }
-    }
-
-    /// Refuses a damaged state of the VM or of its bind mounts, and a damaged map of its pages.
-    pub fn check_state(&self) -> io::Result<()> {
-        self.check_page_map()?;
-        [STATE]
-            .into_iter()
-            .chain(self.has(SHARES).then_some(SHARES))
-            .try_for_each(|name| self.open_intact(name).map(drop))
-    }
-
-    /// A guest runs without it, but its next sleep could not be merged.
-    pub fn check_page_map(&self) -> io::Result<()> {
-        self.parse::<PageMap>(PAGE_MAP).map(drop)
-    }
-
-    fn has(&self, name: &str) -> bool {
-        self.path(name).exists()
-    }
-
-    fn put(&self, source: &Path, name: &str) -> io::Result<()> {
-        self.remove(name).and_then(|()| fs::hard_link(source, self.path(name)))
-    }
-
-    fn bytes(&self, name: &str) -> u64 {
-        self.path(name).metadata().map_or(0, |status| status.blocks() * 512)
-    }
-
-    fn layers(&self) -> Vec<String> {
-        (0..).map(layer_name).take_while(|name| self.has(name)).collect()
-    }
-
-    /// The last first, so that what a failure leaves is found the next time.
-    fn remove_layers(&self) -> io::Result<()> {
-        self.layers().iter().rev().try_for_each(|name| self.remove(name))
-    }
-
-    pub fn sync_dir(&self) -> io::Result<()> {
-        File::open(&self.0)?.sync_all()
-    }
-
-    pub fn manifest(&self) -> io::Result<Manifest> {
-        self.parse(MANIFEST)
-    }
-
-    /// Otherwise what the guest has freed stays in the snapshot.
-    pub fn knows_free_pages(&self) -> io::Result<bool> {
-        Ok(self.parse::<PageMap>(PAGE_MAP)?.is_known())
-    }
-
-    /// The file for Firecracker to map.
+    /// Returns the path of the memory file that Firecracker is to map.
     pub fn memory_path(&self) -> PathBuf {
-        Some(self.path(MEMORY)).filter(|own| own.exists()).unwrap_or_else(|| self.path(TEMPLATE_MEMORY))
+        self.path(if self.dir().has(MEMORY) { MEMORY } else { names::BASE_MEMORY })
     }
 
-    /// Any file will do for a drive that the guest has never used.
-    pub fn image_disk(&self, drive: u32) -> PathBuf {
-        Some(self.path(&image_disk_name(drive)))
-            .filter(|used| used.exists())
-            .unwrap_or_else(|| self.path(DISK))
+    /// Returns the path of an image disk. Any file will do for a disk that the guest has never used, so the
+    /// sandbox container's image disk stands in for one that the snapshot lacks.
+    pub fn image_disk(&self, index: u32) -> PathBuf {
+        let path = self.path(&image_disk_name(index));
+        if path.exists() { path } else { self.path(DISK) }
     }
 
-    pub fn writable_disk(&self, store: u32) -> PathBuf {
-        self.path(&writable_disk_name(store))
+    /// Links `disk` into the snapshot as an image disk, and returns the link's path. The link outlasts the
+    /// disk's container, because the guest may still have one of the image's files open.
+    pub fn set_image_disk(&self, index: u32, disk: &Path) -> io::Result<PathBuf> {
+        let name = image_disk_name(index);
+        self.dir().link(disk, &name)?;
+        Ok(self.path(&name))
     }
 
-    /// It stays after its container, since the guest may still have one of its files open.
-    pub fn set_image_disk(&self, drive: u32, disk: &Path) -> io::Result<PathBuf> {
-        self.put(disk, &image_disk_name(drive)).map(|()| self.path(&image_disk_name(drive)))
+    /// Returns the path of a writable disk.
+    pub fn writable_disk(&self, index: u32) -> PathBuf {
+        self.path(&writable_disk_name(index))
     }
 
-    /// Copies in the programs, which may lie on another filesystem.
+    /// Copies Firecracker and its jailer in, durably. They may be on another filesystem, so no link will do.
     pub fn copy_programs(&self, paths: &Paths) -> io::Result<()> {
-        [(&paths.firecracker, FIRECRACKER), (&paths.jailer, JAILER)].into_iter().try_for_each(
-            |(source, name)| {
-                fs::copy(source, self.path(name))?;
-                fs::set_permissions(self.path(name), Permissions::from_mode(0o755))?;
-                File::open(self.path(name))?.sync_all()
-            },
-        )
-    }
-
-    pub fn is_merged(&self) -> bool {
-        !self.has(TEMPLATE_MEMORY)
-    }
-
-    /// Whether it is its template and nothing more, and so can be loaded as it is.
-    pub fn is_unchanged(&self) -> bool {
-        !self.is_merged() && !self.has(DIFF) && self.layers().is_empty()
-    }
-
-    pub fn discard_diff(&self) -> io::Result<()> {
-        self.remove(DIFF)
-    }
-
-    /// Every later Firecracker reads it, each under its own UID.
-    fn seal(file: &File) -> io::Result<()> {
-        fchown(file, Some(0), Some(0))?;
-        file.set_permissions(Permissions::from_mode(0o444))
-    }
-
-    fn seal_for_good(&self, name: &str) -> io::Result<()> {
-        self.open(name).and_then(|file| Self::seal(&file).and_then(|()| checksum::attach(&file)))
-    }
-
-    fn seal_state(&self) -> io::Result<()> {
-        if self.has(SHARES) {
-            checksum::attach(&self.open(SHARES)?)?;
+        for (source, name) in [(&paths.firecracker, FIRECRACKER), (&paths.jailer, JAILER)] {
+            let copy = self.path(name);
+            fs::copy(source, &copy)?;
+            fs::set_permissions(&copy, Permissions::from_mode(0o755))?;
+            File::open(&copy)?.sync_all()?;
         }
-        self.seal_for_good(STATE)
+        Ok(())
+    }
+
+    /// Reads the manifest. This fails for a snapshot whose guest agent is older than this release supports.
+    pub fn manifest(&self) -> io::Result<Manifest> {
+        self.dir().manifest()
+    }
+
+    /// Opens the memory of a snapshot that is merged.
+    pub fn memory(&self) -> io::Result<Memory> {
+        merge::open_memory(self.dir())
+    }
+
+    /// Returns whether the snapshot can tell which pages the guest has freed. If not, it keeps those pages.
+    pub fn knows_free_pages(&self) -> io::Result<bool> {
+        Ok(state::page_map(self.dir())?.is_known())
+    }
+
+    /// Makes the directory's entries durable.
+    pub fn sync_dir(&self) -> io::Result<()> {
+        self.dir().sync()
+    }
+
+    // Checks for damage.
+
+    /// Fails if the VM's state, the file server's state or the page map is damaged.
+    pub fn check_state(&self) -> io::Result<()> {
+        state::check(self.dir())
+    }
+
+    /// Fails if the page map is damaged. A guest would run without the map, but its next diff file could
+    /// not be merged.
+    pub fn check_page_map(&self) -> io::Result<()> {
+        state::page_map(self.dir()).map(drop)
+    }
+
+    /// Returns whether the base, or else the snapshot's own memory, is as it was when it was last merged
+    /// or verified. This reads none of the memory.
+    pub fn is_verified(&self) -> bool {
+        stamps::is_memory_verified(self.dir())
+    }
+
+    /// Merges the snapshot, checks all of it, and commits the merge.
+    pub fn verify(&self) -> io::Result<Memory> {
+        self.check_state()?;
+        merge::finish(self.dir(), merge::merge_and_verify(self.dir()))
+    }
+
+    // The base and the layers.
+
+    /// Returns whether the snapshot has its own memory file, and so needs no base.
+    pub fn is_merged(&self) -> bool {
+        layers::is_merged(self.dir())
+    }
+
+    /// Returns whether the snapshot's memory is only its base, and so can be loaded without a merge.
+    pub fn is_unchanged(&self) -> bool {
+        layers::is_unchanged(self.dir())
+    }
+
+    /// Replaces this snapshot by links to the merged snapshot `source`, which may be removed afterwards.
+    /// No VMM may be using this snapshot.
+    pub fn link_from(&self, source: &Self) -> io::Result<()> {
+        layers::link_from(self.dir(), source.dir())
+    }
+
+    /// Turns the snapshot's own memory into a base, which is never written again, so that
+    /// [`Self::link_layers_from`] can share it.
+    pub fn share_as_base(&self) -> io::Result<()> {
+        layers::share_as_base(self.dir())
+    }
+
+    /// Turns the diff file into a layer. A VMM may be using the snapshot, and a failure leaves the diff file
+    /// as it was.
+    pub fn push_layer(&self) -> io::Result<()> {
+        layers::push(self.dir())
+    }
+
+    /// Makes this empty directory the same snapshot as `source`, by hard links. The memory of `source` must
+    /// be only a base and layers, as it is after [`Self::share_as_base`] or [`Self::push_layer`].
+    pub fn link_layers_from(&self, source: &Self) -> io::Result<()> {
+        layers::link_layers_from(self.dir(), source.dir())
+    }
+
+    /// Replaces the base and the layers by the memory of `merged`, a snapshot that was linked from this one
+    /// and then merged. After a failure, this snapshot is usable only under a diff file of all its memory.
+    pub fn rebase(&self, merged: &Self) -> io::Result<()> {
+        layers::rebase(self.dir(), merged.dir())
+    }
+
+    /// Returns whether to merge the layers yet. Without reflinks a merge copies all the memory that is in
+    /// use, so it waits until the layers take as much space as the base does, or are many.
+    pub fn is_worth_merging(&self) -> io::Result<bool> {
+        layers::is_worth_merging(self.dir())
+    }
+
+    // Merging.
+
+    /// Makes a merged snapshot out of a diff file that holds all of the guest's memory, such as the first
+    /// diff file of a guest that has just booted.
+    pub fn init_base(&self, manifest: &Manifest, map: PageMap) -> io::Result<()> {
+        merge::init_base(self.dir(), manifest, map)
+    }
+
+    /// Merges the snapshot, after which it can be loaded. All of its memory is verified if something else
+    /// has written to that memory. Until [`Self::commit_merge`], the merge can be repeated.
+    pub fn merge(&self) -> io::Result<Memory> {
+        merge::merge(self.dir())
+    }
+
+    /// Makes the result of [`Self::merge`] durable, and then removes the base, the layers and the diff file.
+    pub fn commit_merge(&self, memory: &Memory) -> io::Result<()> {
+        merge::commit(self.dir(), memory)
+    }
+
+    /// Removes the diff file, if there is one.
+    pub fn discard_diff(&self) -> io::Result<()> {
+        self.dir().remove(DIFF)
+    }
+
+    // Suspending.
+
+    /// Creates the files that Firecracker, which runs as `uid`, is to write. With `keeps_diff`, the existing
+    /// diff file stays, and Firecracker adds to it.
+    pub fn create_outputs(&self, uid: u32, keeps_diff: bool) -> io::Result<()> {
+        suspend::create_outputs(self.dir(), uid, keeps_diff)
+    }
+
+    /// Returns whether the filesystem's holes are as fine as a page. If they are coarser, the holes of a
+    /// diff file do not tell which pages are unchanged.
+    pub fn has_exact_holes(&self) -> io::Result<bool> {
+        suspend::has_exact_holes(self.dir())
+    }
+
+    /// Fails unless there is disk space for a merge. A guest whose snapshot cannot be merged cannot wake.
+    pub fn check_free_space(&self) -> io::Result<()> {
+        suspend::check_free_space(self.dir())
+    }
+
+    /// Writes the JSON `record` durably, under a temporary name.
+    pub fn stage_suspend_record(&self, record: &[u8]) -> io::Result<()> {
+        suspend::stage_record(self.dir(), record)
+    }
+
+    /// Renames the staged record into place, durably, which makes the snapshot one that may be resumed.
+    /// Firecracker must have synced what it wrote.
+    pub fn commit_suspend_record(&self) -> io::Result<()> {
+        suspend::commit_record(self.dir())
+    }
+
+    /// Reads the suspend record.
+    pub fn suspend_record<T: DeserializeOwned>(&self) -> io::Result<T> {
+        self.dir().read_json(SUSPEND_RECORD)
+    }
+
+    /// Removes the suspend record, so that a guest which has run on is never taken back to this snapshot.
+    /// The removal is durable only after [`Self::sync_dir`].
+    pub fn invalidate(&self) -> io::Result<()> {
+        suspend::remove_record(self.dir())
     }
 }

@@ -1,74 +1,112 @@
-//! Tells, without reading them, that something has written to a snapshot's large files.
+//! Tells whether something has written to a snapshot's large files, without reading them.
 //!
-//! A mark is a digest of their sizes and times as of when they were last known to be sound. It is an
-//! attribute of the inode, so it holds for every snapshot that links to the file.
+//! When such files are known to be valid, a digest of their lengths and modification times is stored in an
+//! extended attribute. The attribute is the inode's, so it holds for every snapshot that links to the file.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use rustix::fs::{XattrFlags, getxattr, setxattr};
 use rustix::io::Errno;
 use sha2::{Digest, Sha256};
+use smolder_store::integrity::Stamp;
 
-use super::{MEMORY, SUMS, SnapshotDir, writable_disk_name};
+use super::dir::Dir;
+use super::layers;
+use super::names::{CHECKSUMS, MEMORY, writable_disk_name};
+use crate::error::Damage;
 
 const ATTRIBUTE: &str = "user.smolder.sound";
 
-type Mark = [u8; 32];
+/// The digest of the stamps of one or more files.
+type StampDigest = [u8; 32];
 
-fn set(path: &Path, mark: io::Result<Mark>) {
-    // A full disk is no reason to give up a snapshot that is whole.
-    let _ = mark.map(|mark| setxattr(path, ATTRIBUTE, &mark, XattrFlags::empty()));
+/// Records that the snapshot's own memory is valid as it is. If that record is lost, the only cost is that
+/// the memory is read once more.
+pub fn mark_memory_verified(dir: Dir) {
+    store(dir, MEMORY, memory_digest(dir, [MEMORY, CHECKSUMS]));
 }
 
-fn get(path: &Path) -> rustix::io::Result<Mark> {
-    let mut mark = Mark::default();
-    getxattr(path, ATTRIBUTE, &mut mark).map(|_| mark)
+/// Returns whether the snapshot's base, or else its own memory, is as it was when it was last verified.
+/// On a filesystem without extended attributes, the answer is always yes.
+pub fn is_memory_verified(dir: Dir) -> bool {
+    let names @ [memory, _] = layers::lowest_files(dir);
+    match load(dir, memory) {
+        Ok(stored) => memory_digest(dir, names).is_ok_and(|digest| digest == stored),
+        Err(error) => error == Errno::OPNOTSUPP,
+    }
 }
 
-impl SnapshotDir {
-    fn mark(&self, names: &[&str], with_inodes: bool) -> io::Result<Mark> {
-        let mut hash = Sha256::new();
-        for name in names {
-            let status = self.path(name).metadata();
-            let status = status.map_err(|error| io::Error::new(error.kind(), format!("{name}: {error}")))?;
-            let inode = if with_inodes { status.ino() } else { 0 };
-            hash.update(format!("{inode} {} {}.{} ", status.len(), status.mtime(), status.mtime_nsec()));
-        }
-        Ok(hash.finalize().into())
+/// Stamps a checkpoint's writable disks. They get no checksum, which would have each checkpoint read them.
+pub fn stamp_writable_disks(dir: Dir) -> io::Result<()> {
+    for name in (0..dir.manifest()?.writable_disks).map(writable_disk_name) {
+        store(dir, &name, disk_digest(dir, &name));
     }
+    Ok(())
+}
 
-    /// Says that its own memory is sound as it is. If that is lost, it is only read once more.
-    pub(super) fn vouch(&self) {
-        set(&self.path(MEMORY), self.mark(&[MEMORY, SUMS], true));
-    }
-
-    /// Whether the memory that it stands on is as it was when it was last merged or read.
-    pub fn is_verified(&self) -> bool {
-        let names = self.base();
-        match get(&self.path(names[0])) {
-            Ok(mark) => self.mark(&names, true).ok() == Some(mark),
-            Err(error) => error == Errno::OPNOTSUPP,
+/// Fails if something has written to a checkpoint's writable disk. A disk with no stamp is accepted.
+pub fn check_writable_disks(dir: Dir) -> io::Result<()> {
+    for name in (0..dir.manifest()?.writable_disks).map(writable_disk_name) {
+        let digest = disk_digest(dir, &name)?;
+        if load(dir, &name).is_ok_and(|stored| stored != digest) {
+            return Err(Damage::DiskChanged(name).into());
         }
     }
+    Ok(())
+}
 
-    /// For a checkpoint's disks. They have no checksum, which would have each checkpoint read all of them.
-    pub(crate) fn seal_stores(&self) -> io::Result<()> {
-        for name in (0..self.manifest()?.writable_disks).map(writable_disk_name) {
-            set(&self.path(&name), self.mark(&[&name], false));
-        }
-        Ok(())
+/// Returns the digest for a memory file and its checksums. It covers their inode numbers, so it holds only
+/// for this very pair of files.
+fn memory_digest(dir: Dir, names: [&str; 2]) -> io::Result<StampDigest> {
+    let mut hash = Sha256::new();
+    for name in names {
+        let metadata = dir.metadata(name)?;
+        hash.update(encode(metadata.ino(), &Stamp::of(&metadata)));
     }
+    Ok(hash.finalize().into())
+}
 
-    /// A disk with no mark is taken as it is.
-    pub(crate) fn check_stores(&self) -> io::Result<()> {
-        for name in (0..self.manifest()?.writable_disks).map(writable_disk_name) {
-            let now = self.mark(&[&name], false)?;
-            if get(&self.path(&name)).is_ok_and(|then| then != now) {
-                return Err(io::Error::other(format!("{name} is damaged: its size or its time has changed")));
-            }
-        }
-        Ok(())
+/// Returns the digest for a writable disk. It leaves the inode number out, so it also holds for a copy.
+fn disk_digest(dir: Dir, name: &str) -> io::Result<StampDigest> {
+    Ok(Sha256::digest(encode(0, &Stamp::of(&dir.metadata(name)?))).into())
+}
+
+fn encode(inode: u64, stamp: &Stamp) -> String {
+    format!("{inode} {} ", stamp.encode(' '))
+}
+
+/// Stores a digest if it can. A full disk is no reason to give up a snapshot that is whole.
+fn store(dir: Dir, name: &str, digest: io::Result<StampDigest>) {
+    if let Ok(digest) = digest {
+        let _ = setxattr(dir.path(name), ATTRIBUTE, &digest, XattrFlags::empty());
+    }
+}
+
+fn load(dir: Dir, name: &str) -> rustix::io::Result<StampDigest> {
+    let mut digest = StampDigest::default();
+    getxattr(dir.path(name), ATTRIBUTE, &mut digest)?;
+    Ok(digest)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, UNIX_EPOCH};
+
+    use super::*;
+
+    #[test]
+    fn the_digests_keep_their_released_form() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = Dir::new(root.path());
+        let [memory, checksums] = [MEMORY, CHECKSUMS].map(|name| {
+            let file = dir.create(name).unwrap();
+            file.set_len(9).unwrap();
+            file.set_modified(UNIX_EPOCH + Duration::new(7, 5)).unwrap();
+            file.metadata().unwrap().ino()
+        });
+        let expected = Sha256::digest(format!("{memory} 9 7.5 {checksums} 9 7.5 "));
+        assert_eq!(memory_digest(dir, [MEMORY, CHECKSUMS]).unwrap(), expected[..]);
+        assert_eq!(disk_digest(dir, MEMORY).unwrap(), Sha256::digest("0 9 7.5 ")[..]);
     }
 }

@@ -1,66 +1,61 @@
-//! The steps of a sleep. Firecracker writes the pages that changed into a file of their own, and the
-//! snapshot is whole from the moment that `asleep.json` has its name.
+//! The file operations of a suspend.
+//!
+//! Firecracker writes the VM's state and a diff file, while the shim writes the suspend record under a
+//! temporary name. The snapshot is whole from the moment at which the record is renamed to `asleep.json`.
+//!
+//! The record is not an [`AtomicFile`](smolder_store::AtomicFile), which would sync it only at the commit.
+//! Here the record's sync overlaps with Firecracker's work.
 
-use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::fchown;
 
+use rustix::fs::statvfs;
+use rustix::io::Errno;
 use smolder_store::layout::snapshot::SUSPEND_RECORD;
+use smolder_store::sync_dirs;
 
-use super::{DIFF, STATE, SnapshotDir, TEMPLATE_MEMORY};
+use super::dir::Dir;
+use super::layers;
+use super::names::{BASE_MEMORY, DIFF, NEW_SUSPEND_RECORD, STATE};
+use crate::memory::PAGE;
 
-const NEXT_ASLEEP: &str = "asleep.json.new";
+/// Creates the empty files that Firecracker, which runs as `uid`, is to write.
+pub fn create_outputs(dir: Dir, uid: u32, keeps_diff: bool) -> io::Result<()> {
+    let create = |name| fchown(dir.create(name)?, Some(uid), Some(uid));
+    create(STATE)?;
+    if keeps_diff { Ok(()) } else { create(DIFF) }
+}
 
-impl SnapshotDir {
-    /// Makes the files that Firecracker is to write as `uid`. It adds to changes that are `kept`.
-    pub fn create_outputs(&self, uid: u32, kept: bool) -> io::Result<()> {
-        let names = if kept { &[STATE][..] } else { &[STATE, DIFF] };
-        names.iter().try_for_each(|name| fchown(self.create(name)?, Some(uid), Some(uid)))
+/// Returns whether the filesystem's holes are as fine as a page.
+pub fn has_exact_holes(dir: Dir) -> io::Result<bool> {
+    Ok(statvfs(dir.as_path())?.f_bsize <= PAGE)
+}
+
+/// Fails with `ENOSPC` unless the filesystem has room for a merge that shares no blocks with its inputs.
+pub fn check_free_space(dir: Dir) -> io::Result<()> {
+    let needed = layers::allocated_bytes(dir, &layers::list(dir))
+        + dir.allocated_bytes(DIFF)
+        + dir.allocated_bytes(BASE_MEMORY);
+    let filesystem = statvfs(dir.as_path())?;
+    if filesystem.f_bavail * filesystem.f_frsize < needed {
+        return Err(Errno::NOSPC.into());
     }
+    Ok(())
+}
 
-    /// Holes in the changes mean nothing on a filesystem that makes them coarser than a page.
-    pub fn has_exact_holes(&self) -> io::Result<bool> {
-        Ok(rustix::fs::statvfs(&self.0)?.f_bsize <= crate::memory::PAGE)
-    }
+/// Writes and syncs the record under its temporary name.
+pub fn stage_record(dir: Dir, json: &[u8]) -> io::Result<()> {
+    dir.write_json(NEW_SUSPEND_RECORD, json)
+}
 
-    /// Changes that could not be merged would keep the guest asleep.
-    pub fn check_free_space(&self) -> io::Result<()> {
-        let needed = self
-            .layers()
-            .iter()
-            .map(String::as_str)
-            .chain([DIFF, TEMPLATE_MEMORY])
-            .map(|name| self.bytes(name))
-            .sum();
-        let disk = rustix::fs::statvfs(&self.0)?;
-        if disk.f_bavail * disk.f_frsize < needed {
-            return Err(rustix::io::Errno::NOSPC.into());
-        }
-        Ok(())
-    }
+/// Gives the staged record its real name, durably. A record that cannot be made durable is removed.
+pub fn commit_record(dir: Dir) -> io::Result<()> {
+    dir.rename(NEW_SUSPEND_RECORD, SUSPEND_RECORD)?;
+    // Before the first merge, the sandbox's directory and its parent may be too new to be durable.
+    let dirs_to_sync = if layers::is_merged(dir) { 1 } else { 3 };
+    sync_dirs(dir.as_path(), dirs_to_sync).inspect_err(|_| drop(remove_record(dir)))
+}
 
-    pub fn stage_suspend_record(&self, record: &[u8]) -> io::Result<()> {
-        self.write_json(NEXT_ASLEEP, record)
-    }
-
-    /// Firecracker has synced what it wrote.
-    pub fn commit_suspend_record(&self) -> io::Result<()> {
-        fs::rename(self.path(NEXT_ASLEEP), self.path(SUSPEND_RECORD))?;
-        // Up to the snapshot's folder, these may be as new as the sandbox.
-        let is_first = !self.is_merged();
-        let synced = self.0.ancestors().take(if is_first { 3 } else { 1 });
-        synced
-            .into_iter()
-            .try_for_each(|folder| File::open(folder)?.sync_all())
-            .inspect_err(|_| drop(self.invalidate()))
-    }
-
-    pub fn suspend_record<T: serde::de::DeserializeOwned>(&self) -> io::Result<T> {
-        self.parse(SUSPEND_RECORD)
-    }
-
-    /// A guest that has run on is not to be taken back to this snapshot.
-    pub fn invalidate(&self) -> io::Result<()> {
-        self.remove(SUSPEND_RECORD)
-    }
+pub fn remove_record(dir: Dir) -> io::Result<()> {
+    dir.remove(SUSPEND_RECORD)
 }

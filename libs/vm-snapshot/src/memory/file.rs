@@ -1,13 +1,8 @@
-//! A guest's memory on disk: a sparse file that Firecracker maps, and a checksum for each page in it.
+//! The memory file and its checksums.
 //!
-//! It is brought up to date in place, from a sparse file of the pages that changed. Doing that
-//! again gives the same result, so whoever keeps that file until [`Memory::sync`] survives a crash.
-
-mod free;
-mod survey;
-#[cfg(test)]
-mod tests;
-pub mod working_set;
+//! The memory file is updated in place from a diff file, which is a sparse file of the pages that changed.
+//! Repeating an update gives the same result, so a caller that keeps the diff file until [`Memory::sync`]
+//! has returned survives a crash.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -18,72 +13,198 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{FallocateFlags, fallocate};
 use zerocopy::IntoBytes;
 
-pub use self::free::PageMap;
+use super::blocks::{
+    BLOCK, BLOCK_PAGES, PAGE, PAGE_BYTES, PageFlags, page_offset, pages_to_bytes, runs, to_index,
+};
+use super::page_map::PageMap;
+use crate::error::Damage;
 
-pub const PAGE: u64 = 4096;
-/// Work goes block by block. One is the largest piece that Linux frees, and its checksums fill a page.
-const BLOCK_PAGES: usize = 1024;
-const BLOCK: u64 = PAGE * BLOCK_PAGES as u64;
 /// The most pages in one read or write.
-const BATCH: usize = 64;
+const MAX_BATCH_PAGES: usize = 64;
+/// The checksum of a page that holds no data.
+const NO_DATA: u32 = 0;
 
+/// The checksums of one block's pages.
+type BlockChecksums = [u32; BLOCK_PAGES];
+
+/// A guest's memory on disk.
 pub struct Memory {
+    /// The sparse file that Firecracker maps.
     pub pages: File,
-    /// Four bytes a page. Zero marks one that holds nothing.
+    /// The file that has four bytes of checksum for each page. Zero marks a page that holds no data.
     pub checksums: File,
-    pub map: PageMap,
+    map: PageMap,
 }
 
-type Pages = [bool; BLOCK_PAGES];
-
-fn offset(block: u64, page: usize) -> u64 {
-    block * BLOCK + page as u64 * PAGE
-}
-
-/// A page in the wrong place is as damaged as one with a wrong byte.
-fn sum(page: &[u8], offset: u64) -> u32 {
+/// Returns a page's checksum, which is never [`NO_DATA`]. The page's offset is the seed, because a page at
+/// the wrong offset is as damaged as one with a wrong byte.
+fn page_checksum(page: &[u8], offset: u64) -> u32 {
     ((xxhash_rust::xxh64::xxh64(page, offset) >> 32) as u32).max(1)
 }
 
-/// The runs of a block's pages for which `holds`, each of `most` pages at the most.
-fn runs(most: usize, holds: impl Fn(usize) -> bool) -> Vec<Range<usize>> {
-    let mut runs: Vec<Range<usize>> = Vec::new();
-    for page in (0..BLOCK_PAGES).filter(|&page| holds(page)) {
-        match runs.last_mut() {
-            Some(run) if run.end == page && run.len() < most => run.end += 1,
-            _ => runs.push(page..page + 1),
-        }
-    }
-    runs
+/// Returns the length of the checksums' file for a guest with this much memory.
+fn checksums_length(memory_bytes: u64) -> u64 {
+    memory_bytes.div_ceil(BLOCK) * PAGE
 }
 
-/// The parts of `sorted` that lie in `within`.
+/// Returns the parts of the `sorted` ranges that lie in `within`.
 fn overlaps(sorted: &[Range<u64>], within: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    let rest = sorted[sorted.partition_point(|range| range.end <= within.start)..].iter();
-    rest.take_while(move |range| range.start < within.end)
+    let first = sorted.partition_point(|range| range.end <= within.start);
+    sorted[first..]
+        .iter()
+        .take_while(move |range| range.start < within.end)
         .map(move |range| range.start.max(within.start)..range.end.min(within.end))
 }
 
-fn index(distance: u64) -> usize {
-    distance.try_into().expect("within a block")
+/// Flags the pages of `block` that the sorted `extents` touch.
+fn pages_touched(block: u64, extents: &[Range<u64>]) -> PageFlags {
+    let start = block * BLOCK;
+    let mut touched = [false; BLOCK_PAGES];
+    for part in overlaps(extents, start..start + BLOCK) {
+        let first_page = to_index((part.start - start) / PAGE);
+        let end_page = to_index((part.end - start).div_ceil(PAGE));
+        touched[first_page..end_page].fill(true);
+    }
+    touched
 }
 
 impl Memory {
-    /// Gives two empty files their lengths.
-    pub fn blank(pages: File, sums: File, map: PageMap, bytes: u64) -> io::Result<Self> {
+    /// Takes an existing memory file and its checksums.
+    pub(crate) fn new(pages: File, checksums: File, map: PageMap) -> Self {
+        Self { pages, checksums, map }
+    }
+
+    /// Makes two empty files the memory of a guest that has `bytes` of it, and has touched none.
+    pub fn blank(pages: File, checksums: File, map: PageMap, bytes: u64) -> io::Result<Self> {
         pages.set_len(bytes)?;
-        sums.set_len(bytes.div_ceil(BLOCK) * PAGE)?;
-        Ok(Self { pages, checksums: sums, map })
+        checksums.set_len(checksums_length(bytes))?;
+        Ok(Self::new(pages, checksums, map))
     }
 
-    fn sums_of(&self, block: u64) -> io::Result<[u32; BLOCK_PAGES]> {
-        let mut sums = [0; BLOCK_PAGES];
-        self.checksums.read_exact_at(sums.as_mut_bytes(), block * PAGE)?;
-        Ok(sums)
+    /// Copies in every page of `diff` that is not a hole, unless the guest has freed that page. `diff` must
+    /// be as long as the memory file.
+    pub fn merge(&self, diff: &File) -> io::Result<()> {
+        let extents = smolder_sparse::extents(diff, 0..u64::MAX).collect::<io::Result<Vec<_>>>()?;
+        // Which pages are free must be read from the memory as it will be after the merge.
+        let read_merged = |bytes: &mut [u8], offset: u64| {
+            self.pages.read_exact_at(bytes, offset)?;
+            for part in overlaps(&extents, offset..offset + bytes.len() as u64) {
+                let target = &mut bytes[to_index(part.start - offset)..to_index(part.end - offset)];
+                diff.read_exact_at(target, part.start)?;
+            }
+            Ok(())
+        };
+        let blocks: BTreeSet<_> =
+            extents.iter().flat_map(|extent| extent.start / BLOCK..extent.end.div_ceil(BLOCK)).collect();
+
+        let mut buffer = vec![0; MAX_BATCH_PAGES * PAGE_BYTES];
+        for block in blocks {
+            let free = self.map.free_pages(block, read_merged)?;
+            let changed = pages_touched(block, &extents);
+            let old_checksums = self.read_checksums(block)?;
+            let mut checksums = old_checksums;
+            for run in runs(MAX_BATCH_PAGES, |page| changed[page] && !free[page]) {
+                let bytes = &mut buffer[..run.len() * PAGE_BYTES];
+                let offset = page_offset(block, run.start);
+                diff.read_exact_at(bytes, offset)?;
+                self.write_changed_pages(bytes, offset, &mut checksums[run])?;
+            }
+            if checksums != old_checksums {
+                self.write_checksums(block, &checksums)?;
+            }
+        }
+        Ok(())
     }
 
-    /// Those that have ever held anything.
-    fn blocks(&self) -> io::Result<Vec<u64>> {
+    /// Gives back the disk space of the pages that the guest has freed. This returns early once `stop`
+    /// returns true, and the next call takes care of the pages that are left.
+    pub fn punch_free_pages(&self, stop: impl Fn() -> bool) -> io::Result<()> {
+        for block in self.used_blocks()?.into_iter().take_while(|_| !stop()) {
+            let mut checksums = self.read_checksums(block)?;
+            let free = self.free_pages(block)?;
+            let mut stale = runs(BLOCK_PAGES, |page| free[page]);
+            stale.retain(|run| checksums[run.clone()].iter().any(|&checksum| checksum != NO_DATA));
+            if stale.is_empty() {
+                continue;
+            }
+            for run in stale.into_iter().take_while(|_| !stop()) {
+                self.punch(block, &run)?;
+                checksums[run].fill(NO_DATA);
+            }
+            self.write_checksums(block, &checksums)?;
+        }
+        Ok(())
+    }
+
+    /// Gives back the disk space of the pages that hold only zeros.
+    pub fn punch_zero_pages(&self) -> io::Result<()> {
+        for block in self.used_blocks()? {
+            let mut checksums = self.read_checksums(block)?;
+            let mut is_zero = [false; BLOCK_PAGES];
+            let flag_zero_pages = |first_page: usize, bytes: &[u8]| {
+                for (page, contents) in (first_page..).zip(bytes.chunks(PAGE_BYTES)) {
+                    is_zero[page] = contents.iter().all(|&byte| byte == 0);
+                }
+                Ok(())
+            };
+            self.read_runs(block, |page| checksums[page] != NO_DATA, flag_zero_pages)?;
+            for run in runs(BLOCK_PAGES, |page| is_zero[page]) {
+                self.punch(block, &run)?;
+                checksums[run].fill(NO_DATA);
+            }
+            self.write_checksums(block, &checksums)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the pages and their checksums durable.
+    pub fn sync(&self) -> io::Result<()> {
+        self.pages.sync_data()?;
+        self.checksums.sync_data()
+    }
+
+    /// Returns the size of the pages that hold data. [`Self::read`] yields at most this many bytes.
+    pub fn held_bytes(&self) -> io::Result<u64> {
+        let mut pages = 0;
+        for block in self.used_blocks()? {
+            pages += self.read_checksums(block)?.iter().filter(|&&checksum| checksum != NO_DATA).count();
+        }
+        Ok(pages_to_bytes(pages))
+    }
+
+    /// Checks every page that is in use against its checksum. `bytes` is the size of the guest's memory.
+    pub fn verify(&self, bytes: u64) -> io::Result<()> {
+        self.read(bytes, |_, _| Ok(()))
+    }
+
+    /// Does what [`Self::verify`] does, and passes each checked run of pages to `consume` with its offset,
+    /// in ascending order.
+    pub fn read(&self, bytes: u64, mut consume: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
+        if self.pages.metadata()?.len() != bytes
+            || self.checksums.metadata()?.len() != checksums_length(bytes)
+        {
+            return Err(Damage::MemoryLength.into());
+        }
+        for block in self.used_blocks()? {
+            let checksums = self.read_checksums(block)?;
+            // Free pages are skipped: a crash in `punch_free_pages` leaves holes that still have a checksum.
+            let free = self.free_pages(block)?;
+            let check_and_consume = |first_page: usize, run: &[u8]| {
+                for (page, contents) in (first_page..).zip(run.chunks(PAGE_BYTES)) {
+                    let offset = page_offset(block, page);
+                    if page_checksum(contents, offset) != checksums[page] {
+                        return Err(Damage::Page(offset).into());
+                    }
+                }
+                consume(page_offset(block, first_page), run)
+            };
+            self.read_runs(block, |page| checksums[page] != NO_DATA && !free[page], check_and_consume)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the blocks that have ever held data.
+    fn used_blocks(&self) -> io::Result<Vec<u64>> {
         let mut blocks = Vec::new();
         for extent in smolder_sparse::extents(&self.checksums, 0..u64::MAX) {
             let extent = extent?;
@@ -92,157 +213,62 @@ impl Memory {
         Ok(blocks)
     }
 
-    fn free_in(&self, block: u64) -> io::Result<Pages> {
-        self.map.free_in(block, |bytes, at| self.pages.read_exact_at(bytes, at))
+    fn free_pages(&self, block: u64) -> io::Result<PageFlags> {
+        self.map.free_pages(block, |bytes, offset| self.pages.read_exact_at(bytes, offset))
     }
 
-    /// Takes in every page of `changes`, a file as long as its own, that is not a hole, unless the guest has freed it.
-    pub fn merge(&self, changes: &File) -> io::Result<()> {
-        let changed = smolder_sparse::extents(changes, 0..u64::MAX).collect::<io::Result<Vec<_>>>()?;
-        let read_latest = |bytes: &mut [u8], at: u64| {
-            self.pages.read_exact_at(bytes, at)?;
-            overlaps(&changed, at..at + bytes.len() as u64).try_for_each(|part| {
-                changes.read_exact_at(&mut bytes[index(part.start - at)..index(part.end - at)], part.start)
-            })
-        };
-        let blocks = changed.iter().flat_map(|range| range.start / BLOCK..range.end.div_ceil(BLOCK));
-        let mut buffer = vec![0; BATCH * index(PAGE)];
-        for block in blocks.collect::<BTreeSet<_>>() {
-            let (mut is_changed, free) = ([false; BLOCK_PAGES], self.map.free_in(block, read_latest)?);
-            for part in overlaps(&changed, block * BLOCK..(block + 1) * BLOCK) {
-                let [start, end] = [part.start, part.end].map(|at| at - block * BLOCK);
-                is_changed[index(start / PAGE)..index(end.div_ceil(PAGE))].fill(true);
+    fn read_checksums(&self, block: u64) -> io::Result<BlockChecksums> {
+        let mut checksums = [NO_DATA; BLOCK_PAGES];
+        self.checksums.read_exact_at(checksums.as_mut_bytes(), block * PAGE)?;
+        Ok(checksums)
+    }
+
+    fn write_checksums(&self, block: u64, checksums: &BlockChecksums) -> io::Result<()> {
+        self.checksums.write_all_at(checksums.as_bytes(), block * PAGE)
+    }
+
+    /// Writes a run of pages at `offset`, and updates their `checksums`. A page whose contents are unchanged
+    /// is not written, so that it goes on sharing its disk block with the base.
+    fn write_changed_pages(&self, bytes: &[u8], offset: u64, checksums: &mut [u32]) -> io::Result<()> {
+        let mut differs = [false; BLOCK_PAGES];
+        let mut stored = vec![0; PAGE_BYTES];
+        for (page, contents) in bytes.chunks(PAGE_BYTES).enumerate() {
+            let page_start = offset + pages_to_bytes(page);
+            let checksum = page_checksum(contents, page_start);
+            if checksum == checksums[page] {
+                // Equal checksums do not prove equal pages.
+                self.pages.read_exact_at(&mut stored, page_start)?;
+                differs[page] = stored != contents;
+            } else {
+                checksums[page] = checksum;
+                differs[page] = true;
             }
-            let (before, mut sums) = self.sums_of(block).map(|sums| (sums, sums))?;
-            for run in runs(BATCH, |page| is_changed[page] && !free[page]) {
-                let (bytes, at) = (&mut buffer[..run.len() * index(PAGE)], offset(block, run.start));
-                changes.read_exact_at(bytes, at)?;
-                self.write(bytes, at, &mut sums[run])?;
-            }
-            if sums != before {
-                self.checksums.write_all_at(sums.as_bytes(), block * PAGE)?;
-            }
+        }
+        for run in runs(MAX_BATCH_PAGES, |page| differs[page]) {
+            let contents = &bytes[run.start * PAGE_BYTES..run.end * PAGE_BYTES];
+            self.pages.write_all_at(contents, offset + pages_to_bytes(run.start))?;
         }
         Ok(())
     }
 
-    /// A page that is as it was is left alone, and so stays shared with the template.
-    fn write(&self, bytes: &[u8], at: u64, sums: &mut [u32]) -> io::Result<()> {
-        let (mut differs, mut stored) = ([false; BLOCK_PAGES], vec![0; index(PAGE)]);
-        for (n, page) in bytes.chunks(index(PAGE)).enumerate() {
-            let at = at + offset(0, n);
-            let sum = sum(page, at);
-            differs[n] = std::mem::replace(&mut sums[n], sum) != sum || {
-                self.pages.read_exact_at(&mut stored, at)?;
-                stored != page
-            };
-        }
-        runs(BATCH, |n| differs[n]).into_iter().try_for_each(|run| {
-            let [start, end] = [run.start, run.end].map(|n| offset(0, n));
-            self.pages.write_all_at(&bytes[index(start)..index(end)], at + start)
-        })
-    }
-
-    /// Gives back the space of the pages that the guest has freed. What is left when it is told to
-    /// `stop` goes the next time.
-    pub fn punch_free_pages(&self, stop: impl Fn() -> bool) -> io::Result<()> {
-        for block in self.blocks()?.into_iter().take_while(|_| !stop()) {
-            let (mut sums, free) = (self.sums_of(block)?, self.free_in(block)?);
-            let mut stale = runs(BLOCK_PAGES, |page| free[page]);
-            stale.retain(|run| sums[run.clone()].iter().any(|&sum| sum != 0));
-            if stale.is_empty() {
-                continue;
-            }
-            for run in stale.into_iter().take_while(|_| !stop()) {
-                self.punch(block, &run)?;
-                sums[run].fill(0);
-            }
-            self.checksums.write_all_at(sums.as_bytes(), block * PAGE)?;
-        }
-        Ok(())
-    }
-
-    /// Gives back the space of the pages that hold only zeros.
-    pub fn punch_zero_pages(&self) -> io::Result<()> {
-        for block in self.blocks()? {
-            let (mut sums, mut is_zero) = (self.sums_of(block)?, [false; BLOCK_PAGES]);
-            self.read_runs(
-                block,
-                |page| sums[page] != 0,
-                |first, bytes| {
-                    let pages = (first..).zip(bytes.chunks(index(PAGE)));
-                    pages.for_each(|(n, page)| is_zero[n] = page.iter().all(|&byte| byte == 0));
-                    Ok(())
-                },
-            )?;
-            for run in runs(BLOCK_PAGES, |page| is_zero[page]) {
-                self.punch(block, &run)?;
-                sums[run].fill(0);
-            }
-            self.checksums.write_all_at(sums.as_bytes(), block * PAGE)?;
-        }
-        Ok(())
-    }
-
+    /// Turns a run of a block's pages into a hole.
     fn punch(&self, block: u64, run: &Range<usize>) -> io::Result<()> {
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        Ok(fallocate(&self.pages, punch, offset(block, run.start), offset(0, run.len()))?)
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(fallocate(&self.pages, flags, page_offset(block, run.start), pages_to_bytes(run.len()))?)
     }
 
-    /// Gives `take` the block's pages for which `holds`, a run at a time, with the number of its first.
+    /// Reads the `selected` pages of a block, and passes each run to `consume` with its first page's index.
     fn read_runs(
         &self,
         block: u64,
-        holds: impl Fn(usize) -> bool,
-        mut take: impl FnMut(usize, &[u8]) -> io::Result<()>,
+        selected: impl Fn(usize) -> bool,
+        mut consume: impl FnMut(usize, &[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        let mut buffer = vec![0; BATCH * index(PAGE)];
-        runs(BATCH, holds).into_iter().try_for_each(|run| {
-            let bytes = &mut buffer[..run.len() * index(PAGE)];
-            self.pages.read_exact_at(bytes, offset(block, run.start))?;
-            take(run.start, bytes)
-        })
-    }
-
-    pub fn sync(&self) -> io::Result<()> {
-        self.pages.sync_data().and_then(|()| self.checksums.sync_data())
-    }
-
-    /// How many bytes [`Self::read`] gives, at the most.
-    pub fn held_bytes(&self) -> io::Result<u64> {
-        let held = |block| Ok(self.sums_of(block)?.iter().filter(|&&sum| sum != 0).count() as u64 * PAGE);
-        self.blocks()?.into_iter().map(held).sum()
-    }
-
-    pub fn verify(&self, bytes: u64) -> io::Result<()> {
-        self.read(bytes, |_, _| Ok(()))
-    }
-
-    /// Checks every page that is in use, of a guest with this many `bytes`, and gives it to `take`
-    /// with its offset, in order.
-    pub fn read(&self, bytes: u64, mut take: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<()> {
-        if (self.pages.metadata()?.len(), self.checksums.metadata()?.len())
-            != (bytes, bytes.div_ceil(BLOCK) * PAGE)
-        {
-            return Err(io::Error::other("it or its checksums have the wrong length"));
-        }
-        for block in self.blocks()? {
-            // A crash while it was being thinned may have left a free page and its checksum at odds.
-            let (sums, free) = (self.sums_of(block)?, self.free_in(block)?);
-            self.read_runs(
-                block,
-                |page| sums[page] != 0 && !free[page],
-                |first, bytes| {
-                    let mut pages = (first..).zip(bytes.chunks(index(PAGE)));
-                    if let Some((n, _)) = pages.find(|&(n, page)| sum(page, offset(block, n)) != sums[n]) {
-                        let at = offset(block, n);
-                        return Err(io::Error::other(format!(
-                            "the page at byte {at} does not match its checksum"
-                        )));
-                    }
-                    take(offset(block, first), bytes)
-                },
-            )?;
+        let mut buffer = vec![0; MAX_BATCH_PAGES * PAGE_BYTES];
+        for run in runs(MAX_BATCH_PAGES, selected) {
+            let bytes = &mut buffer[..run.len() * PAGE_BYTES];
+            self.pages.read_exact_at(bytes, page_offset(block, run.start))?;
+            consume(run.start, bytes)?;
         }
         Ok(())
     }

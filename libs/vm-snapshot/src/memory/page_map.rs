@@ -1,60 +1,129 @@
-//! Which pages a guest's kernel had free at the instant of a snapshot.
+//! Finds the pages that a guest's kernel had free at the instant of a snapshot.
 //!
-//! Linux keeps a record of each page, and marks the first page of each free piece with the piece's
-//! size. Reading those from the snapshot, as crash dump tools do, takes none of the guest's time and
-//! cannot race with it. A guest that forges them loses only its own memory.
+//! Linux keeps a `struct page` for each page. In the first page of each free run, its buddy allocator sets
+//! a marker and the run's order. Reading those from the snapshot, as crash dump tools do, takes none of the
+//! guest's time and cannot race with the guest. A guest that forges them loses only its own memory.
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
 use zerocopy::FromBytes;
 
-use crate::memory::{BLOCK_PAGES, Pages};
+use super::blocks::{BLOCK_PAGES, PageFlags, pages_to_bytes};
+use super::vmcoreinfo::GuestKernel;
 
-/// Where those records are. It holds for a template and all that descends from it. The default
-/// knows of no free page.
+/// How far the free memory that a new map finds may be from what the guest reported. The pages on the
+/// per-CPU lists, and what the guest did after its report, come to less.
+const MAX_FREE_DIFFERENCE: u64 = 16 << 20;
+
+/// Where a memory file has the guest's `struct page`s, and how they are laid out.
+///
+/// A map holds for a template and for all snapshots that descend from it. The default finds no free page.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PageMap {
-    pub(crate) record_bytes: u8,
-    /// Where a record has the mark, and what that is.
-    pub(crate) mark_at: u8,
-    pub(crate) mark: i32,
-    /// Where it has the size, as a power of two.
-    pub(crate) order_at: u8,
-    /// For each block, the offset of its records in the memory file.
-    pub(crate) blocks: Vec<Option<u64>>,
+    /// The size of a `struct page`.
+    #[serde(rename = "record_bytes")]
+    struct_bytes: u8,
+    /// The offset of the field that holds the buddy marker.
+    #[serde(rename = "mark_at")]
+    marker_offset: u8,
+    /// The value which that field has in the first page of a free run.
+    #[serde(rename = "mark")]
+    buddy_marker: i32,
+    /// The offset of the field that holds a free run's order: the logarithm of its number of pages.
+    #[serde(rename = "order_at")]
+    order_offset: u8,
+    /// For each block, the offset of its `struct page`s in the memory file, if they are contiguous there.
+    blocks: Vec<Option<u64>>,
 }
 
 impl PageMap {
+    /// Makes the map of a guest that has only just booted. `files` holds, by path, the contents of the
+    /// guest's `/proc/iomem`, `/proc/meminfo` and `/sys/kernel/vmcoreinfo`.
+    ///
+    /// The map is checked against the kernel's own count of free memory, so a kernel that keeps its pages in
+    /// another way is refused and not misread.
+    pub fn from_vmcoreinfo(memory: &File, files: &BTreeMap<String, String>) -> Result<Self, String> {
+        let map = Self::locate(memory, files).ok_or("the guest's kernel does not describe its memory")?;
+        let found = map.free_bytes(memory).map_err(|error| error.to_string())?;
+        let reported = reported_free_bytes(files).unwrap_or(0);
+        if reported.abs_diff(found) > MAX_FREE_DIFFERENCE {
+            return Err(format!(
+                "the guest's kernel has {reported} bytes free, and its records show {found}"
+            ));
+        }
+        Ok(map)
+    }
+
+    /// Returns whether the map can find free pages, which the default map cannot.
     pub fn is_known(&self) -> bool {
         !self.blocks.is_empty()
     }
 
-    pub(crate) fn free_in(
+    /// Flags the free pages of a block. `read` fills a buffer from an offset in the guest's memory.
+    pub(super) fn free_pages(
         &self,
         block: u64,
         read: impl FnOnce(&mut [u8], u64) -> io::Result<()>,
-    ) -> io::Result<Pages> {
+    ) -> io::Result<PageFlags> {
         let mut free = [false; BLOCK_PAGES];
-        let Some(&Some(at)) = usize::try_from(block).ok().and_then(|block| self.blocks.get(block)) else {
+        let Some(&Some(offset)) = usize::try_from(block).ok().and_then(|block| self.blocks.get(block)) else {
             return Ok(free);
         };
-        let size = usize::from(self.record_bytes);
-        let mut records = vec![0; size * BLOCK_PAGES];
-        read(&mut records, at)?;
+        let struct_bytes = usize::from(self.struct_bytes);
+        let mut structs = vec![0; struct_bytes * BLOCK_PAGES];
+        read(&mut structs, offset)?;
+
         let mut page = 0;
         while page < BLOCK_PAGES {
-            let piece = self.piece(&records[page * size..][..size]).filter(|&pages| page % pages == 0);
-            free[page..page + piece.unwrap_or(0)].fill(true);
-            page += piece.unwrap_or(1);
+            match self.free_run_length(&structs[page * struct_bytes..][..struct_bytes]) {
+                // A real free run is aligned to its length, and so ends within its block.
+                Some(length) if page % length == 0 => {
+                    free[page..page + length].fill(true);
+                    page += length;
+                }
+                _ => page += 1,
+            }
         }
         Ok(free)
     }
 
-    /// The number of free pages that begin at this record's.
-    fn piece(&self, record: &[u8]) -> Option<usize> {
-        let (mark, _) = i32::read_from_prefix(record.get(self.mark_at.into()..)?).ok()?;
-        let (order, _) = u64::read_from_prefix(record.get(self.order_at.into()..)?).ok()?;
-        (mark == self.mark && order <= BLOCK_PAGES.ilog2().into()).then(|| 1 << order)
+    /// Returns the number of pages in the free run that begins with this `struct page`, if one does.
+    fn free_run_length(&self, page_struct: &[u8]) -> Option<usize> {
+        let (marker, _) = i32::read_from_prefix(page_struct.get(self.marker_offset.into()..)?).ok()?;
+        let (order, _) = u64::read_from_prefix(page_struct.get(self.order_offset.into()..)?).ok()?;
+        (marker == self.buddy_marker && order <= BLOCK_PAGES.ilog2().into()).then(|| 1 << order)
     }
+
+    fn free_bytes(&self, memory: &File) -> io::Result<u64> {
+        let mut pages = 0;
+        for block in 0..self.blocks.len() as u64 {
+            let free = self.free_pages(block, |bytes, offset| memory.read_exact_at(bytes, offset))?;
+            pages += free.iter().filter(|&&is_free| is_free).count();
+        }
+        Ok(pages_to_bytes(pages))
+    }
+
+    fn locate(memory: &File, files: &BTreeMap<String, String>) -> Option<Self> {
+        let kernel =
+            GuestKernel::new(memory, files.get("/proc/iomem")?, files.get("/sys/kernel/vmcoreinfo")?)?;
+        let struct_bytes = kernel.value("SIZE(page)")?;
+        Some(Self {
+            struct_bytes,
+            marker_offset: kernel.value("OFFSET(page._mapcount)")?,
+            buddy_marker: kernel.value("NUMBER(PAGE_BUDDY_MAPCOUNT_VALUE)")?,
+            order_offset: kernel.value("OFFSET(page.private)")?,
+            blocks: kernel.page_struct_offsets(struct_bytes.into())?,
+        })
+    }
+}
+
+/// Returns `MemFree` of the guest's `/proc/meminfo`, in bytes.
+fn reported_free_bytes(files: &BTreeMap<String, String>) -> Option<u64> {
+    let value = files.get("/proc/meminfo")?.lines().find_map(|line| line.strip_prefix("MemFree:"))?;
+    let kib: u64 = value.split_whitespace().next()?.parse().ok()?;
+    Some(kib << 10)
 }

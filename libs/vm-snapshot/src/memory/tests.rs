@@ -1,13 +1,26 @@
-//! A guest of three blocks, whose records are in the first and whose kernel is a seeded model.
+//! Tests of the memory file, against a model of a guest that has three blocks of memory and keeps its
+//! `struct page`s at the start of the first.
 
-use std::os::unix::fs::MetadataExt;
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
-use super::*;
+use serde_json::json;
+use zerocopy::IntoBytes;
+
+use super::blocks::{BLOCK, BLOCK_PAGES, PAGE, PAGE_BYTES, pages_to_bytes, to_index};
+use super::{Memory, PageMap, working_set};
 
 const BYTES: u64 = 3 * BLOCK;
 const PAGES: usize = 3 * BLOCK_PAGES;
-const RECORD_PAGES: usize = PAGES * 64 / 4096;
-const MARK: i32 = -7;
+/// The layout of the model's `struct page`.
+const STRUCT_BYTES: usize = 64;
+const MARKER_OFFSET: usize = 48;
+const ORDER_OFFSET: usize = 40;
+const BUDDY_MARKER: i32 = -7;
+/// The number of pages that the `struct page`s take.
+const STRUCT_PAGES: usize = PAGES * STRUCT_BYTES / PAGE_BYTES;
 
 struct Guest {
     bytes: Vec<u8>,
@@ -17,118 +30,174 @@ struct Guest {
 
 impl Guest {
     fn new() -> Self {
-        Self { bytes: vec![0; index(BYTES)], dirty: BTreeSet::new(), free: vec![false; PAGES] }
+        Self { bytes: vec![0; to_index(BYTES)], dirty: BTreeSet::new(), free: vec![false; PAGES] }
     }
 
-    fn write(&mut self, at: usize, bytes: &[u8]) {
-        self.bytes[at..][..bytes.len()].copy_from_slice(bytes);
-        self.dirty.extend(at / 4096..(at + bytes.len()).div_ceil(4096));
+    fn write(&mut self, offset: usize, bytes: &[u8]) {
+        self.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
+        self.dirty.extend(offset / PAGE_BYTES..(offset + bytes.len()).div_ceil(PAGE_BYTES));
     }
 
-    fn mark(&mut self, page: usize, mark: i32, order: u64) {
-        self.write(page * 64 + 48, mark.as_bytes());
-        self.write(page * 64 + 40, order.as_bytes());
+    fn set_page_struct(&mut self, page: usize, marker: i32, order: u64) {
+        self.write(page * STRUCT_BYTES + MARKER_OFFSET, marker.as_bytes());
+        self.write(page * STRUCT_BYTES + ORDER_OFFSET, order.as_bytes());
     }
 
-    /// Writes to some of 16 pages, and then frees them all or takes them into use.
+    /// Writes to some pages of a run of 16, and then either frees the run or takes it into use.
     fn step(&mut self, random: &mut fastrand::Rng) {
-        let (first, is_freed) = (random.usize(RECORD_PAGES / 16..PAGES / 16) * 16, random.bool());
-        for page in (first..first + 16).filter(|&page| self.free[page] || random.bool()).collect::<Vec<_>>() {
-            self.write(page * 4096, &[random.u8(..3); 4096]);
+        let first = random.usize(STRUCT_PAGES / 16..PAGES / 16) * 16;
+        let is_freed = random.bool();
+        let written: Vec<_> = (first..first + 16).filter(|&page| self.free[page] || random.bool()).collect();
+        for page in written {
+            self.write(page * PAGE_BYTES, &[random.u8(..3); PAGE_BYTES]);
         }
-        self.mark(first, if is_freed { MARK } else { 0 }, 4);
+        self.set_page_struct(first, if is_freed { BUDDY_MARKER } else { 0 }, 4);
         self.free[first..first + 16].fill(is_freed);
     }
 
-    fn changes(&mut self) -> File {
-        let changes = tempfile::tempfile().unwrap();
-        changes.set_len(BYTES).unwrap();
+    /// Returns a diff file of the pages that were written since the last call.
+    fn take_diff(&mut self) -> File {
+        let diff = tempfile::tempfile().unwrap();
+        diff.set_len(BYTES).unwrap();
         for page in std::mem::take(&mut self.dirty) {
-            changes.write_all_at(&self.bytes[page * 4096..][..4096], offset(0, page)).unwrap();
+            diff.write_all_at(&self.bytes[page * PAGE_BYTES..][..PAGE_BYTES], pages_to_bytes(page)).unwrap();
         }
-        changes
+        diff
     }
 }
 
-fn blank() -> Memory {
-    let blocks = (0..3).map(|block| Some(block * 64 * BLOCK_PAGES as u64)).collect();
-    let map = PageMap { record_bytes: 64, mark_at: 48, mark: MARK, order_at: 40, blocks };
+/// Returns the model's page map as it is stored.
+fn page_map_json() -> serde_json::Value {
+    let blocks = [0, 1, 2].map(|block| block * STRUCT_BYTES * BLOCK_PAGES);
+    json!({
+        "record_bytes": STRUCT_BYTES, "mark_at": MARKER_OFFSET, "mark": BUDDY_MARKER,
+        "order_at": ORDER_OFFSET, "blocks": blocks,
+    })
+}
+
+fn blank_memory() -> Memory {
+    let map = serde_json::from_value(page_map_json()).unwrap();
     Memory::blank(tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap(), map, BYTES).unwrap()
 }
 
-fn stored(memory: &Memory) -> Vec<u8> {
-    let mut bytes = vec![0; index(BYTES)];
+fn stored_bytes(memory: &Memory) -> Vec<u8> {
+    let mut bytes = vec![0; to_index(BYTES)];
     memory.pages.read_exact_at(&mut bytes, 0).unwrap();
     bytes
 }
 
 #[test]
-fn pages_in_use_are_kept_and_freed_ones_go_even_if_work_is_cut_short_or_repeated() {
-    let (mut random, mut guest, memory) = (fastrand::Rng::with_seed(1), Guest::new(), blank());
+fn pages_in_use_are_kept_and_free_ones_punched_even_if_work_is_interrupted_or_repeated() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut guest = Guest::new();
+    let memory = blank_memory();
     for round in 0..40 {
         (0..30).for_each(|_| guest.step(&mut random));
-        let changes = guest.changes();
+        let diff = guest.take_diff();
         for _ in 0..random.usize(1..3) {
-            let patience = std::cell::Cell::new(random.i32(0..20));
-            memory.merge(&changes).unwrap();
-            memory.punch_free_pages(|| patience.replace(patience.get() - 1) <= 0).unwrap();
+            let steps_left = Cell::new(random.i32(0..20));
+            memory.merge(&diff).unwrap();
+            memory.punch_free_pages(|| steps_left.replace(steps_left.get() - 1) <= 0).unwrap();
         }
         memory.verify(BYTES).unwrap();
-        let stored = stored(&memory);
-        let mut pages = stored.chunks(4096).zip(guest.bytes.chunks(4096)).zip(&guest.free);
-        assert!(pages.all(|((stored, true_bytes), &free)| free || stored == true_bytes), "round {round}");
+        let stored = stored_bytes(&memory);
+        let mut pages = stored.chunks(PAGE_BYTES).zip(guest.bytes.chunks(PAGE_BYTES)).zip(&guest.free);
+        assert!(pages.all(|((stored, expected), &is_free)| is_free || stored == expected), "round {round}");
     }
+
     memory.punch_free_pages(|| false).unwrap();
-    let held =
-        smolder_sparse::extents(&memory.pages, 0..BYTES).flat_map(|extent| extent.unwrap().step_by(4096));
-    assert_eq!(held.filter(|&at| guest.free[index(at / PAGE)]).count(), 0);
-    assert!(guest.free.iter().filter(|&&free| free).count() > 1000);
+    let extents = smolder_sparse::extents(&memory.pages, 0..BYTES);
+    let allocated = extents.flat_map(|extent| extent.unwrap().step_by(PAGE_BYTES));
+    assert_eq!(allocated.filter(|&offset| guest.free[to_index(offset / PAGE)]).count(), 0);
+    assert!(guest.free.iter().filter(|&&is_free| is_free).count() > 1000);
 }
 
 #[test]
-fn forged_records_free_nothing_beyond_their_block() {
-    let (mut guest, memory) = (Guest::new(), blank());
-    guest.write(BLOCK_PAGES * 4096, &vec![1; 2 * BLOCK_PAGES * 4096]);
+fn forged_page_structs_free_nothing_beyond_their_block() {
+    let mut guest = Guest::new();
+    guest.write(to_index(BLOCK), &vec![1; to_index(2 * BLOCK)]);
     for (page, order) in [(1024, 11), (1025, 10), (2047, 1), (2048, u64::MAX)] {
-        guest.mark(page, MARK, order);
+        guest.set_page_struct(page, BUDDY_MARKER, order);
     }
-    memory.merge(&guest.changes()).and_then(|()| memory.punch_free_pages(|| false)).unwrap();
-    assert!(stored(&memory) == guest.bytes);
+    let memory = blank_memory();
+    memory.merge(&guest.take_diff()).unwrap();
+    memory.punch_free_pages(|| false).unwrap();
+    assert!(stored_bytes(&memory) == guest.bytes);
 }
 
 #[test]
-fn a_changed_byte_a_lost_page_and_a_cut_are_each_noticed() {
+fn a_changed_byte_a_lost_page_and_a_truncation_are_each_noticed() {
     type Damage = fn(&File);
     let damages: [(Damage, &str); 3] = [
         (|file| file.write_all_at(&[9], BLOCK + 5000).unwrap(), "the page at byte 4198400 does not match"),
         (|file| file.write_all_at(&[0; 4096], BLOCK).unwrap(), "the page at byte 4194304 does not match"),
-        (|file| file.set_len(2 * BLOCK).unwrap(), "it or its checksums have the wrong length"),
+        (|file| file.set_len(2 * BLOCK).unwrap(), "the memory or its checksums have the wrong length"),
     ];
     for (damage, message) in damages {
-        let (mut guest, memory) = (Guest::new(), blank());
-        guest.write(index(BLOCK), &[1; 8192]);
-        memory.merge(&guest.changes()).unwrap();
+        let mut guest = Guest::new();
+        guest.write(to_index(BLOCK), &[1; 8192]);
+        let memory = blank_memory();
+        memory.merge(&guest.take_diff()).unwrap();
         damage(&memory.pages);
         assert!(memory.verify(BYTES).unwrap_err().to_string().starts_with(message));
     }
 }
 
 #[test]
-fn a_page_that_is_as_it_was_is_not_written() {
-    let (mut guest, memory) = (Guest::new(), blank());
-    guest.write(index(BLOCK), &[1; 8192]);
-    let changes = guest.changes();
-    memory.merge(&changes).unwrap();
+fn an_unchanged_page_is_not_written() {
+    let mut guest = Guest::new();
+    guest.write(to_index(BLOCK), &[1; 8192]);
+    let diff = guest.take_diff();
+    let memory = blank_memory();
+    memory.merge(&diff).unwrap();
     memory.pages.set_modified(std::time::UNIX_EPOCH).unwrap();
-    memory.merge(&changes).unwrap();
+    memory.merge(&diff).unwrap();
     assert_eq!(memory.pages.metadata().unwrap().mtime(), 0);
 }
 
 #[test]
-fn what_a_process_has_mapped_in_is_recorded() {
+fn the_page_map_is_found_through_the_note_and_the_page_tables() {
+    // The model's kernel is in its second block, and maps all of memory at `DIRECT` by one page of 1 GiB.
+    const DIRECT: u64 = 0xffff_8880_0000_0000;
+    let [top_table, huge_table, section_pointer, section, note] = [0, 1, 2, 3, 4].map(|n| BLOCK + n * PAGE);
+    let mut guest = Guest::new();
+    for (address, word) in [
+        (top_table + ((DIRECT >> 39) & 511) * 8, huge_table | 1),
+        (huge_table, (1 << 7) | 1),
+        (section_pointer, DIRECT + section),
+        (section + 8, DIRECT | 0xf),
+    ] {
+        guest.write(to_index(address), word.as_bytes());
+    }
+    let text = format!(
+        "SYMBOL(init_top_pgt)={:x}\nNUMBER(phys_base)=-4096\nSYMBOL(mem_section)={:x}\n\
+         OFFSET(mem_section.section_mem_map)=8\nSIZE(page)={STRUCT_BYTES}\n\
+         OFFSET(page._mapcount)={MARKER_OFFSET}\nOFFSET(page.private)={ORDER_OFFSET}\n\
+         NUMBER(PAGE_BUDDY_MAPCOUNT_VALUE)={BUDDY_MARKER}\n",
+        0xffff_ffff_8000_0000 + top_table + 4096,
+        DIRECT + section_pointer,
+    );
+    guest.write(to_index(note + 24), text.as_bytes());
+    guest.set_page_struct(2 * BLOCK_PAGES, BUDDY_MARKER, 10);
+    let memory = guest.take_diff();
+
+    let probe = |free_kib: u64| {
+        let files = BTreeMap::from([
+            ("/proc/iomem".into(), "00100000-00bfffff : System RAM\n".into()),
+            ("/proc/meminfo".into(), format!("MemFree: {free_kib} kB\n")),
+            ("/sys/kernel/vmcoreinfo".into(), format!("{note:#x} 1024\n")),
+        ]);
+        PageMap::from_vmcoreinfo(&memory, &files).map(|map| serde_json::to_value(map).unwrap())
+    };
+    assert_eq!(probe(4096), Ok(page_map_json()));
+    assert!(probe(32 << 10).unwrap_err().ends_with("its records show 4194304"));
+}
+
+#[test]
+fn the_working_set_is_what_a_process_has_faulted_in() {
     let program = File::open("/proc/self/exe").unwrap();
-    let touched = working_set::record(std::process::id(), &program).unwrap();
+    let ranges = working_set::record(std::process::id(), &program).unwrap();
     let length = program.metadata().unwrap().len().next_multiple_of(PAGE);
-    assert!(!touched.is_empty() && touched.iter().all(|range| range.end <= length));
-    assert_eq!(working_set::record(std::process::id(), &blank().pages).unwrap(), []);
+    assert!(!ranges.is_empty() && ranges.iter().all(|range| range.end <= length));
+    assert_eq!(working_set::record(std::process::id(), &blank_memory().pages).unwrap(), []);
 }

@@ -1,141 +1,174 @@
-//! Makes the [`PageMap`] of a guest that has only booted, from the note that Linux keeps for crash
-//! dump tools (its `Documentation/admin-guide/kdump/vmcoreinfo.rst`) and its page tables.
+//! Reads the structures of an x86-64 guest's kernel from its memory file, as a crash dump tool does.
+//!
+//! The starting point is the note that Linux keeps for such tools, which its
+//! `Documentation/admin-guide/kdump/vmcoreinfo.rst` describes. The guest must have only just booted, so
+//! that nothing but the kernel and the guest agent has run in it.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::str::FromStr;
 
 use zerocopy::IntoBytes;
 
-use crate::memory::{BLOCK, BLOCK_PAGES, PAGE, PageMap};
+use super::blocks::{BLOCK, BLOCK_PAGES, PAGE, PAGE_BYTES, to_index};
 
-/// `__START_KERNEL_map`
+/// The virtual address at which the kernel's image is mapped: `__START_KERNEL_map`.
 const KERNEL_TEXT: u64 = 0xffff_ffff_8000_0000;
-/// Free pages on the CPUs' own lists, and what the guest did after it gave its figure, come to less.
-const TOLERANCE: u64 = 16 << 20;
+/// The size of the ELF note's header and name, which come before its text.
+const NOTE_HEADER_BYTES: u64 = 24;
+/// The low bits of `mem_section.section_mem_map`, which hold flags.
+const SECTION_FLAGS: u64 = 63;
 
-struct Guest<'a> {
+/// A guest's kernel, as its memory file shows it.
+pub struct GuestKernel<'a> {
+    memory: PhysicalMemory<'a>,
+    /// The `KEY=VALUE` lines of the vmcoreinfo note.
+    note: BTreeMap<String, String>,
+}
+
+/// A guest's memory, by physical address.
+struct PhysicalMemory<'a> {
     file: &'a File,
-    /// Its physical memory, which the file holds end to end.
+    /// The ranges of physical addresses that are RAM. The file holds them end to end.
     regions: Vec<Range<u64>>,
 }
 
-struct Tables {
+/// The kernel's page tables.
+struct PageTables {
+    /// The physical address of the top table.
     root: u64,
     levels: u32,
 }
 
-fn hex(text: &str) -> Option<u64> {
+/// Where a virtual address is in physical memory.
+struct Translation {
+    physical: u64,
+    /// The number of bytes from that address to the end of its page, which may be a huge page.
+    contiguous_bytes: u64,
+}
+
+fn parse_hex(text: &str) -> Option<u64> {
     u64::from_str_radix(text.trim().trim_start_matches("0x"), 16).ok()
 }
 
-impl<'a> Guest<'a> {
-    /// Firecracker leaves a gap for devices below 4 GiB, whose size differs between its releases.
-    fn new(file: &'a File, iomem: &str) -> Option<Self> {
-        let range = |line: &str| {
-            let (start, last) = line.strip_suffix(" : System RAM")?.split_once('-')?;
-            Some(hex(start)?..hex(last)? + 1)
-        };
-        let mut regions: Vec<_> =
-            iomem.lines().filter_map(range).filter(|range| range.start >= 1 << 32).collect();
-        let high = regions.iter().map(|range| range.end - range.start).sum();
-        regions.insert(0, 0..file.metadata().ok()?.len().checked_sub(high)?);
-        Some(Self { file, regions })
+impl<'a> GuestKernel<'a> {
+    /// Finds the note. `iomem` and `vmcoreinfo` are the guest's `/proc/iomem` and `/sys/kernel/vmcoreinfo`.
+    pub fn new(file: &'a File, iomem: &str, vmcoreinfo: &str) -> Option<Self> {
+        let memory = PhysicalMemory::new(file, iomem)?;
+        let note_address = parse_hex(vmcoreinfo.split(' ').next()?)?;
+        // The note's text takes a page at the most.
+        let mut text = [0; PAGE_BYTES];
+        file.read_exact_at(&mut text, memory.file_offset(note_address)? + NOTE_HEADER_BYTES).ok()?;
+        let note = String::from_utf8_lossy(&text)
+            .lines()
+            .filter_map(|line| line.split_once('='))
+            .map(|(key, value)| (key.into(), value.into()))
+            .collect();
+        Some(Self { memory, note })
     }
 
-    fn offset(&self, physical: u64) -> Option<u64> {
-        let at = self.regions.iter().position(|region| region.contains(&physical))?;
-        let before: u64 = self.regions[..at].iter().map(|region| region.end - region.start).sum();
-        Some(before + physical - self.regions[at].start)
+    /// Returns a decimal value of the note, such as `SIZE(page)`.
+    pub fn value<T: FromStr>(&self, key: &str) -> Option<T> {
+        self.note.get(key)?.parse().ok()
     }
 
-    fn word(&self, physical: u64) -> Option<u64> {
-        let mut word = 0_u64;
-        self.file.read_exact_at(word.as_mut_bytes(), self.offset(physical)?).ok().map(|()| word)
-    }
-
-    /// Returns the physical address, and how many bytes follow it in the same page of any size.
-    fn translate(&self, tables: &Tables, address: u64) -> Option<(u64, u64)> {
-        const PRESENT: u64 = 1;
-        const HUGE: u64 = 1 << 7;
-        let mut table = tables.root;
-        for shift in (0..tables.levels).rev().map(|level| 12 + 9 * level) {
-            let entry =
-                self.word(table + (address >> shift & 511) * 8).filter(|entry| entry & PRESENT != 0)?;
-            table = entry & 0x000f_ffff_ffff_f000;
-            if shift == 12 || entry & HUGE != 0 {
-                let within = address % (1 << shift);
-                return Some(((table >> shift << shift) + within, (1 << shift) - within));
-            }
+    /// Returns, for each block of the memory file, the offset in that file of the block's `struct page`s.
+    /// A block has no offset if its structures are not contiguous there.
+    pub fn page_struct_offsets(&self, struct_bytes: u64) -> Option<Vec<Option<u64>>> {
+        if !self.memory.is_block_aligned() {
+            return None;
         }
-        None
+        let tables = self.page_tables()?;
+        let array = self.page_struct_array(&tables)?;
+        let offset_for_block = |block_address: u64| {
+            let structs = self.memory.translate(&tables, array + block_address / PAGE * struct_bytes)?;
+            let is_contiguous = structs.contiguous_bytes >= struct_bytes * BLOCK_PAGES as u64;
+            self.memory.file_offset(structs.physical).filter(|_| is_contiguous)
+        };
+        let blocks = self.memory.regions.iter().flat_map(|region| region.clone().step_by(to_index(BLOCK)));
+        Some(blocks.map(offset_for_block).collect())
+    }
+
+    fn symbol(&self, name: &str) -> Option<u64> {
+        parse_hex(self.note.get(&format!("SYMBOL({name})"))?)
+    }
+
+    fn page_tables(&self) -> Option<PageTables> {
+        let offset_in_kernel = self.symbol("init_top_pgt")?.checked_sub(KERNEL_TEXT)?;
+        Some(PageTables {
+            root: offset_in_kernel.checked_add_signed(self.value("NUMBER(phys_base)")?)?,
+            levels: if self.value("NUMBER(pgtable_l5_enabled)") == Some(1) { 5 } else { 4 },
+        })
+    }
+
+    /// Returns the virtual address of the one array that holds the `struct page`s of all pages.
+    fn page_struct_array(&self, tables: &PageTables) -> Option<u64> {
+        let read_pointer = |address| self.memory.read_word(self.memory.translate(tables, address)?.physical);
+        let first_section = read_pointer(self.symbol("mem_section")?)?;
+        let field_offset: u8 = self.value("OFFSET(mem_section.section_mem_map)")?;
+        Some(read_pointer(first_section + u64::from(field_offset))? & !SECTION_FLAGS)
     }
 }
 
-impl PageMap {
-    /// `files` are those of the agent's Survey. The result is checked against the kernel's own count
-    /// of free memory, so a kernel that keeps its records in another way is refused and not misread.
-    pub fn from_vmcoreinfo(memory: &File, files: &BTreeMap<String, String>) -> Result<Self, String> {
-        let map = Self::locate(memory, files).ok_or("the guest's kernel does not describe its memory")?;
-        let mut found = 0;
-        for block in 0..map.blocks.len() as u64 {
-            let free = map.free_in(block, |bytes, at| memory.read_exact_at(bytes, at));
-            found +=
-                free.map_err(|error| error.to_string())?.iter().filter(|&&free| free).count() as u64 * PAGE;
-        }
-        let stated = || {
-            let figure =
-                files.get("/proc/meminfo")?.lines().find_map(|line| line.strip_prefix("MemFree:"))?;
-            Some(figure.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+impl<'a> PhysicalMemory<'a> {
+    /// Firecracker leaves a gap for devices below 4 GiB, whose size differs between its releases. So the
+    /// regions above 4 GiB are read from `iomem`, and the rest of the file is the region from address 0.
+    fn new(file: &'a File, iomem: &str) -> Option<Self> {
+        let parse_ram = |line: &str| {
+            let (start, last) = line.strip_suffix(" : System RAM")?.split_once('-')?;
+            Some(parse_hex(start)?..parse_hex(last)? + 1)
         };
-        match stated().unwrap_or(0) {
-            stated if stated.abs_diff(found) <= TOLERANCE => Ok(map),
-            stated => {
-                Err(format!("the guest's kernel has {stated} bytes free, and its records show {found}"))
-            }
-        }
+        let mut regions: Vec<_> =
+            iomem.lines().filter_map(parse_ram).filter(|region| region.start >= 1 << 32).collect();
+        let high_bytes = regions.iter().map(|region| region.end - region.start).sum();
+        let low_bytes = file.metadata().ok()?.len().checked_sub(high_bytes)?;
+        regions.insert(0, 0..low_bytes);
+        Some(Self { file, regions })
     }
 
-    fn locate(memory: &File, files: &BTreeMap<String, String>) -> Option<Self> {
-        let guest = Guest::new(memory, files.get("/proc/iomem")?)?;
-        // It is an ELF note: a header and a name, and then a page of text at the most.
-        let at = guest.offset(hex(files.get("/sys/kernel/vmcoreinfo")?.split(' ').next()?)?)? + 24;
-        let mut note = [0; 4096];
-        memory.read_exact_at(&mut note, at).ok()?;
-        let note = String::from_utf8_lossy(&note);
-        let note: BTreeMap<_, _> = note.lines().filter_map(|line| line.split_once('=')).collect();
-        let number = |name| note.get(name)?.parse::<i64>().ok();
-        let small = |name| u8::try_from(number(name)?).ok();
-
-        let root = hex(note.get("SYMBOL(init_top_pgt)")?)?.checked_sub(KERNEL_TEXT)?;
-        let tables = Tables {
-            root: root.checked_add_signed(number("NUMBER(phys_base)")?)?,
-            levels: if number("NUMBER(pgtable_l5_enabled)") == Some(1) { 5 } else { 4 },
-        };
-        let follow = |address| guest.word(guest.translate(&tables, address)?.0);
-        let first_section = follow(hex(note.get("SYMBOL(mem_section)")?)?)?;
-        // The records of all pages are one array. This pointer to it has flags in its low bits.
-        let records = follow(first_section + u64::from(small("OFFSET(mem_section.section_mem_map)")?))? & !63;
-
-        let record_bytes = small("SIZE(page)")?;
-        let records_of = |physical: u64| {
-            let (start, rest) =
-                guest.translate(&tables, records + physical / PAGE * u64::from(record_bytes))?;
-            guest.offset(start).filter(|_| rest >= u64::from(record_bytes) * BLOCK_PAGES as u64)
-        };
-        let (last, others) = guest.regions.split_last()?;
-        if others.iter().any(|region| region.end % BLOCK != 0) || last.start % BLOCK != 0 {
-            return None;
-        }
-        let blocks =
-            guest.regions.iter().flat_map(|region| region.clone().step_by(crate::memory::index(BLOCK)));
-        Some(Self {
-            record_bytes,
-            mark_at: small("OFFSET(page._mapcount)")?,
-            mark: number("NUMBER(PAGE_BUDDY_MAPCOUNT_VALUE)")?.try_into().ok()?,
-            order_at: small("OFFSET(page.private)")?,
-            blocks: blocks.map(records_of).collect(),
+    /// Returns whether each block of the file is also an aligned block of physical memory.
+    fn is_block_aligned(&self) -> bool {
+        self.regions.split_last().is_some_and(|(last, others)| {
+            last.start % BLOCK == 0 && others.iter().all(|region| region.end % BLOCK == 0)
         })
+    }
+
+    fn file_offset(&self, physical: u64) -> Option<u64> {
+        let index = self.regions.iter().position(|region| region.contains(&physical))?;
+        let bytes_before: u64 = self.regions[..index].iter().map(|region| region.end - region.start).sum();
+        Some(bytes_before + physical - self.regions[index].start)
+    }
+
+    fn read_word(&self, physical: u64) -> Option<u64> {
+        let mut word = 0_u64;
+        self.file.read_exact_at(word.as_mut_bytes(), self.file_offset(physical)?).ok()?;
+        Some(word)
+    }
+
+    /// Walks the page tables for a virtual address.
+    fn translate(&self, tables: &PageTables, address: u64) -> Option<Translation> {
+        const PRESENT: u64 = 1;
+        const HUGE: u64 = 1 << 7;
+        const ADDRESS_BITS: u64 = 0x000f_ffff_ffff_f000;
+
+        let mut table = tables.root;
+        for level in (0..tables.levels).rev() {
+            let shift = 12 + 9 * level;
+            let index = (address >> shift) & 511;
+            let entry = self.read_word(table + index * 8).filter(|entry| entry & PRESENT != 0)?;
+            table = entry & ADDRESS_BITS;
+            if level == 0 || entry & HUGE != 0 {
+                let page_bytes = 1 << shift;
+                let within = address % page_bytes;
+                let page_start = table - table % page_bytes;
+                return Some(Translation {
+                    physical: page_start + within,
+                    contiguous_bytes: page_bytes - within,
+                });
+            }
+        }
+        None
     }
 }

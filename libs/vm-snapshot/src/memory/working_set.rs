@@ -1,4 +1,4 @@
-//! The pages that a guest used when it last woke, which it is likely to use when it next does.
+//! The working set: the pages that a guest used after it last woke, and is likely to use after its next wake.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,49 +8,82 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use rustix::fs::{Advice, fadvise};
 use zerocopy::IntoBytes;
 
-use crate::memory::{BLOCK, BLOCK_PAGES, PAGE, offset, runs};
+use super::blocks::{BLOCK, BLOCK_PAGES, PAGE, pages_to_bytes, runs, to_index};
 
-/// Beyond this, reading ahead would hold up the pages that the guest is waiting for.
+/// The size of the largest working set. Reading more ahead would delay the pages that the guest waits for.
 const MAX_BYTES: u64 = 64 << 20;
-/// The kernel may cut advice short at its read-ahead size, which is usually this.
-const MAX_RUN: usize = 32;
+/// The most pages in one range. The kernel may cut advice short at its read-ahead size, usually this many.
+const MAX_RUN_PAGES: usize = 32;
+/// The bit, in an entry of `/proc/PID/pagemap`, that says that the page is in the process's page tables.
+const PRESENT: u64 = 1 << 63;
 
-/// The parts of `memory` that the process has mapped in.
-pub fn record(pid: u32, memory: &File) -> io::Result<Vec<Range<u64>>> {
-    const PRESENT: u64 = 1 << 63;
-    let (inode, entries) = (memory.metadata()?.ino(), File::open(format!("/proc/{pid}/pagemap"))?);
-    let mapping = |line: &str| {
-        let [addresses, _, offset, _, mapped, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
+/// A part of a file that a process has mapped.
+struct Mapping {
+    /// The address at which the part begins in the process.
+    address: u64,
+    offsets: Range<u64>,
+}
+
+impl Mapping {
+    /// Parses a line of `/proc/PID/maps`, if that line maps the file with this inode number.
+    fn parse(line: &str, inode: u64) -> Option<Self> {
+        let [addresses, _, offset, _, mapped_inode, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
             return None;
         };
-        let (start, end) = addresses.split_once('-').filter(|_| mapped.parse() == Ok(inode))?;
-        let [start, end, offset] = [start, end, offset].map(|number| u64::from_str_radix(number, 16).ok());
-        Some((start?, offset?..offset? + end? - start?))
-    };
-    let (mut touched, mut room) = (Vec::new(), MAX_BYTES);
-    for (address, mapped) in fs::read_to_string(format!("/proc/{pid}/maps"))?.lines().filter_map(mapping) {
-        // Most of a guest is holes, and those need no reading.
-        let mut position = mapped.start;
-        while let Some(data) = smolder_sparse::extents(memory, position..mapped.end).next() {
-            let start = data?.start / PAGE * PAGE;
-            position = (start + BLOCK).min(mapped.end);
-            let mut flags = [0_u64; BLOCK_PAGES];
-            let known = &mut flags[..crate::memory::index((position - start) / PAGE)];
-            entries.read_exact_at(known.as_mut_bytes(), (address + start - mapped.start) / PAGE * 8)?;
-            for run in runs(MAX_RUN, |page| flags[page] & PRESENT != 0) {
-                let Some(rest) = room.checked_sub(offset(0, run.len())) else { return Ok(touched) };
-                room = rest;
-                touched.push(start + offset(0, run.start)..start + offset(0, run.end));
+        if mapped_inode.parse() != Ok(inode) {
+            return None;
+        }
+        let parse_hex = |text| u64::from_str_radix(text, 16).ok();
+        let (start, end) = addresses.split_once('-')?;
+        let address = parse_hex(start)?;
+        let length = parse_hex(end)? - address;
+        let offset = parse_hex(offset)?;
+        Some(Self { address, offsets: offset..offset + length })
+    }
+
+    /// Returns the parts of `window`, at most a block of the file, that the process has faulted in.
+    fn present_ranges(&self, pagemap: &File, window: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        let mut entries = [0_u64; BLOCK_PAGES];
+        let pages = to_index((window.end - window.start) / PAGE);
+        let first_page = (self.address + window.start - self.offsets.start) / PAGE;
+        pagemap.read_exact_at(entries[..pages].as_mut_bytes(), first_page * 8)?;
+
+        let offset_of = |page| window.start + pages_to_bytes(page);
+        let present = runs(MAX_RUN_PAGES, |page| entries[page] & PRESENT != 0);
+        Ok(present.into_iter().map(|run| offset_of(run.start)..offset_of(run.end)).collect())
+    }
+}
+
+/// Returns the ranges of the file `memory` that the process `pid` has faulted in, up to a total of 64 MiB.
+pub fn record(pid: u32, memory: &File) -> io::Result<Vec<Range<u64>>> {
+    let inode = memory.metadata()?.ino();
+    let pagemap = File::open(format!("/proc/{pid}/pagemap"))?;
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
+
+    let mut working_set = Vec::new();
+    let mut total_bytes = 0;
+    for mapping in maps.lines().filter_map(|line| Mapping::parse(line, inode)) {
+        // Most of a memory file is holes, which need no reading. So this goes from one extent to the next.
+        let mut position = mapping.offsets.start;
+        while let Some(extent) = smolder_sparse::extents(memory, position..mapping.offsets.end).next() {
+            let start = extent?.start / PAGE * PAGE;
+            position = (start + BLOCK).min(mapping.offsets.end);
+            for range in mapping.present_ranges(&pagemap, start..position)? {
+                total_bytes += range.end - range.start;
+                if total_bytes > MAX_BYTES {
+                    return Ok(working_set);
+                }
+                working_set.push(range);
             }
         }
     }
-    Ok(touched)
+    Ok(working_set)
 }
 
-/// Begins to read them, and does not wait for the disk.
-pub fn read_ahead(memory: &File, touched: &[Range<u64>]) -> io::Result<()> {
-    let advise = |range: &Range<u64>| {
-        fadvise(memory, range.start, (range.end - range.start).try_into().ok(), Advice::WillNeed)
-    };
-    Ok(touched.iter().try_for_each(advise)?)
+/// Has the kernel begin to read a working set into the page cache. This does not wait for the disk.
+pub fn read_ahead(memory: &File, working_set: &[Range<u64>]) -> io::Result<()> {
+    for range in working_set {
+        fadvise(memory, range.start, (range.end - range.start).try_into().ok(), Advice::WillNeed)?;
+    }
+    Ok(())
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use smolder_config::Config;
 use tempfile::TempDir;
 
-use super::{Model, assert_holds, founded, write_changes};
+use super::model::{Model, assert_holds, booted_snapshot, write_diff};
 use crate::files::DISK;
 use crate::{CheckpointStore, Name, Record, archive};
 
@@ -35,9 +35,9 @@ impl Fixture {
         let root = tempfile::tempdir().unwrap();
         let mut random = fastrand::Rng::with_seed(4);
         let mut model = Model::new();
-        let sandbox = founded(&root.path().join("sandbox"), &mut model, &mut random);
+        let sandbox = booted_snapshot(&root.path().join("sandbox"), &mut model, &mut random);
         fs::write(sandbox.path(DISK), "image").unwrap();
-        write_changes(&sandbox, &mut model, &mut random);
+        write_diff(&sandbox, &mut model, &mut random);
         sandbox.push_layer().unwrap();
 
         let config = Config { root: root.path().into(), ..Config::default() };

@@ -1,0 +1,126 @@
+//! Writes a checkpoint as an export.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use super::format::{MAX_RUN_BYTES, end_runs, write_first_line, write_part, write_run};
+use super::header::{Header, disk_sha256};
+use crate::checkpoint::Checkpoint;
+use crate::error::CheckpointError;
+use crate::files::{SHARES, STATE, state};
+use crate::manifest::Manifest;
+use crate::memory::{Memory, PAGE, PageMap};
+use crate::record::Record;
+
+/// All that an export needs of a checkpoint, read or held open, so that the checkpoint may be removed.
+struct Contents {
+    record: Record,
+    manifest: Manifest,
+    map: PageMap,
+    vm_state: Vec<u8>,
+    shares_state: Vec<u8>,
+    memory: Memory,
+    image_disk: File,
+    writable_disks: Vec<File>,
+}
+
+impl Contents {
+    /// Takes the contents of a checkpoint and releases its lock, so that a slow reader of the export delays
+    /// nobody.
+    fn take(checkpoint: Checkpoint) -> io::Result<Self> {
+        let record = checkpoint.record()?;
+        if record.guest.pod_container.is_some() {
+            return Err(CheckpointError::PodExport.into());
+        }
+        checkpoint.make_loadable()?;
+
+        let files = &checkpoint.files;
+        let manifest = files.manifest()?;
+        let shares_state = match fs::read(files.path(SHARES)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            read => read?,
+        };
+        let writable_disks = (0..manifest.writable_disks)
+            .map(|index| File::open(files.writable_disk(index)))
+            .collect::<io::Result<_>>()?;
+        Ok(Self {
+            record,
+            manifest,
+            map: state::page_map(files.dir())?,
+            vm_state: fs::read(files.path(STATE))?,
+            shares_state,
+            memory: files.memory()?,
+            image_disk: File::open(files.image_disk(0))?,
+            writable_disks,
+        })
+    }
+}
+
+/// Writes `checkpoint` to `output` as an export that bears the name `name`. `progress` is told how many
+/// bytes of pages have been written, and how many there are at the most.
+pub fn write(
+    checkpoint: Checkpoint,
+    name: &str,
+    mut output: impl Write,
+    mut progress: impl FnMut(u64, u64),
+) -> io::Result<()> {
+    let Contents { record, manifest, map, vm_state, shares_state, memory, image_disk, writable_disks } =
+        Contents::take(checkpoint)?;
+    let mut header = Header {
+        name: name.into(),
+        record,
+        manifest,
+        map,
+        disk_sha256: disk_sha256(image_disk)?,
+        page_bytes: memory.held_bytes()?,
+        writable_disk_bytes: Vec::new(),
+    };
+    for disk in &writable_disks {
+        header.writable_disk_bytes.push(disk.metadata()?.len());
+        for_each_run(disk, |run| {
+            header.page_bytes += run.end - run.start;
+            Ok(())
+        })?;
+    }
+
+    write_first_line(&mut output)?;
+    let mut frame = zstd::Encoder::new(output, 1)?;
+    frame.include_checksum(true)?;
+    for part in [&serde_json::to_vec(&header)?, &vm_state, &shares_state] {
+        write_part(&mut frame, part)?;
+    }
+
+    let mut done_bytes = 0;
+    let mut write_pages = |frame: &mut zstd::Encoder<_>, offset: u64, pages: &[u8]| {
+        done_bytes += pages.len() as u64;
+        progress(done_bytes, header.page_bytes);
+        write_run(frame, offset, pages)
+    };
+    memory.read(header.manifest.memory_bytes(), |offset, pages| write_pages(&mut frame, offset, pages))?;
+    end_runs(&mut frame)?;
+    for disk in &writable_disks {
+        for_each_run(disk, |run| {
+            let mut pages = vec![0; usize::try_from(run.end - run.start).expect("a run is at most 1 MiB")];
+            disk.read_exact_at(&mut pages, run.start)?;
+            write_pages(&mut frame, run.start, &pages)
+        })?;
+        end_runs(&mut frame)?;
+    }
+    frame.finish()?.flush()
+}
+
+/// Calls `visit` for each range in which a disk has data, in runs of whole pages that each fit one part.
+fn for_each_run(disk: &File, mut visit: impl FnMut(Range<u64>) -> io::Result<()>) -> io::Result<()> {
+    for extent in smolder_sparse::extents(disk, 0..u64::MAX) {
+        let extent = extent?;
+        let end = extent.end.next_multiple_of(PAGE);
+        let mut start = extent.start / PAGE * PAGE;
+        while start < end {
+            visit(start..end.min(start + MAX_RUN_BYTES))?;
+            start += MAX_RUN_BYTES;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! The header of an export, and the checks that need nothing but the header.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use smolder_config::{Config, Settings, Size};
+use smolder_firecracker::Version;
+
+use super::format::damaged;
+use crate::manifest::{Manifest, ManifestVersion, host_cpu, host_kernel};
+use crate::memory::PageMap;
+use crate::record::Record;
+
+/// The most devices that a guest can have. Firecracker has no interrupts for more.
+const MAX_DEVICES: usize = 17;
+
+/// The description of an exported checkpoint.
+#[derive(Serialize, Deserialize)]
+pub struct Header {
+    /// The checkpoint's name, which is empty if it had none.
+    pub name: String,
+    /// The checkpoint's record.
+    pub record: Record,
+    pub(super) manifest: Manifest,
+    pub(super) map: PageMap,
+    /// The digest of the image disk, which the export does not hold.
+    pub(super) disk_sha256: String,
+    /// The most bytes that all the runs of pages come to.
+    pub page_bytes: u64,
+    /// The length of each writable disk.
+    #[serde(rename = "stores")]
+    pub(super) writable_disk_bytes: Vec<u64>,
+}
+
+/// The one field that is read of a header before the others, which a header that is too old may lack.
+#[derive(Deserialize)]
+struct HeaderVersion {
+    manifest: ManifestVersion,
+}
+
+impl Header {
+    /// Parses an untrusted header, and checks the numbers that an import goes by.
+    pub(super) fn parse(json: &[u8]) -> io::Result<Self> {
+        serde_json::from_slice::<HeaderVersion>(json).map_err(damaged)?.manifest.check()?;
+        let header: Self = serde_json::from_slice(json).map_err(damaged)?;
+        if !header.is_in_range() {
+            return Err(damaged("its header is out of range"));
+        }
+        Ok(header)
+    }
+
+    fn is_in_range(&self) -> bool {
+        let manifest = &self.manifest;
+        let disks = &self.writable_disk_bytes;
+        manifest.pod_slots == 0
+            && self.record.guest.pod_container.is_none()
+            && manifest.nics <= MAX_DEVICES
+            && disks.len() == manifest.writable_disks as usize
+            && disks.len() <= MAX_DEVICES
+            // The checks of the disks come first, so that their sum cannot overflow.
+            && disks.iter().all(|&bytes| bytes <= smolder_store::disk::MAX_BYTES)
+            && self.page_bytes <= manifest.memory_bytes() + disks.iter().sum::<u64>()
+    }
+
+    /// Returns each reason why this host cannot load the checkpoint. `disk` is the host's own disk of the
+    /// checkpoint's image, if it has one. With `any_kernel`, another series of host kernel is no reason.
+    pub fn mismatches(
+        &self,
+        config: &Config,
+        disk: Option<&Path>,
+        any_kernel: bool,
+    ) -> io::Result<Vec<String>> {
+        let mut found = self.host_mismatches(config, any_kernel)?;
+        found.extend(self.image_mismatch(disk)?);
+        found.extend(self.exceeded_limits(config));
+        Ok(found)
+    }
+
+    /// Compares the host's CPU, Firecracker, kernel and release with those that the checkpoint needs.
+    fn host_mismatches(&self, config: &Config, any_kernel: bool) -> io::Result<Vec<String>> {
+        let manifest = &self.manifest;
+        let mut found = Vec::new();
+
+        let cpu = host_cpu()?;
+        if manifest.host_cpu != cpu {
+            found.push(format!(
+                "it needs the CPU model {:.60?}, and this host has {cpu:?}",
+                manifest.host_cpu
+            ));
+        }
+        let firecracker = Version::of(&config.paths.firecracker).map_err(io::Error::other)?;
+        if !firecracker.loads_snapshots_of(manifest.firecracker)
+            || firecracker.corrupts_diffs(manifest.memory_mib)
+        {
+            found.push(format!(
+                "it needs Firecracker {}, and this host has {firecracker}",
+                manifest.firecracker
+            ));
+        }
+        let kernel = host_kernel();
+        if !any_kernel && kernel_series(&manifest.host_kernel) != kernel_series(&kernel) {
+            found.push(format!(
+                "it was made under the host kernel {:.60?}, and this host has {kernel:?}",
+                manifest.host_kernel
+            ));
+        }
+        if manifest.agent_protocol > smolder_proto::VERSION {
+            found.push("it needs a later release of Smolder".into());
+        }
+        Ok(found)
+    }
+
+    fn image_mismatch(&self, disk: Option<&Path>) -> io::Result<Option<String>> {
+        let image = &self.record.image;
+        let Some(disk) = disk else {
+            return Ok(Some(format!(
+                "it needs the image {:.200?} with the layers {:.80?}; pull that with --snapshotter smolder",
+                image.reference, image.chain
+            )));
+        };
+        let differs = disk_sha256(File::open(disk)?)? != self.disk_sha256;
+        Ok(differs.then(|| format!("its image {:.200?} differs from this host's", image.reference)))
+    }
+
+    fn exceeded_limits(&self, config: &Config) -> Vec<String> {
+        let mut found = Vec::new();
+        if let Err(error) = Settings::default().allow(config, &self.record.vm_size(&self.manifest)) {
+            found.push(error.to_string());
+        }
+        // The record only claims a size for the upper. This is the length of the file that the guest gets.
+        let limit = config.limits.disk_upper_size;
+        if self.record.guest.upper_is_on_disk
+            && let Some(upper) = self.writable_disk_bytes.first().copied().map(Size)
+            && upper > limit
+        {
+            found.push(format!("its upper's disk has {upper}, and limits.disk_upper_size is {limit}"));
+        }
+        found
+    }
+}
+
+/// Returns the SHA-256 of an image disk, in hexadecimal.
+pub fn disk_sha256(disk: File) -> io::Result<String> {
+    let mut reader = BufReader::with_capacity(1 << 18, disk);
+    let mut hash = Sha256::new();
+    while let bytes @ [_, ..] = reader.fill_buf()? {
+        hash.update(bytes);
+        let length = bytes.len();
+        reader.consume(length);
+    }
+    Ok(hex::encode(hash.finalize()))
+}
+
+/// Returns the first two numbers of a kernel's release: `6` and `12` for `6.12.48+deb13-amd64`.
+fn kernel_series(release: &str) -> Vec<&str> {
+    release.split('.').take(2).collect()
+}

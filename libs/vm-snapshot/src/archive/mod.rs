@@ -1,0 +1,27 @@
+//! `smolder-export-1`: a checkpoint as one file, for another host.
+//!
+//! The file is the line `smolder-export-1` and then one zstd frame with its checksum. The frame holds
+//! parts, each of which follows its length:
+//!
+//! 1. the [`Header`], in JSON;
+//! 2. the VM's state;
+//! 3. the file server's state, which may be empty;
+//! 4. the runs of pages in the guest's memory in ascending order, each followed by its offset, and then an
+//!    empty part;
+//! 5. the runs of each writable disk, in the same way.
+//!
+//! Lengths and offsets are eight little-endian bytes.
+//!
+//! The [`Reader`] trusts none of this. An export names no path and brings no program: Firecracker and the
+//! image are the host's own, and only confined processes parse the two states.
+
+mod export;
+mod format;
+mod header;
+mod import;
+#[cfg(test)]
+mod tests;
+
+pub use self::export::write;
+pub use self::header::Header;
+pub use self::import::Reader;
