@@ -1,78 +1,65 @@
-//! The configuration file. Every key is optional, and an unknown one is an error.
+//! The configuration file, and the settings of one sandbox.
+//!
+//! The two types share this file because each needs the other: the configuration holds settings as its
+//! defaults and its profiles, and a sandbox's settings are read and checked against the configuration.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 use std::{fs, io};
 
 use serde::Deserialize;
 
-use crate::settings::Settings;
-use crate::units::{GIB, Size, Span};
+use crate::error::{ConfigError, SettingError};
+use crate::options::{Options, Schedule};
+use crate::sections::{Limits, Paths, Timeouts};
+use crate::sizing::{PodResources, SizingPolicy};
+use crate::storage::Storage;
+use crate::units::Portion;
+use crate::vm_size::{Upper, VmSize};
 
+/// The values that `first_uid` may have. The highest leaves room below 2^31 for every possible PID.
+const FIRST_UIDS: RangeInclusive<u32> = 65536..=0x7fbf_ffff;
+
+/// The configuration file. Every key is optional, and an unknown key is an error.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    /// Layers, disks, templates and VM snapshots.
+    /// The directory that holds layers, disks, templates and VM snapshots.
     pub root: PathBuf,
-    /// Sockets.
+    /// The directory that holds sockets.
     pub state: PathBuf,
-    /// Where drives are kept, if not under `root`.
+    /// The directory that holds drives, if they are not to be under `root`.
     pub drives: Option<PathBuf>,
-    /// Whether to refuse an image whose files have changed.
+    /// Whether to refuse an image whose files have changed since they were made.
     pub verify: bool,
-    /// Otherwise each sandbox boots a guest of its own.
+    /// Whether sandboxes of one size start from one template. If not, each boots a guest of its own.
     pub share_templates: bool,
+    /// The path of containerd's socket.
     pub containerd_address: PathBuf,
-    /// A sandbox's UID and GID are this plus its shim's PID.
+    /// The start of the UIDs and GIDs of sandboxes. A sandbox's are this number plus its shim's PID.
     pub first_uid: u32,
+    /// Where Firecracker and the guest's kernel are.
     pub paths: Paths,
+    /// The settings of a sandbox for which nothing else gives them.
     pub defaults: Settings,
+    /// The sets of settings that `smolder.profile` can name.
     pub profiles: BTreeMap<String, Settings>,
+    /// The upper bounds for all sandboxes.
     pub limits: Limits,
+    /// How long the shim waits for a guest or for Firecracker.
     pub timeouts: Timeouts,
 }
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Paths {
-    pub firecracker: PathBuf,
-    pub jailer: PathBuf,
-    pub kernel: PathBuf,
-    pub initramfs: PathBuf,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Limits {
-    pub cpus: u8,
-    pub memory: Size,
-    pub host_upper_size: Size,
-    pub disk_upper_size: Size,
-    pub layer_size: Size,
-    pub image_entries: u32,
-    pub templates: u16,
-    /// The disk space of all checkpoints together.
-    pub checkpoints: Option<Size>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Timeouts {
-    /// For a template's guest to boot.
-    pub boot: Span,
-    /// For the guest agent to answer.
-    pub guest: Span,
-    /// For Firecracker to write a snapshot, or a guest to send its upper.
-    pub snapshot: Span,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum ConfigError {
-    #[error("cannot read {0}: {1}")]
-    Read(PathBuf, io::Error),
-    #[error("{0}: {1}")]
-    Invalid(PathBuf, String),
+/// What a sandbox's annotations ask for, or what a profile or the defaults give.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(from = "Options")]
+pub struct Settings {
+    options: Options,
+    /// The checkpoint to start from. Only an annotation can give this.
+    pub from: Option<String>,
+    /// The volumes, drives and staged directories. Only annotations can give these.
+    pub storage: Storage,
 }
 
 impl Default for Config {
@@ -94,100 +81,91 @@ impl Default for Config {
     }
 }
 
-impl Paths {
-    /// Where `smolder install` puts them.
-    pub const HOME: &str = "/usr/local/lib/smolder";
-}
-
-impl Default for Paths {
-    fn default() -> Self {
-        let home = Path::new(Self::HOME);
-        Self {
-            firecracker: home.join("firecracker"),
-            jailer: home.join("jailer"),
-            kernel: home.join("vmlinux"),
-            initramfs: home.join("initramfs"),
-        }
-    }
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            cpus: Self::MAX_CPUS,
-            memory: Size(32 * GIB),
-            host_upper_size: Size(8 * GIB),
-            disk_upper_size: Size(64 * GIB),
-            layer_size: Size(32 * GIB),
-            image_entries: 2_000_000,
-            templates: 16,
-            checkpoints: None,
-        }
-    }
-}
-
-impl Limits {
-    /// Firecracker's own limit.
-    const MAX_CPUS: u8 = 32;
-}
-
-impl Default for Timeouts {
-    fn default() -> Self {
-        let seconds = |n| Span(Duration::from_secs(n));
-        Self { boot: seconds(60), guest: seconds(20), snapshot: seconds(600) }
-    }
-}
-
 impl Config {
+    /// The usual path of the configuration file.
     pub const PATH: &str = "/etc/smolder/config.toml";
 
-    /// Reads the file that `SMOLDER_CONFIG` names, or else the usual one if it is there.
+    /// Reads the file that `SMOLDER_CONFIG` names, or else [`Self::PATH`]. Only the latter may be missing,
+    /// and every key then has its default.
     pub fn load() -> Result<Self, ConfigError> {
-        match std::env::var_os("SMOLDER_CONFIG") {
-            Some(path) => Self::read(path.as_ref()),
-            None => Self::read_optional(Self::PATH.as_ref()),
+        if let Some(path) = std::env::var_os("SMOLDER_CONFIG") {
+            return Self::read(path.as_ref());
         }
-    }
-
-    fn read_optional(path: &Path) -> Result<Self, ConfigError> {
-        match Self::read(path) {
+        match Self::read(Self::PATH.as_ref()) {
             Err(ConfigError::Read(_, error)) if error.kind() == io::ErrorKind::NotFound => {
                 Ok(Self::default())
             }
-            read => read,
+            result => result,
         }
     }
 
+    /// Reads and checks the file at `path`.
     pub fn read(path: &Path) -> Result<Self, ConfigError> {
         let text = fs::read_to_string(path).map_err(|error| ConfigError::Read(path.into(), error))?;
         Self::parse(&text).map_err(|cause| ConfigError::Invalid(path.into(), cause))
     }
 
+    /// Returns the path of the snapshotter's socket.
     pub fn socket(&self) -> PathBuf {
         self.state.join("snapshotter.sock")
     }
 
-    /// Holds a folder for each namespace, and that an `ID.sock` for each sandbox's control API.
+    /// Returns the directory in which each sandbox serves its control API, at `NAMESPACE/ID.sock`.
     pub fn control_sockets(&self) -> PathBuf {
         self.state.join("sandboxes")
     }
 
-    /// Holds a folder for each namespace.
+    /// Returns the directory that holds checkpoints, in one directory for each namespace.
     pub fn checkpoints(&self) -> PathBuf {
         self.root.join("checkpoints")
     }
 
-    /// And so do these two.
+    /// Returns the directory that holds volumes, in one directory for each namespace.
     pub fn volumes(&self) -> PathBuf {
         self.root.join("volumes")
     }
 
+    /// Returns the directory that holds drives, in one directory for each namespace.
     pub fn drives(&self) -> PathBuf {
         self.drives.clone().unwrap_or_else(|| self.root.join("drives"))
     }
 
+    /// Sizes the guest of a container that has these resource limits, in whole CPUs and in bytes.
+    pub fn vm_size(
+        &self,
+        settings: &Settings,
+        cpu_limit: Option<u64>,
+        memory_limit: Option<u64>,
+    ) -> Result<VmSize, SettingError> {
+        self.sizing().for_container(&settings.options, cpu_limit, memory_limit)
+    }
+
+    /// Sizes the guest of a pod.
+    pub fn pod_vm_size(&self, settings: &Settings, pod: PodResources) -> Result<VmSize, SettingError> {
+        self.sizing().for_pod(&settings.options, pod)
+    }
+
+    /// Returns the upper of `vm_size` at another size. The number of inodes follows the size, except in a
+    /// tmpfs for which a number was chosen.
+    pub fn resize(&self, vm_size: &VmSize, size: Portion) -> Result<Upper, SettingError> {
+        let memory = vm_size.memory();
+        let max_size = if vm_size.upper.is_on_disk { self.limits.disk_upper_size } else { memory };
+        vm_size.upper.resized(size.of(memory), max_size)
+    }
+
+    /// Returns when a sandbox with these settings goes into standby, and when it ends.
+    pub fn schedule(&self, settings: &Settings) -> Result<Schedule, SettingError> {
+        settings.options.or(&self.defaults.options).schedule()
+    }
+
+    /// Returns the bytes of swap that a guest of this size gets, which is 0 for no swap.
+    pub fn swap(&self, settings: &Settings, vm_size: &VmSize) -> Result<u64, SettingError> {
+        settings.options.or(&self.defaults.options).swap_bytes(vm_size.memory())
+    }
+
+    /// Parses and checks the text of a configuration file. An error is a single line, because it travels
+    /// through containerd to a client's terminal.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        // One line, since the message travels through containerd to a client's terminal.
         let config: Self = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             format!("line {}: {}", before.matches('\n').count() + 1, error.message())
@@ -196,93 +174,109 @@ impl Config {
         Ok(config)
     }
 
-    fn check(&self) -> Result<(), String> {
-        let require = |holds: bool, rule: &str| if holds { Ok(()) } else { Err(rule.to_owned()) };
-        let Paths { firecracker, jailer, kernel, initramfs } = &self.paths;
-        for path in [
-            &self.root,
-            &self.state,
-            &self.drives(),
-            &self.containerd_address,
-            firecracker,
-            jailer,
-            kernel,
-            initramfs,
-        ] {
-            require(path.is_absolute(), &format!("{path:?} must be an absolute path"))?;
-        }
-        require(
-            !self.root.to_string_lossy().contains([',', ':', '\\']),
-            "root goes into mount options, so it cannot hold a comma, a colon or a backslash",
-        )?;
-        require(
-            (65536..=0x7fbf_ffff).contains(&self.first_uid),
-            "first_uid must be from 65536 to 2143289343",
-        )?;
-        require((1..=Limits::MAX_CPUS).contains(&self.limits.cpus), "limits.cpus must be from 1 to 32")?;
-        require(self.limits.memory <= Size(512 * GIB), "limits.memory must be at most 512 GiB")?;
-        require(
-            self.limits.disk_upper_size <= Size(1024 * GIB),
-            "limits.disk_upper_size must be at most 1 TiB",
-        )?;
-        require(self.limits.templates > 0, "limits.templates must be at least 1")?;
-        let Timeouts { boot, guest, snapshot } = self.timeouts;
-        let sane = Duration::from_millis(1)..=Duration::from_secs(86_400);
-        require(
-            [boot, guest, snapshot].iter().all(|t| sane.contains(&t.0)),
-            "timeouts must be from 1ms to 24h",
-        )?;
+    fn sizing(&self) -> SizingPolicy<'_> {
+        SizingPolicy { defaults: &self.defaults.options, limits: &self.limits }
+    }
 
-        let check = |settings| {
-            self.vm_size(settings, None, None)
-                .and_then(|vm_size| self.swap(settings, &vm_size))
-                .and(self.schedule(settings))
-        };
-        check(&self.defaults).map_err(|error| format!("[defaults]: {error}"))?;
-        for (name, profile) in &self.profiles {
-            check(profile).map_err(|error| format!("[profiles.{name}]: {error}"))?;
+    /// Returns the options of a profile. The profile `agent` exists without being configured, and any keys
+    /// that the file gives for it override its built-in ones.
+    fn profile(&self, name: &str) -> Option<Options> {
+        let configured = self.profiles.get(name).map(|profile| profile.options.clone());
+        match name {
+            "agent" => Some(configured.unwrap_or_default().or(&Options::agent_profile())),
+            _ => configured,
         }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        self.check_paths()?;
+        if !FIRST_UIDS.contains(&self.first_uid) {
+            return Err(format!("first_uid must be from {} to {}", FIRST_UIDS.start(), FIRST_UIDS.end()));
+        }
+        self.limits.check()?;
+        self.timeouts.check()?;
+        self.check_settings(&self.defaults).map_err(|error| format!("[defaults]: {error}"))?;
+        for (name, profile) in &self.profiles {
+            self.check_settings(profile).map_err(|error| format!("[profiles.{name}]: {error}"))?;
+        }
+        Ok(())
+    }
+
+    fn check_paths(&self) -> Result<(), String> {
+        let Paths { firecracker, jailer, kernel, initramfs } = &self.paths;
+        let own_paths = [&self.root, &self.state, &self.drives(), &self.containerd_address];
+        for path in own_paths.into_iter().chain([firecracker, jailer, kernel, initramfs]) {
+            if !path.is_absolute() {
+                return Err(format!("{path:?} must be an absolute path"));
+            }
+        }
+        if self.root.to_string_lossy().contains([',', ':', '\\']) {
+            return Err(
+                "root goes into mount options, so it cannot hold a comma, a colon or a backslash".into()
+            );
+        }
+        Ok(())
+    }
+
+    /// Fails unless a container with no resource limits could start with these settings.
+    fn check_settings(&self, settings: &Settings) -> Result<(), SettingError> {
+        let vm_size = self.vm_size(settings, None, None)?;
+        self.swap(settings, &vm_size)?;
+        self.schedule(settings)?;
         Ok(())
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const CLEAN: &str = "root = \"/srv/smolder\"\n[defaults]\nmemory = \"1GiB\"\nupper.size = \"25%\"\n";
-
-    #[test]
-    fn a_file_saved_on_windows_reads_the_same() {
-        let saved = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n").replace("1GiB", "1024m"));
-        assert_eq!(Config::parse(&saved).unwrap(), Config::parse(CLEAN).unwrap());
-        assert_eq!(Config::parse(CLEAN).unwrap().root, Path::new("/srv/smolder"));
+impl From<Options> for Settings {
+    fn from(options: Options) -> Self {
+        Self { options, ..Self::default() }
     }
+}
 
-    #[test]
-    fn a_mistake_is_named_with_its_place() {
-        for (text, message) in [
-            (
-                "\n[limits]\nmemroy = \"1g\"",
-                "line 3: unknown field `memroy`, expected one of `cpus`, `memory`",
-            ),
-            ("[defaults]\nmemory = \"lots\"", "line 2: \"lots\" is not a size"),
-            ("[timeouts]\nboot = 30", "line 2: \"30\" is not a duration"),
-            ("[defaults]\nmemory = 512", "[defaults]: smolder.memory is 512 bytes"),
-            ("[profiles.big]\nmemory = \"1t\"", "[profiles.big]: smolder.memory is 1 TiB"),
-            ("root = \"/a,upperdir=/etc\"", "root goes into mount options"),
-            ("state = \"run\"", "\"run\" must be an absolute path"),
-            ("first_uid = 0", "first_uid must be"),
-        ] {
-            let error = Config::parse(text).unwrap_err();
-            assert!(error.starts_with(message), "{error}");
+impl Settings {
+    /// Reads the `smolder.*` annotations and the profile that they name. Other annotations are ignored, and
+    /// the letter case of a key does not count.
+    pub fn from_annotations<'a>(
+        config: &Config,
+        annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self, SettingError> {
+        let mut settings = Self::default();
+        let mut profile = Options::default();
+        let mut seen_keys = Vec::new();
+        for (key, text) in annotations {
+            let normal_key = key.trim().to_lowercase();
+            let Some(name) = normal_key.strip_prefix("smolder.") else { continue };
+            let malformed = |cause| SettingError::Malformed(key.into(), cause);
+            if name == "profile" {
+                let unknown = || malformed(format!("the configuration has no profile {text:?}"));
+                profile = config.profile(text.trim()).ok_or_else(unknown)?;
+            } else if !settings.set(name, text).map_err(malformed)? {
+                return Err(SettingError::Unknown(key.into()));
+            }
+            if seen_keys.contains(&normal_key) {
+                return Err(SettingError::Malformed(
+                    normal_key,
+                    "given twice, in different letter case".into(),
+                ));
+            }
+            seen_keys.push(normal_key);
         }
+        settings.options = settings.options.or(&profile);
+        Ok(settings)
     }
 
-    #[test]
-    fn the_manual_shows_the_real_defaults() {
-        let manual = include_str!("../../../docs/configuration.md");
-        let example = manual.split("```toml").nth(1).unwrap().split("```").next().unwrap();
-        assert_eq!(Config::parse(example).unwrap(), Config::default());
+    /// Checks a guest that has its size already, as a checkpoint's has, against the operator's limits.
+    /// These settings can only narrow those limits.
+    pub fn allow(&self, config: &Config, vm_size: &VmSize) -> Result<(), SettingError> {
+        config.sizing().check(&self.options, vm_size)
+    }
+
+    /// Applies the annotation `smolder.NAME`. Returns false if there is no such annotation.
+    fn set(&mut self, name: &str, text: &str) -> Result<bool, String> {
+        if name == "from" {
+            self.from = Some(text.trim().into());
+            return Ok(true);
+        }
+        Ok(self.options.set(name, text)? || self.storage.set(name, text)?)
     }
 }

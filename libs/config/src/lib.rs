@@ -1,14 +1,26 @@
 //! What operators and users can set: `/etc/smolder/config.toml` and the `smolder.*` annotations.
+//!
+//! [`Config`] is the operator's file, and [`Settings`] are one sandbox's annotations. Together they give
+//! the size of the sandbox's guest ([`VmSize`]), its [`Schedule`] and its [`Storage`].
+#![deny(missing_docs)]
 
-mod file;
+mod config;
+mod error;
 pub mod names;
-mod pod;
-mod settings;
+mod options;
+mod sections;
+mod sizing;
 mod storage;
+#[cfg(test)]
+mod tests;
 mod units;
+mod vm_size;
 
-pub use file::{Config, ConfigError, Limits, Paths, Timeouts};
-pub use pod::PodResources;
-pub use settings::{Schedule, SettingError, Settings, Upper, VmSize};
-pub use storage::{Attachment, MAX_DRIVES, MAX_VOLUMES, Storage, StorageName, container_path};
-pub use units::{GIB, MIB, Portion, Size, Span};
+pub use self::config::{Config, Settings};
+pub use self::error::{ConfigError, SettingError};
+pub use self::options::Schedule;
+pub use self::sections::{Limits, Paths, Timeouts};
+pub use self::sizing::PodResources;
+pub use self::storage::{Attachment, MAX_DRIVES, MAX_VOLUMES, Storage, StorageName, container_path};
+pub use self::units::{GIB, MIB, Portion, Size, Span};
+pub use self::vm_size::{Upper, VmSize};

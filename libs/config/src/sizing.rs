@@ -1,103 +1,149 @@
-//! The size of a pod's guest.
+//! Chooses the size of a guest.
+//!
+//! An annotation overrides its profile. Both override the container's own resource limits, and those
+//! override the configured defaults. The result must be within the operator's limits.
 
-use crate::file::Config;
-use crate::settings::{LEAST_MEMORY, SettingError, Settings, VmSize, within};
-use crate::units::{MIB, Size};
+use crate::error::{SettingError, check_range};
+use crate::options::{Options, UpperKind, UpperOptions};
+use crate::sections::Limits;
+use crate::units::{GIB, MIB, Size};
+use crate::vm_size::{MIN_MEMORY, MIN_UPPER_INODES, MIN_UPPER_SIZE, TMPFS_INODE_BYTES, Upper, VmSize};
 
-/// What kubelet says of a pod's containers taken together, in whole CPUs and bytes.
+const DEFAULT_MEMORY: Size = Size(2 * GIB);
+const DEFAULT_DISK_UPPER_SIZE: Size = Size(16 * GIB);
+
+/// What kubelet says of a pod's containers taken together, in whole CPUs and in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PodResources {
+    /// The sum of the containers' CPU requests.
     pub cpu_request: u64,
-    /// These two leave out the containers that have no limit.
+    /// The sum of the CPU limits of those containers that have one.
     pub cpu_limit: Option<u64>,
+    /// The sum of the memory limits of those containers that have one.
     pub memory_limit: Option<u64>,
-    /// Of the pod's cgroup on the host. It has one if every container has a limit.
+    /// The memory limit of the pod's cgroup on the host. The cgroup has one if every container has a limit.
     pub ceiling: Option<u64>,
 }
 
-/// The largest guest that can use all of its memory without the host killing Firecracker. The rest
-/// is for that, the file server, and two sets of page tables.
-fn room_under(ceiling: u64) -> Size {
+/// The parts of the configuration that decide a guest's size.
+pub(crate) struct SizingPolicy<'a> {
+    pub defaults: &'a Options,
+    pub limits: &'a Limits,
+}
+
+impl SizingPolicy<'_> {
+    /// Sizes the guest of a container that asks for `options`, and has these resource limits.
+    pub fn for_container(
+        &self,
+        options: &Options,
+        cpu_limit: Option<u64>,
+        memory_limit: Option<u64>,
+    ) -> Result<VmSize, SettingError> {
+        let cpus = self.cpus(options, cpu_limit)?;
+        let memory = self.memory(options, memory_limit)?;
+        Ok(VmSize {
+            cpus: cpus.try_into().expect("limits.cpus is a u8"),
+            memory_mib: memory.0.div_ceil(MIB).try_into().expect("limits.memory is at most 512 GiB"),
+            upper: self.upper(&options.or(self.defaults).upper, memory)?,
+        })
+    }
+
+    /// Sizes the guest of a pod that asks for `options`.
+    pub fn for_pod(&self, options: &Options, pod: PodResources) -> Result<VmSize, SettingError> {
+        let mut options = options.clone();
+        options.memory = Some(self.pod_memory(options.memory, pod)?);
+        let requested_cpus = pod.cpu_request.min(self.limits.cpus.into());
+        let cpus = requested_cpus.max(pod.cpu_limit.or(self.defaults.cpus).unwrap_or(1));
+        self.for_container(&options, Some(cpus), None)
+    }
+
+    /// Checks a guest that has its size already. `options` can only narrow the operator's limits.
+    pub fn check(&self, options: &Options, vm_size: &VmSize) -> Result<(), SettingError> {
+        let limits = self.limits;
+        let max_cpus = options.cpus.unwrap_or(u64::MAX).min(limits.cpus.into());
+        check_range("its number of vCPUs", vm_size.cpus.into(), 1, max_cpus)?;
+
+        let memory = vm_size.memory();
+        let max_memory = match options.memory {
+            Some(asked) => Size(asked.min(limits.memory).0.next_multiple_of(MIB)),
+            None => limits.memory,
+        };
+        check_range("its memory", memory, MIN_MEMORY, max_memory)?;
+
+        let capacity = if vm_size.upper.is_on_disk { limits.disk_upper_size } else { memory };
+        let max_size = options.upper.size.map_or(capacity, |asked| asked.of(memory).min(capacity));
+        check_range("its upper", vm_size.upper.size, MIN_UPPER_SIZE, max_size)?;
+
+        let max_inodes = options.upper.inodes.unwrap_or(u64::MAX).min(capacity.0 / TMPFS_INODE_BYTES);
+        check_range("its upper's inodes", vm_size.upper.inodes, MIN_UPPER_INODES, max_inodes)?;
+        Ok(())
+    }
+
+    fn cpus(&self, options: &Options, cpu_limit: Option<u64>) -> Result<u64, SettingError> {
+        let (name, cpus) = match (options.cpus, cpu_limit) {
+            (Some(asked), _) => ("smolder.cpus", asked),
+            (None, Some(limit)) => ("the number of vCPUs for this CPU limit", limit),
+            (None, None) => ("smolder.cpus", self.defaults.cpus.unwrap_or(1)),
+        };
+        check_range(name, cpus, 1, self.limits.cpus.into())
+    }
+
+    fn memory(&self, options: &Options, memory_limit: Option<u64>) -> Result<Size, SettingError> {
+        let (name, memory) = match (options.memory, memory_limit) {
+            (Some(asked), _) => ("smolder.memory", asked),
+            (None, Some(limit)) => ("the guest for this memory limit", VmSize::memory_for_limit(limit)),
+            (None, None) => ("smolder.memory", self.default_memory()),
+        };
+        check_range(name, memory, MIN_MEMORY, self.limits.memory)
+    }
+
+    fn pod_memory(&self, asked: Option<Size>, pod: PodResources) -> Result<Size, SettingError> {
+        let max_in_cgroup = pod.ceiling.map(max_memory_under);
+        let for_limits = pod.memory_limit.map(VmSize::memory_for_limit);
+        let memory = match (asked, max_in_cgroup) {
+            (Some(asked), Some(max)) => {
+                return check_range(
+                    "smolder.memory, in a pod with these memory limits,",
+                    asked,
+                    MIN_MEMORY,
+                    max,
+                );
+            }
+            (Some(asked), None) => return Ok(asked),
+            (None, Some(max)) => for_limits.unwrap_or(max).min(max),
+            // Some container has no limit, and must not be squeezed into the limits of the others.
+            (None, None) => for_limits.unwrap_or(Size(0)).max(self.default_memory()),
+        };
+        let name = "the guest for this pod's memory limits and overhead";
+        check_range(name, memory, MIN_MEMORY, self.limits.memory)
+    }
+
+    fn default_memory(&self) -> Size {
+        self.defaults.memory.unwrap_or(DEFAULT_MEMORY.min(self.limits.memory))
+    }
+
+    fn upper(&self, options: &UpperOptions, memory: Size) -> Result<Upper, SettingError> {
+        let size = options.size.map(|size| size.of(memory));
+        match options.kind {
+            Some(UpperKind::Disk) => {
+                let max_size = self.limits.disk_upper_size;
+                Upper::on_disk(
+                    size.unwrap_or(DEFAULT_DISK_UPPER_SIZE.min(max_size)),
+                    options.inodes,
+                    max_size,
+                )
+            }
+            Some(UpperKind::Tmpfs) | None => {
+                Upper::new(size.unwrap_or(Size(memory.0 / 2)), options.inodes, memory)
+            }
+        }
+    }
+}
+
+/// Returns the largest guest that can use all of its memory in a cgroup with the limit `ceiling`, without
+/// the host killing Firecracker. The rest is for Firecracker, the file server, and two sets of page tables.
+fn max_memory_under(ceiling: u64) -> Size {
     const STEP: u64 = 16 * MIB;
-    Size((ceiling - ceiling / 128).saturating_sub(12 * MIB) / STEP * STEP)
-}
-
-impl Config {
-    pub fn pod_vm_size(&self, settings: &Settings, pod: PodResources) -> Result<VmSize, SettingError> {
-        let (room, limited) = (pod.ceiling.map(room_under), pod.memory_limit.map(VmSize::memory_for));
-        if let Some((asked, room)) = settings.memory.zip(room) {
-            within("smolder.memory, in a pod with these memory limits,", asked, LEAST_MEMORY, room)?;
-        }
-        let memory = match room {
-            Some(room) => limited.unwrap_or(room).min(room),
-            None => limited.unwrap_or(Size(0)).max(self.default_memory()),
-        };
-        let mut chosen = settings.clone();
-        chosen.memory = Some(match settings.memory {
-            Some(asked) => asked,
-            None => within(
-                "the guest for this pod's memory limits and overhead",
-                memory,
-                LEAST_MEMORY,
-                self.limits.memory,
-            )?,
-        });
-        let requested = pod.cpu_request.min(self.limits.cpus.into());
-        let cpus = requested.max(pod.cpu_limit.or(self.defaults.cpus).unwrap_or(1));
-        self.vm_size(&chosen, Some(cpus), None)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::units::GIB;
-
-    /// The RuntimeClass's.
-    const OVERHEAD: u64 = 128 * MIB;
-
-    fn vm_size(annotations: &[(&str, &str)], pod: PodResources) -> Result<(u8, u32), String> {
-        let config = Config::parse("[limits]\ncpus = 8\nmemory = \"16g\"").unwrap();
-        let settings = Settings::from_annotations(&config, annotations.iter().copied()).unwrap();
-        let vm_size = config.pod_vm_size(&settings, pod).map_err(|error| error.to_string())?;
-        Ok((vm_size.cpus, vm_size.memory_mib))
-    }
-
-    fn limited(memory: u64) -> PodResources {
-        PodResources { memory_limit: Some(memory), ceiling: Some(memory + OVERHEAD), ..Default::default() }
-    }
-
-    #[test]
-    fn a_guest_fits_under_the_pods_ceiling_and_holds_nearly_all_of_its_limit() {
-        for limit in (16 * MIB..12 * GIB).step_by(7_777_777) {
-            let guest = u64::from(vm_size(&[], limited(limit)).unwrap().1) * MIB;
-            assert!(guest + guest / 256 + 10 * MIB < limit + OVERHEAD && guest > limit, "{limit}: {guest}");
-        }
-        assert!(vm_size(&[], limited(8 * MIB)).unwrap_err().contains("is 112 MiB, and must be from 128 MiB"));
-    }
-
-    #[test]
-    fn a_container_with_no_limit_is_not_squeezed_into_its_neighbours() {
-        assert_eq!(vm_size(&[], PodResources { ceiling: None, ..limited(64 * MIB) }), Ok((1, 2048)));
-        assert_eq!(vm_size(&[], PodResources { ceiling: None, ..limited(4 * GIB) }), Ok((1, 4608)));
-    }
-
-    #[test]
-    fn cpus_follow_the_limit_or_else_the_request() {
-        let cpus = |cpu_request, cpu_limit| {
-            vm_size(&[], PodResources { cpu_request, cpu_limit, ..Default::default() })
-        };
-        assert_eq!([cpus(1, Some(3)), cpus(4, None), cpus(99, None)], [3, 4, 8].map(|cpus| Ok((cpus, 2048))));
-        assert!(cpus(1, Some(9)).unwrap_err().contains("must be from 1 to 8"));
-    }
-
-    #[test]
-    fn annotations_stay_under_the_pods_ceiling_and_the_operators() {
-        let memory = |size| [("smolder.memory", size)];
-        assert_eq!(vm_size(&memory("256m"), limited(GIB)), Ok((1, 256)));
-        assert!(
-            vm_size(&memory("2g"), limited(GIB)).unwrap_err().contains("in a pod with these memory limits")
-        );
-        assert!(vm_size(&memory("17g"), PodResources::default()).unwrap_err().contains("to 16 GiB"));
-    }
+    let available = (ceiling - ceiling / 128).saturating_sub(12 * MIB);
+    Size(available / STEP * STEP)
 }

@@ -1,4 +1,4 @@
-//! What annotations attach to a sandbox: volumes, drives and staged directories.
+//! The storage that annotations attach to a sandbox: volumes, drives and staged directories.
 
 use std::fmt;
 use std::path::{Component, Path, PathBuf};
@@ -6,12 +6,16 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// Firecracker has 17 devices, and a guest may have 8 network cards.
+/// The most volumes of one sandbox. Firecracker has room for 17 devices, and a guest may have 8 NICs.
 pub const MAX_VOLUMES: usize = 6;
+/// The most drives of one sandbox.
 pub const MAX_DRIVES: usize = 32;
 const MAX_STAGED: usize = 16;
+const MAX_NAME_BYTES: usize = 60;
+/// Linux's limit on the length of a path, which counts the closing NUL.
+const PATH_MAX: usize = 4096;
 
-/// Of a volume or a drive. Letter case does not count, as in the annotation that it is part of.
+/// The name of a volume or a drive. It is part of an annotation's key, so its letter case does not count.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct StorageName(String);
@@ -20,13 +24,16 @@ impl FromStr for StorageName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_name = text.len() <= 60
+        let is_valid = text.len() <= MAX_NAME_BYTES
             && text.starts_with(|first: char| first.is_ascii_alphanumeric())
             && text.chars().all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character));
-        let rule = "up to 60 letters, digits, dots, dashes and underscores, beginning with a letter or digit";
-        is_name
-            .then(|| Self(text.to_lowercase()))
-            .ok_or_else(|| format!("{text:.80?} is not a name: use {rule}"))
+        if !is_valid {
+            return Err(format!(
+                "{text:.80?} is not a name: use up to {MAX_NAME_BYTES} letters, digits, dots, dashes and \
+                 underscores, beginning with a letter or digit"
+            ));
+        }
+        Ok(Self(text.to_lowercase()))
     }
 }
 
@@ -44,76 +51,96 @@ impl fmt::Display for StorageName {
     }
 }
 
-/// An absolute path in a container, without doubled or trailing slashes.
+/// Checks an absolute path in a container, and returns it without doubled or trailing slashes.
 pub fn container_path(text: impl AsRef<Path>) -> Result<PathBuf, String> {
     let path = text.as_ref();
     let bytes = path.as_os_str().as_encoded_bytes();
-    let is_plain = !path.components().any(|part| part == Component::ParentDir) && !bytes.contains(&0);
-    if !path.is_absolute() || !is_plain || bytes.len() >= 4096 {
+    let is_valid = path.is_absolute()
+        && path.components().all(|component| component != Component::ParentDir)
+        && !bytes.contains(&0)
+        && bytes.len() < PATH_MAX;
+    if !is_valid {
         return Err(format!("{:.200?} is not an absolute path without \"..\"", path.to_string_lossy()));
     }
     Ok(path.components().collect())
 }
 
+/// A volume or a drive, and where a container has it mounted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attachment {
+    /// The name of the volume or the drive.
     pub name: StorageName,
+    /// The mount's destination in the container.
     pub path: PathBuf,
+    /// Whether the container may only read it.
     pub readonly: bool,
 }
 
 impl Attachment {
-    /// `place` is `/path`, `/path:ro` or `/path:rw`.
-    pub fn parse(name: &str, place: &str) -> Result<Self, String> {
-        let (path, readonly) = match place.trim().rsplit_once(':') {
-            None => (place.trim(), false),
+    /// Parses an annotation's value: `/path`, `/path:ro` or `/path:rw`.
+    pub fn parse(name: &str, value: &str) -> Result<Self, String> {
+        let (path, readonly) = match value.trim().rsplit_once(':') {
+            None => (value.trim(), false),
             Some((path, mode)) if mode.eq_ignore_ascii_case("ro") => (path, true),
             Some((path, mode)) if mode.eq_ignore_ascii_case("rw") => (path, false),
-            Some(_) => return Err(format!("{place:.200?} is not /path, /path:ro or /path:rw")),
+            Some(_) => return Err(format!("{value:.200?} is not /path, /path:ro or /path:rw")),
         };
         Self::new(name, path, readonly)
     }
 
+    /// Checks a name and a destination.
     pub fn new(name: &str, path: &str, readonly: bool) -> Result<Self, String> {
-        let path = Some(container_path(path)?).filter(|path| path.parent().is_some());
-        Ok(Self { name: name.parse()?, path: path.ok_or("it cannot take the place of the root")?, readonly })
+        let path = container_path(path)?;
+        let name = name.parse()?;
+        if path.parent().is_none() {
+            return Err("it cannot take the place of the root".into());
+        }
+        Ok(Self { name, path, readonly })
     }
 }
 
-/// Each in the order of its paths.
+/// The storage that a sandbox's annotations ask for. Each list is sorted by path.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Storage {
+    /// The volumes of `smolder.volume.NAME`.
     pub volumes: Vec<Attachment>,
+    /// The drives of `smolder.drive.NAME`.
     pub drives: Vec<Attachment>,
+    /// The destinations of the bind mounts that `smolder.staged` names.
     pub staged: Vec<PathBuf>,
 }
 
 impl Storage {
-    /// `name` is what follows `smolder.`. Returns whether it is one of these.
-    pub(crate) fn take(&mut self, name: &str, text: &str) -> Result<bool, String> {
-        let (list, most, name) = match name.split_once('.') {
-            Some(("volume", name)) => (&mut self.volumes, MAX_VOLUMES, name),
-            Some(("drive", name)) => (&mut self.drives, MAX_DRIVES, name),
-            _ if name == "staged" => return self.stage(text).map(|()| true),
+    /// Applies the annotation `smolder.NAME`. Returns false if `name` is not about storage.
+    pub(crate) fn set(&mut self, name: &str, text: &str) -> Result<bool, String> {
+        match name.split_once('.') {
+            Some(("volume", volume)) => attach(&mut self.volumes, MAX_VOLUMES, volume, text)?,
+            Some(("drive", drive)) => attach(&mut self.drives, MAX_DRIVES, drive, text)?,
+            None if name == "staged" => self.staged = parse_staged(text)?,
             _ => return Ok(false),
-        };
-        if list.len() == most {
-            return Err(format!("a sandbox can have {most} of these"));
         }
-        list.push(Attachment::parse(name, text)?);
-        list.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(true)
     }
+}
 
-    /// `ctr` and nerdctl split a flag's value at commas, so a colon will do as well.
-    fn stage(&mut self, text: &str) -> Result<(), String> {
-        let paths = text.split([',', ':']).map(str::trim).filter(|path| !path.is_empty());
-        self.staged = paths.take(MAX_STAGED + 1).map(container_path).collect::<Result<_, _>>()?;
-        if !(1..=MAX_STAGED).contains(&self.staged.len()) {
-            return Err(format!("it takes from 1 to {MAX_STAGED} paths"));
-        }
-        self.staged.sort();
-        self.staged.dedup();
-        Ok(())
+/// Adds an attachment to a sorted list, which may hold up to `max`.
+fn attach(attachments: &mut Vec<Attachment>, max: usize, name: &str, value: &str) -> Result<(), String> {
+    if attachments.len() == max {
+        return Err(format!("a sandbox can have {max} of these"));
     }
+    attachments.push(Attachment::parse(name, value)?);
+    attachments.sort_by(|a, b| a.path.cmp(&b.path));
+    Ok(())
+}
+
+/// Parses a list of paths. `ctr` and nerdctl split a flag's value at commas, so a colon separates paths too.
+fn parse_staged(text: &str) -> Result<Vec<PathBuf>, String> {
+    let items = text.split([',', ':']).map(str::trim).filter(|item| !item.is_empty());
+    let mut paths = items.take(MAX_STAGED + 1).map(container_path).collect::<Result<Vec<_>, _>>()?;
+    if !(1..=MAX_STAGED).contains(&paths.len()) {
+        return Err(format!("it takes from 1 to {MAX_STAGED} paths"));
+    }
+    paths.sort();
+    paths.dedup();
+    Ok(paths)
 }

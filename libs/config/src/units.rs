@@ -1,4 +1,4 @@
-//! Sizes and durations, read as people type them.
+//! Sizes, percentages and durations, parsed as people type them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+/// The number of bytes in a mebibyte.
 pub const MIB: u64 = 1 << 20;
+/// The number of bytes in a gibibyte.
 pub const GIB: u64 = 1 << 30;
 
 /// A TOML value that may be written with or without quotes.
@@ -26,6 +28,7 @@ impl fmt::Display for Scalar {
     }
 }
 
+/// Lets serde read each of these types from a [`Scalar`], by way of the type's `FromStr`.
 macro_rules! from_scalar {
     ($($unit:ty),*) => {$(
         impl TryFrom<Scalar> for $unit {
@@ -37,9 +40,9 @@ macro_rules! from_scalar {
         }
     )*};
 }
-from_scalar!(Size, Percent, Portion, Span, Term);
+from_scalar!(Size, Percent, Portion, Span, Delay);
 
-/// Bytes. Every suffix is binary, as with `docker run --memory`: `1g`, `1GB` and `1GiB` are equal.
+/// A size in bytes. Every suffix is binary, as with `docker run --memory`: `1g`, `1GB` and `1GiB` are equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "Scalar")]
 pub struct Size(pub u64);
@@ -63,15 +66,18 @@ impl fmt::Display for Size {
     }
 }
 
-/// A size, or a percentage of another.
+/// A size that is given either in bytes or as a percentage of another size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Scalar")]
 pub enum Portion {
+    /// A fixed size.
     Bytes(Size),
+    /// A percentage, from 1 to 100.
     Percent(u8),
 }
 
 impl Portion {
+    /// Returns the size, given the `whole` that a percentage refers to.
     pub fn of(self, whole: Size) -> Size {
         match self {
             Self::Bytes(size) => size,
@@ -92,9 +98,10 @@ impl FromStr for Portion {
     }
 }
 
+/// A whole percentage, from 1% to 100%.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Scalar")]
-pub struct Percent(pub u8);
+pub(crate) struct Percent(pub u8);
 
 impl FromStr for Percent {
     type Err = String;
@@ -107,7 +114,7 @@ impl FromStr for Percent {
     }
 }
 
-/// A duration with its unit.
+/// A duration, which must be written with its unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Deserialize)]
 #[serde(try_from = "Scalar")]
 pub struct Span(pub Duration);
@@ -116,7 +123,7 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // Lower case first: to humantime, `5M` is five months.
+        // The text is put in lower case first, because humantime reads `5M` as five months.
         let duration = humantime::parse_duration(&text.trim().to_lowercase());
         duration.map(Self).map_err(|_| format!("{text:?} is not a duration like 500ms, 30s or 1h30m"))
     }
@@ -128,15 +135,15 @@ impl fmt::Display for Span {
     }
 }
 
-/// A duration, or `never`, which takes back one that a profile or the defaults give.
+/// The time after which something happens. `never` overrides a delay that a profile or the defaults give.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Scalar")]
-pub enum Term {
+pub(crate) enum Delay {
     After(Span),
     Never,
 }
 
-impl FromStr for Term {
+impl FromStr for Delay {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -160,7 +167,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_no_size_is_refused() {
+    fn text_that_is_no_size_is_refused() {
         for text in ["", "m", "-1m", "1,5G", "12 parsecs", "99999999999999999999", "1m,size=9g"] {
             assert!(text.parse::<Size>().is_err(), "{text}");
         }
@@ -173,7 +180,7 @@ mod tests {
     }
 
     #[test]
-    fn a_duration_needs_its_unit_in_any_case() {
+    fn a_duration_needs_a_unit_in_either_letter_case() {
         for text in ["90s", "1m30s", "1M 30S", "1.5min"] {
             assert_eq!(text.parse(), Ok(Span(Duration::from_secs(90))), "{text}");
         }
