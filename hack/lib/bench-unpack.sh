@@ -1,18 +1,19 @@
 # shellcheck shell=bash
-# What `smolder-bench unpack` needs. It runs outside the lab, as root. Source lab-parts.sh first.
+# Prepares the tools and layers for `smolder-bench unpack`, which runs outside the lab as root. Source lab-parts.sh first.
 
-# Builds what is missing, and sets UNPACK_ENV to the benchmark's variables, as arguments for `env`.
+# Builds what the cache lacks, and sets UNPACK_ENV to the benchmark's variables in the form of arguments for `env`.
 # shellcheck disable=SC2034
 bench_unpack_env() {
   local tools unpackers layers
   need_packages mmdebstrap debian-archive-keyring
-  tools=$(cached tools build_go_tools "$REPO"/hack/tools/go.{mod,sum})
+  tools=$(containerd_tools)
   unpackers=$(cached unpackers fetch_unpackers)
   layers=$(cached layers build_debian_layers)
   UNPACK_ENV=("PATH=$tools:$unpackers/bin:$PATH" "SMOLDER_BENCH_LAYERS=$layers")
 }
 
-# Debian 13's, each run with its own libraries: containerd's EROFS differ needs a recent mkfs.erofs.
+# Fetches Debian 13's mkfs.erofs and igzip, with wrappers that run each on its own libraries. containerd's EROFS differ
+# needs a recent mkfs.erofs.
 fetch_unpackers() {
   local program
   step "Fetching mkfs.erofs and igzip"
@@ -28,7 +29,7 @@ SH
   done
 }
 
-# debian-1.tar.gz is a system of about 300 MB, and debian-10.tar.gz has it in ten folders.
+# Builds two layers. debian-1.tar.gz is a system of about 300 MB, and debian-10.tar.gz holds ten copies of that system.
 build_debian_layers() {
   local copy
   step "Building the Debian layers (a few minutes, once)"

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by every entry point: where things live, and how the build tools get here.
+# Defines the paths and helpers that every script in hack/ uses, and installs the build tools.
 
 REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${SMOLDER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/smolder}
@@ -7,8 +7,10 @@ export REPO CACHE
 export PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH:/usr/sbin:/sbin
 mkdir -p "$CACHE"
 
+# step TEXT: tells the user what the script does next.
 step() { printf '==> %s\n' "$*" >&2; }
 
+# die TEXT: prints an error and ends the script.
 die() {
   printf '%s: %s\n' "${0##*/}" "$*" >&2
   exit 1
@@ -16,7 +18,18 @@ die() {
 
 as_root() { if ((EUID == 0)); then "$@"; else sudo "$@"; fi; }
 
-# Installs those of the named Debian packages that are missing.
+# format_duration SECONDS: prints a duration such as 2m05s.
+format_duration() { printf '%dm%02ds' "$(($1 / 60))" "$(($1 % 60))"; }
+
+# at_exit COMMAND: runs a command when this shell or subshell exits, before the commands that were added earlier.
+at_exit() {
+  [[ ${exit_commands_owner:-} == "$BASHPID" ]] || exit_commands=''
+  exit_commands_owner=$BASHPID
+  exit_commands="$1 || true; $exit_commands"
+  trap 'eval "$exit_commands"' EXIT
+}
+
+# need_packages PACKAGE...: installs those of the Debian packages that are missing.
 need_packages() {
   local package missing=()
   for package; do
@@ -31,28 +44,30 @@ need_packages() {
   } 8>"$CACHE/packages.lock"
 }
 
-# cached NAME BUILDER INPUT...: prints the folder that `BUILDER FOLDER` filled. It is built
-# again, and its older versions removed, when BUILDER or an input file changes.
+# cached NAME BUILDER INPUT...: prints the path of a directory in the cache that `BUILDER DIR` has filled.
+# When the function BUILDER or an input file changes, the directory is built again and its older versions are removed.
 cached() {
-  local name=$1 builder=$2 folder
+  local name=$1 builder=$2 dir
   shift 2
-  folder=$CACHE/$name-$({ declare -f "$builder" && cat /dev/null "$@"; } | sha256sum | cut -c1-12)
-  if [[ ! -d $folder ]]; then
+  dir=$CACHE/$name-$({ declare -f "$builder" && cat /dev/null "$@"; } | sha256sum | cut -c1-12)
+  if [[ ! -d $dir ]]; then
     as_root rm -rf --one-file-system "$CACHE/$name"-*
-    mkdir "$folder.partial"
-    "$builder" "$folder.partial" >&2
-    mv "$folder.partial" "$folder"
+    mkdir "$dir.partial"
+    "$builder" "$dir.partial" >&2
+    mv "$dir.partial" "$dir"
   fi
-  echo "$folder"
+  echo "$dir"
 }
 
-# Debian 13's go and rustup can fetch current toolchains; those of older distributions cannot.
+# unpack_installers DIR: unpacks Debian 13's go and rustup, which can fetch current toolchains. The go and rustup
+# of older distributions cannot.
 unpack_installers() {
   need_packages mmdebstrap debian-archive-keyring
   step "Fetching the Go and Rust installers"
   as_root mmdebstrap --quiet --variant=extract --include=golang-go,rustup --skip=setup/mknod trixie "$1"
 }
 
+# Installs a C compiler, and the Rust version that Cargo.toml asks for unless that or a later one is present.
 need_rust() {
   need_packages build-essential ca-certificates
   local installers wanted have
@@ -68,6 +83,7 @@ need_rust() {
   rustup toolchain install --no-self-update --profile minimal -c clippy -c rustfmt "$RUSTUP_TOOLCHAIN" >&2
 }
 
+# Puts a go command on PATH that can fetch the toolchain which a go.mod asks for.
 need_go() {
   export GOTOOLCHAIN=auto CGO_ENABLED=0
   [[ $(go env GOTOOLCHAIN 2>/dev/null) == auto ]] && return

@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
-# Runs in the lab: what hack/demo shows.
+# Runs in the lab, and shows the steps of hack/demo.
 set -euo pipefail
 log=$(mktemp) shown=0
 trap 'ctr task rm -f demo &>/dev/null || true; ctr container rm demo; rm "$log"' EXIT
 
+# show COMMAND...: prints a command as if it were typed, and runs it.
 show() {
   printf '\n$ %s\n' "$*"
   "$@"
 }
 
-# Prints the container's output until it has given this many more lines.
+# follow COUNT: prints the next COUNT lines of the container's output, and waits for them if necessary.
 follow() {
   local wanted=$((shown + $1))
   timeout 300 head -n "$((wanted - shown))" < <(tail -n "+$((shown + 1))" -f --pid=$$ "$log")

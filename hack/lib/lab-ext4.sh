@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs in the lab. `on` covers containerd's and Smolder's state with empty folders on ext4, and `off` uncovers it.
+# lab-ext4.sh on|off: runs in the lab. `on` mounts empty directories on ext4 over containerd's and Smolder's state,
+# and `off` brings the earlier state back.
 set -euo pipefail
 systemctl stop containerd smolder-snapshotter
 for name in containerd smolder; do

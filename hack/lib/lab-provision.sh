@@ -10,7 +10,7 @@ if ! sha256sum containerd/* | cmp -s - containerd.installed; then
 fi
 package/smolder install --kernel-root / --firecracker firecracker
 
-# The system comes with the images in containerd's store, and unpacked for overlayfs.
+# The lab's system comes with the images in containerd's store, but unpacked only for overlayfs.
 if [[ ! -e images.unpacked ]]; then
   echo "Unpacking the images"
   for namespace in ${NAMESPACES:?}; do
@@ -19,6 +19,6 @@ if [[ ! -e images.unpacked ]]; then
   done
   touch images.unpacked
 fi
-# Once a lab has booted, these only spend its CPU on each tap, veth and mount.
-if systemctl -q is-active lab-throughput; then systemctl stop systemd-{udevd,networkd}{,'*'.socket}; fi
+
+# This fails unless containerd can reach the snapshotter.
 ctr snapshots --snapshotter smolder ls >/dev/null

@@ -1,0 +1,164 @@
+# shellcheck shell=bash
+# The suites of hack/test. Each is a function suite_NAME that takes the names of tests. Source lab-tests.sh first.
+
+# The targets of tests/ that need a lab. The unit suite runs every other test target of the workspace.
+LAB_TARGETS=("${QUEUED_TARGETS[@]}" reboot kubernetes upgrade)
+
+CLIPPY=(cargo clippy "${CARGO_FLAGS[@]}" --all-targets -- -D warnings)
+
+suite_lint() {
+  need_packages shellcheck
+  need_go
+  cargo fmt --check
+  "${CLIPPY[@]}"
+  shellcheck .ci/run hack/{bench,demo,fuzz,lab,package,test} hack/lib/*.sh tests/tests/*/*.sh deploy/*/*.sh
+  "$(go -C hack/tools env GOROOT)/bin/gofmt" -d hack/tools | (! grep .)
+  go -C hack/tools vet -trimpath ./snapshotsuite
+}
+
+# Prints cargo's flags for every test target that needs no lab.
+unit_target_flags() {
+  need_packages jq
+  echo --lib --bins
+  cargo metadata --locked --no-deps --format-version 1 | jq -r --args '
+    .packages[] | .name as $package | .targets[] | select(.kind == ["test"]) | .name
+    | select($package != "smolder-tests" or (IN($ARGS.positional[]) | not)) | "--test=" + .' "${LAB_TARGETS[@]}"
+}
+
+# Builds the snapshotter, and exports its path for the tests that run it on this machine.
+need_snapshotter() {
+  cargo build "${CARGO_FLAGS[@]}"
+  SMOLDER_SNAPSHOTTER=$(realpath "${CARGO_TARGET_DIR:-target}/release/smolder-snapshotter")
+  export SMOLDER_SNAPSHOTTER
+}
+
+# Builds containerd, and exports its directory for the tests that run it on this machine.
+need_containerd() {
+  SMOLDER_CONTAINERD_DIR=$(containerd_tools)
+  export SMOLDER_CONTAINERD_DIR
+}
+
+suite_unit() {
+  local targets
+  need_packages erofs-utils attr acl libcap2-bin
+  need_snapshotter
+  need_containerd
+  targets=$(unit_target_flags)
+  # shellcheck disable=SC2086 # The flags are separate words.
+  cargo test "${CARGO_FLAGS[@]}" $targets --no-fail-fast -- "$@"
+}
+
+suite_host() {
+  need_snapshotter
+  need_containerd
+  cargo test "${CARGO_FLAGS[@]}" --test host -- "$@"
+}
+
+suite_snapshotter() {
+  need_go
+  need_snapshotter
+  go -C hack/tools test -c -trimpath -o "$CACHE/snapshotsuite.test" ./snapshotsuite
+  as_root env SMOLDER_SNAPSHOTTER="$SMOLDER_SNAPSHOTTER" "$CACHE/snapshotsuite.test" -test.root -test.v |
+    grep -E '^ *(---|PASS|FAIL|panic)|(testsuite|issues|suite_test)\.go.*(fail|Fail|rror)'
+}
+
+# run_target TARGET [TEST_NAME...]: runs the named tests of a target, or else those that this run includes.
+run_target() {
+  build_test_programs "$1"
+  (($# > 1)) || check_test_lists "$1"
+  labs_up
+  if (($# > 1)); then
+    list_tests "$@"
+  else
+    list_tests "$1" | without_long_tests
+  fi | longest_first | run_queue xfs
+}
+
+suite_e2e() { run_target e2e "$@"; }
+
+suite_faults() { run_target faults "$@"; }
+
+suite_nerdctl() { run_target nerdctl "$@"; }
+
+# Runs all of critest, with or without FULL=1.
+suite_critest() {
+  local cri
+  cri=$(cri_tools)
+  labs_up
+  build_test_programs critest
+  each_lab lab_install_cri_tools "$cri"
+  at_exit count_critest_specs
+  list_tests critest "$@" | longest_first | run_queue xfs
+}
+
+# Prints how many of critest's specs had each outcome under runc and under Smolder.
+count_critest_specs() {
+  { grep -hos '^spec: [^:]*' "$TEST_DIR"/xfs/critest/*/log || true; } | sort | uniq -c
+}
+
+suite_ext4() {
+  local tests status=0
+  build_test_programs e2e faults
+  check_test_lists e2e faults
+  labs_up
+  tests=$(list_tests e2e --skip ::runc "$@" && list_tests faults "$@")
+  each_lab lab_exec hack/lib/lab-ext4.sh on
+  {
+    [[ -z ${FULL:-} && $# == 0 ]] || only_listed ext4-full <<<"$tests"
+    only_listed ext4 <<<"$tests"
+  } | run_queue ext4 || status=$?
+  each_lab lab_exec hack/lib/lab-ext4.sh off
+  return "$status"
+}
+
+# The three suites below use only the first lab.
+
+suite_kubernetes() {
+  local cri kubernetes lab=${LABS%% *} status=0
+  need_packages openssl curl
+  cri=$(cri_tools)
+  kubernetes=$(cached kubernetes fetch_kubernetes)
+  LABS=$lab labs_up
+  build_test_programs kubernetes
+  rm -f "$CACHE/lab$lab/fresh"
+  in_lab "$lab" lab_install_cri_tools "$cri"
+  in_lab "$lab" lab_copy kubernetes "$kubernetes/node"
+  PATH=$kubernetes/conda/bin:$PATH LAB_SSH_CONFIG=$CACHE/lab$lab/ssh_config "$TEST_DIR/programs/kubernetes" "$@" ||
+    status=$?
+  # The suite's last step uninstalls Smolder. A run of all suites replaces the whole lab next.
+  [[ ${is_running_all_suites:-} ]] || in_lab "$lab" lab_up
+  return "$status"
+}
+
+# The test counts everything that is on the machine, so it needs a fresh lab.
+suite_reboot() {
+  local LABS=${LABS%% *}
+  labs_up
+  build_test_programs reboot
+  each_lab lab_make_fresh
+  list_tests reboot before | run_queue xfs
+  each_lab lab_reset
+  list_tests reboot after | run_queue xfs
+  each_lab lab_stop_boot_services
+}
+
+# A test name selects both halves of that subject. The check for leftovers runs last, and only with all subjects.
+suite_upgrade() {
+  local LABS=${LABS%% *} release
+  need_package
+  release=$(release_package)
+  build_test_programs upgrade
+  in_lab "$LABS" lab_is_up || at_exit "in_lab $LABS lab_stop"
+
+  step "Installing the release in a fresh lab"
+  each_lab lab_stop
+  LAB_PACKAGE=$release each_lab lab_up
+  list_tests upgrade --skip ::after --skip nothing_is_left ${1:+programs::} "$@" | run_queue xfs
+
+  step "Upgrading to the working tree"
+  each_lab lab_up
+  {
+    list_tests upgrade --skip ::before --skip nothing_is_left ${1:+programs::} "$@"
+    (($#)) || list_tests upgrade nothing_is_left
+  } | run_queue xfs
+}
