@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use containerd_shim_protos::ttrpc::context::{self, Context};
 use containerd_shim_protos::{Client, TaskClient, api};
+use rustix::process::Signal;
 
+use crate::host::{processes, signal};
 use crate::shell::{Outcome, PATIENCE, eventually, quote, sh, try_sh};
 
 pub const BUSYBOX: &str = "localhost/busybox:lab";
@@ -198,6 +200,25 @@ impl Container {
             removed.status == 0 && removed.stderr.contains(&format!("exit code {status}")),
             "{removed:?}"
         );
+    }
+
+    /// Kills the shim, and waits until containerd has cleaned up after it.
+    pub fn kill_shim(&self) {
+        sh(&format!("kill -KILL {}", self.pids().shim_pid));
+        eventually("containerd gives the task up", || self.status() == "ABSENT");
+    }
+
+    /// Stops the container's VMM with SIGSTOP, so that the guest does not answer while `action` runs.
+    pub fn with_vmm_stopped<T>(&self, action: impl FnOnce() -> T) -> T {
+        let is_in_cgroup = |process: &PathBuf| {
+            let cgroup = fs::read_to_string(process.join("cgroup")).unwrap_or_default();
+            cgroup.trim_end().split('/').any(|component| component == self.id)
+        };
+        let vmm = processes("firecracker").into_iter().find(is_in_cgroup).expect("the container has a VMM");
+        signal(&vmm, Signal::STOP);
+        let result = action();
+        signal(&vmm, Signal::CONT);
+        result
     }
 
     pub fn cgroup(&self) -> PathBuf {

@@ -65,3 +65,12 @@ fn the_console_tells_why_a_guest_died() {
         assert!(container.smolder("console").ok().contains("Kernel panic"));
     });
 }
+
+#[test]
+fn with_json_an_error_is_json_with_a_code() {
+    let outcome = try_sh("smolder inspect --json nonesuch");
+    assert_eq!((outcome.status, &*outcome.stdout), (1, ""));
+    let report: Value = serde_json::from_str(&outcome.stderr).unwrap_or_else(|_| panic!("{outcome:?}"));
+    assert_eq!(report["error"]["code"], "not_found");
+    assert!(report["error"]["message"].as_str().unwrap().contains("nonesuch"), "{report}");
+}

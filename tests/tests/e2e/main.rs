@@ -8,6 +8,7 @@ mod hooks;
 mod images;
 mod install;
 mod limits;
+mod logs;
 mod network;
 mod pause;
 mod recovery;

@@ -1,9 +1,12 @@
 //! Bind mounts across pauses, and what confines their server.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::MetadataExt;
+use std::process::{Child, Command, Stdio};
 
-use containerd_shim_protos::api::KillRequest;
-use smolder_tests::host::processes;
+use containerd_shim_protos::api::{KillRequest, StateRequest};
+use smolder_tests::host::{Undo, processes, with_checkpoints};
 use smolder_tests::shell::quote;
 use smolder_tests::*;
 
@@ -100,5 +103,67 @@ fn the_server_sees_only_its_shares_and_its_death_stops_the_task() {
         );
         sh(&format!("kill -KILL {}", server.file_name().unwrap().display()));
         assert_eq!(container.wait(), 137);
+    });
+}
+
+/// A FUSE filesystem that can be made to hang, as NFS does when its server is away.
+struct HangingFilesystem {
+    mount_point: tempfile::TempDir,
+    server: Child,
+    /// The kernel's file that counts the requests which the server has not answered.
+    waiting: String,
+}
+
+impl HangingFilesystem {
+    fn mount() -> Self {
+        let mount_point = tempfile::tempdir().unwrap();
+        let mut command = Command::new("python3");
+        command.args(["-c", include_str!("empty_fuse.py")]).arg(mount_point.path());
+        let mut server = command.stdout(Stdio::piped()).spawn().unwrap();
+        let mut output = BufReader::new(server.stdout.take().unwrap()).lines();
+        assert_eq!(output.next().unwrap().unwrap(), "mounted");
+        let connection = rustix::fs::minor(mount_point.path().metadata().unwrap().dev());
+        Self { mount_point, server, waiting: format!("/sys/fs/fuse/connections/{connection}/waiting") }
+    }
+
+    /// Stops the server until the result is dropped.
+    fn hang(&self) -> Undo {
+        sh(&format!("kill -STOP {}", self.server.id()));
+        Undo(format!("kill -CONT {}", self.server.id()))
+    }
+
+    fn has_waiting_request(&self) -> bool {
+        fs::read_to_string(&self.waiting).unwrap().trim() != "0"
+    }
+}
+
+impl Drop for HangingFilesystem {
+    fn drop(&mut self) {
+        let _ = self.server.kill().and_then(|()| self.server.wait());
+        try_sh(&format!("umount --lazy --no-canonicalize {}", self.mount_point.path().display()));
+    }
+}
+
+#[test]
+fn the_shim_answers_while_a_rollback_waits_for_a_bind_mounts_source() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let filesystem = HangingFilesystem::mount();
+        let source = filesystem.mount_point.path().join("source");
+        let flags = format!("--mount type=bind,src={},dst=/mnt,options=rbind:rw", source.display());
+        let container = Runtime::Smolder.idle(&flags);
+        container.checkpoint("base");
+
+        std::thread::scope(|scope| {
+            let hang = filesystem.hang();
+            let rollback = scope.spawn(|| container.roll_back("base"));
+            eventually("the rollback waits for the source", || filesystem.has_waiting_request());
+            let state = StateRequest { id: container.id.clone(), ..Default::default() };
+            container.shim().state(container::patient(), &state).expect("the shim answers State");
+            assert_eq!(container.field("state"), "running");
+            assert!(!rollback.is_finished());
+            drop(hang);
+            rollback.join().unwrap().ok();
+        });
     });
 }

@@ -65,6 +65,18 @@ under_both! {
         assert_eq!(container.status(), "ABSENT");
     }
 
+    fn deleting_an_exec_that_never_started_gives_status_0(runtime) {
+        let container = runtime.idle("");
+        let mut exec = api::ExecProcessRequest { id: container.id.clone(), exec_id: "unused".into(), ..Default::default() };
+        let spec = exec.spec.mut_or_insert_default();
+        spec.type_url = "types.containerd.io/opencontainers/runtime-spec/1/Process".into();
+        spec.value = r#"{"user": {"uid": 0, "gid": 0}, "args": ["/bin/false"], "cwd": "/"}"#.into();
+        container.shim().exec(patient(), &exec).unwrap();
+
+        let delete = api::DeleteRequest { id: exec.id, exec_id: exec.exec_id, ..Default::default() };
+        assert_eq!(container.shim().delete(patient(), &delete).unwrap().exit_status, 0);
+    }
+
     fn pids_lists_every_process_and_names_the_execs(runtime) {
         let container = runtime.start("", "sleep 1000 & echo ready; wait");
         container.await_log("ready");
@@ -116,4 +128,17 @@ under_both! {
             try_sh(&format!("{} --rm {BUSYBOX} {} {command}", runtime.ctr_run(), container::unique("once"))).fails_with(message);
         }
     }
+}
+
+#[test]
+fn an_exec_whose_start_timed_out_does_not_run() {
+    tidy(|| {
+        let _timeout = host::with_impatience();
+        let container = Runtime::Smolder.idle("");
+        container.with_vmm_stopped(|| container.exec("exec sleep 4242")).fails_with("the guest's answer");
+        // The guest agent takes requests in order, so it has seen the failed exec before it starts this one.
+        let script =
+            "for try in $(seq 20); do ps | grep -q 'sleep 424[2]' || exit 0; sleep .5; done; ps; exit 1";
+        container.exec(script).ok();
+    });
 }

@@ -57,3 +57,29 @@ fn files_and_holes_stay_when_the_tasks_pid_is_killed_on_the_host() {
         assert_eq!(container.exec("head -1 /f; stat -c '%s %b' /f").ok(), "kept\n107374182400 8");
     });
 }
+
+#[test]
+fn a_file_copied_into_a_paused_task_is_in_its_diff_its_checkpoint_and_its_baked_checkpoint() {
+    tidy(|| {
+        let _checkpoints = host::with_checkpoints();
+        let container = Runtime::Smolder.idle("");
+        container.pause();
+        // Each command gets a new file, so that none relies on what the command before it did.
+        on_host(&container, "echo 1 > copied-1").ok();
+        let diff = container.smolder("diff").ok();
+        on_host(&container, "echo 2 > copied-2").ok();
+        container.checkpoint("plain");
+        on_host(&container, "echo 3 > copied-3").ok();
+        sh(&format!("smolder bake {} baked", container.id));
+        assert_eq!(container.status(), "PAUSED");
+
+        container.resume();
+        let contents = || container.exec("cat /copied-* | xargs").ok();
+        assert_eq!(contents(), "1 2 3");
+        let [plain, baked] = ["plain", "baked"].map(|name| {
+            container.roll_back(name).ok();
+            contents()
+        });
+        assert_eq!((diff.contains("/copied-1"), &*plain, &*baked), (true, "1 2", "1 2 3"), "{diff}");
+    });
+}

@@ -28,7 +28,19 @@ pub fn the_examples_run_in_the_pods_cgroup(cluster: &Cluster) {
     cluster.sh(&format!(
         r#"await shows 'container_memory_working_set_bytes\{{container="web"[^}}]*\}} [1-9]' {stats}"#
     ));
+    assert_summary_has_container(cluster, "web");
     cluster.sh("kubectl delete --wait=false -f $REPO/deploy/examples");
+}
+
+/// Kubelet's eviction manager reads the same summary, so an error here stops eviction on the whole node.
+fn assert_summary_has_container(cluster: &Cluster, name: &str) {
+    eventually(&format!("kubelet's /stats/summary answers, and has the container {name}"), || {
+        let outcome = cluster.try_sh("sleep 1; from_kubelet /stats/summary");
+        let summary: Value = serde_json::from_str(&outcome.stdout).unwrap_or_default();
+        let pods = summary["pods"].as_array().into_iter().flatten();
+        let mut containers = pods.filter_map(|pod| pod["containers"].as_array()).flatten();
+        containers.any(|container| container["name"] == name)
+    });
 }
 
 pub fn two_containers_share_their_volumes_and_kubectl_reaches_them(cluster: &Cluster) {

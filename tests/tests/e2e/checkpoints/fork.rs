@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use smolder_tests::host::{Undo, with_cni};
 
 use super::*;
+use crate::hooks;
 
 #[test]
 fn each_clone_has_its_own_identity_and_its_own_writes() {
@@ -153,5 +154,28 @@ fn it_is_seen_only_in_its_namespace_and_keeps_its_image() {
         assert_eq!((layers(), other("ctr content ls -q | wc -l").ok() == "0"), ("2".into(), false));
         other("smolder forget kept").ok();
         assert_eq!(layers(), "1");
+    });
+}
+
+/// A network is set up in a `createRuntime` hook. Here each clone's hook waits for the other's to begin.
+#[test]
+fn clones_of_one_checkpoint_set_up_their_networks_side_by_side() {
+    test(|| {
+        let arrivals = tempfile::tempdir().unwrap();
+        let rendezvous = format!(
+            "cd {}; touch $$
+            until set -- *; (($# == 2)); do
+                ((SECONDS < 50)) || {{ echo the other clone never reached its hook >&2; exit 1; }}
+                sleep .2
+            done",
+            arrivals.path().display()
+        );
+        let _hooks = hooks::install(&["createRuntime"], &rendezvous);
+        Runtime::Smolder.idle("").checkpoint("base");
+        let clones = std::thread::scope(|scope| {
+            let starts = [(); 2].map(|()| scope.spawn(|| clone_of("base", hooks::DEVICE)));
+            starts.map(|start| start.join().unwrap())
+        });
+        assert_eq!(clones.each_ref().map(Container::status), ["RUNNING"; 2]);
     });
 }

@@ -64,3 +64,23 @@ fn the_ceiling_holds_and_prune_makes_room() {
         assert_eq!(told(&clone_of("fits", ""), "echo $n"), "kept");
     });
 }
+
+/// A clone whose files have never been saved starts from its checkpoint again after a crash.
+#[test]
+fn prune_spares_a_checkpoint_while_a_clone_needs_it() {
+    test(|| {
+        let source = Runtime::Smolder.idle("");
+        source.exec("echo kept > /work").ok();
+        let clone = Container::named();
+        sh(&format!("smolder fork {} {}", source.id, clone.id));
+        drop(source);
+        assert_eq!(sh("smolder prune"), "");
+
+        clone.kill_shim();
+        clone.task("start -d --null-io").ok();
+        assert_eq!(clone.exec("cat /work").ok(), "kept");
+        drop(clone);
+        sh("smolder prune");
+        assert_eq!(names(), [""; 0]);
+    });
+}

@@ -205,27 +205,3 @@ fn a_reset_starts_the_command_afresh_for_the_same_client() {
         assert!(client.wait().unwrap().success());
     });
 }
-
-#[test]
-fn a_kill_cuts_short_a_client_that_has_stalled_and_the_files_are_saved() {
-    use smolder_proto::control::ReadChangesRequest;
-    use smolder_proto::control::sandbox_client::SandboxClient;
-    tidy(|| {
-        let _impatience = host::with_impatience();
-        let container = Runtime::Smolder.idle("");
-        container.exec("yes | head -c 12000000 > /f").ok();
-        let socket = format!("unix:///run/smolder/sandboxes/default/{}.sock", container.id);
-        let selection = Some(smolder_proto::Selection { paths: vec!["/".into()], largest_file: u64::MAX });
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let _unread = runtime.block_on(async {
-            let request = ReadChangesRequest { selection, ..Default::default() };
-            let mut changes =
-                SandboxClient::connect(socket).await.unwrap().read_changes(request).await.unwrap();
-            changes.get_mut().message().await.unwrap();
-            changes
-        });
-        stop(&container);
-        start_again(&container);
-        assert_eq!(container.exec("wc -c < /f").ok(), "12000000");
-    });
-}

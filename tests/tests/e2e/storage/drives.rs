@@ -68,3 +68,23 @@ fn it_comes_and_goes_while_a_sandbox_runs_and_does_not_roll_back() {
         assert_eq!(container.exec(read).ok(), "one\ntwo\ntouch: /r/new: Read-only file system");
     });
 }
+
+#[test]
+fn a_failed_detach_leaves_the_drive_attached_and_can_be_repeated() {
+    test(|| {
+        let _timeout = host::with_impatience();
+        let container = Runtime::Smolder.idle("--annotation smolder.drive.data=/d");
+        container.exec("echo shared > /d/f").ok();
+        let detach = || on(&container, "drive detach", "data");
+        let users = || json("smolder drive ls --json")[0]["sandboxes"].take();
+
+        container.with_vmm_stopped(detach).fails_with("the guest's answer");
+        assert_eq!(users()[0], container.id);
+        try_sh("smolder drive rm data").fails_with("the drive data is in use");
+        assert_eq!(container.exec("cat /d/f").ok(), "shared");
+
+        detach().ok();
+        assert_eq!(users(), serde_json::json!([]));
+        container.exec("cat /d/f").fails_with("No such file");
+    });
+}

@@ -4,6 +4,7 @@ mod changes;
 mod drives;
 mod gates;
 mod scratch;
+mod stalls;
 mod verify;
 mod volumes;
 

@@ -1,6 +1,9 @@
 //! `smolder volume`.
 
-use smolder_tests::host::{ROOT, processes};
+use nix::sys::fanotify::{
+    EventFFlags, Fanotify, FanotifyResponse, InitFlags, MarkFlags, MaskFlags, Response,
+};
+use smolder_tests::host::{ROOT, fill_disk, processes};
 
 use super::*;
 
@@ -97,5 +100,61 @@ fn a_checkpoint_has_it_as_of_the_same_instant_and_a_clone_has_its_own() {
         eventually("its own command has run", || clone.status() == "STOPPED");
         let own = format!("debugfs -R 'cat mark' {ROOT}/snapshots/*/volumes/data/data.ext4");
         assert_eq!(sh(&own), "clone");
+    });
+}
+
+/// Runs `action`, and fills the host's disk at the first use of `disk` after some volume has been copied.
+///
+/// A reflink takes almost no space, so no margin of free space would run out between two copies. Instead,
+/// fanotify holds up each use of `disk` until this thread has allowed it.
+fn with_disk_full_after_one_copy(disk: &str, action: impl FnOnce() -> Outcome + Send) -> Outcome {
+    let flags = InitFlags::FAN_CLASS_CONTENT | InitFlags::FAN_CLOEXEC | InitFlags::FAN_NONBLOCK;
+    let uses = MaskFlags::FAN_OPEN_PERM | MaskFlags::FAN_ACCESS_PERM;
+    std::thread::scope(|scope| {
+        let watch = Fanotify::init(flags, EventFFlags::O_RDONLY | EventFFlags::O_CLOEXEC).unwrap();
+        watch.mark(MarkFlags::FAN_MARK_ADD, uses, nix::fcntl::AT_FDCWD, Some(disk)).unwrap();
+        let action = scope.spawn(action);
+        let mut filler = None;
+        eventually("the action has ended", || {
+            for event in watch.read_events().unwrap_or_default() {
+                if filler.is_none() && !sh(&format!("find {ROOT}/snapshots -xdev -name data.ext4")).is_empty()
+                {
+                    filler = Some(fill_disk(0));
+                }
+                watch
+                    .write_response(FanotifyResponse::new(event.fd().unwrap(), Response::FAN_ALLOW))
+                    .unwrap();
+            }
+            action.is_finished()
+        });
+        action.join().unwrap()
+    })
+}
+
+#[test]
+fn a_clone_that_ran_out_of_space_between_two_volumes_gets_copies_of_both_at_its_next_start() {
+    test(|| {
+        sh("smolder volume create second --size 16m");
+        let _volume = Undo("smolder volume rm second".into());
+        let flags = format!("{DATA} --annotation smolder.volume.second=/w");
+        let source = Runtime::Smolder.idle(&flags);
+        source.exec("echo source | tee /v/mark /w/mark").ok();
+        source.checkpoint("base");
+        drop(source);
+        let modified = || sh(&format!("stat -c %y {ROOT}/volumes/default/*/data.ext4"));
+        let before = modified();
+
+        let clone = Container::named();
+        let create = Runtime::Smolder.ctr_run().replacen("run", "container create", 1);
+        sh(&format!("{create} --annotation smolder.from=base {flags} {BUSYBOX} {} sleep infinity", clone.id));
+        let second_disk = format!("{ROOT}/checkpoints/default/base/store1");
+        with_disk_full_after_one_copy(&second_disk, || clone.task("start -d --null-io"))
+            .fails_with("No space left");
+
+        start_again(&clone);
+        let marks = clone.exec("cat /v/mark /w/mark; echo clone | tee /v/mark > /w/mark; sync").ok();
+        assert_eq!(marks, "source\nsource");
+        drop(clone);
+        assert_eq!(modified(), before, "the clone wrote to a volume of its source");
     });
 }
