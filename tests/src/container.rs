@@ -1,4 +1,4 @@
-//! Containers, as a user of `ctr` has them.
+//! Starts and controls containers with `ctr`, as a user would.
 
 use std::fs;
 use std::path::PathBuf;
@@ -8,32 +8,39 @@ use containerd_shim_protos::ttrpc::context::{self, Context};
 use containerd_shim_protos::{Client, TaskClient, api};
 use rustix::process::Signal;
 
-use crate::host::{processes, signal};
+use crate::host::{ROOT, processes, signal};
 use crate::shell::{Outcome, PATIENCE, eventually, quote, sh, try_sh};
 
+/// The lab's busybox image.
 pub const BUSYBOX: &str = "localhost/busybox:lab";
+/// The lab's Debian image with Python.
 pub const PYTHON: &str = "localhost/python:lab";
 
+/// A runtime, with the snapshotter that it runs on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Runtime {
-    /// On containerd's overlayfs: the reference.
+    /// runc on containerd's overlayfs snapshotter. Its behaviour is the reference for Smolder's.
     Runc,
+    /// runc on Smolder's snapshotter.
     RuncOnSmolderSnapshots,
+    /// Smolder's shim on Smolder's snapshotter.
     Smolder,
 }
 
-/// Removed when dropped, whatever its state.
+/// A container in the namespace `default`. Dropping this removes the container, whatever its state.
 pub struct Container {
+    /// containerd's ID for the container.
     pub id: String,
 }
 
+/// Returns a name that begins with `prefix` and that no other call in this process returns.
 pub fn unique(prefix: &str) -> String {
     static COUNT: AtomicU32 = AtomicU32::new(0);
     format!("{prefix}-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed))
 }
 
 impl Runtime {
-    /// The start of a `ctr run` command.
+    /// Returns the start of a `ctr run` command for this runtime.
     pub fn ctr_run(self) -> &'static str {
         match self {
             Self::Runc => "ctr run",
@@ -42,12 +49,12 @@ impl Runtime {
         }
     }
 
-    /// The command that runs `script` in a container of its own.
+    /// Returns a command that runs `script` in a new container and then removes the container.
     pub fn command(self, flags: &str, image: &str, script: &str) -> String {
         format!("{} --rm {flags} {image} {} sh -c {}", self.ctr_run(), unique("once"), quote(script))
     }
 
-    /// Runs `script` in busybox to its end.
+    /// Runs `script` in busybox, and waits for it to end.
     pub fn run(self, flags: &str, script: &str) -> Outcome {
         try_sh(&self.command(flags, BUSYBOX, script))
     }
@@ -57,9 +64,11 @@ impl Runtime {
         self.start_in(BUSYBOX, flags, script)
     }
 
+    /// Starts `script` in `image`, with its output going to [`Container::log`].
     pub fn start_in(self, image: &str, flags: &str, script: &str) -> Container {
         let container = Container::named();
-        let (id, log) = (&container.id, container.log_path());
+        let id = &container.id;
+        let log = container.log_path();
         sh(&format!(
             "{} -d --log-uri file://{} {flags} {image} {id} sh -c {}",
             self.ctr_run(),
@@ -69,47 +78,54 @@ impl Runtime {
         container
     }
 
+    /// Starts a busybox container whose init process only sleeps.
     pub fn idle(self, flags: &str) -> Container {
         self.start(flags, "exec sleep infinity")
     }
 }
 
+/// Returns a context for a call to a shim, with a timeout that only a hang reaches.
 pub fn patient() -> Context {
     context::with_duration(PATIENCE)
 }
 
 impl Container {
-    /// Only a name so far.
+    /// Chooses an ID, and creates nothing. The caller creates the container, and this value removes it.
     pub fn named() -> Self {
         Self { id: unique("box") }
     }
 
+    /// Returns the file that the container's output goes to.
     pub fn log_path(&self) -> PathBuf {
         format!("/tmp/{}.log", self.id).into()
     }
 
+    /// Returns the container's output so far.
     pub fn log(&self) -> String {
         fs::read_to_string(self.log_path()).unwrap_or_default()
     }
 
+    /// Waits until the container's output has `text` in it.
     pub fn await_log(&self, text: &str) {
         eventually(&format!("the log has {text:?}"), || self.log().contains(text));
     }
 
-    /// `ctr task VERB ID`
+    /// Runs `ctr task VERB ID`.
     pub fn task(&self, verb: &str) -> Outcome {
         try_sh(&format!("ctr task {verb} {}", self.id))
     }
 
+    /// Returns a `ctr task exec` command that runs `script` in the container.
     pub fn exec_command(&self, flags: &str, script: &str) -> String {
         format!("ctr task exec --exec-id {} {flags} {} sh -c {}", unique("exec"), self.id, quote(script))
     }
 
+    /// Runs `script` in the container as an exec, and waits for it to end.
     pub fn exec(&self, script: &str) -> Outcome {
         try_sh(&self.exec_command("", script))
     }
 
-    /// As `ctr task ls` shows it.
+    /// Returns the task's status as `ctr task ls` shows it, or `ABSENT` if there is no task.
     pub fn status(&self) -> String {
         let tasks = sh("ctr task ls");
         let row =
@@ -117,7 +133,7 @@ impl Container {
         row.map_or("ABSENT", |row| row[2]).into()
     }
 
-    /// For the calls that `ctr` has no command for.
+    /// Connects to the shim's Task service, for the calls that `ctr` has no command for.
     pub fn shim(&self) -> TaskClient {
         let bootstrap =
             format!("/run/containerd/io.containerd.runtime.v2.task/default/{}/bootstrap.json", self.id);
@@ -126,65 +142,76 @@ impl Container {
         TaskClient::new(Client::connect(address).unwrap())
     }
 
+    /// Returns the PIDs of the shim and of the task, on the host.
     pub fn pids(&self) -> api::ConnectResponse {
         self.shim()
             .connect(patient(), &api::ConnectRequest { id: self.id.clone(), ..Default::default() })
             .unwrap()
     }
 
-    /// Pauses and resumes it. Quicker than `ctr`, whose start is most of a cycle's time in the lab.
+    /// Pauses and resumes the task.
     pub fn cycle(&self) {
         self.pause();
         self.resume();
     }
 
+    /// Pauses the task by a call to its shim. Starting `ctr` would take most of the time in the lab.
     pub fn pause(&self) {
         self.shim()
             .pause(patient(), &api::PauseRequest { id: self.id.clone(), ..Default::default() })
             .unwrap();
     }
 
+    /// Resumes the task by a call to its shim.
     pub fn resume(&self) {
         self.shim()
             .resume(patient(), &api::ResumeRequest { id: self.id.clone(), ..Default::default() })
             .unwrap();
     }
 
-    /// `smolder VERB ID`
+    /// Runs `smolder VERB ID`.
     pub fn smolder(&self, verb: &str) -> Outcome {
         try_sh(&format!("smolder {verb} {}", self.id))
     }
 
+    /// Makes the checkpoint `name`.
     pub fn checkpoint(&self, name: &str) {
         assert_eq!(sh(&format!("smolder checkpoint {} {name}", self.id)), name);
     }
 
+    /// Runs `smolder rollback` to the checkpoint `name`.
     pub fn roll_back(&self, name: &str) -> Outcome {
         try_sh(&format!("smolder rollback {} {name}", self.id))
     }
 
-    /// One field of `smolder inspect`.
+    /// Returns one field of `smolder inspect --json`.
     pub fn field(&self, name: &str) -> serde_json::Value {
         serde_json::from_str::<serde_json::Value>(&self.smolder("inspect --json").ok()).unwrap()[name].take()
     }
 
+    /// Waits until `smolder inspect` shows `state`.
     pub fn await_state(&self, state: &str) {
         eventually(&format!("its state is {state}"), || self.field("state") == state);
     }
 
-    /// Puts it in standby, and returns its snapshot's size once that is finished.
+    /// Puts the sandbox in standby, and returns the size of its finished snapshot.
     pub fn snapshot_bytes(&self) -> u64 {
         self.smolder("standby").ok();
-        eventually("its snapshot is finished", || self.field("snapshot_bytes").is_u64());
+        self.await_snapshot();
         self.field("snapshot_bytes").as_u64().unwrap()
     }
 
-    /// Where its snapshot is.
-    pub fn folder(&self) -> String {
-        sh(&format!("ls -d {}/snapshots/*/sandboxes/default+{}", crate::host::ROOT, self.id))
+    /// Waits until a suspended sandbox's snapshot is merged, which happens in the background.
+    pub fn await_snapshot(&self) {
+        eventually("the snapshot is finished", || self.field("snapshot_bytes").is_u64());
     }
 
-    /// Waits for its first process, and returns the exit status.
+    /// Returns the sandbox's directory, which holds its jail and its VM snapshot.
+    pub fn folder(&self) -> String {
+        sh(&format!("ls -d {}/snapshots/*/sandboxes/default+{}", ROOT, self.id))
+    }
+
+    /// Waits for the init process to end, and returns its exit status.
     pub fn wait(&self) -> u32 {
         self.shim()
             .wait(patient(), &api::WaitRequest { id: self.id.clone(), ..Default::default() })
@@ -192,7 +219,7 @@ impl Container {
             .exit_status
     }
 
-    /// Deletes its stopped task, and expects containerd to give this exit status, which is not zero.
+    /// Deletes the stopped task, and asserts that containerd reports the exit `status`, which must not be 0.
     #[track_caller]
     pub fn assert_removed_with(&self, status: u32) {
         let removed = self.task("rm");
@@ -221,6 +248,7 @@ impl Container {
         result
     }
 
+    /// Returns the container's cgroup on the host.
     pub fn cgroup(&self) -> PathBuf {
         format!("/sys/fs/cgroup/default/{}", self.id).into()
     }

@@ -1,5 +1,7 @@
-//! Makes the lab a node that runs pods: a network, and a registry on the loopback that stands in for
-//! every other. Its images are the lab's busybox with one more layer.
+//! Makes the lab a node that runs pods.
+//!
+//! The node gets a CNI network, and a registry on the loopback that stands in for every other registry. Each
+//! of that registry's images is the lab's busybox with at most one more layer.
 
 use std::fs;
 use std::path::Path;
@@ -8,12 +10,13 @@ use serde_json::{Value, json};
 use tar::EntryType::Regular;
 
 use crate::host::Undo;
-use crate::image::{Layer, digest};
+use crate::image::{CONFIG_MEDIA_TYPE, Layer, MANIFEST_MEDIA_TYPE, digest};
 use crate::layers::{Entry, archive, entry};
 use crate::shell::{eventually, sh, try_sh};
 
+/// The registry's storage directory.
 const STORE: &str = "/var/tmp/stand-ins";
-const REGISTRY: &str =
+const REGISTRY_CONFIG: &str =
     "{version: 0.1, log: {level: error, accesslog: {disabled: true}}, http: {addr: '127.0.0.1:5001'},
     storage: {filesystem: {rootdirectory: /var/tmp/stand-ins}}}";
 const NETWORK: &str = r#"{"cniVersion": "1.0.0", "name": "pods", "plugins": [
@@ -21,28 +24,31 @@ const NETWORK: &str = r#"{"cniVersion": "1.0.0", "name": "pods", "plugins": [
         "dataDir": "/run/pod-addresses", "ranges": [[{"subnet": "10.8.0.0/24"}]], "routes": [{"dst": "0.0.0.0/0"}]}},
     {"type": "portmap", "capabilities": {"portMappings": true}}]}"#;
 
-const CONFIG: &str = "/etc/containerd/config.toml";
+const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
 
+/// The registry on the loopback, which containerd uses in place of every other.
 pub struct Registry {
     busybox: Layer,
 }
 
-fn put(path: &str, bytes: &[u8]) {
+/// Writes a file straight into the registry's storage, which is faster than a push.
+fn write_to_store(path: &str, bytes: &[u8]) {
     let path = Path::new(STORE).join("docker/registry/v2").join(path);
     fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, bytes)).unwrap();
 }
 
+/// Returns a tar entry for an executable shell script.
 pub fn script(path: &str, text: &str) -> Entry {
     entry(Regular, path, 0o755, format!("#!/bin/sh\n{text}\n"))
 }
 
 impl Registry {
-    /// It serves until the `Undo` is dropped.
+    /// Sets the node up and starts the registry. Dropping the [`Undo`] takes both down again.
     pub fn start(systemd_cgroups: bool) -> (Self, Undo) {
         let undo = Undo(format!(
             "systemctl stop stand-ins; rm -r {STORE} /etc/containerd/certs.d /etc/cni/net.d/0-pods.conflist /opt/cni
             rm -rf /run/pod-addresses; ip link del pods0 || true
-            sed -i '/# stand-ins$/d' {CONFIG}; systemctl restart containerd"
+            sed -i '/# stand-ins$/d' {CONTAINERD_CONFIG}; systemctl restart containerd"
         ));
         sh(&format!(
             "mkdir -p {STORE} /etc/containerd/certs.d/_default /etc/cni/net.d /opt/cni; ln -sfT /usr/lib/cni /opt/cni/bin
@@ -50,7 +56,7 @@ impl Registry {
             tar xf /opt/lab/images/busybox.tar -C {STORE}"
         ));
         fs::write("/etc/cni/net.d/0-pods.conflist", NETWORK).unwrap();
-        fs::write(format!("{STORE}/config.yml"), REGISTRY).unwrap();
+        fs::write(format!("{STORE}/config.yml"), REGISTRY_CONFIG).unwrap();
         let settings = format!(
             "[plugins.'io.containerd.cri.v1.images'.registry]
             config_path = '/etc/containerd/certs.d'
@@ -58,8 +64,8 @@ impl Registry {
             SystemdCgroup = {systemd_cgroups}\n"
         );
         fs::write(
-            CONFIG,
-            fs::read_to_string(CONFIG).unwrap_or("version = 3\n".into())
+            CONTAINERD_CONFIG,
+            fs::read_to_string(CONTAINERD_CONFIG).unwrap_or("version = 3\n".into())
                 + &settings.replace('\n', " # stand-ins\n"),
         )
         .unwrap();
@@ -79,24 +85,26 @@ impl Registry {
         let version = sh(r"containerd config dump | grep -oP -m1 'sandbox = .*/pause:\K[0-9.]+'");
         let pause =
             json!({"Entrypoint": ["/bin/busybox", "sleep", "infinity"], "Cmd": [], "User": "65535:65535"});
-        [&version, "3.9"].iter().for_each(|tag| registry.add("pause", &[tag], &[], pause.clone()));
+        for tag in [&version, "3.9"] {
+            registry.add("pause", &[tag], &[], pause.clone());
+        }
         eventually("the registry answers", || try_sh("curl -sf 127.0.0.1:5001/v2/").status == 0);
         (registry, undo)
     }
 
-    /// `settings` are those of an image's configuration, such as `Cmd`.
+    /// Adds an image of busybox and `files`. `settings` go into the image's configuration, as `Cmd` does.
     pub fn add(&self, name: &str, tags: &[&str], files: &[Entry], mut settings: Value) {
-        let own = (!files.is_empty()).then(|| Layer::plain(&archive(files)));
-        let layers: Vec<_> = [&self.busybox].into_iter().chain(&own).collect();
-        let link = |folder: &str, digest: &str| {
-            put(&format!("repositories/{name}/{folder}/link"), digest.as_bytes())
+        let top_layer = (!files.is_empty()).then(|| Layer::plain(&archive(files)));
+        let layers: Vec<_> = [&self.busybox].into_iter().chain(&top_layer).collect();
+        let link = |dir: &str, digest: &str| {
+            write_to_store(&format!("repositories/{name}/{dir}/link"), digest.as_bytes())
         };
-        let blob = |kind: &str, bytes: &[u8], folder: &str| {
+        let blob = |media_type: &str, bytes: &[u8], dir: &str| {
             let digest = digest(bytes);
             let hash = &digest["sha256:".len()..];
-            put(&format!("blobs/sha256/{}/{hash}/data", &hash[..2]), bytes);
-            link(&format!("{folder}/sha256/{hash}"), &digest);
-            json!({"mediaType": kind, "digest": digest, "size": bytes.len()})
+            write_to_store(&format!("blobs/sha256/{}/{hash}/data", &hash[..2]), bytes);
+            link(&format!("{dir}/sha256/{hash}"), &digest);
+            json!({"mediaType": media_type, "digest": digest, "size": bytes.len()})
         };
         settings["Env"] = json!(["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"]);
         settings["Labels"] = json!({"stands-in-for": format!("{name}:{}", tags[0])});
@@ -104,14 +112,13 @@ impl Registry {
         let rootfs =
             json!({"type": "layers", "diff_ids": Vec::from_iter(layers.iter().map(|layer| &layer.diff_id))});
         let config = json!({"architecture": "amd64", "os": "linux", "config": settings, "rootfs": rootfs});
-        let kind = "application/vnd.oci.image.manifest.v1+json";
         let manifest = json!({
             "schemaVersion": 2,
-            "mediaType": kind,
-            "config": blob("application/vnd.oci.image.config.v1+json", config.to_string().as_bytes(), "_layers"),
+            "mediaType": MANIFEST_MEDIA_TYPE,
+            "config": blob(CONFIG_MEDIA_TYPE, config.to_string().as_bytes(), "_layers"),
             "layers": Vec::from_iter(layers.iter().map(|layer| blob(layer.media_type, &layer.bytes, "_layers"))),
         });
-        let manifest = blob(kind, manifest.to_string().as_bytes(), "_manifests/revisions");
+        let manifest = blob(MANIFEST_MEDIA_TYPE, manifest.to_string().as_bytes(), "_manifests/revisions");
         for tag in tags {
             link(&format!("_manifests/tags/{tag}/current"), manifest["digest"].as_str().unwrap());
         }

@@ -1,24 +1,31 @@
-//! Tar layers: written entry by entry, or drawn at random.
+//! Writes the tar streams of layers, from given entries or from random ones.
 
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use tar::EntryType::{self, Block, Char, Directory, Fifo, Link, Regular, Symlink};
 
-/// Every time in a generated layer is before this.
+/// Every modification time in a random layer is before this Unix time.
 pub const LATEST_TIME: u64 = 1_600_000_000;
 
+/// One entry of a tar stream.
 #[derive(Clone)]
 pub struct Entry {
+    /// The type of file.
     pub kind: EntryType,
+    /// The path, which need not be UTF-8.
     pub path: Vec<u8>,
     /// A file's content, or a link's target.
     pub data: Vec<u8>,
+    /// The permission bits.
     pub mode: u32,
+    /// A device's major and minor numbers.
     pub device: (u32, u32),
+    /// PAX records, as keys and values.
     pub pax: Vec<(String, Vec<u8>)>,
 }
 
+/// Makes an entry that has no PAX records. `data` is a file's content or a link's target.
 pub fn entry(kind: EntryType, path: impl AsRef<[u8]>, mode: u32, data: impl AsRef<[u8]>) -> Entry {
     Entry {
         kind,
@@ -30,13 +37,14 @@ pub fn entry(kind: EntryType, path: impl AsRef<[u8]>, mode: u32, data: impl AsRe
     }
 }
 
+/// Returns a tar stream of `entries`.
 pub fn archive(entries: &[Entry]) -> Vec<u8> {
     let mut builder = tar::Builder::new(Vec::new());
     for entry in entries {
         let (data, link): (&[u8], &[u8]) =
             if entry.kind == Regular { (&entry.data, b"") } else { (b"", &entry.data) };
-        let own = entry.pax.iter().map(|(key, value)| (&**key, &**value));
-        builder.append_pax_extensions(own.chain([("path", &*entry.path), ("linkpath", link)])).unwrap();
+        let records = entry.pax.iter().map(|(key, value)| (&**key, &**value));
+        builder.append_pax_extensions(records.chain([("path", &*entry.path), ("linkpath", link)])).unwrap();
         let mut header = tar::Header::new_ustar();
         header.set_entry_type(entry.kind);
         header.set_mode(entry.mode);
@@ -48,45 +56,54 @@ pub fn archive(entries: &[Entry]) -> Vec<u8> {
     builder.into_inner().unwrap()
 }
 
+/// A path as its components.
 type Path = Vec<Vec<u8>>;
 
-/// Draws layers for the tree under one folder. The few names make layers collide in every way; the
-/// rules in [`Self::draw`] only keep out what containerd's overlayfs cannot unpack.
+/// Generates a stack of random layers for the tree under one directory.
+///
+/// The layers draw on few names, so they collide in every way. The rules in `add_random_entry` keep out only
+/// what containerd's overlayfs snapshotter cannot unpack.
 pub struct Stack {
     random: Rng,
+    /// The directory that all entries are under.
     top: Vec<u8>,
     /// What each layer so far has at each path. A whiteout is a `Char`.
     layers: Vec<BTreeMap<Path, EntryType>>,
 }
 
 impl Stack {
+    /// Begins a stack under the directory `t/SEED`.
     pub fn new(seed: u64) -> Self {
         Self { random: Rng::with_seed(seed), top: format!("t/{seed}").into(), layers: Vec::new() }
     }
 
+    /// Returns the entries of one more layer.
     pub fn next_layer(&mut self) -> Vec<Entry> {
         self.layers.push(BTreeMap::new());
         let mut entries = Vec::new();
         for _ in 0..self.random.usize(..30) {
-            self.draw(&mut entries);
+            self.add_random_entry(&mut entries);
         }
         entries
     }
 
-    fn spell(&self, path: &[Vec<u8>]) -> Vec<u8> {
+    /// Joins the top directory and `path`.
+    fn full_path(&self, path: &[Vec<u8>]) -> Vec<u8> {
         [std::slice::from_ref(&self.top), path].concat().join(&b'/')
     }
 
-    fn draw(&mut self, entries: &mut Vec<Entry>) {
+    /// Adds an entry at a random path to the current layer, with some of its missing parents. Adds nothing if
+    /// the layer already has a file where a parent would be.
+    fn add_random_entry(&mut self, entries: &mut Vec<Entry>) {
         let long = [b'n'; 251];
         let names: [&[u8]; 8] = [b"a", b"a", b"b", b"b", b"c", b"acl", b"\xff\xfe \n", &long];
         let depth = self.random.usize(1..=4);
         let path: Path = (0..depth).map(|_| self.random.choice(names).unwrap().into()).collect();
-        let (own, lower) = self.layers.split_last().unwrap();
+        let (current, lower) = self.layers.split_last().unwrap();
         let blocked = |layer: &BTreeMap<Path, EntryType>, length| {
             (1..=length).any(|length| layer.get(&path[..length]).is_some_and(|&kind| kind != Directory))
         };
-        if blocked(own, depth - 1) {
+        if blocked(current, depth - 1) {
             return;
         }
         // A default ACL does not pass from an omitted directory to what the layer puts in it.
@@ -95,51 +112,55 @@ impl Stack {
                 && !path[..length].contains(&b"acl".to_vec())
         };
         let parents: Vec<_> =
-            (1..depth).filter(|&n| !own.contains_key(&path[..n])).map(|n| (n, may_omit(n))).collect();
-        let files: Vec<_> =
-            own.iter().filter(|&(other, kind)| *other != path && matches!(kind, Regular | Fifo)).collect();
-        let link_target = self.random.choice(files).map(|(target, _)| self.spell(target));
-        let present = own.get(&path).copied();
+            (1..depth).filter(|&n| !current.contains_key(&path[..n])).map(|n| (n, may_omit(n))).collect();
+        let files: Vec<_> = current
+            .iter()
+            .filter(|&(other, kind)| *other != path && matches!(kind, Regular | Fifo))
+            .collect();
+        let link_target = self.random.choice(files).map(|(target, _)| self.full_path(target));
+        let present = current.get(&path).copied();
 
         for (length, may_omit) in parents {
             if !may_omit || self.random.bool() {
-                entries.push(self.dressed(Directory, &path[..length], Vec::new()));
+                entries.push(self.with_random_metadata(Directory, &path[..length], Vec::new()));
             }
             self.layers.last_mut().unwrap().insert(path[..length].into(), Directory);
         }
         let (kind, entry) = match (self.random.u8(..14), present, link_target) {
             (0, None | Some(Directory), _) => {
-                entries.push(self.dressed(Directory, &path, Vec::new()));
-                (Directory, entry(Regular, [self.spell(&path), b"/.wh..wh..opq".into()].concat(), 0, ""))
+                entries.push(self.with_random_metadata(Directory, &path, Vec::new()));
+                (Directory, entry(Regular, [self.full_path(&path), b"/.wh..wh..opq".into()].concat(), 0, ""))
             }
-            (0..4, ..) | (_, Some(Directory), _) => (Directory, self.dressed(Directory, &path, Vec::new())),
+            (0..4, ..) | (_, Some(Directory), _) => {
+                (Directory, self.with_random_metadata(Directory, &path, Vec::new()))
+            }
             (4 | 5, None, _) => {
                 let hidden = [b"/.wh.", &*path[depth - 1]].concat();
-                (Char, entry(Regular, [self.spell(&path[..depth - 1]), hidden].concat(), 0, ""))
+                (Char, entry(Regular, [self.full_path(&path[..depth - 1]), hidden].concat(), 0, ""))
             }
-            (6 | 7, _, Some(target)) => (Regular, self.dressed(Link, &path, target)),
+            (6 | 7, _, Some(target)) => (Regular, self.with_random_metadata(Link, &path, target)),
             (8, ..) => {
                 let target = self.random.choice(["a", "../b", "/t", "nowhere"]).unwrap();
-                (Symlink, self.dressed(Symlink, &path, target.into()))
+                (Symlink, self.with_random_metadata(Symlink, &path, target.into()))
             }
             (9, ..) => {
                 let kind = self.random.choice([Char, Block, Fifo]).unwrap();
-                (kind, self.dressed(kind, &path, Vec::new()))
+                (kind, self.with_random_metadata(kind, &path, Vec::new()))
             }
             _ => {
                 let mut content = vec![0; self.random.choice([0, 1, 4095, 4096, 4097, 13_000]).unwrap()];
                 let zeros = self.random.usize(..=content.len());
                 self.random.fill(&mut content[zeros..]);
-                (Regular, self.dressed(Regular, &path, content))
+                (Regular, self.with_random_metadata(Regular, &path, content))
             }
         };
         entries.push(entry);
         self.layers.last_mut().unwrap().insert(path, kind);
     }
 
-    /// An entry with a random owner, mode, time and extended attributes.
-    fn dressed(&mut self, kind: EntryType, path: &[Vec<u8>], data: Vec<u8>) -> Entry {
-        let mut entry = entry(kind, self.spell(path), self.random.u32(..0o10000), data);
+    /// Makes an entry with a random owner, mode, time and extended attributes.
+    fn with_random_metadata(&mut self, kind: EntryType, path: &[Vec<u8>], data: Vec<u8>) -> Entry {
+        let mut entry = entry(kind, self.full_path(path), self.random.u32(..0o10000), data);
         let random = &mut self.random;
         entry.device = (random.u32(1..4096), random.u32(..1 << 20));
         for id in ["uid", "gid"] {

@@ -1,8 +1,13 @@
-//! What the end-to-end tests and the benchmarks are written with. They run as root in the lab,
-//! one at a time, and drive the real `ctr` and `nerdctl`.
+//! The support library of the end-to-end tests and the benchmarks.
+//!
+//! The tests run as root in the lab, one at a time, and drive the real `ctr` and `nerdctl`. A helper that
+//! returns no [`Outcome`] panics when it fails, which fails the test.
+
+#![deny(missing_docs)]
 
 pub mod container;
 pub mod cri;
+pub mod daemons;
 pub mod host;
 pub mod image;
 pub mod layers;

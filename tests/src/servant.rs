@@ -1,30 +1,35 @@
-//! A container whose memory a test can ask about.
+//! A container whose init process is a shell that takes commands, so that a test can check its memory.
 
 use crate::shell::quote;
 use crate::{BUSYBOX, Container, Outcome, Runtime};
 
-/// A shell that carries out what it is [`told`], and so keeps variables and open files from step to step.
+/// A script that evaluates each line from the FIFO `/in`, and writes the output to the FIFO `/out`. One shell
+/// runs all the lines, so its variables and open files last from one to the next.
 pub const SERVANT: &str =
-    r#"mkfifo /in /out; while :; do read -r order < /in; eval "$order" > /out 2>&1; done"#;
+    r#"mkfifo /in /out; while :; do read -r line < /in; eval "$line" > /out 2>&1; done"#;
 
+/// Starts [`SERVANT`] in busybox under Smolder, and waits until it is ready.
 pub fn servant(flags: &str) -> Container {
     servant_in(BUSYBOX, flags)
 }
 
+/// Starts [`SERVANT`] in `image` under Smolder, and waits until it is ready.
 pub fn servant_in(image: &str, flags: &str) -> Container {
     let container = Runtime::Smolder.start_in(image, flags, SERVANT);
     container.exec("until [ -p /out ]; do sleep .1; done").ok();
     container
 }
 
+/// Has the container's shell evaluate `line`, and returns the output.
 #[track_caller]
-pub fn told(container: &Container, order: &str) -> String {
-    tell(container, order).ok()
+pub fn told(container: &Container, line: &str) -> String {
+    tell(container, line).ok()
 }
 
-pub fn tell(container: &Container, order: &str) -> Outcome {
+/// Has the container's shell evaluate `line`. The status is that of the exec which delivers the line.
+pub fn tell(container: &Container, line: &str) -> Outcome {
     container.exec(&format!(
         "until [ -p /out ]; do sleep .1; done; printf '%s\\n' {} > /in; cat /out",
-        quote(order)
+        quote(line)
     ))
 }

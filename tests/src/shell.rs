@@ -1,36 +1,44 @@
-//! Running commands, and waiting for conditions.
+//! Runs commands, and waits for conditions.
 
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-/// Only a hang takes this long, even under emulation on a busy machine.
+/// The timeout of every command and wait. Only a hang takes this long, even under emulation on a busy
+/// machine.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
+/// The result of a command that has ended.
 #[derive(Debug)]
 pub struct Outcome {
+    /// The exit status.
     pub status: i32,
+    /// All of the standard output.
     pub stdout: String,
+    /// All of the standard error.
     pub stderr: String,
 }
 
 impl Outcome {
-    /// Its output, without the last newline.
+    /// Asserts that the command succeeded, and returns its output without trailing whitespace.
     #[track_caller]
     pub fn ok(self) -> String {
         assert_eq!(self.status, 0, "{self:#?}");
         self.stdout.trim_end().into()
     }
 
+    /// Asserts that the command failed with `message` in its standard error.
     #[track_caller]
     pub fn fails_with(self, message: &str) {
         assert!(self.status != 0 && self.stderr.contains(message), "expected {message:?}: {self:#?}");
     }
 }
 
+/// Runs `script` with `bash -euo pipefail`. Panics only if the script hangs or a signal kills it.
 pub fn try_sh(script: &str) -> Outcome {
     let mut command = Command::new("timeout");
     command.args(["-k5", &PATIENCE.as_secs().to_string(), "bash", "-euo", "pipefail", "-c", script]);
-    // Most of a short test is `ctr` starting, and it never lives long enough to need its collector.
+    // Starting `ctr` takes most of a short test's time, and `ctr` never lives long enough to need Go's
+    // garbage collector.
     command.env("GOGC", "off").env("GODEBUG", "asyncpreemptoff=1");
     let output = command.stdin(Stdio::null()).output().expect("bash runs");
     let [stdout, stderr] =
@@ -39,6 +47,7 @@ pub fn try_sh(script: &str) -> Outcome {
     Outcome { status: output.status.code().unwrap_or_default(), stdout, stderr }
 }
 
+/// Runs `script`, asserts that it succeeded, and returns its output without trailing whitespace.
 #[track_caller]
 pub fn sh(script: &str) -> String {
     let outcome = try_sh(script);
@@ -46,14 +55,14 @@ pub fn sh(script: &str) -> String {
     outcome.ok()
 }
 
-/// As one word for the shell.
+/// Quotes `text` as one word for the shell.
 pub fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-/// Whether `condition` came to hold in time.
-pub fn within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + limit;
+/// Polls `condition`, and returns whether it became true within `timeout`.
+pub fn within(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + timeout;
     while !condition() {
         if Instant::now() > deadline {
             return false;
@@ -63,6 +72,7 @@ pub fn within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {
     true
 }
 
+/// Waits until `condition` is true. `what` describes the condition for the failure's message.
 #[track_caller]
 pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
     assert!(within(PATIENCE, condition), "it never happened that {what}");

@@ -1,5 +1,6 @@
-//! `smolder-node FOLDER`: runs in the lab, and makes it a Kubernetes node without Smolder until its
-//! stdin ends. The folder has kubelet's `kubeconfig`, `kubelet.yaml` and certificate.
+//! `smolder-node DIR` runs in the lab, and makes it a Kubernetes node without Smolder until stdin ends.
+//!
+//! The directory has kubelet's `kubeconfig`, `kubelet.yaml` and certificate.
 
 use std::io::Read;
 
@@ -10,7 +11,8 @@ use smolder_tests::layers::entry;
 use smolder_tests::sh;
 use tar::EntryType::{Regular, Symlink};
 
-/// Laid out as `deploy/installer/Containerfile` does it, but with the lab's Firecracker and kernel.
+/// Adds the installer's image to the registry, with the lab's Firecracker and kernel. The layout is that of
+/// `deploy/installer/Containerfile`.
 fn add_installer(registry: &Registry) {
     let mut files = vec![
         entry(Regular, "opt/smolder/node.sh", 0o644, include_bytes!("../../../deploy/installer/node.sh")),
@@ -22,14 +24,14 @@ fn add_installer(registry: &Registry) {
         files.push(entry(Regular, format!("opt/smolder/{name}"), 0o755, std::fs::read(&path).unwrap()));
     }
     registry.add("smolder-installer", &[env!("CARGO_PKG_VERSION")], &files, json!({}));
-    // An upgrade: every program differs, and runs as before.
+    // The tag `next` serves as an upgrade: each program has one more byte, and behaves as before.
     files.iter_mut().filter(|file| file.mode == 0o755).for_each(|program| program.data.push(0));
     registry.add("smolder-installer", &["next"], &files, json!({}));
 }
 
 fn main() {
-    let folder = std::env::args().nth(1).expect("usage: smolder-node FOLDER");
-    // Kubelet would take an earlier build's installer, which has the same name.
+    let dir = std::env::args().nth(1).expect("usage: smolder-node DIR");
+    // Remove the installer of an earlier build. It has the same name, so kubelet would not pull the new one.
     sh(
         "ctr -n k8s.io images ls -q | { grep smolder-installer || true; } | xargs -r ctr -n k8s.io images rm; smolder uninstall",
     );
@@ -42,11 +44,11 @@ fn main() {
     add_installer(&registry);
     let _kubelet = Undo(format!(
         "systemctl stop kubelet; crictl rmp -af; grep -o '/var/lib/kubelet/[^ ]*' /proc/mounts | xargs -r umount || true
-        rm -rf /var/lib/kubelet /var/log/pods {folder}"
+        rm -rf /var/lib/kubelet /var/log/pods {dir}"
     ));
     sh(&format!(
         "systemd-run --collect -qu kubelet -p Restart=always -p RestartSec=2 -E GOGC=400 /opt/lab/kubernetes/kubelet --hostname-override localhost \
-            --node-ip 10.0.2.15 --kubeconfig {folder}/kubeconfig --config {folder}/kubelet.yaml"
+            --node-ip 10.0.2.15 --kubeconfig {dir}/kubeconfig --config {dir}/kubelet.yaml"
     ));
     std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
 }

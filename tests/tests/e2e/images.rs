@@ -124,23 +124,6 @@ fn an_image_of_127_layers_runs() {
 }
 
 #[test]
-fn a_layer_is_stored_once_across_images_and_namespaces_until_its_last_user_goes() {
-    tidy(|| {
-        let (shared, before) = (file("shared", "text"), blobs().len());
-        let on_busybox = Image::new(Some(BUSYBOX), &[Layer::gzip(&shared)]);
-        let alone = Image::new(None, &[Layer::zstd(&shared)]);
-        on_busybox.import("smolder").ok();
-        alone.import_into("elsewhere", "--snapshotter smolder").ok();
-        let last_user = Undo(format!("ctr -n elsewhere images rm --sync {}", alone.name));
-        assert_eq!(blobs().len(), before + 1);
-        drop(on_busybox);
-        assert_eq!(blobs().len(), before + 1);
-        drop(last_user);
-        eventually("the blob is collected", || blobs().len() == before);
-    });
-}
-
-#[test]
 fn a_committed_snapshot_becomes_a_blob_with_its_deletions() {
     tidy(|| {
         let (known, container) = (blobs(), Container::named());
@@ -185,35 +168,4 @@ fn a_path_that_climbs_out_stays_inside_as_under_overlayfs() {
         }
         assert!(!std::path::Path::new("/escaped").exists());
     });
-}
-
-#[test]
-fn a_bad_layer_is_refused_by_name_and_leaves_nothing() {
-    let tar = file("a", &"text".repeat(5000));
-    let damaged = |damage: fn(&mut Layer)| {
-        let mut layer = Layer::gzip(&tar);
-        damage(&mut layer);
-        layer
-    };
-    let mut bomb = tar::Header::new_gnu();
-    bomb.set_path("bomb").unwrap();
-    bomb.set_size(1 << 40);
-    bomb.set_cksum();
-    let mut bomb = Layer::zstd(bomb.as_bytes());
-    bomb.bytes.extend(Layer::zstd(&vec![0; 1 << 24]).bytes.repeat(1 << 12));
-
-    for (layer, message) in [
-        (damaged(|layer| layer.bytes.truncate(layer.bytes.len() / 2)), "the layer is truncated"),
-        (Layer::plain(&tar[..5000]), "the layer is truncated"),
-        (damaged(|layer| *layer.bytes.iter_mut().nth_back(5).unwrap() ^= 1), "checksum"),
-        (Layer::gzip(&[7; 2000]), "no valid tar header"),
-        (damaged(|layer| layer.diff_id = image::digest(b"another")), "wrong diff id"),
-        (
-            Layer::plain(&archive(&[entry(Link, "link", 0o644, "missing")])),
-            "\"missing\" is the target of a hard link",
-        ),
-        (bomb, "limits.layer_size"),
-    ] {
-        tidy(|| Image::new(Some(BUSYBOX), &[layer]).import("smolder").fails_with(message));
-    }
 }

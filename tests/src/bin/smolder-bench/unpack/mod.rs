@@ -4,11 +4,11 @@
 //! Each side inflates the layer, checks its digest and commits a snapshot. Only Smolder also syncs what it
 //! wrote and records a digest of that, and only Smolder has more to do before the first container.
 
-mod daemons;
 mod images;
+mod unpacker;
 
-use self::daemons::{Daemons, Inflater};
 use self::images::Image;
+use self::unpacker::{Inflater, Unpacker};
 use crate::timing::Times;
 use crate::{Row, medians_of};
 
@@ -28,19 +28,20 @@ pub fn measure() -> Vec<Row> {
 }
 
 fn against_containerd(name: &str, image: &Image) -> [Row; 6] {
-    let [plain, tuned] = [Inflater::BuiltIn, Inflater::Igzip].map(|inflater| Daemons::start(image, inflater));
+    let [plain, tuned] =
+        [Inflater::BuiltIn, Inflater::Igzip].map(|inflater| Unpacker::start(image, inflater));
     let sides = [(&plain, "overlayfs"), (&plain, "erofs"), (&tuned, "erofs"), (&plain, "smolder")];
     // Each step's time counts from the start of the first.
     let mut so_far = 0.0;
     let [unpacked, prepared, synced]: [[Times; 4]; 3] = medians_of(ROUNDS, |side, step| {
-        let (daemons, snapshotter) = sides[side];
+        let (unpacker, snapshotter) = sides[side];
         so_far = match step {
-            0 => daemons.unpack(snapshotter),
-            1 => so_far + daemons.prepare(snapshotter),
-            _ => so_far + daemons.settle(),
+            0 => unpacker.unpack(snapshotter),
+            1 => so_far + unpacker.prepare(snapshotter),
+            _ => so_far + unpacker.sync(),
         };
         if step == 2 {
-            daemons.clear(snapshotter);
+            unpacker.clear(snapshotter);
         }
         so_far
     });
@@ -61,7 +62,7 @@ fn against_containerd(name: &str, image: &Image) -> [Row; 6] {
 /// Debian has some 25 times the bytes for each entry that the small files have, so one bound on the memory
 /// for each entry shows that bytes cost none.
 fn against_itself(name: &str, images: [Image; 2]) -> [Row; 4] {
-    let sides = images.each_ref().map(|image| Daemons::start(image, Inflater::BuiltIn));
+    let sides = images.each_ref().map(|image| Unpacker::start(image, Inflater::BuiltIn));
     let mut entries = [0.0; 2];
     let [times] = medians_of(TENFOLD_ROUNDS, |side, _| {
         let time = sides[side].unpack("smolder");
@@ -69,7 +70,7 @@ fn against_itself(name: &str, images: [Image; 2]) -> [Row; 4] {
         sides[side].clear("smolder");
         time
     });
-    let peaks = sides.each_ref().map(Daemons::peak);
+    let peaks = sides.each_ref().map(Unpacker::peak_mib);
     let each = (peaks[1] - peaks[0]) * 1024.0 / (entries[1] - entries[0]);
     [
         Row::Ratio(title(name, "ten times as much, against itself"), times, Some(11.0)),

@@ -1,0 +1,86 @@
+//! The timed steps of unpacking one image, in a containerd of the benchmark's own.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+
+use smolder_tests::daemons::{Daemons, Programs, quote_path};
+use smolder_tests::host::figure;
+
+use super::images::Image;
+use crate::timing::seconds;
+
+/// The gzip decoder of containerd's own differs, which use `igzip` or `unpigz` if one is installed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Inflater {
+    BuiltIn,
+    Igzip,
+}
+
+/// A containerd and a snapshotter, with one image in the content store.
+pub struct Unpacker {
+    daemons: Daemons,
+    /// The digest of the image's manifest.
+    manifest: String,
+    /// The name of the image's snapshot.
+    snapshot: String,
+}
+
+impl Unpacker {
+    /// Starts the daemons, and imports `image` without unpacking it.
+    pub fn start(image: &Image, inflater: Inflater) -> Self {
+        let programs = Programs {
+            snapshotter: std::env::current_exe().unwrap().with_file_name("smolder-snapshotter"),
+            containerd: "containerd".into(),
+        };
+        let no_igzip = (inflater != Inflater::Igzip).to_string();
+        let env = [("CONTAINERD_DISABLE_PIGZ", "true"), ("CONTAINERD_DISABLE_IGZIP", &no_igzip)];
+        let daemons = Daemons::start(&programs, &env);
+        daemons.ctr(&format!("images import --local --no-unpack {}", quote_path(image.archive.path()))).ok();
+        let manifest = daemons.ctr("images ls | awk 'NR == 2 {print $3}'").ok();
+        let unpacker = Self { daemons, manifest, snapshot: image.diff_id.clone() };
+        unpacker.sync();
+        unpacker
+    }
+
+    fn ctr(&self, arguments: &str) -> String {
+        self.daemons.ctr(arguments).ok()
+    }
+
+    /// Unpacks the image, and returns the seconds that it took.
+    pub fn unpack(&self, snapshotter: &str) -> f64 {
+        seconds(|| drop(self.ctr(&format!("snapshots unpack --snapshotter {snapshotter} {}", self.manifest))))
+    }
+
+    /// Prepares the first container's snapshot, and returns the seconds that it took. In this step Smolder
+    /// makes and mounts the image disk.
+    pub fn prepare(&self, snapshotter: &str) -> f64 {
+        let command = format!("snapshots --snapshotter {snapshotter} prepare first {}", self.snapshot);
+        seconds(|| drop(self.ctr(&command)))
+    }
+
+    /// Syncs the daemons' filesystem, and returns the seconds that it took.
+    pub fn sync(&self) -> f64 {
+        seconds(|| rustix::fs::syncfs(File::open(self.daemons.store()).unwrap()).unwrap())
+    }
+
+    /// Removes all that a round has made, so that the next round can neither use it nor wait for it.
+    pub fn clear(&self, snapshotter: &str) {
+        let snapshots = format!("snapshots --snapshotter {snapshotter}");
+        let first = if self.ctr(&format!("{snapshots} ls")).contains("\nfirst ") { "first" } else { "" };
+        self.ctr(&format!("{snapshots} rm {first} {}", self.snapshot));
+        self.daemons.collect_garbage();
+        assert_eq!(fs::read_dir(self.daemons.store().join("blobs")).unwrap().count(), 0);
+        self.sync();
+    }
+
+    /// Returns the number of inodes in the image, as Smolder has unpacked it.
+    pub fn inodes(&self) -> f64 {
+        self.ctr("snapshots --snapshotter smolder usage -b | awk 'NR == 2 {print $3}'").parse().unwrap()
+    }
+
+    /// Returns the snapshotter's peak resident memory, in MiB.
+    pub fn peak_mib(&self) -> f64 {
+        let status = PathBuf::from(format!("/proc/{}/status", self.daemons.snapshotter_pid()));
+        figure(&status, "VmHWM:") as f64 / 1024.0
+    }
+}
