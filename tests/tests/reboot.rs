@@ -1,4 +1,4 @@
-//! The two halves of a test around a power cut, which `hack/test reboot` makes between them.
+//! One test in two halves. `hack/test reboot` cuts the lab's power between `before` and `after`.
 
 use smolder_tests::host::{ROOT, list};
 use smolder_tests::*;
@@ -8,8 +8,8 @@ const LABEL: &str = "--snapshotter-label containerd.io/snapshot/smolder.upper.si
 const NERDCTL: &str = "nerdctl --snapshotter smolder";
 const SHARE: &str = "/var/tmp/share";
 
-/// `SLEEPERS=100 hack/test reboot` has more.
-fn sleepers() -> Vec<String> {
+/// Returns the IDs of the sandboxes that are in standby at the power cut. `SLEEPERS=100` sets their number.
+fn suspended_ids() -> Vec<String> {
     let count = std::env::var("SLEEPERS").map_or(2, |count| count.parse().unwrap());
     (0..count).map(|n| format!("sleeper-{n}")).collect()
 }
@@ -18,13 +18,15 @@ fn volume(name: &str) -> String {
     format!("--annotation smolder.volume.{name}=/v")
 }
 
-fn ask() -> String {
+/// Connects to the server `web`, and returns the number that it answers.
+fn next_count() -> String {
     sh("until head -1 < /dev/tcp/127.0.0.1/8080 | grep .; do sleep .5; done")
 }
 
 #[test]
 fn before() {
-    let (runc, smolder) = (Runtime::RuncOnSmolderSnapshots.ctr_run(), Runtime::Smolder.ctr_run());
+    let runc = Runtime::RuncOnSmolderSnapshots.ctr_run();
+    let smolder = Runtime::Smolder.ctr_run();
     let count = "sh -c 'echo >> /runs; wc -l < /runs; sync'";
     assert_eq!(
         sh(&format!("{runc} {BUSYBOX} on-disk {count}; {runc} {LABEL} {BUSYBOX} on-tmpfs {count}")),
@@ -35,15 +37,15 @@ fn before() {
         "{smolder} -d --null-io {BUSYBOX} woken sleep 1000; smolder standby woken; smolder wake woken"
     ));
 
-    // It counts in its own memory, and in a file of the host's that it keeps open.
+    // The server counts its clients in its memory, and in a file on the host that it keeps open.
     let server =
         r#"exec 3>> /w/log; n=0; while :; do n=$((n + 1)); echo $n | nc -l -p 80; echo $n >&3; done"#;
     sh(&format!(
         "mkdir {SHARE}; {NERDCTL} run -d --runtime io.containerd.smolder.v2 --name web -p 127.0.0.1:8080:80 -v {SHARE}:/w {BUSYBOX} sh -c '{server}'"
     ));
-    assert_eq!([ask(), ask()], ["1", "2"]);
+    assert_eq!([next_count(), next_count()], ["1", "2"]);
     eventually("it has written that", || sh(&format!("cat {SHARE}/log")) == "1\n2");
-    for sleeper in sleepers() {
+    for sleeper in suspended_ids() {
         let script = format!(
             "trap 'echo {sleeper} $secret > /told' USR1; secret=$(cat /proc/sys/kernel/random/uuid); echo {sleeper} $secret > /secret; while :; do sleep 1000 & wait $!; done"
         );
@@ -52,7 +54,7 @@ fn before() {
             "ctr task exec --exec-id a {sleeper} sh -c 'until [ -s /secret ]; do sleep .1; done'; smolder standby {sleeper}"
         ));
     }
-    assert_eq!(sh("smolder ls | grep -c standby"), sleepers().len().to_string());
+    assert_eq!(sh("smolder ls | grep -c standby"), suspended_ids().len().to_string());
     sh(&format!(
         "{NERDCTL} run -d --runtime io.containerd.smolder.v2 --name returning --restart always --network none {BUSYBOX} sleep infinity
         nerdctl exec returning touch /dev/shm/kept; smolder standby returning"
@@ -66,7 +68,8 @@ fn before() {
     }
     sh("ctr task exec --exec-id a asleep sh -c 'echo unsynced > /v/f'; smolder standby asleep");
 
-    // The clients' own files need that sync. Nothing syncs after a later sleep, or after a first one.
+    // The `sync` is for the files of containerd and nerdctl. The two standbys after it, one repeated and one
+    // a sandbox's first, must be durable by themselves.
     sh("smolder wake sleeper-0; sync; smolder standby sleeper-0; smolder standby web");
     sh("ctr task exec --exec-id a awake sh -c 'echo synced | dd of=/v/f conv=fsync'");
 }
@@ -79,23 +82,23 @@ fn after() {
     );
     eventually("its restart policy has continued it", || try_sh("nerdctl exec returning true").status == 0);
     sh(&format!("nerdctl exec returning test -e /dev/shm/kept; {NERDCTL} rm -f returning"));
-    assert_eq!(sh("smolder ls | grep -c stored"), (sleepers().len() + 3).to_string());
+    assert_eq!(sh("smolder ls | grep -c stored"), (suspended_ids().len() + 3).to_string());
     let containers = ["on-disk", "on-tmpfs", "paused", "woken"].map(|id| Container { id: id.into() });
     assert_eq!(containers[0].task("start").ok(), "2");
     assert_eq!(containers[1].task("start").ok(), "1");
     containers[2].task("start -d --null-io").ok();
     assert_eq!(containers[2].field("last_wake")["cause"], "start");
-    // One that was awake is not taken back to its last sleep.
+    // A sandbox that was running at the power cut does not go back to its last snapshot.
     containers[3].task("start -d --null-io").ok();
     assert_eq!(containers[3].field("wakes"), 0);
 
     sh(&format!("{NERDCTL} start web"));
-    assert_eq!([ask(), ask()], ["3", "4"]);
+    assert_eq!([next_count(), next_count()], ["3", "4"]);
     eventually("it writes on", || sh(&format!("cat {SHARE}/log")) == "1\n2\n3\n4");
     assert_eq!(sh("nerdctl exec web grep -c web /etc/hosts"), "1");
     sh(&format!("{NERDCTL} rm -f web; rm -r {SHARE}"));
 
-    let sleepers: Vec<_> = sleepers().into_iter().map(|id| Container { id }).collect();
+    let sleepers: Vec<_> = suspended_ids().into_iter().map(|id| Container { id }).collect();
     for sleeper in &sleepers {
         sleeper.task("start -d --null-io").ok();
         sleeper.smolder("standby").ok();

@@ -1,4 +1,4 @@
-//! What stands in for each image that critest pulls: as much of it as critest looks at.
+//! Stand-ins for the images that critest pulls. Each has only what critest looks at.
 
 use serde_json::json;
 use smolder_tests::cri::{Registry, script};
@@ -27,7 +27,7 @@ pub fn add_all(registry: &Registry) {
         registry.add(name, &[tag], &files, json!({"Cmd": ["nginx", "master process"]}));
     }
 
-    // Busybox would give up the privilege, so this is the lab's own `id`.
+    // Busybox drops a set-user-ID privilege, so this image has the lab's own `id` and its libraries.
     let libraries = sh("ldd /usr/bin/id | grep -o '/[^ ]*'");
     let copy = |path: &str, mode| entry(Regular, &path[1..], mode, std::fs::read(path).unwrap());
     let files: Vec<_> =

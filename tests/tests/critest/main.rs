@@ -1,5 +1,7 @@
-//! The real critest, under runc and then under Smolder, in parts so that several labs can share it.
-//! What passes under runc must pass under Smolder, or be in `skips.txt`, and what is there must not.
+//! Runs the real critest under runc and then under Smolder, in parts so that several labs can share the work.
+//!
+//! A spec that passes under runc must pass under Smolder, unless it is in `skips.txt`. A spec in `skips.txt`
+//! must not pass.
 
 mod images;
 mod orders;
@@ -36,7 +38,7 @@ parts! {
     the_rest: ".",
 }
 
-/// Each spec's state, and its failure's message.
+/// Runs one part under the runtime `handler`, and returns each spec's state and failure message by its name.
 fn run(handler: &str, part: usize) -> BTreeMap<String, (String, String)> {
     let report = format!("/var/tmp/critest-{handler}-{part}.json");
     let mut command = Command::new("critest");
@@ -44,9 +46,9 @@ fn run(handler: &str, part: usize) -> BTreeMap<String, (String, String)> {
     command
         .args(["-ginkgo.focus", PARTS[part]])
         .args(PARTS[..part].iter().flat_map(|earlier| ["-ginkgo.skip", earlier]));
-    let said = command.output().unwrap();
+    let output = command.output().unwrap();
     let report: Value =
-        serde_json::from_slice(&std::fs::read(report).unwrap_or_else(|_| panic!("{said:?}"))).unwrap();
+        serde_json::from_slice(&std::fs::read(report).unwrap_or_else(|_| panic!("{output:?}"))).unwrap();
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let describe = |spec: &Value| {
         let above = spec["ContainerHierarchyTexts"].as_array().into_iter().flatten();
@@ -62,6 +64,7 @@ fn run(handler: &str, part: usize) -> BTreeMap<String, (String, String)> {
         .collect()
 }
 
+/// Runs one part under both runtimes, and asserts that they differ in exactly the specs of `skips.txt`.
 fn compare(part: usize) {
     let (registry, _undo) = Registry::start(false);
     images::add_all(&registry);
@@ -73,7 +76,8 @@ fn compare(part: usize) {
 
     let skips = include_str!("skips.txt").lines().filter(|line| !line.starts_with('#'));
     let skips: Vec<_> = skips.filter_map(|line| Some(line.split_once(" | ")?.0)).collect();
-    let (mut report, mut surprises) = (std::io::stdout(), Vec::new());
+    let mut report = std::io::stdout();
+    let mut surprises = Vec::new();
     for (name, (state, message)) in &runc {
         let (ours, our_message) = &smolder[name];
         if state != "skipped" || !message.is_empty() {

@@ -1,13 +1,15 @@
-//! What critest leaves out: a pod's containers coming and going while its VM sleeps or dies.
+//! Orders of events that critest leaves out: a pod's containers start and end while its VM is suspended or
+//! dies.
 
 use smolder_tests::cri::Registry;
 use smolder_tests::host::{Undo, processes};
 use smolder_tests::*;
 
+/// A script that starts a pod, and defines the shell functions `start`, `ended` and `state`.
 const PRELUDE: &str = r#"cd /tmp; crictl() { command crictl -t 5m "$@"; }
     echo '{"metadata": {"name": "a", "namespace": "b", "uid": "c"}, "linux": {"cgroup_parent": "/orders", "security_context": {"namespace_options": {"pid": 1}}}}' > pod.json
     pod=$(crictl runp --runtime smolder pod.json) count=0
-    # Each binds a file of its own, as for its termination message.
+    # Each container binds a file of its own, as under kubelet for the termination message.
     start() {
         count=$((count + 1)); touch /tmp/note$count
         echo '{"metadata": {"name": "c'$count'"}, "image": {"image": "localhost/busybox:lab"}, "command": ["sh", "-c", "'"$1"'"],
@@ -19,6 +21,7 @@ const PRELUDE: &str = r#"cd /tmp; crictl() { command crictl -t 5m "$@"; }
     state() { smolder ls -A | awk '/ b\/a / {print $4}'; }
 "#;
 
+/// Runs `script` after [`PRELUDE`], removes the pod, and returns the script's output.
 fn in_a_pod(script: &str) -> String {
     let _node = Registry::start(false);
     let pods = Undo(
@@ -34,7 +37,7 @@ fn in_a_pod(script: &str) -> String {
 }
 
 #[test]
-fn a_crash_loop_runs_out_of_nothing() {
+fn a_crash_loop_leaks_nothing() {
     let script = r#"start 'exec sleep infinity'; steady=$last
         held() {
             ended $last > /dev/null; wc -l < /proc/$(pgrep smolder-files)/mounts; ls /proc/$(pgrep firecracker)/fd | wc -l
@@ -56,7 +59,7 @@ fn a_sleeping_pod_loses_a_container_without_waking_and_wakes_for_a_new_one() {
 }
 
 #[test]
-fn the_death_of_its_vm_or_its_shim_ends_every_container() {
+fn the_death_of_a_pods_vm_or_shim_ends_every_container() {
     for victim in ["$(pgrep firecracker)", "$(pgrep containerd-shim)"] {
         let script = format!(
             "start 'exec sleep infinity'; first=$last; start 'exec sleep infinity'; kill -KILL {victim}
@@ -67,7 +70,7 @@ fn the_death_of_its_vm_or_its_shim_ends_every_container() {
 }
 
 #[test]
-fn its_vm_is_in_its_cgroup_and_its_containers_limits_must_fit_together() {
+fn a_pods_vm_is_in_its_cgroup_and_its_containers_limits_must_fit_together() {
     let script = r#"start 'exec sleep infinity'; first=$last; start 'exec sleep infinity'
         grep -c ^0::/orders/$pod /proc/$(pgrep firecracker)/cgroup
         resize() { { crictl update "${@:2}" $1 2>&1 > /dev/null && echo fits; } | grep -om1 'fits$\|cannot grow' | head -1 || true; }

@@ -1,10 +1,10 @@
-//! What the OCI spec lets a process be and do.
+//! The limits that the OCI spec puts on a process: its user, capabilities, mounts, devices and system calls.
 
 use std::io::Write;
 
 use smolder_tests::*;
 
-/// Runs `script` under both runtimes, and expects what it prints to be the same.
+/// Runs `script` under both runtimes, asserts that the outputs are equal, and returns the output.
 fn same_as_runc(flags: &str, script: &str) -> String {
     let expected = Runtime::Runc.run(flags, script).ok();
     assert_eq!(Runtime::Smolder.run(flags, script).ok(), expected, "{flags}");
@@ -12,7 +12,7 @@ fn same_as_runc(flags: &str, script: &str) -> String {
 }
 
 #[test]
-fn users_capabilities_and_rlimits_are_runcs() {
+fn users_capabilities_and_rlimits_match_runc() {
     tidy(|| {
         let script = "grep -E '^(Uid|Gid|Groups|Cap...|NoNewPrivs|Seccomp|SigBlk|Umask):' /proc/self/status
             ulimit -Sn; ulimit -Hn; echo $HOME; ls /proc/self/fd; yes | head -1";
@@ -25,7 +25,7 @@ fn users_capabilities_and_rlimits_are_runcs() {
 }
 
 #[test]
-fn mounts_and_devices_are_runcs() {
+fn mounts_and_devices_match_runc() {
     tidy(|| {
         let script = "stat -c '%n %a %F %t:%T' /dev/* /run /tmp; awk '$2 ~ /^.(dev|run|sys$|proc$|proc.sys$)/ {print $2, $3, substr($4, 1, 15)}' /proc/mounts";
         assert!(same_as_runc("", script).contains("/dev/null 666 character special file 1:3"));
@@ -53,7 +53,7 @@ under_both! {
         assert_eq!(runtime.run("", script).ok(), format!("3{}", "\nhead: /d: Operation not permitted".repeat(3)));
     }
 
-    fn seccomp_filters_the_first_process_and_execs(runtime) {
+    fn seccomp_filters_the_init_process_and_execs(runtime) {
         assert!(runtime.run("--seccomp", "unshare -U true 2>&1; true").ok().contains("Operation not permitted"));
 
         let mut profile = tempfile::NamedTempFile::new().unwrap();

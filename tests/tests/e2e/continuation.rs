@@ -1,11 +1,13 @@
-//! A sleeping sandbox outlives the programs around it. `reboot.rs` has it outlive the host.
+//! A suspended sandbox outlives its shim and the daemons. `reboot.rs` tests that it outlives the host.
 
 use smolder_tests::host::{ROOT, Undo, await_snapshotter, fill_disk};
 use smolder_tests::*;
 
+/// A script that counts each SIGUSR1 in its memory, and prints the count.
 const COUNTER: &str =
     "n=0; trap 'n=$((n + 1)); echo count $n' USR1; echo count 0; while :; do sleep 1000 & wait $!; done";
 
+/// Starts [`COUNTER`], and has it count to 1.
 fn counter() -> Container {
     let container = Runtime::Smolder.start("", COUNTER);
     container.await_log("count 0");
@@ -13,14 +15,10 @@ fn counter() -> Container {
     container
 }
 
+/// Signals the counter, and waits until it prints `count`.
 fn assert_counts(container: &Container, count: u32) {
     container.task("kill -s USR1").ok();
     container.await_log(&format!("count {count}"));
-}
-
-fn kill_its_shim(container: &Container) {
-    sh(&format!("kill -KILL {}", container.pids().shim_pid));
-    eventually("containerd gives the task up", || container.status() == "ABSENT");
 }
 
 fn start(container: &Container) -> Outcome {
@@ -38,7 +36,7 @@ fn a_killed_shims_sleeper_continues_with_its_execs() {
         assert_eq!(passwd(), "root");
         for count in 2..4 {
             container.smolder("standby").ok();
-            kill_its_shim(&container);
+            container.kill_shim();
             assert_eq!(container.field("state"), "stored");
             start(&container).ok();
             assert_counts(&container, count);
@@ -50,7 +48,7 @@ fn a_killed_shims_sleeper_continues_with_its_execs() {
 }
 
 #[test]
-fn it_outlives_containerd_the_snapshotter_and_the_firecracker_that_it_started_with() {
+fn a_suspended_sandbox_outlives_containerd_the_snapshotter_and_the_installed_firecracker() {
     tidy(|| {
         let container = counter();
         container.smolder("standby").ok();
@@ -64,7 +62,7 @@ fn it_outlives_containerd_the_snapshotter_and_the_firecracker_that_it_started_wi
         await_snapshotter();
         assert_counts(&container, 2);
         container.smolder("standby").ok();
-        kill_its_shim(&container);
+        container.kill_shim();
         start(&container).ok();
         assert_counts(&container, 3);
     });
@@ -75,10 +73,10 @@ fn a_snapshot_that_cannot_be_continued_is_named_and_kept() {
     tidy(|| {
         let container = counter();
         container.snapshot_bytes();
-        let folder = container.folder();
+        let dir = container.folder();
         let damage = |file: &str, script: &str| {
-            sh(&format!("cd {folder}; mv {file} whole; cp whole {file}; {script}"));
-            Undo(format!("cd {folder}; mv whole {file}"))
+            sh(&format!("cd {dir}; mv {file} whole; cp whole {file}; {script}"));
+            Undo(format!("cd {dir}; mv whole {file}"))
         };
         // The guest's kernel is at 16 MiB.
         let flip = "printf damage | dd of=memory bs=1 seek=17M conv=notrunc";
@@ -87,7 +85,7 @@ fn a_snapshot_that_cannot_be_continued_is_named_and_kept() {
         assert!(container.field("failure").as_str().unwrap().contains("still in standby"));
         drop(damaged);
 
-        kill_its_shim(&container);
+        container.kill_shim();
         for (file, script, message) in [
             ("memory", flip, "memory or sums is damaged"),
             (
@@ -110,7 +108,7 @@ fn a_snapshot_that_cannot_be_continued_is_named_and_kept() {
 }
 
 #[test]
-fn a_sleeper_that_is_killed_starts_afresh_with_its_files() {
+fn a_task_killed_in_standby_starts_afresh_with_its_files() {
     tidy(|| {
         let container = counter();
         container.exec("echo kept > /f").ok();
@@ -123,7 +121,7 @@ fn a_sleeper_that_is_killed_starts_afresh_with_its_files() {
 }
 
 #[test]
-fn a_killed_sleeper_whose_files_cannot_be_saved_keeps_its_snapshot() {
+fn a_task_killed_in_standby_keeps_its_snapshot_if_its_files_cannot_be_saved() {
     tidy(|| {
         let container = counter();
         container.exec("head -c 8000000 /dev/zero | tr '\\0' x > /f").ok();
@@ -138,14 +136,15 @@ fn a_killed_sleeper_whose_files_cannot_be_saved_keeps_its_snapshot() {
 }
 
 #[test]
-fn an_exit_that_waited_for_its_reader_is_told_when_it_continues() {
+fn an_exit_that_waited_for_its_reader_is_reported_when_the_task_continues() {
     tidy(|| {
         let container = Container::named();
-        let (run, id) = (Runtime::Smolder.ctr_run(), &container.id);
+        let run = Runtime::Smolder.ctr_run();
+        let id = &container.id;
         let script = "head -c 200000 /dev/zero; exit 7";
         sh(&format!("{run} -d --annotation smolder.standby.after=2s {BUSYBOX} {id} sh -c '{script}'"));
         container.await_state("standby");
-        kill_its_shim(&container);
+        container.kill_shim();
         start(&container).ok();
         assert_eq!(container.wait(), 7);
     });

@@ -1,10 +1,10 @@
-//! What `smolder` shows of sandboxes.
+//! What the `smolder` command reports about sandboxes.
 
 use serde_json::Value;
 use smolder_tests::*;
 
 #[test]
-fn smolder_shows_a_sandbox_awake_and_asleep_and_looking_never_wakes_it() {
+fn smolder_describes_a_running_or_suspended_sandbox_and_never_wakes_it() {
     tidy(|| {
         let script = r"head -c 3145728 /dev/zero > /f; printf 'mine \033[2J\n' > /dev/kmsg; echo ready; exec sleep infinity";
         let container = Runtime::Smolder.start("--privileged --annotation smolder.profile=agent", script);
@@ -23,14 +23,14 @@ fn smolder_shows_a_sandbox_awake_and_asleep_and_looking_never_wakes_it() {
         let names: Vec<_> = phases.iter().map(|phase| phase["name"].as_str().unwrap()).collect();
         assert_eq!(names, ["prepare", "spawn", "load", "connect", "network", "thaw"]);
 
-        let has_its_log = || {
+        let assert_console_has_the_log = || {
             let log = container.smolder("console").ok();
             assert!(
                 log.contains("] Linux version") && log.contains("] mine ") && !log.contains('\x1b'),
                 "{log}"
             );
         };
-        has_its_log();
+        assert_console_has_the_log();
         let bytes = container.snapshot_bytes();
         let before = listed();
         assert_eq!((&before["state"], &before["upper_bytes"]), (&"standby".into(), &awake["upper_bytes"]));
@@ -42,7 +42,7 @@ fn smolder_shows_a_sandbox_awake_and_asleep_and_looking_never_wakes_it() {
             |name: &str| metrics.lines().find_map(|line| line.strip_prefix(name)?.rsplit(' ').next());
         assert_eq!(metric(r#"smolder_sandboxes{state="standby"}"#), Some("1"), "{metrics}");
         assert_eq!(metric("smolder_sandbox_snapshot_bytes{"), Some(&*bytes.to_string()), "{metrics}");
-        has_its_log();
+        assert_console_has_the_log();
         assert_eq!((&listed()["state"], &listed()["wakes"]), (&before["state"], &before["wakes"]));
 
         try_sh("setpriv --reuid 1000 smolder ls").fails_with("needs root");

@@ -10,15 +10,22 @@ use tar::EntryType::{Directory, Link, Regular};
 
 const DESCRIBE: &str = include_str!("describe.py");
 
+/// Mounts `image` with `snapshotter`, and describes each file under `/t`.
 fn describe_on_host(image: &Image, snapshotter: &str) -> String {
-    let point = format!("/tmp/{}", unique("mount"));
-    sh(&format!("mkdir {point}; ctr images mount --snapshotter {snapshotter} {} {point}", image.name));
-    let _unmount =
-        Undo(format!("ctr images unmount --snapshotter {snapshotter} --rm {point}; rmdir {point}"));
-    sh(&format!("python3 -c {} {point} t", quote(DESCRIBE)))
+    let mount_point = format!("/tmp/{}", unique("mount"));
+    sh(&format!(
+        "mkdir {mount_point}; ctr images mount --snapshotter {snapshotter} {} {mount_point}",
+        image.name
+    ));
+    let _unmount = Undo(format!(
+        "ctr images unmount --snapshotter {snapshotter} --rm {mount_point}; rmdir {mount_point}"
+    ));
+    sh(&format!("python3 -c {} {mount_point} t", quote(DESCRIBE)))
 }
 
-/// containerd gives a directory that a layer omits the time of the unpacking, which is not compared.
+/// Asserts that two outputs of `describe.py` are equal.
+///
+/// containerd gives a directory that a layer omits the time of the unpacking, so such times are not compared.
 #[track_caller]
 fn assert_same_tree(expected: &str, actual: &str) {
     for (expected, actual) in expected.lines().zip(actual.lines()) {
@@ -35,13 +42,15 @@ fn blobs() -> Vec<std::path::PathBuf> {
     list(format!("{ROOT}/blobs"))
 }
 
-fn fsck_all_but(known: &[std::path::PathBuf]) {
+/// Runs `fsck.erofs` on each blob that is not in `known`. There must be at least one.
+fn fsck_new_blobs(known: &[std::path::PathBuf]) {
     let new: Vec<_> =
         blobs().iter().filter(|blob| !known.contains(blob)).map(|blob| blob.display().to_string()).collect();
     assert!(!new.is_empty());
     sh(&format!("for blob in {}; do fsck.erofs --extract $blob; done", new.join(" ")));
 }
 
+/// Returns a tar stream with one file.
 fn file(path: &str, text: &str) -> Vec<u8> {
     archive(&[entry(Regular, path, 0o644, text)])
 }
@@ -55,10 +64,11 @@ fn random_layer_stacks_give_the_tree_that_overlayfs_gives() {
             compress(&archive(&stacks.iter_mut().flat_map(Stack::next_layer).collect::<Vec<_>>()))
         };
         let layers = [Layer::gzip, Layer::plain, Layer::zstd, Layer::gzip, Layer::plain].map(layer);
-        let (image, known) = (Image::new(Some(PYTHON), &layers), blobs());
+        let image = Image::new(Some(PYTHON), &layers);
+        let known = blobs();
         image.import("overlayfs").ok();
         image.import("smolder").ok();
-        fsck_all_but(&known);
+        fsck_new_blobs(&known);
 
         let expected = describe_on_host(&image, "overlayfs");
         assert!(expected.lines().count() > 1000);
@@ -79,7 +89,7 @@ fn omitted_parents_and_the_root_are_as_under_overlayfs() {
             Some(BUSYBOX),
             &[Layer::gzip(&lower), Layer::plain(&[0; 1024]), Layer::gzip(&file("a/b/c", ""))],
         );
-        // These take the diff service's way in, where the other tests take the transfer service's.
+        // With `--local` an import goes through the diff service. The other tests use the transfer service.
         image.import_into("default", "--local --snapshotter overlayfs").ok();
         image.import_into("default", "--local --snapshotter smolder").ok();
         for runtime in [Runtime::Runc, Runtime::RuncOnSmolderSnapshots, Runtime::Smolder] {
@@ -93,18 +103,18 @@ fn omitted_parents_and_the_root_are_as_under_overlayfs() {
     });
 }
 
-/// containerd's overlayfs refuses both of these.
+/// containerd's overlayfs snapshotter refuses both of these layers, so this test has no reference.
 #[test]
 fn a_file_archived_twice_and_a_link_into_a_lower_layer_work() {
     tidy(|| {
-        let folder = tempfile::tempdir().unwrap();
-        sh(&format!("cd {}; echo twice > foo; tar cf x.tar foo foo", folder.path().display()));
-        let twice = std::fs::read(folder.path().join("x.tar")).unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        sh(&format!("cd {}; echo twice > foo; tar cf x.tar foo foo", dir.path().display()));
+        let twice = std::fs::read(dir.path().join("x.tar")).unwrap();
         let links = archive(&[entry(Link, "bar", 0o644, "foo"), entry(Link, "baz", 0o644, "foo")]);
-        let (image, known) =
-            (Image::new(Some(BUSYBOX), &[Layer::plain(&twice), Layer::plain(&links)]), blobs());
+        let image = Image::new(Some(BUSYBOX), &[Layer::plain(&twice), Layer::plain(&links)]);
+        let known = blobs();
         image.import("smolder").ok();
-        fsck_all_but(&known);
+        fsck_new_blobs(&known);
         for runtime in [Runtime::RuncOnSmolderSnapshots, Runtime::Smolder] {
             let script = "cat baz; stat -c '%h %i' foo bar baz | uniq | cut -d' ' -f1";
             assert_eq!(sh(&runtime.command("", &image.name, script)), "twice\n3");
@@ -126,8 +136,10 @@ fn an_image_of_127_layers_runs() {
 #[test]
 fn a_committed_snapshot_becomes_a_blob_with_its_deletions() {
     tidy(|| {
-        let (known, container) = (blobs(), Container::named());
-        let (id, snapshots) = (&container.id, "ctr snapshots --snapshotter smolder");
+        let known = blobs();
+        let container = Container::named();
+        let id = &container.id;
+        let snapshots = "ctr snapshots --snapshotter smolder";
         let script = "echo new > /made; ln /made /again; rm /bin/vi; rm -r /etc; mkdir /etc; touch /etc/only";
         sh(&format!("{} {BUSYBOX} {id} sh -c {}", Runtime::RuncOnSmolderSnapshots.ctr_run(), quote(script)));
         let _undo = Undo(format!("umount /mnt; {snapshots} rm {id}-view {id}-layer"));
@@ -138,7 +150,7 @@ fn a_committed_snapshot_becomes_a_blob_with_its_deletions() {
             sh("cd /mnt; cat again; stat -c %h made; ls etc; ls bin | grep -xE 'vi|sh'"),
             "new\n2\nonly\nsh"
         );
-        fsck_all_but(&known);
+        fsck_new_blobs(&known);
     });
 }
 

@@ -9,7 +9,8 @@ use smolder_tests::*;
 const SMOLDER: &str = "/opt/lab/package/smolder";
 const INSTALL: &str = "/opt/lab/package/smolder install --kernel-root / --firecracker /opt/lab/firecracker";
 
-const OPERATORS: &str = r#"# Ours.
+/// A containerd configuration with an operator's own settings and comments.
+const OPERATOR_CONFIG: &str = r#"# Ours.
 version = 2
 
 [plugins."io.containerd.transfer.v1.local"]
@@ -24,7 +25,7 @@ version = 2
   snapshotter = "overlayfs"
 "#;
 
-/// The checks of that status, each with its detail and fix.
+/// Runs a `doctor --json` command, and returns the name and the text of each check that has `status`.
 fn findings(command: &str, status: &str) -> Vec<(String, String)> {
     let report: Value = serde_json::from_str(&try_sh(command).stdout).unwrap();
     let checks = report["checks"].as_array().unwrap().iter().filter(|check| check["status"] == status);
@@ -55,7 +56,7 @@ fn install_keeps_the_operators_settings_and_uninstall_undoes_it() {
             ["firecracker", "guest kernel", "initramfs", "shim", "snapshotter", "containerd"]
         );
 
-        std::fs::write("/etc/containerd/config.toml", OPERATORS).unwrap();
+        std::fs::write("/etc/containerd/config.toml", OPERATOR_CONFIG).unwrap();
         sh(INSTALL);
         assert_eq!(sh(INSTALL), "nothing to do");
         assert!(sh("containerd config dump").contains("max_concurrent_downloads = 7"));
@@ -67,7 +68,7 @@ fn install_keeps_the_operators_settings_and_uninstall_undoes_it() {
         drop(image);
 
         sh("smolder uninstall");
-        assert_eq!(std::fs::read_to_string("/etc/containerd/config.toml").unwrap(), OPERATORS);
+        assert_eq!(std::fs::read_to_string("/etc/containerd/config.toml").unwrap(), OPERATOR_CONFIG);
         drop(restore);
         await_snapshotter();
         assert_eq!(
@@ -87,7 +88,7 @@ fn doctor_names_an_unusable_kvm_and_an_old_firecracker() {
     assert_eq!(out_of_support, minor < 16, "{warnings:?}");
     sh("smolder doctor");
 
-    for (sabotage, message) in [
+    for (breakage, message) in [
         ("mount --bind /dev/null /dev/kvm", "/dev/kvm is unusable"),
         (
             "sed -E 's/ (svm|vmx)//' /proc/cpuinfo > /tmp/cpuinfo; mount --bind /tmp/cpuinfo /proc/cpuinfo; rm /tmp/cpuinfo",
@@ -95,7 +96,7 @@ fn doctor_names_an_unusable_kvm_and_an_old_firecracker() {
         ),
     ] {
         let command =
-            format!("unshare -m sh -c {}", shell::quote(&format!("{sabotage}; smolder doctor --json")));
+            format!("unshare -m sh -c {}", shell::quote(&format!("{breakage}; smolder doctor --json")));
         let failures = findings(&command, "fail");
         assert!(
             matches!(&failures[..], [(name, text)] if name == "kvm" && text.contains(message)),

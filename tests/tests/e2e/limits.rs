@@ -1,4 +1,4 @@
-//! Memory, CPU and PID limits, their figures, and changes to them.
+//! Memory, CPU and PID limits: their effects, their statistics, and updates to them.
 
 use containerd_shim_protos::api;
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
@@ -19,25 +19,26 @@ fn metrics(container: &Container) -> Value {
     serde_json::from_str(&container.task("metrics --format json").ok()).unwrap()
 }
 
-/// Holds this many MiB for a moment.
-fn hog(mib: u32) -> String {
+/// Returns a script that uses `mib` MiB of memory for a moment.
+fn allocate(mib: u32) -> String {
     format!("exec dd if=/dev/zero of=/dev/null bs={mib}M count=1")
 }
 
 under_both! {
     fn going_over_the_memory_limit_is_an_oom_kill_with_its_event(runtime) {
         let container = runtime.idle("--memory-limit 33554432");
-        container.exec(&hog(16)).ok();
-        // Until the listener has subscribed it would miss the event, so the kill is repeated.
-        let (exec, id) = (container.exec_command("", &hog(64)), &container.id);
+        container.exec(&allocate(16)).ok();
+        // The listener misses the event until it has subscribed, so the OOM kill is repeated.
+        let exec = container.exec_command("", &allocate(64));
+        let id = &container.id;
         sh(&format!(
             "events=$(mktemp); ctr events > $events & trap 'kill $!; rm $events' EXIT
             until grep -q '/tasks/oom.*{id}' $events; do {exec} && exit 1 || [ $? = 137 ]; done"
         ));
         assert!(metrics(&container)["memory_events"]["oom_kill"].as_u64() >= Some(1));
         assert_eq!(container.status(), "RUNNING");
-        let first_process = runtime.run("--memory-limit 33554432", &hog(64));
-        assert_eq!(first_process.status, 137, "{first_process:?}");
+        let init = runtime.run("--memory-limit 33554432", &allocate(64));
+        assert_eq!(init.status, 137, "{init:?}");
     }
 
     fn a_cpu_limit_throttles(runtime) {
@@ -47,7 +48,7 @@ under_both! {
             ["nr_periods", "nr_throttled", "usage_usec"].map(|name| cpu[name].as_u64().unwrap_or(0))
         };
         let first = sample();
-        // Each period allows 20 ms. One that overruns is paid for by later ones, so the mean settles there.
+        // Each period allows 20 ms. Later periods pay for one that overruns, so the mean approaches 20 ms.
         eventually("it is held to its quota", || {
             let now = sample();
             let [periods, throttled, usage] = [0, 1, 2].map(|n| now[n] - first[n]);
@@ -58,7 +59,7 @@ under_both! {
     fn update_changes_limits_whether_running_or_paused(runtime) {
         let container = runtime.idle("--memory-limit 33554432");
         update(&container, &json!({"memory": {"limit": 100 << 20, "swap": 100 << 20}, "cpu": {"shares": 2}})).unwrap();
-        container.exec(&hog(64)).ok();
+        container.exec(&allocate(64)).ok();
         assert_eq!(std::fs::read_to_string(container.cgroup().join("cpu.weight")).unwrap(), "1\n");
 
         container.task("pause").ok();

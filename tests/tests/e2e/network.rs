@@ -11,7 +11,7 @@ under_both! {
             container.exec("cat /sys/class/net/eth0/mtu; (ip route; ip -6 route) | grep via | cut -d' ' -f1-3; until netstat -ltn | grep -q :7; do sleep .1; done").ok(),
             "1400\n10.99.0.0/16 via 10.9.0.1\ndefault via fd00:9::1"
         );
-        // Who asks for its address during the pause is answered, and what is sent arrives afterwards.
+        // During the pause, ARP and neighbour discovery are answered, and data waits until the resume.
         let id = &container.id;
         let script = format!(
             "exec 3<>/dev/tcp/10.9.0.2/7 4<>/dev/tcp/fd00:9::2/7; echo a >&3; echo b >&4; head -1 <&3; head -1 <&4

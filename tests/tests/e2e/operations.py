@@ -1,4 +1,4 @@
-"""operations.py FOLDER SEED COUNT STRIDE: does random things to the files in a folder, and prints each outcome.
+"""operations.py DIR SEED COUNT STRIDE: does random things to the files in a directory, and prints each outcome.
 
 After each STRIDE of them, it waits for SIGUSR1.
 """

@@ -9,8 +9,10 @@ use std::time::{Duration, SystemTime};
 use smolder_tests::host::{fill_disk, processes};
 use smolder_tests::*;
 
+/// A script that prints 1, 2, 3 and so on.
 const COUNT: &str = "n=0; while :; do n=$((n + 1)); echo $n; done";
 
+/// Asserts that `text` is the output of [`COUNT`], with no line lost or repeated.
 #[track_caller]
 fn assert_counts_up(text: &str) {
     // A kill may cut the last line short.
@@ -53,7 +55,8 @@ under_both! {
         let mut exec = Command::new("bash");
         exec.args(["-c", &container.exec_command("", "exec cat")]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut exec = exec.spawn().unwrap();
-        let (mut stdin, mut stdout) = (exec.stdin.take().unwrap(), exec.stdout.take().unwrap());
+        let mut stdin = exec.stdin.take().unwrap();
+        let mut stdout = exec.stdout.take().unwrap();
         let mut sent = vec![0; 8 << 20];
         fastrand::Rng::with_seed(7).fill(&mut sent);
         let mut received = Vec::new();
@@ -77,13 +80,14 @@ under_both! {
             trap 'cat <&3' USR1; echo ready; while :; do sleep 1000 & wait $!; done";
         let container = runtime.start("", script);
         container.await_log("ready");
-        let look = "md5sum /kept /bin/busybox; cut -d' ' -f1,2,22 /proc/1/stat; cat /proc/sys/kernel/random/boot_id";
-        let (before, pid) = (container.exec(look).ok(), container.pids().task_pid);
+        let fingerprint = "md5sum /kept /bin/busybox; cut -d' ' -f1,2,22 /proc/1/stat; cat /proc/sys/kernel/random/boot_id";
+        let before = container.exec(fingerprint).ok();
+        let pid = container.pids().task_pid;
         for round in 0..3 {
             container.exec(&format!("echo {round} >> /rounds")).ok();
             container.cycle();
         }
-        assert_eq!((container.exec(look).ok(), container.pids().task_pid), (before, pid));
+        assert_eq!((container.exec(fingerprint).ok(), container.pids().task_pid), (before, pid));
         assert_eq!(container.exec("cat /rounds").ok(), "0\n1\n2");
         container.task("kill -s USR1").ok();
         container.await_log("unlinked");
@@ -98,12 +102,14 @@ under_both! {
         container.task("pause").ok();
         let paused = now();
         std::thread::sleep(Duration::from_secs(6));
-        let (before, resumed) = (times().len(), now());
+        let before = times().len();
+        let resumed = now();
         container.task("resume").ok();
         eventually("it prints more", || times().len() > before + 2);
-        let (times, ended) = (times(), now());
-        // The first line may have been read from the clock before the pause. A guest's clock is
-        // behind by as long as the message that set it took.
+        let times = times();
+        let ended = now();
+        // The first line after the resume may have been read from the clock before the pause. A guest's clock
+        // lags by the transit time of the message that set it, so one second is allowed.
         assert!((started - 1..=paused).contains(&times[0]), "{started} {times:?}");
         assert!(times[before + 1..].iter().all(|time| (resumed - 1..=ended).contains(time)), "{resumed} {times:?}");
     }
@@ -133,7 +139,7 @@ under_both! {
         eventually("it runs", || container.status() == "RUNNING");
         let pages = container.exec("until grep -qs pipe_write /proc/[0-9]*/wchan && [ \"$n\" = $(wc -l < /pages) ]; do n=$(wc -l < /pages); sleep 1; done; echo $n").ok();
         container.task("pause").ok();
-        // The reader wakes up only now, when what is still in the guest could no longer be fetched.
+        // The reader starts only after the pause, when output that stayed in the guest would be out of reach.
         let reader = std::thread::spawn(|| run.wait_with_output().unwrap().stdout.len());
         container.task("kill -s KILL").ok();
         assert!(reader.join().unwrap() >= pages.parse::<usize>().unwrap() * 4096);
@@ -162,10 +168,10 @@ fn a_paused_task_has_no_vmm_and_no_guest_memory() {
         container.task("pause").ok();
         assert_eq!(processes("firecracker").len(), 0);
         assert!(figure("memory.stat", "anon ") < 1 << 20);
-        let folder = container.folder();
-        eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
+        let dir = container.folder();
+        container.await_snapshot();
         let resident = format!(
-            "cd {folder}; [ ! -e jail ]; [ ! -e changes ]; python3 -c {} memory",
+            "cd {dir}; [ ! -e jail ]; [ ! -e changes ]; python3 -c {} memory",
             shell::quote(RESIDENT_PAGES)
         );
         assert_eq!(sh(&resident), "0");
@@ -175,6 +181,7 @@ fn a_paused_task_has_no_vmm_and_no_guest_memory() {
     });
 }
 
+/// A Python script that prints how many pages of the file `argv[1]` are in the page cache.
 pub const RESIDENT_PAGES: &str = "
 import ctypes, os, sys
 counts = (ctypes.c_uint64 * 5)()
@@ -203,7 +210,8 @@ fn a_pause_writes_only_what_changed() {
     });
 }
 
-/// Restoring one snapshot again is what a template does, and here the container is already drawing.
+/// Every start from a template restores one snapshot again. The second half of this test does so with a
+/// container that is already running.
 #[test]
 fn no_two_restores_of_one_snapshot_draw_the_same_random_numbers() {
     tidy(|| {
@@ -212,19 +220,18 @@ fn no_two_restores_of_one_snapshot_draw_the_same_random_numbers() {
             .collect();
         assert_eq!(ids.iter().flat_map(|ids| ids.lines()).collect::<HashSet<_>>().len(), 6);
 
-        // It draws as its first act after the thaw, into a file that the next restore takes back.
+        // The container reads a random number first thing after the thaw, into a file that the next restore
+        // resets.
         let script = "trap 'read -r id < /proc/sys/kernel/random/uuid; echo $id > /drawn' USR1; touch /ready; while :; do sleep 1000 & wait $!; done";
         let container = Runtime::Smolder.start("", script);
         container.exec("until [ -e /ready ]; do sleep .1; done").ok();
         container.task("pause").ok();
-        let folder = container.folder();
-        let finished =
-            || eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
-        finished();
-        sh(&format!("cd {folder}; mkdir saved; cp --preserve=xattr memory sums vmstate saved"));
+        let dir = container.folder();
+        container.await_snapshot();
+        sh(&format!("cd {dir}; mkdir saved; cp --preserve=xattr memory sums vmstate saved"));
         let draw = |_| {
-            finished();
-            sh(&format!("cd {folder}; cp --preserve=xattr saved/* ."));
+            container.await_snapshot();
+            sh(&format!("cd {dir}; cp --preserve=xattr saved/* ."));
             sh(&format!("ctr task kill -s USR1 {0}; ctr task resume {0}", container.id));
             let drawn = container
                 .exec("until [ -s /drawn ]; do sleep .1; done; echo >> /visits; wc -l < /visits; cat /drawn")
@@ -245,7 +252,7 @@ fn a_pause_on_a_full_disk_leaves_the_task_running_and_says_why() {
         );
         container.await_log("\n");
         let sum = container.exec("md5sum /big").ok();
-        // With the first margin nothing can be begun; with the second, Firecracker fails halfway.
+        // With the first margin the pause cannot begin. With the second, Firecracker fails halfway.
         for margin in [0, 15_000_000] {
             let _full = fill_disk(margin);
             container.task("pause").fails_with("No space left on device");
@@ -258,7 +265,8 @@ fn a_pause_on_a_full_disk_leaves_the_task_running_and_says_why() {
     });
 }
 
-/// Firecracker then believes that the lost pages are safe, and an incremental snapshot would lack them.
+/// Firecracker clears its record of dirty pages with each snapshot, so the next incremental snapshot would
+/// lack the pages of one that was discarded.
 #[test]
 fn a_snapshot_that_was_written_but_not_kept_loses_nothing() {
     tidy(|| {

@@ -22,16 +22,16 @@ under_both! {
 }
 
 #[test]
-fn an_exit_while_containerd_is_away_is_not_lost() {
+fn an_exit_while_containerd_is_down_is_not_lost() {
     tidy(|| {
         use containerd_shim_protos::api::KillRequest;
         let container = Runtime::Smolder.idle("");
-        let away = host::Undo("systemctl start containerd".into());
+        let restart = host::Undo("systemctl start containerd".into());
         sh("systemctl stop containerd");
         let kill = KillRequest { id: container.id.clone(), signal: 9, ..Default::default() };
         container.shim().kill(container::patient(), &kill).unwrap();
         container.wait();
-        drop(away);
+        drop(restart);
         assert_eq!(container.status(), "STOPPED");
         container.assert_removed_with(137);
     });
@@ -68,19 +68,19 @@ fn a_killed_shim_leaves_nothing_behind() {
         tidy(|| {
             let container = Runtime::Smolder.idle("");
             container.task(verb).ok();
-            sh(&format!("kill -KILL {}", container.pids().shim_pid));
-            eventually("containerd gives the task up", || container.status() == "ABSENT");
+            container.kill_shim();
             assert!(!container.cgroup().exists());
         });
     }
 }
 
-/// With a slow hook, Create outlasts containerd's patience, and the bundle goes before the shim does.
+/// With the slow hook, containerd stops waiting for Create, and removes the bundle before the shim has ended.
 #[test]
 fn an_interrupted_start_leaves_nothing_behind() {
     for hook in ["true", "while [ -e config.json ]; do sleep .5; done"] {
         tidy(|| {
-            let (container, _hooks) = (Container::named(), crate::hooks::install(&["createRuntime"], hook));
+            let container = Container::named();
+            let _hooks = crate::hooks::install(&["createRuntime"], hook);
             let run = format!(
                 "{} -d {} {BUSYBOX} {} sleep 1000",
                 Runtime::Smolder.ctr_run(),
@@ -92,7 +92,7 @@ fn an_interrupted_start_leaves_nothing_behind() {
                 "{run} & until [ -e {} ]; do sleep .02; done; kill -KILL $!",
                 container.cgroup().display()
             ));
-            // If Create won the race there is a task, which goes with the container as usual.
+            // If Create won the race there is a task, which is removed with the container as usual.
             eventually("it is settled", || {
                 container.status() != "ABSENT" || processes("containerd-shim").is_empty()
             });
@@ -107,13 +107,14 @@ fn sigkill_does_not_wait_in_line_for_a_guest_that_has_stopped_answering() {
         let container = Runtime::Smolder.idle("");
         drop(restore);
         sh(&format!("kill -STOP {}", processes("firecracker")[0].file_name().unwrap().display()));
-        // Served one after another, these would outlast the test's patience.
-        let (shim, id) = (container.shim(), &container.id);
+        // If the shim served the forty signals below in turn before the SIGKILL, the test would time out.
+        let shim = container.shim();
+        let id = &container.id;
         let term =
             containerd_shim_protos::api::KillRequest { id: id.clone(), signal: 15, ..Default::default() };
-        let impatient =
+        let short_timeout =
             || containerd_shim_protos::ttrpc::context::with_duration(std::time::Duration::from_millis(50));
-        (0..40).for_each(|_| assert!(shim.kill(impatient(), &term).is_err()));
+        (0..40).for_each(|_| assert!(shim.kill(short_timeout(), &term).is_err()));
         container.task("kill -s KILL");
         assert_eq!(container.wait(), 137);
     });

@@ -1,4 +1,5 @@
-//! Bad input, and what a VM cannot honour: each gets an error that names it, and leaves nothing.
+//! Bad input, and requests that a VM cannot honour. Each gets an error that names it, and leaves nothing
+//! behind.
 
 use smolder_tests::host::Undo;
 use smolder_tests::*;

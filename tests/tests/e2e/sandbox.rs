@@ -7,6 +7,7 @@ use std::path::Path;
 use smolder_tests::host::{ROOT, list, processes};
 use smolder_tests::*;
 
+/// Returns the first word after `name` in a process's `status` file.
 fn status_field(process: &Path, name: &str) -> String {
     let status = fs::read_to_string(process.join("status")).unwrap();
     status.lines().find_map(|line| line.strip_prefix(name)).unwrap().split_whitespace().next().unwrap().into()
@@ -17,9 +18,9 @@ fn each_vmm_is_jailed_under_its_own_uid_in_its_containers_cgroup() {
     tidy(|| {
         let containers = [(); 2].map(|()| Runtime::Smolder.idle(""));
         let uids = containers.each_ref().map(|container| {
-            let members = fs::read_to_string(container.cgroup().join("cgroup.procs")).unwrap();
-            let is_member = |vmm: &std::path::PathBuf| members.lines().any(|pid| vmm.ends_with(pid));
-            let vmm = processes("firecracker").into_iter().find(is_member).unwrap();
+            let pids = fs::read_to_string(container.cgroup().join("cgroup.procs")).unwrap();
+            let is_in_cgroup = |vmm: &std::path::PathBuf| pids.lines().any(|pid| vmm.ends_with(pid));
+            let vmm = processes("firecracker").into_iter().find(is_in_cgroup).unwrap();
             // KVM's own helper thread runs no code of Firecracker's.
             for thread in list(vmm.join("task"))
                 .iter()
@@ -91,8 +92,8 @@ fn ten_racing_starts_build_one_template() {
 fn a_name_can_be_used_again_while_its_abandoned_create_goes_on() {
     tidy(|| {
         sh(&format!("mkdir -p {ROOT}/templates; rm -rf {ROOT}/templates/*-1x200"));
-        let (templates, container) =
-            (fs::File::open(format!("{ROOT}/templates")).unwrap(), Container::named());
+        let templates = fs::File::open(format!("{ROOT}/templates")).unwrap();
+        let container = Container::named();
         templates.lock().unwrap();
         let id = &container.id;
         let run = format!(
@@ -120,9 +121,9 @@ fn a_name_can_be_used_again_while_its_abandoned_create_goes_on() {
 fn a_sandbox_does_not_depend_on_its_template_or_on_the_installed_firecracker() {
     tidy(|| {
         let container = Runtime::Smolder.idle("--annotation smolder.memory=200m");
-        let home = "/usr/local/lib/smolder";
-        let _restore = host::Undo(format!("mv {home}.away {home}"));
-        sh(&format!("mv {home} {home}.away; rm -r {ROOT}/templates/*-1x200"));
+        let install_dir = "/usr/local/lib/smolder";
+        let _restore = host::Undo(format!("mv {install_dir}.away {install_dir}"));
+        sh(&format!("mv {install_dir} {install_dir}.away; rm -r {ROOT}/templates/*-1x200"));
         sh(&format!("ctr task pause {0}; ctr task resume {0}", container.id));
         container.exec("true").ok();
         Runtime::Smolder.run("", "true").fails_with("smolder doctor");
@@ -132,7 +133,7 @@ fn a_sandbox_does_not_depend_on_its_template_or_on_the_installed_firecracker() {
 #[test]
 fn without_shared_templates_each_guest_has_its_own_memory_and_its_own_boot() {
     tidy(|| {
-        let sides = || {
+        let shares_memory_and_boot = || {
             let containers = [(); 2].map(|()| Runtime::Smolder.idle("--privileged"));
             let memories =
                 processes("firecracker").into_iter().map(|vmm| fs::metadata(vmm.join("root/memory")));
@@ -142,8 +143,8 @@ fn without_shared_templates_each_guest_has_its_own_memory_and_its_own_boot() {
                 containers.each_ref().map(|container| container.exec("dmesg | grep 'Run /init'").ok());
             [memories[0] == memories[1], boots[0] == boots[1]]
         };
-        assert_eq!(sides(), [true, true]);
+        assert_eq!(shares_memory_and_boot(), [true, true]);
         let _setting = host::with_settings("share_templates = false");
-        assert_eq!(sides(), [false, false]);
+        assert_eq!(shares_memory_and_boot(), [false, false]);
     });
 }

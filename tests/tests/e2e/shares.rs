@@ -1,4 +1,4 @@
-//! Bind mounts across pauses, and what confines their server.
+//! Bind mounts across pauses, a source that hangs, and the confinement of the file server.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -10,8 +10,8 @@ use smolder_tests::host::{Undo, processes, with_checkpoints};
 use smolder_tests::shell::quote;
 use smolder_tests::*;
 
-fn bind(folder: &tempfile::TempDir, options: &str) -> String {
-    format!("--mount type=bind,src={},dst=/mnt,options=rbind:{options}", folder.path().display())
+fn bind(dir: &tempfile::TempDir, options: &str) -> String {
+    format!("--mount type=bind,src={},dst=/mnt,options=rbind:{options}", dir.path().display())
 }
 
 #[test]
@@ -25,14 +25,15 @@ fn random_operations_with_pauses_among_them_match_a_local_directory() {
 
         let script = format!("exec python3 -c {script} /mnt {seed} 600 100");
         let container = Runtime::Smolder.start_in(PYTHON, &bind(&shared, "rw"), &script);
-        let go_on = KillRequest { id: container.id.clone(), signal: 10, ..Default::default() };
+        let proceed = KillRequest { id: container.id.clone(), signal: 10, ..Default::default() };
         for stride in 1..6 {
             container.await_log(&format!("\n{} ", stride * 100 - 1));
-            // The first pause falls between two operations, and the next ones as they come.
+            // The first pause falls between two operations, and each later pause falls wherever the script
+            // then is.
             if stride == 1 {
                 container.cycle();
             }
-            container.shim().kill(container::patient(), &go_on).unwrap();
+            container.shim().kill(container::patient(), &proceed).unwrap();
             if stride < 5 {
                 container.await_log(&format!("\n{} ", stride * 100));
                 container.cycle();
@@ -42,9 +43,9 @@ fn random_operations_with_pauses_among_them_match_a_local_directory() {
         let log = container.log();
         log.lines().zip(expected.lines()).for_each(|(actual, expected)| assert_eq!(actual, expected));
         assert_eq!(log.lines().count(), 600);
-        let tree = |folder: &tempfile::TempDir| {
+        let tree = |dir: &tempfile::TempDir| {
             let list = "find . -mindepth 1 -printf '%p %y %m %U %n %l\n' | sort; find . -type f -exec md5sum {} + | sort";
-            sh(&format!("cd {}; {list}", folder.path().display()))
+            sh(&format!("cd {}; {list}", dir.path().display()))
         };
         assert_eq!(tree(&shared), tree(&local));
     });
@@ -52,21 +53,21 @@ fn random_operations_with_pauses_among_them_match_a_local_directory() {
 
 under_both! {
     fn a_working_directory_an_open_file_and_a_wait_for_a_lock_survive_a_pause(runtime) {
-        let folder = tempfile::tempdir().unwrap();
-        let lock = fs::File::create(folder.path().join("lock")).unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        let lock = fs::File::create(dir.path().join("lock")).unwrap();
         lock.lock().unwrap();
         let script = "import fcntl, os
 os.mkdir('/mnt/d'); os.chdir('/mnt/d'); f = open('f', 'w'); print('waiting', flush=True)
 fcntl.flock(os.open('/mnt/lock', os.O_RDWR), fcntl.LOCK_EX); f.write(str(os.listdir())); f.close()";
-        let container = runtime.start_in(PYTHON, &bind(&folder, "rw"), &format!("exec python3 -c {}", quote(script)));
+        let container = runtime.start_in(PYTHON, &bind(&dir, "rw"), &format!("exec python3 -c {}", quote(script)));
         container.exec("until grep -q '^73 ' /proc/1/syscall; do sleep .2; done").ok();
         container.task("pause").ok();
-        fs::rename(folder.path().join("d"), folder.path().join("moved")).unwrap();
+        fs::rename(dir.path().join("d"), dir.path().join("moved")).unwrap();
         container.task("resume").ok();
         assert_eq!(container.status(), "RUNNING");
         drop(lock);
         assert_eq!(container.wait(), 0, "{}", container.log());
-        assert_eq!(fs::read_to_string(folder.path().join("moved/f")).unwrap(), "['f']");
+        assert_eq!(fs::read_to_string(dir.path().join("moved/f")).unwrap(), "['f']");
     }
 }
 
@@ -89,13 +90,13 @@ fn a_privileged_guest_can_neither_write_to_a_read_only_share_nor_make_a_device()
 #[test]
 fn the_server_sees_only_its_shares_and_its_death_stops_the_task() {
     tidy(|| {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("f"), "").unwrap();
-        let container = Runtime::Smolder.idle(&bind(&folder, "rw"));
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("f"), "").unwrap();
+        let container = Runtime::Smolder.idle(&bind(&dir, "rw"));
         let [server] = &processes("smolder-files")[..] else { panic!("not one server") };
-        let look = "find root/; grep -E '^(CapEff|Seccomp|NoNewPrivs):' status; cat cgroup; stat -c %i cwd/ cwd/.. | uniq | wc -l";
+        let inspect = "find root/; grep -E '^(CapEff|Seccomp|NoNewPrivs):' status; cat cgroup; stat -c %i cwd/ cwd/.. | uniq | wc -l";
         assert_eq!(
-            sh(&format!("cd {}; {look}", server.display())),
+            sh(&format!("cd {}; {inspect}", server.display())),
             format!(
                 "root/\nroot/0\nroot/0/f\nCapEff:\t00000000800000db\nNoNewPrivs:\t1\nSeccomp:\t2\n0::/default/{}\n1",
                 container.id

@@ -1,4 +1,4 @@
-//! What a sleeping sandbox's snapshot holds.
+//! What a suspended sandbox's snapshot holds.
 
 use smolder_tests::host::ROOT;
 use smolder_tests::image::large_busybox;
@@ -21,7 +21,7 @@ fn a_snapshot_holds_what_was_written_and_not_the_image_or_what_was_freed() {
         let (sum, written) = after("dd if=/dev/urandom of=/kept bs=1M count=20; md5sum /kept");
         assert!(idle <= 16 * MIB && read <= 16 * MIB, "{idle} and then {read}");
         assert!((18 * MIB..=22 * MIB).contains(&(written - read)), "{read} and then {written}");
-        // The disk agrees with the figure.
+        // The reported size matches the disk space that was really taken.
         eventually("the changed pages are gone", || {
             free_at_first.saturating_sub(free()).abs_diff(written) < 3 * MIB
         });
@@ -32,7 +32,8 @@ fn a_snapshot_holds_what_was_written_and_not_the_image_or_what_was_freed() {
     });
 }
 
-/// The records of the pages above 4 GiB lie elsewhere than their addresses say.
+/// The guest kernel's page records for memory above 4 GiB are not at the file offset that their address
+/// suggests, because of the gap below 4 GiB.
 #[test]
 fn freed_pages_go_from_a_guest_with_memory_above_4_gib_and_the_others_stay() {
     tidy(|| {
@@ -48,17 +49,17 @@ fn freed_pages_go_from_a_guest_with_memory_above_4_gib_and_the_others_stay() {
 }
 
 #[test]
-fn a_wake_reads_ahead_what_the_last_one_touched() {
+fn a_wake_prefetches_the_working_set_of_the_last_wake() {
     tidy(|| {
         let container = Runtime::Smolder.idle("");
         container.snapshot_bytes();
-        // With no state to load, all that a wake reads of the memory is what it reads ahead.
-        let folder = container.folder();
-        sh(&format!("cd {folder}; mv vmstate away"));
+        // Without `vmstate` the wake fails early, so all that it reads of the memory file is the prefetch.
+        let dir = container.folder();
+        sh(&format!("cd {dir}; mv vmstate away"));
         container.smolder("wake").fails_with("still in standby");
-        let cached = format!("python3 -c {} {folder}/memory", shell::quote(crate::pause::RESIDENT_PAGES));
+        let cached = format!("python3 -c {} {dir}/memory", shell::quote(crate::pause::RESIDENT_PAGES));
         eventually("it has read ahead", || sh(&cached).parse::<u64>().unwrap() * 4096 > 2 * MIB);
-        sh(&format!("cd {folder}; mv away vmstate"));
+        sh(&format!("cd {dir}; mv away vmstate"));
         container.exec("true").ok();
     });
 }

@@ -9,8 +9,10 @@ use smolder_tests::host::{processes, with_cni};
 use smolder_tests::shell::PATIENCE;
 use smolder_tests::*;
 
-const SOON: &str = "--annotation smolder.standby.after=1s";
+const STANDBY_AFTER_1S: &str = "--annotation smolder.standby.after=1s";
+/// A TCP echo server on port 7.
 const ECHO: &str = "exec nc -ll -p 7 -e cat";
+/// A UDP echo server on port 7, for IPv4 and IPv6.
 const UDP_ECHO: &str = "import socket
 server = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
 server.bind(('::', 7))
@@ -26,9 +28,9 @@ fn connect() -> TcpStream {
 
 #[track_caller]
 fn assert_echoes(stream: &mut TcpStream, byte: u8) {
-    let mut heard = [0];
-    stream.write_all(&[byte]).and_then(|()| stream.read_exact(&mut heard)).unwrap();
-    assert_eq!(heard, [byte]);
+    let mut reply = [0];
+    stream.write_all(&[byte]).and_then(|()| stream.read_exact(&mut reply)).unwrap();
+    assert_eq!(reply, [byte]);
 }
 
 fn echo_server(flags: &str) -> Container {
@@ -40,8 +42,8 @@ fn echo_server(flags: &str) -> Container {
 #[test]
 fn a_container_that_was_asked_to_stop_stays_awake_to_do_so() {
     tidy(|| {
-        let container =
-            Runtime::Smolder.start(SOON, "trap 'sleep 6; exit 7' TERM; echo ready; sleep infinity & wait");
+        let container = Runtime::Smolder
+            .start(STANDBY_AFTER_1S, "trap 'sleep 6; exit 7' TERM; echo ready; sleep infinity & wait");
         container.await_log("ready");
         container.await_state("standby");
         container.task("kill -s TERM").ok();
@@ -50,9 +52,9 @@ fn a_container_that_was_asked_to_stop_stays_awake_to_do_so() {
     });
 }
 
-/// Nothing sends a datagram twice, so each that comes back was held.
+/// UDP retransmits nothing, so each datagram that comes back was held for the guest.
 #[test]
-fn datagrams_wait_for_one_restore_and_chatter_causes_none() {
+fn datagrams_wait_for_one_restore_and_background_traffic_causes_none() {
     tidy(|| {
         let _network = with_cni();
         let script = format!("exec python3 -c {}", shell::quote(UDP_ECHO));
@@ -62,21 +64,22 @@ fn datagrams_wait_for_one_restore_and_chatter_causes_none() {
         assert_eq!((processes("firecracker").len(), &*container.status()), (0, "RUNNING"));
         container.task("ps").ok();
         container.task("metrics").ok();
-        let shouter = UdpSocket::bind("10.9.0.1:0").unwrap();
-        shouter.set_broadcast(true).and_then(|()| shouter.send_to(b"all", "10.9.0.255:7")).unwrap();
+        let broadcaster = UdpSocket::bind("10.9.0.1:0").unwrap();
+        broadcaster.set_broadcast(true).and_then(|()| broadcaster.send_to(b"all", "10.9.0.255:7")).unwrap();
         sh("cd /tmp; tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | tar xzO ./bin/busybox > ping; chmod +x ping
             ip neigh flush dev test0; ./ping -c1 -W200 10.9.0.2; ./ping -c1 -W200 fd00:9::2; rm ping");
         assert_eq!((container.field("state"), container.field("wakes")), ("standby".into(), 0.into()));
 
-        // Some are in fragments.
+        // Every fiftieth datagram is larger than the MTU, and so travels in fragments.
         let echo = |address: &str, count: u8, meanwhile: &dyn Fn()| {
-            let (client, mut heard) = (UdpSocket::bind("[::]:0").unwrap(), [0; 9999]);
+            let client = UdpSocket::bind("[::]:0").unwrap();
+            let mut reply = [0; 9999];
             client.connect(address).and_then(|()| client.set_read_timeout(Some(PATIENCE))).unwrap();
             let datagram = |n: u8| vec![n; if n.is_multiple_of(50) { 3000 } else { 10 }];
             (0..count).for_each(|n| assert!(client.send(&datagram(n)).is_ok()));
             meanwhile();
-            let hear = |_| client.recv(&mut heard).map(|length| heard[..length].to_vec()).unwrap();
-            let mut echoed: Vec<_> = (0..count).map(hear).collect();
+            let receive = |_| client.recv(&mut reply).map(|length| reply[..length].to_vec()).unwrap();
+            let mut echoed: Vec<_> = (0..count).map(receive).collect();
             echoed.sort();
             assert!(echoed.into_iter().eq((0..count).map(datagram)));
         };
@@ -98,7 +101,7 @@ fn datagrams_wait_for_one_restore_and_chatter_causes_none() {
 }
 
 #[test]
-fn a_request_that_arrives_while_it_falls_asleep_is_answered() {
+fn a_request_that_arrives_during_a_suspend_is_answered() {
     tidy(|| {
         let _network = with_cni();
         let container = echo_server("");
@@ -116,7 +119,7 @@ fn a_request_that_arrives_while_it_falls_asleep_is_answered() {
 }
 
 #[test]
-fn no_datagram_is_lost_while_it_falls_asleep_and_wakes() {
+fn no_datagram_is_lost_during_a_suspend_and_a_wake() {
     tidy(|| {
         let _network = with_cni();
         let script = format!("exec python3 -c {}", shell::quote(UDP_ECHO));
@@ -140,7 +143,7 @@ fn no_datagram_is_lost_while_it_falls_asleep_and_wakes() {
 }
 
 #[test]
-fn a_kill_at_any_moment_of_a_sleep_or_a_wake_ends_it_with_its_files() {
+fn a_kill_at_any_moment_of_a_suspend_or_a_wake_ends_the_task_and_keeps_its_files() {
     tidy(|| {
         let container =
             Runtime::Smolder.start("", "echo >> /runs; echo run $(wc -l < /runs); exec sleep infinity");
@@ -163,14 +166,14 @@ fn a_kill_at_any_moment_of_a_sleep_or_a_wake_ends_it_with_its_files() {
 }
 
 #[test]
-fn a_wait_for_a_bind_mount_keeps_it_awake() {
+fn a_wait_for_a_bind_mount_prevents_standby() {
     tidy(|| {
         let share = tempfile::tempdir().unwrap();
         let lock = std::fs::File::create(share.path().join("lock")).unwrap();
         lock.lock().unwrap();
         let bind = format!("--mount type=bind,src={},dst=/w,options=rbind", share.path().display());
         let script = "echo ready; flock /w/lock echo got it; exec sleep infinity";
-        let container = Runtime::Smolder.start_in(PYTHON, &format!("{SOON} {bind}"), script);
+        let container = Runtime::Smolder.start_in(PYTHON, &format!("{STANDBY_AFTER_1S} {bind}"), script);
         container.await_log("ready");
         std::thread::sleep(Duration::from_secs(5));
         drop(lock);
@@ -181,7 +184,7 @@ fn a_wait_for_a_bind_mount_keeps_it_awake() {
 }
 
 #[test]
-fn traffic_and_a_waiting_exec_keep_it_awake_and_a_detached_exec_does_not() {
+fn traffic_and_an_attached_exec_prevent_standby_and_a_detached_exec_does_not() {
     tidy(|| {
         let _network = with_cni();
         let container =
@@ -212,7 +215,7 @@ fn a_busy_computation_stays_awake_however_small_its_quota() {
     tidy(|| {
         let script = "trap 'exec sleep infinity' USR1; echo ready; while :; do :; done";
         let container = Runtime::Smolder
-            .start(&format!("{SOON} --annotation smolder.standby.cpu=50% --cpus 0.2"), script);
+            .start(&format!("{STANDBY_AFTER_1S} --annotation smolder.standby.cpu=50% --cpus 0.2"), script);
         container.await_log("ready");
         std::thread::sleep(Duration::from_secs(5));
         assert_eq!(container.field("sleeps"), 0);
@@ -222,7 +225,7 @@ fn a_busy_computation_stays_awake_however_small_its_quota() {
 }
 
 #[test]
-fn input_an_exec_a_signal_and_a_hint_each_wake_it() {
+fn input_an_exec_a_signal_and_a_hint_each_wake_a_sandbox() {
     tidy(|| {
         let container = Container::named();
         let script = "trap 'exit 9' TERM; echo ready; while read -r line; do echo $line; done";
@@ -235,8 +238,8 @@ fn input_an_exec_a_signal_and_a_hint_each_wake_it() {
         );
         let mut run =
             run.args(["-c", &command]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let (mut stdin, mut lines) =
-            (run.stdin.take().unwrap(), BufReader::new(run.stdout.take().unwrap()).lines());
+        let mut stdin = run.stdin.take().unwrap();
+        let mut lines = BufReader::new(run.stdout.take().unwrap()).lines();
         assert_eq!(lines.next().unwrap().unwrap(), "ready");
         let cause = || container.field("last_wake")["cause"].take();
 
@@ -259,7 +262,7 @@ fn a_reader_that_catches_up_wakes_the_writer_that_it_held_up() {
     tidy(|| {
         let container = Container::named();
         let command = format!(
-            "{} {SOON} {BUSYBOX} {} head -c 3000000 /dev/zero",
+            "{} {STANDBY_AFTER_1S} {BUSYBOX} {} head -c 3000000 /dev/zero",
             Runtime::Smolder.ctr_run(),
             container.id
         );
@@ -272,7 +275,7 @@ fn a_reader_that_catches_up_wakes_the_writer_that_it_held_up() {
 }
 
 #[test]
-fn ttl_ends_it_awake_or_asleep_and_keeps_its_files() {
+fn ttl_ends_a_running_or_suspended_task_and_keeps_its_files() {
     tidy(|| {
         let script = "echo >> /runs; wc -l < /runs; exec sleep infinity";
         let awake = Runtime::Smolder.start("--annotation smolder.ttl=3s", script);
@@ -289,16 +292,17 @@ fn ttl_ends_it_awake_or_asleep_and_keeps_its_files() {
     });
 }
 
-/// The lifecycle's own property test has the model alone. This holds the real shim to it.
+/// The lifecycle's property tests run without a VM. This test checks the same rules on a real shim and guest.
 #[test]
-fn random_orders_of_sleep_wake_exec_and_pause_keep_its_memory() {
+fn random_sequences_of_standby_wake_exec_and_pause_keep_the_guests_memory() {
     tidy(|| {
         let mut random =
             fastrand::Rng::with_seed(std::env::var("SEED").map_or(3, |seed| seed.parse().unwrap()));
         let script = "n=0; trap 'n=$((n + 1)); echo $n' USR1; echo 0; while :; do sleep 1000 & wait $!; done";
         let container = Runtime::Smolder.start("", script);
         container.await_log("0");
-        let (mut state, mut signals) = ("running", 0);
+        let mut state = "running";
+        let mut signals = 0;
         for step in 0..24 {
             let verb =
                 random.choice(["standby", "standby", "wake", "exec", "signal", "pause", "resume"]).unwrap();

@@ -50,15 +50,15 @@ under_both! {
     }
 }
 
-/// Firecracker then meets a full socket in the middle of what the guest sends.
+/// While the shim is stopped, Firecracker finds its socket full in the middle of a message from the guest.
 #[test]
 fn output_is_whole_after_the_shim_was_slow_to_read() {
     tidy(|| {
         let container = Runtime::Smolder.start("", "seq 100000 > /lines; echo ready; exec sleep infinity");
         container.await_log("ready");
-        let (shim, exec) =
-            (container.pids().shim_pid, container.exec_command("", "echo; sleep 2; cat /lines /lines"));
-        let _go_on = host::Undo(format!("kill -CONT {shim}"));
+        let shim = container.pids().shim_pid;
+        let exec = container.exec_command("", "echo; sleep 2; cat /lines /lines");
+        let _continue = host::Undo(format!("kill -CONT {shim}"));
         sh(&format!(
             "{exec} | {{ read -r; kill -STOP {shim}; sleep 5; kill -CONT {shim}; cmp - <(seq 100000; seq 100000); }}"
         ));

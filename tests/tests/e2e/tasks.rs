@@ -32,13 +32,13 @@ under_both! {
         container.task("kill -s USR1").ok();
         container.await_log("got USR1");
 
-        let exec = format!("ctr task exec -d --exec-id napper {} sleep 1000", container.id);
-        let wait = api::WaitRequest { id: container.id.clone(), exec_id: "napper".into(), ..Default::default() };
+        let exec = format!("ctr task exec -d --exec-id background {} sleep 1000", container.id);
+        let wait = api::WaitRequest { id: container.id.clone(), exec_id: "background".into(), ..Default::default() };
         sh(&exec);
         try_sh(&exec).fails_with("already exists");
-        container.task("kill -s 40 --exec-id napper").ok();
+        container.task("kill -s 40 --exec-id background").ok();
         assert_eq!(container.shim().wait(patient(), &wait).unwrap().exit_status, 128 + 40);
-        container.task("kill --exec-id napper").fails_with("process already finished");
+        container.task("kill --exec-id background").fails_with("process already finished");
 
         container.task("rm").fails_with("failed precondition");
         container.task("kill --all").ok();
@@ -48,16 +48,18 @@ under_both! {
         container.assert_removed_with(42);
     }
 
-    fn the_end_of_the_first_process_ends_every_exec(runtime) {
+    fn the_exit_of_the_init_process_ends_every_exec(runtime) {
         let container = runtime.idle("");
-        let (exec, id) = (container.exec_command("", "echo up; exec sleep 1000"), &container.id);
+        let exec = container.exec_command("", "echo up; exec sleep 1000");
+        let id = &container.id;
         assert_eq!(try_sh(&format!("{exec} | {{ read -r; ctr task kill -s KILL {id}; }}")).status, 137);
         assert_eq!(container.wait(), 137);
     }
 
     fn a_task_that_was_only_created_can_be_deleted(runtime) {
         let container = Container::named();
-        let (create, id) = (runtime.ctr_run().replacen("run", "container create", 1), &container.id);
+        let create = runtime.ctr_run().replacen("run", "container create", 1);
+        let id = &container.id;
         sh(&format!("{create} {BUSYBOX} {id} touch /ran"));
         // ctr writes the PID file between Create and Start, and deletes the task if it cannot.
         container.task("start --null-io --pid-file /nonesuch/pid").fails_with("/nonesuch");
@@ -80,10 +82,10 @@ under_both! {
     fn pids_lists_every_process_and_names_the_execs(runtime) {
         let container = runtime.start("", "sleep 1000 & echo ready; wait");
         container.await_log("ready");
-        sh(&format!("ctr task exec -d --exec-id napper {} sleep 1000", container.id));
+        sh(&format!("ctr task exec -d --exec-id background {} sleep 1000", container.id));
         let listed = container.task("ps").ok();
         let pids: Vec<_> = listed.lines().skip(1).map(|row| row.split_whitespace().next().unwrap()).collect();
-        assert_eq!((pids.len(), listed.matches("napper").count()), (3, 1), "{listed}");
+        assert_eq!((pids.len(), listed.matches("background").count()), (3, 1), "{listed}");
         assert!(pids.contains(&&*container.pids().task_pid.to_string()), "{listed}");
     }
 
@@ -92,9 +94,9 @@ under_both! {
         let mut listener = Command::new("timeout").args(["300", "ctr", "events"]).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(listener.stdout.take().unwrap()).lines().map(Result::unwrap);
         // Only an event shows that the listener has subscribed.
-        let mut prompter = Command::new("bash").args(["-c", "while sleep 1; do ctr namespaces label default probe=; done"]).spawn().unwrap();
+        let mut event_source = Command::new("bash").args(["-c", "while sleep 1; do ctr namespaces label default probe=; done"]).spawn().unwrap();
         lines.next();
-        prompter.kill().and(prompter.wait()).unwrap();
+        event_source.kill().and(event_source.wait()).unwrap();
 
         let id = &container.id;
         sh(&format!("{} -d --null-io {BUSYBOX} {id} sleep 1000; ctr task exec --exec-id quick {id} true", runtime.ctr_run()));
@@ -102,7 +104,8 @@ under_both! {
         container.wait();
         container.assert_removed_with(137);
 
-        // This one is containerd's own, so it comes whatever the shim has sent.
+        // containerd itself sends the event for this removal, so that event marks the end whatever the shim
+        // has sent.
         sh(&format!("ctr container rm {id}"));
         let lines = lines.filter(|line| line.contains(id.as_str())).take_while(|line| !line.contains(" /containers/delete"));
 

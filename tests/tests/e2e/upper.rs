@@ -1,4 +1,4 @@
-//! What becomes of a container's files when saving them, or giving them back, goes wrong.
+//! A container's files on the host: saving the upper, restoring it, and files that the host adds to it.
 
 use smolder_tests::host::fill_disk;
 use smolder_tests::*;
@@ -12,7 +12,7 @@ fn on_host(container: &Container, script: &str) -> Outcome {
 }
 
 #[test]
-fn a_save_that_fails_is_told_and_leaves_the_files_from_before() {
+fn a_failed_save_is_reported_and_leaves_the_files_of_the_last_save() {
     tidy(|| {
         let container = Runtime::Smolder.idle("");
         container.exec("echo before > /f").ok();

@@ -1,4 +1,4 @@
-//! Each file of a snapshot, cut short or altered, is refused by its name.
+//! When any file of a snapshot is truncated or altered, the restore is refused with that file's name.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -10,26 +10,30 @@ use smolder_tests::*;
 use crate::setting;
 
 const SHARE: &str = "--mount type=bind,src=/etc/hosts,dst=/etc/hosts,options=rbind:ro";
+/// The files that both a suspended sandbox and a checkpoint have.
 const FILES: [&str; 6] = ["manifest.json", "pagemap.json", "vmstate", "shares", "sums", "memory"];
 
-/// Damages the file in place in both ways, and mends it again after each.
-fn assert_refused(folder: &str, name: &str, attempt: impl Fn() -> Outcome) {
-    let path = format!("{folder}/{name}");
-    // It may be the template's too, so it gets an inode of its own.
+/// Alters the file `name`, and then truncates it. Asserts each time that `attempt` fails, and repairs the
+/// file.
+fn assert_refused(dir: &str, name: &str, attempt: impl Fn() -> Outcome) {
+    let path = format!("{dir}/{name}");
+    // The file may be a hard link to the template's, so give it an inode of its own first.
     sh(&format!("cp -a {path} {path}.whole; cp -a --remove-destination {path}.whole {path}"));
     let file = File::options().read(true).write(true).open(&path).unwrap();
     let length = file.metadata().unwrap().len();
     let mut random = fastrand::Rng::with_seed(setting("SEED").unwrap_or(0));
     // The guest's kernel is at 16 MiB, so its pages are in use.
-    let (at, named) = match name {
+    let (offset, named) = match name {
         "memory" => (random.u64(17 << 20..18 << 20), "memory or sums"),
         "sums" => (random.u64(17 << 10..18 << 10), "memory or sums"),
         _ => (random.u64(..length), name),
     };
-    for is_cut in [false, true] {
+    for truncate in [false, true] {
         let mut byte = [0];
-        file.read_exact_at(&mut byte, at).and_then(|()| file.write_all_at(&[byte[0] ^ 1], at)).unwrap();
-        file.set_len(if is_cut { at + 1 } else { length }).unwrap();
+        file.read_exact_at(&mut byte, offset)
+            .and_then(|()| file.write_all_at(&[byte[0] ^ 1], offset))
+            .unwrap();
+        file.set_len(if truncate { offset + 1 } else { length }).unwrap();
         attempt().fails_with(&format!("{named} is damaged"));
         sh(&format!("cp -a {path}.whole {path}"));
     }
@@ -37,19 +41,18 @@ fn assert_refused(folder: &str, name: &str, attempt: impl Fn() -> Outcome) {
 }
 
 #[test]
-fn a_sleepers_snapshot_is_kept() {
+fn a_suspended_sandboxs_damaged_snapshot_is_refused_and_kept() {
     tidy(|| {
         let container = servant(SHARE);
         told(&container, "n=kept");
         container.snapshot_bytes();
-        let folder = container.folder();
+        let dir = container.folder();
         for name in ["manifest.json", "pagemap.json", "vmstate"] {
-            assert_refused(&folder, name, || container.smolder("wake"));
+            assert_refused(&dir, name, || container.smolder("wake"));
         }
-        sh(&format!("kill -KILL {}", container.pids().shim_pid));
-        eventually("containerd gives the task up", || container.status() == "ABSENT");
+        container.kill_shim();
         for name in FILES.into_iter().chain(["asleep.json"]) {
-            assert_refused(&folder, name, || container.task("start -d --null-io"));
+            assert_refused(&dir, name, || container.task("start -d --null-io"));
         }
         container.task("start -d --null-io").ok();
         assert_eq!(told(&container, "echo $n"), "kept");
@@ -57,10 +60,11 @@ fn a_sleepers_snapshot_is_kept() {
 }
 
 #[test]
-fn a_rollback_leaves_the_sandbox_running() {
+fn a_rollback_to_a_damaged_checkpoint_leaves_the_sandbox_running() {
     tidy(|| {
         sh("smolder volume create data --size 16m");
-        let _all = (with_checkpoints(), Undo("smolder volume rm data".into()));
+        let _volume = Undo("smolder volume rm data".into());
+        let _checkpoints = with_checkpoints();
         let container = servant(&format!("{SHARE} --annotation smolder.volume.data=/v"));
         told(&container, "n=then; echo then > /v/f");
         container.checkpoint("then");
@@ -76,7 +80,7 @@ fn a_rollback_leaves_the_sandbox_running() {
 }
 
 #[test]
-fn a_sleeper_that_has_lent_its_memory_to_a_checkpoint_still_checks_it() {
+fn a_suspended_sandbox_checks_the_memory_that_it_shares_with_a_checkpoint() {
     tidy(|| {
         let _checkpoints = with_checkpoints();
         let container = servant("");
@@ -102,12 +106,12 @@ fn a_sleeper_that_has_lent_its_memory_to_a_checkpoint_still_checks_it() {
 fn a_damaged_template_is_built_again() {
     tidy(|| {
         let run = || Runtime::Smolder.run("--annotation smolder.memory=256m", "echo ran").ok();
-        let of_templates = |script: &str| sh(&format!("cd {ROOT}/templates/*-1-0-0-1x256; {script}"));
+        let in_template = |script: &str| sh(&format!("cd {ROOT}/templates/*-1-0-0-1x256; {script}"));
         run();
         for damage in ["truncate -s 9 vmstate", "printf damage | dd of=memory bs=1 seek=17M conv=notrunc"] {
-            let made = of_templates(&format!("{damage}; stat -c %w ."));
+            let made = in_template(&format!("{damage}; stat -c %w ."));
             assert_eq!(run(), "ran");
-            assert_ne!(of_templates("stat -c %w ."), made);
+            assert_ne!(in_template("stat -c %w ."), made);
         }
     });
 }

@@ -1,4 +1,4 @@
-//! A guest at its worst costs the host a bounded amount, spares its neighbour, and can be removed.
+//! A hostile guest costs the host a bounded amount, does not harm its neighbour, and can be removed.
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
@@ -14,6 +14,7 @@ use crate::report;
 
 const MAX_SHIM_KIB: u64 = 48 << 10;
 
+/// Asserts that the shim's memory stayed within its bound, and that the task can be removed.
 fn assert_removable(container: &Container, what: &str) {
     let peak = figure(&PathBuf::from(format!("/proc/{}/status", container.pids().shim_pid)), "VmHWM:");
     assert!((1..MAX_SHIM_KIB).contains(&peak), "with {what}, the shim took {peak} KiB");
@@ -23,7 +24,7 @@ fn assert_removable(container: &Container, what: &str) {
 }
 
 #[test]
-fn one_that_panics_hangs_or_floods_its_console() {
+fn a_guest_that_panics_hangs_or_floods_its_console_can_be_removed() {
     tidy(|| {
         let _impatience = with_impatience();
         let start = |script: &str| {
@@ -40,7 +41,7 @@ fn one_that_panics_hangs_or_floods_its_console() {
         assert!(panicked.field("failure").as_str().unwrap().contains("Kernel panic"));
         assert_removable(&panicked, "a panic");
 
-        // A kernel that is told not to restart after a panic spins for good.
+        // With `kernel.panic = 0`, the kernel spins for ever after a panic and does not restart.
         let hung = start("echo 0 > /proc/sys/kernel/panic; echo c > /proc/sysrq-trigger");
         eventually("it has stopped answering", || hung.exec("true").stderr.contains("the guest's answer"));
         assert_removable(&hung, "a hang");
@@ -54,37 +55,39 @@ fn one_that_panics_hangs_or_floods_its_console() {
     });
 }
 
-/// The end of the link that Firecracker holds. What is written there is what the guest has sent.
-fn guests_end() -> UnixStream {
+/// Returns Firecracker's end of the agent connection. The shim takes what is written there as the guest's.
+fn take_over_agent_connection() -> UnixStream {
     let [vmm] = &processes("firecracker")[..] else { panic!("not one Firecracker") };
     let number = |path: &PathBuf| path.file_name().unwrap().to_str().unwrap().parse().unwrap();
     let process = pidfd_open(Pid::from_raw(number(vmm)).unwrap(), PidfdFlags::empty()).unwrap();
     let descriptors = list(vmm.join("fd")).into_iter();
-    let link = descriptors
+    let connection = descriptors
         .filter_map(|fd| {
             pidfd_getfd(&process, number(&fd), PidfdGetfdFlags::empty()).ok().map(UnixStream::from)
         })
         .find(|socket| socket.peer_addr().is_ok_and(|peer| format!("{peer:?}").contains("vsock_")));
-    // So that the real agent neither speaks in between nor answers.
+    // Stop the VMM, so that the real guest agent neither writes in between nor answers.
     signal(vmm, Signal::STOP);
-    link.inspect(|link| link.set_nonblocking(false).unwrap()).unwrap()
+    connection.inspect(|connection| connection.set_nonblocking(false).unwrap()).unwrap()
 }
 
+/// Encodes one message from the guest.
 fn frame(kind: to_host::Kind) -> Vec<u8> {
     let mut bytes = Vec::new();
     smolder_proto::encode(&ToHost { kind: Some(kind) }, &mut bytes).unwrap();
     bytes
 }
 
-fn answer(answer: Response) -> Vec<u8> {
+/// Encodes a reply to a request that the shim never sent.
+fn reply_frame(response: Response) -> Vec<u8> {
     frame(to_host::Kind::Reply(Reply {
         id: u64::MAX,
-        result: Some(reply::Result::Response(Box::new(answer))),
+        result: Some(reply::Result::Response(Box::new(response))),
     }))
 }
 
 #[test]
-fn one_that_sends_oversized_or_malformed_replies_is_ended() {
+fn a_guest_that_sends_oversized_or_malformed_replies_is_ended() {
     let mut random = fastrand::Rng::with_seed(crate::setting("SEED").unwrap_or(0));
     let noise = [&1000_u32.to_le_bytes()[..], &[(); 1000].map(|()| random.u8(..))].concat();
     let output =
@@ -94,7 +97,7 @@ fn one_that_sends_oversized_or_malformed_replies_is_ended() {
         ("a malformed reply", noise, "broke the protocol"),
         (
             "two million empty parts",
-            answer(Response { pieces: vec![Piece::default(); 2_000_000], ..Response::default() }),
+            reply_frame(Response { pieces: vec![Piece::default(); 2_000_000], ..Response::default() }),
             "parts",
         ),
         ("output that nobody asked for", (0..512).flat_map(|n| output(n << 15)).collect(), "the guest"),
@@ -102,7 +105,7 @@ fn one_that_sends_oversized_or_malformed_replies_is_ended() {
         tidy(|| {
             let container = Container::named();
             sh(&format!("{} -d {BUSYBOX} {} sleep 999", Runtime::Smolder.ctr_run(), container.id));
-            let _ = guests_end().write_all(&bytes);
+            let _ = take_over_agent_connection().write_all(&bytes);
             assert_eq!(container.wait(), 137);
             let failure = container.field("failure");
             assert!(failure.as_str().unwrap().contains(cause), "{what}: {failure}");
@@ -112,16 +115,17 @@ fn one_that_sends_oversized_or_malformed_replies_is_ended() {
 }
 
 #[test]
-fn one_that_never_stops_sending() {
+fn a_guest_that_never_stops_sending_can_be_removed() {
     tidy(|| {
         let _impatience = with_impatience();
         let container = Runtime::Smolder.idle("");
-        let alarms = frame(to_host::Kind::OutOfMemory(OutOfMemory { container: 0 })).repeat(1000);
-        let flood = [answer(Response { log: vec![0; 3 << 20], ..Response::default() }), alarms].concat();
-        let mut link = guests_end();
-        (0..30).for_each(|_| link.write_all(&flood).unwrap());
+        let oom_events = frame(to_host::Kind::OutOfMemory(OutOfMemory { container: 0 })).repeat(1000);
+        let flood =
+            [reply_frame(Response { log: vec![0; 3 << 20], ..Response::default() }), oom_events].concat();
+        let mut connection = take_over_agent_connection();
+        (0..30).for_each(|_| connection.write_all(&flood).unwrap());
         std::thread::scope(|scope| {
-            scope.spawn(|| while link.write_all(&flood).is_ok() {});
+            scope.spawn(|| while connection.write_all(&flood).is_ok() {});
             assert_eq!(container.status(), "RUNNING");
             assert_removable(&container, "endless replies");
         });
@@ -132,27 +136,31 @@ fn one_that_never_stops_sending() {
 fn a_fork_bomb_a_memory_hog_and_a_disk_filler_leave_the_neighbour_working() {
     tidy(|| {
         sh("smolder volume create data --size 32m");
-        let (_volume, _impatience) = (Undo("smolder volume rm data".into()), with_impatience());
+        let _volume = Undo("smolder volume rm data".into());
+        let _impatience = with_impatience();
         let neighbour = servant("");
         let free = || rustix::fs::statvfs(ROOT).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
         let flags = "--annotation smolder.memory=256m --annotation smolder.upper.size=16m --annotation smolder.volume.data=/v";
         let script = "for place in / /dev/shm /v; do cat /dev/zero > $place/fill; done; echo full
             tail /dev/zero; echo killed $?; bomb() { printf +; while :; do bomb & done; }; bomb 2> /dev/null & sleep infinity";
-        // A first start boots a template.
+        // The first start builds a template, whose disk space must not count.
         Runtime::Smolder.run(flags, "true").ok();
-        let (room, tasks) = (free(), list("/proc").len());
-        let pest = Runtime::Smolder.start(flags, script);
-        for (n, sign) in ["full", "killed 137", &"+".repeat(200)].into_iter().enumerate() {
-            pest.await_log(sign);
+        let free_before = free();
+        let tasks = list("/proc").len();
+        let hostile = Runtime::Smolder.start(flags, script);
+        for (n, marker) in ["full", "killed 137", &"+".repeat(200)].into_iter().enumerate() {
+            hostile.await_log(marker);
             neighbour.cycle();
             assert_eq!(told(&neighbour, "n=$((n + 1)); echo $n > /f; cat /f"), (n + 1).to_string());
         }
-        assert_eq!(pest.log().matches("No space left").count(), 3, "{}", pest.log());
-        let memory = figure(&pest.cgroup().join("memory.stat"), "anon ");
+        assert_eq!(hostile.log().matches("No space left").count(), 3, "{}", hostile.log());
+        let memory = figure(&hostile.cgroup().join("memory.stat"), "anon ");
         assert!(
-            memory < 266 << 20 && room.saturating_sub(free()) < 64 << 20 && list("/proc").len() < tasks + 20
+            memory < 266 << 20
+                && free_before.saturating_sub(free()) < 64 << 20
+                && list("/proc").len() < tasks + 20
         );
-        assert_removable(&pest, "a fork bomb");
+        assert_removable(&hostile, "a fork bomb");
         assert_eq!(told(&neighbour, "cat /f"), "3");
     });
 }

@@ -1,14 +1,16 @@
-//! Faults lose nothing. `hack/test faults` runs these in the lab.
+//! Tests that crashes, a full disk, damaged files and hostile guests lose no data. `hack/test faults` runs
+//! them in the lab.
 
 mod damage;
 mod guests;
+mod injection;
 mod soak;
-mod strike;
 mod sweeps;
 
 use std::io::Write;
 use std::str::FromStr;
 
+/// Parses the environment variable `name`, if it is set.
 fn setting<T: FromStr>(name: &str) -> Option<T> {
     let text = std::env::var(name).ok()?;
     Some(text.parse().unwrap_or_else(|_| panic!("{name} cannot be {text:?}")))
@@ -18,8 +20,8 @@ fn is_full_run() -> bool {
     std::env::var_os("FULL").is_some()
 }
 
-/// For `hack/test` to show, also when the test passes.
+/// Prints a line that `hack/test` shows even when the test passes.
 fn report(text: &str) {
-    // `eprintln!` would be captured.
+    // The test harness would capture `eprintln!`.
     std::io::stderr().write_all(format!("seen: {text}\n").as_bytes()).unwrap();
 }

@@ -1,4 +1,4 @@
-//! The same work over and over leaves memory, descriptors and disk as they were.
+//! Repeating the same work leaks no memory, file descriptors, disk space or mounts.
 
 use std::path::PathBuf;
 
@@ -9,22 +9,25 @@ use smolder_tests::*;
 use crate::{is_full_run, report};
 
 const SHARE: &str = "--mount type=bind,src=/etc/hosts,dst=/etc/hosts,options=rbind:ro";
-const NAMES: [&str; 4] = ["KiB of memory", "descriptors", "KiB of disk", "mounts"];
+const UNITS: [&str; 4] = ["KiB of memory", "descriptors", "KiB of disk", "mounts"];
 
-/// Of Smolder's processes that last, in the order of [`NAMES`].
+/// Measures what Smolder's long-lived processes use, in the order of [`UNITS`].
 fn usage() -> [u64; 4] {
-    let lasting: Vec<PathBuf> = ["smolder-", "containerd-shim"].into_iter().flat_map(processes).collect();
+    let daemons: Vec<PathBuf> = ["smolder-", "containerd-shim"].into_iter().flat_map(processes).collect();
     sh(&format!("sync -f {ROOT}"));
     let disk = rustix::fs::statvfs(ROOT).unwrap();
     [
-        lasting.iter().map(|process| figure(&process.join("status"), "RssAnon:")).sum(),
-        lasting.iter().map(|process| list(process.join("fd")).len() as u64).sum(),
+        daemons.iter().map(|process| figure(&process.join("status"), "RssAnon:")).sum(),
+        daemons.iter().map(|process| list(process.join("fd")).len() as u64).sum(),
         ((disk.f_blocks - disk.f_bfree) * disk.f_frsize) >> 10,
         sh("wc -l < /proc/self/mounts").parse().unwrap(),
     ]
 }
 
-/// The first tenth warms up. Descriptors and mounts may not grow after that, nor the others by more than this.
+/// Runs `round` that many times, and compares the usage after the first tenth with the usage at the end.
+///
+/// Descriptors and mounts must not grow. Memory and disk space may grow by `memory` and `disk` KiB. `settle`
+/// waits for background work before each measurement.
 fn soak(what: &str, rounds: u32, [memory, disk]: [u64; 2], round: impl Fn(), settle: impl Fn()) {
     let after = |rounds| {
         (0..rounds).for_each(|_| round());
@@ -37,7 +40,7 @@ fn soak(what: &str, rounds: u32, [memory, disk]: [u64; 2], round: impl Fn(), set
     // A client's connection may be about to close.
     shell::within(std::time::Duration::from_secs(20), || is_flat(usage()));
     let last = usage();
-    let changes = [0, 1, 2, 3].map(|n| format!("{} to {} {}", first[n], last[n], NAMES[n])).join(", ");
+    let changes = [0, 1, 2, 3].map(|n| format!("{} to {} {}", first[n], last[n], UNITS[n])).join(", ");
     report(&format!("over {rounds} {what}: {changes}"));
     assert!(is_flat(last), "{changes}");
 }
@@ -52,7 +55,7 @@ fn sleeps_and_wakes() {
             container.resume();
             container.pause();
         };
-        let settle = || eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
+        let settle = || container.await_snapshot();
         soak("sleeps and wakes", if is_full_run() { 1000 } else { 30 }, [1 << 10, 4 << 10], round, settle);
         container.resume();
         assert_eq!(told(&container, "echo $n; cmp - /etc/hosts <&5"), "kept");

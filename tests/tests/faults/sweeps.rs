@@ -1,7 +1,7 @@
-//! Each fault at each step of each operation, or at those that `SEED` and `STEPS` choose.
+//! Injects each fault at each step of each operation, or at the steps that `SEED` and `STEPS` choose.
 //!
-//! Afterwards the task is intact, or is dead and says why. What was acknowledged is there, and `tidy`
-//! finds nothing left behind.
+//! Afterwards the task is intact, or is dead and says why. All acknowledged data is there, and `tidy` finds
+//! nothing left behind.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
@@ -14,59 +14,62 @@ use smolder_tests::servant::{SERVANT, tell, told};
 use smolder_tests::shell::{quote, within};
 use smolder_tests::*;
 
-use crate::strike::{Fault, Step, during};
+use crate::injection::{Fault, Step, run_with_fault};
 use crate::{is_full_run, report, setting};
 
 const NO_VOLUME: &str = "--cni --mount type=bind,src=/tmp/share,dst=/share,options=rbind:rw";
 const FLAGS: &str =
     "--cni --mount type=bind,src=/tmp/share,dst=/share,options=rbind:rw --annotation smolder.volume.data=/v";
 
-/// `ctr` does not give a detached container's addresses back.
+/// A script that frees the CNI addresses, which `ctr` does not release for a detached container.
 const FREE_ADDRESSES: &str = "rm -f /run/test-addresses/test/{10,fd00}*";
 
 /// One run of an operation, with a fault or without.
 struct Trial {
     plan: Option<(Fault, String)>,
     steps: Vec<Step>,
-    /// What the container writes, which no earlier trial has.
-    word: String,
+    /// The text that the container writes. No two trials have the same token.
+    token: String,
     has_died: bool,
 }
 
 impl Trial {
-    /// Returns whether it was acknowledged.
+    /// Runs `operation` with this trial's fault, repairs the fault, and returns whether the operation
+    /// succeeded.
     fn run(&mut self, operation: impl FnOnce() -> Outcome + Send) -> bool {
         let outcome;
-        (outcome, self.steps) = during(operation, self.plan.as_ref().map(|(fault, step)| (*fault, &**step)));
+        (outcome, self.steps) =
+            run_with_fault(operation, self.plan.as_ref().map(|(fault, step)| (*fault, &**step)));
         eprintln!("{outcome:?}");
         let Some((fault, _)) = self.plan else {
             outcome.ok();
             return true;
         };
-        fault.heal();
-        // containerd keeps what a client that it lost was making for a day.
+        fault.repair();
+        // containerd keeps a lost client's lease, and all that the lease holds, for a day.
         sh("ctr leases ls | awk '/gc.expire/ {print $1}' | xargs -r ctr leases rm");
         assert!(outcome.status == 0 || !outcome.stderr.is_empty(), "it failed and gave no reason");
         outcome.status == 0
     }
 
-    /// A container with the word in its memory, its upper, a bind mount and a volume.
-    fn subject(&self) -> Container {
-        self.subject_with(FLAGS)
+    /// Starts a container with the token in its memory, its upper, a bind mount and a volume.
+    fn start_container(&self) -> Container {
+        self.start_container_with(FLAGS)
     }
 
-    fn subject_with(&self, flags: &str) -> Container {
+    fn start_container_with(&self, flags: &str) -> Container {
         let container = Runtime::Smolder.start(flags, SERVANT);
         let write = "for file in /f /share/f /v/f; do echo $n | dd of=$file conv=fsync 2> /dev/null; done";
-        assert_eq!(told(&container, &format!("n={}; {write}", self.word)), "");
+        assert_eq!(told(&container, &format!("n={}; {write}", self.token)), "");
         container
     }
 
-    fn assert_whole(&self, said: &str) {
-        assert_eq!(said.split_whitespace().collect::<Vec<_>>(), [&self.word; 4]);
+    fn assert_has_all_tokens(&self, output: &str) {
+        assert_eq!(output.split_whitespace().collect::<Vec<_>>(), [&self.token; 4]);
     }
 
-    /// Only a fault of its own processes may have ended it.
+    /// Asserts that the task has ended and says why. Only the death of one of its own processes may end a
+    /// task.
     fn assert_dead_with_a_reason(&mut self, container: &Container, answer: &Outcome) {
         assert!(matches!(self.plan, Some((Fault::Shim | Fault::Vmm | Fault::FileServer, _))), "{answer:?}");
         let is_explained = || match &*container.status() {
@@ -83,59 +86,66 @@ impl Trial {
         self.has_died = true;
     }
 
-    /// Leaves it running.
-    fn assert_intact_or_dead(&mut self, container: &Container, sleeps: bool) {
+    /// Asserts that the container is intact, or has died and starts again. Either way it is left running.
+    ///
+    /// If `is_suspended`, a snapshot was durable at the fault, so even the container's memory must be intact.
+    fn assert_intact_or_dead(&mut self, container: &Container, is_suspended: bool) {
         const ALL: &str = "echo $n; cat /f /share/f /v/f";
         if container.status() == "PAUSED" {
             eprintln!("{:?}", container.task("resume"));
         }
         let answer = tell(container, ALL);
         if answer.status == 0 {
-            return self.assert_whole(&answer.stdout);
+            return self.assert_has_all_tokens(&answer.stdout);
         }
         self.assert_dead_with_a_reason(container, &answer);
         container.task("rm");
         container.task("start -d --null-io").ok();
-        if sleeps {
-            self.assert_whole(&told(container, ALL));
+        if is_suspended {
+            self.assert_has_all_tokens(&told(container, ALL));
         } else {
-            assert_eq!(told(container, "cat /share/f /v/f"), format!("{0}\n{0}", self.word));
+            assert_eq!(told(container, "cat /share/f /v/f"), format!("{0}\n{0}", self.token));
         }
     }
 }
 
-/// Each pair of a fault and a step draws its own lot, so one step more or less changes no other's.
-/// `FAULT=Vmm:create-api-1` runs one trial alone.
+/// Chooses the pairs of a fault and a step to try. `FAULT=Vmm:create-api-1` chooses that pair alone.
+///
+/// Each pair is ranked by its own hash, so adding or removing a step does not change the rank of another.
 fn plans(steps: &[Step]) -> Vec<(Fault, &str)> {
-    let each = setting("STEPS").unwrap_or(if is_full_run() { usize::MAX } else { 1 });
-    let (seed, only) = (setting::<u64>("SEED").unwrap_or(0), setting::<String>("FAULT"));
+    let steps_per_fault = setting("STEPS").unwrap_or(if is_full_run() { usize::MAX } else { 1 });
+    let seed = setting::<u64>("SEED").unwrap_or(0);
+    let only = setting::<String>("FAULT");
     let mut plans = Vec::new();
     for fault in Fault::ALL {
         let possible = steps.iter().filter(|step| step.faults.contains(&fault));
         let mut possible: Vec<_> = possible.map(|step| &*step.name).collect();
         possible.retain(|step| only.as_ref().is_none_or(|only| *only == format!("{fault:?}:{step}")));
         possible.sort_by_cached_key(|step| image::digest(format!("{seed} {fault:?} {step}").as_bytes()));
-        plans.extend(possible.into_iter().take(each).map(|step| (fault, step)));
+        plans.extend(possible.into_iter().take(steps_per_fault).map(|step| (fault, step)));
     }
     plans
 }
 
+/// Runs `test` once without a fault to learn its steps, and then once for each chosen fault and step.
 fn sweep(name: &str, test: impl Fn(&mut Trial)) {
     sh("mkdir /tmp/share; smolder volume create data --size 16m");
     let _storage = Undo("rm -r /tmp/share; smolder volume rm data".into());
     let _network = with_cni();
     let attempt = |plan| {
         sh(FREE_ADDRESSES);
-        let mut trial = Trial { plan, steps: Vec::new(), word: unique("word"), has_died: false };
+        let mut trial = Trial { plan, steps: Vec::new(), token: unique("token"), has_died: false };
         let has_passed = catch_unwind(AssertUnwindSafe(|| tidy(|| test(&mut trial)))).is_ok();
         (trial, has_passed)
     };
-    // A first start boots a template.
+    // The first start builds a template, which would add steps that do not recur.
     Runtime::Smolder.run(FLAGS, "true").ok();
     let (Trial { steps, .. }, has_passed) = attempt(None);
     let plans = plans(&steps);
     assert!(has_passed && !plans.is_empty(), "without a fault it has {} steps", steps.len());
-    let (mut failures, mut deaths, mut late) = (Vec::new(), 0, 0);
+    let mut failures = Vec::new();
+    let mut deaths = 0;
+    let mut late = 0;
     for &(fault, step) in &plans {
         eprintln!("FAULT={fault:?}:{step}");
         let (trial, has_passed) = attempt(Some((fault, step.into())));
@@ -143,7 +153,8 @@ fn sweep(name: &str, test: impl Fn(&mut Trial)) {
         deaths += usize::from(trial.has_died);
         late += usize::from(trial.steps.iter().all(|met| met.name != step));
     }
-    let (steps, faults) = (steps.len(), plans.len());
+    let steps = steps.len();
+    let faults = plans.len();
     report(&format!(
         "{name} has {steps} steps; of {faults} faults, {deaths} ended the task, and {late} came late, \
         since their step did not recur"
@@ -156,11 +167,12 @@ fn sweep(name: &str, test: impl Fn(&mut Trial)) {
 #[test]
 fn during_an_unpack() {
     sweep("unpack", |trial| {
-        let text = trial.word.repeat(100_000);
+        let text = trial.token.repeat(100_000);
         let layers = ["a", "b"]
             .map(|name| Layer::gzip(&archive(&[entry(tar::EntryType::Regular, name, 0o644, &*text)])));
-        let (image, container) = (Image::new(Some(BUSYBOX), &layers), Container::named());
-        // The layers are merged for their first container.
+        let image = Image::new(Some(BUSYBOX), &layers);
+        let container = Container::named();
+        // The image disk is made for the image's first container, so the operation creates one.
         let is_done = trial.run(|| match image.import("smolder") {
             Outcome { status: 0, .. } => {
                 try_sh(&format!("ctr container create --snapshotter smolder {} {}", image.name, container.id))
@@ -172,7 +184,7 @@ fn during_an_unpack() {
         }
         let sum = sh(&Runtime::Smolder.command("", &image.name, "cat /a /b | sha256sum"));
         assert_eq!(format!("sha256:{sum}"), image::digest(text.repeat(2).as_bytes()) + "  -");
-        // If that was cut short, there may be a snapshot with no container.
+        // An interrupted `container create` may leave a snapshot that has no container.
         try_sh(&format!("ctr snapshots --snapshotter smolder rm {}", container.id));
     });
 }
@@ -190,7 +202,7 @@ fn create(trial: &mut Trial) {
     {
         trial.assert_dead_with_a_reason(&container, &answer);
     }
-    // Its name, its cgroup and its volume are free again.
+    // The container's name, cgroup and volume must be free for a new container.
     let id = container.id.clone();
     drop(container);
     let container = Container { id };
@@ -207,7 +219,7 @@ fn during_a_create() {
 #[test]
 fn while_a_template_is_built() {
     sweep("a first create", |trial| {
-        // Those with one writable drive.
+        // Remove the templates that have one writable disk, as this container's does.
         sh(&format!("rm -r {ROOT}/templates/*-1-0-1-*"));
         create(trial);
     });
@@ -216,39 +228,39 @@ fn while_a_template_is_built() {
 #[test]
 fn during_a_pause() {
     sweep("pause", |trial| {
-        let container = trial.subject();
-        let sleeps = trial.run(|| container.task("pause"));
-        trial.assert_intact_or_dead(&container, sleeps);
+        let container = trial.start_container();
+        let is_suspended = trial.run(|| container.task("pause"));
+        trial.assert_intact_or_dead(&container, is_suspended);
     });
 }
 
 #[test]
 fn during_a_wake() {
     sweep("wake", |trial| {
-        let container = trial.subject();
+        let container = trial.start_container();
         container.pause();
-        eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
+        container.await_snapshot();
         trial.run(|| container.task("resume"));
         // A guest that may have run again is never taken back to its snapshot.
-        let sleeps = !trial.steps.iter().any(|step| step.name == "remove-asleep.json-1");
-        trial.assert_intact_or_dead(&container, sleeps);
+        let is_suspended = !trial.steps.iter().any(|step| step.name == "remove-asleep.json-1");
+        trial.assert_intact_or_dead(&container, is_suspended);
     });
 }
 
-/// With no disk to write to, a guest thaws before its snapshot is given up.
+/// A guest that has no writable disk thaws before its snapshot is invalidated, so this sweep has no volume.
 #[test]
 fn during_a_standby_and_its_wake() {
-    // A second bind mount takes the volume's place.
+    // A second bind mount replaces the volume at `/v`.
     let flags = format!("{NO_VOLUME} --mount type=bind,src=/tmp/share,dst=/v,options=rbind:rw");
     let network = with_cni();
     Runtime::Smolder.run("--cni", "true").ok();
     drop(network);
     sweep("a standby and its wake", |trial| {
-        let container = trial.subject_with(&flags);
+        let container = trial.start_container_with(&flags);
         trial.run(|| try_sh(&format!("smolder standby {0} && smolder wake {0}", container.id)));
         let has = |name| trial.steps.iter().any(|step| step.name == name);
-        let sleeps = has("rename-asleep.json-1") && !has("remove-asleep.json-1");
-        trial.assert_intact_or_dead(&container, sleeps);
+        let is_suspended = has("rename-asleep.json-1") && !has("remove-asleep.json-1");
+        trial.assert_intact_or_dead(&container, is_suspended);
     });
 }
 
@@ -256,7 +268,7 @@ fn during_a_standby_and_its_wake() {
 fn during_a_checkpoint() {
     sweep("checkpoint", |trial| {
         let _checkpoints = with_checkpoints();
-        let container = trial.subject();
+        let container = trial.start_container();
         container.checkpoint("earlier");
         let is_kept = trial.run(|| try_sh(&format!("smolder checkpoint {} cut", container.id)));
         trial.assert_intact_or_dead(&container, false);
@@ -264,7 +276,7 @@ fn during_a_checkpoint() {
         for name in is_there.then_some("cut").into_iter().chain(["earlier"]) {
             told(&container, "n=later; echo later | tee /f /v/f");
             container.roll_back(name).ok();
-            trial.assert_whole(&told(&container, "echo $n; cat /f /share/f /v/f"));
+            trial.assert_has_all_tokens(&told(&container, "echo $n; cat /f /share/f /v/f"));
         }
     });
 }
@@ -272,11 +284,11 @@ fn during_a_checkpoint() {
 #[test]
 fn during_a_delete() {
     sweep("delete", |trial| {
-        let container = trial.subject();
+        let container = trial.start_container();
         trial.run(|| try_sh(&format!("ctr task rm -f {0}; ctr container rm {0}", container.id)));
         let id = container.id.clone();
         drop(container);
         assert!(!sh("ctr container ls -q").contains(&id));
-        assert_eq!(Runtime::Smolder.run(FLAGS, "cat /v/f").ok(), trial.word);
+        assert_eq!(Runtime::Smolder.run(FLAGS, "cat /v/f").ok(), trial.token);
     });
 }

@@ -1,5 +1,5 @@
-//! A cluster of one node. The control plane runs here, where it is fast, and kubelet in the lab. They
-//! reach each other's loopback by way of the lab's SSH connection.
+//! A cluster of one node. The control plane runs on the development machine, where it is fast, and kubelet
+//! runs in the lab. They reach each other's loopback through the lab's SSH connection.
 
 use std::fs::{self, File};
 use std::net::TcpListener;
@@ -9,9 +9,11 @@ use smolder_tests::shell::quote;
 use smolder_tests::*;
 use tempfile::TempDir;
 
-/// The same here and in the lab, with one certificate for every server and client.
-fn files(folder: &str, api: u16, kubelet: u16) -> [(&'static str, String); 2] {
-    let (certificate, key) = (format!("{folder}/certificate"), format!("{folder}/key"));
+/// Returns the configuration files, which are the same on both machines. One certificate serves every server
+/// and client.
+fn config_files(dir: &str, api: u16, kubelet: u16) -> [(&'static str, String); 2] {
+    let certificate = format!("{dir}/certificate");
+    let key = format!("{dir}/key");
     let kubeconfig = serde_json::json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "lab",
         "clusters": [{"name": "lab", "cluster": {"server": format!("https://127.0.0.1:{api}"), "certificate-authority": certificate}}],
@@ -28,12 +30,14 @@ fn files(folder: &str, api: u16, kubelet: u16) -> [(&'static str, String); 2] {
     [("kubeconfig", kubeconfig.to_string()), ("kubelet.yaml", settings.to_string())]
 }
 
+/// The control plane's servers and the node. Dropping this stops them all.
 pub struct Cluster {
-    pub folder: TempDir,
+    pub dir: TempDir,
     node: Option<Child>,
     servers: Vec<Child>,
 }
 
+/// Returns `N` different TCP ports that are free on the loopback.
 pub fn free_ports<const N: usize>() -> [u16; N] {
     [(); N].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|held| held.local_addr().unwrap().port())
 }
@@ -46,30 +50,32 @@ fn lab_command(script: &str) -> String {
     format!("{} lab {}", ssh(), quote(&format!("exec bash -euo pipefail -c {}", quote(script))))
 }
 
+/// Runs `script` in the lab, and returns its output.
 #[track_caller]
 pub fn on_node(script: &str) -> String {
     sh(&lab_command(script))
 }
 
 impl Cluster {
+    /// Starts the cluster, and waits until the node is ready.
     pub fn start() -> Self {
-        let mut cluster = Self { folder: TempDir::new().unwrap(), node: None, servers: Vec::new() };
-        let (folder, [etcd, peers, api, kubelet]) =
-            (cluster.folder.path().display().to_string(), free_ports());
+        let mut cluster = Self { dir: TempDir::new().unwrap(), node: None, servers: Vec::new() };
+        let dir = cluster.dir.path().display().to_string();
+        let [etcd, peers, api, kubelet] = free_ports();
         sh(&format!(
-            "cd {folder}; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out certificate \
+            "cd {dir}; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out certificate \
                 -subj /O=system:masters/CN=lab -addext subjectAltName=IP:127.0.0.1,DNS:localhost"
         ));
-        for (name, text) in files(&folder, api, kubelet) {
-            fs::write(format!("{folder}/{name}"), text).unwrap();
+        for (name, text) in config_files(&dir, api, kubelet) {
+            fs::write(format!("{dir}/{name}"), text).unwrap();
         }
-        sh(&format!("tar cC {folder} . | {}", lab_command(&format!("mkdir {folder}; tar xC {folder}"))));
+        sh(&format!("tar cC {dir} . | {}", lab_command(&format!("mkdir {dir}; tar xC {dir}"))));
         let node = std::fs::canonicalize(env!("CARGO_BIN_EXE_smolder-node")).unwrap();
         sh(&format!("{} < {node:?}", lab_command("install /dev/stdin /opt/lab/node")));
-        // A connection of its own, so that its ports close with it.
+        // The node gets an SSH connection of its own, so that its forwarded ports close when it ends.
         let ports = format!("-S none -R {api}:127.0.0.1:{api} -L {kubelet}:127.0.0.1:{kubelet}");
         let mut node = Command::new("bash");
-        node.args(["-c", &format!("exec {} {ports} lab /opt/lab/node {folder}", ssh())]);
+        node.args(["-c", &format!("exec {} {ports} lab /opt/lab/node {dir}", ssh())]);
         cluster.node = Some(node.stdin(Stdio::piped()).spawn().unwrap());
 
         let etcd = format!("http://127.0.0.1:{etcd}");
@@ -96,21 +102,24 @@ impl Cluster {
         cluster
     }
 
+    /// Starts one of the control plane's servers.
     fn serve(&mut self, command: &str) {
-        let words: Vec<_> = command.split_whitespace().collect();
-        let log = File::create(self.folder.path().join(format!("{}.log", words[0]))).unwrap();
-        let mut server = Command::new(words[0]);
-        server.args(&words[1..]).current_dir(&self.folder).stdout(Stdio::null()).stderr(log);
+        let argv: Vec<_> = command.split_whitespace().collect();
+        let log = File::create(self.dir.path().join(format!("{}.log", argv[0]))).unwrap();
+        let mut server = Command::new(argv[0]);
+        server.args(&argv[1..]).current_dir(&self.dir).stdout(Stdio::null()).stderr(log);
         self.servers.push(server.spawn().unwrap());
     }
 
-    /// With `prelude.sh` before it.
+    /// Runs `script` on the development machine, after `prelude.sh`.
     pub fn try_sh(&self, script: &str) -> Outcome {
-        let (folder, repository) = (self.folder.path(), concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+        let dir = self.dir.path();
+        let repository = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
         let prelude = include_str!("prelude.sh");
-        try_sh(&format!("cd {folder:?}; REPO={}\n{prelude}\n{script}", quote(repository)))
+        try_sh(&format!("cd {dir:?}; REPO={}\n{prelude}\n{script}", quote(repository)))
     }
 
+    /// Runs `script` as [`Self::try_sh`] does, asserts that it succeeded, and returns its output.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         let outcome = self.try_sh(script);
@@ -121,7 +130,7 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // Waiting closes its stdin.
+        // `wait` closes the node's stdin, which tells the node to clean up and end.
         let _ = self.node.as_mut().map(Child::wait);
         for server in &mut self.servers {
             let _ = server.kill().and_then(|()| server.wait());

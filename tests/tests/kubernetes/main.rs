@@ -15,14 +15,14 @@ macro_rules! steps {
     ($($step:ident)*) => { [$((stringify!($step), $step as fn(&Cluster))),*] };
 }
 
-fn it_installs_beside_a_running_pod(cluster: &Cluster) {
+fn smolder_installs_beside_a_running_pod(cluster: &Cluster) {
     cluster.sh("await kubectl get serviceaccount default; apply bystander; ready pod/bystander");
     assert_eq!(on_node("type smolder || echo absent"), "absent");
     cluster.sh("kubectl label node localhost smolder=enabled; deploy");
     assert_eq!(on_node("systemctl is-active smolder-snapshotter"), "active");
 }
 
-fn it_is_removed_once_its_pods_have_gone_and_leaves_nothing(cluster: &Cluster) {
+fn smolder_is_removed_once_its_pods_have_gone_and_leaves_nothing(cluster: &Cluster) {
     cluster.sh("kubectl apply -f $REPO/deploy/examples/web.yaml; kubectl rollout status deployment/web");
     cluster.sh("kubectl label --overwrite node localhost smolder=removed
         await shows 'still use' kubectl -n smolder-system logs daemonset/smolder-uninstall
@@ -33,7 +33,8 @@ fn it_is_removed_once_its_pods_have_gone_and_leaves_nothing(cluster: &Cluster) {
         ls /usr/local/bin | grep smolder || true; ls /sys/fs/fuse/connections
         find /run/smolder /var/lib/smolder/snapshots/*/sandboxes /sys/fs/cgroup/smolder/templates/*/ 2>/dev/null || true
         grep erofs /proc/mounts || true; find /sys/fs/cgroup/kubepods.slice -name '*.scope' | wc -l; ls /run/netns | wc -l";
-    // Those, and the scopes, are the bystander's and the uninstaller's.
+    // The two namespaces and the four scopes that remain belong to the bystander pod and the uninstaller's
+    // pod.
     smolder_tests::eventually("only two network namespaces are left", || {
         on_node("ls /run/netns | wc -l") == "2"
     });
@@ -45,21 +46,25 @@ fn it_is_removed_once_its_pods_have_gone_and_leaves_nothing(cluster: &Cluster) {
 
 fn main() -> ExitCode {
     let steps = steps! {
-        it_installs_beside_a_running_pod
+        smolder_installs_beside_a_running_pod
         the_examples_run_in_the_pods_cgroup
         two_containers_share_their_volumes_and_kubectl_reaches_them
         a_job_tells_how_its_containers_ended
-        drives_are_reused_and_one_container_too_many_is_refused
+        disk_slots_are_reused_and_one_container_too_many_is_refused
         what_is_outside_the_vm_is_refused_with_a_reason
         a_pod_rolls_back_and_others_of_its_namespace_start_from_it
         a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade
         a_sidecar_runs_on_and_a_restarted_container_must_pass_its_own_probe
-        it_is_removed_once_its_pods_have_gone_and_leaves_nothing
+        smolder_is_removed_once_its_pods_have_gone_and_leaves_nothing
     };
-    let (cluster, wanted, mut status) =
-        (Cluster::start(), Vec::from_iter(std::env::args().skip(1)), ExitCode::SUCCESS);
+    let cluster = Cluster::start();
+    let wanted = Vec::from_iter(std::env::args().skip(1));
+    let mut status = ExitCode::SUCCESS;
     for (name, step) in steps {
-        if !(wanted.is_empty() || name.starts_with("it_") || wanted.iter().any(|part| name.contains(part))) {
+        if !(wanted.is_empty()
+            || name.starts_with("smolder_")
+            || wanted.iter().any(|part| name.contains(part)))
+        {
             continue;
         }
         let start = Instant::now();

@@ -99,7 +99,7 @@ pub fn a_job_tells_how_its_containers_ended(cluster: &Cluster) {
     assert_eq!(ended, "42 Error /bin/busybox sleep infinity ;137 OOMKilled ;");
 }
 
-pub fn drives_are_reused_and_one_container_too_many_is_refused(cluster: &Cluster) {
+pub fn disk_slots_are_reused_and_one_container_too_many_is_refused(cluster: &Cluster) {
     let running = cluster.sh(
         "apply crowd; await shows 'a pod can run 12 containers at once' kubectl describe pod crowd
         await shows StartError field pod/crowd .status.containerStatuses[*].state.terminated.reason
@@ -170,7 +170,8 @@ pub fn a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade(cluster: &C
     cluster.sh("apply sleeper; ready pod/sleeper");
     let curl = format!("curl -sf {}", cluster.sh("field pod/sleeper .status.podIP"));
     let secret = on_node(&curl);
-    let falls_asleep = || {
+    // This closure returns how often the pod has woken.
+    let await_standby = || {
         let mut seen = Value::Null;
         eventually("it sleeps", || {
             std::thread::sleep(Duration::from_secs(2));
@@ -189,31 +190,34 @@ pub fn a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade(cluster: &C
         metrics.lines().map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap()).min().unwrap()
     };
 
-    let (wakes, before) = (falls_asleep(), answered());
+    let wakes = await_standby();
+    let before = answered();
     eventually("each probe has been answered five times more", || {
         std::thread::sleep(Duration::from_secs(3));
         answered() >= before + 5
     });
-    assert_eq!(falls_asleep(), wakes);
+    assert_eq!(await_standby(), wakes);
     assert_healthy();
     assert_eq!(
         (on_node(&curl), inspect("sleeper")["last_wake"]["cause"].take()),
         (secret.clone(), "packet".into())
     );
 
-    // Kubelet gets a new token when it restarts, as it does when one grows old.
+    // Kubelet fetches a new service account token when it restarts, as it does when a token is about to
+    // expire.
     let token = || cluster.sh("inside sleeper web 'cat /var/run/secrets/kubernetes.io/serviceaccount/token'");
-    let (first_token, wakes) = (token(), falls_asleep());
+    let first_token = token();
+    let wakes = await_standby();
     on_node("systemctl restart containerd kubelet");
     cluster.sh("deploy 'images: [{name: localhost/smolder-installer, newTag: next}]'");
     on_node("! cmp -s {/opt/lab/package,/usr/local/bin}/containerd-shim-smolder-v2");
     cluster.sh("ready pod/sleeper");
-    assert_eq!(falls_asleep(), wakes);
+    assert_eq!(await_standby(), wakes);
     assert_eq!(cluster.sh("inside sleeper web 'cat /dev/shm/index.html'"), secret);
     assert_ne!(token(), first_token);
     assert_healthy();
 
-    falls_asleep();
+    await_standby();
     cluster.sh("kubectl delete pod sleeper");
     assert_eq!(on_node("grep -c url:/stop /var/tmp/sleeper/requests; rm -r /var/tmp/sleeper"), "1");
 }

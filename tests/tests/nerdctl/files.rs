@@ -22,7 +22,7 @@ scenarios! {
 
 #[test]
 fn a_container_that_is_removed_on_exit_saves_nothing() {
-    // The first event in the snapshot's folder is either the save or the folder's removal.
+    // The first event in the snapshot's directory is either the save or the directory's removal.
     let script = r#"cat > watch.py <<'PY'
 import ctypes, os, sys
 libc = ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-//! Commands on a container that is there.
+//! Commands that act on an existing container.
 
 scenarios! {
     exec: r#"idle; inside 'echo new:x:7:7::/:/bin/sh >> /etc/passwd'

@@ -1,8 +1,9 @@
-//! What a user of nerdctl sees. `hack/test nerdctl` runs these in the lab.
+//! What a user of nerdctl sees. `hack/test nerdctl` runs these tests in the lab.
 //!
-//! A scenario is a script, with `prelude.sh` before it. It runs under runc and then under Smolder, and
-//! both must give its output and exit status. One whose container outlives a command runs a third
-//! time, with a standby forced before each step. Without `FULL`, only the last of its runs is made.
+//! A scenario is a script that runs after `prelude.sh`. The script runs under runc and then under Smolder,
+//! and must give the expected output and exit status both times. If its container outlives a command, the
+//! script runs a third time, with a standby forced before each step. Without `FULL`, only the last of these
+//! runs is made.
 
 use smolder_tests::*;
 
@@ -26,6 +27,7 @@ mod standby;
 mod storage;
 mod streams;
 
+/// Returns `script` after `prelude.sh`, set up for `runtime`.
 fn with_prelude(runtime: Runtime, script: &str) -> String {
     let (runtime, snapshotter) = match runtime {
         Runtime::Smolder => ("io.containerd.smolder.v2", "smolder"),
@@ -37,17 +39,18 @@ fn with_prelude(runtime: Runtime, script: &str) -> String {
     )
 }
 
+/// Makes the runs of one scenario, and asserts the output and the exit status of each.
 fn compare(script: &str, output: &str, status: i32) {
     let has_steps = ["idle", "start '", "up -d"].iter().any(|command| script.contains(command));
     let forced = has_steps.then_some((Runtime::Smolder, "force_standby; "));
     let runs = Vec::from_iter([(Runtime::Runc, ""), (Runtime::Smolder, "")].into_iter().chain(forced));
-    for &(runtime, first) in &runs[if std::env::var_os("FULL").is_some() { 0 } else { runs.len() - 1 }..] {
+    for &(runtime, setup) in &runs[if std::env::var_os("FULL").is_some() { 0 } else { runs.len() - 1 }..] {
         tidy(|| {
-            let outcome = try_sh(&with_prelude(runtime, &format!("{first}{script}")));
+            let outcome = try_sh(&with_prelude(runtime, &format!("{setup}{script}")));
             assert_eq!(
                 (outcome.stdout.trim_end(), outcome.status),
                 (output, status),
-                "{runtime:?} {first}: {}",
+                "{runtime:?} {setup}: {}",
                 outcome.stderr
             );
         });

@@ -1,17 +1,17 @@
 # shellcheck shell=bash
 # What every scenario begins with: an empty working directory, and short names for long commands.
-# A network more than doubles the time of a run under emulation, so only those about one have one.
+# A network more than doubles the time of a run under emulation, so only scenarios about networks have one.
 export BUSYBOX=localhost/busybox:lab PYTHON=localhost/python:lab
 work=$(mktemp -d) undo=
 cd "$work" || exit
 trap 'set +e; { eval "$undo"; } >/dev/null; rm -rf "$work"' EXIT
 
-# Has a command run at the end, before those that were named earlier.
+# later COMMAND: runs a command when the script ends. The last command that was added runs first.
 later() { undo="$*; $undo"; }
 
 run() { nerdctl run --runtime "$RUNTIME" "$@"; }
 
-# once SCRIPT FLAG...: runs a script in a container that is then removed. Its log is of no use.
+# once SCRIPT FLAG...: runs a script in a container that is then removed. The container keeps no log.
 once() { run --rm --network "${NET:-none}" --log-driver none "${@:2}" "${IMAGE:-$BUSYBOX}" sh -ec "$1"; }
 
 # start SCRIPT FLAG...: runs a script in the background, in the container `box`.
@@ -39,7 +39,8 @@ nerdctl() {
 forced=
 force_standby() { forced=yes; }
 
-# A step that only watches would wait for ever for a sleeper, so that is woken again.
+# between_steps VERB: after force_standby, puts every sandbox in standby. A step that only watches would wait
+# for ever on a suspended sandbox, so for such a step the sandbox is woken again.
 between_steps() {
   local socket id verbs=(standby) verb said
   [[ $1 != @(wait|logs) ]] || verbs+=(wake)

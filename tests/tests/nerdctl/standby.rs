@@ -32,16 +32,16 @@ PY
 }
 
 #[test]
-fn cp_wakes_it_and_looking_does_not() {
+fn cp_wakes_a_sandbox_and_inspecting_does_not() {
     let script = "idle; inside 'echo kept > /f'; smolder standby box
         quietly ps; quietly inspect box; quietly top box; quietly stats --no-stream; quietly diff box
         smolder ls | awk 'NR > 1 {print $2, $3}'; nerdctl cp box:/f .; cat f; smolder inspect box | grep -o '(files)'";
     tidy(|| assert_eq!(smolder(script), "box standby\nkept\n(files)"));
 }
 
-/// A host that shuts down stops the container's scope, and so kills all that is in it.
+/// A host that shuts down stops the container's systemd scope, which kills every process in the scope.
 #[test]
-fn a_sleeper_continues_on_a_new_address_with_its_open_files_and_locks() {
+fn a_suspended_sandbox_continues_on_a_new_address_with_its_open_files_and_locks() {
     let script = r#"cat > server.py <<'PY'
 import fcntl, socket
 log, server = open("/w/log", "a", 1), socket.create_server(("", 7))

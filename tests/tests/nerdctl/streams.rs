@@ -3,7 +3,8 @@
 use smolder_tests::terminal::Terminal;
 use smolder_tests::*;
 
-// Under runc, a logger can lose what is printed just before an exit. So these containers wait to be seen.
+// Under runc, a logger can lose what is printed just before an exit, so these containers run until their
+// output has been seen.
 scenarios! {
     logs_of_a_detached_run: "start 'echo out; echo err >&2; exec sleep infinity'
         until [ $(nerdctl logs box 2>&1 | wc -l) = 2 ]; do sleep .5; done; nerdctl logs box 2>err; cat err" => "out\nerr";

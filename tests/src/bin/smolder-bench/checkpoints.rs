@@ -16,12 +16,12 @@ use tonic::transport::Channel;
 
 use crate::footprint::{mib, total_pss};
 use crate::timing::Times;
-use crate::vmm::Copy;
-use crate::{Row, medians_of, seconds};
+use crate::vmm::SnapshotCopy;
+use crate::{Row, collect_times, seconds};
 
 const ROUNDS: usize = 21;
-/// After each step, so that the next begins on an idle machine.
-const REST: Duration = Duration::from_secs(2);
+/// The wait after each step, so that the next step begins on an idle machine.
+const SETTLE_TIME: Duration = Duration::from_secs(2);
 const DEPTH: u32 = 200;
 const CLONES: u32 = 20;
 const USR1: u32 = 10;
@@ -29,7 +29,7 @@ const WRITER: &str = "trap 'dd if=/dev/urandom of=/file bs=64k count=16 2>/dev/n
 const IMPORTS: &str = "import asyncio, decimal, email.mime.multipart, http.server, multiprocessing, sqlite3, unittest, \
     xml.dom.minidom, pip._internal.commands.install";
 
-/// A sandbox that writes 1 MiB when it is told to, with a connection to its control API.
+/// A sandbox that writes 1 MiB at each SIGUSR1, with a connection to its control API.
 struct Writer {
     container: Container,
     runtime: tokio::runtime::Runtime,
@@ -50,7 +50,7 @@ impl Writer {
         self.container.shim().kill(patient(), &request).unwrap();
     }
 
-    /// Returns its name, and the seconds for which the container was stopped.
+    /// Makes a checkpoint, and returns its name and the seconds for which the container was stopped.
     fn checkpoint(&mut self) -> (String, f64) {
         let made = self
             .runtime
@@ -60,6 +60,7 @@ impl Writer {
         (made.name, Duration::from_micros(made.stop_micros).as_secs_f64())
     }
 
+    /// Rolls back to the checkpoint `name`, and returns the seconds that it took.
     fn roll_back(&mut self, name: &str) -> f64 {
         seconds(|| {
             drop(self.runtime.block_on(self.control.rollback(RollbackRequest { name: name.into() })).unwrap())
@@ -67,23 +68,30 @@ impl Writer {
     }
 }
 
-fn rested(time: f64) -> f64 {
-    std::thread::sleep(REST);
+/// Waits for [`SETTLE_TIME`], and returns `time` unchanged.
+fn after_settling(time: f64) -> f64 {
+    std::thread::sleep(SETTLE_TIME);
     time
 }
 
 pub fn against_bare() -> Vec<Row> {
     let _checkpoints = with_checkpoints();
     let mut writer = Writer::start("512MiB");
-    let copy = Copy::of(&writer.container);
+    let copy = SnapshotCopy::of(&writer.container);
     writer.container.resume();
-    let (base, mut bare) = (writer.checkpoint().0, None);
-    // The first snapshot of a restored guest has all that it did on waking, so the second is timed.
-    let [rollback, _, _, _, stop, _] = medians_of(ROUNDS, |side, step| {
-        rested(match (side, step, &mut bare) {
+    let base = writer.checkpoint().0;
+    let mut bare = None;
+    // A restored guest's first snapshot includes every page that the wake dirtied, so the second snapshot is
+    // timed.
+    let [rollback, _, _, _, stop, _] = collect_times(ROUNDS, |side, step| {
+        after_settling(match (side, step, &mut bare) {
             (0, 0, _) => seconds(|| bare = Some(copy.restore())),
             (0, 1 | 3, Some(vmm)) => seconds(|| {
-                vmm.ask(request::Kind::Signal(Signal { process: 1, signal: USR1.cast_signed(), all: false }))
+                vmm.call_agent(request::Kind::Signal(Signal {
+                    process: 1,
+                    signal: USR1.cast_signed(),
+                    all: false,
+                }))
             }),
             (0, 2 | 4, Some(vmm)) => {
                 let stop = seconds(|| {
@@ -103,11 +111,11 @@ pub fn against_bare() -> Vec<Row> {
     vec![Row::Ratio("stop for a checkpoint", stop, Some(1.5)), Row::Ratio("rollback", rollback, Some(1.5))]
 }
 
-/// The times of a checkpoint and of a rollback, for each of two sandboxes at the depth that it has.
+/// Times a checkpoint and a rollback in each of two sandboxes, each at its own depth of checkpoints.
 fn compare(mut sides: [&mut Writer; 2]) -> [[Times; 2]; 2] {
     let bases = sides.each_mut().map(|writer| writer.checkpoint().0);
-    let [rollback, _, checkpoint] = medians_of(ROUNDS, |side, step| {
-        rested(match step {
+    let [rollback, _, checkpoint] = collect_times(ROUNDS, |side, step| {
+        after_settling(match step {
             0 => sides[side].roll_back(&bases[side]),
             1 => seconds(|| sides[side].write()),
             _ => seconds(|| drop(sides[side].checkpoint())),
@@ -154,8 +162,10 @@ pub fn clones() -> Vec<Row> {
     client.wait().unwrap();
 
     let from = "--annotation smolder.from=warm";
-    let [reply] = medians_of(7, |side, _| {
-        let (container, mut client, mut reply) = (Container::named(), None, [0; 3]);
+    let [reply] = collect_times(7, |side, _| {
+        let container = Container::named();
+        let mut client = None;
+        let mut reply = [0; 3];
         let time = seconds(|| {
             let client = client.insert(command(["", from][side], &container));
             std::io::Write::write_all(client.stdin.as_mut().unwrap(), b"hi\n").unwrap();
@@ -163,7 +173,7 @@ pub fn clones() -> Vec<Row> {
         });
         assert!(&reply == b"hi\n" && client.unwrap().wait().unwrap().success());
         drop(container);
-        rested(time)
+        after_settling(time)
     });
     let _clones: Vec<_> = (0..CLONES).map(|_| Runtime::Smolder.start_in(PYTHON, from, "exit 1")).collect();
     vec![

@@ -4,7 +4,7 @@ use smolder_tests::container::unique;
 use smolder_tests::image::{busybox_of_127_layers, large_busybox};
 use smolder_tests::{BUSYBOX, Runtime, sh};
 
-use crate::{Row, medians, medians_of, seconds};
+use crate::{Row, collect_times, seconds, time_steps};
 
 const ROUNDS: usize = 21;
 const RUNTIMES: [Runtime; 2] = [Runtime::Runc, Runtime::Smolder];
@@ -14,13 +14,13 @@ fn run(runtime: Runtime, image: &str) {
 }
 
 pub fn measure() -> Vec<Row> {
-    let [one] = medians(ROUNDS, |side, _| run(RUNTIMES[side], BUSYBOX));
-    let [ten] = medians_of(7, |side, _| {
+    let [one] = time_steps(ROUNDS, |side, _| run(RUNTIMES[side], BUSYBOX));
+    let [ten] = collect_times(7, |side, _| {
         let start = || run(RUNTIMES[side], BUSYBOX);
         seconds(|| std::thread::scope(|scope| (0..10).for_each(|_| drop(scope.spawn(start))))) / 10.0
     });
     let containers = RUNTIMES.map(|runtime| runtime.idle(""));
-    let [exec, pause, resume] = medians(ROUNDS, |side, step| {
+    let [exec, pause, resume] = time_steps(ROUNDS, |side, step| {
         let id = &containers[side].id;
         let verbs = [
             format!("exec --exec-id {} {id} true", unique("bench")),
@@ -40,7 +40,7 @@ pub fn measure() -> Vec<Row> {
 
 pub fn images() -> Vec<Row> {
     let against_busybox = |name, image: &str| {
-        let [times] = medians(ROUNDS, |side, _| run(Runtime::Smolder, [BUSYBOX, image][side]));
+        let [times] = time_steps(ROUNDS, |side, _| run(Runtime::Smolder, [BUSYBOX, image][side]));
         Row::Ratio(name, times, Some(1.1))
     };
     let deep = against_busybox("ctr run with 127 layers", &busybox_of_127_layers().name);

@@ -5,14 +5,15 @@ use smolder_tests::sh;
 
 use crate::timing::Times;
 
-/// What a table measures.
+/// One row of a table, as it was measured.
 pub enum Row {
-    /// A name, the baseline's and Smolder's times, and the most that the ratio of their medians may be.
+    /// A name, the baseline's and Smolder's times, and the maximum for the ratio of their medians.
     Ratio(&'static str, [Times; 2], Option<f64>),
-    /// A name with its unit, Smolder's figure, and the most that it may be.
+    /// A name with its unit, Smolder's value, and the maximum for that value.
     Amount(&'static str, f64, Option<f64>),
 }
 
+/// The kind of machine that a result was measured on.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Machine {
@@ -21,12 +22,13 @@ pub enum Machine {
     Emulator,
 }
 
+/// One row with its context, as a line of `hack/bench --json`.
 #[derive(Serialize, Deserialize)]
 pub struct Figure {
     pub machine: Machine,
     pub table: String,
     pub name: String,
-    /// The ratio of the medians if there are times, and else an amount.
+    /// The ratio of the medians if there are `times`, and otherwise an amount.
     pub value: f64,
     pub target: Option<f64>,
     pub is_met: bool,
@@ -48,8 +50,8 @@ pub struct Seconds {
 }
 
 impl Machine {
-    pub fn this() -> Self {
-        // It calls QEMU by name only when that emulates the CPU, and fails on hardware.
+    pub fn detect() -> Self {
+        // systemd-detect-virt says `qemu` only when QEMU emulates the CPU, and exits with 1 on hardware.
         match &*sh("systemd-detect-virt --vm || [ $? = 1 ]") {
             "none" => Self::Hardware,
             "qemu" | "bochs" => Self::Emulator,

@@ -1,4 +1,4 @@
-//! What sandboxes take of the host's disk and memory.
+//! How much of the host's disk and memory sandboxes use.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -23,7 +23,8 @@ pub fn sizes() -> Vec<Row> {
         container.exec(script).ok();
         mib(container.snapshot_bytes())
     };
-    let (idle, read) = (mib(container.snapshot_bytes()), after("cat /large > /dev/null"));
+    let idle = mib(container.snapshot_bytes());
+    let read = after("cat /large > /dev/null");
     let written = after(&format!("dd if=/dev/urandom of=/file bs=1M count={WRITTEN_MIB}"));
     vec![
         Row::Amount("idle, MiB", idle, Some(16.0)),
@@ -52,6 +53,7 @@ pub fn sleeps() -> Vec<Row> {
     ]
 }
 
+/// Returns the `/proc` directories of all sandboxes' processes on the host.
 pub fn all_processes() -> Vec<PathBuf> {
     ["containerd-shim", "smolder-task", "smolder-files", "firecracker"]
         .into_iter()
@@ -59,16 +61,16 @@ pub fn all_processes() -> Vec<PathBuf> {
         .collect()
 }
 
-/// In bytes, of all sandboxes together.
+/// Returns the proportional set size of all sandboxes together, in bytes.
 pub fn total_pss() -> u64 {
-    // Longer than the shim keeps a thread that has no work.
+    // Wait until the shims' idle threads have ended.
     std::thread::sleep(Duration::from_secs(15));
     all_processes().iter().map(|process| figure(&process.join("smaps_rollup"), "Pss:") << 10).sum()
 }
 
 pub fn memory() -> Vec<Row> {
     assert_eq!(all_processes(), [] as [PathBuf; 0], "other containers are running");
-    // With a bind mount, as every container of nerdctl's has, so that there is a file server.
+    // A bind mount makes the shim start a file server. Every container of nerdctl's has one.
     let flags = "--mount type=bind,src=/etc/hosts,dst=/etc/hosts,options=rbind:ro";
     let containers: Vec<_> = (0..SANDBOXES).map(|_| Runtime::Smolder.idle(flags)).collect();
     let each = |bytes: u64| mib(bytes) / f64::from(SANDBOXES);

@@ -1,5 +1,7 @@
-//! Times Smolder against baselines. `hack/bench` runs the measuring half where Smolder is installed,
-//! and pipes its figures, a line of JSON each, into the reporting half.
+//! Times Smolder against baselines.
+//!
+//! `hack/bench` runs `measure` where Smolder is installed, and pipes the results, one line of JSON each, into
+//! `report`.
 
 mod bare;
 mod checkpoints;
@@ -23,9 +25,9 @@ use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
 use self::figure::{Figure, Machine, Row};
-use self::timing::{medians, medians_of, seconds};
+use self::timing::{collect_times, seconds, time_steps};
 
-/// A name, the baseline's, and what measures it.
+/// A table's name, its baseline's name, and the function that measures its rows.
 type Table = (&'static str, &'static str, fn() -> Vec<Row>);
 
 const TABLES: &[Table] = &[
@@ -45,7 +47,7 @@ const TABLES: &[Table] = &[
 ];
 
 #[derive(Parser)]
-enum Half {
+enum Command {
     Measure {
         #[arg(value_parser = PossibleValuesParser::new(TABLES.iter().map(|table| table.0)))]
         tables: Vec<String>,
@@ -59,7 +61,7 @@ enum Half {
 }
 
 fn measure(wanted: &[String]) {
-    let machine = Machine::this();
+    let machine = Machine::detect();
     for (table, against, rows) in TABLES.iter().filter(|table| wanted.iter().any(|name| name == table.0)) {
         for row in rows() {
             println!("{}", serde_json::json!(Figure::new(machine, table, against, row)));
@@ -67,7 +69,7 @@ fn measure(wanted: &[String]) {
     }
 }
 
-/// Returns whether every target was met.
+/// Prints the results that arrive on stdin, and returns whether every target was met.
 fn report(json: bool, chart: Option<PathBuf>) -> io::Result<bool> {
     let mut figures: Vec<Figure> = Vec::new();
     for line in io::stdin().lines() {
@@ -81,12 +83,12 @@ fn report(json: bool, chart: Option<PathBuf>) -> io::Result<bool> {
 }
 
 fn main() -> io::Result<ExitCode> {
-    let is_met = match Half::parse() {
-        Half::Measure { tables } => {
+    let is_met = match Command::parse() {
+        Command::Measure { tables } => {
             measure(&tables);
             true
         }
-        Half::Report { json, chart } => report(json, chart)?,
+        Command::Report { json, chart } => report(json, chart)?,
     };
     Ok(if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

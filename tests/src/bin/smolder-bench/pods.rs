@@ -1,4 +1,4 @@
-//! What a pod takes beyond its containers, which is the RuntimeClass's overhead.
+//! The memory that a pod uses beyond its containers, which the RuntimeClass declares as its overhead.
 
 use std::fs;
 
@@ -9,8 +9,8 @@ use smolder_tests::{BUSYBOX, sh};
 use crate::Row;
 use crate::footprint::{all_processes, mib};
 
-/// What the sandbox's processes have that is not the guest's memory, with their page tables.
-fn beside_the_guest() -> u64 {
+/// Returns the memory of the sandbox's processes with their page tables, but without the guest's memory.
+fn host_overhead_bytes() -> u64 {
     let mut kib = 0;
     for process in all_processes() {
         let mut is_guest = false;
@@ -26,7 +26,7 @@ fn beside_the_guest() -> u64 {
     kib << 10
 }
 
-/// What the guest's kernel and agent keep of its memory, and that on the host.
+/// Returns, in MiB, the guest memory that its kernel and the guest agent use, and the overhead on the host.
 fn overhead(guest_mib: u32) -> [f64; 2] {
     let _pods = Undo("crictl rmp -af; rm /tmp/pod.json /tmp/container.json".into());
     let available = sh(&format!(
@@ -35,12 +35,13 @@ fn overhead(guest_mib: u32) -> [f64; 2] {
         container=$(crictl -t 5m run --no-pull --runtime smolder container.json pod.json)
         crictl exec $container awk '/MemAvailable/ {{print $2}}' /proc/meminfo"#
     ));
-    [f64::from(guest_mib) - mib(available.parse::<u64>().unwrap() << 10), mib(beside_the_guest())]
+    [f64::from(guest_mib) - mib(available.parse::<u64>().unwrap() << 10), mib(host_overhead_bytes())]
 }
 
 pub fn measure() -> Vec<Row> {
     let _node = Registry::start(false);
-    let ([small, host], [large, _]) = (overhead(240), overhead(2048));
+    let [small, host] = overhead(240);
+    let [large, _] = overhead(2048);
     let manifest = include_str!("../../../../deploy/runtimeclass.yaml");
     let declared = manifest
         .lines()

@@ -1,10 +1,10 @@
-//! Figures as a table and as a chart.
+//! Formats results as a table and as a chart.
 
 use std::fmt::Write;
 
 use crate::figure::{Comparison, Figure, Machine, Seconds};
 
-/// The figure's line, after a heading if it begins a table.
+/// Formats one result, after a heading if the result begins a table.
 pub fn line(figure: &Figure, previous: Option<&Figure>) -> String {
     let mut text = String::new();
     if previous.is_none_or(|previous| previous.machine != figure.machine) {
@@ -20,7 +20,7 @@ pub fn line(figure: &Figure, previous: Option<&Figure>) -> String {
     let times =
         figure.times.as_ref().map(|times| format!("{} {}", side(&times.baseline), side(&times.smolder)));
     let verdict =
-        figure.target.map(|most| format!("{most:.2}, {}", if figure.is_met { "met" } else { "MISSED" }));
+        figure.target.map(|max| format!("{max:.2}, {}", if figure.is_met { "met" } else { "MISSED" }));
     let Figure { name, value, .. } = figure;
     text + &format!(
         "{name:<48} {:39} {value:>7.2}  {}",
@@ -29,15 +29,20 @@ pub fn line(figure: &Figure, previous: Option<&Figure>) -> String {
     )
 }
 
-const ROW: usize = 26;
-/// Where the bars begin, and the length of a ratio of 1.
-const LEFT: f64 = 380.0;
-const UNIT: f64 = 130.0;
-const LONGEST: f64 = 2.5;
+/// The height of one row of the chart, in pixels.
+const ROW_HEIGHT: usize = 26;
+/// The x coordinate at which the bars begin.
+const BAR_X: f64 = 380.0;
+/// The width of a bar whose ratio is 1.
+const UNIT_WIDTH: f64 = 130.0;
+/// The ratio at which a bar is cut off.
+const MAX_RATIO: f64 = 2.5;
 
-/// An SVG with a bar for each ratio that has a target. Only times from hardware appear in it.
+/// Draws an SVG with a bar for each ratio that has a target. Times are shown only if they are from hardware.
 pub fn chart(figures: &[Figure]) -> String {
-    let (mut body, mut y, mut machine) = (String::new(), 2 * ROW, None);
+    let mut body = String::new();
+    let mut y = 2 * ROW_HEIGHT;
+    let mut machine = None;
     for figure in figures {
         let (Some(times), Some(target)) = (&figure.times, figure.target) else { continue };
         if machine.replace(figure.machine) != Some(figure.machine) {
@@ -46,9 +51,9 @@ pub fn chart(figures: &[Figure]) -> String {
                 r#"<text x="12" y="{y}" font-weight="bold">{}</text>"#,
                 figure.machine.caption()
             );
-            y += ROW;
+            y += ROW_HEIGHT;
         }
-        let [length, mark] = [figure.value, target].map(|ratio| ratio.min(LONGEST) * UNIT);
+        let [length, mark] = [figure.value, target].map(|ratio| ratio.min(MAX_RATIO) * UNIT_WIDTH);
         let mut label = format!("{:.2}{}", figure.value, if figure.is_met { "" } else { ", missed" });
         if figure.machine == Machine::Hardware {
             label += &format!(" ({:.0} ms)", times.smolder.median * 1000.0);
@@ -57,19 +62,20 @@ pub fn chart(figures: &[Figure]) -> String {
         if !name.contains("against") {
             name += &format!(", against {}", times.against);
         }
-        let (colour, top) = (if figure.is_met { "#2f7fb8" } else { "#d9822b" }, y - 13);
+        let colour = if figure.is_met { "#2f7fb8" } else { "#d9822b" };
+        let top = y - 13;
         let _ = writeln!(
             body,
             r#"<text x="{}" y="{y}" text-anchor="end">{name}</text>
-<rect x="{LEFT}" y="{top}" width="{length:.0}" height="17" fill="{colour}"/>
+<rect x="{BAR_X}" y="{top}" width="{length:.0}" height="17" fill="{colour}"/>
 <rect x="{:.0}" y="{}" width="2" height="23"/>
 <text x="{:.0}" y="{y}">{label}</text>"#,
-            LEFT - 10.0,
-            LEFT + mark - 1.0,
+            BAR_X - 10.0,
+            BAR_X + mark - 1.0,
             top - 3,
-            LEFT + length.max(mark) + 8.0,
+            BAR_X + length.max(mark) + 8.0,
         );
-        y += ROW;
+        y += ROW_HEIGHT;
     }
     format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" width="840" height="{y}" font-family="sans-serif" font-size="13">

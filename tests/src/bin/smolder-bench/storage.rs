@@ -6,11 +6,11 @@ use smolder_tests::shell::quote;
 use smolder_tests::{Container, PYTHON, Runtime, sh};
 
 use crate::timing::Times;
-use crate::{Row, medians_of};
+use crate::{Row, collect_times};
 
-/// Of 250 files each.
+/// The number of rounds, each of which writes 250 files.
 const ROUNDS: usize = 30;
-/// It times itself, so that neither Python's start nor the exec counts.
+/// A script that writes 250 files and times itself, so that neither Python's start nor the exec counts.
 const WRITER: &str = "import os, sys, tempfile, time
 os.chdir(tempfile.mkdtemp(dir=sys.argv[1]))
 start = time.monotonic()
@@ -18,8 +18,8 @@ for n in range(250):
     file = os.open(str(n), os.O_WRONLY | os.O_CREAT); os.write(file, bytes(1000)); os.fsync(file); os.close(file)
 print(time.monotonic() - start)";
 
-fn time(container: &Container, folder: &str) -> f64 {
-    container.exec(&format!("python3 -c {} {folder}", quote(WRITER))).ok().parse().unwrap()
+fn time(container: &Container, dir: &str) -> f64 {
+    container.exec(&format!("python3 -c {} {dir}", quote(WRITER))).ok().parse().unwrap()
 }
 
 pub fn measure() -> Vec<Row> {
@@ -33,8 +33,8 @@ pub fn measure() -> Vec<Row> {
         "--annotation smolder.volume.{name}=/volume --annotation smolder.drive.{name}=/drive"
     ));
     let on_disk = start("--annotation smolder.upper=disk");
-    let places = [(&plain, "/opt"), (&on_disk, "/opt"), (&plain, "/volume"), (&plain, "/drive")];
-    let [times]: [[Times; 4]; 1] = medians_of(ROUNDS, |side, _| time(places[side].0, places[side].1));
+    let targets = [(&plain, "/opt"), (&on_disk, "/opt"), (&plain, "/volume"), (&plain, "/drive")];
+    let [times]: [[Times; 4]; 1] = collect_times(ROUNDS, |side, _| time(targets[side].0, targets[side].1));
     let totals = times.each_ref().map(Times::total);
     let [tmpfs, disk, volume, drive] = times;
     vec![

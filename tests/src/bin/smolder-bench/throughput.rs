@@ -1,4 +1,5 @@
-//! A bind mount against a virtio drive, and a CNI network against a tap, both in a guest of bare Firecracker.
+//! Throughput of a bind mount and a CNI network, against a virtio disk and a tap in a guest of bare
+//! Firecracker.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -6,16 +7,16 @@ use std::net::{Shutdown, TcpStream};
 use smolder_tests::host::{ROOT, Undo, with_cni};
 use smolder_tests::{Runtime, eventually, sh};
 
-use crate::bare::{self, Bare};
-use crate::{Row, medians};
+use crate::bare::{self, BareVm};
+use crate::{Row, time_steps};
 
 const ROUNDS: usize = 7;
 const MIB: u64 = 32;
-/// Each connection gets a shell, which reads its command before any data follows.
+/// A server that gives each connection a shell. The shell reads one command, and any data follows that line.
 const SERVER: &str = r#"exec nc -ll -p 7 -e sh -c 'read -r command; eval "$command"'"#;
 
-/// Returns how many bytes the command printed.
-fn ask(address: &str, command: &str, input: u64) -> io::Result<u64> {
+/// Runs `command` through [`SERVER`] with `input` bytes on stdin, and returns how many bytes it printed.
+fn run_in_guest(address: &str, command: &str, input: u64) -> io::Result<u64> {
     let mut shell = TcpStream::connect((address, 7))?;
     shell.write_all(format!("{command}\n").as_bytes())?;
     io::copy(&mut io::repeat(1).take(input), &mut io::BufWriter::with_capacity(1 << 20, &shell))?;
@@ -24,20 +25,21 @@ fn ask(address: &str, command: &str, input: u64) -> io::Result<u64> {
 }
 
 pub fn measure() -> Vec<Row> {
-    let folder = format!("{ROOT}/bench");
-    let _cleanup = (with_cni(), Undo(format!("rm -r {folder}")));
-    sh(&format!("mkdir -p {folder}/share; truncate -s {MIB}M {folder}/drive {folder}/share/file"));
-    let _bare = Bare::boot(&folder, SERVER);
+    let dir = format!("{ROOT}/bench");
+    let _cleanup = (with_cni(), Undo(format!("rm -r {dir}")));
+    sh(&format!("mkdir -p {dir}/share; truncate -s {MIB}M {dir}/drive {dir}/share/file"));
+    let _bare = BareVm::boot(&dir, SERVER);
     let _container = Runtime::Smolder
-        .start(&format!("--cni --mount type=bind,src={folder}/share,dst=/mnt,options=rbind"), SERVER);
+        .start(&format!("--cni --mount type=bind,src={dir}/share,dst=/mnt,options=rbind"), SERVER);
     let sides = [(bare::ADDRESS, "/dev/vda"), ("10.9.0.2", "/mnt/file")];
     for (address, _) in sides {
-        eventually("the guest listens", || ask(address, "true", 0).is_ok());
+        eventually("the guest listens", || run_in_guest(address, "true", 0).is_ok());
     }
 
     // Both kinds of file leave the guest's page cache between one open and the next.
-    let [write, read, receive, send] = medians(ROUNDS, |side, step| {
-        let ((address, file), bytes) = (sides[side], MIB << 20);
+    let [write, read, receive, send] = time_steps(ROUNDS, |side, step| {
+        let (address, file) = sides[side];
+        let bytes = MIB << 20;
         let (command, input, output) = match step {
             0 => (format!("dd if=/dev/zero of={file} bs=1M count={MIB} conv=notrunc,fsync && echo"), 0, 1),
             1 => (format!("dd if={file} of=/dev/null bs=1M && echo"), 0, 1),
@@ -45,7 +47,7 @@ pub fn measure() -> Vec<Row> {
             _ => (format!("dd if=/dev/zero bs=1M count={MIB}"), 0, bytes),
         };
         assert_eq!(
-            ask(address, &format!("exec 2>/dev/null; {command}"), input).unwrap(),
+            run_in_guest(address, &format!("exec 2>/dev/null; {command}"), input).unwrap(),
             output,
             "{command}"
         );

@@ -1,8 +1,8 @@
-//! Timing the sides by turns, so that whatever else the machine does weighs on both.
+//! Times the sides of a comparison in turns, so that other load on the machine affects them equally.
 
 use std::time::Instant;
 
-/// Seconds, from the least to the most.
+/// Measured times in seconds, in ascending order.
 #[derive(Clone)]
 pub struct Times(Vec<f64>);
 
@@ -12,7 +12,7 @@ impl Times {
         Self(seconds)
     }
 
-    /// By nearest rank, so it is a time that was measured.
+    /// Returns a percentile by nearest rank, so the result is a time that was measured.
     pub fn percentile(&self, percent: usize) -> f64 {
         self.0[(self.0.len() * percent).div_ceil(100) - 1]
     }
@@ -30,27 +30,32 @@ impl Times {
     }
 }
 
+/// Runs `work`, and returns the seconds that it took.
 pub fn seconds(work: impl FnOnce()) -> f64 {
     let start = Instant::now();
     work();
     start.elapsed().as_secs_f64()
 }
 
-/// The times of each step of a round, on each side. One more round comes first, and only warms up.
-pub fn medians<const STEPS: usize>(rounds: usize, mut take: impl FnMut(usize, usize)) -> [[Times; 2]; STEPS] {
-    medians_of(rounds, |side, step| seconds(|| take(side, step)))
+/// Times `run_step(side, step)` for each step on two sides, `rounds` times after one round that only warms
+/// up.
+pub fn time_steps<const STEPS: usize>(
+    rounds: usize,
+    mut run_step: impl FnMut(usize, usize),
+) -> [[Times; 2]; STEPS] {
+    collect_times(rounds, |side, step| seconds(|| run_step(side, step)))
 }
 
-/// The same, for steps that say how long they took.
-pub fn medians_of<const STEPS: usize, const SIDES: usize>(
+/// Works as [`time_steps`] does, for any number of sides and for steps that return their own time.
+pub fn collect_times<const STEPS: usize, const SIDES: usize>(
     rounds: usize,
-    mut take: impl FnMut(usize, usize) -> f64,
+    mut run_step: impl FnMut(usize, usize) -> f64,
 ) -> [[Times; SIDES]; STEPS] {
     let mut times = [(); STEPS].map(|()| [(); SIDES].map(|()| Vec::new()));
     for round in 0..=rounds {
         for side in (0..SIDES).map(|turn| (round + turn) % SIDES) {
             for (step, times) in times.iter_mut().enumerate() {
-                let time = take(side, step);
+                let time = run_step(side, step);
                 times[side].extend((round > 0).then_some(time));
             }
         }
@@ -65,7 +70,7 @@ mod tests {
     #[test]
     fn the_sides_take_turns_and_the_first_round_does_not_count() {
         let mut order = Vec::new();
-        let [[baseline, smolder]] = medians_of(21, |side, _| {
+        let [[baseline, smolder]] = collect_times(21, |side, _| {
             order.push(side);
             if order.len() <= 2 { 1e9 } else { ((order.len() - 1) / 2 * [1, 10][side]) as f64 }
         });

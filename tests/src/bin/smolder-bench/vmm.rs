@@ -1,4 +1,4 @@
-//! Firecracker driven directly, with no jailer, on a copy of a sleeping sandbox's snapshot.
+//! Bare Firecracker, with no jailer and no shim, on a copy of a suspended sandbox's snapshot.
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
@@ -10,16 +10,19 @@ use rustix::fs::inotify;
 use serde_json::{Value, json};
 use smolder_proto::{Frames, Request, ToGuest, ToHost, Wake, request, to_guest, to_host};
 use smolder_tests::host::{ROOT, Undo};
-use smolder_tests::{Container, eventually, sh};
+use smolder_tests::{Container, sh};
 
-/// It is the working directory for as long as it lasts.
-pub struct Copy {
+/// A copy of a sandbox's snapshot. Its directory is the process's working directory until this is dropped.
+pub struct SnapshotCopy {
+    /// The name of the field that turns on dirty page tracking, which Firecracker renamed after 1.12.
     tracking_field: &'static str,
-    /// Tells of each new file there, so that Firecracker's socket is awaited as the shim awaits it.
+    /// An inotify instance that reports each new file, so that Firecracker's socket is awaited as the shim
+    /// awaits it.
     created: OwnedFd,
     _cleanup: Undo,
 }
 
+/// A running Firecracker, with connections to its API and to the guest agent.
 pub struct Vmm {
     process: Child,
     api: UnixStream,
@@ -28,27 +31,30 @@ pub struct Vmm {
     frames: Frames,
 }
 
-fn call(api: &mut UnixStream, what: &str, body: &Value) {
+/// Sends one request to Firecracker's API, and asserts that it succeeded.
+fn call_api(api: &mut UnixStream, method_and_path: &str, body: &Value) {
     let body = body.to_string();
-    api.write_all(format!("{what} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
-        .unwrap();
+    api.write_all(
+        format!("{method_and_path} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
+    )
+    .unwrap();
     let mut reply = [0; 1024];
     let length = api.read(&mut reply).unwrap();
     assert!(reply.starts_with(b"HTTP/1.1 204"), "{}", reply[..length].escape_ascii());
 }
 
-impl Copy {
-    /// Leaves the container paused.
+impl SnapshotCopy {
+    /// Pauses `container`, and copies its snapshot. The container stays paused.
     pub fn of(container: &Container) -> Self {
-        let folder = format!("{ROOT}/bench");
+        let dir = format!("{ROOT}/bench");
         container.pause();
-        eventually("its snapshot is finished", || container.field("snapshot_bytes").is_u64());
-        let _cleanup = Undo(format!("rm -r {folder}; ip link del lower0"));
+        container.await_snapshot();
+        let _cleanup = Undo(format!("rm -r {dir}; ip link del lower0"));
         sh(&format!(
-            "mkdir {folder}; cd {}; cp firecracker vmstate memory disk manifest.json {folder}; sync; ip tuntap add lower0 mode tap",
+            "mkdir {dir}; cd {}; cp firecracker vmstate memory disk manifest.json {dir}; sync; ip tuntap add lower0 mode tap",
             container.folder()
         ));
-        std::env::set_current_dir(&folder).unwrap();
+        std::env::set_current_dir(&dir).unwrap();
         let manifest: Value = sh("head -1 manifest.json").parse().unwrap();
         let is_old = manifest["firecracker"][1] == 12;
         let tracking_field = if is_old { "enable_diff_snapshots" } else { "track_dirty_pages" };
@@ -57,7 +63,8 @@ impl Copy {
         Self { tracking_field, created, _cleanup }
     }
 
-    /// Returns when the agent has answered the request that a shim would send first.
+    /// Restores the snapshot, and waits until the guest agent has answered the request that a shim sends
+    /// first.
     pub fn restore(&self) -> Vmm {
         let listener = UnixListener::bind(format!("vsock_{}", smolder_proto::PORT)).unwrap();
         let mut command = Command::new("./firecracker");
@@ -75,25 +82,27 @@ impl Copy {
         };
         let memory = json!({"backend_type": "File", "backend_path": "memory"});
         let load = json!({"snapshot_path": "vmstate", "mem_backend": memory, self.tracking_field: true, "resume_vm": true});
-        call(&mut api, "PUT /snapshot/load", &load);
+        call_api(&mut api, "PUT /snapshot/load", &load);
 
         let agent = listener.accept().unwrap().0;
         let mut vmm = Vmm { process: process.unwrap(), api, listener, agent, frames: Frames::default() };
         let unix_nanos = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos().try_into().unwrap();
-        vmm.ask(request::Kind::Wake(Wake { unix_nanos, entropy: vec![0; 32], ..Wake::default() }));
+        vmm.call_agent(request::Kind::Wake(Wake { unix_nanos, entropy: vec![0; 32], ..Wake::default() }));
         vmm
     }
 }
 
-impl Drop for Copy {
+impl Drop for SnapshotCopy {
     fn drop(&mut self) {
         std::env::set_current_dir("/").unwrap();
     }
 }
 
 impl Vmm {
-    pub fn ask(&mut self, kind: request::Kind) {
-        let (request, mut bytes) = (Request { id: 1, container: 0, kind: Some(kind) }, Vec::new());
+    /// Sends one request to the guest agent, and waits for its reply.
+    pub fn call_agent(&mut self, kind: request::Kind) {
+        let request = Request { id: 1, container: 0, kind: Some(kind) };
+        let mut bytes = Vec::new();
         smolder_proto::encode(&ToGuest { kind: Some(to_guest::Kind::Request(request)) }, &mut bytes).unwrap();
         self.agent.write_all(&bytes).unwrap();
         loop {
@@ -109,20 +118,21 @@ impl Vmm {
         }
     }
 
-    /// Pauses the guest, and writes its changes.
+    /// Pauses the guest, and writes a diff snapshot.
     pub fn snapshot(&mut self) {
-        call(&mut self.api, "PATCH /vm", &json!({"state": "Paused"}));
+        call_api(&mut self.api, "PATCH /vm", &json!({"state": "Paused"}));
         let create = json!({"snapshot_type": "Diff", "snapshot_path": "next", "mem_file_path": "changes"});
-        call(&mut self.api, "PUT /snapshot/create", &create);
+        call_api(&mut self.api, "PUT /snapshot/create", &create);
     }
 
     pub fn resume(&mut self) {
-        call(&mut self.api, "PATCH /vm", &json!({"state": "Resumed"}));
+        call_api(&mut self.api, "PATCH /vm", &json!({"state": "Resumed"}));
     }
 
-    /// After those two, before it is asked anything more.
+    /// Accepts the guest agent's new connection, which must follow [`Self::snapshot`] and [`Self::resume`].
     pub fn reconnect(&mut self) {
-        (self.agent, self.frames) = (self.listener.accept().unwrap().0, Frames::default());
+        self.agent = self.listener.accept().unwrap().0;
+        self.frames = Frames::default();
         sh("rm next changes");
     }
 }

@@ -1,11 +1,11 @@
-//! `smolder bake`.
+//! `smolder bake`, which makes a checkpoint that is cleaned for others to start from.
 
 use smolder_tests::host::{ROOT, Undo};
 
 use super::*;
 
-/// The files of a checkpoint that have `canary` in their bytes.
-fn holders(name: &str, canary: &str) -> String {
+/// Returns the names of the checkpoint's files that have `canary` in their bytes.
+fn files_containing(name: &str, canary: &str) -> String {
     let search = "import os, sys
 def parts(file, at=0):
     try:
@@ -14,14 +14,14 @@ def parts(file, at=0):
             yield os.pread(file, at - start, start)
     except OSError: pass
 print(*sorted(name for name in os.listdir() if any(sys.argv[1].encode() in part for part in parts(os.open(name, 0)))))";
-    // Its files hold still only while it is locked.
+    // A checkpoint's files may be merged at any time, unless its directory is locked.
     sh(&format!("cd {ROOT}/checkpoints/default/{name}; flock . python3 -c {} {canary}", quote(search)))
 }
 
 #[test]
-fn no_canary_is_left_in_a_template_and_its_source_keeps_all() {
+fn no_canary_is_left_in_a_baked_checkpoint_and_its_source_keeps_everything() {
     test(|| {
-        let _folder = Undo("rm -r /tmp/shared".into());
+        let _dir = Undo("rm -r /tmp/shared".into());
         sh("mkdir /tmp/shared; touch /tmp/shared/host.pid /tmp/shared/.bash_history");
         let flags =
             "--annotation smolder.cpus=2 --mount type=bind,src=/tmp/shared,dst=/tmp/shared,options=rbind:rw";
@@ -35,7 +35,7 @@ fn no_canary_is_left_in_a_template_and_its_source_keeps_all() {
         sh(&format!("echo {typed} | {}", source.exec_command("", "head -n1 | tee /tmp/typed")));
         told(&source, "n=live; echo open > /tmp/open; exec 3< /tmp/open");
         source.checkpoint("plain");
-        assert_ne!(holders("plain", &kept), "");
+        assert_ne!(files_containing("plain", &kept), "");
 
         let report = json(&format!("smolder bake --json {} clean", source.id));
         let mut removed: Vec<_> =
@@ -52,14 +52,14 @@ fn no_canary_is_left_in_a_template_and_its_source_keeps_all() {
         ] {
             assert!(report["warnings"].to_string().contains(warning), "{report}");
         }
-        assert_eq!([&kept, &deleted, &typed].map(|canary| holders("clean", canary)), [""; 3]);
+        assert_eq!([&kept, &deleted, &typed].map(|canary| files_containing("clean", canary)), [""; 3]);
         let zero_pages = "import os
 file, at, zeros = os.open('memory', 0), 0, 0
 try:
     while True:
         at = os.lseek(file, at, os.SEEK_DATA); zeros += os.pread(file, 4096, at) == bytes(4096); at += 4096
 except OSError: print(zeros)";
-        // Pages that are only cached would count as data.
+        // Drop the page cache first, because SEEK_DATA would count a cached hole as data.
         let zeros = format!(
             "sync; echo 1 > /proc/sys/vm/drop_caches; cd {ROOT}/checkpoints/default/clean; python3 -c {}",
             quote(zero_pages)
@@ -79,7 +79,7 @@ except OSError: print(zeros)";
 }
 
 #[test]
-fn only_sockets_that_nobody_has_are_stale_and_what_is_staged_is_warned_of() {
+fn bake_removes_only_unbound_sockets_and_warns_of_staged_directories() {
     test(|| {
         let script = "import socket, time
 live, dead = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)

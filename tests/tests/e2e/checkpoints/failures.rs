@@ -1,4 +1,5 @@
-//! A checkpoint that finds no room, or is damaged, harms no other. The faults suite has those that are cut short by a kill.
+//! A checkpoint that runs out of space, or is damaged, harms no other checkpoint. The faults suite tests
+//! checkpoints that a kill interrupts.
 
 use smolder_tests::host::{ROOT, fill_disk};
 
@@ -13,8 +14,9 @@ fn with_two_checkpoints() -> Container {
     container
 }
 
+/// Rolls back to each checkpoint, and asserts that the variable `n` and the file `/f` hold its name.
 fn assert_all_load(container: &Container) {
-    for name in names() {
+    for name in checkpoint_names() {
         container.roll_back(&name).ok();
         assert_eq!(told(container, "echo $n; cat /f"), format!("{name}\n{name}"));
     }
@@ -26,12 +28,13 @@ fn a_full_disk_at_any_step_leaves_the_sandbox_running_and_every_checkpoint_loada
         let container = with_two_checkpoints();
         told(&container, "n=full; echo full > /f; dd if=/dev/urandom of=/bulk bs=1M count=2");
         let sum = told(&container, "md5sum /bulk");
-        let (filler, mut failures) = (fill_disk(0), 0);
+        let filler = fill_disk(0);
+        let mut failures = 0;
         while let refused @ Outcome { status: 1.., .. } =
             try_sh(&format!("smolder checkpoint {} full", container.id))
         {
             refused.fails_with("No space left");
-            assert_eq!(names(), ["one", "two"]);
+            assert_eq!(checkpoint_names(), ["one", "two"]);
             failures += 1;
             sh(&format!("truncate -s -{}K {ROOT}/filler; sync", (16 << failures).min(1024)));
         }

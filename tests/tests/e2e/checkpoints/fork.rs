@@ -1,4 +1,4 @@
-//! Containers that start from a checkpoint.
+//! Clones, which are containers that start from a checkpoint.
 
 use std::collections::BTreeSet;
 
@@ -32,8 +32,8 @@ fn each_clone_has_its_own_identity_and_its_own_writes() {
         let pages: Vec<_> = (2..5).map(|host| sh(&format!("curl -sf 10.9.0.{host}"))).collect();
         assert_eq!(pages, ["smolder", &clones[0].id, &clones[1].id]);
 
-        // It is another's checkpoint to the clone, which keeps its own name and address.
-        clones[1].roll_back(&names()[0]).ok();
+        // The checkpoint is of another sandbox, so the clone keeps its own hostname and address.
+        clones[1].roll_back(&checkpoint_names()[0]).ok();
         told(&clones[1], "echo again $(hostname) > /www/index.html");
         assert_eq!(sh("curl -sf 10.9.0.4"), format!("again {}", clones[1].id));
         try_sh(&format!("smolder fork {} {}", source.id, clones[0].id))
@@ -43,7 +43,7 @@ fn each_clone_has_its_own_identity_and_its_own_writes() {
 }
 
 #[test]
-fn a_clone_starts_from_its_checkpoint_once_and_then_has_its_own_past() {
+fn a_clone_starts_from_its_checkpoint_once_and_then_from_its_own_state() {
     test(|| {
         let source = servant("--memory-limit 209715200");
         told(&source, "n=kept");
@@ -55,8 +55,7 @@ fn a_clone_starts_from_its_checkpoint_once_and_then_has_its_own_past() {
             clone.field("deadline_unix_millis").is_u64() && !clone.task("metrics").ok().contains("209715200")
         );
         clone.smolder("standby").ok();
-        sh(&format!("kill -KILL {}", clone.pids().shim_pid));
-        eventually("containerd gives the task up", || clone.status() == "ABSENT");
+        clone.kill_shim();
         clone.task("start -d --null-io").ok();
         assert_eq!(told(&clone, "echo $n"), "own");
         clone.checkpoint("child");
@@ -73,10 +72,11 @@ fn a_clone_that_is_larger_than_its_own_spec_would_make_it_can_be_forked() {
         let source = servant("");
         told(&source, "n=kept");
         source.checkpoint("base");
-        let (clone, twin) = (clone_of("base", "--memory-limit 67108864"), Container::named());
-        sh(&format!("smolder fork {} {}", clone.id, twin.id));
+        let clone = clone_of("base", "--memory-limit 67108864");
+        let second_clone = Container::named();
+        sh(&format!("smolder fork {} {}", clone.id, second_clone.id));
         assert_eq!(
-            (told(&twin, "echo $n"), twin.field("guest_memory_bytes")),
+            (told(&second_clone, "echo $n"), second_clone.field("guest_memory_bytes")),
             ("kept".into(), (2_u64 << 30).into())
         );
     });
@@ -85,7 +85,7 @@ fn a_clone_that_is_larger_than_its_own_spec_would_make_it_can_be_forked() {
 #[test]
 fn a_clone_never_has_more_than_its_spec_allows() {
     test(|| {
-        let _folders = Undo("rm -r /tmp/{mine,yours}".into());
+        let _dirs = Undo("rm -r /tmp/{mine,yours}".into());
         sh("cd /tmp; mkdir mine yours; echo mine > mine/f; echo yours, now > yours/f");
         let bind = |source: &str, mode: &str| {
             format!("--mount type=bind,src=/tmp/{source},dst=/data,options=rbind:{mode}")
@@ -111,14 +111,14 @@ fn a_clone_never_has_more_than_its_spec_allows() {
             .fails_with("it is of another image");
 
         let clone = clone_of("base", &fitting);
-        eventually("it sees its own folder", || told(&clone, "cat /data/f") == "yours, now");
+        eventually("the clone sees its own directory", || told(&clone, "cat /data/f") == "yours, now");
         assert!(told(&clone, "mount -o remount,rw /data; touch /data/new").contains("Read-only"));
         assert_eq!(sh("cd /tmp; ls mine yours | xargs"), "mine: f yours: f");
     });
 }
 
 #[test]
-fn another_user_counts_for_as_long_as_it_has_a_process() {
+fn a_clone_is_refused_while_a_user_outside_its_spec_has_a_process() {
     test(|| {
         let source = Runtime::Smolder.idle("--user 1000");
         sh(&source.exec_command("--user 0", "sleep infinity >/dev/null 2>&1 & echo $! > /daemon"));
@@ -133,7 +133,7 @@ fn another_user_counts_for_as_long_as_it_has_a_process() {
 }
 
 #[test]
-fn it_is_seen_only_in_its_namespace_and_keeps_its_image() {
+fn a_checkpoint_is_visible_only_in_its_namespace_and_keeps_its_image() {
     test(|| {
         let _namespace =
             Undo("export CONTAINERD_NAMESPACE=other; smolder prune --all; ctr namespace rm other".into());

@@ -1,4 +1,4 @@
-//! Checkpoints, and all that is done with them.
+//! Checkpoints, and the commands that use them.
 
 mod bake;
 mod failures;
@@ -14,15 +14,18 @@ pub use smolder_tests::servant::{servant, servant_in, told};
 use smolder_tests::shell::quote;
 use smolder_tests::*;
 
+/// Starts a clone of the checkpoint `name`. Its own command would fail, so a running clone was restored.
 pub fn clone_of(name: &str, flags: &str) -> Container {
     Runtime::Smolder.start(&format!("--annotation smolder.from={name} {flags}"), "exit 1")
 }
 
+/// Runs `command`, and parses its output as JSON.
 pub fn json(command: &str) -> Value {
     serde_json::from_str(&sh(command)).unwrap()
 }
 
-fn names() -> Vec<String> {
+/// Returns the names of all checkpoints, oldest first.
+fn checkpoint_names() -> Vec<String> {
     json("smolder log --json")
         .as_array()
         .unwrap()
@@ -31,6 +34,7 @@ fn names() -> Vec<String> {
         .collect()
 }
 
+/// Runs `body` under [`tidy`], and then removes all checkpoints.
 fn test(body: impl FnOnce()) {
     tidy(|| {
         let _checkpoints = with_checkpoints();

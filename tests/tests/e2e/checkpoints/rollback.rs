@@ -1,4 +1,4 @@
-//! What a checkpoint leaves running, and what a rollback takes back.
+//! What a checkpoint leaves running, and what a rollback restores.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -10,10 +10,13 @@ use smolder_tests::shell::PATIENCE;
 use super::*;
 
 /// A client that stays attached to a shell.
-struct Talk(Child, BufReader<std::process::ChildStdout>);
+struct AttachedShell {
+    client: Child,
+    output: BufReader<std::process::ChildStdout>,
+}
 
-impl Talk {
-    fn to(command: &str) -> Self {
+impl AttachedShell {
+    fn spawn(command: &str) -> Self {
         let mut child = Command::new("sh");
         let mut child = child
             .args(["-c", &format!("exec {command}")])
@@ -22,17 +25,19 @@ impl Talk {
             .spawn()
             .unwrap();
         let output = BufReader::new(child.stdout.take().unwrap());
-        Self(child, output)
+        Self { client: child, output }
     }
 
-    fn ask(&mut self, order: &str) -> String {
-        writeln!(self.0.stdin.as_ref().unwrap(), "{order}").unwrap();
-        self.1.by_ref().lines().next().unwrap().unwrap()
+    /// Sends one line to the shell, and returns the next line of output.
+    fn ask(&mut self, line: &str) -> String {
+        writeln!(self.client.stdin.as_ref().unwrap(), "{line}").unwrap();
+        self.output.by_ref().lines().next().unwrap().unwrap()
     }
 
+    /// Waits for the client to end, with its stdin still open, and returns its exit status.
     fn status(mut self) -> Option<i32> {
-        let _stdin = self.0.stdin.take();
-        self.0.wait().unwrap().code()
+        let _stdin = self.client.stdin.take();
+        self.client.wait().unwrap().code()
     }
 }
 
@@ -40,46 +45,48 @@ impl Talk {
 fn the_task_and_its_clients_stay_and_later_execs_end() {
     test(|| {
         let container = Container::named();
-        let mut first = Talk::to(&format!("{} {BUSYBOX} {} sh", Runtime::Smolder.ctr_run(), container.id));
-        assert_eq!(first.ask("n=1; seq 5 > /lines; exec 3< /lines; read line <&3; echo $line"), "1");
-        let [mut early, mut ended] = [(); 2].map(|()| Talk::to(&container.exec_command("", "sh")));
+        let mut init =
+            AttachedShell::spawn(&format!("{} {BUSYBOX} {} sh", Runtime::Smolder.ctr_run(), container.id));
+        assert_eq!(init.ask("n=1; seq 5 > /lines; exec 3< /lines; read line <&3; echo $line"), "1");
+        let [mut early, mut ended] =
+            [(); 2].map(|()| AttachedShell::spawn(&container.exec_command("", "sh")));
         assert_eq!([early.ask("m=1; echo $m"), ended.ask("echo here")], ["1", "here"]);
-        let (pid, seen) =
-            (container.pids().task_pid, |pid| sh(&format!("cat /proc/{pid}/root/lines | wc -l")));
-        assert_eq!(seen(pid), "5");
+        let pid = container.pids().task_pid;
+        let count_lines = |pid| sh(&format!("cat /proc/{pid}/root/lines | wc -l"));
+        assert_eq!(count_lines(pid), "5");
 
         container.checkpoint("one");
         let bulk = "head -c 700000 /dev/zero | tr '\\0' x; echo";
-        assert_eq!(first.ask(&format!("n=2; read line <&3; echo 6 >> /lines; {bulk}")).len(), 700_000);
+        assert_eq!(init.ask(&format!("n=2; read line <&3; echo 6 >> /lines; {bulk}")).len(), 700_000);
         assert_eq!([early.ask("m=2; echo $m"), ended.ask("echo bye; exit 7")], ["2", "bye"]);
-        assert_eq!((ended.status(), seen(pid)), (Some(7), "6".into()));
+        assert_eq!((ended.status(), count_lines(pid)), (Some(7), "6".into()));
         container.checkpoint("two");
-        let mut late = Talk::to(&container.exec_command("", "sh"));
+        let mut late = AttachedShell::spawn(&container.exec_command("", "sh"));
         late.ask("echo");
 
         container.roll_back("one").ok();
         assert_eq!(late.status(), Some(137));
-        assert_eq!([first.ask("read line <&3; echo $n $line"), early.ask("echo $m")], ["1 2", "1"]);
+        assert_eq!([init.ask("read line <&3; echo $n $line"), early.ask("echo $m")], ["1 2", "1"]);
         assert_eq!(
-            (container.pids().task_pid, seen(pid), container.status()),
+            (container.pids().task_pid, count_lines(pid), container.status()),
             (pid, "5".into(), "RUNNING".into())
         );
-        assert_eq!(first.ask(bulk).len(), 700_000);
-        assert_eq!(first.ask(&format!("x={}; echo ${{#x}}", "y".repeat(300_000))), "300000");
+        assert_eq!(init.ask(bulk).len(), 700_000);
+        assert_eq!(init.ask(&format!("x={}; echo ${{#x}}", "y".repeat(300_000))), "300000");
 
         container.smolder("standby").ok();
         container.roll_back("two").ok();
-        assert_eq!([first.ask("read line <&3; echo $n $line"), early.ask("echo $m; exit 3")], ["2 3", "2"]);
+        assert_eq!([init.ask("read line <&3; echo $n $line"), early.ask("echo $m; exit 3")], ["2 3", "2"]);
         assert_eq!((early.status(), container.field("checkpoint")), (Some(3), "two".into()));
-        first.ask("echo; exit 5");
-        assert_eq!(first.status(), Some(5));
+        init.ask("echo; exit 5");
+        assert_eq!(init.status(), Some(5));
     });
 }
 
 #[test]
 fn bind_mounts_and_limits_stay_as_they_are() {
     test(|| {
-        let _folder = Undo("rm -r /tmp/shared".into());
+        let _dir = Undo("rm -r /tmp/shared".into());
         sh("mkdir /tmp/shared; seq 3 > /tmp/shared/lines");
         let container = servant_in(PYTHON, "--mount type=bind,src=/tmp/shared,dst=/shared,options=rbind:rw");
         assert_eq!(told(&container, "exec 3< /shared/lines; flock 3; read line <&3; echo $line"), "1");
@@ -100,11 +107,10 @@ fn bind_mounts_and_limits_stay_as_they_are() {
     });
 }
 
-/// Some releases of Firecracker do not count a frame that arrives just after a snapshot among the changes.
 #[test]
-fn a_link_that_the_guest_puts_in_a_sources_place_is_not_followed() {
+fn a_symlink_with_which_the_guest_replaces_a_bind_mounts_source_is_not_followed() {
     test(|| {
-        let _folder = Undo("rm -r /tmp/shared /tmp/private".into());
+        let _dir = Undo("rm -r /tmp/shared /tmp/private".into());
         sh("mkdir -p /tmp/shared/cache /tmp/private");
         let container = servant(
             "--mount type=bind,src=/tmp/shared,dst=/w,options=rbind:rw \
@@ -118,8 +124,9 @@ fn a_link_that_the_guest_puts_in_a_sources_place_is_not_followed() {
     });
 }
 
+/// Some releases of Firecracker leave a frame that arrives just after one snapshot out of the next snapshot.
 #[test]
-fn a_connection_goes_on_and_what_it_had_not_read_is_in_the_checkpoint() {
+fn a_connection_survives_and_its_unread_data_is_in_the_checkpoint() {
     test(|| {
         let _network = with_cni();
         let script = "mkfifo /in /out /go; nc -l -p 7 -e sh -c 'echo hello; read go < /go; head -n 40 > /got; echo bye' &";
@@ -156,9 +163,10 @@ fn a_connection_goes_on_and_what_it_had_not_read_is_in_the_checkpoint() {
 }
 
 #[test]
-fn what_cannot_be_done_leaves_the_sandbox_running() {
+fn a_refused_checkpoint_or_rollback_leaves_the_sandbox_running() {
     test(|| {
-        let (container, small) = (servant(""), servant("--annotation smolder.memory=256MiB"));
+        let container = servant("");
+        let small = servant("--annotation smolder.memory=256MiB");
         told(&small, "n=1");
         container.checkpoint("large");
         try_sh(&format!("smolder checkpoint {} large", small.id)).fails_with("already a checkpoint large");

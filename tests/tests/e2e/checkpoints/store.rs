@@ -1,4 +1,4 @@
-//! `smolder log`, `forget`, `df` and `prune`, and the ceiling.
+//! `smolder log`, `forget`, `df` and `prune`, and the size limit `limits.checkpoints`.
 
 use smolder_tests::host::Undo;
 
@@ -7,8 +7,9 @@ use super::*;
 #[test]
 fn the_log_is_a_tree_whose_sizes_follow_what_was_written() {
     test(|| {
-        let (container, stranger) = (servant(""), servant(""));
-        stranger.checkpoint("elsewhere");
+        let container = servant("");
+        let unrelated = servant("");
+        unrelated.checkpoint("elsewhere");
         container.checkpoint("root");
         container.checkpoint("trunk");
         told(&container, "dd if=/dev/urandom of=/bulk bs=1M count=24");
@@ -59,7 +60,7 @@ fn the_ceiling_holds_and_prune_makes_room() {
         assert!(used() <= ceiling);
 
         assert_eq!([sh("smolder prune --older-than 1h"), sh("smolder prune --dry-run")], ["", &orphan]);
-        assert_eq!((sh("smolder prune"), names()), (orphan, vec!["named".into(), unnamed]));
+        assert_eq!((sh("smolder prune"), checkpoint_names()), (orphan, vec!["named".into(), unnamed]));
         container.checkpoint("fits");
         assert_eq!(told(&clone_of("fits", ""), "echo $n"), "kept");
     });
@@ -81,6 +82,6 @@ fn prune_spares_a_checkpoint_while_a_clone_needs_it() {
         assert_eq!(clone.exec("cat /work").ok(), "kept");
         drop(clone);
         sh("smolder prune");
-        assert_eq!(names(), [""; 0]);
+        assert_eq!(checkpoint_names(), [""; 0]);
     });
 }

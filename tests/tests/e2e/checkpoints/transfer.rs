@@ -1,4 +1,4 @@
-//! Checkpoints as files: `smolder export` and `import`, and containerd's own verbs.
+//! Checkpoints as files: `smolder export` and `import`, and containerd's own checkpoint commands.
 
 use std::fs;
 
@@ -8,8 +8,8 @@ use super::*;
 
 const FILE: &str = "/var/tmp/exported";
 
-/// Writes the exported file again with a changed header, and with a checksum that fits.
-fn forge(original: &[u8], change: impl FnOnce(&mut Value)) {
+/// Writes [`FILE`] as `original` with a changed header, and with a valid checksum.
+fn rewrite_header(original: &[u8], change: impl FnOnce(&mut Value)) {
     let (line, frame) = original.split_at("smolder-export-1\n".len());
     let parts = zstd::decode_all(frame).unwrap();
     let (length, parts) = parts.split_first_chunk().unwrap();
@@ -49,7 +49,7 @@ fn an_export_comes_back_whole_or_is_refused_with_the_cause() {
             fs::write(FILE, bytes).unwrap();
             import().fails_with(cause);
         }
-        forge(&whole, |header| {
+        rewrite_header(&whole, |header| {
             (header["manifest"]["host_cpu"], header["manifest"]["host_kernel"]) =
                 ("Other/1/2".into(), "4.9.0\x1b[2J".into());
             (header["manifest"]["firecracker"][1], header["record"]["image"]["chain"]) =
@@ -67,10 +67,12 @@ fn an_export_comes_back_whole_or_is_refused_with_the_cause() {
                 "{cause}: {refused:?}"
             );
         }
-        forge(&whole, |header| (header["name"], header["disk_sha256"]) = ("../../up".into(), "00".into()));
+        rewrite_header(&whole, |header| {
+            (header["name"], header["disk_sha256"]) = ("../../up".into(), "00".into())
+        });
         import().fails_with("cannot name a checkpoint");
         try_sh(&format!("smolder import {FILE} other")).fails_with("differs from this host's");
-        forge(&whole, |header| header["page_bytes"] = 4096.into());
+        rewrite_header(&whole, |header| header["page_bytes"] = 4096.into());
         import().fails_with("out of place");
         assert_eq!(sh(&format!("ls -A {ROOT}/checkpoints/default")), "");
 
@@ -94,7 +96,7 @@ fn ctr_checkpoints_a_container_and_restores_it_as_another() {
         told(&source, "n=kept; seq 3 > /lines; exec 3< /lines; read line <&3");
         source.task("checkpoint").ok();
         sh(&format!("ctr containers checkpoint --task --rw {} localhost/saved", source.id));
-        assert_eq!((told(&source, "echo $n; n=later"), names()), ("kept".into(), vec![]));
+        assert_eq!((told(&source, "echo $n; n=later"), checkpoint_names()), ("kept".into(), vec![]));
         drop(source);
 
         let restored = Container::named();
@@ -110,7 +112,7 @@ fn ctr_checkpoints_a_container_and_restores_it_as_another() {
 #[test]
 fn a_checkpoint_can_end_its_task() {
     test(|| {
-        let _folder = Undo("rm -r /var/tmp/image".into());
+        let _dir = Undo("rm -r /var/tmp/image".into());
         let source = servant("--annotation smolder.memory=256MiB");
         told(&source, "n=kept");
         let mut request = containerd_shim_protos::api::CheckpointTaskRequest {

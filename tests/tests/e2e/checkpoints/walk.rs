@@ -1,4 +1,4 @@
-//! A seeded walk, against a model of each sandbox's files and of one process's memory.
+//! Seeded random steps, checked against a model of each sandbox's files and of one process's memory.
 
 use std::collections::BTreeMap;
 
@@ -6,8 +6,9 @@ use super::*;
 
 #[derive(Clone, Default)]
 struct Model {
-    /// Each is one word, on so many lines.
+    /// Maps each file's number to the word that it repeats, and to its number of lines.
     files: BTreeMap<u8, (u32, u32)>,
+    /// The value of a variable in the container's shell.
     memory: String,
 }
 
@@ -23,7 +24,7 @@ enum Step {
 
 impl Model {
     #[track_caller]
-    fn assert_is(&self, container: &Container, history: &[String]) {
+    fn assert_matches(&self, container: &Container, history: &[String]) {
         let files = self.files.iter().map(|(file, (word, lines))| format!("/w/{file} {lines} {word}\n"));
         let shown = told(
             container,
@@ -33,8 +34,10 @@ impl Model {
     }
 
     fn write(&mut self, container: &Container, random: &mut fastrand::Rng) {
-        let (file, gone, word, lines) =
-            (random.u8(..5), random.u8(..10), random.u32(..), random.u32(1..20_000));
+        let file = random.u8(..5);
+        let gone = random.u8(..10);
+        let word = random.u32(..);
+        let lines = random.u32(1..20_000);
         told(
             container,
             &format!(
@@ -50,17 +53,20 @@ impl Model {
 fn walk(flags: &str, rounds: usize) {
     use Step::*;
     let mut random = fastrand::Rng::with_seed(std::env::var("SEED").map_or(6, |seed| seed.parse().unwrap()));
-    let (mut sandboxes, mut history) = (vec![(servant(flags), Model::default())], Vec::new());
+    let mut sandboxes = vec![(servant(flags), Model::default())];
+    let mut history = Vec::new();
     sandboxes[0].0.checkpoint("first");
-    let mut kept = vec![("first".to_owned(), Model::default())];
+    let mut checkpoints = vec![("first".to_owned(), Model::default())];
     for _ in 0..rounds {
         let mut steps = [
             Write, Write, Write, Checkpoint, Checkpoint, Checkpoint, Rollback, Rollback, Fork, Forget, Remove,
         ];
         random.shuffle(&mut steps);
         for step in steps {
-            let (mut chosen, which) = (random.usize(..sandboxes.len()), random.usize(..kept.len()));
-            let ((container, model), (name, then)) = (&mut sandboxes[chosen], kept[which].clone());
+            let mut sandbox_index = random.usize(..sandboxes.len());
+            let checkpoint_index = random.usize(..checkpoints.len());
+            let (container, model) = &mut sandboxes[sandbox_index];
+            let (name, checkpoint_model) = checkpoints[checkpoint_index].clone();
             let is_asleep = random.u8(..4) == 0;
             if is_asleep {
                 container.smolder("standby").ok();
@@ -69,32 +75,34 @@ fn walk(flags: &str, rounds: usize) {
             match step {
                 Write => model.write(container, &mut random),
                 Checkpoint => {
-                    kept.push((format!("step{}", history.len()), model.clone()));
-                    container.checkpoint(&kept.last().unwrap().0);
+                    checkpoints.push((format!("step{}", history.len()), model.clone()));
+                    container.checkpoint(&checkpoints.last().unwrap().0);
                 }
                 Rollback => {
                     container.roll_back(&name).ok();
-                    *model = then;
+                    *model = checkpoint_model;
                 }
                 Fork => {
-                    chosen = sandboxes.len();
-                    sandboxes.push((clone_of(&name, flags), then));
+                    sandbox_index = sandboxes.len();
+                    sandboxes.push((clone_of(&name, flags), checkpoint_model));
                 }
-                Forget if kept.len() > 1 => drop(sh(&format!("smolder forget {}", kept.remove(which).0))),
+                Forget if checkpoints.len() > 1 => {
+                    drop(sh(&format!("smolder forget {}", checkpoints.remove(checkpoint_index).0)))
+                }
                 Remove if sandboxes.len() > 1 => {
-                    sandboxes.remove(chosen);
-                    chosen = 0;
+                    sandboxes.remove(sandbox_index);
+                    sandbox_index = 0;
                 }
                 Forget | Remove => {}
             }
-            sandboxes[chosen].1.assert_is(&sandboxes[chosen].0, &history);
+            sandboxes[sandbox_index].1.assert_matches(&sandboxes[sandbox_index].0, &history);
         }
     }
-    sandboxes.iter().for_each(|(container, model)| model.assert_is(container, &history));
-    assert_eq!(names(), kept.iter().map(|(name, _)| &**name).collect::<Vec<_>>());
-    for (name, model) in &kept {
+    sandboxes.iter().for_each(|(container, model)| model.assert_matches(container, &history));
+    assert_eq!(checkpoint_names(), checkpoints.iter().map(|(name, _)| &**name).collect::<Vec<_>>());
+    for (name, model) in &checkpoints {
         sandboxes[0].0.roll_back(name).ok();
-        model.assert_is(&sandboxes[0].0, &history);
+        model.assert_matches(&sandboxes[0].0, &history);
     }
 }
 
@@ -103,7 +111,7 @@ fn every_step_matches_the_model() {
     test(|| walk("", 3));
 }
 
-/// Such a guest's memory is in two parts, and Linux uses the upper one first.
+/// Above 3 GiB a guest's memory is in two regions, and Linux uses the higher one first.
 #[test]
 fn every_step_matches_the_model_above_three_gibibytes() {
     test(|| walk("--annotation smolder.memory=4GiB", 1));

@@ -8,39 +8,47 @@ use serde_json::Value;
 
 use super::*;
 
+/// Maps each path of a tree to a description of its file, as `trees.py` prints them.
 type Listing = BTreeMap<String, Value>;
 
+/// Returns the command that runs `trees.py` with `arguments`.
 fn trees(arguments: &str) -> String {
     format!("python3 -BI -c {} {arguments}", quote(include_str!("trees.py")))
 }
 
+/// Returns the lines that [`diff`] should give for two listings.
 fn differences(before: &Listing, after: &Listing) -> BTreeSet<String> {
-    let judge = |path: &String| match (before.get(path), after.get(path)) {
+    let classify = |path: &String| match (before.get(path), after.get(path)) {
         (None, _) => Some(format!("added {path}")),
         (_, None) => Some(format!("deleted {path}")),
         (old, new) => (old != new).then(|| format!("changed {path}")),
     };
-    before.keys().chain(after.keys()).filter_map(judge).collect()
+    before.keys().chain(after.keys()).filter_map(classify).collect()
 }
 
+/// Runs `smolder diff`, and returns each change as `CHANGE PATH`.
 fn diff(container: &Container, flags: &str) -> BTreeSet<String> {
     let rows = json(&format!("smolder diff --json {} {flags}", container.id));
     let line = |row: &Value| format!("{} {}", row["change"].as_str().unwrap(), row["path"].as_str().unwrap());
     rows.as_array().unwrap().iter().map(line).collect()
 }
 
-fn seeded_changes(flags: &str) {
+/// Changes a container's files at random, and checks `diff`, `undo` and `apply` against listings of the
+/// files.
+fn check_random_changes(flags: &str) {
     let seed: u32 = std::env::var("SEED").map_or(7, |seed| seed.parse().unwrap());
     let _outside = Undo("rmdir /tmp/outside".into());
-    sh(&format!("mkdir /tmp/outside; {}", trees(&format!("stir {seed} {REPO}"))));
+    sh(&format!("mkdir /tmp/outside; {}", trees(&format!("mutate {seed} {REPO}"))));
     assert_eq!(sh("ls -A /tmp/outside"), "");
     let container = Runtime::Smolder.start_in(PYTHON, &format!("{STAGED} {flags}"), "exec sleep infinity");
     let parse = |text: String| serde_json::from_str::<Listing>(&text).unwrap();
-    let look = |verb: &str| parse(container.exec(&trees(&format!("{verb} /etc /srv /src"))).ok());
-    let on_the_host = || parse(sh(&trees(&format!("list {REPO}"))).replace(REPO, "/src"));
-    let (image, host, first) = (look("list"), on_the_host(), look(&format!("stir {}", seed + 1)));
+    let in_guest = |verb: &str| parse(container.exec(&trees(&format!("{verb} /etc /srv /src"))).ok());
+    let on_host = || parse(sh(&trees(&format!("list {REPO}"))).replace(REPO, "/src"));
+    let image = in_guest("list");
+    let host = on_host();
+    let first = in_guest(&format!("mutate {}", seed + 1));
     container.checkpoint("first");
-    let second = look(&format!("stir {}", seed + 2));
+    let second = in_guest(&format!("mutate {}", seed + 2));
     assert!(differences(&first, &second).len() > 20);
     assert_eq!(diff(&container, ""), differences(&image, &second));
     container.smolder("standby").ok();
@@ -48,26 +56,26 @@ fn seeded_changes(flags: &str) {
     assert_eq!(container.field("state"), "standby");
 
     on(&container, "undo", "/ --to first").ok();
-    assert_eq!(look("list"), first);
+    assert_eq!(in_guest("list"), first);
     on(&container, "undo", "/").ok();
-    assert_eq!((look("list"), diff(&container, ""), on_the_host()), (image, BTreeSet::new(), host));
+    assert_eq!((in_guest("list"), diff(&container, ""), on_host()), (image, BTreeSet::new(), host));
 
     for round in 3..5 {
-        let mut view = look(&format!("stir {}", seed + round));
+        let mut view = in_guest(&format!("mutate {}", seed + round));
         view.retain(|path, _| path.starts_with("/src"));
         on(&container, "apply", "").ok();
-        assert_eq!((on_the_host(), diff(&container, "/src")), (view, BTreeSet::new()));
+        assert_eq!((on_host(), diff(&container, "/src")), (view, BTreeSet::new()));
     }
 }
 
 #[test]
 fn diff_undo_and_apply_agree_with_the_trees() {
-    test(|| seeded_changes(""));
+    test(|| check_random_changes(""));
 }
 
 #[test]
 fn diff_undo_and_apply_agree_with_the_trees_on_disk() {
-    test(|| seeded_changes("--annotation smolder.upper=disk"));
+    test(|| check_random_changes("--annotation smolder.upper=disk"));
 }
 
 #[test]
@@ -92,13 +100,13 @@ fn a_diff_is_safe_to_show_and_an_undo_keeps_to_its_paths() {
             on(&container, "diff", "--patch /etc").ok(),
             "diff --git a/etc/group b/etc/group\n--- a/etc/group\n+++ b/etc/group\n@@ -1,2 +1,3 @@\n root:x:0:\n nogroup:x:65534:\n+x"
         );
-        for (rest, message) in [
+        for (arguments, message) in [
             ("/etc/group /nothing", "\"/nothing\" is not in the sandbox"),
             ("/etc/group /proc/1", "is on a mount"),
             ("etc", "is not an absolute path"),
             ("/etc --to nothing", "there is no checkpoint nothing"),
         ] {
-            on(&container, "undo", rest).fails_with(message);
+            on(&container, "undo", arguments).fails_with(message);
         }
         assert_eq!(on(&container, "undo", "/home/").ok(), "restored /home");
         assert_eq!(
@@ -185,8 +193,8 @@ fn a_reset_starts_the_command_afresh_for_the_same_client() {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        let (mut input, mut lines) =
-            (client.stdin.take().unwrap(), BufReader::new(client.stdout.take().unwrap()).lines());
+        let mut input = client.stdin.take().unwrap();
+        let mut lines = BufReader::new(client.stdout.take().unwrap()).lines();
         let mut next = || lines.next().unwrap().unwrap();
         assert_eq!(next(), "start ");
         let pid = container.field("pid");

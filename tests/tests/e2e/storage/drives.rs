@@ -1,4 +1,4 @@
-//! `smolder drive`.
+//! `smolder drive`: directories that sandboxes share.
 
 use super::*;
 
@@ -30,16 +30,16 @@ fn two_sandboxes_write_a_thousand_files_each_while_one_sleeps_and_wakes() {
 }
 
 #[test]
-fn it_comes_and_goes_while_a_sandbox_runs_and_does_not_roll_back() {
+fn a_drive_is_attached_and_detached_while_a_sandbox_runs_and_does_not_roll_back() {
     test(|| {
         let container = servant("");
         container.checkpoint("without");
-        for (rest, message) in [
+        for (arguments, message) in [
             ("other /d", "there is no drive other"),
             ("data d", "not an absolute path"),
             ("data /dev", "already mounted"),
         ] {
-            on(&container, "drive attach", rest).fails_with(message);
+            on(&container, "drive attach", arguments).fails_with(message);
         }
         on(&container, "drive attach", "Data /mnt/d").ok();
         on(&container, "drive attach", "data /e").fails_with("it already has the drive data");
@@ -47,9 +47,9 @@ fn it_comes_and_goes_while_a_sandbox_runs_and_does_not_roll_back() {
         try_sh("smolder drive rm data").fails_with("the drive data is in use");
         assert_eq!(json("smolder drive ls --json")[0]["sandboxes"][0], container.id);
         container.checkpoint("with");
-        let twin = Container::named();
-        on(&container, "fork", &twin.id).ok();
-        assert_eq!(told(&twin, "echo two >&3; cat note"), "one\ntwo");
+        let clone = Container::named();
+        on(&container, "fork", &clone.id).ok();
+        assert_eq!(told(&clone, "echo two >&3; cat note"), "one\ntwo");
         assert_eq!(told(&clone_of("with", ""), "ls /mnt/d; cat note 2>/dev/null"), "");
 
         on(&container, "drive detach", "data").ok();
@@ -63,7 +63,7 @@ fn it_comes_and_goes_while_a_sandbox_runs_and_does_not_roll_back() {
         assert_eq!(told(&container, read), "one\ntwo\ntouch: /r/new: Read-only file system");
         let running = on(&container, "diff", "").ok();
         stop(&container);
-        assert_eq!(on(&container, "diff", "").ok(), running, "a drive's place is no change");
+        assert_eq!(on(&container, "diff", "").ok(), running, "a drive's mount point is no change");
         start_again(&container);
         assert_eq!(container.exec(read).ok(), "one\ntwo\ntouch: /r/new: Read-only file system");
     });

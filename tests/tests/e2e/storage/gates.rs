@@ -1,11 +1,12 @@
-//! `smolder gate`.
+//! `smolder gate`: path rules that make a container's files read-only, or deny access to them.
 
 use super::*;
 
-/// The guest's own filesystems, a staged directory, and one of the host's.
-const PLACES: [&str; 5] = ["/opt", "/dev/shm", "/v", "/src", "/host"];
+/// One directory on each kind of storage: the upper, a tmpfs, a volume, a staged directory and a bind mount.
+const DIRS: [&str; 5] = ["/opt", "/dev/shm", "/v", "/src", "/host"];
 
-/// Prints what it could do, from inside the gated directory and from outside it.
+/// A script that tries each way to reach a gated file, from inside and outside its directory, and prints the
+/// ways that worked.
 const ATTEMPTS: &str = r#"import os, subprocess, sys
 def write(path): open(path, "a").close()
 for top in sys.argv[1:]:
@@ -15,7 +16,7 @@ for top in sys.argv[1:]:
         "read": lambda: open("file").read(), "list": lambda: os.listdir(), "write": lambda: write("file"),
         "create": lambda: write("new"), "chmod": lambda: os.chmod("file", 0o777), "truncate": lambda: os.truncate("file", 0),
         "symlink": lambda: write(top + "/way"), "link": lambda: os.link("file", top + "/second"),
-        "replace": lambda: os.rename(top + "/other", "file"), "mkdir": lambda: os.mkdir("folder"),
+        "replace": lambda: os.rename(top + "/other", "file"), "mkdir": lambda: os.mkdir("dir"),
         "os.remove": lambda: os.remove("file"), "rm": lambda: subprocess.run(["rm", "file"], stderr=subprocess.DEVNULL, check=True),
         "rename": lambda: os.rename(kept, top + "/moved"), "parent": lambda: os.rename(top + "/above", top + "/moved"),
         "beside": lambda: write(top + "/above/beside"),
@@ -25,8 +26,8 @@ for top in sys.argv[1:]:
         except (PermissionError, subprocess.CalledProcessError): return False
     print(*(name for name, attempt in attempts.items() if works(attempt)))"#;
 
-fn gate(container: &Container, rest: &str) {
-    on(container, "gate", rest).ok();
+fn gate(container: &Container, arguments: &str) {
+    on(container, "gate", arguments).ok();
 }
 
 #[test]
@@ -37,17 +38,18 @@ fn a_gate_stops_every_way_to_a_file_on_every_kind_of_storage() {
         let flags = format!(
             "{STAGED} --annotation smolder.volume.data=/v --mount type=bind,src=/tmp/host,dst=/host,options=rbind:rw"
         );
-        let (container, places) = (servant_in(PYTHON, &flags), PLACES.join(" "));
+        let container = servant_in(PYTHON, &flags);
+        let dirs = DIRS.join(" ");
         told(
             &container,
             &format!(
-                "for top in {places}; do cd $top; mkdir -p above/kept; echo text | tee other > above/kept/file; ln -s above/kept/file way; done"
+                "for top in {dirs}; do cd $top; mkdir -p above/kept; echo text | tee other > above/kept/file; ln -s above/kept/file way; done"
             ),
         );
         told(&container, "exec 3>> /opt/above/kept/file 4>> /host/above/kept/file");
-        let attempts = || container.exec(&format!("python3 -BI -c {} {places}", quote(ATTEMPTS))).ok();
+        let attempts = || container.exec(&format!("python3 -BI -c {} {dirs}", quote(ATTEMPTS))).ok();
         for (access, possible) in [("ro", "read list beside"), ("DENY", "beside")] {
-            PLACES.iter().for_each(|top| gate(&container, &format!("{top}/above/kept {access}")));
+            DIRS.iter().for_each(|top| gate(&container, &format!("{top}/above/kept {access}")));
             assert_eq!(attempts(), [possible; 5].join("\n"));
             container.smolder("standby").ok();
         }
@@ -72,15 +74,15 @@ fn a_gate_stops_every_way_to_a_file_on_every_kind_of_storage() {
             "{log:#}"
         );
 
-        PLACES.iter().for_each(|top| gate(&container, &format!("{top}/above/kept allow")));
+        DIRS.iter().for_each(|top| gate(&container, &format!("{top}/above/kept allow")));
         assert_eq!(on(&container, "gate", "").ok(), "");
-        let files = format!("for top in {places}; do cat $top/way; mv $top/above $top/moved; done");
+        let files = format!("for top in {dirs}; do cat $top/way; mv $top/above $top/moved; done");
         assert_eq!(told(&container, &files), ["text"; 5].join("\n"));
     });
 }
 
 #[test]
-fn gates_nest_and_last_through_all_that_a_container_does() {
+fn gates_nest_and_survive_a_clone_a_rollback_and_a_restart() {
     test(|| {
         sh(&format!("echo secret > {REPO}/.env"));
         let flags =
@@ -91,22 +93,23 @@ fn gates_nest_and_last_through_all_that_a_container_does() {
         container.exec("mkdir /tmp/d").ok();
         container.checkpoint("before");
         container.exec("ln -s var/host /link; mkdir -p /tmp/d/later").ok();
-        for (rest, message) in [
+        for (arguments, message) in [
             ("/nothing ro", "is not in the sandbox"),
             ("/proc/1 deny", "has no gates"),
             ("/tmp rw", "invalid value"),
         ] {
-            on(&container, "gate", rest).fails_with(message);
+            on(&container, "gate", arguments).fails_with(message);
         }
         ["/ ro", "/tmp allow", "/link/.env deny", "/tmp/d/later ro"]
             .iter()
-            .for_each(|rest| gate(&container, rest));
+            .for_each(|arguments| gate(&container, arguments));
         assert_eq!(
             on(&container, "gate", "").ok(),
             "ro    /\nallow /tmp\nro    /tmp/d/later\ndeny  /var/host/.env"
         );
         assert_eq!(container.exec(probe).ok(), expected);
-        // The host's files are the host's to guard, whatever the guest mounts, and whichever file has the name.
+        // The host enforces the rules on its own files, so neither a new mount in the guest nor a new file of
+        // the same name gets past them.
         sh(&format!("cd {REPO}; echo other > new; mv new .env"));
         container
             .exec("mkdir /tmp/again; mount --bind /var/host /tmp/again; cat /tmp/again/.env")

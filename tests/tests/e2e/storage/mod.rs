@@ -1,4 +1,4 @@
-//! What a container has changed, its gates, and the storage that it is given.
+//! A container's changed files, its gates, and its volumes and drives.
 
 mod changes;
 mod drives;
@@ -14,32 +14,33 @@ use smolder_tests::*;
 
 use crate::checkpoints::{clone_of, json, servant, servant_in, told};
 
+/// A directory on the host that the tests stage or bind.
 const REPO: &str = "/tmp/repo";
+/// The flags that stage [`REPO`] at `/src`.
 const STAGED: &str =
     "--mount type=bind,src=/tmp/repo,dst=/src,options=rbind:rw --annotation smolder.staged=/src";
 
-/// With an empty [`REPO`], and a volume and a drive that are both called `data`.
+/// Runs `body` under [`tidy`], with an empty [`REPO`], and a volume and a drive that are both named `data`.
 fn test(body: impl FnOnce()) {
     tidy(|| {
         sh(&format!("mkdir {REPO}; smolder volume create data --size 32m; smolder drive create data"));
-        let _all = (
-            with_checkpoints(),
-            Undo(format!("rm -r {REPO}; smolder volume rm data; smolder drive rm data")),
-        );
+        let _storage = Undo(format!("rm -r {REPO}; smolder volume rm data; smolder drive rm data"));
+        let _checkpoints = with_checkpoints();
         body();
     });
 }
 
-/// `smolder VERB ID REST`
-fn on(container: &Container, verb: &str, rest: &str) -> Outcome {
-    try_sh(&format!("smolder {verb} {} {rest}", container.id))
+/// Runs `smolder VERB ID ARGUMENTS`.
+fn on(container: &Container, verb: &str, arguments: &str) -> Outcome {
+    try_sh(&format!("smolder {verb} {} {arguments}", container.id))
 }
 
-/// Ends its task, and leaves the container.
+/// Kills and deletes the task, and keeps the container.
 fn stop(container: &Container) {
     container.task("rm -f").ok();
 }
 
+/// Starts a new task in a container that has none.
 fn start_again(container: &Container) {
     container.task("start -d --null-io").ok();
 }

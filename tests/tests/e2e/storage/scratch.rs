@@ -1,11 +1,12 @@
-//! Scratch that is full, memory that has run out, and the ways to more of both.
+//! A full upper or tmpfs, a guest that is out of memory, and the ways to get more of both.
 
 use super::*;
 
 const SMALL: &str = "--annotation smolder.memory=256m";
 const MIB: u64 = 1 << 20;
 
-fn hog(mib: u32) -> String {
+/// Returns a script that holds `mib` MiB of memory for a second.
+fn hold_memory(mib: u32) -> String {
     format!("dd if=/dev/zero bs={mib}M count=1 2>/dev/null | (sleep 1; cat > /dev/null)")
 }
 
@@ -51,7 +52,7 @@ fn a_guest_out_of_memory_kills_the_offender_and_swap_gives_more() {
     test(|| {
         let container = Runtime::Smolder.idle(SMALL);
         let hungry = "dd if=/dev/zero of=/dev/null bs=220M count=1 2>/dev/null";
-        container.exec(&format!("head -c 21000000 /dev/zero > /f; {}; rm /f", hog(60))).ok();
+        container.exec(&format!("head -c 21000000 /dev/zero > /f; {}; rm /f", hold_memory(60))).ok();
         let [scratch, processes, suggested] =
             ["peak_scratch_bytes", "peak_process_bytes", "suggested_memory_bytes"]
                 .map(|name| container.field(name).as_u64().unwrap() / MIB);
@@ -66,7 +67,8 @@ fn a_guest_out_of_memory_kills_the_offender_and_swap_gives_more() {
         swapping.cycle();
         assert_eq!(swapping.exec(hungry).status, 0);
 
-        // Files belong to no process, so here none is left. The agent still saves them.
+        // The memory of a tmpfs belongs to no process, so the OOM killer ends them all. The guest agent still
+        // saves the files.
         let flags = format!(
             "{SMALL} --annotation smolder.upper.size=16m --mount type=tmpfs,src=tmpfs,dst=/tmp,options=size=1g"
         );
@@ -94,12 +96,12 @@ fn an_upper_on_disk_holds_more_than_memory_and_does_all_that_a_tmpfs_does() {
         assert!(container.snapshot_bytes() < 40 * MIB);
         told(&container, "rm /big /etc/group");
         container.checkpoint("one");
-        let twin = Container::named();
-        on(&container, "fork", &twin.id).ok();
-        assert_eq!(told(&twin, "cat /f; echo twin > /f"), "one");
+        let clone = Container::named();
+        on(&container, "fork", &clone.id).ok();
+        assert_eq!(told(&clone, "cat /f; echo clone > /f"), "one");
         assert_eq!(told(&container, "cat /f; echo two > /f"), "one");
         container.roll_back("one").ok();
-        assert_eq!([told(&container, "cat /f"), told(&twin, "cat /f")], ["one", "twin"]);
+        assert_eq!([told(&container, "cat /f"), told(&clone, "cat /f")], ["one", "clone"]);
         Runtime::Smolder.run("--annotation smolder.from=one", "true").fails_with("its upper on disk");
     });
 }

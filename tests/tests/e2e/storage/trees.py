@@ -1,4 +1,4 @@
-"""`stir SEED ROOT...` changes trees at random, and `list ROOT...` prints all that is in them."""
+"""`mutate SEED ROOT...` changes trees at random, and `list ROOT...` prints all that is in them."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ def everything(root):
     return sorted(os.path.join(top, name) for top, folders, files in os.walk(root) for name in folders + files)
 
 
-def stir(root):
+def mutate(root):
     known = [root, *everything(root)]
     for _ in range(60):
         old = random.choice(known[1:] or [root + "/a"])
@@ -51,8 +51,8 @@ def describe(path):
     return [status.st_mode, status.st_uid, status.st_gid, content]
 
 
-if sys.argv[1] == "stir":
+if sys.argv[1] == "mutate":
     random.seed(sys.argv[2])
     for tree in sys.argv[3:]:
-        stir(tree)
+        mutate(tree)
 print(json.dumps({path: describe(path) for tree in sys.argv[2:] for path in everything(tree)}))

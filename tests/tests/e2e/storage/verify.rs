@@ -1,12 +1,12 @@
-//! `smolder verify`, and `verify = true`.
+//! `smolder verify`, and the setting `verify = true`.
 
 use smolder_tests::host::{ROOT, await_snapshotter, with_settings};
 
 use super::*;
 
-/// Turns one byte of a file's superblock that nothing reads, and with a second call back again.
-fn flip(path: &str, hidden: bool) {
-    let restore = if hidden { "os.utime(path, ns=(then, then))" } else { "" };
+/// Flips one bit in a part of an EROFS file that nothing reads. A second call flips the bit back.
+fn flip(path: &str, keep_mtime: bool) {
+    let restore = if keep_mtime { "os.utime(path, ns=(then, then))" } else { "" };
     let script = format!(
         "import os; path = '{path}'; then = os.stat(path).st_mtime_ns; file = os.open(path, os.O_RDWR); \
         os.pwrite(file, bytes([os.pread(file, 1, 9)[0] ^ 1]), 9); {restore}"
@@ -46,15 +46,15 @@ fn a_changed_layer_or_disk_is_named_and_nothing_starts_or_wakes_on_it() {
 }
 
 #[test]
-fn the_kernel_guards_them_where_the_filesystem_has_verity() {
-    let both = "containerd smolder-snapshotter";
+fn the_kernel_guards_layers_and_disks_where_the_filesystem_has_verity() {
+    let services = "containerd smolder-snapshotter";
     let state = "/var/lib/containerd /var/lib/smolder";
     let _restore = Undo(format!(
-        "systemctl stop {both}; umount -R {state}; rm /var/tmp/verity; systemctl start {both}; until ctr snapshots --snapshotter smolder ls; do sleep 1; done"
+        "systemctl stop {services}; umount -R {state}; rm /var/tmp/verity; systemctl start {services}; until ctr snapshots --snapshotter smolder ls; do sleep 1; done"
     ));
     sh(&format!(
-        "systemctl stop {both}; mkfs.ext4 -q -b 4096 -O verity /var/tmp/verity 512m; mount -o loop /var/tmp/verity {ROOT}
-        mount -t tmpfs tmpfs /var/lib/containerd; systemctl start {both}"
+        "systemctl stop {services}; mkfs.ext4 -q -b 4096 -O verity /var/tmp/verity 512m; mount -o loop /var/tmp/verity {ROOT}
+        mount -t tmpfs tmpfs /var/lib/containerd; systemctl start {services}"
     ));
     await_snapshotter();
     sh("ctr images import --snapshotter smolder /opt/lab/images/busybox.tar");

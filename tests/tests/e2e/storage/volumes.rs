@@ -1,4 +1,4 @@
-//! `smolder volume`.
+//! `smolder volume`: disks that outlive their containers.
 
 use nix::sys::fanotify::{
     EventFFlags, Fanotify, FanotifyResponse, InitFlags, MarkFlags, MaskFlags, Response,
@@ -9,14 +9,14 @@ use super::*;
 
 const DATA: &str = "--annotation smolder.volume.data=/v";
 
-fn once(flags: &str, script: &str) -> String {
+fn run_once(flags: &str, script: &str) -> String {
     Runtime::Smolder.run(flags, script).ok()
 }
 
 #[test]
-fn it_is_one_sandboxs_at_a_time_and_grows_and_outlasts_a_killed_vmm() {
+fn a_volume_has_one_user_at_a_time_and_grows_and_survives_a_killed_vmm() {
     test(|| {
-        assert_eq!(once(&format!("{DATA} --user 1000"), "ls -A /v; echo unsynced > /v/first"), "");
+        assert_eq!(run_once(&format!("{DATA} --user 1000"), "ls -A /v; echo unsynced > /v/first"), "");
         let container = servant(DATA);
         assert_eq!(json("smolder volume ls --json")[0]["sandbox"], container.id);
         Runtime::Smolder
@@ -53,7 +53,7 @@ fn it_is_one_sandboxs_at_a_time_and_grows_and_outlasts_a_killed_vmm() {
         let script =
             "cat /v/first /v/second; touch /v/no 2>&1; mount -o remount,rw /v && touch /v/forced && sync";
         assert_eq!(
-            once(&format!("{DATA}:ro --privileged"), script),
+            run_once(&format!("{DATA}:ro --privileged"), script),
             "unsynced\nsynced\ntouch: /v/no: Read-only file system"
         );
         assert_eq!(changed(), before);
@@ -61,7 +61,7 @@ fn it_is_one_sandboxs_at_a_time_and_grows_and_outlasts_a_killed_vmm() {
 }
 
 #[test]
-fn a_checkpoint_has_it_as_of_the_same_instant_and_a_clone_has_its_own() {
+fn a_checkpoint_has_the_volume_as_of_the_same_instant_and_a_clone_has_its_own() {
     test(|| {
         let container = servant(DATA);
         told(
@@ -76,7 +76,8 @@ fn a_checkpoint_has_it_as_of_the_same_instant_and_a_clone_has_its_own() {
         };
         assert_eq!(told(&container, &check("source")), "");
         sh("smolder export counting /tmp/export; smolder import /tmp/export imported; rm /tmp/export");
-        let (clone, twin) = (clone_of("counting", DATA), clone_of("imported", DATA));
+        let clone = clone_of("counting", DATA);
+        let twin = clone_of("imported", DATA);
         assert_eq!([told(&clone, &check("clone")), told(&twin, &check("twin"))], ["", ""]);
         Runtime::Smolder
             .run("--annotation smolder.from=counting", "true")
@@ -89,12 +90,12 @@ fn a_checkpoint_has_it_as_of_the_same_instant_and_a_clone_has_its_own() {
             container.roll_back("counting").stderr.contains("these volumes have rolled back with it: data")
         );
         assert_eq!(told(&container, &check("again")), "");
-        // To look into a sleeper must leave its disk as its memory knows it.
+        // Reading a suspended sandbox's files must not change its disk, which has to match its memory.
         container.smolder("standby").ok();
         container.smolder("diff").ok();
         drop(container);
         sh(&format!("e2fsck -fn {ROOT}/volumes/default/data/data.ext4"));
-        assert_eq!(once(DATA, "cat /v/mark"), "again");
+        assert_eq!(run_once(DATA, "cat /v/mark"), "again");
         stop(&clone);
         start_again(&clone);
         eventually("its own command has run", || clone.status() == "STOPPED");

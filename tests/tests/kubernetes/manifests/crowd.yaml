@@ -1,4 +1,4 @@
-# Two init containers come and go, and then one more wants to run than there are drives.
+# Two init containers use and free disk slots. Then the pod has one more container than there are slots.
 apiVersion: v1
 kind: Pod
 metadata: {name: crowd}

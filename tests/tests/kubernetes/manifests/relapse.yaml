@@ -1,4 +1,4 @@
-# Its server does not come back after a restart, and the pod is asleep before the first probe of that.
+# The web server does not listen after a restart, and the pod is in standby before the restarted container's first probe.
 apiVersion: v1
 kind: Pod
 metadata:

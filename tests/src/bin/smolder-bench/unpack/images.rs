@@ -14,18 +14,19 @@ use tempfile::NamedTempFile;
 /// An archive for `ctr images import`.
 pub struct Image {
     pub archive: NamedTempFile,
-    /// Also the name of its snapshot.
+    /// The digest of the uncompressed layer, which is also the name of its snapshot.
     pub diff_id: String,
 }
 
 impl Image {
-    /// So many copies of a Debian system of about 300 MB.
+    /// Makes an image with `copies` copies of a Debian system of about 300 MB.
     pub fn debian(copies: u32) -> Self {
-        let folder = std::env::var_os("SMOLDER_BENCH_LAYERS").expect("hack/bench sets SMOLDER_BENCH_LAYERS");
-        Self::of(&PathBuf::from(folder).join(format!("debian-{copies}.tar.gz")))
+        let dir = std::env::var_os("SMOLDER_BENCH_LAYERS").expect("hack/bench sets SMOLDER_BENCH_LAYERS");
+        Self::from_layer(&PathBuf::from(dir).join(format!("debian-{copies}.tar.gz")))
     }
 
-    /// Files of up to 2000 bytes, 100 to a folder, of words that compress about as source code does.
+    /// Makes an image with `count` files of up to 2000 bytes, 100 to a directory. Their words compress about
+    /// as well as source code.
     pub fn small_files(count: u32) -> Self {
         let mut random = fastrand::Rng::with_seed(1);
         let words: Vec<String> =
@@ -36,20 +37,21 @@ impl Image {
         let mut tar =
             tar::Builder::new(BufWriter::new(GzEncoder::new(layer.as_file(), Compression::default())));
         for number in 0..count {
-            let folder = format!("package-{:05}", number / 100);
+            let dir = format!("package-{:05}", number / 100);
             if number % 100 == 0 {
-                append(&mut tar, tar::EntryType::Directory, &folder, b"");
+                append(&mut tar, tar::EntryType::Directory, &dir, b"");
             }
             let data = &text.as_bytes()[random.usize(..text.len() - 2000)..][..random.usize(1..=2000)];
-            append(&mut tar, tar::EntryType::Regular, &format!("{folder}/module-{number:07}.js"), data);
+            append(&mut tar, tar::EntryType::Regular, &format!("{dir}/module-{number:07}.js"), data);
         }
         tar.into_inner().and_then(|buffer| buffer.into_inner()?.finish()).unwrap();
-        Self::of(layer.path())
+        Self::from_layer(layer.path())
     }
 
-    fn of(layer: &Path) -> Self {
+    fn from_layer(layer: &Path) -> Self {
         let mut stream = GzDecoder::new(File::open(layer).unwrap());
-        let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 1 << 18]);
+        let mut hasher = Sha256::new();
+        let mut buffer = vec![0; 1 << 18];
         while let length @ 1.. = stream.read(&mut buffer).unwrap() {
             hasher.update(&buffer[..length]);
         }

@@ -1,8 +1,9 @@
-//! Unpacking an image that is already in the content store, against containerd's own snapshotters and
-//! against ten times as much. It needs no VM, so it runs outside the lab; see `hack/lib/bench-unpack.sh`.
+//! Times the unpacking of an image that is already in the content store, against containerd's own
+//! snapshotters and against an image ten times as large. No VM is needed, so this runs outside the lab; see
+//! `hack/lib/bench-unpack.sh`.
 //!
 //! Each side inflates the layer, checks its digest and commits a snapshot. Only Smolder also syncs what it
-//! wrote and records a digest of that, and only Smolder has more to do before the first container.
+//! wrote and records a digest of it, and only Smolder has more to do before the first container.
 
 mod images;
 mod unpacker;
@@ -10,7 +11,7 @@ mod unpacker;
 use self::images::Image;
 use self::unpacker::{Inflater, Unpacker};
 use crate::timing::Times;
-use crate::{Row, medians_of};
+use crate::{Row, collect_times};
 
 const ROUNDS: usize = 5;
 const TENFOLD_ROUNDS: usize = 3;
@@ -33,7 +34,7 @@ fn against_containerd(name: &str, image: &Image) -> [Row; 6] {
     let sides = [(&plain, "overlayfs"), (&plain, "erofs"), (&tuned, "erofs"), (&plain, "smolder")];
     // Each step's time counts from the start of the first.
     let mut so_far = 0.0;
-    let [unpacked, prepared, synced]: [[Times; 4]; 3] = medians_of(ROUNDS, |side, step| {
+    let [unpacked, prepared, synced]: [[Times; 4]; 3] = collect_times(ROUNDS, |side, step| {
         let (unpacker, snapshotter) = sides[side];
         so_far = match step {
             0 => unpacker.unpack(snapshotter),
@@ -59,12 +60,14 @@ fn against_containerd(name: &str, image: &Image) -> [Row; 6] {
     })
 }
 
-/// Debian has some 25 times the bytes for each entry that the small files have, so one bound on the memory
-/// for each entry shows that bytes cost none.
+/// Compares an image with one ten times as large, in time and in memory.
+///
+/// Debian has about 25 times as many bytes per entry as the small files have. One bound on the memory per
+/// entry for both images therefore shows that file data costs no memory.
 fn against_itself(name: &str, images: [Image; 2]) -> [Row; 4] {
     let sides = images.each_ref().map(|image| Unpacker::start(image, Inflater::BuiltIn));
     let mut entries = [0.0; 2];
-    let [times] = medians_of(TENFOLD_ROUNDS, |side, _| {
+    let [times] = collect_times(TENFOLD_ROUNDS, |side, _| {
         let time = sides[side].unpack("smolder");
         entries[side] = sides[side].inodes();
         sides[side].clear("smolder");
