@@ -191,7 +191,7 @@ impl Container {
 
     /// Waits until `smolder inspect` shows `state`.
     pub fn await_state(&self, state: &str) {
-        eventually(&format!("its state is {state}"), || self.field("state") == state);
+        eventually(&format!("the sandbox's state is {state}"), || self.field("state") == state);
     }
 
     /// Puts the sandbox in standby, and returns the size of its finished snapshot.

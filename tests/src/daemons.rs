@@ -122,7 +122,7 @@ impl Daemon {
 
     /// Waits until `socket` exists. Panics with the daemon's log if the daemon exits first.
     fn await_socket(mut self, socket: &Path) -> Self {
-        eventually("a daemon listened", || {
+        eventually("the daemon listens", || {
             assert!(self.process.try_wait().unwrap().is_none(), "{}", fs::read_to_string(&self.log).unwrap());
             socket.exists()
         });

@@ -75,5 +75,5 @@ pub fn within(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
 /// Waits until `condition` is true. `what` describes the condition for the failure's message.
 #[track_caller]
 pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
-    assert!(within(PATIENCE, condition), "it never happened that {what}");
+    assert!(within(PATIENCE, condition), "timed out waiting until {what}");
 }

@@ -44,7 +44,7 @@ fn before() {
         "mkdir {SHARE}; {NERDCTL} run -d --runtime io.containerd.smolder.v2 --name web -p 127.0.0.1:8080:80 -v {SHARE}:/w {BUSYBOX} sh -c '{server}'"
     ));
     assert_eq!([next_count(), next_count()], ["1", "2"]);
-    eventually("it has written that", || sh(&format!("cat {SHARE}/log")) == "1\n2");
+    eventually("the server has logged both counts", || sh(&format!("cat {SHARE}/log")) == "1\n2");
     for sleeper in suspended_ids() {
         let script = format!(
             "trap 'echo {sleeper} $secret > /told' USR1; secret=$(cat /proc/sys/kernel/random/uuid); echo {sleeper} $secret > /secret; while :; do sleep 1000 & wait $!; done"
@@ -80,7 +80,9 @@ fn after() {
         std::fs::read_to_string("/proc/mounts").unwrap().contains("erofs"),
         "the image was not mounted again"
     );
-    eventually("its restart policy has continued it", || try_sh("nerdctl exec returning true").status == 0);
+    eventually("the restart policy has continued the container", || {
+        try_sh("nerdctl exec returning true").status == 0
+    });
     sh(&format!("nerdctl exec returning test -e /dev/shm/kept; {NERDCTL} rm -f returning"));
     assert_eq!(sh("smolder ls | grep -c stored"), (suspended_ids().len() + 3).to_string());
     let containers = ["on-disk", "on-tmpfs", "paused", "woken"].map(|id| Container { id: id.into() });
@@ -94,7 +96,7 @@ fn after() {
 
     sh(&format!("{NERDCTL} start web"));
     assert_eq!([next_count(), next_count()], ["3", "4"]);
-    eventually("it writes on", || sh(&format!("cat {SHARE}/log")) == "1\n2\n3\n4");
+    eventually("the server appends to its log", || sh(&format!("cat {SHARE}/log")) == "1\n2\n3\n4");
     assert_eq!(sh("nerdctl exec web grep -c web /etc/hosts"), "1");
     sh(&format!("{NERDCTL} rm -f web; rm -r {SHARE}"));
 

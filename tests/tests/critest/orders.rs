@@ -30,7 +30,7 @@ fn in_a_pod(script: &str) -> String {
     let output = sh(&format!("{PRELUDE}{script}"));
     drop(pods);
     let is_gone = |name| processes(name).is_empty();
-    eventually("its processes are gone", || {
+    eventually("the pod's processes are gone", || {
         ["firecracker", "containerd-shim", "smolder-task", "smolder-files"].map(is_gone) == [true; 4]
     });
     output

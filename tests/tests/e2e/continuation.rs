@@ -78,7 +78,7 @@ fn a_snapshot_that_cannot_be_continued_is_named_and_kept() {
             sh(&format!("cd {dir}; mv {file} whole; cp whole {file}; {script}"));
             Undo(format!("cd {dir}; mv whole {file}"))
         };
-        // The guest's kernel is at 16 MiB.
+        // The guest's kernel is loaded at 16 MiB, so the page at 17 MiB is in use and has a checksum.
         let flip = "printf damage | dd of=memory bs=1 seek=17M conv=notrunc";
         let damaged = damage("memory", flip);
         container.exec("true").fails_with("memory or sums is damaged: the page at byte 17825792");

@@ -1,4 +1,4 @@
-"""Prints a line for each file under ROOT/TOP, and for ROOT: all that an image says of it."""
+"""Prints a line for each file under ROOT/TOP, and for ROOT, with all the metadata that an image gives the file."""
 
 import hashlib
 import os

@@ -49,7 +49,7 @@ under_both! {
         };
         let first = sample();
         // Each period allows 20 ms. Later periods pay for one that overruns, so the mean approaches 20 ms.
-        eventually("it is held to its quota", || {
+        eventually("the container is held to its quota", || {
             let now = sample();
             let [periods, throttled, usage] = [0, 1, 2].map(|n| now[n] - first[n]);
             throttled > 10 && usage < periods * 25_000

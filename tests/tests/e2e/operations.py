@@ -1,6 +1,6 @@
-"""operations.py DIR SEED COUNT STRIDE: does random things to the files in a directory, and prints each outcome.
+"""operations.py DIR SEED COUNT STRIDE: runs random file operations in DIR, and prints each outcome.
 
-After each STRIDE of them, it waits for SIGUSR1.
+After every STRIDE operations, the script waits for SIGUSR1.
 """
 
 import hashlib

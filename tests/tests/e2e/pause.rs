@@ -25,7 +25,7 @@ fn assert_counts_up(text: &str) {
 fn await_more_output(container: &Container) {
     let length = || fs::metadata(container.log_path()).unwrap().len();
     let before = length();
-    eventually("it prints more", || length() > before);
+    eventually("the container prints more", || length() > before);
 }
 
 under_both! {
@@ -105,7 +105,7 @@ under_both! {
         let before = times().len();
         let resumed = now();
         container.task("resume").ok();
-        eventually("it prints more", || times().len() > before + 2);
+        eventually("the container prints more", || times().len() > before + 2);
         let times = times();
         let ended = now();
         // The first line after the resume may have been read from the clock before the pause. A guest's clock
@@ -136,7 +136,7 @@ under_both! {
         let mut run = Command::new("bash");
         run.args(["-c", &format!("{} {BUSYBOX} {} sh -c '{script}'", runtime.ctr_run(), container.id)]);
         let run = run.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
-        eventually("it runs", || container.status() == "RUNNING");
+        eventually("the task runs", || container.status() == "RUNNING");
         let pages = container.exec("until grep -qs pipe_write /proc/[0-9]*/wchan && [ \"$n\" = $(wc -l < /pages) ]; do n=$(wc -l < /pages); sleep 1; done; echo $n").ok();
         container.task("pause").ok();
         // The reader starts only after the pause, when output that stayed in the guest would be out of reach.

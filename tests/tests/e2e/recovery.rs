@@ -93,7 +93,7 @@ fn an_interrupted_start_leaves_nothing_behind() {
                 container.cgroup().display()
             ));
             // If Create won the race there is a task, which is removed with the container as usual.
-            eventually("it is settled", || {
+            eventually("the task exists or its shim has ended", || {
                 container.status() != "ABSENT" || processes("containerd-shim").is_empty()
             });
         });

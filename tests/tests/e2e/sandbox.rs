@@ -107,7 +107,7 @@ fn a_name_can_be_used_again_while_its_abandoned_create_goes_on() {
         let snapshot = Path::new(&sandboxes).ancestors().nth(2).unwrap();
         sh(&format!("ctr container rm {id}"));
         host::collect_garbage();
-        eventually("its snapshot goes, which the Create must not make again", || !snapshot.exists());
+        eventually("the snapshot is removed, and Create does not make it again", || !snapshot.exists());
         std::thread::scope(|scope| {
             let again = scope.spawn(|| sh(&run));
             eventually("another shim starts", || bundle.exists());

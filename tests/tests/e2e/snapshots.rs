@@ -58,7 +58,9 @@ fn a_wake_prefetches_the_working_set_of_the_last_wake() {
         sh(&format!("cd {dir}; mv vmstate away"));
         container.smolder("wake").fails_with("still in standby");
         let cached = format!("python3 -c {} {dir}/memory", shell::quote(crate::pause::RESIDENT_PAGES));
-        eventually("it has read ahead", || sh(&cached).parse::<u64>().unwrap() * 4096 > 2 * MIB);
+        eventually("the wake has prefetched the working set", || {
+            sh(&cached).parse::<u64>().unwrap() * 4096 > 2 * MIB
+        });
         sh(&format!("cd {dir}; mv away vmstate"));
         container.exec("true").ok();
     });

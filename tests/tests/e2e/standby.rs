@@ -47,7 +47,7 @@ fn a_container_that_was_asked_to_stop_stays_awake_to_do_so() {
         container.await_log("ready");
         container.await_state("standby");
         container.task("kill -s TERM").ok();
-        eventually("it has ended", || container.status() == "STOPPED");
+        eventually("the task has ended", || container.status() == "STOPPED");
         assert_eq!(container.wait(), 7);
     });
 }
@@ -268,7 +268,7 @@ fn a_reader_that_catches_up_wakes_the_writer_that_it_held_up() {
         );
         let run =
             Command::new("bash").args(["-c", &command]).stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
-        eventually("it runs", || container.status() == "RUNNING");
+        eventually("the task runs", || container.status() == "RUNNING");
         container.await_state("standby");
         assert_eq!(run.unwrap().wait_with_output().unwrap().stdout.len(), 3_000_000);
     });

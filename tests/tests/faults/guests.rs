@@ -43,13 +43,15 @@ fn a_guest_that_panics_hangs_or_floods_its_console_can_be_removed() {
 
         // With `kernel.panic = 0`, the kernel spins for ever after a panic and does not restart.
         let hung = start("echo 0 > /proc/sys/kernel/panic; echo c > /proc/sysrq-trigger");
-        eventually("it has stopped answering", || hung.exec("true").stderr.contains("the guest's answer"));
+        eventually("the guest has stopped answering", || {
+            hung.exec("true").stderr.contains("the guest's answer")
+        });
         assert_removable(&hung, "a hang");
 
         let loud = start(
             "echo on > /proc/sys/kernel/printk_devkmsg; while :; do echo \"<0>flood\"; done > /dev/kmsg",
         );
-        eventually("its console is full", || loud.smolder("console").ok().matches("flood").count() > 500);
+        eventually("the console is full", || loud.smolder("console").ok().matches("flood").count() > 500);
         assert!(loud.smolder("console").ok().len() < 256 << 10);
         assert_removable(&loud, "a flooded console");
     });

@@ -173,7 +173,7 @@ pub fn a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade(cluster: &C
     // This closure returns how often the pod has woken.
     let await_standby = || {
         let mut seen = Value::Null;
-        eventually("it sleeps", || {
+        eventually("the pod is in standby", || {
             std::thread::sleep(Duration::from_secs(2));
             seen = inspect("sleeper");
             seen["state"] == "standby"

@@ -53,7 +53,7 @@ fn a_damaged_checkpoint_is_refused_and_can_be_forgotten() {
     test(|| {
         let container = with_two_checkpoints();
         assert_all_load(&container);
-        // The guest's kernel is at 16 MiB.
+        // The guest's kernel is loaded at 16 MiB, so the page at 17 MiB is in use and has a checksum.
         sh(&format!(
             "cd {ROOT}/checkpoints/default/one; printf damage | dd of=memory bs=1 seek=17M conv=notrunc"
         ));

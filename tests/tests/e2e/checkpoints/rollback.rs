@@ -135,7 +135,7 @@ fn a_connection_survives_and_its_unread_data_is_in_the_checkpoint() {
             &format!("{script} {}", smolder_tests::servant::SERVANT.split_once("; ").unwrap().1),
         );
         let mut client = None;
-        eventually("it listens", || {
+        eventually("the server listens", || {
             client = TcpStream::connect("10.9.0.2:7").ok();
             client.is_some()
         });
@@ -146,7 +146,7 @@ fn a_connection_survives_and_its_unread_data_is_in_the_checkpoint() {
         container.checkpoint("before");
         let lines: Vec<_> = (0..40).map(|n| format!("{n}").repeat(400)).collect();
         lines.iter().for_each(|line| client.get_mut().write_all(format!("{line}\n").as_bytes()).unwrap());
-        eventually("they have arrived", || {
+        eventually("the lines have arrived", || {
             told(&container, "netstat -tn").contains(&(lines.concat().len() + 40).to_string())
         });
         container.checkpoint("unread");

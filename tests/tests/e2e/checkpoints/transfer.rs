@@ -104,7 +104,7 @@ fn ctr_checkpoints_a_container_and_restores_it_as_another() {
             "ctr containers restore --live --rw {} localhost/saved </dev/null &>/dev/null &",
             restored.id
         ));
-        eventually("it runs", || restored.status() == "RUNNING");
+        eventually("the task runs", || restored.status() == "RUNNING");
         assert_eq!(told(&restored, "echo 4 >> /lines; echo $n $(cat <&3)"), "kept 2 3 4");
     });
 }

@@ -98,7 +98,7 @@ fn a_checkpoint_has_the_volume_as_of_the_same_instant_and_a_clone_has_its_own() 
         assert_eq!(run_once(DATA, "cat /v/mark"), "again");
         stop(&clone);
         start_again(&clone);
-        eventually("its own command has run", || clone.status() == "STOPPED");
+        eventually("the clone's own command has run", || clone.status() == "STOPPED");
         let own = format!("debugfs -R 'cat mark' {ROOT}/snapshots/*/volumes/data/data.ext4");
         assert_eq!(sh(&own), "clone");
     });
