@@ -294,7 +294,7 @@ fn ttl_ends_a_running_or_suspended_task_and_keeps_its_files() {
 
 /// The lifecycle's property tests run without a VM. This test checks the same rules on a real shim and guest.
 #[test]
-fn random_sequences_of_standby_wake_exec_and_pause_keep_the_guests_memory() {
+fn random_orders_of_sleep_wake_exec_and_pause_keep_the_guests_memory() {
     tidy(|| {
         let mut random =
             fastrand::Rng::with_seed(std::env::var("SEED").map_or(3, |seed| seed.parse().unwrap()));

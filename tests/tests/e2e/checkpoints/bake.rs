@@ -79,7 +79,7 @@ except OSError: print(zeros)";
 }
 
 #[test]
-fn bake_removes_only_unbound_sockets_and_warns_of_staged_directories() {
+fn bake_removes_only_sockets_that_nobody_has_bound_and_warns_of_staged_directories() {
     test(|| {
         let script = "import socket, time
 live, dead = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)

@@ -118,7 +118,7 @@ fn a_clone_never_has_more_than_its_spec_allows() {
 }
 
 #[test]
-fn a_clone_is_refused_while_a_user_outside_its_spec_has_a_process() {
+fn another_user_counts_against_a_clones_spec_while_it_has_a_process() {
     test(|| {
         let source = Runtime::Smolder.idle("--user 1000");
         sh(&source.exec_command("--user 0", "sleep infinity >/dev/null 2>&1 & echo $! > /daemon"));
