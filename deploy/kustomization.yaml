@@ -3,7 +3,7 @@ kind: Kustomization
 resources:
   - runtimeclass.yaml
   - installer/daemonsets.yaml
-# Its name has a hash of its content, so a change rolls out to the nodes.
+# The ConfigMap's name includes a hash of its content, so a change to the file rolls out to the nodes.
 configMapGenerator:
   - name: smolder-config
     namespace: smolder-system

@@ -3,7 +3,7 @@ kind: RuntimeClass
 metadata:
   name: smolder
 handler: smolder
-# What a pod takes beyond its containers. docs/performance.md has the measurement.
+# The overhead is the memory that a pod's VM takes beyond its containers. docs/performance.md has the measurement.
 overhead:
   podFixed:
     memory: 128Mi

@@ -1,109 +1,148 @@
-//! `smolder`: the operator's command.
+//! `smolder`, the operator's command. It parses arguments, calls `smolder-node` and prints the results. It also
+//! installs Smolder on a host and checks the host.
 
-mod changes;
-mod checkpoints;
-mod containerd;
+mod commands;
+mod containerd_config;
 mod doctor;
+mod drop_in;
 mod install;
 mod output;
-mod sandboxes;
-mod storage;
 mod system;
+mod table;
 mod uninstall;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use self::sandboxes::within;
+use self::containerd_config::ContainerdConfig;
+use self::output::Output;
+use self::system::HostChanges;
 
-/// Runs containers in Firecracker microVMs that pause and resume by snapshot
+/// The exit status of a usage error, as clap has it.
+const USAGE_STATUS: u8 = 2;
+
+/// Smolder runs containers in Firecracker microVMs that sleep and wake by snapshot
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
-    /// The containerd namespace of the sandboxes
-    #[arg(short, long, global = true, env = "CONTAINERD_NAMESPACE", default_value = sandboxes::DEFAULT_NAMESPACE)]
+    /// Use this containerd namespace
+    #[arg(short, long, global = true, env = "CONTAINERD_NAMESPACE", default_value = smolder_node::DEFAULT_NAMESPACE)]
     namespace: String,
-    /// Print the result as JSON
+    /// Print results and errors as JSON
     #[arg(long, global = true)]
     json: bool,
-    /// containerd's main configuration file
+    /// Use this file as containerd's main configuration
     #[arg(long, global = true, value_name = "FILE", default_value = "/etc/containerd/config.toml")]
     containerd_config: PathBuf,
     #[command(subcommand)]
-    verb: Verb,
+    command: Command,
 }
 
 #[derive(Subcommand)]
-enum Verb {
-    /// Set this host up, or upgrade it, from the programs that lie beside this one
+enum Command {
+    /// Install or upgrade Smolder on this host, from the programs in the same directory as this one
     Install {
         #[command(flatten)]
         sources: install::Sources,
         #[command(flatten)]
-        services: Services,
+        services: ServiceOptions,
     },
-    /// Undo `install`
-    Uninstall(Services),
-    /// Name each thing that this host lacks, and its fix
+    /// Remove Smolder from this host, and keep its images, checkpoints, volumes and drives
+    Uninstall(ServiceOptions),
+    /// Check this host, and say how to fix each thing that it lacks
     Doctor,
     #[command(flatten)]
-    Sandboxes(sandboxes::Verb),
-    #[command(flatten)]
-    Checkpoints(checkpoints::Verb),
-    #[command(flatten)]
-    Changes(changes::Verb),
-    #[command(flatten)]
-    Storage(storage::Verb),
-    /// Print a script that completes these verbs and flags in a shell
-    Completions { shell: Shell },
+    Node(commands::Command),
+    /// Print a script that completes Smolder's commands and flags in a shell
+    Completions {
+        /// The shell to write the script for
+        shell: Shell,
+    },
 }
 
 #[derive(Args)]
-struct Services {
-    /// Only change files: start, stop and restart nothing
+struct ServiceOptions {
+    /// Change only files, and do not start, stop or restart any service
     #[arg(long)]
     files_only: bool,
 }
 
 fn main() -> ExitCode {
-    let Arguments { namespace, json, containerd_config, verb } = Arguments::parse();
-    let containerd = containerd::Containerd::new(containerd_config);
-    let mut changes = system::Changes::new(json);
-    let result = match verb {
-        Verb::Doctor => return doctor::run(&containerd, json),
-        Verb::Sandboxes(verb) => {
-            return conclude(within(&namespace, json, async |at| sandboxes::perform(verb, at).await));
-        }
-        Verb::Checkpoints(verb) => {
-            return conclude(within(&namespace, json, async |at| checkpoints::perform(verb, at).await));
-        }
-        Verb::Changes(verb) => {
-            return conclude(within(&namespace, json, async |at| changes::perform(verb, at).await));
-        }
-        Verb::Storage(verb) => {
-            return conclude(within(&namespace, json, async |at| storage::perform(verb, at).await));
-        }
-        Verb::Completions { shell } => return conclude(completions(shell, json)),
-        Verb::Install { sources, services } => {
-            install::run(&sources, &containerd, !services.files_only, &mut changes)
-        }
-        Verb::Uninstall(services) => uninstall::run(&containerd, !services.files_only, &mut changes),
+    let arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) => return report_usage_error(&error),
     };
-    changes.finish(result)
+    let output = Output::new(arguments.json);
+    run(arguments, output).unwrap_or_else(|error| {
+        output.error(error);
+        ExitCode::FAILURE
+    })
 }
 
-fn completions(shell: Shell, json: bool) -> Result<ExitCode> {
-    // Into memory, since `generate` panics when a write fails.
+fn run(arguments: Arguments, output: Output) -> Result<ExitCode> {
+    let containerd = ContainerdConfig::new(arguments.containerd_config);
+    let mut changes = HostChanges::new(output);
+    match arguments.command {
+        Command::Install { sources, services } => {
+            let result = install::run(&sources, &containerd, !services.files_only, &mut changes);
+            changes.finish(result)
+        }
+        Command::Uninstall(services) => {
+            let result = uninstall::run(&containerd, !services.files_only, &mut changes);
+            changes.finish(result)
+        }
+        Command::Doctor => Ok(doctor::run(&containerd, output)),
+        Command::Node(command) => commands::run(command, &arguments.namespace, output),
+        Command::Completions { shell } => print_completions(shell, output),
+    }
+}
+
+/// Prints clap's error, as JSON if `--json` is among the flags. Help and the version come this way too.
+fn report_usage_error(error: &clap::Error) -> ExitCode {
+    let mut flags = std::env::args_os().skip(1).take_while(|argument| argument != "--");
+    if !error.use_stderr() || !flags.any(|flag| flag == "--json") {
+        error.exit();
+    }
+    let message = if error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        "a subcommand is required; see --help".to_owned()
+    } else {
+        // The first paragraph says what is wrong, and the others repeat the usage.
+        let text = error.render().to_string();
+        let paragraph = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+        paragraph.lines().map(str::trim).collect::<Vec<_>>().join(" ")
+    };
+    Output::new(true).error(smolder_node::Error::InvalidArgument(message));
+    ExitCode::from(USAGE_STATUS)
+}
+
+fn print_completions(shell: Shell, output: Output) -> Result<ExitCode> {
+    // The script goes to memory first, because `generate` panics when a write fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "smolder", &mut script);
-    output::print_text(&String::from_utf8(script)?, json)?;
+    output.text(&String::from_utf8(script)?)?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn conclude(result: Result<ExitCode>) -> ExitCode {
-    result.inspect_err(|error| output::remark(error)).unwrap_or(ExitCode::FAILURE)
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_documented(command: &clap::Command) {
+        assert!(command.get_about().is_some(), "{}", command.get_name());
+        for argument in command.get_arguments() {
+            assert!(argument.get_help().is_some(), "{} {}", command.get_name(), argument.get_id());
+        }
+        command.get_subcommands().for_each(assert_documented);
+    }
+
+    #[test]
+    fn every_command_and_argument_has_help() {
+        Arguments::command().debug_assert();
+        assert_documented(&Arguments::command());
+    }
 }

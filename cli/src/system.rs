@@ -1,102 +1,109 @@
-//! Changes to the host's files and services, each reported as it is made.
+//! Changes the host's files and services for `install` and `uninstall`, and reports each change as it is made.
 
-use std::fs::{self, Permissions};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
+use smolder_config::Config;
+use smolder_node::Error;
+use smolder_store::AtomicFile;
 
-use crate::output::{remark, tell};
+use crate::output::{Output, try_println};
 
-pub const BIN: &str = "/usr/local/bin";
+pub const BIN_DIR: &str = "/usr/local/bin";
 pub const SHIM: &str = "containerd-shim-smolder-v2";
 pub const SNAPSHOTTER: &str = "smolder-snapshotter";
-pub const AGENT: &str = "smolder-agent";
-pub const PROGRAMS: [&str; 4] = ["smolder", SNAPSHOTTER, SHIM, AGENT];
-pub const UNIT: &str = "/etc/systemd/system/smolder-snapshotter.service";
+pub const GUEST_AGENT: &str = "smolder-agent";
+pub const PROGRAMS: [&str; 4] = ["smolder", SNAPSHOTTER, SHIM, GUEST_AGENT];
+pub const UNIT_PATH: &str = "/etc/systemd/system/smolder-snapshotter.service";
 
-pub struct Changes {
-    json: bool,
-    made: Vec<String>,
+/// Loads Smolder's configuration. The error has a code for `--json`.
+pub fn load_config() -> Result<Config, Error> {
+    Config::load().map_err(|error| Error::FailedPrecondition(format!("{:#}", anyhow::Error::from(error))))
 }
 
-/// Runs a program to its end, and returns what it printed.
-pub fn output(command: &mut Command) -> Result<String> {
+/// Runs a program to its end, and returns its stdout. Fails unless the program succeeds.
+pub fn run(command: &mut Command) -> Result<String> {
     let program = command.get_program().to_string_lossy().into_owned();
-    let output = command.output().with_context(|| format!("cannot run {program}; is it installed?"))?;
+    let output = command.output().with_context(|| format!("cannot run {program}"))?;
     ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-pub fn require_root() -> Result<()> {
-    ensure!(rustix::process::geteuid().is_root(), "this needs root; run it with sudo");
-    Ok(())
-}
-
-/// Replaces a file by rename, so that neither a crash nor a running program sees half of it.
-pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    let write = || -> Result<()> {
-        let folder = path.parent().context("it has no folder")?;
-        fs::create_dir_all(folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        draft.write_all(bytes)?;
-        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
-        draft.as_file().sync_all()?;
-        Ok(draft.persist(path).map(drop)?)
+/// Replaces a file atomically, so that neither a crash nor a running program sees half of it.
+pub fn replace_file(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    let write = || -> io::Result<()> {
+        fs::create_dir_all(path.with_file_name(""))?;
+        // The temporary file starts out private, because an operator's configuration may hold credentials.
+        let temporary = path.with_file_name(format!(".smolder-install-{}", std::process::id()));
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
+        let replacement = AtomicFile::create_at(temporary, path)?;
+        replacement.file().write_all(bytes)?;
+        replacement.file().set_permissions(Permissions::from_mode(mode))?;
+        replacement.commit()
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-impl Changes {
-    pub fn new(json: bool) -> Self {
-        Self { json, made: Vec::new() }
+/// Makes changes to the host, and keeps a list of them.
+pub struct HostChanges {
+    output: Output,
+    made: Vec<String>,
+}
+
+impl HostChanges {
+    pub fn new(output: Output) -> Self {
+        Self { output, made: Vec::new() }
     }
 
-    pub fn note(&mut self, change: String) {
-        if !self.json {
-            tell(&change);
+    /// Adds a line to the report.
+    pub fn record(&mut self, change: String) {
+        if !self.output.is_json() {
+            try_println(&change);
         }
         self.made.push(change);
     }
 
-    /// Leaves a file that is already right alone, since templates are rebuilt when theirs change.
-    /// Returns whether it wrote.
+    /// Writes a file unless it already has these bytes, and returns whether it wrote.
+    ///
+    /// An equal file is left alone because templates are rebuilt whenever one of their files is replaced.
     pub fn write(&mut self, path: &Path, bytes: &[u8], mode: u32) -> Result<bool> {
         if fs::read(path).is_ok_and(|present| present == bytes) {
             return Ok(false);
         }
-        replace(path, bytes, mode)?;
-        self.note(format!("wrote {}", path.display()));
+        replace_file(path, bytes, mode)?;
+        self.record(format!("wrote {}", path.display()));
         Ok(true)
     }
 
-    /// Returns whether it was there.
+    /// Removes a file or a directory tree, and returns whether it existed.
     pub fn remove(&mut self, path: &Path) -> Result<bool> {
-        match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
-            removed => removed.with_context(|| format!("cannot remove {}", path.display()))?,
+        let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+        if removed.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+            return Ok(false);
         }
-        self.note(format!("removed {}", path.display()));
+        removed.with_context(|| format!("cannot remove {}", path.display()))?;
+        self.record(format!("removed {}", path.display()));
         Ok(true)
     }
 
     pub fn systemctl(&mut self, arguments: &[&str]) -> Result<()> {
-        output(Command::new("systemctl").args(arguments))?;
-        self.note(format!("ran systemctl {}", arguments.join(" ")));
+        run(Command::new("systemctl").args(arguments))?;
+        self.record(format!("ran systemctl {}", arguments.join(" ")));
         Ok(())
     }
 
-    pub fn finish(self, result: Result<()>) -> ExitCode {
-        let error = result.err().map(|error| format!("{error:#}"));
-        if self.json {
-            tell(serde_json::json!({"changes": self.made, "error": error}));
-        } else if let Some(error) = &error {
-            remark(error);
-        } else if self.made.is_empty() {
-            tell("nothing to do");
+    /// Ends the report, and passes the command's error on. As JSON, the report has the error's message too.
+    pub fn finish(self, result: Result<()>) -> Result<ExitCode> {
+        if self.output.is_json() {
+            let error = result.as_ref().err().map(|error| format!("{error:#}"));
+            try_println(serde_json::json!({"changes": self.made, "error": error}));
+        } else if result.is_ok() && self.made.is_empty() {
+            try_println("nothing to do");
         }
-        ExitCode::from(u8::from(error.is_some()))
+        result.map(|()| ExitCode::SUCCESS)
     }
 }

@@ -1,63 +1,91 @@
-//! `smolder uninstall`. It never deletes an image, a container or a checkpoint, or the operator's configuration.
+//! `smolder uninstall`. It never deletes an image, a container, a checkpoint, a volume, a drive or the operator's
+//! configuration.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use smolder_config::{Config, Paths};
+use smolder_node::Error;
 use smolder_store::layout::{snapshot, store};
 
-use crate::containerd::Containerd;
-use crate::system::{self, BIN, Changes, PROGRAMS, SNAPSHOTTER, UNIT};
+use crate::containerd_config::ContainerdConfig;
+use crate::system::{self, BIN_DIR, HostChanges, PROGRAMS, SNAPSHOTTER, UNIT_PATH};
 
-pub fn run(containerd: &Containerd, manage_services: bool, changes: &mut Changes) -> Result<()> {
-    system::require_root()?;
-    let config = Config::load()?;
-    let snapshots: Vec<_> =
-        fs::read_dir(config.root.join(snapshot::ALL)).into_iter().flatten().flatten().collect();
-    let in_use = snapshots.iter().filter(|entry| entry.path().join(snapshot::LOWER).exists()).count();
-    ensure!(in_use == 0, "{in_use} containers or views still use the smolder snapshotter; remove them first");
+pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut HostChanges) -> Result<()> {
+    smolder_node::require_root()?;
+    let config = system::load_config()?;
+    let snapshots = entries(&config.root.join(snapshot::ALL));
+    let in_use = snapshots.iter().filter(|path| path.join(snapshot::LOWER).exists()).count();
+    if in_use > 0 {
+        let message =
+            format!("{in_use} containers or views still use the smolder snapshotter; remove them first");
+        return Err(Error::FailedPrecondition(message).into());
+    }
 
-    // containerd first: while it still lists the differ, overlayfs needs the snapshotter to answer.
+    // containerd comes first. While it lists Smolder's differ, even overlayfs needs the snapshotter to answer.
     if containerd.unconfigure(changes)? && manage_services {
         changes.systemctl(&["try-restart", "containerd"])?;
     }
-    if manage_services && Path::new(UNIT).exists() {
-        changes.systemctl(&["disable", "--now", SNAPSHOTTER])?;
-    }
-    if changes.remove(UNIT.as_ref())? && manage_services {
-        changes.systemctl(&["daemon-reload"])?;
-    }
+    remove_service(manage_services, changes)?;
     for program in PROGRAMS {
-        changes.remove(&Path::new(BIN).join(program))?;
+        changes.remove(&Path::new(BIN_DIR).join(program))?;
     }
     changes.remove(Paths::HOME.as_ref())?;
     changes.remove(&config.root.join("templates"))?;
+    remove_empty_directories(&config, !snapshots.is_empty(), changes);
+    Ok(())
+}
 
-    // `root` and `state` may be folders that hold other things, so only empty ones go.
-    let kept = [
+fn remove_service(manage_services: bool, changes: &mut HostChanges) -> Result<()> {
+    if manage_services && Path::new(UNIT_PATH).exists() {
+        changes.systemctl(&["disable", "--now", SNAPSHOTTER])?;
+    }
+    if changes.remove(UNIT_PATH.as_ref())? && manage_services {
+        changes.systemctl(&["daemon-reload"])?;
+    }
+    Ok(())
+}
+
+/// Removes Smolder's directories under `root` and `state`, and reports the data that stays. Only empty directories
+/// are removed, because the operator may keep other things there.
+fn remove_empty_directories(config: &Config, has_images: bool, changes: &mut HostChanges) {
+    remove_empty_namespaces(&config.control_sockets());
+    let _ = fs::remove_file(smolder_node::lock_file_path(config));
+    let stores = [
         ("checkpoints", config.checkpoints()),
         ("volumes", config.volumes()),
         ("drives", config.root.join("drives")),
     ];
-    for folder in kept.iter().map(|(_, folder)| folder).chain([&config.control_sockets()]) {
-        for namespace in fs::read_dir(folder).into_iter().flatten().flatten() {
-            let _ = fs::remove_dir(namespace.path());
+    for (kind, directory) in stores {
+        remove_empty_namespaces(&directory);
+        if directory.exists() {
+            changes.record(format!("kept the {kind} in {}", directory.display()));
         }
-        let _ = fs::remove_dir(folder);
     }
     let _ = fs::remove_dir(&config.state);
-    for (kind, folder) in kept.iter().filter(|(_, folder)| folder.exists()) {
-        changes.note(format!("kept the {kind} in {}", folder.display()));
+    if has_images {
+        changes.record(format!(
+            "kept the images in {}; a later install finds them again",
+            config.root.display()
+        ));
+        return;
     }
-    if snapshots.is_empty() {
-        let _ = fs::remove_file(config.root.join(store::LOCK));
-        for folder in store::DIRECTORIES.into_iter().chain([""]) {
-            let _ = fs::remove_dir(config.root.join(folder));
-        }
-    } else {
-        changes
-            .note(format!("kept the images in {}; a later install finds them again", config.root.display()));
+    let _ = fs::remove_file(config.root.join(store::LOCK));
+    for directory in store::DIRECTORIES {
+        let _ = fs::remove_dir(config.root.join(directory));
     }
-    Ok(())
+    let _ = fs::remove_dir(&config.root);
+}
+
+/// Removes the empty subdirectories of `directory`, and then `directory` itself if that leaves it empty.
+fn remove_empty_namespaces(directory: &Path) {
+    for namespace in entries(directory) {
+        let _ = fs::remove_dir(namespace);
+    }
+    let _ = fs::remove_dir(directory);
+}
+
+fn entries(directory: &Path) -> Vec<PathBuf> {
+    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }

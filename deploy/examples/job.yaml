@@ -1,4 +1,4 @@
-# Untrusted code, with a kernel of its own and no credentials.
+# A job that runs untrusted code, with a kernel of its own and no credentials.
 apiVersion: batch/v1
 kind: Job
 metadata:

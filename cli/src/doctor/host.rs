@@ -1,4 +1,4 @@
-//! What Smolder needs of the machine.
+//! Checks what Smolder needs of the machine and its kernel.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,15 +9,20 @@ use std::process::Command;
 use rustix::fs::{StatVfsMountFlags, ioctl_ficlone, statvfs};
 use smolder_firecracker::Version;
 
-use super::{Finding, fail, ok, warn};
+use super::finding::{Finding, fail, ok, warn};
 use crate::system;
 
+/// Whether a file contains any of these words.
 fn has_word(file: &str, wanted: &[&str]) -> bool {
     fs::read_to_string(file).is_ok_and(|text| text.split_whitespace().any(|word| wanted.contains(&word)))
 }
 
+fn can_load_module(name: &str) -> bool {
+    system::run(Command::new("modprobe").args(["-n", name])).is_ok()
+}
+
 pub fn user() -> Finding {
-    system::require_root().map_or_else(
+    smolder_node::require_root().map_or_else(
         |_| warn("not root, so some checks cannot see enough", "run it with sudo"),
         |()| ok("root"),
     )
@@ -42,9 +47,7 @@ pub fn cgroups() -> Finding {
 }
 
 pub fn filesystem(name: &str) -> Finding {
-    if has_word("/proc/filesystems", &[name])
-        || system::output(Command::new("modprobe").args(["-n", name])).is_ok()
-    {
+    if has_word("/proc/filesystems", &[name]) || can_load_module(name) {
         return ok("available");
     }
     fail(
@@ -53,12 +56,9 @@ pub fn filesystem(name: &str) -> Finding {
     )
 }
 
-/// Every guest has a tap. The rest joins it to a network.
+/// Checks for taps, which every guest has, and for the traffic control that joins a tap to a network.
 pub fn networking() -> Finding {
-    let is_missing = |name: &&str| {
-        !Path::new("/sys/module").join(name).exists()
-            && system::output(Command::new("modprobe").args(["-n", name])).is_err()
-    };
+    let is_missing = |name: &&str| !Path::new("/sys/module").join(name).exists() && !can_load_module(name);
     match ["tun", "sch_ingress", "cls_u32", "act_mirred"].into_iter().find(is_missing) {
         None => ok("taps and traffic control are available"),
         Some(name) => fail(format!("the host's kernel has no {name}"), "install its modules"),
@@ -66,7 +66,7 @@ pub fn networking() -> Finding {
 }
 
 pub fn kvm() -> Finding {
-    // Some machines have a /dev/kvm all the same. It emulates, and a guest takes minutes to boot.
+    // Some machines have a /dev/kvm without these flags. That KVM emulates, and a guest takes minutes to boot.
     if !has_word("/proc/cpuinfo", &["vmx", "svm"]) {
         return fail(
             "/dev/kvm is unusable: the CPU has no hardware virtualization (no vmx or svm flag)",
@@ -86,35 +86,28 @@ pub fn kvm() -> Finding {
     }
 }
 
-/// The VM goes when this program exits.
-#[expect(unsafe_code, reason = "rustix has no KVM ioctls")]
+/// Creates an empty VM, which ends when this program exits.
+#[expect(unsafe_code, reason = "an ioctl has no safe wrapper")]
 fn create_vm() -> io::Result<()> {
-    const KVM_CREATE_VM: libc::Ioctl = 0xae01;
+    nix::ioctl_write_int_bad!(kvm_create_vm, nix::request_code_none!(0xae, 0x01));
     let kvm = File::options().read(true).write(true).open("/dev/kvm")?;
-    // SAFETY: this request takes an integer and touches no memory.
-    if unsafe { libc::ioctl(kvm.as_raw_fd(), KVM_CREATE_VM, 0) } < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(())
-    }
+    // SAFETY: KVM_CREATE_VM takes an integer and touches no memory.
+    unsafe { kvm_create_vm(kvm.as_raw_fd(), 0) }?;
+    Ok(())
 }
 
+/// Checks the filesystem that holds Smolder's `root`, or will hold it.
 pub fn storage(root: &Path) -> Finding {
-    let existing = root.ancestors().find(|folder| folder.exists()).unwrap_or(root);
+    let existing = root.ancestors().find(|directory| directory.exists()).unwrap_or(root);
     let shown = root.display();
-    let hostile = StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
-    if statvfs(existing).is_ok_and(|filesystem| filesystem.f_flag.intersects(hostile)) {
+    let forbidden = StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
+    if statvfs(existing).is_ok_and(|filesystem| filesystem.f_flag.intersects(forbidden)) {
         return fail(
-            format!("{shown} is mounted nodev or noexec, and jails need both"),
+            format!("{shown} is mounted nodev or noexec, and jails need both devices and programs"),
             "remount it, or set `root`",
         );
     }
-    let clones = || {
-        Ok::<_, io::Error>(
-            ioctl_ficlone(tempfile::tempfile_in(existing)?, tempfile::tempfile_in(existing)?).is_ok(),
-        )
-    };
-    match clones() {
+    match has_reflinks(existing) {
         Ok(true) => ok(format!("{shown} has reflinks")),
         Ok(false) => warn(
             format!("{shown} has no reflinks, so an image's disk and each pause copy their data"),
@@ -122,4 +115,8 @@ pub fn storage(root: &Path) -> Finding {
         ),
         Err(error) => fail(format!("cannot write in {shown}: {error}"), "run it with sudo, or make room"),
     }
+}
+
+fn has_reflinks(directory: &Path) -> io::Result<bool> {
+    Ok(ioctl_ficlone(tempfile::tempfile_in(directory)?, tempfile::tempfile_in(directory)?).is_ok())
 }

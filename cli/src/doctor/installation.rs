@@ -1,4 +1,4 @@
-//! What `smolder install` puts in place.
+//! Checks what `smolder install` puts in place.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,9 +9,10 @@ use std::process::Command;
 use smolder_config::{Config, Paths};
 use smolder_firecracker::Version;
 
-use super::{Finding, fail, ok, warn};
-use crate::containerd::Containerd;
-use crate::install::{OLDEST_SUPPORTED, PINNED};
+use super::finding::{Finding, fail, ok, warn};
+use crate::containerd_config::{ContainerdConfig, containerd_version};
+use crate::drop_in::{self, MIN_VERSION_FOR_KUBERNETES};
+use crate::install::{MIN_SUPPORTED_VERSION, PINNED_VERSION};
 use crate::system::{self, SHIM};
 
 const INSTALL: &str = "sudo smolder install";
@@ -22,14 +23,15 @@ pub fn firecracker(paths: &Paths) -> Finding {
         (Ok(version), Ok(jailer)) if version != jailer => {
             fail(format!("{version}, but the jailer is {jailer}"), INSTALL)
         }
-        (Ok(version), _) if version < OLDEST_SUPPORTED => warn(
+        (Ok(version), _) if version < MIN_SUPPORTED_VERSION => warn(
             format!("{version} is out of support and gets no security fixes"),
-            format!("{INSTALL}, without --firecracker, installs {PINNED}"),
+            format!("{INSTALL}, without --firecracker, installs {PINNED_VERSION}"),
         ),
         (Ok(version), _) => ok(version),
     }
 }
 
+/// Checks that a file begins with `magic`. `kind` says what such a file is.
 pub fn file(path: &Path, magic: &[u8], kind: &str) -> Finding {
     let mut start = vec![0; magic.len()];
     match File::open(path).and_then(|mut file| file.read_exact(&mut start)) {
@@ -40,14 +42,14 @@ pub fn file(path: &Path, magic: &[u8], kind: &str) -> Finding {
 }
 
 pub fn mkfs() -> Finding {
-    match system::output(smolder_store::disk::mkfs().arg("-V")) {
+    match system::run(smolder_store::disk::mkfs().arg("-V")) {
         Ok(_) => ok("installed"),
         Err(_) => warn("volumes and uppers on disk cannot be made without it", "install e2fsprogs"),
     }
 }
 
 pub fn shim() -> Finding {
-    match system::output(Command::new(SHIM).arg("--version")) {
+    match system::run(Command::new(SHIM).arg("--version")) {
         Err(error) => fail(error, INSTALL),
         Ok(printed) if printed.split_whitespace().last() == Some(env!("CARGO_PKG_VERSION")) => {
             ok(printed.trim())
@@ -67,37 +69,64 @@ pub fn snapshotter(config: &Config) -> Finding {
     }
 }
 
-pub fn containerd(containerd: &Containerd, config: &Config) -> Finding {
-    let version = match Containerd::version() {
+pub fn containerd(containerd: &ContainerdConfig, config: &Config) -> Finding {
+    let version = match containerd_version() {
         Ok(version) => version,
         Err(error) => return fail(error, "install containerd 2.0 or later"),
     };
-    match containerd.is_configured(config) {
-        Err(error) => return fail(error, "correct containerd's configuration"),
-        Ok(false) => {
-            return fail("its configuration does not name Smolder's snapshotter and differ", INSTALL);
-        }
-        Ok(true) => {}
+    if let Some(problem) =
+        configuration_problem(containerd, version, config).or_else(|| daemon_problem(config))
+    {
+        return problem;
     }
-    if containerd.reports_image_filesystem().is_ok_and(|reports| !reports) {
+    if version < MIN_VERSION_FOR_KUBERNETES {
+        return warn(
+            format!("with {version}, a Smolder pod breaks kubelet's statistics and eviction"),
+            format!(
+                "for Kubernetes, install containerd {MIN_VERSION_FOR_KUBERNETES} or later, and then {INSTALL}"
+            ),
+        );
+    }
+    ok(format!("{version}, with Smolder's snapshotter and differ"))
+}
+
+/// Checks containerd's configuration on disk.
+fn configuration_problem(
+    containerd: &ContainerdConfig,
+    version: Version,
+    config: &Config,
+) -> Option<Finding> {
+    let effective = match containerd.effective() {
+        Ok(effective) => effective,
+        Err(error) => return Some(fail(error, "correct containerd's configuration")),
+    };
+    if !drop_in::is_in_effect(&effective, config) {
+        return Some(fail("its configuration does not name Smolder's snapshotter and differ", INSTALL));
+    }
+    if version >= MIN_VERSION_FOR_KUBERNETES && !drop_in::reports_image_filesystem(&effective) {
         let detail = "CRI's runtime_platforms lacks Smolder, so a Smolder pod breaks kubelet's statistics and eviction";
-        return fail(detail, INSTALL);
+        return Some(fail(detail, INSTALL));
     }
-    if let Err(error) = UnixStream::connect(&config.containerd_address) {
-        let detail = format!("nothing answers on {}: {error}", config.containerd_address.display());
-        return fail(detail, "sudo systemctl start containerd, or set containerd_address");
+    None
+}
+
+/// Checks that containerd runs, and has loaded Smolder's snapshotter.
+fn daemon_problem(config: &Config) -> Option<Finding> {
+    let address = &config.containerd_address;
+    if let Err(error) = UnixStream::connect(address) {
+        let detail = format!("nothing answers on {}: {error}", address.display());
+        return Some(fail(detail, "sudo systemctl start containerd, or set containerd_address"));
     }
-    let mut ctr = Command::new("ctr");
-    match system::output(ctr.arg("--address").arg(&config.containerd_address).args([
+    match system::run(Command::new("ctr").arg("--address").arg(address).args([
         "plugins",
         "ls",
         "-q",
         "id==smolder",
     ])) {
-        Err(error) => warn(error, "install ctr, so that this can check the running containerd"),
-        Ok(listed) if listed.trim().is_empty() => {
-            fail("it has not loaded its configuration", "sudo systemctl restart containerd")
+        Err(error) => Some(warn(error, "install ctr, so that this can check the running containerd")),
+        Ok(plugins) if plugins.trim().is_empty() => {
+            Some(fail("it has not loaded its configuration", "sudo systemctl restart containerd"))
         }
-        Ok(_) => ok(format!("{version}, with Smolder's snapshotter and differ")),
+        Ok(_) => None,
     }
 }

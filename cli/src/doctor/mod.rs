@@ -1,16 +1,17 @@
-//! `smolder doctor`: changes nothing, and fails if anything stops Smolder from running here.
+//! `smolder doctor`. It changes nothing, and fails if anything stops Smolder from running on this host.
 
+mod finding;
 mod host;
 mod installation;
 
-use std::fmt::Display;
 use std::process::ExitCode;
 
 use serde::Serialize;
 use smolder_config::Config;
 
-use crate::containerd::Containerd;
-use crate::output::tell;
+use self::finding::{Finding, Status, fail, ok};
+use crate::containerd_config::ContainerdConfig;
+use crate::output::{Output, try_println};
 
 #[derive(Serialize)]
 struct Check {
@@ -19,39 +20,23 @@ struct Check {
     finding: Finding,
 }
 
-#[derive(Serialize)]
-struct Finding {
-    status: Status,
-    detail: String,
-    fix: Option<String>,
+pub fn run(containerd: &ContainerdConfig, output: Output) -> ExitCode {
+    let checks = run_checks(containerd);
+    let healthy = checks.iter().all(|check| check.finding.status != Status::Fail);
+    if output.is_json() {
+        try_println(serde_json::json!({"healthy": healthy, "checks": checks}));
+    } else {
+        checks.iter().for_each(print_check);
+    }
+    if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Status {
-    Ok,
-    Warn,
-    Fail,
-}
-
-fn ok(detail: impl Display) -> Finding {
-    Finding { status: Status::Ok, detail: detail.to_string(), fix: None }
-}
-
-fn warn(detail: impl Display, fix: impl Display) -> Finding {
-    Finding { status: Status::Warn, ..fail(detail, fix) }
-}
-
-fn fail(detail: impl Display, fix: impl Display) -> Finding {
-    Finding { status: Status::Fail, detail: format!("{detail:#}"), fix: Some(fix.to_string()) }
-}
-
-pub fn run(containerd: &Containerd, json: bool) -> ExitCode {
+fn run_checks(containerd: &ContainerdConfig) -> Vec<Check> {
     let (configuration, config) = match Config::load() {
         Ok(config) => (ok("valid"), config),
         Err(error) => (fail(error, "correct it; the checks below assume the defaults"), Config::default()),
     };
-    let checks = [
+    let findings = [
         ("configuration", configuration),
         ("user", host::user()),
         ("host kernel", host::kernel()),
@@ -69,22 +54,18 @@ pub fn run(containerd: &Containerd, json: bool) -> ExitCode {
         ("shim", installation::shim()),
         ("snapshotter", installation::snapshotter(&config)),
         ("containerd", installation::containerd(containerd, &config)),
-    ]
-    .map(|(name, finding)| Check { name, finding });
+    ];
+    findings.into_iter().map(|(name, finding)| Check { name, finding }).collect()
+}
 
-    let healthy = checks.iter().all(|check| check.finding.status != Status::Fail);
-    if json {
-        tell(serde_json::json!({"healthy": healthy, "checks": checks}));
-    } else {
-        for Check { name, finding } in &checks {
-            let status = match finding.status {
-                Status::Ok => "ok",
-                Status::Warn => "WARN",
-                Status::Fail => "FAIL",
-            };
-            tell(format!("{status:<5} {name:<14} {}", finding.detail));
-            finding.fix.iter().for_each(|fix| tell(format!("{:<20} fix: {fix}", "")));
-        }
+fn print_check(Check { name, finding }: &Check) {
+    let status = match finding.status {
+        Status::Ok => "ok",
+        Status::Warn => "WARN",
+        Status::Fail => "FAIL",
+    };
+    try_println(format!("{status:<5} {name:<14} {}", finding.detail));
+    if let Some(fix) = &finding.fix {
+        try_println(format!("{:<20} fix: {fix}", ""));
     }
-    ExitCode::from(u8::from(!healthy))
 }

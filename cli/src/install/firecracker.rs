@@ -1,4 +1,4 @@
-//! Firecracker and its jailer: the project's own release, or the operator's copies.
+//! Obtains Firecracker and its jailer, from their upstream release or from the operator's copies.
 
 use std::fs;
 use std::io::Read;
@@ -11,55 +11,59 @@ use smolder_firecracker::Version;
 
 use crate::system;
 
-pub const PINNED: Version = Version(1, 17, 0);
+/// The release that `install` downloads.
+pub const PINNED_VERSION: Version = Version(1, 17, 0);
 const PINNED_SHA256: &str = "06094a1108ae9e82aa4c23a775aa92758f53f1175d422270d9d6162cb9ade558";
-/// Firecracker's maintainers patch its last two minor releases.
-pub const OLDEST_SUPPORTED: Version = Version(PINNED.0, PINNED.1 - 1, 0);
+/// The oldest release that gets security fixes. Firecracker's maintainers patch the last two minor releases.
+pub const MIN_SUPPORTED_VERSION: Version = Version(PINNED_VERSION.0, PINNED_VERSION.1 - 1, 0);
 
 const NAMES: [&str; 2] = ["firecracker", "jailer"];
 
-/// The two programs, in that order.
+/// Returns the bytes of `firecracker` and of `jailer`. `source` is a directory or the pinned release's archive.
 pub fn obtain(source: Option<&Path>) -> Result<[Vec<u8>; 2]> {
-    let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
     match source {
-        Some(folder) if folder.is_dir() => {
-            let [firecracker, jailer] = NAMES.map(|name| folder.join(name));
-            let versions = (Version::of(&firecracker)?, Version::of(&jailer)?);
-            ensure!(
-                versions.0 == versions.1,
-                "firecracker is {} but its jailer is {}",
-                versions.0,
-                versions.1
-            );
-            Ok([read(&firecracker)?, read(&jailer)?])
-        }
+        Some(directory) if directory.is_dir() => read_directory(directory),
         Some(archive) => unpack(&read(archive)?, PINNED_SHA256),
-        None => {
-            let url = format!(
-                "https://github.com/firecracker-microvm/firecracker/releases/download/v{PINNED}/firecracker-v{PINNED}-x86_64.tgz"
-            );
-            eprintln!("Downloading Firecracker {PINNED}");
-            let archive = tempfile::NamedTempFile::new()?;
-            system::output(Command::new("curl").args(["-fsSL", &url, "-o"]).arg(archive.path()))
-                .with_context(|| {
-                    format!("cannot download {url}; fetch it yourself and pass it as --firecracker")
-                })?;
-            unpack(&read(archive.path())?, PINNED_SHA256)
-        }
+        None => unpack(&download()?, PINNED_SHA256),
     }
 }
 
+fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn read_directory(directory: &Path) -> Result<[Vec<u8>; 2]> {
+    let [firecracker, jailer] = NAMES.map(|name| directory.join(name));
+    let version = Version::of(&firecracker)?;
+    let jailer_version = Version::of(&jailer)?;
+    ensure!(version == jailer_version, "firecracker is {version} but its jailer is {jailer_version}");
+    Ok([read(&firecracker)?, read(&jailer)?])
+}
+
+fn download() -> Result<Vec<u8>> {
+    let url = format!(
+        "https://github.com/firecracker-microvm/firecracker/releases/download/v{PINNED_VERSION}/firecracker-v{PINNED_VERSION}-x86_64.tgz"
+    );
+    eprintln!("Downloading Firecracker {PINNED_VERSION}");
+    let archive = tempfile::NamedTempFile::new()?;
+    system::run(Command::new("curl").args(["-fsSL", &url, "-o"]).arg(archive.path()))
+        .with_context(|| format!("cannot download {url}; fetch it yourself and pass it as --firecracker"))?;
+    read(archive.path())
+}
+
+/// Extracts the two programs from a release's archive, which must have this checksum.
 fn unpack(archive: &[u8], sha256: &str) -> Result<[Vec<u8>; 2]> {
     let actual = hex::encode(Sha256::digest(archive));
     ensure!(
         actual == sha256,
-        "the archive is not Firecracker {PINNED}: its SHA-256 is {actual}, not {sha256}"
+        "the archive is not Firecracker {PINNED_VERSION}: its SHA-256 is {actual}, not {sha256}"
     );
     let mut programs = [Vec::new(), Vec::new()];
     for entry in tar::Archive::new(flate2::read::GzDecoder::new(archive)).entries()? {
         let mut entry = entry?;
         let path = entry.path()?.into_owned();
-        if let Some(index) = NAMES.iter().position(|name| path.ends_with(format!("{name}-v{PINNED}-x86_64")))
+        if let Some(index) =
+            NAMES.iter().position(|name| path.ends_with(format!("{name}-v{PINNED_VERSION}-x86_64")))
         {
             entry.read_to_end(&mut programs[index])?;
         }
@@ -75,16 +79,17 @@ mod tests {
     #[test]
     fn the_node_installers_image_has_the_pinned_release() {
         let recipe = include_str!("../../../deploy/installer/Containerfile");
-        assert!(recipe.contains(&format!("/v{PINNED}/firecracker-v{PINNED}-x86_64.tgz")));
+        assert!(recipe.contains(&format!("/v{PINNED_VERSION}/firecracker-v{PINNED_VERSION}-x86_64.tgz")));
     }
 
     #[test]
     fn the_two_programs_come_out_of_an_archive_only_if_its_checksum_holds() {
         let mut builder = tar::Builder::new(flate2::write::GzEncoder::new(Vec::new(), Default::default()));
         for (name, suffix) in [("jailer", ""), ("firecracker", ".debug"), ("firecracker", "")] {
-            let (mut header, text) = (tar::Header::new_gnu(), format!("{name}{suffix}"));
+            let text = format!("{name}{suffix}");
+            let mut header = tar::Header::new_gnu();
             header.set_size(text.len() as u64);
-            let path = format!("release-v{PINNED}-x86_64/{name}-v{PINNED}-x86_64{suffix}");
+            let path = format!("release-v{PINNED_VERSION}-x86_64/{name}-v{PINNED_VERSION}-x86_64{suffix}");
             builder.append_data(&mut header, path, text.as_bytes()).unwrap();
         }
         let archive = builder.into_inner().unwrap().finish().unwrap();

@@ -1,4 +1,4 @@
-//! The guest's kernel, from a distribution's package: its ELF image and the modules that a guest needs.
+//! Obtains the guest's kernel from a distribution's package: the ELF image, and the modules that a guest needs.
 
 use std::collections::HashMap;
 use std::fs;
@@ -9,21 +9,29 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::system;
 
-const NEEDED: [&str; 7] =
+const REQUIRED_MODULES: [&str; 7] =
     ["virtio_mmio", "virtio_blk", "virtio_net", "fuse", "vmw_vsock_virtio_transport", "erofs", "overlay"];
-/// A guest loads no module later. Two of these let a container make networks of its own, and one is for swap.
-const WELCOME: [&str; 3] = ["bridge", "veth", "zram"];
-const ELF: &[u8] = b"\x7fELF";
-const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
-const XZ: &[u8] = b"\xfd7zXZ\0";
+/// Modules that are included if the kernel has them, since a guest cannot load a module later. `bridge` and `veth`
+/// let a container make networks of its own, and `zram` is for swap.
+const OPTIONAL_MODULES: [&str; 3] = ["bridge", "veth", "zram"];
+const ELF_MAGIC: &[u8] = b"\x7fELF";
+const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
+const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
+
+// The offsets of fields in a bzImage's setup header.
+const SETUP_SECTORS: usize = 0x1f1;
+const HEADER_MAGIC: usize = 0x202;
+const PAYLOAD_OFFSET: usize = 0x248;
+const PAYLOAD_LENGTH: usize = 0x24c;
 
 pub struct Kernel {
     pub elf: Vec<u8>,
-    /// By name, each after those that it depends on.
+    /// The name and the bytes of each module. A module comes after the modules that it depends on.
     pub modules: Vec<(String, Vec<u8>)>,
 }
 
 impl Kernel {
+    /// Reads the kernel from an unpacked package in `root`, or else downloads Debian's.
     pub fn obtain(root: Option<&Path>) -> Result<Self> {
         if let Some(root) = root {
             return Self::read(root).with_context(|| format!("no usable kernel in {}", root.display()));
@@ -34,46 +42,48 @@ impl Kernel {
         let root = work.path().join("debian");
         let options =
             ["--variant=extract", "--include=linux-image-cloud-amd64", "--skip=setup/mknod", "trixie"];
-        system::output(Command::new("mmdebstrap").args(options).arg(&root)).context(
+        system::run(Command::new("mmdebstrap").args(options).arg(&root)).context(
             "cannot download the guest's kernel; install mmdebstrap and debian-archive-keyring, or pass --kernel-root",
         )?;
         Self::read(&root)
     }
 
-    /// Takes the newest kernel, and a cloud one over any other.
+    /// Reads the newest kernel in `root`, preferring a cloud kernel to any other.
     fn read(root: &Path) -> Result<Self> {
         let names = fs::read_dir(root.join("boot"))
             .context("it has no boot/")?
             .flatten()
             .map(|entry| entry.file_name());
         let releases = names.filter_map(|name| Some(name.to_str()?.strip_prefix("vmlinuz-")?.to_owned()));
-        let release = releases.max_by_key(|release| (release.contains("cloud"), numbers(release)));
+        let release = releases.max_by_key(|release| (release.contains("cloud"), version_numbers(release)));
         let release = release.context("it has no boot/vmlinuz-RELEASE")?;
         ensure!(
-            numbers(&release) >= vec![6, 4],
+            version_numbers(&release) >= vec![6, 4],
             "Linux {release} is older than 6.4, which the guest's upper needs"
         );
 
-        let folders = ["usr/lib/modules", "lib/modules"].map(|folder| root.join(folder).join(&release));
-        let folder = folders
+        let directories =
+            ["usr/lib/modules", "lib/modules"].map(|directory| root.join(directory).join(&release));
+        let directory = directories
             .iter()
-            .find(|folder| folder.exists())
+            .find(|directory| directory.exists())
             .with_context(|| format!("{release} has no modules"))?;
-        let mut catalogue = Catalogue::read(folder)?;
-        NEEDED.iter().try_for_each(|name| catalogue.take(name))?;
-        for name in WELCOME {
-            if catalogue.files.contains_key(name) {
-                catalogue.take(name)?;
+        let mut collector = ModuleCollector::read(directory)?;
+        REQUIRED_MODULES.iter().try_for_each(|name| collector.collect(name))?;
+        for name in OPTIONAL_MODULES {
+            if collector.files.contains_key(name) {
+                collector.collect(name)?;
             }
         }
         Ok(Self {
-            elf: elf(fs::read(root.join(format!("boot/vmlinuz-{release}")))?)?,
-            modules: catalogue.taken,
+            elf: extract_elf(fs::read(root.join(format!("boot/vmlinuz-{release}")))?)?,
+            modules: collector.collected,
         })
     }
 }
 
-fn numbers(release: &str) -> Vec<u64> {
+/// Returns the numbers in a kernel's release string, by which releases are ordered.
+fn version_numbers(release: &str) -> Vec<u64> {
     release
         .split(|character: char| !character.is_ascii_digit())
         .filter_map(|digits| digits.parse().ok())
@@ -81,53 +91,58 @@ fn numbers(release: &str) -> Vec<u64> {
 }
 
 fn decompress(mut bytes: &[u8]) -> Result<Vec<u8>> {
-    let mut plain = Vec::new();
+    let mut decompressed = Vec::new();
     match bytes {
-        _ if bytes.starts_with(ELF) => plain.extend(bytes),
-        _ if bytes.starts_with(ZSTD) => plain = zstd::decode_all(bytes)?,
-        _ if bytes.starts_with(XZ) => lzma_rs::xz_decompress(&mut bytes, &mut plain)?,
+        _ if bytes.starts_with(ELF_MAGIC) => decompressed.extend(bytes),
+        _ if bytes.starts_with(ZSTD_MAGIC) => decompressed = zstd::decode_all(bytes)?,
+        _ if bytes.starts_with(XZ_MAGIC) => lzma_rs::xz_decompress(&mut bytes, &mut decompressed)?,
         _ => bail!("it is compressed with neither zstd nor xz"),
     }
-    Ok(plain)
+    Ok(decompressed)
 }
 
-/// Firecracker boots the ELF inside a bzImage, whose header says where that is (Linux, `x86/boot.rst`).
-fn elf(image: Vec<u8>) -> Result<Vec<u8>> {
-    if image.starts_with(ELF) {
+/// Returns the ELF file inside a bzImage, which is what Firecracker boots. The image's header says where the file
+/// is (see `x86/boot.rst` in Linux's documentation).
+fn extract_elf(image: Vec<u8>) -> Result<Vec<u8>> {
+    if image.starts_with(ELF_MAGIC) {
         return Ok(image);
     }
-    let word = |at: usize| Some(u32::from_le_bytes(*image.get(at..)?.first_chunk()?) as usize);
+    let u32_at = |offset: usize| Some(u32::from_le_bytes(*image.get(offset..)?.first_chunk()?) as usize);
     let payload = || {
-        let start = (usize::from(*image.get(0x1f1)?) + 1) * 512 + word(0x248)?;
-        // Its last four bytes are its uncompressed length.
-        image.get(start..start + word(0x24c)?.checked_sub(4)?).filter(|_| image[0x202..].starts_with(b"HdrS"))
+        let start = (usize::from(*image.get(SETUP_SECTORS)?) + 1) * 512 + u32_at(PAYLOAD_OFFSET)?;
+        // The payload's last four bytes are its uncompressed length.
+        let end = start + u32_at(PAYLOAD_LENGTH)?.checked_sub(4)?;
+        image.get(start..end).filter(|_| image[HEADER_MAGIC..].starts_with(b"HdrS"))
     };
     decompress(payload().context("vmlinuz is not a bzImage")?).context("cannot unpack vmlinuz")
 }
 
-struct Catalogue {
-    /// `None` for one that is built in or already taken.
+/// Collects modules together with the modules that they depend on.
+struct ModuleCollector {
+    /// The path of each module by name, or `None` if the module is built in or already collected.
     files: HashMap<String, Option<PathBuf>>,
-    taken: Vec<(String, Vec<u8>)>,
+    collected: Vec<(String, Vec<u8>)>,
 }
 
-impl Catalogue {
-    /// A package that is only unpacked has no `modules.dep`, but it does have these lists.
-    fn read(folder: &Path) -> Result<Self> {
+impl ModuleCollector {
+    /// Reads the kernel's lists of modules. A package that is only unpacked has those, but has no `modules.dep`.
+    fn read(directory: &Path) -> Result<Self> {
         let mut files = HashMap::new();
         for (list, loadable) in [("modules.order", true), ("modules.builtin", false)] {
-            for line in
-                fs::read_to_string(folder.join(list)).with_context(|| format!("cannot read {list}"))?.lines()
+            for line in fs::read_to_string(directory.join(list))
+                .with_context(|| format!("cannot read {list}"))?
+                .lines()
             {
                 let name =
                     Path::new(line).file_stem().unwrap_or_default().to_string_lossy().replace('-', "_");
-                files.insert(name, loadable.then(|| folder.join(line)));
+                files.insert(name, loadable.then(|| directory.join(line)));
             }
         }
-        Ok(Self { files, taken: Vec::new() })
+        Ok(Self { files, collected: Vec::new() })
     }
 
-    fn take(&mut self, name: &str) -> Result<()> {
+    /// Collects a module, after the modules that it depends on.
+    fn collect(&mut self, name: &str) -> Result<()> {
         let name = name.replace('-', "_");
         let entry = self.files.get_mut(&name).with_context(|| format!("it lacks the module {name}"))?;
         let Some(path) = entry.take() else { return Ok(()) };
@@ -137,9 +152,9 @@ impl Catalogue {
         let module = decompress(&stored.with_context(|| format!("{} is missing", path.display()))?)?;
         let depends = module.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends="));
         for dependency in str::from_utf8(depends.unwrap_or_default())?.split_terminator(',') {
-            self.take(dependency)?;
+            self.collect(dependency)?;
         }
-        self.taken.push((name, module));
+        self.collected.push((name, module));
         Ok(())
     }
 }

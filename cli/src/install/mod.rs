@@ -5,74 +5,96 @@ mod initramfs;
 mod kernel;
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-use smolder_config::{Config, Paths};
+use smolder_config::Paths;
 
-pub use self::firecracker::{OLDEST_SUPPORTED, PINNED};
+pub use self::firecracker::{MIN_SUPPORTED_VERSION, PINNED_VERSION};
 use self::kernel::Kernel;
-use crate::containerd::Containerd;
-use crate::system::{self, AGENT, BIN, Changes, PROGRAMS, SNAPSHOTTER, UNIT};
+use crate::containerd_config::{ContainerdConfig, containerd_version};
+use crate::system::{self, BIN_DIR, GUEST_AGENT, HostChanges, PROGRAMS, SNAPSHOTTER, UNIT_PATH};
+
+const UNIT: &[u8] = include_bytes!("../../../deploy/smolder-snapshotter.service");
 
 #[derive(clap::Args)]
 pub struct Sources {
-    /// A folder with `firecracker` and `jailer`, or the pinned release's archive [default: download that]
+    /// Take Firecracker from a directory with `firecracker` and `jailer`, or from the pinned release's archive
+    /// [default: download that archive]
     #[arg(long, value_name = "PATH")]
     firecracker: Option<PathBuf>,
-    /// A tree with the guest's kernel in boot/ and its modules in lib/modules/ [default: download Debian's]
-    #[arg(long, value_name = "FOLDER")]
+    /// Take the guest's kernel from a directory with the kernel in boot/ and its modules in lib/modules/
+    /// [default: download Debian's kernel]
+    #[arg(long, value_name = "DIRECTORY")]
     kernel_root: Option<PathBuf>,
+}
+
+/// Which of the files that the services depend on have been replaced.
+struct Replaced {
+    snapshotter: bool,
+    unit: bool,
+    containerd_config: bool,
 }
 
 pub fn run(
     sources: &Sources,
-    containerd: &Containerd,
+    containerd: &ContainerdConfig,
     manage_services: bool,
-    changes: &mut Changes,
+    changes: &mut HostChanges,
 ) -> Result<()> {
-    system::require_root()?;
-    let config = Config::load()?;
-    Containerd::version()?;
-    let beside = |name: &str| Ok::<_, anyhow::Error>(env::current_exe()?.with_file_name(name));
-    let read = |name: &str| {
-        let path = beside(name)?;
-        fs::read(&path).with_context(|| {
-            format!("cannot read {}: all of {PROGRAMS:?} must lie in one folder", path.display())
-        })
-    };
-    let programs = PROGRAMS.iter().map(|name| read(name)).collect::<Result<Vec<_>>>()?;
+    smolder_node::require_root()?;
+    let config = system::load_config()?;
+    containerd_version()?;
+    let programs = PROGRAMS.into_iter().map(read_program).collect::<Result<Vec<_>>>()?;
     let [firecracker, jailer] = firecracker::obtain(sources.firecracker.as_deref())?;
     let kernel = Kernel::obtain(sources.kernel_root.as_deref())?;
-    let initramfs = initramfs::build(&beside(AGENT)?, &kernel.modules)?;
+    let initramfs = initramfs::build(&packaged_path(GUEST_AGENT)?, &kernel.modules)?;
 
     let paths = Paths::default();
     changes.write(&paths.firecracker, &firecracker, 0o755)?;
     changes.write(&paths.jailer, &jailer, 0o755)?;
     changes.write(&paths.kernel, &kernel.elf, 0o644)?;
     changes.write(&paths.initramfs, &initramfs, 0o644)?;
-    let mut new_snapshotter = false;
-    for (name, bytes) in PROGRAMS.iter().zip(programs) {
-        new_snapshotter |= changes.write(&Path::new(BIN).join(name), &bytes, 0o755)? && *name == SNAPSHOTTER;
+    let mut is_new_snapshotter = false;
+    for (name, bytes) in PROGRAMS.into_iter().zip(programs) {
+        let is_new = changes.write(&Path::new(BIN_DIR).join(name), &bytes, 0o755)?;
+        is_new_snapshotter |= is_new && name == SNAPSHOTTER;
     }
-    let unit = include_bytes!("../../../deploy/smolder-snapshotter.service");
-    let new_unit = changes.write(UNIT.as_ref(), unit, 0o644)?;
-    let new_drop_in = containerd.configure(&config, changes)?;
-
+    let replaced = Replaced {
+        snapshotter: is_new_snapshotter,
+        unit: changes.write(UNIT_PATH.as_ref(), UNIT, 0o644)?,
+        containerd_config: containerd.configure(&config, changes)?,
+    };
     if manage_services {
-        let is = |state| {
-            system::output(std::process::Command::new("systemctl").args([state, SNAPSHOTTER])).is_ok()
-        };
-        if new_unit || !is("is-enabled") {
-            changes.systemctl(&["enable", SNAPSHOTTER])?;
-        }
-        if new_snapshotter || new_unit || new_drop_in || !is("is-active") {
-            changes.systemctl(&["restart", SNAPSHOTTER])?;
-        }
-        // Running containers do not notice.
-        if new_drop_in {
-            changes.systemctl(&["restart", "containerd"])?;
-        }
+        restart_services(&replaced, changes)?;
+    }
+    Ok(())
+}
+
+/// Returns the path of one of Smolder's programs in the directory of the running one.
+fn packaged_path(program: &str) -> Result<PathBuf> {
+    Ok(env::current_exe()?.with_file_name(program))
+}
+
+fn read_program(program: &str) -> Result<Vec<u8>> {
+    let path = packaged_path(program)?;
+    fs::read(&path).with_context(|| {
+        format!("cannot read {}: all of {PROGRAMS:?} must be in one directory", path.display())
+    })
+}
+
+fn restart_services(replaced: &Replaced, changes: &mut HostChanges) -> Result<()> {
+    let snapshotter_is = |query| system::run(Command::new("systemctl").args([query, SNAPSHOTTER])).is_ok();
+    if replaced.unit || !snapshotter_is("is-enabled") {
+        changes.systemctl(&["enable", SNAPSHOTTER])?;
+    }
+    if replaced.snapshotter || replaced.unit || replaced.containerd_config || !snapshotter_is("is-active") {
+        changes.systemctl(&["restart", SNAPSHOTTER])?;
+    }
+    // A restart of containerd does not disturb running containers.
+    if replaced.containerd_config {
+        changes.systemctl(&["restart", "containerd"])?;
     }
     Ok(())
 }

@@ -1,262 +1,221 @@
-//! The differences between two states of one tree. Times do not count.
+//! Finds the differences between two states of one tree. Timestamps do not count.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::FileType;
 use smolder_proto::Entry;
-use smolder_upper::Extents;
 
-use crate::outline::{MAX_BYTES, Node, kind, too_many};
-use crate::{Base, TreeIndex};
+use crate::base::Base;
+use crate::error::Error;
+use crate::index::{MAX_METADATA_BYTES, TreeIndex};
+use crate::item::Item;
 
-/// A file of the base that is this large is pointed out when the upper has a copy.
-const LARGE: u64 = 1 << 20;
+/// The size from which a file of the base is reported when the upper has a copy of it.
+const MIN_LARGE_FILE_BYTES: u64 = 1 << 20;
+/// The kernel's limit on the value of an extended attribute.
+const XATTR_BUFFER_BYTES: usize = 1 << 16;
 
-/// All its paths are from the tree's root, and none begins with a slash.
+/// Two states of one tree. All paths are relative to the tree's root.
 pub struct Comparison<'a> {
+    /// The directory beneath both uppers.
     pub base: &'a Base,
-    /// `None` is the base alone.
+    /// The earlier upper, or `None` to compare with the base alone.
     pub before: Option<&'a TreeIndex>,
+    /// The later upper.
     pub after: &'a TreeIndex,
-    /// What is on or under these is another tree's. The directories on the way there are the runtime's.
+    /// The mounts inside the tree. What is on them belongs to other trees, and the directories that lead to them
+    /// belong to the runtime, so neither is reported.
     pub mount_points: &'a [PathBuf],
-    /// Only what lies under these, and the directories on the way there.
+    /// The selected paths. Only what lies under them is reported, with the directories that lead to them.
     pub paths: &'a [PathBuf],
 }
 
-/// What has one path in one state.
-#[derive(Clone)]
-pub struct Item<'a> {
-    pub entry: Entry,
-    /// Unless it is the base's.
-    upper: Option<(&'a TreeIndex, &'a Node)>,
-    /// For a directory: whether the base's shows through.
-    is_merged: bool,
-}
-
+/// What happened to a path between two states.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ChangeKind {
+    /// Only the later state has the path.
     Added,
+    /// The content or the metadata differs.
     Changed,
+    /// Only the earlier state has the path.
     Deleted,
-    /// Only a large file is listed so, when the upper has a copy of it.
+    /// Nothing differs, but the upper has gained a copy of a large file.
     Same,
 }
 
+/// One path that differs between two states.
 pub struct Change<'a> {
+    /// The path, relative to the tree's root.
     pub path: PathBuf,
-    pub verdict: ChangeKind,
+    /// What happened to the path.
+    pub kind: ChangeKind,
+    /// What the earlier state has at the path.
     pub before: Option<Item<'a>>,
+    /// What the later state has at the path.
     pub after: Option<Item<'a>>,
-    /// The upper has come to hold all of a large file of the base.
+    /// Whether the upper has gained a whole copy of a large file of the base.
     pub is_copied_up: bool,
-    /// Otherwise it is on the way to a chosen path, and has come or gone with all else that is in it.
-    pub is_chosen: bool,
+    /// Whether the path lies under a selected one. If not, it leads to a selected path and was added or deleted.
+    pub is_selected: bool,
+}
+
+/// A path that the walk has yet to visit, with what each state has there.
+struct Pair<'a> {
+    path: PathBuf,
+    before: Option<Item<'a>>,
+    after: Option<Item<'a>>,
+}
+
+impl ChangeKind {
+    /// Returns the word by which users know this kind of change.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Added => "added",
+            Self::Changed => "changed",
+            Self::Deleted => "deleted",
+            Self::Same => "same",
+        }
+    }
 }
 
 impl Change<'_> {
-    /// Whether it has to be made for the chosen paths to be as in `state`, which is one of its two.
-    pub fn leads_to(&self, state: &Option<Item>) -> bool {
-        self.verdict != ChangeKind::Same
-            && (self.is_chosen || state.as_ref().is_some_and(|item| item.kind().is_dir()))
+    /// Whether this change must be made for the selected paths to be as in `state`, which is either
+    /// [`Self::before`] or [`Self::after`].
+    pub fn is_needed_for(&self, state: &Option<Item>) -> bool {
+        self.kind != ChangeKind::Same && (self.is_selected || state.as_ref().is_some_and(Item::is_dir))
     }
 }
 
-impl Item<'_> {
-    pub fn kind(&self) -> FileType {
-        kind(&self.entry)
+impl<'a> Pair<'a> {
+    fn items(&self) -> impl Iterator<Item = &Item<'a>> {
+        self.before.iter().chain(&self.after)
     }
 
-    pub(crate) fn is_the_uppers(&self) -> bool {
-        self.upper.is_some()
+    fn is_copied_up(&self) -> bool {
+        let is_large = |item: &Item| item.entry.size >= MIN_LARGE_FILE_BYTES;
+        self.before.as_ref().is_some_and(|item| is_large(item) && !item.is_in_upper())
+            && self.after.as_ref().is_some_and(|item| is_large(item) && item.is_in_upper())
     }
-
-    /// The file that holds a file's data, and where that begins.
-    fn holder(&self, base: &Base, path: &Path) -> io::Result<(File, u64)> {
-        match self.upper {
-            None => Ok((base.read(path)?, 0)),
-            Some((outline, node)) if self.entry.digest.is_empty() => {
-                Ok((outline.spool.try_clone()?, node.data))
-            }
-            Some(_) => Err(io::Error::other(format!("the guest has not sent {path:?}"))),
-        }
-    }
-
-    /// A file's data, without its holes.
-    pub(crate) fn data(
-        &self,
-        base: &Base,
-        path: &Path,
-    ) -> io::Result<impl Iterator<Item = io::Result<smolder_proto::Extent>> + use<>> {
-        let (file, start) = self.holder(base, path)?;
-        let mut extents = Extents::new(start, self.entry.size);
-        let all = std::iter::from_fn(move || extents.next(&file).transpose());
-        Ok(all.filter(|extent| {
-            extent.as_ref().map_or(true, |extent| extent.bytes.iter().any(|&byte| byte != 0))
-        }))
-    }
-
-    /// A file's content or a link's target, unless it is longer than `most`.
-    pub fn content(&self, base: &Base, path: &Path, most: usize) -> io::Result<Option<Vec<u8>>> {
-        let Some(size) = usize::try_from(self.entry.size).ok().filter(|&size| size <= most) else {
-            return Ok(None);
-        };
-        if !self.kind().is_file() {
-            return Ok(Some(self.entry.target.clone()));
-        }
-        let ((file, start), mut bytes) = (self.holder(base, path)?, vec![0; size]);
-        file.read_exact_at(&mut bytes, start).map(|()| Some(bytes))
-    }
-
-    fn digest(&self, base: &Base, path: &Path) -> io::Result<Vec<u8>> {
-        if !self.entry.digest.is_empty() {
-            return Ok(self.entry.digest.clone());
-        }
-        let (file, start) = self.holder(base, path)?;
-        smolder_sparse::digest(&file, start..start + self.entry.size).map(Into::into)
-    }
-}
-
-fn xattrs(entry: &Entry) -> BTreeSet<(&[u8], &[u8])> {
-    entry.xattrs.iter().map(|xattr| (&xattr.name[..], &xattr.value[..])).collect()
 }
 
 impl<'a> Comparison<'a> {
-    fn in_base(&self, path: &Path, buffer: &mut [u8]) -> io::Result<Option<Item<'a>>> {
-        let Some(found) = self.base.find(path)? else { return Ok(None) };
-        let mut entry = found.entry(Vec::new(), buffer)?;
-        // A host with SELinux shows a label on every file.
-        entry.xattrs.retain(|xattr| !self.base.is_staged && xattr.name != b"security.selinux");
-        Ok(Some(Item { entry, upper: None, is_merged: found.status.is_dir() }))
-    }
-
-    fn in_upper(outline: &'a TreeIndex, node: &'a Node, beneath: Option<&Item>) -> Option<Item<'a>> {
-        let entry = node.entry.clone();
-        let is_merged = kind(&entry).is_dir() && !entry.opaque && beneath.is_some_and(|item| item.is_merged);
-        let is_whiteout = kind(&entry).is_char_device() && entry.device == 0;
-        (!is_whiteout).then_some(Item { entry, upper: Some((outline, node)), is_merged })
-    }
-
-    fn differ(&self, path: &Path, before: &Item, after: &Item) -> io::Result<bool> {
-        let facts = |entry: &Entry| (entry.mode, entry.uid, entry.gid, entry.size, entry.device);
-        let (old, new) = (&before.entry, &after.entry);
-        Ok(facts(old) != facts(new)
-            || old.target != new.target
-            || (!self.base.is_staged && xattrs(old) != xattrs(new))
-            || (old.size > 0 && before.digest(self.base, path)? != after.digest(self.base, path)?))
-    }
-
-    /// The names in a directory under which the two states may differ.
-    fn names(&self, path: &Path, sides: &[Option<Item>; 2]) -> io::Result<BTreeSet<Vec<u8>>> {
-        if !self.paths.iter().any(|chosen| path.starts_with(chosen)) {
-            let next =
-                |chosen: &PathBuf| Some(chosen.strip_prefix(path).ok()?.iter().next()?.as_bytes().to_vec());
-            return Ok(self.paths.iter().filter_map(next).collect());
+    /// Returns the changes in order of their paths, so a directory comes before its entries.
+    ///
+    /// Fails with [`Error::Missing`] for a selected path that neither state has.
+    pub fn changes(&self) -> Result<Vec<Change<'a>>, Error> {
+        let mut changes = Vec::new();
+        let mut charged_bytes = 0;
+        let mut buffer = vec![0; XATTR_BUFFER_BYTES];
+        let mut missing: BTreeSet<_> = self.paths.iter().collect();
+        let mut stack = vec![self.roots(&mut buffer)?];
+        while let Some(pair) = stack.pop() {
+            if pair.items().next().is_some() {
+                missing.remove(&pair.path);
+            }
+            for name in self.names_to_visit(&pair)?.iter().rev() {
+                let path = pair.path.join(OsStr::from_bytes(name));
+                charged_bytes += path.as_os_str().len() + size_of::<Change>();
+                if charged_bytes > MAX_METADATA_BYTES {
+                    return Err(Error::TooLarge);
+                }
+                if !self.mount_points.contains(&path) {
+                    stack.push(self.children(&pair, name, path, &mut buffer)?);
+                }
+            }
+            changes.extend(self.change_of(pair)?);
         }
-        let uppers = sides.iter().flatten().filter_map(|item| item.upper);
-        let mut names: BTreeSet<_> = uppers.flat_map(|(_, node)| node.children.keys().cloned()).collect();
-        if sides.iter().flatten().filter(|item| item.is_merged).count() == 1
-            && let Some(directory) = self.base.find(path)?
+        match missing.first() {
+            Some(&path) => Err(Error::Missing(path.clone())),
+            None => Ok(changes),
+        }
+    }
+
+    fn roots(&self, buffer: &mut [u8]) -> io::Result<Pair<'a>> {
+        let in_base = Item::from_base(self.base, "".as_ref(), buffer)?;
+        let root = |index: Option<&'a TreeIndex>| match index.and_then(|index| Some((index, index.root()?))) {
+            Some((index, node)) => Item::from_upper(index, node, in_base.as_ref()),
+            None => in_base.clone(),
+        };
+        Ok(Pair { path: PathBuf::new(), before: root(self.before), after: root(Some(self.after)) })
+    }
+
+    /// Returns what each state has at `path`, which is `name` in `directories`.
+    fn children(
+        &self,
+        directories: &Pair<'a>,
+        name: &[u8],
+        path: PathBuf,
+        buffer: &mut [u8],
+    ) -> io::Result<Pair<'a>> {
+        let shows_base = directories.items().any(Item::shows_base);
+        let in_base = if shows_base { Item::from_base(self.base, &path, buffer)? } else { None };
+        let child = |directory: &Option<Item<'a>>| directory.as_ref()?.child(name, in_base.as_ref());
+        Ok(Pair { path, before: child(&directories.before), after: child(&directories.after) })
+    }
+
+    /// Returns the names in a directory under which the two states may differ.
+    fn names_to_visit(&self, pair: &Pair) -> io::Result<BTreeSet<Vec<u8>>> {
+        if !pair.items().any(Item::is_dir) {
+            return Ok(BTreeSet::new());
+        }
+        if !self.is_selected(&pair.path) {
+            let next_name = |selected: &PathBuf| {
+                Some(selected.strip_prefix(&pair.path).ok()?.iter().next()?.as_bytes().to_vec())
+            };
+            return Ok(self.paths.iter().filter_map(next_name).collect());
+        }
+        let mut names: BTreeSet<_> = pair.items().flat_map(Item::upper_names).cloned().collect();
+        // The base's own entries can differ only if exactly one state shows them.
+        if pair.items().filter(|item| item.shows_base()).count() == 1
+            && let Some(directory) = self.base.find(&pair.path)?
         {
             names.extend(directory.names()?);
         }
         Ok(names)
     }
 
-    /// In order of their paths, so a directory comes before what is in it. Fails for a chosen path that neither state has.
-    pub fn changes(&self) -> io::Result<Vec<Change<'a>>> {
-        let (mut changes, mut bytes, mut buffer) = (Vec::new(), 0, vec![0; 1 << 16]);
-        let mut unseen: BTreeSet<_> = self.paths.iter().collect();
-        let base = self.in_base("".as_ref(), &mut buffer)?;
-        let root = |outline: Option<&'a TreeIndex>| match outline
-            .and_then(|outline| Some((outline, outline.nodes.first()?)))
-        {
-            Some((outline, node)) => Self::in_upper(outline, node, base.as_ref()),
-            None => base.clone(),
-        };
-        let mut ahead = vec![(PathBuf::new(), [self.before, Some(self.after)].map(root), false)];
-        while let Some((path, sides, is_copied_up)) = ahead.pop() {
-            if sides.iter().any(Option::is_some) {
-                unseen.remove(&path);
+    fn is_selected(&self, path: &Path) -> bool {
+        self.paths.iter().any(|selected| path.starts_with(selected))
+    }
+
+    fn change_of(&self, pair: Pair<'a>) -> io::Result<Option<Change<'a>>> {
+        let Some(kind) = self.classify(&pair)? else { return Ok(None) };
+        let is_copied_up = pair.is_copied_up();
+        let Pair { path, before, after } = pair;
+        let is_selected = self.is_selected(&path);
+        // A directory that only leads to a selected path matters only when it appears or disappears.
+        let is_reported =
+            is_selected || before.as_ref().map(Item::file_type) != after.as_ref().map(Item::file_type);
+        Ok(is_reported.then_some(Change { path, kind, before, after, is_copied_up, is_selected }))
+    }
+
+    fn classify(&self, pair: &Pair) -> io::Result<Option<ChangeKind>> {
+        let leads_to_a_mount = || self.mount_points.iter().any(|point| point.starts_with(&pair.path));
+        Ok(match (&pair.before, &pair.after) {
+            (None, None) => None,
+            (None, _) | (_, None) if leads_to_a_mount() => None,
+            (None, _) => Some(ChangeKind::Added),
+            (_, None) => Some(ChangeKind::Deleted),
+            (Some(before), Some(after)) if !before.is_in_upper() && !after.is_in_upper() => None,
+            (Some(before), Some(after)) if self.differ(&pair.path, before, after)? => {
+                Some(ChangeKind::Changed)
             }
-            let has_entries = sides.iter().flatten().any(|item| item.kind().is_dir());
-            for name in if has_entries { self.names(&path, &sides)? } else { BTreeSet::new() }.iter().rev() {
-                let path = path.join(OsStr::from_bytes(name));
-                bytes += path.as_os_str().len() + size_of::<Change>();
-                if bytes > MAX_BYTES {
-                    return Err(too_many());
-                }
-                if !self.mount_points.contains(&path) {
-                    let (entries, is_copied_up) = self.descend(&path, name, &sides, &mut buffer)?;
-                    ahead.push((path, entries, is_copied_up));
-                }
-            }
-            let [before, after] = sides;
-            let is_the_runtimes = || self.mount_points.iter().any(|point| point.starts_with(&path));
-            let verdict = match (&before, &after) {
-                (None, None) => continue,
-                (None, _) | (_, None) if is_the_runtimes() => continue,
-                (None, _) => ChangeKind::Added,
-                (_, None) => ChangeKind::Deleted,
-                (Some(Item { upper: None, .. }), Some(Item { upper: None, .. })) => continue,
-                (Some(before), Some(after)) if self.differ(&path, before, after)? => ChangeKind::Changed,
-                _ if is_copied_up => ChangeKind::Same,
-                _ => continue,
-            };
-            let is_chosen = self.paths.iter().any(|chosen| path.starts_with(chosen));
-            // Of a directory on the way, only its coming and going matters.
-            if is_chosen || before.as_ref().map(Item::kind) != after.as_ref().map(Item::kind) {
-                changes.push(Change { path, verdict, before, after, is_copied_up, is_chosen });
-            }
-        }
-        unseen.first().map_or(Ok(changes), |path| {
-            Err(io::Error::new(io::ErrorKind::NotFound, Missing((*path).clone())))
+            _ => pair.is_copied_up().then_some(ChangeKind::Same),
         })
     }
 
-    /// What each state has at `path`, which is `name` in these directories, and whether that is a large copy.
-    fn descend(
-        &self,
-        path: &Path,
-        name: &[u8],
-        above: &[Option<Item<'a>>; 2],
-        buffer: &mut [u8],
-    ) -> io::Result<([Option<Item<'a>>; 2], bool)> {
-        let base = if above.iter().flatten().any(|item| item.is_merged) {
-            self.in_base(path, buffer)?
-        } else {
-            None
-        };
-        let [before, after] = above.each_ref().map(|directory| {
-            let directory = directory.as_ref()?;
-            let beneath = base.as_ref().filter(|_| directory.is_merged);
-            match directory.upper.and_then(|(outline, node)| Some((outline, *node.children.get(name)?))) {
-                Some((outline, child)) => Self::in_upper(outline, &outline.nodes[child], beneath),
-                None => beneath.cloned(),
-            }
-        });
-        let is_large = |item: &Option<Item>, is_upper| {
-            item.as_ref().is_some_and(|item| item.entry.size >= LARGE && item.upper.is_some() == is_upper)
-        };
-        let is_copied_up = is_large(&before, false) && is_large(&after, true);
-        Ok(([before, after], is_copied_up))
+    fn differ(&self, path: &Path, before: &Item, after: &Item) -> io::Result<bool> {
+        let metadata = |entry: &Entry| (entry.mode, entry.uid, entry.gid, entry.size, entry.device);
+        Ok(metadata(&before.entry) != metadata(&after.entry)
+            || before.entry.target != after.entry.target
+            || (!self.base.is_staged() && xattrs(&before.entry) != xattrs(&after.entry))
+            || (before.entry.size > 0 && before.digest(self.base, path)? != after.digest(self.base, path)?))
     }
 }
 
-/// A chosen path that neither state has.
-#[derive(Debug)]
-pub struct Missing(pub PathBuf);
-
-impl std::fmt::Display for Missing {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "there is no {:?}", self.0)
-    }
+fn xattrs(entry: &Entry) -> BTreeSet<(&[u8], &[u8])> {
+    entry.xattrs.iter().map(|xattr| (&xattr.name[..], &xattr.value[..])).collect()
 }
-
-impl std::error::Error for Missing {}

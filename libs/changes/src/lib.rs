@@ -1,31 +1,39 @@
-//! What a container has changed in a tree, and the ways to undo that or to apply it to the host. Everything here blocks.
+//! Finds what a container has changed in a tree, and undoes that or applies it to the host. Everything here blocks.
 //!
-//! A tree is an upper over a base. The base is a directory on the host: an image's mount, or a staged directory. The upper
-//! is an [`Outline`] of what a guest has told, none of which is trusted. Two states of a tree are compared only where an
-//! upper has something, so the cost follows the changes and not the base.
+//! A tree is an upper over a [`Base`]. The base is a directory on the host: an image's mount, or a staged
+//! directory. The upper is a [`TreeIndex`] of what a guest has reported, none of which is trusted. Two states of a
+//! tree are compared only where an upper has something, so the cost follows the changes and not the base.
+
+#![deny(missing_docs)]
 
 mod apply;
 mod base;
+mod baseline;
 mod compare;
-mod outline;
-mod survey;
+mod error;
+mod index;
+mod item;
 #[cfg(test)]
 mod tests;
 mod undo;
 
 use std::path::{Path, PathBuf};
 
-pub use self::apply::{Applied, Plan};
+pub use self::apply::{Applied, ApplyPlan};
 pub use self::base::Base;
-pub use self::compare::{Change, ChangeKind, Comparison, Item, Missing};
-pub use self::outline::TreeIndex;
-pub use self::survey::Baseline;
-pub use self::undo::{bytes_needed, restoring};
+pub use self::baseline::Baseline;
+pub use self::compare::{Change, ChangeKind, Comparison};
+pub use self::error::Error;
+pub use self::index::TreeIndex;
+pub use self::item::Item;
+pub use self::undo::{bytes_needed, undo_pieces};
 
-/// What these paths of a container choose of the tree that is on `place`, from that tree's root. No paths choose all.
-pub fn narrow(paths: &[PathBuf], place: &Path) -> Vec<PathBuf> {
-    if paths.is_empty() || paths.iter().any(|path| place.starts_with(path)) {
+/// Converts paths in a container to what they select of the tree that is mounted on `mount_path`.
+///
+/// The results are relative to the tree's root. An empty list of paths selects the whole tree.
+pub fn narrow(paths: &[PathBuf], mount_path: &Path) -> Vec<PathBuf> {
+    if paths.is_empty() || paths.iter().any(|path| mount_path.starts_with(path)) {
         return vec![PathBuf::new()];
     }
-    paths.iter().filter_map(|path| Some(path.strip_prefix(place).ok()?.into())).collect()
+    paths.iter().filter_map(|path| Some(path.strip_prefix(mount_path).ok()?.into())).collect()
 }

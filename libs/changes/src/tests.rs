@@ -1,4 +1,4 @@
-//! Seeded operations on a real overlay, against a plain walk of the whole trees.
+//! Runs seeded operations on a real overlay, and checks the results against a plain walk of the whole trees.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
@@ -11,20 +11,22 @@ use smolder_upper::{Applier, Pieces};
 
 use super::*;
 
+/// The mode, the owner and the content of each path.
 type Listing = BTreeMap<PathBuf, (u32, u32, Vec<u8>)>;
 
 fn list(root: &Path) -> Listing {
     let describe = |entry: walkdir::DirEntry| {
-        let (path, status) = (entry.path(), entry.metadata().unwrap());
+        let path = entry.path();
+        let metadata = entry.metadata().unwrap();
         let target = fs::read_link(path).map(|target| target.into_os_string().into_encoded_bytes());
-        let content = if status.is_file() { fs::read(path).unwrap() } else { target.unwrap_or_default() };
-        (path.strip_prefix(root).unwrap().into(), (status.mode(), status.uid(), content))
+        let content = if metadata.is_file() { fs::read(path).unwrap() } else { target.unwrap_or_default() };
+        (path.strip_prefix(root).unwrap().into(), (metadata.mode(), metadata.uid(), content))
     };
     walkdir::WalkDir::new(root).into_iter().map(Result::unwrap).map(describe).collect()
 }
 
 fn differences(before: &Listing, after: &Listing) -> Vec<(PathBuf, ChangeKind)> {
-    let judge = |path: &PathBuf| match (before.get(path), after.get(path)) {
+    let classify = |path: &PathBuf| match (before.get(path), after.get(path)) {
         (None, _) => Some((path.clone(), ChangeKind::Added)),
         (_, None) => Some((path.clone(), ChangeKind::Deleted)),
         (old, new) => (old != new).then(|| (path.clone(), ChangeKind::Changed)),
@@ -34,12 +36,12 @@ fn differences(before: &Listing, after: &Listing) -> Vec<(PathBuf, ChangeKind)> 
         .chain(after.keys())
         .collect::<std::collections::BTreeSet<_>>()
         .into_iter()
-        .filter_map(judge)
+        .filter_map(classify)
         .collect()
 }
 
-/// Most of these fail, as they would for a user.
-fn stir(root: &Path, outside: &Path, random: &mut fastrand::Rng, steps: usize) {
+/// Tries random operations under `root`. Most of them fail, as they would for a user.
+fn mutate(root: &Path, outside: &Path, random: &mut fastrand::Rng, steps: usize) {
     for _ in 0..steps {
         let mut any = || {
             (0..random.u8(1..4))
@@ -64,87 +66,91 @@ fn stir(root: &Path, outside: &Path, random: &mut fastrand::Rng, steps: usize) {
     }
 }
 
-struct Bench {
-    folder: tempfile::TempDir,
+/// An overlay on a private tmpfs, with a directory outside it that symbolic links point to.
+struct Fixture {
+    dir: tempfile::TempDir,
 }
 
-impl Bench {
+impl Fixture {
     fn new(random: &mut fastrand::Rng) -> Self {
-        let bench = Self { folder: tempfile::tempdir().unwrap() };
-        bench.run("mount -t tmpfs tmpfs .");
-        bench.run("mkdir base upper work merged outside");
-        stir(&bench.path("base"), &bench.path("outside"), random, 80);
-        bench.run("mount -t overlay overlay -o lowerdir=base,upperdir=upper,workdir=work,index=off,metacopy=off,redirect_dir=off merged");
-        bench
+        let fixture = Self { dir: tempfile::tempdir().unwrap() };
+        fixture.run("mount -t tmpfs tmpfs .");
+        fixture.run("mkdir base upper work merged outside");
+        mutate(&fixture.path("base"), &fixture.path("outside"), random, 80);
+        fixture.run("mount -t overlay overlay -o lowerdir=base,upperdir=upper,workdir=work,index=off,metacopy=off,redirect_dir=off merged");
+        fixture
     }
 
     fn run(&self, script: &str) {
-        assert!(
-            Command::new("sh").args(["-c", script]).current_dir(&self.folder).status().unwrap().success()
-        );
+        assert!(Command::new("sh").args(["-c", script]).current_dir(&self.dir).status().unwrap().success());
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.dir.path().join(name)
     }
 
-    fn outline(&self, paths: &[PathBuf], largest_file: u64) -> TreeIndex {
+    fn index(&self, paths: &[PathBuf], largest_file: u64) -> TreeIndex {
         let paths = paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
-        let mut outline = TreeIndex::new(self.folder.path()).unwrap();
+        let mut index = TreeIndex::new(self.dir.path()).unwrap();
         let pieces = Pieces::of(&[self.path("upper")]).unwrap().only(Selection { paths, largest_file });
-        pieces.for_each(|piece| outline.take(piece.unwrap()).unwrap());
-        outline
+        pieces.for_each(|piece| index.push(piece.unwrap()).unwrap());
+        index
     }
 }
 
-impl Drop for Bench {
+impl Drop for Fixture {
     fn drop(&mut self) {
-        let _ = Command::new("umount").arg("-l").arg(self.folder.path()).status();
+        let _ = Command::new("umount").arg("-l").arg(self.dir.path()).status();
     }
 }
 
-fn verdicts(changes: &[Change]) -> Vec<(PathBuf, ChangeKind)> {
-    changes.iter().map(|change| (change.path.clone(), change.verdict)).collect()
+fn kinds(changes: &[Change]) -> Vec<(PathBuf, ChangeKind)> {
+    changes.iter().map(|change| (change.path.clone(), change.kind)).collect()
 }
 
 #[test]
 fn a_diff_is_a_full_comparison_and_undoing_it_leaves_none() {
-    let (mut random, mut seen) = (fastrand::Rng::with_seed(7), 0);
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut seen = 0;
     for round in 0..60 {
-        let (bench, all) = (Bench::new(&mut random), [PathBuf::new()]);
-        let (base, merged) = (Base::image(&bench.path("base")).unwrap(), bench.path("merged"));
+        let fixture = Fixture::new(&mut random);
+        let all = [PathBuf::new()];
+        let base = Base::image(&fixture.path("base")).unwrap();
+        let merged = fixture.path("merged");
         let earlier = (round % 2 == 1).then(|| {
-            stir(&merged, &bench.path("outside"), &mut random, 40);
-            bench.outline(&all, u64::MAX)
+            mutate(&merged, &fixture.path("outside"), &mut random, 40);
+            fixture.index(&all, u64::MAX)
         });
         let then = list(&merged);
-        stir(&merged, &bench.path("outside"), &mut random, 60);
+        mutate(&merged, &fixture.path("outside"), &mut random, 60);
         let one = random.choice(differences(&then, &list(&merged))).map(|(path, _)| path);
         for paths in [&Vec::from_iter(one)[..], &all] {
-            let (now, after) = (list(&merged), bench.outline(paths, 0));
+            let now = list(&merged);
+            let after = fixture.index(paths, 0);
             let comparison =
                 Comparison { base: &base, before: earlier.as_ref(), after: &after, mount_points: &[], paths };
-            let (changes, mut expected) = (comparison.changes().unwrap(), differences(&then, &now));
-            let is_chosen = |path: &PathBuf| paths.iter().any(|chosen| path.starts_with(chosen));
-            let mut listed = verdicts(&changes);
+            let changes = comparison.changes().unwrap();
+            let mut expected = differences(&then, &now);
+            let is_selected = |path: &PathBuf| paths.iter().any(|selected| path.starts_with(selected));
+            let mut listed = kinds(&changes);
             [&mut listed, &mut expected]
                 .into_iter()
-                .for_each(|list| list.retain(|(path, _)| is_chosen(path)));
+                .for_each(|list| list.retain(|(path, _)| is_selected(path)));
             assert_eq!(listed, expected, "round {round}");
             seen += listed.len();
-            let pieces = restoring(&base, &changes).collect::<Result<_, _>>().unwrap();
+            let pieces = undo_pieces(&base, &changes).collect::<Result<_, _>>().unwrap();
             Applier::new(&merged)
                 .take_batch(pieces)
                 .unwrap()
                 .into_iter()
                 .for_each(|applier| applier.finish().unwrap());
             let left = list(&merged);
-            assert!(differences(&then, &left).iter().all(|(path, _)| !is_chosen(path)), "round {round}");
+            assert!(differences(&then, &left).iter().all(|(path, _)| !is_selected(path)), "round {round}");
             let is_on_the_way = |path: &PathBuf| {
-                paths.iter().any(|chosen| chosen.starts_with(path) && then.contains_key(chosen))
+                paths.iter().any(|selected| selected.starts_with(path) && then.contains_key(selected))
             };
             assert!(
-                differences(&now, &left).iter().all(|(path, _)| is_chosen(path) || is_on_the_way(path)),
+                differences(&now, &left).iter().all(|(path, _)| is_selected(path) || is_on_the_way(path)),
                 "round {round}"
             );
         }
@@ -157,25 +163,29 @@ fn a_diff_is_a_full_comparison_and_undoing_it_leaves_none() {
 fn applying_makes_the_host_equal_and_no_link_leads_out() {
     let mut random = fastrand::Rng::with_seed(8);
     for round in 0..60 {
-        let (bench, paths, place) = (Bench::new(&mut random), [PathBuf::new()], Path::new("/src"));
-        let (base, mut survey) = (Base::staged(&bench.path("base")).unwrap(), Baseline::default());
-        survey
-            .add(place, &bench.path("base"), 1000)
-            .and_then(|()| survey.save(&bench.path("survey")))
+        let fixture = Fixture::new(&mut random);
+        let paths = [PathBuf::new()];
+        let mount_path = Path::new("/src");
+        let base = Base::staged(&fixture.path("base")).unwrap();
+        let mut baseline = Baseline::default();
+        baseline
+            .add(mount_path, &fixture.path("base"), 1000)
+            .and_then(|()| baseline.save(&fixture.path("baseline")))
             .unwrap();
-        stir(&bench.path("merged"), &bench.path("outside"), &mut random, 80);
-        let (view, outside, after) =
-            (list(&bench.path("merged")), list(&bench.path("outside")), bench.outline(&paths, u64::MAX));
+        mutate(&fixture.path("merged"), &fixture.path("outside"), &mut random, 80);
+        let view = list(&fixture.path("merged"));
+        let outside = list(&fixture.path("outside"));
+        let after = fixture.index(&paths, u64::MAX);
         let changes =
             Comparison { base: &base, before: None, after: &after, mount_points: &[], paths: &paths }
                 .changes()
                 .unwrap();
-        let (plan, mut survey) =
-            (Plan { base: &base, place, changes: &changes }, Baseline::load(&bench.path("survey")).unwrap());
-        assert_eq!(plan.conflicts(&survey).unwrap(), [] as [PathBuf; 0]);
-        plan.carry_out(&mut survey, &mut Applied::default()).unwrap();
+        let plan = ApplyPlan { base: &base, mount_path, changes: &changes };
+        let mut baseline = Baseline::load(&fixture.path("baseline")).unwrap();
+        assert_eq!(plan.conflicts(&baseline).unwrap(), [] as [PathBuf; 0]);
+        plan.execute(&mut baseline, &mut Applied::default()).unwrap();
         assert_eq!(
-            (list(&bench.path("base")), list(&bench.path("outside"))),
+            (list(&fixture.path("base")), list(&fixture.path("outside"))),
             (view, outside),
             "round {round}"
         );
@@ -199,9 +209,9 @@ fn pieces_that_no_upper_gives_are_refused() {
         vec![entry(1, b"a", file, u64::MAX)],
         vec![entry(1, b"a", file, 1), data],
     ] {
-        let mut outline = TreeIndex::new(&std::env::temp_dir()).unwrap();
-        outline.take(entry(0, b"", directory, 0)).unwrap();
-        assert!(pieces.iter().try_for_each(|piece| outline.take(piece.clone())).is_err(), "{pieces:?}");
+        let mut index = TreeIndex::new(&std::env::temp_dir()).unwrap();
+        index.push(entry(0, b"", directory, 0)).unwrap();
+        assert!(pieces.iter().try_for_each(|piece| index.push(piece.clone())).is_err(), "{pieces:?}");
     }
 }
 
@@ -215,9 +225,9 @@ fn a_link_is_charged_for_all_that_it_repeats() {
         link_group: 1,
         ..Entry::default()
     };
-    let mut outline = TreeIndex::new(&std::env::temp_dir()).unwrap();
-    outline.take(entry(Entry { mode: 0o040_755, ..Entry::default() })).unwrap();
+    let mut index = TreeIndex::new(&std::env::temp_dir()).unwrap();
+    index.push(entry(Entry { mode: 0o040_755, ..Entry::default() })).unwrap();
     let xattrs = vec![smolder_proto::Xattr { name: b"user.a".into(), value: vec![0; 4 << 20] }];
-    outline.take(entry(Entry { xattrs, ..link(0) })).unwrap();
-    assert_eq!((1..300).find(|&n| outline.take(entry(link(n))).is_err()), Some(255));
+    index.push(entry(Entry { xattrs, ..link(0) })).unwrap();
+    assert_eq!((1..300).find(|&n| index.push(entry(link(n))).is_err()), Some(255));
 }

@@ -1,0 +1,81 @@
+//! `smolder drive`.
+
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Subcommand;
+use smolder_config::StorageName;
+use smolder_node::Namespace;
+use smolder_node::drives::{self, DriveInfo};
+
+use crate::output::{Output, warn};
+use crate::table;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create an empty drive. A sandbox mounts it with the annotation smolder.drive.NAME=/path
+    Create {
+        /// The drive's name
+        name: StorageName,
+    },
+    /// List the drives, each with the sandboxes on this host that use it
+    Ls,
+    /// Remove drives, with all their files
+    Rm {
+        /// The names of the drives
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<StorageName>,
+    },
+    /// Mount a drive in a running sandbox
+    Attach {
+        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        sandbox: String,
+        /// The drive's name
+        name: String,
+        /// The mount point in the container. Add `:ro` to make the mount read-only
+        #[arg(value_name = "PATH[:ro]")]
+        mount: String,
+    },
+    /// Unmount a drive from a running sandbox. Files that the sandbox has open on the drive stop working
+    Detach {
+        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        sandbox: String,
+        /// The drive's name
+        name: String,
+    },
+}
+
+pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) -> Result<ExitCode> {
+    match command {
+        Command::Create { name } => drives::create(namespace, &name)?,
+        Command::Rm { names } => {
+            return Ok(output.errors(names.iter().filter_map(|name| drives::remove(namespace, name).err())));
+        }
+        Command::Ls => {
+            let listing = drives::list(namespace).await?;
+            warn(&listing.warnings);
+            output.render(&listing.items, || render(&listing.items))?;
+        }
+        Command::Attach { sandbox, name, mount } => {
+            drives::attach(namespace, &sandbox, &name, &mount).await?
+        }
+        Command::Detach { sandbox, name } => {
+            let detach = async { namespace.connect(&sandbox).await?.detach_drive(&name).await };
+            detach.await.with_context(|| format!("detach from {sandbox}"))?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn render(drives: &[DriveInfo]) -> Result<String> {
+    let rows = drives.iter().map(|drive| {
+        [
+            drive.name.clone(),
+            drive.sandboxes.len().to_string(),
+            table::date(drive.created_unix_millis),
+            drive.path.display().to_string(),
+        ]
+        .map(Some)
+    });
+    table::with_titles(["NAME", "SANDBOXES", "CREATED", "ON THE HOST"], rows)
+}

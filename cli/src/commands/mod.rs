@@ -1,0 +1,51 @@
+//! The commands that operate on the node. Each parses its arguments, calls `smolder-node` and prints the result.
+
+mod changes;
+mod checkpoints;
+mod drives;
+#[cfg(test)]
+mod example;
+mod gates;
+mod log;
+mod metrics;
+mod sandboxes;
+mod serve;
+mod show;
+mod storage;
+mod top;
+mod volumes;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Subcommand;
+use smolder_node::{Namespace, Node};
+
+use crate::output::Output;
+use crate::system;
+
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Sandboxes(sandboxes::Command),
+    #[command(flatten)]
+    Checkpoints(checkpoints::Command),
+    #[command(flatten)]
+    Changes(changes::Command),
+    #[command(flatten)]
+    Storage(storage::Command),
+}
+
+pub fn run(command: Command, namespace: &str, output: Output) -> Result<ExitCode> {
+    let node = Node::new(system::load_config()?);
+    // The namespace is checked here and not by clap, so that a stray CONTAINERD_NAMESPACE cannot stop `install`
+    // or `doctor`.
+    let namespace = Namespace::new(&node, namespace)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match command {
+        Command::Sandboxes(command) => runtime.block_on(sandboxes::run(command, &namespace, output)),
+        Command::Checkpoints(command) => runtime.block_on(checkpoints::run(command, &namespace, output)),
+        Command::Changes(command) => runtime.block_on(changes::run(command, &namespace, output)),
+        Command::Storage(command) => runtime.block_on(storage::run(command, &namespace, output)),
+    }
+}

@@ -1,0 +1,42 @@
+//! The checkpoints of one containerd namespace, together with the containerd that keeps their images.
+
+use smolder_config::Config;
+use smolder_containerd::Client;
+use smolder_vm_snapshot::{CheckpointStore, Name};
+
+use crate::error::{Context, Result, require_root};
+use crate::namespace::{KUBERNETES_NAMESPACE, Namespace};
+
+pub(super) struct Store {
+    pub checkpoints: CheckpointStore,
+    pub containerd: Client,
+}
+
+/// Returns the containerd namespace that holds a checkpoint. Users do not think of a pod's checkpoint as being
+/// in one, so a name with a Kubernetes namespace overrides theirs.
+pub(super) fn namespace_of<'a>(namespace: &'a Namespace, name: &Name) -> &'a str {
+    if name.kubernetes.is_some() { KUBERNETES_NAMESPACE } else { namespace.name().as_str() }
+}
+
+impl Store {
+    pub fn open(config: &Config, namespace: &str) -> Result<Self> {
+        require_root()?;
+        Ok(Self {
+            checkpoints: CheckpointStore::new(config, namespace),
+            containerd: Client::new(config, namespace)?,
+        })
+    }
+
+    /// Lets containerd collect the images that no checkpoint needs.
+    pub async fn release_images(&self) -> Result<()> {
+        let _lock = self.checkpoints.lock()?;
+        let mut chains = Vec::new();
+        for (_, record) in self.checkpoints.list()? {
+            // A checkpoint whose record cannot be read may need any image.
+            let Ok(record) = record else { return Ok(()) };
+            chains.push(record.image.chain);
+        }
+        let released = self.containerd.retain_image_leases(chains.iter().map(String::as_str)).await;
+        released.context("the images are still kept; run `smolder prune` later")
+    }
+}

@@ -1,0 +1,70 @@
+//! Drives: directories on the host that many sandboxes mount at once.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+use smolder_config::{Attachment, StorageName};
+use smolder_proto::control;
+use smolder_store::{Drives, Listed};
+
+use crate::error::{Context, Error, Result};
+use crate::namespace::Namespace;
+use crate::sandbox::Sandbox;
+use crate::warning::Listing;
+
+/// A drive as it is listed.
+#[derive(Debug, Serialize)]
+pub struct DriveInfo {
+    /// The drive's name.
+    pub name: String,
+    /// The directory on the host that holds the drive's files.
+    pub path: PathBuf,
+    /// When the drive was created.
+    pub created_unix_millis: u64,
+    /// The IDs of the sandboxes on this host that have the drive.
+    pub sandboxes: Vec<String>,
+}
+
+fn store(namespace: &Namespace) -> Drives {
+    Drives::new(namespace.config(), namespace.name().as_str())
+}
+
+/// Creates an empty drive.
+pub fn create(namespace: &Namespace, name: &StorageName) -> Result<()> {
+    Ok(store(namespace).create(name)?)
+}
+
+/// Removes a drive that is not in use, with all its files.
+pub fn remove(namespace: &Namespace, name: &StorageName) -> Result<()> {
+    Ok(store(namespace).remove(name)?)
+}
+
+/// Lists the namespace's drives.
+pub async fn list(namespace: &Namespace<'_>) -> Result<Listing<DriveInfo>> {
+    let sandboxes = namespace.node().list(Some(namespace.name())).await?;
+    let drives = store(namespace).list()?;
+    Ok(Listing::new(drives.into_iter().map(|Listed { name, found }| {
+        let info = found.map(|drive| DriveInfo {
+            name: name.to_string(),
+            path: drive.files.clone(),
+            created_unix_millis: drive.created_unix_millis,
+            sandboxes: users(&sandboxes, &name.to_string()),
+        });
+        (name, info)
+    })))
+}
+
+fn users(sandboxes: &[Sandbox], drive: &str) -> Vec<String> {
+    let has_drive =
+        |sandbox: &&Sandbox| sandbox.stats.drives.iter().flatten().any(|attached| attached.name == drive);
+    sandboxes.iter().filter(has_drive).map(|sandbox| sandbox.key.id.as_str().to_owned()).collect()
+}
+
+/// Mounts a drive in a running sandbox. `mount` is a path in the container, with an optional `:ro`.
+pub async fn attach(namespace: &Namespace<'_>, sandbox: &str, name: &str, mount: &str) -> Result<()> {
+    let Attachment { path, readonly, .. } =
+        Attachment::parse(name, mount).map_err(|cause| Error::InvalidArgument(cause.to_string()))?;
+    let drive = control::Attachment { name: name.into(), path: path.to_string_lossy().into(), readonly };
+    let attach = async { namespace.connect(sandbox).await?.attach_drive(drive).await };
+    attach.await.context(format!("attach to {sandbox}"))
+}

@@ -1,0 +1,158 @@
+//! Finds this host's sandboxes: live ones by their sockets, and stored ones by their files.
+//!
+//! A directory that cannot be read fails a whole listing, so that it cannot pass for an empty one. A shim that
+//! fails to answer only makes its own sandbox unreachable.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use futures_util::future::try_join_all;
+use smolder_config::Config;
+use smolder_store::layout::snapshot;
+use tokio::sync::Semaphore;
+
+use crate::control::Connection;
+use crate::error::{Error, Result, require_root};
+use crate::key::{Component, Key};
+use crate::sandbox::Sandbox;
+
+/// Each connection takes two descriptors, and a process usually has 1024.
+const MAX_CONNECTIONS: usize = 128;
+
+/// The sandboxes of this host, in all containerd namespaces.
+pub struct Node {
+    config: Config,
+    connections: Semaphore,
+}
+
+impl Node {
+    /// Creates the node that `config` describes, without touching any file.
+    pub fn new(config: Config) -> Self {
+        Self { config, connections: Semaphore::new(MAX_CONNECTIONS) }
+    }
+
+    /// Returns the node's configuration.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Lists the sandboxes of one namespace or of all, in order of namespace and ID, without waking any.
+    pub async fn list(&self, namespace: Option<&Component>) -> Result<Vec<Sandbox>> {
+        let mut keys = self.keys_with_sockets(namespace)?;
+        let suspended = self.suspended_keys(namespace)?;
+        keys.extend(suspended.iter().cloned());
+        let describe = async |key: Key| -> Result<Option<Sandbox>> {
+            // A sandbox in standby has the same files as a stored one, and differs by having a live shim.
+            let live = self.describe(&key).await?;
+            Ok(live.or_else(|| suspended.contains(&key).then(|| Sandbox::stored(key))))
+        };
+        Ok(try_join_all(keys.into_iter().map(describe)).await?.into_iter().flatten().collect())
+    }
+
+    /// Describes a sandbox, or returns `None` if it has no live shim.
+    pub async fn describe(&self, key: &Key) -> Result<Option<Sandbox>> {
+        let description = match self.open(key).await {
+            Ok(None) => return Ok(None),
+            Ok(Some(mut connection)) => connection.describe().await,
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return Err(cannot_open(&self.socket_path(key), error));
+            }
+            Err(error) => Err(cannot_open(&self.socket_path(key), error)),
+        };
+        Ok(Some(match description {
+            Ok(description) => Sandbox::from_description(key.clone(), description),
+            Err(error) => Sandbox::unreachable(key.clone(), error.to_string()),
+        }))
+    }
+
+    /// Connects to a sandbox's shim, or returns `None` if it has no live shim.
+    pub async fn connect(&self, key: &Key) -> Result<Option<Connection<'_>>> {
+        self.open(key).await.map_err(|error| cannot_open(&self.socket_path(key), error))
+    }
+
+    /// Fails if [`Self::list`] could not read the node's directories. Waits for no shim.
+    pub fn check_access(&self) -> Result<()> {
+        self.keys_with_sockets(None)?;
+        self.suspended_keys(None)?;
+        Ok(())
+    }
+
+    /// Returns the sandboxes that are suspended on disk, whether or not they have a shim.
+    fn suspended_keys(&self, namespace: Option<&Component>) -> Result<BTreeSet<Key>> {
+        let snapshots = self.config.root.join(snapshot::ALL);
+        let mut keys = BTreeSet::new();
+        for container in entry_names(&snapshots)? {
+            let sandboxes = snapshots.join(container).join(snapshot::SANDBOXES);
+            for name in entry_names(&sandboxes)? {
+                let Some(key) = name.split_once('+').and_then(|(namespace, id)| Key::new(namespace, id))
+                else {
+                    continue;
+                };
+                if namespace.is_some_and(|namespace| *namespace != key.namespace) {
+                    continue;
+                }
+                let record = sandboxes.join(name).join(snapshot::SUSPEND_RECORD);
+                if read_if_present(&record, fs::metadata)?.is_some() {
+                    keys.insert(key);
+                }
+            }
+        }
+        Ok(keys)
+    }
+
+    fn keys_with_sockets(&self, namespace: Option<&Component>) -> Result<BTreeSet<Key>> {
+        let sockets = self.config.control_sockets();
+        let namespaces = match namespace {
+            Some(namespace) => vec![namespace.as_str().to_owned()],
+            None => entry_names(&sockets)?,
+        };
+        let mut keys = BTreeSet::new();
+        for namespace in namespaces {
+            let names = entry_names(&sockets.join(&namespace))?;
+            keys.extend(names.iter().filter_map(|name| Key::new(&namespace, name.strip_suffix(".sock")?)));
+        }
+        Ok(keys)
+    }
+
+    async fn open(&self, key: &Key) -> io::Result<Option<Connection<'_>>> {
+        let permit = self.connections.acquire().await.expect("the semaphore is never closed");
+        Connection::open(&self.socket_dir(key), &socket_name(key), permit).await
+    }
+
+    fn socket_dir(&self, key: &Key) -> PathBuf {
+        self.config.control_sockets().join(key.namespace.as_str())
+    }
+
+    fn socket_path(&self, key: &Key) -> PathBuf {
+        self.socket_dir(key).join(socket_name(key))
+    }
+}
+
+fn socket_name(key: &Key) -> String {
+    format!("{}.sock", key.id.as_str())
+}
+
+fn entry_names(directory: &Path) -> Result<Vec<String>> {
+    let read = |directory| fs::read_dir(directory)?.collect::<io::Result<Vec<_>>>();
+    let entries = read_if_present(directory, read)?.unwrap_or_default();
+    Ok(entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect())
+}
+
+/// Calls `read`, and returns `None` if the path is missing, because sandboxes come and go during a listing.
+fn read_if_present<'a, T>(path: &'a Path, read: impl FnOnce(&'a Path) -> io::Result<T>) -> Result<Option<T>> {
+    match read(path) {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        Err(error) => Err(cannot_open(path, error)),
+    }
+}
+
+fn cannot_open(path: &Path, error: io::Error) -> Error {
+    let cause = match require_root() {
+        Err(needs_root) if error.kind() == ErrorKind::PermissionDenied => needs_root.context(error),
+        _ => error.into(),
+    };
+    cause.context(format_args!("cannot open {}", path.display()))
+}

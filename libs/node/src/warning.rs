@@ -1,0 +1,98 @@
+//! What a user should know about an operation that succeeded.
+
+use std::fmt;
+use std::io;
+use std::path::PathBuf;
+
+use crate::text::{abbreviate, escape_path};
+
+/// How many containers a warning names.
+const MAX_NAMED_CONTAINERS: usize = 5;
+
+/// A fact that does not fail an operation. Its `Display` is the message for users.
+#[derive(Debug)]
+pub enum Warning {
+    /// A checkpoint, volume or drive cannot be read, and is left out of a listing.
+    Unreadable {
+        /// Its name.
+        name: String,
+        /// Why it cannot be read.
+        cause: io::Error,
+    },
+    /// A warning in a shim's own words.
+    Shim(String),
+    /// Clones write to these bind mounts together with their source.
+    SharedBindMounts(Vec<String>),
+    /// A staged file was not applied, because it would give the guest privileges on the host.
+    NotApplied(PathBuf),
+    /// A checkpoint was not pruned, because containers start from it.
+    CheckpointKept {
+        /// The checkpoint's name.
+        checkpoint: String,
+        /// The containers whose `smolder.from` names the checkpoint.
+        containers: Vec<String>,
+    },
+    /// A checkpoint was removed although containers start from it.
+    CheckpointWasInUse {
+        /// The checkpoint's name.
+        checkpoint: String,
+        /// The containers whose `smolder.from` names the checkpoint.
+        containers: Vec<String>,
+    },
+}
+
+/// The items that could be read, with a warning for each that could not.
+pub struct Listing<T> {
+    /// The readable items.
+    pub items: Vec<T>,
+    /// One [`Warning::Unreadable`] for each other item.
+    pub warnings: Vec<Warning>,
+}
+
+impl<T> Listing<T> {
+    pub(crate) fn new<N: ToString>(entries: impl IntoIterator<Item = (N, io::Result<T>)>) -> Self {
+        let mut listing = Self { items: Vec::new(), warnings: Vec::new() };
+        for (name, entry) in entries {
+            match entry {
+                Ok(item) => listing.items.push(item),
+                Err(cause) => listing.warnings.push(Warning::Unreadable { name: name.to_string(), cause }),
+            }
+        }
+        listing
+    }
+}
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unreadable { name, cause } => write!(f, "{name}: {cause}"),
+            Self::Shim(message) => f.write_str(message),
+            Self::SharedBindMounts(paths) => {
+                write!(
+                    f,
+                    "the clones and their source all write to the same bind mounts: {}",
+                    paths.join(", ")
+                )
+            }
+            Self::NotApplied(path) => {
+                write!(
+                    f,
+                    "{} is a device, a socket or a set-ID program, and is not applied",
+                    escape_path(path)
+                )
+            }
+            Self::CheckpointKept { checkpoint, containers } => write!(
+                f,
+                "the checkpoint {checkpoint} is kept, because it is the smolder.from of {}; `smolder forget` \
+                 removes it anyway",
+                abbreviate(containers, MAX_NAMED_CONTAINERS)
+            ),
+            Self::CheckpointWasInUse { checkpoint, containers } => write!(
+                f,
+                "the checkpoint {checkpoint} was the smolder.from of {}; running tasks go on, but a start that \
+                 needs the checkpoint will fail",
+                abbreviate(containers, MAX_NAMED_CONTAINERS)
+            ),
+        }
+    }
+}
