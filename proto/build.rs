@@ -1,4 +1,24 @@
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! Generates the Rust types of both protocols, and the table that the decode limits use.
+
+#[path = "src/decode_limits/nesting.rs"]
+mod nesting;
+
+use std::error::Error;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use prost::Message;
+use prost_types::FileDescriptorSet;
+
+/// The large variants of oneofs. Boxing these keeps every other variant small.
+const BOXED_FIELDS: [&str; 4] = [
+    ".smolder.agent.v1.Piece.kind.entry",
+    ".smolder.agent.v1.Reply.result.response",
+    ".smolder.agent.v1.Request.kind.create",
+    ".smolder.agent.v1.Request.kind.exec",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=agent.proto");
     println!("cargo::rerun-if-changed=control.proto");
     #[cfg(feature = "control")]
@@ -6,9 +26,21 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .extern_path(".smolder.agent.v1", "crate")
         .compile_fds(protox::compile(["control.proto"], ["."])?)?;
 
-    let files = protox::compile(["agent.proto"], ["."])?;
+    let descriptors = protox::compile(["agent.proto"], ["."])?;
+    write_nesting_table(&descriptors)?;
     let mut config = prost_build::Config::new();
-    config.btree_map(["."]).boxed(".smolder.agent.v1.Request.kind.create");
-    config.boxed(".smolder.agent.v1.Piece.kind.entry").boxed(".smolder.agent.v1.Reply.result.response");
-    Ok(config.boxed(".smolder.agent.v1.Request.kind.exec").compile_fds(files)?)
+    config.btree_map(["."]);
+    for field in BOXED_FIELDS {
+        config.boxed(field);
+    }
+    Ok(config.compile_fds(descriptors)?)
+}
+
+/// Writes the nesting table as a Rust expression, and the descriptors for the table's tests.
+fn write_nesting_table(descriptors: &FileDescriptorSet) -> Result<(), Box<dyn Error>> {
+    let out_dir = PathBuf::from(env::var_os("OUT_DIR").ok_or("OUT_DIR is not set")?);
+    let rows: Vec<_> = nesting::table(descriptors).iter().map(|row| format!("&{row:?}")).collect();
+    fs::write(out_dir.join("nesting_table.rs"), format!("&[{}]", rows.join(", ")))?;
+    fs::write(out_dir.join("agent_descriptors.bin"), descriptors.encode_to_vec())?;
+    Ok(())
 }

@@ -1,65 +1,76 @@
-//! Messages on a byte stream, each behind its length.
+//! Framing: on the byte stream, each message follows its length as four little-endian bytes.
 
 use prost::Message;
 
 use crate::ToHost;
-use crate::census::count_parts;
+use crate::decode_limits::count_fields;
+use crate::flow_control::CHUNK;
 
-/// containerd's own limit on a call, and so on a spec.
-const LARGEST: usize = 4 << 20;
-/// A batch of an upper's pieces has the most, about 80,000.
-const MAX_PARTS: usize = 1 << 17;
+/// The longest message. It equals containerd's own limit on a call, and so on a spec.
+const MAX_FRAME_BYTES: usize = 4 << 20;
+/// The most strings and nested messages in a guest's message. The largest honest message, a batch of an
+/// upper's pieces, has about 80,000.
+const MAX_FIELDS: usize = 1 << 17;
 
+/// Why a message could not be encoded or decoded.
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
-    #[error("a message of {0} bytes is over the limit of {LARGEST}")]
+    /// The message has this length, which is over the limit.
+    #[error("a message of {0} bytes is over the limit of {MAX_FRAME_BYTES}")]
     TooLarge(usize),
-    #[error("a message is malformed, or has more than {MAX_PARTS} parts")]
-    TooManyParts,
+    /// A guest's message would take too much memory to decode, or its fields cannot be counted.
+    #[error("a message is malformed, or has more than {MAX_FIELDS} parts")]
+    TooManyFields,
+    /// The bytes are not a message of the expected type.
     #[error(transparent)]
     Malformed(#[from] prost::DecodeError),
 }
 
-/// Appends `message` to `output`.
+/// Appends `message` to `output` as one frame.
 pub fn encode(message: &impl Message, output: &mut Vec<u8>) -> Result<(), FrameError> {
     let length = message.encoded_len();
-    let prefix =
-        u32::try_from(length).ok().filter(|_| length <= LARGEST).ok_or(FrameError::TooLarge(length))?;
+    let prefix = match u32::try_from(length) {
+        Ok(prefix) if length <= MAX_FRAME_BYTES => prefix,
+        _ => return Err(FrameError::TooLarge(length)),
+    };
     output.extend(prefix.to_le_bytes());
     message.encode(output).expect("a vector grows");
     Ok(())
 }
 
-/// Bytes received, from which whole messages are taken.
+/// A buffer of received bytes, from which whole messages are taken.
 #[derive(Default)]
 pub struct Frames {
     bytes: Vec<u8>,
+    /// How many bytes at the front belong to messages that have already been taken.
     taken: usize,
 }
 
 impl Frames {
-    /// A vector to append received bytes to, with spare capacity for them.
+    /// Returns the vector to append received bytes to, with spare capacity for a read.
     pub fn space(&mut self) -> &mut Vec<u8> {
         self.bytes.drain(..std::mem::take(&mut self.taken));
-        self.bytes.reserve(2 * crate::CHUNK);
+        self.bytes.reserve(2 * CHUNK);
         &mut self.bytes
     }
 
+    /// Takes the next message from a trusted sender. Returns `None` until the whole message has arrived.
     pub fn take<M: Message + Default>(&mut self) -> Result<Option<M>, FrameError> {
-        Ok(self.body()?.map(M::decode).transpose()?)
+        Ok(self.take_body()?.map(M::decode).transpose()?)
     }
 
-    /// Takes a message whose sender may want it to be costly.
+    /// Takes the next message from a guest, and refuses a message that would be costly to decode. Returns
+    /// `None` until the whole message has arrived.
     pub fn take_from_guest(&mut self) -> Result<Option<ToHost>, FrameError> {
-        let Some(body) = self.body()? else { return Ok(None) };
-        count_parts(body, MAX_PARTS).ok_or(FrameError::TooManyParts)?;
+        let Some(body) = self.take_body()? else { return Ok(None) };
+        count_fields(body, MAX_FIELDS).ok_or(FrameError::TooManyFields)?;
         Ok(Some(ToHost::decode(body)?))
     }
 
-    fn body(&mut self) -> Result<Option<&[u8]>, FrameError> {
+    fn take_body(&mut self) -> Result<Option<&[u8]>, FrameError> {
         let Some((prefix, rest)) = self.bytes[self.taken..].split_first_chunk() else { return Ok(None) };
         let length = u32::from_le_bytes(*prefix) as usize;
-        if length > LARGEST {
+        if length > MAX_FRAME_BYTES {
             return Err(FrameError::TooLarge(length));
         }
         let Some(body) = rest.get(..length) else { return Ok(None) };
@@ -80,11 +91,16 @@ mod tests {
             .map(|offset| Data { offset, bytes: vec![7; random.usize(..900)], ..Data::default() })
             .collect();
         let mut wire = Vec::new();
-        sent.iter().for_each(|message| encode(message, &mut wire).unwrap());
+        for message in &sent {
+            encode(message, &mut wire).unwrap();
+        }
 
-        let (mut frames, mut received, mut rest) = (Frames::default(), Vec::<Data>::new(), &wire[..]);
+        let mut frames = Frames::default();
+        let mut received = Vec::<Data>::new();
+        let mut rest = &wire[..];
         while !rest.is_empty() {
-            frames.space().extend(rest.split_off(..random.usize(1..=rest.len().min(2000))).unwrap());
+            let length = random.usize(1..=rest.len().min(2000));
+            frames.space().extend(rest.split_off(..length).unwrap());
             received.extend(std::iter::from_fn(|| frames.take().unwrap()));
         }
         assert_eq!(received, sent);
@@ -98,9 +114,9 @@ mod tests {
     }
 
     #[test]
-    fn the_greeting_of_version_1_never_changes() {
+    fn the_encoding_of_hello_never_changes() {
         let mut wire = Vec::new();
-        encode(&ToHost { kind: Some(to_host::Kind::Hello(Hello { version: 1 })) }, &mut wire).unwrap();
-        assert_eq!(wire, [4, 0, 0, 0, 0x0a, 2, 0x08, 1]);
+        encode(&ToHost { kind: Some(to_host::Kind::Hello(Hello { version: 5 })) }, &mut wire).unwrap();
+        assert_eq!(wire, [4, 0, 0, 0, 0x0a, 2, 0x08, 5]);
     }
 }
