@@ -1,262 +1,587 @@
-//! The event loop: takes the shim's messages, and tells it of output, exits and OOM kills.
+//! The event loop. It serves the shim's requests, and reports output, exits and OOM kills to the shim.
 //!
-//! A request that fails gets a failure in reply. Any other error ends the guest.
+//! `agent.proto` describes each request. An error in a request becomes a failure in the reply. Any other
+//! error ends the loop, and with it the guest.
 
-mod adopt;
-mod errands;
-mod requests;
-
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::Pid;
+use rustix::thread::{
+    LinkNameSpaceType, ThreadNameSpaceType, move_into_link_name_space, move_into_thread_name_spaces,
+};
+use rustix::time::{ClockId, clock_settime};
+use smolder_proto::request::Kind;
 use smolder_proto::{
-    Data, EXIT_RESERVE, Exited, Failure, OutOfMemory, ROOTFS_PROXY, Reply, Response, SHARES, reply, to_guest,
-    to_host,
+    Credit, Data, Dial, EXIT_RESERVE, Exited, FREEZE_RESERVE, FsRequest, Mount, OutOfMemory, Piece,
+    ROOTFS_PROXY, Reattach, Request, Response, SHARES, SHARES_DIR, Signal, StreamBinding, Wake, fs_request,
+    to_guest, to_host,
 };
 
-use crate::container::Container;
+use crate::child::{Init, Role};
+use crate::connection::Connection;
+use crate::container_table::ContainerTable;
 use crate::disks::Disks;
-use crate::link::Link;
+use crate::error::Gone;
 use crate::network::Network;
-use crate::peaks::Peaks;
-use crate::process::{Process, Source};
+use crate::peaks::MemoryPeaks;
+use crate::process::{Process, ProcessEvent};
+use crate::process_table::ProcessTable;
 use crate::shares::Shares;
-use crate::{sys, view};
+use crate::{bake, container, disks, kmsg, memory, network, rootfs_proxy, sys};
 
+/// The failure of an exec that the shim forgot before the exec had started.
+const EXEC_CANCELLED: &str = "the exec was cancelled before it started";
+
+/// All of the agent's state.
 pub struct Agent {
-    link: Link,
+    connection: Connection,
+    /// `/dev/urandom`, through which each wake reseeds the kernel.
     random: File,
     network: Network,
+    /// The shares, which are mounted when a container first needs them.
     shares: Option<Shares>,
     disks: Disks,
-    peaks: Peaks,
-    /// The pidfds of clerks that are yet to be reaped.
-    dismissed: Vec<OwnedFd>,
-    containers: BTreeMap<u32, Container>,
-    processes: BTreeMap<u32, Process>,
-    /// The Still request that waits for the containers to stop.
-    stilling: Option<u64>,
-    /// From Freeze until Wake, when a snapshot may cut the link at any instant.
-    silent: bool,
+    peaks: MemoryPeaks,
+    containers: ContainerTable,
+    processes: ProcessTable,
+    /// The ID of the Freeze request that is waiting for the containers to stop.
+    pending_freeze: Option<u64>,
+    /// Set from Quiesce until Wake. A snapshot may then cut the connection at any moment, so the agent
+    /// sends only replies.
+    is_quiesced: bool,
 }
 
+/// What a ready file descriptor means. Each number is a container's number or a process's ID.
 #[derive(Clone, Copy)]
-enum Ready {
-    Memory(u32),
+enum Event {
+    MemoryEvents(u32),
     Freezer,
-    Clerk(u32),
+    FsWorker(u32),
     Shares,
-    Process(u32, Source),
-    Link,
-}
-
-#[derive(Debug)]
-struct Gone;
-
-impl std::fmt::Display for Gone {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("process already finished")
-    }
+    Process(u32, ProcessEvent),
+    Connection,
 }
 
 impl Agent {
+    /// Connects to the shim.
     pub fn connect(network: Network) -> Result<Self> {
         let random = File::open("/dev/urandom")?;
         Ok(Self {
-            link: Link::connect()?,
+            connection: Connection::connect()?,
             random,
             network,
             shares: None,
             disks: Disks::default(),
-            peaks: Peaks::new(),
-            dismissed: Vec::new(),
-            stilling: None,
-            containers: BTreeMap::new(),
-            processes: BTreeMap::new(),
-            silent: false,
+            peaks: MemoryPeaks::new(),
+            containers: ContainerTable::default(),
+            processes: ProcessTable::default(),
+            pending_freeze: None,
+            is_quiesced: false,
         })
     }
 
+    /// Handles events until a fatal error occurs.
     pub fn run(mut self) -> Result<Infallible> {
         loop {
-            self.link.flush();
-            for (ready, flags) in self.wait()? {
-                match ready {
-                    Ready::Memory(number) => self.report_oom(number)?,
-                    Ready::Freezer => self.report_stillness()?,
-                    Ready::Clerk(number) => self.hear_clerk(number)?,
-                    Ready::Shares => {
-                        self.shares.iter_mut().try_for_each(|shares| shares.pump(&mut self.link))?
+            self.connection.flush();
+            for (event, flags) in self.wait()? {
+                match event {
+                    Event::MemoryEvents(number) => self.report_oom(number)?,
+                    Event::Freezer => self.reply_if_frozen()?,
+                    Event::FsWorker(number) => self.relay_fs_reply(number)?,
+                    Event::Shares => {
+                        if let Some(shares) = &mut self.shares {
+                            shares.forward_request(&mut self.connection)?;
+                        }
                     }
-                    Ready::Process(id, source) => self.attend(id, source, flags)?,
-                    Ready::Link => self.receive()?,
+                    Event::Process(id, event) => self.handle_process_event(id, event, flags)?,
+                    Event::Connection => self.receive()?,
                 }
             }
         }
     }
 
-    /// The link comes last: its requests change what the other events refer to.
-    fn wait(&mut self) -> Result<Vec<(Ready, PollFlags)>> {
-        let is_sampled = !self.silent && !self.processes.is_empty();
-        let patience = is_sampled.then(|| self.peaks.attend().try_into()).transpose()?;
-        let mut awaited = Vec::new();
-        for (&number, container) in &self.containers {
-            awaited.extend(
-                container.clerk.as_ref().map(|clerk| (Ready::Clerk(number), clerk.socket(), PollFlags::IN)),
-            );
-        }
-        if !self.silent {
-            for (&number, Container { cgroup, .. }) in &self.containers {
-                awaited.push((Ready::Memory(number), cgroup.memory_events(), PollFlags::PRI));
-                awaited.extend(self.stilling.map(|_| (Ready::Freezer, cgroup.events(), PollFlags::PRI)));
-            }
-            let shares = self.shares.as_ref().and_then(|shares| shares.awaited());
-            awaited.extend(shares.map(|device| (Ready::Shares, device, PollFlags::IN)));
-            for (&id, process) in &self.processes {
-                let sources = process.awaited().into_iter();
-                awaited.extend(sources.map(|(source, fd, flags)| (Ready::Process(id, source), fd, flags)));
-            }
-        }
-        awaited.push((Ready::Link, self.link.socket(), PollFlags::IN));
-        let mut polled: Vec<_> =
-            awaited.iter().map(|&(_, fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
-        rustix::io::retry_on_intr(|| poll(&mut polled, patience.as_ref()))?;
-        let events = awaited.iter().zip(&polled).map(|(&(ready, ..), polled)| (ready, polled.revents()));
+    // Events
+
+    /// Waits until a descriptor is ready or the next memory sample is due, and returns the ready events.
+    fn wait(&mut self) -> Result<Vec<(Event, PollFlags)>> {
+        let is_sampling = !self.is_quiesced && !self.processes.is_empty();
+        let timeout = if is_sampling { Some(self.peaks.sample_if_due().try_into()?) } else { None };
+        let interests = self.interests();
+        let mut fds: Vec<_> =
+            interests.iter().map(|&(_, fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
+        rustix::io::retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
+        let events = interests.iter().zip(&fds).map(|(&(event, ..), fd)| (event, fd.revents()));
         Ok(events.filter(|(_, flags)| !flags.is_empty()).collect())
     }
 
-    fn report_oom(&mut self, container: u32) -> Result<()> {
-        if self.container(container)?.cgroup.has_new_oom_kill()? {
-            self.link.send(to_host::Kind::OutOfMemory(OutOfMemory { container }))?;
-        }
-        Ok(())
-    }
-
-    fn report_stillness(&mut self) -> Result<()> {
-        let mut is_still = true;
-        // Each is read, or it would stay ready for `poll`.
-        for container in self.containers.values() {
-            is_still &= container.cgroup.is_frozen()?;
-        }
-        self.stilling
-            .take_if(|_| is_still)
-            .map_or(Ok(()), |request| self.reply(request, Ok(Response::default())))
-    }
-
-    fn attend(&mut self, id: u32, source: Source, flags: PollFlags) -> Result<()> {
-        let is_first = self.containers.values().any(|container| container.first == Some(id));
-        let process = self.processes.get_mut(&id).context("an event for no process")?;
-        match (source, &mut process.input) {
-            (Source::Input, Some(input)) if flags.contains(PollFlags::HUP) => input.close(),
-            (Source::Input, input) => input.iter_mut().try_for_each(|input| input.pump(&mut self.link))?,
-            (Source::Output(n), _) => process.outputs[n].pump(&mut self.link, 0)?,
-            (Source::Report, _) => {
-                let (request, outcome) = process.hear_report(is_first).context("a second report")?;
-                let pid = process.pid().context("a report from no process")?;
-                if outcome.is_err() {
-                    sys::kill(pid, libc::SIGKILL)?;
-                    process.reap()?;
-                    self.processes.remove(&id);
-                }
-                if let Some(container) =
-                    self.containers.values_mut().find(|container| container.first == Some(id))
-                {
-                    container.namespace = File::open(format!("/proc/{}/ns/mnt", pid.as_raw_pid())).ok();
-                }
-                self.peaks.expect_change();
-                let pids = vec![pid.as_raw_pid().cast_unsigned()];
-                self.reply(request, outcome.map(|()| Response { pids, ..Response::default() }))?;
+    /// Lists the descriptors to poll, in the order in which their events are handled.
+    fn interests(&self) -> Vec<(Event, BorrowedFd<'_>, PollFlags)> {
+        let mut interests = Vec::new();
+        for (number, container) in self.containers.iter() {
+            if let Some(socket) = container.fs_worker_socket() {
+                interests.push((Event::FsWorker(number), socket, PollFlags::IN));
             }
-            (Source::Exit, _) => match (process.reap()?, process.container) {
-                (status, Some(container)) => self.report_exit(id, container, is_first, status)?,
-                (_, None) => drop(self.processes.remove(&id)),
-            },
+        }
+        if !self.is_quiesced {
+            for (number, container) in self.containers.iter() {
+                let cgroup = container.cgroup();
+                interests.push((Event::MemoryEvents(number), cgroup.memory_events(), PollFlags::PRI));
+                if self.pending_freeze.is_some() {
+                    interests.push((Event::Freezer, cgroup.events(), PollFlags::PRI));
+                }
+            }
+            if let Some(device) = self.shares.as_ref().and_then(Shares::poll_fd) {
+                interests.push((Event::Shares, device, PollFlags::IN));
+            }
+            for (id, process) in self.processes.iter() {
+                for (event, fd, flags) in process.interests() {
+                    interests.push((Event::Process(id, event), fd, flags));
+                }
+            }
+        }
+        // The connection comes last, because a request can remove what the other events refer to.
+        interests.push((Event::Connection, self.connection.as_fd(), PollFlags::IN));
+        interests
+    }
+
+    fn report_oom(&mut self, container: u32) -> Result<()> {
+        if self.containers.get_mut(container)?.has_new_oom_kill()? {
+            self.connection.send(to_host::Kind::OutOfMemory(OutOfMemory { container }))?;
         }
         Ok(())
     }
 
-    fn report_exit(&mut self, id: u32, container: u32, is_first: bool, status: u32) -> Result<()> {
-        // A container ends with its first process, and takes unread output with it.
-        let ends =
-            |other, process: &Process| other == id || (is_first && process.container == Some(container));
-        for (_, process) in self.processes.iter_mut().filter(|(other, process)| ends(**other, process)) {
-            process.pump_outputs(&mut self.link, EXIT_RESERVE)?;
+    /// Answers the pending Freeze request if every container has stopped.
+    fn reply_if_frozen(&mut self) -> Result<()> {
+        if self.containers.are_frozen()?
+            && let Some(request_id) = self.pending_freeze.take()
+        {
+            self.connection.reply(request_id, Ok(Response::default()))?;
         }
-        if is_first {
-            let ended = self.container(container)?;
-            // Its tmpfs mounts go with its namespace, and may hold all of the guest's memory.
-            (ended.status, ended.namespace) = (Some(status), None);
-        }
-        self.report_oom(container)?;
-        self.link.send(to_host::Kind::Exited(Exited { process: id, status }))
+        Ok(())
     }
 
+    fn relay_fs_reply(&mut self, number: u32) -> Result<()> {
+        match self.containers.receive_fs_reply(number)? {
+            Some((request_id, result)) => self.connection.reply(request_id, result),
+            None => Ok(()),
+        }
+    }
+
+    fn handle_process_event(&mut self, id: u32, event: ProcessEvent, flags: PollFlags) -> Result<()> {
+        let process = self.processes.get_mut(id).context("an event names an unknown process")?;
+        match event {
+            ProcessEvent::SetupReport => self.finish_setup(id),
+            ProcessEvent::Input if flags.contains(PollFlags::HUP) => {
+                process.close_input();
+                Ok(())
+            }
+            ProcessEvent::Input => process.pump_input(&mut self.connection),
+            ProcessEvent::Output(index) => process.pump_output(index, &mut self.connection),
+            ProcessEvent::Exit => {
+                let status = process.reap()?;
+                let Some(number) = process.container() else {
+                    self.processes.remove(id);
+                    return Ok(());
+                };
+                self.report_exit(id, number, status)
+            }
+        }
+    }
+
+    /// Answers the Create or Exec request of a child that has reported how its set-up went.
+    fn finish_setup(&mut self, id: u32) -> Result<()> {
+        let process = self.processes.get_mut(id).context("an event names an unknown process")?;
+        let (request_id, outcome) = process.receive_setup_report()?;
+        let pid = process.pid().context("a reaped process reported on its set-up")?;
+        if outcome.is_err() {
+            sys::kill(pid, libc::SIGKILL)?;
+            process.reap()?;
+            self.processes.remove(id);
+        }
+        if let Some(container) = self.containers.find_by_init(id) {
+            container.hold_mount_namespace(pid);
+        }
+        self.peaks.expect_change();
+        let pids = vec![pid.as_raw_pid().cast_unsigned()];
+        self.connection.reply(request_id, outcome.map(|()| Response { pids, ..Response::default() }))
+    }
+
+    /// Sends the last output of a process that has exited, then any OOM kill, and then the exit.
+    fn report_exit(&mut self, id: u32, number: u32, status: u32) -> Result<()> {
+        // A container ends with its init process, and the unread output of its execs would end with it.
+        let is_init = self.containers.find_by_init(id).is_some();
+        for (other_id, process) in self.processes.iter_mut() {
+            if other_id == id || (is_init && process.container() == Some(number)) {
+                process.pump_outputs(&mut self.connection, EXIT_RESERVE)?;
+            }
+        }
+        if is_init {
+            self.containers.get_mut(number)?.record_exit(status);
+        }
+        self.report_oom(number)?;
+        self.connection.send(to_host::Kind::Exited(Exited { process: id, status }))
+    }
+
+    // Messages from the shim
+
+    /// Reads from the connection, and handles every whole message.
     fn receive(&mut self) -> Result<()> {
-        self.link.fill()?;
-        while let Some(message) = self.link.next()? {
+        self.connection.read()?;
+        while let Some(message) = self.connection.next_message()? {
             match message.kind {
-                Some(to_guest::Kind::Request(request)) => {
-                    let id = request.id;
-                    if let Some(result) = self.serve(request).transpose() {
-                        self.reply(id, result)?;
-                    }
-                }
-                Some(to_guest::Kind::Data(data)) => self.deliver(data)?,
-                Some(to_guest::Kind::Credit(credit)) if credit.process == SHARES => {
-                    self.shares.iter_mut().for_each(|shares| shares.credit(&credit))
-                }
-                Some(to_guest::Kind::Credit(credit)) => {
-                    let outputs =
-                        self.processes.get_mut(&credit.process).into_iter().flat_map(|p| &mut p.outputs);
-                    outputs.for_each(|output| output.credit(&credit));
-                }
+                Some(to_guest::Kind::Request(request)) => self.handle_request(request)?,
+                Some(to_guest::Kind::Data(data)) => self.handle_data(data)?,
+                Some(to_guest::Kind::Credit(credit)) => self.handle_credit(&credit),
                 None => bail!("the shim sent a message that this agent does not know"),
             }
         }
         Ok(())
     }
 
-    fn deliver(&mut self, data: Data) -> Result<()> {
-        if let (SHARES, Some(shares)) = (data.process, &mut self.shares) {
+    fn handle_request(&mut self, request: Request) -> Result<()> {
+        let request_id = request.id;
+        // If the guest has stalled, the shim may already have reported this exec as failed.
+        if let Some(Kind::Exec(spec)) = &request.kind
+            && self.connection.has_forget_for(spec.id)?
+        {
+            return self.connection.reply(request_id, Err(anyhow!(EXEC_CANCELLED)));
+        }
+        match self.serve(request).transpose() {
+            Some(result) => self.connection.reply(request_id, result),
+            None => Ok(()),
+        }
+    }
+
+    fn handle_data(&mut self, data: Data) -> Result<()> {
+        if data.process == SHARES
+            && let Some(shares) = &mut self.shares
+        {
             if data.bytes.is_empty() {
-                // The server is gone. This fails every request, so that its process can be killed.
+                // The host's file server has exited. Closing the FUSE device fails every request, so that
+                // the processes that wait for an answer can be killed.
                 self.shares = None;
                 return Ok(());
             }
-            return shares.receive(data, &mut self.link);
+            return shares.receive(data, &mut self.connection);
         }
-        if (data.process, data.offset) == (ROOTFS_PROXY, 0)
-            && let Some(first) = self.first_of(0).ok().and_then(Process::pid)
-        {
+        if data.process == ROOTFS_PROXY && data.offset == 0 {
+            self.start_rootfs_proxy();
+        }
+        match self.processes.get_mut(data.process) {
+            Some(process) => process.receive_input(data, &mut self.connection),
+            None => Ok(()),
+        }
+    }
+
+    fn start_rootfs_proxy(&mut self) {
+        let Some(init_pid) = self.init_of(0).ok().and_then(Process::pid) else { return };
+        match rootfs_proxy::start(init_pid) {
+            Ok(proxy) => self.processes.insert(proxy),
             // The container may have used up the guest's memory or PIDs. The host's request then times out.
-            match view::start(first) {
-                Ok(server) => drop(self.processes.insert(ROOTFS_PROXY, server)),
-                Err(error) => crate::log(&format!("cannot serve the container's files: {error:#}")),
+            Err(error) => kmsg::log(&format!("cannot serve the container's files: {error:#}")),
+        }
+    }
+
+    fn handle_credit(&mut self, credit: &Credit) {
+        if credit.process == SHARES {
+            if let Some(shares) = &mut self.shares {
+                shares.credit(credit);
+            }
+        } else if let Some(process) = self.processes.get_mut(credit.process) {
+            process.credit(credit);
+        }
+    }
+
+    // Requests
+
+    /// Carries out a request. Returns `None` if a later event sends the reply: a new process's report,
+    /// the freezer, or a filesystem worker.
+    fn serve(&mut self, request: Request) -> Result<Option<Response>> {
+        let number = request.container;
+        let mut response = Response::default();
+        match request.kind.context("this guest's agent is too old for the request")? {
+            Kind::Create(spec) => return self.create(request.id, number, &spec).map(|()| None),
+            Kind::Exec(spec) => return self.exec(request.id, number, &spec).map(|()| None),
+            Kind::Freeze(_) => return self.freeze(request.id).map(|()| None),
+            Kind::FsRequest(work) => return self.send_to_fs_worker(request.id, number, work).map(|()| None),
+
+            Kind::Start(_) => self.start(number)?,
+            Kind::Signal(signal) => self.signal(number, signal)?,
+            Kind::Resize(size) => self.processes.living(size.process)?.resize_terminal(&size)?,
+            Kind::BindStreams(StreamBinding { process, streams, .. }) => {
+                self.processes.living(process)?.rebind(process, &streams);
+            }
+            Kind::Dial(dial) => self.dial(dial)?,
+            Kind::Forget(forget) => self.forget(forget.process)?,
+
+            Kind::FindFreeSlot(_) => response.free_slot = self.containers.find_free_slot().unwrap_or(0),
+            Kind::MountRoot(root) => self.containers.mount(number, &root, &mut self.disks)?,
+            Kind::Network(network) => self.network.configure(&network)?,
+            Kind::Update(limits) => self.containers.get(number)?.cgroup().set_limits(&limits)?,
+            Kind::Inspect(inspect) => {
+                response = self.inspect(number, &inspect.files, inspect.pod_containers)?;
+                response.users = container::users_in_use(&response.pids, inspect.users);
+            }
+            Kind::Remove(_) => self.remove_container(number)?,
+
+            Kind::ReadUpper(read) => {
+                response.pieces = self.containers.get_mut(number)?.rootfs_mut().read_upper(read)?;
+            }
+            Kind::WriteUpper(write) => self.write_upper(number, write.pieces)?,
+            Kind::ResizeUpper(root) => self.containers.get(number)?.rootfs().resize_upper(&root)?,
+            Kind::Grow(grow) => self.disks.grow(grow.disk, grow.bytes)?,
+            Kind::Flush(_) => self.disks.freeze()?,
+
+            Kind::Quiesce(quiesce) => response = self.quiesce(&quiesce.files)?,
+            Kind::Bake(_) => response = self.bake()?,
+            Kind::Reattach(reattach) => self.reattach(&reattach)?,
+            Kind::Wake(wake) => self.wake(wake)?,
+            Kind::ReadLog(_) => response.log = sys::read_kernel_log()?,
+            Kind::ProbeMemory(_) => response.files = memory::probe(),
+        }
+        Ok(Some(response))
+    }
+
+    /// Returns a container's init process, which may have exited.
+    fn init_of(&self, number: u32) -> Result<&Process> {
+        let id = self.containers.get(number)?.init_id().context(Gone)?;
+        self.processes.get(id).context(Gone)
+    }
+
+    fn create(&mut self, request_id: u64, number: u32, spec: &smolder_proto::Container) -> Result<()> {
+        let init = spec.init.as_ref().context("the container has no init process")?;
+        self.containers.get_mut(number)?.configure(spec, init.id)?;
+        let is_share = |mount: &Mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_DIR);
+        if spec.mounts.iter().any(is_share) {
+            self.mount_shares()?;
+        }
+        for volume in spec.mounts.iter().filter(|mount| mount.r#type == disks::VOLUME_MOUNT_TYPE) {
+            self.disks.mount_volume(volume, init)?;
+        }
+
+        let init_pidfd = |number| {
+            let pidfd = self.init_of(number).ok().and_then(Process::pidfd);
+            pidfd.context("the container whose namespaces it is to join has ended")
+        };
+        let container = self.containers.get(number)?;
+        let role = Role::Init(Init {
+            container: spec,
+            rootfs: &container.rootfs().path(),
+            sandbox_container: if number > 0 { Some(init_pidfd(0)?) } else { None },
+            pid_namespace: spec.pids_of.map(init_pidfd).transpose()?,
+        });
+        let process = Process::spawn(request_id, number, init, role, container.cgroup().as_fd())?;
+        self.processes.insert(process);
+        Ok(())
+    }
+
+    fn start(&mut self, number: u32) -> Result<()> {
+        let id = self.containers.get(number)?.init_id().context(Gone)?;
+        self.processes.living(id)?.start()
+    }
+
+    fn exec(&mut self, request_id: u64, number: u32, spec: &smolder_proto::Process) -> Result<()> {
+        let init = self.init_of(number)?.pidfd().context(Gone)?;
+        let container = self.containers.get(number)?;
+        let role = Role::Exec { init, seccomp: container.seccomp() };
+        let process = Process::spawn(request_id, number, spec, role, container.cgroup().as_fd())?;
+        self.processes.insert(process);
+        Ok(())
+    }
+
+    fn signal(&mut self, number: u32, Signal { process, signal, all }: Signal) -> Result<()> {
+        let pids: Vec<_> = if all {
+            let pids = self.containers.get(number)?.cgroup().pids();
+            pids.iter().filter_map(|pid| Pid::from_raw(pid.cast_signed())).collect()
+        } else {
+            self.processes.living(process)?.pid().into_iter().collect()
+        };
+        for pid in pids {
+            match sys::kill(pid, signal) {
+                // The process has exited since the cgroup listed it.
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                result => result.with_context(|| format!("cannot send signal {signal}"))?,
             }
         }
-        let input = self.processes.get_mut(&data.process).and_then(|process| process.input.as_mut());
-        input.map_or(Ok(()), |input| input.receive(data, &mut self.link))
+        Ok(())
     }
 
-    fn reply(&mut self, id: u64, result: Result<Response>) -> Result<()> {
-        let result = match result {
-            Ok(answer) => reply::Result::Response(Box::new(answer)),
-            Err(error) => {
-                reply::Result::Failure(Failure { message: format!("{error:#}"), gone: error.is::<Gone>() })
+    fn dial(&mut self, dial: Dial) -> Result<()> {
+        let socket = network::connect_to_loopback(dial.port.try_into()?)?;
+        self.processes.insert(Process::from_socket(dial.process, None, socket)?);
+        Ok(())
+    }
+
+    fn forget(&mut self, id: u32) -> Result<()> {
+        match self.processes.forget(id)? {
+            Some(exec_request_id) => self.connection.reply(exec_request_id, Err(anyhow!(EXEC_CANCELLED))),
+            None => Ok(()),
+        }
+    }
+
+    fn remove_container(&mut self, number: u32) -> Result<()> {
+        self.processes.disown_container(number);
+        self.containers.remove(number)
+    }
+
+    fn inspect(&mut self, number: u32, files: &[String], with_pod_containers: bool) -> Result<Response> {
+        let mut response = self.containers.get(number)?.inspect(files)?;
+        if with_pod_containers {
+            for (number, container) in self.containers.iter().filter(|&(number, _)| number > 0) {
+                response.pod_containers.insert(number, container.inspect(files)?);
             }
-        };
-        self.link.send(to_host::Kind::Reply(Reply { id, result: Some(result) }))
+        }
+        let share_wait = self.shares.as_mut().map(Shares::update_wait_time).unwrap_or_default();
+        response.share_wait_micros = share_wait.as_micros().try_into()?;
+        self.peaks.sample();
+        response.peak_scratch_bytes = self.peaks.scratch_bytes();
+        response.peak_process_bytes = self.peaks.process_bytes();
+        Ok(response)
     }
 
-    fn container(&mut self, number: u32) -> Result<&mut Container> {
-        self.containers.get_mut(&number).context(Gone)
+    fn mount_shares(&mut self) -> Result<()> {
+        if self.shares.is_none() {
+            self.shares = Some(Shares::mount()?);
+        }
+        Ok(())
     }
 
-    fn first_of(&self, number: u32) -> Result<&Process> {
-        self.containers.get(&number).and_then(|container| self.processes.get(&container.first?)).context(Gone)
+    fn send_to_fs_worker(&mut self, request_id: u64, number: u32, request: FsRequest) -> Result<()> {
+        if matches!(request.kind, Some(fs_request::Kind::Stage(_) | fs_request::Kind::Attach(_))) {
+            self.mount_shares()?;
+        }
+        self.containers.get_mut(number)?.send_to_fs_worker(request_id, request)
+    }
+
+    fn write_upper(&mut self, number: u32, pieces: Vec<Piece>) -> Result<()> {
+        let rootfs = self.containers.get_mut(number)?.rootfs_mut();
+        // A write to a frozen filesystem would block the agent for ever.
+        self.disks.thaw_one(rootfs.upper_disk());
+        rootfs.write_upper(pieces)
+    }
+
+    // Requests around snapshots
+
+    fn freeze(&mut self, request_id: u64) -> Result<()> {
+        self.containers.freeze()?;
+        self.pending_freeze = Some(request_id);
+        self.reply_if_frozen()
+    }
+
+    fn quiesce(&mut self, files: &[String]) -> Result<Response> {
+        self.is_quiesced = true;
+        if self.containers.is_empty() {
+            return Ok(Response::default());
+        }
+        for (_, process) in self.processes.iter_mut() {
+            process.pump_outputs(&mut self.connection, FREEZE_RESERVE)?;
+        }
+        // The kernel drops only clean pages, so the dirty pages are written first.
+        self.disks.sync()?;
+        memory::shrink_caches().context("cannot drop the caches")?;
+        self.disks.freeze()?;
+        self.inspect(0, files, true)
+    }
+
+    fn bake(&mut self) -> Result<Response> {
+        let mut report = Response::default();
+        for (number, container) in self.containers.iter() {
+            let init_pid = self.init_of(number)?.pid().context(Gone)?;
+            let upper = container.rootfs().upper_path();
+            bake::clean_files(init_pid, &upper, &container.cgroup().pids(), &mut report)?;
+        }
+        // The allocator zeroes what it frees, so freeing the buffers erases the data that passed through.
+        for (_, process) in self.processes.iter_mut() {
+            process.scrub();
+        }
+        if let Some(shares) = &mut self.shares {
+            shares.scrub();
+        }
+        for (_, container) in self.containers.iter_mut() {
+            container.rootfs_mut().scrub();
+        }
+        bake::overwrite_freed_memory().context("cannot clear the freed memory")?;
+        Ok(report)
+    }
+
+    /// Binds the frozen guest to a task that did not see it freeze: after a reboot, a rollback or a fork.
+    fn reattach(&mut self, request: &Reattach) -> Result<()> {
+        if let Some(shares) = &mut self.shares {
+            shares.restart(&mut self.connection)?;
+        }
+        if let Some(proxy) = self.processes.get_mut(ROOTFS_PROXY) {
+            // The agent must not wait for the proxy to exit: the proxy may be waiting for a share, whose
+            // messages only the agent relays.
+            if let Some(pid) = proxy.pid() {
+                sys::kill(pid, libc::SIGKILL)?;
+            }
+            proxy.disown();
+        }
+        self.reattach_containers(&request.processes)?;
+        self.processes.reattach(&request.processes);
+        if !request.hostname.is_empty() {
+            self.set_hostname(&request.hostname).context("cannot set the hostname")?;
+        }
+        if !request.keeps_network {
+            self.network.remove_nics()?;
+        }
+        Ok(())
+    }
+
+    /// Renumbers the init process of each container that the task takes over, and removes the others.
+    fn reattach_containers(&mut self, bindings: &[StreamBinding]) -> Result<()> {
+        let numbers: Vec<_> = self.containers.iter().map(|(number, _)| number).collect();
+        for number in numbers {
+            let container = self.containers.get_mut(number)?;
+            let Some(binding) = bindings.iter().find(|binding| Some(binding.process) == container.init_id())
+            else {
+                self.remove_container(number)?;
+                continue;
+            };
+            container.reattach(binding.renumbered);
+            if let Some(status) = container.exit_status() {
+                self.connection
+                    .send(to_host::Kind::Exited(Exited { process: binding.renumbered, status }))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets the hostname in container 0's UTS namespace. If that container has ended, no namespace is left
+    /// to name, and nothing happens.
+    fn set_hostname(&self, hostname: &str) -> Result<()> {
+        let Some(init) = self.init_of(0).ok().and_then(Process::pidfd) else { return Ok(()) };
+        let own_namespace = File::open("/proc/self/ns/uts")?;
+        move_into_thread_name_spaces(init, ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME)?;
+        let result = rustix::system::sethostname(hostname.as_bytes());
+        move_into_link_name_space(own_namespace.as_fd(), Some(LinkNameSpaceType::HostNameAndNISDomainName))?;
+        Ok(result?)
+    }
+
+    fn wake(&mut self, wake: Wake) -> Result<()> {
+        let now = Duration::from_nanos(wake.unix_nanos).try_into()?;
+        clock_settime(ClockId::Realtime, now).context("cannot set the clock")?;
+        sys::reseed(self.random.as_fd(), wake.entropy[..].try_into()?).context("cannot reseed")?;
+        self.disks.thaw();
+        for request in wake.deferred {
+            if let Err(error) = self.serve(request)
+                && !error.is::<Gone>()
+            {
+                kmsg::log(&format!("{error:#}"));
+            }
+        }
+        self.is_quiesced = false;
+        self.pending_freeze = None;
+        if !wake.stay_frozen {
+            self.containers.thaw()?;
+        }
+        Ok(())
     }
 }

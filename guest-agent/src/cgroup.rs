@@ -1,4 +1,4 @@
-//! A container's cgroup: its limits, its figures, and the freezer.
+//! A container's cgroup: its limits, its statistics and its freezer.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -9,130 +9,149 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use smolder_proto::Limits;
 
+use crate::memory;
+
+/// The root cgroup, in which the agent and its helpers run.
 pub const ROOT: &str = "/sys/fs/cgroup";
 
-/// Above every container's, and out of their sight.
-const ALL: &str = "/sys/fs/cgroup/containers";
-/// In KiB, for the agent: it must be able to save the files of a container that has run out of memory.
-const RESERVE: u64 = 8 << 10;
+/// The parent of all containers' cgroups. Their cgroup namespaces hide it from them.
+const CONTAINERS: &str = "/sys/fs/cgroup/containers";
+/// The memory that the containers must leave, so that the agent can still save the files of a container
+/// that has run out of memory.
+const AGENT_RESERVE_KIB: u64 = 8 << 10;
 
+/// Creates the parent of the containers' cgroups, and limits their total memory.
 pub fn prepare() -> Result<()> {
-    fs::create_dir(ALL)?;
-    for folder in [ROOT, ALL] {
-        fs::write(Path::new(folder).join("cgroup.subtree_control"), "+cpu +io +memory +pids")?;
+    fs::create_dir(CONTAINERS)?;
+    for cgroup in [ROOT, CONTAINERS] {
+        fs::write(Path::new(cgroup).join("cgroup.subtree_control"), "+cpu +io +memory +pids")?;
     }
-    let [available] = crate::memory::figures(["MemAvailable:"])?;
-    Ok(fs::write(Path::new(ALL).join("memory.max"), format!("{}K", available.saturating_sub(RESERVE)))?)
+    let [available_kib] = memory::read_meminfo(["MemAvailable:"])?;
+    let limit_kib = available_kib.saturating_sub(AGENT_RESERVE_KIB);
+    Ok(fs::write(Path::new(CONTAINERS).join("memory.max"), format!("{limit_kib}K"))?)
 }
 
+/// Returns the path of a container's cgroup. The programs that enforce path rules rely on its being two
+/// levels below the root.
+pub fn path_of(container: u32) -> PathBuf {
+    Path::new(CONTAINERS).join(container.to_string())
+}
+
+/// The cgroup of one container. Its descriptor is that of its directory.
 pub struct Cgroup {
     path: PathBuf,
-    folder: File,
+    directory: File,
     events: File,
     memory_events: File,
+    /// The count of OOM kills when `memory.events` was last read.
     oom_kills: u64,
 }
 
-/// Reads one counter from a file of `name value` lines, which also rearms `poll` on it.
-fn counter(file: &File, name: &str) -> Result<u64> {
-    let mut bytes = [0; 512];
-    let length = file.read_at(&mut bytes, 0)?;
-    let value =
-        str::from_utf8(&bytes[..length])?.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
-    Ok(value.with_context(|| format!("the cgroup has no counter {name}"))?.parse()?)
-}
-
-/// It lies two levels deep.
-pub fn path_of(number: u32) -> PathBuf {
-    Path::new(ALL).join(number.to_string())
-}
-
-/// A cgroup and those that its container has made in it, which may vanish meanwhile. Parents come first.
-fn tree(top: PathBuf) -> Vec<PathBuf> {
-    let (mut folders, mut next) = (vec![top], 0);
-    while let Some(folder) = folders.get(next) {
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        folders.extend(entries.filter(|e| e.file_type().is_ok_and(|kind| kind.is_dir())).map(|e| e.path()));
-        next += 1;
+impl AsFd for Cgroup {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.directory.as_fd()
     }
-    folders
 }
 
 impl Cgroup {
-    /// Removes what a container of this number has left. False while that still has a process.
-    pub fn clear_away(number: u32) -> bool {
-        let path = path_of(number);
-        !path.exists() || tree(path).iter().rev().all(|folder| fs::remove_dir(folder).is_ok())
-    }
-
-    pub fn create(number: u32) -> Result<Self> {
-        let path = path_of(number);
+    pub fn create(container: u32) -> Result<Self> {
+        let path = path_of(container);
         fs::create_dir(&path).context("cannot create the cgroup")?;
-        let (folder, memory_events) = (File::open(&path)?, File::open(path.join("memory.events"))?);
-        Ok(Self {
-            events: File::open(path.join("cgroup.events"))?,
-            path,
-            folder,
-            memory_events,
-            oom_kills: 0,
-        })
+        let directory = File::open(&path)?;
+        let memory_events = File::open(path.join("memory.events"))?;
+        let events = File::open(path.join("cgroup.events"))?;
+        Ok(Self { path, directory, events, memory_events, oom_kills: 0 })
     }
 
-    pub fn folder(&self) -> BorrowedFd<'_> {
-        self.folder.as_fd()
+    /// Removes the cgroups that a removed container has left. Returns false while one still has a process.
+    pub fn remove(container: u32) -> bool {
+        let path = path_of(container);
+        !path.exists() || with_descendants(path).iter().rev().all(|cgroup| fs::remove_dir(cgroup).is_ok())
     }
 
-    /// Has priority data for `poll` when [`Self::has_new_oom_kill`] is worth asking.
-    pub fn memory_events(&self) -> BorrowedFd<'_> {
-        self.memory_events.as_fd()
-    }
-
-    pub fn has_new_oom_kill(&mut self) -> Result<bool> {
-        let kills = counter(&self.memory_events, "oom_kill")?;
-        Ok(std::mem::replace(&mut self.oom_kills, kills) < kills)
-    }
-
-    fn write(&self, name: &str, value: &str) -> Result<()> {
-        fs::write(self.path.join(name), value).with_context(|| format!("cannot set {name} to {value:?}"))
-    }
-
-    pub fn limit(&self, limits: &Limits) -> Result<()> {
+    pub fn set_limits(&self, limits: &Limits) -> Result<()> {
         limits.files.iter().try_for_each(|file| self.write(&file.name, &file.value))
     }
 
-    /// Those of the named files that this kernel has.
-    pub fn read(&self, names: &[String]) -> BTreeMap<String, String> {
+    /// Returns the contents of the named files, and leaves out any file that this kernel lacks.
+    pub fn read_files(&self, names: &[String]) -> BTreeMap<String, String> {
         names
             .iter()
             .filter_map(|name| Some((name.clone(), fs::read_to_string(self.path.join(name)).ok()?)))
             .collect()
     }
 
+    /// Returns the PIDs of the processes in the cgroup and in its descendants.
     pub fn pids(&self) -> Vec<u32> {
-        let listed = |folder: PathBuf| fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-        let listed: String = tree(self.path.clone()).into_iter().map(listed).collect();
-        listed.lines().filter_map(|line| line.parse().ok()).collect()
+        let mut pids = Vec::new();
+        for cgroup in with_descendants(self.path.clone()) {
+            let procs = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+            pids.extend(procs.lines().filter_map(|line| line.parse::<u32>().ok()));
+        }
+        pids
     }
 
+    /// Sends SIGKILL to every process in the cgroup and in its descendants.
     pub fn kill(&self) -> Result<()> {
         self.write("cgroup.kill", "1")
     }
 
+    /// Returns `memory.events`, which is ready for `POLLPRI` when [`Self::has_new_oom_kill`] may be true.
+    pub fn memory_events(&self) -> BorrowedFd<'_> {
+        self.memory_events.as_fd()
+    }
+
+    /// Returns whether the OOM killer has killed a process since the last call.
+    pub fn has_new_oom_kill(&mut self) -> Result<bool> {
+        let oom_kills = read_key(&self.memory_events, "oom_kill")?;
+        Ok(std::mem::replace(&mut self.oom_kills, oom_kills) < oom_kills)
+    }
+
+    /// Starts to freeze the processes. [`Self::is_frozen`] tells when they have stopped.
     pub fn freeze(&self) -> Result<()> {
         self.write("cgroup.freeze", "1")
     }
 
-    /// Has priority data for `poll` when [`Self::is_frozen`] is worth asking.
+    /// Returns `cgroup.events`, which is ready for `POLLPRI` when [`Self::is_frozen`] may have changed.
     pub fn events(&self) -> BorrowedFd<'_> {
         self.events.as_fd()
     }
 
-    /// Whether no process of the container can run another instruction.
+    /// Returns whether no process of the container can run another instruction.
     pub fn is_frozen(&self) -> Result<bool> {
-        Ok(counter(&self.events, "frozen")? == 1)
+        Ok(read_key(&self.events, "frozen")? == 1)
     }
 
     pub fn thaw(&self) -> Result<()> {
         self.write("cgroup.freeze", "0")
     }
+
+    fn write(&self, name: &str, value: &str) -> Result<()> {
+        fs::write(self.path.join(name), value).with_context(|| format!("cannot set {name} to {value:?}"))
+    }
+}
+
+/// Reads one value from a file of `key value` lines. Reading also rearms `poll` for the file.
+fn read_key(file: &File, key: &str) -> Result<u64> {
+    let mut bytes = [0; 512];
+    let length = file.read_at(&mut bytes, 0)?;
+    let text = str::from_utf8(&bytes[..length])?;
+    let value = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '));
+    Ok(value.with_context(|| format!("the cgroup has no counter {key}"))?.parse()?)
+}
+
+/// Lists a cgroup and its descendants, parents first. Errors are ignored, because the container may remove
+/// a descendant at any time.
+fn with_descendants(top: PathBuf) -> Vec<PathBuf> {
+    let mut cgroups = vec![top];
+    let mut next = 0;
+    while let Some(cgroup) = cgroups.get(next) {
+        for entry in fs::read_dir(cgroup).into_iter().flatten().flatten() {
+            if entry.file_type().is_ok_and(|file_type| file_type.is_dir()) {
+                cgroups.push(entry.path());
+            }
+        }
+        next += 1;
+    }
+    cgroups
 }

@@ -1,76 +1,181 @@
-//! A container: its root, its cgroup, and what its later processes take from its first.
+//! A container: its root filesystem, its cgroup, and what its execs take over from its init process.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result};
-use smolder_bpf::{Hook, Program};
-use smolder_proto::{Response, Seccomp};
+use rustix::process::Pid;
+use smolder_bpf::{Program, ProgramType};
+use smolder_proto::{FsRequest, Response, Root, Seccomp};
 
 use crate::cgroup::Cgroup;
-use crate::clerk::Clerk;
 use crate::disks::Disks;
-use crate::root::{self, Root};
+use crate::fs_worker::{FsReply, FsWorker, Reaper};
+use crate::rootfs::Rootfs;
 use crate::{scratch, swap};
 
+/// A container, from the mount of its root until its removal.
 pub struct Container {
-    pub root: Root,
-    pub cgroup: Cgroup,
-    pub seccomp: Option<Seccomp>,
-    /// The ID of its first process, from Create.
-    pub first: Option<u32>,
-    /// How that ended.
-    pub status: Option<u32>,
-    /// Of its mounts, whatever its processes do later.
-    pub namespace: Option<File>,
-    pub clerk: Option<Clerk>,
+    number: u32,
+    rootfs: Rootfs,
+    cgroup: Cgroup,
+    seccomp: Option<Seccomp>,
+    /// The ID of the init process, from Create on.
+    init_id: Option<u32>,
+    /// The exit status of the init process, once it has exited.
+    exit_status: Option<u32>,
+    /// The mount namespace that the container was created with, even if its processes move to another.
+    mount_namespace: Option<File>,
+    /// The filesystem worker, which the first [`FsRequest`] starts.
+    fs_worker: Option<FsWorker>,
 }
 
 impl Container {
-    pub fn mount(number: u32, root: &smolder_proto::Root, disks: &mut Disks) -> Result<Self> {
-        if number == 0 && root.swap_bytes > 0 {
-            swap::enable(root.swap_bytes)?;
+    /// Creates the container's cgroup and mounts its root. Container 0 also turns the guest's swap on.
+    pub fn mount(number: u32, spec: &Root, disks: &mut Disks) -> Result<Self> {
+        if number == 0 && spec.swap_bytes > 0 {
+            swap::enable(spec.swap_bytes)?;
         }
-        let (cgroup, root) = (Cgroup::create(number)?, Root::mount(number, root, disks)?);
-        Ok(Self { root, cgroup, seccomp: None, first: None, status: None, namespace: None, clerk: None })
+        let cgroup = Cgroup::create(number)?;
+        let rootfs = Rootfs::mount(number, spec, disks)?;
+        Ok(Self {
+            number,
+            rootfs,
+            cgroup,
+            seccomp: None,
+            init_id: None,
+            exit_status: None,
+            mount_namespace: None,
+            fs_worker: None,
+        })
     }
 
-    pub fn configure(&mut self, spec: &smolder_proto::Container, first: u32) -> Result<()> {
-        spec.limits.iter().try_for_each(|limits| self.cgroup.limit(limits))?;
-        Program::load(Hook::DEVICES, 0, &spec.device_filter, c"Apache-2.0")
-            .and_then(|filter| filter.attach_to(self.cgroup.folder()))
+    /// Applies the parts of the spec that must be in place before the init process is forked.
+    pub fn configure(&mut self, spec: &smolder_proto::Container, init_id: u32) -> Result<()> {
+        if let Some(limits) = &spec.limits {
+            self.cgroup.set_limits(limits)?;
+        }
+        Program::load(ProgramType::CgroupDevice, &spec.device_filter, c"Apache-2.0")
+            .and_then(|filter| filter.attach_to_cgroup(&self.cgroup))
             .context("cannot load the device filter")?;
-        spec.mounts.iter().filter(|mount| mount.r#type == scratch::TYPE).try_for_each(scratch::provide)?;
-        (self.seccomp, self.first) = (spec.seccomp.clone(), Some(first));
+        for mount in spec.mounts.iter().filter(|mount| mount.r#type == scratch::MOUNT_TYPE) {
+            scratch::mount_once(mount)?;
+        }
+        self.seccomp = spec.seccomp.clone();
+        self.init_id = Some(init_id);
         Ok(())
     }
 
+    pub fn rootfs(&self) -> &Rootfs {
+        &self.rootfs
+    }
+
+    pub fn rootfs_mut(&mut self) -> &mut Rootfs {
+        &mut self.rootfs
+    }
+
+    pub fn cgroup(&self) -> &Cgroup {
+        &self.cgroup
+    }
+
+    pub fn seccomp(&self) -> Option<&Seccomp> {
+        self.seccomp.as_ref()
+    }
+
+    pub fn init_id(&self) -> Option<u32> {
+        self.init_id
+    }
+
+    pub fn exit_status(&self) -> Option<u32> {
+        self.exit_status
+    }
+
+    /// Returns whether the OOM killer has killed a process of the container since the last call.
+    pub fn has_new_oom_kill(&mut self) -> Result<bool> {
+        self.cgroup.has_new_oom_kill()
+    }
+
+    /// Keeps the mount namespace of the init process open, for the filesystem worker to enter.
+    pub fn hold_mount_namespace(&mut self, init_pid: Pid) {
+        self.mount_namespace = File::open(format!("/proc/{}/ns/mnt", init_pid.as_raw_pid())).ok();
+    }
+
+    /// Records the exit of the init process.
+    pub fn record_exit(&mut self, status: u32) {
+        self.exit_status = Some(status);
+        // Releasing the namespace frees its tmpfs mounts, which may hold all of the guest's memory.
+        self.mount_namespace = None;
+    }
+
+    /// Hands the container to a new task, which knows its init process as `init_id`.
+    pub fn reattach(&mut self, init_id: u32) {
+        self.init_id = Some(init_id);
+        if let Some(worker) = &mut self.fs_worker {
+            worker.abandon_request();
+        }
+    }
+
+    /// Returns the container's PIDs, the usage of its upper, and the contents of the named cgroup files.
     pub fn inspect(&self, files: &[String]) -> Result<Response> {
-        let ((upper_bytes, upper_inodes), pids) = (self.root.usage()?, self.cgroup.pids());
-        Ok(Response {
-            pids,
-            files: self.cgroup.read(files),
-            upper_bytes,
-            upper_inodes,
-            ..Response::default()
-        })
+        let (upper_bytes, upper_inodes) = self.rootfs.upper_usage()?;
+        let pids = self.cgroup.pids();
+        let files = self.cgroup.read_files(files);
+        Ok(Response { pids, files, upper_bytes, upper_inodes, ..Response::default() })
+    }
+
+    /// Passes a request to the filesystem worker, which is started if it is not running.
+    pub fn send_to_fs_worker(&mut self, request_id: u64, request: FsRequest) -> Result<()> {
+        let namespace = self.mount_namespace.as_ref().map_or(0, |file| file.as_raw_fd().cast_unsigned());
+        let worker = match &mut self.fs_worker {
+            Some(worker) => worker,
+            None => self.fs_worker.insert(FsWorker::start(self.number)?),
+        };
+        worker.send(request_id, &FsRequest { namespace, ..request })
+    }
+
+    /// Returns the socket that is readable when [`Self::receive_fs_reply`] has work to do.
+    pub fn fs_worker_socket(&self) -> Option<BorrowedFd<'_>> {
+        self.fs_worker.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Reads from the filesystem worker, and returns the reply to send to the shim, if one is due.
+    ///
+    /// If the worker has exited, it goes to `reaper`, and its request fails.
+    pub fn receive_fs_reply(&mut self, reaper: &mut Reaper) -> Result<Option<FsReply>> {
+        let Some(worker) = &mut self.fs_worker else { return Ok(None) };
+        let error = match worker.receive() {
+            Ok(reply) => return Ok(reply),
+            Err(error) => error,
+        };
+        let request_id = worker.awaited_request();
+        // The eBPF programs that enforce the path rules died with the worker, so the container must not run on.
+        if worker.enforces_gates() {
+            self.cgroup.kill()?;
+        }
+        reaper.retire(self.fs_worker.take());
+        Ok(request_id.map(|request_id| (request_id, Err(error))))
+    }
+
+    /// Kills the container's processes, stops its filesystem worker, and unmounts its root.
+    pub fn destroy(mut self, reaper: &mut Reaper) -> Result<()> {
+        let killed = self.cgroup.kill();
+        reaper.retire(self.fs_worker.take());
+        killed
     }
 }
 
-/// Whether all that a removed container had under this number is gone.
-pub fn is_vacant(number: u32) -> bool {
-    Cgroup::clear_away(number) && root::drive_is_free(number)
+/// Returns those of `uids` that one of the processes in `pids` runs as, or could switch back to.
+pub fn users_in_use(pids: &[u32], mut uids: Vec<u32>) -> Vec<u32> {
+    uids.retain(|&uid| pids.iter().any(|&pid| has_uid(pid, uid)));
+    uids
 }
 
-/// Those of `users` that one of these processes runs as, or could go back to.
-pub fn living_users(pids: &[u32], mut users: Vec<u32>) -> Vec<u32> {
-    let has = |pid, user: &str| {
-        let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-        let status = String::from_utf8_lossy(&status);
-        status
-            .lines()
-            .filter_map(|line| line.strip_prefix("Uid:"))
-            .any(|ids| ids.split('\t').any(|id| id == user))
-    };
-    users.retain(|user| pids.iter().any(|pid| has(pid, &user.to_string())));
-    users
+/// Returns whether `uid` is the real, effective, saved or filesystem UID of a process.
+fn has_uid(pid: u32, uid: u32) -> bool {
+    let uid = uid.to_string();
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    String::from_utf8_lossy(&status)
+        .lines()
+        .filter_map(|line| line.strip_prefix("Uid:"))
+        .any(|uids| uids.split('\t').any(|candidate| candidate == uid))
 }

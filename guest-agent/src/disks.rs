@@ -1,87 +1,137 @@
-//! The writable drives: volumes, and an upper on disk.
+//! The guest's block devices, and the ext4 filesystems on the writable ones: volumes, and an upper on disk.
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::fs::{self, File};
+use std::io::{Seek, SeekFrom};
 use std::os::fd::AsFd;
-use std::os::unix::fs::chown;
+use std::os::unix::fs::{OpenOptionsExt, chown};
 use std::path::Path;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rustix::mount::{MountFlags, mount};
 use smolder_proto::{Mount, Process};
 
 use crate::sys;
 
-pub const VOLUME: &str = "volume";
-const BLOCK: u64 = 4096;
+/// The type of a volume's mount in a spec.
+pub const VOLUME_MOUNT_TYPE: &str = "volume";
+/// How many disks have a name, from `/dev/vda` to `/dev/vdz`.
+pub const MAX_DISKS: u32 = 26;
 
+const EXT4_BLOCK_BYTES: u64 = 4096;
+// The limits on dirty pages are low, because a suspend or a checkpoint must wait until all are written.
+const DIRTY_BACKGROUND_BYTES: u64 = 16 << 20;
+const DIRTY_BYTES: u64 = 64 << 20;
+
+/// The mounted writable disks.
 #[derive(Default)]
 pub struct Disks {
-    /// By their drives' numbers.
+    /// The root directory of each filesystem, by the number of its disk.
     roots: BTreeMap<u32, File>,
     is_frozen: bool,
 }
 
-pub fn device(drive: u32) -> String {
-    format!("/dev/vd{}", ('a'..='z').nth(drive as usize).unwrap_or('?'))
-}
-
-pub fn place(volume: &Mount) -> String {
-    format!("/volumes/{}", volume.source)
-}
-
 impl Disks {
-    /// The host's file is zeros where nothing was written, so its inode tables need no clearing.
-    pub fn mount(&mut self, drive: u32, target: &str, options: &CStr) -> Result<()> {
-        // All that is dirty must be written while a sleep or a checkpoint waits.
-        fs::write("/proc/sys/vm/dirty_background_bytes", (16 << 20).to_string())?;
-        fs::write("/proc/sys/vm/dirty_bytes", (64 << 20).to_string())?;
+    /// Mounts the ext4 filesystem of a disk on `target`.
+    ///
+    /// Callers pass `noinit_itable`: the host's file reads as zeros wherever nothing was written, so the
+    /// inode tables need no clearing.
+    pub fn mount(&mut self, disk: u32, target: &str, options: &CStr) -> Result<()> {
+        fs::write("/proc/sys/vm/dirty_background_bytes", DIRTY_BACKGROUND_BYTES.to_string())?;
+        fs::write("/proc/sys/vm/dirty_bytes", DIRTY_BYTES.to_string())?;
         fs::create_dir_all(target)?;
-        mount(device(drive), target, "ext4", MountFlags::empty(), options)?;
-        self.roots.insert(drive, File::open(target)?);
+        mount(device_path(disk), target, "ext4", MountFlags::empty(), options)?;
+        self.roots.insert(disk, File::open(target)?);
         Ok(())
     }
 
-    /// A new volume is empty, and belongs to the first user to have it.
-    pub fn provide(&mut self, volume: &Mount, user: &Process) -> Result<()> {
-        let place = place(volume);
-        self.mount(volume.source.parse()?, &place, c"noinit_itable,errors=remount-ro")
+    /// Mounts a volume at its [`volume_path`]. A new volume is emptied, and given to the user of `init`.
+    pub fn mount_volume(&mut self, volume: &Mount, init: &Process) -> Result<()> {
+        let path = volume_path(volume);
+        self.mount(volume.source.parse()?, &path, c"noinit_itable,errors=remount-ro")
             .with_context(|| format!("cannot mount the volume for {:?}", volume.destination))?;
-        if fs::read_dir(&place)?.nth(1).is_none()
-            && fs::remove_dir(Path::new(&place).join("lost+found")).is_ok()
-        {
-            chown(place, Some(user.uid), Some(user.gid))?;
+        // A volume is new if all that it holds is the empty lost+found that mkfs made.
+        let has_at_most_one_entry = fs::read_dir(&path)?.nth(1).is_none();
+        if has_at_most_one_entry && fs::remove_dir(Path::new(&path).join("lost+found")).is_ok() {
+            chown(path, Some(init.uid), Some(init.gid))?;
         }
         Ok(())
     }
 
-    pub fn grow(&self, drive: u32, bytes: u64) -> Result<()> {
-        let root = self.roots.get(&drive).context("no such disk is mounted")?;
-        sys::resize_ext4(root.as_fd(), bytes / BLOCK).context("cannot grow the filesystem")
+    /// Grows the filesystem of a disk to `bytes`.
+    pub fn grow(&self, disk: u32, bytes: u64) -> Result<()> {
+        let root = self.roots.get(&disk).context("no such disk is mounted")?;
+        sys::resize_ext4(root.as_fd(), bytes / EXT4_BLOCK_BYTES).context("cannot grow the filesystem")
     }
 
+    /// Writes out the dirty pages of every filesystem.
     pub fn sync(&self) -> Result<()> {
         self.roots.values().try_for_each(rustix::fs::syncfs).context("cannot write a disk out")
     }
 
-    /// A privileged container may have frozen one itself.
+    /// Writes out every filesystem, and blocks writes until [`Self::thaw`].
     pub fn freeze(&mut self) -> Result<()> {
         self.is_frozen = true;
-        self.roots.values().try_for_each(|root| match sys::set_frozen(root.as_fd(), true) {
-            Err(error) if error.raw_os_error() == Some(libc::EBUSY) => Ok(()),
-            frozen => frozen.context("cannot write a disk out"),
-        })
+        for root in self.roots.values() {
+            match sys::freeze_filesystem(root.as_fd()) {
+                // The filesystem is already frozen, which a privileged container may have done itself.
+                Err(error) if error.raw_os_error() == Some(libc::EBUSY) => {}
+                result => result.context("cannot write a disk out")?,
+            }
+        }
+        Ok(())
     }
 
+    /// Thaws every filesystem, if [`Self::freeze`] has been called since the last thaw.
     pub fn thaw(&mut self) {
         if std::mem::take(&mut self.is_frozen) {
-            self.roots.keys().for_each(|&drive| self.thaw_one(drive));
+            for &disk in self.roots.keys() {
+                self.thaw_one(disk);
+            }
         }
     }
 
-    /// It fails only for one that is not frozen.
-    pub fn thaw_one(&self, drive: u32) {
-        let _ = self.roots.get(&drive).map(|root| sys::set_frozen(root.as_fd(), false));
+    /// Thaws the filesystem of one disk, if the disk is mounted.
+    pub fn thaw_one(&self, disk: u32) {
+        if let Some(root) = self.roots.get(&disk) {
+            // Thawing fails only if the filesystem is not frozen.
+            let _ = sys::thaw_filesystem(root.as_fd());
+        }
     }
+}
+
+/// Returns the device node of the disk with this number.
+pub fn device_path(disk: u32) -> String {
+    format!("/dev/vd{}", ('a'..='z').nth(disk as usize).unwrap_or('?'))
+}
+
+/// Returns where a volume is mounted in the agent's own root.
+pub fn volume_path(volume: &Mount) -> String {
+    format!("/volumes/{}", volume.source)
+}
+
+/// Returns whether no filesystem uses the disk. A filesystem outlasts its unmount for as long as any process
+/// has one of its files open.
+pub fn is_unused(disk: u32) -> bool {
+    File::options().read(true).custom_flags(libc::O_EXCL).open(device_path(disk)).is_ok()
+}
+
+/// Waits until the kernel has noticed that the host gave a disk a new file of `bytes` bytes.
+///
+/// The kernel offers no event for this. But the device's interrupt came before the shim's request did, so
+/// the wait is only for a kernel worker that has already been woken.
+pub fn wait_for_size(disk: u32, bytes: u64) -> Result<()> {
+    const INTERVAL: Duration = Duration::from_millis(1);
+    const MAX_ATTEMPTS: u32 = 10_000;
+    let path = device_path(disk);
+    let mut device = File::open(&path)?;
+    for _ in 0..MAX_ATTEMPTS {
+        if device.seek(SeekFrom::End(0))? == bytes {
+            return Ok(());
+        }
+        std::thread::sleep(INTERVAL);
+    }
+    bail!("{path} did not get its image")
 }

@@ -1,25 +1,38 @@
-//! A process of the agent's own, for work that may wait for a bind mount. It is outside every
-//! container's namespaces and cgroup.
+//! Helper processes, which do the agent's work that may have to wait for a share.
+//!
+//! The agent relays the FUSE messages of the shares, so it would deadlock if it waited for one itself. A
+//! helper runs outside the namespaces and cgroups of all containers.
 
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
-use rustix::process::Pid;
+use nix::sched::CloneFlags;
+use nix::sys::resource::{Resource, setrlimit};
 
-use crate::{cgroup, sys};
+use crate::sys::{self, Child};
+use crate::{cgroup, kmsg};
 
-/// Returns its PID and pidfd, and the other end of its socket. It has no other of the agent's files.
-pub fn start(serve: impl FnOnce(UnixStream) -> Result<()>) -> Result<(Pid, OwnedFd, UnixStream)> {
-    let (ours, theirs) = UnixStream::pair()?;
-    let Some((pid, pidfd)) = sys::fork(File::open(cgroup::ROOT)?.as_fd(), 0)? else {
-        let run = || {
-            sys::close_all_but(theirs.as_fd())?;
-            sys::set_rlimit(libc::RLIMIT_NOFILE, 1 << 20, 1 << 20)?;
-            serve(theirs)
-        };
-        sys::exit_now(run().inspect_err(|error| crate::log(&format!("{error:#}"))).is_err().into())
+const MAX_OPEN_FILES: u64 = 1 << 20;
+
+/// Forks a helper that runs `serve` on one end of a socket pair, and returns the helper with the other end.
+///
+/// Apart from the standard streams, the helper keeps none of the agent's descriptors.
+pub fn spawn(serve: impl FnOnce(UnixStream) -> Result<()>) -> Result<(Child, UnixStream)> {
+    let (agent_end, helper_end) = UnixStream::pair()?;
+    let Some(child) = sys::fork(File::open(cgroup::ROOT)?.as_fd(), CloneFlags::empty())? else {
+        if let Err(error) = run(helper_end, serve) {
+            kmsg::log(&format!("{error:#}"));
+            sys::exit_immediately(1);
+        }
+        sys::exit_immediately(0)
     };
-    Ok((pid, pidfd, ours))
+    Ok((child, agent_end))
+}
+
+fn run(socket: UnixStream, serve: impl FnOnce(UnixStream) -> Result<()>) -> Result<()> {
+    sys::close_all_except(socket.as_fd())?;
+    setrlimit(Resource::RLIMIT_NOFILE, MAX_OPEN_FILES, MAX_OPEN_FILES)?;
+    serve(socket)
 }

@@ -1,51 +1,60 @@
-//! PID 1 in the guest: mounts the images, runs the containers, and carries their streams.
+//! The guest agent, PID 1 in the guest. It mounts the images, runs the containers, and relays their streams.
 //!
-//! It has one thread and runs no other program. In a freshly restored guest every page touched
-//! is a fault on the host, and with one thread a forked child may run ordinary Rust.
+//! The agent has one thread, no async runtime, and runs no helper program. It must stay small because, in a
+//! freshly restored guest, the first touch of each page is a fault on the host. Having one thread also lets
+//! a forked child run ordinary Rust code.
+//!
+//! [`boot`] prepares the guest, and [`agent`] is the event loop that serves the shim's requests.
 
 mod agent;
 mod bake;
 mod boot;
 mod cgroup;
 mod child;
-mod clerk;
+mod connection;
 mod container;
+mod container_table;
 mod disks;
+mod error;
+mod fs_worker;
 mod gates;
 mod helper;
-mod link;
+mod kmsg;
 mod memory;
-mod mounts;
+mod mountinfo;
 mod network;
+mod overlay;
 mod peaks;
 mod process;
-mod root;
+mod process_table;
+mod rootfs;
+mod rootfs_proxy;
 mod scratch;
 mod shares;
 mod streams;
 mod swap;
 mod sys;
-mod view;
 
+use std::convert::Infallible;
 use std::process::ExitCode;
 
+use crate::agent::Agent;
+
 #[global_allocator]
-static ALLOCATOR: sys::Zeroing = sys::Zeroing;
+static ALLOCATOR: sys::ZeroingAllocator = sys::ZeroingAllocator;
 
 fn main() -> ExitCode {
     if std::process::id() != 1 {
         eprintln!("smolder-agent {} runs only as PID 1 of a guest", env!("CARGO_PKG_VERSION"));
         return ExitCode::FAILURE;
     }
-    let Err(error) = boot::prepare().and_then(|network| agent::Agent::connect(network)?.run());
-    // The kernel then panics and Firecracker exits, and the shim reports the console's last lines.
-    log(&format!("{error:#}"));
+    let Err(error) = run();
+    // When PID 1 exits, the kernel panics, Firecracker exits, and the shim reports the console's last lines.
+    kmsg::log(&format!("{error:#}"));
     ExitCode::FAILURE
 }
 
-/// Goes through the kernel's log, which needs no interrupt: the UART may raise none after a restore.
-fn log(message: &str) {
-    if std::fs::write("/dev/kmsg", format!("<2>smolder-agent: {message}\n")).is_err() {
-        eprintln!("smolder-agent: {message}");
-    }
+fn run() -> anyhow::Result<Infallible> {
+    let network = boot::prepare()?;
+    Agent::connect(network)?.run()
 }

@@ -1,54 +1,84 @@
-//! The guest's part in a thin snapshot: it frees what need not be kept, and the host leaves free pages out.
+//! The guest's part in keeping snapshots small: it frees what need not be kept, and the host then leaves
+//! the free pages out.
 
 use std::collections::BTreeMap;
 use std::{fs, io};
 
-/// Caches below these sizes, in KiB, cost less to keep than to fill again after each wake.
-const KEPT_UNMAPPED: u64 = 4 << 10;
-const KEPT_SLAB: u64 = 16 << 10;
-/// Of the image's pages that processes have mapped, the most recently used stay.
-const KEPT_MAPPED: u64 = 24 << 10;
+// A cache below these two sizes costs less to keep than to fill again after each wake.
+const MAX_UNMAPPED_KIB: u64 = 4 << 10;
+const MAX_SLAB_KIB: u64 = 16 << 10;
+/// The most page cache that a snapshot keeps. Of the pages that processes have mapped, the most recently
+/// used stay.
+const MAX_PAGE_CACHE_KIB: u64 = 24 << 10;
 
+const DROP_CACHES: &str = "/proc/sys/vm/drop_caches";
+// The values that can be written to `drop_caches`.
+const DROP_PAGE_CACHE: &str = "1";
+const DROP_PAGE_CACHE_AND_SLAB: &str = "3";
+const DO_NOT_LOG_DROPS: &str = "4";
+
+/// Configures the kernel's memory management at boot, and drops what the boot has cached.
 pub fn tune() -> io::Result<()> {
-    // Pages on a CPU's own free list do not look free, and by default that list can grow without end.
+    // Pages on a CPU's own free list do not look free to the host, and by default that list grows freely.
     fs::write("/proc/sys/vm/percpu_pagelist_high_fraction", "1000000")?;
-    // As kubelet sets it. A mapping larger than a small guest would else fail, where on a host it works.
+    // Always overcommit, as kubelet does. Otherwise a mapping that is larger than a small guest would fail,
+    // although it works on a host.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
-    // This keeps later drops out of the log.
-    fs::write("/proc/sys/vm/drop_caches", "4")?;
-    fs::write("/proc/sys/vm/drop_caches", "3")
+    fs::write(DROP_CACHES, DO_NOT_LOG_DROPS)?;
+    drop_all_caches()
 }
 
-pub fn survey() -> BTreeMap<String, String> {
+/// Returns the files from which the host learns how to find the guest's free pages, by their paths.
+pub fn probe() -> BTreeMap<String, String> {
     let read = |path: &str| Some((path.to_owned(), fs::read_to_string(path).ok()?));
     ["/proc/iomem", "/proc/meminfo", "/sys/kernel/vmcoreinfo"].into_iter().filter_map(read).collect()
 }
 
-/// From `/proc/meminfo`, in KiB.
-pub fn figures<const N: usize>(names: [&str; N]) -> io::Result<[u64; N]> {
+/// Returns the values of `keys` in `/proc/meminfo`, in KiB. A key includes its colon. A missing key gives 0.
+pub fn read_meminfo<const N: usize>(keys: [&str; N]) -> io::Result<[u64; N]> {
     let text = fs::read_to_string("/proc/meminfo")?;
-    Ok(names.map(|name| {
-        let value = text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+    Ok(keys.map(|key| {
+        let value = text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
         value.and_then(|value| value.parse().ok()).unwrap_or(0)
     }))
 }
 
-/// In KiB: the pages of files, how many of those are mapped, and the cached names and inodes.
-fn caches() -> io::Result<[u64; 3]> {
-    let [active, inactive, mapped, slab] =
-        figures(["Active(file):", "Inactive(file):", "Mapped:", "SReclaimable:"])?;
-    Ok([active + inactive, mapped, slab])
+/// The sizes of the kernel's caches.
+struct Caches {
+    page_cache_kib: u64,
+    /// The part of the page cache that processes have mapped.
+    mapped_kib: u64,
+    /// The cached dentries and inodes.
+    slab_kib: u64,
 }
 
-pub fn shed_caches() -> io::Result<()> {
-    let [mut files, mapped, slab] = caches()?;
-    if files > (mapped + KEPT_UNMAPPED).min(KEPT_MAPPED) || slab > KEPT_SLAB {
-        fs::write("/proc/sys/vm/drop_caches", if slab > KEPT_SLAB { "3" } else { "1" })?;
-        [files, ..] = caches()?;
+impl Caches {
+    fn read() -> io::Result<Self> {
+        let [active_kib, inactive_kib, mapped_kib, slab_kib] =
+            read_meminfo(["Active(file):", "Inactive(file):", "Mapped:", "SReclaimable:"])?;
+        Ok(Self { page_cache_kib: active_kib + inactive_kib, mapped_kib, slab_kib })
     }
-    if files > KEPT_MAPPED {
-        // It fails if it falls short, as when the pages are locked.
-        let _ = fs::write("/sys/fs/cgroup/memory.reclaim", format!("{}K", files - KEPT_MAPPED));
+}
+
+/// Shrinks the caches that are too large to keep in a snapshot.
+pub fn shrink_caches() -> io::Result<()> {
+    let mut caches = Caches::read()?;
+    let page_cache_limit_kib = (caches.mapped_kib + MAX_UNMAPPED_KIB).min(MAX_PAGE_CACHE_KIB);
+    let is_slab_large = caches.slab_kib > MAX_SLAB_KIB;
+    if caches.page_cache_kib > page_cache_limit_kib || is_slab_large {
+        fs::write(DROP_CACHES, if is_slab_large { DROP_PAGE_CACHE_AND_SLAB } else { DROP_PAGE_CACHE })?;
+        caches = Caches::read()?;
+    }
+    // Mapped pages survive a drop, so they must be reclaimed.
+    if caches.page_cache_kib > MAX_PAGE_CACHE_KIB {
+        let excess_kib = caches.page_cache_kib - MAX_PAGE_CACHE_KIB;
+        // The write fails if the kernel reclaims less, as when pages are locked. That is harmless.
+        let _ = fs::write("/sys/fs/cgroup/memory.reclaim", format!("{excess_kib}K"));
     }
     Ok(())
+}
+
+/// Drops all cached pages, dentries and inodes that are not in use.
+pub fn drop_all_caches() -> io::Result<()> {
+    fs::write(DROP_CACHES, DROP_PAGE_CACHE_AND_SLAB)
 }

@@ -1,5 +1,7 @@
-//! The container's network namespace. The guest's cards wait outside it, and each moves in with the
-//! name, index and address that its counterpart has on the host. A card that is not needed never shows.
+//! The network namespace that the containers share.
+//!
+//! The guest's NICs start outside the namespace. Each NIC that is needed moves in with the name, index and
+//! MAC address of its counterpart on the host, so the containers never see an unused NIC.
 
 use std::fs::{self, File};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
@@ -8,77 +10,93 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use libc::{IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_NET_NS_FD, IFLA_NET_NS_PID, IFLA_NEW_IFINDEX};
+use nix::sched::{CloneFlags, unshare};
 use smolder_netlink::{APPEND, CREATE, REPLACE, Socket, attribute};
 
-use crate::sys;
+const LOOPBACK_INDEX: u32 = 1;
+const AGENT_PID: u32 = 1;
+/// The timeout of a connection to the loopback. The answer is immediate unless the server's backlog is full.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 
-const LOOPBACK: u32 = 1;
-
+/// The containers' network namespace, and the initial namespace outside it.
 pub struct Network {
+    /// A netlink socket in the initial namespace.
     outside: Socket,
+    /// A netlink socket in the containers' namespace.
     inside: Socket,
-    outer_namespace: File,
-    /// The indexes that the cards have outside, in Firecracker's order.
-    cards: Vec<u32>,
-    /// And those that the first few have inside.
-    joined: Vec<u32>,
-}
-
-/// On the loopback the answer comes at once, unless the server's queue is full.
-pub fn dial(port: u16) -> Result<OwnedFd> {
-    let connect =
-        |host: IpAddr| TcpStream::connect_timeout(&SocketAddr::new(host, port), Duration::from_millis(500));
-    let stream = connect(Ipv4Addr::LOCALHOST.into())
-        .or_else(|error| connect(Ipv6Addr::LOCALHOST.into()).or(Err(error)))?;
-    stream.set_nodelay(true)?;
-    Ok(stream.into())
+    initial_namespace: File,
+    /// The interface index that each NIC has in the initial namespace, in Firecracker's order.
+    outside_indexes: Vec<u32>,
+    /// The interface indexes of the NICs that have moved in, which are always the first ones.
+    inside_indexes: Vec<u32>,
 }
 
 impl Network {
-    /// Moves the agent, and so all that it starts, into a new namespace.
-    pub fn isolate() -> Result<Self> {
-        let index =
-            |card| fs::read_to_string(format!("/sys/class/net/eth{card}/ifindex")).ok()?.trim().parse().ok();
-        let (cards, outside) = ((0..).map_while(index).collect(), Socket::open()?);
-        let outer_namespace = File::open("/proc/self/ns/net")?;
-        sys::new_network_namespace()?;
+    /// Moves the agent, and so every process that it starts, into a new network namespace.
+    pub fn unshare() -> Result<Self> {
+        let outside_indexes = (0..).map_while(interface_index).collect();
+        let outside = Socket::open()?;
+        let initial_namespace = File::open("/proc/self/ns/net")?;
+        unshare(CloneFlags::CLONE_NEWNET)?;
         let inside = Socket::open()?;
-        inside.set_link(LOOPBACK, true, &[])?;
-        Ok(Self { outside, inside, outer_namespace, cards, joined: Vec::new() })
+        inside.set_link(LOOPBACK_INDEX, true, &[])?;
+        Ok(Self { outside, inside, initial_namespace, outside_indexes, inside_indexes: Vec::new() })
     }
 
-    /// A card that changes namespace loses its addresses, routes and neighbours.
-    pub fn leave(&mut self) -> Result<()> {
-        std::mem::take(&mut self.joined).into_iter().zip(&self.cards).try_for_each(|(index, card)| {
-            let exit = [
-                &attribute(IFLA_NET_NS_FD, &self.outer_namespace.as_raw_fd().to_ne_bytes())[..],
-                &attribute(IFLA_NEW_IFINDEX, &card.to_ne_bytes()),
-                &attribute(IFLA_IFNAME, format!("card{card}\0").as_bytes()),
-            ];
-            self.inside.set_link(index, false, &exit).context("cannot take a card out of the container")
-        })
-    }
-
-    pub fn join(&mut self, network: &smolder_proto::Network) -> Result<()> {
-        for (interface, &card) in network.interfaces.iter().zip(&self.cards) {
-            let enter = [
-                &attribute(IFLA_NET_NS_PID, &1_u32.to_ne_bytes())[..],
+    /// Moves a NIC in for each interface, and adds the addresses, routes, neighbours and rules.
+    pub fn configure(&mut self, spec: &smolder_proto::Network) -> Result<()> {
+        for (interface, &outside_index) in spec.interfaces.iter().zip(&self.outside_indexes) {
+            let attributes = [
+                &attribute(IFLA_NET_NS_PID, &AGENT_PID.to_ne_bytes())[..],
                 &attribute(IFLA_NEW_IFINDEX, &interface.index.to_ne_bytes()),
                 &attribute(IFLA_IFNAME, &[&interface.name[..], b"\0"].concat()),
                 &attribute(IFLA_ADDRESS, &interface.address),
                 &attribute(IFLA_MTU, &interface.mtu.to_ne_bytes()),
             ];
             self.outside
-                .set_link(card, interface.up, &enter)
+                .set_link(outside_index, interface.up, &attributes)
                 .with_context(|| format!("cannot set up {}", interface.name.escape_ascii()))?;
-            self.joined.push(interface.index);
+            self.inside_indexes.push(interface.index);
         }
-        network.additions.iter().try_for_each(|addition| {
-            // Of two default routes, the first counts, as it does on the host.
-            let kind = addition.r#type.try_into()?;
-            let flags = CREATE | if kind == libc::RTM_NEWROUTE { APPEND } else { REPLACE };
-            let added = self.inside.request(kind, flags, &[&addition.body]);
-            added.with_context(|| format!("cannot add an address or route (netlink type {kind})"))
-        })
+        for addition in &spec.additions {
+            let message_type = addition.r#type.try_into()?;
+            // Routes are appended so that, of two default routes, the first one wins, as on the host.
+            let flags = CREATE | if message_type == libc::RTM_NEWROUTE { APPEND } else { REPLACE };
+            self.inside
+                .request(message_type, flags, &[&addition.body])
+                .with_context(|| format!("cannot add an address or route (netlink type {message_type})"))?;
+        }
+        Ok(())
     }
+
+    /// Moves every NIC back to the initial namespace, which also clears its addresses, routes and neighbours.
+    pub fn remove_nics(&mut self) -> Result<()> {
+        let inside_indexes = std::mem::take(&mut self.inside_indexes);
+        for (inside_index, outside_index) in inside_indexes.into_iter().zip(&self.outside_indexes) {
+            let attributes = [
+                &attribute(IFLA_NET_NS_FD, &self.initial_namespace.as_raw_fd().to_ne_bytes())[..],
+                &attribute(IFLA_NEW_IFINDEX, &outside_index.to_ne_bytes()),
+                &attribute(IFLA_IFNAME, format!("nic{outside_index}\0").as_bytes()),
+            ];
+            self.inside
+                .set_link(inside_index, false, &attributes)
+                .context("cannot take a NIC out of the container")?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns the interface index of `ethN`, if the guest has that NIC.
+fn interface_index(nic: u32) -> Option<u32> {
+    fs::read_to_string(format!("/sys/class/net/eth{nic}/ifindex")).ok()?.trim().parse().ok()
+}
+
+/// Connects to a TCP port on 127.0.0.1, or else on ::1. If both fail, returns the first error.
+pub fn connect_to_loopback(port: u16) -> Result<OwnedFd> {
+    let connect =
+        |address: IpAddr| TcpStream::connect_timeout(&SocketAddr::new(address, port), CONNECT_TIMEOUT);
+    let stream = connect(Ipv4Addr::LOCALHOST.into())
+        .or_else(|error| connect(Ipv6Addr::LOCALHOST.into()).or(Err(error)))?;
+    stream.set_nodelay(true)?;
+    Ok(stream.into())
 }

@@ -1,47 +1,86 @@
-//! The most memory that scratch files and processes have taken. The kernel keeps only their sum with its
-//! caches, so they are sampled: often while they change, and seldom in a guest that is idle.
+//! Tracks the peak memory use of tmpfs files and of processes.
+//!
+//! The kernel records only the peak of their sum with its caches, so the agent takes samples: often while
+//! the usage changes, and seldom in an idle guest.
 
 use std::time::{Duration, Instant};
 
 use crate::memory;
 
-const OFTEN: Duration = Duration::from_millis(250);
-const SELDOM: Duration = Duration::from_secs(4);
+const MIN_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_INTERVAL: Duration = Duration::from_secs(4);
 
-pub struct Peaks {
-    pub scratch: u64,
-    pub processes: u64,
-    last: [u64; 2],
-    interval: Duration,
-    due: Instant,
+/// The guest's memory use, in bytes.
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    scratch: u64,
+    processes: u64,
 }
 
-impl Peaks {
-    pub fn new() -> Self {
-        Self { scratch: 0, processes: 0, last: [0; 2], interval: OFTEN, due: Instant::now() }
+impl Usage {
+    fn read() -> Self {
+        let keys = ["Shmem:", "AnonPages:", "PageTables:", "SwapTotal:", "SwapFree:"];
+        let [shmem, anonymous, page_tables, swap, free_swap] = memory::read_meminfo(keys).unwrap_or_default();
+        let processes_kib = anonymous + page_tables + swap.saturating_sub(free_swap);
+        Self { scratch: shmem << 10, processes: processes_kib << 10 }
     }
 
-    /// A process is about to start.
+    fn in_mib(self) -> [u64; 2] {
+        [self.scratch >> 20, self.processes >> 20]
+    }
+}
+
+/// The highest usage that any sample has found, and the schedule of the samples.
+pub struct MemoryPeaks {
+    peak: Usage,
+    last: Usage,
+    interval: Duration,
+    next_sample: Instant,
+}
+
+impl MemoryPeaks {
+    pub fn new() -> Self {
+        Self {
+            peak: Usage::default(),
+            last: Usage::default(),
+            interval: MIN_INTERVAL,
+            next_sample: Instant::now(),
+        }
+    }
+
+    pub fn scratch_bytes(&self) -> u64 {
+        self.peak.scratch
+    }
+
+    pub fn process_bytes(&self) -> u64 {
+        self.peak.processes
+    }
+
+    /// Goes back to frequent samples, because a process is about to start.
     pub fn expect_change(&mut self) {
-        (self.interval, self.due) = (OFTEN, Instant::now() + OFTEN);
+        self.schedule(MIN_INTERVAL);
     }
 
     /// Takes a sample if one is due, and returns the time until the next.
-    pub fn attend(&mut self) -> Duration {
-        if self.due <= Instant::now() {
+    pub fn sample_if_due(&mut self) -> Duration {
+        if self.next_sample <= Instant::now() {
             self.sample();
         }
-        self.due.saturating_duration_since(Instant::now())
+        self.next_sample.saturating_duration_since(Instant::now())
     }
 
+    /// Takes a sample. The interval doubles for as long as the usage stays within the same MiB.
     pub fn sample(&mut self) {
-        let names = ["Shmem:", "AnonPages:", "PageTables:", "SwapTotal:", "SwapFree:"];
-        let [scratch, anonymous, tables, swap, free_swap] = memory::figures(names).unwrap_or_default();
-        let now = [scratch, anonymous + tables + swap.saturating_sub(free_swap)].map(|kib| kib << 10);
-        (self.scratch, self.processes) = (self.scratch.max(now[0]), self.processes.max(now[1]));
-        let is_steady =
-            std::mem::replace(&mut self.last, now).map(|bytes| bytes >> 20) == now.map(|bytes| bytes >> 20);
-        self.interval = if is_steady { SELDOM.min(self.interval * 2) } else { OFTEN };
-        self.due = Instant::now() + self.interval;
+        let usage = Usage::read();
+        self.peak.scratch = self.peak.scratch.max(usage.scratch);
+        self.peak.processes = self.peak.processes.max(usage.processes);
+        let is_steady = usage.in_mib() == self.last.in_mib();
+        self.last = usage;
+        self.schedule(if is_steady { MAX_INTERVAL.min(self.interval * 2) } else { MIN_INTERVAL });
+    }
+
+    fn schedule(&mut self, interval: Duration) {
+        self.interval = interval;
+        self.next_sample = Instant::now() + interval;
     }
 }

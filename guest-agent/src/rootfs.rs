@@ -1,157 +1,116 @@
-//! A container's trees: its root, which is the image under an upper, and each staged directory, which is a
-//! share under one. The uppers have one filesystem between them, and their content can go to the host and come back.
+//! A container's root filesystem: an overlay of its image and an upper, which the host can read and restore.
 
-use std::ffi::CString;
-use std::fs::{self, File, Permissions};
-use std::io::{Seek, SeekFrom};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown};
-use std::time::Duration;
-
-use anyhow::{Context, Result, bail};
-use rustix::mount::{MountFlags, UnmountFlags, mount, mount_remount, unmount};
-use smolder_proto::{Piece, ReadUpper, SHARES_DIR};
+use anyhow::{Context, Result};
+use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
+use smolder_proto::{Piece, ReadUpper, Root};
 use smolder_upper::{Applier, Pieces};
 
-use crate::disks::{Disks, device as drive};
-use crate::mounts::STAGED;
+use crate::disks::{self, Disks};
+use crate::overlay::{Overlay, RootAttributes, create_and_mount, image_path, uppers_path};
 
-/// Dropping it unmounts it.
-pub struct Root {
-    tree: Tree,
-    pub upper_disk: u32,
-    reading: Option<Pieces>,
-    writing: Option<Applier>,
+/// A mounted root filesystem. Dropping it unmounts the overlay, the upper and the image.
+pub struct Rootfs {
+    container: u32,
+    /// The number of the disk that holds the upper, or 0 if a tmpfs does.
+    upper_disk: u32,
+    /// The read of an upper that is in progress.
+    reader: Option<Pieces>,
+    /// The write to the root that is in progress.
+    writer: Option<Applier>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Tree {
-    pub container: u32,
-    pub number: u32,
-}
-
-fn mount_new(source: &str, target: &str, kind: &str, flags: MountFlags, options: String) -> Result<()> {
-    fs::create_dir_all(target)?;
-    mount(source, target, kind, flags, &*CString::new(options)?)
-        .with_context(|| format!("cannot mount {target}"))
-}
-
-impl Tree {
-    fn place(self, name: &str) -> String {
-        format!("/{}/{name}", self.container)
-    }
-
-    pub fn upper(self) -> String {
-        self.place(&format!("upper/{}", self.number))
-    }
-
-    pub fn merged(self) -> String {
-        self.place(&self.number.to_string())
-    }
-
-    /// An overlay's root has the attributes of its upper's.
-    fn overlay(self, source: &str, lower: &str, [uid, gid, mode]: [u32; 3]) -> Result<()> {
-        let (upper, work) = (self.upper(), self.upper() + ".work");
-        fs::create_dir(&work).and_then(|()| fs::create_dir(&upper))?;
-        chown(&upper, Some(uid), Some(gid))?;
-        fs::set_permissions(&upper, Permissions::from_mode(mode))?;
-        let layers = format!("lowerdir={lower},upperdir={upper},workdir={work}");
-        let options = layers + ",index=off,metacopy=off,redirect_dir=off,xino=off";
-        mount_new(source, &self.merged(), "overlay", MountFlags::empty(), options)
-    }
-
-    /// This waits for the host, so it is the clerk's to do.
-    pub fn stage(self, share: u32) -> Result<()> {
-        let lower = format!("{SHARES_DIR}/{share}");
-        let status = fs::metadata(&lower)?;
-        self.overlay(STAGED, &lower, [status.uid(), status.gid(), status.mode() & 0o7777])
-    }
-}
-
-/// A filesystem outlasts its mount for as long as any process has one of its files.
-pub fn drive_is_free(number: u32) -> bool {
-    File::options().read(true).custom_flags(libc::O_EXCL).open(drive(number)).is_ok()
-}
-
-/// The interrupt came before the request did, so this waits only for a worker that has been woken.
-fn await_size(drive: &str, bytes: u64) -> Result<()> {
-    let mut device = File::open(drive)?;
-    for _ in 0..10_000 {
-        if device.seek(SeekFrom::End(0))? == bytes {
-            return Ok(());
-        }
-        std::thread::sleep(Duration::from_millis(1));
-    }
-    bail!("{drive} did not get its image")
-}
-
-fn limits(spec: &smolder_proto::Root) -> String {
-    format!("size={},nr_inodes={}", spec.upper_bytes, spec.upper_inodes)
-}
-
-impl Root {
-    pub fn mount(container: u32, spec: &smolder_proto::Root, disks: &mut Disks) -> Result<Self> {
+impl Rootfs {
+    /// Mounts the image, which is on the disk with the container's number, under an empty upper.
+    pub fn mount(container: u32, spec: &Root, disks: &mut Disks) -> Result<Self> {
         if container > 0 {
-            await_size(&drive(container), spec.disk_bytes)?;
+            disks::wait_for_size(container, spec.disk_bytes)?;
         }
-        let tree = Tree { container, number: 0 };
-        let root = Self { tree, upper_disk: spec.upper_disk, reading: None, writing: None };
-        mount_new(&drive(container), &tree.place("image"), "erofs", MountFlags::RDONLY, String::new())?;
-        if spec.upper_disk > 0 {
-            // It does not outlast its guest, so the host has nothing to flush.
-            disks
-                .mount(spec.upper_disk, &tree.place("upper"), c"noinit_itable,nobarrier")
-                .context("cannot mount the upper")?;
-        } else {
-            let options =
-                format!("{},mode=700{}", limits(spec), if spec.swap_bytes > 0 { "" } else { ",noswap" });
-            mount_new("upper", &tree.place("upper"), "tmpfs", MountFlags::empty(), options)?;
-        }
-        tree.overlay("overlay", &tree.place("image"), [spec.uid, spec.gid, spec.mode]).map(|()| root)
+        // The value exists before the mounts do, so that its drop undoes them if a later step fails.
+        let rootfs = Self { container, upper_disk: spec.upper_disk, reader: None, writer: None };
+        let image = image_path(container);
+        create_and_mount(&disks::device_path(container), &image, "erofs", MountFlags::RDONLY, String::new())?;
+        mount_uppers(&uppers_path(container), spec, disks)?;
+        let root = RootAttributes { uid: spec.uid, gid: spec.gid, mode: spec.mode };
+        rootfs.overlay().mount("overlay", &image, root)?;
+        Ok(rootfs)
     }
 
-    pub fn resize(&self, spec: &smolder_proto::Root) -> Result<()> {
-        mount_remount(self.tree.place("upper"), MountFlags::empty(), limits(spec))
+    fn overlay(&self) -> Overlay {
+        Overlay::new(self.container, 0)
+    }
+
+    /// Returns the mount point of the root.
+    pub fn path(&self) -> String {
+        self.overlay().merged_path()
+    }
+
+    pub fn upper_path(&self) -> String {
+        self.overlay().upper_path()
+    }
+
+    /// Returns the number of the disk that holds the upper, or 0 if a tmpfs does.
+    pub fn upper_disk(&self) -> u32 {
+        self.upper_disk
+    }
+
+    /// Returns how many bytes and inodes are in use on the upper's filesystem.
+    pub fn upper_usage(&self) -> Result<(u64, u64)> {
+        let stats = rustix::fs::statvfs(self.upper_path())?;
+        let bytes = (stats.f_blocks - stats.f_bfree) * stats.f_frsize;
+        let inodes = stats.f_files - stats.f_ffree;
+        Ok((bytes, inodes))
+    }
+
+    /// Changes the limits of an upper in a tmpfs.
+    pub fn resize_upper(&self, spec: &Root) -> Result<()> {
+        mount_remount(uppers_path(self.container), MountFlags::empty(), tmpfs_limits(spec))
             .context("its files would not fit")
     }
 
-    pub fn path(&self) -> String {
-        self.tree.merged()
-    }
-
-    pub fn upper(&self) -> String {
-        self.tree.upper()
-    }
-
-    /// The bytes and inodes that the upper has in use.
-    pub fn usage(&self) -> Result<(u64, u64)> {
-        let upper = rustix::fs::statvfs(self.upper())?;
-        Ok(((upper.f_blocks - upper.f_bfree) * upper.f_frsize, upper.f_files - upper.f_ffree))
-    }
-
-    pub fn read(&mut self, ReadUpper { from_start, tree }: ReadUpper) -> Result<Vec<Piece>> {
+    /// Returns the next batch of pieces of one of the container's uppers. An empty batch marks the end.
+    pub fn read_upper(&mut self, ReadUpper { from_start, tree }: ReadUpper) -> Result<Vec<Piece>> {
         if from_start {
-            self.reading = Some(Pieces::of(&[Tree { number: tree, ..self.tree }.upper()])?);
+            self.reader = Some(Pieces::of(&[Overlay::new(self.container, tree).upper_path()])?);
         }
-        Ok(smolder_upper::batch(self.reading.as_mut().context("the upper is not being read")?)?)
+        let reader = self.reader.as_mut().context("the upper is not being read")?;
+        Ok(smolder_upper::batch(reader)?)
     }
 
-    /// Frees what a read or a write that was broken off has left.
-    pub fn scrub(&mut self) {
-        (self.reading, self.writing) = (None, None);
-    }
-
-    /// After a failure, the next call begins anew.
-    pub fn write(&mut self, pieces: Vec<Piece>) -> Result<()> {
-        let applier = self.writing.take().unwrap_or_else(|| Applier::new(self.path().as_ref()));
-        self.writing = applier.take_batch(pieces)?;
+    /// Applies the next batch of pieces to the root. After a failure, the next call starts a new write.
+    pub fn write_upper(&mut self, pieces: Vec<Piece>) -> Result<()> {
+        let writer = self.writer.take().unwrap_or_else(|| Applier::new(self.path().as_ref()));
+        self.writer = writer.take_batch(pieces)?;
         Ok(())
+    }
+
+    /// Frees the state of any read or write that the shim did not finish.
+    pub fn scrub(&mut self) {
+        self.reader = None;
+        self.writer = None;
     }
 }
 
-impl Drop for Root {
+impl Drop for Rootfs {
     fn drop(&mut self) {
-        for place in [self.path(), self.tree.place("upper"), self.tree.place("image")] {
-            let _ = unmount(place, UnmountFlags::DETACH);
+        for path in [self.path(), uppers_path(self.container), image_path(self.container)] {
+            let _ = unmount(path, UnmountFlags::DETACH);
         }
     }
+}
+
+/// Mounts the filesystem that holds a container's uppers: a writable disk, or a tmpfs.
+fn mount_uppers(target: &str, spec: &Root, disks: &mut Disks) -> Result<()> {
+    if spec.upper_disk > 0 {
+        // The disk does not outlast its guest, so barriers would make the host flush it for nothing.
+        return disks
+            .mount(spec.upper_disk, target, c"noinit_itable,nobarrier")
+            .context("cannot mount the upper");
+    }
+    let swap_option = if spec.swap_bytes > 0 { "" } else { ",noswap" };
+    let options = format!("{},mode=700{swap_option}", tmpfs_limits(spec));
+    create_and_mount("upper", target, "tmpfs", MountFlags::empty(), options)
+}
+
+fn tmpfs_limits(spec: &Root) -> String {
+    format!("size={},nr_inodes={}", spec.upper_bytes, spec.upper_inodes)
 }

@@ -1,7 +1,7 @@
-//! Serves the container's root to the host, which shows it as `/proc/PID/root` of the task.
+//! The rootfs proxy: a FUSE server for the container's root, which the host shows as the task's
+//! `/proc/PID/root`.
 //!
-//! The server is a process of its own, since it may have to wait for a bind mount. It starts when
-//! the host first looks, and is outside the container's namespaces and cgroup.
+//! The proxy may have to wait for a share, so it is a [`helper`] process. The host's first request starts it.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -16,16 +16,19 @@ use smolder_proto::ROOTFS_PROXY;
 use crate::helper;
 use crate::process::Process;
 
-pub fn start(first: Pid) -> Result<Process> {
-    let (pid, pidfd, ours) = helper::start(|theirs| serve(first, &OwnedFd::from(theirs).into()))?;
-    Process::behind(ROOTFS_PROXY, Some((pid, pidfd)), ours.into())
+/// Starts a proxy for the root of the process `init_pid`.
+pub fn start(init_pid: Pid) -> Result<Process> {
+    let (child, socket) = helper::spawn(|socket| serve(init_pid, &OwnedFd::from(socket).into()))?;
+    Process::from_socket(ROOTFS_PROXY, Some(child), socket.into())
 }
 
-fn serve(first: Pid, socket: &File) -> Result<()> {
+fn serve(init_pid: Pid, socket: &File) -> Result<()> {
     set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
-    let root = rustix::fs::open(format!("/proc/{}/root", first.as_raw_pid()), OFlags::PATH, Mode::empty())?;
+    let root =
+        rustix::fs::open(format!("/proc/{}/root", init_pid.as_raw_pid()), OFlags::PATH, Mode::empty())?;
     std::env::set_current_dir("/proc/self/fd")?;
-    // After a rollback the host still knows the numbers that a later server gave out.
+    // After a rollback the host still holds node IDs from a later proxy. Numbering from the current time
+    // keeps this proxy from using those IDs again.
     let last = SystemTime::UNIX_EPOCH.elapsed()?.as_micros().try_into()?;
     Ok(smolder_fuse::Session::new(root, String::new())?.numbering_after(last).serve(socket, socket, None)?)
 }

@@ -1,4 +1,7 @@
-//! The tmpfs volumes that a pod's containers share: `/dev/shm`, and each emptyDir in memory.
+//! The tmpfs mounts that a pod's containers share: `/dev/shm`, and each emptyDir in memory.
+//!
+//! The source of such a mount in a spec is `NAME` or `NAME/SUBPATH`. The tmpfs is `/scratch/NAME` in the
+//! agent's own root, and lasts as long as the guest.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -12,40 +15,47 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount};
 use smolder_proto::Mount;
 
-pub const TYPE: &str = "scratch";
+/// The type of such a mount in a spec.
+pub const MOUNT_TYPE: &str = "scratch";
 
-fn locate(wanted: &Mount) -> (PathBuf, &Path) {
-    let (name, path) = wanted.source.split_once('/').unwrap_or((&wanted.source, ""));
-    (Path::new("/scratch").join(name), path.as_ref())
+const SCRATCH_DIR: &str = "/scratch";
+
+/// Returns the mount point of the tmpfs that `spec` names, and the subpath within the tmpfs.
+fn split_source(spec: &Mount) -> (PathBuf, &Path) {
+    let (name, subpath) = spec.source.split_once('/').unwrap_or((&spec.source, ""));
+    (Path::new(SCRATCH_DIR).join(name), subpath.as_ref())
 }
 
-pub fn provide(wanted: &Mount) -> Result<()> {
-    let (volume, _) = locate(wanted);
-    fs::create_dir_all("/scratch")?;
-    match fs::create_dir(&volume) {
+/// Mounts the tmpfs that `spec` names, unless an earlier mount has named it.
+pub fn mount_once(spec: &Mount) -> Result<()> {
+    let (mount_point, _) = split_source(spec);
+    fs::create_dir_all(SCRATCH_DIR)?;
+    match fs::create_dir(&mount_point) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(()),
-        made => made?,
+        result => result?,
     }
-    mount("tmpfs", &volume, "tmpfs", MountFlags::empty(), &*CString::new(&*wanted.data)?)
-        .inspect_err(|_| drop(fs::remove_dir(&volume)))
-        .with_context(|| format!("cannot mount a tmpfs for {:?}", wanted.destination))
+    mount("tmpfs", &mount_point, "tmpfs", MountFlags::empty(), &*CString::new(&*spec.data)?)
+        .inspect_err(|_| drop(fs::remove_dir(&mount_point)))
+        .with_context(|| format!("cannot mount a tmpfs for {:?}", spec.destination))
 }
 
-/// Makes the folders of a subPath, as kubelet would. No link that a container has left leads out.
-pub fn open(wanted: &Mount) -> Result<OwnedFd> {
-    let (volume, path) = locate(wanted);
-    let volume = OwnedFd::from(File::open(volume)?);
-    let mode = Mode::from_raw_mode(fstat(&volume)?.st_mode);
-    let reach = |path: &Path| {
-        openat2(&volume, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::BENEATH)
+/// Opens the source of `spec`, and creates the directories of its subpath as kubelet would.
+///
+/// Paths resolve only beneath the tmpfs, so a symbolic link that a container has left cannot lead outside.
+pub fn open_source(spec: &Mount) -> Result<OwnedFd> {
+    let (mount_point, subpath) = split_source(spec);
+    let root = OwnedFd::from(File::open(mount_point)?);
+    let mode = Mode::from_raw_mode(fstat(&root)?.st_mode);
+    let open_beneath = |path: &Path| {
+        openat2(&root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::BENEATH)
     };
-    let mut reached = PathBuf::from(".");
-    for name in path {
-        match mkdirat(reach(&reached)?, name, mode) {
+    let mut path = PathBuf::from(".");
+    for name in subpath {
+        match mkdirat(open_beneath(&path)?, name, mode) {
             Err(Errno::EXIST) => {}
-            made => made?,
+            result => result?,
         }
-        reached.push(name);
+        path.push(name);
     }
-    Ok(reach(&reached)?)
+    Ok(open_beneath(&path)?)
 }

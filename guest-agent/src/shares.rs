@@ -1,7 +1,7 @@
-//! The bind mounts: one FUSE filesystem whose server is on the host. The agent holds `/dev/fuse`
-//! and relays its messages, so the mount outlives every connection.
+//! The shares: one FUSE filesystem, served by the host, that holds the sources of the bind mounts.
 //!
-//! The agent must never touch a file there: it would wait for itself.
+//! The agent keeps `/dev/fuse` open and relays its messages, so the mount outlives every connection to the
+//! shim. The agent must therefore never touch a file in a share: it would wait for itself.
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
@@ -16,24 +16,30 @@ use rustix::mount::{MountFlags, mount};
 use smolder_fuse::wire::{self, Body, MAX_DATA_BYTES, MAX_MESSAGE_BYTES, Messages, op};
 use smolder_proto::{Credit, Data, FlowControl, SHARES, SHARES_DIR, Stream, WINDOW, to_host};
 
-use crate::link::Link;
+use crate::connection::Connection;
 
+/// The relay between the guest's kernel and the host's file server.
 pub struct Shares {
     device: File,
+    /// The buffer into which each request is read.
     request: Vec<u8>,
+    /// The offset of the next byte in the stream of requests.
     sent: u64,
+    /// The offset up to which the host has given credit.
     limit: u64,
     replies: Messages,
+    /// The offset of the next byte in the stream of replies.
     received: u64,
-    crediting: FlowControl,
-    /// By their numbers, and in full if they close a file.
+    flow_control: FlowControl,
+    /// The requests that await a reply, by their `unique` IDs. A request that closes a file is kept whole.
     unanswered: BTreeMap<u64, Option<Vec<u8>>>,
-    /// The time during which there were any, up to `counted`.
-    waited: Duration,
-    counted: Instant,
+    /// The total time during which any request was unanswered, up to `wait_time_updated`.
+    wait_time: Duration,
+    wait_time_updated: Instant,
 }
 
 impl Shares {
+    /// Mounts the filesystem on [`SHARES_DIR`].
     pub fn mount() -> Result<Self> {
         let device =
             File::options().read(true).write(true).open("/dev/fuse").context("the kernel has no FUSE")?;
@@ -44,100 +50,114 @@ impl Shares {
         ))?;
         fs::create_dir(SHARES_DIR)?;
         mount("host", SHARES_DIR, "fuse", MountFlags::empty(), &*options).context("cannot mount FUSE")?;
-        let (replies, crediting, unanswered) = Default::default();
-        let request = Vec::with_capacity(MAX_MESSAGE_BYTES);
-        let (sent, received, waited, counted) = (0, 0, Duration::ZERO, Instant::now());
         Ok(Self {
             device,
-            request,
-            sent,
+            request: Vec::with_capacity(MAX_MESSAGE_BYTES),
+            sent: 0,
             limit: WINDOW,
-            replies,
-            received,
-            crediting,
-            unanswered,
-            waited,
-            counted,
+            replies: Messages::default(),
+            received: 0,
+            flow_control: FlowControl::default(),
+            unanswered: BTreeMap::new(),
+            wait_time: Duration::ZERO,
+            wait_time_updated: Instant::now(),
         })
     }
 
-    /// For how long, in all, the container has waited for the host.
-    pub fn count_wait(&mut self) -> Duration {
-        let since = std::mem::replace(&mut self.counted, Instant::now());
-        if !self.unanswered.is_empty() {
-            self.waited += self.counted - since;
-        }
-        self.waited
-    }
-
-    pub fn awaited(&self) -> Option<BorrowedFd<'_>> {
+    /// Returns the descriptor to poll for requests, if the host has given credit.
+    pub fn poll_fd(&self) -> Option<BorrowedFd<'_>> {
         (self.sent < self.limit).then(|| self.device.as_fd())
     }
 
-    /// The server is a new one, and will not answer what the last one was asked. Only a close is
-    /// safe to ask twice, and without it the file would keep its locks.
-    pub fn start_over(&mut self, link: &mut Link) -> Result<()> {
-        (self.sent, self.received, self.replies, self.crediting) = Default::default();
-        self.limit = WINDOW;
-        std::mem::take(&mut self.unanswered).into_iter().try_for_each(|(unique, close)| {
-            let mut reply = Vec::new();
-            wire::reply(&mut reply, unique, Err(Errno::IO));
-            let _ = rustix::io::write(&self.device, &reply);
-            close.map_or(Ok(()), |request| self.send(request, link))
-        })
-    }
-
-    /// Frees the room in which past messages still lie. Only [`Self::start_over`] may follow.
-    pub fn scrub(&mut self) {
-        (self.request, self.replies) = (Vec::with_capacity(MAX_MESSAGE_BYTES), Messages::default());
-    }
-
+    /// Takes the host's credit for the stream of requests.
     pub fn credit(&mut self, credit: &Credit) {
         self.limit = credit.delivered + WINDOW;
     }
 
-    /// A request can be read only whole, so it may go past the credit, into the stream's reserve.
-    pub fn pump(&mut self, link: &mut Link) -> Result<()> {
+    /// Reads one request from the kernel, and sends it to the host.
+    ///
+    /// A request can only be read whole, so it may go past the credit, into the stream's reserve.
+    pub fn forward_request(&mut self, connection: &mut Connection) -> Result<()> {
         self.request.clear();
         match rustix::io::read(&self.device, spare_capacity(&mut self.request)) {
-            // Its process was killed meanwhile.
+            // The process that made the request has been killed since `poll` returned.
             Err(Errno::AGAIN | Errno::NOENT) => return Ok(()),
-            // A privileged container can abort the filesystem.
+            // A privileged container has aborted the filesystem. Without credit the device is not polled.
             Err(Errno::NODEV) => {
                 self.limit = 0;
                 return Ok(());
             }
-            read => read.context("cannot read from FUSE")?,
+            result => result.context("cannot read from FUSE")?,
         };
-        self.count_wait();
+        self.update_wait_time();
         let wire::Request { opcode, unique, .. } = Body(&self.request).take()?;
-        if !matches!(opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT) {
-            let closes = matches!(opcode, op::RELEASE | op::RELEASEDIR);
-            self.unanswered.insert(unique, closes.then(|| self.request.clone()));
+        let expects_reply = !matches!(opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT);
+        if expects_reply {
+            let closes_file = matches!(opcode, op::RELEASE | op::RELEASEDIR);
+            self.unanswered.insert(unique, closes_file.then(|| self.request.clone()));
         }
-        self.send(self.request.clone(), link)
+        self.send(self.request.clone(), connection)
     }
 
-    fn send(&mut self, bytes: Vec<u8>, link: &mut Link) -> Result<()> {
-        let offset = self.sent;
-        self.sent += bytes.len() as u64;
-        link.send(to_host::Kind::Data(Data { process: SHARES, stream: Stream::Stdout.into(), offset, bytes }))
+    fn send(&mut self, bytes: Vec<u8>, connection: &mut Connection) -> Result<()> {
+        let data = Data { process: SHARES, stream: Stream::Stdout.into(), offset: self.sent, bytes };
+        self.sent += data.bytes.len() as u64;
+        connection.send(to_host::Kind::Data(data))
     }
 
-    pub fn receive(&mut self, data: Data, link: &mut Link) -> Result<()> {
+    /// Takes bytes from the host, and passes each whole reply to the kernel.
+    pub fn receive(&mut self, data: Data, connection: &mut Connection) -> Result<()> {
         ensure!(data.offset == self.received, "FUSE jumped from byte {} to {}", self.received, data.offset);
         self.received += data.bytes.len() as u64;
-        self.count_wait();
+        self.update_wait_time();
         self.replies.space().extend(data.bytes);
         while let Some(reply) = self.replies.take()? {
             self.unanswered.remove(&Body(reply).take::<wire::Reply>()?.unique);
-            // It fails if nobody waits for the reply any more.
+            // The write fails if no process waits for the reply any more.
             let _ = rustix::io::write(&self.device, reply);
         }
-        if self.crediting.due(self.received) {
-            let (stream, delivered) = (Stream::Stdin.into(), self.received);
-            link.send(to_host::Kind::Credit(Credit { process: SHARES, stream, delivered }))?;
+        if self.flow_control.due(self.received) {
+            let credit = Credit { process: SHARES, stream: Stream::Stdin.into(), delivered: self.received };
+            connection.send(to_host::Kind::Credit(credit))?;
         }
         Ok(())
+    }
+
+    /// Restarts both streams at byte 0 for a new file server, and fails the unanswered requests with `EIO`.
+    ///
+    /// A request that closes a file is also sent to the new server, since the file would otherwise keep its
+    /// locks. No other request is safe to repeat.
+    pub fn restart(&mut self, connection: &mut Connection) -> Result<()> {
+        self.sent = 0;
+        self.limit = WINDOW;
+        self.received = 0;
+        self.replies = Messages::default();
+        self.flow_control = FlowControl::default();
+        for (unique, close_request) in std::mem::take(&mut self.unanswered) {
+            let mut reply = Vec::new();
+            wire::reply(&mut reply, unique, Err(Errno::IO));
+            let _ = rustix::io::write(&self.device, &reply);
+            if let Some(request) = close_request {
+                self.send(request, connection)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Frees the buffers that still hold past messages. This can drop part of a reply, so the relay works
+    /// again only after [`Self::restart`].
+    pub fn scrub(&mut self) {
+        self.request = Vec::with_capacity(MAX_MESSAGE_BYTES);
+        self.replies = Messages::default();
+    }
+
+    /// Brings up to date, and returns, the total time that the containers have waited for the host.
+    pub fn update_wait_time(&mut self) -> Duration {
+        let now = Instant::now();
+        if !self.unanswered.is_empty() {
+            self.wait_time += now - self.wait_time_updated;
+        }
+        self.wait_time_updated = now;
+        self.wait_time
     }
 }

@@ -1,4 +1,4 @@
-//! The guest's end of a process's standard streams.
+//! The guest's end of a process's standard streams, with their flow control.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -8,17 +8,20 @@ use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio};
 use smolder_proto::{Credit, Data, FlowControl, Position, Stream, WINDOW, allowance, to_host};
 
-use crate::link::Link;
+use crate::connection::Connection;
 
-/// What a process writes. It is read only while the shim has room, so a full pipe slows the writer.
+/// A stream that a process writes. The agent reads it only while the shim has given credit, so a slow
+/// reader on the host fills the pipe and slows the process.
 pub struct Output {
     process: u32,
-    pub stream: Stream,
-    /// Otherwise it is discarded.
+    stream: Stream,
+    /// Whether the shim wants the stream. If not, the bytes are read and discarded.
     is_connected: bool,
-    /// `None` once it has ended.
+    /// `None` once the stream has ended.
     source: Option<OwnedFd>,
+    /// The offset of the next byte to send.
     sent: u64,
+    /// The offset up to which the shim has given credit.
     limit: u64,
 }
 
@@ -28,120 +31,146 @@ impl Output {
         Ok(Self { process, stream, is_connected: true, source: Some(source), sent: 0, limit: WINDOW })
     }
 
-    pub fn awaited(&self) -> Option<BorrowedFd<'_>> {
+    pub fn stream(&self) -> Stream {
+        self.stream
+    }
+
+    /// Returns the descriptor to poll for reading, if the stream is open and has credit.
+    pub fn poll_fd(&self) -> Option<BorrowedFd<'_>> {
         self.source.as_ref().filter(|_| self.sent < self.limit).map(AsFd::as_fd)
     }
 
-    pub fn go_on(&mut self, process: u32, at: Option<&Position>) {
-        let (sent, delivered) = at.map_or((0, 0), |at| (at.offset, at.delivered));
-        (self.process, self.is_connected, self.sent, self.limit) =
-            (process, at.is_some(), sent, delivered + WINDOW);
+    /// Resumes the stream at `position` under a new process ID. With no position, the stream is discarded.
+    pub fn rebind(&mut self, process: u32, position: Option<&Position>) {
+        self.process = process;
+        self.is_connected = position.is_some();
+        self.sent = position.map_or(0, |position| position.offset);
+        self.limit = position.map_or(0, |position| position.delivered) + WINDOW;
     }
 
+    /// Takes the shim's credit, if the credit is for this stream.
     pub fn credit(&mut self, credit: &Credit) {
         if credit.stream() == self.stream {
             self.limit = credit.delivered + WINDOW;
         }
     }
 
-    /// Sends what is there to read, as far as the credit and `reserve` go.
-    pub fn pump(&mut self, link: &mut Link, reserve: u64) -> Result<()> {
-        while let (Some(source), room @ 1..) = (&self.source, allowance(self.sent, self.limit + reserve)) {
+    /// Sends what can be read without blocking, up to `reserve` bytes beyond the credit.
+    pub fn pump(&mut self, connection: &mut Connection, reserve: u64) -> Result<()> {
+        while let Some(source) = &self.source {
+            let room = allowance(self.sent, self.limit + reserve);
+            if room == 0 {
+                break;
+            }
             let mut bytes = Vec::with_capacity(room);
             match rustix::io::read(source, spare_capacity(&mut bytes)) {
                 Err(Errno::AGAIN) => break,
                 Ok(1..) => {}
-                // A terminal's end is EIO.
+                // A terminal ends with EIO. The empty message below tells the shim of the end.
                 Ok(0) | Err(_) => self.source = None,
             }
             if !self.is_connected {
                 break;
             }
-            let offset = self.sent;
-            self.sent += bytes.len() as u64;
-            link.send(to_host::Kind::Data(Data {
-                process: self.process,
-                stream: self.stream.into(),
-                offset,
-                bytes,
-            }))?;
+            let data = Data { process: self.process, stream: self.stream.into(), offset: self.sent, bytes };
+            self.sent += data.bytes.len() as u64;
+            connection.send(to_host::Kind::Data(data))?;
         }
         Ok(())
     }
 }
 
-/// What a process is to read.
+/// The stream that a process reads.
 pub struct Input {
     process: u32,
-    /// `None` once either side has closed it.
+    /// `None` once the shim or the process has closed the stream.
     sink: Option<OwnedFd>,
-    waiting: VecDeque<u8>,
+    /// The bytes that have been received, and that the process has not taken yet.
+    buffer: VecDeque<u8>,
+    /// The offset of the next byte to receive.
     received: u64,
-    ended: bool,
-    crediting: FlowControl,
+    /// Whether the shim has ended the stream.
+    has_ended: bool,
+    flow_control: FlowControl,
 }
 
 impl Input {
     pub fn new(process: u32, sink: OwnedFd) -> Result<Self> {
         ioctl_fionbio(&sink, true)?;
-        let crediting = FlowControl::default();
-        Ok(Self { process, sink: Some(sink), waiting: VecDeque::new(), received: 0, ended: false, crediting })
+        Ok(Self {
+            process,
+            sink: Some(sink),
+            buffer: VecDeque::new(),
+            received: 0,
+            has_ended: false,
+            flow_control: FlowControl::default(),
+        })
     }
 
-    pub fn awaited(&self) -> Option<BorrowedFd<'_>> {
-        self.sink.as_ref().filter(|_| !self.waiting.is_empty()).map(AsFd::as_fd)
+    /// Returns the descriptor to poll for writing, if the stream is open and has bytes to deliver.
+    pub fn poll_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.sink.as_ref().filter(|_| !self.buffer.is_empty()).map(AsFd::as_fd)
     }
 
-    /// What is waiting is still delivered.
-    pub fn go_on(&mut self, process: u32, at: &Position) {
-        (self.process, self.received, self.ended) = (process, at.offset, self.ended || at.ended);
-        self.crediting = FlowControl::after(self.delivered());
-        if self.ended && self.waiting.is_empty() {
+    /// Resumes the stream at `position` under a new process ID. Buffered bytes are still delivered.
+    pub fn rebind(&mut self, process: u32, position: &Position) {
+        self.process = process;
+        self.received = position.offset;
+        self.has_ended |= position.ended;
+        self.flow_control = FlowControl::after(self.delivered());
+        if self.is_drained() {
             self.close();
         }
     }
 
-    pub fn receive(&mut self, data: Data, link: &mut Link) -> Result<()> {
+    /// Buffers bytes from the shim, and delivers as many as the process takes.
+    pub fn receive(&mut self, data: Data, connection: &mut Connection) -> Result<()> {
         ensure!(data.offset == self.received, "stdin jumped from byte {} to {}", self.received, data.offset);
         self.received += data.bytes.len() as u64;
-        self.ended |= data.bytes.is_empty();
-        self.waiting.extend(data.bytes);
-        self.pump(link)
+        self.has_ended |= data.bytes.is_empty();
+        self.buffer.extend(data.bytes);
+        self.pump(connection)
     }
 
-    pub fn pump(&mut self, link: &mut Link) -> Result<()> {
-        while let Some(sink) = self.awaited() {
-            match rustix::io::write(sink, self.waiting.as_slices().0) {
-                Ok(written) => drop(self.waiting.drain(..written)),
+    /// Writes what can be written without blocking, and sends the shim any credit that is due.
+    pub fn pump(&mut self, connection: &mut Connection) -> Result<()> {
+        while let Some(sink) = self.poll_fd() {
+            match rustix::io::write(sink, self.buffer.as_slices().0) {
+                Ok(written) => drop(self.buffer.drain(..written)),
                 Err(Errno::AGAIN) => break,
-                Err(_) => self.sink = None,
+                Err(_) => self.close(),
             }
         }
-        if let Some(sink) = self.sink.take_if(|_| self.ended && self.waiting.is_empty()) {
-            // A socket is still open for its output.
+        if self.is_drained()
+            && let Some(sink) = self.sink.take()
+        {
+            // Closing is not enough to end a socket's input, because the output has the socket open too.
             let _ = rustix::net::shutdown(sink, rustix::net::Shutdown::Write);
         }
         let delivered = self.delivered();
-        if self.crediting.due(delivered) {
-            link.send(to_host::Kind::Credit(Credit {
-                process: self.process,
-                stream: Stream::Stdin.into(),
-                delivered,
-            }))?;
+        if self.flow_control.due(delivered) {
+            let credit = Credit { process: self.process, stream: Stream::Stdin.into(), delivered };
+            connection.send(to_host::Kind::Credit(credit))?;
         }
         Ok(())
     }
 
+    /// Returns whether the stream has ended and all of it has been delivered.
+    fn is_drained(&self) -> bool {
+        self.has_ended && self.buffer.is_empty()
+    }
+
     fn delivered(&self) -> u64 {
-        self.received.saturating_sub(self.waiting.len() as u64)
+        self.received.saturating_sub(self.buffer.len() as u64)
     }
 
-    /// Frees the room in which delivered bytes still lie.
+    /// Moves the buffered bytes to a new allocation, and frees the old one, which still holds delivered bytes.
     pub fn scrub(&mut self) {
-        self.waiting = self.waiting.iter().copied().collect();
+        self.buffer = self.buffer.iter().copied().collect();
     }
 
-    /// A terminal that nobody has open is always ready for `poll` and never takes a byte.
+    /// Stops delivering. The caller must do this on a hang-up, because a terminal that no process has open
+    /// is always ready for `poll` and never takes a byte.
     pub fn close(&mut self) {
         self.sink = None;
     }

@@ -1,172 +1,188 @@
-//! The system calls that rustix has no safe form of. All of the agent's `unsafe` is here.
+//! Thin wrappers for system calls, and all of the agent's `unsafe` code.
+//!
+//! A call goes through `libc` only if neither nix nor rustix offers it.
 #![expect(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::ffi::{CStr, CString, c_long};
+use std::ffi::{CStr, c_long};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use nix::errno::Errno;
+use nix::sched::CloneFlags;
+use nix::sys::signal::{SigHandler, Signal};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, VsockAddr};
 use rustix::process::Pid;
 
-/// Clears what is freed. Commands, input and output all pass through the agent's heap, and must not
-/// linger there for a baked template to hand on.
-pub struct Zeroing;
+/// The system's allocator, but it zeroes each block that is freed.
+///
+/// Commands, input and output all pass through the agent's heap, and must not remain there for the clones
+/// of a baked checkpoint to find.
+pub struct ZeroingAllocator;
 
-// SAFETY: it is the system's allocator, and writes only to a block that the caller still owns.
-unsafe impl GlobalAlloc for Zeroing {
+// SAFETY: the system's allocator does the work, and the only write is to a block that the caller still owns.
+unsafe impl GlobalAlloc for ZeroingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promises are the same.
+        // SAFETY: `System` has the same contract as this method.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: as above. Unlike `write_bytes`, this is not optimized away before a free.
+        // SAFETY: the caller guarantees that `block` came from `alloc` with this layout.
         unsafe {
+            // The compiler would remove a `write_bytes` that comes right before a free.
             libc::explicit_bzero(block.cast(), layout.size());
             System.dealloc(block, layout);
         }
     }
 }
 
-fn checked(result: impl Into<c_long>) -> io::Result<c_long> {
-    match result.into() {
-        -1 => Err(io::Error::last_os_error()),
-        value => Ok(value),
-    }
-}
-
-fn narrow<T: TryFrom<U>, U>(value: U) -> io::Result<T> {
+/// Converts between integer types, and fails if the value does not fit.
+fn convert<T: TryFrom<U>, U>(value: U) -> io::Result<T> {
     T::try_from(value).or(Err(io::ErrorKind::InvalidInput.into()))
 }
 
-/// Forks straight into `cgroup` and the new `namespaces`. The parent gets the child's PID and pidfd.
-pub fn fork(cgroup: BorrowedFd, namespaces: i32) -> io::Result<Option<(Pid, OwnedFd)>> {
-    const INTO_CGROUP: u64 = 1 << 33;
-    let mut pidfd: i32 = -1;
-    // SAFETY: the structure holds only integers.
-    let mut arguments: libc::clone_args = unsafe { std::mem::zeroed() };
-    arguments.flags = narrow::<u64, _>(namespaces | libc::CLONE_PIDFD)? | INTO_CGROUP;
-    arguments.pidfd = &raw mut pidfd as u64;
-    arguments.exit_signal = narrow(libc::SIGCHLD)?;
-    arguments.cgroup = narrow(cgroup.as_raw_fd())?;
-    // SAFETY: no memory is shared, and the agent has one thread, so the child inherits no held lock.
-    let pid =
-        checked(unsafe { libc::syscall(libc::SYS_clone3, &raw mut arguments, size_of_val(&arguments)) })?;
-    // SAFETY: in the parent, the kernel has stored a new descriptor there.
-    Ok(Pid::from_raw(narrow(pid)?).map(|pid| (pid, unsafe { OwnedFd::from_raw_fd(pidfd) })))
+/// A child process of the agent.
+pub struct Child {
+    pub pid: Pid,
+    pub pidfd: OwnedFd,
 }
 
-/// For a forked child, which never returns to the owners of these descriptors.
-pub fn close_all_but(kept: BorrowedFd) -> io::Result<()> {
-    let kept: u32 = narrow(kept.as_raw_fd())?;
-    for (first, last) in
-        [(3, kept - 1), (kept + 1, u32::MAX)].into_iter().filter(|(first, last)| first <= last)
-    {
-        // SAFETY: see above.
-        checked(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;
+/// Forks straight into `cgroup` and into new `namespaces`. Returns the child in the parent, and `None` in
+/// the child.
+pub fn fork(cgroup: BorrowedFd, namespaces: CloneFlags) -> io::Result<Option<Child>> {
+    const CLONE_INTO_CGROUP: u64 = 1 << 33;
+    let mut pidfd: i32 = -1;
+    // SAFETY: the structure holds only integers, for which zero is valid.
+    let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
+    args.flags = convert::<u64, _>(namespaces.bits() | libc::CLONE_PIDFD)? | CLONE_INTO_CGROUP;
+    args.pidfd = &raw mut pidfd as u64;
+    args.exit_signal = convert(libc::SIGCHLD)?;
+    args.cgroup = convert(cgroup.as_raw_fd())?;
+    // SAFETY: no memory is shared, and the agent has one thread, so the child inherits no held lock.
+    let pid = Errno::result(unsafe { libc::syscall(libc::SYS_clone3, &raw mut args, size_of_val(&args)) })?;
+    let Some(pid) = Pid::from_raw(convert(pid)?) else { return Ok(None) };
+    // SAFETY: in the parent, the kernel has stored a new descriptor in `pidfd`.
+    Ok(Some(Child { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } }))
+}
+
+/// Closes every descriptor but the standard streams and `kept`.
+///
+/// Only a forked child may call this, and it must never return to the code that owns those descriptors.
+pub fn close_all_except(kept: BorrowedFd) -> io::Result<()> {
+    let kept: u32 = convert(kept.as_raw_fd())?;
+    for (first, last) in [(3, kept - 1), (kept + 1, u32::MAX)] {
+        if first <= last {
+            // SAFETY: the child exits or execs without using or dropping the closed descriptors.
+            Errno::result(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;
+        }
     }
     Ok(())
 }
 
-pub fn exit_now(status: i32) -> ! {
-    // SAFETY: it has no preconditions.
+/// Ends a forked child without running destructors or exit handlers.
+pub fn exit_immediately(status: i32) -> ! {
+    // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(status) }
 }
 
-/// Rust ignores SIGPIPE, and a program would inherit that.
+/// Restores the default action of SIGPIPE. Rust ignores the signal, and a program would inherit that.
 pub fn restore_sigpipe() {
-    // SAFETY: the default disposition runs no code of ours.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    // SAFETY: the default action runs no handler. The call fails only for an invalid signal.
+    let _ = unsafe { nix::sys::signal::signal(Signal::SIGPIPE, SigHandler::SigDfl) };
 }
 
-pub fn execute(path: &CString, args: &[CString], env: &[CString]) -> io::Error {
-    let pointers = |strings: &[CString]| -> Vec<_> {
-        strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
-    };
-    let (args, env) = (pointers(args), pointers(env));
-    // SAFETY: both lists end in a null pointer, and their strings outlive the call.
-    unsafe { libc::execve(path.as_ptr(), args.as_ptr(), env.as_ptr()) };
-    io::Error::last_os_error()
-}
-
-/// Takes any number, since real-time signals have no names.
+/// Sends a signal by its number. The `Signal` type of nix cannot name the real-time signals.
 pub fn kill(pid: Pid, signal: i32) -> io::Result<()> {
-    // SAFETY: it touches no memory.
-    checked(unsafe { libc::kill(pid.as_raw_pid(), signal) }).map(drop)
+    // SAFETY: `kill` touches no memory.
+    Errno::result(unsafe { libc::kill(pid.as_raw_pid(), signal) })?;
+    Ok(())
 }
 
-pub fn set_rlimit(resource: u32, soft: u64, hard: u64) -> io::Result<()> {
-    // SAFETY: it reads one `rlimit`.
-    checked(unsafe { libc::setrlimit(resource, &libc::rlimit { rlim_cur: soft, rlim_max: hard }) }).map(drop)
-}
+mod ioctl {
+    use nix::{ioctl_none, ioctl_readwrite, ioctl_write_ptr, ioctl_write_ptr_bad, request_code_write};
 
-/// Mixes `seed` into the kernel's pool and rekeys the generator from it at once.
-pub fn reseed(random: BorrowedFd, seed: [u8; 32]) -> io::Result<()> {
-    const ADD_ENTROPY: libc::Ioctl = 0x4008_5203;
-    const RESEED: libc::Ioctl = 0x5207;
+    /// The kernel's `struct rand_pool_info`, with a buffer of 32 bytes.
     #[repr(C)]
-    struct Entropy(i32, i32, [u8; 32]);
+    pub struct RandPoolInfo {
+        pub entropy_bits: i32,
+        pub buffer_bytes: i32,
+        pub buffer: [u8; 32],
+    }
 
-    // SAFETY: it reads a count of bits, a count of bytes, and that many bytes.
-    checked(unsafe { libc::ioctl(random.as_raw_fd(), ADD_ENTROPY, &Entropy(256, 32, seed)) })?;
-    // SAFETY: it takes no argument.
-    checked(unsafe { libc::ioctl(random.as_raw_fd(), RESEED) }).map(drop)
+    // The request code counts only the two integers before the buffer.
+    ioctl_write_ptr_bad!(rndaddentropy, request_code_write!(b'R', 3, size_of::<[i32; 2]>()), RandPoolInfo);
+    ioctl_none!(rndreseedcrng, b'R', 7);
+    ioctl_readwrite!(fifreeze, b'X', 119, i32);
+    ioctl_readwrite!(fithaw, b'X', 120, i32);
+    ioctl_write_ptr!(ext4_ioc_resize_fs, b'f', 16, u64);
 }
 
-pub fn set_frozen(filesystem: BorrowedFd, frozen: bool) -> io::Result<()> {
-    const FREEZE: libc::Ioctl = 0xc004_5877;
-    const THAW: libc::Ioctl = 0xc004_5878;
-    // SAFETY: neither uses its argument.
-    checked(unsafe { libc::ioctl(filesystem.as_raw_fd(), if frozen { FREEZE } else { THAW }, 0) }).map(drop)
+/// Mixes `seed` into the kernel's entropy pool, and rekeys the random number generator at once.
+pub fn reseed(random: BorrowedFd, seed: [u8; 32]) -> io::Result<()> {
+    let entropy = ioctl::RandPoolInfo { entropy_bits: 256, buffer_bytes: 32, buffer: seed };
+    // SAFETY: the kernel reads the two integers and then `buffer_bytes` bytes.
+    unsafe { ioctl::rndaddentropy(random.as_raw_fd(), &entropy) }?;
+    // SAFETY: the request takes no argument.
+    unsafe { ioctl::rndreseedcrng(random.as_raw_fd()) }?;
+    Ok(())
 }
 
-pub fn resize_ext4(filesystem: BorrowedFd, blocks: u64) -> io::Result<()> {
-    const RESIZE: libc::Ioctl = 0x4008_6610;
-    // SAFETY: it reads one number of this size.
-    checked(unsafe { libc::ioctl(filesystem.as_raw_fd(), RESIZE, &raw const blocks) }).map(drop)
+/// Writes a filesystem out, and blocks further writes to it. Fails with `EBUSY` if it is already frozen.
+pub fn freeze_filesystem(root: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the kernel ignores the argument.
+    unsafe { ioctl::fifreeze(root.as_raw_fd(), std::ptr::null_mut()) }?;
+    Ok(())
 }
 
-pub fn swap_on(device: &CStr) -> io::Result<()> {
-    // SAFETY: it reads one string.
-    checked(unsafe { libc::swapon(device.as_ptr(), 0) }).map(drop)
+/// Undoes [`freeze_filesystem`].
+pub fn thaw_filesystem(root: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the kernel ignores the argument.
+    unsafe { ioctl::fithaw(root.as_raw_fd(), std::ptr::null_mut()) }?;
+    Ok(())
 }
 
-/// Whether the kernel calls eBPF security hooks. It attaches them even if it does not.
-pub fn calls_security_hooks() -> bool {
-    const LIST_MODULES: c_long = 461;
-    const BPF: u64 = 109;
-    let (mut modules, mut room) = ([0_u64; 32], 256_u64);
-    // SAFETY: it writes no more bytes than there is said to be room for, and then their count.
-    unsafe { libc::syscall(LIST_MODULES, modules.as_mut_ptr(), &raw mut room, 0) };
-    modules.contains(&BPF)
+/// Grows a mounted ext4 filesystem to `blocks` blocks.
+pub fn resize_ext4(root: BorrowedFd, blocks: u64) -> io::Result<()> {
+    // SAFETY: the kernel reads one `u64`.
+    unsafe { ioctl::ext4_ioc_resize_fs(root.as_raw_fd(), &blocks) }?;
+    Ok(())
 }
 
-pub fn kernel_log() -> io::Result<Vec<u8>> {
-    const READ_ALL: i32 = 3;
+/// Starts to swap to `device`.
+pub fn swapon(device: &CStr) -> io::Result<()> {
+    // SAFETY: the kernel reads one C string.
+    Errno::result(unsafe { libc::swapon(device.as_ptr(), 0) })?;
+    Ok(())
+}
+
+/// Returns whether the BPF security module is active. If it is not, the kernel still attaches LSM programs,
+/// but never runs them.
+pub fn is_bpf_lsm_active() -> bool {
+    const SYS_LSM_LIST_MODULES: c_long = 461;
+    const LSM_ID_BPF: u64 = 109;
+    let mut modules = [0_u64; 32];
+    let mut size = size_of_val(&modules);
+    // SAFETY: the kernel writes at most `size` bytes to `modules`, and then stores their count in `size`.
+    unsafe { libc::syscall(SYS_LSM_LIST_MODULES, modules.as_mut_ptr(), &raw mut size, 0) };
+    modules.contains(&LSM_ID_BPF)
+}
+
+/// Returns the last 256 KiB of the kernel's log.
+pub fn read_kernel_log() -> io::Result<Vec<u8>> {
+    const SYSLOG_ACTION_READ_ALL: i32 = 3;
     let mut log = vec![0; 256 << 10];
-    // SAFETY: it writes no more than the length that it is given.
-    let length = checked(unsafe { libc::klogctl(READ_ALL, log.as_mut_ptr().cast(), narrow(log.len())?) })?;
-    log.truncate(narrow(length)?);
+    let capacity = convert(log.len())?;
+    // SAFETY: the kernel writes at most `capacity` bytes.
+    let length = unsafe { libc::klogctl(SYSLOG_ACTION_READ_ALL, log.as_mut_ptr().cast(), capacity) };
+    log.truncate(convert(Errno::result(length)?)?);
     Ok(log)
 }
 
+/// Connects to a vsock port of the host.
 pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
-    let socket = socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    let address = libc::sockaddr_vm {
-        svm_family: narrow(libc::AF_VSOCK)?,
-        svm_reserved1: 0,
-        svm_port: port,
-        svm_cid: libc::VMADDR_CID_HOST,
-        svm_zero: [0; 4],
-    };
-    let length = narrow(size_of_val(&address))?;
-    // SAFETY: the length is the address's own.
-    checked(unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), length) })?;
+    let socket =
+        nix::sys::socket::socket(AddressFamily::Vsock, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    nix::sys::socket::connect(socket.as_raw_fd(), &VsockAddr::new(libc::VMADDR_CID_HOST, port))?;
     Ok(socket)
-}
-
-pub fn new_network_namespace() -> io::Result<()> {
-    // SAFETY: it touches no memory and no descriptor.
-    checked(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
 }

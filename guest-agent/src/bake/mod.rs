@@ -1,7 +1,7 @@
-//! Cleans a frozen guest for a template.
+//! Cleans a frozen guest for a baked checkpoint, from which other sandboxes will start.
 
 mod files;
-mod freed;
+mod memory;
 
-pub use self::files::clean;
-pub use self::freed::overwrite_freed;
+pub use self::files::clean_files;
+pub use self::memory::overwrite_freed_memory;

@@ -1,4 +1,4 @@
-//! The socket on which a child reports how its set-up went, and is told to start.
+//! The socket on which a child reports how its set-up went, and on which an init process waits for Start.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -10,10 +10,13 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
 
-/// Any other report is an error's text.
+/// The report of a successful set-up. Any other report is the text of an error.
 const READY: &[u8] = b"\0";
-const MAX_REPORT: usize = 4096;
+/// The agent's signal to an init process to run its program.
+const START: &[u8] = b"\0";
+const MAX_REPORT_BYTES: usize = 4096;
 
+/// One end of the socket pair between the agent and a child.
 pub struct Channel(OwnedFd);
 
 impl AsFd for Channel {
@@ -28,29 +31,35 @@ impl Channel {
         Ok((Self(a), Self(b)))
     }
 
+    /// In the child: reports success, and passes the master side of the child's terminal to the agent.
     pub fn report_ready(&self, terminal: Option<OwnedFd>) -> Result<()> {
-        let Some(terminal) = terminal else { return Ok(rustix::io::write(self, READY).map(drop)?) };
+        let Some(terminal) = terminal else {
+            rustix::io::write(self, READY)?;
+            return Ok(());
+        };
+        let rights = [terminal.as_fd()];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, rights) = (SendAncillaryBuffer::new(&mut space), [terminal.as_fd()]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&rights));
-        Ok(sendmsg(self, &[IoSlice::new(READY)], &mut control, SendFlags::empty()).map(drop)?)
+        sendmsg(self, &[IoSlice::new(READY)], &mut control, SendFlags::empty())?;
+        Ok(())
     }
 
-    /// Returns the child's exit status.
-    pub fn report_failure(&self, error: &anyhow::Error) -> i32 {
+    /// In the child: reports why the set-up failed.
+    pub fn report_failure(&self, error: &anyhow::Error) {
         let text = format!("{error:#}");
-        let _ = rustix::io::write(self, &text.as_bytes()[..text.len().min(MAX_REPORT)]);
-        1
+        let _ = rustix::io::write(self, &text.as_bytes()[..text.len().min(MAX_REPORT_BYTES)]);
     }
 
-    /// The child's terminal, if it is ready and has one.
+    /// In the agent: reads the child's report. Returns the child's terminal if it has one, or its error.
     pub fn receive_report(&self) -> Result<Option<OwnedFd>> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, mut text) = (RecvAncillaryBuffer::new(&mut space), [0; MAX_REPORT]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut report = [0; MAX_REPORT_BYTES];
         let received =
-            recvmsg(self, &mut [IoSliceMut::new(&mut text)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-        match &text[..received.bytes] {
-            [] => bail!("the process was killed while it was being set up (is its memory limit too low?)"),
+            recvmsg(self, &mut [IoSliceMut::new(&mut report)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        match &report[..received.bytes] {
+            [] => bail!("the process was killed while it was being set up"),
             READY => Ok(control.drain().find_map(|message| match message {
                 RecvAncillaryMessage::ScmRights(mut rights) => rights.next(),
                 _ => None,
@@ -59,11 +68,14 @@ impl Channel {
         }
     }
 
-    pub fn release(self) -> Result<()> {
-        Ok(rustix::io::write(&self, READY).map(drop)?)
+    /// In the agent: lets the init process run its program.
+    pub fn send_start(self) -> Result<()> {
+        rustix::io::write(&self, START)?;
+        Ok(())
     }
 
-    pub fn await_release(&self) -> bool {
-        rustix::io::retry_on_intr(|| rustix::io::read(self, &mut [0])) == Ok(1)
+    /// In the child: waits for [`Self::send_start`]. Returns false if the agent closes the channel instead.
+    pub fn wait_for_start(&self) -> bool {
+        rustix::io::retry_on_intr(|| rustix::io::read(self, &mut [0])) == Ok(START.len())
     }
 }

@@ -1,4 +1,4 @@
-//! The container's `/dev`.
+//! Fills the container's `/dev`.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -7,11 +7,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
 
-use super::rootfs::{make_folder, unless};
+use super::paths::{ensure_directory, ignore};
 
-const USUAL: [(&str, u32, u32); 6] =
+/// The name, major and minor number of each character device that every container has.
+const DEFAULT_DEVICES: [(&str, u32, u32); 6] =
     [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
-const LINKS: [(&str, &str); 6] = [
+/// The name and target of each symbolic link that every container has.
+const DEFAULT_LINKS: [(&str, &str); 6] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
     ("stdout", "/proc/self/fd/1"),
@@ -20,35 +22,57 @@ const LINKS: [(&str, &str); 6] = [
     ("ptmx", "pts/ptmx"),
 ];
 
-/// Paths, modes with their types, and device numbers.
-pub struct Devices(Vec<(PathBuf, u32, u64)>);
+/// A device node to create.
+pub struct DeviceNode {
+    path: PathBuf,
+    /// The file type and the permissions.
+    mode: u32,
+    device: u64,
+}
 
-impl Devices {
-    /// Looks at the guest's own `/dev`, so this comes before the container's root is entered.
-    pub fn choose(privileged: bool) -> io::Result<Self> {
-        let usual = |(name, major, minor)| (Path::new("/dev").join(name), 0o020_666, makedev(major, minor));
-        let mut devices = Vec::from(USUAL.map(usual));
-        let mut folders = Vec::from_iter(privileged.then(|| PathBuf::from("/dev")));
-        while let Some(folder) = folders.pop() {
-            for entry in fs::read_dir(folder)? {
-                let (path, status) = entry.and_then(|entry| Ok((entry.path(), entry.metadata()?)))?;
-                if status.is_dir() {
-                    folders.push(path);
-                } else if status.rdev() != 0 && !path.ends_with("ptmx") && !path.ends_with("console") {
-                    devices.push((path, status.mode(), status.rdev()));
-                }
+/// Lists the nodes that a container gets. A privileged container also gets the guest's own devices, so this
+/// must run before the container's root is entered.
+pub fn list(privileged: bool) -> io::Result<Vec<DeviceNode>> {
+    let mut nodes = Vec::from(DEFAULT_DEVICES.map(|(name, major, minor)| DeviceNode {
+        path: Path::new("/dev").join(name),
+        mode: libc::S_IFCHR | 0o666,
+        device: makedev(major, minor),
+    }));
+    if privileged {
+        add_guest_devices(&mut nodes)?;
+    }
+    Ok(nodes)
+}
+
+/// Adds every node in the guest's `/dev`, except `ptmx` and `console`, of which the container has its own.
+fn add_guest_devices(nodes: &mut Vec<DeviceNode>) -> io::Result<()> {
+    let mut directories = vec![PathBuf::from("/dev")];
+    while let Some(directory) = directories.pop() {
+        for entry in fs::read_dir(directory)? {
+            let entry = entry?;
+            let path = entry.path();
+            let metadata = entry.metadata()?;
+            if metadata.is_dir() {
+                directories.push(path);
+            } else if metadata.rdev() != 0 && !path.ends_with("ptmx") && !path.ends_with("console") {
+                nodes.push(DeviceNode { path, mode: metadata.mode(), device: metadata.rdev() });
             }
         }
-        Ok(Self(devices))
     }
+    Ok(())
+}
 
-    pub fn make(self) -> io::Result<()> {
-        for (path, mode, device) in self.0 {
-            path.parent().map_or(Ok(()), make_folder)?;
-            let made = mknodat(CWD, path, FileType::from_raw_mode(mode), Mode::from_raw_mode(mode), device);
-            unless(ErrorKind::AlreadyExists, made.map_err(Into::into))?;
+/// Creates `nodes` and the default links. A path that already exists is left as it is.
+pub fn create(nodes: Vec<DeviceNode>) -> io::Result<()> {
+    for DeviceNode { path, mode, device } in nodes {
+        if let Some(parent) = path.parent() {
+            ensure_directory(parent)?;
         }
-        let link = |(name, target)| symlink(target, Path::new("/dev").join(name));
-        LINKS.into_iter().try_for_each(|names| unless(ErrorKind::AlreadyExists, link(names)))
+        let result = mknodat(CWD, path, FileType::from_raw_mode(mode), Mode::from_raw_mode(mode), device);
+        ignore(ErrorKind::AlreadyExists, result.map_err(Into::into))?;
     }
+    for (name, target) in DEFAULT_LINKS {
+        ignore(ErrorKind::AlreadyExists, symlink(target, Path::new("/dev").join(name)))?;
+    }
+    Ok(())
 }

@@ -1,16 +1,19 @@
-//! A container's process between its fork and its program. The order of the steps is runc's.
+//! A container's process between its fork and its `execve`. The steps are in the same order as runc's.
 
 mod channel;
+mod credentials;
 mod devices;
-mod identity;
+pub mod mounts;
+mod paths;
 mod program;
-pub mod rootfs;
-mod terminal;
+mod stdio;
+pub mod terminal;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use nix::sched::CloneFlags;
 use rustix::fs::Mode;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{ThreadNameSpaceType as Namespace, move_into_thread_name_spaces};
@@ -18,139 +21,176 @@ use smolder_proto::{Container, Process, Seccomp};
 
 pub use self::channel::Channel;
 use self::program::Program;
-use crate::sys;
+use crate::sys::{self, Child};
 
+/// The exit status of a child that did not get as far as running its program.
+const SETUP_FAILED: i32 = 1;
+/// The exit status of a child whose program could not be run, as in runc.
+const EXEC_FAILED: i32 = 255;
+
+/// What a new process is to its container.
 #[derive(Clone, Copy)]
 pub enum Role<'a> {
-    /// Makes the container's namespaces and mounts, and waits for Start.
-    First(First<'a>),
-    /// Joins the process with this pidfd.
-    Later { beside: BorrowedFd<'a>, seccomp: Option<&'a Seccomp> },
+    /// The init process, which creates the container's namespaces and mounts, and then waits for Start.
+    Init(Init<'a>),
+    /// An exec, which joins the namespaces of the process with the pidfd `init`.
+    Exec { init: BorrowedFd<'a>, seccomp: Option<&'a Seccomp> },
 }
 
+/// What an init process needs to create its container.
 #[derive(Clone, Copy)]
-pub struct First<'a> {
+pub struct Init<'a> {
     pub container: &'a Container,
-    pub root: &'a str,
-    /// For a member: the pidfds of the processes whose IPC and UTS namespaces, and whose PID namespace, it joins.
-    pub pod: Option<BorrowedFd<'a>>,
-    pub pids_of: Option<BorrowedFd<'a>>,
+    /// The mount point of the container's root.
+    pub rootfs: &'a str,
+    /// For a pod container: a pidfd of the sandbox container, whose IPC and UTS namespaces it joins.
+    pub sandbox_container: Option<BorrowedFd<'a>>,
+    /// A pidfd of a process in the PID namespace to join. With `None`, the container gets its own.
+    pub pid_namespace: Option<BorrowedFd<'a>>,
 }
 
-/// Returns the child's PID and pidfd, and the channel on which it will report.
-pub fn fork(
-    spec: &Process,
-    role: Role,
-    stdio: [OwnedFd; 3],
-    cgroup: BorrowedFd,
-) -> Result<(Pid, OwnedFd, Channel)> {
-    let (ours, theirs) = Channel::pair()?;
-    let (born_beside, namespaces) = match role {
-        Role::First(First { pod, pids_of, .. }) => {
-            use libc::{CLONE_NEWCGROUP, CLONE_NEWIPC, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUTS};
-            let own = pod.map_or(CLONE_NEWIPC | CLONE_NEWUTS, |_| 0) | pids_of.map_or(CLONE_NEWPID, |_| 0);
-            (pids_of, CLONE_NEWNS | CLONE_NEWCGROUP | own)
+impl<'a> Role<'a> {
+    fn is_init(self) -> bool {
+        matches!(self, Self::Init(_))
+    }
+
+    /// Returns the namespaces that the fork creates.
+    fn new_namespaces(self) -> CloneFlags {
+        let Self::Init(init) = self else { return CloneFlags::empty() };
+        let mut flags = CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWCGROUP;
+        if init.sandbox_container.is_none() {
+            flags |= CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS;
         }
-        Role::Later { beside, .. } => (Some(beside), 0),
+        if init.pid_namespace.is_none() {
+            flags |= CloneFlags::CLONE_NEWPID;
+        }
+        flags
+    }
+
+    /// Returns a pidfd of a process in the existing PID namespace that the child is forked into.
+    fn pid_namespace(self) -> Option<BorrowedFd<'a>> {
+        match self {
+            Self::Init(init) => init.pid_namespace,
+            Self::Exec { init, .. } => Some(init),
+        }
+    }
+
+    /// In the child: joins the existing namespaces other than the PID namespace.
+    fn join_namespaces(self) -> Result<()> {
+        let ipc_and_uts = Namespace::INTER_PROCESS_COMMUNICATION | Namespace::HOST_NAME_AND_NIS_DOMAIN_NAME;
+        let (pidfd, namespaces) = match self {
+            Self::Init(Init { sandbox_container: None, .. }) => return Ok(()),
+            Self::Init(Init { sandbox_container: Some(pidfd), .. }) => (pidfd, ipc_and_uts),
+            Self::Exec { init, .. } => (init, ipc_and_uts | Namespace::MOUNT | Namespace::CONTROL_GROUP),
+        };
+        move_into_thread_name_spaces(pidfd, namespaces).context("cannot join the container")
+    }
+
+    /// In the child: loads the container's seccomp filter, if it has one.
+    fn load_seccomp(self) -> Result<()> {
+        let seccomp = match self {
+            Self::Init(init) => init.container.seccomp.as_ref(),
+            Self::Exec { seccomp, .. } => seccomp,
+        };
+        let Some(seccomp) = seccomp else { return Ok(()) };
+        smolder_bpf::seccomp::load(&seccomp.filter, seccomp.flags).context("cannot load the seccomp filter")
+    }
+}
+
+/// Forks a child that sets itself up and runs the program of `spec`. Returns the child, and the channel on
+/// which it reports how its set-up went.
+pub fn fork(spec: &Process, role: Role, stdio: [OwnedFd; 3], cgroup: BorrowedFd) -> Result<(Child, Channel)> {
+    let (agent_end, child_end) = Channel::pair()?;
+    if let Some(child) = fork_into_namespaces(role, cgroup)? {
+        return Ok((child, agent_end));
+    }
+    let status = match set_up(spec, role, stdio, &child_end) {
+        Ok(program) => run(&program, spec, role, &child_end),
+        Err(error) => {
+            child_end.report_failure(&error);
+            SETUP_FAILED
+        }
     };
-    let forked = match born_beside {
-        None => sys::fork(cgroup, namespaces),
-        // A PID namespace is entered only by being born in it.
-        Some(beside) => {
+    sys::exit_immediately(status)
+}
+
+/// Forks into the role's PID namespace and new namespaces. Returns `None` in the child.
+fn fork_into_namespaces(role: Role, cgroup: BorrowedFd) -> Result<Option<Child>> {
+    let forked = match role.pid_namespace() {
+        None => sys::fork(cgroup, role.new_namespaces()),
+        // `setns` changes the PID namespace only for later children, so the agent calls it around the fork.
+        Some(pidfd) => {
             let agent = pidfd_open(Pid::INIT, PidfdFlags::empty())?;
-            move_into_thread_name_spaces(beside, Namespace::PROCESS_ID).context("the container is ending")?;
-            let forked = sys::fork(cgroup, namespaces);
-            if !matches!(forked, Ok(None)) {
+            move_into_thread_name_spaces(pidfd, Namespace::PROCESS_ID).context("the container is ending")?;
+            let forked = sys::fork(cgroup, role.new_namespaces());
+            let is_child = matches!(forked, Ok(None));
+            if !is_child {
                 move_into_thread_name_spaces(agent.as_fd(), Namespace::PROCESS_ID)?;
             }
             forked
         }
     };
-    match forked.context("cannot start a process in the container (is it at its PID or memory limit?)")? {
-        Some((pid, pidfd)) => Ok((pid, pidfd, ours)),
-        None => {
-            let status = match prepare(spec, role, stdio, &theirs) {
-                Ok(program) => run(&program, spec, role, &theirs),
-                Err(error) => theirs.report_failure(&error),
-            };
-            sys::exit_now(status)
-        }
-    }
+    forked.context("cannot start a process in the container")
 }
 
-impl Role<'_> {
-    fn load_seccomp(self) -> Result<()> {
-        let seccomp = match self {
-            Role::First(first) => first.container.seccomp.as_ref(),
-            Role::Later { seccomp, .. } => seccomp,
-        };
-        let load = |seccomp: &Seccomp| smolder_bpf::seccomp::load(&seccomp.filter, seccomp.flags);
-        seccomp.map_or(Ok(()), load).context("cannot load the seccomp filter")
-    }
-}
-
-fn prepare(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) -> Result<Program> {
+/// In the child: does everything that can fail the Create or Exec request, and then reports success.
+fn set_up(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) -> Result<Program> {
     if spec.oom_score_adj != 0 {
         fs::write("/proc/self/oom_score_adj", spec.oom_score_adj.to_string())
             .context("cannot set oomScoreAdj")?;
     }
-    let of_a_pod = Namespace::INTER_PROCESS_COMMUNICATION | Namespace::HOST_NAME_AND_NIS_DOMAIN_NAME;
-    let joined = match role {
-        Role::First(first) => first.pod.map(|pod| (pod, of_a_pod)),
-        Role::Later { beside, .. } => Some((beside, of_a_pod | Namespace::MOUNT | Namespace::CONTROL_GROUP)),
-    };
-    if let Some((beside, namespaces)) = joined {
-        move_into_thread_name_spaces(beside, namespaces).context("cannot join the container")?;
-    }
-    set_stdio(stdio.each_ref().map(AsFd::as_fd))?;
+    role.join_namespaces()?;
+    stdio::redirect(stdio.each_ref().map(AsFd::as_fd))?;
     drop(stdio);
-    sys::close_all_but(channel.as_fd())?;
+    sys::close_all_except(channel.as_fd())?;
     rustix::process::setsid()?;
     rustix::process::umask(Mode::empty());
 
-    if let Role::First(first) = role {
-        rootfs::enter(first.root, first.container, spec)?;
+    if let Role::Init(init) = role {
+        mounts::enter_rootfs(init.rootfs, init.container, spec)?;
     }
-    let terminal = spec.terminal.map(|size| terminal::open(&size, spec.uid, matches!(role, Role::First(_))));
-    let terminal = terminal.transpose().context("cannot open a terminal")?;
-    if let Role::First(first) = role {
-        rootfs::seal(first.container)?;
+    let terminal = match &spec.terminal {
+        Some(size) => Some(terminal::open(size, spec.uid, role.is_init()).context("cannot open a terminal")?),
+        None => None,
+    };
+    if let Role::Init(init) = role {
+        mounts::apply_masks(init.container)?;
     }
 
     rustix::process::umask(Mode::from_raw_mode(spec.umask));
     sys::restore_sigpipe();
     let env = program::environment(spec);
-    // Root may enter what the user may not, and the other way round.
-    let entered = env::set_current_dir(&spec.cwd);
-    identity::set_rlimits(spec)?;
-    if spec.no_new_privileges {
-        rustix::thread::set_no_new_privs(true)?;
-    } else {
-        // Without no_new_privs, loading a filter takes a capability that is about to go.
-        role.load_seccomp()?;
+    // Root may be able to enter a directory that the user cannot, and the other way round, so both try.
+    let entered_as_root = env::set_current_dir(&spec.cwd).is_ok();
+    drop_privileges(spec, role)?;
+    if !entered_as_root {
+        env::set_current_dir(&spec.cwd).with_context(|| format!("cannot enter {:?}", spec.cwd))?;
     }
-    identity::assume(spec)?;
-    entered
-        .or_else(|_| env::set_current_dir(&spec.cwd))
-        .with_context(|| format!("cannot enter {:?}", spec.cwd))?;
     let program = Program::find(&spec.args, env)?;
     channel.report_ready(terminal)?;
     Ok(program)
 }
 
-/// Returns only on failure. The shim has been told of success by now, so like runc this says why on stderr.
-fn run(program: &Program, spec: &Process, role: Role, channel: &Channel) -> i32 {
-    if matches!(role, Role::First(_)) && !channel.await_release() {
-        return 1;
+fn drop_privileges(spec: &Process, role: Role) -> Result<()> {
+    credentials::set_rlimits(spec)?;
+    if spec.no_new_privileges {
+        rustix::thread::set_no_new_privs(true)?;
+    } else {
+        // Without no_new_privs, loading a filter needs CAP_SYS_ADMIN, which the process is about to lose.
+        role.load_seccomp()?;
     }
-    let filtered = if spec.no_new_privileges { role.load_seccomp() } else { Ok(()) };
-    let error = filtered.map_or_else(|error| error, |()| program.execute());
-    let _ = rustix::io::write(rustix::stdio::stderr(), format!("{error:#}\n").as_bytes());
-    255
+    credentials::switch_user(spec)
 }
 
-fn set_stdio([stdin, stdout, stderr]: [BorrowedFd; 3]) -> Result<()> {
-    rustix::stdio::dup2_stdin(stdin)?;
-    rustix::stdio::dup2_stdout(stdout)?;
-    Ok(rustix::stdio::dup2_stderr(stderr)?)
+/// In the child: runs the program, after Start if this is an init process. Returns an exit status on failure.
+///
+/// The shim has already been told of success, so the reason for a failure goes to stderr, as with runc.
+fn run(program: &Program, spec: &Process, role: Role, channel: &Channel) -> i32 {
+    if role.is_init() && !channel.wait_for_start() {
+        return SETUP_FAILED;
+    }
+    let confined = if spec.no_new_privileges { role.load_seccomp() } else { Ok(()) };
+    let Err(error) = confined.and_then(|()| program.exec());
+    let _ = rustix::io::write(rustix::stdio::stderr(), format!("{error:#}\n").as_bytes());
+    EXEC_FAILED
 }

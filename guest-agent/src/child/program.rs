@@ -1,24 +1,56 @@
-//! The program that a process is to run, and its environment.
+//! Finds and runs a process's program, and builds its environment.
 
 use std::collections::HashSet;
-use std::ffi::CString;
+use std::convert::Infallible;
+use std::ffi::{CString, NulError};
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use smolder_proto::Process;
 
-use crate::sys;
+const MAX_PASSWD_BYTES: u64 = 10 << 20;
 
+/// The arguments of `execve`.
 pub struct Program {
     path: CString,
-    args: Vec<CString>,
+    argv: Vec<CString>,
     env: Vec<CString>,
 }
 
-/// The last value of each variable, and `HOME` from the image if the spec has none.
+impl Program {
+    /// Looks the program up before it is run, so that a missing program fails the request that asked for it.
+    ///
+    /// The error messages are worded as runc's are, because clients match on them.
+    pub fn find(argv: &[String], env: Vec<String>) -> Result<Self> {
+        let name = argv.first().context("no command")?;
+        let path = if name.contains('/') {
+            check_executable(name.as_ref())
+                .map_err(|error| anyhow!("exec: {name:?}: {}", lowercase(&error)))?;
+            name.into()
+        } else {
+            search_path(name, &env)
+                .with_context(|| format!("exec: {name:?}: executable file not found in $PATH"))?
+        };
+        Ok(Self {
+            path: CString::new(path.into_os_string().into_encoded_bytes())?,
+            argv: to_c_strings(argv).context("bad argument")?,
+            env: to_c_strings(&env).context("bad environment variable")?,
+        })
+    }
+
+    /// Replaces the current process with the program.
+    pub fn exec(&self) -> Result<Infallible> {
+        nix::unistd::execve(&self.path, &self.argv, &self.env)
+            .map_err(|errno| anyhow!("exec {}: {}", self.path.to_string_lossy(), lowercase(&errno.into())))
+    }
+}
+
+/// Returns the environment of `spec`, with only the last value of each variable. If `HOME` is missing or
+/// empty, it comes from the image's `/etc/passwd`.
 pub fn environment(spec: &Process) -> Vec<String> {
     let mut seen = HashSet::new();
     let mut env: Vec<_> =
@@ -26,7 +58,7 @@ pub fn environment(spec: &Process) -> Vec<String> {
     env.reverse();
     env.retain(|entry| entry != "HOME=");
     if variable(&env, "HOME").is_none() {
-        env.push(format!("HOME={}", home(spec.uid).as_deref().unwrap_or("/")));
+        env.push(format!("HOME={}", home_directory(spec.uid).as_deref().unwrap_or("/")));
     }
     env
 }
@@ -35,15 +67,21 @@ fn variable<'a>(env: &'a [String], name: &str) -> Option<&'a str> {
     env.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
 }
 
-fn home(uid: u32) -> Option<String> {
-    // The image may have made it a FIFO or a link to /dev/zero.
-    let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/etc/passwd").ok()?;
-    let mut bytes = Vec::new();
-    file.take(10 << 20).read_to_end(&mut bytes).ok()?;
-    String::from_utf8_lossy(&bytes).lines().find_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
+fn home_directory(uid: u32) -> Option<String> {
+    // In a hostile image the file may be a FIFO or a link to /dev/zero, so the read must not block or run on.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/etc/passwd").ok()?;
+    let mut passwd = Vec::new();
+    file.take(MAX_PASSWD_BYTES).read_to_end(&mut passwd).ok()?;
+    String::from_utf8_lossy(&passwd).lines().find_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
         [_, _, id, _, _, home, ..] if id.parse() == Ok(uid) => Some(home.into()),
         _ => None,
     })
+}
+
+/// Returns the first executable called `name` in the directories of `PATH`.
+fn search_path(name: &str, env: &[String]) -> Option<PathBuf> {
+    let directories = variable(env, "PATH").unwrap_or_default().split_terminator(':');
+    directories.map(|directory| Path::new(directory).join(name)).find(|path| check_executable(path).is_ok())
 }
 
 fn check_executable(path: &Path) -> io::Result<()> {
@@ -53,33 +91,11 @@ fn check_executable(path: &Path) -> io::Result<()> {
     Ok(accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS)?)
 }
 
-impl Program {
-    /// Looks now, so that a missing program fails the call that asked for it. The messages are
-    /// worded as runc's, which clients match on.
-    pub fn find(args: &[String], env: Vec<String>) -> Result<Self> {
-        let name = args.first().context("no command")?;
-        let path = if name.contains('/') {
-            check_executable(name.as_ref())
-                .map_err(|e| anyhow!("exec: {name:?}: {}", e.to_string().to_lowercase()))?;
-            name.into()
-        } else {
-            let folders = variable(&env, "PATH").unwrap_or_default().split_terminator(':');
-            let found = folders
-                .map(|folder| Path::new(folder).join(name))
-                .find(|path| check_executable(path).is_ok());
-            found.with_context(|| format!("exec: {name:?}: executable file not found in $PATH"))?
-        };
-        let c_strings =
-            |strings: &[String]| strings.iter().map(|s| CString::new(&**s)).collect::<Result<_, _>>();
-        Ok(Self {
-            path: CString::new(path.into_os_string().into_encoded_bytes())?,
-            args: c_strings(args).context("bad argument")?,
-            env: c_strings(&env).context("bad environment variable")?,
-        })
-    }
+fn to_c_strings(strings: &[String]) -> Result<Vec<CString>, NulError> {
+    strings.iter().map(|string| CString::new(string.as_str())).collect()
+}
 
-    pub fn execute(&self) -> anyhow::Error {
-        let error = sys::execute(&self.path, &self.args, &self.env);
-        anyhow!("exec {}: {}", self.path.to_string_lossy(), error.to_string().to_lowercase())
-    }
+/// Words an error in lower case, as Go does.
+fn lowercase(error: &io::Error) -> String {
+    error.to_string().to_lowercase()
 }

@@ -1,147 +1,200 @@
-//! What the clerk does for each errand. `agent.proto` describes them.
+//! The code that runs in the filesystem worker. `agent.proto` describes each request.
 
-use std::fs::File;
-use std::io::Read;
+use std::fs::{self, File};
+use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags, openat};
+use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use smolder_proto::fs_request::Kind;
-use smolder_proto::{FsRequest, Gates, Mount, ReadFiles, Response, WriteFiles};
+use smolder_proto::{
+    Failure, Frames, FsRequest, Gates, Mount, Piece, ReadFiles, Reply, Response, WriteFiles, encode, reply,
+};
 use smolder_upper::{Applier, Pieces};
 
-use crate::child::rootfs;
-use crate::gates::{Keeper, Plan};
-use crate::mounts::Mounted;
-use crate::root::Tree;
+use crate::child::mounts;
+use crate::gates::{Enforcer, RuleSet};
+use crate::mountinfo::MountTable;
+use crate::overlay::Overlay;
 
-pub struct Desk {
+/// Answers the agent's requests about a container until the agent closes the socket.
+pub fn serve(container: u32, mut socket: &UnixStream) -> Result<()> {
+    fs::write("/proc/self/oom_score_adj", "-1000")?;
+    rustix::process::umask(Mode::empty());
+    let mut handler = Handler::new(container)?;
+    let mut incoming = Frames::default();
+    while let Ok(1..) = rustix::io::read(socket, spare_capacity(incoming.space())) {
+        let Some(request) = incoming.take()? else { continue };
+        socket.write_all(&encode_reply(handler.handle(request))?)?;
+        // The buffer has held the contents of files, and freeing the buffer zeroes it.
+        incoming = Frames::default();
+    }
+    Ok(())
+}
+
+/// Encodes the outcome of a request. A response that is too large for a frame becomes a failure.
+fn encode_reply(outcome: Result<Response>) -> Result<Vec<u8>> {
+    let frame = |result| -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        encode(&Reply { id: 0, result: Some(result) }, &mut bytes)?;
+        Ok(bytes)
+    };
+    outcome.and_then(|response| frame(reply::Result::Response(Box::new(response)))).or_else(|error| {
+        frame(reply::Result::Failure(Failure { message: format!("{error:#}"), gone: false }))
+    })
+}
+
+/// The state that a worker keeps between requests.
+struct Handler {
     container: u32,
-    /// Its own folder in `/proc` and its own mount namespace, which the container's namespace does not show.
-    process: File,
-    home: File,
-    reading: Option<Pieces>,
-    writing: Option<Applier>,
-    keeper: Option<Keeper>,
+    /// The worker's directory in `/proc`, which the container's mount namespace does not show.
+    proc_self: File,
+    /// The worker's own mount namespace, to which it returns from the container's.
+    own_namespace: File,
+    /// The read of an upper that is in progress.
+    reader: Option<Pieces>,
+    /// The write to an overlay that is in progress.
+    writer: Option<Applier>,
+    /// The enforcer of the path rules, which starts with the first rule that needs it.
+    enforcer: Option<Enforcer>,
 }
 
-fn bytes(path: PathBuf) -> Vec<u8> {
-    path.into_os_string().into_vec()
-}
-
-impl Desk {
-    pub fn new(container: u32) -> Result<Self> {
-        let (process, home) = (File::open("/proc/self")?, File::open("/proc/self/ns/mnt")?);
-        Ok(Self { container, process, home, reading: None, writing: None, keeper: None })
+impl Handler {
+    fn new(container: u32) -> Result<Self> {
+        let proc_self = File::open("/proc/self")?;
+        let own_namespace = File::open("/proc/self/ns/mnt")?;
+        Ok(Self { container, proc_self, own_namespace, reader: None, writer: None, enforcer: None })
     }
 
-    pub fn perform(&mut self, FsRequest { kind, namespace }: FsRequest) -> Result<Response> {
-        let mut answer = Response::default();
+    fn handle(&mut self, FsRequest { kind, namespace }: FsRequest) -> Result<Response> {
+        let mut response = Response::default();
         match kind.context("this guest's agent is too old for the request")? {
-            Kind::Stage(stage) => self.tree(stage.tree).stage(stage.share)?,
-            Kind::Read(read) => answer.pieces = self.read(read)?,
+            Kind::Stage(stage) => self.overlay(stage.tree).mount_staged(stage.share)?,
+            Kind::Read(read) => response.pieces = self.read(read)?,
             Kind::Write(write) => self.write(write)?,
             Kind::MountPoints(_) => {
-                let mounts = self.inside(namespace, Ok)?;
-                answer.paths = mounts.into_iter().map(|mount| bytes(mount.point)).collect();
+                let mounts = self.in_container(namespace, Ok)?;
+                response.paths = mounts.iter().map(|mount| into_bytes(mount.mount_point.clone())).collect();
             }
             Kind::Resolve(path) => {
-                answer.paths = vec![bytes(self.inside(namespace, |mounts| resolve(&path, &mounts))?)]
+                let resolved = self.in_container(namespace, |mounts| resolve_gate_path(&path, &mounts))?;
+                response.paths = vec![into_bytes(resolved)];
             }
-            Kind::Gates(gates) => answer.paths = self.gate(namespace, &gates)?,
+            Kind::Gates(gates) => response.paths = self.set_gates(namespace, &gates)?,
             Kind::Refusals(_) => {
-                answer.refusals = self.keeper.iter_mut().flat_map(Keeper::take_refusals).collect()
+                response.refusals = self.enforcer.as_mut().map(Enforcer::take_denials).unwrap_or_default();
             }
             Kind::Attach(mount) => self.attach(namespace, &mount)?,
-            Kind::Detach(path) => {
-                match self.inside(namespace, |_| Ok(unmount(path, UnmountFlags::DETACH)))? {
-                    // A privileged container has done that, or the host has removed its mount point.
-                    Err(rustix::io::Errno::INVAL | rustix::io::Errno::NOENT) => {}
-                    unmounted => unmounted?,
-                }
-            }
+            Kind::Detach(path) => self.detach(namespace, &path)?,
         }
-        Ok(answer)
+        Ok(response)
     }
 
-    fn tree(&self, number: u32) -> Tree {
-        Tree { container: self.container, number }
+    fn overlay(&self, index: u32) -> Overlay {
+        Overlay::new(self.container, index)
     }
 
-    /// Does `work` with the container's root and mounts.
-    fn inside<T>(&self, namespace: u32, work: impl FnOnce(Vec<Mounted>) -> Result<T>) -> Result<T> {
-        let enter =
-            |namespace: &File| move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount));
+    /// Runs `work` in the container's mount namespace, which is the agent's descriptor number `namespace`.
+    fn in_container<T>(&self, namespace: u32, work: impl FnOnce(MountTable) -> Result<T>) -> Result<T> {
         ensure!(namespace > 0, "the container has not been created");
-        enter(&File::open(format!("/proc/1/fd/{namespace}"))?)?;
-        let done = (|| {
-            let mut table = Vec::new();
-            File::from(openat(&self.process, "mountinfo", OFlags::RDONLY, Mode::empty())?)
-                .read_to_end(&mut table)?;
-            work(Mounted::list(&table))
-        })();
-        enter(&self.home).expect("it may always go back");
-        done
+        enter_mount_namespace(&File::open(format!("/proc/1/fd/{namespace}"))?)?;
+        let result = self.read_mount_table().and_then(work);
+        enter_mount_namespace(&self.own_namespace).expect("a process may return to its own namespace");
+        result
     }
 
-    fn read(&mut self, ReadFiles { tree, selection }: ReadFiles) -> Result<Vec<smolder_proto::Piece>> {
+    fn read_mount_table(&self) -> Result<MountTable> {
+        let mut mountinfo = Vec::new();
+        File::from(openat(&self.proc_self, "mountinfo", OFlags::RDONLY, Mode::empty())?)
+            .read_to_end(&mut mountinfo)?;
+        Ok(MountTable::parse(&mountinfo))
+    }
+
+    fn read(&mut self, ReadFiles { tree, selection }: ReadFiles) -> Result<Vec<Piece>> {
         if let Some(selection) = selection {
-            self.reading = Some(Pieces::of(&[self.tree(tree).upper()])?.only(selection));
+            self.reader = Some(Pieces::of(&[self.overlay(tree).upper_path()])?.only(selection));
         }
-        let mut pieces = self.reading.take().context("the upper is not being read")?;
-        let batch = smolder_upper::batch(&mut pieces)?;
-        self.reading = (!batch.is_empty()).then_some(pieces);
+        let mut reader = self.reader.take().context("the upper is not being read")?;
+        let batch = smolder_upper::batch(&mut reader)?;
+        if !batch.is_empty() {
+            self.reader = Some(reader);
+        }
         Ok(batch)
     }
 
     fn write(&mut self, WriteFiles { tree, from_start, pieces }: WriteFiles) -> Result<()> {
         if from_start {
-            self.writing = Some(Applier::new(self.tree(tree).merged().as_ref()));
+            self.writer = Some(Applier::new(self.overlay(tree).merged_path().as_ref()));
         }
-        self.writing = self.writing.take().context("the tree is not being written")?.take_batch(pieces)?;
+        let writer = self.writer.take().context("the tree is not being written")?;
+        self.writer = writer.take_batch(pieces)?;
         Ok(())
     }
 
-    fn gate(&mut self, namespace: u32, Gates { gates, places }: &Gates) -> Result<Vec<Vec<u8>>> {
+    /// Replaces the path rules, and returns the paths in `request.places` with their links resolved.
+    fn set_gates(&mut self, namespace: u32, request: &Gates) -> Result<Vec<Vec<u8>>> {
         let resolve =
-            |place: &String| bytes(Path::new(place).canonicalize().unwrap_or_else(|_| place.into()));
-        let (plan, places) = self.inside(namespace, |mounts| {
-            Ok((Plan::of(gates, &mounts)?, places.iter().map(resolve).collect()))
+            |path: &String| into_bytes(Path::new(path).canonicalize().unwrap_or_else(|_| path.into()));
+        let (rules, resolved) = self.in_container(namespace, |mounts| {
+            let rules = RuleSet::new(&request.gates, &mounts)?;
+            Ok((rules, request.places.iter().map(resolve).collect()))
         })?;
-        if self.keeper.is_none() && plan.is_needed() {
-            self.keeper = Some(Keeper::start(self.container)?);
+        if self.enforcer.is_none() && rules.needs_enforcer() {
+            self.enforcer = Some(Enforcer::start(self.container)?);
         }
-        self.keeper.as_mut().map_or(Ok(()), |keeper| keeper.follow(plan)).map(|()| places)
+        if let Some(enforcer) = &mut self.enforcer {
+            enforcer.replace_rules(rules)?;
+        }
+        Ok(resolved)
     }
 
-    fn attach(&self, namespace: u32, wanted: &Mount) -> Result<()> {
-        let source = rootfs::take(wanted)?.context("it is no bind mount")?;
-        self.inside(namespace, |mounts| {
-            let place = Path::new(&wanted.destination).canonicalize().ok();
-            let covered = mounts
-                .iter()
-                .find(|mount| place.as_ref().is_some_and(|place| mount.point.starts_with(place)));
-            ensure!(covered.is_none(), "something is already mounted on or under {:?}", wanted.destination);
-            rootfs::bind(source, wanted).with_context(|| format!("cannot mount on {:?}", wanted.destination))
+    fn attach(&self, namespace: u32, spec: &Mount) -> Result<()> {
+        let destination = &spec.destination;
+        let source = mounts::clone_source(spec)?.context("only a bind mount can be attached")?;
+        self.in_container(namespace, |mounts| {
+            if let Ok(resolved) = Path::new(destination).canonicalize() {
+                let hides_a_mount = mounts.iter().any(|mount| mount.mount_point.starts_with(&resolved));
+                ensure!(!hides_a_mount, "something is already mounted on or under {destination:?}");
+            }
+            mounts::bind(source, spec).with_context(|| format!("cannot mount on {destination:?}"))
+        })
+    }
+
+    fn detach(&self, namespace: u32, path: &str) -> Result<()> {
+        self.in_container(namespace, |_| match unmount(path, UnmountFlags::DETACH) {
+            // A privileged container has unmounted it already, or the host has removed the mount point.
+            Ok(()) | Err(Errno::INVAL | Errno::NOENT) => Ok(()),
+            Err(error) => Err(error.into()),
         })
     }
 }
 
-fn resolve(path: &str, mounts: &[Mounted]) -> Result<PathBuf> {
-    let plain = Path::new(path).canonicalize().with_context(|| format!("{path:?} is not in the sandbox"))?;
-    let mount = Mounted::holding(mounts, &plain).context("it is on no mount")?;
+fn enter_mount_namespace(namespace: &File) -> rustix::io::Result<()> {
+    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))
+}
+
+/// Resolves the symbolic links in `path`, and checks that its filesystem supports path rules.
+fn resolve_gate_path(path: &str, mounts: &MountTable) -> Result<PathBuf> {
+    let resolved =
+        Path::new(path).canonicalize().with_context(|| format!("{path:?} is not in the sandbox"))?;
+    let mount = mounts.containing(&resolved).context("it is on no mount")?;
+    let is_kernel_path = resolved.starts_with("/proc") || resolved.starts_with("/sys");
+    ensure!(!is_kernel_path, "{path:?} is the kernel's, and has no gates");
     ensure!(
-        !plain.starts_with("/proc") && !plain.starts_with("/sys"),
-        "{path:?} is the kernel's, and has no gates"
-    );
-    ensure!(
-        mount.is_the_guests() || mount.kind == "fuse",
+        mount.is_guest_filesystem() || mount.fs_type == "fuse",
         "{path:?} is in {}, which has no gates",
-        mount.kind
+        mount.fs_type
     );
-    Ok(plain)
+    Ok(resolved)
+}
+
+fn into_bytes(path: PathBuf) -> Vec<u8> {
+    path.into_os_string().into_vec()
 }

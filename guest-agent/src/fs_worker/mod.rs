@@ -1,88 +1,120 @@
-//! A process that does a container's errands, since the agent must never wait for a bind mount. It starts
-//! with the first, is outside the container's namespaces and cgroup, and keeps its gates.
+//! The filesystem worker: a [`helper`] process that carries out a container's [`FsRequest`]s.
+//!
+//! The container's first such request starts the worker. The worker also holds the eBPF programs that
+//! enforce the container's path rules. This file has the agent's side, and [`handler`] the worker's.
 
-mod errands;
+mod handler;
 
-use std::fs;
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, anyhow, ensure};
 use rustix::buffer::spare_capacity;
-use smolder_proto::{Failure, Frames, FsRequest, Reply, Response, encode, fs_request, reply};
+use rustix::process::{WaitId, WaitIdOptions, waitid};
+use smolder_proto::{Frames, FsRequest, Reply, Response, encode, fs_request, reply};
 
-use self::errands::Desk;
 use crate::helper;
 
-/// It ends when this is dropped.
-pub struct Clerk {
+/// The ID of the shim's request, and the outcome of the request.
+pub type FsReply = (u64, Result<Response>);
+
+/// The agent's handle on a worker. The worker exits when its socket is closed.
+pub struct FsWorker {
     socket: UnixStream,
-    frames: Frames,
-    pub pidfd: OwnedFd,
-    /// The request that it is working on. 0 is one that nobody waits for any more.
-    pub request: Option<u64>,
-    pub keeps_gates: bool,
+    incoming: Frames,
+    pidfd: OwnedFd,
+    state: State,
+    enforces_gates: bool,
 }
 
-/// False at the stream's end.
-fn fill(socket: &UnixStream, frames: &mut Frames) -> bool {
-    matches!(rustix::io::read(socket, spare_capacity(frames.space())), Ok(1..))
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Idle,
+    /// The worker is busy with the request that has this ID.
+    Busy(u64),
+    /// The worker is busy with a request of an earlier task, so its reply is discarded.
+    Abandoned,
 }
 
-impl Clerk {
+impl AsFd for FsWorker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl FsWorker {
+    /// Forks a worker for the container with this number.
     pub fn start(container: u32) -> Result<Self> {
-        let (_, pidfd, socket) = helper::start(|theirs| serve(container, &theirs))?;
-        Ok(Self { socket, frames: Frames::default(), pidfd, request: None, keeps_gates: false })
+        let (child, socket) = helper::spawn(|socket| handler::serve(container, &socket))?;
+        Ok(Self {
+            socket,
+            incoming: Frames::default(),
+            pidfd: child.pidfd,
+            state: State::Idle,
+            enforces_gates: false,
+        })
     }
 
-    /// It is waiting to read, so this blocks only briefly.
-    pub fn send(&mut self, request: u64, errand: &FsRequest) -> Result<()> {
-        ensure!(self.request.is_none(), "the guest is still at earlier work on these files");
+    /// Sends a request to an idle worker. An idle worker is reading, so this blocks only briefly.
+    pub fn send(&mut self, request_id: u64, request: &FsRequest) -> Result<()> {
+        ensure!(self.state == State::Idle, "the guest is still busy with earlier work on these files");
         let mut bytes = Vec::new();
-        encode(errand, &mut bytes)?;
+        encode(request, &mut bytes)?;
         self.socket.write_all(&bytes)?;
-        self.request = Some(request);
-        self.keeps_gates |= matches!(errand.kind, Some(fs_request::Kind::Gates(_)));
+        self.state = State::Busy(request_id);
+        self.enforces_gates |= matches!(request.kind, Some(fs_request::Kind::Gates(_)));
         Ok(())
     }
 
-    pub fn socket(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+    /// Reads from the worker once. Returns the reply when all of it has arrived, unless the request was
+    /// abandoned. Fails if the worker has exited.
+    pub fn receive(&mut self) -> Result<Option<FsReply>> {
+        let read = rustix::io::read(&self.socket, spare_capacity(self.incoming.space()));
+        ensure!(matches!(read, Ok(1..)), "the process that works on the container's files has ended");
+        let outcome = match self.incoming.take::<Reply>()?.and_then(|reply| reply.result) {
+            None => return Ok(None),
+            Some(reply::Result::Response(response)) => Ok(*response),
+            Some(reply::Result::Failure(failure)) => Err(anyhow!(failure.message)),
+        };
+        let request_id = self.awaited_request();
+        self.state = State::Idle;
+        Ok(request_id.map(|request_id| (request_id, outcome)))
     }
 
-    /// The outcome of its request, once all of that has come. Fails if it has ended.
-    pub fn hear(&mut self) -> Result<Option<Result<Response>>> {
-        ensure!(
-            fill(&self.socket, &mut self.frames),
-            "the process that works on the container's files has ended"
-        );
-        Ok(self.frames.take::<Reply>()?.and_then(|reply| reply.result).map(|result| match result {
-            reply::Result::Response(answer) => Ok(*answer),
-            reply::Result::Failure(failure) => Err(anyhow!(failure.message)),
-        }))
+    /// Returns the ID of the request whose reply the shim is waiting for.
+    pub fn awaited_request(&self) -> Option<u64> {
+        match self.state {
+            State::Busy(request_id) => Some(request_id),
+            State::Idle | State::Abandoned => None,
+        }
+    }
+
+    /// Discards the reply to the current request, because a new task may use the same request ID.
+    pub fn abandon_request(&mut self) {
+        if self.state != State::Idle {
+            self.state = State::Abandoned;
+        }
+    }
+
+    /// Returns whether the worker has ever been given path rules.
+    pub fn enforces_gates(&self) -> bool {
+        self.enforces_gates
     }
 }
 
-fn serve(container: u32, mut socket: &UnixStream) -> Result<()> {
-    fs::write("/proc/self/oom_score_adj", "-1000")?;
-    rustix::process::umask(rustix::fs::Mode::empty());
-    let (mut desk, mut frames) = (Desk::new(container)?, Frames::default());
-    while fill(socket, &mut frames) {
-        let Some(errand) = frames.take()? else { continue };
-        let (mut bytes, reply) = (Vec::new(), |result| Reply { id: 0, result: Some(result) });
-        let done = desk
-            .perform(errand)
-            .and_then(|answer| Ok(encode(&reply(reply::Result::Response(Box::new(answer))), &mut bytes)?));
-        if let Err(error) = done {
-            encode(
-                &reply(reply::Result::Failure(Failure { message: format!("{error:#}"), gone: false })),
-                &mut bytes,
-            )?;
-        }
-        socket.write_all(&bytes)?;
-        // Files have passed through it.
-        frames = Frames::default();
+/// Reaps stopped workers without waiting for them, since a worker may be blocked on a share.
+#[derive(Default)]
+pub struct Reaper {
+    pidfds: Vec<OwnedFd>,
+}
+
+impl Reaper {
+    /// Stops `worker` by closing its socket, and reaps each worker that has exited by now. A later call
+    /// reaps the others.
+    pub fn retire(&mut self, worker: Option<FsWorker>) {
+        self.pidfds.extend(worker.map(|worker| worker.pidfd));
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
+        self.pidfds.retain(|pidfd| matches!(waitid(WaitId::PidFd(pidfd.as_fd()), options), Ok(None)));
     }
-    Ok(())
 }

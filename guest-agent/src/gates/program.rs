@@ -1,266 +1,345 @@
-//! The eBPF that the kernel runs before each use of a file: it goes from that file up through its directories
-//! until a gate decides. It sees files as their filesystem names them, so no link, mount or working directory matters.
+//! The eBPF programs that the kernel runs, as LSM hooks, before each use of a file.
+//!
+//! A program walks from the file up through its parent directories until a rule decides. The walk follows
+//! dentries, which name a file as its filesystem does, so no symbolic link, mount or working directory
+//! can lead around a rule.
 
-use std::io;
+use std::mem::offset_of;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use smolder_bpf::{Hook, Instruction, Map, Program, Types, encode};
+use anyhow::Result;
+use smolder_bpf::asm::Register::{self, Fp, R0, R1, R2, R3, R6, R7, R8, R9};
+use smolder_bpf::asm::{Assembler, Condition, Helper, Label, Size};
+use smolder_bpf::{Btf, Map, Program, ProgramType};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// What an entry of the table refuses. `WRITE` is the kernel's own bit, for a file's mode and for an access.
+/// The flag of a rule that ends the walk: rules on the directories above are not consulted.
+pub const FINAL: i32 = 1;
+/// Write access. The value is also the kernel's `FMODE_WRITE` and `MAY_WRITE`.
 pub const WRITE: i32 = 2;
+/// Read access.
 pub const READ: i32 = 4;
-/// To rename or remove the entry itself.
+/// Renaming or removing the rule's own directory entry, as opposed to something beneath it.
 pub const MOVE: i32 = 8;
-/// Nothing further up is asked.
-pub const DECIDES: i32 = 1;
 
-/// The kernel's name for each hook, the log's, and what it needs to be allowed.
-pub const HOOKS: [(&str, &str, i32); 16] = [
-    ("file_open", "open", READ),
-    ("file_permission", "use", READ),
-    ("inode_readlink", "readlink", READ),
-    ("inode_create", "create", WRITE),
-    ("inode_mknod", "create", WRITE),
-    ("inode_mkdir", "mkdir", WRITE),
-    ("inode_symlink", "symlink", WRITE),
-    ("inode_link", "link", WRITE),
-    ("inode_unlink", "remove", WRITE),
-    ("inode_rmdir", "remove", WRITE | MOVE),
-    ("inode_rename", "rename", WRITE | MOVE),
-    ("inode_setattr", "change", WRITE),
-    ("inode_setxattr", "change", WRITE),
-    ("inode_removexattr", "change", WRITE),
-    ("inode_set_acl", "change", WRITE),
-    ("inode_remove_acl", "change", WRITE),
+/// The room for a file name and its terminating zero.
+pub const NAME_BYTES: usize = 256;
+
+/// An LSM hook that gets a program.
+pub struct Hook {
+    /// The kernel's name for the hook.
+    name: &'static str,
+    /// The name of the operation in a denial.
+    pub operation: &'static str,
+    /// The access that the operation needs.
+    access: i32,
+}
+
+const fn hook(name: &'static str, operation: &'static str, access: i32) -> Hook {
+    Hook { name, operation, access }
+}
+
+pub const HOOKS: [Hook; 16] = [
+    hook("file_open", "open", READ),
+    hook("file_permission", "use", READ),
+    hook("inode_readlink", "readlink", READ),
+    hook("inode_create", "create", WRITE),
+    hook("inode_mknod", "create", WRITE),
+    hook("inode_mkdir", "mkdir", WRITE),
+    hook("inode_symlink", "symlink", WRITE),
+    hook("inode_link", "link", WRITE),
+    hook("inode_unlink", "remove", WRITE),
+    hook("inode_rmdir", "remove", WRITE | MOVE),
+    hook("inode_rename", "rename", WRITE | MOVE),
+    hook("inode_setattr", "change", WRITE),
+    hook("inode_setxattr", "change", WRITE),
+    hook("inode_removexattr", "change", WRITE),
+    hook("inode_set_acl", "change", WRITE),
+    hook("inode_remove_acl", "change", WRITE),
 ];
 
-/// A name in a directory. A filesystem's root has only its device.
+impl Hook {
+    /// Returns whether the hook's arguments are open files. The other hooks take dentries.
+    fn takes_file(&self) -> bool {
+        self.name.starts_with("file")
+    }
+}
+
+/// The directory entry that a rule is about. For the root of a filesystem, only `device` is set.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Key {
+pub struct RuleKey {
+    /// The filesystem's device number, in the kernel's internal encoding.
     pub device: u64,
-    pub directory: u64,
-    pub name: [u8; 256],
+    pub parent_inode: u64,
+    pub name: [u8; NAME_BYTES],
 }
 
+/// A rule as the programs see it.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Verdict {
-    pub refuses: i32,
-    pub entry: u32,
+pub struct RuleValue {
+    /// The kinds of access that the rule denies, and possibly [`FINAL`].
+    pub flags: i32,
+    /// The index by which a [`Denial`] names the rule.
+    pub index: u32,
 }
 
+/// The record that a program queues when it denies an operation.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Refused {
-    pub nanos: u64,
-    pub entry: u32,
-    pub hook: u32,
-    pub program: [u8; 16],
-    pub name: [u8; 96],
+pub struct Denial {
+    pub unix_nanos: u64,
+    pub rule_index: u32,
+    /// An index into [`HOOKS`].
+    pub hook_index: u32,
+    /// The name of the program that was denied.
+    pub comm: [u8; 16],
+    /// The start of the file's name.
+    pub file_name: [u8; 96],
 }
 
-pub struct Tables {
-    pub verdicts: Map<Key, Verdict>,
-    pub refused: Map<(), Refused>,
+/// The maps that a container's programs share with its enforcer.
+pub struct Maps {
+    pub rules: Map<RuleKey, RuleValue>,
+    pub denials: Map<(), Denial>,
 }
 
-/// Places on the stack.
-const KEY: i16 = -272;
-const REFUSED: i16 = KEY - 128;
-const WORD: i16 = REFUSED - 8;
-const FILE: i16 = WORD - 8;
-/// Registers that last across calls.
-const ARGUMENTS: u8 = 6;
-const ENTRY: u8 = 7;
-const PARENT: u8 = 8;
-const WANTED: u8 = 9;
-const STACK: u8 = 10;
-
-const SET: u8 = 0xb7;
-const COPY: u8 = 0xbf;
-const ADD: u8 = 0x07;
-const OR: u8 = 0x47;
-const AND: u8 = 0x57;
-const LOAD: u8 = 0x79;
-const LOAD_HALF: u8 = 0x61;
-const STORE: u8 = 0x7b;
-const STORE_HALF: u8 = 0x63;
-const CLEAR: u8 = 0x7a;
-const GO: u8 = 0x05;
-const IF_ZERO: u8 = 0x15;
-const IF_SAME: u8 = 0x1d;
-const IF_NOT_SAME: u8 = 0x5d;
-const IF_ANY_BIT: u8 = 0x45;
-const IF_ANY_BIT_OF: u8 = 0x4d;
-/// The kernel takes this jump when a loop has gone round some millions of times.
-const IF_OUT_OF_TIME: u8 = 0xe5;
-
-const LOOK_UP: i32 = 1;
-const NAME_THE_PROGRAM: i32 = 16;
-const PUSH: i32 = 87;
-const READ_BYTES: i32 = 113;
-const READ_TEXT: i32 = 115;
-const ANCESTOR_CGROUP: i32 = 123;
-const TIME: i32 = 208;
-
-/// Where the kernel's structures have these.
-struct Offsets {
-    parent: i32,
-    name: i32,
-    inode: i32,
-    filesystem: i32,
-    number: i32,
-    device: i32,
-    mode: i32,
-    entry: i32,
+/// Converts a size or offset within the structures above to an instruction's offset.
+#[expect(clippy::cast_possible_truncation, clippy::cast_possible_wrap, reason = "the assertion checks it")]
+const fn to_offset(bytes: usize) -> i16 {
+    assert!(bytes <= i16::MAX as usize);
+    bytes as i16
 }
 
-#[derive(Default)]
-struct Code(Vec<Instruction>);
+// The stack frame, as offsets from the frame pointer.
+const KEY: i16 = -to_offset(size_of::<RuleKey>());
+const KEY_DEVICE: i16 = KEY + to_offset(offset_of!(RuleKey, device));
+const KEY_PARENT_INODE: i16 = KEY + to_offset(offset_of!(RuleKey, parent_inode));
+const KEY_NAME: i16 = KEY + to_offset(offset_of!(RuleKey, name));
+const DENIAL: i16 = KEY - to_offset(size_of::<Denial>());
+const DENIAL_TIME: i16 = DENIAL + to_offset(offset_of!(Denial, unix_nanos));
+const DENIAL_RULE: i16 = DENIAL + to_offset(offset_of!(Denial, rule_index));
+const DENIAL_HOOK: i16 = DENIAL + to_offset(offset_of!(Denial, hook_index));
+const DENIAL_COMM: i16 = DENIAL + to_offset(offset_of!(Denial, comm));
+const DENIAL_FILE_NAME: i16 = DENIAL + to_offset(offset_of!(Denial, file_name));
+/// The slot through which a word of kernel memory gets into a register.
+const TEMPORARY: i16 = DENIAL - 8;
+/// The slot that keeps the dentry at which the walk started.
+const START_DENTRY: i16 = TEMPORARY - 8;
 
-impl Code {
-    fn add(&mut self, instructions: impl IntoIterator<Item = Instruction>) {
-        self.0.extend(instructions);
-    }
+/// The register that points to the hook's arguments.
+const ARGS: Register = R6;
+/// The register that points to the dentry that the walk has reached.
+const DENTRY: Register = R7;
+/// The register that points to the parent of [`DENTRY`].
+const PARENT: Register = R8;
+/// The register that holds the access that the operation needs.
+const ACCESS: Register = R9;
 
-    fn call(&mut self, helper: i32) {
-        self.add([(0x85, 0, 0, 0, helper)]);
-    }
+/// How far below the root cgroup a container's cgroup lies.
+const CONTAINER_CGROUP_LEVEL: i32 = 2;
+/// The flag that makes a push onto a full queue drop the oldest element.
+const BPF_EXIST: i32 = 2;
 
-    fn point(&mut self, register: u8, place: i16) {
-        self.add([(COPY, register, STACK, 0, 0), (ADD, register, 0, 0, place.into())]);
-    }
+/// The offsets of the members of kernel structures that the programs read.
+struct KernelOffsets {
+    dentry_parent: i32,
+    dentry_name: i32,
+    dentry_inode: i32,
+    dentry_superblock: i32,
+    inode_number: i32,
+    superblock_device: i32,
+    file_mode: i32,
+    file_dentry: i32,
+}
 
-    fn clear(&mut self, places: std::ops::Range<i16>) {
-        self.add(places.step_by(8).map(|place| (CLEAR, STACK, 0, place, 0)));
-    }
-
-    /// From the address in `from` to the stack. What cannot be read is zeros.
-    fn fetch(&mut self, helper: i32, (from, offset): (u8, i32), place: i16, length: i32) {
-        self.add([(COPY, 3, from, 0, 0), (ADD, 3, 0, 0, offset), (SET, 2, 0, 0, length)]);
-        self.point(1, place);
-        self.call(helper);
-    }
-
-    fn read(&mut self, to: u8, from: (u8, i32)) {
-        self.fetch(READ_BYTES, from, WORD, 8);
-        self.add([(LOAD, to, STACK, WORD, 0)]);
-    }
-
-    /// Returns the jump, for [`Self::land`].
-    fn jump(&mut self, code: u8, first: u8, second: u8, number: i32) -> usize {
-        self.add([(code, first, second, 0, number)]);
-        self.0.len() - 1
-    }
-
-    fn aim(&mut self, jump: usize, target: usize) {
-        self.0[jump].3 =
-            (target.cast_signed() - jump.cast_signed() - 1).try_into().expect("a program is short");
-    }
-
-    fn land(&mut self, jumps: impl IntoIterator<Item = usize>) {
-        jumps.into_iter().for_each(|jump| self.aim(jump, self.0.len()));
-    }
-
-    fn exit(&mut self, result: i32) {
-        self.add([(SET, 0, 0, 0, result), (0x95, 0, 0, 0, 0)]);
-    }
-
-    /// Goes on if `ENTRY` allows `WANTED`. Returns the jump for a refusal, which has its verdict in
-    /// register 0, and the one for a walk without end.
-    fn walk(&mut self, at: &Offsets, tables: &Tables) -> [usize; 2] {
-        self.add([(STORE, STACK, ENTRY, FILE, 0)]);
-        let endless = self.jump(IF_OUT_OF_TIME, 0, 0, 0);
-        self.clear(KEY..0);
-        self.read(0, (ENTRY, at.filesystem));
-        self.fetch(READ_BYTES, (0, at.device), KEY, 4);
-        self.read(PARENT, (ENTRY, at.parent));
-        let is_root = self.jump(IF_SAME, ENTRY, PARENT, 0);
-        self.read(0, (PARENT, at.inode));
-        self.fetch(READ_BYTES, (0, at.number), KEY + 8, 8);
-        self.read(0, (ENTRY, at.name));
-        self.fetch(READ_TEXT, (0, 0), KEY + 16, 256);
-        self.land([is_root]);
-        self.add(tables.verdicts.load_into(1));
-        self.point(2, KEY);
-        self.call(LOOK_UP);
-        let no_verdict = self.jump(IF_ZERO, 0, 0, 0);
-        self.add([(LOAD_HALF, 1, 0, 0, 0)]);
-        let refused = self.jump(IF_ANY_BIT_OF, 1, WANTED, 0);
-        let allowed = self.jump(IF_ANY_BIT, 1, 0, DECIDES);
-        self.land([no_verdict]);
-        let at_the_top = self.jump(IF_SAME, ENTRY, PARENT, 0);
-        self.add([(COPY, ENTRY, PARENT, 0, 0), (AND, WANTED, 0, 0, !MOVE)]);
-        let again = self.jump(GO, 0, 0, 0);
-        self.aim(again, endless);
-        self.land([allowed, at_the_top]);
-        [refused, endless]
-    }
-
-    /// Puts the verdict in register 0 in the queue, in place of the oldest.
-    fn log(&mut self, hook: i32, at: &Offsets, tables: &Tables) {
-        self.clear(REFUSED..KEY);
-        self.add([(LOAD_HALF, 1, 0, 4, 0), (STORE_HALF, STACK, 1, REFUSED + 8, 0)]);
-        self.add([(SET, 1, 0, 0, hook), (STORE_HALF, STACK, 1, REFUSED + 12, 0)]);
-        self.call(TIME);
-        self.add([(STORE, STACK, 0, REFUSED, 0), (SET, 2, 0, 0, 16)]);
-        self.point(1, REFUSED + 16);
-        self.call(NAME_THE_PROGRAM);
-        self.add([(LOAD, 0, STACK, FILE, 0)]);
-        self.read(0, (0, at.name));
-        self.fetch(READ_TEXT, (0, 0), REFUSED + 32, 96);
-        self.add(tables.refused.load_into(1));
-        self.point(2, REFUSED);
-        self.add([(SET, 3, 0, 0, 2)]);
-        self.call(PUSH);
+impl KernelOffsets {
+    fn new(btf: &Btf) -> Result<Self> {
+        Ok(Self {
+            dentry_parent: btf.offset_of("dentry", "d_parent")?,
+            dentry_name: btf.offset_of("dentry", "d_name")? + btf.offset_of("qstr", "name")?,
+            dentry_inode: btf.offset_of("dentry", "d_inode")?,
+            dentry_superblock: btf.offset_of("dentry", "d_sb")?,
+            inode_number: btf.offset_of("inode", "i_ino")?,
+            superblock_device: btf.offset_of("super_block", "s_dev")?,
+            file_mode: btf.offset_of("file", "f_mode")?,
+            file_dentry: btf.offset_of("file", "f_path")? + btf.offset_of("path", "dentry")?,
+        })
     }
 }
 
-/// The hooks hold for the processes under `cgroup`, and for as long as the result is open.
-pub fn attach(cgroup: u64, tables: &Tables) -> io::Result<Vec<OwnedFd>> {
-    let types = Types::from_running_kernel()?;
-    let at = Offsets {
-        parent: types.offset("dentry", "d_parent")?,
-        name: types.offset("dentry", "d_name")? + types.offset("qstr", "name")?,
-        inode: types.offset("dentry", "d_inode")?,
-        filesystem: types.offset("dentry", "d_sb")?,
-        number: types.offset("inode", "i_ino")?,
-        device: types.offset("super_block", "s_dev")?,
-        mode: types.offset("file", "f_mode")?,
-        entry: types.offset("file", "f_path")? + types.offset("path", "dentry")?,
-    };
-    let [low, high]: [i32; 2] = zerocopy::transmute!(cgroup);
-    let attach = |(number, (name, _, wanted)): (i32, (&str, &str, i32))| {
-        let structure = if name.starts_with("file") { "file" } else { "dentry" };
-        let (function, places) = types.function(&format!("bpf_lsm_{name}"), structure)?;
-        let (mut code, mut refusals) = (Code::default(), Vec::new());
-        code.add([(COPY, ARGUMENTS, 1, 0, 0), (SET, 1, 0, 0, 2)]);
-        code.call(ANCESTOR_CGROUP);
-        code.add([(0x18, 1, 0, 0, low), (0, 0, 0, 0, high)]);
-        let is_another = code.jump(IF_NOT_SAME, 0, 1, 0);
-        for place in places {
-            code.add([(LOAD, ENTRY, ARGUMENTS, 8 * place, 0)]);
-            match name {
-                "file_open" => code.read(WANTED, (ENTRY, at.mode)),
-                "file_permission" => code.add([(LOAD, WANTED, ARGUMENTS, 8 * place + 8, 0)]),
-                _ => code.add([(SET, WANTED, 0, 0, 0)]),
-            }
-            code.add([(AND, WANTED, 0, 0, WRITE), (OR, WANTED, 0, 0, wanted)]);
-            if structure == "file" {
-                code.read(ENTRY, (ENTRY, at.entry));
-            }
-            refusals.push(code.walk(&at, tables));
+/// Assembles the program for one hook. Each method appends the code that does what its comment says.
+struct Builder<'a> {
+    asm: Assembler,
+    offsets: &'a KernelOffsets,
+    maps: &'a Maps,
+}
+
+impl Builder<'_> {
+    /// Checks each argument in `checked_args`, if the calling process is in the cgroup `cgroup_id`.
+    fn build(mut self, cgroup_id: u64, hook: &Hook, hook_index: i32, checked_args: &[i16]) -> Vec<u8> {
+        let allow = self.asm.new_label();
+        let log_and_deny = self.asm.new_label();
+        let deny = self.asm.new_label();
+
+        self.asm.mov(ARGS, R1);
+        self.asm.mov(R1, CONTAINER_CGROUP_LEVEL);
+        self.asm.call(Helper::GetCurrentAncestorCgroupId);
+        self.asm.load_imm64(R1, cgroup_id);
+        self.asm.jump_if(R0, Condition::NotEqual, R1, allow);
+        for &arg in checked_args {
+            self.load_operation(hook, arg);
+            self.walk(log_and_deny, deny);
         }
-        code.land([is_another]);
-        code.exit(0);
-        code.land(refusals.iter().map(|[refused, _]| *refused));
-        code.log(number, &at, tables);
-        code.land(refusals.iter().map(|[_, endless]| *endless));
-        code.exit(-libc::EACCES);
-        // The kernel takes a security hook only under a licence that goes with its own.
-        Program::load(Hook::SECURITY, function, &encode(code.0), c"Dual MIT/GPL")?.link(None)
-    };
-    (0..).zip(HOOKS).map(attach).collect()
+
+        self.asm.bind(allow);
+        self.exit_with(0);
+        self.asm.bind(log_and_deny);
+        self.log_denial(hook_index);
+        self.asm.bind(deny);
+        self.exit_with(-libc::EACCES);
+        self.asm.finish()
+    }
+
+    /// Sets [`DENTRY`] and [`ACCESS`] for the hook's argument number `arg`.
+    fn load_operation(&mut self, hook: &Hook, arg: i16) {
+        self.asm.load(Size::U64, DENTRY, ARGS, 8 * arg);
+        // Whether a file is opened or used for writing shows in its mode, or in the hook's next argument.
+        match hook.name {
+            "file_open" => self.read_word(ACCESS, DENTRY, self.offsets.file_mode),
+            "file_permission" => self.asm.load(Size::U64, ACCESS, ARGS, 8 * (arg + 1)),
+            _ => self.asm.mov(ACCESS, 0),
+        }
+        self.asm.and(ACCESS, WRITE);
+        self.asm.or(ACCESS, hook.access);
+        if hook.takes_file() {
+            self.read_word(DENTRY, DENTRY, self.offsets.file_dentry);
+        }
+    }
+
+    /// Walks up from [`DENTRY`], and falls through if the rules allow [`ACCESS`].
+    ///
+    /// If a rule denies the access, the code jumps to `denied` with the rule in `R0`. If the walk uses up
+    /// the kernel's budget for loops, the code jumps to `too_deep`.
+    fn walk(&mut self, denied: Label, too_deep: Label) {
+        let step = self.asm.new_label();
+        let ascend = self.asm.new_label();
+        let allowed = self.asm.new_label();
+
+        self.asm.store(Size::U64, Fp, START_DENTRY, DENTRY);
+        self.asm.bind(step);
+        self.asm.may_goto(too_deep);
+        self.build_key();
+        self.asm.load_map(R1, &self.maps.rules);
+        self.stack_address(R2, KEY);
+        self.asm.call(Helper::MapLookupElem);
+        self.asm.jump_if(R0, Condition::Equal, 0, ascend);
+        self.asm.load(Size::U32, R1, R0, to_offset(offset_of!(RuleValue, flags)));
+        self.asm.jump_if(R1, Condition::AnyBitSet, ACCESS, denied);
+        self.asm.jump_if(R1, Condition::AnyBitSet, FINAL, allowed);
+
+        self.asm.bind(ascend);
+        self.asm.jump_if(DENTRY, Condition::Equal, PARENT, allowed);
+        self.asm.mov(DENTRY, PARENT);
+        // Moving a file does not move the directories above it.
+        self.asm.and(ACCESS, !MOVE);
+        self.asm.jump(step);
+        self.asm.bind(allowed);
+    }
+
+    /// Writes the [`RuleKey`] of [`DENTRY`] to the stack, and sets [`PARENT`].
+    fn build_key(&mut self) {
+        let offsets = self.offsets;
+        let done = self.asm.new_label();
+
+        self.zero_stack(KEY..0);
+        self.read_word(R0, DENTRY, offsets.dentry_superblock);
+        self.copy_to_stack(Helper::ProbeReadKernel, R0, offsets.superblock_device, KEY_DEVICE, 4);
+        self.read_word(PARENT, DENTRY, offsets.dentry_parent);
+        // The root of a filesystem is its own parent.
+        self.asm.jump_if(DENTRY, Condition::Equal, PARENT, done);
+        self.read_word(R0, PARENT, offsets.dentry_inode);
+        self.copy_to_stack(Helper::ProbeReadKernel, R0, offsets.inode_number, KEY_PARENT_INODE, 8);
+        self.read_word(R0, DENTRY, offsets.dentry_name);
+        self.copy_to_stack(Helper::ProbeReadKernelStr, R0, 0, KEY_NAME, to_offset(NAME_BYTES));
+        self.asm.bind(done);
+    }
+
+    /// Queues a [`Denial`] by the rule in `R0`. A full queue loses its oldest record.
+    fn log_denial(&mut self, hook_index: i32) {
+        self.zero_stack(DENIAL..KEY);
+        self.asm.load(Size::U32, R1, R0, to_offset(offset_of!(RuleValue, index)));
+        self.asm.store(Size::U32, Fp, DENIAL_RULE, R1);
+        self.asm.mov(R1, hook_index);
+        self.asm.store(Size::U32, Fp, DENIAL_HOOK, R1);
+
+        self.asm.call(Helper::KtimeGetTaiNs);
+        self.asm.store(Size::U64, Fp, DENIAL_TIME, R0);
+
+        self.asm.mov(R2, i32::from(DENIAL_FILE_NAME - DENIAL_COMM));
+        self.stack_address(R1, DENIAL_COMM);
+        self.asm.call(Helper::GetCurrentComm);
+
+        self.asm.load(Size::U64, R0, Fp, START_DENTRY);
+        self.read_word(R0, R0, self.offsets.dentry_name);
+        self.copy_to_stack(Helper::ProbeReadKernelStr, R0, 0, DENIAL_FILE_NAME, KEY - DENIAL_FILE_NAME);
+
+        self.asm.load_map(R1, &self.maps.denials);
+        self.stack_address(R2, DENIAL);
+        self.asm.mov(R3, BPF_EXIST);
+        self.asm.call(Helper::MapPushElem);
+    }
+
+    /// Points `dst` at a slot of the stack.
+    fn stack_address(&mut self, dst: Register, slot: i16) {
+        self.asm.mov(dst, Fp);
+        self.asm.add(dst, i32::from(slot));
+    }
+
+    fn zero_stack(&mut self, slots: Range<i16>) {
+        for slot in slots.step_by(8) {
+            self.asm.store(Size::U64, Fp, slot, 0);
+        }
+    }
+
+    /// Copies up to `len` bytes from the kernel address `base + offset` to a slot of the stack. Memory that
+    /// cannot be read gives zeros.
+    fn copy_to_stack(&mut self, helper: Helper, base: Register, offset: i32, slot: i16, len: i16) {
+        self.asm.mov(R3, base);
+        self.asm.add(R3, offset);
+        self.asm.mov(R2, i32::from(len));
+        self.stack_address(R1, slot);
+        self.asm.call(helper);
+    }
+
+    /// Loads the 64-bit word at the kernel address `base + offset` into `dst`.
+    fn read_word(&mut self, dst: Register, base: Register, offset: i32) {
+        self.copy_to_stack(Helper::ProbeReadKernel, base, offset, TEMPORARY, 8);
+        self.asm.load(Size::U64, dst, Fp, TEMPORARY);
+    }
+
+    fn exit_with(&mut self, result: i32) {
+        self.asm.mov(R0, result);
+        self.asm.exit();
+    }
+}
+
+/// Attaches a program to each of the [`HOOKS`]. The programs apply to the processes in or below the cgroup
+/// `cgroup_id`, until the returned links are closed.
+pub fn attach(cgroup_id: u64, maps: &Maps) -> Result<Vec<OwnedFd>> {
+    let btf = Btf::from_running_kernel()?;
+    let offsets = KernelOffsets::new(&btf)?;
+    let mut links = Vec::new();
+    for (hook_index, hook) in (0..).zip(&HOOKS) {
+        let structure = if hook.takes_file() { "file" } else { "dentry" };
+        let function = btf.function(&format!("bpf_lsm_{}", hook.name), structure)?;
+        let builder = Builder { asm: Assembler::new(), offsets: &offsets, maps };
+        let code = builder.build(cgroup_id, hook, hook_index, &function.pointer_args);
+        // The kernel accepts an LSM program only under a GPL-compatible license.
+        let program = Program::load(ProgramType::Lsm { btf_id: function.btf_id }, &code, c"Dual MIT/GPL")?;
+        links.push(program.link(None)?);
+    }
+    Ok(links)
 }

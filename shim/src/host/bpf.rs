@@ -3,42 +3,62 @@
 use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use smolder_bpf::{Hook, Instruction, Map, Program, encode};
+use smolder_bpf::asm::Register::{self, Fp, R0, R1, R2, R3, R6, R7};
+use smolder_bpf::asm::{Assembler, Condition, Helper, Size};
+use smolder_bpf::{Map, Program, ProgramType};
 
-fn program(map: &Map<u32, u64>) -> Vec<u8> {
+/// The offset of `local_ip4` in the program's context, `struct bpf_sk_lookup`.
+const LOCAL_IP4: i16 = 40;
+/// The result that lets the lookup continue, with the assigned socket if there is one.
+const SK_PASS: i32 = 1;
+
+/// Assembles the program, which assigns the socket at index 0 of `sockets`.
+fn assemble(sockets: &Map<u32, u64>) -> Vec<u8> {
+    const CONTEXT: Register = R6;
+    const LISTENER: Register = R7;
+    const KEY_SLOT: i16 = -4;
+
     let localhost = i32::from_ne_bytes(Ipv4Addr::LOCALHOST.octets());
-    let [load, rest_of_load] = map.load_into(1);
-    let instructions: [Instruction; 19] = [
-        (0xbf, 6, 1, 0, 0),          // r6 = the lookup
-        (0x61, 2, 6, 40, 0),         // r2 = its local IPv4 address
-        (0x56, 2, 0, 14, localhost), // if that is another, pass
-        (0x62, 10, 0, -4, 0),        // key = 0
-        (0xbf, 2, 10, 0, 0),         // r2 = &key
-        (0x07, 2, 0, 0, -4),         //
-        load,                        // r1 = the map
-        rest_of_load,                //
-        (0x85, 0, 0, 0, 1),          // bpf_map_lookup_elem
-        (0x15, 0, 0, 7, 0),          // if there is no listener, pass
-        (0xbf, 7, 0, 0, 0),          // r7 = the listener
-        (0xbf, 1, 6, 0, 0),          //
-        (0xbf, 2, 7, 0, 0),          //
-        (0xb7, 3, 0, 0, 0),          //
-        (0x85, 0, 0, 0, 124),        // bpf_sk_assign, which refuses it for UDP
-        (0xbf, 1, 7, 0, 0),          //
-        (0x85, 0, 0, 0, 86),         // bpf_sk_release
-        (0xb7, 0, 0, 0, 1),          // pass
-        (0x95, 0, 0, 0, 0),          //
-    ];
-    encode(instructions)
+    let mut asm = Assembler::new();
+    let pass = asm.new_label();
+
+    asm.mov(CONTEXT, R1);
+    asm.load(Size::U32, R2, CONTEXT, LOCAL_IP4);
+    asm.jump32_if(R2, Condition::NotEqual, localhost, pass);
+
+    asm.store(Size::U32, Fp, KEY_SLOT, 0);
+    asm.mov(R2, Fp);
+    asm.add(R2, i32::from(KEY_SLOT));
+    asm.load_map(R1, sockets);
+    asm.call(Helper::MapLookupElem);
+    asm.jump_if(R0, Condition::Equal, 0, pass);
+    asm.mov(LISTENER, R0);
+
+    // The kernel refuses to assign a TCP listener to a UDP lookup, so the protocol needs no test.
+    asm.mov(R1, CONTEXT);
+    asm.mov(R2, LISTENER);
+    asm.mov(R3, 0);
+    asm.call(Helper::SkAssign);
+    asm.mov(R1, LISTENER);
+    asm.call(Helper::SkRelease);
+
+    asm.bind(pass);
+    asm.mov(R0, SK_PASS);
+    asm.exit();
+    asm.finish()
 }
 
-/// In this thread's network namespace, for as long as the descriptors are open. An accepted
-/// connection's local address has the port that was dialled.
+/// Steers every TCP connection to 127.0.0.1 in this thread's network namespace to `listener`, until
+/// the returned link and map are dropped.
+///
+/// The local address of an accepted connection has the port that the client connected to.
 pub fn catch_localhost(listener: &TcpListener) -> io::Result<(OwnedFd, Map<u32, u64>)> {
-    let map = Map::sockets(1)?;
-    map.insert(&0, &listener.as_raw_fd().cast_unsigned().into())?;
-    let program = Program::load(Hook::SOCKET_LOOKUP, 0, &program(&map), c"Apache-2.0")?;
-    Ok((program.link(Some(&File::open("/proc/thread-self/ns/net")?))?, map))
+    let sockets = Map::sockmap(1)?;
+    sockets.insert(&0, &listener.as_raw_fd().cast_unsigned().into())?;
+    let program = Program::load(ProgramType::SkLookup, &assemble(&sockets), c"Apache-2.0")?;
+    let namespace = File::open("/proc/thread-self/ns/net")?;
+    let link = program.link(Some(namespace.as_fd()))?;
+    Ok((link, sockets))
 }
