@@ -1,4 +1,4 @@
-//! A process that the shim has forked into a sandbox's cgroup. It is killed and reaped when it is dropped.
+//! Processes that the shim forks into a sandbox's cgroup.
 
 use std::ffi::OsStr;
 use std::io;
@@ -11,82 +11,108 @@ use tokio::io::AsyncReadExt;
 use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe;
 
-use super::{Cgroup, CleanupRecord, Host, sys};
+use super::cgroup::Cgroup;
+use super::sys::{self, Exec, Forked};
 
+/// A child process of the shim. Dropping it kills and reaps the process.
 pub struct Child {
+    /// The process's ID on the host.
     pub pid: u32,
     pidfd: AsyncFd<OwnedFd>,
 }
 
+/// A program to run as a [`Child`], with an empty environment.
 pub struct Program<'a> {
-    /// Its path, and then its arguments.
+    /// The program's path, followed by its arguments.
     pub argv: &'a [&'a OsStr],
+    /// The program's stdin, stdout and stderr.
     pub streams: [BorrowedFd<'a>; 3],
+    /// The cgroup in which the program starts.
     pub cgroup: &'a Cgroup,
-    /// They speed up a boot. Otherwise they only make each thread's stack take 2 MiB.
+    /// Whether the program may use transparent huge pages. They speed up a guest's boot, but at other times
+    /// they only make each thread's stack take 2 MiB.
     pub has_huge_pages: bool,
 }
 
 impl Child {
-    /// Starts it in the sandbox's network namespace, and as ready a victim for the host's OOM killer as the
-    /// container would be. The shim itself is shielded from that.
-    pub async fn run(program: Program<'_>, host: &Host) -> io::Result<Self> {
-        Self::prepared(|failure| {
-            sys::fork_program(&program, host.placeholder.pidfd(), host.oom_score_adj, failure)
+    /// Starts `program` in the network namespace of `placeholder`.
+    pub(super) async fn spawn(
+        program: Program<'_>,
+        placeholder: &Self,
+        oom_score_adj: i32,
+    ) -> io::Result<Self> {
+        let exec = Exec {
+            argv: program.argv,
+            streams: program.streams,
+            network_of: placeholder.pidfd(),
+            oom_score_adj,
+            has_huge_pages: program.has_huge_pages,
+        };
+        Self::fork_and_await_setup(|error_pipe| {
+            sys::fork_program(program.cgroup.open()?.as_fd(), &exec, error_pipe)
         })
         .await
     }
 
-    /// The process whose PID containerd reports as the task's.
+    /// Starts the placeholder process, whose PID containerd reports as the task's.
     ///
-    /// Clients use that PID as a host PID, and it must outlive every VMM. So this process does nothing
-    /// but hold the sandbox's network namespace, and have the host's view of the container as its root.
-    pub(super) async fn anchor(
-        footprint: &CleanupRecord,
+    /// Clients use that PID as a host PID, so it must outlive every VMM. The placeholder does nothing but hold
+    /// the sandbox's network namespace, and have the host's view of the container's files as its root.
+    pub(super) async fn spawn_placeholder(
+        cgroup: &Cgroup,
         network: Option<BorrowedFd<'_>>,
         root: BorrowedFd<'_>,
         uid: u32,
     ) -> io::Result<Self> {
-        Self::prepared(|_| sys::fork_idler(footprint.cgroup.open()?.as_fd(), network, root, uid)).await
+        Self::fork_and_await_setup(|_| sys::fork_placeholder(cgroup.open()?.as_fd(), network, root, uid))
+            .await
     }
 
-    /// Waits for the child to close the pipe that `fork` is given, as it does with all that it inherited.
-    async fn prepared(fork: impl FnOnce(BorrowedFd) -> io::Result<(u32, OwnedFd)>) -> io::Result<Self> {
-        let ((theirs, mut ours), mut failure) = (pipe::pipe()?, Vec::new());
-        let (pid, pidfd) = fork(theirs.as_fd())?;
-        drop(theirs);
+    /// Calls `fork` with the write end of a pipe, and waits until the child has closed that end.
+    ///
+    /// A child closes all inherited descriptors when its set-up is complete. If it first writes an errno to the
+    /// pipe, that error is returned.
+    async fn fork_and_await_setup(fork: impl FnOnce(BorrowedFd) -> io::Result<Forked>) -> io::Result<Self> {
+        let (writer, mut reader) = pipe::pipe()?;
+        let Forked { pid, pidfd } = fork(writer.as_fd())?;
+        drop(writer);
         let child = Self { pid, pidfd: sys::awaitable(pidfd)? };
-        ours.read_to_end(&mut failure).await?;
-        failure
-            .try_into()
-            .map_or(Ok(child), |number| Err(io::Error::from_raw_os_error(i32::from_ne_bytes(number))))
+        let mut report = Vec::new();
+        reader.read_to_end(&mut report).await?;
+        match report.try_into() {
+            Ok(errno) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
+            Err(_) => Ok(child),
+        }
     }
 
     pub(super) fn pidfd(&self) -> BorrowedFd<'_> {
         self.pidfd.as_fd()
     }
 
-    /// Returns how it ended.
+    /// Waits for the process to exit, without reaping it, and describes its exit status.
     pub async fn exited(&self) -> String {
         let _ = self.pidfd.readable().await;
         match waitid(WaitId::PidFd(self.pidfd()), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT) {
-            Ok(Some(end)) => {
-                let raw = end.terminating_signal().or(end.exit_status().map(|code| code << 8));
+            Ok(Some(status)) => {
+                let raw = status.terminating_signal().or(status.exit_status().map(|code| code << 8));
                 ExitStatus::from_raw(raw.unwrap_or_default()).to_string()
             }
             _ => "killed".into(),
         }
     }
 
+    /// Returns whether the process has not yet exited.
     pub fn is_alive(&self) -> bool {
-        let look = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
-        matches!(waitid(WaitId::PidFd(self.pidfd()), look), Ok(None))
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | WaitIdOptions::NOHANG;
+        matches!(waitid(WaitId::PidFd(self.pidfd()), options), Ok(None))
     }
 
+    /// Sends SIGKILL to the process, and does not wait for it to exit.
     pub fn kill(&self) {
         let _ = pidfd_send_signal(self.pidfd(), Signal::KILL);
     }
 
+    /// Kills the process, waits for it to exit, and reaps it.
     pub async fn end(&self) {
         self.kill();
         let _ = self.pidfd.readable().await;
@@ -96,7 +122,7 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        // Only one that is still to be reaped takes a signal.
+        // The signal fails for a process that has been reaped, so a thread is only spawned for one that has not.
         if pidfd_send_signal(self.pidfd(), Signal::KILL).is_ok()
             && let Ok(pidfd) = self.pidfd().try_clone_to_owned()
         {

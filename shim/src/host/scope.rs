@@ -1,4 +1,4 @@
-//! A cgroup that systemd makes and removes: a transient scope, for clients with its cgroup driver.
+//! A transient systemd scope: the cgroup of a container whose client uses the systemd cgroup driver.
 
 use std::io;
 use std::path::PathBuf;
@@ -10,15 +10,16 @@ use tokio::process::{Child, Command};
 
 use crate::error::{Error, Result, printable};
 
+/// The name of a scope unit, and of the slice that contains it.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Scope {
+pub(super) struct Scope {
     slice: String,
     unit: String,
 }
 
 impl Scope {
-    /// Takes the parts of `SLICE:PREFIX:NAME`.
-    pub fn new([slice, prefix, name]: [&str; 3]) -> Result<Self> {
+    /// Checks the three parts of a `cgroupsPath` of the form `SLICE:PREFIX:NAME`.
+    pub(super) fn new(slice: &str, prefix: &str, name: &str) -> Result<Self> {
         let slice = if slice.is_empty() { "system.slice" } else { slice };
         let is_plain = |part: &str| part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         if !slice.ends_with(".slice") || ![slice, prefix, name].into_iter().all(is_plain) {
@@ -27,31 +28,45 @@ impl Scope {
         Ok(Self { slice: slice.into(), unit: format!("{prefix}-{name}.scope") })
     }
 
-    /// `a-b.slice` lies in `a.slice`, and `-.slice` is the root.
-    pub fn path(&self) -> PathBuf {
+    /// Returns the scope's path below the cgroup root. systemd puts `a-b.slice` in `a.slice`, and `-.slice` is the root.
+    pub(super) fn path(&self) -> PathBuf {
         let name = self.slice.trim_end_matches(".slice").trim_matches('-');
-        let ends = name.match_indices('-').map(|(at, _)| at).chain([name.len()]).filter(|&end| end > 0);
-        ends.map(|end| format!("{}.slice", &name[..end])).chain([self.unit.clone()]).collect()
+        let mut path = PathBuf::new();
+        for (dash, _) in name.match_indices('-') {
+            path.push(format!("{}.slice", &name[..dash]));
+        }
+        if !name.is_empty() {
+            path.push(format!("{name}.slice"));
+        }
+        path.join(&self.unit)
     }
 
-    /// Returns when systemd has forgotten an emptied scope of this name.
-    pub async fn stop(&self) -> io::Result<()> {
+    /// Stops an emptied scope of this name, and waits until systemd has forgotten it, so that the name is free.
+    pub(super) async fn stop(&self) -> io::Result<()> {
         Command::new("systemctl").args(["stop", "--", &self.unit]).output().await.map(drop)
     }
 
-    /// A scope lasts while it has a process. This gives it one, which ends when it is dropped.
-    pub async fn start(&self) -> io::Result<Child> {
-        let mut command = Command::new("systemd-run");
-        command.args(["--scope", "--quiet", "--collect", "--property=Delegate=yes"]);
-        command.args([format!("--slice={}", self.slice), format!("--unit={}", self.unit)]).arg("cat");
-        let mut holder =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
-        let (stdin, stdout) = holder.stdin.as_mut().zip(holder.stdout.as_mut()).expect("both are piped");
+    /// Creates the scope, and returns a process in it, because a scope lasts only while it has a process.
+    ///
+    /// The process is a `cat`, which exits when it is dropped and its stdin closes.
+    pub(super) async fn start(&self) -> io::Result<Child> {
+        let mut holder = Command::new("systemd-run")
+            .args(["--scope", "--quiet", "--collect", "--property=Delegate=yes"])
+            .arg(format!("--slice={}", self.slice))
+            .arg(format!("--unit={}", self.unit))
+            .arg("cat")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
+        let stdin = holder.stdin.as_mut().expect("stdin is piped");
+        let stdout = holder.stdout.as_mut().expect("stdout is piped");
+        // An echoed byte shows that `cat` is running, and so that the scope exists.
         if stdin.write_u8(0).await.is_ok() && stdout.read_u8().await.is_ok() {
             return Ok(holder);
         }
-        let said = holder.wait_with_output().await?.stderr;
-        Err(io::Error::other(printable(String::from_utf8_lossy(&said).trim())))
+        let stderr = holder.wait_with_output().await?.stderr;
+        Err(io::Error::other(printable(String::from_utf8_lossy(&stderr).trim())))
     }
 }
 
@@ -60,13 +75,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_scope_lies_where_systemd_puts_it() {
-        for (slice, above) in [("", "system.slice/"), ("-.slice", ""), ("a-b.slice", "a.slice/a-b.slice/")] {
-            assert_eq!(
-                Scope::new([slice, "p", "n"]).unwrap().path(),
-                PathBuf::from(format!("{above}p-n.scope"))
-            );
+    fn a_scopes_path_follows_systemds_slice_hierarchy() {
+        for (slice, parent) in [("", "system.slice/"), ("-.slice", ""), ("a-b.slice", "a.slice/a-b.slice/")] {
+            let path = Scope::new(slice, "p", "n").unwrap().path();
+            assert_eq!(path, PathBuf::from(format!("{parent}p-n.scope")));
         }
-        assert!(Scope::new(["a.slice", "p", "../n"]).is_err());
+        assert!(Scope::new("a.slice", "p", "../n").is_err());
     }
 }

@@ -1,117 +1,168 @@
-//! Reads what CNI has set up, in the form in which the guest can set it up again.
+//! Reads what CNI has set up in the sandbox's network namespace, in a form that the guest can replay.
 
 use std::io;
 use std::net::IpAddr;
+use std::time::Duration;
 
-use libc::{
-    RTM_GETADDR, RTM_GETLINK, RTM_GETNEIGH, RTM_GETROUTE, RTM_GETRULE, RTM_NEWADDR, RTM_NEWNEIGH,
-    RTM_NEWROUTE, RTM_NEWRULE,
-};
-use smolder_netlink::{Link, Socket, attribute, find};
+use netlink_packet_core::{DecodeError, Emitable, parse_ip};
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressHeader, AddressScope};
+use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
+use netlink_packet_route::neighbour::NeighbourHeader;
+use netlink_packet_route::route::{RouteFlags, RouteHeader, RouteProtocol};
+use netlink_packet_route::rule::RuleHeader;
+use smolder_netlink::Socket;
 use smolder_proto::{Interface, Netlink};
-use zerocopy::{FromBytes, IntoBytes};
 
-const LOOPBACK: u32 = 1;
-const RULE_PROTOCOL: u16 = 21;
+use super::netlink::{RawMessage, encode};
 
-fn number(bytes: &[u8]) -> u32 {
-    u32::read_from_prefix(bytes).map_or(0, |(number, _)| number)
+const LOOPBACK_INDEX: u32 = 1;
+/// The attribute of a routing rule that says who added the rule.
+const FRA_PROTOCOL: u16 = 21;
+const RUNNING_CHECK_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_RUNNING_CHECKS: u32 = 2000;
+
+/// Lists all objects that the `RTM_GET*` request `kind` covers.
+fn dump<H: Emitable>(
+    socket: &Socket,
+    kind: u16,
+    parse_header: fn(&[u8]) -> Result<H, DecodeError>,
+) -> io::Result<Vec<RawMessage<H>>> {
+    Ok(socket.dump(kind)?.iter().filter_map(|body| RawMessage::parse(body, parse_header)).collect())
 }
 
-fn links(socket: &Socket) -> io::Result<Vec<(u16, Interface)>> {
-    let describe = |body: &Vec<u8>| {
-        let (link, attributes) = Link::read_from_prefix(body).ok()?;
+fn links(socket: &Socket) -> io::Result<Vec<(LinkLayerType, Interface)>> {
+    let describe = |link: &RawMessage<LinkHeader>| {
         let interface = Interface {
-            name: find(attributes, libc::IFLA_IFNAME)?.strip_suffix(b"\0")?.into(),
-            index: link.index,
-            address: find(attributes, libc::IFLA_ADDRESS).unwrap_or_default().into(),
-            mtu: number(find(attributes, libc::IFLA_MTU)?),
-            up: link.flags & libc::IFF_UP.cast_unsigned() != 0,
+            name: link.attribute(libc::IFLA_IFNAME)?.strip_suffix(b"\0")?.into(),
+            index: link.header.index,
+            address: link.attribute(libc::IFLA_ADDRESS).unwrap_or_default().into(),
+            mtu: link.u32_attribute(libc::IFLA_MTU)?,
+            up: link.header.flags.contains(LinkFlags::Up),
         };
-        Some((link.kind, interface))
+        Some((link.header.link_layer_type, interface))
     };
-    Ok(socket.dump(RTM_GETLINK)?.iter().filter_map(describe).collect())
+    Ok(dump(socket, libc::RTM_GETLINK, LinkHeader::parse)?.iter().filter_map(describe).collect())
 }
 
-pub fn index_of(socket: &Socket, name: &str) -> io::Result<u32> {
-    let link = links(socket)?.into_iter().find(|(_, link)| link.name == name.as_bytes());
-    Ok(link.ok_or(io::ErrorKind::NotFound)?.1.index)
+/// Returns the index of the link called `name`.
+pub(super) fn index_of(socket: &Socket, name: &str) -> io::Result<u32> {
+    let found = links(socket)?.into_iter().find(|(_, link)| link.name == name.as_bytes());
+    let (_, link) = found.ok_or(io::ErrorKind::NotFound)?;
+    Ok(link.index)
 }
 
-/// The kernel drops what is sent to a tap until a moment after it is opened. Since Linux 6.8 asking
-/// ends that moment, and before it the wait is for a worker that has already been woken.
-pub fn await_running(socket: &Socket, index: u32) -> io::Result<()> {
-    for _ in 0..2000 {
-        let body = socket.get(RTM_GETLINK, &[Link { index, ..Link::default() }.as_bytes()])?;
-        if number(&body[8..]) & libc::IFF_RUNNING.cast_unsigned() != 0 {
+/// Blocks until the tap with this index is running.
+///
+/// The kernel drops frames for a tap until its link-watch worker has seen that the tap was opened. Since Linux
+/// 6.8, a query of the link does that work at once. Older kernels need a short wait for the worker, which has
+/// already been woken.
+pub(super) fn await_running(socket: &Socket, index: u32) -> io::Result<()> {
+    let request = encode(&LinkHeader { index, ..LinkHeader::default() });
+    for _ in 0..MAX_RUNNING_CHECKS {
+        let reply = socket.get(libc::RTM_GETLINK, &[&request])?;
+        if LinkHeader::parse(&reply).map_err(io::Error::other)?.flags.contains(LinkFlags::Running) {
             return Ok(());
         }
-        std::thread::sleep(std::time::Duration::from_millis(1));
+        std::thread::sleep(RUNNING_CHECK_INTERVAL);
     }
     Err(io::ErrorKind::TimedOut.into())
 }
 
-/// Those that are down are left out: tunnel modules put one in every namespace.
-pub fn interfaces(socket: &Socket, taps: &[u32]) -> io::Result<Vec<Interface>> {
-    let links = links(socket)?.into_iter();
-    let used = links.filter(|(_, link)| link.up && link.index != LOOPBACK && !taps.contains(&link.index));
-    used.map(|(kind, link)| match kind {
-        libc::ARPHRD_ETHER => Ok(link),
-        _ => Err(io::Error::other(format!(
-            "{} is not Ethernet, as a guest's cards are",
-            link.name.escape_ascii()
-        ))),
-    })
-    .collect()
-}
-
-/// Those that others can reach it by.
-pub fn addresses(socket: &Socket, index: u32) -> io::Result<Vec<IpAddr>> {
-    let global =
-        socket.dump(RTM_GETADDR)?.into_iter().filter(|body| body[3] == 0 && number(&body[4..]) == index);
-    let address = |body: Vec<u8>| {
-        let bytes = find(&body[8..], libc::IFA_LOCAL).or(find(&body[8..], libc::IFA_ADDRESS))?;
-        <[u8; 4]>::try_from(bytes).map(IpAddr::from).or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
-    };
-    Ok(global.filter_map(address).collect())
-}
-
-/// Leaves out what the guest's kernel will add by itself.
-pub fn additions(socket: &Socket, interfaces: &[Interface]) -> io::Result<Vec<Netlink>> {
-    // Every one of these messages begins with a family, and eight bytes of header or more.
-    let dump = |kind, wanted: &dyn Fn(&[u8]) -> bool| -> io::Result<Vec<_>> {
-        let is_ip = |body: &[u8]| matches!(body[0].into(), libc::AF_INET | libc::AF_INET6);
-        Ok(socket.dump(kind)?.into_iter().filter(|body| is_ip(body) && wanted(body)).collect())
-    };
-    let is_joined = |body: &[u8]| interfaces.iter().any(|interface| interface.index == number(&body[4..]));
-
-    let mut addresses = dump(RTM_GETADDR, &|body| is_joined(body) || number(&body[4..]) == LOOPBACK)?;
-    for address in addresses.iter_mut().filter(|body| i32::from(body[0]) == libc::AF_INET6) {
-        // The host has checked that it is unique. Of two such attributes, the last counts.
-        let flags = find(&address[8..], libc::IFA_FLAGS).map_or(0, number) | libc::IFA_F_NODAD;
-        address.extend(attribute(libc::IFA_FLAGS, &flags.to_ne_bytes()));
+/// Returns the interfaces that the guest takes over: all that are up, except the loopback and the `taps`.
+///
+/// Interfaces that are down are left out because tunnel modules put one in every namespace.
+pub(super) fn interfaces(socket: &Socket, taps: &[u32]) -> io::Result<Vec<Interface>> {
+    let mut interfaces = Vec::new();
+    for (link_type, link) in links(socket)? {
+        if !link.up || link.index == LOOPBACK_INDEX || taps.contains(&link.index) {
+            continue;
+        }
+        if link_type != LinkLayerType::Ether {
+            let name = link.name.escape_ascii();
+            return Err(io::Error::other(format!("{name} is not Ethernet, as a guest's NICs are")));
+        }
+        interfaces.push(link);
     }
+    Ok(interfaces)
+}
 
-    let mut routes = dump(RTM_GETROUTE, &|body| body[5] != libc::RTPROT_KERNEL)?;
-    // A gateway can be used only once a route leads to it.
-    routes.sort_by_key(|body| {
-        [libc::RTA_GATEWAY, libc::RTA_MULTIPATH].iter().any(|&kind| find(&body[12..], kind).is_some())
+/// Returns the addresses of global scope on the interface with this index, by which other hosts can reach it.
+pub(super) fn global_addresses(socket: &Socket, index: u32) -> io::Result<Vec<IpAddr>> {
+    let mut addresses = dump(socket, libc::RTM_GETADDR, AddressHeader::parse)?;
+    addresses
+        .retain(|address| address.header.index == index && address.header.scope == AddressScope::Universe);
+    let local_ip = |address: &RawMessage<AddressHeader>| {
+        // On a point-to-point link, IFA_ADDRESS is the peer's address.
+        parse_ip(address.attribute(libc::IFA_LOCAL).or(address.attribute(libc::IFA_ADDRESS))?).ok()
+    };
+    Ok(addresses.iter().filter_map(local_ip).collect())
+}
+
+/// Returns the requests that give the guest the namespace's addresses, routes, permanent neighbours and routing
+/// rules, in the order in which to send them. Routes and rules that the guest's kernel adds by itself are left out.
+pub(super) fn additions(socket: &Socket, interfaces: &[Interface]) -> io::Result<Vec<Netlink>> {
+    let indexes: Vec<_> = interfaces.iter().map(|interface| interface.index).collect();
+    let mut additions = Vec::new();
+    additions.extend(requests(libc::RTM_NEWADDR, addresses(socket, &indexes)?));
+    additions.extend(requests(libc::RTM_NEWROUTE, routes(socket)?));
+    additions.extend(requests(libc::RTM_NEWNEIGH, permanent_neighbours(socket, &indexes)?));
+    additions.extend(requests(libc::RTM_NEWRULE, rules(socket)?));
+    Ok(additions)
+}
+
+fn requests<H: Emitable>(kind: u16, messages: Vec<RawMessage<H>>) -> impl Iterator<Item = Netlink> {
+    messages.into_iter().map(move |message| Netlink { r#type: kind.into(), body: message.into_bytes() })
+}
+
+fn is_ip(family: AddressFamily) -> bool {
+    matches!(family, AddressFamily::Inet | AddressFamily::Inet6)
+}
+
+/// Returns the addresses of the loopback and of the interfaces with these indexes.
+fn addresses(socket: &Socket, indexes: &[u32]) -> io::Result<Vec<RawMessage<AddressHeader>>> {
+    let mut addresses = dump(socket, libc::RTM_GETADDR, AddressHeader::parse)?;
+    addresses.retain(|RawMessage { header, .. }| {
+        is_ip(header.family) && (header.index == LOOPBACK_INDEX || indexes.contains(&header.index))
+    });
+    for address in &mut addresses {
+        if address.header.family == AddressFamily::Inet6 {
+            // The host has already run duplicate address detection, so the guest need not wait for it.
+            let flags = AddressFlags::from_bits_retain(address.u32_attribute(libc::IFA_FLAGS).unwrap_or(0));
+            address.push(&AddressAttribute::Flags(flags | AddressFlags::Nodad));
+        }
+    }
+    Ok(addresses)
+}
+
+fn routes(socket: &Socket) -> io::Result<Vec<RawMessage<RouteHeader>>> {
+    let mut routes = dump(socket, libc::RTM_GETROUTE, RouteHeader::parse)?;
+    routes
+        .retain(|route| is_ip(route.header.address_family) && route.header.protocol != RouteProtocol::Kernel);
+    // Routes through a gateway come last, because the kernel accepts a gateway only once a route leads to it.
+    routes.sort_by_key(|route| {
+        route.attribute(libc::RTA_GATEWAY).is_some() || route.attribute(libc::RTA_MULTIPATH).is_some()
     });
     for route in &mut routes {
-        const ON_LINK: u8 = 4;
-        // The other flags tell of its state, and cannot be set.
-        let flags = [route[8] & ON_LINK, 0, 0, 0];
-        route[8..12].copy_from_slice(&flags);
+        // All flags except `onlink` report the route's state, and a request cannot set them.
+        route.header.flags &= RouteFlags::Onlink;
     }
+    Ok(routes)
+}
 
-    let neighbours =
-        dump(RTM_GETNEIGH, &|body| is_joined(body) && u16::from(body[8]) & libc::NUD_PERMANENT != 0)?;
-    let rules = dump(RTM_GETRULE, &|body| find(&body[12..], RULE_PROTOCOL) != Some(&[libc::RTPROT_KERNEL]))?;
+fn permanent_neighbours(socket: &Socket, indexes: &[u32]) -> io::Result<Vec<RawMessage<NeighbourHeader>>> {
+    let mut neighbours = dump(socket, libc::RTM_GETNEIGH, NeighbourHeader::parse)?;
+    neighbours.retain(|RawMessage { header, .. }| {
+        let is_permanent = u16::from(header.state) & libc::NUD_PERMANENT != 0;
+        is_ip(header.family) && indexes.contains(&header.ifindex) && is_permanent
+    });
+    Ok(neighbours)
+}
 
-    let all =
-        [(RTM_NEWADDR, addresses), (RTM_NEWROUTE, routes), (RTM_NEWNEIGH, neighbours), (RTM_NEWRULE, rules)];
-    let tagged = |(kind, bodies): (u16, Vec<_>)| {
-        bodies.into_iter().map(move |body| Netlink { r#type: kind.into(), body })
-    };
-    Ok(all.into_iter().flat_map(tagged).collect())
+fn rules(socket: &Socket) -> io::Result<Vec<RawMessage<RuleHeader>>> {
+    let mut rules = dump(socket, libc::RTM_GETRULE, RuleHeader::parse)?;
+    rules.retain(|rule| {
+        is_ip(rule.header.family) && rule.attribute(FRA_PROTOCOL) != Some(&[libc::RTPROT_KERNEL])
+    });
+    Ok(rules)
 }

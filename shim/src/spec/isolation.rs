@@ -1,50 +1,66 @@
-//! Refuses the namespaces, devices and hooks of a spec that would lead out of the VM.
+//! Refuses the namespaces, devices and hooks of a spec that would have to cross the VM's boundary.
 
-use oci_spec::runtime::{Linux, LinuxNamespaceType, Spec};
+use oci_spec::runtime::LinuxNamespaceType::{self, Cgroup, Ipc, Mount, Network, Pid, Time, User, Uts};
+use oci_spec::runtime::{Linux, Spec};
 
-use super::{filled, is_privileged, namespace, pod, refuse};
+use super::oci::{Namespace, is_privileged, is_set, namespace, refuse_unsupported};
+use super::pod;
 use crate::error::{Error, Result};
 
-pub fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNamespaceType]) -> Result<()> {
-    use LinuxNamespaceType::{Cgroup, Ipc, Mount, Network, Pid, Time, User, Uts};
-    let is_in_a_pod = !joinable.is_empty();
-    if is_in_a_pod {
-        pod::refuse_the_hosts(spec)?;
+/// The namespaces that a container cannot share with the host, and what a user can do instead.
+const PRIVATE_NAMESPACES: [(LinuxNamespaceType, &str); 5] = [
+    (Network, "use a bridge network, and publish ports with -p"),
+    (Pid, "use exec to run a process beside the container's"),
+    (Ipc, "communicate over a network or a shared directory"),
+    (Uts, "set --hostname"),
+    (Mount, "share directories with -v"),
+];
+
+/// Checks that the container can run inside a VM. `joinable` lists the types of namespace that the spec may join
+/// by path, which only the specs of a pod may do.
+pub(super) fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNamespaceType]) -> Result<()> {
+    let is_in_pod = !joinable.is_empty();
+    if is_in_pod {
+        pod::refuse_host_namespaces(spec)?;
     }
-    for (kind, instead) in [
-        (Network, "use a bridge network, and publish ports with -p"),
-        (Pid, "use exec to run a process beside the container's"),
-        (Ipc, "communicate over a network or a shared directory"),
-        (Uts, "set --hostname"),
-        (Mount, "share directories with -v"),
-    ] {
-        let whose = match namespace(spec, kind) {
-            None => "the host's",
-            Some(Some(_)) if !joinable.contains(&kind) => "joining another",
-            Some(_) => continue,
-        };
-        return Err(Error::Unsupported(format!(
-            "{whose} {kind} namespace, which is outside the VM; {instead}"
-        )));
-    }
-    let (has, hooks) = (|kind| namespace(spec, kind).is_some(), spec.hooks().clone().unwrap_or_default());
-    refuse([
-        (has(User) || filled(linux.uid_mappings()) || filled(linux.gid_mappings()), "user namespaces"),
-        (has(Time) || filled(linux.time_offsets()), "time namespaces"),
-        (namespace(spec, Cgroup).flatten().is_some(), "joining a cgroup namespace"),
+    check_private_namespaces(spec, joinable)?;
+
+    let has_namespace = |kind| namespace(spec, kind) != Namespace::Host;
+    let hooks = spec.hooks().clone().unwrap_or_default();
+    // A client lists all of the host's devices for a privileged container, which gets the guest's devices instead.
+    let has_host_devices = is_set(linux.devices()) && (is_in_pod || !is_privileged(linux));
+    refuse_unsupported([
         (
-            filled(hooks.create_container()) || filled(hooks.start_container()),
+            has_namespace(User) || is_set(linux.uid_mappings()) || is_set(linux.gid_mappings()),
+            "user namespaces",
+        ),
+        (has_namespace(Time) || is_set(linux.time_offsets()), "time namespaces"),
+        (matches!(namespace(spec, Cgroup), Namespace::Join(_)), "joining a cgroup namespace"),
+        (
+            is_set(hooks.create_container()) || is_set(hooks.start_container()),
             "createContainer and startContainer hooks, which would run inside the VM",
         ),
-        // A client lists all of the host's for a privileged container, which gets all of the guest's instead.
         (
-            (filled(linux.devices()) && (is_in_a_pod || !is_privileged(linux)))
-                || filled(linux.net_devices()),
+            has_host_devices || is_set(linux.net_devices()),
             "host devices, which are outside the VM; a privileged container has the VM's own",
         ),
-        (filled(linux.mount_label()), "SELinux labels"),
+        (is_set(linux.mount_label()), "SELinux labels"),
         (linux.intel_rdt().is_some(), "linux.intelRdt"),
         (linux.memory_policy().is_some(), "linux.memoryPolicy"),
         (linux.personality().is_some(), "linux.personality"),
     ])
+}
+
+fn check_private_namespaces(spec: &Spec, joinable: &[LinuxNamespaceType]) -> Result<()> {
+    for (kind, advice) in PRIVATE_NAMESPACES {
+        let whose = match namespace(spec, kind) {
+            Namespace::Host => "the host's",
+            Namespace::Join(_) if !joinable.contains(&kind) => "joining another",
+            Namespace::Join(_) | Namespace::New => continue,
+        };
+        return Err(Error::Unsupported(format!(
+            "{whose} {kind} namespace, which is outside the VM; {advice}"
+        )));
+    }
+    Ok(())
 }

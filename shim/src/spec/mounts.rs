@@ -1,20 +1,20 @@
-//! Mounts, with their options split as `mount(2)` takes them. The source of a bind becomes a share.
+//! Translates mounts, with their options split as `mount(2)` takes them. A bind mount's source becomes a share.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use oci_spec::runtime::Mount as Spec;
+use oci_spec::runtime as oci;
 use rustix::fs::{FileType, makedev};
 use rustix::mount::{MountFlags as Flags, MountPropagationFlags as Propagation};
-use smolder_proto::{Mount, SHARES_DIR};
+use smolder_proto::Mount;
 
-use super::filled;
-use super::pod::Volume;
+use super::oci::is_set;
+use super::pod::BindSource;
+use super::share::{Share, guest_path};
 use crate::error::{Context, Error, Result};
-use crate::spec::Share;
 
-/// The option that sets each flag, and the one that clears it.
+/// For each mount flag: the option that sets it, the option that clears it, and the flag.
 const FLAGS: [(&str, &str, Flags); 12] = [
     ("ro", "rw", Flags::RDONLY),
     ("nosuid", "suid", Flags::NOSUID),
@@ -30,9 +30,21 @@ const FLAGS: [(&str, &str, Flags); 12] = [
     ("nosymfollow", "symfollow", Flags::NOSYMFOLLOW),
 ];
 
-fn propagation(option: &str) -> Option<u32> {
-    let (name, recursive) =
-        option.strip_prefix('r').map_or((option, Propagation::empty()), |n| (n, Propagation::REC));
+/// A mount's options, split into the arguments of `mount(2)`.
+struct Options {
+    flags: Flags,
+    propagation: Propagation,
+    /// The options that the filesystem itself interprets, separated by commas.
+    data: String,
+    /// Whether a bind mount includes the mounts beneath its source.
+    is_recursive: bool,
+}
+
+fn parse_propagation(option: &str) -> Option<Propagation> {
+    let (name, recursion) = match option.strip_prefix('r') {
+        Some(name) => (name, Propagation::REC),
+        None => (option, Propagation::empty()),
+    };
     let kind = match name {
         "private" => Propagation::PRIVATE,
         "shared" => Propagation::SHARED,
@@ -40,97 +52,150 @@ fn propagation(option: &str) -> Option<u32> {
         "unbindable" => Propagation::UNBINDABLE,
         _ => return None,
     };
-    Some((kind | recursive).bits())
+    Some(kind | recursion)
 }
 
-pub fn root_propagation(name: Option<&str>) -> Result<u32> {
-    match name {
-        None | Some("") => Ok(0),
-        Some(name) => {
-            propagation(name).ok_or_else(|| Error::Invalid(format!("unknown rootfsPropagation {name:?}")))
-        }
-    }
+/// Translates the spec's `rootfsPropagation` into mount flags, which are 0 if it is not set.
+pub(super) fn root_propagation(name: Option<&str>) -> Result<u32> {
+    let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(0) };
+    let propagation = parse_propagation(name)
+        .ok_or_else(|| Error::Invalid(format!("unknown rootfsPropagation {name:?}")))?;
+    Ok(propagation.bits())
 }
 
-fn without_links(source: &Path, status: &fs::Metadata) -> io::Result<PathBuf> {
-    let plain = source.canonicalize()?;
-    let is_same = plain.metadata().map(|found| (found.dev(), found.ino()) == (status.dev(), status.ino()))?;
-    if is_same { Ok(plain) } else { Err(io::Error::other("it is in another mount namespace")) }
-}
-
-pub fn mount(
-    spec: &Spec,
+/// Translates one mount, and adds a share to `shares` if the mount binds a host path.
+pub(super) fn mount(
+    spec: &oci::Mount,
     shares: &mut Vec<Share>,
-    volume: impl Fn(&Path) -> Result<Volume>,
+    classify_source: impl Fn(&Path) -> Result<BindSource>,
 ) -> Result<Mount> {
     let destination = Path::new("/").join(spec.destination()).to_string_lossy().into_owned();
-    let options = spec.options().as_deref().unwrap_or_default();
-    let refuse = |what: &str| Err(Error::Unsupported(format!("{what} (on {destination:?})")));
-    let kind = match spec.typ().as_deref().unwrap_or_default() {
-        _ if filled(spec.uid_mappings()) || filled(spec.gid_mappings()) => return refuse("ID-mapped mounts"),
-        kind if kind == "bind" || options.iter().any(|option| matches!(&**option, "bind" | "rbind")) => {
-            "bind"
-        }
-        "cgroup" | "cgroup2" => "cgroup2",
-        kind @ ("proc" | "sysfs" | "tmpfs" | "devpts" | "mqueue") => kind,
-        kind => return refuse(&format!("mounts of type {kind:?}")),
+    if is_set(spec.uid_mappings()) || is_set(spec.gid_mappings()) {
+        return Err(unsupported("ID-mapped mounts", &destination));
+    }
+    let kind = filesystem_type(spec, &destination)?;
+    let options = parse_options(spec, kind, &destination)?;
+    let mut mount = Mount {
+        r#type: kind.into(),
+        source: spec.source().as_ref().map_or(kind.into(), |source| source.to_string_lossy().into_owned()),
+        destination,
+        flags: options.flags.bits(),
+        data: options.data.clone(),
+        propagation: options.propagation.bits(),
     };
-    // Unless its options say otherwise.
-    let inert = Flags::NOSUID | Flags::NODEV | Flags::NOEXEC;
-    let flags = if Path::new(&destination) == Path::new("/dev/shm") { inert } else { Flags::empty() };
-    let (mut flags, mut data, mut propagates) = (flags, Vec::new(), 0);
-    for option in options.iter().map(String::as_str) {
-        // Read-only is always recursive here.
-        let option = if kind == "bind" && option == "rro" { "ro" } else { option };
-        if let Some(&(set, _, flag)) = FLAGS.iter().find(|(set, clear, _)| option == *set || option == *clear)
+    if kind == "bind" {
+        check_bind_options(&options, &mount.destination)?;
+        replace_bind_source(&mut mount, &options, shares, classify_source)?;
+    }
+    Ok(mount)
+}
+
+fn unsupported(feature: &str, destination: &str) -> Error {
+    Error::Unsupported(format!("{feature} (on {destination:?})"))
+}
+
+fn filesystem_type<'a>(spec: &'a oci::Mount, destination: &str) -> Result<&'a str> {
+    if spec.options().iter().flatten().any(|option| matches!(option.as_str(), "bind" | "rbind")) {
+        return Ok("bind");
+    }
+    match spec.typ().as_deref().unwrap_or_default() {
+        "cgroup" | "cgroup2" => Ok("cgroup2"),
+        kind @ ("bind" | "proc" | "sysfs" | "tmpfs" | "devpts" | "mqueue") => Ok(kind),
+        kind => Err(unsupported(&format!("mounts of type {kind:?}"), destination)),
+    }
+}
+
+fn parse_options(spec: &oci::Mount, kind: &str, destination: &str) -> Result<Options> {
+    let mut flags = Flags::empty();
+    // `/dev/shm` has these flags unless its options clear them.
+    if Path::new(destination) == Path::new("/dev/shm") {
+        flags = Flags::NOSUID | Flags::NODEV | Flags::NOEXEC;
+    }
+    let mut propagation = Propagation::empty();
+    let mut data = Vec::new();
+    let mut is_recursive = false;
+    for option in spec.options().iter().flatten().map(String::as_str) {
+        if let Some(&(set, _, flag)) = FLAGS.iter().find(|&&(set, clear, _)| option == set || option == clear)
         {
             flags.set(flag, option == set);
-        } else if let Some(flags) = propagation(option) {
-            propagates = flags;
-        } else if option == "tmpcopyup" {
-            return refuse("the mount option tmpcopyup");
-        } else if !matches!(option, "defaults" | "bind" | "rbind") {
-            data.push(option);
+        } else if let Some(parsed) = parse_propagation(option) {
+            propagation = parsed;
+        } else {
+            match option {
+                // A read-only share is always recursively read-only.
+                "rro" if kind == "bind" => flags.insert(Flags::RDONLY),
+                "rbind" => is_recursive = true,
+                "defaults" | "bind" => {}
+                "tmpcopyup" => return Err(unsupported("the mount option tmpcopyup", destination)),
+                _ => data.push(option),
+            }
         }
     }
-    let (mut kind, mut data) = (kind, data.join(","));
-    let mut source =
-        spec.source().as_ref().map_or(kind.into(), |source| source.to_string_lossy().into_owned());
-    if kind == "bind" {
-        let propagation = Propagation::from_bits_retain(propagates);
-        if !data.is_empty() {
-            return refuse(&format!("the option {data:?} on a bind mount"));
-        } else if propagation.contains(Propagation::SHARED) {
-            return refuse("shared propagation, as a VM cannot mount on the host; use rslave");
-        } else if propagation.contains(Propagation::DOWNSTREAM) && flags.contains(Flags::RDONLY) {
-            return refuse(
-                "slave propagation on a read-only bind, as the host's later mounts would be writable",
-            );
+    Ok(Options { flags, propagation, data: data.join(","), is_recursive })
+}
+
+fn check_bind_options(options: &Options, destination: &str) -> Result<()> {
+    let feature = if !options.data.is_empty() {
+        &format!("the option {:?} on a bind mount", options.data)
+    } else if options.propagation.contains(Propagation::SHARED) {
+        "shared propagation, as a VM cannot mount on the host; use rslave"
+    } else if options.propagation.contains(Propagation::DOWNSTREAM) && options.flags.contains(Flags::RDONLY) {
+        "slave propagation on a read-only bind, as the host's later mounts would be writable"
+    } else {
+        return Ok(());
+    };
+    Err(unsupported(feature, destination))
+}
+
+/// Replaces the host path in a bind mount with its counterpart in the guest: a share, a tmpfs or `/dev/null`.
+fn replace_bind_source(
+    mount: &mut Mount,
+    options: &Options,
+    shares: &mut Vec<Share>,
+    classify_source: impl Fn(&Path) -> Result<BindSource>,
+) -> Result<()> {
+    let host_path = std::mem::take(&mut mount.source);
+    let metadata = fs::metadata(&host_path).context(format_args!("bind {host_path:?}"))?;
+    match (FileType::from_raw_mode(metadata.mode()), classify_source(host_path.as_ref())?) {
+        (_, BindSource::Tmpfs { source, options }) => {
+            mount.r#type = "scratch".into();
+            mount.source = source;
+            mount.data = options;
         }
-        let status = fs::metadata(&source).context(format_args!("bind {source:?}"))?;
-        match (FileType::from_raw_mode(status.mode()), volume(source.as_ref())?) {
-            (_, Volume::Scratch { source: name, options }) => {
-                (kind, source, data) = ("scratch", name, options)
-            }
-            (FileType::Directory | FileType::RegularFile, volume) => {
-                let typed = std::mem::replace(&mut source, format!("{SHARES_DIR}/{}", shares.len()));
-                shares.push(Share {
-                    source: without_links(typed.as_ref(), &status).context(format_args!("bind {typed:?}"))?,
-                    destination: (&destination).into(),
-                    readonly: flags.contains(Flags::RDONLY) && volume != Volume::EmptyDir,
-                    recursive: options.iter().any(|option| option == "rbind"),
-                    follows_host: propagation.contains(Propagation::DOWNSTREAM),
-                });
-            }
-            // The usual way to hide a file.
-            (FileType::CharacterDevice, _) if status.rdev() == makedev(1, 3) => source = "/dev/null".into(),
-            (FileType::Socket | FileType::Fifo, _) => {
-                return refuse(
-                    "binding a Unix socket or a FIFO, which cannot lead out of a VM; use a TCP port",
-                );
-            }
-            _ => return refuse("host devices, which are outside the VM"),
+        (FileType::Directory | FileType::RegularFile, class) => {
+            mount.source = guest_path(shares.len());
+            shares.push(Share {
+                source: resolve_links(host_path.as_ref(), &metadata)
+                    .context(format_args!("bind {host_path:?}"))?,
+                destination: (&mount.destination).into(),
+                readonly: options.flags.contains(Flags::RDONLY) && class != BindSource::EmptyDir,
+                recursive: options.is_recursive,
+                follows_host: options.propagation.contains(Propagation::DOWNSTREAM),
+            });
         }
+        // Binding `/dev/null` is the usual way to hide a file, and the guest's own device does that as well.
+        (FileType::CharacterDevice, _) if metadata.rdev() == makedev(1, 3) => {
+            mount.source = "/dev/null".into()
+        }
+        (FileType::Socket | FileType::Fifo, _) => {
+            let feature = "binding a Unix socket or a FIFO, which cannot lead out of a VM; use a TCP port";
+            return Err(unsupported(feature, &mount.destination));
+        }
+        _ => return Err(unsupported("host devices, which are outside the VM", &mount.destination)),
     }
-    Ok(Mount { r#type: kind.into(), source, destination, flags: flags.bits(), data, propagation: propagates })
+    Ok(())
+}
+
+/// Returns `path` without symbolic links, and checks that the result still names the file that has `metadata`.
+///
+/// The two differ for a path through `/proc/PID/root` of a process in another mount namespace.
+fn resolve_links(path: &Path, metadata: &fs::Metadata) -> io::Result<PathBuf> {
+    let resolved = path.canonicalize()?;
+    let found = resolved.metadata()?;
+    if (found.dev(), found.ino()) != (metadata.dev(), metadata.ino()) {
+        return Err(io::Error::other(format!(
+            "it resolves to {resolved:?}, which is a different file; a path in another mount namespace cannot be bound"
+        )));
+    }
+    Ok(resolved)
 }

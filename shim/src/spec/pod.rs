@@ -1,55 +1,66 @@
-//! What the specs of a pod have that others do not. containerd's CRI plugin makes them: one for the
-//! sandbox, whose container only holds the namespaces, and one for each member.
+//! The parts of a spec that only Kubernetes pods have.
+//!
+//! containerd's CRI plugin writes one spec for the sandbox (pause) container, which only holds the pod's
+//! namespaces, and one for each pod container.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use oci_spec::runtime::{LinuxNamespaceType as Kind, Spec};
+use oci_spec::runtime::LinuxNamespaceType::{self, Ipc, Network, Pid};
+use oci_spec::runtime::Spec;
 use smolder_config::{PodResources, Size};
 
-use super::namespace;
+use super::oci::{Namespace, annotation, namespace};
 use crate::error::{Context, Error, Result};
 
-const TMPFS: u64 = 0x0102_1994;
-const EMPTY_DIRS: &str = "kubernetes.io~empty-dir";
+/// The name of the directory in which kubelet keeps a pod's emptyDir volumes.
+const EMPTY_DIR_PLUGIN: &str = "kubernetes.io~empty-dir";
+/// The CPU shares that Kubernetes gives for a request of one CPU.
+const SHARES_PER_CPU: u64 = 1024;
 
-fn annotation<'a>(spec: &'a Spec, name: &str) -> Option<&'a str> {
-    spec.annotations().as_ref()?.get(&format!("io.kubernetes.cri.{name}")).map(String::as_str)
+fn cri_annotation<'a>(spec: &'a Spec, name: &str) -> Option<&'a str> {
+    annotation(spec, &format!("io.kubernetes.cri.{name}"))
 }
 
+/// Returns whether `spec` is for a pod's sandbox (pause) container.
 pub fn is_sandbox(spec: &Spec) -> bool {
-    annotation(spec, "container-type") == Some("sandbox")
+    cri_annotation(spec, "container-type") == Some("sandbox")
 }
 
+/// Returns the ID of the sandbox that a pod's container belongs to.
 pub fn sandbox_id(spec: &Spec) -> Option<&str> {
-    annotation(spec, "sandbox-id")
+    cri_annotation(spec, "sandbox-id")
 }
 
+/// Returns the pod's Kubernetes namespace, if `spec` is for a pod's sandbox (pause) container.
 pub fn kubernetes_namespace(spec: &Spec) -> Option<&str> {
-    annotation(spec, "sandbox-namespace").filter(|_| is_sandbox(spec))
+    cri_annotation(spec, "sandbox-namespace").filter(|_| is_sandbox(spec))
 }
 
-/// `namespace/pod`
-pub fn name(spec: &Spec) -> Option<String> {
-    Some(format!("{}/{}", annotation(spec, "sandbox-namespace")?, annotation(spec, "sandbox-name")?))
+/// Returns the pod's name in the form `NAMESPACE/POD`.
+pub(super) fn name(spec: &Spec) -> Option<String> {
+    Some(format!("{}/{}", cri_annotation(spec, "sandbox-namespace")?, cri_annotation(spec, "sandbox-name")?))
 }
 
-pub fn resources(spec: &Spec, ceiling: Option<u64>) -> PodResources {
-    let number = |name| annotation(spec, name)?.parse::<u64>().ok().filter(|&number| number > 0);
+/// Returns the sums of the requests and limits of the pod's containers. `ceiling` is the host's memory limit for
+/// the whole pod.
+pub(super) fn resources(spec: &Spec, ceiling: Option<u64>) -> PodResources {
+    let number = |name| cri_annotation(spec, name)?.parse::<u64>().ok().filter(|&number| number > 0);
     let bandwidth = number("sandbox-cpu-quota").zip(number("sandbox-cpu-period"));
     PodResources {
-        cpu_request: number("sandbox-cpu-shares").map_or(0, |shares| shares.div_ceil(1024)),
+        cpu_request: number("sandbox-cpu-shares").map_or(0, |shares| shares.div_ceil(SHARES_PER_CPU)),
         cpu_limit: bandwidth.map(|(quota, period)| quota.div_ceil(period)),
         memory_limit: number("sandbox-memory"),
         ceiling,
     }
 }
 
-/// In the words of a pod's manifest, since this shows in `kubectl describe`.
-pub fn refuse_the_hosts(spec: &Spec) -> Result<()> {
-    for (kind, field) in [(Kind::Network, "hostNetwork"), (Kind::Pid, "hostPID"), (Kind::Ipc, "hostIPC")] {
-        if namespace(spec, kind).is_none() {
+/// Refuses a pod that shares one of the host's namespaces. The message names the field of the pod's manifest,
+/// because users read it in `kubectl describe`.
+pub(super) fn refuse_host_namespaces(spec: &Spec) -> Result<()> {
+    for (kind, field) in [(Network, "hostNetwork"), (Pid, "hostPID"), (Ipc, "hostIPC")] {
+        if namespace(spec, kind) == Namespace::Host {
             return Err(Error::Unsupported(format!(
                 "{field}: the pod runs in a VM, and that namespace is outside it"
             )));
@@ -58,73 +69,99 @@ pub fn refuse_the_hosts(spec: &Spec) -> Result<()> {
     Ok(())
 }
 
-/// The one that CNI has set up.
-pub fn network(spec: &Spec) -> Result<Option<File>> {
-    let Some(Some(path)) = namespace(spec, Kind::Network) else { return Ok(None) };
-    let open = || Ok::<_, std::io::Error>((File::open(path)?, fs::metadata("/proc/self/ns/net")?.ino()));
-    let (network, hosts) = open().context("open the pod's network namespace")?;
-    if network.metadata().is_ok_and(|status| status.ino() == hosts) {
+/// Opens the network namespace that CNI has set up, if the spec names one.
+pub(super) fn open_network_namespace(spec: &Spec) -> Result<Option<File>> {
+    const ACTION: &str = "open the pod's network namespace";
+    let Namespace::Join(path) = namespace(spec, Network) else { return Ok(None) };
+    let network = File::open(path).context(ACTION)?;
+    let host_inode = fs::metadata("/proc/self/ns/net").context(ACTION)?.ino();
+    if network.metadata().is_ok_and(|metadata| metadata.ino() == host_inode) {
         return Err(Error::Unsupported("the host's network namespace, which is outside the VM".into()));
     }
     Ok(Some(network))
 }
 
-/// The PID of the task whose namespace of this kind a member joins.
-pub fn joined(spec: &Spec, kind: Kind) -> Result<Option<u32>> {
-    let Some(Some(path)) = namespace(spec, kind) else { return Ok(None) };
+/// Returns the PID of the task whose namespace of this type a pod container joins, from `/proc/PID/ns/TYPE`.
+pub(super) fn namespace_owner(spec: &Spec, kind: LinuxNamespaceType) -> Result<Option<u32>> {
+    let Namespace::Join(path) = namespace(spec, kind) else { return Ok(None) };
     let pid = path.strip_prefix("/proc").ok().and_then(|rest| rest.iter().next()?.to_str()?.parse().ok());
     pid.map(Some).ok_or_else(|| Error::Unsupported(format!("joining {path:?}, which is outside the VM")))
 }
 
-/// What becomes of a bind mount's source.
+/// What the source of a bind mount is, which decides how the guest gets it.
 #[derive(Debug, PartialEq)]
-pub enum Volume {
-    Share,
-    /// It is the pod's own, so the guest may write to it even if this container may not.
+pub(super) enum BindSource {
+    /// An ordinary host path, which becomes a share.
+    HostPath,
+    /// An emptyDir on the host's disk, which becomes a share. The volume belongs to the pod, so the guest may write
+    /// to the share even if this container mounts it read-only.
     EmptyDir,
-    /// A tmpfs in the guest takes the place of one on the host.
-    Scratch {
+    /// One of the pod's tmpfs mounts on the host, which a tmpfs in the guest replaces.
+    Tmpfs {
+        /// `DEVICE/PATH`: the host's device number identifies the tmpfs, and the path is a subPath in it.
         source: String,
+        /// The mount options of the guest's tmpfs.
         options: String,
     },
 }
 
-/// Only kubelet writes to the host's tmpfs, and only the folders of subPaths.
-fn find(folder: &Path, inode: u64) -> Option<PathBuf> {
-    if fs::symlink_metadata(folder).ok().filter(fs::Metadata::is_dir)?.ino() == inode {
-        return Some(folder.into());
+/// Classifies the source of a bind mount. `max_size` bounds the size of a tmpfs.
+pub(super) fn classify_source(source: &Path, spec: &Spec, max_size: Size) -> Result<BindSource> {
+    let Some(root) = pod_volume_root(source, spec) else { return Ok(BindSource::HostPath) };
+    let (Ok(metadata), Ok(filesystem)) = (fs::metadata(&root), rustix::fs::statfs(&root)) else {
+        return Ok(BindSource::HostPath);
+    };
+    let is_mount_point = fs::metadata(root.join("..")).is_ok_and(|parent| parent.dev() != metadata.dev());
+    if filesystem.f_type != libc::TMPFS_MAGIC || !is_mount_point {
+        return Ok(if root == source { BindSource::EmptyDir } else { BindSource::HostPath });
     }
-    fs::read_dir(folder).ok()?.flatten().find_map(|entry| find(&entry.path(), inode))
+
+    // Kubelet bind-mounts a subPath elsewhere, so only its inode tells which directory of the volume it is.
+    let dir = fs::metadata(source).ok().and_then(|metadata| find_dir(&root, metadata.ino()));
+    let sub_path = dir.as_ref().and_then(|dir| dir.strip_prefix(&root).ok()?.to_str());
+    let sub_path =
+        sub_path.ok_or_else(|| Error::Invalid(format!("{source:?} is not a directory of its volume")))?;
+    let size = match filesystem.f_blocks.saturating_mul(filesystem.f_bsize.cast_unsigned()) {
+        0 => max_size.0,
+        host_size => host_size.min(max_size.0),
+    };
+    let mode = metadata.mode() & 0o7777;
+    Ok(BindSource::Tmpfs {
+        source: format!("{}/{sub_path}", metadata.dev()),
+        options: format!("size={size},mode={mode:o},uid={},gid={}", metadata.uid(), metadata.gid()),
+    })
 }
 
-/// Goes by kubelet's layout: `POD/volumes/PLUGIN/NAME` and `POD/volume-subpaths/NAME/CONTAINER/NUMBER`.
-pub fn volume(source: &Path, spec: &Spec, most: Size) -> Result<Volume> {
-    let is = |folder: &Path, name| {
-        annotation(spec, name).is_some_and(|name| folder.file_name() == Some(name.as_ref()))
+/// Returns the root of the pod's own volume that `source` would be part of, judging by the path alone.
+///
+/// Kubelet keeps a volume at `POD/volumes/PLUGIN/NAME`, and a subPath at `POD/volume-subpaths/NAME/CONTAINER/NUMBER`.
+/// containerd keeps the pod's `/dev/shm` at `SANDBOX/shm`.
+fn pod_volume_root(source: &Path, spec: &Spec) -> Option<PathBuf> {
+    let is_named_by = |dir: &Path, annotation| {
+        cri_annotation(spec, annotation).is_some_and(|name| dir.file_name() == Some(name.as_ref()))
     };
-    let above: Vec<_> = source.ancestors().collect();
-    let root = match above[..] {
-        [_, plugin, _, pod, ..] if plugin.ends_with(EMPTY_DIRS) && is(pod, "sandbox-uid") => source.into(),
-        [_, parent, ..] if is(parent, "sandbox-id") && source.ends_with("shm") => source.into(),
-        [_, _, name, kind, pod, ..] if kind.ends_with("volume-subpaths") && is(pod, "sandbox-uid") => {
-            pod.join("volumes").join(EMPTY_DIRS).join(name.file_name().unwrap_or_default())
+    match source.ancestors().collect::<Vec<_>>()[..] {
+        [_, plugin, _, pod, ..] if plugin.ends_with(EMPTY_DIR_PLUGIN) && is_named_by(pod, "sandbox-uid") => {
+            Some(source.into())
         }
-        _ => return Ok(Volume::Share),
-    };
-    let (Ok(top), Ok(filesystem)) = (fs::metadata(&root), rustix::fs::statfs(&root)) else {
-        return Ok(Volume::Share);
-    };
-    let is_own_mount = fs::metadata(root.join("..")).is_ok_and(|parent| parent.dev() != top.dev());
-    if filesystem.f_type.cast_unsigned() != TMPFS || !is_own_mount {
-        return Ok(if root == source { Volume::EmptyDir } else { Volume::Share });
+        [_, sandbox, ..] if is_named_by(sandbox, "sandbox-id") && source.ends_with("shm") => {
+            Some(source.into())
+        }
+        [_, _, volume, subpaths, pod, ..]
+            if subpaths.ends_with("volume-subpaths") && is_named_by(pod, "sandbox-uid") =>
+        {
+            Some(pod.join("volumes").join(EMPTY_DIR_PLUGIN).join(volume.file_name().unwrap_or_default()))
+        }
+        _ => None,
     }
-    let found = fs::metadata(source).ok().and_then(|part| find(&root, part.ino()));
-    let path = found.as_ref().and_then(|found| found.strip_prefix(&root).ok()?.to_str());
-    let path = path.ok_or_else(|| Error::Invalid(format!("{source:?} is not a folder of its volume")))?;
-    let size = filesystem.f_blocks.saturating_mul(filesystem.f_bsize.cast_unsigned());
-    let size = if size == 0 { most.0 } else { size.min(most.0) };
-    Ok(Volume::Scratch {
-        source: format!("{}/{path}", top.dev()),
-        options: format!("size={size},mode={:o},uid={},gid={}", top.mode() & 0o7777, top.uid(), top.gid()),
-    })
+}
+
+/// Searches the tree at `dir` for the directory with this inode number.
+///
+/// The search needs no bound, because only kubelet writes to the host's tmpfs, and only the directories of subPaths.
+fn find_dir(dir: &Path, inode: u64) -> Option<PathBuf> {
+    if fs::symlink_metadata(dir).ok().filter(fs::Metadata::is_dir)?.ino() == inode {
+        return Some(dir.into());
+    }
+    fs::read_dir(dir).ok()?.flatten().find_map(|entry| find_dir(&entry.path(), inode))
 }

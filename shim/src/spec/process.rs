@@ -1,93 +1,110 @@
-//! A process's program, user and privileges.
+//! Translates a process's command, user, limits and privileges.
 
-use oci_spec::runtime::{Capabilities as Named, LinuxCapabilities, PosixRlimitType, Process as Spec};
+use oci_spec::runtime::{self as oci, LinuxCapabilities, PosixRlimit, PosixRlimitType};
 use rustix::thread::CapabilitySet;
 use smolder_proto::{Capabilities, Process, Resize, Rlimit};
 
-use super::{filled, refuse};
+use super::oci::{is_set, refuse_unsupported};
 use crate::error::{Error, Result};
 use crate::stdio::Stdio;
 
-/// Clients ask for these by themselves on a host with AppArmor, to keep a container from the host's
-/// kernel. A VM does that.
-const NEEDLESS_PROFILES: [&str; 5] =
+/// The AppArmor profiles that are accepted and ignored. On a host with AppArmor, clients ask for these by default,
+/// to protect the host's kernel from the container. The VM gives that protection.
+const IGNORED_APPARMOR_PROFILES: [&str; 5] =
     ["", "unconfined", "nerdctl-default", "docker-default", "cri-containerd.apparmor.d"];
+const DEFAULT_UMASK: u32 = 0o022;
 
-/// Leaves the ID for the sandbox to choose.
-pub fn process(spec: &Spec, stdio: &Stdio) -> Result<Process> {
-    refuse([
-        (
-            spec.apparmor_profile().as_deref().is_some_and(|name| !NEEDLESS_PROFILES.contains(&name)),
-            "custom AppArmor profiles",
-        ),
-        (filled(spec.selinux_label()), "SELinux labels"),
-        (spec.scheduler().is_some(), "process.scheduler"),
-        (spec.io_priority().is_some(), "process.ioPriority"),
-        (spec.exec_cpu_affinity().is_some(), "process.execCPUAffinity"),
-    ])?;
-    let args = spec.args().clone().filter(|args| !args.is_empty());
-    let args = args.ok_or_else(|| {
-        Error::invalid("there is no command: the image has no entrypoint, and none was given")
-    })?;
-    let env = spec.env().clone().unwrap_or_default();
-    if let Some(entry) = env.iter().find(|entry| entry.find('=').is_none_or(|at| at == 0)) {
-        return Err(Error::Invalid(format!("the environment variable {entry:?} is not NAME=VALUE")));
-    }
-    if !spec.cwd().is_absolute() {
-        return Err(Error::Invalid(format!(
-            "the working directory {:?} is not an absolute path",
-            spec.cwd()
-        )));
+/// Translates the spec of an init process or an exec. The result's ID is 0, for the sandbox to replace.
+pub fn process(spec: &oci::Process, stdio: &Stdio) -> Result<Process> {
+    refuse_unsupported_fields(spec)?;
+    let Some(args) = spec.args().clone().filter(|args| !args.is_empty()) else {
+        return Err(Error::invalid("there is no command: the image has no entrypoint, and none was given"));
+    };
+    let env = environment(spec)?;
+    let cwd = spec.cwd();
+    if !cwd.is_absolute() {
+        return Err(Error::Invalid(format!("the working directory {cwd:?} is not an absolute path")));
     }
     let user = spec.user();
     let groups = user.additional_gids().clone().unwrap_or_default();
-    // To setuid, this one means "stay root".
+    // The system calls that set IDs take this value as "no change", which would leave the process as root.
     if [user.uid(), user.gid()].iter().chain(&groups).any(|&id| id == u32::MAX) {
         return Err(Error::invalid("4294967295 is not a user or group ID"));
     }
-    let size = spec.console_size().unwrap_or_default();
-    let cells = |count: u64| {
-        u16::try_from(count).map(u32::from).map_err(|_| Error::invalid("the terminal is too large"))
-    };
-    let size = Resize { columns: cells(size.width())?, rows: cells(size.height())?, process: 0 };
-    let rlimits = spec.rlimits().iter().flatten();
+    let terminal_size = terminal_size(spec)?;
     Ok(Process {
         id: 0,
         args,
         env,
-        cwd: spec.cwd().to_string_lossy().into(),
+        cwd: cwd.to_string_lossy().into(),
         uid: user.uid(),
         gid: user.gid(),
         groups,
-        umask: user.umask().unwrap_or(0o022),
-        capabilities: spec.capabilities().as_ref().map(capabilities).transpose()?,
-        rlimits: rlimits
-            .map(|l| Rlimit { resource: resource(l.typ()), soft: l.soft(), hard: l.hard() })
-            .collect(),
+        umask: user.umask().unwrap_or(DEFAULT_UMASK),
+        capabilities: spec.capabilities().as_ref().map(capability_sets).transpose()?,
+        rlimits: spec.rlimits().iter().flatten().map(rlimit).collect(),
         no_new_privileges: spec.no_new_privileges().unwrap_or(false),
         oom_score_adj: spec.oom_score_adj().unwrap_or(0),
-        terminal: stdio.terminal.then_some(size),
+        terminal: stdio.terminal.then_some(terminal_size),
         streams: stdio.streams().map(|(stream, _)| stream.into()).collect(),
     })
 }
 
-fn capabilities(spec: &LinuxCapabilities) -> Result<Capabilities> {
-    let mask = |named: &Option<Named>| {
-        named.iter().flatten().try_fold(0, |mask, name| match CapabilitySet::from_name(&name.to_string()) {
-            Some(capability) => Ok(mask | capability.bits()),
-            None => Err(Error::Unsupported(format!("the capability {name}"))),
-        })
+fn refuse_unsupported_fields(spec: &oci::Process) -> Result<()> {
+    let apparmor_profile = spec.apparmor_profile().as_deref().unwrap_or_default();
+    refuse_unsupported([
+        (!IGNORED_APPARMOR_PROFILES.contains(&apparmor_profile), "custom AppArmor profiles"),
+        (is_set(spec.selinux_label()), "SELinux labels"),
+        (spec.scheduler().is_some(), "process.scheduler"),
+        (spec.io_priority().is_some(), "process.ioPriority"),
+        (spec.exec_cpu_affinity().is_some(), "process.execCPUAffinity"),
+    ])
+}
+
+fn environment(spec: &oci::Process) -> Result<Vec<String>> {
+    let env = spec.env().clone().unwrap_or_default();
+    if let Some(entry) =
+        env.iter().find(|entry| entry.split_once('=').is_none_or(|(name, _)| name.is_empty()))
+    {
+        return Err(Error::Invalid(format!("the environment variable {entry:?} is not NAME=VALUE")));
+    }
+    Ok(env)
+}
+
+fn terminal_size(spec: &oci::Process) -> Result<Resize> {
+    let size = spec.console_size().unwrap_or_default();
+    let cells = |count: u64| {
+        u16::try_from(count).map(u32::from).map_err(|_| Error::invalid("the terminal is too large"))
     };
+    Ok(Resize { columns: cells(size.width())?, rows: cells(size.height())?, process: 0 })
+}
+
+fn capability_sets(spec: &LinuxCapabilities) -> Result<Capabilities> {
     Ok(Capabilities {
-        bounding: mask(spec.bounding())?,
-        effective: mask(spec.effective())?,
-        permitted: mask(spec.permitted())?,
-        inheritable: mask(spec.inheritable())?,
-        ambient: mask(spec.ambient())?,
+        bounding: capability_mask(spec.bounding())?,
+        effective: capability_mask(spec.effective())?,
+        permitted: capability_mask(spec.permitted())?,
+        inheritable: capability_mask(spec.inheritable())?,
+        ambient: capability_mask(spec.ambient())?,
     })
 }
 
-fn resource(kind: PosixRlimitType) -> u32 {
+fn capability_mask(names: &Option<oci::Capabilities>) -> Result<u64> {
+    let mut mask = 0;
+    for name in names.iter().flatten() {
+        let capability = CapabilitySet::from_name(&name.to_string())
+            .ok_or_else(|| Error::Unsupported(format!("the capability {name}")))?;
+        mask |= capability.bits();
+    }
+    Ok(mask)
+}
+
+fn rlimit(spec: &PosixRlimit) -> Rlimit {
+    Rlimit { resource: rlimit_resource(spec.typ()), soft: spec.soft(), hard: spec.hard() }
+}
+
+/// Returns the number by which `setrlimit` knows a resource.
+fn rlimit_resource(kind: PosixRlimitType) -> u32 {
     use PosixRlimitType::*;
     match kind {
         RlimitCpu => libc::RLIMIT_CPU,

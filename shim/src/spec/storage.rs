@@ -1,58 +1,76 @@
 //! The mounts that annotations add or change: volumes, drives and staged directories.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::mount::MountFlags;
-use smolder_config::{Attachment, Storage};
-use smolder_proto::{Mount, SHARES_DIR};
+use smolder_config::Attachment;
+use smolder_proto::Mount;
 
+use super::share::{Share, guest_path};
 use crate::error::{Error, Result};
-use crate::spec::Share;
 
-/// A bind mount of a drive's share.
+/// Returns the bind mount that attaches a drive, whose directory is the share with the index `share`.
 pub fn drive_mount(share: usize, drive: &Attachment) -> Mount {
-    mount("bind", format!("{SHARES_DIR}/{share}"), drive)
+    attachment_mount("bind", guest_path(share), drive)
 }
 
-fn mount(kind: &str, source: String, at: &Attachment) -> Mount {
-    let (destination, flags) =
-        (at.path.to_string_lossy().into(), if at.readonly { MountFlags::RDONLY.bits() } else { 0 });
+fn attachment_mount(kind: &str, source: String, attachment: &Attachment) -> Mount {
+    let destination = attachment.path.to_string_lossy().into();
+    let flags = if attachment.readonly { MountFlags::RDONLY.bits() } else { 0 };
     Mount { r#type: kind.into(), source, destination, flags, ..Mount::default() }
 }
 
-/// Before the mounts that lie beneath it, which it would else hide.
+/// Inserts `new` before the first mount beneath its destination, because mounting it later would hide that mount.
+/// Fails if another mount has the same destination.
 pub fn insert(mounts: &mut Vec<Mount>, new: Mount) -> Result<()> {
-    if mounts.iter().any(|mount| Path::new(&mount.destination) == Path::new(&new.destination)) {
+    let destination = Path::new(&new.destination);
+    if mounts.iter().any(|mount| Path::new(&mount.destination) == destination) {
         return Err(Error::Invalid(format!("two things are to be mounted on {:?}", new.destination)));
     }
-    let beneath = mounts.iter().position(|mount| Path::new(&mount.destination).starts_with(&new.destination));
-    mounts.insert(beneath.unwrap_or(mounts.len()), new);
+    let first_beneath =
+        mounts.iter().position(|mount| Path::new(&mount.destination).starts_with(destination));
+    mounts.insert(first_beneath.unwrap_or(mounts.len()), new);
     Ok(())
 }
 
-/// The volumes have the drives from `first_drive`. Returns the share of each staged directory.
-pub fn arrange(
-    mounts: &mut Vec<Mount>,
-    shares: &mut [Share],
-    storage: &Storage,
-    first_drive: u32,
-) -> Result<Vec<usize>> {
-    for (drive, volume) in (first_drive..).zip(&storage.volumes) {
-        insert(mounts, mount("volume", drive.to_string(), volume))?;
+/// Adds a mount for each volume. The volumes are on consecutive writable disks, numbered from `first_disk`.
+pub(super) fn add_volumes(mounts: &mut Vec<Mount>, volumes: &[Attachment], first_disk: u32) -> Result<()> {
+    for (disk, volume) in (first_disk..).zip(volumes) {
+        insert(mounts, attachment_mount("volume", disk.to_string(), volume))?;
     }
-    let stage = |(tree, path): (u32, &std::path::PathBuf)| {
-        let refuse = |why: &str| Error::Invalid(format!("smolder.staged: {path:?} {why}"));
-        let number = shares.iter().rposition(|share| share.destination == *path && share.source.is_dir());
-        let number = number.ok_or_else(|| refuse("is not where a directory of the host's is mounted"))?;
-        if shares[number].readonly {
-            return Err(refuse("is mounted read-only; leave that out, as staging protects the host's files"));
+    Ok(())
+}
+
+/// Turns the bind mount on each of `paths` into a staged directory: an overlay in the guest over a read-only share.
+/// Returns the index of each directory's share.
+pub(super) fn stage_dirs(
+    mounts: &mut [Mount],
+    shares: &mut [Share],
+    paths: &[PathBuf],
+) -> Result<Vec<usize>> {
+    let mut indexes = Vec::new();
+    // Overlay 0 is the container's root.
+    for (overlay, path) in (1_u32..).zip(paths) {
+        let invalid = |reason: &str| Error::Invalid(format!("smolder.staged: {path:?} {reason}"));
+        let index = shares
+            .iter()
+            .rposition(|share| share.destination == *path && share.source.is_dir())
+            .ok_or_else(|| invalid("is not where a directory of the host's is mounted"))?;
+        let share = &mut shares[index];
+        if share.readonly {
+            return Err(invalid(
+                "is mounted read-only; leave that out, as staging protects the host's files",
+            ));
         }
-        shares[number] =
-            Share { readonly: true, recursive: false, follows_host: false, ..shares[number].clone() };
-        let source = format!("{SHARES_DIR}/{number}");
-        let mount = mounts.iter_mut().find(|mount| mount.source == source).expect("each share has one");
-        (mount.r#type, mount.source) = ("staged".into(), tree.to_string());
-        Ok(number)
-    };
-    (1..).zip(&storage.staged).map(stage).collect()
+        share.readonly = true;
+        share.recursive = false;
+        share.follows_host = false;
+
+        let source = guest_path(index);
+        let mount = mounts.iter_mut().find(|mount| mount.source == source).expect("each share has a mount");
+        mount.r#type = "staged".into();
+        mount.source = overlay.to_string();
+        indexes.push(index);
+    }
+    Ok(indexes)
 }

@@ -1,8 +1,16 @@
+//! Tests that translate whole specs.
+
 use serde_json::{Value, json};
+use smolder_config::{Config, Size};
+use smolder_proto::{Root, Setting};
 
-use super::*;
+use super::plan::{SandboxPlan, plan};
+use super::pod::{self, BindSource};
+use super::resources::{Bandwidth, resources};
+use crate::error::Result;
+use crate::stdio::Stdio;
 
-/// Plans a plain spec with one field set.
+/// Plans a minimal spec in which the field at the slash-separated path `pointer` is set to `value`.
 fn plan_with(pointer: &str, value: Value) -> Result<SandboxPlan> {
     let namespaces = ["pid", "ipc", "uts", "mount", "network"].map(|kind| json!({"type": kind}));
     let mut spec = json!({
@@ -61,14 +69,14 @@ fn what_cannot_be_honoured_is_refused_by_name() {
 fn limits_size_the_guest_and_split_between_it_and_the_host() {
     let limits = json!({"memory": {"limit": 100 << 20}, "pids": {"limit": -1}, "cpu": {"quota": 150_000, "shares": 1024, "cpus": "0"}});
     let plan = plan_with("linux/resources", limits).unwrap();
-    let shown =
+    let format_files =
         |files: &[Setting]| files.iter().map(|f| format!("{}={}", f.name, f.value)).collect::<Vec<_>>();
     assert_eq!((plan.vm_size.cpus, plan.vm_size.memory_mib), (2, 256));
     assert_eq!(
-        shown(&plan.container.container.limits.unwrap().files),
+        format_files(&plan.container.container.limits.unwrap().files),
         ["memory.max=104857600", "pids.max=max", "cpu.max=150000 100000"]
     );
-    assert_eq!(shown(&plan.container.resources.host), ["cpu.weight=100", "cpuset.cpus=0"]);
+    assert_eq!(format_files(&plan.container.resources.host), ["cpu.weight=100", "cpuset.cpus=0"]);
 }
 
 #[test]
@@ -103,9 +111,19 @@ fn only_a_pods_own_empty_dir_is_writable_on_the_host_when_it_is_mounted_read_onl
     let pods = tempfile::tempdir().unwrap();
     let spec = json!({"ociVersion": "1.2.0", "annotations": {"io.kubernetes.cri.sandbox-uid": "ours"}});
     let spec = serde_json::from_value(spec).unwrap();
-    for (uid, expected) in [("ours", pod::Volume::EmptyDir), ("theirs", pod::Volume::Share)] {
+    for (uid, expected) in [("ours", BindSource::EmptyDir), ("theirs", BindSource::HostPath)] {
         let source = pods.path().join(uid).join("volumes/kubernetes.io~empty-dir/data");
         std::fs::create_dir_all(&source).unwrap();
-        assert_eq!(pod::volume(&source, &spec, smolder_config::Size(1)).unwrap(), expected);
+        assert_eq!(pod::classify_source(&source, &spec, Size(1)).unwrap(), expected);
     }
+}
+
+#[test]
+fn the_security_context_keeps_the_strings_that_checkpoints_store() {
+    let mounts = json!([{"destination": "/x", "type": "tmpfs", "options": ["nosuid", "mode=700"]}]);
+    let security = plan_with("mounts", mounts).unwrap().container.security;
+    let tmpfs = "a tmpfs mount on /x with mode=700";
+    assert!(security.privileges.iter().eq([tmpfs, "the group 0", "the user 0"]), "{:?}", security.privileges);
+    let restrictions = [tmpfs, "nosuid on /x", "the device rules 4f53cda18c2baa0c0354bb5f"];
+    assert!(security.restrictions.iter().eq(restrictions), "{:?}", security.restrictions);
 }

@@ -1,11 +1,13 @@
+//! Tests of the tracker, with made-up TCP segments.
+
 use std::net::IpAddr;
 use std::time::Duration;
 
 use etherparse::{PacketBuilder, TcpHeader};
 use tokio::time::Instant;
 
-use super::ledger::{Ledger, Verdict};
 use super::segment::Segment;
+use super::tracker::{ProbeTracker, Verdict};
 
 const NODE: [u8; 4] = [10, 0, 0, 1];
 const POD: [u8; 4] = [10, 0, 0, 2];
@@ -14,7 +16,8 @@ const HOOK: &str = "> GET /stop HTTP/1.1\r\nUser-Agent: kube-lifecycle/1.34\r\n\
 const CURL: &str = "> GET /health HTTP/1.1\r\nUser-Agent: curl/8\r\n\r\n";
 const HANDSHAKE: [&str; 3] = [">S", "<SA", ">A"];
 
-/// `>` is from the node and `<` from the pod. Flags follow, or a space and the payload.
+/// Builds the frame that `text` describes: `>` for a segment from the node or `<` for one from the pod, and then
+/// either TCP flags, or a space and the payload. `port` is the node's port.
 fn frame(port: u16, text: &str) -> Vec<u8> {
     let (flags, payload) = text.split_once(' ').unwrap_or((text, ""));
     let (from, to) =
@@ -31,78 +34,82 @@ fn parse(frame: &[u8]) -> Segment<'_> {
     Segment::parse(frame, &[IpAddr::from(NODE)]).unwrap()
 }
 
-/// Whether a connection with these segments after its handshake is traffic.
-fn awake(ledger: &mut Ledger, rest: &[&str]) -> bool {
+/// Shows the tracker a connection to an awake guest, with the segments `rest` after its handshake. Returns whether
+/// any segment counts as traffic.
+fn is_traffic(tracker: &mut ProbeTracker, rest: &[&str]) -> bool {
     let port = fastrand::u16(1024..);
-    let traffic = |text: &&&str| ledger.is_traffic(&parse(&frame(port, text)), Instant::now(), || true);
+    let traffic = |text: &&&str| tracker.observe(&parse(&frame(port, text)), Instant::now(), || true);
     HANDSHAKE.iter().chain(rest).filter(traffic).count() > 0
 }
 
-/// What becomes of each segment: the reply's flags and first line, with `!` if the guest wakes.
-fn asleep(ledger: &mut Ledger, is_kubelets: bool, segments: &[&str]) -> Vec<String> {
+/// Sends `segments` to a suspended guest, and describes each verdict: the reply's flags and HTTP status, `-` if the
+/// segment is ignored, and `!` if the guest wakes.
+fn verdicts(tracker: &mut ProbeTracker, is_from_kubelet: bool, segments: &[&str]) -> Vec<String> {
     let show = |reply: &[u8]| {
         let tcp = parse(reply).tcp;
         let flags = [(tcp.syn(), "S"), (tcp.fin(), "F"), (tcp.rst(), "R")]
-            .map(|(is, flag)| if is { flag } else { "" });
+            .map(|(is_set, flag)| if is_set { flag } else { "" });
         flags.concat() + str::from_utf8(tcp.payload()).unwrap().get(8..12).unwrap_or_default()
     };
-    let take = |text: &&str| match ledger.stand_in(&parse(&frame(99, text)), Instant::now(), || is_kubelets) {
-        Verdict::Pass => "!".into(),
-        Verdict::Ignore => "-".into(),
-        Verdict::Answer(reply) => show(&reply),
-        Verdict::Wake(reply) => format!("!{}", show(&reply)),
-    };
-    segments.iter().map(take).collect()
+    let verdict =
+        |text: &&str| match tracker.respond(&parse(&frame(99, text)), Instant::now(), || is_from_kubelet) {
+            Verdict::Pass => "!".into(),
+            Verdict::Ignore => "-".into(),
+            Verdict::Answer(reply) => show(&reply),
+            Verdict::Wake(reply) => format!("!{}", show(&reply)),
+        };
+    segments.iter().map(verdict).collect()
 }
 
-fn healthy() -> Ledger {
-    let mut ledger = Ledger::default();
-    assert!(!awake(&mut ledger, &[PROBE, "<A", "< HTTP/1.0 200 OK\r\n", "< more", "<F", ">F", "<A"]));
-    ledger
+/// Returns a tracker that has seen one HTTP probe succeed.
+fn healthy() -> ProbeTracker {
+    let mut tracker = ProbeTracker::default();
+    assert!(!is_traffic(&mut tracker, &[PROBE, "<A", "< HTTP/1.0 200 OK\r\n", "< more", "<F", ">F", "<A"]));
+    tracker
 }
 
 #[test]
-fn probes_that_succeed_are_no_traffic_and_all_else_is() {
-    assert!(!awake(&mut healthy(), &["< a server's greeting", ">R"]));
-    assert!(!awake(&mut healthy(), &[">F", "<F", ">A"]));
+fn everything_but_a_successful_probe_is_traffic() {
+    assert!(!is_traffic(&mut healthy(), &["< a server's greeting", ">R"]));
+    assert!(!is_traffic(&mut healthy(), &[">F", "<F", ">A"]));
     for rest in
         [&[CURL][..], &[HOOK], &["> \x16\x03"], &[PROBE, "< HTTP/1.1 503 No"], &[PROBE, ">F"], &[PROBE, "<R"]]
     {
-        assert!(awake(&mut healthy(), rest), "{rest:?}");
+        assert!(is_traffic(&mut healthy(), rest), "{rest:?}");
     }
-    let (mut ledger, later) = (Ledger::default(), Instant::now() + Duration::from_secs(11));
-    assert!(
-        !ledger.is_traffic(&parse(&frame(5, ">S")), Instant::now(), || true)
-            && ledger.open_until()[0].is_some()
-    );
-    assert!(ledger.is_traffic(&parse(&frame(5, "< a stream")), later, || true));
+    let mut tracker = ProbeTracker::default();
+    let later = Instant::now() + Duration::from_secs(11);
+    assert!(!tracker.observe(&parse(&frame(5, ">S")), Instant::now(), || true));
+    assert!(tracker.deadlines().guest.is_some());
+    assert!(tracker.observe(&parse(&frame(5, "< a stream")), later, || true));
 }
 
 #[test]
-fn only_kubelets_probes_that_last_succeeded_are_answered_for_a_sleeper() {
-    assert_eq!(asleep(&mut healthy(), true, &[">S", ">A", PROBE, ">F"]), ["S", "-", "F 200", ""]);
-    assert_eq!(asleep(&mut healthy(), true, &[">S", ">A", ">F", ">A"]), ["S", "-", "F", "-"]);
-    assert_eq!(asleep(&mut healthy(), false, &[">S"]), ["!"]);
-    assert_eq!(asleep(&mut healthy(), true, &[PROBE]), ["!"]);
-    assert_eq!(asleep(&mut Ledger::default(), true, &[">S"]), ["!"]);
+fn only_kubelets_probes_that_last_succeeded_are_answered_for_a_suspended_guest() {
+    assert_eq!(verdicts(&mut healthy(), true, &[">S", ">A", PROBE, ">F"]), ["S", "-", "F 200", ""]);
+    assert_eq!(verdicts(&mut healthy(), true, &[">S", ">A", ">F", ">A"]), ["S", "-", "F", "-"]);
+    assert_eq!(verdicts(&mut healthy(), false, &[">S"]), ["!"]);
+    assert_eq!(verdicts(&mut healthy(), true, &[PROBE]), ["!"]);
+    assert_eq!(verdicts(&mut ProbeTracker::default(), true, &[">S"]), ["!"]);
 
-    let mut ledger = healthy();
-    awake(&mut ledger, &[PROBE, "< HTTP/1.1 500 No"]);
-    assert_eq!(asleep(&mut ledger, true, &[">S", PROBE]), ["S", "!F 307"]);
+    let mut tracker = healthy();
+    is_traffic(&mut tracker, &[PROBE, "< HTTP/1.1 500 No"]);
+    assert_eq!(verdicts(&mut tracker, true, &[">S", PROBE]), ["S", "!F 307"]);
 }
 
 #[test]
-fn a_hook_is_sent_round_again_and_then_waits_for_the_guest() {
-    assert_eq!(asleep(&mut healthy(), true, &[">S", HOOK, ">S"]), ["S", "!F 307", "!"]);
+fn a_lifecycle_hook_is_redirected_and_then_waits_for_the_guest() {
+    assert_eq!(verdicts(&mut healthy(), true, &[">S", HOOK, ">S"]), ["S", "!F 307", "!"]);
 }
 
 #[test]
 fn a_port_that_kubelet_speaks_tls_to_is_left_to_the_guest() {
-    let (mut seen_awake, mut seen_asleep) = (healthy(), healthy());
-    awake(&mut seen_awake, &["> \x16\x03"]);
-    assert_eq!(asleep(&mut seen_asleep, true, &[">S", "> \x16\x03"]), ["S", "!R"]);
-    for mut ledger in [seen_awake, seen_asleep] {
-        awake(&mut ledger, &[">F"]);
-        assert_eq!(asleep(&mut ledger, true, &[">S"]), ["!"]);
+    let mut seen_awake = healthy();
+    let mut seen_suspended = healthy();
+    is_traffic(&mut seen_awake, &["> \x16\x03"]);
+    assert_eq!(verdicts(&mut seen_suspended, true, &[">S", "> \x16\x03"]), ["S", "!R"]);
+    for mut tracker in [seen_awake, seen_suspended] {
+        is_traffic(&mut tracker, &[">F"]);
+        assert_eq!(verdicts(&mut tracker, true, &[">S"]), ["!"]);
     }
 }

@@ -1,0 +1,114 @@
+//! Translates the part of a spec that describes one container.
+
+use std::path::Path;
+
+use oci_spec::runtime::Spec;
+use smolder_config::{Storage, VmSize};
+use smolder_proto::{Container, Root, Setting};
+use smolder_vm_snapshot::SecurityContext;
+
+use super::oci::{self, device_rules, is_privileged};
+use super::process::process;
+use super::resources::Resources;
+use super::scratch::{self, Scratch};
+use super::security::security_context;
+use super::share::Share;
+use super::{devices, mounts, pod, seccomp, storage};
+use crate::error::{Error, Result};
+use crate::stdio::Stdio;
+
+/// Everything that a spec says about one container.
+pub struct ContainerSpec {
+    /// How the guest agent builds the container's root filesystem.
+    pub root: Root,
+    /// How the guest agent creates the container.
+    pub container: Container,
+    /// The host paths behind the container's bind mounts. A mount names its share by the index in this list.
+    pub shares: Vec<Share>,
+    /// The index in `shares` of each staged directory.
+    pub staged: Vec<usize>,
+    /// How much of the guest's memory the container's tmpfs mounts may take.
+    pub scratch: Scratch,
+    /// The privileges and restrictions that the container starts with.
+    pub security: SecurityContext,
+    /// The resource limits for the host. The limits for the guest have been moved into `container`.
+    pub resources: Resources,
+    /// Whether the container is removed when its task ends, so that its files need not be saved.
+    pub ephemeral: bool,
+    /// The `oom_score_adj` of the container's init process.
+    pub oom_score_adj: i32,
+}
+
+impl ContainerSpec {
+    /// Translates `spec` into an ephemeral container that has no hostname and shares no other container's PIDs.
+    pub(super) fn new(
+        spec: &Spec,
+        mut resources: Resources,
+        vm_size: &VmSize,
+        root: Root,
+        storage: &Storage,
+        stdio: &Stdio,
+    ) -> Result<Self> {
+        let linux = oci::linux(spec)?;
+        let init = spec.process().as_ref().ok_or_else(|| Error::invalid("the spec has no process"))?;
+        let root = Root { upper_bytes: vm_size.upper.size.0, upper_inodes: vm_size.upper.inodes, ..root };
+        let classify_source = |source: &Path| pod::classify_source(source, spec, vm_size.container_memory());
+        let mut shares = Vec::new();
+        let mut container = Container {
+            init: Some(process(init, stdio)?),
+            readonly_root: spec.root().as_ref().is_some_and(|root| root.readonly() == Some(true)),
+            root_propagation: mounts::root_propagation(linux.rootfs_propagation().as_deref())?,
+            privileged: is_privileged(linux),
+            mounts: spec
+                .mounts()
+                .iter()
+                .flatten()
+                .map(|mount| mounts::mount(mount, &mut shares, classify_source))
+                .collect::<Result<_>>()?,
+            masked_paths: linux.masked_paths().clone().unwrap_or_default(),
+            readonly_paths: linux.readonly_paths().clone().unwrap_or_default(),
+            domainname: spec.domainname().clone().unwrap_or_default(),
+            sysctls: linux
+                .sysctl()
+                .iter()
+                .flatten()
+                .map(|(name, value)| sysctl(name, value))
+                .collect::<Result<_>>()?,
+            limits: Some(std::mem::take(&mut resources.guest)),
+            device_filter: devices::filter(device_rules(linux))?,
+            seccomp: linux.seccomp().as_ref().map(seccomp::compile).transpose()?,
+            ..Container::default()
+        };
+        storage::add_volumes(&mut container.mounts, &storage.volumes, root.upper_disk + 1)?;
+        let staged = storage::stage_dirs(&mut container.mounts, &mut shares, &storage.staged)?;
+        // The security context is taken before the tmpfs mounts get their default sizes, which depend on the guest.
+        let security = security_context(&container, linux, &shares);
+        let scratch = scratch::limit_tmpfs_mounts(&mut container.mounts, vm_size);
+        let oom_score_adj = init.oom_score_adj().unwrap_or(0);
+        Ok(Self {
+            root,
+            container,
+            shares,
+            staged,
+            scratch,
+            security,
+            resources,
+            ephemeral: true,
+            oom_score_adj,
+        })
+    }
+}
+
+/// Translates a sysctl's name into its path under `/proc/sys`.
+fn sysctl(name: &str, value: &str) -> Result<Setting> {
+    // The first dot or slash is the separator. In `net/ipv4/conf/eth0.1/x` the dot is part of a name, and in
+    // `net.ipv4.conf.eth0/1.x` the slash stands for that dot.
+    let components: Vec<String> = match name.chars().find(|character| matches!(character, '.' | '/')) {
+        Some('/') => name.split('/').map(Into::into).collect(),
+        _ => name.split('.').map(|component| component.replace('/', ".")).collect(),
+    };
+    if components.iter().any(|component| matches!(component.as_str(), "" | "." | "..")) {
+        return Err(Error::Invalid(format!("{name:?} is not the name of a sysctl")));
+    }
+    Ok(Setting { name: components.join("/"), value: value.into() })
+}

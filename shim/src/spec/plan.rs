@@ -1,0 +1,141 @@
+//! Plans a new sandbox, or a new container in a pod, from its spec and the operator's configuration.
+
+use std::fs::File;
+use std::path::Path;
+
+use oci_spec::runtime::{Linux, LinuxNamespaceType, Spec};
+use smolder_config::{Config, Schedule, Settings, Size, Storage, VmSize};
+use smolder_proto::Root;
+
+use super::container::ContainerSpec;
+use super::isolation::check_isolation;
+use super::oci::{self, annotation, refuse_unsupported};
+use super::pod;
+use super::resources::{Bandwidth, Resources, resources};
+use crate::error::{Error, Result};
+use crate::host::Cgroup;
+use crate::stdio::Stdio;
+
+/// The hostname of a container whose spec has none. runc would leave it the host's, which a guest need not learn.
+const DEFAULT_HOSTNAME: &str = "smolder";
+/// The number of a pod's sandbox (pause) container.
+const SANDBOX_CONTAINER: u32 = 0;
+
+/// Everything that a spec says about a new sandbox.
+pub struct SandboxPlan {
+    /// The guest's vCPUs and memory, and the size of its upper.
+    pub vm_size: VmSize,
+    /// When the sandbox goes into standby, and when it expires.
+    pub schedule: Schedule,
+    /// Whether the sandbox is a Kubernetes pod, to which more containers will be added.
+    pub is_pod: bool,
+    /// The network namespace that CNI has set up for a pod. Any other sandbox gets a new namespace.
+    pub network_namespace: Option<File>,
+    /// The name that nerdctl or Kubernetes gave the sandbox, or else an empty string.
+    pub name: String,
+    /// The sandbox's `smolder.*` annotations.
+    pub settings: Settings,
+    /// The sandbox's only container, or a pod's sandbox (pause) container.
+    pub container: ContainerSpec,
+}
+
+/// Claims the cgroup for the sandbox's processes on the host: the spec's `cgroupsPath`, or else `smolder/UNIQUE`.
+pub fn cgroup(spec: &Spec, unique: &str) -> Result<Cgroup> {
+    match spec.linux().as_ref().and_then(|linux| linux.cgroups_path().as_deref()) {
+        Some(path) if !path.as_os_str().is_empty() => Cgroup::claim(path),
+        _ => Cgroup::claim(&Path::new("smolder").join(unique)),
+    }
+}
+
+/// Plans a sandbox. `memory_ceiling` is the memory that the host allows in the sandbox's cgroup.
+pub fn plan(
+    spec: &Spec,
+    config: &Config,
+    memory_ceiling: Option<u64>,
+    root: Root,
+    stdio: &Stdio,
+) -> Result<SandboxPlan> {
+    let linux = oci::linux(spec)?;
+    let resources = initial_resources(linux)?;
+    let is_pod = pod::is_sandbox(spec);
+    let annotations = spec.annotations().iter().flatten().map(|(key, value)| (key.as_str(), value.as_str()));
+    let settings = Settings::from_annotations(config, annotations).map_err(Error::invalid)?;
+    check_isolation(spec, linux, if is_pod { &[LinuxNamespaceType::Network] } else { &[] })?;
+
+    let vm_size = if is_pod {
+        config.pod_vm_size(&settings, pod::resources(spec, memory_ceiling))
+    } else {
+        config.vm_size(&settings, resources.bandwidth.cpus(), resources.memory)
+    };
+    let vm_size = vm_size.map_err(Error::invalid)?;
+    if is_pod {
+        refuse_pod_storage(&settings.storage, &vm_size)?;
+    }
+    let swap_bytes = config.swap(&settings, &vm_size).map_err(Error::invalid)?;
+    let root = Root { swap_bytes, upper_disk: vm_size.upper.is_on_disk.into(), ..root };
+
+    let mut container = ContainerSpec::new(spec, resources, &vm_size, root, &settings.storage, stdio)?;
+    // Checkpoints store these two strings, so they must not change.
+    if swap_bytes > 0 {
+        container.security.add_invariant(format!("{} of swap", Size(swap_bytes)));
+    }
+    if vm_size.upper.is_on_disk {
+        container.security.add_invariant("its upper on disk".into());
+    }
+    let hostname = spec.hostname().as_deref().filter(|name| !name.is_empty());
+    container.container.hostname = hostname.unwrap_or(DEFAULT_HOSTNAME).into();
+    container.ephemeral = is_pod || annotation(spec, "nerdctl/auto-remove") == Some("true");
+
+    let name = annotation(spec, "nerdctl/name").map(String::from).or_else(|| pod::name(spec));
+    Ok(SandboxPlan {
+        vm_size,
+        schedule: config.schedule(&settings).map_err(Error::invalid)?,
+        is_pod,
+        network_namespace: pod::open_network_namespace(spec)?,
+        name: name.unwrap_or_default(),
+        settings,
+        container,
+    })
+}
+
+/// Plans a pod container. `number_of` returns the number of the pod's container whose task has a given PID.
+pub fn pod_container(
+    spec: &Spec,
+    vm_size: &VmSize,
+    number_of: impl Fn(u32) -> Option<u32>,
+    root: Root,
+    stdio: &Stdio,
+) -> Result<ContainerSpec> {
+    use LinuxNamespaceType::{Ipc, Network, Pid, Uts};
+    let linux = oci::linux(spec)?;
+    let resources = initial_resources(linux)?.for_pod_container();
+    check_isolation(spec, linux, &[Network, Pid, Ipc, Uts])?;
+    for kind in [Network, Ipc, Uts] {
+        if pod::namespace_owner(spec, kind)?.and_then(&number_of) != Some(SANDBOX_CONTAINER) {
+            return Err(Error::Unsupported(format!("a container whose {kind} namespace is not its pod's")));
+        }
+    }
+    let mut container = ContainerSpec::new(spec, resources, vm_size, root, &Storage::default(), stdio)?;
+    if let Some(pid) = pod::namespace_owner(spec, Pid)? {
+        let owner = number_of(pid)
+            .ok_or(Error::WrongState("the container whose PIDs it is to share is not running"))?;
+        container.container.pids_of = Some(owner);
+    }
+    Ok(container)
+}
+
+fn initial_resources(linux: &Linux) -> Result<Resources> {
+    resources(&linux.resources().clone().unwrap_or_default(), Bandwidth::default())
+}
+
+/// Refuses the storage that annotations can give only to a sandbox with a single container.
+fn refuse_pod_storage(storage: &Storage, vm_size: &VmSize) -> Result<()> {
+    const ADVICE: &str = "in a pod; give it a PersistentVolume, a hostPath or an emptyDir";
+    refuse_unsupported([
+        (
+            *storage != Storage::default(),
+            &format!("volumes, drives and staged directories of its own {ADVICE}"),
+        ),
+        (vm_size.upper.is_on_disk, &format!("an upper on disk {ADVICE}")),
+    ])
+}
