@@ -111,8 +111,9 @@ fn the_server_sees_only_its_shares_and_its_death_stops_the_task() {
 struct HangingFilesystem {
     mount_point: tempfile::TempDir,
     server: Child,
-    /// The kernel's file that counts the requests which the server has not answered.
-    waiting: String,
+    /// A mount of fusectl, the kernel's filesystem that describes each FUSE connection.
+    fusectl: tempfile::TempDir,
+    connection: u32,
 }
 
 impl HangingFilesystem {
@@ -124,7 +125,9 @@ impl HangingFilesystem {
         let mut output = BufReader::new(server.stdout.take().unwrap()).lines();
         assert_eq!(output.next().unwrap().unwrap(), "mounted");
         let connection = rustix::fs::minor(mount_point.path().metadata().unwrap().dev());
-        Self { mount_point, server, waiting: format!("/sys/fs/fuse/connections/{connection}/waiting") }
+        let fusectl = tempfile::tempdir().unwrap();
+        sh(&format!("mount -t fusectl fusectl {}", fusectl.path().display()));
+        Self { mount_point, server, fusectl, connection }
     }
 
     /// Stops the server until the result is dropped.
@@ -134,14 +137,17 @@ impl HangingFilesystem {
     }
 
     fn has_waiting_request(&self) -> bool {
-        fs::read_to_string(&self.waiting).unwrap().trim() != "0"
+        let waiting = self.fusectl.path().join(format!("{}/waiting", self.connection));
+        fs::read_to_string(waiting).unwrap().trim() != "0"
     }
 }
 
 impl Drop for HangingFilesystem {
     fn drop(&mut self) {
         let _ = self.server.kill().and_then(|()| self.server.wait());
-        try_sh(&format!("umount --lazy --no-canonicalize {}", self.mount_point.path().display()));
+        for dir in [&self.mount_point, &self.fusectl] {
+            try_sh(&format!("umount --lazy --no-canonicalize {}", dir.path().display()));
+        }
     }
 }
 
