@@ -65,7 +65,7 @@ mod standby {
 
         // The new shim gives the old guest agent a new network to configure.
         sh("smolder standby web");
-        sandbox.kill_shim();
+        sandbox.make_stored();
         sh(&format!("{NERDCTL} start web"));
         sandbox.assert_shim(Version::WorkingTree);
         assert_eq!(request(), "4");
@@ -96,7 +96,7 @@ mod paused {
         sandbox.assert_knows_secret();
 
         sandbox.task("pause").ok();
-        sandbox.kill_shim();
+        sandbox.make_stored();
         sandbox.start();
         sandbox.assert_knows_secret();
     }
@@ -112,7 +112,7 @@ mod stored {
         sh(&sandbox.exec_command("-d", "echo $$ > /exec.pid; exec sleep 1000000"));
         sandbox.exec("until [ -s /exec.pid ]; do sleep .1; done").ok();
         sandbox.smolder("standby").ok();
-        sandbox.kill_shim();
+        sandbox.make_stored();
         sandbox.keep();
     }
 

@@ -4,6 +4,7 @@
 //! in a variable and nowhere else, so only the same memory can tell the secret again.
 
 use std::ops::Deref;
+use std::path::Path;
 
 use serde_json::Value;
 use smolder_tests::servant::{SERVANT, told};
@@ -94,9 +95,11 @@ impl Sandbox {
     }
 
     /// Kills the shim of a suspended sandbox, which leaves the sandbox stored.
-    pub fn kill_shim(&self) {
-        sh(&format!("kill -KILL {}", self.pids().shim_pid));
-        eventually("containerd has given up the task", || self.status() == "ABSENT");
+    pub fn make_stored(&self) {
+        self.kill_shim();
+        // `ctr task ls` omits the task as soon as its shim is gone, while containerd is still cleaning up.
+        let bundle = format!("/run/containerd/io.containerd.runtime.v2.task/default/{}", self.id);
+        eventually("containerd has removed the task's bundle", || !Path::new(&bundle).exists());
         assert_eq!(self.field("state"), "stored");
     }
 
@@ -117,7 +120,7 @@ impl Sandbox {
     pub fn move_to_new_shim(&self) {
         self.assert_shim(Version::Release);
         self.smolder("standby").ok();
-        self.kill_shim();
+        self.make_stored();
         self.start();
         self.assert_knows_secret();
     }
