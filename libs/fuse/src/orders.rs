@@ -1,7 +1,8 @@
-//! The stream socket on which a server's owner gives it orders.
+//! The control socket: a stream socket on which a server's owner sends it control messages.
 //!
-//! An order is a kind, a number and a file, since a confined server can open none. Its answer is a line
-//! with that number, so an owner that gave up on one order can tell its answer from the next one's.
+//! A message is a [`Kind`], a number and an open file, because a confined server cannot open files itself.
+//! The server answers with one line, which repeats the number. So an owner that has stopped waiting for one
+//! answer can tell that answer from the next.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Write};
@@ -14,79 +15,87 @@ use rustix::net::{
     SendFlags, recvmsg, sendmsg,
 };
 
-/// What is to be done with the file.
+/// What the server is to do with the file of a control message.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
-    /// Its content is replaced with the server's state.
+    /// Replace the file's contents with the server's state.
     Save,
-    /// It has all the gates from now on.
+    /// Replace all path rules with those that are encoded in the file.
     Gate,
-    /// It gets what the gates have refused since the last such order.
+    /// Write to the file the denials since the last report.
     Report,
-    /// The client loses what it has of the mount that it is on.
+    /// Take from the client all nodes, handles and locks on the mount that the file is on.
     Withdraw,
 }
 
+/// A control message: its kind, its number, and the file that came with it.
 pub type ControlMessage = (Kind, u64, Option<File>);
 
-/// So few bytes go whole or not at all.
+/// Sends a control message. It has so few bytes that it is sent whole or not at all.
 pub fn send(socket: impl AsFd, kind: Kind, number: u64, file: Option<&File>) -> io::Result<()> {
+    let fd = file.map(File::as_fd);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (file, mut attached) = (file.map(File::as_fd), SendAncillaryBuffer::new(&mut space));
-    if file.is_some() {
-        attached.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    let mut ancillary = SendAncillaryBuffer::new(&mut space);
+    if fd.is_some() {
+        ancillary.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
     }
-    sendmsg(
-        socket,
-        &[IoSlice::new(&[kind as u8]), IoSlice::new(&number.to_ne_bytes())],
-        &mut attached,
-        SendFlags::NOSIGNAL,
-    )?;
+    let kind = [kind as u8];
+    let number = number.to_ne_bytes();
+    sendmsg(socket, &[IoSlice::new(&kind), IoSlice::new(&number)], &mut ancillary, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
-/// `None` at the socket's end.
+/// Receives a control message. Returns `None` when the owner has closed the socket.
 pub fn receive(socket: impl AsFd) -> io::Result<Option<ControlMessage>> {
+    let mut bytes = [0; 1 + size_of::<u64>()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut bytes, mut attached) = ([0; 9], RecvAncillaryBuffer::new(&mut space));
+    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::WAITALL | RecvFlags::CMSG_CLOEXEC;
     let received =
-        retry_on_intr(|| recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut attached, flags))?;
-    let file = attached.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next().map(File::from),
+        retry_on_intr(|| recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut ancillary, flags))?;
+    let file = ancillary.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut fds) => fds.next().map(File::from),
         _ => None,
     });
+    if received.bytes != bytes.len() {
+        return Ok(None);
+    }
     let [kind, number @ ..] = bytes;
     let kind = [Kind::Save, Kind::Gate, Kind::Report, Kind::Withdraw][usize::from(kind)];
-    Ok((received.bytes == bytes.len()).then(|| (kind, u64::from_ne_bytes(number), file)))
+    Ok(Some((kind, u64::from_ne_bytes(number), file)))
 }
 
-/// How order `number` went, if `line` answers that one.
+/// Returns the result of the control message `number`, if `line` is the answer to that message.
 pub fn outcome(line: &str, number: u64) -> Option<Result<(), &str>> {
-    let (_, error) = line.split_once(' ').filter(|(answered, _)| answered.parse() == Ok(number))?;
+    let (answered, error) = line.split_once(' ')?;
+    if answered.parse() != Ok(number) {
+        return None;
+    }
     Some(if error.is_empty() { Ok(()) } else { Err(error) })
 }
 
-/// The server's end.
+/// The server's end of the control socket.
 pub struct ControlSocket {
     socket: File,
-    /// Keeps a descriptor free for an order's file, as the client may use up all others.
-    spare: Option<File>,
+    /// Reserves a descriptor for the file of the next message, because the client may use up all others.
+    reserved_fd: Option<File>,
 }
 
 impl ControlSocket {
+    /// Takes the server's end of a connected socket.
     pub fn new(socket: File) -> Self {
-        Self { spare: socket.try_clone().ok(), socket }
+        Self { reserved_fd: socket.try_clone().ok(), socket }
     }
 
-    pub(crate) fn next_order(&mut self) -> io::Result<Option<ControlMessage>> {
-        self.spare = None;
+    pub(crate) fn receive(&mut self) -> io::Result<Option<ControlMessage>> {
+        self.reserved_fd = None;
         receive(&self.socket)
     }
 
-    pub(crate) fn answer(&mut self, number: u64, outcome: &io::Result<()>) -> io::Result<()> {
-        self.spare = self.socket.try_clone().ok();
-        let error = outcome.as_ref().err().map(io::Error::to_string).unwrap_or_default();
+    /// Answers the message `number`, whose file must have been closed.
+    pub(crate) fn answer(&mut self, number: u64, result: &io::Result<()>) -> io::Result<()> {
+        self.reserved_fd = self.socket.try_clone().ok();
+        let error = result.as_ref().err().map(io::Error::to_string).unwrap_or_default();
         self.socket.write_all(format!("{number} {error}\n").as_bytes())
     }
 }

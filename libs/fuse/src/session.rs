@@ -1,5 +1,6 @@
-//! Moves bytes between a server and its client, and carries out its owner's orders.
-//! A broken stream ends the session. A failed order is only reported.
+//! The event loop: moves bytes between a server and its client, and carries out control messages.
+//!
+//! A broken stream ends the session. A control message that fails is only reported to its sender.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
@@ -9,18 +10,21 @@ use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
+use crate::error::{ProtocolError, StateError};
 use crate::orders::{ControlSocket, Kind};
 use crate::server::Server;
 use crate::state;
 use crate::wire::Messages;
 
-/// No event tells that another process has given up a lock.
-const LOCK_RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+/// How often the server tries again for a lock that a request waits for. No event tells it that another
+/// process has released a lock.
+const LOCK_RETRY_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
-/// The most bytes of requests, and of replies, to hold for a client that is not reading. A kernel
-/// whose processes are frozen has a dozen requests open at most.
-const MAX_HELD: usize = 16 << 20;
+/// The most bytes of requests, and also of replies, to buffer for a client that is not reading. A kernel
+/// whose processes are frozen has at most a dozen requests in flight.
+const MAX_BUFFERED_BYTES: usize = 16 << 20;
 
+/// A server, with the requests that it has yet to carry out and the replies that it has yet to send.
 pub struct Session {
     server: Server,
     label: String,
@@ -28,60 +32,65 @@ pub struct Session {
     output: Vec<u8>,
 }
 
+/// Which of a session's sources have something to read, or have ended.
+struct Readiness {
+    requests: bool,
+    control: bool,
+}
+
 impl Session {
-    /// `label` says what `root` holds. A state is taken up only under the label it was saved with.
+    /// Makes a session that serves the directory `root`. `label` describes what `root` holds, and a saved
+    /// state can be restored only under the label that it was saved with.
     pub fn new(root: OwnedFd, label: String) -> io::Result<Self> {
         Ok(Self { server: Server::new(root)?, label, input: Messages::default(), output: Vec::new() })
     }
 
-    /// Gives out only numbers above `last`, for a client that still knows those of an earlier server.
+    /// Has the session give out only IDs above `last`, for a client that still has the nodes and handles of
+    /// an earlier server.
     pub fn numbering_after(mut self, last: u64) -> Self {
-        (self.server.nodes.last_id, self.server.files.last_handle) = (last, last);
+        self.server.nodes.set_last_id(last);
+        self.server.handles.set_last_id(last);
         self
     }
 
-    /// Goes on where the server that wrote `saved` was, which must have ended: it holds the locks.
+    /// Makes a session that continues from the state in `saved`. The server that saved the state must have
+    /// ended, or it would still hold the client's locks.
     pub fn restore(root: OwnedFd, label: String, saved: File) -> io::Result<Self> {
         let mut session = Self::new(root, label)?;
         state::restore(&mut session.server, &session.label, saved)?;
         Ok(session)
     }
 
-    /// Serves until `requests` ends. The thread's working directory must be its `/proc/self/fd`,
-    /// through which inodes are opened. Its effective IDs and its umask follow the requests.
-    /// With `orders`, `replies` must not block, or an order would wait for the client.
+    /// Serves the client until `requests` or `control` ends.
+    ///
+    /// The thread's working directory must be its `/proc/self/fd`, through which inodes are opened. The
+    /// server changes the thread's effective IDs and the umask to those of each request's caller. If there is
+    /// a control socket, `replies` must be non-blocking, or a control message could wait for the client.
     pub fn serve(
         mut self,
         requests: &File,
         replies: &File,
-        mut orders: Option<ControlSocket>,
+        mut control: Option<ControlSocket>,
     ) -> io::Result<()> {
         loop {
-            let wanted = |flag, wanted| if wanted { flag } else { PollFlags::empty() };
-            let mut events = vec![
-                PollFd::new(requests, wanted(PollFlags::IN, self.has_room())),
-                PollFd::new(replies, wanted(PollFlags::OUT, !self.output.is_empty())),
-            ];
-            events.extend(orders.as_ref().map(|orders| PollFd::new(orders, PollFlags::IN)));
-            let patience = self.server.locks.has_waiters().then_some(&LOCK_RETRY);
-            retry_on_intr(|| poll(&mut events, patience))?;
-            let [readable, ordered] =
-                [0, 2].map(|n| events.get(n).is_some_and(|event| !event.revents().is_empty()));
-
-            if readable && !self.receive(requests)? {
+            let ready = self.wait(requests, replies, control.as_ref())?;
+            if ready.requests && !self.receive(requests)? {
                 return Ok(());
             }
-            if let Some(orders) = orders.as_mut().filter(|_| ordered) {
-                let Some((kind, number, file)) = orders.next_order()? else { return Ok(()) };
-                let done = match file {
-                    None => Err(io::Error::other("the order came without a file")),
-                    Some(_) if kind == Kind::Save && !self.catch_up(requests)? => {
-                        Err(io::Error::other("too many replies are unread"))
+            if ready.control
+                && let Some(control) = &mut control
+            {
+                let Some((kind, number, file)) = control.receive()? else { return Ok(()) };
+                let result = match file {
+                    None => Err(ProtocolError::NoFile.into()),
+                    Some(_) if kind == Kind::Save && !self.finish_pending_requests(requests)? => {
+                        Err(StateError::TooManyReplies.into())
                     }
-                    Some(file) => self.obey(kind, file),
+                    Some(file) => self.handle_control_message(kind, file),
                 };
-                orders.answer(number, &done)?;
+                control.answer(number, &result)?;
             }
+            // A request is carried out only when all earlier replies are sent, which bounds the output.
             while self.send(replies)?
                 && let Some(message) = self.input.take()?
             {
@@ -92,27 +101,48 @@ impl Session {
         }
     }
 
-    fn obey(&mut self, kind: Kind, mut file: File) -> io::Result<()> {
-        let mut rules = Vec::new();
+    /// Waits until there is something to read, room to write a reply, or a lock to try again for.
+    fn wait(
+        &self,
+        requests: &File,
+        replies: &File,
+        control: Option<&ControlSocket>,
+    ) -> io::Result<Readiness> {
+        let flag_if = |flag, is_wanted| if is_wanted { flag } else { PollFlags::empty() };
+        // Requests are received even while replies wait, so that all of them can be here before a save.
+        let has_room = self.input.buffered_bytes() < MAX_BUFFERED_BYTES;
+        let mut fds = vec![
+            PollFd::new(requests, flag_if(PollFlags::IN, has_room)),
+            PollFd::new(replies, flag_if(PollFlags::OUT, !self.output.is_empty())),
+        ];
+        fds.extend(control.map(|control| PollFd::new(control, PollFlags::IN)));
+        let timeout = self.server.locks.has_waiters().then_some(&LOCK_RETRY_INTERVAL);
+        retry_on_intr(|| poll(&mut fds, timeout))?;
+
+        let is_ready = |index: usize| fds.get(index).is_some_and(|fd| !fd.revents().is_empty());
+        Ok(Readiness { requests: is_ready(0), control: is_ready(2) })
+    }
+
+    fn handle_control_message(&mut self, kind: Kind, mut file: File) -> io::Result<()> {
         match kind {
             Kind::Save => state::save(&mut self.server, &self.label, file),
-            Kind::Gate => file.read_to_end(&mut rules).map(|_| self.server.gates.set(&rules)),
-            Kind::Report => file.write_all(&self.server.gates.take_refused()),
+            Kind::Gate => {
+                let mut rules = Vec::new();
+                file.read_to_end(&mut rules)?;
+                self.server.gates.set_rules(&rules);
+                Ok(())
+            }
+            Kind::Report => file.write_all(&self.server.gates.take_denials()),
             Kind::Withdraw => Ok(self.server.withdraw(file.into())?),
         }
     }
 
-    /// Requests are taken in even while replies wait, so that all can be here before a save.
-    fn has_room(&self) -> bool {
-        self.input.waiting() < MAX_HELD
-    }
-
-    /// False at the stream's end.
+    /// Reads once from the client. Returns false at the end of the stream.
     fn receive(&mut self, requests: &File) -> io::Result<bool> {
         Ok(rustix::io::read(requests, spare_capacity(self.input.space()))? > 0)
     }
 
-    /// True if no reply is left.
+    /// Writes as many replies as the stream takes. Returns whether all have been sent.
     fn send(&mut self, mut replies: &File) -> io::Result<bool> {
         while !self.output.is_empty() {
             match replies.write(&self.output) {
@@ -124,20 +154,22 @@ impl Session {
         Ok(true)
     }
 
-    /// Carries out each request that has arrived, and holds its reply. False if those grow too many.
-    fn catch_up(&mut self, requests: &File) -> io::Result<bool> {
-        while self.output.len() < MAX_HELD {
+    /// Carries out every request that the client has sent, and buffers the replies. Returns false if the
+    /// replies grow too large for that.
+    fn finish_pending_requests(&mut self, requests: &File) -> io::Result<bool> {
+        while self.output.len() < MAX_BUFFERED_BYTES {
             if let Some(message) = self.input.take()? {
                 self.server.handle(message, &mut self.output)?;
-                continue;
-            }
-            let mut event = [PollFd::new(requests, PollFlags::IN)];
-            if retry_on_intr(|| poll(&mut event, Some(&Timespec::default())))? == 0
-                || !self.receive(requests)?
-            {
+            } else if !is_readable(requests)? || !self.receive(requests)? {
                 return Ok(true);
             }
         }
         Ok(false)
     }
+}
+
+/// Returns whether a read of `file` would return at once.
+fn is_readable(file: &File) -> io::Result<bool> {
+    let mut fds = [PollFd::new(file, PollFlags::IN)];
+    Ok(retry_on_intr(|| poll(&mut fds, Some(&Timespec::default())))? > 0)
 }

@@ -1,14 +1,24 @@
-//! FUSE's messages, as of protocol 7.33. Only what the server uses is named.
+//! The messages of FUSE protocol 7.33, and their framing on a byte stream.
+//!
+//! The layouts are those of `<linux/fuse.h>`. Only what the server uses has a name here.
+
+use std::ffi::CStr;
+use std::io;
 
 use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::error::ProtocolError;
+
 /// The most data in one read or write.
 pub const MAX_DATA_BYTES: usize = 256 << 10;
-/// A buffer of this size takes any request from `/dev/fuse`, and no longer message is accepted.
+/// The length of the longest message. A buffer of this size takes any request from `/dev/fuse`.
 pub const MAX_MESSAGE_BYTES: usize = MAX_DATA_BYTES + 4096;
+/// The node ID of the directory that is served.
 pub const ROOT: u64 = 1;
 
+/// The opcodes of requests.
+#[expect(missing_docs, reason = "each is the `FUSE_` constant of the same name")]
 pub mod op {
     pub const LOOKUP: u32 = 1;
     pub const FORGET: u32 = 2;
@@ -50,88 +60,323 @@ pub mod op {
     pub const LSEEK: u32 = 46;
 }
 
-pub mod feature {
+/// The features that `INIT` negotiates. Each is the `FUSE_` constant of the same name.
+pub(crate) mod feature {
     pub const ASYNC_READ: u32 = 1;
     pub const POSIX_LOCKS: u32 = 1 << 1;
-    pub const ATOMIC_TRUNCATE: u32 = 1 << 3;
+    pub const ATOMIC_O_TRUNC: u32 = 1 << 3;
     pub const BIG_WRITES: u32 = 1 << 5;
     pub const DONT_MASK: u32 = 1 << 6;
     pub const FLOCK_LOCKS: u32 = 1 << 10;
-    pub const AUTO_INVALIDATE: u32 = 1 << 12;
-    pub const PARALLEL_DIRECTORIES: u32 = 1 << 18;
+    pub const AUTO_INVAL_DATA: u32 = 1 << 12;
+    pub const PARALLEL_DIROPS: u32 = 1 << 18;
     pub const POSIX_ACL: u32 = 1 << 20;
     pub const MAX_PAGES: u32 = 1 << 22;
-    pub const SERVER_CLEARS_SETID: u32 = 1 << 28;
+    pub const HANDLE_KILLPRIV_V2: u32 = 1 << 28;
 }
 
-macro_rules! messages {
-    ($($name:ident { $($field:ident: $type:ty),* })*) => {$(
-        #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+/// The bits of [`SetattrIn::valid`]. Each is the `FATTR_` constant of the same name.
+pub(crate) mod fattr {
+    pub const MODE: u32 = 1;
+    pub const UID: u32 = 1 << 1;
+    pub const GID: u32 = 1 << 2;
+    pub const SIZE: u32 = 1 << 3;
+    pub const ATIME: u32 = 1 << 4;
+    pub const MTIME: u32 = 1 << 5;
+    pub const FH: u32 = 1 << 6;
+    pub const ATIME_NOW: u32 = 1 << 7;
+    pub const MTIME_NOW: u32 = 1 << 8;
+    pub const KILL_SUIDGID: u32 = 1 << 11;
+}
+
+/// The flags of single requests. Each is the `FUSE_` constant of the same name.
+pub(crate) mod flag {
+    pub const GETATTR_FH: u32 = 1;
+    pub const OPEN_KILL_SUIDGID: u32 = 1;
+    pub const WRITE_CACHE: u32 = 1;
+    pub const WRITE_KILL_SUIDGID: u32 = 1 << 2;
+    pub const FSYNC_FDATASYNC: u32 = 1;
+    pub const LK_FLOCK: u32 = 1;
+}
+
+/// Gives each struct C's layout, and lets it be read from bytes and written as bytes.
+macro_rules! plain_structs {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Copy, Default, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
         #[repr(C)]
-        pub struct $name { $(pub $field: $type),* }
+        $item
     )*};
 }
-pub(crate) use messages;
+pub(crate) use plain_structs;
 
-messages! {
-    Request { length: u32, opcode: u32, unique: u64, node: u64, uid: u32, gid: u32, pid: u32, unused: u32 }
-    Reply { length: u32, error: i32, unique: u64 }
-    Init { major: u32, minor: u32, read_ahead: u32, features: u32 }
-    InitOut { init: Init, background: u16, congestion: u16, write: u32, tick: u32, pages: u32, unused: [u32; 8] }
-    Attributes {
-        inode: u64, size: u64, blocks: u64, seconds: [i64; 3], nanos: [u32; 3], mode: u32, links: u32,
-        uid: u32, gid: u32, device: u32, block_size: u32, unused: u32
+plain_structs! {
+    /// The header of a request: `fuse_in_header`.
+    pub struct Request {
+        /// The length of the request, with this header.
+        pub length: u32,
+        /// One of [`op`].
+        pub opcode: u32,
+        /// The request's ID, which its reply repeats.
+        pub unique: u64,
+        /// The ID of the node that the request is about.
+        pub node: u64,
+        /// The user of the calling process.
+        pub uid: u32,
+        /// The group of the calling process.
+        pub gid: u32,
+        /// The calling process.
+        pub pid: u32,
+        /// Fields that the server ignores.
+        pub unused: u32,
     }
-    AttributesOut { valid: u64, unused: u64, attributes: Attributes }
-    EntryOut { node: u64, generation: u64, valid: [u64; 2], unused: u64, attributes: Attributes }
-    Change {
-        valid: u32, padding: u32, handle: u64, size: u64, owner: u64, seconds: [i64; 3], nanos: [u32; 3],
-        mode: u32, unused: u32, uid: u32, gid: u32, unused_too: u32
+
+    /// The header of a reply: `fuse_out_header`.
+    pub struct Reply {
+        /// The length of the reply, with this header.
+        pub length: u32,
+        /// Zero, or a negated errno.
+        pub error: i32,
+        /// The ID of the request that is answered.
+        pub unique: u64,
     }
-    Open { flags: u32, open_flags: u32 }
-    OpenOut { handle: u64, unused: u64 }
-    Create { flags: u32, mode: u32, umask: u32, open_flags: u32 }
-    MakeNode { mode: u32, device: u32, umask: u32, unused: u32 }
-    Transfer { handle: u64, offset: u64, size: u32, own_flags: u32, owner: u64, flags: u32, unused: u32 }
-    Release { handle: u64, unused: u64, owner: u64 }
-    Range { start: u64, end: u64, kind: i32, pid: u32 }
-    Lock { handle: u64, owner: u64, range: Range, is_flock: u32, unused: u32 }
-    DirectoryEntry { inode: u64, next: u64, length: u32, kind: u32 }
-    Usage { counts: [u64; 5], block_size: u32, longest_name: u32, fragment_size: u32, unused: [u32; 7] }
+
+    /// The body of `SETATTR`: `fuse_setattr_in`.
+    pub struct SetattrIn {
+        /// The `FATTR_` bits that say which of the other fields apply.
+        pub valid: u32,
+        /// Padding.
+        pub padding: u32,
+        /// The open file through which the change is made, as by `ftruncate`.
+        pub handle: u64,
+        /// The new length.
+        pub size: u64,
+        /// The caller's ID as an owner of locks.
+        pub lock_owner: u64,
+        /// The seconds of the new times of access, modification and change.
+        pub seconds: [i64; 3],
+        /// The nanoseconds of those three times.
+        pub nanos: [u32; 3],
+        /// The new mode.
+        pub mode: u32,
+        /// Padding.
+        pub unused4: u32,
+        /// The new owner.
+        pub uid: u32,
+        /// The new group.
+        pub gid: u32,
+        /// Padding.
+        pub unused5: u32,
+    }
+
+    /// The start of the body of `CREATE`: `fuse_create_in`. The new file's name follows.
+    pub struct CreateIn {
+        /// The flags of `open(2)`.
+        pub flags: u32,
+        /// The mode that the caller asked for.
+        pub mode: u32,
+        /// The caller's umask.
+        pub umask: u32,
+        /// The `FUSE_OPEN_` flags.
+        pub open_flags: u32,
+    }
+
+    /// The body of `READ` and `READDIR`, and the start of the body of `WRITE`: `fuse_read_in` and
+    /// `fuse_write_in`, which have one layout.
+    pub struct ReadWriteIn {
+        /// The open file.
+        pub handle: u64,
+        /// The position in the file, or the cookie of a directory's entry.
+        pub offset: u64,
+        /// The number of bytes.
+        pub size: u32,
+        /// The `FUSE_READ_` or `FUSE_WRITE_` flags.
+        pub fuse_flags: u32,
+        /// The caller's ID as an owner of locks.
+        pub lock_owner: u64,
+        /// The flags that the caller's descriptor has, such as `O_APPEND`.
+        pub flags: u32,
+        /// Padding.
+        pub unused: u32,
+    }
+
+    /// A lock on a range of bytes: `fuse_file_lock`.
+    pub struct FileLock {
+        /// The first byte.
+        pub start: u64,
+        /// The last byte.
+        pub end: u64,
+        /// `F_RDLCK`, `F_WRLCK` or `F_UNLCK`.
+        pub kind: i32,
+        /// The process that has the lock. The server neither uses nor reports it.
+        pub pid: u32,
+    }
+
+    /// The body of `GETLK`, `SETLK` and `SETLKW`: `fuse_lk_in`.
+    pub struct LockIn {
+        /// The open file.
+        pub handle: u64,
+        /// The caller's ID as an owner of locks.
+        pub owner: u64,
+        /// The lock that is wanted.
+        pub range: FileLock,
+        /// Has `FUSE_LK_FLOCK` for a lock of `flock(2)`, and not for one of `fcntl(2)`.
+        pub flags: u32,
+        /// Padding.
+        pub unused: u32,
+    }
+
+    /// The start of `fuse_init_in` and of `fuse_init_out`.
+    pub(crate) struct Init {
+        pub major: u32,
+        pub minor: u32,
+        pub max_readahead: u32,
+        pub features: u32,
+    }
+
+    /// `fuse_init_out`.
+    pub(crate) struct InitOut {
+        pub init: Init,
+        pub max_background: u16,
+        pub congestion_threshold: u16,
+        pub max_write: u32,
+        pub time_granularity: u32,
+        /// `max_pages`, with `map_alignment` in its upper half.
+        pub max_pages: u32,
+        pub unused: [u32; 8],
+    }
+
+    /// `fuse_attr`. The three times are those of access, modification and change.
+    pub(crate) struct Attr {
+        pub inode: u64,
+        pub size: u64,
+        pub blocks: u64,
+        pub seconds: [i64; 3],
+        pub nanos: [u32; 3],
+        pub mode: u32,
+        pub nlink: u32,
+        pub uid: u32,
+        pub gid: u32,
+        pub rdev: u32,
+        pub block_size: u32,
+        pub unused: u32,
+    }
+
+    /// `fuse_attr_out`.
+    pub(crate) struct AttrOut {
+        /// For how long the client may cache the attributes.
+        pub valid_seconds: u64,
+        pub unused: u64,
+        pub attr: Attr,
+    }
+
+    /// `fuse_entry_out`.
+    pub(crate) struct EntryOut {
+        pub node: u64,
+        pub generation: u64,
+        /// For how long the client may cache the name, and the attributes.
+        pub valid_seconds: [u64; 2],
+        pub unused: u64,
+        pub attr: Attr,
+    }
+
+    /// `fuse_open_in`.
+    pub(crate) struct OpenIn {
+        pub flags: u32,
+        pub open_flags: u32,
+    }
+
+    /// `fuse_open_out`.
+    pub(crate) struct OpenOut {
+        pub handle: u64,
+        pub unused: u64,
+    }
+
+    /// `fuse_mknod_in`.
+    pub(crate) struct MknodIn {
+        pub mode: u32,
+        pub rdev: u32,
+        pub umask: u32,
+        pub unused: u32,
+    }
+
+    /// `fuse_mkdir_in`.
+    pub(crate) struct MkdirIn {
+        pub mode: u32,
+        pub umask: u32,
+    }
+
+    /// `fuse_flush_in`.
+    pub(crate) struct FlushIn {
+        pub handle: u64,
+        pub unused: u64,
+        pub lock_owner: u64,
+    }
+
+    /// `fuse_dirent`. The name follows, padded to a multiple of eight bytes.
+    pub(crate) struct Dirent {
+        pub inode: u64,
+        /// The cookie with which a listing goes on after this entry.
+        pub next_offset: u64,
+        pub name_length: u32,
+        pub kind: u32,
+    }
+
+    /// `fuse_statfs_out`.
+    pub(crate) struct StatfsOut {
+        pub blocks: u64,
+        pub free_blocks: u64,
+        pub available_blocks: u64,
+        pub inodes: u64,
+        pub free_inodes: u64,
+        pub block_size: u32,
+        pub max_name_length: u32,
+        pub fragment_size: u32,
+        pub unused: [u32; 7],
+    }
 }
 
-impl Open {
-    /// A kernel asks for that only when it truncates.
-    pub(crate) fn clears_setid(&self) -> bool {
-        self.open_flags & 1 != 0
+impl OpenIn {
+    /// Returns whether the open is to clear the set-ID bits. A kernel asks for that only when it truncates.
+    pub fn clears_setid(self) -> bool {
+        self.open_flags & flag::OPEN_KILL_SUIDGID != 0
     }
 }
 
-/// What is left of a request. One that is too short is an error, like any other bad argument.
+/// The part of a message that has not been read yet. Reading past its end is `EINVAL`, like any other bad
+/// argument.
+#[derive(Clone, Copy)]
 pub struct Body<'a>(pub &'a [u8]);
 
 impl<'a> Body<'a> {
+    /// Reads a value of a fixed size.
     pub fn take<T: FromBytes>(&mut self) -> Result<T> {
         let (value, rest) = T::read_from_prefix(self.0).or(Err(Errno::INVAL))?;
         self.0 = rest;
         Ok(value)
     }
 
-    pub fn text(&mut self) -> Result<&'a std::ffi::CStr> {
-        let text = std::ffi::CStr::from_bytes_until_nul(self.0).or(Err(Errno::INVAL))?;
-        self.0 = &self.0[text.count_bytes() + 1..];
-        Ok(text)
+    /// Reads a string that ends with a NUL.
+    pub(crate) fn string(&mut self) -> Result<&'a CStr> {
+        let string = CStr::from_bytes_until_nul(self.0).or(Err(Errno::INVAL))?;
+        self.0 = &self.0[string.count_bytes() + 1..];
+        Ok(string)
     }
 
-    /// The name of one entry of a directory, which can lead nowhere else.
-    pub fn name(&mut self) -> Result<&'a std::ffi::CStr> {
-        let name = self.text()?;
-        let leaves = matches!(name.to_bytes(), b"" | b"." | b"..") || name.to_bytes().contains(&b'/');
-        if leaves { Err(Errno::INVAL) } else { Ok(name) }
+    /// Reads the name of one entry of a directory. A name that could lead anywhere else is refused.
+    pub(crate) fn name(&mut self) -> Result<&'a CStr> {
+        let name = self.string()?;
+        let leads_elsewhere =
+            matches!(name.to_bytes(), b"" | b"." | b"..") || name.to_bytes().contains(&b'/');
+        if leads_elsewhere { Err(Errno::INVAL) } else { Ok(name) }
     }
 }
 
-/// Appends a whole reply to `output`.
+/// Returns a value as the body of a reply.
+pub(crate) fn encode(value: impl IntoBytes + Immutable) -> Vec<u8> {
+    value.as_bytes().into()
+}
+
+/// Appends to `output` the whole reply to the request `unique`.
 pub fn reply(output: &mut Vec<u8>, unique: u64, result: Result<&[u8]>) {
     let body = result.unwrap_or_default();
     let length = u32::try_from(size_of::<Reply>() + body.len()).expect("replies are bounded");
@@ -140,46 +385,60 @@ pub fn reply(output: &mut Vec<u8>, unique: u64, result: Result<&[u8]>) {
     output.extend_from_slice(body);
 }
 
-/// The answer to a kernel's first request: those of the `wanted` features that it offers.
+/// Returns the body of the reply to `INIT`, which is a kernel's first request. Of the features that the
+/// kernel offers, the reply takes the `wanted` ones and those that every server here has.
 pub fn negotiate(mut body: Body, wanted: u32) -> Result<Vec<u8>> {
+    const ALWAYS: u32 = feature::ASYNC_READ
+        | feature::ATOMIC_O_TRUNC
+        | feature::BIG_WRITES
+        | feature::MAX_PAGES
+        | feature::AUTO_INVAL_DATA
+        | feature::PARALLEL_DIROPS;
     let offer: Init = body.take()?;
-    let always = feature::ASYNC_READ | feature::ATOMIC_TRUNCATE | feature::BIG_WRITES | feature::MAX_PAGES;
-    let features =
-        offer.features & (wanted | always | feature::AUTO_INVALIDATE | feature::PARALLEL_DIRECTORIES);
-    let write = u32::try_from(MAX_DATA_BYTES).expect("it is small");
-    let init = Init { major: 7, minor: 33, features, ..offer };
-    Ok(InitOut { init, write, tick: 1, pages: write / 4096, ..InitOut::default() }.as_bytes().into())
+    let max_write = u32::try_from(MAX_DATA_BYTES).expect("256 KiB fits in a u32");
+    Ok(encode(InitOut {
+        init: Init { major: 7, minor: 33, features: offer.features & (wanted | ALWAYS), ..offer },
+        max_write,
+        time_granularity: 1,
+        max_pages: max_write / 4096,
+        ..InitOut::default()
+    }))
 }
 
-/// Requests or replies on a byte stream. Each begins with its length.
+/// Splits a byte stream into requests, or into replies. Each of those begins with its length.
 #[derive(Default)]
 pub struct Messages {
     bytes: Vec<u8>,
+    /// The number of bytes at the start of `bytes` that have been taken.
     taken: usize,
 }
 
 impl Messages {
-    /// A vector to append received bytes to, with spare capacity for them.
+    /// Returns the vector to append received bytes to, with spare capacity for them.
     pub fn space(&mut self) -> &mut Vec<u8> {
         self.bytes.drain(..std::mem::take(&mut self.taken));
         self.bytes.reserve(64 << 10);
         &mut self.bytes
     }
 
-    /// How many bytes are yet to be taken.
-    pub(crate) fn waiting(&self) -> usize {
+    /// Returns how many received bytes have not been taken yet.
+    pub(crate) fn buffered_bytes(&self) -> usize {
         self.bytes.len() - self.taken
     }
 
-    /// After an impossible length, no later message can be found.
-    pub fn take(&mut self) -> std::io::Result<Option<&[u8]>> {
+    /// Takes the next message, if all of it has been received. An error ends the stream, because no later
+    /// message can be found after an impossible length.
+    pub fn take(&mut self) -> io::Result<Option<&[u8]>> {
         let rest = &self.bytes[self.taken..];
-        let Some(length) = rest.first_chunk().map(|length| u32::from_ne_bytes(*length) as usize) else {
-            return Ok(None);
-        };
+        let Some(&length) = rest.first_chunk() else { return Ok(None) };
+        let length = u32::from_ne_bytes(length) as usize;
         if !(size_of::<Reply>()..=MAX_MESSAGE_BYTES).contains(&length) {
-            return Err(std::io::Error::other(format!("a FUSE message cannot have {length} bytes")));
+            return Err(ProtocolError::Length(length).into());
         }
-        Ok(rest.get(..length).inspect(|_| self.taken += length))
+        let message = rest.get(..length);
+        if message.is_some() {
+            self.taken += length;
+        }
+        Ok(message)
     }
 }

@@ -1,94 +1,139 @@
-//! `smolder-shares-1`: that line, a head, records that each follow a tag, and a checksum of it all.
-//! Nodes come before handles, and those before locks. Numbers are in the host's byte order, as the
-//! guest's memory is.
+//! The format `smolder-shares-1`.
+//!
+//! A file is the line `smolder-shares-1`, a [`Header`], records that each follow a [`tag`], and a checksum of
+//! all that. Nodes come before handles, and handles before locks. A list is its length and then its items.
+//! Numbers are in the host's byte order, as the guest's memory is.
 
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, Write};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::wire::messages;
+use crate::error::StateError;
+use crate::wire::plain_structs;
 
-const NAME: &str = "smolder-shares-";
+/// The first line is these two together.
+const MAGIC: &str = "smolder-shares-";
 const VERSION: &str = "1\n";
 
+const FNV_OFFSET_BASIS: u64 = 0xcbf2_9ce4_8422_2325;
+const FNV_PRIME: u64 = 0x100_0000_01b3;
+
+/// The byte that says what kind of record follows.
 pub mod tag {
     pub const NODE: u8 = 1;
     pub const HANDLE: u8 = 2;
     pub const OWNER: u8 = 3;
 }
 
-// A head is followed by the label, a node by its path, and an owner by its handles and its ranges.
-// Each of those is a list, which begins with its length.
-messages! {
-    Head { last_node: u64, last_handle: u64 }
-    SavedNode { id: u64, lookups: u64, shown: u64, place: u32, kind: u32 }
-    SavedHandle { id: u64, node: u64, flags: u32, flock: i32, error: i32, unused: u32 }
-    SavedOwner { node: u64, owner: u64 }
+plain_structs! {
+    /// The highest IDs that have been given out. The label follows, as a list of bytes.
+    pub struct Header {
+        pub last_node: u64,
+        pub last_handle: u64,
+    }
+
+    /// A node. Its path from the root follows, as a list of bytes.
+    pub struct SavedNode {
+        pub id: u64,
+        pub lookups: u64,
+        /// The inode number that the client sees.
+        pub client_number: u64,
+        /// The index of the inode's device, which is part of that number.
+        pub device_index: u32,
+        /// The bits of the inode's mode that give its type.
+        pub kind: u32,
+    }
+
+    /// A handle.
+    pub struct SavedHandle {
+        pub id: u64,
+        pub node: u64,
+        pub flags: u32,
+        pub flock: i32,
+        /// The errno with which every use of the handle fails, or 0.
+        pub error: i32,
+        pub unused: u32,
+    }
+
+    /// An owner of record locks on a node. The list of its handles follows, and then that of its ranges.
+    pub struct SavedOwner {
+        pub node: u64,
+        pub owner: u64,
+    }
 }
 
-const EMPTY_SUM: u64 = 0xcbf2_9ce4_8422_2325;
-
-/// FNV-1a.
-fn checksum(sum: u64, bytes: &[u8]) -> u64 {
-    bytes.iter().fold(sum, |sum, &byte| (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+/// Adds `bytes` to an FNV-1a checksum.
+fn update_checksum(checksum: u64, bytes: &[u8]) -> u64 {
+    bytes.iter().fold(checksum, |checksum, &byte| (checksum ^ u64::from(byte)).wrapping_mul(FNV_PRIME))
 }
 
-pub fn damaged(cause: &str) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, format!("the saved state is damaged: {cause}"))
-}
-
+/// Writes a state, and keeps its checksum.
 pub struct Writer<W: Write> {
-    to: BufWriter<W>,
-    sum: u64,
+    output: BufWriter<W>,
+    checksum: u64,
 }
 
 impl<W: Write> Writer<W> {
-    pub fn new(to: W) -> io::Result<Self> {
-        let mut writer = Self { to: BufWriter::with_capacity(64 << 10, to), sum: EMPTY_SUM };
-        writer.put(NAME)?.put(VERSION)?;
+    /// Writes the first line.
+    pub fn new(output: W) -> io::Result<Self> {
+        let mut writer =
+            Self { output: BufWriter::with_capacity(64 << 10, output), checksum: FNV_OFFSET_BASIS };
+        writer.write(MAGIC)?;
+        writer.write(VERSION)?;
         Ok(writer)
     }
 
-    pub fn put(&mut self, value: &(impl IntoBytes + Immutable + ?Sized)) -> io::Result<&mut Self> {
-        self.sum = checksum(self.sum, value.as_bytes());
-        self.to.write_all(value.as_bytes())?;
-        Ok(self)
+    pub fn write(&mut self, value: &(impl IntoBytes + Immutable + ?Sized)) -> io::Result<()> {
+        self.checksum = update_checksum(self.checksum, value.as_bytes());
+        self.output.write_all(value.as_bytes())
     }
 
-    pub fn list(&mut self, values: &[impl IntoBytes + Immutable]) -> io::Result<&mut Self> {
-        self.put(&(values.len() as u64))?.put(values)
+    pub fn write_record(&mut self, tag: u8, record: &(impl IntoBytes + Immutable)) -> io::Result<()> {
+        self.write(&tag)?;
+        self.write(record)
     }
 
+    pub fn write_list(&mut self, items: &[impl IntoBytes + Immutable]) -> io::Result<()> {
+        self.write(&(items.len() as u64))?;
+        self.write(items)
+    }
+
+    /// Writes the checksum, and flushes the output.
     pub fn finish(mut self) -> io::Result<()> {
-        self.to.write_all(self.sum.as_bytes())?;
-        self.to.flush()
+        self.output.write_all(self.checksum.as_bytes())?;
+        self.output.flush()
     }
 }
 
+/// Reads a state. It holds the bytes that have not been read yet.
 pub struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
-    pub fn new(file: &'a [u8]) -> io::Result<Self> {
-        let (summed, sum) = file.split_last_chunk().ok_or_else(|| damaged("it is cut short"))?;
-        let named = summed.strip_prefix(NAME.as_bytes()).ok_or_else(|| damaged("it has no header"))?;
-        let records = named.strip_prefix(VERSION.as_bytes()).ok_or_else(|| {
-            io::Error::other("the saved state is damaged, or in the format of a later version of Smolder")
-        })?;
-        let intact = checksum(EMPTY_SUM, summed) == u64::from_ne_bytes(*sum);
-        if intact { Ok(Self(records)) } else { Err(damaged("its checksum is wrong")) }
+    /// Checks the first line and the checksum of a whole file.
+    pub fn new(file: &'a [u8]) -> Result<Self, StateError> {
+        let (contents, checksum) = file.split_last_chunk().ok_or(StateError::Damaged("it is cut short"))?;
+        let after_magic =
+            contents.strip_prefix(MAGIC.as_bytes()).ok_or(StateError::Damaged("it has no header"))?;
+        let records = after_magic.strip_prefix(VERSION.as_bytes()).ok_or(StateError::UnknownVersion)?;
+        if update_checksum(FNV_OFFSET_BASIS, contents) != u64::from_ne_bytes(*checksum) {
+            return Err(StateError::Damaged("its checksum is wrong"));
+        }
+        Ok(Self(records))
     }
 
-    pub fn tag(&mut self) -> Option<u8> {
+    /// Reads the tag of the next record. Returns `None` after the last record.
+    pub fn read_tag(&mut self) -> Option<u8> {
         self.0.split_off_first().copied()
     }
 
-    pub fn take<T: FromBytes>(&mut self) -> io::Result<T> {
-        let (value, rest) = T::read_from_prefix(self.0).map_err(|_| damaged("a record is cut short"))?;
+    pub fn read<T: FromBytes>(&mut self) -> Result<T, StateError> {
+        let (value, rest) =
+            T::read_from_prefix(self.0).or(Err(StateError::Damaged("a record is cut short")))?;
         self.0 = rest;
         Ok(value)
     }
 
-    pub fn list<T: FromBytes>(&mut self) -> io::Result<Vec<T>> {
-        (0..self.take::<u64>()?).map(|_| self.take()).collect()
+    pub fn read_list<T: FromBytes>(&mut self) -> Result<Vec<T>, StateError> {
+        (0..self.read::<u64>()?).map(|_| self.read()).collect()
     }
 }

@@ -1,7 +1,8 @@
-//! What a client's kernel holds of a server (nodes, handles and locks), in a file.
+//! Saves and restores what the client's kernel holds of a server: its nodes, handles and locks.
 //!
-//! An inode is known there by its path and type, since no number of it outlasts a reboot. One that
-//! is not found again is left out, which makes it stale: its ID is never given out again.
+//! The saved state knows an inode by its path and its type, because none of an inode's numbers outlasts a
+//! reboot. A node that is not found again is left out of the restored state. That makes the node stale for
+//! good, since its ID is never given out again.
 
 mod format;
 mod restore;

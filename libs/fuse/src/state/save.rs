@@ -1,82 +1,114 @@
-//! Writes a server's state, and changes nothing of it. After a failure the file reads as damaged.
+//! Writes a server's state to a file. The server goes on as it was.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Seek};
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{AtFlags, CWD, StatxFlags, readlinkat, statx};
+use rustix::fs::{AtFlags, StatxFlags, statx};
 
-use super::format::{Head, SavedHandle, SavedNode, SavedOwner, Writer, tag};
-use crate::nodes::{Identity, path_of};
+use super::format::{Header, SavedHandle, SavedNode, SavedOwner, Writer, tag};
+use crate::handles::Handles;
+use crate::locks::Locks;
+use crate::nodes::{Identity, current_path, possible_paths};
 use crate::server::Server;
 use crate::wire::ROOT;
 
+/// Replaces the contents of `file` with the server's state. After a failure, the file reads as damaged.
 pub fn save(server: &mut Server, label: &str, mut file: File) -> io::Result<()> {
-    let Server { nodes, files, locks, numbers, .. } = server;
-    // ext4 flushes a file that was truncated to nothing, when it is closed.
+    // An empty file is not truncated: ext4 flushes a file that was truncated to nothing when it is closed.
     if file.metadata()?.len() > 0 {
         file.set_len(0)?;
     }
     file.rewind()?;
-    let mut writer = Writer::new(file)?;
-    writer.put(&Head { last_node: nodes.last_id, last_handle: files.last_handle })?.list(label.as_bytes())?;
 
-    // A file with several names may have lost that of its node, and still have the one it was opened by.
-    let mut opened = HashMap::<u64, Vec<&OwnedFd>>::new();
-    for (_, handle) in files.all() {
-        opened.entry(handle.node).or_default().extend(&handle.file);
-    }
-    let root = Root::new(&nodes.get(ROOT)?.fd)?;
-    for (id, node) in nodes.all().filter(|&(id, _)| id != ROOT) {
-        let mut names = [&node.fd].into_iter().chain(opened.get(&id).into_iter().flatten().copied());
-        let Some(path) = names.find_map(|fd| root.path_to(fd, node.identity)) else { continue };
-        let Identity { device, inode, .. } = node.identity;
-        let (shown, place) = (numbers.shown(device, inode), numbers.place(device));
-        let saved = SavedNode { id, lookups: node.lookups, shown, place, kind: node.kind.as_raw_mode() };
-        writer.put(&tag::NODE)?.put(&saved)?.list(&path)?;
-    }
-    for (id, handle) in files.all() {
-        let error = handle.file.as_ref().err().map_or(0, |error| error.raw_os_error());
-        let (node, flags, flock) = (handle.node, handle.flags.bits(), handle.flock);
-        writer.put(&tag::HANDLE)?.put(&SavedHandle { id, node, flags, flock, error, unused: 0 })?;
-    }
-    for (node, owner, held) in locks.all() {
-        writer.put(&tag::OWNER)?.put(&SavedOwner { node, owner })?.list(&held.handles)?.list(&held.ranges)?;
-    }
+    let mut writer = Writer::new(file)?;
+    writer.write(&Header { last_node: server.nodes.last_id(), last_handle: server.handles.last_id() })?;
+    writer.write_list(label.as_bytes())?;
+    save_nodes(&mut writer, server)?;
+    save_handles(&mut writer, &server.handles)?;
+    save_locks(&mut writer, &server.locks)?;
     writer.finish()
 }
 
-struct Root<'a> {
-    fd: &'a OwnedFd,
-    prefix: Vec<u8>,
+/// Saves each node that still has a path from the root.
+fn save_nodes(writer: &mut Writer<File>, server: &mut Server) -> io::Result<()> {
+    // A file with several names may have lost its node's name, and still have one that it was opened by.
+    let mut open_files = HashMap::<u64, Vec<&OwnedFd>>::new();
+    for (_, handle) in server.handles.iter() {
+        open_files.entry(handle.node).or_default().extend(&handle.file);
+    }
+
+    let root = Root::new(&server.nodes.get(ROOT)?.fd)?;
+    for (id, node) in server.nodes.iter().filter(|&(id, _)| id != ROOT) {
+        let mut fds = [&node.fd].into_iter().chain(open_files.get(&id).into_iter().flatten().copied());
+        let Some(path) = fds.find_map(|fd| root.path_to(fd, node.identity)) else { continue };
+        let Identity { device, inode, .. } = node.identity;
+        let saved = SavedNode {
+            id,
+            lookups: node.lookups,
+            client_number: server.inode_numbers.client_number(device, inode),
+            device_index: server.inode_numbers.device_index(device),
+            kind: node.kind.as_raw_mode(),
+        };
+        writer.write_record(tag::NODE, &saved)?;
+        writer.write_list(&path)?;
+    }
+    Ok(())
 }
 
-/// The kernel keeps this up to date through every rename.
-fn whereabouts(fd: &OwnedFd) -> io::Result<Vec<u8>> {
-    Ok(readlinkat(CWD, path_of(fd), [])?.into_bytes())
+fn save_handles(writer: &mut Writer<File>, handles: &Handles) -> io::Result<()> {
+    for (id, handle) in handles.iter() {
+        let saved = SavedHandle {
+            id,
+            node: handle.node,
+            flags: handle.flags.bits(),
+            flock: handle.flock,
+            error: handle.file.as_ref().err().map_or(0, |error| error.raw_os_error()),
+            unused: 0,
+        };
+        writer.write_record(tag::HANDLE, &saved)?;
+    }
+    Ok(())
+}
+
+fn save_locks(writer: &mut Writer<File>, locks: &Locks) -> io::Result<()> {
+    for (node, owner, owner_locks) in locks.iter() {
+        writer.write_record(tag::OWNER, &SavedOwner { node, owner })?;
+        writer.write_list(&owner_locks.handles)?;
+        writer.write_list(&owner_locks.ranges)?;
+    }
+    Ok(())
+}
+
+/// The served directory, from which the paths of nodes start.
+struct Root<'a> {
+    fd: &'a OwnedFd,
+    /// The directory's absolute path, with a closing slash.
+    prefix: Vec<u8>,
 }
 
 impl<'a> Root<'a> {
     fn new(fd: &'a OwnedFd) -> io::Result<Self> {
-        let mut prefix = whereabouts(fd)?;
+        let mut prefix = current_path(fd)?;
         if !prefix.ends_with(b"/") {
             prefix.push(b'/');
         }
         Ok(Self { fd, prefix })
     }
 
-    /// The kernel also names what is unlinked, unmounted or moved out of a share, and such a path
-    /// may lead to another file. And it calls a shared file deleted when the host has replaced it,
-    /// though it is still mounted here. So only a look tells.
+    /// Returns the path from the root to the file of `fd`, if there still is one.
+    ///
+    /// The path that the kernel reports must be looked up to be sure. The kernel also reports a path for a
+    /// file that was unlinked, unmounted or moved out of a share, and that path may lead to another file. And
+    /// it calls a shared file deleted when the host has replaced it, although the file is still mounted here.
     fn path_to(&self, fd: &OwnedFd, identity: Identity) -> Option<Vec<u8>> {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
-        let leads_there = |path: &&[u8]| {
+        let leads_to_file = |path: &&[u8]| {
             statx(self.fd, *path, flags, StatxFlags::INO | StatxFlags::MNT_ID)
-                .is_ok_and(|status| Identity::of(&status) == identity)
+                .is_ok_and(|metadata| Identity::of(&metadata) == identity)
         };
-        let whole = whereabouts(fd).ok()?;
-        let path = whole.strip_prefix(&self.prefix[..])?;
-        [Some(path), path.strip_suffix(b" (deleted)")].into_iter().flatten().find(leads_there).map(Vec::from)
+        let absolute = current_path(fd).ok()?;
+        possible_paths(absolute.strip_prefix(&self.prefix[..])?).find(leads_to_file).map(Vec::from)
     }
 }
