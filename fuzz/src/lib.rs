@@ -1,21 +1,26 @@
-//! Fuzz targets. `hack/fuzz` runs them under libFuzzer, and `cargo test` briefly without it.
+//! Fuzz targets. `hack/fuzz` runs them under libFuzzer, and `cargo test` runs them briefly without it.
 //!
-//! An input is a short recipe from which its target builds the real thing, with lengths and checksums
-//! that hold, so that changes to it reach what lies behind those. A target panics if a property fails.
+//! An input is a short recipe, from which its target builds the real thing with correct lengths and
+//! checksums. So a mutation of the recipe reaches the code that lies behind those checks. A target panics
+//! if a property does not hold.
+#![deny(missing_docs)]
 
 mod annotations;
 mod files;
 mod import;
 mod layers;
+mod recipe;
 
+/// One fuzz target.
 pub struct Target {
-    /// Returns whether all of the input was accepted.
+    /// Runs one input, and returns whether the code under test accepted all of it.
     pub run: fn(&[u8]) -> bool,
-    /// Each of them is.
+    /// Returns the inputs from which fuzzing starts. The code under test accepts each of them.
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
 impl Target {
+    /// Returns the target that `hack/fuzz` knows by this name.
     pub fn named(name: &str) -> Option<Self> {
         Some(match name {
             "annotations" => Self { run: annotations::run, seeds: annotations::seeds },
@@ -27,47 +32,39 @@ impl Target {
     }
 }
 
-fn lines(input: &[u8]) -> impl Iterator<Item = &[u8]> {
-    input.split(|&byte| byte == b'\n')
-}
-
-/// A line's first fields, which are separated by `|`. Those that it lacks are empty.
-fn fields<const N: usize>(line: &[u8]) -> [&[u8]; N] {
-    let mut fields = line.splitn(N, |&byte| byte == b'|');
-    std::array::from_fn(|_| fields.next().unwrap_or_default())
-}
-
-fn number<T: std::str::FromStr + Default>(field: &[u8]) -> T {
-    str::from_utf8(field).ok().and_then(|digits| digits.parse().ok()).unwrap_or_default()
-}
-
-/// Overwrites as much as fits, from `at` modulo the length.
-fn patch(bytes: &mut [u8], at: usize, with: &[u8]) {
-    let at = at.checked_rem(bytes.len()).unwrap_or(0);
-    bytes[at..].iter_mut().zip(with).for_each(|(old, new)| *old = *new);
-}
-
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use std::sync::Mutex;
 
+    use super::Target;
+    use crate::recipe::patch;
+
+    /// Keeps the targets from running at once. Until its exec, a child process of `import` has all of this
+    /// process's descriptors, and so would keep the locks that `files` has released.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+
+    /// Returns `seed` with up to three of its bytes changed.
+    fn mutate(seed: &[u8], random: &mut fastrand::Rng) -> Vec<u8> {
+        let mut input = seed.to_vec();
+        for _ in 0..random.u8(1..4) {
+            let bytes =
+                [random.u8(..), random.u8(..8), random.u8(b'0'..=b'9'), seed[random.usize(..seed.len())]];
+            patch(&mut input, random.usize(..), &[random.choice(bytes).unwrap()]);
+        }
+        input
+    }
+
+    /// Runs a target on its seeds, and then on `rounds` mutations, of which some but not all must be accepted.
     fn exercise(name: &str, rounds: usize) {
-        // Until its exec, a child of `import` has all of this process's files, and so keeps the locks of `files`.
-        static ALONE: std::sync::Mutex<()> = std::sync::Mutex::new(());
-        let _alone = ALONE.lock();
-        let (Target { run, seeds }, mut random) = (Target::named(name).unwrap(), fastrand::Rng::with_seed(1));
+        let _guard = ONE_AT_A_TIME.lock();
+        let Target { run, seeds } = Target::named(name).unwrap();
         let seeds = seeds();
-        seeds.iter().for_each(|seed| assert!(run(seed), "{} is refused", seed.escape_ascii()));
-        let change_and_run = |&seed: &&Vec<u8>| {
-            let mut input = seed.clone();
-            for _ in 0..random.u8(1..4) {
-                let bytes =
-                    [random.u8(..), random.u8(..8), random.u8(b'0'..=b'9'), seed[random.usize(..seed.len())]];
-                patch(&mut input, random.usize(..), &[random.choice(bytes).unwrap()]);
-            }
-            run(&input)
-        };
-        let accepted = seeds.iter().cycle().take(rounds).filter(change_and_run).count();
+        for seed in &seeds {
+            assert!(run(seed), "{} is refused", seed.escape_ascii());
+        }
+        let mut random = fastrand::Rng::with_seed(1);
+        let accepted =
+            seeds.iter().cycle().take(rounds).filter(|seed| run(&mutate(seed, &mut random))).count();
         assert!(0 < accepted && accepted < rounds, "{accepted} of {rounds} were accepted");
     }
 

@@ -1,4 +1,5 @@
-//! The target that `SMOLDER_FUZZ_TARGET` names, under libFuzzer. Its seeds go to `SMOLDER_FUZZ_CORPUS` first.
+//! Runs, under libFuzzer, the target that `SMOLDER_FUZZ_TARGET` names. The target's seeds are first written
+//! to the directory `SMOLDER_FUZZ_CORPUS`.
 #![no_main]
 
 use std::path::PathBuf;
@@ -13,11 +14,12 @@ static TARGET: LazyLock<Target> = LazyLock::new(|| {
 });
 
 fn prepare() {
-    // That hook aborts on the thread that panics, which may have another root, and so could not save the input.
+    // libFuzzer's panic hook aborts on the thread that panics. That thread may have another root directory,
+    // in which libFuzzer could not save the input.
     drop(std::panic::take_hook());
     let Some(corpus) = env::var_os("SMOLDER_FUZZ_CORPUS").map(PathBuf::from) else { return };
-    for (n, seed) in (TARGET.seeds)().iter().enumerate() {
-        fs::write(corpus.join(format!("seed{n}")), seed).expect("cannot write to SMOLDER_FUZZ_CORPUS");
+    for (index, seed) in (TARGET.seeds)().iter().enumerate() {
+        fs::write(corpus.join(format!("seed{index}")), seed).expect("cannot write to SMOLDER_FUZZ_CORPUS");
     }
 }
 

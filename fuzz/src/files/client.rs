@@ -1,0 +1,160 @@
+//! A client of a file server that runs on another thread. It checks every reply, and is the server's owner too.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::thread::{self, JoinHandle};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use smolder_fuse::Session;
+use smolder_fuse::gates::Rule;
+use smolder_fuse::orders::{self, ControlSocket, Kind};
+use smolder_fuse::wire::{MAX_MESSAGE_BYTES, ReadWriteIn, Reply, Request, op};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::tree::{self, SECRET};
+use crate::recipe::patch;
+
+pub struct Client {
+    socket: BufReader<UnixStream>,
+    control: BufReader<UnixStream>,
+    server: JoinHandle<()>,
+    /// The ID of the last request.
+    last_unique: u64,
+    /// The opcode of each request that has had no reply yet, by the request's ID.
+    unanswered: HashMap<u64, u32>,
+}
+
+/// Returns a connected pair of sockets: the client's end and the server's.
+fn socket_pair() -> (BufReader<UnixStream>, File) {
+    let (client, server) = UnixStream::pair().unwrap();
+    (BufReader::new(client), OwnedFd::from(server).into())
+}
+
+fn memory_file(bytes: &[u8]) -> File {
+    let file = File::from(memfd_create("fuzz", MemfdFlags::CLOEXEC).unwrap());
+    file.write_all_at(bytes, 0).unwrap();
+    file
+}
+
+/// Overwrites a part of a saved state, and repairs its checksum. `forgery` is a 16-bit offset and the bytes.
+fn forge(state: &mut [u8], forgery: &[u8]) {
+    let Ok((offset, bytes)) = u16::read_from_prefix(forgery) else { return };
+    let (contents, checksum) = state.split_last_chunk_mut().unwrap();
+    patch(contents, offset.into(), bytes);
+    let fnv = |sum: u64, &byte: &u8| (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    *checksum = contents.iter().fold(0xcbf2_9ce4_8422_2325, fnv).to_ne_bytes();
+}
+
+impl Client {
+    /// Starts a new server of the share, and connects to it.
+    pub fn start() -> Self {
+        Self::connect(Session::new(tree::open_share(), String::new()).unwrap())
+    }
+
+    /// Stops the server, and has a new one restore its state after `forgery` has been applied to that, as an
+    /// import could have it. Returns `None` if the state was forged and is refused.
+    pub fn restart(mut self, forgery: &[u8]) -> Option<Self> {
+        let mut file = memory_file(b"");
+        self.send_control_message(Kind::Save, &file);
+        self.stop();
+
+        let mut state = Vec::new();
+        file.rewind().unwrap();
+        file.read_to_end(&mut state).unwrap();
+        forge(&mut state, forgery);
+        let restored = Session::restore(tree::open_share(), String::new(), memory_file(&state));
+        assert!(restored.is_ok() || forgery.len() > 2, "a server's own state is refused");
+        let mut client = Self::connect(restored.ok()?);
+        client.set_rules();
+        Some(client)
+    }
+
+    /// Ends the stream, and waits for the server to end.
+    pub fn stop(self) {
+        self.socket.get_ref().shutdown(Shutdown::Write).unwrap();
+        self.server.join().unwrap();
+    }
+
+    pub fn set_rules(&mut self) {
+        self.send_control_message(Kind::Gate, &memory_file(&Rule::encode(&tree::rules())));
+    }
+
+    /// Sends a request, and returns the body of its reply, or `None` for an error. A request that has no
+    /// reply, or none yet, gives an empty body.
+    pub fn call(&mut self, opcode: u32, node: u64, user: i32, body: &[u8]) -> Option<Vec<u8>> {
+        self.last_unique += 1;
+        let unique = self.last_unique;
+        let length = (size_of::<Request>() + body.len()).try_into().unwrap();
+        let id = user.cast_unsigned();
+        let request = Request { length, opcode, unique, node, uid: id, gid: id, ..Request::default() };
+        if !matches!(opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT) {
+            self.unanswered.insert(unique, opcode);
+        }
+        // The marker is a request with the ID 0 and no valid opcode. Its refusal shows that the server has
+        // finished with the real request.
+        let marker = Request { length: size_of::<Request>().try_into().unwrap(), ..Request::default() };
+        self.socket.get_ref().write_all(&[request.as_bytes(), body, marker.as_bytes()].concat()).unwrap();
+
+        let mut result = Some(Vec::new());
+        loop {
+            let (reply, body) = self.read_reply();
+            if reply.unique == marker.unique {
+                assert!(
+                    self.unanswered.values().all(|&opcode| opcode == op::SETLKW),
+                    "a request has no reply"
+                );
+                return result;
+            }
+            assert!(self.unanswered.remove(&reply.unique).is_some(), "a reply has no request");
+            if reply.unique == unique {
+                result = (reply.error == 0).then_some(body);
+            }
+        }
+    }
+
+    /// Sends a request, and returns whether it was accepted. The data of a write must read back.
+    pub fn call_and_check(&mut self, opcode: u32, node: u64, user: i32, body: &[u8]) -> bool {
+        let Some(reply) = self.call(opcode, node, user, body) else { return false };
+        if opcode == op::WRITE {
+            let (write, data) = ReadWriteIn::read_from_prefix(body).unwrap();
+            let (size, _) = u32::read_from_prefix(&reply).unwrap();
+            let read = self.call(op::READ, node, 0, ReadWriteIn { size, ..write }.as_bytes());
+            let appends = write.flags.cast_signed() & libc::O_APPEND != 0;
+            assert!(appends || read.is_none_or(|read| read == data[..size as usize]), "a write is lost");
+        }
+        true
+    }
+
+    fn connect(session: Session) -> Self {
+        let (socket, server_socket) = socket_pair();
+        let (control, server_control) = socket_pair();
+        let server = thread::spawn(move || {
+            session.serve(&server_socket, &server_socket, Some(ControlSocket::new(server_control))).unwrap();
+        });
+        Self { socket, control, server, last_unique: 0, unanswered: HashMap::new() }
+    }
+
+    /// Reads one reply, and checks that it is well formed and holds no secret.
+    fn read_reply(&mut self) -> (Reply, Vec<u8>) {
+        let mut reply = Reply::new_zeroed();
+        self.socket.read_exact(reply.as_mut_bytes()).unwrap();
+        assert!(reply.length as usize <= MAX_MESSAGE_BYTES && (-511..=0).contains(&reply.error));
+        let mut body = vec![0; reply.length as usize - size_of::<Reply>()];
+        self.socket.read_exact(&mut body).unwrap();
+        assert!(!body.windows(SECRET.len()).any(|bytes| bytes == SECRET), "a secret was read");
+        (reply, body)
+    }
+
+    /// Sends a control message, which must succeed.
+    fn send_control_message(&mut self, kind: Kind, file: &File) {
+        orders::send(self.control.get_ref(), kind, 1, Some(file)).unwrap();
+        let mut line = String::new();
+        self.control.read_line(&mut line).unwrap();
+        assert_eq!(line, "1 \n");
+    }
+}
