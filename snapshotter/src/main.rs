@@ -1,16 +1,19 @@
-//! `smolder-snapshotter`: containerd's Snapshots and Diff services on one Unix socket.
+//! `smolder-snapshotter` serves containerd's Snapshots and Diff services on one Unix socket.
 
 mod service;
 mod store;
 mod unpack;
 
 use std::fs::{self, DirBuilder, Permissions};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::Parser;
 use smolder_config::Config;
+use smolder_store::ignore_not_found;
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -26,37 +29,43 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
-    let config = arguments.config.map_or_else(Config::load, |path| Config::read(&path))?;
+    tracing_subscriber::fmt().with_writer(io::stderr).without_time().with_target(false).init();
+    let config = match arguments.config {
+        Some(path) => Config::read(&path)?,
+        None => Config::load()?,
+    };
     let store = Store::open(&config).with_context(|| format!("cannot open {}", config.root.display()))?;
 
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(async {
-        let socket = config.socket();
-        let listener = listen(&config).with_context(|| format!("cannot listen on {}", socket.display()))?;
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        tracing::info!("serving on {}", socket.display());
-        sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
-        tokio::select! {
-            served = service::serve(listener, store, &config) => served?,
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        Ok(fs::remove_file(socket)?)
-    });
-    // Work in hand is dropped as in a crash, which the store is built for.
+    let result = runtime.block_on(serve_until_signal(store, &config));
+    // Calls that are in progress are abandoned as in a crash, which the store is built to survive.
     runtime.shutdown_background();
     result
 }
 
-fn listen(config: &Config) -> std::io::Result<UnixListener> {
-    DirBuilder::new().recursive(true).mode(0o700).create(&config.state)?;
-    // The store's lock is held, so a socket that is here is a dead snapshotter's.
-    if config.socket().exists() {
-        fs::remove_file(config.socket())?;
+/// Serves containerd until SIGTERM or SIGINT arrives, and then removes the socket.
+async fn serve_until_signal(store: Arc<Store>, config: &Config) -> Result<()> {
+    let socket = config.socket();
+    let listener = listen(config).with_context(|| format!("cannot listen on {}", socket.display()))?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    tracing::info!(?socket, snapshots = store.list().len(), "serving");
+    sd_notify::notify(&[sd_notify::NotifyState::Ready])?;
+    tokio::select! {
+        served = service::serve(listener, store, config) => served?,
+        _ = terminate.recv() => tracing::info!(signal = "SIGTERM", "stopping"),
+        _ = interrupt.recv() => tracing::info!(signal = "SIGINT", "stopping"),
     }
-    let listener = UnixListener::bind(config.socket())?;
-    fs::set_permissions(config.socket(), Permissions::from_mode(0o600))?;
+    Ok(fs::remove_file(socket)?)
+}
+
+/// Creates the socket, to which only root can connect.
+fn listen(config: &Config) -> io::Result<UnixListener> {
+    let socket = config.socket();
+    DirBuilder::new().recursive(true).mode(0o700).create(&config.state)?;
+    // This process holds the store's lock, so an existing socket was left by a snapshotter that has died.
+    ignore_not_found(fs::remove_file(&socket))?;
+    let listener = UnixListener::bind(&socket)?;
+    fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
     Ok(listener)
 }

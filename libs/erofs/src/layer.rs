@@ -16,11 +16,11 @@ const CAPABILITIES: &[u8] = b"security.capability";
 
 /// Reads `stream` to its end and writes the blob to the empty file `output`.
 pub fn blob_from_tar(stream: impl Read, output: &File, limits: Limits) -> Result<Summary, Error> {
-    watched_blob_from_tar(stream, output, limits, None)
+    blob_from_tar_observed(stream, output, limits, None)
 }
 
 /// The same. The watcher sees the data area, with zeros in place of the superblock.
-pub fn watched_blob_from_tar<'a>(
+pub fn blob_from_tar_observed<'a>(
     stream: impl Read,
     output: &'a File,
     limits: Limits,

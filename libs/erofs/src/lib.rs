@@ -28,7 +28,7 @@ mod writer;
 pub use budget::Limits;
 pub use data::Watcher;
 pub use error::{EntryError, Error};
-pub use layer::{blob_from_tar, watched_blob_from_tar};
+pub use layer::{blob_from_tar, blob_from_tar_observed};
 pub use merge::{check_chain, disk_from_blobs};
 pub use replay::Replay;
 pub use upper::blob_from_upper;

@@ -1,140 +1,178 @@
-//! containerd's Snapshots service.
+//! containerd's Snapshots service, as an implementation of the `containerd-snapshots` crate's trait.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use tonic::{Request, Response, Status};
+use containerd_snapshots::api::types;
+use containerd_snapshots::{Info, Kind, Snapshotter, Usage};
+use tonic::Status;
 
-use super::answer;
-use super::api::containerd::services::snapshots::v1::info::Kind;
-use super::api::containerd::services::snapshots::v1::snapshots_server::Snapshots;
-use super::api::containerd::services::snapshots::v1::{
-    Amount, Change, Create, Filters, Info, InfoList, Key, MountList, Naming, OneInfo,
-};
-use super::api::containerd::types;
+use super::api::containerd::services::snapshots::v1::CommitSnapshotRequest;
+use super::call::{RpcError, RpcResult, call_store};
 use super::filter::Filter;
-use crate::store::{Error, Mount, Record, State, Store};
+use crate::store::{Labels, Mount, Record, State, Store};
 
-pub struct Snapshotter(pub Arc<Store>);
+/// Answers the calls of the Snapshots service from the store.
+pub struct SnapshotService {
+    store: Arc<Store>,
+}
 
-type Reply<T> = Result<Response<T>, Status>;
-
-fn info(record: Record) -> Info {
-    let kind = match record.state {
-        State::View => Kind::View,
-        State::Active(_) | State::Unpacking(_) => Kind::Active,
-        State::Sealing | State::Committed(_) => Kind::Committed,
-    };
-    Info {
-        name: record.key,
-        parent: record.parent.map(|parent| parent.key).unwrap_or_default(),
-        kind: kind.into(),
-        created_at: Some(record.created.into()),
-        updated_at: Some(record.updated.into()),
-        labels: record.labels,
+impl SnapshotService {
+    pub fn new(store: Arc<Store>) -> Self {
+        Self { store }
     }
-}
 
-fn mount_list(mount: Mount) -> MountList {
-    let mount = match mount {
-        Mount::Bind { source, writable } => types::Mount {
-            r#type: "bind".into(),
-            source: source.display().to_string(),
-            options: vec![if writable { "rw" } else { "ro" }.into(), "rbind".into()],
-        },
-        Mount::Overlay { lower, saved, upper, work } => {
-            let lower = saved
-                .map_or(lower.clone(), |saved| format!("{}:{}", saved.display(), lower.display()).into());
-            let option = |name: &str, path: &Path| format!("{name}={}", path.display());
-            let mut options =
-                vec![option("workdir", &work), option("upperdir", &upper), option("lowerdir", &lower)];
-            // Whatever the kernel's defaults, an upper must make sense without its lower.
-            options.extend(["index=off", "metacopy=off", "redirect_dir=off"].map(String::from));
-            types::Mount { r#type: "overlay".into(), source: "overlay".into(), options }
+    /// Commits a snapshot, unless the request names another parent than the snapshot has.
+    pub async fn commit_with_parent(&self, request: CommitSnapshotRequest) -> RpcResult<()> {
+        let CommitSnapshotRequest { name, key, labels, parent } = request;
+        if !parent.is_empty() && self.stat(key.clone()).await?.parent != parent {
+            return Err(Status::invalid_argument("a commit cannot change a snapshot's parent").into());
         }
-    };
-    MountList { mounts: vec![mount] }
-}
-
-fn given(parent: &str) -> Option<&str> {
-    (!parent.is_empty()).then_some(parent)
+        self.commit(name, key, labels).await
+    }
 }
 
 #[tonic::async_trait]
-impl Snapshots for Snapshotter {
-    async fn prepare(&self, request: Request<Create>) -> Reply<MountList> {
-        let Create { key, parent, labels } = request.into_inner();
-        answer(&self.0, move |store| store.prepare(&key, given(&parent), labels).map(mount_list)).await
-    }
+impl Snapshotter for SnapshotService {
+    type Error = RpcError;
+    type InfoStream = tokio_stream::Iter<std::vec::IntoIter<RpcResult<Info>>>;
 
-    async fn view(&self, request: Request<Create>) -> Reply<MountList> {
-        let Create { key, parent, labels } = request.into_inner();
-        answer(&self.0, move |store| store.view(&key, given(&parent), labels).map(mount_list)).await
-    }
-
-    async fn mounts(&self, request: Request<Key>) -> Reply<MountList> {
-        answer(&self.0, move |store| store.current_mounts(&request.get_ref().key).map(mount_list)).await
-    }
-
-    async fn commit(&self, request: Request<Naming>) -> Reply<()> {
-        let Naming { name, key, labels, parent } = request.into_inner();
-        answer(&self.0, move |store| {
-            if !parent.is_empty() && info(store.stat(&key)?).parent != parent {
-                return Err(Error::Invalid("a commit cannot change a snapshot's parent".into()));
-            }
-            store.commit(&name, &key, labels)
-        })
-        .await
-    }
-
-    async fn remove(&self, request: Request<Key>) -> Reply<()> {
-        answer(&self.0, move |store| store.remove(&request.get_ref().key)).await
-    }
-
-    async fn stat(&self, request: Request<Key>) -> Reply<OneInfo> {
-        answer(&self.0, move |store| Ok(OneInfo { info: Some(info(store.stat(&request.get_ref().key)?)) }))
+    async fn prepare(
+        &self,
+        key: String,
+        parent: String,
+        labels: HashMap<String, String>,
+    ) -> RpcResult<Vec<types::Mount>> {
+        let labels = Labels::from_iter(labels);
+        call_store(&self.store, "Prepare", move |store| store.prepare(&key, non_empty(&parent), labels))
             .await
+            .map(to_mounts)
     }
 
-    async fn update(&self, request: Request<Change>) -> Reply<OneInfo> {
-        let Change { info: wanted, mask } = request.into_inner();
-        let (wanted, paths) = (wanted.unwrap_or_default(), mask.unwrap_or_default().paths);
+    async fn view(
+        &self,
+        key: String,
+        parent: String,
+        labels: HashMap<String, String>,
+    ) -> RpcResult<Vec<types::Mount>> {
+        let labels = Labels::from_iter(labels);
+        call_store(&self.store, "View", move |store| store.view(&key, non_empty(&parent), labels))
+            .await
+            .map(to_mounts)
+    }
+
+    async fn mounts(&self, key: String) -> RpcResult<Vec<types::Mount>> {
+        call_store(&self.store, "Mounts", move |store| store.current_mount(&key)).await.map(to_mounts)
+    }
+
+    async fn commit(&self, name: String, key: String, labels: HashMap<String, String>) -> RpcResult<()> {
+        let labels = Labels::from_iter(labels);
+        call_store(&self.store, "Commit", move |store| store.commit(&name, &key, labels)).await
+    }
+
+    async fn remove(&self, key: String) -> RpcResult<()> {
+        call_store(&self.store, "Remove", move |store| store.remove(&key)).await
+    }
+
+    async fn stat(&self, key: String) -> RpcResult<Info> {
+        call_store(&self.store, "Stat", move |store| store.stat(&key)).await.map(to_info)
+    }
+
+    async fn update(&self, info: Info, field_mask: Option<Vec<String>>) -> RpcResult<Info> {
+        let paths = field_mask.unwrap_or_default();
         if let Some(path) = paths.iter().find(|path| *path != "labels" && !path.starts_with("labels.")) {
-            return Err(Status::invalid_argument(format!("a snapshot's {path:?} cannot be changed")));
+            return Err(Status::invalid_argument(format!("a snapshot's {path:?} cannot be changed")).into());
         }
-        answer(&self.0, move |store| {
-            let record = store.relabel(&wanted.name, |labels| {
-                if paths.is_empty() || paths.iter().any(|path| path == "labels") {
-                    labels.clone_from(&wanted.labels);
-                }
-                for name in paths.iter().filter_map(|path| path.strip_prefix("labels.")) {
-                    labels.insert(name.into(), wanted.labels.get(name).cloned().unwrap_or_default());
-                }
-                labels.retain(|_, value| !value.is_empty());
-            });
-            Ok(OneInfo { info: Some(info(record?)) })
-        })
-        .await
+        let record = call_store(&self.store, "Update", move |store| {
+            store.update_labels(&info.name, |labels| apply_field_mask(labels, &info.labels, &paths))
+        });
+        record.await.map(to_info)
     }
 
-    type ListStream = tokio_stream::Iter<std::vec::IntoIter<Result<InfoList, Status>>>;
-
-    async fn list(&self, request: Request<Filters>) -> Reply<Self::ListStream> {
-        let filter = Filter::parse(&request.get_ref().filters).map_err(Status::invalid_argument)?;
-        answer(&self.0, move |store| {
-            let all: Vec<_> = store.list().into_iter().map(info).filter(|info| filter.admits(info)).collect();
-            let pages: Vec<_> = all.chunks(100).map(|page| Ok(InfoList { info: page.to_vec() })).collect();
-            Ok(tokio_stream::iter(pages))
-        })
-        .await
+    async fn list(&self, _snapshotter: String, filters: Vec<String>) -> RpcResult<Self::InfoStream> {
+        let filter = Filter::parse(&filters).map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let records = call_store(&self.store, "List", |store| Ok(store.list())).await?;
+        let infos = records.into_iter().map(to_info).filter(|info| filter.matches(info));
+        Ok(tokio_stream::iter(infos.map(Ok).collect::<Vec<_>>()))
     }
 
-    async fn usage(&self, request: Request<Key>) -> Reply<Amount> {
-        let amount = |(size, inodes)| Amount { size, inodes };
-        answer(&self.0, move |store| store.usage(&request.get_ref().key).map(amount)).await
+    async fn usage(&self, key: String) -> RpcResult<Usage> {
+        let usage = call_store(&self.store, "Usage", move |store| store.usage(&key)).await?;
+        Ok(Usage { size: usage.bytes.cast_signed(), inodes: usage.inodes.cast_signed() })
     }
 
-    async fn cleanup(&self, _: Request<()>) -> Reply<()> {
-        Err(Status::unimplemented("Remove frees everything at once"))
+    /// Answers Cleanup. containerd takes this error to mean that the snapshotter has nothing to clean up.
+    async fn clear(&self) -> RpcResult<()> {
+        Err(Status::unimplemented("Remove frees everything at once").into())
     }
+}
+
+/// Returns `None` for the empty string, which is how the API says that a snapshot has no parent.
+fn non_empty(parent: &str) -> Option<&str> {
+    (!parent.is_empty()).then_some(parent)
+}
+
+/// Copies the labels that `paths` select from `requested` to `labels`. No paths select all labels. A label
+/// that ends up with an empty value is removed.
+fn apply_field_mask(labels: &mut Labels, requested: &HashMap<String, String>, paths: &[String]) {
+    if paths.is_empty() || paths.iter().any(|path| path == "labels") {
+        *labels = Labels::from_iter(requested.clone());
+    }
+    for name in paths.iter().filter_map(|path| path.strip_prefix("labels.")) {
+        labels.insert(name.into(), requested.get(name).cloned().unwrap_or_default());
+    }
+    labels.retain(|_, value| !value.is_empty());
+}
+
+fn to_info(record: Record) -> Info {
+    let kind = match record.state {
+        State::View => Kind::View,
+        State::Active(_) | State::Unpacking(_) => Kind::Active,
+        State::Committing | State::Committed(_) => Kind::Committed,
+    };
+    Info {
+        kind,
+        name: record.key,
+        parent: record.parent.map(|parent| parent.key).unwrap_or_default(),
+        labels: record.labels.into_iter().collect(),
+        created_at: record.created,
+        updated_at: record.updated,
+    }
+}
+
+fn to_mounts(mount: Mount) -> Vec<types::Mount> {
+    vec![match mount {
+        Mount::Bind { source, writable } => bind_mount(&source, writable),
+        Mount::Overlay { lower, saved, upper, work } => {
+            overlay_mount(&lower, saved.as_deref(), &upper, &work)
+        }
+    }]
+}
+
+fn bind_mount(source: &Path, writable: bool) -> types::Mount {
+    let access = if writable { "rw" } else { "ro" };
+    types::Mount {
+        r#type: "bind".into(),
+        source: source.display().to_string(),
+        options: vec![access.into(), "rbind".into()],
+        ..types::Mount::default()
+    }
+}
+
+fn overlay_mount(lower: &Path, saved: Option<&Path>, upper: &Path, work: &Path) -> types::Mount {
+    let lowers = match saved {
+        Some(saved) => format!("{}:{}", saved.display(), lower.display()),
+        None => lower.display().to_string(),
+    };
+    let options = vec![
+        format!("workdir={}", work.display()),
+        format!("upperdir={}", upper.display()),
+        format!("lowerdir={lowers}"),
+        // An upper becomes a layer, so it must make sense without its lower, whatever the kernel's defaults are.
+        "index=off".into(),
+        "metacopy=off".into(),
+        "redirect_dir=off".into(),
+    ];
+    types::Mount { r#type: "overlay".into(), source: "overlay".into(), options, ..types::Mount::default() }
 }

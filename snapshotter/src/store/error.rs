@@ -1,6 +1,9 @@
+//! The errors of the store.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
+/// Why a call on the store failed. A `String` that a message quotes is a snapshot's key.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("snapshot {0:?} does not exist")]
@@ -9,31 +12,36 @@ pub enum Error {
     Exists(String),
     #[error("snapshot {0:?} {1}")]
     WrongState(String, &'static str),
+    #[error("the parent {parent:?} of snapshot {key:?} has no readable record; see the snapshotter's log")]
+    MissingParent { key: String, parent: String },
+    #[error("snapshot {0:?} may be the parent of a damaged snapshot, so is kept; see the snapshotter's log")]
+    Pinned(String),
     #[error("{0}")]
     Invalid(String),
     #[error(
         "what the container's last task wrote is lost ({0}); try again to go on with its files from before"
     )]
-    Unsaved(String),
-    #[error("another snapshotter is using this folder")]
+    UpperLost(String),
+    #[error("another snapshotter is using this directory")]
     Locked,
-    #[error("{0} is damaged, or from a later version of Smolder: {1}")]
-    Record(PathBuf, String),
+    #[error("{path} is damaged, or from a later version of Smolder: {reason}")]
+    BadRecord { path: PathBuf, reason: String },
     #[error(transparent)]
     Layer(#[from] smolder_erofs::Error),
-    #[error("cannot {0} {1}: {2}")]
-    Io(&'static str, PathBuf, io::Error),
+    #[error("cannot {action} {path}: {error}")]
+    Io { action: &'static str, path: PathBuf, error: io::Error },
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-pub trait Doing<T> {
-    /// Says what was being done, and to what.
-    fn doing(self, verb: &'static str, path: &Path) -> Result<T>;
+/// Converts an I/O error to an [`Error::Io`].
+pub trait Context<T> {
+    /// Adds what was being done, and to which path. `action` completes the sentence "cannot ... PATH".
+    fn context(self, action: &'static str, path: &Path) -> Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
-    fn doing(self, verb: &'static str, path: &Path) -> Result<T> {
-        self.map_err(|error| Error::Io(verb, path.into(), error.into()))
+impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
+    fn context(self, action: &'static str, path: &Path) -> Result<T> {
+        self.map_err(|error| Error::Io { action, path: path.into(), error: error.into() })
     }
 }

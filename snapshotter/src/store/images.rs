@@ -1,83 +1,106 @@
-//! Images: `images/NAME/disk.erofs`, merged from a chain's blobs when a container first needs it,
-//! and mounted on `images/NAME/fs` while any does. An image can always be made again.
+//! The images: one EROFS disk for each chain of layers.
+//!
+//! The disk `images/NAME/disk.erofs` is merged from the chain's blobs when a snapshot first needs it, and is
+//! mounted on `images/NAME/fs` while any snapshot does. An image can always be made again from its blobs.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::time::Instant;
 
+use smolder_erofs::Limits;
 use smolder_store::layout::store::{IMAGE_BLOBS, IMAGE_DISK};
 
-use super::error::{Doing, Result};
-use super::record::Record;
-use super::{Store, host_mount, layout};
+use super::blobs::Blobs;
+use super::error::{Context, Result};
+use super::host_mount;
+use super::keyed_mutex::KeyedMutex;
+use super::layout::{self, Layout};
 
-pub struct Image {
-    pub disk: PathBuf,
-    pub mount: PathBuf,
+/// The directory in an image's directory on which the disk is mounted.
+pub const MOUNT_POINT: &str = "fs";
+
+/// The directory of images.
+pub struct Images {
+    layout: Layout,
+    limits: Limits,
+    /// Serializes the building, mounting and removal of each image, by the image's name.
+    locks: KeyedMutex<String>,
 }
 
-/// How long a disk that is not in use stays.
+/// How much of an image is still needed.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Keep {
-    WhileCommitted,
-    WhileMounted,
+pub enum Retain {
+    /// The disk and its mount both stay.
+    Mount,
+    /// The disk stays, unmounted.
+    Disk,
+    /// The image is removed.
+    Nothing,
 }
 
-impl Store {
-    fn image(&self, name: &str) -> Image {
-        let folder = self.layout.images().join(name);
-        Image { disk: folder.join(IMAGE_DISK), mount: folder.join("fs") }
+impl Images {
+    pub fn new(layout: Layout, limits: Limits) -> Self {
+        Self { layout, limits, locks: KeyedMutex::default() }
     }
 
-    /// Builds and mounts the image `name`, which lies beneath `record`, as far as that is not done.
-    pub(super) fn mount_image(&self, name: &str, record: &Record) -> Result<Image> {
-        let _turn = self.turns.take(name);
-        let image = self.image(name);
-        fs::create_dir_all(&image.mount).doing("create", &image.mount)?;
-        if !image.disk.exists() {
-            let (draft, blobs, list) =
-                (self.layout.draft()?, self.blobs_beneath(record)?, self.layout.draft()?);
-            let names = blobs.iter().filter_map(|blob| Some(blob.file_name()?.to_str()?.to_owned() + "\n"));
-            fs::write(list.path(), names.collect::<String>()).doing("list the blobs of", &image.disk)?;
-            layout::publish(list, &image.disk.with_file_name(IMAGE_BLOBS))?;
-            smolder_erofs::disk_from_blobs(&self.open_blobs(&blobs)?, draft.as_file(), self.limits)?;
-            // Every jailed Firecracker reads it, each under its own UID, through a hard link.
-            draft.as_file().set_permissions(Permissions::from_mode(0o444)).doing("protect", &image.disk)?;
-            let digest = layout::digest(&draft)?;
-            layout::publish_sealed(draft, digest, &image.disk)?;
+    /// Mounts the image `name` unless it is mounted. If the image has no disk yet, the disk is first built from
+    /// the blobs whose paths `chain` returns, lowest first.
+    pub fn mount(
+        &self,
+        name: &str,
+        blobs: &Blobs,
+        chain: impl FnOnce() -> Result<Vec<PathBuf>>,
+    ) -> Result<()> {
+        let _lock = self.locks.lock(name.into());
+        let dir = self.layout.image_dir(name);
+        let disk = dir.join(IMAGE_DISK);
+        let mount_point = dir.join(MOUNT_POINT);
+        fs::create_dir_all(&mount_point).context("create", &mount_point)?;
+        if !disk.exists() {
+            self.build(name, blobs, &chain()?)?;
         }
-        if !host_mount::is_mounted(&image.mount).doing("inspect", &image.mount)? {
-            host_mount::erofs(&image.disk, &image.mount).doing("mount", &image.disk)?;
-        }
-        Ok(image)
-    }
-
-    /// Unmounts the image if no snapshot shows it, and then removes it unless `keep` says otherwise.
-    pub(super) fn release_image(&self, name: &str, keep: Keep) -> Result<()> {
-        let _turn = self.turns.take(name);
-        let folder = self.layout.images().join(name);
-        if !folder.exists()
-            || self.index().records.values().any(|record| record.mounted_image() == Some(name))
-        {
-            return Ok(());
-        }
-        let image = self.image(name);
-        host_mount::unmount(&image.mount).doing("unmount", &image.mount)?;
-        let committed =
-            || self.index().records.values().any(|record| record.own_image().as_deref() == Some(name));
-        if keep == Keep::WhileCommitted && image.disk.exists() && committed() {
-            return Ok(());
-        }
-        layout::delete(&folder)
-    }
-
-    pub(super) fn sweep_images(&self) -> Result<()> {
-        for folder in layout::list(&self.layout.images())? {
-            self.release_image(
-                &folder.file_name().unwrap_or_default().to_string_lossy(),
-                Keep::WhileCommitted,
-            )?;
+        if !host_mount::is_mounted(&mount_point).context("inspect", &mount_point)? {
+            host_mount::mount_erofs(&disk, &mount_point).context("mount", &disk)?;
         }
         Ok(())
+    }
+
+    /// Writes the list of an image's blobs, and then the image's disk.
+    fn build(&self, name: &str, blobs: &Blobs, chain: &[PathBuf]) -> Result<()> {
+        let started = Instant::now();
+        let dir = self.layout.image_dir(name);
+        let file_names = chain.iter().filter_map(|blob| blob.file_name()?.to_str());
+        let list: String = file_names.flat_map(|file_name| [file_name, "\n"]).collect();
+        self.layout.write_file(&dir.join(IMAGE_BLOBS), &format!("blobs-{name}"), list.as_bytes())?;
+
+        let disk = dir.join(IMAGE_DISK);
+        let file = self.layout.create_temporary()?;
+        smolder_erofs::disk_from_blobs(&blobs.open(chain)?, file.as_file(), self.limits)?;
+        // Every jailed Firecracker reads the disk through a hard link, each under its own UID.
+        file.as_file().set_permissions(Permissions::from_mode(0o444)).context("protect", &disk)?;
+        let digest = layout::digest(&file)?;
+        layout::publish(file, digest, &disk)?;
+        tracing::info!(image = name, layers = chain.len(), duration = ?started.elapsed(), "built a disk");
+        Ok(())
+    }
+
+    /// Unmounts or removes the image `name`, as far as `retain` allows. `retain` is asked under the image's lock.
+    pub fn release(&self, name: &str, retain: impl FnOnce() -> Retain) -> Result<()> {
+        let _lock = self.locks.lock(name.into());
+        let dir = self.layout.image_dir(name);
+        if !dir.exists() {
+            return Ok(());
+        }
+        let retain = retain();
+        if retain == Retain::Mount {
+            return Ok(());
+        }
+        let mount_point = dir.join(MOUNT_POINT);
+        host_mount::unmount(&mount_point).context("unmount", &mount_point)?;
+        if retain == Retain::Disk && dir.join(IMAGE_DISK).exists() {
+            return Ok(());
+        }
+        layout::delete(&dir)
     }
 }

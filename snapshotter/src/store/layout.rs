@@ -1,136 +1,173 @@
-//! The store's folders. Files are written in `tmp/` and appear by rename, whole or not at all.
+//! The store's directories and files. A file is written in `tmp/` and appears by rename, whole or not at all.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use smolder_store::layout::{snapshot, store};
+use smolder_store::{AtomicFile, ignore_not_found, integrity};
 use tempfile::NamedTempFile;
 
-use super::error::{Doing, Error, Result};
-use super::record::{Record, Stored};
+use super::error::{Context, Error, Result};
+use super::record::{Record, VersionedRecord};
 
+/// The file in a snapshot's directory that holds its record.
 const RECORD: &str = "snapshot.json";
+/// The directory in a snapshot's directory that holds the overlay's upper and work directories.
+pub const WRITABLE: &str = "rw";
 
+/// The paths under the store's root directory.
+#[derive(Clone)]
 pub struct Layout {
     root: PathBuf,
-    _lock: File,
 }
 
 impl Layout {
-    pub fn open(root: &Path) -> Result<Self> {
-        for folder in store::DIRECTORIES.map(|name| root.join(name)) {
-            DirBuilder::new().recursive(true).mode(0o700).create(&folder).doing("create", &folder)?;
-        }
-        let lock = File::create(root.join(store::LOCK)).doing("create the lock in", root)?;
-        lock.try_lock().or(Err(Error::Locked))?;
-        let layout = Self { root: root.into(), _lock: lock };
-        for leftover in list(&layout.root.join(store::TEMPORARY))? {
-            delete(&leftover)?;
-        }
-        Ok(layout)
+    pub fn new(root: &Path) -> Self {
+        Self { root: root.into() }
     }
 
-    pub fn blobs(&self) -> PathBuf {
+    /// Creates the store's directories, and returns a file that keeps other snapshotters out while it is open.
+    pub fn create_and_lock(&self) -> Result<File> {
+        for dir in store::DIRECTORIES.map(|name| self.root.join(name)) {
+            DirBuilder::new().recursive(true).mode(0o700).create(&dir).context("create", &dir)?;
+        }
+        let lock = File::create(self.root.join(store::LOCK)).context("create the lock in", &self.root)?;
+        lock.try_lock().or(Err(Error::Locked))?;
+        Ok(lock)
+    }
+
+    pub fn temporary_dir(&self) -> PathBuf {
+        self.root.join(store::TEMPORARY)
+    }
+
+    pub fn blobs_dir(&self) -> PathBuf {
         self.root.join(store::BLOBS)
     }
 
     pub fn blob(&self, name: &str) -> PathBuf {
-        self.blobs().join(format!("{name}.erofs"))
+        self.blobs_dir().join(format!("{name}.erofs"))
     }
 
-    pub fn images(&self) -> PathBuf {
+    pub fn images_dir(&self) -> PathBuf {
         self.root.join(store::IMAGES)
     }
 
-    pub fn snapshots(&self) -> PathBuf {
+    pub fn image_dir(&self, name: &str) -> PathBuf {
+        self.images_dir().join(name)
+    }
+
+    pub fn snapshots_dir(&self) -> PathBuf {
         self.root.join(snapshot::ALL)
     }
 
-    pub fn snapshot(&self, id: u64) -> PathBuf {
-        self.snapshots().join(id.to_string())
+    pub fn snapshot_dir(&self, id: u64) -> PathBuf {
+        self.snapshots_dir().join(id.to_string())
     }
 
-    /// Holds the overlay's upper and work directories, and is where a tmpfs for them goes.
-    pub fn writable(&self, id: u64) -> PathBuf {
-        self.snapshot(id).join("rw")
+    pub fn record(&self, id: u64) -> PathBuf {
+        self.snapshot_dir(id).join(RECORD)
     }
 
-    pub fn upper(&self, id: u64) -> PathBuf {
-        self.writable(id).join("fs")
+    /// Returns the directory that holds a snapshot's upper and work directories. A tmpfs for them is mounted here.
+    pub fn writable_dir(&self, id: u64) -> PathBuf {
+        self.snapshot_dir(id).join(WRITABLE)
     }
 
-    /// A new file, which is removed unless it is published.
-    pub fn draft(&self) -> Result<NamedTempFile> {
-        NamedTempFile::new_in(self.root.join(store::TEMPORARY)).doing("create a file in", &self.root)
+    pub fn upper_dir(&self, id: u64) -> PathBuf {
+        self.writable_dir(id).join("fs")
     }
 
-    pub fn save(&self, record: &Record) -> Result<()> {
-        let path = self.snapshot(record.id).join(RECORD);
-        let draft = self.draft()?;
-        let json = serde_json::to_vec(&Stored::V1(record.clone())).doing("encode", &path)?;
-        fs::write(draft.path(), json).doing("write", &path)?;
-        publish(draft, &path)
+    pub fn work_dir(&self, id: u64) -> PathBuf {
+        self.writable_dir(id).join("work")
     }
 
-    /// Ends a snapshot's existence, so that what remains of its folder is garbage.
-    pub fn forget(&self, id: u64) -> Result<()> {
-        let folder = self.snapshot(id);
-        fs::remove_file(folder.join(RECORD)).doing("remove", &folder)?;
-        sync(&folder)
+    /// Creates a file for a blob or a disk. The file is removed unless it is given to [`publish`].
+    pub fn create_temporary(&self) -> Result<NamedTempFile> {
+        NamedTempFile::new_in(self.temporary_dir()).context("create a file in", &self.root)
     }
 
-    /// `None` if a crash cut the snapshot's creation or removal short.
-    pub fn load(folder: &Path) -> Result<Option<Record>> {
-        let path = folder.join(RECORD);
-        let json = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            read => read.doing("read", &path)?,
+    /// Replaces a small file atomically and durably. Only one thread at a time may use a `temporary_name`.
+    pub fn write_file(&self, path: &Path, temporary_name: &str, contents: &[u8]) -> Result<()> {
+        let write = || {
+            let replacement = AtomicFile::create_at(self.temporary_dir().join(temporary_name), path)?;
+            replacement.file().write_all(contents)?;
+            replacement.commit()
         };
-        let Stored::V1(record) =
-            serde_json::from_slice(&json).map_err(|e| Error::Record(path, e.to_string()))?;
+        write().context("write", path)
+    }
+
+    /// Saves a record in its snapshot's directory, which must exist.
+    pub fn save_record(&self, record: &Record) -> Result<()> {
+        let path = self.record(record.id);
+        let json = serde_json::to_vec(&VersionedRecord::V1(record.clone())).context("encode", &path)?;
+        self.write_file(&path, &format!("record-{}", record.id), &json)
+    }
+
+    /// Removes a record durably. From then on the snapshot does not exist, and its directory is garbage.
+    pub fn remove_record(&self, id: u64) -> Result<()> {
+        let path = self.record(id);
+        fs::remove_file(&path).context("remove", &path)?;
+        sync(&self.snapshot_dir(id))
+    }
+
+    /// Reads a record. Returns `None` if the snapshot's directory has none, as after a crash in the middle of
+    /// the snapshot's creation or removal.
+    pub fn load_record(&self, id: u64) -> Result<Option<Record>> {
+        let path = self.record(id);
+        let is_not_found = |error: io::Error| error.kind() == ErrorKind::NotFound;
+        if self.snapshot_dir(id).is_dir() && path.symlink_metadata().is_err_and(is_not_found) {
+            return Ok(None);
+        }
+        let bad_record = |reason| Error::BadRecord { path: path.clone(), reason };
+        // Reading a FIFO would block for ever.
+        if !path.metadata().context("read", &path)?.is_file() {
+            return Err(bad_record("it is not a regular file".into()));
+        }
+        let json = fs::read(&path).context("read", &path)?;
+        let VersionedRecord::V1(record) =
+            serde_json::from_slice(&json).map_err(|error| bad_record(error.to_string()))?;
+        if record.id != id {
+            return Err(bad_record(format!("it has the ID {}", record.id)));
+        }
         Ok(Some(record))
     }
 }
 
+/// Removes a file or a whole directory, if it exists.
 pub fn delete(path: &Path) -> Result<()> {
-    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        removed => removed.doing("remove", path),
-    }
+    let removal = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    ignore_not_found(removal).context("remove", path)
 }
 
-/// Gives a draft its name, durably.
-pub fn publish(draft: NamedTempFile, path: &Path) -> Result<()> {
-    draft.as_file().sync_all().doing("write", path)?;
-    draft.persist(path).map_err(|error| error.error).doing("create", path)?;
+/// Reads a finished blob or disk, and returns the digest that [`publish`] takes.
+pub fn digest(file: &NamedTempFile) -> Result<[u8; 32]> {
+    smolder_sparse::Digest::default().of_file(file.as_file()).context("read", file.path())
+}
+
+/// Records the digest of a blob or a disk, protects the file with fs-verity, and renames it to `path` durably.
+///
+/// An [`AtomicFile`] cannot do this. A blob's name is known only after the blob is written, and fs-verity can be
+/// enabled only after the file is closed, which must happen before the rename.
+pub fn publish(file: NamedTempFile, digest: [u8; 32], path: &Path) -> Result<()> {
+    integrity::record_known(file.as_file(), digest).context("write", path)?;
+    file.as_file().sync_all().context("write", path)?;
+    let temporary = file.into_temp_path();
+    if integrity::protect(&temporary).context("protect", path)? {
+        sync(&temporary)?;
+    }
+    temporary.persist(path).map_err(|failure| failure.error).context("create", path)?;
     sync(path.parent().unwrap_or(path))
 }
 
-pub fn digest(draft: &NamedTempFile) -> Result<[u8; 32]> {
-    smolder_sparse::Digest::default().of_file(draft.as_file()).doing("read", draft.path())
+/// Makes a file or a directory durable.
+pub fn sync(path: &Path) -> Result<()> {
+    File::open(path).and_then(|file| file.sync_all()).context("sync", path)
 }
 
-/// As [`publish`], for a blob or a disk, whose digest is recorded.
-pub fn publish_sealed(draft: NamedTempFile, digest: [u8; 32], path: &Path) -> Result<()> {
-    smolder_store::integrity::record_known(draft.as_file(), digest)
-        .and_then(|()| draft.as_file().sync_all())
-        .doing("write", path)?;
-    let draft = draft.into_temp_path();
-    if smolder_store::integrity::protect(&draft).doing("protect", path)? {
-        sync(&draft)?;
-    }
-    draft.persist(path).map_err(|error| error.error).doing("create", path)?;
-    sync(path.parent().unwrap_or(path))
-}
-
-pub fn sync(folder: &Path) -> Result<()> {
-    File::open(folder).and_then(|folder| folder.sync_all()).doing("sync", folder)
-}
-
-pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
-    fs::read_dir(folder)
-        .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect())
-        .doing("list", folder)
+/// Returns the paths of a directory's entries.
+pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(dir).context("list", dir)?;
+    entries.map(|entry| Ok(entry.context("list", dir)?.path())).collect()
 }

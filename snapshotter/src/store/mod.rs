@@ -1,246 +1,474 @@
-//! Snapshots, and the blobs and images behind them.
+//! The store of snapshots, and of the blobs and images behind them.
 //!
-//! containerd calls Commit and Update inside its metadata transaction, so the index's lock is held
-//! only to change a record. Slow work (making a blob or a disk, deleting a tree) happens outside
-//! it, under that one thing's [`Turns`]. A record is saved before it is acted on, and all else is
-//! rebuilt from the records: after a crash or a reboot, [`Store::open`] is the whole recovery.
+//! containerd calls Commit and Update inside its metadata transaction, so the lock on the [`Index`] is held
+//! only to change a record. Slow work, such as making a blob or a disk or deleting a tree, happens outside
+//! that lock, under a lock for the one snapshot, blob or image that the work concerns.
+//!
+//! A record is saved before it is acted on, and everything else is rebuilt from the records. After a crash or
+//! a reboot, [`Store::open`] is therefore the whole recovery.
 
+mod blobs;
 mod error;
 mod host_mount;
 mod images;
-mod layers;
+mod index;
+mod keyed_mutex;
+mod labels;
 mod layout;
+mod loop_device;
 mod mounts;
 mod record;
-mod saved;
+mod saved_upper;
+mod scan;
 #[cfg(test)]
 mod tests;
-mod turns;
 
-use std::collections::HashMap;
 use std::fs;
-use std::io::ErrorKind;
-use std::path::Path;
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use smolder_config::{Config, Size};
 use smolder_erofs::Limits;
+use smolder_store::layout::snapshot;
 
+use self::blobs::{Blobs, NewBlob};
 pub use self::error::Error;
-use self::error::{Doing, Result};
-use self::images::Keep;
+use self::error::{Context, Result};
+use self::images::{Images, Retain};
+use self::index::Index;
+use self::keyed_mutex::KeyedMutex;
 use self::layout::Layout;
-pub use self::mounts::Mount;
-use self::record::Parent;
+pub use self::mounts::{Mount, Usage};
+use self::record::Layer;
 pub use self::record::{Labels, Record, State};
-use self::turns::Turns;
+use self::scan::{Pins, Scan};
+use crate::unpack::{self, Unpacked};
 
-const MAX_LATE_FILES: u32 = 32;
+/// How often the removal of a snapshot's directory is repeated because a file was added to it meanwhile.
+const MAX_REMOVAL_RETRIES: u32 = 32;
 
+/// All snapshots under one root directory. Every method may block.
 pub struct Store {
     layout: Layout,
     limits: Limits,
-    most_tmpfs: Size,
-    verifies: bool,
+    max_tmpfs_size: Size,
     index: Mutex<Index>,
-    turns: Turns,
+    /// Serializes the slow work on each snapshot's directory, by the snapshot's ID.
+    snapshot_locks: KeyedMutex<u64>,
+    blobs: Blobs,
+    images: Images,
+    pins: Pins,
+    /// Keeps a second snapshotter out of the root directory.
+    _root_lock: fs::File,
 }
 
-#[derive(Default)]
-struct Index {
-    records: HashMap<String, Record>,
-    last_id: u64,
-}
-
-impl Index {
-    fn get(&self, key: &str) -> Result<&Record> {
-        self.records.get(key).ok_or_else(|| Error::NotFound(key.into()))
-    }
-
-    fn vacant(&self, key: &str) -> Result<()> {
-        if self.records.contains_key(key) { Err(Error::Exists(key.into())) } else { Ok(()) }
-    }
-}
-
-/// containerd's keys are `NAMESPACE/NUMBER/KEY`, and an unpack's KEY is `extract-UNIQUE CHAIN`.
-/// A container's is its ID, which may start alike but cannot hold a space.
-fn is_for_unpacking(key: &str) -> bool {
-    key.splitn(3, '/').nth(2).unwrap_or(key).strip_prefix("extract-").is_some_and(|rest| rest.contains(' '))
+/// How long the disk of an image stays after no snapshot mounts the image any more.
+#[derive(Clone, Copy, PartialEq)]
+enum KeepDisk {
+    /// The disk stays as long as a committed snapshot stands for the image.
+    WhileCommitted,
+    /// The disk is removed together with its mount.
+    WhileMounted,
 }
 
 impl Store {
+    /// Opens the store, removes what a crash left behind, and restores the mounts that a reboot took away.
+    ///
+    /// A fault in one snapshot, blob or image is logged and does not keep the others from being served.
     pub fn open(config: &Config) -> Result<Arc<Self>> {
+        let layout = Layout::new(&config.root);
+        let root_lock = layout.create_and_lock()?;
+        let Scan { index, pins, leftovers } = scan::scan(&layout)?;
+        let limits = Limits { layer_bytes: config.limits.layer_size.0, entries: config.limits.image_entries };
         let store = Arc::new(Self {
-            layout: Layout::open(&config.root)?,
-            limits: Limits { layer_bytes: config.limits.layer_size.0, entries: config.limits.image_entries },
-            most_tmpfs: config.limits.host_upper_size,
-            verifies: config.verify,
-            index: Mutex::default(),
-            turns: Turns::default(),
+            limits,
+            max_tmpfs_size: config.limits.host_upper_size,
+            index: Mutex::new(index),
+            snapshot_locks: KeyedMutex::default(),
+            blobs: Blobs::new(layout.clone(), config.verify),
+            images: Images::new(layout.clone(), limits),
+            layout,
+            pins,
+            _root_lock: root_lock,
         });
-        for folder in layout::list(&store.layout.snapshots())? {
-            let Some(record) = Layout::load(&folder)? else {
-                store.delete_folder(&folder)?;
-                continue;
-            };
-            let mut index = store.index();
-            index.last_id = index.last_id.max(record.id);
-            index.records.insert(record.key.clone(), record);
-        }
-        store.sweep_blobs()?;
-        store.sweep_images()?;
+        store.collect_garbage(&leftovers)?;
         for record in store.list() {
-            if record.state == State::Sealing {
-                store.seal_in_background(record.key);
-            } else if record.is_committed() {
-                store.drop_uppers(&record)?;
-            } else if let Err(error) = store.mounts(&record.key) {
-                // The same error reaches whoever next asks for this snapshot's mounts.
-                tracing::warn!("cannot restore the mounts of {:?}: {error}", record.key);
+            if let Err(error) = store.recover(&record) {
+                // If a mount failed, the next request for this snapshot's mounts tries again.
+                tracing::warn!(key = record.key, %error, "cannot recover a snapshot");
             }
         }
         Ok(store)
+    }
+
+    /// Removes the temporary files, the `leftovers` of snapshots, and the blobs and images that nothing uses.
+    fn collect_garbage(&self, leftovers: &[PathBuf]) -> Result<()> {
+        let log_failure = |removal: Result<()>| {
+            if let Err(error) = removal {
+                tracing::warn!(%error, "cannot remove an unused file");
+            }
+        };
+        for temporary in layout::list(&self.layout.temporary_dir())? {
+            log_failure(layout::delete(&temporary));
+        }
+        for dir in leftovers {
+            log_failure(delete_snapshot_dir(dir));
+        }
+        for blob in layout::list(&self.layout.blobs_dir())? {
+            log_failure(self.release_blob(&blob));
+        }
+        for dir in layout::list(&self.layout.images_dir())? {
+            let name = dir.file_name().unwrap_or_default().to_string_lossy();
+            log_failure(self.release_image(&name, KeepDisk::WhileCommitted));
+        }
+        Ok(())
+    }
+
+    /// Makes a snapshot's directory and mounts agree with its record.
+    fn recover(self: &Arc<Self>, record: &Record) -> Result<()> {
+        match record.state {
+            State::Committing => {
+                self.commit_upper_in_background(record.key.clone());
+                Ok(())
+            }
+            State::Committed(_) => self.delete_uppers(record.id),
+            State::View | State::Active(_) | State::Unpacking(_) => self.mount(&record.key).map(drop),
+        }
     }
 
     fn index(&self) -> MutexGuard<'_, Index> {
         self.index.lock().expect("nothing panics under this lock")
     }
 
+    /// Saves `record` durably, and then puts it in the index.
+    fn save(&self, index: &mut Index, record: Record) -> Result<()> {
+        self.layout.save_record(&record)?;
+        index.insert(record);
+        Ok(())
+    }
+
+    /// Returns the record of the snapshot `key`.
     pub fn stat(&self, key: &str) -> Result<Record> {
         self.index().get(key).cloned()
     }
 
+    /// Returns the records of all snapshots, in no particular order.
     pub fn list(&self) -> Vec<Record> {
-        self.index().records.values().cloned().collect()
+        self.index().records().cloned().collect()
     }
 
+    /// Creates a writable snapshot on top of `parent`, and returns its mount.
     pub fn prepare(&self, key: &str, parent: Option<&str>, labels: Labels) -> Result<Mount> {
-        let state = if is_for_unpacking(key) {
+        let state = if is_unpack_key(key) {
             State::Unpacking(None)
         } else {
-            State::Active(mounts::tmpfs_from_labels(&labels, self.most_tmpfs)?)
+            State::Active(labels::requested_tmpfs(&labels, self.max_tmpfs_size)?)
         };
         self.create(key, parent, state, labels)
     }
 
+    /// Creates a read-only snapshot that shows `parent`, and returns its mount.
     pub fn view(&self, key: &str, parent: Option<&str>, labels: Labels) -> Result<Mount> {
         self.create(key, parent, State::View, labels)
     }
 
     fn create(&self, key: &str, parent: Option<&str>, state: State, labels: Labels) -> Result<Mount> {
         if let Some(parent) = parent {
-            self.seal(parent)?;
+            self.commit_upper(parent)?;
         }
-        {
-            let mut index = self.index();
-            index.vacant(key)?;
-            let parent = parent.map(|key| match index.get(key)?.own_image() {
-                Some(image) => Ok(Parent { key: key.into(), image }),
-                None => {
-                    Err(Error::Invalid(format!("snapshot {key:?} is not committed, so cannot be a parent")))
-                }
-            });
-            let (parent, now) = (parent.transpose()?, SystemTime::now());
-            index.last_id += 1;
-            let record = Record {
-                id: index.last_id,
-                key: key.into(),
-                parent,
-                state,
-                labels,
-                created: now,
-                updated: now,
-            };
-            let folder = self.layout.snapshot(record.id);
-            fs::create_dir(&folder).doing("create", &folder)?;
-            if let Err(error) =
-                self.layout.save(&record).and_then(|()| layout::sync(&self.layout.snapshots()))
-            {
-                layout::delete(&folder)?;
-                return Err(error);
-            }
-            index.records.insert(key.into(), record);
-        }
-        self.mounts(key).or_else(|error| self.remove(key).and(Err(error)))
+        self.create_record(key, parent, state, labels)?;
+        self.mount(key).or_else(|error| self.remove(key).and(Err(error)))
     }
 
-    /// Returns at once. An upper becomes a blob in the background, and whoever needs that waits for it.
+    fn create_record(&self, key: &str, parent: Option<&str>, state: State, labels: Labels) -> Result<()> {
+        let mut index = self.index();
+        index.require_vacant(key)?;
+        let parent = parent.map(|parent| index.get(parent)?.as_parent()).transpose()?;
+        let id = self.create_snapshot_dir(&mut index)?;
+        let now = SystemTime::now();
+        let record = Record { id, key: key.into(), parent, state, labels, created: now, updated: now };
+        let saved =
+            self.layout.save_record(&record).and_then(|()| layout::sync(&self.layout.snapshots_dir()));
+        if let Err(error) = saved {
+            layout::delete(&self.layout.snapshot_dir(id))?;
+            return Err(error);
+        }
+        index.insert(record);
+        Ok(())
+    }
+
+    /// Creates the directory of a new snapshot, and returns the snapshot's ID.
+    fn create_snapshot_dir(&self, index: &mut Index) -> Result<u64> {
+        loop {
+            let id = index.next_id();
+            let dir = self.layout.snapshot_dir(id);
+            match fs::create_dir(&dir) {
+                // The number belongs to a snapshot whose record is unreadable, or to a stray file.
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                created => return created.context("create", &dir).map(|()| id),
+            }
+        }
+    }
+
+    /// Returns a snapshot's mount, which shows everything that the snapshot's guest has written so far.
+    pub fn current_mount(&self, key: &str) -> Result<Mount> {
+        saved_upper::refresh(&self.layout.snapshot_dir(self.stat(key)?.id))?;
+        self.mount(key)
+    }
+
+    /// Returns a snapshot's mount, and first creates whatever the mount needs and does not have. A crash or a
+    /// reboot may have taken any of that away.
+    fn mount(&self, key: &str) -> Result<Mount> {
+        let id = self.stat(key)?.id;
+        let _lock = self.snapshot_locks.lock(id);
+        let record = self.stat(key)?;
+        if record.is_committed() {
+            return Err(Error::WrongState(key.into(), "is committed, and has no mounts"));
+        }
+        if let Some(image) = record.mounted_image() {
+            self.images.mount(image, &self.blobs, || self.ancestor_blobs(&record))?;
+        }
+        mounts::prepare(&self.layout, &record)
+    }
+
+    /// Returns the paths of the blobs of a snapshot's ancestors, lowest first.
+    fn ancestor_blobs(&self, record: &Record) -> Result<Vec<PathBuf>> {
+        let index = self.index();
+        let layers = index.ancestor_layers(record)?;
+        Ok(layers.iter().map(|layer| self.layout.blob(&layer.blob)).collect())
+    }
+
+    /// Returns the key of the snapshot that was prepared for an unpack and has `upper` as its upper directory.
+    pub fn find_unpack_target(&self, upper: &Path) -> Option<String> {
+        let index = self.index();
+        let target = index
+            .records()
+            .filter(|record| matches!(record.state, State::Unpacking(_)))
+            .find(|record| self.layout.upper_dir(record.id) == upper)?;
+        Some(target.key.clone())
+    }
+
+    /// Converts a tar stream, compressed or not, to a blob, and makes that blob the layer of snapshot `key`.
+    pub fn apply(&self, key: &str, layer: impl Read + Send) -> Result<Unpacked> {
+        let started = Instant::now();
+        let file = self.layout.create_temporary()?;
+        let unpacked = unpack::unpack(layer, file.as_file(), self.limits)?;
+        if unpacked.summary.links_down {
+            let mut chain = self.blobs.open(&self.ancestor_blobs(&self.stat(key)?)?)?;
+            chain.push(file.reopen().context("open", file.path())?);
+            smolder_erofs::check_chain(&chain, self.limits)?;
+        }
+        let blob = NewBlob {
+            name: format!("tar-{}", unpacked.diff_id),
+            file,
+            digest: unpacked.blob_digest,
+            inodes: unpacked.summary.inodes,
+        };
+        self.attach_blob(key, blob, |state, layer| match state {
+            State::Unpacking(None) => Some(State::Unpacking(Some(layer))),
+            _ => None,
+        })?;
+        tracing::info!(key, bytes = unpacked.tar_bytes, duration = ?started.elapsed(), "unpacked a layer");
+        Ok(unpacked)
+    }
+
+    /// Stores `blob`, and moves snapshot `key` to the state that `next_state` makes from its present state and
+    /// its new layer. `next_state` returns `None` if the snapshot cannot take a layer.
+    fn attach_blob(
+        &self,
+        key: &str,
+        blob: NewBlob,
+        next_state: impl FnOnce(&State, Layer) -> Option<State>,
+    ) -> Result<()> {
+        let path = self.layout.blob(&blob.name);
+        let attached = self.blobs.insert(blob, |layer| {
+            let mut index = self.index();
+            let record = index.get(key)?.clone();
+            let Some(state) = next_state(&record.state, layer) else {
+                return Err(Error::WrongState(key.into(), "already has a layer"));
+            };
+            self.save(&mut index, Record { state, ..record })
+        });
+        attached.or_else(|error| self.release_blob(&path).and(Err(error)))
+    }
+
+    /// Commits the active snapshot `key` under the new key `name`.
+    ///
+    /// This returns at once. If the snapshot has an upper, that upper becomes a blob in the background, and
+    /// any call that needs the blob waits for it.
     pub fn commit(self: &Arc<Self>, name: &str, key: &str, labels: Labels) -> Result<()> {
         let mut index = self.index();
         let active = index.get(key)?;
         let state = match &active.state {
             State::Unpacking(Some(layer)) => State::Committed(layer.clone()),
-            State::Unpacking(None) | State::Active(_) => State::Sealing,
+            State::Unpacking(None) | State::Active(_) => State::Committing,
             _ => return Err(Error::WrongState(key.into(), "is not active")),
         };
-        index.vacant(name)?;
+        index.require_vacant(name)?;
+        let has_upper = state == State::Committing;
         let now = SystemTime::now();
         let record = Record { key: name.into(), state, labels, created: now, updated: now, ..active.clone() };
-        self.layout.save(&record)?;
-        if record.state == State::Sealing {
-            self.seal_in_background(name.into());
+        self.save(&mut index, record)?;
+        index.remove(key);
+        if has_upper {
+            self.commit_upper_in_background(name.into());
         }
-        index.records.remove(key);
-        index.records.insert(name.into(), record);
         Ok(())
     }
 
-    pub fn relabel(&self, key: &str, change: impl FnOnce(&mut Labels)) -> Result<Record> {
+    fn commit_upper_in_background(self: &Arc<Self>, key: String) {
+        let store = Arc::clone(self);
+        std::thread::spawn(move || match store.commit_upper(&key) {
+            Ok(()) | Err(Error::NotFound(_)) => {}
+            // The upper stays, so the next call that needs the layer tries again and returns the error.
+            Err(error) => tracing::warn!(key, %error, "cannot make a layer from a committed snapshot"),
+        });
+    }
+
+    /// Converts a committed snapshot's upper to a blob, or waits for the thread that is converting it.
+    fn commit_upper(&self, key: &str) -> Result<()> {
+        let record = self.stat(key)?;
+        if record.state != State::Committing {
+            return Ok(());
+        }
+        let _lock = self.snapshot_locks.lock(record.id);
+        if self.stat(key)?.state != State::Committing {
+            return Ok(());
+        }
+        let started = Instant::now();
+        let blob = self.blob_from_uppers(&record)?;
+        self.attach_blob(key, blob, |_, layer| Some(State::Committed(layer)))?;
+        self.delete_uppers(record.id)?;
+        tracing::info!(key, duration = ?started.elapsed(), "made a layer from a committed snapshot");
+        if let Some(parent) = &record.parent {
+            // An image build commits step after step, and never needs the disk of the previous step again.
+            self.release_image(&parent.image, KeepDisk::WhileMounted)?;
+        }
+        Ok(())
+    }
+
+    /// Makes one blob from the host's upper of a snapshot and, beneath it, the guest's saved upper.
+    fn blob_from_uppers(&self, record: &Record) -> Result<NewBlob> {
+        let dir = self.layout.snapshot_dir(record.id);
+        let host_upper = self.layout.upper_dir(record.id);
+        if !host_upper.exists() {
+            let reason = "was in a tmpfs, and the host restarted before it was stored";
+            return Err(Error::WrongState(record.key.clone(), reason));
+        }
+        let file = self.layout.create_temporary()?;
+        saved_upper::refresh(&dir)?;
+        let mut uppers = vec![host_upper];
+        uppers.extend(saved_upper::mount(&dir)?);
+        let pieces = smolder_upper::Pieces::of(&uppers).context("read the upper in", &dir)?;
+        let summary = smolder_erofs::blob_from_upper(pieces, file.as_file(), self.limits)?;
+        let digest = layout::digest(&file)?;
+        Ok(NewBlob { name: format!("dir-{}", hex::encode(digest)), file, digest, inodes: summary.inodes })
+    }
+
+    /// Removes the uppers and the links to the image that a committed snapshot had while it was active.
+    fn delete_uppers(&self, id: u64) -> Result<()> {
+        let dir = self.layout.snapshot_dir(id);
+        let writable = self.layout.writable_dir(id);
+        saved_upper::discard(&dir)?;
+        host_mount::unmount(&writable).context("unmount", &writable)?;
+        layout::delete(&writable)?;
+        layout::delete(&dir.join(snapshot::LOWER))?;
+        layout::delete(&dir.join(snapshot::DISK))
+    }
+
+    /// Lets `change` edit a snapshot's labels, and returns the saved record.
+    pub fn update_labels(&self, key: &str, change: impl FnOnce(&mut Labels)) -> Result<Record> {
         let mut index = self.index();
         let mut record = Record { updated: SystemTime::now(), ..index.get(key)?.clone() };
         change(&mut record.labels);
-        self.layout.save(&record)?;
-        index.records.insert(key.into(), record.clone());
+        self.save(&mut index, record.clone())?;
         Ok(record)
     }
 
-    /// Also removes the blob and the image that only this snapshot was using.
+    /// Removes a snapshot, together with the blob and the image that only this snapshot was using.
     pub fn remove(&self, key: &str) -> Result<()> {
-        let folder = self.layout.snapshot(self.stat(key)?.id);
-        let _turn = self.turns.take(&folder.to_string_lossy());
-        let record = {
-            let mut index = self.index();
-            let record = index.get(key)?.clone();
-            if index
-                .records
-                .values()
-                .any(|other| other.parent.as_ref().is_some_and(|parent| parent.key == key))
-            {
-                return Err(Error::WrongState(key.into(), "has children, so cannot be removed"));
-            }
-            self.layout.forget(record.id)?;
-            index.records.remove(key);
-            record
-        };
-        self.delete_folder(&self.layout.snapshot(record.id))?;
-        if let Some(image) = record.own_image().or(record.parent.as_ref().map(|parent| parent.image.clone()))
-        {
-            self.release_image(&image, Keep::WhileCommitted)?;
+        let id = self.stat(key)?.id;
+        let _lock = self.snapshot_locks.lock(id);
+        let record = self.remove_record(key)?;
+        delete_snapshot_dir(&self.layout.snapshot_dir(record.id))?;
+        let parent_image = record.parent.as_ref().map(|parent| parent.image.clone());
+        if let Some(image) = record.own_image().or(parent_image) {
+            self.release_image(&image, KeepDisk::WhileCommitted)?;
         }
-        record.layer().map_or(Ok(()), |layer| self.release_blob(&self.layout.blob(&layer.blob)))
+        if let Some(layer) = record.layer() {
+            self.release_blob(&self.layout.blob(&layer.blob))?;
+        }
+        Ok(())
     }
 
-    fn delete_folder(&self, folder: &Path) -> Result<()> {
-        saved::discard(folder)?;
-        host_mount::unmount(&folder.join("rw")).doing("unmount the upper in", folder)?;
-        // A shim that containerd has given up on may still add a few files.
-        for _ in 0..MAX_LATE_FILES {
-            match layout::delete(folder) {
-                Err(Error::Io(.., error)) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
-                result => return result,
-            }
+    fn remove_record(&self, key: &str) -> Result<Record> {
+        let mut index = self.index();
+        let record = index.get(key)?.clone();
+        if index.has_children(key) {
+            return Err(Error::WrongState(key.into(), "has children, so cannot be removed"));
         }
-        layout::delete(folder)
+        if self.pins.contains(&self.layout.snapshot_dir(record.id)) {
+            return Err(Error::Pinned(key.into()));
+        }
+        self.layout.remove_record(record.id)?;
+        index.remove(key);
+        Ok(record)
     }
 
-    /// Bytes and inodes of the snapshot's own layer or upper.
-    pub fn usage(&self, key: &str) -> Result<(u64, u64)> {
-        self.seal(key)?;
+    /// Removes the blob at `path`, unless a snapshot uses it or may use it.
+    fn release_blob(&self, path: &Path) -> Result<()> {
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        self.blobs.release(path, || self.pins.contains(path) || self.index().uses_blob(&name))
+    }
+
+    /// Unmounts an image that no snapshot shows, and then removes its disk unless `keep` says otherwise.
+    fn release_image(&self, name: &str, keep: KeepDisk) -> Result<()> {
+        self.images.release(name, || {
+            let index = self.index();
+            if self.pins.contains(&self.layout.image_dir(name)) || index.mounts_image(name) {
+                Retain::Mount
+            } else if keep == KeepDisk::WhileCommitted && index.has_committed_image(name) {
+                Retain::Disk
+            } else {
+                Retain::Nothing
+            }
+        })
+    }
+
+    /// Returns the space that a snapshot's own layer or uppers take, without its ancestors.
+    pub fn usage(&self, key: &str) -> Result<Usage> {
+        self.commit_upper(key)?;
         let record = self.stat(key)?;
-        Ok(record.layer().map(|layer| (layer.bytes, layer.inodes)).unwrap_or_else(|| {
-            let (bytes, inodes) = mounts::usage(&self.layout.upper(record.id));
-            (bytes + saved::bytes(&self.layout.snapshot(record.id)), inodes)
-        }))
+        if let Some(layer) = record.layer() {
+            return Ok(Usage { bytes: layer.bytes, inodes: layer.inodes });
+        }
+        let mut usage = Usage::of_dir(&self.layout.upper_dir(record.id));
+        usage.bytes += saved_upper::disk_usage(&self.layout.snapshot_dir(record.id));
+        Ok(usage)
     }
+}
+
+/// Returns whether containerd prepares the snapshot `key` to unpack a layer into it.
+///
+/// containerd's keys are `NAMESPACE/NUMBER/KEY`, and the KEY of an unpack is `extract-UNIQUE CHAIN`. The KEY of
+/// a container is the container's ID, which may also begin with `extract-` but cannot hold a space.
+fn is_unpack_key(key: &str) -> bool {
+    let client_key = key.splitn(3, '/').nth(2).unwrap_or(key);
+    client_key.strip_prefix("extract-").is_some_and(|rest| rest.contains(' '))
+}
+
+/// Unmounts everything in a snapshot's directory, and removes the directory.
+fn delete_snapshot_dir(dir: &Path) -> Result<()> {
+    saved_upper::discard(dir)?;
+    host_mount::unmount(&dir.join(layout::WRITABLE)).context("unmount the upper in", dir)?;
+    // A shim that containerd has given up on may still add a few files.
+    for _ in 0..MAX_REMOVAL_RETRIES {
+        match layout::delete(dir) {
+            Err(Error::Io { error, .. }) if error.kind() == ErrorKind::DirectoryNotEmpty => {}
+            result => return result,
+        }
+    }
+    layout::delete(dir)
 }

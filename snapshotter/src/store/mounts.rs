@@ -1,145 +1,135 @@
-//! The mount that shows a snapshot: a plain overlay or bind, which any client can make.
+//! The mount that shows a snapshot, and the directories that this mount is made of.
+//!
+//! The mount is a plain overlay or bind mount, so any client of containerd can make it.
 
 use std::collections::HashSet;
 use std::fs::{self, File, Permissions};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
-use smolder_config::{Size, Upper};
 use smolder_store::layout::{snapshot, store};
 
-use super::error::{Doing, Error, Result};
-use super::record::{Labels, Record, State, Tmpfs};
-use super::{Store, host_mount, saved};
+use super::error::{Context, Result};
+use super::layout::Layout;
+use super::record::{Record, State};
+use super::{host_mount, images, saved_upper};
 
-const OWN_LABELS: &str = "containerd.io/snapshot/smolder.";
-
+/// The mount that a client makes to see a snapshot.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Mount {
     Bind {
         source: PathBuf,
         writable: bool,
     },
-    /// The saved upper of a guest, if there is one, lies between the other two.
     Overlay {
         lower: PathBuf,
+        /// The mount of a guest's saved upper, which lies between `lower` and `upper`.
         saved: Option<PathBuf>,
         upper: PathBuf,
         work: PathBuf,
     },
 }
 
-impl Store {
-    /// The mounts of a snapshot that show all that its guest has written so far.
-    pub fn current_mounts(&self, key: &str) -> Result<Mount> {
-        saved::refresh(&self.layout.snapshot(self.stat(key)?.id))?;
-        self.mounts(key)
-    }
+/// The disk space and the inodes that a snapshot uses.
+pub struct Usage {
+    pub bytes: u64,
+    pub inodes: u64,
+}
 
-    /// Also puts in place whatever the mount needs and a crash or a reboot may have taken away.
-    pub fn mounts(&self, key: &str) -> Result<Mount> {
-        let folder = self.layout.snapshot(self.stat(key)?.id);
-        let _turn = self.turns.take(&folder.to_string_lossy());
-        let record = self.stat(key)?;
-        if record.is_committed() {
-            return Err(Error::WrongState(key.into(), "is committed, and has no mounts"));
-        }
-        let lower = self.lower(&record, &folder)?;
-        if let (State::View, Some(lower)) = (&record.state, &lower) {
-            return Ok(Mount::Bind { source: lower.clone(), writable: false });
-        }
-        let (upper, work) = self.writable(&record, lower.as_deref())?;
-        Ok(match lower {
-            Some(lower) => Mount::Overlay { lower, saved: saved::mount(&folder)?, upper, work },
-            None => Mount::Bind { source: upper, writable: record.state != State::View },
-        })
-    }
-
-    fn lower(&self, record: &Record, folder: &Path) -> Result<Option<PathBuf>> {
-        if let Some(name) = record.mounted_image() {
-            let image = self.mount_image(name, record)?;
-            for (target, link) in [(image.disk, snapshot::DISK), (image.mount, snapshot::LOWER)] {
-                // Relative, so that the store can be moved.
-                let relative = Path::new("../..")
-                    .join(store::IMAGES)
-                    .join(name)
-                    .join(target.file_name().unwrap_or_default());
-                match symlink(relative, folder.join(link)) {
-                    Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-                    linked => linked.doing("link the image into", folder)?,
-                }
+impl Usage {
+    /// Measures the tree under `dir`. Files that a container removes meanwhile are skipped.
+    pub fn of_dir(dir: &Path) -> Self {
+        let mut inodes = HashSet::new();
+        let mut bytes = 0;
+        for entry in walkdir::WalkDir::new(dir).into_iter().flatten() {
+            if let Ok(metadata) = entry.metadata()
+                && inodes.insert(metadata.ino())
+            {
+                bytes += metadata.blocks() * 512;
             }
-            return Ok(Some(folder.join(snapshot::LOWER)));
         }
-        if record.parent.is_none() {
-            return Ok(None);
-        }
-        // containerd's own differ extracts into the upper, and looks in the lower only for a
-        // directory that the layer omits. A file there makes that case fail, with this name in the
-        // message, where an empty folder would silently give the directory wrong attributes.
-        let stand_in = folder.join("this-layer-needs-the-smolder-differ");
-        File::create(&stand_in).doing("create", &stand_in)?;
-        Ok(Some(stand_in))
-    }
-
-    fn writable(&self, record: &Record, lower: Option<&Path>) -> Result<(PathBuf, PathBuf)> {
-        let (writable, upper) = (self.layout.writable(record.id), self.layout.upper(record.id));
-        let work = writable.join("work");
-        fs::create_dir_all(&writable).doing("create", &writable)?;
-        if let State::Active(Some(tmpfs)) = record.state
-            && !host_mount::is_mounted(&writable).doing("inspect", &writable)?
-        {
-            host_mount::tmpfs(&writable, tmpfs).doing("mount a tmpfs on", &writable)?;
-        }
-        // The work directory comes last, so it shows that the upper is complete.
-        if !work.exists() {
-            let make = || {
-                fs::create_dir_all(&upper)?;
-                fs::set_permissions(&upper, Permissions::from_mode(0o755))?;
-                if let Some(root) = lower.map(fs::metadata).transpose()? {
-                    chown(&upper, Some(root.uid()), Some(root.gid()))?;
-                }
-                fs::create_dir(&work)
-            };
-            make().doing("create", &upper)?;
-        }
-        Ok((upper, work))
+        Self { bytes, inodes: inodes.len() as u64 }
     }
 }
 
-/// Under Kubernetes these labels come from the pod, so they are bounded like annotations.
-pub fn tmpfs_from_labels(labels: &Labels, most: Size) -> Result<Option<Tmpfs>> {
-    let (mut size, mut inodes) = (None, None);
-    for (label, value) in labels {
-        let invalid = |cause: &str| Error::Invalid(format!("label {label:?}: {cause}"));
-        match label.to_lowercase().strip_prefix(OWN_LABELS) {
-            None => {}
-            Some("upper.size") => size = Some(value.parse().map_err(|cause: String| invalid(&cause))?),
-            Some("upper.inodes") => {
-                inodes = Some(value.trim().parse().map_err(|_| invalid("not a whole number"))?)
-            }
-            Some(_) => {
-                return Err(invalid("the known labels end in smolder.upper.size and smolder.upper.inodes"));
-            }
-        }
+/// Creates what is missing of the directories of a snapshot that is not committed, and returns its mount.
+/// The image beneath the snapshot must be mounted already.
+pub fn prepare(layout: &Layout, record: &Record) -> Result<Mount> {
+    let dir = layout.snapshot_dir(record.id);
+    let lower = prepare_lower(record, &dir)?;
+    if let (State::View, Some(lower)) = (&record.state, &lower) {
+        return Ok(Mount::Bind { source: lower.clone(), writable: false });
     }
-    match (size, inodes) {
-        (None, None) => Ok(None),
-        (None, Some(_)) => {
-            Err(Error::Invalid(format!("{OWN_LABELS}upper.inodes needs {OWN_LABELS}upper.size")))
-        }
-        (Some(size), inodes) => match Upper::new(size, inodes, most) {
-            Ok(upper) => Ok(Some(Tmpfs { bytes: upper.size.0, inodes: upper.inodes })),
-            Err(error) => Err(Error::Invalid(format!("label {error}"))),
+    prepare_writable(layout, record, lower.as_deref())?;
+    let upper = layout.upper_dir(record.id);
+    Ok(match lower {
+        Some(lower) => Mount::Overlay {
+            lower,
+            saved: saved_upper::mount(&dir)?,
+            upper,
+            work: layout.work_dir(record.id),
         },
-    }
+        None => Mount::Bind { source: upper, writable: record.state != State::View },
+    })
 }
 
-/// Bytes and inodes under a folder. Files that a container removes meanwhile are passed over.
-pub fn usage(folder: &Path) -> (u64, u64) {
-    let mut seen = HashSet::new();
-    let files = walkdir::WalkDir::new(folder).into_iter().filter_map(|entry| entry.ok()?.metadata().ok());
-    let bytes = files.filter(|file| seen.insert(file.ino())).map(|file| file.blocks() * 512).sum();
-    (bytes, seen.len() as u64)
+/// Creates the overlay's lower directory in the snapshot's directory `dir`. A snapshot without a parent has none.
+fn prepare_lower(record: &Record, dir: &Path) -> Result<Option<PathBuf>> {
+    if let Some(image) = record.mounted_image() {
+        link_image(image, dir)?;
+        return Ok(Some(dir.join(snapshot::LOWER)));
+    }
+    if record.parent.is_none() {
+        return Ok(None);
+    }
+    // A snapshot for an unpack has no image beneath it. containerd's own differ extracts into the upper, and
+    // looks in the lower only for a directory that the layer omits. A file in place of the lower makes that
+    // case fail with this name in the message. An empty directory would silently give wrong attributes.
+    let placeholder = dir.join("this-layer-needs-the-smolder-differ");
+    File::create(&placeholder).context("create", &placeholder)?;
+    Ok(Some(placeholder))
+}
+
+/// Creates links in a snapshot's directory to the disk and the mount of `image`.
+fn link_image(image: &str, dir: &Path) -> Result<()> {
+    // The links are relative, so that the store can be moved.
+    let image_dir = Path::new("../..").join(store::IMAGES).join(image);
+    for (target, link) in [(store::IMAGE_DISK, snapshot::DISK), (images::MOUNT_POINT, snapshot::LOWER)] {
+        match symlink(image_dir.join(target), dir.join(link)) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            linked => linked.context("link the image into", dir)?,
+        }
+    }
+    Ok(())
+}
+
+/// Creates the overlay's upper and work directories, in a tmpfs if the record asks for one.
+fn prepare_writable(layout: &Layout, record: &Record, lower: Option<&Path>) -> Result<()> {
+    let writable = layout.writable_dir(record.id);
+    fs::create_dir_all(&writable).context("create", &writable)?;
+    if let State::Active(Some(tmpfs)) = record.state
+        && !host_mount::is_mounted(&writable).context("inspect", &writable)?
+    {
+        host_mount::mount_tmpfs(&writable, tmpfs).context("mount a tmpfs on", &writable)?;
+    }
+    // The work directory is created last, so its existence shows that the upper is complete.
+    let work = layout.work_dir(record.id);
+    if !work.exists() {
+        let upper = layout.upper_dir(record.id);
+        create_upper(&upper, lower).context("create", &upper)?;
+        fs::create_dir(&work).context("create", &work)?;
+    }
+    Ok(())
+}
+
+/// Creates an upper directory with the owner of `lower`, since the overlay's root takes the upper's attributes.
+fn create_upper(upper: &Path, lower: Option<&Path>) -> io::Result<()> {
+    fs::create_dir_all(upper)?;
+    fs::set_permissions(upper, Permissions::from_mode(0o755))?;
+    if let Some(lower) = lower {
+        let root = fs::metadata(lower)?;
+        chown(upper, Some(root.uid()), Some(root.gid()))?;
+    }
+    Ok(())
 }

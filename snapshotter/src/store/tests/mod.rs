@@ -1,11 +1,13 @@
-//! The store on the host's real kernel. Needs root, as the snapshotter does.
+//! Tests of the store against the host's real kernel. They need root, as the snapshotter does.
+
+mod damage;
 
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
 
 use super::*;
 
+/// An empty root directory for a store. Dropping the fixture unmounts everything beneath that directory.
 struct Fixture {
     config: Config,
     _root: tempfile::TempDir,
@@ -21,8 +23,9 @@ impl Fixture {
         Store::open(&self.config).unwrap()
     }
 
-    fn count(&self, folder: &str) -> usize {
-        layout::list(&self.config.root.join(folder)).unwrap().len()
+    /// Returns the number of entries in one of the store's directories.
+    fn count(&self, dir: &str) -> usize {
+        layout::list(&self.config.root.join(dir)).unwrap().len()
     }
 
     fn mount_points(&self) -> Vec<PathBuf> {
@@ -31,12 +34,13 @@ impl Fixture {
         points.filter(|point| point.starts_with(&self.config.root)).collect()
     }
 
+    /// Takes the store's mounts away, as a reboot does.
     fn unmount_all(&self) {
         self.mount_points().iter().for_each(|point| host_mount::unmount(point).unwrap());
     }
 
     fn assert_empty(&self) {
-        assert_eq!(["blobs", "images", "snapshots", "tmp"].map(|folder| self.count(folder)), [0; 4]);
+        assert_eq!(["blobs", "images", "snapshots", "tmp"].map(|dir| self.count(dir)), [0; 4]);
         assert_eq!(self.mount_points(), [] as [PathBuf; 0]);
     }
 }
@@ -47,6 +51,7 @@ impl Drop for Fixture {
     }
 }
 
+/// Returns a tar archive with one file.
 fn tar_of(name: &str, text: &str) -> Vec<u8> {
     let mut header = tar::Header::new_gnu();
     header.set_size(text.len() as u64);
@@ -61,6 +66,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
     encoder.finish().unwrap()
 }
 
+/// Unpacks and commits a layer as containerd does during a pull, and returns the layer's diff ID.
 fn pull(store: &Arc<Store>, name: &str, parent: Option<&str>, layer: &[u8]) -> String {
     store.prepare("ns/1/extract-1 chain", parent, Labels::new()).unwrap();
     let unpacked = store.apply("ns/1/extract-1 chain", layer).unwrap();
@@ -68,6 +74,7 @@ fn pull(store: &Arc<Store>, name: &str, parent: Option<&str>, layer: &[u8]) -> S
     unpacked.diff_id
 }
 
+/// Creates a view of `parent`, and returns the directory that shows its files.
 fn view(store: &Store, key: &str, parent: &str) -> PathBuf {
     match store.view(key, Some(parent), Labels::new()).unwrap() {
         Mount::Bind { source, writable: false } => source,
@@ -75,6 +82,7 @@ fn view(store: &Store, key: &str, parent: &str) -> PathBuf {
     }
 }
 
+/// Returns the directory to which writes through `mount` go.
 fn upper(mount: Mount) -> PathBuf {
     let (Mount::Bind { source: upper, .. } | Mount::Overlay { upper, .. }) = mount;
     upper
@@ -85,13 +93,13 @@ fn tmpfs_label(size: &str) -> Labels {
 }
 
 #[test]
-fn a_layer_is_stored_once_however_it_is_compressed_and_goes_with_its_last_snapshot() {
+fn a_layer_is_stored_once_however_it_is_compressed_and_is_removed_with_its_last_snapshot() {
     let fixture = Fixture::new();
     let store = fixture.open();
     let tar = tar_of("a", "text");
     let two_members = [gzip(&tar[..700]), gzip(&tar[700..])].concat();
-    let forms = [tar.clone(), two_members, zstd::encode_all(&tar[..], 1).unwrap()];
-    for (name, layer) in ["plain", "gzip", "zstd"].iter().zip(&forms) {
+    let encodings = [tar.clone(), two_members, zstd::encode_all(&tar[..], 1).unwrap()];
+    for (name, layer) in ["plain", "gzip", "zstd"].iter().zip(&encodings) {
         assert_eq!(
             pull(&store, name, None, layer),
             hex::encode(<sha2::Sha256 as sha2::Digest>::digest(&tar))
@@ -133,15 +141,15 @@ fn commit_returns_while_the_layer_is_still_to_be_made() {
     let fixture = Fixture::new();
     let store = fixture.open();
     let upper = upper(store.prepare("work", None, Labels::new()).unwrap());
-    fs::write(upper.join("made"), "by hand").unwrap();
+    fs::write(upper.join("made"), "written").unwrap();
 
-    let slow_conversion = store.turns.take(&store.layout.snapshot(1).to_string_lossy());
+    let slow_conversion = store.snapshot_locks.lock(1);
     store.commit("done", "work", Labels::new()).unwrap();
     assert!(store.stat("done").unwrap().is_committed());
     assert_eq!(fixture.count("blobs"), 0);
     drop(slow_conversion);
 
-    assert_eq!(fs::read_to_string(view(&store, "view", "done").join("made")).unwrap(), "by hand");
+    assert_eq!(fs::read_to_string(view(&store, "view", "done").join("made")).unwrap(), "written");
     assert_eq!(fixture.count("blobs"), 1);
 }
 
@@ -153,11 +161,11 @@ fn a_reboot_loses_mounts_and_half_done_work_but_no_snapshot() {
     let root = view(&store, "view", "base");
     let capped = upper(store.prepare("capped", Some("base"), tmpfs_label("1m")).unwrap());
     fs::write(upper(store.prepare("work", Some("base"), Labels::new()).unwrap()).join("b"), "more").unwrap();
-    let committed = Record { key: "top".into(), state: State::Sealing, ..store.stat("work").unwrap() };
-    store.layout.save(&committed).unwrap();
+    let committed = Record { key: "top".into(), state: State::Committing, ..store.stat("work").unwrap() };
+    store.layout.save_record(&committed).unwrap();
     drop(store);
     fixture.unmount_all();
-    for garbage in ["tmp/draft", "blobs/tar-0.erofs"] {
+    for garbage in ["tmp/unfinished", "blobs/tar-0.erofs"] {
         fs::write(fixture.config.root.join(garbage), "x").unwrap();
     }
     for garbage in ["snapshots/99/rw", "images/0/fs"] {
@@ -178,11 +186,11 @@ fn a_reboot_loses_mounts_and_half_done_work_but_no_snapshot() {
 }
 
 #[test]
-fn a_commit_whose_tmpfs_a_reboot_took_is_an_error_and_not_an_empty_layer() {
+fn a_commit_that_lost_its_tmpfs_in_a_reboot_is_an_error_and_not_an_empty_layer() {
     let fixture = Fixture::new();
     let store = fixture.open();
     store.prepare("work", None, tmpfs_label("1m")).unwrap();
-    store.layout.save(&Record { state: State::Sealing, ..store.stat("work").unwrap() }).unwrap();
+    store.layout.save_record(&Record { state: State::Committing, ..store.stat("work").unwrap() }).unwrap();
     drop(store);
     fixture.unmount_all();
     let error = fixture.open().view("view", Some("work"), Labels::new()).unwrap_err();
@@ -204,15 +212,34 @@ fn a_bad_label_is_refused_and_leaves_nothing() {
 }
 
 #[test]
-fn a_second_snapshotter_and_a_later_format_are_refused() {
+fn a_second_snapshotter_is_refused() {
+    let fixture = Fixture::new();
+    let _store = fixture.open();
+    assert!(matches!(Store::open(&fixture.config), Err(Error::Locked)));
+}
+
+#[test]
+fn a_record_in_a_later_format_is_refused_by_its_path() {
     let fixture = Fixture::new();
     let store = fixture.open();
     store.prepare("work", None, Labels::new()).unwrap();
-    assert!(matches!(Store::open(&fixture.config), Err(Error::Locked)));
-    drop(store);
     let record = fixture.config.root.join("snapshots/1/snapshot.json");
     fs::write(&record, fs::read_to_string(&record).unwrap().replace("snapshot-1", "snapshot-2")).unwrap();
-    assert!(matches!(Store::open(&fixture.config), Err(Error::Record(path, _)) if path == record));
+    assert!(matches!(store.layout.load_record(1), Err(Error::BadRecord { path, .. }) if path == record));
+}
+
+#[test]
+fn every_state_keeps_its_stored_form() {
+    let layer = || Layer { blob: "tar-0".into(), bytes: 1, inodes: 2 };
+    for (state, json) in [
+        (State::View, r#""view""#),
+        (State::Active(Some(record::Tmpfs { bytes: 1, inodes: 2 })), r#"{"active":{"bytes":1,"inodes":2}}"#),
+        (State::Unpacking(None), r#"{"unpacking":null}"#),
+        (State::Committing, r#""sealing""#),
+        (State::Committed(layer()), r#"{"committed":{"blob":"tar-0","bytes":1,"inodes":2}}"#),
+    ] {
+        assert_eq!(serde_json::to_string(&state).unwrap(), json);
+    }
 }
 
 #[test]
@@ -222,9 +249,9 @@ fn a_disk_mounts_on_a_loop_device_as_older_kernels_need() {
     pull(&store, "base", None, &tar_of("a", "text"));
     let root = view(&store, "view", "base");
     fixture.unmount_all();
-    host_mount::erofs_on_loop(&root.with_file_name("disk"), &root).unwrap();
+    host_mount::mount_erofs_on_loop(&root.with_file_name("disk"), &root).unwrap();
     assert_eq!(fs::read_to_string(root.join("a")).unwrap(), "text");
-    assert_eq!(rustix::fs::major(root.metadata().unwrap().dev()), 7);
+    assert_eq!(nix::sys::stat::major(root.metadata().unwrap().dev()), 7);
 }
 
 #[test]
@@ -242,14 +269,15 @@ fn a_guests_saved_upper_is_shown_replaced_and_committed_under_the_hosts_writes()
     let store = fixture.open();
     pull(&store, "base", None, &tar_of("a", "text"));
     let host_upper = upper(store.prepare("work", Some("base"), Labels::new()).unwrap());
-    let folder = store.layout.snapshot(store.stat("work").unwrap().id);
+    let dir = store.layout.snapshot_dir(store.stat("work").unwrap().id);
     for text in ["first", "second"] {
-        let (guest, draft) = (tempfile::tempdir().unwrap(), store.layout.draft().unwrap());
+        let guest = tempfile::tempdir().unwrap();
+        let blob = store.layout.create_temporary().unwrap();
         ["b", "c"].iter().for_each(|name| fs::write(guest.path().join(name), text).unwrap());
         let pieces = smolder_upper::Pieces::of(&[&guest]).unwrap();
-        smolder_erofs::blob_from_upper(pieces, draft.as_file(), store.limits).unwrap();
-        draft.persist(folder.join("saved.erofs")).unwrap();
-        let Ok(Mount::Overlay { saved: Some(saved), .. }) = store.current_mounts("work") else { panic!() };
+        smolder_erofs::blob_from_upper(pieces, blob.as_file(), store.limits).unwrap();
+        blob.persist(dir.join("saved.erofs")).unwrap();
+        let Ok(Mount::Overlay { saved: Some(saved), .. }) = store.current_mount("work") else { panic!() };
         assert_eq!(fs::read_to_string(saved.join("b")).unwrap(), text);
     }
     fs::write(host_upper.join("c"), "host").unwrap();
@@ -259,22 +287,22 @@ fn a_guests_saved_upper_is_shown_replaced_and_committed_under_the_hosts_writes()
         ["a", "b", "c"].map(|name| fs::read_to_string(root.join(name)).unwrap()),
         ["text", "second", "host"]
     );
-    assert_eq!(layout::list(&folder).unwrap(), [folder.join("snapshot.json")]);
+    assert_eq!(layout::list(&dir).unwrap(), [dir.join("snapshot.json")]);
 }
 
 #[test]
 fn what_a_crash_left_of_a_committed_snapshots_upper_is_removed() {
     let fixture = Fixture::new();
     pull(&fixture.open(), "base", None, &tar_of("a", "text"));
-    let folder = fixture.config.root.join("snapshots/1");
-    fs::create_dir_all(folder.join("rw/fs")).unwrap();
-    std::os::unix::fs::symlink("gone", folder.join("lower")).unwrap();
+    let dir = fixture.config.root.join("snapshots/1");
+    fs::create_dir_all(dir.join("rw/fs")).unwrap();
+    std::os::unix::fs::symlink("gone", dir.join("lower")).unwrap();
     fixture.open();
-    assert_eq!(layout::list(&folder).unwrap(), [folder.join("snapshot.json")]);
+    assert_eq!(layout::list(&dir).unwrap(), [dir.join("snapshot.json")]);
 }
 
 #[test]
-fn a_snapshot_goes_whole_though_a_shim_still_writes_to_it() {
+fn a_snapshot_is_removed_completely_while_a_shim_still_writes_to_it() {
     let fixture = Fixture::new();
     let store = fixture.open();
     store.prepare("work", None, Labels::new()).unwrap();
@@ -284,7 +312,7 @@ fn a_snapshot_goes_whole_though_a_shim_still_writes_to_it() {
     std::thread::scope(|scope| {
         let removal = scope.spawn(|| store.remove("work"));
         while !removal.is_finished() && layout::list(&sandbox).is_ok_and(|files| files.len() == 1000) {}
-        for name in 0..MAX_LATE_FILES {
+        for name in 0..MAX_REMOVAL_RETRIES {
             let _ = fs::write(sandbox.with_file_name(name.to_string()), "");
         }
         removal.join().unwrap().unwrap();
