@@ -1,55 +1,78 @@
-//! The part of the on-disk format (Linux, `fs/erofs/erofs_fs.h`) that Smolder writes:
-//! uncompressed, 4 KiB blocks, extended inodes, inline extended attributes.
+//! The part of the EROFS on-disk format that Smolder writes: no compression, 4 KiB blocks, extended inodes
+//! and inline extended attributes. Linux defines the format in `fs/erofs/erofs_fs.h`.
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const BLOCK_BITS: u8 = 12;
+/// The size of a block, for indexing memory.
 pub const BLOCK: usize = 1 << BLOCK_BITS;
+/// The size of a block, for offsets in a file.
 pub const BLOCK_BYTES: u64 = BLOCK as u64;
-/// 1 TiB, the size of the placeholder drive in a guest's template.
+/// The most blocks in a disk. They make 1 TiB, which is the size of the placeholder disk in a template.
 pub const MAX_BLOCKS: u32 = 1 << 28;
 pub const SUPERBLOCK_OFFSET: u64 = 1024;
 pub const MAGIC: u32 = 0xE0F5_E1E2;
-/// An inode's number is its offset in the metadata area, in these units.
+/// An inode's number (its NID) is its offset in the metadata area, in units of this many bytes.
 pub const SLOT: usize = 32;
 
-/// `Inode::format`: an extended inode whose data is in whole blocks, or right behind it.
-pub const PLAIN: u16 = 1;
-pub const INLINE: u16 = 1 | 2 << 1;
+/// The [`Inode::format`] of an extended inode whose data is in whole blocks.
+pub const FLAT_PLAIN: u16 = 1;
+/// The [`Inode::format`] of an extended inode whose data directly follows its extended attributes.
+pub const FLAT_INLINE: u16 = 1 | 2 << 1;
 
-/// Volume names. They give the version of Smolder's conventions on top of EROFS.
+/// The volume name of a blob, which gives the version of Smolder's conventions on top of EROFS.
 pub const BLOB_V1: [u8; 16] = *b"smolder-layer-1\0";
+/// The volume name of a disk, which gives the version of Smolder's conventions on top of EROFS.
 pub const DISK_V1: [u8; 16] = *b"smolder-image-1\0";
 
-/// Marks in a blob. A tar stream cannot forge them, as its `trusted.` attributes are dropped.
-pub const OPAQUE: &[u8] = b"trusted.overlay.opaque";
-/// On a directory that inherits from lower layers: `xattrs`, `all` or `all-or-group`.
-pub const INHERIT: &[u8] = b"trusted.smolder.inherit";
-/// On an empty file that stands for a hard link to this path in the lower layers.
-pub const LINK: &[u8] = b"trusted.smolder.link";
+// The next three extended attributes are markers in a blob. A tar stream cannot forge them, since its `trusted.`
+// attributes are dropped.
+
+/// Marks a directory that hides the directories at its path in lower layers, as in overlayfs.
+pub const OPAQUE_XATTR: &[u8] = b"trusted.overlay.opaque";
+/// Marks a directory that inherits attributes from lower layers. The value is `xattrs`, `all` or
+/// `all-or-group`.
+pub const INHERIT_XATTR: &[u8] = b"trusted.smolder.inherit";
+/// Marks an empty file that stands for a hard link into the lower layers. The value is the target's path.
+pub const LINK_XATTR: &[u8] = b"trusted.smolder.link";
 
 pub const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
 
-/// The namespaces that EROFS can store, by `XattrEntry::prefix`.
+/// The namespaces of extended attributes that EROFS can store, each with its [`XattrEntry::prefix_index`].
 pub const XATTR_PREFIXES: [(u8, &[u8]); 5] =
     [(1, b"user."), (2, ACCESS_ACL), (3, DEFAULT_ACL), (4, b"trusted."), (6, b"security.")];
+/// The size of the header that precedes an inode's extended attributes.
 pub const XATTR_HEADER: usize = 12;
 
+/// Splits the name of an extended attribute into the index of its prefix and the rest. Returns `None` if
+/// EROFS cannot store the name.
 pub fn split_xattr_name(name: &[u8]) -> Option<(u8, &[u8])> {
     XATTR_PREFIXES.iter().find_map(|&(index, prefix)| {
         let rest = name.strip_prefix(prefix)?;
-        (rest.is_empty() != prefix.ends_with(b".")).then_some((index, rest))
+        // A namespace such as `user.` needs a name after it, and the name of an ACL must match in full.
+        let needs_suffix = prefix.ends_with(b".");
+        (rest.is_empty() != needs_suffix).then_some((index, rest))
     })
 }
 
-/// The kernel's 32-bit encoding of a device number.
+/// Returns the kernel's 32-bit encoding of a device number, or `None` if the number does not fit.
 pub fn encode_device(major: u64, minor: u64) -> Option<u32> {
-    let fits = major < 1 << 12 && minor < 1 << 20;
-    fits.then_some((minor & 0xff) | major << 8 | (minor & !0xff) << 12)?.try_into().ok()
+    if major >= 1 << 12 || minor >= 1 << 20 {
+        return None;
+    }
+    u32::try_from((minor & 0xff) | major << 8 | (minor & !0xff) << 12).ok()
 }
 
+/// Converts the kernel's 32-bit encoding of a device number to a `dev_t`.
+pub fn decode_device(encoded: u32) -> u64 {
+    let major = encoded >> 8 & 0xfff;
+    let minor = encoded & 0xff | encoded >> 12 & !0xff;
+    rustix::fs::makedev(major, minor)
+}
+
+/// The beginning of `struct erofs_super_block`. The fields that follow are all zero.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Superblock {
@@ -58,7 +81,7 @@ pub struct Superblock {
     pub compatible_features: U32,
     pub block_bits: u8,
     pub extra_slots: u8,
-    pub root: U16,
+    pub root_nid: U16,
     pub inodes: U64,
     pub build_time: [u8; 12],
     pub blocks: U32,
@@ -68,43 +91,51 @@ pub struct Superblock {
     pub volume_name: [u8; 16],
 }
 
+/// An inode, as `struct erofs_inode_extended`.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Inode {
     pub format: U16,
-    /// Zero, or one more than the number of 4-byte words that follow the attributes' header.
+    /// Zero if the inode has no extended attributes. Otherwise one more than the number of 4-byte words that
+    /// follow the attributes' header.
     pub xattr_count: U16,
     pub mode: U16,
     pub reserved: U16,
     pub size: U64,
+    /// The first block of the data, or the encoded number of a device.
     pub block_or_device: U32,
+    /// A number that is unique among the filesystem's inodes, for 32-bit `stat`.
     pub serial: U32,
     pub uid: U32,
     pub gid: U32,
     pub mtime: U64,
     pub mtime_nanos: U32,
-    pub links: U32,
+    pub link_count: U32,
     pub padding: [u8; 16],
 }
 
+/// The header of one extended attribute, as `struct erofs_xattr_entry`. The name without its prefix follows,
+/// and then the value.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct XattrEntry {
     pub name_length: u8,
-    pub prefix: u8,
+    pub prefix_index: u8,
     pub value_length: U16,
 }
 
-/// A directory block is a run of these, sorted by name, and then the names.
+/// A directory entry, as `struct erofs_dirent`. A directory block holds a run of these, sorted by name, and
+/// then their names.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Dirent {
-    pub inode: U64,
+    pub nid: U64,
     pub name_offset: U16,
     pub file_type: u8,
     pub reserved: u8,
 }
 
+/// The bits of [`Inode::mode`].
 pub mod mode {
     pub const TYPE: u16 = 0o170_000;
     pub const FIFO: u16 = 0o010_000;

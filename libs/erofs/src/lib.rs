@@ -1,42 +1,38 @@
-//! Image layers as EROFS.
+//! Stores the layers of container images as EROFS filesystems.
 //!
-//! A *blob* is one layer, made from a tar stream or an overlay's upper directory. It depends on
-//! nothing beneath it, so equal layers are equal files: whatever a layer takes from lower ones
-//! (omitted parent directories, hard links) is only marked. A *disk* is a chain of blobs merged
-//! into the tree that a container sees. Both have the same layout:
+//! A *blob* is one layer, made from a tar stream or from an overlay's upper directory. A blob depends on nothing
+//! beneath it, so equal layers are equal files. Whatever a layer takes from lower layers (the attributes of a
+//! parent directory that it omits, the target of a hard link) is only marked in the blob.
+//!
+//! A *disk* is a chain of blobs, merged into the tree that a container sees. Blobs and disks have one layout:
 //!
 //! ```text
 //! | superblock | file data, each file block-aligned | inodes | large directories |
 //! ```
 //!
-//! Data comes first so that it can be written as it streams by. Only metadata is held in memory.
+//! File data comes first so that it can be written as it streams by. Only metadata is held in memory.
+
+#![deny(missing_docs)]
 
 mod acl;
-mod budget;
 mod data;
 mod error;
 mod format;
-mod layer;
+mod from_tar;
+mod from_upper;
+mod limits;
 mod merge;
 mod reader;
 mod replay;
 mod tar;
 mod tree;
-mod upper;
 mod writer;
 
-pub use budget::Limits;
-pub use data::Watcher;
-pub use error::{EntryError, Error};
-pub use layer::{blob_from_tar, blob_from_tar_observed};
-pub use merge::{check_chain, disk_from_blobs};
-pub use replay::Replay;
-pub use upper::blob_from_upper;
-
-/// What went into a blob.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Summary {
-    pub inodes: u64,
-    /// Whether it has hard links into lower layers, which [`check_chain`] can verify.
-    pub links_down: bool,
-}
+pub use self::data::WriteObserver;
+pub use self::error::{EntryError, Error};
+pub use self::from_tar::{blob_from_tar, blob_from_tar_observed};
+pub use self::from_upper::blob_from_upper;
+pub use self::limits::Limits;
+pub use self::merge::{check_chain, disk_from_blobs};
+pub use self::replay::Replay;
+pub use self::writer::Summary;

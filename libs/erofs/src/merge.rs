@@ -1,183 +1,230 @@
-//! A chain of blobs becomes one disk: their data areas in a row, and the merged tree behind them.
+//! Merges a chain of blobs into one disk: the blobs' data areas in a row, followed by the merged tree.
 
 use std::collections::HashMap;
 use std::fs::File;
 
-use crate::budget::{Budget, Limits};
-use crate::data::advance;
+use crate::data::end_block;
 use crate::error::{EntryError, Error};
 use crate::format::{self, BLOCK_BYTES, mode};
+use crate::limits::{Budget, Limits};
 use crate::reader::{self, Blob};
-use crate::tree::{Attributes, Content, Inherits, Node, NodeId, Tree, WHITEOUT};
-use crate::{acl, layer, writer};
+use crate::tree::{Attributes, Content, Inherits, NodeId, Tree, WHITEOUT};
+use crate::{acl, from_tar, writer};
 
-/// Writes the disk for `blobs`, lowest first, to the empty file `output` on their filesystem.
+/// Writes the disk for `blobs`, which come lowest first, to the empty file `output` on the blobs' filesystem.
 pub fn disk_from_blobs(blobs: &[File], output: &File, limits: Limits) -> Result<(), Error> {
-    let merge = Merge::of(blobs, limits)?;
-    let mut to = BLOCK_BYTES;
-    for (file, blob) in blobs.iter().zip(&merge.layers) {
+    let merger = Merger::merge(blobs, limits)?;
+    let mut output_offset = BLOCK_BYTES;
+    for (file, blob) in blobs.iter().zip(&merger.layers) {
         let data = BLOCK_BYTES..u64::from(blob.metadata_block) * BLOCK_BYTES;
-        smolder_sparse::copy_range(file, data.clone(), output, to).map_err(Error::Write)?;
-        to += data.end - data.start;
+        smolder_sparse::copy_range(file, data.clone(), output, output_offset).map_err(Error::Write)?;
+        output_offset += data.end - data.start;
     }
-    writer::write(&merge.tree, output, merge.next_block, format::DISK_V1).map(drop)
+    writer::write(&merger.tree, output, merger.next_block, format::DISK_V1)?;
+    Ok(())
 }
 
-/// Fails as [`disk_from_blobs`] would, without writing anything.
+/// Checks that `blobs` can be merged. This fails as [`disk_from_blobs`] would, but writes nothing.
 pub fn check_chain(blobs: &[File], limits: Limits) -> Result<(), Error> {
-    Merge::of(blobs, limits).map(drop)
+    Merger::merge(blobs, limits).map(drop)
 }
 
-struct Merge {
+/// The state of a merge, to which layers are applied from the lowest up.
+struct Merger {
+    /// The tree that the layers so far make together.
     tree: Tree,
+    /// The layers that have been applied, lowest first.
     layers: Vec<Blob>,
+    /// The block of the disk at which the next layer's data begins.
     next_block: u32,
     budget: Budget,
 }
 
-/// A directory of the layer in hand, its place in the merged tree, and what its path leads to in
-/// each lower layer that has it, highest first.
-struct Visit {
+/// A directory of the layer that is being applied.
+struct DirVisit {
+    /// The directory in the layer's own tree.
     source: NodeId,
+    /// The directory in the merged tree.
     target: NodeId,
-    beneath: Vec<(usize, NodeId)>,
+    /// What the directory's path leads to in each lower layer that has that path, highest layer first.
+    lowers: Vec<LowerNode>,
 }
 
-impl Merge {
-    fn of(blobs: &[File], limits: Limits) -> Result<Self, Error> {
-        let tree = Tree::new(Attributes::of_omitted_directory(), Inherits::Nothing);
-        let mut merge = Self { tree, layers: Vec::new(), next_block: 1, budget: Budget::new(limits) };
+/// A node of a layer that has already been applied.
+#[derive(Clone, Copy)]
+struct LowerNode {
+    /// The layer's index in [`Merger::layers`].
+    layer: usize,
+    node: NodeId,
+}
+
+impl Merger {
+    fn merge(blobs: &[File], limits: Limits) -> Result<Self, Error> {
+        let mut merger = Self {
+            tree: Tree::new(Attributes::of_omitted_directory(), Inherits::Nothing),
+            layers: Vec::new(),
+            next_block: 1,
+            budget: Budget::new(limits),
+        };
         for file in blobs {
-            let mut blob = reader::read(file, &mut merge.budget)?;
-            merge.apply(&mut blob.tree)?;
-            merge.next_block = advance(merge.next_block, u64::from(blob.metadata_block - 1) * BLOCK_BYTES)?;
-            merge.layers.push(blob);
+            let mut blob = reader::read(file, &mut merger.budget)?;
+            merger.apply(&mut blob.tree)?;
+            let data_bytes = u64::from(blob.metadata_block - 1) * BLOCK_BYTES;
+            merger.next_block = end_block(merger.next_block, data_bytes)?;
+            merger.layers.push(blob);
         }
-        Ok(merge)
+        Ok(merger)
     }
 
-    /// Lays `layer` over the tree. Leaves its directories with the attributes that they inherited,
-    /// since a higher layer may inherit them in turn.
+    /// Lays `layer` over the merged tree. The layer's directories are left with the attributes that they
+    /// inherited, since a higher layer may inherit those attributes in turn.
     fn apply(&mut self, layer: &mut Tree) -> Result<(), Error> {
-        let mut inherited = Vec::new();
-        let mut placed = self.links_down(layer)?;
-        let root = &mut self.tree[Tree::ROOT].attributes;
-        *root = match layer.directory(Tree::ROOT).inherits {
-            Inherits::Nothing => layer[Tree::ROOT].attributes.clone(),
-            _ => Attributes { uid: root.uid, gid: root.gid, ..Attributes::of_omitted_directory() },
-        };
+        // For each file of the layer that is in the merged tree already, the node that it has there.
+        let mut merged_files = self.resolve_lower_links(layer)?;
+        self.apply_root_attributes(layer);
 
-        let inherits = |(_, node): (_, &Node)| {
-            node.directory().is_some_and(|directory| directory.inherits != Inherits::Nothing)
-        };
-        let consulted = if layer.nodes().skip(1).any(inherits) { self.layers.len() } else { 0 };
-        let beneath = (0..consulted).rev().map(|index| (index, Tree::ROOT)).collect();
-        let mut pending = vec![Visit { source: Tree::ROOT, target: Tree::ROOT, beneath }];
-        while let Some(visit) = pending.pop() {
-            for (name, &source) in &layer.directory(visit.source).entries {
-                let at = |error: EntryError| error.at(name);
+        let mut inheriting_dirs = Vec::new();
+        let mut pending =
+            vec![DirVisit { source: Tree::ROOT, target: Tree::ROOT, lowers: self.lower_roots(layer) }];
+        while let Some(parent) = pending.pop() {
+            for (name, &source) in &layer.directory(parent.source).entries {
                 if let Some(directory) = layer[source].directory() {
-                    let inside = self.directory(layer, &visit, name, source)?;
+                    let child = self.apply_directory(layer, &parent, name, source)?;
                     if directory.inherits != Inherits::Nothing {
-                        inherited.push((source, inside.target));
+                        inheriting_dirs.push((source, child.target));
                     }
-                    pending.push(inside);
+                    pending.push(child);
                 } else if layer[source].content == WHITEOUT {
-                    self.tree.directory_mut(visit.target).entries.remove(name);
-                } else if let Some(&id) = placed.get(&source) {
-                    self.tree.link(visit.target, name, id).map_err(at)?;
+                    self.tree.directory_mut(parent.target).entries.remove(name);
+                } else if let Some(&id) = merged_files.get(&source) {
+                    self.tree.link(parent.target, name, id).map_err(|error| error.at(name))?;
                 } else {
                     let mut node = layer[source].clone();
                     if let Content::File { size: 1.., block } = &mut node.content {
+                        // The blob's data begins at block 1, and moves to `next_block` in the disk.
                         *block += self.next_block - 1;
                     }
-                    placed.insert(source, self.tree.add(visit.target, name, node).map_err(at)?);
+                    let id = self.tree.add(parent.target, name, node).map_err(|error| error.at(name))?;
+                    merged_files.insert(source, id);
                 }
             }
         }
-        for (source, target) in inherited {
+        for (source, target) in inheriting_dirs {
             layer[source].attributes = self.tree[target].attributes.clone();
         }
         Ok(())
     }
 
-    /// Finds the targets of the layer's links into lower layers, before the layer can hide them.
-    fn links_down(&mut self, layer: &Tree) -> Result<HashMap<NodeId, NodeId>, Error> {
+    /// Finds the target of each of the layer's hard links into lower layers, and gives the target the link's
+    /// attributes. This must come first, since the layer may also hide the target's old name.
+    fn resolve_lower_links(&mut self, layer: &Tree) -> Result<HashMap<NodeId, NodeId>, Error> {
         let mut targets = HashMap::new();
         for (id, node) in layer.nodes() {
-            let Content::LinkDown(path) = &node.content else { continue };
-            let found = self.tree.link_target(path).ok().flatten();
-            let target = found.ok_or_else(|| EntryError::BadLinkTarget.at(path))?;
-            layer::restate(&mut self.tree[target], node.attributes.clone())
+            let Content::LowerLink(path) = &node.content else { continue };
+            let Ok(Some(target)) = self.tree.link_target(path) else {
+                return Err(EntryError::BadLinkTarget.at(path));
+            };
+            from_tar::set_attributes(&mut self.tree[target], node.attributes.clone())
                 .map_err(|error| error.at(path))?;
             targets.insert(id, target);
         }
         Ok(targets)
     }
 
-    fn directory(
+    /// Sets the attributes of the merged root. A layer that does not describe its root keeps only the owner.
+    fn apply_root_attributes(&mut self, layer: &Tree) {
+        let root = &mut self.tree[Tree::ROOT].attributes;
+        *root = match layer.directory(Tree::ROOT).inherits {
+            Inherits::Nothing => layer[Tree::ROOT].attributes.clone(),
+            _ => Attributes { uid: root.uid, gid: root.gid, ..Attributes::of_omitted_directory() },
+        };
+    }
+
+    /// Returns the roots of the lower layers, highest first. If no directory of `layer` inherits anything, the
+    /// list is empty, which saves looking up every directory in every lower layer.
+    fn lower_roots(&self, layer: &Tree) -> Vec<LowerNode> {
+        let mut subdirectories = layer.nodes().skip(1).filter_map(|(_, node)| node.directory());
+        if subdirectories.all(|directory| directory.inherits == Inherits::Nothing) {
+            return Vec::new();
+        }
+        (0..self.layers.len()).rev().map(|layer| LowerNode { layer, node: Tree::ROOT }).collect()
+    }
+
+    /// Creates or updates the merged directory for `source`, which is the entry `name` of `parent`.
+    fn apply_directory(
         &mut self,
         layer: &Tree,
-        parent: &Visit,
+        parent: &DirVisit,
         name: &[u8],
         source: NodeId,
-    ) -> Result<Visit, Error> {
-        let step = |&(index, from): &(usize, NodeId)| {
-            let tree = &self.layers[index].tree;
-            tree[from].directory()?;
-            let found = tree.resolve(from, name).ok()?;
-            found.missing.is_empty().then_some((index, found.node))
-        };
-        let beneath: Vec<_> = parent.beneath.iter().filter_map(step).collect();
-        let (own, inherits) = (&layer[source].attributes, layer.directory(source).inherits);
-        let attributes = inherit(own, inherits, self.namesake(&beneath), self.namesake(&parent.beneath));
+    ) -> Result<DirVisit, Error> {
+        let directory = layer.directory(source);
+        let lowers: Vec<_> =
+            parent.lowers.iter().filter_map(|&lower| self.lower_child(lower, name)).collect();
+        let attributes = inherit(
+            &layer[source].attributes,
+            directory.inherits,
+            self.lower_attributes(&lowers),
+            self.lower_attributes(&parent.lowers),
+        );
         attributes.check_xattr_sizes().map_err(|error| error.at(name))?;
-        self.budget.metadata(attributes.xattr_bytes().saturating_sub(layer[source].weight()))?;
+        self.budget
+            .charge_metadata(attributes.xattr_heap_bytes().saturating_sub(layer[source].heap_bytes()))?;
 
-        let merges = |&id: &NodeId| self.tree[id].directory().is_some() && !layer.directory(source).opaque;
-        let target = match self.tree.child(parent.target, name).filter(merges) {
-            Some(id) => {
+        let target = match self.tree.child(parent.target, name) {
+            Some(id) if self.tree[id].is_directory() && !directory.opaque => {
                 self.tree[id].attributes = attributes;
                 id
             }
-            None => self
+            _ => self
                 .tree
                 .add_directory(parent.target, name, attributes, Inherits::Nothing)
                 .map_err(|error| error.at(name))?,
         };
-        Ok(Visit { source, target, beneath })
+        Ok(DirVisit { source, target, lowers })
     }
 
-    /// The directory that an omitted one inherits from. Like containerd, this asks the highest lower
-    /// layer that has the path, whether or not the layers in between hide it.
-    fn namesake(&self, beneath: &[(usize, NodeId)]) -> Option<&Attributes> {
-        let &(index, id) = beneath.first()?;
-        let node = &self.layers[index].tree[id];
-        node.directory().map(|_| &node.attributes)
+    /// Looks up `name` in a directory of a lower layer, and follows symbolic links within that layer.
+    fn lower_child(&self, parent: LowerNode, name: &[u8]) -> Option<LowerNode> {
+        let tree = &self.layers[parent.layer].tree;
+        if !tree[parent.node].is_directory() {
+            return None;
+        }
+        let resolved = tree.resolve(parent.node, name).ok()?;
+        resolved.missing.is_empty().then_some(LowerNode { layer: parent.layer, node: resolved.node })
+    }
+
+    /// Returns the attributes that an omitted directory inherits. As in containerd, they come from the highest
+    /// lower layer that has the path, even if a layer in between hides that path.
+    fn lower_attributes(&self, lowers: &[LowerNode]) -> Option<&Attributes> {
+        let highest = lowers.first()?;
+        let node = &self.layers[highest.layer].tree[highest.node];
+        node.is_directory().then_some(&node.attributes)
     }
 }
 
-/// A directory's own attributes, with what it takes from its namesake or from its parent's.
+/// Combines a directory's `own` attributes with what it inherits. `lower` has the attributes of the same
+/// directory in the lower layers, and `lower_parent` has those of its parent there.
 fn inherit(
     own: &Attributes,
     inherits: Inherits,
-    namesake: Option<&Attributes>,
-    parents: Option<&Attributes>,
+    lower: Option<&Attributes>,
+    lower_parent: Option<&Attributes>,
 ) -> Attributes {
-    let mut attributes = own.clone();
-    match (inherits, namesake, parents) {
-        (Inherits::Nothing, ..) => {}
-        (_, Some(namesake), _) => {
-            let mut xattrs = namesake.xattrs.clone();
+    match (inherits, lower, lower_parent) {
+        (Inherits::Nothing, ..) => own.clone(),
+        (_, Some(lower), _) => {
+            let mut xattrs = lower.xattrs.clone();
             xattrs.retain(|name, _| !name.starts_with(b"trusted."));
-            xattrs.append(&mut attributes.xattrs);
-            attributes = Attributes { xattrs, ..*if inherits.is_omitted() { namesake } else { own } };
-            acl::follow_mode(&mut attributes);
+            xattrs.extend(own.xattrs.clone());
+            let base = if inherits.is_omitted() { lower } else { own };
+            let mut attributes = Attributes { xattrs, ..*base };
+            acl::sync_with_mode(&mut attributes);
+            attributes
         }
-        (Inherits::AllOrGroup, None, Some(parents)) if parents.permissions & mode::SETGID != 0 => {
-            attributes.gid = parents.gid
+        (Inherits::AllOrGroup, None, Some(parent)) if parent.permissions & mode::SETGID != 0 => {
+            Attributes { gid: parent.gid, ..own.clone() }
         }
-        _ => {}
+        _ => own.clone(),
     }
-    attributes
 }

@@ -1,4 +1,6 @@
-//! Reads back the tree of a blob that [`crate::writer`] wrote. It is no general EROFS reader.
+//! Reads back the tree of a blob that [`crate::writer`] wrote. This is not a general EROFS reader.
+//!
+//! A blob may be damaged, so every offset and length is checked. The parsing functions return `None` for damage.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -6,20 +8,33 @@ use std::os::unix::fs::FileExt;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::budget::Budget;
+use crate::acl;
 use crate::error::Error;
 use crate::format::{self, BLOCK, BLOCK_BYTES, Dirent, Inode, SLOT, Superblock, XattrEntry, mode};
+use crate::limits::Budget;
 use crate::tree::{Attributes, Content, Inherits, Node, Time, Tree, Xattrs};
 
-const UNREADABLE: Error = Error::Damaged("its metadata does not parse");
+const BAD_METADATA: Error = Error::Damaged("its metadata does not parse");
 
+/// The metadata of a blob.
 pub struct Blob {
     pub tree: Tree,
-    /// Its data lies from block 1 up to this one.
+    /// The first block of the metadata area. The file data lies from block 1 up to this block.
     pub metadata_block: u32,
 }
 
+/// Reads the metadata of the blob in `file`, and charges the memory that it takes to `budget`.
 pub fn read(file: &File, budget: &mut Budget) -> Result<Blob, Error> {
+    let superblock = read_superblock(file)?;
+    let metadata_block = superblock.metadata_block.get();
+    let mut bytes = vec![0; (superblock.blocks.get() - metadata_block) as usize * BLOCK];
+    file.read_exact_at(&mut bytes, u64::from(metadata_block) * BLOCK_BYTES).map_err(Error::Read)?;
+    let tree = MetadataArea { bytes, metadata_block }.parse_tree(superblock.root_nid.get().into(), budget)?;
+    Ok(Blob { tree, metadata_block })
+}
+
+/// Reads a blob's superblock, and checks its format and its agreement with the file's length.
+fn read_superblock(file: &File) -> Result<Superblock, Error> {
     let length = file.metadata().map_err(Error::Read)?.len();
     let mut superblock = Superblock::default();
     if length >= BLOCK_BYTES {
@@ -28,69 +43,75 @@ pub fn read(file: &File, budget: &mut Budget) -> Result<Blob, Error> {
     if superblock.magic != format::MAGIC || superblock.volume_name != format::BLOB_V1 {
         return Err(Error::Damaged("it is not in format smolder-layer-1"));
     }
-    let (blocks, metadata_block) = (superblock.blocks.get(), superblock.metadata_block.get());
-    if length != u64::from(blocks) * BLOCK_BYTES || !(1..blocks).contains(&metadata_block) {
+    let blocks = superblock.blocks.get();
+    if length != u64::from(blocks) * BLOCK_BYTES || !(1..blocks).contains(&superblock.metadata_block.get()) {
         return Err(Error::Damaged("its length is wrong"));
     }
-    let mut bytes = vec![0; (blocks - metadata_block) as usize * BLOCK];
-    file.read_exact_at(&mut bytes, u64::from(metadata_block) * BLOCK_BYTES).map_err(Error::Read)?;
-    let tree = Area { bytes, metadata_block }.tree(superblock.root.get().into(), budget)?;
-    Ok(Blob { tree, metadata_block })
+    Ok(superblock)
 }
 
-struct Area {
+/// The part of a blob from `metadata_block` to its end.
+struct MetadataArea {
     bytes: Vec<u8>,
     metadata_block: u32,
 }
 
-enum Parsed<'a> {
+/// An inode that is parsed but not yet in the tree.
+enum ParsedInode<'a> {
+    /// A directory, whose entries in `body` are still to be parsed.
     Directory { attributes: Attributes, opaque: bool, inherits: Inherits, body: &'a [u8] },
+    /// Anything but a directory.
     Leaf(Node),
 }
 
-impl Area {
-    fn tree(&self, root: u64, budget: &mut Budget) -> Result<Tree, Error> {
-        let Some(Parsed::Directory { attributes, inherits, body, .. }) = self.inode(root) else {
-            return Err(UNREADABLE);
+impl MetadataArea {
+    fn parse_tree(&self, root_nid: u64, budget: &mut Budget) -> Result<Tree, Error> {
+        let Some(ParsedInode::Directory { attributes, inherits, body, .. }) = self.parse_inode(root_nid)
+        else {
+            return Err(BAD_METADATA);
         };
         let mut tree = Tree::new(attributes, inherits);
-        let mut seen = HashMap::from([(root, Tree::ROOT)]);
-        let mut pending = vec![(Tree::ROOT, body)];
-        while let Some((parent, body)) = pending.pop() {
-            for (name, number) in entries(body).ok_or(UNREADABLE)? {
-                budget.entry(name.len())?;
-                if let Some(&id) = seen.get(&number) {
-                    if tree[id].directory().is_some() {
-                        return Err(UNREADABLE);
+        let mut nodes_by_nid = HashMap::from([(root_nid, Tree::ROOT)]);
+        let mut pending_dirs = vec![(Tree::ROOT, body)];
+        while let Some((parent, body)) = pending_dirs.pop() {
+            for (name, nid) in parse_directory(body).ok_or(BAD_METADATA)? {
+                budget.charge_entry(name.len())?;
+                if let Some(&id) = nodes_by_nid.get(&nid) {
+                    // A second name is a hard link, which for a directory could make a cycle.
+                    if tree[id].is_directory() {
+                        return Err(BAD_METADATA);
                     }
-                    tree.link(parent, name, id).or(Err(UNREADABLE))?;
+                    tree.link(parent, name, id).or(Err(BAD_METADATA))?;
                     continue;
                 }
-                let id = match self.inode(number).ok_or(UNREADABLE)? {
-                    Parsed::Leaf(node) => tree.add(parent, name, node).or(Err(UNREADABLE))?,
-                    Parsed::Directory { attributes, opaque, inherits, body } => {
+                let id = match self.parse_inode(nid).ok_or(BAD_METADATA)? {
+                    ParsedInode::Leaf(node) => tree.add(parent, name, node).or(Err(BAD_METADATA))?,
+                    ParsedInode::Directory { attributes, opaque, inherits, body } => {
                         let id =
-                            tree.add_directory(parent, name, attributes, inherits).or(Err(UNREADABLE))?;
+                            tree.add_directory(parent, name, attributes, inherits).or(Err(BAD_METADATA))?;
                         tree.directory_mut(id).opaque = opaque;
-                        pending.push((id, body));
+                        pending_dirs.push((id, body));
                         id
                     }
                 };
-                budget.metadata(tree[id].weight())?;
-                seen.insert(number, id);
+                budget.charge_metadata(tree[id].heap_bytes())?;
+                nodes_by_nid.insert(nid, id);
             }
         }
         Ok(tree)
     }
 
-    fn inode(&self, number: u64) -> Option<Parsed<'_>> {
-        let offset = usize::try_from(number).ok()?.checked_mul(SLOT)?;
+    fn parse_inode(&self, nid: u64) -> Option<ParsedInode<'_>> {
+        let offset = usize::try_from(nid).ok()?.checked_mul(SLOT)?;
         let (inode, rest) = Inode::read_from_prefix(self.bytes.get(offset..)?).ok()?;
-        let words = usize::from(inode.xattr_count.get()).checked_sub(1);
-        let (xattr_bytes, rest) = rest.split_at_checked(words.map_or(0, |n| format::XATTR_HEADER + 4 * n))?;
-        let mut xattrs = xattrs(xattr_bytes.get(format::XATTR_HEADER..).unwrap_or_default())?;
-        let [opaque, inherit, link] =
-            [format::OPAQUE, format::INHERIT, format::LINK].map(|n| xattrs.remove(n));
+        let xattr_words = usize::from(inode.xattr_count.get()).checked_sub(1);
+        let xattr_length = xattr_words.map_or(0, |words| format::XATTR_HEADER + 4 * words);
+        let (xattr_bytes, inline_data) = rest.split_at_checked(xattr_length)?;
+
+        let mut xattrs = parse_xattrs(xattr_bytes.get(format::XATTR_HEADER..).unwrap_or_default())?;
+        let opaque = xattrs.remove(format::OPAQUE_XATTR).is_some();
+        let inherit_marker = xattrs.remove(format::INHERIT_XATTR);
+        let lower_link = xattrs.remove(format::LINK_XATTR);
         let attributes = Attributes {
             permissions: inode.mode.get() & !mode::TYPE,
             uid: inode.uid.get(),
@@ -100,58 +121,71 @@ impl Area {
         };
         attributes.check_xattr_sizes().ok()?;
 
-        let (size, block) = (inode.size.get(), inode.block_or_device.get());
-        let body = || {
-            let start = match inode.format.get() {
-                format::INLINE => rest,
-                _ => self.bytes.get(block.checked_sub(self.metadata_block)? as usize * BLOCK..)?,
-            };
-            start.get(..usize::try_from(size).ok()?)
-        };
-        let content = match (inode.mode.get() & mode::TYPE, link) {
+        let content = match (inode.mode.get() & mode::TYPE, lower_link) {
             (mode::DIRECTORY, _) => {
-                let inherits = match inherit.as_deref() {
-                    None => Inherits::Nothing,
-                    Some(b"xattrs") => Inherits::Xattrs,
-                    Some(b"all") => Inherits::All,
-                    Some(b"all-or-group") => Inherits::AllOrGroup,
-                    Some(_) => return None,
-                };
-                return Some(Parsed::Directory {
-                    attributes,
-                    opaque: opaque.is_some(),
-                    inherits,
-                    body: body()?,
-                });
+                let inherits = parse_inherits(inherit_marker.as_deref())?;
+                let body = self.body(&inode, inline_data)?;
+                return Some(ParsedInode::Directory { attributes, opaque, inherits, body });
             }
-            (mode::FILE, Some(path)) => Content::LinkDown(path),
-            // In a disk, data beyond the blob's own would be another layer's.
-            (mode::FILE, None)
-                if size.div_ceil(BLOCK_BYTES) <= self.metadata_block.checked_sub(block)?.into() =>
-            {
-                Content::File { size, block }
+            (mode::FILE, Some(path)) => Content::LowerLink(path),
+            (mode::FILE, None) => self.file_content(&inode)?,
+            (mode::SYMLINK, _) => {
+                let target = self.body(&inode, inline_data).filter(|target| !target.is_empty())?;
+                Content::Symlink(target.into())
             }
-            (mode::SYMLINK, _) => Content::Symlink(body().filter(|target| !target.is_empty())?.into()),
-            (mode::CHAR, _) => Content::CharDevice(block),
-            (mode::BLOCK, _) => Content::BlockDevice(block),
+            (mode::CHAR, _) => Content::CharDevice(inode.block_or_device.get()),
+            (mode::BLOCK, _) => Content::BlockDevice(inode.block_or_device.get()),
             (mode::FIFO, _) => Content::Fifo,
             (mode::SOCKET, _) => Content::Socket,
             _ => return None,
         };
-        Some(Parsed::Leaf(Node { attributes, content }))
+        Some(ParsedInode::Leaf(Node { attributes, content }))
+    }
+
+    /// Returns the entries of a directory or the target of a symbolic link. `inline_data` is what follows the
+    /// inode and its extended attributes.
+    fn body<'a>(&'a self, inode: &Inode, inline_data: &'a [u8]) -> Option<&'a [u8]> {
+        let data = if inode.format.get() == format::FLAT_INLINE {
+            inline_data
+        } else {
+            let block_in_area = inode.block_or_device.get().checked_sub(self.metadata_block)?;
+            self.bytes.get(block_in_area as usize * BLOCK..)?
+        };
+        data.get(..usize::try_from(inode.size.get()).ok()?)
+    }
+
+    /// Returns where a regular file's data lies. The data must end within the blob's data area, since in a merged
+    /// disk the blocks beyond that area belong to another layer.
+    fn file_content(&self, inode: &Inode) -> Option<Content> {
+        let size = inode.size.get();
+        let block = inode.block_or_device.get();
+        let available_blocks = self.metadata_block.checked_sub(block)?;
+        (size.div_ceil(BLOCK_BYTES) <= available_blocks.into()).then_some(Content::File { size, block })
     }
 }
 
-fn xattrs(mut bytes: &[u8]) -> Option<Xattrs> {
+fn parse_inherits(marker: Option<&[u8]>) -> Option<Inherits> {
+    match marker {
+        None => Some(Inherits::Nothing),
+        Some(b"xattrs") => Some(Inherits::Xattrs),
+        Some(b"all") => Some(Inherits::All),
+        Some(b"all-or-group") => Some(Inherits::AllOrGroup),
+        Some(_) => None,
+    }
+}
+
+fn parse_xattrs(mut bytes: &[u8]) -> Option<Xattrs> {
     let mut xattrs = Xattrs::new();
     while !bytes.is_empty() {
         let (entry, rest) = XattrEntry::read_from_prefix(bytes).ok()?;
-        let (_, prefix) = format::XATTR_PREFIXES.iter().find(|(index, _)| *index == entry.prefix)?;
+        let (_, prefix) = format::XATTR_PREFIXES.iter().find(|(index, _)| *index == entry.prefix_index)?;
         let length = usize::from(entry.name_length) + usize::from(entry.value_length.get());
-        let (name, value) = rest.get(..length)?.split_at(entry.name_length.into());
-        let name = [prefix, name].concat();
+        let (suffix, value) = rest.get(..length)?.split_at(entry.name_length.into());
+        let name = [prefix, suffix].concat();
+        // The writer relies on being able to split every name in the tree.
         format::split_xattr_name(&name)?;
-        if [format::ACCESS_ACL, format::DEFAULT_ACL].contains(&&name[..]) && !crate::acl::is_valid(value) {
+        let is_acl = [format::ACCESS_ACL, format::DEFAULT_ACL].contains(&&name[..]);
+        if is_acl && !acl::is_valid(value) {
             return None;
         }
         xattrs.insert(name.into(), value.into());
@@ -160,21 +194,27 @@ fn xattrs(mut bytes: &[u8]) -> Option<Xattrs> {
     Some(xattrs)
 }
 
-/// A directory's names and inode numbers, without `.` and `..`.
-fn entries(body: &[u8]) -> Option<Vec<(&[u8], u64)>> {
+/// Returns the name and the NID of each entry of a directory, except for `.` and `..`.
+fn parse_directory(body: &[u8]) -> Option<Vec<(&[u8], u64)>> {
     let mut entries = Vec::new();
     for block in body.chunks(BLOCK) {
-        let names = usize::from(Dirent::read_from_prefix(block).ok()?.0.name_offset.get());
-        let dirents =
-            block.get(..names)?.chunks(size_of::<Dirent>()).map(|b| Dirent::read_from_bytes(b).ok());
-        let dirents = dirents.collect::<Option<Vec<_>>>()?;
+        let dirents = parse_dirents(block)?;
         for (index, dirent) in dirents.iter().enumerate() {
+            // A name ends where the next one begins. The last name ends at a NUL or with the block.
+            let start = usize::from(dirent.name_offset.get());
             let end = dirents.get(index + 1).map_or(block.len(), |next| next.name_offset.get().into());
-            let name = block.get(dirent.name_offset.get().into()..end)?.split(|&byte| byte == 0).next()?;
+            let name = block.get(start..end)?.split(|&byte| byte == 0).next()?;
             if !matches!(name, b"." | b"..") {
-                entries.push((name, dirent.inode.get()));
+                entries.push((name, dirent.nid.get()));
             }
         }
     }
     Some(entries)
+}
+
+/// Returns the dirents of one directory block. They end where the name of the first one begins.
+fn parse_dirents(block: &[u8]) -> Option<Vec<Dirent>> {
+    let (first, _) = Dirent::read_from_prefix(block).ok()?;
+    let bytes = block.get(..first.name_offset.get().into())?;
+    bytes.chunks(size_of::<Dirent>()).map(|dirent| Dirent::read_from_bytes(dirent).ok()).collect()
 }

@@ -1,73 +1,91 @@
-//! A blob that was made from an upper becomes that upper's pieces again. Reading its mount instead
-//! would turn every hole into zeros.
+//! Converts a blob that was made from an upper back to that upper's pieces.
+//!
+//! Reading the mounted blob would not do, since that turns every hole into zeros.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 
-use rustix::fs::{FileType, makedev};
+use rustix::fs::FileType;
 use smolder_proto::{Entry, Piece, Xattr, piece};
 use smolder_upper::Extents;
 
-use crate::budget::{Budget, Limits};
 use crate::error::Error;
-use crate::format::BLOCK_BYTES;
+use crate::format::{BLOCK_BYTES, decode_device};
+use crate::limits::{Budget, Limits};
 use crate::reader;
-use crate::tree::{Content, Name, NodeId, Tree};
+use crate::tree::{Attributes, Content, Name, NodeId, Tree};
 
+/// An iterator over the pieces of the upper that a blob was made from.
 pub struct Replay {
     blob: File,
     tree: Tree,
-    /// What is still to tell, next last: a depth, a name and a node.
-    ahead: Vec<(u32, Name, NodeId)>,
-    /// For each file, how many names it has, and whether one has been told.
-    names: HashMap<NodeId, (u32, bool)>,
-    data: Option<Extents>,
+    /// The entries that are still to be returned, in reverse order.
+    pending: Vec<PendingEntry>,
+    links: HashMap<NodeId, Links>,
+    /// The data of the latest regular file.
+    extents: Option<Extents>,
+}
+
+struct PendingEntry {
+    depth: u32,
+    name: Name,
+    node: NodeId,
+}
+
+/// The hard links of one node.
+#[derive(Default)]
+struct Links {
+    count: u32,
+    /// Whether one of the node's names has been returned. Only the first name is followed by the data.
+    is_visited: bool,
 }
 
 impl Replay {
+    /// Reads the metadata of `blob`, within `limits`. File data is read as the pieces are taken.
     pub fn of(blob: File, limits: Limits) -> Result<Self, Error> {
         let tree = reader::read(&blob, &mut Budget::new(limits))?.tree;
-        let mut names = HashMap::<_, (u32, bool)>::new();
+        let mut links = HashMap::<NodeId, Links>::new();
         for directory in tree.nodes().filter_map(|(_, node)| node.directory()) {
-            directory.entries.values().for_each(|&id| names.entry(id).or_default().0 += 1);
+            for &child in directory.entries.values() {
+                links.entry(child).or_default().count += 1;
+            }
         }
-        Ok(Self { blob, tree, ahead: vec![(0, Name::default(), Tree::ROOT)], names, data: None })
+        let root = PendingEntry { depth: 0, name: Name::default(), node: Tree::ROOT };
+        Ok(Self { blob, tree, pending: vec![root], links, extents: None })
     }
 
-    fn advance(&mut self) -> io::Result<Option<piece::Kind>> {
-        if let Some(extent) = self.data.as_mut().map(|data| data.next(&self.blob)).transpose()?.flatten() {
+    fn next_piece(&mut self) -> io::Result<Option<piece::Kind>> {
+        if let Some(extents) = &mut self.extents
+            && let Some(extent) = extents.next(&self.blob)?
+        {
             return Ok(Some(piece::Kind::Extent(extent)));
         }
-        let Some((depth, name, id)) = self.ahead.pop() else { return Ok(None) };
-        let (attributes, (names, told)) = (&self.tree[id].attributes, self.names.entry(id).or_default());
-        let xattrs = attributes.xattrs.iter();
+        let Some(pending) = self.pending.pop() else { return Ok(None) };
+        Ok(Some(piece::Kind::Entry(Box::new(self.visit(pending)?))))
+    }
+
+    /// Returns the entry for one name, and prepares to return what the entry contains.
+    fn visit(&mut self, PendingEntry { depth, name, node: id }: PendingEntry) -> io::Result<Entry> {
+        let node = &self.tree[id];
+        let links = self.links.entry(id).or_default();
         let mut entry = Entry {
             depth,
             name: name.into(),
-            uid: attributes.uid,
-            gid: attributes.gid,
-            mtime_seconds: attributes.mtime.seconds,
-            mtime_nanos: attributes.mtime.nanos,
-            xattrs: xattrs
-                .map(|(name, value)| Xattr { name: name.to_vec(), value: value.to_vec() })
-                .collect(),
-            link_group: if *names > 1 { id.index() as u64 } else { 0 },
-            ..Entry::default()
+            link_group: if links.count > 1 { id.index() as u64 } else { 0 },
+            ..entry_with(&node.attributes)
         };
-        let mut device = |number: u32, kind| {
-            entry.device = makedev(number >> 8 & 0xfff, number & 0xff | number >> 12 & !0xff);
-            kind
-        };
-        let kind = match &self.tree[id].content {
+        let file_type = match &node.content {
             Content::Directory(directory) => {
-                self.ahead
-                    .extend(directory.entries.iter().rev().map(|(name, &id)| (depth + 1, name.clone(), id)));
+                for (name, &child) in directory.entries.iter().rev() {
+                    self.pending.push(PendingEntry { depth: depth + 1, name: name.clone(), node: child });
+                }
                 entry.opaque = directory.opaque;
                 FileType::Directory
             }
             &Content::File { size, block } => {
-                self.data = (!*told).then(|| Extents::new(u64::from(block) * BLOCK_BYTES, size));
+                self.extents =
+                    (!links.is_visited).then(|| Extents::new(u64::from(block) * BLOCK_BYTES, size));
                 entry.size = size;
                 FileType::RegularFile
             }
@@ -75,14 +93,21 @@ impl Replay {
                 entry.target = target.to_vec();
                 FileType::Symlink
             }
-            &Content::CharDevice(number) => device(number, FileType::CharacterDevice),
-            &Content::BlockDevice(number) => device(number, FileType::BlockDevice),
+            &Content::CharDevice(device) => {
+                entry.device = decode_device(device);
+                FileType::CharacterDevice
+            }
+            &Content::BlockDevice(device) => {
+                entry.device = decode_device(device);
+                FileType::BlockDevice
+            }
             Content::Fifo => FileType::Fifo,
             Content::Socket => FileType::Socket,
-            Content::LinkDown(_) => return Err(io::Error::other("the blob was not made from an upper")),
+            Content::LowerLink(_) => return Err(io::Error::other("the blob was not made from an upper")),
         };
-        (entry.mode, *told) = (kind.as_raw_mode() | u32::from(attributes.permissions), true);
-        Ok(Some(piece::Kind::Entry(Box::new(entry))))
+        entry.mode |= file_type.as_raw_mode();
+        links.is_visited = true;
+        Ok(entry)
     }
 }
 
@@ -90,6 +115,21 @@ impl Iterator for Replay {
     type Item = io::Result<Piece>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.advance().map(|kind| kind.map(|kind| Piece { kind: Some(kind) })).transpose()
+        let kind = self.next_piece().transpose()?;
+        Some(kind.map(|kind| Piece { kind: Some(kind) }))
+    }
+}
+
+/// Returns an entry that has `attributes`, but neither a name nor a type yet.
+fn entry_with(attributes: &Attributes) -> Entry {
+    let xattrs = attributes.xattrs.iter();
+    Entry {
+        mode: attributes.permissions.into(),
+        uid: attributes.uid,
+        gid: attributes.gid,
+        mtime_seconds: attributes.mtime.seconds,
+        mtime_nanos: attributes.mtime.nanos,
+        xattrs: xattrs.map(|(name, value)| Xattr { name: name.to_vec(), value: value.to_vec() }).collect(),
+        ..Entry::default()
     }
 }

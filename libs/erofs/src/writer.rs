@@ -1,4 +1,8 @@
-//! Writes a tree's metadata behind its data, and then the superblock.
+//! Writes a tree's metadata after its file data, and then the superblock.
+//!
+//! The metadata area holds the inodes, each followed by its extended attributes. The *body* of a directory or a
+//! symbolic link (its entries or its target) follows inline if it fits in the inode's block, and otherwise takes
+//! whole blocks after the last inode.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -6,126 +10,230 @@ use std::os::unix::fs::FileExt;
 
 use zerocopy::IntoBytes;
 
-use crate::Summary;
-use crate::data::advance;
+use crate::data::end_block;
 use crate::error::Error;
 use crate::format::{self, BLOCK, BLOCK_BYTES, Dirent, Inode, SLOT, Superblock, XattrEntry, mode};
 use crate::tree::{Content, Inherits, Node, NodeId, Tree};
 
-/// Where one node goes.
+/// Facts about a blob that has been written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// The number of inodes in the blob.
+    pub inodes: u64,
+    /// Whether the blob has hard links into lower layers, which [`check_chain`](crate::check_chain) can verify.
+    pub links_down: bool,
+}
+
+/// How one node is stored in the metadata area.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct Placement {
+    /// The inode's offset in the area.
     offset: usize,
-    links: u32,
-    inline: bool,
+    link_count: u32,
+    /// Whether the node's body directly follows its inode.
+    is_inline: bool,
 }
 
-/// Narrows a length that was bounded when its node entered the tree.
-fn bounded<T: TryFrom<usize>>(length: usize) -> T {
-    T::try_from(length).ok().expect("checked on entry to the tree")
+/// The positions of all nodes in the metadata area.
+struct Layout<'a> {
+    tree: &'a Tree,
+    /// The nodes that have a name, in the order of their inodes.
+    order: Vec<NodeId>,
+    /// The placement of each node, by the node's index.
+    placements: Vec<Placement>,
+    /// The offset that follows the last inode.
+    inodes_end: usize,
 }
 
+/// Completes a filesystem whose file data is already in `output`, and ends before `metadata_block`.
 pub fn write(
     tree: &Tree,
     output: &File,
     metadata_block: u32,
     volume_name: [u8; 16],
 ) -> Result<Summary, Error> {
-    let mut places = vec![Place::default(); tree.nodes().len()];
-    let order = reachable(tree, &mut places);
-
-    // Slot 0 stays empty: libc takes a directory entry with inode number 0 for a deleted one.
-    let mut end = SLOT;
-    for &id in &order {
-        let head = size_of::<Inode>() + xattrs(&tree[id]).len();
-        let body = body(tree, id, &places).len();
-        let place = &mut places[id.index()];
-        place.inline = body > 0 && head + body <= BLOCK;
-        let length = if place.inline { head + body } else { head };
-        // Inline data may not cross a block boundary.
-        if length <= BLOCK && end % BLOCK + length > BLOCK {
-            end = end.next_multiple_of(BLOCK);
-        }
-        place.offset = end;
-        end = (end + length).next_multiple_of(SLOT);
-    }
-
-    let mut area = vec![0; end.next_multiple_of(BLOCK)];
-    for (serial, &id) in order.iter().enumerate() {
-        let (node, place) = (&tree[id], places[id.index()]);
-        let (xattrs, body) = (xattrs(node), body(tree, id, &places));
-        let (size, block_or_device) = match node.content {
-            Content::File { size, block } => (size, block),
-            Content::CharDevice(device) | Content::BlockDevice(device) => (0, device),
-            _ if place.inline || body.is_empty() => (body.len() as u64, 0),
-            _ => {
-                let block = advance(metadata_block, area.len() as u64)?;
-                area.extend_from_slice(&body);
-                area.resize(area.len().next_multiple_of(BLOCK), 0);
-                (body.len() as u64, block)
-            }
-        };
-        let xattr_count = xattrs.len().checked_sub(format::XATTR_HEADER).map_or(0, |bytes| bytes / 4 + 1);
-        let inode = Inode {
-            format: if place.inline { format::INLINE } else { format::PLAIN }.into(),
-            xattr_count: bounded::<u16>(xattr_count).into(),
-            mode: (types(&node.content).0 | node.attributes.permissions).into(),
-            size: size.into(),
-            block_or_device: block_or_device.into(),
-            serial: bounded::<u32>(serial + 1).into(),
-            uid: node.attributes.uid.into(),
-            gid: node.attributes.gid.into(),
-            mtime: node.attributes.mtime.seconds.cast_unsigned().into(),
-            mtime_nanos: node.attributes.mtime.nanos.into(),
-            links: place.links.into(),
-            ..Inode::default()
-        };
-        let bytes = [inode.as_bytes(), &xattrs, if place.inline { &body } else { &[] }].concat();
-        area[place.offset..][..bytes.len()].copy_from_slice(&bytes);
-    }
-
-    let inodes = order.len() as u64;
+    let layout = Layout::new(tree);
+    let area = layout.encode(metadata_block)?;
+    let inodes = layout.order.len() as u64;
     let superblock = Superblock {
         magic: format::MAGIC.into(),
         block_bits: format::BLOCK_BITS,
-        root: bounded::<u16>(places[Tree::ROOT.index()].offset / SLOT).into(),
+        root_nid: narrow::<u16>(layout.nid(Tree::ROOT)).into(),
         inodes: inodes.into(),
-        blocks: advance(metadata_block, area.len() as u64)?.into(),
+        blocks: end_block(metadata_block, area.len() as u64)?.into(),
         metadata_block: metadata_block.into(),
         volume_name,
         ..Superblock::default()
     };
     output.write_all_at(&area, u64::from(metadata_block) * BLOCK_BYTES).map_err(Error::Write)?;
     output.write_all_at(superblock.as_bytes(), format::SUPERBLOCK_OFFSET).map_err(Error::Write)?;
-    Ok(Summary {
-        inodes,
-        links_down: order.iter().any(|&id| matches!(tree[id].content, Content::LinkDown(_))),
-    })
+    let links_down = layout.order.iter().any(|&id| matches!(tree[id].content, Content::LowerLink(_)));
+    Ok(Summary { inodes, links_down })
 }
 
-/// The nodes that still have a name, breadth first so that siblings share blocks. Counts their links.
-fn reachable(tree: &Tree, places: &mut [Place]) -> Vec<NodeId> {
-    let mut order = vec![Tree::ROOT];
-    let mut next = 0;
-    while let Some(&id) = order.get(next) {
-        next += 1;
-        let Some(directory) = tree[id].directory() else { continue };
-        places[id.index()].links += 1;
-        places[directory.parent().index()].links += 1;
-        for &child in directory.entries.values() {
-            places[child.index()].links += 1;
-            if places[child.index()].links == 1 {
-                order.push(child);
+impl<'a> Layout<'a> {
+    fn new(tree: &'a Tree) -> Self {
+        let mut layout = Self {
+            tree,
+            order: vec![Tree::ROOT],
+            placements: vec![Placement::default(); tree.nodes().len()],
+            // Slot 0 stays empty, since libc takes a directory entry with inode number 0 for a deleted one.
+            inodes_end: SLOT,
+        };
+        layout.collect_nodes();
+        layout.assign_offsets();
+        layout
+    }
+
+    /// Lists the nodes that still have a name, and counts their links. The order is breadth first, so that the
+    /// inodes of one directory share blocks.
+    fn collect_nodes(&mut self) {
+        let mut next = 0;
+        while let Some(&id) = self.order.get(next) {
+            next += 1;
+            let Some(directory) = self.tree[id].directory() else { continue };
+            // These two links are the directory's `.` and `..`.
+            self.placements[id.index()].link_count += 1;
+            self.placements[directory.parent().index()].link_count += 1;
+            for &child in directory.entries.values() {
+                let placement = &mut self.placements[child.index()];
+                placement.link_count += 1;
+                if placement.link_count == 1 {
+                    self.order.push(child);
+                }
             }
         }
     }
-    order
+
+    /// Gives each inode its offset, and decides which bodies are inline.
+    fn assign_offsets(&mut self) {
+        for &id in &self.order {
+            let head_bytes = size_of::<Inode>() + encode_xattrs(&self.tree[id]).len();
+            let body_bytes = self.body(id).len();
+            let is_inline = body_bytes > 0 && head_bytes + body_bytes <= BLOCK;
+            let length = if is_inline { head_bytes + body_bytes } else { head_bytes };
+            let mut offset = self.inodes_end;
+            // Inline data must not cross a block boundary.
+            if length <= BLOCK && offset % BLOCK + length > BLOCK {
+                offset = offset.next_multiple_of(BLOCK);
+            }
+            let placement = &mut self.placements[id.index()];
+            placement.offset = offset;
+            placement.is_inline = is_inline;
+            self.inodes_end = (offset + length).next_multiple_of(SLOT);
+        }
+    }
+
+    /// Returns the number by which EROFS refers to a node's inode.
+    fn nid(&self, id: NodeId) -> usize {
+        self.placements[id.index()].offset / SLOT
+    }
+
+    /// Returns the bytes of the metadata area, which is to begin at `metadata_block`.
+    fn encode(&self, metadata_block: u32) -> Result<Vec<u8>, Error> {
+        let mut area = vec![0; self.inodes_end.next_multiple_of(BLOCK)];
+        for (index, &id) in self.order.iter().enumerate() {
+            let node = &self.tree[id];
+            let placement = self.placements[id.index()];
+            let xattrs = encode_xattrs(node);
+            let body = self.body(id);
+            let (size, block_or_device) = match node.content {
+                Content::File { size, block } => (size, block),
+                Content::CharDevice(device) | Content::BlockDevice(device) => (0, device),
+                _ if placement.is_inline || body.is_empty() => (body.len() as u64, 0),
+                _ => {
+                    let block = end_block(metadata_block, area.len() as u64)?;
+                    area.extend_from_slice(&body);
+                    area.resize(area.len().next_multiple_of(BLOCK), 0);
+                    (body.len() as u64, block)
+                }
+            };
+            let inode = Inode {
+                size: size.into(),
+                block_or_device: block_or_device.into(),
+                serial: narrow::<u32>(index + 1).into(),
+                ..inode_attributes(node, placement, xattrs.len())
+            };
+            let inline_body = if placement.is_inline { &body[..] } else { &[] };
+            let bytes = [inode.as_bytes(), &xattrs, inline_body].concat();
+            area[placement.offset..][..bytes.len()].copy_from_slice(&bytes);
+        }
+        Ok(area)
+    }
+
+    /// Returns the body of a node. The length of a body is right even before the offsets are assigned.
+    fn body(&self, id: NodeId) -> Cow<'a, [u8]> {
+        match &self.tree[id].content {
+            Content::Directory(_) => Cow::Owned(self.encode_directory(id)),
+            Content::Symlink(target) => Cow::Borrowed(target),
+            _ => Cow::Borrowed(&[]),
+        }
+    }
+
+    /// Returns the blocks of a directory's entries. The last block is not padded.
+    fn encode_directory(&self, id: NodeId) -> Vec<u8> {
+        let directory = self.tree.directory(id);
+        let mut entries: Vec<_> = directory.entries.iter().map(|(name, &child)| (&**name, child)).collect();
+        entries.extend([(&b"."[..], id), (b"..", directory.parent())]);
+        entries.sort_by_key(|&(name, _)| name);
+
+        let mut bytes = Vec::new();
+        let mut remaining = &entries[..];
+        while !remaining.is_empty() {
+            let (block, rest) = remaining.split_at(entries_in_block(remaining));
+            remaining = rest;
+            bytes.resize(bytes.len().next_multiple_of(BLOCK), 0);
+            let mut name_offset = block.len() * size_of::<Dirent>();
+            for &(name, child) in block {
+                let (_, file_type) = file_types(&self.tree[child].content);
+                let dirent = Dirent {
+                    nid: (self.nid(child) as u64).into(),
+                    name_offset: narrow::<u16>(name_offset).into(),
+                    file_type,
+                    reserved: 0,
+                };
+                bytes.extend(dirent.as_bytes());
+                name_offset += name.len();
+            }
+            bytes.extend(block.iter().flat_map(|&(name, _)| name));
+        }
+        bytes
+    }
 }
 
-/// The type as an inode and as a directory entry give it.
-fn types(content: &Content) -> (u16, u8) {
+/// Returns how many of `entries`, from the first on, fit in one directory block.
+fn entries_in_block(entries: &[(&[u8], NodeId)]) -> usize {
+    let mut used = 0;
+    for (index, (name, _)) in entries.iter().enumerate() {
+        used += size_of::<Dirent>() + name.len();
+        if used > BLOCK {
+            return index;
+        }
+    }
+    entries.len()
+}
+
+/// Returns a node's inode, without its size, its block or device, and its serial number.
+fn inode_attributes(node: &Node, placement: Placement, xattr_bytes: usize) -> Inode {
+    let (type_bits, _) = file_types(&node.content);
+    let xattr_count = xattr_bytes.checked_sub(format::XATTR_HEADER).map_or(0, |bytes| bytes / 4 + 1);
+    Inode {
+        format: if placement.is_inline { format::FLAT_INLINE } else { format::FLAT_PLAIN }.into(),
+        xattr_count: narrow::<u16>(xattr_count).into(),
+        mode: (type_bits | node.attributes.permissions).into(),
+        uid: node.attributes.uid.into(),
+        gid: node.attributes.gid.into(),
+        mtime: node.attributes.mtime.seconds.cast_unsigned().into(),
+        mtime_nanos: node.attributes.mtime.nanos.into(),
+        link_count: placement.link_count.into(),
+        ..Inode::default()
+    }
+}
+
+/// Returns a node's type in two encodings: as the bits of an inode's mode, and as a directory entry's file type.
+fn file_types(content: &Content) -> (u16, u8) {
     match content {
-        Content::File { .. } | Content::LinkDown(_) => (mode::FILE, 1),
+        Content::File { .. } | Content::LowerLink(_) => (mode::FILE, 1),
         Content::Directory(_) => (mode::DIRECTORY, 2),
         Content::CharDevice(_) => (mode::CHAR, 3),
         Content::BlockDevice(_) => (mode::BLOCK, 4),
@@ -135,33 +243,23 @@ fn types(content: &Content) -> (u16, u8) {
     }
 }
 
-fn xattrs(node: &Node) -> Vec<u8> {
+/// Returns a node's extended attributes as EROFS stores them, followed by the markers that a blob needs.
+fn encode_xattrs(node: &Node) -> Vec<u8> {
     let mut bytes = Vec::new();
-    let mut put = |name: &[u8], value: &[u8]| {
-        let (prefix, name) = format::split_xattr_name(name).expect("checked on entry to the tree");
-        let entry = XattrEntry {
-            name_length: bounded(name.len()),
-            prefix,
-            value_length: bounded::<u16>(value.len()).into(),
-        };
-        bytes.resize(bytes.len().max(format::XATTR_HEADER), 0);
-        bytes.extend([entry.as_bytes(), name, value].into_iter().flatten());
-        bytes.resize(bytes.len().next_multiple_of(4), 0);
-    };
     for (name, value) in &node.attributes.xattrs {
-        put(name, value);
+        append_xattr(&mut bytes, name, value);
     }
     match &node.content {
-        Content::LinkDown(path) => put(format::LINK, path),
+        Content::LowerLink(path) => append_xattr(&mut bytes, format::LINK_XATTR, path),
         Content::Directory(directory) => {
             if directory.opaque {
-                put(format::OPAQUE, b"y");
+                append_xattr(&mut bytes, format::OPAQUE_XATTR, b"y");
             }
             match directory.inherits {
                 Inherits::Nothing => {}
-                Inherits::Xattrs => put(format::INHERIT, b"xattrs"),
-                Inherits::All => put(format::INHERIT, b"all"),
-                Inherits::AllOrGroup => put(format::INHERIT, b"all-or-group"),
+                Inherits::Xattrs => append_xattr(&mut bytes, format::INHERIT_XATTR, b"xattrs"),
+                Inherits::All => append_xattr(&mut bytes, format::INHERIT_XATTR, b"all"),
+                Inherits::AllOrGroup => append_xattr(&mut bytes, format::INHERIT_XATTR, b"all-or-group"),
             }
         }
         _ => {}
@@ -169,41 +267,20 @@ fn xattrs(node: &Node) -> Vec<u8> {
     bytes
 }
 
-/// The data of a directory or a symbolic link. Its length does not depend on `places`.
-fn body<'a>(tree: &'a Tree, id: NodeId, places: &[Place]) -> Cow<'a, [u8]> {
-    let directory = match &tree[id].content {
-        Content::Directory(directory) => directory,
-        Content::Symlink(target) => return Cow::Borrowed(target),
-        _ => return Cow::Borrowed(&[]),
+/// Appends one extended attribute to `bytes`. The first attribute is preceded by an empty header.
+fn append_xattr(bytes: &mut Vec<u8>, name: &[u8], value: &[u8]) {
+    let (prefix_index, suffix) = format::split_xattr_name(name).expect("checked on entry to the tree");
+    let entry = XattrEntry {
+        name_length: narrow(suffix.len()),
+        prefix_index,
+        value_length: narrow::<u16>(value.len()).into(),
     };
-    let mut entries: Vec<(&[u8], NodeId)> =
-        directory.entries.iter().map(|(name, &id)| (&**name, id)).collect();
-    entries.extend([(&b"."[..], id), (b"..", directory.parent())]);
-    entries.sort_by_key(|&(name, _)| name);
+    bytes.resize(bytes.len().max(format::XATTR_HEADER), 0);
+    bytes.extend([entry.as_bytes(), suffix, value].into_iter().flatten());
+    bytes.resize(bytes.len().next_multiple_of(4), 0);
+}
 
-    let mut bytes = Vec::new();
-    let mut rest = &entries[..];
-    while !rest.is_empty() {
-        let mut used = 0;
-        let fitting = rest.iter().take_while(|(name, _)| {
-            used += size_of::<Dirent>() + name.len();
-            used <= BLOCK
-        });
-        let block;
-        (block, rest) = rest.split_at(fitting.count());
-        bytes.resize(bytes.len().next_multiple_of(BLOCK), 0);
-        let mut name_offset = block.len() * size_of::<Dirent>();
-        for &(name, child) in block {
-            let dirent = Dirent {
-                inode: ((places[child.index()].offset / SLOT) as u64).into(),
-                name_offset: bounded::<u16>(name_offset).into(),
-                file_type: types(&tree[child].content).1,
-                reserved: 0,
-            };
-            bytes.extend(dirent.as_bytes());
-            name_offset += name.len();
-        }
-        bytes.extend(block.iter().flat_map(|&(name, _)| name));
-    }
-    Cow::Owned(bytes)
+/// Converts a length or a count to a smaller type. The value was bounded when its node entered the tree.
+fn narrow<T: TryFrom<usize>>(value: usize) -> T {
+    T::try_from(value).ok().expect("checked on entry to the tree")
 }

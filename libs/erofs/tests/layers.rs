@@ -1,5 +1,7 @@
-//! Layers in, and the kernel and `fsck.erofs` as judges of what comes out. Needs root.
-//! The comparison with containerd's overlayfs is among the end-to-end tests.
+//! Converts layers to blobs and disks, and checks the results with the kernel and `fsck.erofs`. These tests
+//! need root.
+//!
+//! The comparison with containerd's overlayfs snapshotter is among the end-to-end tests.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -13,32 +15,34 @@ use tempfile::TempDir;
 
 const LIMITS: Limits = Limits { layer_bytes: 4 << 30, entries: 100_000 };
 
-/// A folder with files to archive, blobs, and a mount point.
-struct Bench {
-    folder: TempDir,
+/// A temporary directory that holds files to archive, a chain of blobs, and a mount point.
+struct Fixture {
+    dir: TempDir,
     blobs: Vec<File>,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), blobs: Vec::new() }
+        Self { dir: tempfile::tempdir().unwrap(), blobs: Vec::new() }
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.folder.path().join(name)
+        self.dir.path().join(name)
     }
 
+    /// Runs a script in the fixture's directory, and returns its output.
     fn sh(&self, script: &str) -> Vec<u8> {
-        let output = Command::new("bash").args(["-euc", script]).current_dir(&self.folder).output().unwrap();
+        let output = Command::new("bash").args(["-euc", script]).current_dir(&self.dir).output().unwrap();
         assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
         output.stdout
     }
 
-    fn text(&self, script: &str) -> String {
+    fn sh_text(&self, script: &str) -> String {
         String::from_utf8(self.sh(script)).unwrap()
     }
 
-    fn add(&mut self, write: impl FnOnce(&File) -> Result<Summary, Error>) -> &mut Self {
+    /// Has `write` make a blob, checks the blob with `fsck.erofs`, and puts it on top of the chain.
+    fn add_blob(&mut self, write: impl FnOnce(&File) -> Result<Summary, Error>) -> &mut Self {
         let name = format!("blob{}", self.blobs.len());
         let blob = File::create_new(self.path(&name)).unwrap();
         write(&blob).unwrap();
@@ -47,24 +51,25 @@ impl Bench {
         self
     }
 
-    fn layer(&mut self, tar: &[u8]) -> &mut Self {
-        self.add(|blob| blob_from_tar(tar, blob, LIMITS))
+    fn add_layer(&mut self, tar: &[u8]) -> &mut Self {
+        self.add_blob(|blob| blob_from_tar(tar, blob, LIMITS))
     }
 
-    /// Mounts the merged layers on `m`.
+    /// Merges the chain into a disk, and mounts the disk on the directory `m`.
     fn mount(&self) {
         disk_from_blobs(&self.blobs, &File::create_new(self.path("disk")).unwrap(), LIMITS).unwrap();
         self.sh("fsck.erofs --extract disk && mkdir m && mount -t erofs -o ro,loop disk m");
     }
 }
 
-impl Drop for Bench {
+impl Drop for Fixture {
     fn drop(&mut self) {
         let _ = Command::new("umount").arg(self.path("m")).output();
     }
 }
 
-/// An archive of (type, path, content or link target), with paths as no honest tar would write them.
+/// Returns an archive of entries, each given as its type, its path, and its content or link target. The paths
+/// are written unchecked, so they can be ones that no real tar program would write.
 fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     let mut builder = tar::Builder::new(Vec::new());
     for &(kind, path, text) in entries {
@@ -80,29 +85,30 @@ fn tar(entries: &[(EntryType, &str, &str)]) -> Vec<u8> {
     builder.into_inner().unwrap()
 }
 
-fn refusal(stream: impl Read, limits: Limits) -> String {
+/// Returns the message with which the conversion of `stream` fails.
+fn error_message(stream: impl Read, limits: Limits) -> String {
     blob_from_tar(stream, &tempfile::tempfile().unwrap(), limits).unwrap_err().to_string()
 }
 
 #[test]
 fn every_form_of_sparse_file_keeps_its_bytes_and_its_holes() {
     for format in ["--format=gnu", "--sparse-version=0.0", "--sparse-version=0.1", "--sparse-version=1.0"] {
-        let mut bench = Bench::new();
-        let file = File::create(bench.path("sparse")).unwrap();
+        let mut fixture = Fixture::new();
+        let file = File::create(fixture.path("sparse")).unwrap();
         (0..60).for_each(|n| file.write_all_at(format!("part {n}").as_bytes(), n * 1_000_003 + 5).unwrap());
         file.set_len(64 << 20).unwrap();
-        let archive = bench.sh(&format!("echo after > z; tar cS --format=posix {format} sparse z"));
+        let archive = fixture.sh(&format!("echo after > z; tar cS --format=posix {format} sparse z"));
         assert!(archive.len() < 1 << 20, "{format} did not make a sparse entry");
-        bench.layer(&archive).mount();
-        bench.sh("cmp sparse m/sparse && cmp z m/z");
-        assert!(fs::metadata(bench.path("disk")).unwrap().blocks() * 512 < 4 << 20, "{format}");
+        fixture.add_layer(&archive).mount();
+        fixture.sh("cmp sparse m/sparse && cmp z m/z");
+        assert!(fs::metadata(fixture.path("disk")).unwrap().blocks() * 512 < 4 << 20, "{format}");
     }
 }
 
 #[test]
 fn a_directory_comes_back_exactly_whether_archived_or_read_in_place() {
-    let mut bench = Bench::new();
-    bench.sh(r#"mkdir -p s/big s/$(printf 'long%.0s' {1..60})/x; cd s
+    let mut fixture = Fixture::new();
+    fixture.sh(r#"mkdir -p s/big s/$(printf 'long%.0s' {1..60})/x; cd s
         for n in {1..700}; do echo $n > big/file-with-a-longer-name-$n; done
         head -c 3000000 /dev/urandom > random; : > empty; echo x > $'bad\xff\nname'; echo x > '!first'
         ln random again; ln -s $(printf 'x%.0s' {1..4090}) far; mkfifo pipe; mknod block b 259 70000
@@ -115,49 +121,51 @@ fn a_directory_comes_back_exactly_whether_archived_or_read_in_place() {
             find . -type f -exec sha256sum {{}} + | sort; stat -c %t:%T block; getfattr -dm- -e hex random big"
         )
     };
-    let archive = bench.sh("tar c --format=posix --xattrs --xattrs-include='*' --sort=name -C s . | cat");
-    let source = bench.path("s");
-    let expected = bench.sh(&describe("s"));
+    let archive = fixture.sh("tar c --format=posix --xattrs --xattrs-include='*' --sort=name -C s . | cat");
+    let source = fixture.path("s");
+    let expected = fixture.sh(&describe("s"));
 
-    bench.add(|blob| blob_from_upper(smolder_upper::Pieces::of(&[&source]).unwrap(), blob, LIMITS)).mount();
-    assert_eq!(bench.sh(&describe("m")).escape_ascii().to_string(), expected.escape_ascii().to_string());
+    fixture
+        .add_blob(|blob| blob_from_upper(smolder_upper::Pieces::of(&[&source]).unwrap(), blob, LIMITS))
+        .mount();
+    assert_eq!(fixture.sh(&describe("m")).escape_ascii().to_string(), expected.escape_ascii().to_string());
 
     // GNU tar gives a hard link no attributes of its own, and containerd's chown then clears capabilities.
-    bench.sh("setcap -r s/random");
-    let mut archived = Bench::new();
-    archived.layer(&archive).mount();
+    fixture.sh("setcap -r s/random");
+    let mut archived = Fixture::new();
+    archived.add_layer(&archive).mount();
     assert_eq!(
         archived.sh(&describe("m")).escape_ascii().to_string(),
-        bench.sh(&describe("s")).escape_ascii().to_string()
+        fixture.sh(&describe("s")).escape_ascii().to_string()
     );
 }
 
 #[test]
 fn a_file_archived_twice_is_there_once() {
-    let mut bench = Bench::new();
-    let archive = bench.sh("echo text > foo; tar c foo foo");
-    bench.layer(&archive).mount();
-    assert_eq!(bench.text("cat m/foo; stat -c %h m/foo"), "text\n1\n");
+    let mut fixture = Fixture::new();
+    let archive = fixture.sh("echo text > foo; tar c foo foo");
+    fixture.add_layer(&archive).mount();
+    assert_eq!(fixture.sh_text("cat m/foo; stat -c %h m/foo"), "text\n1\n");
 }
 
 #[test]
-fn a_hard_link_into_a_lower_layer_shares_its_inode_even_if_the_old_name_goes() {
-    let mut bench = Bench::new();
-    bench.layer(&tar(&[(Regular, "usr/a", "one"), (Link, "b", "usr/a"), (Symlink, "bin", "usr")]));
-    bench.layer(&tar(&[(Link, "c", "bin/a"), (Link, "d", "c"), (Regular, "usr/.wh.a", "")])).mount();
+fn a_hard_link_into_a_lower_layer_shares_its_inode_even_if_the_old_name_is_deleted() {
+    let mut fixture = Fixture::new();
+    fixture.add_layer(&tar(&[(Regular, "usr/a", "one"), (Link, "b", "usr/a"), (Symlink, "bin", "usr")]));
+    fixture.add_layer(&tar(&[(Link, "c", "bin/a"), (Link, "d", "c"), (Regular, "usr/.wh.a", "")])).mount();
     assert_eq!(
-        bench.text("cat m/d; echo; ls m/usr; stat -c '%h %i' m/[bcd] | uniq | cut -d' ' -f1"),
+        fixture.sh_text("cat m/d; echo; ls m/usr; stat -c '%h %i' m/[bcd] | uniq | cut -d' ' -f1"),
         "one\n3\n"
     );
 
-    bench.layer(&tar(&[(Link, "e", "usr/a")]));
-    let error = check_chain(&bench.blobs, LIMITS).unwrap_err().to_string();
+    fixture.add_layer(&tar(&[(Link, "e", "usr/a")]));
+    let error = check_chain(&fixture.blobs, LIMITS).unwrap_err().to_string();
     assert!(error.starts_with("\"usr/a\" is the target of a hard link"), "{error}");
 }
 
 #[test]
 fn no_path_climbs_out_of_the_root() {
-    let mut bench = Bench::new();
+    let mut fixture = Fixture::new();
     let climbing = [
         (Regular, "../../a", "1"),
         (Regular, "/x/../../b", "2"),
@@ -166,38 +174,40 @@ fn no_path_climbs_out_of_the_root() {
         (Link, "d", "../../up/../a"),
         (Directory, "..", ""),
     ];
-    bench.layer(&tar(&climbing)).mount();
-    assert_eq!(bench.text("cd m; echo * $(cat a b c d) $(stat -c %a .)"), "a b c d up 1231 755\n");
+    fixture.add_layer(&tar(&climbing)).mount();
+    assert_eq!(fixture.sh_text("cd m; echo * $(cat a b c d) $(stat -c %a .)"), "a b c d up 1231 755\n");
 }
 
 #[test]
 fn an_archive_may_be_empty_or_lack_its_end() {
     let whole = tar(&[(Regular, "a", "text")]);
-    let mut bench = Bench::new();
-    bench.layer(&whole[..whole.len() - 1024 - 508]).layer(&[]).layer(&[0; 10240]).mount();
-    assert_eq!(bench.text("ls m; cat m/a"), "a\ntext");
+    let mut fixture = Fixture::new();
+    fixture.add_layer(&whole[..whole.len() - 1024 - 508]).add_layer(&[]).add_layer(&[0; 10240]).mount();
+    assert_eq!(fixture.sh_text("ls m; cat m/a"), "a\ntext");
 }
 
 #[test]
 fn the_deepest_path_works_and_needs_no_deep_stack() {
-    let mut bench = Bench::new();
+    let mut fixture = Fixture::new();
     let path = format!("{}f", "d/".repeat(2000));
-    let blob = File::create_new(bench.path("blob")).unwrap();
+    let blob = File::create_new(fixture.path("blob")).unwrap();
     let small_stack = std::thread::Builder::new().stack_size(128 << 10);
     std::thread::scope(|scope| {
         let work = || {
             blob_from_tar(&tar(&[(Regular, &path, "deep")])[..], &blob, LIMITS).unwrap();
-            bench.blobs = vec![blob.try_clone().unwrap(), blob.try_clone().unwrap()];
-            disk_from_blobs(&bench.blobs, &File::create_new(bench.path("disk")).unwrap(), LIMITS).unwrap();
+            fixture.blobs = vec![blob.try_clone().unwrap(), blob.try_clone().unwrap()];
+            disk_from_blobs(&fixture.blobs, &File::create_new(fixture.path("disk")).unwrap(), LIMITS)
+                .unwrap();
         };
         small_stack.spawn_scoped(scope, work).unwrap();
     });
-    assert_eq!(bench.text(&format!("mkdir m; mount -t erofs -o ro,loop disk m; cat m/{path}")), "deep");
+    assert_eq!(fixture.sh_text(&format!("mkdir m; mount -t erofs -o ro,loop disk m; cat m/{path}")), "deep");
 }
 
 #[test]
-fn a_bad_entry_is_named() {
-    let (long_name, long_path) = ("n".repeat(256), "d/".repeat(2049));
+fn the_error_for_a_bad_entry_says_what_is_wrong() {
+    let long_name = "n".repeat(256);
+    let long_path = "d/".repeat(2049);
     for (entries, message) in [
         (
             &[(Regular, "a", ""), (Regular, "a/b", "")][..],
@@ -212,7 +222,7 @@ fn a_bad_entry_is_named() {
         (&[(Regular, &long_path, "")], "longer than 4096 bytes"),
         (&[(EntryType::new(b'V'), "a", "")], "unknown entry type 'V'"),
     ] {
-        let error = refusal(&tar(entries)[..], LIMITS);
+        let error = error_message(&tar(entries)[..], LIMITS);
         assert!(error.contains(message), "{error}");
     }
 }
@@ -227,13 +237,16 @@ fn bombs_are_refused_without_being_read_through() {
         header.set_cksum();
         std::io::Cursor::new(*header.as_bytes()).chain(std::io::repeat(0))
     };
-    assert!(refusal(huge(Regular), LIMITS).contains("limits.layer_size"));
-    assert!(refusal(huge(EntryType::XHeader), LIMITS).contains("larger than 1 MiB"));
+    assert!(error_message(huge(Regular), LIMITS).contains("limits.layer_size"));
+    assert!(error_message(huge(EntryType::XHeader), LIMITS).contains("larger than 1 MiB"));
     assert!(
-        refusal(std::io::repeat(0), Limits { layer_bytes: 1 << 20, ..LIMITS }).contains("limits.layer_size")
+        error_message(std::io::repeat(0), Limits { layer_bytes: 1 << 20, ..LIMITS })
+            .contains("limits.layer_size")
     );
     let omitted_parents = tar(&[(Regular, "a/b/c/d/e/f", "")]);
-    assert!(refusal(&omitted_parents[..], Limits { entries: 5, ..LIMITS }).contains("limits.image_entries"));
+    assert!(
+        error_message(&omitted_parents[..], Limits { entries: 5, ..LIMITS }).contains("limits.image_entries")
+    );
 }
 
 #[test]
@@ -244,30 +257,31 @@ fn small_attributes_are_charged_for_the_memory_that_they_take() {
     let mut header = tar::Header::new_ustar();
     header.set_size(0);
     builder.append_data(&mut header, "file", &[][..]).unwrap();
-    // Their names and values come to 45 MB, and holding them takes more than ten times that.
-    let error = refusal(&builder.get_ref().repeat(450)[..], LIMITS);
+    // The attributes' names and values come to 45 MB, and take more than ten times that in memory.
+    let error = error_message(&builder.get_ref().repeat(450)[..], LIMITS);
     assert!(error.contains("bytes of names, link targets and extended attributes"), "{error}");
 }
 
 #[test]
 fn no_damage_to_an_archive_or_a_blob_causes_a_panic() {
     let mut random = fastrand::Rng::with_seed(5);
-    let bench = Bench::new();
+    let fixture = Fixture::new();
     let archives =
         ["--format=gnu", "--format=posix --mtime=@1 --pax-option=delete=?time --xattrs"].map(|format| {
-            bench.sh(&format!(
+            fixture.sh(&format!(
                 "rm -rf s; mkdir -p s/d; cd s; echo a > d/f; ln d/f g; ln -s d l; setfattr -n user.a -v b d
             truncate -s 99999 h; echo x >> h; tar cS -b1 --sort=name {format} ."
             ))
         });
-    let (mut accepted, mut refused) = (0, 0);
+    let mut accepted = 0;
+    let mut refused = 0;
     for archive in archives.iter().cycle().take(3000) {
         let mut archive = archive.clone();
         for _ in 0..random.u8(1..4) {
-            let at = random.usize(..archive.len());
-            archive[at] = random.choice([random.clone().u8(..), b'7', b'/', 0xff, 0]).unwrap();
-            // Keep a header's checksum right, or nothing behind that check would be tried.
-            let record = &mut archive[at / 512 * 512..][..512];
+            let index = random.usize(..archive.len());
+            archive[index] = random.choice([random.clone().u8(..), b'7', b'/', 0xff, 0]).unwrap();
+            // The header's checksum is corrected, since otherwise no code after that check would be reached.
+            let record = &mut archive[index / 512 * 512..][..512];
             if record[257..].starts_with(b"ustar") {
                 let mut header = tar::Header::from_byte_slice(record).clone();
                 header.set_cksum();
@@ -291,8 +305,8 @@ fn no_damage_to_an_archive_or_a_blob_causes_a_panic() {
 
 #[test]
 fn a_truncated_blob_is_refused() {
-    let mut bench = Bench::new();
-    bench.layer(&tar(&[(Regular, "a", "text")]));
-    bench.blobs[0].set_len(8192).unwrap();
-    assert!(matches!(check_chain(&bench.blobs, LIMITS), Err(Error::Damaged("its length is wrong"))));
+    let mut fixture = Fixture::new();
+    fixture.add_layer(&tar(&[(Regular, "a", "text")]));
+    fixture.blobs[0].set_len(8192).unwrap();
+    assert!(matches!(check_chain(&fixture.blobs, LIMITS), Err(Error::Damaged("its length is wrong"))));
 }

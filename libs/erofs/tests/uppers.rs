@@ -1,4 +1,5 @@
-//! An upper on its way from a guest to a blob and back, with the kernel's overlay as the judge. Needs root.
+//! Converts uppers to blobs and back, and checks the results against the kernel's overlayfs. These tests need
+//! root.
 
 use std::fmt::Write;
 use std::fs::File;
@@ -10,23 +11,24 @@ use smolder_upper::{Applier, Pieces};
 
 const LIMITS: Limits = Limits { layer_bytes: 4 << 30, entries: 100_000 };
 
-/// A folder on a tmpfs of its own, which takes every mount beneath it away with it.
-struct Bench(tempfile::TempDir);
+/// A temporary directory on a tmpfs of its own. Unmounting that tmpfs also removes every mount beneath it.
+struct Fixture(tempfile::TempDir);
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
-        let bench = Self(tempfile::tempdir().unwrap());
-        bench.sh("mount -t tmpfs bench .");
-        bench
+        let fixture = Self(tempfile::tempdir().unwrap());
+        fixture.sh("mount -t tmpfs fixture .");
+        fixture
     }
 
+    /// Runs a script in the fixture's directory, and returns its output.
     fn sh(&self, script: &str) -> String {
         let output = Command::new("bash").args(["-ec", script]).current_dir(&self.0).output().unwrap();
         assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
     }
 
-    /// Mounts `name`, with `name.upper` as its upper.
+    /// Mounts an overlay on the directory `name`, with `name.upper` as its upper.
     fn overlay(&self, name: &str, lower: &str) {
         self.sh(&format!(
             "mkdir {name}{{,.upper,.work}}; mount -t overlay o {name} \
@@ -38,6 +40,7 @@ impl Bench {
         Pieces::of(&uppers.iter().map(|upper| self.0.path().join(upper)).collect::<Vec<_>>()).unwrap()
     }
 
+    /// Makes one blob from `uppers`, checks it with `fsck.erofs`, and mounts it on the directory `name`.
     fn mount_blob(&self, name: &str, uppers: &[&str]) {
         let blob = File::create(self.0.path().join(format!("{name}.erofs"))).unwrap();
         blob_from_upper(self.pieces(uppers), &blob, LIMITS).unwrap();
@@ -46,12 +49,14 @@ impl Bench {
         ));
     }
 
+    /// Applies `pieces` to the tree under the directory `name`.
     fn apply(&self, name: &str, pieces: impl Iterator<Item = std::io::Result<Piece>>) {
         let mut applier = Applier::new(&self.0.path().join(name));
         pieces.for_each(|piece| applier.take(piece.unwrap()).unwrap());
         applier.finish().unwrap();
     }
 
+    /// Returns a listing of the names, attributes and contents under the directory `name`.
     fn describe(&self, name: &str) -> String {
         self.sh(&format!(
             r"cd {name}; find . -mindepth 1 -printf '%p %y %m %U %T@ %l\n' | sort
@@ -60,24 +65,25 @@ impl Bench {
     }
 }
 
-impl Drop for Bench {
+impl Drop for Fixture {
     fn drop(&mut self) {
         let _ = Command::new("umount").arg("-l").arg(self.0.path()).output();
     }
 }
 
-/// Many of these commands fail, which is as good as any other outcome.
-fn changes(random: &mut fastrand::Rng, folder: &str) -> String {
-    let mut script = format!("cd {folder}; set +e; exec 2>/dev/null\n");
+/// Returns a script that makes random changes under `dir`. Many of its commands fail, which does no harm.
+fn random_changes(random: &mut fastrand::Rng, dir: &str) -> String {
+    let mut script = format!("cd {dir}; set +e; exec 2>/dev/null\n");
     for step in 0..60 {
         let mut path = || {
             (0..random.u8(1..=3)).map(|_| random.char('a'..='c').to_string()).collect::<Vec<_>>().join("/")
         };
-        let (a, b) = (path(), path());
+        let a = path();
+        let b = path();
         let commands = [
             format!("mkdir -p {a}"),
             format!("mkdir -p {a}"),
-            format!("echo {folder}{step} >> {a}"),
+            format!("echo {dir}{step} >> {a}"),
             format!("rm -r {a}"),
             format!("rm -r {a}; mkdir {a}"),
             format!("rm -r {a}; echo {step} | dd of={a} seek=900"),
@@ -96,32 +102,33 @@ fn changes(random: &mut fastrand::Rng, folder: &str) -> String {
 #[test]
 fn a_saved_upper_and_the_hosts_writes_over_it_give_the_same_tree_again() {
     for seed in 0..10 {
-        let (bench, random) = (Bench::new(), &mut fastrand::Rng::with_seed(seed));
-        bench.sh("mkdir image");
-        bench.sh(&changes(random, "image"));
-        bench.overlay("guest", "image");
-        bench.sh(&changes(random, "guest"));
+        let fixture = Fixture::new();
+        let random = &mut fastrand::Rng::with_seed(seed);
+        fixture.sh("mkdir image");
+        fixture.sh(&random_changes(random, "image"));
+        fixture.overlay("guest", "image");
+        fixture.sh(&random_changes(random, "guest"));
 
-        bench.mount_blob("saved", &["guest.upper"]);
-        bench.overlay("host", "saved:image");
-        assert_eq!(bench.describe("host"), bench.describe("guest"), "seed {seed}, saved");
-        bench.sh(&changes(random, "host"));
-        let expected = bench.describe("host");
+        fixture.mount_blob("saved", &["guest.upper"]);
+        fixture.overlay("host", "saved:image");
+        assert_eq!(fixture.describe("host"), fixture.describe("guest"), "seed {seed}, saved");
+        fixture.sh(&random_changes(random, "host"));
+        let expected = fixture.describe("host");
 
-        bench.mount_blob("committed", &["host.upper", "saved"]);
-        bench.overlay("child", "committed:image");
-        assert_eq!(bench.describe("child"), expected, "seed {seed}, committed");
+        fixture.mount_blob("committed", &["host.upper", "saved"]);
+        fixture.overlay("child", "committed:image");
+        assert_eq!(fixture.describe("child"), expected, "seed {seed}, committed");
 
-        bench.overlay("restarted", "image");
-        bench.apply(
+        fixture.overlay("restarted", "image");
+        fixture.apply(
             "restarted",
-            Replay::of(File::open(bench.0.path().join("saved.erofs")).unwrap(), LIMITS).unwrap(),
+            Replay::of(File::open(fixture.0.path().join("saved.erofs")).unwrap(), LIMITS).unwrap(),
         );
-        let blocks = |name| bench.sh(&format!("cd {name}; find . -type f -printf '%p %b %n\\n' | sort"));
+        let blocks = |name| fixture.sh(&format!("cd {name}; find . -type f -printf '%p %b %n\\n' | sort"));
         assert_eq!(blocks("restarted.upper"), blocks("guest.upper"), "seed {seed}");
         for target in ["restarted", "guest"] {
-            bench.apply(target, bench.pieces(&["host.upper"]));
-            assert_eq!(bench.describe(target), expected, "seed {seed}, {target}");
+            fixture.apply(target, fixture.pieces(&["host.upper"]));
+            assert_eq!(fixture.describe(target), expected, "seed {seed}, {target}");
         }
     }
 }

@@ -1,107 +1,17 @@
-//! Copies of sparse files that keep their holes and, on XFS and Btrfs, share their blocks.
+//! Copies, digests and measures sparse files without reading their holes.
+//!
+//! A copy keeps the holes of its source and, on XFS and Btrfs, shares the source's blocks by reflink.
 
+#![deny(missing_docs)]
+
+mod copy;
 mod digest;
-mod space;
+mod extents;
 mod sys;
+mod usage;
 
-use std::fs::File;
-use std::io;
-use std::ops::Range;
-use std::path::Path;
-
-use rustix::fs::{Mode, OFlags, SeekFrom, copy_file_range, ioctl_ficlone, seek};
-use rustix::io::Errno;
-
+pub use self::copy::{copy, copy_range, shares_blocks};
 pub use self::digest::{Digest, digest};
-pub use self::space::{UsageCounter, unshared_bytes};
+pub use self::extents::extents;
 pub use self::sys::{copy_on_write_by_page, write_behind};
-
-/// The parts of `within` that are not holes, in order.
-pub fn extents(file: &File, within: Range<u64>) -> impl Iterator<Item = io::Result<Range<u64>>> {
-    let mut position = within.start;
-    let mut next = move || {
-        let start = match seek(file, SeekFrom::Data(position)) {
-            Ok(start) if start < within.end => start,
-            Ok(_) | Err(Errno::NXIO) => return Ok(None),
-            Err(error) => return Err(error.into()),
-        };
-        position = seek(file, SeekFrom::Hole(start))?.min(within.end);
-        Ok(Some(start..position))
-    };
-    std::iter::from_fn(move || next().transpose())
-}
-
-/// Copies `range` of `source` to offset `to` of `target`, which must be on the same filesystem
-/// and hold nothing there yet.
-pub fn copy_range(source: &File, range: Range<u64>, target: &File, to: u64) -> io::Result<()> {
-    for extent in extents(source, range.clone()) {
-        let Range { mut start, end } = extent?;
-        let mut destination = to + (start - range.start);
-        while start < end {
-            let length = usize::try_from(end - start).unwrap_or(usize::MAX);
-            if copy_file_range(source, Some(&mut start), target, Some(&mut destination), length)? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Makes the empty file `target` a copy of `source`.
-pub fn copy(source: &File, target: &File) -> io::Result<()> {
-    match ioctl_ficlone(target, source) {
-        Err(Errno::OPNOTSUPP) => {
-            let length = source.metadata()?.len();
-            target.set_len(length)?;
-            copy_range(source, 0..length, target, 0)
-        }
-        cloned => Ok(cloned?),
-    }
-}
-
-/// Whether a [`copy`] in this folder shares its blocks.
-pub fn shares_blocks(folder: &Path) -> io::Result<bool> {
-    let open = || rustix::fs::open(folder, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
-    Ok(ioctl_ficlone(open()?, open()?).is_ok())
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::{FileExt, MetadataExt};
-
-    use super::*;
-
-    const MIB: u64 = 1 << 20;
-
-    fn holey() -> File {
-        let file = tempfile::tempfile().unwrap();
-        file.write_all_at(b"first", MIB).unwrap();
-        file.write_all_at(b"second", 50 * MIB).unwrap();
-        file.set_len(100 * MIB).unwrap();
-        file
-    }
-
-    fn read<const N: usize>(file: &File, offset: u64) -> [u8; N] {
-        let mut bytes = [0; N];
-        file.read_exact_at(&mut bytes, offset).unwrap();
-        bytes
-    }
-
-    #[test]
-    fn a_copy_has_the_same_bytes_length_and_holes() {
-        let target = tempfile::tempfile().unwrap();
-        copy(&holey(), &target).unwrap();
-        assert_eq!((&read(&target, MIB), &read(&target, 50 * MIB)), (b"first", b"second"));
-        let metadata = target.metadata().unwrap();
-        assert_eq!(metadata.len(), 100 * MIB);
-        assert!(metadata.blocks() * 512 < 5 * MIB);
-    }
-
-    #[test]
-    fn a_range_lands_at_its_offset_and_stops_at_its_end() {
-        let target = tempfile::tempfile().unwrap();
-        copy_range(&holey(), MIB..50 * MIB + 3, &target, 4096).unwrap();
-        assert_eq!((&read(&target, 4096), &read(&target, 49 * MIB + 4096)), (b"first", b"sec"));
-        assert_eq!(target.metadata().unwrap().len(), 49 * MIB + 4096 + 3);
-    }
-}
+pub use self::usage::{UsageCounter, unshared_bytes};

@@ -1,0 +1,56 @@
+//! Bounds on what a hostile layer can make the host store or hold in memory.
+
+use crate::error::Error;
+
+/// The most memory that the names, link targets and extended attributes of a layer or an image may take.
+const MAX_METADATA_BYTES: usize = 512 << 20;
+
+/// The operator's limits on layers and images.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The maximum length of a layer's tar stream, and also of the sum of its files' sizes.
+    pub layer_bytes: u64,
+    /// The maximum number of entries in one layer, and also in all layers of an image together.
+    pub entries: u32,
+}
+
+/// Counts what a layer or an image has used so far, and fails when that exceeds a limit.
+pub(crate) struct Budget {
+    limits: Limits,
+    file_bytes: u64,
+    entries: u32,
+    metadata_bytes: usize,
+}
+
+impl Budget {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, file_bytes: 0, entries: 0, metadata_bytes: 0 }
+    }
+
+    /// Counts a file by its declared size, so that a decompression bomb is refused before it is read.
+    pub fn charge_file(&mut self, size: u64) -> Result<(), Error> {
+        self.file_bytes = self.file_bytes.saturating_add(size);
+        if self.file_bytes > self.limits.layer_bytes {
+            return Err(Error::TooLarge(self.limits.layer_bytes));
+        }
+        Ok(())
+    }
+
+    /// Counts one entry, and the memory that its metadata takes.
+    pub fn charge_entry(&mut self, metadata_bytes: usize) -> Result<(), Error> {
+        if self.entries == self.limits.entries {
+            return Err(Error::TooManyEntries(self.limits.entries));
+        }
+        self.entries += 1;
+        self.charge_metadata(metadata_bytes)
+    }
+
+    /// Counts memory that names, link targets or extended attributes take.
+    pub fn charge_metadata(&mut self, bytes: usize) -> Result<(), Error> {
+        self.metadata_bytes += bytes;
+        if self.metadata_bytes > MAX_METADATA_BYTES {
+            return Err(Error::TooMuchMetadata(MAX_METADATA_BYTES));
+        }
+        Ok(())
+    }
+}
