@@ -2,12 +2,14 @@ package snapshotsuite
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
 
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/pkg/testutil"
+	"github.com/containerd/errdefs"
 )
 
 // newSnapshotter starts a snapshotter that is stopped at the end of the test.
@@ -26,12 +28,11 @@ func requireSuccess(t *testing.T, err error) {
 	}
 }
 
-// requireError fails unless err contains text. The proxy client appends the
-// name of the gRPC status code to an error's message.
-func requireError(t *testing.T, err error, text string) {
+// requireError fails unless err is of the given kind, and its message contains text.
+func requireError(t *testing.T, err, kind error, text string) {
 	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), text) {
-		t.Fatalf("expected an error with %q, got %v", text, err)
+	if !errors.Is(err, kind) || !strings.Contains(err.Error(), text) {
+		t.Fatalf("expected %q with the text %q, got %v", kind, text, err)
 	}
 }
 
@@ -49,16 +50,16 @@ func TestCommitCannotChangeTheParent(t *testing.T) {
 	prepare(t, snapshotter, "child", "base")
 
 	err := snapshotter.Commit(t.Context(), "top", "parentless", snapshots.WithParent("base"))
-	requireError(t, err, "cannot change a snapshot's parent: invalid argument")
+	requireError(t, err, errdefs.ErrInvalidArgument, "cannot change a snapshot's parent")
 	requireSuccess(t, snapshotter.Commit(t.Context(), "top", "child", snapshots.WithParent("base")))
 }
 
 func TestErrorsKeepTheirCodeAndText(t *testing.T) {
 	snapshotter := newSnapshotter(t)
 	_, err := snapshotter.Stat(t.Context(), "%41é")
-	requireError(t, err, `snapshot "%41é" does not exist: not found`)
-	requireError(t, snapshotter.Walk(t.Context(), nil, "name~=a"), "invalid argument")
-	requireError(t, snapshotter.(snapshots.Cleaner).Cleanup(t.Context()), "not implemented")
+	requireError(t, err, errdefs.ErrNotFound, `snapshot "%41é" does not exist`)
+	requireError(t, snapshotter.Walk(t.Context(), nil, "name~=a"), errdefs.ErrInvalidArgument, "name~=a")
+	requireError(t, snapshotter.(snapshots.Cleaner).Cleanup(t.Context()), errdefs.ErrNotImplemented, "Remove frees")
 }
 
 func TestListIsCompleteAcrossMessages(t *testing.T) {
