@@ -26,8 +26,8 @@ pub const BLOB_V1: [u8; 16] = *b"smolder-layer-1\0";
 /// The volume name of a disk, which gives the version of Smolder's conventions on top of EROFS.
 pub const DISK_V1: [u8; 16] = *b"smolder-image-1\0";
 
-// The next three extended attributes are markers in a blob. A tar stream cannot forge them, since its `trusted.`
-// attributes are dropped.
+// The next three extended attributes are markers in a blob. A tar stream cannot forge them, since its
+// `trusted.` attributes are dropped.
 
 /// Marks a directory that hides the directories at its path in lower layers, as in overlayfs.
 pub const OPAQUE_XATTR: &[u8] = b"trusted.overlay.opaque";

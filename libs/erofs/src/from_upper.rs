@@ -109,7 +109,8 @@ impl Builder<'_> {
         Ok(())
     }
 
-    /// Closes the latest file and the directories at `depth` and deeper. Returns the parent of an entry at `depth`.
+    /// Closes the latest file and the directories at `depth` and deeper. Returns the parent of an entry at
+    /// `depth`.
     fn close_to_depth(&mut self, depth: usize) -> Result<NodeId, Error> {
         let parent_depth = depth.checked_sub(1).ok_or_else(out_of_order)?;
         let parent = *self.open_dirs.get(parent_depth).ok_or_else(out_of_order)?;

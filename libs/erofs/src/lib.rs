@@ -1,8 +1,8 @@
 //! Stores the layers of container images as EROFS filesystems.
 //!
-//! A *blob* is one layer, made from a tar stream or from an overlay's upper directory. A blob depends on nothing
-//! beneath it, so equal layers are equal files. Whatever a layer takes from lower layers (the attributes of a
-//! parent directory that it omits, the target of a hard link) is only marked in the blob.
+//! A *blob* is one layer, made from a tar stream or from an overlay's upper directory. A blob depends on
+//! nothing beneath it, so equal layers are equal files. Whatever a layer takes from lower layers (the
+//! attributes of a parent directory that it omits, the target of a hard link) is only marked in the blob.
 //!
 //! A *disk* is a chain of blobs, merged into the tree that a container sees. Blobs and disks have one layout:
 //!

@@ -140,8 +140,8 @@ impl Merger {
         };
     }
 
-    /// Returns the roots of the lower layers, highest first. If no directory of `layer` inherits anything, the
-    /// list is empty, which saves looking up every directory in every lower layer.
+    /// Returns the roots of the lower layers, highest first. If no directory of `layer` inherits anything,
+    /// the list is empty, which saves looking up every directory in every lower layer.
     fn lower_roots(&self, layer: &Tree) -> Vec<LowerNode> {
         let mut subdirectories = layer.nodes().skip(1).filter_map(|(_, node)| node.directory());
         if subdirectories.all(|directory| directory.inherits == Inherits::Nothing) {
@@ -194,8 +194,8 @@ impl Merger {
         resolved.missing.is_empty().then_some(LowerNode { layer: parent.layer, node: resolved.node })
     }
 
-    /// Returns the attributes that an omitted directory inherits. As in containerd, they come from the highest
-    /// lower layer that has the path, even if a layer in between hides that path.
+    /// Returns the attributes that an omitted directory inherits. As in containerd, they come from the
+    /// highest lower layer that has the path, even if a layer in between hides that path.
     fn lower_attributes(&self, lowers: &[LowerNode]) -> Option<&Attributes> {
         let highest = lowers.first()?;
         let node = &self.layers[highest.layer].tree[highest.node];

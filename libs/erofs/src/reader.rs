@@ -1,6 +1,7 @@
 //! Reads back the tree of a blob that [`crate::writer`] wrote. This is not a general EROFS reader.
 //!
-//! A blob may be damaged, so every offset and length is checked. The parsing functions return `None` for damage.
+//! A blob may be damaged, so every offset and length is checked. The parsing functions return `None` for
+//! damage.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -154,8 +155,8 @@ impl MetadataArea {
         data.get(..usize::try_from(inode.size.get()).ok()?)
     }
 
-    /// Returns where a regular file's data lies. The data must end within the blob's data area, since in a merged
-    /// disk the blocks beyond that area belong to another layer.
+    /// Returns where a regular file's data lies. The data must end within the blob's data area, since in a
+    /// merged disk the blocks beyond that area belong to another layer.
     fn file_content(&self, inode: &Inode) -> Option<Content> {
         let size = inode.size.get();
         let block = inode.block_or_device.get();

@@ -1,8 +1,8 @@
 //! Writes a tree's metadata after its file data, and then the superblock.
 //!
-//! The metadata area holds the inodes, each followed by its extended attributes. The *body* of a directory or a
-//! symbolic link (its entries or its target) follows inline if it fits in the inode's block, and otherwise takes
-//! whole blocks after the last inode.
+//! The metadata area holds the inodes, each followed by its extended attributes. The *body* of a directory or
+//! a symbolic link (its entries or its target) follows inline if it fits in the inode's block, and otherwise
+//! takes whole blocks after the last inode.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -20,7 +20,8 @@ use crate::tree::{Content, Inherits, Node, NodeId, Tree};
 pub struct Summary {
     /// The number of inodes in the blob.
     pub inodes: u64,
-    /// Whether the blob has hard links into lower layers, which [`check_chain`](crate::check_chain) can verify.
+    /// Whether the blob has hard links into lower layers, which [`check_chain`](crate::check_chain) can
+    /// verify.
     pub links_down: bool,
 }
 
@@ -85,8 +86,8 @@ impl<'a> Layout<'a> {
         layout
     }
 
-    /// Lists the nodes that still have a name, and counts their links. The order is breadth first, so that the
-    /// inodes of one directory share blocks.
+    /// Lists the nodes that still have a name, and counts their links. The order is breadth first, so that
+    /// the inodes of one directory share blocks.
     fn collect_nodes(&mut self) {
         let mut next = 0;
         while let Some(&id) = self.order.get(next) {
@@ -230,7 +231,8 @@ fn inode_attributes(node: &Node, placement: Placement, xattr_bytes: usize) -> In
     }
 }
 
-/// Returns a node's type in two encodings: as the bits of an inode's mode, and as a directory entry's file type.
+/// Returns a node's type in two encodings: as the bits of an inode's mode, and as a directory entry's file
+/// type.
 fn file_types(content: &Content) -> (u16, u8) {
     match content {
         Content::File { .. } | Content::LowerLink(_) => (mode::FILE, 1),

@@ -1,4 +1,5 @@
-//! A digest of a file's content that spends no time on holes, and is the same for a hole as for written zeros.
+//! A digest of a file's content that spends no time on holes, and is the same for a hole as for written
+//! zeros.
 
 use std::fs::File;
 use std::io;
@@ -11,12 +12,13 @@ use crate::extents::extents;
 
 const BLOCK: usize = 4096;
 const BLOCK_BYTES: u64 = BLOCK as u64;
-/// The zeros at the end of a block are left out of the digest in units of this many bytes. That saves time, since
-/// most of a small file's block is zeros.
+/// The zeros at the end of a block are left out of the digest in units of this many bytes. That saves time,
+/// since most of a small file's block is zeros.
 const TRIM_UNIT: usize = 64;
 const MAX_READ_BYTES: usize = 64 * BLOCK;
 
-/// Computes the SHA-256 of a file's blocks that are not all zeros, each preceded by its offset and its length.
+/// Computes the SHA-256 of a file's blocks that are not all zeros, each preceded by its offset and its
+/// length.
 #[derive(Default)]
 pub struct Digest {
     hasher: Sha256,
@@ -32,8 +34,8 @@ pub fn digest(file: &File, range: Range<u64>) -> io::Result<[u8; 32]> {
 }
 
 impl Digest {
-    /// Adds whole blocks as they are written at `offset`. Calls must come in the order of their offsets, and any
-    /// gap between two calls must stay zeros in the file.
+    /// Adds whole blocks as they are written at `offset`. Calls must come in the order of their offsets, and
+    /// any gap between two calls must stay zeros in the file.
     pub fn add(&mut self, offset: u64, blocks: &[u8]) {
         for (block, block_offset) in blocks.chunks(BLOCK).zip((offset..).step_by(BLOCK)) {
             let data = trim_zeros(block);
@@ -47,7 +49,8 @@ impl Digest {
 
     /// Reads the part of `file` that follows the added blocks, and returns the digest of the whole file.
     ///
-    /// The first block is read last. A writer may therefore add that block as zeros, and fill it in at the end.
+    /// The first block is read last. A writer may therefore add that block as zeros, and fill it in at the
+    /// end.
     pub fn of_file(mut self, file: &File) -> io::Result<[u8; 32]> {
         let length = file.metadata()?.len();
         let unread = self.end.max(BLOCK_BYTES).min(length);
@@ -63,7 +66,8 @@ impl Digest {
         let mut position = range.start;
         for extent in extents(file, range.clone()) {
             let Range { start, end } = extent?;
-            // A filesystem with small blocks can have holes inside a block, so the extent is widened to blocks.
+            // A filesystem with small blocks can have holes inside a block, so the extent is widened to
+            // blocks.
             position = position.max(start - start % BLOCK_BYTES);
             let aligned_end = end.next_multiple_of(BLOCK_BYTES).min(range.end);
             while position < end {
@@ -86,7 +90,8 @@ fn trim_zeros(block: &[u8]) -> &[u8] {
 
 #[test]
 fn zeros_and_holes_are_the_same_and_any_other_byte_counts() {
-    // The digest of a range at `base` that has `zeros` written zeros, one other byte at `offset`, and holes elsewhere.
+    // The digest of a range at `base` that has `zeros` written zeros, one other byte at `offset`, and holes
+    // elsewhere.
     let digest_of = |zeros: usize, offset: u64, base: u64| {
         let file = tempfile::tempfile().unwrap();
         file.write_all_at(&vec![0; zeros], base).unwrap();

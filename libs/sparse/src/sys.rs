@@ -79,7 +79,8 @@ impl PhysicalExtent {
 
 /// Makes XFS copy a single page when a page of this cloned file is written.
 ///
-/// By default XFS sets 128 KiB aside for each such page. Other filesystems refuse the request, which is ignored.
+/// By default XFS sets 128 KiB aside for each such page. Other filesystems refuse the request, which is
+/// ignored.
 pub fn copy_on_write_by_page(file: &File) {
     let mut attributes = FsXattr::default();
     // SAFETY: the request writes one `fsxattr`.
@@ -92,8 +93,8 @@ pub fn copy_on_write_by_page(file: &File) {
     let _ = unsafe { ioctl::fs_set_xattr(file.as_raw_fd(), &raw const attributes) };
 }
 
-/// Starts the writeback of a file that has been written up to `end`, and drops all but the last 16 MiB of it from
-/// the page cache. A long write then reuses the same few pages throughout.
+/// Starts the writeback of a file that has been written up to `end`, and drops all but the last 16 MiB of it
+/// from the page cache. A long write then reuses the same few pages throughout.
 ///
 /// The caller must not ignore an error, since a later sync does not report that error again.
 pub fn write_behind(file: &File, end: u64) -> io::Result<()> {

@@ -8,8 +8,8 @@ use std::os::unix::fs::MetadataExt;
 
 use crate::sys::{PhysicalExtent, physical_extents};
 
-/// Returns the disk space that removing `file` would free. If the filesystem cannot tell which blocks are shared,
-/// none is taken to be.
+/// Returns the disk space that removing `file` would free. If the filesystem cannot tell which blocks are
+/// shared, none is taken to be.
 pub fn unshared_bytes(file: &File) -> io::Result<u64> {
     match physical_extents(file) {
         Some(extents) => {

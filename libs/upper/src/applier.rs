@@ -21,8 +21,8 @@ use crate::pinned::{OVERLAY_XATTR_PREFIX, Pinned, XATTR_BUFFER_BYTES};
 /// Applies a stream of pieces to the tree under one directory.
 pub struct Applier {
     root: PathBuf,
-    /// The inodes from the root down to the latest entry, each with its entry. An inode gets its attributes only
-    /// after everything inside it is written, since writing would change them.
+    /// The inodes from the root down to the latest entry, each with its entry. An inode gets its attributes
+    /// only after everything inside it is written, since writing would change them.
     open: Vec<(Pinned, Entry)>,
     /// The regular file to which extents are written.
     file: Option<File>,
@@ -63,8 +63,8 @@ impl Applier {
         }
     }
 
-    /// Applies a batch of pieces, and returns the applier for the next batch. An empty batch ends the stream, so
-    /// the applier is then finished and not returned.
+    /// Applies a batch of pieces, and returns the applier for the next batch. An empty batch ends the stream,
+    /// so the applier is then finished and not returned.
     pub fn take_batch(mut self, pieces: Vec<Piece>) -> io::Result<Option<Self>> {
         if pieces.is_empty() {
             self.finish()?;
@@ -81,8 +81,8 @@ impl Applier {
         self.close_to_depth(0)
     }
 
-    /// Creates, replaces or deletes one name. Returns the inode if it is to get the entry's attributes, which is
-    /// not the case for a whiteout or for a further name of a file.
+    /// Creates, replaces or deletes one name. Returns the inode if it is to get the entry's attributes, which
+    /// is not the case for a whiteout or for a further name of a file.
     fn apply_entry(&mut self, entry: &Entry) -> io::Result<Option<Pinned>> {
         let Some((parent, _)) = self.open.last() else {
             return Pinned::new(File::open(&self.root)?).map(Some);
@@ -92,7 +92,8 @@ impl Applier {
         match Pinned::open(&parent.file, &entry.name)? {
             Some(old) if old.status.is_dir() && file_type.is_dir() && !entry.opaque => return Ok(Some(old)),
             _ if entry.is_kept => return Err(io::Error::other("it is no longer a directory")),
-            // A file is overwritten in place where possible, so that a process that has it open sees the change.
+            // A file is overwritten in place where possible, so that a process that has it open sees the
+            // change.
             Some(old) if can_overwrite(&old, entry) => {
                 if let Ok(file) = File::create(old.path()) {
                     file.set_len(entry.size)?;
@@ -153,7 +154,8 @@ fn can_overwrite(old: &Pinned, entry: &Entry) -> bool {
     old.status.is_file() && old.status.nlink() == 1 && is_file && entry.link_group == 0
 }
 
-/// Creates the inode of `entry` in `parent`, where its path is `path`. A regular file is returned open for writing.
+/// Creates the inode of `entry` in `parent`, where its path is `path`. A regular file is returned open for
+/// writing.
 fn create(parent: &Pinned, path: &Path, entry: &Entry) -> io::Result<Option<File>> {
     let name = &entry.name[..];
     match FileType::from_raw_mode(entry.mode) {
@@ -194,8 +196,8 @@ fn set_attributes(inode: &Pinned, entry: &Entry, xattr_buffer: &mut [u8]) -> io:
 
 /// Returns the name under which a process sees an extended attribute that an upper stores as `name`.
 ///
-/// An upper stores the attributes of a nested overlay with a second `overlay.` in their names. The overlay that
-/// the applier writes through adds that escape again.
+/// An upper stores the attributes of a nested overlay with a second `overlay.` in their names. The overlay
+/// that the applier writes through adds that escape again.
 fn unescape_xattr_name(name: &[u8]) -> Vec<u8> {
     match name.strip_prefix(b"trusted.overlay.overlay.") {
         Some(rest) => [OVERLAY_XATTR_PREFIX, rest].concat(),

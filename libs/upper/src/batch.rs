@@ -24,7 +24,8 @@ pub fn batch(pieces: &mut impl Iterator<Item = io::Result<Piece>>) -> io::Result
     Ok(batch)
 }
 
-/// Returns an upper bound both on the size of a piece's encoding and on the 4 KiB blocks that its data touches.
+/// Returns an upper bound both on the size of a piece's encoding and on the 4 KiB blocks that its data
+/// touches.
 pub fn weight(piece: &Piece) -> usize {
     let payload = match &piece.kind {
         Some(piece::Kind::Entry(entry)) => {

@@ -15,8 +15,8 @@ pub struct Extents {
     base: u64,
     /// Where the data ends in the file that holds it.
     end: u64,
-    /// The unread part of the current run of data. The run is remembered because finding its end takes time in
-    /// proportion to its length.
+    /// The unread part of the current run of data. The run is remembered because finding its end takes time
+    /// in proportion to its length.
     run: Range<u64>,
 }
 
@@ -26,7 +26,8 @@ impl Extents {
         Self { base, end: base + size, run: base..base }
     }
 
-    /// Reads the next extent from `source`, the file that holds the data. The extent's offset counts from `base`.
+    /// Reads the next extent from `source`, the file that holds the data. The extent's offset counts from
+    /// `base`.
     pub fn next(&mut self, source: &File) -> io::Result<Option<Extent>> {
         if self.run.is_empty() {
             let run = smolder_sparse::extents(source, self.run.end..self.end).next().transpose()?;

@@ -1,8 +1,8 @@
 //! Moves an overlay's upper directory between a guest and the host, as a stream of pieces.
 //!
-//! A piece is either an entry, which describes one name, or an extent of the latest entry's data. `agent.proto`
-//! defines the stream. [`Pieces`] reads an upper, and [`Applier`] makes an upper's changes in a tree. Both work
-//! relative to open directories, and follow no symbolic link.
+//! A piece is either an entry, which describes one name, or an extent of the latest entry's data.
+//! `agent.proto` defines the stream. [`Pieces`] reads an upper, and [`Applier`] makes an upper's changes in a
+//! tree. Both work relative to open directories, and follow no symbolic link.
 
 #![deny(missing_docs)]
 

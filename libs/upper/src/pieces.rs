@@ -62,8 +62,8 @@ impl Pieces {
         })
     }
 
-    /// Limits the stream to the selected paths and their ancestors. A file above the selection's size limit gets a
-    /// digest in place of its data, and hard links are described as separate files.
+    /// Limits the stream to the selected paths and their ancestors. A file above the selection's size limit
+    /// gets a digest in place of its data, and hard links are described as separate files.
     #[must_use]
     pub fn only(self, selection: Selection) -> Self {
         Self { selection: Some(selection), ..self }
@@ -95,8 +95,8 @@ impl Pieces {
         Ok(None)
     }
 
-    /// Returns the entry for `name`, and prepares to read what the entry contains. `stack` has the inode of that
-    /// name in each upper that has one, topmost first.
+    /// Returns the entry for `name`, and prepares to read what the entry contains. `stack` has the inode of
+    /// that name in each upper that has one, topmost first.
     fn visit(&mut self, name: Vec<u8>, stack: Vec<Pinned>) -> io::Result<piece::Kind> {
         let mut entry = stack[0].entry(name, &mut self.xattr_buffer)?;
         entry.depth = self.open.len().try_into().unwrap_or(u32::MAX);
@@ -133,8 +133,8 @@ impl Pieces {
         Ok(())
     }
 
-    /// Returns the path of the subdirectory `name`, and the names in it that lead to selected paths. Returns `None`
-    /// if everything in the subdirectory is to be read.
+    /// Returns the path of the subdirectory `name`, and the names in it that lead to selected paths. Returns
+    /// `None` if everything in the subdirectory is to be read.
     fn selected_children(&self, name: &[u8]) -> Option<(PathBuf, Vec<Vec<u8>>)> {
         let selection = self.selection.as_ref()?;
         let parent_path = match self.open.last() {
@@ -153,7 +153,8 @@ impl Pieces {
         Some((path, names))
     }
 
-    /// Fills in the link group or the digest of anything but a directory, and opens its data if that is to follow.
+    /// Fills in the link group or the digest of anything but a directory, and opens its data if that is to
+    /// follow.
     fn enter_file(&mut self, entry: &mut Entry, inode: &Pinned) -> io::Result<()> {
         let mut is_first_name = true;
         if inode.status.nlink() > 1 && self.selection.is_none() {

@@ -86,8 +86,8 @@ impl Pinned {
                         "\"{name}\" was written by an overlay with redirect_dir or metacopy on"
                     )));
                 }
-                // The overlay's other attributes are dropped. A name with a second `overlay.` is kept, since it is the
-                // escaped form of an attribute that belongs to an overlay inside the container.
+                // The overlay's other attributes are dropped. A name with a second `overlay.` is kept, since
+                // it is the escaped form of an attribute that belongs to an overlay inside the container.
                 Some(rest) if !rest.starts_with(b"overlay.") => {}
                 _ => entry.xattrs.push(xattr),
             }

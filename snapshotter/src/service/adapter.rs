@@ -1,10 +1,11 @@
-//! The gRPC server. This is the only module that uses tonic 0.9, which the `containerd-snapshots` crate brings.
+//! The gRPC server. This is the only module that uses tonic 0.9, which the `containerd-snapshots` crate
+//! brings.
 //!
 //! The crate serves the Snapshots service. This module adds what the crate lacks, on the same socket:
 //!
 //! - The Diff service's Apply call.
-//! - The `parent` field of a Commit request. The crate would drop that field, and so report success for a commit
-//!   that asks for another parent.
+//! - The `parent` field of a Commit request. The crate would drop that field, and so report success for a
+//!   commit that asks for another parent.
 
 use std::convert::Infallible;
 use std::marker::PhantomData;
@@ -32,7 +33,8 @@ use super::snapshots::SnapshotService;
 const COMMIT_PATH: &str = "/containerd.services.snapshots.v1.Snapshots/Commit";
 const APPLY_PATH: &str = "/containerd.services.diff.v1.Diff/Apply";
 
-/// How long the server waits after it failed to accept a connection, as it does when it has too many open files.
+/// How long the server waits after it failed to accept a connection, as it does when it has too many open
+/// files.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 type HttpRequest = http::Request<Body>;
@@ -104,7 +106,8 @@ where
     }
 }
 
-/// Sends Apply to [`ApplyMethod`]. The service's Diff call is unimplemented, so containerd tries its next differ.
+/// Sends Apply to [`ApplyMethod`]. The service's Diff call is unimplemented, so containerd tries its next
+/// differ.
 #[derive(Clone)]
 struct DiffRouter {
     apply: ApplyMethod,

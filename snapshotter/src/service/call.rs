@@ -18,10 +18,11 @@ impl From<Status> for RpcError {
     }
 }
 
-/// Runs `call` on a thread that may block, as every call on the store may. `method` names the call in the log.
+/// Runs `call` on a thread that may block, as every call on the store may. `method` names the call in the
+/// log.
 ///
-/// Only a failure of the snapshotter itself is logged. Answers such as "not found" and "already exists" are part
-/// of containerd's ordinary work.
+/// Only a failure of the snapshotter itself is logged. Answers such as "not found" and "already exists" are
+/// part of containerd's ordinary work.
 pub async fn call_store<T: Send + 'static>(
     store: &Arc<Store>,
     method: &'static str,

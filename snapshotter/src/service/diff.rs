@@ -107,8 +107,8 @@ async fn forward(mut chunks: Streaming<ReadContentResponse>, sender: mpsc::Sende
     }
 }
 
-/// Returns a reader of the chunks that [`forward`] sends. If the channel closes before the marker of a complete
-/// layer, the reader fails, so that a cancelled pull is not taken for a shorter layer.
+/// Returns a reader of the chunks that [`forward`] sends. If the channel closes before the marker of a
+/// complete layer, the reader fails, so that a cancelled pull is not taken for a shorter layer.
 fn blocking_reader(receiver: mpsc::Receiver<NextChunk>) -> impl Read + Send {
     let stream = ReceiverStream::new(receiver)
         .chain(tokio_stream::once(Err(io::Error::other("the pull was cancelled"))))

@@ -1,7 +1,7 @@
 //! containerd's filters for List, such as `kind==active,labels."a.b"`.
 //!
-//! A filter is a list of selectors, separated by commas. A snapshot is listed if it matches all selectors of any
-//! one filter.
+//! A filter is a list of selectors, separated by commas. A snapshot is listed if it matches all selectors of
+//! any one filter.
 
 use containerd_snapshots::{Info, Kind};
 

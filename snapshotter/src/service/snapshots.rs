@@ -169,7 +169,8 @@ fn overlay_mount(lower: &Path, saved: Option<&Path>, upper: &Path, work: &Path) 
         format!("workdir={}", work.display()),
         format!("upperdir={}", upper.display()),
         format!("lowerdir={lowers}"),
-        // An upper becomes a layer, so it must make sense without its lower, whatever the kernel's defaults are.
+        // An upper becomes a layer, so it must make sense without its lower, whatever the kernel's defaults
+        // are.
         "index=off".into(),
         "metacopy=off".into(),
         "redirect_dir=off".into(),

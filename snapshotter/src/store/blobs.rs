@@ -49,8 +49,8 @@ impl Blobs {
 
     /// Opens blobs to make something from them.
     ///
-    /// If the configuration has `verify` on, a blob that has changed is refused. A disk that was made from such
-    /// a blob would get a valid digest of its own, which would hide the change.
+    /// If the configuration has `verify` on, a blob that has changed is refused. A disk that was made from
+    /// such a blob would get a valid digest of its own, which would hide the change.
     pub fn open(&self, paths: &[PathBuf]) -> Result<Vec<File>> {
         let mut blobs = Vec::new();
         for path in paths {

@@ -44,8 +44,8 @@ impl Images {
         Self { layout, limits, locks: KeyedMutex::default() }
     }
 
-    /// Mounts the image `name` unless it is mounted. If the image has no disk yet, the disk is first built from
-    /// the blobs whose paths `chain` returns, lowest first.
+    /// Mounts the image `name` unless it is mounted. If the image has no disk yet, the disk is first built
+    /// from the blobs whose paths `chain` returns, lowest first.
     pub fn mount(
         &self,
         name: &str,
@@ -85,7 +85,8 @@ impl Images {
         Ok(())
     }
 
-    /// Unmounts or removes the image `name`, as far as `retain` allows. `retain` is asked under the image's lock.
+    /// Unmounts or removes the image `name`, as far as `retain` allows. `retain` is asked under the image's
+    /// lock.
     pub fn release(&self, name: &str, retain: impl FnOnce() -> Retain) -> Result<()> {
         let _lock = self.locks.lock(name.into());
         let dir = self.layout.image_dir(name);

@@ -28,7 +28,8 @@ impl Layout {
         Self { root: root.into() }
     }
 
-    /// Creates the store's directories, and returns a file that keeps other snapshotters out while it is open.
+    /// Creates the store's directories, and returns a file that keeps other snapshotters out while it is
+    /// open.
     pub fn create_and_lock(&self) -> Result<File> {
         for dir in store::DIRECTORIES.map(|name| self.root.join(name)) {
             DirBuilder::new().recursive(true).mode(0o700).create(&dir).context("create", &dir)?;
@@ -70,7 +71,8 @@ impl Layout {
         self.snapshot_dir(id).join(RECORD)
     }
 
-    /// Returns the directory that holds a snapshot's upper and work directories. A tmpfs for them is mounted here.
+    /// Returns the directory that holds a snapshot's upper and work directories. A tmpfs for them is mounted
+    /// here.
     pub fn writable_dir(&self, id: u64) -> PathBuf {
         self.snapshot_dir(id).join(WRITABLE)
     }
@@ -146,10 +148,11 @@ pub fn digest(file: &NamedTempFile) -> Result<[u8; 32]> {
     smolder_sparse::Digest::default().of_file(file.as_file()).context("read", file.path())
 }
 
-/// Records the digest of a blob or a disk, protects the file with fs-verity, and renames it to `path` durably.
+/// Records the digest of a blob or a disk, protects the file with fs-verity, and renames it to `path`
+/// durably.
 ///
-/// An [`AtomicFile`] cannot do this. A blob's name is known only after the blob is written, and fs-verity can be
-/// enabled only after the file is closed, which must happen before the rename.
+/// An [`AtomicFile`] cannot do this. A blob's name is known only after the blob is written, and fs-verity can
+/// be enabled only after the file is closed, which must happen before the rename.
 pub fn publish(file: NamedTempFile, digest: [u8; 32], path: &Path) -> Result<()> {
     integrity::record_known(file.as_file(), digest).context("write", path)?;
     file.as_file().sync_all().context("write", path)?;

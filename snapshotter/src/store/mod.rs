@@ -240,7 +240,8 @@ impl Store {
         Ok(layers.iter().map(|layer| self.layout.blob(&layer.blob)).collect())
     }
 
-    /// Returns the key of the snapshot that was prepared for an unpack and has `upper` as its upper directory.
+    /// Returns the key of the snapshot that was prepared for an unpack and has `upper` as its upper
+    /// directory.
     pub fn find_unpack_target(&self, upper: &Path) -> Option<String> {
         let index = self.index();
         let target = index
@@ -274,8 +275,8 @@ impl Store {
         Ok(unpacked)
     }
 
-    /// Stores `blob`, and moves snapshot `key` to the state that `next_state` makes from its present state and
-    /// its new layer. `next_state` returns `None` if the snapshot cannot take a layer.
+    /// Stores `blob`, and moves snapshot `key` to the state that `next_state` makes from its present state
+    /// and its new layer. `next_state` returns `None` if the snapshot cannot take a layer.
     fn attach_blob(
         &self,
         key: &str,
@@ -452,8 +453,8 @@ impl Store {
 
 /// Returns whether containerd prepares the snapshot `key` to unpack a layer into it.
 ///
-/// containerd's keys are `NAMESPACE/NUMBER/KEY`, and the KEY of an unpack is `extract-UNIQUE CHAIN`. The KEY of
-/// a container is the container's ID, which may also begin with `extract-` but cannot hold a space.
+/// containerd's keys are `NAMESPACE/NUMBER/KEY`, and the KEY of an unpack is `extract-UNIQUE CHAIN`. The KEY
+/// of a container is the container's ID, which may also begin with `extract-` but cannot hold a space.
 fn is_unpack_key(key: &str) -> bool {
     let client_key = key.splitn(3, '/').nth(2).unwrap_or(key);
     client_key.strip_prefix("extract-").is_some_and(|rest| rest.contains(' '))

@@ -74,7 +74,8 @@ pub fn prepare(layout: &Layout, record: &Record) -> Result<Mount> {
     })
 }
 
-/// Creates the overlay's lower directory in the snapshot's directory `dir`. A snapshot without a parent has none.
+/// Creates the overlay's lower directory in the snapshot's directory `dir`. A snapshot without a parent has
+/// none.
 fn prepare_lower(record: &Record, dir: &Path) -> Result<Option<PathBuf>> {
     if let Some(image) = record.mounted_image() {
         link_image(image, dir)?;
@@ -123,7 +124,8 @@ fn prepare_writable(layout: &Layout, record: &Record, lower: Option<&Path>) -> R
     Ok(())
 }
 
-/// Creates an upper directory with the owner of `lower`, since the overlay's root takes the upper's attributes.
+/// Creates an upper directory with the owner of `lower`, since the overlay's root takes the upper's
+/// attributes.
 fn create_upper(upper: &Path, lower: Option<&Path>) -> io::Result<()> {
     fs::create_dir_all(upper)?;
     fs::set_permissions(upper, Permissions::from_mode(0o755))?;

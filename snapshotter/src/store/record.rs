@@ -49,8 +49,8 @@ pub enum State {
     View,
     /// The snapshot has a writable upper, which is in this tmpfs or else on disk.
     Active(Option<Tmpfs>),
-    /// The snapshot is active, but exists only to take one layer from a differ. No image is mounted beneath it,
-    /// since a pull would otherwise build a disk for every prefix of the chain of layers.
+    /// The snapshot is active, but exists only to take one layer from a differ. No image is mounted beneath
+    /// it, since a pull would otherwise build a disk for every prefix of the chain of layers.
     Unpacking(Option<Layer>),
     /// The snapshot is committed, but its upper has not yet become a blob.
     #[serde(rename = "sealing")]

@@ -1,4 +1,5 @@
-//! A guest's upper, which the guest's shim saves as a blob in the snapshot's directory and replaces by rename.
+//! A guest's upper, which the guest's shim saves as a blob in the snapshot's directory and replaces by
+//! rename.
 //!
 //! Every function here takes the snapshot's directory.
 
@@ -16,7 +17,8 @@ use super::{host_mount, layout};
 
 /// The directory on which the saved upper is mounted.
 const MOUNT_POINT: &str = "saved";
-/// A hard link to the blob that is mounted. If [`SAVED_BLOB`] is another inode, the shim has saved a newer blob.
+/// A hard link to the blob that is mounted. If [`SAVED_BLOB`] is another inode, the shim has saved a newer
+/// blob.
 const MOUNTED_BLOB: &str = "mounted.erofs";
 
 /// Has each sandbox on the snapshot, running or suspended, save its upper, and waits until they have.
@@ -46,8 +48,8 @@ fn request_save(sandbox_dir: &Path) -> io::Result<()> {
 
 /// Fails if the last task ended without saving its upper, and clears that failure.
 ///
-/// The failure is reported so that nobody takes the older files for the latest. It is reported only once so that
-/// a user can still go on with the older files.
+/// The failure is reported so that nobody takes the older files for the latest. It is reported only once so
+/// that a user can still go on with the older files.
 fn take_save_failure(dir: &Path) -> Result<()> {
     let path = dir.join(SAVE_FAILURE);
     let contents = fs::read_to_string(&path).unwrap_or_default();

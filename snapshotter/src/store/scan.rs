@@ -1,8 +1,8 @@
 //! Reads the snapshots' records at start-up, and decides what must be kept for the sake of damaged ones.
 //!
-//! A snapshot whose record is unreadable is logged and left out of the index, and its directory is not touched.
-//! Nobody knows which parent, blob and image such a record names, so all candidates are pinned until the next
-//! start. Restoring the record and restarting therefore brings the snapshot back whole.
+//! A snapshot whose record is unreadable is logged and left out of the index, and its directory is not
+//! touched. Nobody knows which parent, blob and image such a record names, so all candidates are pinned until
+//! the next start. Restoring the record and restarting therefore brings the snapshot back whole.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,8 @@ pub struct Scan {
 
 /// The paths of the blobs, images and committed snapshots that a damaged snapshot may need.
 ///
-/// A record can only name what existed before the snapshotter started, so nothing that is made later is pinned.
+/// A record can only name what existed before the snapshotter started, so nothing that is made later is
+/// pinned.
 #[derive(Default)]
 pub struct Pins(HashSet<PathBuf>);
 

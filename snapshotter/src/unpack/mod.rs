@@ -13,7 +13,8 @@ const INPUT_BUFFER_BYTES: usize = 128 << 10;
 
 /// What is known about a layer after it has become a blob.
 pub struct Unpacked {
-    /// The SHA-256 of the uncompressed tar stream in hex, which containerd checks against the image's diff ID.
+    /// The SHA-256 of the uncompressed tar stream in hex, which containerd checks against the image's diff
+    /// ID.
     pub diff_id: String,
     /// The length of the uncompressed tar stream.
     pub tar_bytes: u64,
@@ -48,7 +49,8 @@ pub fn unpack(layer: impl Read + Send, output: &File, limits: Limits) -> Result<
     let mut blob_hasher = smolder_sparse::Digest::default();
     let mut on_write = |offset, blocks: &[u8]| {
         blob_hasher.add(offset, blocks);
-        // Guests read an image's disk and never a blob, so a blob's pages would only push theirs out of the cache.
+        // Guests read an image's disk and never a blob, so a blob's pages would only push theirs out of the
+        // cache.
         smolder_sparse::write_behind(output, offset + blocks.len() as u64)
     };
     let write_blob = |tar| smolder_erofs::blob_from_tar_observed(tar, output, limits, Some(&mut on_write));
@@ -58,8 +60,8 @@ pub fn unpack(layer: impl Read + Send, output: &File, limits: Limits) -> Result<
     Ok(Unpacked { diff_id: hex::encode(tar_hasher.finalize()), tar_bytes, blob_digest, summary })
 }
 
-/// Returns the tar stream in `layer`. Images often misstate their compression, so the first bytes decide, as they
-/// do in containerd.
+/// Returns the tar stream in `layer`. Images often misstate their compression, so the first bytes decide, as
+/// they do in containerd.
 fn decompress<'a>(mut layer: impl Read + Send + 'a) -> io::Result<Box<dyn Read + Send + 'a>> {
     let mut magic = Vec::new();
     layer.by_ref().take(4).read_to_end(&mut magic)?;

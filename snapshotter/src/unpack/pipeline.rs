@@ -1,8 +1,8 @@
 //! Runs three threads on one stream: one reads the stream, one inspects it, and the caller's consumes it.
 //!
 //! The consumer sees exactly what it would have read itself, in the same order, including an error. If the
-//! consumer stops early, the other two threads end, since nobody takes their chunks. A panic in either of those
-//! threads reaches the caller.
+//! consumer stops early, the other two threads end, since nobody takes their chunks. A panic in either of
+//! those threads reaches the caller.
 
 use std::io::{self, Cursor, ErrorKind, Read};
 use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
@@ -30,7 +30,8 @@ pub fn run<T>(
     })
 }
 
-/// Reads `source` into chunks, reusing the buffers from `recycled`. An error follows the data that preceded it.
+/// Reads `source` into chunks, reusing the buffers from `recycled`. An error follows the data that preceded
+/// it.
 fn read_stage(mut source: impl Read, recycled: &Receiver<Vec<u8>>, output: &SyncSender<Chunk>) {
     loop {
         let mut chunk = recycled.try_recv().unwrap_or_default();

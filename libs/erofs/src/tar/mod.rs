@@ -183,7 +183,8 @@ fn parse_attributes(header: &Header, pax: &mut Pax, path: &[u8]) -> Result<Attri
     })
 }
 
-/// Returns the value from a PAX header if there is one, and otherwise parses the field of the entry's own header.
+/// Returns the value from a PAX header if there is one, and otherwise parses the field of the entry's own
+/// header.
 fn numeric_field(pax_value: Option<u64>, field: &[u8]) -> Result<u64, Error> {
     pax_value.map_or_else(|| header::parse_unsigned(field), Ok)
 }

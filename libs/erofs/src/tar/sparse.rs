@@ -27,7 +27,8 @@ fn bad_map() -> Error {
     Error::corrupt("a sparse file's map is malformed or larger than 1 MiB")
 }
 
-/// Returns the map of a file with `stored_bytes` in the archive. The file is sparse if its PAX header says so.
+/// Returns the map of a file with `stored_bytes` in the archive. The file is sparse if its PAX header says
+/// so.
 pub fn read_pax_map(sparse: PaxSparse, stored_bytes: u64, stream: &mut impl Read) -> Result<FileMap, Error> {
     let Some(size) = sparse.size else { return check_map(stored_bytes, &[0, stored_bytes], stored_bytes) };
     if !sparse.map_precedes_data {
@@ -38,8 +39,8 @@ pub fn read_pax_map(sparse: PaxSparse, stored_bytes: u64, stream: &mut impl Read
     check_map(size, &map, stored_bytes.checked_sub(map_bytes).ok_or_else(bad_map)?)
 }
 
-/// Reads a map of PAX version 1.0. Its decimal lines give the number of extents, and then an offset and a length
-/// for each extent. Returns those offsets and lengths.
+/// Reads a map of PAX version 1.0. Its decimal lines give the number of extents, and then an offset and a
+/// length for each extent. Returns those offsets and lengths.
 fn read_decimal_map(stream: &mut impl Read, map_bytes: &mut u64) -> Result<Vec<u64>, Error> {
     let mut numbers = Vec::<u64>::new();
     let mut line = Vec::new();
@@ -59,7 +60,8 @@ fn read_decimal_map(stream: &mut impl Read, map_bytes: &mut u64) -> Result<Vec<u
     }
 }
 
-/// Returns the map of a file in GNU's own sparse format, which begins in the header and may go on in more records.
+/// Returns the map of a file in GNU's own sparse format, which begins in the header and may go on in more
+/// records.
 pub fn read_gnu_map(header: &Header, stored_bytes: u64, stream: &mut impl Read) -> Result<FileMap, Error> {
     let mut map = Vec::new();
     let mut map_bytes = 0;
@@ -71,7 +73,8 @@ pub fn read_gnu_map(header: &Header, stored_bytes: u64, stream: &mut impl Read) 
     check_map(header::parse_unsigned(&header.tail[GNU_REAL_SIZE])?, &map, stored_bytes)
 }
 
-/// Appends the offsets and lengths in `fields` to `map`, and returns whether another record continues the map.
+/// Appends the offsets and lengths in `fields` to `map`, and returns whether another record continues the
+/// map.
 fn append_gnu_extents(map: &mut Vec<u64>, fields: &[u8]) -> Result<bool, Error> {
     let (&is_extended, numbers) = fields.split_last().ok_or_else(bad_map)?;
     for number in numbers.chunks(GNU_NUMBER_BYTES).take_while(|number| number[0] != 0) {
@@ -91,8 +94,8 @@ fn read_record(stream: &mut impl Read, map_bytes: &mut u64) -> Result<[u8; 512],
     Ok(record)
 }
 
-/// Converts alternating offsets and lengths to extents. The extents must be in order, lie within `size`, and add
-/// up to `stored_bytes`.
+/// Converts alternating offsets and lengths to extents. The extents must be in order, lie within `size`, and
+/// add up to `stored_bytes`.
 fn check_map(size: u64, map: &[u64], stored_bytes: u64) -> Result<FileMap, Error> {
     let (pairs, []) = map.as_chunks() else { return Err(bad_map()) };
     let mut extents = Vec::new();
