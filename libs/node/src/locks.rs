@@ -136,7 +136,8 @@ fn byte_lock(offset: i64, mode: Mode) -> libc::flock {
 
 /// Returns the device of a directory's filesystem, and the directory's path from that filesystem's root.
 fn locate(directory: BorrowedFd) -> io::Result<(Vec<u8>, PathBuf)> {
-    let mount_id = statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id.to_string();
+    let metadata = statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?;
+    let mount_id = metadata.stx_mnt_id.to_string();
     let path = fs::read_link(format!("/proc/self/fd/{}", directory.as_raw_fd()))?;
     for line in fs::read("/proc/self/mountinfo")?.split(|&byte| byte == b'\n') {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
@@ -147,7 +148,9 @@ fn locate(directory: BorrowedFd) -> io::Result<(Vec<u8>, PathBuf)> {
             return Ok((device.into(), unescape_mountinfo(root).join(relative).components().collect()));
         }
     }
-    Err(io::Error::new(ErrorKind::NotFound, format!("the mount of {path:?} is not in /proc/self/mountinfo")))
+    // In a chroot, the mount that holds the root is not listed. All paths on that mount share one prefix, so they
+    // can stand as they are.
+    Ok((format!("{}:{}", metadata.stx_dev_major, metadata.stx_dev_minor).into(), path))
 }
 
 /// Decodes a path in `mountinfo`, where a backslash begins the three octal digits of a byte.

@@ -66,9 +66,9 @@ pub struct Stats {
     pub wakes: Option<u64>,
     /// The most recent wake.
     pub last_wake: Option<Wake>,
-    /// The failure that the shim last reported.
+    /// Why the last sleep or wake failed, or why Smolder ended the task.
     pub failure: Option<String>,
-    /// The checkpoint that the sandbox most recently made or continued from.
+    /// The checkpoint that the sandbox last made, was rolled back to, or started from.
     pub checkpoint: Option<String>,
     /// Where the upper is: `tmpfs` or `disk`.
     pub upper: Option<&'static str>,
