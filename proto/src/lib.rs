@@ -23,8 +23,6 @@ pub use self::frame::{FrameError, Frames, encode};
 
 /// The version of the agent protocol, which the guest agent states in [`Hello`].
 pub const VERSION: u32 = 5;
-/// The first version whose guests can be rolled back.
-pub const CHECKPOINTS_SINCE: u32 = 4;
 /// The host's vsock port to which the guest agent connects.
 pub const PORT: u32 = 1024;
 

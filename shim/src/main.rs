@@ -1,39 +1,31 @@
 //! `containerd-shim-smolder-v2`: runs one container, or one pod, in a Firecracker microVM.
 //!
+//! The sandbox itself is in `smolder_sandbox`. This program only adapts it to its clients.
+//!
 //! | Module | Job |
 //! |---|---|
-//! | [`containerd`] | The Task service, its events, and the mounts and FIFOs that containerd hands over |
+//! | [`shim`] | The commands with which containerd starts a shim and cleans up after one |
+//! | [`frontend`] | What the sandbox needs from containerd and from this program |
+//! | [`task`] | containerd's Task service, and the events that go with it |
 //! | [`control`] | The control API, for `smolder` and other programs |
-//! | [`spec`] | Checks the OCI spec and brings it down to what the agent needs |
-//! | [`sandbox`] | The one task that owns the VM and its containers, and its lifecycle |
-//! | [`stir`] | What keeps it awake, and wakes it |
-//! | [`host`] | What a sandbox holds on the host besides its VM |
-//! | [`network`] | Taps, and their way to the interfaces that CNI makes |
-//! | [`files`] | Bind mounts, and the host's view of the container's root |
-//! | [`vm`] | Templates, snapshots, jails and Firecracker |
-//! | [`link`] | Calls and streams to the agent, across snapshots |
+//! | [`metrics`] | cgroup files as containerd's metrics |
+//! | [`logging`] | The shim's lines in containerd's log |
 
-mod activity;
-mod agent;
-mod containerd;
 mod control;
-mod error;
-mod host;
-mod network;
-mod rootfs;
-mod sandbox;
-mod shares;
-mod spec;
-mod stdio;
-mod vm;
+mod frontend;
+mod logging;
+mod metrics;
+mod shim;
+mod task;
 
 use smolder_config::names::RUNTIME;
+use smolder_sandbox::file_server;
 
 fn main() {
     match std::env::args().nth(1).as_deref() {
         Some("-v" | "--version") => println!("containerd-shim-smolder-v2 {}", env!("CARGO_PKG_VERSION")),
-        Some(shares::process::VERB) => {
-            if let Err(error) = shares::process::run() {
+        Some(file_server::COMMAND) => {
+            if let Err(error) = file_server::run() {
                 eprintln!("{error}");
                 std::process::exit(1);
             }
@@ -44,12 +36,12 @@ fn main() {
 
 #[tokio::main(flavor = "current_thread")]
 async fn serve_containerd() {
-    // Half a shim would hang its callers. A dead one makes containerd clean up after it.
+    // A shim that had lost one of its tasks would hang its callers, while containerd cleans up after a dead shim.
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!("{panic}");
         std::process::abort();
     }));
-    // The crate's reaper would take our children's exit statuses.
+    // The crate's reaper would take the exit statuses of the sandbox's child processes.
     let config = containerd_shim::Config { no_reaper: true, no_sub_reaper: true, ..Default::default() };
-    containerd_shim::run::<containerd::Shim>(RUNTIME, Some(config)).await;
+    tokio::task::LocalSet::new().run_until(containerd_shim::run::<shim::Shim>(RUNTIME, Some(config))).await;
 }

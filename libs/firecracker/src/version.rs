@@ -6,21 +6,26 @@ use std::process::Command;
 
 use serde::{Deserialize, Serialize};
 
+/// A release's major, minor and patch numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Version(pub u32, pub u32, pub u32);
 
+/// Why a program's version is unknown or unsuitable. Each variant begins with the program's path.
 #[derive(Debug, thiserror::Error)]
 pub enum VersionError {
+    /// The program could not be run.
     #[error("cannot run {0}: {1}")]
     Run(String, std::io::Error),
+    /// The program printed nothing that looks like a version.
     #[error("{0} --version printed no version")]
     Unreadable(String),
-    #[error("{0} is version {1}, and Smolder needs {oldest} or later", oldest = Version::OLDEST_WORKING)]
+    /// The program is older than the oldest release that works.
+    #[error("{0} is version {1}, and Smolder needs {oldest} or later", oldest = Version::MIN_SUPPORTED)]
     TooOld(String, Version),
 }
 
 impl Version {
-    const OLDEST_WORKING: Self = Self(1, 12, 0);
+    const MIN_SUPPORTED: Self = Self(1, 12, 0);
 
     /// Asks `firecracker` or `jailer` for its version.
     pub fn of(program: &Path) -> Result<Self, VersionError> {
@@ -29,12 +34,12 @@ impl Version {
             Command::new(program).arg("--version").output().map_err(|e| VersionError::Run(name(), e))?;
         match Self::find_in(&String::from_utf8_lossy(&output.stdout)) {
             None => Err(VersionError::Unreadable(name())),
-            Some(version) if version < Self::OLDEST_WORKING => Err(VersionError::TooOld(name(), version)),
+            Some(version) if version < Self::MIN_SUPPORTED => Err(VersionError::TooOld(name(), version)),
             Some(version) => Ok(version),
         }
     }
 
-    /// The first word that reads like `v1.2.3` or `1.2.3-dev`.
+    /// Returns the first word of `text` that reads like `v1.2.3` or `1.2.3-dev`.
     pub fn find_in(text: &str) -> Option<Self> {
         text.split_whitespace().find_map(|word| {
             let mut numbers =
@@ -43,23 +48,27 @@ impl Version {
         })
     }
 
-    /// The field of `PUT /snapshot/load` that turns dirty tracking on. Unknown fields are refused.
-    pub fn dirty_tracking_field(self) -> &'static str {
-        if self >= Self(1, 13, 0) { "track_dirty_pages" } else { "enable_diff_snapshots" }
+    /// Returns whether `PUT /snapshot/load` has the field `track_dirty_pages`.
+    pub(crate) fn has_track_dirty_pages_on_load(self) -> bool {
+        self >= Self(1, 13, 0)
     }
 
-    /// These releases mark a card's receive buffers as dirty when they take them from the guest, and
-    /// keep them across a snapshot. What they then write there is missing from the next diff.
+    /// Returns whether this release leaves received frames out of a diff snapshot.
+    ///
+    /// Such a release marks a NIC's receive buffers as dirty when it takes them from the guest, and keeps the
+    /// buffers across a snapshot. Frames that it writes to them afterwards are missing from the next diff.
     pub fn misses_received_frames(self) -> bool {
         self < Self(1, 13, 0)
     }
 
-    /// A snapshot's format may change with each minor release.
+    /// Returns whether this release can load a snapshot that `other` wrote. The format may change with each
+    /// minor release.
     pub fn loads_snapshots_of(self, other: Self) -> bool {
         (self.0, self.1) == (other.0, other.1)
     }
 
-    /// These releases misplace the pages of a diff snapshot once a guest has a second memory slot.
+    /// Returns whether this release misplaces the pages of a diff snapshot of a guest of this size. Some releases
+    /// do so once a guest is large enough to have a second memory slot.
     pub fn corrupts_diffs(self, memory_mib: u32) -> bool {
         memory_mib > 3072 && (Self(1, 14, 0)..Self(1, 14, 2)).contains(&self)
     }

@@ -21,6 +21,7 @@ use crate::layout::TEMPORARY_PREFIX;
 pub(crate) const RECORD: &str = "record.json";
 
 /// The volumes or the drives in one directory.
+#[derive(Clone)]
 pub(crate) struct Collection {
     dir: PathBuf,
     kind: StorageKind,

@@ -33,6 +33,7 @@ struct Record {
 }
 
 /// The volumes of one containerd namespace, or of one container.
+#[derive(Clone)]
 pub struct Volumes(Collection);
 
 /// An open volume. It is locked exclusively until this value is dropped.

@@ -1,0 +1,70 @@
+//! What keeps a sandbox awake, and what wakes it from standby.
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+/// Why a sandbox is woken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WakeReason {
+    /// A packet or a forwarded connection arrived.
+    Packet,
+    /// A process or a pod container is being added or started.
+    Exec,
+    /// A process has input, its terminal was resized, or its client has made room for output that was held up.
+    Input,
+    /// A process is being sent a signal.
+    Signal,
+    /// A program on the host is reading or writing the container's files.
+    Files,
+    /// A process was exiting when the guest froze, and its exit status has yet to be collected.
+    Exit,
+    /// A client asked for a wake, or for something else that needs a running guest.
+    Request,
+    /// A paused task is being resumed.
+    Resume,
+    /// A new task starts from an existing snapshot.
+    Start,
+    /// The sandbox goes back to a checkpoint.
+    Rollback,
+}
+
+impl WakeReason {
+    /// Returns the name that the control API and the log use.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Packet => "packet",
+            Self::Exec => "exec",
+            Self::Input => "input",
+            Self::Signal => "signal",
+            Self::Files => "files",
+            Self::Exit => "exit",
+            Self::Request => "request",
+            Self::Resume => "resume",
+            Self::Start => "start",
+            Self::Rollback => "rollback",
+        }
+    }
+
+    /// Records that the guest is needed now, for this reason.
+    pub(crate) fn report(self, activity: &Activity) {
+        activity.0.send_replace(Some((self, Instant::now())));
+    }
+}
+
+/// The latest occasion on which something needed the guest. Clones share one record.
+#[derive(Clone, Default)]
+pub(crate) struct Activity(watch::Sender<Option<(WakeReason, Instant)>>);
+
+impl Activity {
+    /// Returns when the guest was last needed.
+    pub fn latest(&self) -> Option<Instant> {
+        self.0.borrow().map(|(_, time)| time)
+    }
+
+    /// Waits until the guest has been needed at some time after `since`, and returns the latest reason.
+    pub async fn after(&self, since: Instant) -> WakeReason {
+        let mut reports = self.0.subscribe();
+        let report = reports.wait_for(|report| report.is_some_and(|(_, time)| time > since)).await;
+        report.ok().and_then(|report| *report).expect("`self` is a sender, and a report has come").0
+    }
+}

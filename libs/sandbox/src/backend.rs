@@ -1,0 +1,321 @@
+//! The boundary between a sandbox's lifecycle and the work that needs a real VM.
+//!
+//! The owner and the transitions decide what happens and in which order. A [`Backend`] does it. Smolder has one
+//! backend, in `microvm`. The lifecycle's property tests supply another, so that they need no VM.
+
+use std::collections::BTreeSet;
+
+use oci_spec::runtime::LinuxResources;
+use smolder_config::Schedule;
+use smolder_proto::request::Kind;
+use tokio::net::TcpStream;
+
+use crate::agent::{AgentClient, AgentEvent, Positions};
+use crate::containers::{Container, Containers};
+use crate::env::Env;
+use crate::error::{Error, Result, VmError};
+use crate::id::ContainerId;
+use crate::network::Traffic;
+use crate::request::{
+    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, Response, RollbackReport, StorageRequest,
+};
+use crate::spool::ChangeSpool;
+use crate::task::BoxFuture;
+use crate::time::Timings;
+
+const MAX_DEFERRED_REQUESTS: usize = 4096;
+
+/// What a sandbox holds on the host from its creation until it stops, and the operations on that.
+///
+/// A method that returns a [`BoxFuture`] runs beside other work. An `async` method has the sandbox to itself.
+pub(crate) trait Backend: Sized + 'static {
+    /// A running VM.
+    type Guest: 'static;
+    /// A stored checkpoint that is open and can be loaded.
+    type Checkpoint: 'static;
+    /// A rollback that has passed every check.
+    type Rollback: 'static;
+    /// A new checkpoint that has the guest's state, but is not stored under a name yet.
+    type Capture;
+
+    /// Acquires the host's resources for a new sandbox, and decides where its guest comes from. A failure leaves
+    /// nothing behind.
+    async fn create(env: &Env, request: Box<CreateRequest>) -> Result<(Self, Containers, RestorePlan<Self>)>;
+
+    /// Opens the sandbox's sockets, and lets clients see its container.
+    async fn finish_create(&mut self, containers: &mut Containers) -> Result<()>;
+
+    /// Gives the guest the network interfaces that were added after Create.
+    async fn join_network(&mut self) -> Result<()>;
+
+    /// Ends the guest, if there is one, and releases everything that the sandbox holds on the host.
+    async fn release(self, guest: Option<Self::Guest>);
+
+    fn schedule(&self) -> Schedule;
+
+    /// Waits for something to happen on the host or in the guest. No event is lost if the future is dropped.
+    async fn next_event(&mut self, guest: Option<&mut Self::Guest>, interest: Interest) -> HostEvent;
+
+    /// Starts a VM as `plan` says. The new guest continues the streams at `positions`, and carries out `deferred`
+    /// before it thaws. After a recoverable error, the snapshot and `deferred` are as they were.
+    async fn restore(
+        &mut self,
+        containers: &mut Containers,
+        plan: RestorePlan<Self>,
+        positions: Positions,
+        deferred: &mut Vec<smolder_proto::Request>,
+    ) -> Result<Restored<Self::Guest>, VmError>;
+
+    /// Writes a durable snapshot and ends the VM. If that fails, the guest is given back.
+    async fn suspend(
+        &mut self,
+        containers: &mut Containers,
+        guest: Self::Guest,
+    ) -> Result<(), (Self::Guest, VmError)>;
+
+    /// Ends a guest that is about to be replaced, together with its file server.
+    async fn discard_guest(&mut self, guest: Option<Self::Guest>) -> Result<()>;
+
+    /// Stops the guest at once, without waiting for its VMM to be gone.
+    fn kill_guest(guest: &Self::Guest);
+
+    /// Waits for the VMM to exit by itself, and returns a message that says how it ended.
+    async fn guest_exited(guest: &mut Self::Guest) -> String;
+
+    /// Has a running guest write its volumes out, because it is about to be ended. A failure is only logged.
+    async fn flush_volumes(&mut self, guest: &mut Self::Guest);
+
+    /// Copies a container's upper to its containerd snapshot.
+    async fn save_upper(
+        &mut self,
+        containers: &Containers,
+        container: &ContainerId,
+        guest: Option<&mut Self::Guest>,
+        occasion: SaveOccasion,
+    ) -> Result<()>;
+
+    /// Gives a suspended guest's snapshot up, so that the container's next task does not continue it.
+    fn invalidate_snapshot(&mut self) -> Result<()>;
+
+    /// Reads the counters of the guest's network traffic.
+    fn traffic(&self) -> BoxFuture<Result<Traffic>>;
+
+    /// Returns how many bytes the guest has sent to the forwarded connections that are open.
+    fn forwarded_bytes(&self) -> u64;
+
+    /// Returns whether one of kubelet's probes is under way, which a suspend would cut off.
+    fn is_being_probed(&self) -> bool;
+
+    /// Drops the packets that wait for a suspended guest, so that they cause no further attempt to wake it.
+    fn drop_held_packets(&mut self);
+
+    /// Connects `client` to the port in the guest that it dialled. The future completes when the guest has answered.
+    fn forward_port(&mut self, client: TcpStream) -> BoxFuture<()>;
+
+    /// Reads a pod container's bundle and opens its outputs.
+    fn open_container(
+        &self,
+        containers: &Containers,
+        request: Box<CreateRequest>,
+    ) -> BoxFuture<Result<Container>>;
+
+    /// Creates a pod container in the guest, and lets clients see it. After a failure the container may be in
+    /// `containers` unpublished, and the caller must then release and remove it.
+    async fn add_container(
+        &mut self,
+        containers: &mut Containers,
+        guest: &mut Self::Guest,
+        id: &ContainerId,
+        container: Container,
+    ) -> Result<()>;
+
+    /// Releases what a pod container holds on the host.
+    async fn release_container(
+        &mut self,
+        containers: &mut Containers,
+        id: &ContainerId,
+        guest: Option<&mut Self::Guest>,
+    );
+
+    /// Returns the name of the checkpoint that a pod's only container starts from, if there is one.
+    fn pod_checkpoint(&self) -> Option<&str>;
+
+    /// Refuses a checkpoint that cannot be made, before any work is done for it.
+    fn check_checkpoint(&self, containers: &Containers, kind: &CheckpointKind) -> Result<()>;
+
+    /// Copies the state of the guest, which stays running or suspended. For a baked checkpoint it must be suspended.
+    async fn capture(
+        &mut self,
+        containers: &mut Containers,
+        guest: Option<&mut Self::Guest>,
+        kind: CheckpointKind,
+    ) -> Result<Self::Capture, VmError>;
+
+    /// Stores a captured checkpoint durably.
+    async fn commit(
+        &mut self,
+        containers: &mut Containers,
+        guest: Option<&mut Self::Guest>,
+        capture: Self::Capture,
+    ) -> Result<CheckpointReport>;
+
+    /// Opens a checkpoint for a rollback. This may wait for a lock, or for the source of a bind mount.
+    fn open_checkpoint(&self, containers: &Containers, name: &str) -> BoxFuture<Result<Self::Checkpoint>>;
+
+    /// Does everything for a rollback that can be done while the old guest is unharmed. A new pod container that
+    /// starts from the checkpoint also `inherits_gates`.
+    async fn plan_rollback(
+        &mut self,
+        containers: &Containers,
+        guest: Option<&mut Self::Guest>,
+        checkpoint: Self::Checkpoint,
+        inherits_gates: bool,
+    ) -> Result<(Self::Rollback, RollbackReport)>;
+
+    /// Does everything for a reset that can be done while the old guest is unharmed.
+    async fn plan_reset(&mut self, containers: &Containers, guest: Option<&mut Self::Guest>) -> Result<()>;
+
+    async fn update_limits(
+        &mut self,
+        containers: &mut Containers,
+        id: &ContainerId,
+        guest: GuestRef<'_, Self>,
+        resources: &LinuxResources,
+    ) -> Result<()>;
+
+    /// Gives the upper a new size, unless `size` is empty, and has the guest use the space of disks that have grown.
+    async fn resize(
+        &mut self,
+        containers: &mut Containers,
+        guest: &mut Self::Guest,
+        size: &str,
+    ) -> Result<Resized>;
+
+    /// Reads changes from a checkpoint, or from the running guest without freezing it.
+    fn read_changes(&self, containers: &Containers, query: ChangesQuery) -> BoxFuture<Result<ChangeSpool>>;
+
+    /// Carries out a request about files, gates or drives. One that is not read-only needs a running guest.
+    async fn serve_storage(
+        &mut self,
+        containers: &mut Containers,
+        guest: Option<&mut Self::Guest>,
+        request: StorageRequest,
+    ) -> Result<Response>;
+
+    /// Reads the kernel log of the suspended guest.
+    async fn read_suspended_log(&mut self) -> Result<Vec<u8>>;
+}
+
+/// Where a guest comes from, and what it is to the task. Every VM of a sandbox is started by one of these plans.
+pub(crate) enum RestorePlan<B: Backend> {
+    /// A template becomes the first guest of a new task.
+    Boot,
+    /// A template replaces the guest of a running task.
+    Reset,
+    /// The task's own suspended guest goes on.
+    Wake,
+    /// The guest that was suspended under the container's previous task goes on under a new task.
+    Recover,
+    /// A checkpoint becomes the first guest of a new task.
+    Clone,
+    /// A checkpoint replaces the guest of a running task.
+    Rollback(Box<B::Rollback>),
+}
+
+/// A guest that runs.
+pub(crate) struct Restored<Guest> {
+    pub guest: Guest,
+    pub timings: Timings,
+    /// The guest was told to thaw, but has not answered in time. It counts as running, since it cannot go back to
+    /// its snapshot.
+    pub late: Option<Error>,
+}
+
+/// What a sandbox remembers about a guest that is only a snapshot.
+#[derive(Default)]
+pub(crate) struct SuspendedVm {
+    /// The requests that the guest is to carry out before it thaws.
+    pub deferred: Vec<smolder_proto::Request>,
+    /// The containers whose uppers have been saved from this snapshot.
+    pub saved: BTreeSet<ContainerId>,
+}
+
+/// The guest of a sandbox, whether it is running or not.
+pub(crate) enum GuestRef<'a, B: Backend> {
+    Running(&'a mut B::Guest),
+    Suspended(&'a mut SuspendedVm),
+}
+
+impl<B: Backend> GuestRef<'_, B> {
+    pub fn running(&mut self) -> Option<&mut B::Guest> {
+        match self {
+            Self::Running(guest) => Some(guest),
+            Self::Suspended(_) => None,
+        }
+    }
+
+    /// Has the guest carry out a request now, or first thing when it wakes. The future has the guest's answer, if
+    /// the guest is running.
+    pub fn execute(&mut self, agent: &AgentClient, kind: Kind) -> BoxFuture<Result<()>> {
+        let deferred = match self {
+            Self::Running(_) => return Box::pin(agent.execute(kind)),
+            Self::Suspended(vm) if vm.deferred.len() >= MAX_DEFERRED_REQUESTS => {
+                Err(Error::Limit("4096 requests already wait for this container; resume it"))
+            }
+            Self::Suspended(_) => {
+                self.send(agent, kind);
+                Ok(())
+            }
+        };
+        Box::pin(std::future::ready(deferred))
+    }
+
+    /// Sends a request whose result does not matter. The guest gets it now, or first thing when it wakes.
+    pub fn send(&mut self, agent: &AgentClient, kind: Kind) {
+        match self {
+            Self::Running(_) => agent.send(kind),
+            Self::Suspended(vm) => vm.deferred.push(agent.address(kind)),
+        }
+    }
+}
+
+/// Which of the optional events [`Backend::next_event`] reports.
+#[derive(Clone, Copy)]
+pub(crate) struct Interest {
+    /// Whether [`HostEvent::HelperExited`] is reported.
+    pub helpers: bool,
+    /// Whether packets and forwarded connections are reported.
+    pub network: bool,
+}
+
+pub(crate) enum HostEvent {
+    Agent(AgentEvent),
+    /// The VMM has exited, as the message says.
+    VmmExited(String),
+    /// The placeholder process or the file server has exited, as the message says. The guest is unharmed.
+    HelperExited(String),
+    /// A packet waits for the suspended guest.
+    Packet,
+    /// A client has connected to a forwarded port.
+    Connection(TcpStream),
+    /// The forwarded connection with this process ID in the guest has closed.
+    ConnectionClosed(u32),
+}
+
+/// Why an upper is saved.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SaveOccasion {
+    /// The snapshotter has been asked for the snapshot's mounts, and the container goes on running.
+    Snapshotter,
+    /// The task is ending.
+    Exit,
+}
+
+/// The outcome of [`Backend::resize`].
+#[derive(PartialEq)]
+pub(crate) enum Resized {
+    Done,
+    /// A disk's file has grown. Firecracker reads the size of a mounted disk only when it starts, so the guest must
+    /// be suspended and woken, and the resize must then be repeated.
+    NeedsRestore,
+}

@@ -1,0 +1,140 @@
+//! One container of a sandbox.
+
+use std::path::PathBuf;
+
+use smolder_config::{Config, VmSize};
+use smolder_proto::Root;
+use smolder_vm_snapshot::Image;
+use tokio::net::UnixListener;
+use tokio::time::Instant;
+
+use super::bundle::Bundle;
+use super::limits::Limits;
+use super::privileges::Privileges;
+use super::process::Process;
+use super::table::ProcessTable;
+use super::upper::Upper;
+use crate::agent::AgentClient;
+use crate::env::Env;
+use crate::error::Result;
+use crate::host::Hooks;
+use crate::id::ContainerId;
+use crate::request::CreateRequest;
+use crate::spec::{ContainerSpec, Share};
+use crate::status::ProcessState;
+
+/// The parts of a container. Each part keeps its own invariants.
+pub struct Container {
+    /// The client for this container's number in the guest. Once the container has stopped, another container may
+    /// have that number.
+    pub agent: AgentClient,
+    pub boot: BootSpec,
+    pub processes: ProcessTable,
+    pub upper: Upper,
+    pub limits: Limits,
+    pub privileges: Privileges,
+    pub hooks: Hooks,
+    pub image: Image,
+    /// The container's bind mounts, each with the number of its share.
+    pub shares: Vec<(usize, Share)>,
+    /// The socket on which the snapshotter asks for the upper to be saved. It is open until the container stops.
+    pub save_requests: Option<UnixListener>,
+    pub deadlines: Deadlines,
+    /// The request that is creating the container. It is taken when clients are told of the container.
+    create_request: Option<Box<CreateRequest>>,
+}
+
+/// What a guest needs in order to create the container.
+pub struct BootSpec {
+    pub root: Root,
+    /// The container's spec, without its init process and its limits, which can change.
+    pub container: smolder_proto::Container,
+    pub image_disk: PathBuf,
+    /// The container will be removed when its task ends, so its upper is not saved then.
+    pub is_ephemeral: bool,
+}
+
+/// The times at which a container is due to end.
+#[derive(Default)]
+pub struct Deadlines {
+    /// When `smolder.ttl` ends the task. This is a time of day, so that it holds across a reboot of the host.
+    pub ttl_unix_millis: Option<u64>,
+    /// When a pod container that was sent SIGKILL is reported as stopped, even if the guest has not answered.
+    pub kill: Option<Instant>,
+    /// When the init process was last sent a signal that asks it to exit.
+    pub asked_to_stop_at: Option<Instant>,
+}
+
+impl Container {
+    /// Opens the init process's outputs. The guest does not have the container yet, and clients cannot see it.
+    pub async fn open(
+        env: Env,
+        id: ContainerId,
+        bundle: Bundle,
+        mut spec: ContainerSpec,
+        agent: AgentClient,
+        config: &Config,
+        vm_size: &VmSize,
+    ) -> Result<Self> {
+        let warning = spec.scratch.warning.take().map(|excess| {
+            format!("{excess}, so filling them kills processes; give it more smolder.memory, or smolder.upper=disk")
+        });
+        let init_spec = spec.container.init.take().unwrap_or_default();
+        let stdio = bundle.request.stdio.clone();
+        let init = Process::open(init_spec, stdio, bundle.task.clone(), agent.clone(), warning).await?;
+        let limits = Limits::new(&spec);
+        spec.container.limits = None;
+        spec.container.readonly_root |= bundle.rootfs.host_upper.is_none();
+        Ok(Self {
+            agent,
+            processes: ProcessTable::new(env, id, init),
+            upper: Upper::new(&bundle.rootfs, bundle.task_dir(), vm_size.upper, spec.staged, config),
+            limits,
+            privileges: Privileges::new(spec.security),
+            hooks: Hooks::of(&bundle.spec, &bundle.task.id, bundle.request.bundle.as_ref()),
+            image: Image { disk: bundle.rootfs.image_name(), ..Image::default() },
+            shares: spec.shares.into_iter().enumerate().collect(),
+            boot: BootSpec {
+                root: spec.root,
+                container: spec.container,
+                image_disk: bundle.rootfs.image_disk,
+                is_ephemeral: spec.ephemeral,
+            },
+            save_requests: None,
+            deadlines: Deadlines::default(),
+            create_request: Some(bundle.request),
+        })
+    }
+
+    /// Has the guest mount the container's root, restore its files, and create its init process with `mounts`.
+    pub async fn create_in_guest(&self, mounts: Vec<smolder_proto::Mount>) -> Result<()> {
+        let upper = self.upper.size();
+        let root = Root { upper_bytes: upper.size.0, upper_inodes: upper.inodes, ..self.boot.root };
+        self.agent.mount_root(root).await?;
+        self.upper.restore(&self.agent).await?;
+        let init = self.processes.init();
+        let container = smolder_proto::Container {
+            init: Some(init.spec().clone()),
+            limits: Some(self.limits.for_new_guest()),
+            mounts,
+            ..self.boot.container.clone()
+        };
+        init.set_guest_pid(self.agent.create(container).await?);
+        Ok(())
+    }
+
+    /// Lets clients see the container, with `pid` as the PID of its task.
+    pub fn publish(&mut self, pid: u32) {
+        if let Some(request) = self.create_request.take() {
+            self.processes.publish(request, pid);
+        }
+    }
+
+    pub fn is_published(&self) -> bool {
+        self.create_request.is_none()
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        matches!(self.processes.init().state(), ProcessState::Stopped(_))
+    }
+}

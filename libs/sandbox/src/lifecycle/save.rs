@@ -1,0 +1,54 @@
+//! Saves a container's upper to its containerd snapshot. A kill always waits for a save.
+
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+
+use crate::backend::{Backend, GuestRef, SaveOccasion};
+use crate::error::{Error, Result};
+use crate::id::ContainerId;
+use crate::log::Operation;
+use crate::state::Parts;
+
+/// Saves the upper, and answers the snapshotter with one line. The line is empty unless the save failed.
+pub(super) async fn save_for_snapshotter<B: Backend>(
+    parts: &mut Parts<B>,
+    container: &ContainerId,
+    mut snapshotter: UnixStream,
+) {
+    // A container that has stopped in the meantime has saved its upper then, or has left a note that it could not.
+    let is_living = parts.containers.get(container).is_some_and(|container| !container.has_stopped());
+    let saved = if is_living { save(parts, container, SaveOccasion::Snapshotter).await } else { Ok(()) };
+    let line = format!("{}\n", saved.err().map(|error| error.to_string()).unwrap_or_default());
+    let _ = snapshotter.write_all(line.as_bytes()).await;
+}
+
+/// Saves the sandbox container's upper when its task ends, and returns whether that succeeded. No client waits for
+/// this save, so a failure is left for the snapshotter to report at the snapshot's next use.
+pub(super) async fn save_at_exit<B: Backend>(parts: &mut Parts<B>) -> bool {
+    let Err(error) = save(parts, &ContainerId::Sandbox, SaveOccasion::Exit).await else { return true };
+    let note = if parts.state.has_running_guest() {
+        error
+    } else {
+        Error::Transition(format!("{error}; its snapshot is kept, and the next start continues that"))
+    };
+    parts.containers.sandbox().upper.note_failure(&note.to_string());
+    false
+}
+
+async fn save<B: Backend>(
+    parts: &mut Parts<B>,
+    container: &ContainerId,
+    occasion: SaveOccasion,
+) -> Result<()> {
+    let (host, mut guest) = parts.state.resources()?;
+    if matches!(&guest, GuestRef::Suspended(vm) if vm.saved.contains(container)) {
+        return Ok(());
+    }
+    let cause = if occasion == SaveOccasion::Exit { "exit" } else { "snapshotter" };
+    let log = Operation::begin("save", cause).container(container);
+    log.end(host.save_upper(&parts.containers, container, guest.running(), occasion).await)?;
+    if let GuestRef::Suspended(vm) = guest {
+        vm.saved.insert(container.clone());
+    }
+    Ok(())
+}

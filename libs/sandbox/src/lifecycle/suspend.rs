@@ -1,0 +1,130 @@
+//! Suspends and wakes a guest. A pause and a standby are the same suspend. They differ in what containerd is told,
+//! and in what wakes the guest.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::restore::wake_guest;
+use super::stop;
+use crate::activity::WakeReason;
+use crate::agent::Positions;
+use crate::backend::{Backend, SuspendedVm};
+use crate::error::{Error, Result, VmError};
+use crate::frontend::TaskEvent;
+use crate::id::ContainerId;
+use crate::log::Operation;
+use crate::standby::{self, Observation};
+use crate::state::{Parts, State, SuspendReason};
+use crate::status::Phase;
+
+/// After a wake has failed, packets do not cause another attempt for this long.
+const WAKE_BACKOFF: Duration = Duration::from_secs(1);
+
+pub(super) async fn pause<B: Backend>(parts: &mut Parts<B>) -> Result<()> {
+    let log = Operation::begin("pause", "request");
+    let paused = match &mut parts.state {
+        State::Suspended { reason, .. } => {
+            *reason = SuspendReason::Paused;
+            Ok(())
+        }
+        _ => suspend(parts, SuspendReason::Paused, "pause").await,
+    };
+    log.end(paused)?;
+    parts.env.publish(&ContainerId::Sandbox, TaskEvent::Paused);
+    Ok(())
+}
+
+pub(super) async fn standby_on_request<B: Backend>(parts: &mut Parts<B>) -> Result<()> {
+    let (host, _) = parts.state.resources()?;
+    let observation =
+        parts.env.cancellation.run(standby::wait_until_idle(host, &mut parts.containers)).await?;
+    standby(parts, "request", observation).await
+}
+
+/// Goes into standby, and arranges to wake again at once if anything has arrived since `observation`.
+pub(super) async fn standby<B: Backend>(
+    parts: &mut Parts<B>,
+    cause: &'static str,
+    observation: Observation,
+) -> Result<()> {
+    let log = Operation::begin("standby", cause);
+    let reason = SuspendReason::Standby { since: observation.at, backoff_until: None };
+    log.end(suspend(parts, reason, "go into standby").await)?;
+    let traffic = parts.state.resources()?.0.traffic().await;
+    if !traffic.is_ok_and(|traffic| traffic.received_bytes == observation.received_bytes) {
+        WakeReason::Packet.report(&parts.env.activity);
+    } else if parts.containers.has_unreported_exit() {
+        WakeReason::Exit.report(&parts.env.activity);
+    }
+    Ok(())
+}
+
+/// Suspends a running guest for an operation that wakes it again. If that wake fails, the sandbox is in standby.
+pub(super) async fn suspend_briefly<B: Backend>(
+    parts: &mut Parts<B>,
+    cause: &'static str,
+    action: &str,
+) -> Result<()> {
+    let log = Operation::begin("standby", cause);
+    log.end(
+        suspend(parts, SuspendReason::Standby { since: Instant::now(), backoff_until: None }, action).await,
+    )
+}
+
+/// The VM is ended only once its snapshot is durable, so a failure normally leaves the task running.
+async fn suspend<B: Backend>(parts: &mut Parts<B>, reason: SuspendReason, action: &str) -> Result<()> {
+    let (mut host, guest) = match parts.state.take() {
+        State::Running { host, guest, .. } => (host, guest),
+        other => {
+            parts.state = other;
+            return Err(Error::finished());
+        }
+    };
+    let Err((guest, error)) = host.suspend(&mut parts.containers, guest).await else {
+        parts.state = State::Suspended { host, vm: SuspendedVm::default(), reason };
+        parts.env.status.update(|status| {
+            status.suspends += 1;
+            status.failure.clear();
+        });
+        return Ok(());
+    };
+    parts.state = State::running(host, guest);
+    match error {
+        VmError::Recoverable(error) => {
+            let failure = format!("cannot {action}, so the task is still running: {error}");
+            parts.env.status.update(|status| status.failure.clone_from(&failure));
+            Err(Error::Transition(failure))
+        }
+        VmError::Fatal(error) => Err(stop::abort(parts, action, error).await),
+    }
+}
+
+pub(super) async fn wake<B: Backend>(parts: &mut Parts<B>, reason: WakeReason) -> Result<()> {
+    let was_paused = parts.state.phase() == Phase::Paused;
+    parts.state.resources()?;
+    let log = Operation::begin("wake", reason.name());
+    let woken = log.end(wake_guest(parts, reason, Positions::new()).await);
+    if parts.state.has_running_guest() {
+        // What woke the guest reaches it only now, so it counts as activity from now.
+        if !matches!(reason, WakeReason::Request | WakeReason::Resume) {
+            reason.report(&parts.env.activity);
+        }
+        if was_paused {
+            parts.env.publish(&ContainerId::Sandbox, TaskEvent::Resumed);
+        }
+    }
+    woken
+}
+
+/// Wakes the guest when no caller waits for it. After a failure, what caused this attempt does not cause another.
+pub(super) async fn wake_on_activity<B: Backend>(parts: &mut Parts<B>, reason: WakeReason) -> Result<()> {
+    let began_at = Instant::now();
+    let woken = wake(parts, reason).await;
+    if let State::Suspended { host, reason, .. } = &mut parts.state {
+        host.drop_held_packets();
+        *reason =
+            SuspendReason::Standby { since: began_at, backoff_until: Some(Instant::now() + WAKE_BACKOFF) };
+    }
+    woken
+}

@@ -1,0 +1,408 @@
+//! Makes a checkpoint. It is a temporary directory within the sandbox's own until all of it is durable, and then gets
+//! its name by one rename.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter};
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use smolder_proto::Flush;
+use smolder_proto::request::Kind;
+use smolder_store::ignore_not_found;
+use smolder_store::layout::snapshot::BASELINE;
+use smolder_vm_snapshot::files::SHARES;
+use smolder_vm_snapshot::{
+    Checkpoint, Guest, Lineage, Name, Origin, PodContainer, Record, archive, random_id,
+};
+
+use super::inspect::{InspectedDisks, Inspection, InspectionJail};
+use super::metadata;
+use super::resources::HostResources;
+use super::source::ARCHIVE;
+use super::suspend::release_traffic_after_snapshot;
+use crate::agent::{AgentClient, BakeReport};
+use crate::containers::Containers;
+use crate::error::{Context, Error, Result, VmError};
+use crate::host::{TEMPORARY_SNAPSHOT, create_private_dir};
+use crate::request::{CheckpointKind, CheckpointReport};
+use crate::task::blocking;
+use crate::text::printable;
+use crate::time::unix_millis;
+use crate::vm::{Snapshot, SnapshotContext, Vm};
+
+/// The most lines of each list in a guest's report of a bake that are passed on.
+const MAX_REPORT_LINES: usize = 1000;
+
+/// A checkpoint that has the guest's state, and is not stored yet. Dropping it removes its files.
+pub(crate) struct Capture {
+    checkpoint: Checkpoint,
+    destination: Destination,
+    report: CheckpointReport,
+}
+
+enum Destination {
+    Store { name: Name, is_unnamed: bool, is_baked: bool },
+    Archive(PathBuf),
+}
+
+/// Refuses containerd's own checkpoints for a sandbox with volumes. containerd does not say whether it restores the same
+/// container or a copy, so it would not be known whose the volumes are.
+pub fn refuse_volumes_for_containerd(resources: &HostResources) -> Result<()> {
+    if resources.storage.disks.volumes().is_empty() {
+        return Ok(());
+    }
+    Err(Error::Unsupported(
+        "containerd's checkpoints of a sandbox with a volume; use `smolder checkpoint`".into(),
+    ))
+}
+
+/// Refuses a checkpoint that cannot be made.
+pub fn check(resources: &HostResources, containers: &Containers, kind: &CheckpointKind) -> Result<()> {
+    if !containers.workload()?.1.processes.init().is_running() {
+        return Err(Error::WrongState("the container is not running"));
+    }
+    match destination(resources, kind)? {
+        Destination::Archive(_) if containers.is_pod() => {
+            Err(Error::Unsupported("containerd's checkpoints of a pod; use `smolder checkpoint`".into()))
+        }
+        Destination::Archive(_) => refuse_volumes_for_containerd(resources),
+        Destination::Store { name, is_baked, .. } => {
+            resources.spec.checkpoint_store().check_free(&name).map_err(Error::Store)?;
+            if is_baked
+                && (resources.storage.disks.count() > 0 || containers.sandbox().boot.root.swap_bytes > 0)
+            {
+                let what = "baking a sandbox with swap, a volume or its upper on disk, where what is removed would linger";
+                return Err(Error::Unsupported(what.into()));
+            }
+            Ok(())
+        }
+    }
+}
+
+fn destination(resources: &HostResources, kind: &CheckpointKind) -> Result<Destination> {
+    let (text, is_baked) = match kind {
+        CheckpointKind::Archive(dir) => return Ok(Destination::Archive(dir.clone())),
+        CheckpointKind::Plain(text) => (text, false),
+        CheckpointKind::Baked(text) => (text, true),
+    };
+    let is_unnamed = text.is_empty();
+    let name =
+        resources.spec.checkpoint_name(&if is_unnamed { generate_name(resources) } else { text.clone() })?;
+    Ok(Destination::Store { name, is_unnamed, is_baked })
+}
+
+fn generate_name(resources: &HostResources) -> String {
+    match resources.spec.name.rsplit('/').next().unwrap_or_default() {
+        "" => format!("{:.12}-{:.8}", resources.env.task.id, random_id()),
+        name => format!("{name:.60}-{:.8}", random_id()),
+    }
+}
+
+/// Copies the state of the guest, which is running if there is a `vm` and is suspended otherwise.
+pub async fn capture(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+    vm: Option<&mut Vm>,
+    kind: &CheckpointKind,
+) -> Result<Capture, VmError> {
+    let destination = destination(resources, kind)?;
+    let is_suspended = vm.is_none();
+    if !is_suspended {
+        containers.forget_departed_users().await;
+    }
+    // The background merge may be working on the last temporary checkpoint, if that could not be stored.
+    resources.snapshot.wait_until_idle().await;
+    let dir = resources.host.cleanup.dir.join(TEMPORARY_SNAPSHOT);
+    let checkpoint =
+        blocking(move || Checkpoint::create_temporary(dir)).await.context("begin the checkpoint")?;
+    let mut report = CheckpointReport::default();
+    match vm {
+        Some(vm) => report.stopped_for = add_layer(resources, vm, &checkpoint).await?,
+        None => share_suspended(resources, &checkpoint).await?,
+    }
+    let mut checkpoint = link_snapshot(resources, checkpoint).await?;
+
+    let is_baked = matches!(kind, CheckpointKind::Baked(_));
+    if is_baked || (is_suspended && has_host_writes(containers)?) {
+        checkpoint = amend(resources, containers, checkpoint, is_baked, &mut report).await?;
+    }
+    Ok(Capture { checkpoint, destination, report })
+}
+
+/// Snapshots the running guest as a new layer, and copies its disks and its file server's state as of the same instant.
+/// Returns for how long the containers were stopped.
+async fn add_layer(
+    resources: &mut HostResources,
+    vm: &mut Vm,
+    checkpoint: &Checkpoint,
+) -> Result<Duration, VmError> {
+    let must_hold_traffic = vm.firecracker().misses_received_frames();
+    let timeout = resources.spec.config.timeouts.snapshot.0;
+    let added = async {
+        if must_hold_traffic {
+            resources.network.hold_traffic(&resources.host).await?;
+        }
+        let shares_state = resources.snapshot.dir().path(SHARES);
+        let while_paused = async {
+            resources.storage.disks.copy_to(checkpoint.files.clone()).await?;
+            match &mut resources.file_server {
+                Some(server) => server.save_state(shares_state, timeout).await,
+                None => Ok(()),
+            }
+        };
+        let context = SnapshotContext {
+            snapshot: &mut resources.snapshot,
+            host: &resources.host,
+            agent: &resources.agent,
+            timeout,
+        };
+        vm.checkpoint(context, while_paused).await
+    };
+    let added = added.await;
+    if must_hold_traffic {
+        release_traffic_after_snapshot(resources, vm).await;
+    }
+    added.map_err(|error| match error {
+        VmError::Recoverable(error) => {
+            Error::Transition(format!("no checkpoint was made, and the task is still running: {error}"))
+                .into()
+        }
+        fatal @ VmError::Fatal(_) => fatal,
+    })
+}
+
+/// Lets a checkpoint share the suspended guest's memory, and copies the guest's disks.
+async fn share_suspended(resources: &mut HostResources, checkpoint: &Checkpoint) -> Result<()> {
+    resources.snapshot.share_as_base().await?;
+    resources.storage.disks.copy_to(checkpoint.files.clone()).await?;
+    // A pod does not save its file server's state when it is suspended.
+    if let Some(server) = resources.file_server.as_mut().filter(|_| resources.spec.is_pod) {
+        server
+            .save_state(resources.snapshot.dir().path(SHARES), resources.spec.config.timeouts.snapshot.0)
+            .await?;
+    }
+    Ok(())
+}
+
+/// Syncs the checkpoint's disks, and links the sandbox's snapshot and baseline into it.
+async fn link_snapshot(resources: &HostResources, checkpoint: Checkpoint) -> Result<Checkpoint> {
+    let snapshot = resources.snapshot.dir().clone();
+    let disks = resources.storage.disks.count();
+    let baseline = resources.storage.staged.baseline().to_owned();
+    let link = move || {
+        sync_disks(&checkpoint, disks)?;
+        ignore_not_found(fs::hard_link(baseline, checkpoint.files.path(BASELINE)))?;
+        checkpoint.files.link_layers_from(&snapshot).map(|()| checkpoint)
+    };
+    blocking(link).await.context("store the checkpoint")
+}
+
+fn sync_disks(checkpoint: &Checkpoint, count: u32) -> io::Result<()> {
+    (0..count).try_for_each(|index| File::open(checkpoint.files.writable_disk(index))?.sync_all())
+}
+
+fn has_host_writes(containers: &Containers) -> Result<bool> {
+    containers.workload()?.1.upper.has_host_writes()
+}
+
+/// Runs the checkpoint of a suspended guest in an inspection VM, to give it the files that were copied into the
+/// container during the suspend, and to clean it if it `is_baked`. The sandbox's own snapshot is only read.
+async fn amend(
+    resources: &HostResources,
+    containers: &Containers,
+    checkpoint: Checkpoint,
+    is_baked: bool,
+    report: &mut CheckpointReport,
+) -> Result<Checkpoint> {
+    if is_baked && !checkpoint.files.knows_free_pages().context("read the snapshot")? {
+        return Err(Error::Unsupported(
+            "baking with this guest kernel, whose freed memory it cannot find".into(),
+        ));
+    }
+    let timeouts = &resources.spec.config.timeouts;
+    let mut snapshot = Snapshot::new(checkpoint.files.0.clone());
+    let mut inspection = Inspection::start(
+        &resources.host,
+        InspectionJail::Transition,
+        &snapshot,
+        InspectedDisks::Original,
+        timeouts,
+    )
+    .await?;
+    let amended = async {
+        let cleaned = amend_guest(&resources.patient(inspection.agent()), containers, is_baked).await?;
+        inspection.write_snapshot(&mut snapshot, timeouts).await.map(|()| cleaned)
+    };
+    let amended = amended.await;
+    if let Some(cleaned) = inspection.end(amended).await? {
+        report_bake(resources, cleaned, report);
+    }
+    let disks = resources.storage.disks.count();
+    let merge = move || {
+        sync_disks(&checkpoint, disks)?;
+        let memory = checkpoint.files.merge()?;
+        memory.punch_free_pages(|| false)?;
+        if is_baked {
+            memory.punch_zero_pages()?;
+        }
+        checkpoint.files.commit_merge(&memory).map(|()| checkpoint)
+    };
+    blocking(merge).await.context("store the checkpoint")
+}
+
+async fn amend_guest(
+    guest: &AgentClient,
+    containers: &Containers,
+    is_baked: bool,
+) -> Result<Option<BakeReport>> {
+    let (_, workload) = containers.workload()?;
+    workload.upper.copy_host_writes(&guest.for_container(workload.agent.container())).await?;
+    // Writing to an upper on disk has thawed its filesystem, and a snapshot needs that frozen.
+    if workload.upper.size().is_on_disk {
+        guest.execute(Kind::Flush(Flush {})).await?;
+    }
+    if is_baked { guest.bake().await.map(Some) } else { Ok(None) }
+}
+
+fn report_bake(resources: &HostResources, cleaned: BakeReport, report: &mut CheckpointReport) {
+    let quote =
+        |lines: &[String]| Vec::from_iter(lines.iter().take(MAX_REPORT_LINES).map(|line| printable(line)));
+    report.removed = quote(&cleaned.removed);
+    report.removed_count = cleaned.removed_count;
+    // The agent cannot enter a staged directory without the file server, which an inspection VM does not have.
+    for path in resources.storage.staged.paths() {
+        let warning = format!("{} is staged and is not cleaned: every clone has its changes", path.display());
+        report.warnings.push(printable(&warning));
+    }
+    report.warnings.extend(quote(&cleaned.warnings));
+}
+
+/// Stores a captured checkpoint. `is_running` says whether the sandbox's guest is.
+pub async fn commit(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+    is_running: bool,
+    Capture { checkpoint, destination, mut report }: Capture,
+) -> Result<CheckpointReport> {
+    let described = describe_image(resources, containers).await;
+    let (name, is_unnamed, is_baked) = match destination {
+        Destination::Store { name, is_unnamed, is_baked } => (name, is_unnamed, is_baked),
+        // An archive needs the image's names only for messages, so a failure to look them up does not matter.
+        Destination::Archive(dir) => {
+            let record =
+                record(resources, containers, resources.history.next_off_branch(), Origin::default())?;
+            return write_archive(resources, is_running, checkpoint, record, dir).await.map(|()| report);
+        }
+    };
+    let history = &resources.history;
+    let lineage = if is_baked { history.next_off_branch() } else { history.next_on_branch() };
+    let record =
+        record(resources, containers, lineage.clone(), Origin { is_unnamed, is_baked, ..Origin::default() })?;
+    report.name = name.to_string();
+
+    // While the store is locked, no `prune` can release the image's lease before this checkpoint has its name.
+    let store = resources.spec.checkpoint_store();
+    let locking = store.clone();
+    let lock = resources.env.cancellation.run(async { Ok(blocking(move || locking.lock()).await) }).await?;
+    let leased = resources.env.frontend.lease_image(&resources.spec.config, &record.image);
+    if let Err(error) = async {
+        described?;
+        leased.await
+    }
+    .await
+    {
+        report.warnings.push(format!("its image is not safe from containerd's collector: {error}"));
+    }
+    let store_checkpoint = move || {
+        let mut checkpoint = checkpoint;
+        let stored = lock.and_then(|_lock| {
+            checkpoint.write_record(&record)?;
+            store.commit(&mut checkpoint, &name)
+        });
+        (checkpoint, stored)
+    };
+    let (checkpoint, stored) = blocking(store_checkpoint).await;
+    // The layers are merged even if the checkpoint could not be stored, or they would pile up.
+    if is_running && !is_baked {
+        resources.snapshot.rebase_on(checkpoint);
+    }
+    stored.map_err(|error| {
+        Error::Store(io::Error::new(error.kind(), format!("cannot keep the checkpoint: {error}")))
+    })?;
+    if !is_baked {
+        resources.history.advance(lineage, report.name.clone());
+    }
+    Ok(report)
+}
+
+async fn write_archive(
+    resources: &HostResources,
+    is_running: bool,
+    checkpoint: Checkpoint,
+    record: Record,
+    dir: PathBuf,
+) -> Result<()> {
+    let layered = is_running.then(|| resources.snapshot.dir().clone());
+    let write = move || -> Result<()> {
+        create_private_dir(&dir)?;
+        let write = || {
+            checkpoint.write_record(&record)?;
+            checkpoint.make_loadable()?;
+            // The checkpoint has been merged anyway, so a running guest trades its layers for the result.
+            layered.map_or(Ok(()), |snapshot| snapshot.rebase(&checkpoint.files))?;
+            let file = File::create(dir.join(ARCHIVE))?;
+            archive::write(checkpoint, "", BufWriter::new(&file), |_, _| {})?;
+            file.sync_all()
+        };
+        write().context("write the checkpoint")
+    };
+    blocking(write).await
+}
+
+/// Asks containerd for the names of the workload's image, unless they are known.
+async fn describe_image(resources: &HostResources, containers: &mut Containers) -> Result<()> {
+    let id = containers.workload()?.0.clone();
+    let image = &mut containers[&id].image;
+    if image.chain.is_empty() {
+        let described =
+            resources.env.frontend.describe_image(&resources.spec.config, resources.env.containerd_id(&id));
+        *image = smolder_vm_snapshot::Image { disk: image.disk.clone(), ..described.await? };
+    }
+    Ok(())
+}
+
+fn record(
+    resources: &HostResources,
+    containers: &Containers,
+    lineage: Lineage,
+    origin: Origin,
+) -> Result<Record> {
+    let (_, workload) = containers.workload()?;
+    let init = workload.processes.init();
+    let pod_container = containers.is_pod().then(|| PodContainer {
+        number: workload.agent.container(),
+        init_process_id: init.guest_id(),
+        init_guest_pid: init.guest_pid(),
+        shares: workload.shares.iter().map(|(number, share)| (share.destination.clone(), *number)).collect(),
+    });
+    let upper = resources.vm_size.upper;
+    let guest = Guest {
+        task: resources.history.task().into(),
+        running: workload.processes.running().map(|process| process.guest_id()).collect(),
+        users: workload.privileges.exec_users(),
+        init_guest_pid: containers.sandbox().processes.init().guest_pid(),
+        upper_bytes: upper.size.0,
+        upper_inodes: upper.inodes,
+        upper_is_on_disk: upper.is_on_disk,
+        pod_container,
+    };
+    let origin = Origin {
+        unix_millis: unix_millis(SystemTime::now()),
+        sandbox: resources.env.task.id.clone(),
+        sandbox_name: resources.spec.name.clone(),
+        ..origin
+    };
+    let mut metadata = metadata::collect(resources, containers);
+    metadata.lineage = lineage;
+    Ok(Record::new(origin, workload.image.clone(), guest, metadata))
+}

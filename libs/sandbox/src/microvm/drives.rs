@@ -1,0 +1,106 @@
+//! Attaches and detaches drives, and reconciles a guest with the container's drives and gates.
+//!
+//! Whatever fails, the drives that a sandbox lists are those that its guest can reach.
+
+use smolder_config::{Attachment, StorageName};
+
+use super::resources::HostResources;
+use super::{gates, shares};
+use crate::containers::Containers;
+use crate::error::{Error, Result};
+use crate::spec::storage::drive_mount;
+use crate::storage::OpenDrive;
+
+pub async fn attach(
+    resources: &mut HostResources,
+    containers: &Containers,
+    attachment: Attachment,
+) -> Result<()> {
+    if containers.is_pod() {
+        return Err(Error::Unsupported("drives in a pod; give it a PersistentVolume or a hostPath".into()));
+    }
+    resources.storage.drives.check_addable(&attachment)?;
+    let drive = OpenDrive::open(&resources.spec.config, &resources.spec.namespace, attachment).await?;
+    let index = resources.storage.drives.push(drive);
+    let attached = async {
+        reconcile_while_frozen(resources, containers).await?;
+        save(resources).await
+    };
+    let Err(error) = attached.await else { return Ok(()) };
+    let drive = resources.storage.drives.remove(index);
+    let _ = remove_from_guest(resources, containers, index, drive).await;
+    Err(error)
+}
+
+pub async fn detach(resources: &mut HostResources, containers: &Containers, name: &str) -> Result<()> {
+    let name: StorageName = name.parse().map_err(Error::Invalid)?;
+    let index = resources.storage.drives.find_removable(&name)?;
+    let drive = resources.storage.drives.remove(index);
+    // The configuration changes first, so that no crash lets the container's next task have the drive again.
+    if let Err(error) = save(resources).await {
+        resources.storage.drives.insert(index, drive);
+        return Err(error);
+    }
+    remove_from_guest(resources, containers, index, drive).await
+}
+
+/// Takes a drive that is no longer wanted from the guest. If the guest can still reach it afterwards, the drive is put
+/// back among the wanted ones at `index`.
+async fn remove_from_guest(
+    resources: &mut HostResources,
+    containers: &Containers,
+    index: usize,
+    drive: OpenDrive,
+) -> Result<()> {
+    if !resources.storage.drives.is_mounted(&drive) {
+        return Ok(());
+    }
+    let Err(error) = reconcile_while_frozen(resources, containers).await else { return Ok(()) };
+    if !resources.storage.drives.is_mounted(&drive) {
+        return Err(Error::Guest(format!("the drive is detached, but {error}")));
+    }
+    resources.storage.drives.insert(index, drive);
+    let _ = save(resources).await;
+    Err(Error::Guest(format!("the drive is still attached: {error}")))
+}
+
+async fn save(resources: &mut HostResources) -> Result<()> {
+    let drives = resources.storage.drives.attachments();
+    resources.storage.config.update(|config| config.drives = Some(drives)).await
+}
+
+async fn reconcile_while_frozen(resources: &mut HostResources, containers: &Containers) -> Result<()> {
+    containers.agent().while_frozen(reconcile(resources, containers)).await
+}
+
+/// Gives a frozen guest exactly the drives and the gates that the container is to have.
+pub async fn reconcile(resources: &mut HostResources, containers: &Containers) -> Result<()> {
+    for (share, attachment) in resources.storage.drives.unwanted() {
+        let unmounted = resources.agent.unmount_share(&attachment.path).await;
+        // The host takes the drive away whether or not the guest has unmounted it.
+        revoke(resources, share).await?;
+        resources.storage.drives.mark_unmounted(share);
+        unmounted?;
+    }
+    for (attachment, share) in resources.storage.drives.missing() {
+        let number = shares::file_server(resources, containers).await?.add_share(&share, 0).await?;
+        // From here the guest can reach the drive, whether or not it mounts it.
+        resources.storage.drives.mark_mounted(number, attachment.clone());
+        if let Err(error) = resources.agent.mount_share(drive_mount(number, &attachment)).await {
+            revoke(resources, number).await?;
+            resources.storage.drives.mark_unmounted(number);
+            return Err(error);
+        }
+    }
+    if resources.storage.gates.get().is_empty() && resources.storage.config.get().gates.is_empty() {
+        return Ok(());
+    }
+    gates::apply(resources, containers).await
+}
+
+async fn revoke(resources: &mut HostResources, share: usize) -> Result<()> {
+    match &mut resources.file_server {
+        Some(server) => server.revoke_share(share).await,
+        None => Ok(()),
+    }
+}

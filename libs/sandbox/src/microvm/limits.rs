@@ -1,0 +1,111 @@
+//! Changes a container's resource limits and the size of its upper, within the guest that it has.
+
+use oci_spec::runtime::LinuxResources;
+use smolder_config::{MIB, Size, VmSize};
+use smolder_proto::Root;
+use smolder_proto::request::Kind;
+
+use super::pod::apply_host_limits;
+use super::resources::HostResources;
+use super::restore::run::grow_filesystems;
+use crate::backend::{GuestRef, Resized};
+use crate::containers::Containers;
+use crate::error::{Error, Result};
+use crate::id::ContainerId;
+use crate::spec::{self, Resources, scratch};
+use crate::vm::Vm;
+
+pub async fn update(
+    resources: &HostResources,
+    containers: &mut Containers,
+    id: &ContainerId,
+    mut guest: GuestRef<'_, HostResources>,
+    requested: &LinuxResources,
+) -> Result<()> {
+    let mut update = spec::resources(requested, containers[id].limits.bandwidth())?;
+    if *id != ContainerId::Sandbox {
+        update = update.for_pod_container();
+    }
+    check_fits(&resources.vm_size, containers, id, &update)?;
+    containers[id].limits.update_host(&update);
+    if *id == ContainerId::Sandbox {
+        resources.host.cleanup.cgroup.limit(&update.host)?;
+    } else {
+        let living = containers.living_pod_containers().map(|(_, container)| container).collect();
+        apply_host_limits(resources, living, guest.running().map(|vm| &*vm))?;
+    }
+    guest.execute(&containers[id].agent, Kind::Update(update.guest.clone())).await?;
+    containers[id].limits.update_guest(&update);
+    Ok(())
+}
+
+/// A limit that grows must fit the guest by itself, and together with the limits of the pod's other containers.
+fn check_fits(vm_size: &VmSize, containers: &Containers, id: &ContainerId, update: &Resources) -> Result<()> {
+    let present = &containers[id].limits;
+    let if_grown = |new: Option<u64>, old: Option<u64>| new.filter(|_| old.is_none() || new > old);
+    let millicpus = if_grown(update.bandwidth.millicpus(), present.bandwidth().millicpus());
+    let memory = if_grown(update.memory, present.memory());
+    let others = || {
+        let others = containers
+            .living_pod_containers()
+            .filter(|(other, _)| *id != ContainerId::Sandbox && *other != id);
+        others.map(|(_, other)| &other.limits)
+    };
+    let all_millicpus = millicpus
+        .map(|own| others().filter_map(|other| other.bandwidth().millicpus()).fold(own, u64::saturating_add));
+    let all_memory =
+        memory.map(|own| others().filter_map(|other| other.memory()).fold(own, u64::saturating_add));
+    // The sum is compared with all of the guest's memory, because a pod's guest is sized for that sum with less to
+    // spare than a plain container's guest has.
+    if all_millicpus > Some(u64::from(vm_size.cpus) * 1000)
+        || memory.map(Size) > Some(vm_size.container_memory())
+        || all_memory > Some(u64::from(vm_size.memory_mib) * MIB)
+    {
+        return Err(Error::Invalid(format!(
+            "this guest has room for {} CPUs and {}, and cannot grow; \
+             create the container with smolder.cpus or smolder.memory to leave room",
+            vm_size.cpus,
+            vm_size.container_memory()
+        )));
+    }
+    Ok(())
+}
+
+/// Gives the upper a new size, unless `size` is empty, and has the guest use the space of disks that have grown.
+pub async fn resize(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+    vm: &Vm,
+    size: &str,
+) -> Result<Resized> {
+    if !size.is_empty() {
+        resize_upper(resources, containers, size).await?;
+    }
+    if resources.storage.disks.file_sizes()? != vm.writable_disk_bytes() {
+        return Ok(Resized::NeedsRestore);
+    }
+    grow_filesystems(resources, vm).await.map(|()| Resized::Done)
+}
+
+async fn resize_upper(resources: &mut HostResources, containers: &mut Containers, size: &str) -> Result<()> {
+    let before = resources.vm_size.upper.size;
+    let requested = size.parse().map_err(Error::Invalid)?;
+    let upper = resources.spec.config.resize(&resources.vm_size, requested).map_err(Error::invalid)?;
+    let vm_size = VmSize { upper, ..resources.vm_size };
+    if upper.is_on_disk {
+        if upper.size < before {
+            return Err(Error::Invalid(format!("its upper has {before} on disk, where it never shrinks")));
+        }
+        resources.storage.disks.extend_upper(upper.size.0)?;
+    } else {
+        if let Some(excess) =
+            scratch::excess(resources.spec.scratch_bytes, &vm_size).filter(|_| upper.size > before)
+        {
+            return Err(Error::Invalid(excess));
+        }
+        let root = Root { upper_bytes: upper.size.0, upper_inodes: upper.inodes, ..Root::default() };
+        containers.workload()?.1.agent.execute(Kind::ResizeUpper(root)).await?;
+    }
+    resources.set_vm_size(containers, vm_size);
+    resources.storage.config.update(|config| config.upper_bytes = Some(upper.size.0)).await
+}

@@ -1,0 +1,304 @@
+//! The [`Backend`] that runs a sandbox in a Firecracker microVM. This file only passes each call on to the module
+//! that does the work.
+
+mod changes;
+mod checkpoint;
+mod create;
+mod drives;
+mod gates;
+mod history;
+mod inspect;
+mod limits;
+mod metadata;
+mod pod;
+mod port_forward;
+mod replace;
+mod resources;
+mod restore;
+mod shares;
+mod source;
+mod suspend;
+
+use oci_spec::runtime::LinuxResources;
+use smolder_config::Schedule;
+use tokio::net::TcpStream;
+
+use self::checkpoint::Capture;
+use self::inspect::inspect_suspended;
+use self::port_forward::PortForwards;
+pub(crate) use self::resources::HostResources;
+use self::restore::plan::Rollback;
+use self::source::CheckpointSource;
+use crate::agent::{AgentClient, Positions};
+use crate::backend::{Backend, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveOccasion};
+use crate::containers::{Container, Containers};
+use crate::env::Env;
+use crate::error::{Result, VmError};
+use crate::id::ContainerId;
+use crate::network::Traffic;
+use crate::request::{
+    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, Response, RollbackReport, StorageRequest,
+};
+use crate::spool::ChangeSpool;
+use crate::task::BoxFuture;
+use crate::vm::Vm;
+
+impl Backend for HostResources {
+    type Guest = Vm;
+    type Checkpoint = CheckpointSource;
+    type Rollback = Rollback;
+    type Capture = Capture;
+
+    async fn create(env: &Env, request: Box<CreateRequest>) -> Result<(Self, Containers, RestorePlan<Self>)> {
+        create::create(env, request).await
+    }
+
+    async fn finish_create(&mut self, containers: &mut Containers) -> Result<()> {
+        create::finish(self, containers).await
+    }
+
+    async fn join_network(&mut self) -> Result<()> {
+        let network = self.network.join().await?;
+        self.configure_guest_network(network).await
+    }
+
+    async fn release(self, guest: Option<Vm>) {
+        create::release(self, guest).await;
+    }
+
+    fn schedule(&self) -> Schedule {
+        self.spec.schedule
+    }
+
+    async fn next_event(&mut self, mut guest: Option<&mut Vm>, interest: Interest) -> HostEvent {
+        loop {
+            let is_running = guest.is_some();
+            let vmm_exit = async { Some(guest.as_mut()?.exited().await) };
+            let file_server_exit = async { Some(self.file_server.as_mut()?.exited().await) };
+            let port_forward = async { Some(self.port_forwards.as_mut()?.next_event().await) };
+            return tokio::select! {
+                event = self.agent_events.next() => HostEvent::Agent(event),
+                Some(report) = vmm_exit => HostEvent::VmmExited(report),
+                _ = self.host.placeholder.exited(), if interest.helpers => {
+                    HostEvent::HelperExited("the task's process was killed on the host".into())
+                }
+                Some(report) = file_server_exit, if interest.helpers => HostEvent::HelperExited(report),
+                Some(event) = port_forward, if interest.network => event,
+                () = self.network.packet_waiting(), if interest.network => {
+                    if is_running {
+                        // This packet was on its way to a standby tap when the guest woke.
+                        self.network.drain_standby_taps(true);
+                        continue;
+                    }
+                    HostEvent::Packet
+                }
+            };
+        }
+    }
+
+    async fn restore(
+        &mut self,
+        containers: &mut Containers,
+        plan: RestorePlan<Self>,
+        positions: Positions,
+        deferred: &mut Vec<smolder_proto::Request>,
+    ) -> Result<Restored<Vm>, VmError> {
+        let identity = restore::install::install(self, containers, plan, positions, deferred).await;
+        restore::run::run(self, containers, identity.map_err(VmError::Fatal)?, deferred).await
+    }
+
+    async fn suspend(&mut self, containers: &mut Containers, guest: Vm) -> Result<(), (Vm, VmError)> {
+        suspend::suspend(self, containers, guest).await
+    }
+
+    async fn discard_guest(&mut self, guest: Option<Vm>) -> Result<()> {
+        suspend::discard(self, guest).await
+    }
+
+    fn kill_guest(guest: &Vm) {
+        guest.kill();
+    }
+
+    async fn guest_exited(guest: &mut Vm) -> String {
+        guest.exited().await
+    }
+
+    async fn flush_volumes(&mut self, _: &mut Vm) {
+        suspend::flush_volumes(self).await;
+    }
+
+    async fn save_upper(
+        &mut self,
+        containers: &Containers,
+        container: &ContainerId,
+        guest: Option<&mut Vm>,
+        occasion: SaveOccasion,
+    ) -> Result<()> {
+        let Container { upper, agent, .. } = &containers[container];
+        match (guest, occasion) {
+            // A running process could hold a file's lock while it waits for a bind mount. The agent, which relays the
+            // bind mounts, would then wait for that lock for ever.
+            (Some(_), SaveOccasion::Snapshotter) => agent.while_frozen(upper.save_root(agent)).await,
+            (Some(_), SaveOccasion::Exit) => upper.save_all(agent).await,
+            (None, _) => {
+                let save =
+                    async |guest: &AgentClient| upper.save_all(&guest.for_container(agent.container())).await;
+                inspect_suspended(self, save).await
+            }
+        }
+    }
+
+    fn invalidate_snapshot(&mut self) -> Result<()> {
+        self.snapshot.invalidate()
+    }
+
+    fn traffic(&self) -> BoxFuture<Result<Traffic>> {
+        Box::pin(self.network.traffic())
+    }
+
+    fn forwarded_bytes(&self) -> u64 {
+        self.port_forwards.as_ref().map_or(0, PortForwards::output_bytes)
+    }
+
+    fn is_being_probed(&self) -> bool {
+        self.network.is_being_probed()
+    }
+
+    fn drop_held_packets(&mut self) {
+        self.network.drain_standby_taps(false);
+    }
+
+    fn forward_port(&mut self, client: TcpStream) -> BoxFuture<()> {
+        let forwarded = self.port_forwards.as_mut().map(|forwards| forwards.forward(client, &self.agent));
+        Box::pin(async move {
+            match forwarded {
+                Some(Ok(answered)) => answered.await,
+                Some(Err(error)) => tracing::warn!("{error}"),
+                None => {}
+            }
+        })
+    }
+
+    fn open_container(
+        &self,
+        containers: &Containers,
+        request: Box<CreateRequest>,
+    ) -> BoxFuture<Result<Container>> {
+        Box::pin(pod::open(self, containers, request))
+    }
+
+    async fn add_container(
+        &mut self,
+        containers: &mut Containers,
+        guest: &mut Vm,
+        id: &ContainerId,
+        container: Container,
+    ) -> Result<()> {
+        pod::add(self, containers, guest, id, container).await
+    }
+
+    async fn release_container(
+        &mut self,
+        containers: &mut Containers,
+        id: &ContainerId,
+        guest: Option<&mut Vm>,
+    ) {
+        pod::release(self, containers, id, guest.as_deref()).await;
+    }
+
+    fn pod_checkpoint(&self) -> Option<&str> {
+        self.spec.pod_checkpoint.as_deref()
+    }
+
+    fn check_checkpoint(&self, containers: &Containers, kind: &CheckpointKind) -> Result<()> {
+        checkpoint::check(self, containers, kind)
+    }
+
+    async fn capture(
+        &mut self,
+        containers: &mut Containers,
+        guest: Option<&mut Vm>,
+        kind: CheckpointKind,
+    ) -> Result<Capture, VmError> {
+        checkpoint::capture(self, containers, guest, &kind).await
+    }
+
+    async fn commit(
+        &mut self,
+        containers: &mut Containers,
+        guest: Option<&mut Vm>,
+        capture: Capture,
+    ) -> Result<CheckpointReport> {
+        checkpoint::commit(self, containers, guest.is_some(), capture).await
+    }
+
+    fn open_checkpoint(&self, containers: &Containers, name: &str) -> BoxFuture<Result<CheckpointSource>> {
+        Box::pin(replace::open_checkpoint(self, containers, name))
+    }
+
+    async fn plan_rollback(
+        &mut self,
+        containers: &Containers,
+        guest: Option<&mut Vm>,
+        checkpoint: CheckpointSource,
+        inherits_gates: bool,
+    ) -> Result<(Rollback, RollbackReport)> {
+        replace::plan_rollback(self, containers, guest.is_some(), checkpoint, inherits_gates).await
+    }
+
+    async fn plan_reset(&mut self, containers: &Containers, guest: Option<&mut Vm>) -> Result<()> {
+        replace::plan_reset(self, containers, guest.is_some()).await
+    }
+
+    async fn update_limits(
+        &mut self,
+        containers: &mut Containers,
+        id: &ContainerId,
+        guest: GuestRef<'_, Self>,
+        resources: &LinuxResources,
+    ) -> Result<()> {
+        limits::update(self, containers, id, guest, resources).await
+    }
+
+    async fn resize(&mut self, containers: &mut Containers, guest: &mut Vm, size: &str) -> Result<Resized> {
+        limits::resize(self, containers, guest, size).await
+    }
+
+    fn read_changes(&self, containers: &Containers, query: ChangesQuery) -> BoxFuture<Result<ChangeSpool>> {
+        changes::read_concurrently(self, containers, &query)
+            .unwrap_or_else(|error| Box::pin(async { Err(error) }))
+    }
+
+    async fn serve_storage(
+        &mut self,
+        containers: &mut Containers,
+        guest: Option<&mut Vm>,
+        request: StorageRequest,
+    ) -> Result<Response> {
+        let done = |()| Response::Done;
+        let response = match request {
+            StorageRequest::ReadChanges(query) if guest.is_some() => {
+                changes::read_frozen(self, containers, &query).await.map(Response::Changes)
+            }
+            StorageRequest::ReadChanges(query) => {
+                changes::read_suspended(self, containers, &query).await.map(Response::Changes)
+            }
+            StorageRequest::WriteChanges(spool) => changes::write(self, containers, spool).await.map(done),
+            StorageRequest::SetGate(gate) => gates::set(self, containers, gate).await.map(Response::Gate),
+            StorageRequest::ListDenials => {
+                let collected = gates::collect_denials(self, containers, guest.is_some()).await;
+                collected.map(|()| Response::Denials(self.storage.denials.list()))
+            }
+            StorageRequest::AttachDrive(attachment) => {
+                drives::attach(self, containers, attachment).await.map(done)
+            }
+            StorageRequest::DetachDrive(name) => drives::detach(self, containers, &name).await.map(done),
+        };
+        self.storage.publish(&self.env.status);
+        response
+    }
+
+    async fn read_suspended_log(&mut self) -> Result<Vec<u8>> {
+        inspect_suspended(self, AgentClient::kernel_log).await
+    }
+}

@@ -1,0 +1,175 @@
+//! Gives a pod's containers their places in the guest and on the host. Each has one of the guest's pod slots, which
+//! is a disk for its image, from its Create until it stops.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use smolder_proto::{SHARES_DIR, Setting};
+
+use super::resources::HostResources;
+use super::{gates, shares};
+use crate::containers::{Bundle, Container, Containers};
+use crate::error::{Error, Result};
+use crate::host::{create_sandbox_dir, remove_tree};
+use crate::id::ContainerId;
+use crate::request::CreateRequest;
+use crate::spec;
+use crate::status::client_pid;
+use crate::storage::verify_image;
+use crate::task::blocking;
+use crate::vm::Vm;
+
+/// Reads and checks a pod container's bundle, and opens its outputs.
+pub fn open(
+    resources: &HostResources,
+    containers: &Containers,
+    request: Box<CreateRequest>,
+) -> impl Future<Output = Result<Container>> + use<> {
+    let env = resources.env.clone();
+    let sandbox = Rc::clone(&resources.spec);
+    let agent = resources.agent.clone();
+    let vm_size = resources.vm_size;
+    let swap_bytes = containers.sandbox().boot.root.swap_bytes;
+    // A spec names the containers whose namespaces it joins by the PIDs of their tasks.
+    let numbers_by_pid: BTreeMap<_, _> = containers
+        .living()
+        .map(|(_, other)| (other.processes.init().pid(), other.agent.container()))
+        .collect();
+    async move {
+        if request.checkpoint.is_some() {
+            return Err(Error::Unsupported(
+                "restoring one container of a pod; give the pod smolder.from".into(),
+            ));
+        }
+        let config = sandbox.config.clone();
+        let pod = env.task.clone();
+        let is_pod = sandbox.is_pod;
+        let read_and_check = move || {
+            let bundle = Bundle::read(pod.namespace, request, &config)?;
+            if !is_pod || spec::pod::sandbox_id(&bundle.spec) != Some(&pod.id) {
+                return Err(Error::Unsupported("a second container in a sandbox that is not its pod".into()));
+            }
+            let number_of = |pid| numbers_by_pid.get(&pid).copied();
+            let spec = spec::pod_container(
+                &bundle.spec,
+                &vm_size,
+                number_of,
+                bundle.rootfs.root,
+                &bundle.request.stdio,
+            )?;
+            Ok((bundle, spec))
+        };
+        let (bundle, mut spec) = blocking(read_and_check).await?;
+        spec.root.swap_bytes = swap_bytes;
+        verify_image(&sandbox.config, &bundle.rootfs.image_disk, &bundle.rootfs.image_name()).await?;
+        let id = ContainerId::Pod(bundle.task.id.clone());
+        Container::open(env, id, bundle, spec, agent, &sandbox.config, &vm_size).await
+    }
+}
+
+/// Creates an opened container in the guest, and lets clients see it.
+pub async fn add(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+    vm: &mut Vm,
+    id: &ContainerId,
+    mut container: Container,
+) -> Result<()> {
+    let slot = find_free_slot(resources, containers).await?;
+    container.agent = resources.agent.for_container(slot);
+    containers.insert(id.clone(), container);
+    resources.network.reset_probes();
+
+    containers[id].hooks.run_create_hooks(resources.host.placeholder.pid).await?;
+    let server = shares::file_server(resources, containers).await?;
+    let container = &mut containers[id];
+    let mounts = container.boot.container.mounts.iter_mut();
+    let bind_mounts = mounts.filter(|mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_DIR));
+    for (mount, (number, share)) in bind_mounts.zip(&mut container.shares) {
+        *number = server.add_share(share, slot).await?;
+        mount.source = format!("{SHARES_DIR}/{number}");
+    }
+    container.boot.root.disk_bytes =
+        vm.insert_image(&resources.snapshot, slot, &container.boot.image_disk).await?;
+    create_sandbox_dir(container.upper.task_dir())?;
+    container.save_requests = Some(container.upper.listen_for_snapshotter()?);
+    apply_host_limits(
+        resources,
+        containers.living_pod_containers().map(|(_, other)| other).collect(),
+        Some(vm),
+    )?;
+
+    let container = &containers[id];
+    container.create_in_guest(container.boot.container.mounts.clone()).await?;
+    if !resources.storage.config.get().gates.is_empty() {
+        gates::apply(resources, containers).await?;
+    }
+    let pid = client_pid(container.processes.init().guest_pid());
+    containers[id].publish(pid);
+    Ok(())
+}
+
+async fn find_free_slot(resources: &HostResources, containers: &Containers) -> Result<u32> {
+    let slots = resources.devices().pod_slots;
+    let slot = resources.agent.find_free_slot().await?;
+    // The guest's answer is checked, because two containers in one slot would share their bind mounts on the host.
+    let is_taken = containers.living_pod_containers().any(|(_, other)| other.agent.container() == slot);
+    if !(1..=slots).contains(&slot) || is_taken {
+        return Err(Error::Invalid(format!(
+            "a pod can run {slots} containers at once, one for each disk of its VM, and all are in use"
+        )));
+    }
+    Ok(slot)
+}
+
+/// Releases what a pod container holds on the host.
+pub async fn release(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+    id: &ContainerId,
+    vm: Option<&Vm>,
+) {
+    let container = &mut containers[id];
+    container.save_requests = None;
+    container.upper.note_failure("those of a pod's container end with it");
+    let mut released = remove_tree(container.upper.task_dir());
+    if let Some(server) = &mut resources.file_server {
+        released = released.and(server.remove_shares_of(container.agent.container()).await);
+    }
+    if let Err(error) = released {
+        tracing::warn!("{error}");
+    }
+    let others = containers.living_pod_containers().filter(|(other, _)| *other != id).map(|(_, other)| other);
+    // This fails only if the VM is ending too.
+    let _ = apply_host_limits(resources, others.collect(), vm);
+}
+
+/// Applies the limits that hold for a pod's whole VM on the host.
+///
+/// The VM may run on any CPU on which one of `containers` may run. It is as safe from the host's OOM killer as the safest
+/// of them. The sandbox container's own score is not used, since that would shield every pod.
+pub fn apply_host_limits(
+    resources: &HostResources,
+    containers: Vec<&Container>,
+    vm: Option<&Vm>,
+) -> Result<()> {
+    if let Some(score) = containers.iter().map(|container| container.limits.oom_score_adj()).min() {
+        resources.host.set_oom_score_adj(score);
+        vm.map_or(Ok(()), |vm| vm.set_oom_score_adj(score))?;
+    }
+    let settings =
+        ["cpuset.cpus", "cpuset.mems"].into_iter().filter_map(|name| union_of_sets(&containers, name));
+    resources.host.cleanup.cgroup.limit(&settings.collect::<Vec<_>>())
+}
+
+/// Returns the union of the containers' CPU sets in the file `name`, or `None` if no container has one. The union is
+/// empty, which means unlimited, if any container has none.
+fn union_of_sets(containers: &[&Container], name: &str) -> Option<Setting> {
+    let set_of = |container: &&Container| {
+        Some(container.limits.host_files().iter().rfind(|setting| setting.name == name)?.value.clone())
+    };
+    let sets: Vec<_> = containers.iter().map(set_of).collect();
+    let is_wanted = sets.iter().any(Option::is_some);
+    let value = sets.into_iter().collect::<Option<Vec<_>>>().unwrap_or_default().join(",");
+    is_wanted.then(|| Setting { name: name.into(), value })
+}

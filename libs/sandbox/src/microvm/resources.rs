@@ -1,0 +1,100 @@
+//! Everything that a sandbox holds on the host, whether or not its VM is running.
+
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use smolder_config::{Config, Schedule, VmSize};
+use smolder_proto::request::Kind;
+use smolder_vm_snapshot::{CheckpointStore, Name};
+
+use super::history::History;
+use super::port_forward::PortForwards;
+use crate::agent::{AgentClient, AgentEvents};
+use crate::containers::Containers;
+use crate::env::Env;
+use crate::error::{Error, Result};
+use crate::host::Host;
+use crate::network::Network;
+use crate::shares::{FileServer, RootfsProxy};
+use crate::storage::Storage;
+use crate::vm::{DeviceMap, Snapshot};
+
+/// What is fixed about a sandbox when it is created.
+pub struct SandboxSpec {
+    pub config: Config,
+    pub namespace: String,
+    pub is_pod: bool,
+    pub schedule: Schedule,
+    /// nerdctl's name for the container, or a pod's `NAMESPACE/NAME`. It is empty if there is no such name.
+    pub name: String,
+    /// The hostname that a guest is given when it comes from another sandbox's checkpoint.
+    pub clone_hostname: String,
+    pub kubernetes_namespace: Option<String>,
+    /// For a pod, the checkpoint that its only container starts from.
+    pub pod_checkpoint: Option<String>,
+    /// What the sandbox container's tmpfs mounts may hold together.
+    pub scratch_bytes: u64,
+}
+
+/// The parts of a sandbox on the host. Each part keeps its own invariants, and the functions of this module's
+/// siblings each combine some of the parts into one operation.
+pub(crate) struct HostResources {
+    pub(super) env: Env,
+    pub(super) spec: Rc<SandboxSpec>,
+    /// The size of the present guest. A guest that has run before keeps its size, whatever the spec says.
+    pub(super) vm_size: VmSize,
+    pub(super) host: Rc<Host>,
+    pub(super) network: Network,
+    pub(super) agent: AgentClient,
+    pub(super) agent_events: AgentEvents,
+    pub(super) snapshot: Snapshot,
+    pub(super) history: History,
+    pub(super) storage: Storage,
+    /// The destinations of the sandbox container's bind mounts, in the order in which the guest numbers their shares.
+    pub(super) bind_mounts: Vec<PathBuf>,
+    /// A sandbox with no shares has no file server, unless it is a pod.
+    pub(super) file_server: Option<FileServer>,
+    pub(super) rootfs_proxy: RootfsProxy,
+    /// Only a pod has these.
+    pub(super) port_forwards: Option<PortForwards>,
+}
+
+impl SandboxSpec {
+    pub fn checkpoint_store(&self) -> CheckpointStore {
+        CheckpointStore::new(&self.config, &self.namespace)
+    }
+
+    /// Parses a checkpoint's name. A pod can name only the checkpoints of its own Kubernetes namespace.
+    pub fn checkpoint_name(&self, text: &str) -> Result<Name> {
+        Name::within(self.kubernetes_namespace.as_deref(), text).map_err(Error::Store)
+    }
+}
+
+impl HostResources {
+    pub(super) fn devices(&self) -> DeviceMap {
+        DeviceMap::new(self.network.nic_count(), self.spec.is_pod, self.storage.disks.count())
+    }
+
+    /// Returns a client for requests whose work grows with the container's files.
+    pub(super) fn patient(&self, agent: &AgentClient) -> AgentClient {
+        agent.with_timeout(self.spec.config.timeouts.snapshot.0)
+    }
+
+    pub(super) fn set_vm_size(&mut self, containers: &mut Containers, size: VmSize) {
+        self.vm_size = size;
+        containers.living_mut().for_each(|container| container.upper.set_size(size.upper));
+        self.env.status.update(|status| status.vm_size = Some(size));
+    }
+
+    /// Sends the guest its network configuration, if there is one to send.
+    pub(super) async fn configure_guest_network(
+        &self,
+        network: Option<smolder_proto::Network>,
+    ) -> Result<()> {
+        let Some(network) = network else { return Ok(()) };
+        self.agent.execute(Kind::Network(network)).await.map_err(|error| match error {
+            Error::Guest(cause) => Error::Guest(format!("cannot set up the guest's network: {cause}")),
+            error => error,
+        })
+    }
+}

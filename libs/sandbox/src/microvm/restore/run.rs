@@ -1,0 +1,210 @@
+//! Loads the sandbox's snapshot, binds the frozen guest to the task, and lets it run.
+
+use smolder_proto::request::Kind;
+use smolder_proto::{Reattach, Request, Start, StreamBinding};
+
+use super::install::{Identity, boot_mounts};
+use crate::agent::Thaw;
+use crate::backend::Restored;
+use crate::containers::Containers;
+use crate::error::{Error, Result, VmError};
+use crate::microvm::resources::HostResources;
+use crate::microvm::{drives, gates};
+use crate::shares::FileServer;
+use crate::storage::verify_image;
+use crate::time::Timings;
+use crate::vm::Vm;
+
+/// Starts the VM. An error is recoverable as long as the containers cannot have run, and the VM is ended after any.
+pub async fn run(
+    resources: &mut HostResources,
+    containers: &Containers,
+    identity: Identity,
+    deferred: &mut Vec<Request>,
+) -> Result<Restored<Vm>, VmError> {
+    let mut timings = Timings::start();
+    let has_host_writes = match identity {
+        Identity::Fresh { .. } => false,
+        Identity::Same | Identity::Rebind(_) => check_containers(resources, containers).await?,
+    };
+    // The guest is ended again if it cannot be given the host's writes, so until then it must send no packet.
+    if has_host_writes {
+        resources.network.set_link_up(false).await?;
+    }
+    let frozen = load(resources, containers, &identity, has_host_writes, &mut timings).await;
+    // The guest may now be the only one to have those files, so it goes on even without a network.
+    if has_host_writes && let Err(error) = resources.network.set_link_up(true).await {
+        tracing::error!("{error}");
+    }
+    let vm = frozen?;
+    resources.env.status.update(|status| status.console = Some(vm.console()));
+
+    let running = match identity {
+        Identity::Fresh { reset } => create_container(resources, containers, &vm, reset).await.map(|()| None),
+        Identity::Same | Identity::Rebind(_) => {
+            resume(resources, containers, &vm, std::mem::take(deferred), &mut timings).await
+        }
+    };
+    match running {
+        Ok(late) => Ok(Restored { guest: vm, timings, late }),
+        Err(error) => {
+            vm.end().await;
+            Err(VmError::Fatal(error))
+        }
+    }
+}
+
+/// Verifies the containers' images, and returns whether the host has written files that the guest does not have.
+async fn check_containers(resources: &HostResources, containers: &Containers) -> Result<bool> {
+    let mut has_host_writes = false;
+    for (_, container) in containers.living() {
+        let disk = resources.snapshot.dir().image_disk(container.agent.container());
+        verify_image(&resources.spec.config, &disk, &container.image.disk).await?;
+        has_host_writes |= container.upper.has_host_writes()?;
+    }
+    Ok(has_host_writes)
+}
+
+/// Returns a VM whose guest is bound to the task and is still frozen.
+async fn load(
+    resources: &mut HostResources,
+    containers: &Containers,
+    identity: &Identity,
+    has_host_writes: bool,
+    timings: &mut Timings,
+) -> Result<Vm> {
+    let disks = resources.storage.disks.paths();
+    let vm = Vm::restore(&resources.snapshot, &disks, &resources.host, &resources.agent, timings).await?;
+    let bound = async {
+        // The task is about to be ended for a dead helper, and only a guest that stays suspended keeps its snapshot.
+        if !resources.host.placeholder.is_alive() || !resources.file_server.iter().all(FileServer::is_alive) {
+            return Err(Error::Guest("one of its processes was killed on the host".into()));
+        }
+        if let Identity::Rebind(request) = identity {
+            reattach(resources, request.clone()).await?;
+            timings.end_step("adopt");
+        }
+        if has_host_writes { import_host_writes(resources, containers).await } else { Ok(()) }
+    };
+    match bound.await {
+        Ok(()) => Ok(vm),
+        Err(error) => {
+            vm.end().await;
+            Err(error)
+        }
+    }
+}
+
+async fn reattach(resources: &mut HostResources, request: Reattach) -> Result<()> {
+    let keeps_network = request.keeps_network;
+    resources.agent.execute(Kind::Reattach(request)).await?;
+    if keeps_network { Ok(()) } else { rejoin_network(resources).await }
+}
+
+async fn rejoin_network(resources: &mut HostResources) -> Result<()> {
+    let network = resources.network.rejoin().await?;
+    resources.configure_guest_network(network).await
+}
+
+/// Gives the guest the files that were copied into its containers while it was suspended.
+async fn import_host_writes(resources: &mut HostResources, containers: &Containers) -> Result<()> {
+    for (_, container) in containers.living() {
+        if !container.upper.has_host_writes()? {
+            continue;
+        }
+        let is_on_disk = container.upper.size().is_on_disk;
+        if is_on_disk {
+            give_up_snapshot_for_disks(resources).await?;
+        }
+        match container.upper.import_host_writes(&container.agent).await {
+            // The disk has changed, so the guest cannot go back to its snapshot. The files wait for its next start.
+            Err(error) if is_on_disk => tracing::error!("{error}"),
+            imported => imported?,
+        }
+        // The snapshot lacks the files, so no later task may continue it.
+        resources.snapshot.invalidate()?;
+    }
+    Ok(())
+}
+
+/// Invalidates the snapshot durably, because the guest is about to write to its disks and the snapshot's memory would
+/// then no longer fit them.
+async fn give_up_snapshot_for_disks(resources: &mut HostResources) -> Result<()> {
+    if resources.storage.disks.count() > 0 {
+        resources.snapshot.invalidate()?;
+        resources.snapshot.wait_for_invalidation().await?;
+        resources.storage.disks.mark_own_volumes_used().await?;
+    }
+    Ok(())
+}
+
+/// Lets a guest that has run before go on. Returns the error of a guest that is late to answer.
+///
+/// From here the containers may run and be heard, so this task cannot go back to the snapshot. The next task still can
+/// if the guest dies before it has answered, so the snapshot is invalidated only afterwards.
+async fn resume(
+    resources: &mut HostResources,
+    containers: &Containers,
+    vm: &Vm,
+    deferred: Vec<Request>,
+    timings: &mut Timings,
+) -> Result<Option<Error>> {
+    resources.network.release_traffic().await;
+    timings.end_step("network");
+    let late = match thaw(resources, containers, deferred).await {
+        Ok(()) => None,
+        Err(error @ Error::Timeout(..)) => Some(error),
+        Err(error) => return Err(error),
+    };
+    resources.snapshot.invalidate()?;
+    timings.end_step("thaw");
+    if let Err(error) = grow_filesystems(resources, vm).await {
+        tracing::error!("{error}");
+    }
+    Ok(late)
+}
+
+async fn thaw(
+    resources: &mut HostResources,
+    containers: &Containers,
+    mut deferred: Vec<Request>,
+) -> Result<()> {
+    give_up_snapshot_for_disks(resources).await?;
+    if !resources.storage.is_reconciled() {
+        let reconciled = async {
+            resources.agent.wake(std::mem::take(&mut deferred), Thaw::Later).await?;
+            drives::reconcile(resources, containers).await
+        };
+        // A timeout is fatal here like any other error, because the guest must never run without its gates.
+        reconciled.await.map_err(|error| Error::Guest(error.to_string()))?;
+    }
+    resources.agent.wake(deferred, Thaw::Now).await
+}
+
+/// Creates the sandbox container in a template's guest. After a reset, the init process is also started.
+async fn create_container(
+    resources: &mut HostResources,
+    containers: &Containers,
+    vm: &Vm,
+    reset: Option<StreamBinding>,
+) -> Result<()> {
+    resources.agent.wake(Vec::new(), Thaw::Now).await?;
+    rejoin_network(resources).await?;
+    resources.network.release_traffic().await;
+    containers.sandbox().create_in_guest(boot_mounts(resources, containers)?).await?;
+    if !containers.is_pod() && !resources.storage.config.get().gates.is_empty() {
+        gates::apply(resources, containers).await?;
+    }
+    grow_filesystems(resources, vm).await?;
+    let Some(streams) = reset else { return Ok(()) };
+    resources.agent.execute(Kind::BindStreams(streams)).await?;
+    resources.agent.release_streams();
+    resources.rootfs_proxy.reconnect(&resources.agent);
+    resources.agent.execute(Kind::Start(Start {})).await
+}
+
+/// Has the guest use all the space that Firecracker knows its disks to have.
+pub async fn grow_filesystems(resources: &mut HostResources, vm: &Vm) -> Result<()> {
+    let agent = resources.patient(&resources.agent);
+    resources.storage.disks.grow_filesystems(&agent, vm.writable_disk_bytes()).await
+}

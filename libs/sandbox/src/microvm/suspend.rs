@@ -1,0 +1,102 @@
+//! Ends a running VM: by suspending it to a snapshot, or by discarding it for another guest.
+
+use smolder_proto::Flush;
+use smolder_proto::request::Kind;
+use smolder_vm_snapshot::files::SHARES;
+
+use super::metadata::SuspendRecord;
+use super::resources::HostResources;
+use crate::agent::GuestStats;
+use crate::containers::Containers;
+use crate::error::{Context, Result, VmError};
+use crate::id::ContainerId;
+use crate::status::METRIC_FILES;
+use crate::vm::{SnapshotContext, Vm};
+
+pub async fn suspend(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+    mut vm: Vm,
+) -> Result<(), (Vm, VmError)> {
+    containers.forget_departed_users().await;
+    match write_snapshot(resources, containers, &mut vm).await {
+        Ok(stats) => {
+            vm.end().await;
+            resources.snapshot.compact().await;
+            containers.record_stats(&resources.env.status, &ContainerId::Sandbox, stats);
+            Ok(())
+        }
+        Err(error) => {
+            if let VmError::Recoverable(_) = error {
+                release_traffic_after_snapshot(resources, &vm).await;
+            }
+            Err((vm, error))
+        }
+    }
+}
+
+async fn write_snapshot(
+    resources: &mut HostResources,
+    containers: &Containers,
+    vm: &mut Vm,
+) -> Result<GuestStats, VmError> {
+    resources.network.hold_traffic(&resources.host).await?;
+    // A pod leaves no record, because kubelet never starts a sandbox twice.
+    let record = (!containers.is_pod()).then(|| SuspendRecord::new(resources, containers));
+    let timeout = resources.spec.config.timeouts.snapshot.0;
+    let shares_state = resources.snapshot.dir().path(SHARES);
+    let encode_record = async {
+        let Some(record) = record else { return Ok(None) };
+        if let Some(server) = &mut resources.file_server {
+            server.save_state(shares_state, timeout).await?;
+        }
+        serde_json::to_vec(&record).map(Some).context("describe the snapshot")
+    };
+    let context = SnapshotContext {
+        snapshot: &mut resources.snapshot,
+        host: &resources.host,
+        agent: &resources.agent,
+        timeout,
+    };
+    vm.suspend(context, &METRIC_FILES, encode_record).await
+}
+
+/// Lets the held traffic reach a VM that runs on after a snapshot, whether or not that succeeded.
+pub async fn release_traffic_after_snapshot(resources: &mut HostResources, vm: &Vm) {
+    if vm.firecracker().misses_received_frames() {
+        resources.network.flush_rx_ring();
+    }
+    resources.network.release_traffic().await;
+}
+
+/// Ends a guest that is to be replaced, and holds its traffic for the next guest.
+pub async fn discard(resources: &mut HostResources, guest: Option<Vm>) -> Result<()> {
+    let was_running = guest.is_some();
+    let end_guest = async {
+        if let Some(vm) = guest {
+            vm.end().await;
+        }
+    };
+    // The old file server holds the locks that the next one has to take.
+    let end_file_server = async {
+        if let Some(server) = resources.file_server.take() {
+            server.end().await;
+        }
+    };
+    let hold_traffic =
+        async { if was_running { resources.network.hold_traffic(&resources.host).await } else { Ok(()) } };
+    let ((), (), held) = tokio::join!(end_guest, end_file_server, hold_traffic);
+    held
+}
+
+/// Has a running guest write its volumes out before it is ended. A suspended guest did that when it was suspended.
+pub async fn flush_volumes(resources: &HostResources) {
+    if resources.storage.disks.volumes().is_empty() {
+        return;
+    }
+    let frozen = resources.agent.freeze().await;
+    let flushed = resources.patient(&resources.agent).execute(Kind::Flush(Flush {})).await;
+    if let Err(error) = flushed.and(frozen) {
+        tracing::error!("what was not synced to the volumes may be lost: {error}");
+    }
+}

@@ -1,0 +1,240 @@
+//! The sandbox's handle on the process that serves its shares.
+//!
+//! That process lives in the container's cgroup and outlasts each VMM, so open files and locks survive a suspend.
+//! For a guest to outlast the process too, as over a reboot of the host, the process's state is saved and given to
+//! the next one.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Seek};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use smolder_fuse::gates::{Denial, Rule};
+use smolder_fuse::orders::{self, Kind};
+use smolder_proto::{SHARES, Stream};
+use smolder_store::ignore_not_found;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest, Lines, Take};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf, pipe};
+
+use super::process;
+use super::table::ShareTable;
+use crate::agent::{AgentClient, Streams};
+use crate::error::{Context, Error, Result};
+use crate::host::{Child, Host, Program};
+use crate::spec::Share;
+use crate::task::{blocking, with_timeout};
+use crate::text::printable;
+
+/// What the server sends is bounded, because its guest may have taken it over.
+const MAX_LINE_BYTES: u64 = 8192;
+const MAX_RESULT_BYTES: u64 = 8 << 20;
+
+/// The shares that a file server starts with.
+#[derive(Default)]
+pub struct ShareSet {
+    /// The sandbox container's bind mounts. They are numbered from 0 in this order, and never change.
+    pub fixed: Vec<Share>,
+    /// The shares that can be removed later, with their numbers. They are drives, or a pod container's bind mounts.
+    pub removable: Vec<(usize, Share)>,
+    /// The number in the guest of the container that uses the removable shares.
+    pub user: u32,
+}
+
+/// A file server that is ready. Dropping it kills the process.
+pub struct FileServer {
+    child: Child,
+    stderr: Stderr,
+    control: ControlClient,
+    table: ShareTable,
+    streams: Streams,
+}
+
+/// The server's stderr. The server writes an empty line when it is ready, and a message when it fails.
+struct Stderr(BufReader<Take<pipe::Receiver>>);
+
+/// The sandbox's end of the server's control socket.
+struct ControlClient {
+    requests: OwnedWriteHalf,
+    replies: Lines<BufReader<Take<OwnedReadHalf>>>,
+    last_request: u64,
+    timeout: Duration,
+}
+
+impl FileServer {
+    /// Starts a server, and waits until it is ready. With `saved_state`, it continues from what
+    /// [`Self::save_state`] stored for a server that has since ended.
+    pub async fn start(
+        shares: ShareSet,
+        saved_state: Option<File>,
+        host: &Host,
+        agent: &AgentClient,
+    ) -> Result<Self> {
+        let spawned = spawn(&shares, saved_state, host).await;
+        let (child, mut stderr, control, fuse) = spawned.context("start the file server")?;
+        let (replies, requests) = fuse.into_split();
+        let mut streams = agent.open_streams(SHARES, vec![(Stream::Stdout, Box::new(requests))]);
+        streams.feed(replies);
+
+        let line = stderr.next_line().await;
+        if line != "\n" {
+            return Err(Error::Invalid(format!("cannot share the bind mounts: {}", printable(line.trim()))));
+        }
+        let mut table = ShareTable::new(child.pid, shares.fixed.len()).context("find the file server")?;
+        for (number, share) in &shares.removable {
+            table.register(*number, share, shares.user).await.context("share its volumes")?;
+        }
+        Ok(Self { child, stderr, control: ControlClient::new(control, agent.timeout()), table, streams })
+    }
+
+    /// Has the server finish the requests that have arrived, and stores its state durably at `path`. The guest must
+    /// be frozen.
+    pub async fn save_state(&mut self, path: PathBuf, timeout: Duration) -> Result<()> {
+        let save = async {
+            // The state goes to a new file. A checkpoint may link to the last one, and a save that timed out may
+            // still write to that.
+            ignore_not_found(fs::remove_file(&path))?;
+            let file = File::create_new(&path)?;
+            // A request to release a lock that is left undelivered would leave the lock held for good.
+            self.streams.drained().await;
+            self.control.call(Kind::Save, &file).await?;
+            blocking(move || file.sync_all()).await
+        };
+        let saved = async { save.await.context("save the state of the bind mounts") };
+        with_timeout(timeout, "saving the state of the bind mounts", saved).await
+    }
+
+    /// Replaces the rules by which the server denies access to paths.
+    pub async fn set_path_rules(&mut self, rules: &[Rule]) -> Result<()> {
+        self.control.exchange(Kind::Gate, &Rule::encode(rules), "gate the bind mounts").await.map(drop)
+    }
+
+    /// Returns what the path rules have denied since the last call.
+    pub async fn take_denials(&mut self) -> Result<Vec<Denial>> {
+        Ok(Denial::decode(&self.control.exchange(Kind::Report, &[], "ask the file server").await?))
+    }
+
+    /// Offers a share to the container with the number `user`, and returns the share's number.
+    pub async fn add_share(&mut self, share: &Share, user: u32) -> Result<usize> {
+        let added =
+            async { self.table.add(share, user).await.context(format_args!("share {:?}", share.source)) };
+        with_timeout(self.control.timeout, "opening a bind mount's source", added).await
+    }
+
+    /// Removes the shares that only the container with the number `user` has been using.
+    pub async fn remove_shares_of(&mut self, user: u32) -> Result<()> {
+        self.table.release(user, None).await.context("withdraw a share")
+    }
+
+    /// Removes a drive's share, and takes from the guest the files that it has open there.
+    pub async fn revoke_share(&mut self, number: usize) -> Result<()> {
+        let path = format!("/proc/{}/root/{number}", self.child.pid);
+        let timeout = self.control.timeout;
+        let revoke = async {
+            let mount = match blocking(move || File::open(path)).await {
+                // A server that was started after the drive had been detached never had the share.
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+                opened => opened?,
+            };
+            self.table.release(0, Some(number)).await?;
+            self.control.call(Kind::Withdraw, &mount).await
+        };
+        with_timeout(timeout, "the file server's answer", async { revoke.await.context("withdraw a share") })
+            .await
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.child.is_alive()
+    }
+
+    /// Waits for the server to exit by itself, and returns a message that says how it ended.
+    pub async fn exited(&mut self) -> String {
+        let status = self.child.exited().await;
+        format!("the file server ended ({status}) {}", printable(self.stderr.next_line().await.trim()))
+    }
+
+    /// Kills the server and waits for it, which releases the locks that it holds for the guest.
+    pub async fn end(self) {
+        self.child.end().await;
+    }
+}
+
+/// Starts the process and sends it its shares. Returns it with its stderr, its control socket and its FUSE socket.
+async fn spawn(
+    shares: &ShareSet,
+    saved_state: Option<File>,
+    host: &Host,
+) -> io::Result<(Child, Stderr, UnixStream, UnixStream)> {
+    // The server's end of the FUSE socket does not block, so unread replies cannot keep it from its control socket.
+    let (fuse, child_fuse) = UnixStream::pair()?;
+    let (mut control, child_control) = UnixStream::pair()?;
+    let child_control = child_control.into_std()?;
+    child_control.set_nonblocking(false)?;
+    let (child_stderr, stderr) = pipe::pipe()?;
+    let child_fds = [child_control.into(), child_fuse.into_std()?.into(), child_stderr.into_blocking_fd()?];
+    let program = Program {
+        argv: &["/proc/self/exe", process::COMMAND].map(OsStr::new),
+        streams: child_fds.each_ref().map(OwnedFd::as_fd),
+        cgroup: &host.cleanup.cgroup,
+        has_huge_pages: false,
+    };
+    let child = host.spawn(program).await?;
+    // While these copies are open, the write below would not notice that the server has died.
+    drop(child_fds);
+    let listing = serde_json::to_vec(&(&shares.fixed, &shares.removable))?;
+    send_control(&control, Kind::Save, listing.len() as u64, saved_state.as_ref()).await?;
+    control.write_all(&listing).await?;
+    Ok((child, Stderr(BufReader::new(stderr.take(MAX_LINE_BYTES))), control, fuse))
+}
+
+async fn send_control(socket: &UnixStream, kind: Kind, number: u64, file: Option<&File>) -> io::Result<()> {
+    socket.async_io(Interest::WRITABLE, || orders::send(socket, kind, number, file)).await
+}
+
+impl Stderr {
+    async fn next_line(&mut self) -> String {
+        let mut line = String::new();
+        let _ = self.0.read_line(&mut line).await;
+        line
+    }
+}
+
+impl ControlClient {
+    fn new(socket: UnixStream, timeout: Duration) -> Self {
+        let (replies, requests) = socket.into_split();
+        Self { requests, replies: BufReader::new(replies.take(0)).lines(), last_request: 0, timeout }
+    }
+
+    /// Sends a request with `file`, and waits for its reply. If the future is dropped, the server may still carry
+    /// the request out, but before any later one.
+    async fn call(&mut self, kind: Kind, file: &File) -> io::Result<()> {
+        self.last_request += 1;
+        send_control(self.requests.as_ref(), kind, self.last_request, Some(file)).await?;
+        loop {
+            self.replies.get_mut().get_mut().set_limit(MAX_LINE_BYTES);
+            let line = self.replies.next_line().await?;
+            let line = line.ok_or_else(|| io::Error::other("the file server has ended"))?;
+            if let Some(outcome) = orders::outcome(&line, self.last_request) {
+                return outcome.map_err(|error| io::Error::other(printable(error)));
+            }
+        }
+    }
+
+    /// Sends a request with a file that holds `bytes`, and returns what the file holds afterwards.
+    async fn exchange(&mut self, kind: Kind, bytes: &[u8], action: &str) -> Result<Vec<u8>> {
+        let timeout = self.timeout;
+        let exchange = async {
+            let mut file = File::from(memfd_create(c"control", MemfdFlags::CLOEXEC)?);
+            file.write_all_at(bytes, 0)?;
+            self.call(kind, &file).await?;
+            file.rewind()?;
+            let mut result = Vec::new();
+            file.take(MAX_RESULT_BYTES).read_to_end(&mut result).map(|_| result)
+        };
+        with_timeout(timeout, "the file server's answer", async { exchange.await.context(action) }).await
+    }
+}

@@ -1,0 +1,32 @@
+//! Times and durations in the forms that clients are shown.
+
+use std::time::{Duration, Instant, SystemTime};
+
+/// How long each step of a wake took.
+pub(crate) struct Timings {
+    step_began: Instant,
+    steps: Vec<(&'static str, Duration)>,
+}
+
+impl Timings {
+    /// Begins the first step.
+    pub fn start() -> Self {
+        Self { step_began: Instant::now(), steps: Vec::new() }
+    }
+
+    /// Ends the present step under `name`, and begins the next.
+    pub fn end_step(&mut self, name: &'static str) {
+        let began = std::mem::replace(&mut self.step_began, Instant::now());
+        self.steps.push((name, self.step_began - began));
+    }
+
+    pub fn into_steps(self) -> Vec<(&'static str, Duration)> {
+        self.steps
+    }
+}
+
+/// Returns `time` in milliseconds since the Unix epoch.
+pub(crate) fn unix_millis(time: SystemTime) -> u64 {
+    let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    since_epoch.as_millis().try_into().unwrap_or(u64::MAX)
+}

@@ -1,0 +1,24 @@
+//! The devices that a guest has. They are fixed when its template boots.
+
+/// Firecracker has interrupts for 17 devices. The vsock device and the first image disk take two of them.
+const MAX_FURTHER_DEVICES: u32 = 15;
+const MAX_POD_SLOTS: u32 = 12;
+
+/// The numbers of a guest's devices, besides its vsock device and the disk of its first image.
+///
+/// The guest numbers its disks in this order: the first image, the pod slots, and the writable disks.
+#[derive(Clone, Copy)]
+pub struct DeviceMap {
+    pub nics: usize,
+    /// The read-only disks that take the images of pod containers.
+    pub pod_slots: u32,
+    /// The disks of the volumes, after the disk of the upper if the upper is on disk.
+    pub writable_disks: u32,
+}
+
+impl DeviceMap {
+    pub fn new(nics: usize, is_pod: bool, writable_disks: u32) -> Self {
+        let free = MAX_FURTHER_DEVICES.saturating_sub(nics.try_into().unwrap_or(u32::MAX));
+        Self { nics, pod_slots: if is_pod { free.min(MAX_POD_SLOTS) } else { 0 }, writable_disks }
+    }
+}

@@ -1,0 +1,335 @@
+//! A VM that has been loaded from a snapshot, and the ways in which it writes the next one.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use smolder_firecracker::models::{MemoryBackend, SnapshotLoadParams, SnapshotType, VmState};
+use smolder_firecracker::{Console, Version};
+use smolder_vm_snapshot::files::{MEMORY, STATE, image_disk_name, writable_disk_name};
+use smolder_vm_snapshot::memory::working_set;
+use tokio::net::UnixListener;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+use super::snapshot::Snapshot;
+use super::vmm::{Launch, Vmm};
+use crate::agent::{AgentClient, Connection, GuestStats, Thaw};
+use crate::error::{Context, Error, Result, VmError};
+use crate::host::Host;
+use crate::task::blocking;
+use crate::time::Timings;
+
+/// The pages that a guest touches within this time after a restore are its working set. They are read ahead when
+/// the guest is next restored.
+const WORKING_SET_WINDOW: Duration = Duration::from_secs(2);
+
+/// A running Firecracker VM. Dropping it kills the VMM.
+pub struct Vm {
+    vmm: Vmm,
+    firecracker: Version,
+    writable_disk_bytes: Vec<u64>,
+    dirty_pages: DirtyPages,
+    working_set: WorkingSetRecorder,
+}
+
+/// What is known about the pages that differ from the snapshot's memory file and its layers.
+#[derive(Clone, Copy, PartialEq)]
+enum DirtyPages {
+    /// Firecracker's record has all of them.
+    Tracked,
+    /// Some are only in the diff file that an unfinished snapshot has left, so the next snapshot must add to that.
+    PartlyInDiffFile,
+    /// They are not known, so the next snapshot must write every page.
+    Unknown,
+}
+
+/// What a VM needs in order to write a snapshot.
+pub struct SnapshotContext<'a> {
+    pub snapshot: &'a mut Snapshot,
+    pub host: &'a Host,
+    pub agent: &'a AgentClient,
+    /// How long Firecracker may take to write the snapshot.
+    pub timeout: Duration,
+}
+
+struct WorkingSetRecorder {
+    task: JoinSet<io::Result<Vec<Range<u64>>>>,
+    record_now: Arc<Notify>,
+}
+
+impl WorkingSetRecorder {
+    fn start(vmm_pid: u32, memory: PathBuf) -> Self {
+        let record_now = Arc::new(Notify::new());
+        let notified = Arc::clone(&record_now);
+        let mut task = JoinSet::new();
+        task.spawn(async move {
+            let _ = tokio::time::timeout(WORKING_SET_WINDOW, notified.notified()).await;
+            blocking(move || working_set::record(vmm_pid, &File::open(memory)?)).await
+        });
+        Self { task, record_now }
+    }
+
+    /// Returns the working set, which is recorded now if its time window has not passed yet.
+    fn take(&mut self) -> impl Future<Output = Option<Vec<Range<u64>>>> + use<> {
+        self.record_now.notify_one();
+        let mut task = std::mem::take(&mut self.task);
+        async move { task.join_next().await?.ok()?.ok() }
+    }
+}
+
+impl Vm {
+    /// Starts a VMM in `host`'s jail and loads `snapshot` into it, with `writable_disks` as its writable disks.
+    ///
+    /// The guest is connected to `agent` when this returns. Its containers stay frozen until a Wake request.
+    pub async fn restore(
+        snapshot: &Snapshot,
+        writable_disks: &[PathBuf],
+        host: &Host,
+        agent: &AgentClient,
+        timings: &mut Timings,
+    ) -> Result<Self> {
+        snapshot.prepare_load().await?;
+        let dir = snapshot.dir();
+        let manifest = dir.check_page_map().and_then(|()| dir.manifest()).context("read the snapshot")?;
+        timings.end_step("prepare");
+
+        let memory = dir.memory_path();
+        let mut files = vec![(dir.path(STATE), STATE.into()), (memory.clone(), MEMORY.into())];
+        files.extend((0..=manifest.pod_slots).map(|slot| (dir.image_disk(slot), image_disk_name(slot))));
+        files
+            .extend((0..).zip(writable_disks).map(|(index, disk)| (disk.clone(), writable_disk_name(index))));
+        let writable_disk_bytes =
+            grant_disks(writable_disks, host.uid).context("give Firecracker its disks")?;
+        let launch = Launch {
+            host,
+            cgroup: &host.cleanup.cgroup,
+            programs: dir,
+            files: &files,
+            will_boot: false,
+            api_timeout: agent.timeout(),
+        };
+        let mut vmm = Vmm::launch(launch).await?;
+        timings.end_step("spawn");
+
+        match load_snapshot(&mut vmm, manifest.firecracker, agent.timeout(), timings).await {
+            Ok(connection) => agent.attach(connection),
+            Err(error) => {
+                let error = vmm.end_after(error).await;
+                // Firecracker notices a damaged snapshot, but does not say which file is damaged.
+                dir.check_state().context("use the snapshot")?;
+                return Err(error);
+            }
+        }
+        timings.end_step("connect");
+
+        Ok(Self {
+            working_set: WorkingSetRecorder::start(vmm.pid(), memory),
+            vmm,
+            firecracker: manifest.firecracker,
+            writable_disk_bytes,
+            dirty_pages: DirtyPages::Tracked,
+        })
+    }
+
+    pub fn firecracker(&self) -> Version {
+        self.firecracker
+    }
+
+    /// Returns the sizes that the writable disks had when Firecracker opened them.
+    pub fn writable_disk_bytes(&self) -> &[u64] {
+        &self.writable_disk_bytes
+    }
+
+    pub fn console(&self) -> Console {
+        self.vmm.console()
+    }
+
+    /// Puts an image's disk in a pod slot that the guest is not using, and returns the disk's size.
+    pub async fn insert_image(&mut self, snapshot: &Snapshot, slot: u32, disk: &Path) -> Result<u64> {
+        let name = image_disk_name(slot);
+        let link = || -> io::Result<u64> {
+            let path = snapshot.dir().set_image_disk(slot, disk)?;
+            self.vmm.replace_file(&path, &name)?;
+            Ok(path.metadata()?.len())
+        };
+        let bytes = link().context("give the guest the image")?;
+        self.vmm.api().reopen_drive(&name).await?;
+        Ok(bytes)
+    }
+
+    pub fn set_oom_score_adj(&self, score: i32) -> Result<()> {
+        let path = format!("/proc/{}/oom_score_adj", self.vmm.pid());
+        std::fs::write(path, score.to_string()).context("set Firecracker's OOM score")
+    }
+
+    /// Waits for Firecracker to exit by itself, and returns a message that says how it ended.
+    pub async fn exited(&mut self) -> String {
+        format!("Firecracker {}", self.vmm.exited().await)
+    }
+
+    /// Stops the guest at once. [`Self::end`] waits for the VMM to be gone.
+    pub fn kill(&self) {
+        self.vmm.kill();
+    }
+
+    /// Kills the VMM, waits for it, and removes its jail.
+    pub async fn end(self) {
+        self.vmm.end().await;
+    }
+
+    /// Freezes the guest and writes a durable snapshot. The VM is left paused, for the caller to end.
+    ///
+    /// `record` runs once the guest is frozen. It returns the suspend record, with which a later task can continue
+    /// the guest, or `None` if no later task will. Returns the guest's last figures, with `cgroup_files`.
+    pub async fn suspend(
+        &mut self,
+        mut context: SnapshotContext<'_>,
+        cgroup_files: &[&str],
+        record: impl Future<Output = Result<Option<Vec<u8>>>>,
+    ) -> Result<GuestStats, VmError> {
+        self.prepare_outputs(&mut context).await?;
+        let (stats, listener) = self.freeze_and_pause(context.agent, cgroup_files).await?;
+        let Err(error) = self.write_and_commit(&mut context, record).await else { return Ok(stats) };
+        if let Err(fault) = self.resume(&listener, context.agent).await {
+            return Err(VmError::Fatal(Error::Vmm(format!("{error}; then {fault}"))));
+        }
+        Err(self.thaw_after(context.agent, error))
+    }
+
+    /// Adds a layer to the snapshot and lets the guest run on. `while_paused` runs while the VM is paused.
+    /// Returns for how long the containers were stopped.
+    pub async fn checkpoint(
+        &mut self,
+        mut context: SnapshotContext<'_>,
+        while_paused: impl Future<Output = Result<()>>,
+    ) -> Result<Duration, VmError> {
+        self.prepare_outputs(&mut context).await?;
+        let stopped_at = Instant::now();
+        let (_, listener) = self.freeze_and_pause(context.agent, &[]).await?;
+        let (written, other_work) = tokio::join!(self.write_snapshot(&context), while_paused);
+        self.resume(&listener, context.agent).await.map_err(VmError::Fatal)?;
+        drop(listener);
+        let thawed = context.agent.wake(Vec::new(), Thaw::Now).await;
+        let stopped_for = stopped_at.elapsed();
+        self.vmm.unlink_outputs();
+        written.and(other_work).and(thawed)?;
+        context.snapshot.push_layer()?;
+        self.dirty_pages = DirtyPages::Tracked;
+        Ok(stopped_for)
+    }
+
+    /// Writes a snapshot of a guest that has not thawed since it was restored. The caller ends the VM next.
+    pub async fn snapshot_frozen(&mut self, mut context: SnapshotContext<'_>) -> Result<()> {
+        self.prepare_outputs(&mut context).await?;
+        self.vmm.api().set_state(VmState::Paused).await?;
+        self.write_snapshot(&context).await
+    }
+
+    async fn prepare_outputs(&mut self, context: &mut SnapshotContext<'_>) -> Result<()> {
+        if !context.snapshot.prepare_write().await? {
+            self.dirty_pages = DirtyPages::Unknown;
+        }
+        let dir = context.snapshot.dir();
+        let keeps_diff = self.dirty_pages == DirtyPages::PartlyInDiffFile;
+        dir.create_outputs(context.host.uid, keeps_diff).context("begin the snapshot")?;
+        self.vmm.link_outputs(dir).inspect_err(|_| self.vmm.unlink_outputs())
+    }
+
+    /// Freezes the containers, quiesces the link and pauses the vCPUs. Returns the guest's figures, and the listener
+    /// to which the agent connects if the VM is resumed.
+    async fn freeze_and_pause(
+        &mut self,
+        agent: &AgentClient,
+        cgroup_files: &[&str],
+    ) -> Result<(GuestStats, UnixListener), VmError> {
+        let quiesced = async {
+            agent.freeze().await?;
+            // The port opens only now, because a running container could connect in the agent's place.
+            let listener = self.vmm.listen_for_agent()?;
+            Ok((agent.quiesce(cgroup_files).await?, listener))
+        };
+        let quiesced = quiesced.await.map_err(|error| self.thaw_after(agent, error))?;
+        self.vmm.api().set_state(VmState::Paused).await.map_err(|error| VmError::Fatal(error.into()))?;
+        Ok(quiesced)
+    }
+
+    async fn write_and_commit(
+        &mut self,
+        context: &mut SnapshotContext<'_>,
+        record: impl Future<Output = Result<Option<Vec<u8>>>>,
+    ) -> Result<()> {
+        let dir = context.snapshot.dir().clone();
+        let stage_record = async {
+            let Some(record) = record.await? else { return Ok(false) };
+            let dir = dir.clone();
+            blocking(move || dir.stage_suspend_record(&record)).await.context("store the snapshot")?;
+            Ok(true)
+        };
+        let working_set = self.working_set.take();
+        let (written, has_record, working_set) =
+            tokio::join!(self.write_snapshot(context), stage_record, working_set);
+        if let Some(working_set) = working_set {
+            context.snapshot.set_working_set(working_set);
+        }
+        let has_record = written.and(has_record)?;
+        let commit = move || {
+            dir.check_free_space()?;
+            if has_record { dir.commit_suspend_record() } else { Ok(()) }
+        };
+        blocking(commit).await.context("store the snapshot")
+    }
+
+    async fn write_snapshot(&mut self, context: &SnapshotContext<'_>) -> Result<()> {
+        let before = std::mem::replace(&mut self.dirty_pages, DirtyPages::Unknown);
+        let kind = if before == DirtyPages::Unknown { SnapshotType::Full } else { SnapshotType::Diff };
+        let written = self.vmm.create_snapshot(kind, context.timeout).await;
+        match &written {
+            Ok(()) => self.dirty_pages = DirtyPages::PartlyInDiffFile,
+            Err(error) if error.kept_dirty_pages() => self.dirty_pages = before,
+            Err(_) => {}
+        }
+        if self.dirty_pages != DirtyPages::PartlyInDiffFile {
+            let _ = context.snapshot.dir().discard_diff();
+        }
+        Ok(written?)
+    }
+
+    /// Resumes the vCPUs and accepts the agent's new connection. Even a failed snapshot resets the old connection.
+    async fn resume(&mut self, listener: &UnixListener, agent: &AgentClient) -> Result<()> {
+        self.vmm.api().set_state(VmState::Resumed).await?;
+        agent.attach(self.vmm.accept_agent(listener, agent.timeout()).await?);
+        Ok(())
+    }
+
+    /// Lets the containers run again after `cause` has prevented a snapshot.
+    fn thaw_after(&self, agent: &AgentClient, cause: Error) -> VmError {
+        self.vmm.unlink_outputs();
+        agent.thaw().map_or_else(VmError::Fatal, |()| VmError::Recoverable(cause))
+    }
+}
+
+/// Lets `uid` write to the disks, and returns their sizes.
+fn grant_disks(disks: &[PathBuf], uid: u32) -> io::Result<Vec<u64>> {
+    let grant = |disk: &PathBuf| {
+        chown(disk, Some(uid), None)?;
+        Ok(disk.metadata()?.len())
+    };
+    disks.iter().map(grant).collect()
+}
+
+async fn load_snapshot(
+    vmm: &mut Vmm,
+    version: Version,
+    timeout: Duration,
+    timings: &mut Timings,
+) -> Result<Connection> {
+    let listener = vmm.listen_for_agent()?;
+    vmm.api().load_snapshot(SnapshotLoadParams::new(version, STATE, MemoryBackend::File(MEMORY))).await?;
+    timings.end_step("load");
+    vmm.accept_agent(&listener, timeout).await
+}

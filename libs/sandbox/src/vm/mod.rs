@@ -1,0 +1,13 @@
+//! A sandbox's Firecracker VM, and the snapshot that it starts from and is suspended to.
+//!
+//! Only a template is ever booted. Every other VM is loaded from a [`Snapshot`].
+
+mod devices;
+mod machine;
+mod snapshot;
+pub(crate) mod template;
+mod vmm;
+
+pub(crate) use self::devices::DeviceMap;
+pub(crate) use self::machine::{SnapshotContext, Vm};
+pub(crate) use self::snapshot::{Progress, Snapshot};

@@ -1,0 +1,255 @@
+//! A sandbox's VM snapshot, and the work on it that is done in the background.
+//!
+//! After a suspend, a thread *compacts* the snapshot: it merges the diff file into the memory file, punches out the
+//! pages that the guest had freed, syncs, and drops the files from the page cache. A wake that comes meanwhile waits
+//! only for the merge. After a checkpoint, a thread merges the checkpoint while the guest runs on.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::fs::{Advice, fadvise};
+use smolder_sparse::unshared_bytes;
+use smolder_store::layout::snapshot::SUSPEND_RECORD;
+use smolder_vm_snapshot::files::STATE;
+use smolder_vm_snapshot::memory::working_set;
+use smolder_vm_snapshot::{Checkpoint, SnapshotDir};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+
+use crate::error::{Context, Result};
+use crate::task::blocking;
+
+/// The files of one VM snapshot, with the state of the background work on them.
+pub struct Snapshot {
+    dir: SnapshotDir,
+    /// The ranges of its memory that the guest touched just after it was last restored.
+    working_set: Arc<[Range<u64>]>,
+    progress: watch::Sender<Progress>,
+    /// Something is waiting for the compaction, which therefore skips its optional steps.
+    is_awaited: Arc<AtomicBool>,
+    invalidation: Option<JoinHandle<io::Result<()>>>,
+}
+
+/// How far the background work on a snapshot has got.
+#[derive(Clone)]
+pub enum Progress {
+    /// The snapshot has no memory file of its own. It shares that of a template or a checkpoint.
+    Shared,
+    /// The diff file is being merged, so the snapshot cannot be loaded yet.
+    Merging,
+    /// The snapshot can be loaded, but its files are still being worked on.
+    Syncing,
+    /// The work is done, and the snapshot takes this much disk space that it shares with no other file.
+    Compacted {
+        bytes: u64,
+    },
+    Failed(String),
+}
+
+fn compact(
+    dir: &SnapshotDir,
+    progress: &watch::Sender<Progress>,
+    is_awaited: impl Fn() -> bool,
+) -> io::Result<Progress> {
+    if dir.is_unchanged() {
+        return Ok(Progress::Shared);
+    }
+    let memory = dir.merge()?;
+    memory.punch_free_pages(&is_awaited)?;
+    progress.send_replace(Progress::Syncing);
+    dir.commit_merge(&memory)?;
+    let mut bytes = dir.path(STATE).metadata()?.len();
+    for file in [&memory.pages, &memory.checksums] {
+        bytes += unshared_bytes(file)?;
+        if !is_awaited() {
+            fadvise(file, 0, None, Advice::DontNeed)?;
+        }
+    }
+    Ok(Progress::Compacted { bytes })
+}
+
+/// Merges `checkpoint` if that is worth its cost, and then makes `dir` share the result in place of its layers.
+fn merge_and_rebase(dir: &SnapshotDir, checkpoint: &Checkpoint) -> io::Result<()> {
+    let merge = || -> io::Result<bool> {
+        let is_worth_merging = dir.is_worth_merging()?;
+        if is_worth_merging {
+            checkpoint.make_loadable()?;
+        }
+        Ok(is_worth_merging)
+    };
+    match merge() {
+        Ok(true) => return dir.rebase(&checkpoint.files),
+        Ok(false) => {}
+        // The checkpoint is complete without the merge, which is tried again when the checkpoint is first used.
+        Err(error) => tracing::warn!("cannot merge the checkpoint yet: {error}"),
+    }
+    Ok(())
+}
+
+impl Snapshot {
+    pub fn new(path: PathBuf) -> Self {
+        Self {
+            dir: SnapshotDir(path),
+            working_set: Arc::default(),
+            progress: watch::Sender::new(Progress::Shared),
+            is_awaited: Arc::default(),
+            invalidation: None,
+        }
+    }
+
+    pub fn dir(&self) -> &SnapshotDir {
+        &self.dir
+    }
+
+    pub fn progress(&self) -> watch::Receiver<Progress> {
+        self.progress.subscribe()
+    }
+
+    pub(super) fn set_working_set(&mut self, ranges: Vec<Range<u64>>) {
+        self.working_set = ranges.into();
+    }
+
+    /// Begins to compact the snapshot in the background. No VMM may be using the snapshot.
+    pub async fn compact(&self) {
+        self.wait_until_idle().await;
+        self.spawn_compaction(false);
+    }
+
+    /// Waits for the background work to end, and returns whether it has left the memory file valid.
+    pub async fn wait_until_idle(&self) -> bool {
+        self.is_awaited.store(true, Ordering::Relaxed);
+        let progress = self.wait_for(|progress| !matches!(progress, Progress::Merging | Progress::Syncing));
+        !matches!(progress.await, Progress::Failed(_))
+    }
+
+    /// Waits until the snapshot can be loaded, and begins to read the guest's working set into the page cache.
+    pub(super) async fn prepare_load(&self) -> Result<()> {
+        self.wait_until_loadable().await?;
+        if !self.working_set.is_empty() {
+            let memory = self.dir.memory_path();
+            let ranges = Arc::clone(&self.working_set);
+            tokio::task::spawn_blocking(move || working_set::read_ahead(&File::open(memory)?, &ranges));
+        }
+        Ok(())
+    }
+
+    /// Waits until a new snapshot can be written, and returns whether a diff snapshot is enough.
+    pub(super) async fn prepare_write(&mut self) -> Result<bool> {
+        // Without this wait, a power cut could leave the last suspend record beside half of the next snapshot.
+        self.wait_for_invalidation().await?;
+        Ok(self.wait_until_idle().await && self.dir.has_exact_holes().context("begin the snapshot")?)
+    }
+
+    /// Checks every page against its checksum. This is for a snapshot that another process has left or written to.
+    pub async fn verify(&self) -> Result<()> {
+        let dir = self.dir.clone();
+        let verified = blocking(move || {
+            dir.manifest()?.check_host()?;
+            unshared_bytes(&dir.verify()?.pages)
+        });
+        let bytes = verified.await.context(format_args!("use the snapshot in {}", self.dir.0.display()))?;
+        self.progress.send_replace(Progress::Compacted { bytes });
+        Ok(())
+    }
+
+    /// Replaces the snapshot with links to a loadable checkpoint. No VMM may be using the snapshot.
+    pub async fn link_from(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.discard().await?;
+        self.dir.link_from(&checkpoint.files).context("link to the checkpoint")
+    }
+
+    /// Gives the snapshot up durably, so that another can be linked in its place.
+    pub async fn discard(&mut self) -> Result<()> {
+        if self.dir.path(SUSPEND_RECORD).exists() {
+            self.invalidate()?;
+            self.wait_for_invalidation().await?;
+        }
+        self.wait_until_idle().await;
+        self.progress.send_replace(Progress::Shared);
+        Ok(())
+    }
+
+    /// Turns the diff file of a guest that runs on into a layer.
+    pub(super) fn push_layer(&self) -> Result<()> {
+        self.dir.push_layer().context("store the checkpoint")?;
+        self.progress.send_replace(Progress::Shared);
+        Ok(())
+    }
+
+    /// Makes a suspended guest's memory file read-only for good, so that a checkpoint can link to it.
+    pub async fn share_as_base(&self) -> Result<()> {
+        self.wait_until_loadable().await?;
+        if let Progress::Failed(cause) =
+            self.wait_for(|progress| !matches!(progress, Progress::Syncing)).await
+        {
+            return Err(io::Error::other(cause)).context("finish the snapshot");
+        }
+        self.progress.send_replace(Progress::Shared);
+        self.dir.share_as_base().context("store the checkpoint")
+    }
+
+    /// In the background, merges a checkpoint that was just made from this snapshot, and then shares the
+    /// checkpoint's memory in place of this snapshot's layers.
+    pub fn rebase_on(&self, checkpoint: Checkpoint) {
+        self.progress.send_replace(Progress::Syncing);
+        let dir = self.dir.clone();
+        let progress = self.progress.clone();
+        tokio::task::spawn_blocking(move || {
+            let rebased = merge_and_rebase(&dir, &checkpoint);
+            drop(checkpoint);
+            progress.send_replace(
+                rebased.map_or_else(|error| Progress::Failed(error.to_string()), |()| Progress::Shared),
+            );
+        });
+    }
+
+    /// Removes the suspend record, so that no later task continues this snapshot. The guest is about to run on, or
+    /// has been killed. The removal becomes durable in the background.
+    pub fn invalidate(&mut self) -> Result<()> {
+        self.dir.invalidate().context("mark the snapshot as used")?;
+        let dir = self.dir.clone();
+        self.invalidation = Some(tokio::task::spawn_blocking(move || dir.sync_dir()));
+        Ok(())
+    }
+
+    /// Waits until the last [`Self::invalidate`] is durable.
+    pub async fn wait_for_invalidation(&mut self) -> Result<()> {
+        let Some(invalidation) = self.invalidation.take() else { return Ok(()) };
+        invalidation.await.expect("a panic aborts the process").context("mark the last snapshot as used")
+    }
+
+    async fn wait_until_loadable(&self) -> Result<()> {
+        self.is_awaited.store(true, Ordering::Relaxed);
+        if matches!(*self.progress.borrow(), Progress::Failed(_)) {
+            self.spawn_compaction(true);
+        }
+        match self.wait_for(|progress| !matches!(progress, Progress::Merging)).await {
+            Progress::Failed(cause) => Err(io::Error::other(cause)).context("finish the snapshot"),
+            Progress::Compacted { .. } | Progress::Shared if !self.dir.is_verified() => self.verify().await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn wait_for(&self, is_reached: impl FnMut(&Progress) -> bool) -> Progress {
+        self.progress().wait_for(is_reached).await.expect("`self` holds the sender").clone()
+    }
+
+    fn spawn_compaction(&self, is_awaited: bool) {
+        self.is_awaited.store(is_awaited, Ordering::Relaxed);
+        self.progress.send_replace(Progress::Merging);
+        let dir = self.dir.clone();
+        let progress = self.progress.clone();
+        let is_awaited = Arc::clone(&self.is_awaited);
+        tokio::task::spawn_blocking(move || {
+            let compacted = compact(&dir, &progress, || is_awaited.load(Ordering::Relaxed));
+            progress.send_replace(compacted.unwrap_or_else(|error| {
+                tracing::error!("cannot finish the snapshot: {error}");
+                Progress::Failed(error.to_string())
+            }));
+        });
+    }
+}

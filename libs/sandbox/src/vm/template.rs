@@ -1,0 +1,254 @@
+//! Templates: snapshots of guests that have just booted, from which sandboxes start.
+//!
+//! The templates are a cache in `templates/SETUP-NICS-SLOTS-DISKS-CPUSxMEMORY`. SETUP is a digest of the kernel, the
+//! guest agent, Firecracker and this boot of the host, so a change to any of them leads to new templates. A sandbox
+//! links to its template's files, and is therefore unharmed when the template is removed. One lock covers building
+//! and removing templates, and using one takes no lock.
+//!
+//! If templates are not shared, each is built in its sandbox's directory and removed once it has been linked.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::Path;
+use std::time::SystemTime;
+
+use sha2::{Digest, Sha256};
+use smolder_config::{Config, Paths, Timeouts, VmSize};
+use smolder_firecracker::models::{
+    BootSource, Drive, MachineConfiguration, NetworkInterface, SnapshotType, VmState, Vsock,
+};
+use smolder_firecracker::{Api, ApiError, Jail};
+use smolder_store::{disk, ignore_not_found};
+use smolder_vm_snapshot::files::{DIFF, image_disk_name, writable_disk_name};
+use smolder_vm_snapshot::memory::PageMap;
+use smolder_vm_snapshot::{Manifest, SnapshotDir};
+
+use super::devices::DeviceMap;
+use super::vmm::{Launch, Vmm};
+use crate::activity::Activity;
+use crate::agent::AgentClient;
+use crate::error::{Context, Result};
+use crate::host::{Host, TEMPORARY_SNAPSHOT, create_dir_under, create_private_dir, remove_tree};
+use crate::network::tap_name;
+use crate::task::blocking;
+
+/// The guest kernel's command line.
+///
+/// - `panic` and `reboot` make a guest that cannot go on end its Firecracker process.
+/// - `nowatchdog` and `rcu_cpu_stall_suppress` keep the kernel from taking a pause for a lockup, and save an idle
+///   guest the timer that would look for one.
+/// - `transparent_hugepage` keeps one touched byte from adding 2 MiB to the snapshot.
+/// - `init_on_alloc` keeps a page's earlier contents out of a baked checkpoint.
+/// - `i8042`, `pci`, `swiotlb` and `notests` skip probing and set-up that the guest has no use for.
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=k nowatchdog \
+    rcupdate.rcu_cpu_stall_suppress=1 rcupdate.rcu_expedited=1 transparent_hugepage=madvise cgroup_no_v1=all \
+    init_on_alloc=1 audit=0 i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
+    pci=off swiotlb=noforce cryptomgr.notests";
+
+/// The size of the empty disks that a template boots with. No image is larger. A restored guest still believes in
+/// this size and reads only what its image has, so the real disk takes the placeholder's place with no resize.
+const PLACEHOLDER_BYTES: u64 = disk::MAX_BYTES;
+const READ_ONLY_PLACEHOLDER: &str = "placeholder";
+const WRITABLE_PLACEHOLDER: &str = "writable";
+const KERNEL: &str = "vmlinux";
+const INITRAMFS: &str = "initramfs";
+
+/// Links the template for this size and these devices into the sandbox's directory, with `image_disk` as its first
+/// disk. The template is built first if it does not exist or is damaged.
+pub async fn link(
+    config: &Config,
+    size: &VmSize,
+    devices: DeviceMap,
+    image_disk: &Path,
+    host: &Host,
+) -> Result<()> {
+    let setup = setup_digest(&config.paths)?;
+    let snapshot = SnapshotDir(host.cleanup.dir.clone());
+    if !config.share_templates {
+        let template = host.cleanup.dir.join("template");
+        build(config, size, devices, host, &template).await?;
+        let linked = link_files(&template, &snapshot, image_disk).context("use the guest that has booted");
+        return linked.and(remove_tree(&template));
+    }
+
+    let DeviceMap { nics, pod_slots, writable_disks } = devices;
+    let templates = config.root.join("templates");
+    let template = templates
+        .join(format!("{setup}-{nics}-{pod_slots}-{writable_disks}-{}x{}", size.cpus, size.memory_mib));
+    let link_if_valid = || {
+        link_files(&template, &snapshot, image_disk).and_then(|()| snapshot.check_state()).is_ok()
+            && snapshot.is_verified()
+    };
+    if link_if_valid() {
+        return Ok(());
+    }
+    create_private_dir(&templates)?;
+    let lock = File::open(&templates).context("open the templates")?;
+    let _lock = blocking(move || lock.lock().map(|()| lock)).await.context("lock the templates")?;
+    // Another sandbox may have built the template while this one waited for the lock.
+    if link_if_valid() {
+        return Ok(());
+    }
+    evict(&templates, &setup, config.limits.templates.into())?;
+    build(config, size, devices, host, &template).await?;
+    link_files(&template, &snapshot, image_disk)
+        .context(format_args!("use the template {}", template.display()))
+}
+
+fn link_files(template: &Path, snapshot: &SnapshotDir, image_disk: &Path) -> io::Result<()> {
+    // A template's modification time records its last use, for `evict`.
+    let _ = File::open(template).and_then(|template| template.set_modified(SystemTime::now()));
+    snapshot.link_from(&SnapshotDir(template.into()))?;
+    snapshot.set_image_disk(0, image_disk).map(drop)
+}
+
+fn setup_digest(paths: &Paths) -> Result<String> {
+    let boot_id = fs::read("/proc/sys/kernel/random/boot_id").context("read the host's boot ID")?;
+    let mut hash = Sha256::new_with_prefix(boot_id)
+        .chain_update(KERNEL_ARGUMENTS)
+        .chain_update(env!("CARGO_PKG_VERSION"));
+    for path in [&paths.firecracker, &paths.jailer, &paths.kernel, &paths.initramfs] {
+        let file =
+            fs::metadata(path).context(format_args!("find {} (run `smolder doctor`)", path.display()))?;
+        hash.update(format!(" {} {} {}.{}", file.ino(), file.len(), file.mtime(), file.mtime_nsec()));
+    }
+    Ok(hex::encode(&hash.finalize()[..8]))
+}
+
+/// Removes the templates of other setups, and then the least recently used ones until one more fits under `limit`.
+fn evict(templates: &Path, setup: &str, limit: usize) -> Result<()> {
+    let describe = |entry: fs::DirEntry| {
+        let is_current = entry.file_name().to_string_lossy().starts_with(setup);
+        Ok((is_current, entry.metadata()?.modified()?, entry.path()))
+    };
+    let list = || -> io::Result<Vec<_>> { fs::read_dir(templates)?.map(|entry| describe(entry?)).collect() };
+    let mut all = list().context("list the templates")?;
+    all.sort_unstable_by(|a, b| b.cmp(a));
+    let kept = all.iter().take_while(|(is_current, ..)| *is_current).count().min(limit - 1);
+    all[kept..].iter().try_for_each(|(.., path)| remove_tree(path))
+}
+
+/// Boots a guest and stores its snapshot at `template`. The work is done in the sandbox's directory, so that
+/// whatever a crash leaves is cleaned up with the sandbox.
+async fn build(
+    config: &Config,
+    size: &VmSize,
+    devices: DeviceMap,
+    host: &Host,
+    template: &Path,
+) -> Result<()> {
+    let temporary = SnapshotDir(host.cleanup.dir.join(TEMPORARY_SNAPSHOT));
+    let boot_dir = host.cleanup.dir.join("boot");
+    create_dir_under(&host.cleanup.dir, TEMPORARY_SNAPSHOT)?;
+    let prepare = {
+        let paths = config.paths.clone();
+        let temporary = temporary.clone();
+        let boot_dir = boot_dir.clone();
+        let size = *size;
+        let uid = host.uid;
+        move || -> Result<Manifest> {
+            let disks = [devices.pod_slots, devices.writable_disks];
+            let manifest = Manifest::new(&paths.firecracker, &size, devices.nics, disks)
+                .context("begin the template")?;
+            copy_boot_files(&paths, &temporary, &boot_dir, uid)
+                .context("copy Firecracker and the guest's kernel")?;
+            temporary.create_outputs(uid, false).context("begin the template")?;
+            Ok(manifest)
+        }
+    };
+    let manifest = blocking(prepare).await?;
+
+    let mut files = Vec::from([KERNEL, INITRAMFS].map(|name| (boot_dir.join(name), name.to_owned())));
+    for slot in 0..=devices.pod_slots {
+        files.push((boot_dir.join(READ_ONLY_PLACEHOLDER), image_disk_name(slot)));
+    }
+    for index in 0..devices.writable_disks {
+        files.push((boot_dir.join(WRITABLE_PLACEHOLDER), writable_disk_name(index)));
+    }
+    let launch = Launch {
+        host,
+        cgroup: host.cleanup.create_template_cgroup().await?,
+        programs: &temporary,
+        files: &files,
+        will_boot: true,
+        api_timeout: config.timeouts.boot.0,
+    };
+    let mut vmm = Vmm::launch(launch).await?;
+    let memory_info = match boot_and_snapshot(&mut vmm, size, devices, &temporary, &config.timeouts).await {
+        Ok(memory_info) => memory_info,
+        Err(error) => return Err(vmm.end_after(error).await),
+    };
+    vmm.end().await;
+    host.cleanup.remove_template_cgroup()?;
+
+    let template = template.to_owned();
+    let publish = move || {
+        let page_map = PageMap::from_vmcoreinfo(&File::open(temporary.path(DIFF))?, &memory_info);
+        let page_map =
+            page_map.inspect_err(|cause| tracing::warn!("snapshots will hold freed pages: {cause}"));
+        temporary.init_base(&manifest, page_map.unwrap_or_default())?;
+        ignore_not_found(fs::remove_dir_all(&template))?;
+        fs::rename(&temporary.0, template)?;
+        fs::remove_dir_all(boot_dir)
+    };
+    blocking(publish).await.context("store the template")
+}
+
+/// Copies what a boot needs. A jail takes only hard links, and the originals may be on another filesystem.
+fn copy_boot_files(paths: &Paths, snapshot: &SnapshotDir, boot_dir: &Path, uid: u32) -> io::Result<()> {
+    fs::create_dir(boot_dir)?;
+    File::create(boot_dir.join(READ_ONLY_PLACEHOLDER))?.set_len(PLACEHOLDER_BYTES)?;
+    fchown(disk::create(&boot_dir.join(WRITABLE_PLACEHOLDER), PLACEHOLDER_BYTES)?, Some(uid), None)?;
+    fs::copy(&paths.kernel, boot_dir.join(KERNEL))?;
+    fs::copy(&paths.initramfs, boot_dir.join(INITRAMFS))?;
+    for name in [READ_ONLY_PLACEHOLDER, KERNEL, INITRAMFS] {
+        fs::set_permissions(boot_dir.join(name), Permissions::from_mode(0o444))?;
+    }
+    snapshot.copy_programs(paths)
+}
+
+/// Returns the files in which the guest kernel describes its memory.
+async fn boot_and_snapshot(
+    vmm: &mut Vmm,
+    size: &VmSize,
+    devices: DeviceMap,
+    snapshot: &SnapshotDir,
+    timeouts: &Timeouts,
+) -> Result<BTreeMap<String, String>> {
+    let (agent, _events) = AgentClient::new(timeouts.guest.0, Activity::default());
+    let listener = vmm.listen_for_agent()?;
+    configure_and_start(vmm.api(), size, devices).await?;
+    agent.attach(vmm.accept_agent(&listener, timeouts.boot.0).await?);
+    let memory_info = agent.probe_memory().await?;
+    agent.quiesce(&[]).await?;
+    vmm.link_outputs(snapshot)?;
+    vmm.api().set_state(VmState::Paused).await?;
+    // The pages that the boot has not touched are zeros, so a diff snapshot holds all of the memory.
+    vmm.create_snapshot(SnapshotType::Diff, timeouts.snapshot.0).await?;
+    Ok(memory_info)
+}
+
+async fn configure_and_start(api: &mut Api, size: &VmSize, devices: DeviceMap) -> Result<(), ApiError> {
+    for name in (0..=devices.pod_slots).map(image_disk_name) {
+        api.put_drive(Drive::read_only(&name)).await?;
+    }
+    for name in (0..devices.writable_disks).map(writable_disk_name) {
+        api.put_drive(Drive::writable(&name)).await?;
+    }
+    for name in (0..devices.nics).map(tap_name) {
+        api.put_network_interface(NetworkInterface { iface_id: &name, host_dev_name: &name }).await?;
+    }
+    let machine = MachineConfiguration {
+        vcpu_count: size.cpus,
+        mem_size_mib: size.memory_mib,
+        track_dirty_pages: true,
+    };
+    api.put_machine_configuration(machine).await?;
+    let kernel =
+        BootSource { kernel_image_path: KERNEL, initrd_path: INITRAMFS, boot_args: KERNEL_ARGUMENTS };
+    api.put_boot_source(kernel).await?;
+    api.put_vsock(Vsock { guest_cid: 3, uds_path: Jail::VSOCK }).await?;
+    api.start_instance().await
+}

@@ -1,0 +1,207 @@
+//! One Firecracker process, in a jail that is made for the process and removed with it.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use smolder_firecracker::models::{SnapshotCreateParams, SnapshotType};
+use smolder_firecracker::{Api, ApiError, Console, Jail};
+use smolder_vm_snapshot::files::{DIFF, FIRECRACKER, JAILER, STATE, SnapshotDir};
+use tokio::net::UnixListener;
+use tokio::net::unix::pipe;
+
+use crate::agent::Connection;
+use crate::error::{Context, Error, Result};
+use crate::host::{Cgroup, Child, Host, JAIL, Program, create_dir_under, remove_tree};
+use crate::task::{blocking, with_timeout};
+use crate::text::printable;
+
+/// The names in the jail under which Firecracker writes its next snapshot.
+const NEXT_STATE: &str = "next-vmstate";
+const NEXT_MEMORY: &str = "next-memory";
+
+/// This need not be configurable, since Firecracker opens its API before it does anything that could be slow.
+const LAUNCH_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// How a Firecracker process is to be started.
+pub(super) struct Launch<'a> {
+    pub host: &'a Host,
+    pub cgroup: &'a Cgroup,
+    /// The snapshot whose copies of the jailer and Firecracker are run.
+    pub programs: &'a SnapshotDir,
+    /// The files to link into the jail, each with its name there. A snapshot records these names, so they are the
+    /// same in every jail.
+    pub files: &'a [(PathBuf, String)],
+    /// Whether the process will boot a kernel, and not load a snapshot.
+    pub will_boot: bool,
+    pub api_timeout: Duration,
+}
+
+/// A Firecracker process whose API is connected. Dropping it kills the process.
+pub(super) struct Vmm {
+    api: Api,
+    process: JailedProcess,
+}
+
+struct JailedProcess {
+    child: Child,
+    console: Console,
+    jail: Jail,
+}
+
+impl Vmm {
+    /// Starts Firecracker under its jailer, with no VM yet.
+    pub async fn launch(launch: Launch<'_>) -> Result<Self> {
+        let jail = create_jail(launch.host, launch.files)?;
+        let mut process = JailedProcess::spawn(&launch, jail).await.context("start the jailer")?;
+        let connected =
+            with_timeout(LAUNCH_TIMEOUT, "Firecracker's start", process.connect(launch.api_timeout));
+        match connected.await {
+            Ok(api) => Ok(Self { api, process }),
+            Err(error) => {
+                process.end().await;
+                Err(error)
+            }
+        }
+    }
+
+    pub fn api(&mut self) -> &mut Api {
+        &mut self.api
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.child.pid
+    }
+
+    pub fn console(&self) -> Console {
+        self.process.console.clone()
+    }
+
+    /// Opens the vsock port that the agent connects to. The listener must be dropped before the containers thaw.
+    pub fn listen_for_agent(&self) -> Result<UnixListener> {
+        self.process.jail.listen_vsock(smolder_proto::PORT).context("listen for the agent")
+    }
+
+    pub async fn accept_agent(&mut self, listener: &UnixListener, timeout: Duration) -> Result<Connection> {
+        tokio::select! {
+            connection = with_timeout(timeout, "the guest's start", Connection::accept(listener)) => connection,
+            report = self.exited() => Err(Error::Vmm(report)),
+        }
+    }
+
+    /// Links the files that the next snapshot is written to into the jail.
+    pub fn link_outputs(&self, snapshot: &SnapshotDir) -> Result<()> {
+        for (file, name) in [(STATE, NEXT_STATE), (DIFF, NEXT_MEMORY)] {
+            self.process.jail.link(&snapshot.path(file), name).context("link the snapshot into the jail")?;
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::link_outputs`] for a VM that runs on. The links would keep the space of a failed snapshot
+    /// allocated, and would let Firecracker write to a finished one.
+    pub fn unlink_outputs(&self) {
+        for name in [NEXT_STATE, NEXT_MEMORY] {
+            let _ = self.process.jail.unlink(name);
+        }
+    }
+
+    /// Writes a snapshot of the paused VM to the linked outputs.
+    pub async fn create_snapshot(&mut self, kind: SnapshotType, timeout: Duration) -> Result<(), ApiError> {
+        let params = SnapshotCreateParams {
+            snapshot_type: kind,
+            snapshot_path: NEXT_STATE,
+            mem_file_path: NEXT_MEMORY,
+        };
+        self.api.create_snapshot(params, timeout).await
+    }
+
+    /// Puts `file` in the place of the jail's file `name`.
+    pub fn replace_file(&self, file: &Path, name: &str) -> io::Result<()> {
+        self.process.jail.unlink(name)?;
+        self.process.jail.link(file, name)
+    }
+
+    /// Waits for Firecracker to exit by itself, and returns a report that can follow the word "Firecracker".
+    pub async fn exited(&mut self) -> String {
+        exit_report(&self.process.child, &mut self.process.console).await
+    }
+
+    pub fn kill(&self) {
+        self.process.child.kill();
+    }
+
+    /// Ends the process after `error`. An error that does not give its own cause gets the console's last lines.
+    pub async fn end_after(mut self, error: Error) -> Error {
+        self.kill();
+        let tail = printable(&self.process.console.tail().await);
+        self.end().await;
+        match error {
+            Error::Timeout(..) | Error::Guest(_) if !tail.is_empty() => {
+                Error::Guest(format!("{error}; the console said: {tail}"))
+            }
+            error => error,
+        }
+    }
+
+    /// Kills the process, waits for it, and removes its jail.
+    pub async fn end(self) {
+        self.process.end().await;
+    }
+}
+
+fn create_jail(host: &Host, files: &[(PathBuf, String)]) -> Result<Jail> {
+    let dir = &host.cleanup.dir;
+    let jail = Jail::new(dir.join(JAIL), host.uid);
+    remove_tree(jail.base())?;
+    create_dir_under(dir, jail.root().strip_prefix(dir).expect("the jail is in that directory"))?;
+    for (file, name) in files {
+        jail.link(file, name).context(format_args!("link {} into the jail", file.display()))?;
+    }
+    Ok(jail)
+}
+
+async fn exit_report(child: &Child, console: &mut Console) -> String {
+    let status = child.exited().await;
+    let tail = printable(&console.tail().await);
+    format!("ended unexpectedly ({status}){}{tail}", if tail.is_empty() { "" } else { ": " })
+}
+
+impl JailedProcess {
+    async fn spawn(launch: &Launch<'_>, jail: Jail) -> io::Result<Self> {
+        let (output, console) = pipe::pipe()?;
+        let output = output.into_blocking_fd()?;
+        let no_input = File::open("/dev/null")?;
+        let argv = jail.argv(&launch.programs.path(JAILER), &launch.programs.path(FIRECRACKER));
+        let argv: Vec<&OsStr> = argv.iter().map(AsRef::as_ref).collect();
+        let program = Program {
+            argv: &argv,
+            streams: [no_input.as_fd(), output.as_fd(), output.as_fd()],
+            cgroup: launch.cgroup,
+            has_huge_pages: launch.will_boot,
+        };
+        let child = launch.host.spawn(program).await?;
+        Ok(Self { child, console: Console::follow(console), jail })
+    }
+
+    async fn connect(&mut self, api_timeout: Duration) -> Result<Api> {
+        tokio::select! {
+            socket = self.jail.connect_api() => {
+                Ok(Api::new(socket.context("connect to Firecracker")?, api_timeout).await?)
+            }
+            report = exit_report(&self.child, &mut self.console) => {
+                Err(Error::Vmm(format!("{report}; run `smolder doctor` to check this host")))
+            }
+        }
+    }
+
+    async fn end(self) {
+        self.child.end().await;
+        // A jail that cannot be removed here is removed with the sandbox's directory.
+        if let Err(error) = blocking(move || remove_tree(self.jail.base())).await {
+            tracing::warn!("{error}");
+        }
+    }
+}
