@@ -11,7 +11,7 @@ suite_lint() {
   need_go
   cargo fmt --check
   "${CLIPPY[@]}"
-  shellcheck .ci/run hack/{bench,demo,fuzz,lab,package,test} hack/lib/*.sh tests/tests/*/*.sh deploy/*/*.sh
+  shellcheck .cargo/protoc .ci/run hack/{bench,demo,fuzz,lab,package,test} hack/lib/*.sh tests/tests/*/*.sh deploy/*/*.sh
   "$(go -C hack/tools env GOROOT)/bin/gofmt" -d hack/tools | (! grep .)
   go -C hack/tools vet -trimpath ./snapshotsuite
 }
@@ -59,7 +59,7 @@ suite_snapshotter() {
   need_snapshotter
   go -C hack/tools test -c -trimpath -o "$CACHE/snapshotsuite.test" ./snapshotsuite
   as_root env SMOLDER_SNAPSHOTTER="$SMOLDER_SNAPSHOTTER" "$CACHE/snapshotsuite.test" -test.root -test.v |
-    grep -E '^ *(---|PASS|FAIL|panic)|(testsuite|issues|suite_test)\.go.*(fail|Fail|rror)'
+    grep -E '^ *(---|PASS|FAIL|panic)|(testsuite|issues|_test)\.go.*(fail|Fail|rror)'
 }
 
 # run_target TARGET [TEST_NAME...]: runs the named tests of a target, or else those that this run includes.
