@@ -6,7 +6,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
 
-# save NAME COMMAND LAYER...
+# save NAME COMMAND LAYER...: writes NAME.tar, an image with these layers and this default command.
 save() {
   local name=$1 command=$2 layer ids=() files=()
   shift 2
@@ -33,7 +33,7 @@ printf 'root:x:0:\nnogroup:x:65534:\n' >busybox/etc/group
 tar cf busybox.layer --numeric-owner -C busybox .
 save busybox sh busybox.layer
 
-# Of git, only its one program is used, and every megabyte is imported four times under emulation.
+# The tests use only git's main program. The rest goes, because each megabyte is slow to unpack under emulation.
 rm -r "$debian"/usr/{lib/git-core,share/perl,lib/*/perl,lib/*/libperl.so*,bin/{scalar,git-shell}}
 tar cf base.layer --numeric-owner -C "$debian" --exclude={./etc,'./dev/*','./usr/*/python3*'} .
 tar cf etc.layer --numeric-owner -C "$debian" --exclude=./etc/{hostname,resolv.conf,apt} ./etc

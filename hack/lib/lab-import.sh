@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# lab-import.sh STORE TOOLS IMAGES: fills the lab's containerd store with its images. That takes
-# seconds here, with a containerd of its own, and minutes under emulation.
+# lab-import.sh STORE TOOLS IMAGES: imports the lab's images into the lab's containerd store. A private containerd on
+# this machine does that in seconds, where the lab's own would take minutes under emulation.
 set -euo pipefail
 store=$1 images=$3
 export PATH=$2:$PATH CONTAINERD_SUPPRESS_DEPRECATION_WARNINGS=1

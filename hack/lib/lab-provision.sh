@@ -10,6 +10,10 @@ if ! sha256sum containerd/* | cmp -s - containerd.installed; then
 fi
 package/smolder install --kernel-root / --firecracker firecracker
 
+# The tests look for leaked FUSE connections here.
+modprobe fuse
+mountpoint -q /sys/fs/fuse/connections || mount -t fusectl fusectl /sys/fs/fuse/connections
+
 # The lab's system comes with the images in containerd's store, but unpacked only for overlayfs.
 if [[ ! -e images.unpacked ]]; then
   echo "Unpacking the images"
