@@ -9,7 +9,7 @@ use containerd_shim_protos::{Client, TaskClient, api};
 use rustix::process::Signal;
 
 use crate::host::{ROOT, processes, signal};
-use crate::shell::{Outcome, PATIENCE, eventually, quote, sh, try_sh};
+use crate::shell::{Outcome, TIMEOUT, eventually, quote, sh, try_sh};
 
 /// The lab's busybox image.
 pub const BUSYBOX: &str = "localhost/busybox:lab";
@@ -85,8 +85,8 @@ impl Runtime {
 }
 
 /// Returns a context for a call to a shim, with a timeout that only a hang reaches.
-pub fn patient() -> Context {
-    context::with_duration(PATIENCE)
+pub fn call_context() -> Context {
+    context::with_duration(TIMEOUT)
 }
 
 impl Container {
@@ -145,7 +145,7 @@ impl Container {
     /// Returns the PIDs of the shim and of the task, on the host.
     pub fn pids(&self) -> api::ConnectResponse {
         self.shim()
-            .connect(patient(), &api::ConnectRequest { id: self.id.clone(), ..Default::default() })
+            .connect(call_context(), &api::ConnectRequest { id: self.id.clone(), ..Default::default() })
             .unwrap()
     }
 
@@ -158,14 +158,14 @@ impl Container {
     /// Pauses the task by a call to its shim. Starting `ctr` would take most of the time in the lab.
     pub fn pause(&self) {
         self.shim()
-            .pause(patient(), &api::PauseRequest { id: self.id.clone(), ..Default::default() })
+            .pause(call_context(), &api::PauseRequest { id: self.id.clone(), ..Default::default() })
             .unwrap();
     }
 
     /// Resumes the task by a call to its shim.
     pub fn resume(&self) {
         self.shim()
-            .resume(patient(), &api::ResumeRequest { id: self.id.clone(), ..Default::default() })
+            .resume(call_context(), &api::ResumeRequest { id: self.id.clone(), ..Default::default() })
             .unwrap();
     }
 
@@ -207,14 +207,14 @@ impl Container {
     }
 
     /// Returns the sandbox's directory, which holds its jail and its VM snapshot.
-    pub fn folder(&self) -> String {
+    pub fn sandbox_dir(&self) -> String {
         sh(&format!("ls -d {}/snapshots/*/sandboxes/default+{}", ROOT, self.id))
     }
 
     /// Waits for the init process to end, and returns its exit status.
     pub fn wait(&self) -> u32 {
         self.shim()
-            .wait(patient(), &api::WaitRequest { id: self.id.clone(), ..Default::default() })
+            .wait(call_context(), &api::WaitRequest { id: self.id.clone(), ..Default::default() })
             .unwrap()
             .exit_status
     }
@@ -233,6 +233,9 @@ impl Container {
     pub fn kill_shim(&self) {
         sh(&format!("kill -KILL {}", self.pids().shim_pid));
         eventually("containerd gives the task up", || self.status() == "ABSENT");
+        // `ctr task ls` omits the task as soon as its shim is gone, while containerd is still cleaning up.
+        let bundle = format!("/run/containerd/io.containerd.runtime.v2.task/default/{}", self.id);
+        eventually("containerd has removed the task's bundle", || !PathBuf::from(&bundle).exists());
     }
 
     /// Stops the container's VMM with SIGSTOP, so that the guest does not answer while `action` runs.

@@ -33,7 +33,7 @@ pub fn signal(process: &Path, signal: Signal) {
 }
 
 /// Returns the number after `name` in a file like `/proc/PID/status`, or 0 if there is none.
-pub fn figure(file: &Path, name: &str) -> u64 {
+pub fn read_counter(file: &Path, name: &str) -> u64 {
     let text = fs::read_to_string(file).unwrap_or_default();
     text.lines()
         .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
@@ -151,7 +151,7 @@ pub fn with_settings(keys: &str) -> Undo {
 
 /// Shortens `timeouts.guest` until the result is dropped, so that a test need not wait long for a guest that
 /// has stopped answering.
-pub fn with_impatience() -> Undo {
+pub fn with_short_guest_timeout() -> Undo {
     let undo = with_settings("");
     sh("sed -i 's/^guest = .*/guest = \"15s\"/' /etc/smolder/config.toml");
     undo

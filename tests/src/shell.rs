@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 /// The timeout of every command and wait. Only a hang takes this long, even under emulation on a busy
 /// machine.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The result of a command that has ended.
 #[derive(Debug)]
@@ -36,7 +36,7 @@ impl Outcome {
 /// Runs `script` with `bash -euo pipefail`. Panics only if the script hangs or a signal kills it.
 pub fn try_sh(script: &str) -> Outcome {
     let mut command = Command::new("timeout");
-    command.args(["-k5", &PATIENCE.as_secs().to_string(), "bash", "-euo", "pipefail", "-c", script]);
+    command.args(["-k5", &TIMEOUT.as_secs().to_string(), "bash", "-euo", "pipefail", "-c", script]);
     // Starting `ctr` takes most of a short test's time, and `ctr` never lives long enough to need Go's
     // garbage collector.
     command.env("GOGC", "off").env("GODEBUG", "asyncpreemptoff=1");
@@ -75,5 +75,5 @@ pub fn within(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
 /// Waits until `condition` is true. `what` describes the condition for the failure's message.
 #[track_caller]
 pub fn eventually(what: &str, condition: impl FnMut() -> bool) {
-    assert!(within(PATIENCE, condition), "timed out waiting until {what}");
+    assert!(within(TIMEOUT, condition), "timed out waiting until {what}");
 }

@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{Winsize, tcsetwinsize};
 
-use crate::shell::PATIENCE;
+use crate::shell::TIMEOUT;
 
 /// A pseudo-terminal, and the command that runs on it.
 pub struct Terminal {
@@ -23,7 +23,7 @@ impl Terminal {
         unlockpt(&master).unwrap();
         set_size(&master, rows, columns);
         let peer = || ioctl_tiocgptpeer(&master, flags).unwrap();
-        let timeout = PATIENCE.as_secs().to_string();
+        let timeout = TIMEOUT.as_secs().to_string();
         let mut child = Command::new("setsid");
         child.args(["-cw", "timeout", "--foreground", "-sKILL", &timeout, "bash", "-c", command]);
         let child = child.stdin(peer()).stdout(peer()).stderr(peer()).spawn().unwrap();

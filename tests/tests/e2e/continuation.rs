@@ -73,7 +73,7 @@ fn a_snapshot_that_cannot_be_continued_is_named_and_kept() {
     tidy(|| {
         let container = counter();
         container.snapshot_bytes();
-        let dir = container.folder();
+        let dir = container.sandbox_dir();
         let damage = |file: &str, script: &str| {
             sh(&format!("cd {dir}; mv {file} whole; cp whole {file}; {script}"));
             Undo(format!("cd {dir}; mv whole {file}"))

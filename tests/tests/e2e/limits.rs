@@ -4,13 +4,13 @@ use containerd_shim_protos::api;
 use containerd_shim_protos::protobuf::well_known_types::any::Any;
 use containerd_shim_protos::ttrpc;
 use serde_json::{Value, json};
-use smolder_tests::container::patient;
+use smolder_tests::container::call_context;
 use smolder_tests::*;
 
 fn update(container: &Container, resources: &Value) -> ttrpc::Result<api::Empty> {
     let resources = Some(Any { value: resources.to_string().into(), ..Any::default() }).into();
     container.shim().update(
-        patient(),
+        call_context(),
         &api::UpdateTaskRequest { id: container.id.clone(), resources, ..Default::default() },
     )
 }

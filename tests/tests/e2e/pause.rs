@@ -168,7 +168,7 @@ fn a_paused_task_has_no_vmm_and_no_guest_memory() {
         container.task("pause").ok();
         assert_eq!(processes("firecracker").len(), 0);
         assert!(figure("memory.stat", "anon ") < 1 << 20);
-        let dir = container.folder();
+        let dir = container.sandbox_dir();
         container.await_snapshot();
         let resident = format!(
             "cd {dir}; [ ! -e jail ]; [ ! -e changes ]; python3 -c {} memory",
@@ -226,7 +226,7 @@ fn no_two_restores_of_one_snapshot_draw_the_same_random_numbers() {
         let container = Runtime::Smolder.start("", script);
         container.exec("until [ -e /ready ]; do sleep .1; done").ok();
         container.task("pause").ok();
-        let dir = container.folder();
+        let dir = container.sandbox_dir();
         container.await_snapshot();
         sh(&format!("cd {dir}; mkdir saved; cp --preserve=xattr memory sums vmstate saved"));
         let draw = |_| {
@@ -272,7 +272,7 @@ fn a_snapshot_that_was_written_but_not_kept_loses_nothing() {
     tidy(|| {
         let container = Runtime::Smolder.idle("--annotation smolder.memory=256m");
         let sum = container.exec("head -c 9000000 /dev/urandom > /big; md5sum /big").ok();
-        let obstacle = format!("{}/asleep.json.new", container.folder());
+        let obstacle = format!("{}/asleep.json.new", container.sandbox_dir());
         fs::create_dir(&obstacle).unwrap();
         container.task("pause").fails_with("the task is still running");
         fs::remove_dir(obstacle).unwrap();
@@ -287,7 +287,7 @@ fn a_snapshot_that_does_not_load_is_kept() {
     tidy(|| {
         let container = Runtime::Smolder.idle("");
         container.task("pause").ok();
-        let state = format!("{}/vmstate", container.folder());
+        let state = format!("{}/vmstate", container.sandbox_dir());
         let whole = fs::read(&state).unwrap();
         fs::write(&state, &whole[..whole.len() / 2]).unwrap();
         container.task("resume").fails_with("the task is still paused");

@@ -29,7 +29,7 @@ fn an_exit_while_containerd_is_down_is_not_lost() {
         let restart = host::Undo("systemctl start containerd".into());
         sh("systemctl stop containerd");
         let kill = KillRequest { id: container.id.clone(), signal: 9, ..Default::default() };
-        container.shim().kill(container::patient(), &kill).unwrap();
+        container.shim().kill(container::call_context(), &kill).unwrap();
         container.wait();
         drop(restart);
         assert_eq!(container.status(), "STOPPED");
@@ -103,7 +103,7 @@ fn an_interrupted_start_leaves_nothing_behind() {
 #[test]
 fn sigkill_does_not_wait_in_line_for_a_guest_that_has_stopped_answering() {
     tidy(|| {
-        let restore = host::with_impatience();
+        let restore = host::with_short_guest_timeout();
         let container = Runtime::Smolder.idle("");
         drop(restore);
         sh(&format!("kill -STOP {}", processes("firecracker")[0].file_name().unwrap().display()));

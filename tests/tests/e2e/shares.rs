@@ -33,7 +33,7 @@ fn random_operations_with_pauses_among_them_match_a_local_directory() {
             if stride == 1 {
                 container.cycle();
             }
-            container.shim().kill(container::patient(), &proceed).unwrap();
+            container.shim().kill(container::call_context(), &proceed).unwrap();
             if stride < 5 {
                 container.await_log(&format!("\n{} ", stride * 100));
                 container.cycle();
@@ -166,7 +166,7 @@ fn the_shim_answers_while_a_rollback_waits_for_a_bind_mounts_source() {
             let rollback = scope.spawn(|| container.roll_back("base"));
             eventually("the rollback waits for the source", || filesystem.has_waiting_request());
             let state = StateRequest { id: container.id.clone(), ..Default::default() };
-            container.shim().state(container::patient(), &state).expect("the shim answers State");
+            container.shim().state(container::call_context(), &state).expect("the shim answers State");
             assert_eq!(container.field("state"), "running");
             assert!(!rollback.is_finished());
             drop(hang);

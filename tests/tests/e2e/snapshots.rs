@@ -54,7 +54,7 @@ fn a_wake_prefetches_the_working_set_of_the_last_wake() {
         let container = Runtime::Smolder.idle("");
         container.snapshot_bytes();
         // Without `vmstate` the wake fails early, so all that it reads of the memory file is the prefetch.
-        let dir = container.folder();
+        let dir = container.sandbox_dir();
         sh(&format!("cd {dir}; mv vmstate away"));
         container.smolder("wake").fails_with("still in standby");
         let cached = format!("python3 -c {} {dir}/memory", shell::quote(crate::pause::RESIDENT_PAGES));

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use smolder_tests::host::{processes, with_cni};
-use smolder_tests::shell::PATIENCE;
+use smolder_tests::shell::TIMEOUT;
 use smolder_tests::*;
 
 const STANDBY_AFTER_1S: &str = "--annotation smolder.standby.after=1s";
@@ -22,7 +22,7 @@ while True:
 
 fn connect() -> TcpStream {
     let stream = TcpStream::connect("10.9.0.2:7").unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream
 }
 
@@ -74,7 +74,7 @@ fn datagrams_wait_for_one_restore_and_background_traffic_causes_none() {
         let echo = |address: &str, count: u8, meanwhile: &dyn Fn()| {
             let client = UdpSocket::bind("[::]:0").unwrap();
             let mut reply = [0; 9999];
-            client.connect(address).and_then(|()| client.set_read_timeout(Some(PATIENCE))).unwrap();
+            client.connect(address).and_then(|()| client.set_read_timeout(Some(TIMEOUT))).unwrap();
             let datagram = |n: u8| vec![n; if n.is_multiple_of(50) { 3000 } else { 10 }];
             (0..count).for_each(|n| assert!(client.send(&datagram(n)).is_ok()));
             meanwhile();
@@ -126,7 +126,7 @@ fn no_datagram_is_lost_during_a_suspend_and_a_wake() {
         let container = Runtime::Smolder.start_in(PYTHON, "--cni", &script);
         container.await_log("ready");
         let client = UdpSocket::bind("10.9.0.1:0").unwrap();
-        client.connect("10.9.0.2:7").and_then(|()| client.set_read_timeout(Some(PATIENCE))).unwrap();
+        client.connect("10.9.0.2:7").and_then(|()| client.set_read_timeout(Some(TIMEOUT))).unwrap();
         for _ in 0..2 {
             let sent = std::thread::scope(|scope| {
                 let standby = scope.spawn(|| container.smolder("standby").ok());

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use containerd_shim_protos::api;
-use smolder_tests::container::patient;
+use smolder_tests::container::call_context;
 use smolder_tests::*;
 
 under_both! {
@@ -37,7 +37,7 @@ under_both! {
         sh(&exec);
         try_sh(&exec).fails_with("already exists");
         container.task("kill -s 40 --exec-id background").ok();
-        assert_eq!(container.shim().wait(patient(), &wait).unwrap().exit_status, 128 + 40);
+        assert_eq!(container.shim().wait(call_context(), &wait).unwrap().exit_status, 128 + 40);
         container.task("kill --exec-id background").fails_with("process already finished");
 
         container.task("rm").fails_with("failed precondition");
@@ -73,10 +73,10 @@ under_both! {
         let spec = exec.spec.mut_or_insert_default();
         spec.type_url = "types.containerd.io/opencontainers/runtime-spec/1/Process".into();
         spec.value = r#"{"user": {"uid": 0, "gid": 0}, "args": ["/bin/false"], "cwd": "/"}"#.into();
-        container.shim().exec(patient(), &exec).unwrap();
+        container.shim().exec(call_context(), &exec).unwrap();
 
         let delete = api::DeleteRequest { id: exec.id, exec_id: exec.exec_id, ..Default::default() };
-        assert_eq!(container.shim().delete(patient(), &delete).unwrap().exit_status, 0);
+        assert_eq!(container.shim().delete(call_context(), &delete).unwrap().exit_status, 0);
     }
 
     fn pids_lists_every_process_and_names_the_execs(runtime) {
@@ -136,7 +136,7 @@ under_both! {
 #[test]
 fn an_exec_whose_start_timed_out_does_not_run() {
     tidy(|| {
-        let _timeout = host::with_impatience();
+        let _timeout = host::with_short_guest_timeout();
         let container = Runtime::Smolder.idle("");
         container.with_vmm_stopped(|| container.exec("exec sleep 4242")).fails_with("the guest's answer");
         // The guest agent takes requests in order, so it has seen the failed exec before it starts this one.

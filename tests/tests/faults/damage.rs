@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use smolder_tests::host::{ROOT, Undo, with_checkpoints};
-use smolder_tests::servant::{servant, told};
+use smolder_tests::repl::{eval, start_repl};
 use smolder_tests::*;
 
 use crate::setting;
@@ -43,10 +43,10 @@ fn assert_refused(dir: &str, name: &str, attempt: impl Fn() -> Outcome) {
 #[test]
 fn a_suspended_sandboxs_damaged_snapshot_is_refused_and_kept() {
     tidy(|| {
-        let container = servant(SHARE);
-        told(&container, "n=kept");
+        let container = start_repl(SHARE);
+        eval(&container, "n=kept");
         container.snapshot_bytes();
-        let dir = container.folder();
+        let dir = container.sandbox_dir();
         for name in ["manifest.json", "pagemap.json", "vmstate"] {
             assert_refused(&dir, name, || container.smolder("wake"));
         }
@@ -55,7 +55,7 @@ fn a_suspended_sandboxs_damaged_snapshot_is_refused_and_kept() {
             assert_refused(&dir, name, || container.task("start -d --null-io"));
         }
         container.task("start -d --null-io").ok();
-        assert_eq!(told(&container, "echo $n"), "kept");
+        assert_eq!(eval(&container, "echo $n"), "kept");
     });
 }
 
@@ -65,17 +65,17 @@ fn a_rollback_to_a_damaged_checkpoint_leaves_the_sandbox_running() {
         sh("smolder volume create data --size 16m");
         let _volume = Undo("smolder volume rm data".into());
         let _checkpoints = with_checkpoints();
-        let container = servant(&format!("{SHARE} --annotation smolder.volume.data=/v"));
-        told(&container, "n=then; echo then > /v/f");
+        let container = start_repl(&format!("{SHARE} --annotation smolder.volume.data=/v"));
+        eval(&container, "n=then; echo then > /v/f");
         container.checkpoint("then");
         container.roll_back("then").ok();
-        told(&container, "n=now; echo now > /v/f");
+        eval(&container, "n=now; echo now > /v/f");
         for name in FILES.into_iter().chain(["checkpoint.json", "store0"]) {
             assert_refused(&format!("{ROOT}/checkpoints/default/then"), name, || container.roll_back("then"));
         }
-        assert_eq!(told(&container, "echo $n; cat /v/f"), "now\nnow");
+        assert_eq!(eval(&container, "echo $n; cat /v/f"), "now\nnow");
         container.roll_back("then").ok();
-        assert_eq!(told(&container, "echo $n; cat /v/f"), "then\nthen");
+        assert_eq!(eval(&container, "echo $n; cat /v/f"), "then\nthen");
     });
 }
 
@@ -83,14 +83,14 @@ fn a_rollback_to_a_damaged_checkpoint_leaves_the_sandbox_running() {
 fn a_suspended_sandbox_checks_the_memory_that_it_shares_with_a_checkpoint() {
     tidy(|| {
         let _checkpoints = with_checkpoints();
-        let container = servant("");
-        told(&container, "n=kept");
+        let container = start_repl("");
+        eval(&container, "n=kept");
         container.smolder("standby").ok();
         container.checkpoint("asleep");
         let file = File::options()
             .read(true)
             .write(true)
-            .open(format!("{}/template-memory", container.folder()))
+            .open(format!("{}/template-memory", container.sandbox_dir()))
             .unwrap();
         let mut bytes = [0; 6];
         file.read_exact_at(&mut bytes, 17 << 20)
@@ -98,7 +98,7 @@ fn a_suspended_sandbox_checks_the_memory_that_it_shares_with_a_checkpoint() {
             .unwrap();
         container.smolder("wake").fails_with("template-memory or template-sums is damaged");
         file.write_all_at(&bytes, 17 << 20).unwrap();
-        assert_eq!(told(&container, "echo $n"), "kept");
+        assert_eq!(eval(&container, "echo $n"), "kept");
     });
 }
 

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal, pidfd_getfd, pidfd_open};
 use smolder_proto::{Data, OutOfMemory, Piece, Reply, Response, ToHost, reply, to_host};
-use smolder_tests::host::{ROOT, Undo, figure, list, processes, signal, with_impatience};
-use smolder_tests::servant::{servant, told};
+use smolder_tests::host::{ROOT, Undo, list, processes, read_counter, signal, with_short_guest_timeout};
+use smolder_tests::repl::{eval, start_repl};
 use smolder_tests::*;
 
 use crate::report;
@@ -16,7 +16,7 @@ const MAX_SHIM_KIB: u64 = 48 << 10;
 
 /// Asserts that the shim's memory stayed within its bound, and that the task can be removed.
 fn assert_removable(container: &Container, what: &str) {
-    let peak = figure(&PathBuf::from(format!("/proc/{}/status", container.pids().shim_pid)), "VmHWM:");
+    let peak = read_counter(&PathBuf::from(format!("/proc/{}/status", container.pids().shim_pid)), "VmHWM:");
     assert!((1..MAX_SHIM_KIB).contains(&peak), "with {what}, the shim took {peak} KiB");
     container.task("rm -f").ok();
     assert_eq!(container.status(), "ABSENT");
@@ -26,7 +26,7 @@ fn assert_removable(container: &Container, what: &str) {
 #[test]
 fn a_guest_that_panics_hangs_or_floods_its_console_can_be_removed() {
     tidy(|| {
-        let _impatience = with_impatience();
+        let _timeout = with_short_guest_timeout();
         let start = |script: &str| {
             let container = Runtime::Smolder.start(
                 "--privileged",
@@ -119,7 +119,7 @@ fn a_guest_that_sends_oversized_or_malformed_replies_is_ended() {
 #[test]
 fn a_guest_that_never_stops_sending_can_be_removed() {
     tidy(|| {
-        let _impatience = with_impatience();
+        let _timeout = with_short_guest_timeout();
         let container = Runtime::Smolder.idle("");
         let oom_events = frame(to_host::Kind::OutOfMemory(OutOfMemory { container: 0 })).repeat(1000);
         let flood =
@@ -139,8 +139,8 @@ fn a_fork_bomb_a_memory_hog_and_a_disk_filler_leave_the_neighbour_working() {
     tidy(|| {
         sh("smolder volume create data --size 32m");
         let _volume = Undo("smolder volume rm data".into());
-        let _impatience = with_impatience();
-        let neighbour = servant("");
+        let _timeout = with_short_guest_timeout();
+        let neighbour = start_repl("");
         let free = || rustix::fs::statvfs(ROOT).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
         let flags = "--annotation smolder.memory=256m --annotation smolder.upper.size=16m --annotation smolder.volume.data=/v";
         let script = "for place in / /dev/shm /v; do cat /dev/zero > $place/fill; done; echo full
@@ -153,16 +153,16 @@ fn a_fork_bomb_a_memory_hog_and_a_disk_filler_leave_the_neighbour_working() {
         for (n, marker) in ["full", "killed 137", &"+".repeat(200)].into_iter().enumerate() {
             hostile.await_log(marker);
             neighbour.cycle();
-            assert_eq!(told(&neighbour, "n=$((n + 1)); echo $n > /f; cat /f"), (n + 1).to_string());
+            assert_eq!(eval(&neighbour, "n=$((n + 1)); echo $n > /f; cat /f"), (n + 1).to_string());
         }
         assert_eq!(hostile.log().matches("No space left").count(), 3, "{}", hostile.log());
-        let memory = figure(&hostile.cgroup().join("memory.stat"), "anon ");
+        let memory = read_counter(&hostile.cgroup().join("memory.stat"), "anon ");
         assert!(
             memory < 266 << 20
                 && free_before.saturating_sub(free()) < 64 << 20
                 && list("/proc").len() < tasks + 20
         );
         assert_removable(&hostile, "a fork bomb");
-        assert_eq!(told(&neighbour, "cat /f"), "3");
+        assert_eq!(eval(&neighbour, "cat /f"), "3");
     });
 }

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use smolder_tests::host::{ROOT, figure, list, processes};
-use smolder_tests::servant::{servant, told};
+use smolder_tests::host::{ROOT, list, processes, read_counter};
+use smolder_tests::repl::{eval, start_repl};
 use smolder_tests::*;
 
 use crate::{is_full_run, report};
@@ -17,7 +17,7 @@ fn usage() -> [u64; 4] {
     sh(&format!("sync -f {ROOT}"));
     let disk = rustix::fs::statvfs(ROOT).unwrap();
     [
-        daemons.iter().map(|process| figure(&process.join("status"), "RssAnon:")).sum(),
+        daemons.iter().map(|process| read_counter(&process.join("status"), "RssAnon:")).sum(),
         daemons.iter().map(|process| list(process.join("fd")).len() as u64).sum(),
         ((disk.f_blocks - disk.f_bfree) * disk.f_frsize) >> 10,
         sh("wc -l < /proc/self/mounts").parse().unwrap(),
@@ -48,8 +48,8 @@ fn soak(what: &str, rounds: u32, [memory, disk]: [u64; 2], round: impl Fn(), set
 #[test]
 fn sleeps_and_wakes() {
     tidy(|| {
-        let container = servant(SHARE);
-        told(&container, "n=kept; exec 5< /etc/hosts");
+        let container = start_repl(SHARE);
+        eval(&container, "n=kept; exec 5< /etc/hosts");
         container.pause();
         let round = || {
             container.resume();
@@ -58,7 +58,7 @@ fn sleeps_and_wakes() {
         let settle = || container.await_snapshot();
         soak("sleeps and wakes", if is_full_run() { 1000 } else { 30 }, [1 << 10, 4 << 10], round, settle);
         container.resume();
-        assert_eq!(told(&container, "echo $n; cmp - /etc/hosts <&5"), "kept");
+        assert_eq!(eval(&container, "echo $n; cmp - /etc/hosts <&5"), "kept");
     });
 }
 

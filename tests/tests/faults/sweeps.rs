@@ -10,7 +10,7 @@ use smolder_tests::container::unique;
 use smolder_tests::host::{ROOT, Undo, with_checkpoints, with_cni};
 use smolder_tests::image::{Image, Layer};
 use smolder_tests::layers::{archive, entry};
-use smolder_tests::servant::{SERVANT, tell, told};
+use smolder_tests::repl::{REPL_SCRIPT, eval, try_eval};
 use smolder_tests::shell::{quote, within};
 use smolder_tests::*;
 
@@ -58,9 +58,9 @@ impl Trial {
     }
 
     fn start_container_with(&self, flags: &str) -> Container {
-        let container = Runtime::Smolder.start(flags, SERVANT);
+        let container = Runtime::Smolder.start(flags, REPL_SCRIPT);
         let write = "for file in /f /share/f /v/f; do echo $n | dd of=$file conv=fsync 2> /dev/null; done";
-        assert_eq!(told(&container, &format!("n={}; {write}", self.token)), "");
+        assert_eq!(eval(&container, &format!("n={}; {write}", self.token)), "");
         container
     }
 
@@ -94,7 +94,7 @@ impl Trial {
         if container.status() == "PAUSED" {
             eprintln!("{:?}", container.task("resume"));
         }
-        let answer = tell(container, ALL);
+        let answer = try_eval(container, ALL);
         if answer.status == 0 {
             return self.assert_has_all_tokens(&answer.stdout);
         }
@@ -102,9 +102,9 @@ impl Trial {
         container.task("rm");
         container.task("start -d --null-io").ok();
         if is_suspended {
-            self.assert_has_all_tokens(&told(container, ALL));
+            self.assert_has_all_tokens(&eval(container, ALL));
         } else {
-            assert_eq!(told(container, "cat /share/f /v/f"), format!("{0}\n{0}", self.token));
+            assert_eq!(eval(container, "cat /share/f /v/f"), format!("{0}\n{0}", self.token));
         }
     }
 }
@@ -195,10 +195,10 @@ fn create(trial: &mut Trial) {
         "{} -d --null-io {FLAGS} {BUSYBOX} {} sh -c {}",
         Runtime::Smolder.ctr_run(),
         container.id,
-        quote(SERVANT)
+        quote(REPL_SCRIPT)
     );
     if trial.run(|| try_sh(&run))
-        && let answer @ Outcome { status: 1.., .. } = tell(&container, "ls /share /v")
+        && let answer @ Outcome { status: 1.., .. } = try_eval(&container, "ls /share /v")
     {
         trial.assert_dead_with_a_reason(&container, &answer);
     }
@@ -208,7 +208,7 @@ fn create(trial: &mut Trial) {
     let container = Container { id };
     sh(FREE_ADDRESSES);
     sh(&run);
-    assert_eq!(told(&container, "touch /share/f /v/f; echo done"), "done");
+    assert_eq!(eval(&container, "touch /share/f /v/f; echo done"), "done");
 }
 
 #[test]
@@ -274,9 +274,9 @@ fn during_a_checkpoint() {
         trial.assert_intact_or_dead(&container, false);
         let is_there = is_kept || sh("smolder log --json").contains("\"cut\"");
         for name in is_there.then_some("cut").into_iter().chain(["earlier"]) {
-            told(&container, "n=later; echo later | tee /f /v/f");
+            eval(&container, "n=later; echo later | tee /f /v/f");
             container.roll_back(name).ok();
-            trial.assert_has_all_tokens(&told(&container, "echo $n; cat /f /share/f /v/f"));
+            trial.assert_has_all_tokens(&eval(&container, "echo $n; cat /f /share/f /v/f"));
         }
     });
 }

@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::path::Path;
 
 use serde_json::Value;
-use smolder_tests::servant::{SERVANT, told};
+use smolder_tests::repl::{REPL_SCRIPT, eval};
 use smolder_tests::shell::quote;
 use smolder_tests::{BUSYBOX, Container, Outcome, Runtime, eventually, sh, try_sh};
 
@@ -53,7 +53,7 @@ impl Sandbox {
             Runtime::Smolder.ctr_run(),
             sandbox.log_path().display(),
             // The shell's FIFOs of an earlier task may be among the container's saved files.
-            quote(&format!("exec 4>&1; {}", SERVANT.replacen("mkfifo", "[ -p /out ] || mkfifo", 1))),
+            quote(&format!("exec 4>&1; {}", REPL_SCRIPT.replacen("mkfifo", "[ -p /out ] || mkfifo", 1))),
         ));
         sandbox
     }
@@ -66,7 +66,7 @@ impl Sandbox {
     /// Has the init process evaluate `script`, and returns its output. Descriptor 4 is the task's stdout.
     #[track_caller]
     pub fn eval(&self, script: &str) -> String {
-        told(self, script)
+        eval(self, script)
     }
 
     /// Runs `smolder VERB ID ARGUMENTS`.
@@ -97,9 +97,6 @@ impl Sandbox {
     /// Kills the shim of a suspended sandbox, which leaves the sandbox stored.
     pub fn make_stored(&self) {
         self.kill_shim();
-        // `ctr task ls` omits the task as soon as its shim is gone, while containerd is still cleaning up.
-        let bundle = format!("/run/containerd/io.containerd.runtime.v2.task/default/{}", self.id);
-        eventually("containerd has removed the task's bundle", || !Path::new(&bundle).exists());
         assert_eq!(self.field("state"), "stored");
     }
 

@@ -8,7 +8,7 @@ use containerd_shim_protos::api::KillRequest;
 use smolder_proto::control::sandbox_client::SandboxClient;
 use smolder_proto::control::{CheckpointRequest, RollbackRequest};
 use smolder_proto::{Signal, request};
-use smolder_tests::container::patient;
+use smolder_tests::container::call_context;
 use smolder_tests::host::with_checkpoints;
 use smolder_tests::shell::quote;
 use smolder_tests::{Container, PYTHON, Runtime};
@@ -47,7 +47,7 @@ impl Writer {
 
     fn write(&self) {
         let request = KillRequest { id: self.container.id.clone(), signal: USR1, ..Default::default() };
-        self.container.shim().kill(patient(), &request).unwrap();
+        self.container.shim().kill(call_context(), &request).unwrap();
     }
 
     /// Makes a checkpoint, and returns its name and the seconds for which the container was stopped.

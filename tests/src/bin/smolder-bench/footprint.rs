@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use smolder_tests::host::{figure, list, processes};
+use smolder_tests::host::{list, processes, read_counter};
 use smolder_tests::image::large_busybox;
 use smolder_tests::{Container, Runtime, sh};
 
@@ -65,7 +65,7 @@ pub fn all_processes() -> Vec<PathBuf> {
 pub fn total_pss() -> u64 {
     // Wait until the shims' idle threads have ended.
     std::thread::sleep(Duration::from_secs(15));
-    all_processes().iter().map(|process| figure(&process.join("smaps_rollup"), "Pss:") << 10).sum()
+    all_processes().iter().map(|process| read_counter(&process.join("smaps_rollup"), "Pss:") << 10).sum()
 }
 
 pub fn memory() -> Vec<Row> {
@@ -77,14 +77,15 @@ pub fn memory() -> Vec<Row> {
     let pss = || each(total_pss());
     let switches = || -> u64 {
         let threads = all_processes().into_iter().flat_map(|process| list(process.join("task")));
-        threads.map(|thread| figure(&thread.join("status"), "voluntary_ctxt_switches:")).sum()
+        threads.map(|thread| read_counter(&thread.join("status"), "voluntary_ctxt_switches:")).sum()
     };
 
     let started = pss();
     containers.iter().for_each(|container| drop(container.smolder("standby").ok()));
     let asleep = pss();
-    let charged =
-        each(containers.iter().map(|container| figure(&container.cgroup().join("memory.current"), "")).sum());
+    let charged = each(
+        containers.iter().map(|container| read_counter(&container.cgroup().join("memory.current"), "")).sum(),
+    );
     let before = switches();
     std::thread::sleep(Duration::from_secs(60));
     let wakeups = switches().abs_diff(before);

@@ -3,7 +3,7 @@
 use std::fs;
 
 use smolder_tests::cri::Registry;
-use smolder_tests::host::{Undo, figure};
+use smolder_tests::host::{Undo, read_counter};
 use smolder_tests::{BUSYBOX, sh};
 
 use crate::Row;
@@ -21,7 +21,7 @@ fn host_overhead_bytes() -> u64 {
                 _ => {}
             }
         }
-        kib += figure(&process.join("status"), "VmPTE:");
+        kib += read_counter(&process.join("status"), "VmPTE:");
     }
     kib << 10
 }

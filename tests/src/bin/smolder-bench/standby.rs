@@ -27,7 +27,7 @@ fn fill_page_cache(path: &str) {
 pub fn measure() -> Vec<Row> {
     let container = Runtime::Smolder.idle("");
     let copy = SnapshotCopy::of(&container);
-    let memories = ["memory".into(), format!("{}/memory", container.folder())];
+    let memories = ["memory".into(), format!("{}/memory", container.sandbox_dir())];
 
     // A suspended sandbox has nothing in the page cache. Both sides are timed in that state, and then with
     // their memory file cached.

@@ -52,7 +52,7 @@ impl SnapshotCopy {
         let _cleanup = Undo(format!("rm -r {dir}; ip link del lower0"));
         sh(&format!(
             "mkdir {dir}; cd {}; cp firecracker vmstate memory disk manifest.json {dir}; sync; ip tuntap add lower0 mode tap",
-            container.folder()
+            container.sandbox_dir()
         ));
         std::env::set_current_dir(&dir).unwrap();
         let manifest: Value = sh("head -1 manifest.json").parse().unwrap();

@@ -25,7 +25,7 @@ fn no_canary_is_left_in_a_baked_checkpoint_and_its_source_keeps_everything() {
         sh("mkdir /tmp/shared; touch /tmp/shared/host.pid /tmp/shared/.bash_history");
         let flags =
             "--annotation smolder.cpus=2 --mount type=bind,src=/tmp/shared,dst=/tmp/shared,options=rbind:rw";
-        let source = servant(flags);
+        let source = start_repl(flags);
         let [kept, deleted, typed] = ["kept", "deleted", "typed"].map(|word| format!("canary-{word}-7c1f9e"));
         source.exec(&format!(
             "mkdir -p /tmp/deep /var/tmp /root; yes {kept} | head -c 300000 | tee /tmp/deep/file /var/tmp/file > /dev/shm/file
@@ -33,7 +33,7 @@ fn no_canary_is_left_in_a_baked_checkpoint_and_its_source_keeps_everything() {
             yes {deleted} | head -c 3000000 > /big; echo {deleted} > /small; sync; rm /big /small; echo stays > /note"
         )).ok();
         sh(&format!("echo {typed} | {}", source.exec_command("", "head -n1 | tee /tmp/typed")));
-        told(&source, "n=live; echo open > /tmp/open; exec 3< /tmp/open");
+        eval(&source, "n=live; echo open > /tmp/open; exec 3< /tmp/open");
         source.checkpoint("plain");
         assert_ne!(files_containing("plain", &kept), "");
 
@@ -66,14 +66,14 @@ except OSError: print(zeros)";
         );
         assert_eq!(sh(&zeros), "0");
 
-        assert_eq!(told(&source, "echo $n; cat /tmp/small /tmp/typed"), format!("live\n{kept}\n{typed}"));
+        assert_eq!(eval(&source, "echo $n; cat /tmp/small /tmp/typed"), format!("live\n{kept}\n{typed}"));
         assert_eq!(
             (sh("ls -A /tmp/shared | wc -l"), source.field("checkpoint")),
             ("2".into(), "plain".into())
         );
         let clone = clone_of("clean", flags);
         let seen =
-            told(&clone, "echo $n; cat /note /run/live.pid - <&3; find /tmp /var/tmp /dev/shm -xdev | xargs");
+            eval(&clone, "echo $n; cat /note /run/live.pid - <&3; find /tmp /var/tmp /dev/shm -xdev | xargs");
         assert_eq!(seen, "live\nstays\n1\nopen\n/tmp /tmp/shared /var/tmp /dev/shm");
     });
 }

@@ -6,9 +6,9 @@ use smolder_tests::host::{ROOT, fill_disk};
 use super::*;
 
 fn with_two_checkpoints() -> Container {
-    let container = servant("");
+    let container = start_repl("");
     for name in ["one", "two"] {
-        told(&container, &format!("n={name}; echo {name} > /f"));
+        eval(&container, &format!("n={name}; echo {name} > /f"));
         container.checkpoint(name);
     }
     container
@@ -18,7 +18,7 @@ fn with_two_checkpoints() -> Container {
 fn assert_all_load(container: &Container) {
     for name in checkpoint_names() {
         container.roll_back(&name).ok();
-        assert_eq!(told(container, "echo $n; cat /f"), format!("{name}\n{name}"));
+        assert_eq!(eval(container, "echo $n; cat /f"), format!("{name}\n{name}"));
     }
 }
 
@@ -26,8 +26,8 @@ fn assert_all_load(container: &Container) {
 fn a_full_disk_at_any_step_leaves_the_sandbox_running_and_every_checkpoint_loadable() {
     test(|| {
         let container = with_two_checkpoints();
-        told(&container, "n=full; echo full > /f; dd if=/dev/urandom of=/bulk bs=1M count=2");
-        let sum = told(&container, "md5sum /bulk");
+        eval(&container, "n=full; echo full > /f; dd if=/dev/urandom of=/bulk bs=1M count=2");
+        let sum = eval(&container, "md5sum /bulk");
         let filler = fill_disk(0);
         let mut failures = 0;
         while let refused @ Outcome { status: 1.., .. } =
@@ -39,12 +39,12 @@ fn a_full_disk_at_any_step_leaves_the_sandbox_running_and_every_checkpoint_loada
             sh(&format!("truncate -s -{}K {ROOT}/filler; sync", (16 << failures).min(1024)));
         }
         assert!(failures > 3);
-        assert_eq!(told(&container, "md5sum /bulk"), sum);
+        assert_eq!(eval(&container, "md5sum /bulk"), sum);
         drop(filler);
-        told(&container, "n=after; echo after > /f");
+        eval(&container, "n=after; echo after > /f");
         container.checkpoint("after");
         assert_all_load(&container);
-        assert_eq!(told(&container, "md5sum /bulk"), sum);
+        assert_eq!(eval(&container, "md5sum /bulk"), sum);
     });
 }
 

@@ -11,8 +11,8 @@ use crate::hooks;
 fn each_clone_has_its_own_identity_and_its_own_writes() {
     test(|| {
         let _network = with_cni();
-        let source = servant("--cni");
-        told(&source, "n=kept; mkdir /www; httpd -h /www");
+        let source = start_repl("--cni");
+        eval(&source, "n=kept; mkdir /www; httpd -h /www");
         let clones = [(); 2].map(|()| Container::named());
         assert_eq!(
             sh(&format!("smolder fork {} {} {}", source.id, clones[0].id, clones[1].id)),
@@ -22,7 +22,7 @@ fn each_clone_has_its_own_identity_and_its_own_writes() {
         let identity = "echo $n; hostname; cat /sys/class/net/eth0/address; head -c 16 /dev/urandom | md5sum; hostname >> /www/index.html";
         let words: Vec<_> = all
             .iter()
-            .flat_map(|one| told(one, identity).lines().map(String::from).collect::<Vec<_>>())
+            .flat_map(|one| eval(one, identity).lines().map(String::from).collect::<Vec<_>>())
             .collect();
         assert_eq!(
             (words.iter().filter(|word| *word == "kept").count(), BTreeSet::from_iter(&words).len()),
@@ -34,30 +34,30 @@ fn each_clone_has_its_own_identity_and_its_own_writes() {
 
         // The checkpoint is of another sandbox, so the clone keeps its own hostname and address.
         clones[1].roll_back(&checkpoint_names()[0]).ok();
-        told(&clones[1], "echo again $(hostname) > /www/index.html");
+        eval(&clones[1], "echo again $(hostname) > /www/index.html");
         assert_eq!(sh("curl -sf 10.9.0.4"), format!("again {}", clones[1].id));
         try_sh(&format!("smolder fork {} {}", source.id, clones[0].id))
             .fails_with("already such a container");
-        assert_eq!(told(&clones[0], "echo $n"), "kept");
+        assert_eq!(eval(&clones[0], "echo $n"), "kept");
     });
 }
 
 #[test]
 fn a_clone_starts_from_its_checkpoint_once_and_then_from_its_own_state() {
     test(|| {
-        let source = servant("--memory-limit 209715200");
-        told(&source, "n=kept");
+        let source = start_repl("--memory-limit 209715200");
+        eval(&source, "n=kept");
         source.checkpoint("base");
         drop(source);
         let clone = clone_of("base", "--annotation smolder.ttl=1h");
-        assert_eq!(told(&clone, "echo $n; n=own; echo own > /note"), "kept");
+        assert_eq!(eval(&clone, "echo $n; n=own; echo own > /note"), "kept");
         assert!(
             clone.field("deadline_unix_millis").is_u64() && !clone.task("metrics").ok().contains("209715200")
         );
         clone.smolder("standby").ok();
         clone.kill_shim();
         clone.task("start -d --null-io").ok();
-        assert_eq!(told(&clone, "echo $n"), "own");
+        assert_eq!(eval(&clone, "echo $n"), "own");
         clone.checkpoint("child");
         assert_eq!(json("smolder log --json")[1]["parent"], "base");
 
@@ -69,14 +69,14 @@ fn a_clone_starts_from_its_checkpoint_once_and_then_from_its_own_state() {
 #[test]
 fn a_clone_that_is_larger_than_its_own_spec_would_make_it_can_be_forked() {
     test(|| {
-        let source = servant("");
-        told(&source, "n=kept");
+        let source = start_repl("");
+        eval(&source, "n=kept");
         source.checkpoint("base");
         let clone = clone_of("base", "--memory-limit 67108864");
         let second_clone = Container::named();
         sh(&format!("smolder fork {} {}", clone.id, second_clone.id));
         assert_eq!(
-            (told(&second_clone, "echo $n"), second_clone.field("guest_memory_bytes")),
+            (eval(&second_clone, "echo $n"), second_clone.field("guest_memory_bytes")),
             ("kept".into(), (2_u64 << 30).into())
         );
     });
@@ -91,8 +91,8 @@ fn a_clone_never_has_more_than_its_spec_allows() {
             format!("--mount type=bind,src=/tmp/{source},dst=/data,options=rbind:{mode}")
         };
         let fitting = format!("--cap-add CAP_SYS_ADMIN {}", bind("yours", "ro"));
-        let source = servant(&format!("--cap-add CAP_SYS_ADMIN {}", bind("mine", "rw")));
-        assert_eq!(told(&source, "cat /data/f"), "mine");
+        let source = start_repl(&format!("--cap-add CAP_SYS_ADMIN {}", bind("mine", "rw")));
+        assert_eq!(eval(&source, "cat /data/f"), "mine");
         source.checkpoint("base");
         for (flags, cause) in [
             (bind("mine", "rw"), "it has CAP_SYS_ADMIN, which the container does not"),
@@ -111,8 +111,8 @@ fn a_clone_never_has_more_than_its_spec_allows() {
             .fails_with("it is of another image");
 
         let clone = clone_of("base", &fitting);
-        eventually("the clone sees its own directory", || told(&clone, "cat /data/f") == "yours, now");
-        assert!(told(&clone, "mount -o remount,rw /data; touch /data/new").contains("Read-only"));
+        eventually("the clone sees its own directory", || eval(&clone, "cat /data/f") == "yours, now");
+        assert!(eval(&clone, "mount -o remount,rw /data; touch /data/new").contains("Read-only"));
         assert_eq!(sh("cd /tmp; ls mine yours | xargs"), "mine: f yours: f");
     });
 }
@@ -137,7 +137,7 @@ fn a_checkpoint_is_visible_only_in_its_namespace_and_keeps_its_image() {
     test(|| {
         let _namespace =
             Undo("export CONTAINERD_NAMESPACE=other; smolder prune --all; ctr namespace rm other".into());
-        servant("").checkpoint("base");
+        start_repl("").checkpoint("base");
         let other = |script: &str| try_sh(&format!("export CONTAINERD_NAMESPACE=other; {script}"));
         other("ctr images import --snapshotter smolder /opt/lab/images/busybox.tar").ok();
         other(&Runtime::Smolder.command("--annotation smolder.from=base", BUSYBOX, "true"))

@@ -10,7 +10,7 @@ mod walk;
 
 use serde_json::Value;
 use smolder_tests::host::with_checkpoints;
-pub use smolder_tests::servant::{servant, servant_in, told};
+pub use smolder_tests::repl::{eval, start_repl, start_repl_in};
 use smolder_tests::shell::quote;
 use smolder_tests::*;
 

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 
 use smolder_tests::host::{Undo, with_cni};
-use smolder_tests::shell::PATIENCE;
+use smolder_tests::shell::TIMEOUT;
 
 use super::*;
 
@@ -88,20 +88,21 @@ fn bind_mounts_and_limits_stay_as_they_are() {
     test(|| {
         let _dir = Undo("rm -r /tmp/shared".into());
         sh("mkdir /tmp/shared; seq 3 > /tmp/shared/lines");
-        let container = servant_in(PYTHON, "--mount type=bind,src=/tmp/shared,dst=/shared,options=rbind:rw");
-        assert_eq!(told(&container, "exec 3< /shared/lines; flock 3; read line <&3; echo $line"), "1");
+        let container =
+            start_repl_in(PYTHON, "--mount type=bind,src=/tmp/shared,dst=/shared,options=rbind:rw");
+        assert_eq!(eval(&container, "exec 3< /shared/lines; flock 3; read line <&3; echo $line"), "1");
         container.checkpoint("open");
-        told(&container, "exec 3<&-; echo later > /shared/note");
+        eval(&container, "exec 3<&-; echo later > /shared/note");
         sh("flock -n /tmp/shared/lines true");
         let limit = r#"{"memory": {"limit": 104857600}}"#;
         let mut request =
             containerd_shim_protos::api::UpdateTaskRequest { id: container.id.clone(), ..Default::default() };
         request.resources.mut_or_insert_default().value = limit.into();
-        container.shim().update(container::patient(), &request).unwrap();
+        container.shim().update(container::call_context(), &request).unwrap();
 
         let rolled_back = container.roll_back("open");
         assert!(rolled_back.stderr.contains("have not rolled back: /shared"), "{rolled_back:?}");
-        assert_eq!(told(&container, "read line <&3; echo $line; cat /shared/note"), "2\nlater");
+        assert_eq!(eval(&container, "read line <&3; echo $line; cat /shared/note"), "2\nlater");
         assert_eq!(try_sh("flock -n /tmp/shared/lines true").status, 1);
         assert!(container.task("metrics").ok().contains("104857600"));
     });
@@ -112,15 +113,15 @@ fn a_symlink_with_which_the_guest_replaces_a_bind_mounts_source_is_not_followed(
     test(|| {
         let _dir = Undo("rm -r /tmp/shared /tmp/private".into());
         sh("mkdir -p /tmp/shared/cache /tmp/private");
-        let container = servant(
+        let container = start_repl(
             "--mount type=bind,src=/tmp/shared,dst=/w,options=rbind:rw \
             --mount type=bind,src=/tmp/shared/cache,dst=/cache,options=rbind:rw",
         );
         container.checkpoint("before");
-        told(&container, "n=on; mv /w/cache /w/old; ln -s /tmp/private /w/cache");
+        eval(&container, "n=on; mv /w/cache /w/old; ln -s /tmp/private /w/cache");
         container.roll_back("before").fails_with("so nothing is rolled back");
         try_sh(&format!("smolder fork {} twin", container.id)).fails_with("now leads out of");
-        assert_eq!(told(&container, "echo $n"), "on");
+        assert_eq!(eval(&container, "echo $n"), "on");
     });
 }
 
@@ -132,7 +133,7 @@ fn a_connection_survives_and_its_unread_data_is_in_the_checkpoint() {
         let script = "mkfifo /in /out /go; nc -l -p 7 -e sh -c 'echo hello; read go < /go; head -n 40 > /got; echo bye' &";
         let container = Runtime::Smolder.start(
             "--cni",
-            &format!("{script} {}", smolder_tests::servant::SERVANT.split_once("; ").unwrap().1),
+            &format!("{script} {}", smolder_tests::repl::REPL_SCRIPT.split_once("; ").unwrap().1),
         );
         let mut client = None;
         eventually("the server listens", || {
@@ -140,22 +141,22 @@ fn a_connection_survives_and_its_unread_data_is_in_the_checkpoint() {
             client.is_some()
         });
         let mut client = BufReader::new(client.unwrap());
-        client.get_ref().set_read_timeout(Some(PATIENCE)).and(client.get_ref().set_nodelay(true)).unwrap();
+        client.get_ref().set_read_timeout(Some(TIMEOUT)).and(client.get_ref().set_nodelay(true)).unwrap();
         assert_eq!(client.by_ref().lines().next().unwrap().unwrap(), "hello");
 
         container.checkpoint("before");
         let lines: Vec<_> = (0..40).map(|n| format!("{n}").repeat(400)).collect();
         lines.iter().for_each(|line| client.get_mut().write_all(format!("{line}\n").as_bytes()).unwrap());
         eventually("the lines have arrived", || {
-            told(&container, "netstat -tn").contains(&(lines.concat().len() + 40).to_string())
+            eval(&container, "netstat -tn").contains(&(lines.concat().len() + 40).to_string())
         });
         container.checkpoint("unread");
-        told(&container, "echo > /go");
+        eval(&container, "echo > /go");
         assert_eq!(client.by_ref().lines().next().unwrap().unwrap(), "bye");
 
         container.roll_back("unread").ok();
         assert_eq!(
-            told(&container, "echo > /go; until [ -s /got ]; do sleep .1; done; sleep 1; cat /got"),
+            eval(&container, "echo > /go; until [ -s /got ]; do sleep .1; done; sleep 1; cat /got"),
             lines.join("\n")
         );
         sh("curl -s --max-time 60 10.9.0.2:9 || [[ $? == 7 ]]");
@@ -165,9 +166,9 @@ fn a_connection_survives_and_its_unread_data_is_in_the_checkpoint() {
 #[test]
 fn a_refused_checkpoint_or_rollback_leaves_the_sandbox_running() {
     test(|| {
-        let container = servant("");
-        let small = servant("--annotation smolder.memory=256MiB");
-        told(&small, "n=1");
+        let container = start_repl("");
+        let small = start_repl("--annotation smolder.memory=256MiB");
+        eval(&small, "n=1");
         container.checkpoint("large");
         try_sh(&format!("smolder checkpoint {} large", small.id)).fails_with("already a checkpoint large");
         for name in ["../up", "''", "a/b", "'a b'"] {
@@ -186,10 +187,10 @@ fn a_refused_checkpoint_or_rollback_leaves_the_sandbox_running() {
         small.roll_back("paused").fails_with("paused");
         assert_eq!(small.status(), "PAUSED");
         small.resume();
-        assert_eq!(told(&small, "echo $n"), "1");
+        assert_eq!(eval(&small, "echo $n"), "1");
         container.roll_back("paused").ok();
         assert_eq!(
-            (told(&container, "echo $n"), container.field("guest_memory_bytes")),
+            (eval(&container, "echo $n"), container.field("guest_memory_bytes")),
             ("1".into(), (256 << 20).into())
         );
     });

@@ -7,12 +7,12 @@ use super::*;
 #[test]
 fn the_log_is_a_tree_whose_sizes_follow_what_was_written() {
     test(|| {
-        let container = servant("");
-        let unrelated = servant("");
+        let container = start_repl("");
+        let unrelated = start_repl("");
         unrelated.checkpoint("elsewhere");
         container.checkpoint("root");
         container.checkpoint("trunk");
-        told(&container, "dd if=/dev/urandom of=/bulk bs=1M count=24");
+        eval(&container, "dd if=/dev/urandom of=/bulk bs=1M count=24");
         container.checkpoint("heavy");
         container.checkpoint("tip");
         container.roll_back("trunk").ok();
@@ -26,11 +26,11 @@ fn the_log_is_a_tree_whose_sizes_follow_what_was_written() {
 
         let sum = {
             container.roll_back("tip").ok();
-            told(&container, "md5sum /bulk")
+            eval(&container, "md5sum /bulk")
         };
         try_sh("smolder forget trunk absent heavy").fails_with("there is no checkpoint absent");
         assert_eq!(tree(), "root\n├─ tip (current)\n└─ side");
-        assert_eq!(told(&clone_of("tip", ""), "md5sum /bulk"), sum);
+        assert_eq!(eval(&clone_of("tip", ""), "md5sum /bulk"), sum);
         let id = container.id.clone();
         drop(container);
         assert_eq!(sh(&format!("smolder log {id} | wc -l")), "4");
@@ -42,9 +42,9 @@ fn the_ceiling_holds_and_prune_makes_room() {
     test(|| {
         let used = || json("smolder df --json")["checkpoint_bytes"].as_u64().unwrap();
         assert_eq!(used(), 0);
-        let gone = servant("");
+        let gone = start_repl("");
         gone.checkpoint("named");
-        told(&gone, "dd if=/dev/urandom of=/bulk bs=1M count=24");
+        eval(&gone, "dd if=/dev/urandom of=/bulk bs=1M count=24");
         let orphan = gone.smolder("checkpoint").ok();
         drop(gone);
 
@@ -53,16 +53,16 @@ fn the_ceiling_holds_and_prune_makes_room() {
         sh(&format!(
             "cp /etc/smolder/config.toml /tmp; printf '[limits]\\ncheckpoints = {ceiling}' >> /etc/smolder/config.toml"
         ));
-        let container = servant("");
+        let container = start_repl("");
         let unnamed = container.smolder("checkpoint").ok();
-        told(&container, "n=kept; dd if=/dev/urandom of=/bulk bs=1M count=20");
+        eval(&container, "n=kept; dd if=/dev/urandom of=/bulk bs=1M count=20");
         container.smolder("checkpoint").fails_with("limits.checkpoints is");
         assert!(used() <= ceiling);
 
         assert_eq!([sh("smolder prune --older-than 1h"), sh("smolder prune --dry-run")], ["", &orphan]);
         assert_eq!((sh("smolder prune"), checkpoint_names()), (orphan, vec!["named".into(), unnamed]));
         container.checkpoint("fits");
-        assert_eq!(told(&clone_of("fits", ""), "echo $n"), "kept");
+        assert_eq!(eval(&clone_of("fits", ""), "echo $n"), "kept");
     });
 }
 

@@ -25,9 +25,9 @@ fn rewrite_header(original: &[u8], change: impl FnOnce(&mut Value)) {
 fn an_export_comes_back_whole_or_is_refused_with_the_cause() {
     test(|| {
         let _file = Undo(format!("rm {FILE}"));
-        let source = servant("--annotation smolder.memory=256MiB");
-        told(&source, "n=kept; dd if=/dev/urandom of=/bulk bs=1M count=2");
-        let sum = told(&source, "md5sum /bulk");
+        let source = start_repl("--annotation smolder.memory=256MiB");
+        eval(&source, "n=kept; dd if=/dev/urandom of=/bulk bs=1M count=2");
+        let sum = eval(&source, "md5sum /bulk");
         source.checkpoint("moved");
         drop(source);
         let exported = try_sh(&format!("smolder export moved {FILE}; stat -c %a {FILE}"));
@@ -79,10 +79,10 @@ fn an_export_comes_back_whole_or_is_refused_with_the_cause() {
         fs::write(FILE, whole).unwrap();
         assert_eq!(sh(&format!("cat {FILE} | smolder import -")), "moved");
         let clone = clone_of("moved", "");
-        assert_eq!(told(&clone, "echo $n; md5sum /bulk"), format!("kept\n{sum}"));
+        assert_eq!(eval(&clone, "echo $n; md5sum /bulk"), format!("kept\n{sum}"));
         clone.checkpoint("further");
         clone.roll_back("further").ok();
-        assert_eq!(told(&clone, "echo $n"), "kept");
+        assert_eq!(eval(&clone, "echo $n"), "kept");
     });
 }
 
@@ -92,11 +92,11 @@ fn ctr_checkpoints_a_container_and_restores_it_as_another() {
         let _images = Undo(
             "ctr images ls -q | grep -E 'checkpoint|localhost/saved' | xargs -r ctr images rm --sync".into(),
         );
-        let source = servant("--annotation smolder.memory=256MiB");
-        told(&source, "n=kept; seq 3 > /lines; exec 3< /lines; read line <&3");
+        let source = start_repl("--annotation smolder.memory=256MiB");
+        eval(&source, "n=kept; seq 3 > /lines; exec 3< /lines; read line <&3");
         source.task("checkpoint").ok();
         sh(&format!("ctr containers checkpoint --task --rw {} localhost/saved", source.id));
-        assert_eq!((told(&source, "echo $n; n=later"), checkpoint_names()), ("kept".into(), vec![]));
+        assert_eq!((eval(&source, "echo $n; n=later"), checkpoint_names()), ("kept".into(), vec![]));
         drop(source);
 
         let restored = Container::named();
@@ -105,7 +105,7 @@ fn ctr_checkpoints_a_container_and_restores_it_as_another() {
             restored.id
         ));
         eventually("the task runs", || restored.status() == "RUNNING");
-        assert_eq!(told(&restored, "echo 4 >> /lines; echo $n $(cat <&3)"), "kept 2 3 4");
+        assert_eq!(eval(&restored, "echo 4 >> /lines; echo $n $(cat <&3)"), "kept 2 3 4");
     });
 }
 
@@ -113,8 +113,8 @@ fn ctr_checkpoints_a_container_and_restores_it_as_another() {
 fn a_checkpoint_can_end_its_task() {
     test(|| {
         let _dir = Undo("rm -r /var/tmp/image".into());
-        let source = servant("--annotation smolder.memory=256MiB");
-        told(&source, "n=kept");
+        let source = start_repl("--annotation smolder.memory=256MiB");
+        eval(&source, "n=kept");
         let mut request = containerd_shim_protos::api::CheckpointTaskRequest {
             id: source.id.clone(),
             path: "/var/tmp/image".into(),
@@ -122,9 +122,9 @@ fn a_checkpoint_can_end_its_task() {
         };
         let options = request.options.mut_or_insert_default();
         (options.type_url, options.value) = ("containerd.runc.v1.CheckpointOptions".into(), vec![8, 1]);
-        source.shim().checkpoint(container::patient(), &request).unwrap();
+        source.shim().checkpoint(container::call_context(), &request).unwrap();
         assert_eq!(source.wait(), 137);
         sh("smolder import /var/tmp/image/checkpoint.smolder ended");
-        assert_eq!(told(&clone_of("ended", ""), "echo $n"), "kept");
+        assert_eq!(eval(&clone_of("ended", ""), "echo $n"), "kept");
     });
 }

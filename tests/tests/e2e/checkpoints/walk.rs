@@ -26,7 +26,7 @@ impl Model {
     #[track_caller]
     fn assert_matches(&self, container: &Container, history: &[String]) {
         let files = self.files.iter().map(|(file, (word, lines))| format!("/w/{file} {lines} {word}\n"));
-        let shown = told(
+        let shown = eval(
             container,
             "mkdir -p /w; for f in $(find /w -type f | sort); do echo $f $(uniq -c $f); done; echo :$memory",
         );
@@ -38,7 +38,7 @@ impl Model {
         let gone = random.u8(..10);
         let word = random.u32(..);
         let lines = random.u32(1..20_000);
-        told(
+        eval(
             container,
             &format!(
                 "mkdir -p /w; rm -f /w/{gone}; yes {word} | head -n {lines} > /w/{file}; memory=$memory-{word}"
@@ -53,7 +53,7 @@ impl Model {
 fn walk(flags: &str, rounds: usize) {
     use Step::*;
     let mut random = fastrand::Rng::with_seed(std::env::var("SEED").map_or(6, |seed| seed.parse().unwrap()));
-    let mut sandboxes = vec![(servant(flags), Model::default())];
+    let mut sandboxes = vec![(start_repl(flags), Model::default())];
     let mut history = Vec::new();
     sandboxes[0].0.checkpoint("first");
     let mut checkpoints = vec![("first".to_owned(), Model::default())];

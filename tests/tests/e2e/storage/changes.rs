@@ -81,8 +81,8 @@ fn diff_undo_and_apply_agree_with_the_trees_on_disk() {
 #[test]
 fn a_diff_is_safe_to_show_and_an_undo_keeps_to_its_paths() {
     test(|| {
-        let container = servant("--annotation smolder.upper.size=8m");
-        told(
+        let container = start_repl("--annotation smolder.upper.size=8m");
+        eval(
             &container,
             r"n=alive; exec 3< /etc/passwd; touch /bin/busybox $(printf '/\033[2J\377'); echo x >> /etc/group; rm -r /home",
         );
@@ -110,23 +110,23 @@ fn a_diff_is_safe_to_show_and_an_undo_keeps_to_its_paths() {
         }
         assert_eq!(on(&container, "undo", "/home/").ok(), "restored /home");
         assert_eq!(
-            told(&container, "echo $n; head -c4 <&3; ls -d /home; tail -1 /etc/group"),
+            eval(&container, "echo $n; head -c4 <&3; ls -d /home; tail -1 /etc/group"),
             "alive\nroot/home\nx"
         );
 
-        told(&container, "mkdir /work; touch /work/a /work/b");
+        eval(&container, "mkdir /work; touch /work/a /work/b");
         assert_eq!(
-            (on(&container, "undo", "/work/a").ok(), told(&container, "ls /work")),
+            (on(&container, "undo", "/work/a").ok(), eval(&container, "ls /work")),
             ("removed  /work/a".into(), "b".into())
         );
 
-        told(&container, "head -c 4000000 /dev/urandom > /big");
+        eval(&container, "head -c 4000000 /dev/urandom > /big");
         container.checkpoint("big");
-        told(&container, "mv /big /moved");
+        eval(&container, "mv /big /moved");
         on(&container, "undo", "/big --to big").fails_with("are free; see `smolder resize`");
         on(&container, "undo", "/big /moved --to big").ok();
         assert_eq!(
-            told(&container, "wc -c /big; ls /moved"),
+            eval(&container, "wc -c /big; ls /moved"),
             "4000000 /big\nls: /moved: No such file or directory"
         );
     });
@@ -137,14 +137,14 @@ fn staged_changes_stay_with_the_container_until_they_are_applied() {
     test(|| {
         let host = || sh(&format!("cd {REPO}; grep -r . | sort | xargs"));
         sh(&format!("cd {REPO}; mkdir d; for f in a b c d/e; do echo old > $f; done"));
-        let container = servant(STAGED);
-        told(&container, "echo new | tee /src/a /src/b /src/c; cp /bin/busybox /src/su; chmod u+s /src/su");
+        let container = start_repl(STAGED);
+        eval(&container, "echo new | tee /src/a /src/b /src/c; cp /bin/busybox /src/su; chmod u+s /src/su");
         container.checkpoint("edited");
-        assert_eq!(told(&container, "rm -rf /src/*; ls /src"), "");
+        assert_eq!(eval(&container, "rm -rf /src/*; ls /src"), "");
         assert_eq!(host(), "a:old b:old c:old d/e:old");
         container.roll_back("edited").ok();
         let clone = clone_of("edited", STAGED);
-        assert_eq!(told(&clone, "echo clone > /src/a; cat /src/b /src/d/e"), "new\nold");
+        assert_eq!(eval(&clone, "echo clone > /src/a; cat /src/b /src/d/e"), "new\nold");
 
         sh(&format!("cd {REPO}; echo mine > b; rm c"));
         on(&container, "apply", "")
@@ -154,7 +154,7 @@ fn staged_changes_stay_with_the_container_until_they_are_applied() {
         on(&clone, "apply", "/src/a").fails_with("the host has changed /src/a");
         assert_eq!(host(), "a:new b:mine d/e:old");
 
-        told(&container, "rm -r /src/d; echo last > /src/f");
+        eval(&container, "rm -r /src/d; echo last > /src/f");
         stop(&container);
         assert_eq!(
             Vec::from_iter(diff(&container, "/src/d /src/f")),

@@ -32,7 +32,7 @@ fn two_sandboxes_write_a_thousand_files_each_while_one_sleeps_and_wakes() {
 #[test]
 fn a_drive_is_attached_and_detached_while_a_sandbox_runs_and_does_not_roll_back() {
     test(|| {
-        let container = servant("");
+        let container = start_repl("");
         container.checkpoint("without");
         for (arguments, message) in [
             ("other /d", "there is no drive other"),
@@ -43,24 +43,24 @@ fn a_drive_is_attached_and_detached_while_a_sandbox_runs_and_does_not_roll_back(
         }
         on(&container, "drive attach", "Data /mnt/d").ok();
         on(&container, "drive attach", "data /e").fails_with("it already has the drive data");
-        told(&container, "cd /mnt/d; exec 3> note; echo one >&3");
+        eval(&container, "cd /mnt/d; exec 3> note; echo one >&3");
         try_sh("smolder drive rm data").fails_with("the drive data is in use");
         assert_eq!(json("smolder drive ls --json")[0]["sandboxes"][0], container.id);
         container.checkpoint("with");
         let clone = Container::named();
         on(&container, "fork", &clone.id).ok();
-        assert_eq!(told(&clone, "echo two >&3; cat note"), "one\ntwo");
-        assert_eq!(told(&clone_of("with", ""), "ls /mnt/d; cat note 2>/dev/null"), "");
+        assert_eq!(eval(&clone, "echo two >&3; cat note"), "one\ntwo");
+        assert_eq!(eval(&clone_of("with", ""), "ls /mnt/d; cat note 2>/dev/null"), "");
 
         on(&container, "drive detach", "data").ok();
         let lost = "echo three 2>/dev/null >&3 || echo closed; cat note 2>/dev/null; ls /mnt/d";
-        assert_eq!(told(&container, lost), "closed");
+        assert_eq!(eval(&container, lost), "closed");
         container.roll_back("with").ok();
-        assert_eq!(told(&container, lost), "closed");
+        assert_eq!(eval(&container, lost), "closed");
         on(&container, "drive attach", "data /r:ro").ok();
         container.roll_back("without").ok();
         let read = "cat /r/note; touch /r/new 2>&1 || true";
-        assert_eq!(told(&container, read), "one\ntwo\ntouch: /r/new: Read-only file system");
+        assert_eq!(eval(&container, read), "one\ntwo\ntouch: /r/new: Read-only file system");
         let running = on(&container, "diff", "").ok();
         stop(&container);
         assert_eq!(on(&container, "diff", "").ok(), running, "a drive's mount point is no change");
@@ -72,7 +72,7 @@ fn a_drive_is_attached_and_detached_while_a_sandbox_runs_and_does_not_roll_back(
 #[test]
 fn a_failed_detach_leaves_the_drive_attached_and_can_be_repeated() {
     test(|| {
-        let _timeout = host::with_impatience();
+        let _timeout = host::with_short_guest_timeout();
         let container = Runtime::Smolder.idle("--annotation smolder.drive.data=/d");
         container.exec("echo shared > /d/f").ok();
         let detach = || on(&container, "drive detach", "data");

@@ -38,15 +38,15 @@ fn a_gate_stops_every_way_to_a_file_on_every_kind_of_storage() {
         let flags = format!(
             "{STAGED} --annotation smolder.volume.data=/v --mount type=bind,src=/tmp/host,dst=/host,options=rbind:rw"
         );
-        let container = servant_in(PYTHON, &flags);
+        let container = start_repl_in(PYTHON, &flags);
         let dirs = DIRS.join(" ");
-        told(
+        eval(
             &container,
             &format!(
                 "for top in {dirs}; do cd $top; mkdir -p above/kept; echo text | tee other > above/kept/file; ln -s above/kept/file way; done"
             ),
         );
-        told(&container, "exec 3>> /opt/above/kept/file 4>> /host/above/kept/file");
+        eval(&container, "exec 3>> /opt/above/kept/file 4>> /host/above/kept/file");
         let attempts = || container.exec(&format!("python3 -BI -c {} {dirs}", quote(ATTEMPTS))).ok();
         for (access, possible) in [("ro", "read list beside"), ("DENY", "beside")] {
             DIRS.iter().for_each(|top| gate(&container, &format!("{top}/above/kept {access}")));
@@ -54,7 +54,7 @@ fn a_gate_stops_every_way_to_a_file_on_every_kind_of_storage() {
             container.smolder("standby").ok();
         }
         assert_eq!(
-            told(&container, "for fd in 3 4; do echo more 2>/dev/null >&$fd || echo refused; done"),
+            eval(&container, "for fd in 3 4; do echo more 2>/dev/null >&$fd || echo refused; done"),
             "refused\nrefused"
         );
 
@@ -77,7 +77,7 @@ fn a_gate_stops_every_way_to_a_file_on_every_kind_of_storage() {
         DIRS.iter().for_each(|top| gate(&container, &format!("{top}/above/kept allow")));
         assert_eq!(on(&container, "gate", "").ok(), "");
         let files = format!("for top in {dirs}; do cat $top/way; mv $top/above $top/moved; done");
-        assert_eq!(told(&container, &files), ["text"; 5].join("\n"));
+        assert_eq!(eval(&container, &files), ["text"; 5].join("\n"));
     });
 }
 

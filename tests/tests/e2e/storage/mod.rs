@@ -12,7 +12,7 @@ use smolder_tests::host::{Undo, with_checkpoints};
 use smolder_tests::shell::quote;
 use smolder_tests::*;
 
-use crate::checkpoints::{clone_of, json, servant, servant_in, told};
+use crate::checkpoints::{clone_of, eval, json, start_repl, start_repl_in};
 
 /// A directory on the host that the tests stage or bind.
 const REPO: &str = "/tmp/repo";

@@ -14,12 +14,12 @@ fn hold_memory(mib: u32) -> String {
 fn what_is_full_says_so_and_the_sandbox_goes_on() {
     test(|| {
         let tmp = "--mount type=tmpfs,src=tmpfs,dst=/tmp,options=mode=1777";
-        let container = servant(&format!("{SMALL} --annotation smolder.upper.size=16m {tmp}"));
-        assert!(told(&container, "grep /dev/shm /proc/mounts").contains("nosuid,nodev,noexec"));
+        let container = start_repl(&format!("{SMALL} --annotation smolder.upper.size=16m {tmp}"));
+        assert!(eval(&container, "grep /dev/shm /proc/mounts").contains("nosuid,nodev,noexec"));
         let fill = "for d in /var /tmp /dev/shm; do cat /dev/zero 2>&1 > $d/bytes; done";
-        assert_eq!(told(&container, fill).matches("No space left").count(), 3);
+        assert_eq!(eval(&container, fill).matches("No space left").count(), 3);
         let fill = "for d in /var /tmp /dev/shm; do rm $d/bytes; mkdir $d/n; (cd $d/n; seq 16500 | xargs touch 2>&1 | tail -1; df -i . | grep -o 100%); rm -r $d/n; done";
-        let filled = told(&container, fill);
+        let filled = eval(&container, fill);
         assert_eq!(
             [filled.matches("No space left").count(), filled.matches("100%").count()],
             [3, 3],
@@ -30,7 +30,7 @@ fn what_is_full_says_so_and_the_sandbox_goes_on() {
         let write = "head -c 30000000 /dev/zero > /big && echo fits";
         on(&container, "resize", "--upper 200m").fails_with("has room for 192 MiB of both");
         on(&container, "resize", "--upper 32MB").ok();
-        assert_eq!(told(&container, write), "fits");
+        assert_eq!(eval(&container, write), "fits");
         on(&container, "resize", "--upper 8m").fails_with("its files would not fit");
         stop(&container);
         start_again(&container);
@@ -82,26 +82,26 @@ fn a_guest_out_of_memory_kills_the_offender_and_swap_gives_more() {
 fn an_upper_on_disk_holds_more_than_memory_and_does_all_that_a_tmpfs_does() {
     test(|| {
         let flags = "--annotation smolder.memory=128m --annotation smolder.upper=disk";
-        let container = servant(&format!("{flags} --annotation smolder.upper.size=64m"));
-        assert!(told(&container, "fallocate -l 150M /big").contains("No space left"));
+        let container = start_repl(&format!("{flags} --annotation smolder.upper.size=64m"));
+        assert!(eval(&container, "fallocate -l 150M /big").contains("No space left"));
         on(&container, "resize", "--upper 32m").fails_with("never shrinks");
         on(&container, "resize", "--upper 256m").ok();
         assert_eq!(
-            told(
+            eval(
                 &container,
                 "dd if=/dev/zero of=/big bs=1M count=140 2>/dev/null && echo one > /f; stat -c %s /big"
             ),
             (140 * MIB).to_string()
         );
         assert!(container.snapshot_bytes() < 40 * MIB);
-        told(&container, "rm /big /etc/group");
+        eval(&container, "rm /big /etc/group");
         container.checkpoint("one");
         let clone = Container::named();
         on(&container, "fork", &clone.id).ok();
-        assert_eq!(told(&clone, "cat /f; echo clone > /f"), "one");
-        assert_eq!(told(&container, "cat /f; echo two > /f"), "one");
+        assert_eq!(eval(&clone, "cat /f; echo clone > /f"), "one");
+        assert_eq!(eval(&container, "cat /f; echo two > /f"), "one");
         container.roll_back("one").ok();
-        assert_eq!([told(&container, "cat /f"), told(&clone, "cat /f")], ["one", "clone"]);
+        assert_eq!([eval(&container, "cat /f"), eval(&clone, "cat /f")], ["one", "clone"]);
         Runtime::Smolder.run("--annotation smolder.from=one", "true").fails_with("its upper on disk");
     });
 }

@@ -93,7 +93,7 @@ fn a_stalled_writer_holds_up_neither_exec_nor_stats() {
 #[test]
 fn a_kill_does_not_wait_for_a_stalled_reader_and_the_files_are_saved() {
     tidy(|| {
-        let _timeout = host::with_impatience();
+        let _timeout = host::with_short_guest_timeout();
         let container = Runtime::Smolder.idle("");
         container.exec(WRITE_LARGE_FILE).ok();
         let mut client = StalledClient::connect(&container);
@@ -108,7 +108,7 @@ fn a_kill_does_not_wait_for_a_stalled_reader_and_the_files_are_saved() {
 fn a_kill_does_not_wait_for_a_diff_that_waits_for_a_checkpoints_lock_and_the_files_are_saved() {
     tidy(|| {
         let _checkpoints = with_checkpoints();
-        let _timeout = host::with_impatience();
+        let _timeout = host::with_short_guest_timeout();
         let container = Runtime::Smolder.idle("");
         container.checkpoint("base");
         container.exec("echo kept > /f").ok();

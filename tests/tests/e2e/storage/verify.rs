@@ -19,7 +19,7 @@ fn a_changed_layer_or_disk_is_named_and_nothing_starts_or_wakes_on_it() {
     tidy(|| {
         let _settings = with_settings("verify = true");
         let container = Runtime::Smolder.idle("");
-        let disk = sh(&format!("realpath {}/../../disk", container.folder()));
+        let disk = sh(&format!("realpath {}/../../disk", container.sandbox_dir()));
         let blob = format!("{ROOT}/blobs/{}", sh(&format!("cat $(dirname {disk})/blobs")));
         container.pause();
         flip(&disk, false);

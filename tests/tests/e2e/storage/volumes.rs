@@ -17,7 +17,7 @@ fn run_once(flags: &str, script: &str) -> String {
 fn a_volume_has_one_user_at_a_time_and_grows_and_survives_a_killed_vmm() {
     test(|| {
         assert_eq!(run_once(&format!("{DATA} --user 1000"), "ls -A /v; echo unsynced > /v/first"), "");
-        let container = servant(DATA);
+        let container = start_repl(DATA);
         assert_eq!(json("smolder volume ls --json")[0]["sandbox"], container.id);
         Runtime::Smolder
             .run(DATA, "true")
@@ -36,14 +36,14 @@ fn a_volume_has_one_user_at_a_time_and_grows_and_survives_a_killed_vmm() {
             try_sh(&format!("smolder {command}")).fails_with(message);
         }
         let fill =
-            |mib: u32| told(&container, &format!("fallocate -l {mib}M /v/room && echo fits; rm /v/room"));
+            |mib: u32| eval(&container, &format!("fallocate -l {mib}M /v/room && echo fits; rm /v/room"));
         assert!(fill(100).contains("No space left"));
         sh("smolder volume grow data --size 0.125G");
         assert_eq!(fill(100), "fits");
         sh(&format!("smolder standby {}; smolder volume grow data --size 512m", container.id));
         assert_eq!(fill(400), "fits");
 
-        told(&container, "echo synced | dd of=/v/second conv=fsync");
+        eval(&container, "echo synced | dd of=/v/second conv=fsync");
         assert_eq!(sh("losetup --list --noheadings"), "", "the host has mounted it");
         sh(&format!("kill -9 {}", processes("firecracker")[0].file_name().unwrap().display()));
         assert_eq!(container.wait(), 137);
@@ -63,8 +63,8 @@ fn a_volume_has_one_user_at_a_time_and_grows_and_survives_a_killed_vmm() {
 #[test]
 fn a_checkpoint_has_the_volume_as_of_the_same_instant_and_a_clone_has_its_own() {
     test(|| {
-        let container = servant(DATA);
-        told(
+        let container = start_repl(DATA);
+        eval(
             &container,
             "(n=0; while :; do n=$((n + 1)); echo $n >> /v/count; done) > /dev/null 2>&1 & counter=$!",
         );
@@ -74,22 +74,22 @@ fn a_checkpoint_has_the_volume_as_of_the_same_instant_and_a_clone_has_its_own() 
                 "kill $counter; wait; awk '$1 != NR' /v/count; cat /v/mark 2>/dev/null; echo {word} > /v/mark"
             )
         };
-        assert_eq!(told(&container, &check("source")), "");
+        assert_eq!(eval(&container, &check("source")), "");
         sh("smolder export counting /tmp/export; smolder import /tmp/export imported; rm /tmp/export");
         let clone = clone_of("counting", DATA);
         let twin = clone_of("imported", DATA);
-        assert_eq!([told(&clone, &check("clone")), told(&twin, &check("twin"))], ["", ""]);
+        assert_eq!([eval(&clone, &check("clone")), eval(&twin, &check("twin"))], ["", ""]);
         Runtime::Smolder
             .run("--annotation smolder.from=counting", "true")
             .fails_with("it has a volume mount on /v");
         on(&container, "bake", "baked").fails_with("where what is removed would linger");
         drop(twin);
 
-        assert_eq!(told(&container, "cat /v/mark"), "source");
+        assert_eq!(eval(&container, "cat /v/mark"), "source");
         assert!(
             container.roll_back("counting").stderr.contains("these volumes have rolled back with it: data")
         );
-        assert_eq!(told(&container, &check("again")), "");
+        assert_eq!(eval(&container, &check("again")), "");
         // Reading a suspended sandbox's files must not change its disk, which has to match its memory.
         container.smolder("standby").ok();
         container.smolder("diff").ok();

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 
 use smolder_tests::daemons::{Daemons, Programs, quote_path};
-use smolder_tests::host::figure;
+use smolder_tests::host::read_counter;
 
 use super::images::Image;
 use crate::timing::seconds;
@@ -81,6 +81,6 @@ impl Unpacker {
     /// Returns the snapshotter's peak resident memory, in MiB.
     pub fn peak_mib(&self) -> f64 {
         let status = PathBuf::from(format!("/proc/{}/status", self.daemons.snapshotter_pid()));
-        figure(&status, "VmHWM:") as f64 / 1024.0
+        read_counter(&status, "VmHWM:") as f64 / 1024.0
     }
 }

@@ -5,29 +5,29 @@ use crate::{BUSYBOX, Container, Outcome, Runtime};
 
 /// A script that evaluates each line from the FIFO `/in`, and writes the output to the FIFO `/out`. One shell
 /// runs all the lines, so its variables and open files last from one to the next.
-pub const SERVANT: &str =
+pub const REPL_SCRIPT: &str =
     r#"mkfifo /in /out; while :; do read -r line < /in; eval "$line" > /out 2>&1; done"#;
 
-/// Starts [`SERVANT`] in busybox under Smolder, and waits until it is ready.
-pub fn servant(flags: &str) -> Container {
-    servant_in(BUSYBOX, flags)
+/// Starts [`REPL_SCRIPT`] in busybox under Smolder, and waits until it is ready.
+pub fn start_repl(flags: &str) -> Container {
+    start_repl_in(BUSYBOX, flags)
 }
 
-/// Starts [`SERVANT`] in `image` under Smolder, and waits until it is ready.
-pub fn servant_in(image: &str, flags: &str) -> Container {
-    let container = Runtime::Smolder.start_in(image, flags, SERVANT);
+/// Starts [`REPL_SCRIPT`] in `image` under Smolder, and waits until it is ready.
+pub fn start_repl_in(image: &str, flags: &str) -> Container {
+    let container = Runtime::Smolder.start_in(image, flags, REPL_SCRIPT);
     container.exec("until [ -p /out ]; do sleep .1; done").ok();
     container
 }
 
 /// Has the container's shell evaluate `line`, and returns the output.
 #[track_caller]
-pub fn told(container: &Container, line: &str) -> String {
-    tell(container, line).ok()
+pub fn eval(container: &Container, line: &str) -> String {
+    try_eval(container, line).ok()
 }
 
 /// Has the container's shell evaluate `line`. The status is that of the exec which delivers the line.
-pub fn tell(container: &Container, line: &str) -> Outcome {
+pub fn try_eval(container: &Container, line: &str) -> Outcome {
     container.exec(&format!(
         "until [ -p /out ]; do sleep .1; done; printf '%s\\n' {} > /in; cat /out",
         quote(line)
