@@ -169,7 +169,7 @@ pub async fn write(resources: &mut HostResources, containers: &Containers, spool
 
 async fn write_trees(resources: &HostResources, container: &Container, mut spool: ChangeSpool) -> Result<()> {
     let known = trees(resources, container);
-    let agent = resources.patient(&container.agent);
+    let agent = resources.with_file_timeout(&container.agent);
     let mut number = 0;
     let mut from_start = true;
     while let Some(changes) = spool.next().await? {

@@ -76,7 +76,7 @@ impl HostResources {
     }
 
     /// Returns a client for requests whose work grows with the container's files.
-    pub(super) fn patient(&self, agent: &AgentClient) -> AgentClient {
+    pub(super) fn with_file_timeout(&self, agent: &AgentClient) -> AgentClient {
         agent.with_timeout(self.spec.config.timeouts.snapshot.0)
     }
 

@@ -95,7 +95,7 @@ pub async fn flush_volumes(resources: &HostResources) {
         return;
     }
     let frozen = resources.agent.freeze().await;
-    let flushed = resources.patient(&resources.agent).execute(Kind::Flush(Flush {})).await;
+    let flushed = resources.with_file_timeout(&resources.agent).execute(Kind::Flush(Flush {})).await;
     if let Err(error) = flushed.and(frozen) {
         tracing::error!("what was not synced to the volumes may be lost: {error}");
     }

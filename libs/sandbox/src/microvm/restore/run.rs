@@ -205,6 +205,6 @@ async fn create_container(
 
 /// Has the guest use all the space that Firecracker knows its disks to have.
 pub async fn grow_filesystems(resources: &mut HostResources, vm: &Vm) -> Result<()> {
-    let agent = resources.patient(&resources.agent);
+    let agent = resources.with_file_timeout(&resources.agent);
     resources.storage.disks.grow_filesystems(&agent, vm.writable_disk_bytes()).await
 }

@@ -118,11 +118,13 @@ impl Backend for FakeBackend {
 
     async fn next_event(&mut self, guest: Option<&mut FakeGuest>, interest: Interest) -> HostEvent {
         let packet = world(|world| Rc::clone(&world.packet));
+        let helpers_killed = world(|world| Rc::clone(&world.helpers_killed));
         let is_suspended = guest.is_none();
         tokio::select! {
             biased;
             event = self.agent_events.next() => HostEvent::Agent(event),
             Some(report) = async { Some(Self::guest_exited(guest?).await) } => HostEvent::VmmExited(report),
+            () = helpers_killed.notified(), if interest.helpers => HostEvent::HelperExited("killed".into()),
             () = packet.notified(), if interest.network && is_suspended => HostEvent::Packet,
         }
     }

@@ -84,6 +84,9 @@ impl Run {
             7 if self.has_faults => {
                 tell_guest(GuestCommand::Stall(GUEST_TIMEOUT * self.random.u32(1..4) / 2))
             }
+            8..20 if self.has_faults && world(|world| world.has_suspended_vm && world.hosts == 1) => {
+ world(|world| world.helpers_killed.notify_one());
+ }
             8..14 if !self.has_faults => {
                 let asked_at = Instant::now();
                 call(&container, Request::Refresh(Figures::AllMetrics)).await.unwrap();
@@ -105,11 +108,10 @@ impl Run {
         }
         world(|world| {
             assert!(world.vms <= world.hosts, "a VM has outlived its sandbox");
-            let is_suspended = matches!(status.phase, Phase::Standby | Phase::Paused);
-            // A suspended guest's files are in its snapshot, in the guest that is replacing it, or saved. A rollback or
-            // a reset, which gives them up on purpose, begins only in standby.
-            let has_files = world.has_suspended_vm || world.vms == 1 || !world.has_unsaved_files;
-            assert!(!is_suspended || has_files || status.phase == Phase::Standby || self.has_faults);
+            // A paused guest has a VM only while it is being resumed, and its snapshot stays until then.
+            if status.phase == Phase::Paused && !self.has_faults {
+                assert!(world.has_suspended_vm || world.vms == 1 || !world.has_unsaved_files, "files were lost");
+            }
         });
         status.phase
     }

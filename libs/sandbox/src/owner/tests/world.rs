@@ -41,6 +41,8 @@ pub struct World {
     pub guest: Option<mpsc::UnboundedSender<GuestCommand>>,
     /// This is notified when a packet arrives for a suspended guest.
     pub packet: Rc<Notify>,
+    /// This is notified when the sandbox's helper processes are killed, as by a shutdown of the host.
+    pub helpers_killed: Rc<Notify>,
     pub events: Vec<(String, TaskEvent)>,
 }
 
