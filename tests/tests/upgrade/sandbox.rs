@@ -4,12 +4,11 @@
 //! in a variable and nowhere else, so only the same memory can tell the secret again.
 
 use std::ops::Deref;
-use std::path::Path;
 
 use serde_json::Value;
 use smolder_tests::repl::{REPL_SCRIPT, eval};
 use smolder_tests::shell::quote;
-use smolder_tests::{BUSYBOX, Container, Outcome, Runtime, eventually, sh, try_sh};
+use smolder_tests::{BUSYBOX, Container, Outcome, Runtime, sh, try_sh};
 
 use crate::notes;
 use crate::programs::{Version, shim_version};

@@ -230,7 +230,8 @@ async fn amend(
     )
     .await?;
     let amended = async {
-        let cleaned = amend_guest(&resources.with_file_timeout(inspection.agent()), containers, is_baked).await?;
+        let cleaned =
+            amend_guest(&resources.with_file_timeout(inspection.agent()), containers, is_baked).await?;
         inspection.write_snapshot(&mut snapshot, timeouts).await.map(|()| cleaned)
     };
     let amended = amended.await;

@@ -85,8 +85,8 @@ impl Run {
                 tell_guest(GuestCommand::Stall(GUEST_TIMEOUT * self.random.u32(1..4) / 2))
             }
             8..20 if self.has_faults && world(|world| world.has_suspended_vm && world.hosts == 1) => {
- world(|world| world.helpers_killed.notify_one());
- }
+                world(|world| world.helpers_killed.notify_one());
+            }
             8..14 if !self.has_faults => {
                 let asked_at = Instant::now();
                 call(&container, Request::Refresh(Figures::AllMetrics)).await.unwrap();
@@ -110,7 +110,10 @@ impl Run {
             assert!(world.vms <= world.hosts, "a VM has outlived its sandbox");
             // A paused guest has a VM only while it is being resumed, and its snapshot stays until then.
             if status.phase == Phase::Paused && !self.has_faults {
-                assert!(world.has_suspended_vm || world.vms == 1 || !world.has_unsaved_files, "files were lost");
+                assert!(
+                    world.has_suspended_vm || world.vms == 1 || !world.has_unsaved_files,
+                    "files were lost"
+                );
             }
         });
         status.phase
