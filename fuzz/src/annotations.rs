@@ -65,9 +65,13 @@ fn check(settings: &Settings, pairs: &[(&str, &str)]) -> Option<VmSize> {
     assert!(pod.and(ceiling).is_none_or(|ceiling| memory < ceiling), "{vm_size:?}");
     assert!(vm_size.container_memory().0 < memory && vm_size.scratch_capacity().0 <= memory, "{vm_size:?}");
     check_upper(vm_size.upper, memory);
-    assert_eq!(Settings::default().allow(&CONFIG, &vm_size), Ok(()), "its checkpoint could not be imported");
     assert_eq!(
-        settings.allow(&CONFIG, &vm_size),
+        Settings::default().check_vm_size(&CONFIG, &vm_size),
+        Ok(()),
+        "its checkpoint could not be imported"
+    );
+    assert_eq!(
+        settings.check_vm_size(&CONFIG, &vm_size),
         Ok(()),
         "a clone with the same annotations would be refused"
     );
@@ -99,7 +103,7 @@ fn check_oversized_clones_are_refused(settings: &Settings) {
     let too_many_inodes = Upper { inodes: 128 * 1024 + 1, ..upper };
     for (cpus, memory_mib, upper) in [(9, 128, upper), (1, 16 * 1024 + 1, upper), (1, 128, too_many_inodes)] {
         let vm_size = VmSize { cpus, memory_mib, upper };
-        assert!(settings.allow(&CONFIG, &vm_size).is_err(), "{vm_size:?} is allowed");
+        assert!(settings.check_vm_size(&CONFIG, &vm_size).is_err(), "{vm_size:?} is allowed");
     }
 }
 

@@ -17,7 +17,7 @@ use rustix::thread::{
 use rustix::time::{ClockId, clock_settime};
 use smolder_proto::request::Kind;
 use smolder_proto::{
-    Credit, Data, Dial, EXIT_RESERVE, Exited, FREEZE_RESERVE, FsRequest, Mount, OutOfMemory, Piece,
+    Credit, Data, Dial, EXIT_RESERVE, Exited, FsRequest, Mount, OutOfMemory, Piece, QUIESCE_RESERVE,
     ROOTFS_PROXY, Reattach, Request, Response, SHARES, SHARES_DIR, Signal, StreamBinding, Wake, fs_request,
     to_guest, to_host,
 };
@@ -481,7 +481,7 @@ impl Agent {
             return Ok(Response::default());
         }
         for (_, process) in self.processes.iter_mut() {
-            process.pump_outputs(&mut self.connection, FREEZE_RESERVE)?;
+            process.pump_outputs(&mut self.connection, QUIESCE_RESERVE)?;
         }
         // The kernel drops only clean pages, so the dirty pages are written first.
         self.disks.sync()?;

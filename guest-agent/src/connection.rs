@@ -100,7 +100,8 @@ impl Connection {
     /// The caller must then call [`Self::next_message`] until it returns `None`, since `poll` does not
     /// report the messages that are already buffered.
     pub fn read(&mut self) -> Result<()> {
-        if !matches!(rustix::io::read(&self.socket, spare_capacity(self.incoming.space())), Ok(1..)) {
+        if !matches!(rustix::io::read(&self.socket, spare_capacity(self.incoming.receive_buffer())), Ok(1..))
+        {
             *self = Self::connect()?;
         }
         Ok(())
@@ -133,8 +134,11 @@ impl Connection {
     fn look_ahead(&mut self) -> Result<()> {
         self.decode_buffered()?;
         for _ in 0..MAX_LOOK_AHEAD_READS {
-            match rustix::net::recv(&self.socket, spare_capacity(self.incoming.space()), RecvFlags::DONTWAIT)
-            {
+            match rustix::net::recv(
+                &self.socket,
+                spare_capacity(self.incoming.receive_buffer()),
+                RecvFlags::DONTWAIT,
+            ) {
                 Ok((1.., _)) => self.decode_buffered()?,
                 Err(Errno::AGAIN | Errno::INTR) => break,
                 // A socket may report its error only once, so the end must be remembered.
@@ -159,7 +163,7 @@ impl Connection {
 mod tests {
     use std::os::unix::net::UnixStream;
 
-    use smolder_proto::{CHUNK, Data, Forget, Process, Signal};
+    use smolder_proto::{Data, Forget, MAX_DATA_BYTES, Process, Signal};
 
     use super::*;
 
@@ -210,7 +214,7 @@ mod tests {
     #[test]
     fn a_forget_behind_several_reads_of_input_is_found() {
         let (mut connection, mut shim) = connected();
-        let data = Data { bytes: vec![1; CHUNK], ..Data::default() };
+        let data = Data { bytes: vec![1; MAX_DATA_BYTES], ..Data::default() };
         let mut messages = vec![ToGuest { kind: Some(to_guest::Kind::Data(data)) }; 4];
         messages.push(forget(7));
         shim.write_all(&wire(&messages)).unwrap();

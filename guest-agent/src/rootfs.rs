@@ -70,7 +70,7 @@ impl Rootfs {
     /// Returns the next batch of pieces of one of the container's uppers. An empty batch marks the end.
     pub fn read_upper(&mut self, ReadUpper { from_start, tree }: ReadUpper) -> Result<Vec<Piece>> {
         if from_start {
-            self.reader = Some(Pieces::of(&[Overlay::new(self.container, tree).upper_path()])?);
+            self.reader = Some(Pieces::open(&[Overlay::new(self.container, tree).upper_path()])?);
         }
         let reader = self.reader.as_mut().context("the upper is not being read")?;
         Ok(smolder_upper::batch(reader)?)
@@ -79,7 +79,7 @@ impl Rootfs {
     /// Applies the next batch of pieces to the root. After a failure, the next call starts a new write.
     pub fn write_upper(&mut self, pieces: Vec<Piece>) -> Result<()> {
         let writer = self.writer.take().unwrap_or_else(|| Applier::new(self.path().as_ref()));
-        self.writer = writer.take_batch(pieces)?;
+        self.writer = writer.apply_batch(pieces)?;
         Ok(())
     }
 

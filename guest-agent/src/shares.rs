@@ -110,7 +110,7 @@ impl Shares {
         ensure!(data.offset == self.received, "FUSE jumped from byte {} to {}", self.received, data.offset);
         self.received += data.bytes.len() as u64;
         self.update_wait_time();
-        self.replies.space().extend(data.bytes);
+        self.replies.receive_buffer().extend(data.bytes);
         while let Some(reply) = self.replies.take()? {
             self.unanswered.remove(&Body(reply).take::<wire::Reply>()?.unique);
             // The write fails if no process waits for the reply any more.

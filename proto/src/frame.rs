@@ -4,7 +4,7 @@ use prost::Message;
 
 use crate::ToHost;
 use crate::decode_limits::count_fields;
-use crate::flow_control::CHUNK;
+use crate::flow_control::MAX_DATA_BYTES;
 
 /// The longest message. It equals containerd's own limit on a call, and so on a spec.
 const MAX_FRAME_BYTES: usize = 4 << 20;
@@ -48,9 +48,9 @@ pub struct Frames {
 
 impl Frames {
     /// Returns the vector to append received bytes to, with spare capacity for a read.
-    pub fn space(&mut self) -> &mut Vec<u8> {
+    pub fn receive_buffer(&mut self) -> &mut Vec<u8> {
         self.bytes.drain(..std::mem::take(&mut self.taken));
-        self.bytes.reserve(2 * CHUNK);
+        self.bytes.reserve(2 * MAX_DATA_BYTES);
         &mut self.bytes
     }
 
@@ -100,7 +100,7 @@ mod tests {
         let mut rest = &wire[..];
         while !rest.is_empty() {
             let length = random.usize(1..=rest.len().min(2000));
-            frames.space().extend(rest.split_off(..length).unwrap());
+            frames.receive_buffer().extend(rest.split_off(..length).unwrap());
             received.extend(std::iter::from_fn(|| frames.take().unwrap()));
         }
         assert_eq!(received, sent);
@@ -109,7 +109,7 @@ mod tests {
     #[test]
     fn an_oversized_message_is_refused_by_its_length_alone() {
         let mut frames = Frames::default();
-        frames.space().extend(u32::MAX.to_le_bytes());
+        frames.receive_buffer().extend(u32::MAX.to_le_bytes());
         assert!(matches!(frames.take::<Data>(), Err(FrameError::TooLarge(_))));
     }
 

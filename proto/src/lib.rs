@@ -18,7 +18,7 @@ pub mod control {
 }
 
 pub use self::agent::*;
-pub use self::flow_control::{CHUNK, EXIT_RESERVE, FREEZE_RESERVE, FlowControl, WINDOW, allowance};
+pub use self::flow_control::{EXIT_RESERVE, FlowControl, MAX_DATA_BYTES, QUIESCE_RESERVE, WINDOW, allowance};
 pub use self::frame::{FrameError, Frames, encode};
 
 /// The version of the agent protocol, which the guest agent states in [`Hello`].

@@ -11,8 +11,8 @@ use std::thread::{self, JoinHandle};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use smolder_fuse::Session;
+use smolder_fuse::control::{self, ControlSocket, Kind};
 use smolder_fuse::gates::Rule;
-use smolder_fuse::orders::{self, ControlSocket, Kind};
 use smolder_fuse::wire::{MAX_MESSAGE_BYTES, ReadWriteIn, Reply, Request, op};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -81,7 +81,7 @@ impl Client {
     }
 
     pub fn set_rules(&mut self) {
-        self.send_control_message(Kind::Gate, &memory_file(&Rule::encode(&tree::rules())));
+        self.send_control_message(Kind::SetRules, &memory_file(&Rule::encode(&tree::rules())));
     }
 
     /// Sends a request, and returns the body of its reply, or `None` for an error. A request that has no
@@ -152,7 +152,7 @@ impl Client {
 
     /// Sends a control message, which must succeed.
     fn send_control_message(&mut self, kind: Kind, file: &File) {
-        orders::send(self.control.get_ref(), kind, 1, Some(file)).unwrap();
+        control::send(self.control.get_ref(), kind, 1, Some(file)).unwrap();
         let mut line = String::new();
         self.control.read_line(&mut line).unwrap();
         assert_eq!(line, "1 \n");

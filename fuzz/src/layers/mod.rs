@@ -62,7 +62,7 @@ fn make_blob(tar: &[u8]) -> Option<File> {
     blob_from_tar(start.chain(rest), &second_blob, LIMITS).unwrap();
     let digest = |file: &File| smolder_sparse::digest(file, 0..file.metadata().unwrap().len()).unwrap();
     assert_eq!(digest(&blob), digest(&second_blob), "equal layers must give equal files");
-    if !summary.links_down {
+    if !summary.has_lower_links {
         check_chain(&[second_blob], LIMITS).expect("a layer that needs no other is an image");
     }
     Some(blob)

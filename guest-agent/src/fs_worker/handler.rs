@@ -30,7 +30,7 @@ pub fn serve(container: u32, mut socket: &UnixStream) -> Result<()> {
     rustix::process::umask(Mode::empty());
     let mut handler = Handler::new(container)?;
     let mut incoming = Frames::default();
-    while let Ok(1..) = rustix::io::read(socket, spare_capacity(incoming.space())) {
+    while let Ok(1..) = rustix::io::read(socket, spare_capacity(incoming.receive_buffer())) {
         let Some(request) = incoming.take()? else { continue };
         socket.write_all(&encode_reply(handler.handle(request))?)?;
         // The buffer has held the contents of files, and freeing the buffer zeroes it.
@@ -119,7 +119,7 @@ impl Handler {
 
     fn read(&mut self, ReadFiles { tree, selection }: ReadFiles) -> Result<Vec<Piece>> {
         if let Some(selection) = selection {
-            self.reader = Some(Pieces::of(&[self.overlay(tree).upper_path()])?.only(selection));
+            self.reader = Some(Pieces::open(&[self.overlay(tree).upper_path()])?.select(selection));
         }
         let mut reader = self.reader.take().context("the upper is not being read")?;
         let batch = smolder_upper::batch(&mut reader)?;
@@ -134,7 +134,7 @@ impl Handler {
             self.writer = Some(Applier::new(self.overlay(tree).merged_path().as_ref()));
         }
         let writer = self.writer.take().context("the tree is not being written")?;
-        self.writer = writer.take_batch(pieces)?;
+        self.writer = writer.apply_batch(pieces)?;
         Ok(())
     }
 

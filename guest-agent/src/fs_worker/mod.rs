@@ -70,7 +70,7 @@ impl FsWorker {
     /// Reads from the worker once. Returns the reply when all of it has arrived, unless the request was
     /// abandoned. Fails if the worker has exited.
     pub fn receive(&mut self) -> Result<Option<FsReply>> {
-        let read = rustix::io::read(&self.socket, spare_capacity(self.incoming.space()));
+        let read = rustix::io::read(&self.socket, spare_capacity(self.incoming.receive_buffer()));
         ensure!(matches!(read, Ok(1..)), "the process that works on the container's files has ended");
         let outcome = match self.incoming.take::<Reply>()?.and_then(|reply| reply.result) {
             None => return Ok(None),

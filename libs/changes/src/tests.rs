@@ -92,7 +92,7 @@ impl Fixture {
     fn index(&self, paths: &[PathBuf], largest_file: u64) -> TreeIndex {
         let paths = paths.iter().map(|path| path.as_os_str().as_encoded_bytes().into()).collect();
         let mut index = TreeIndex::new(self.dir.path()).unwrap();
-        let pieces = Pieces::of(&[self.path("upper")]).unwrap().only(Selection { paths, largest_file });
+        let pieces = Pieces::open(&[self.path("upper")]).unwrap().select(Selection { paths, largest_file });
         pieces.for_each(|piece| index.push(piece.unwrap()).unwrap());
         index
     }
@@ -140,7 +140,7 @@ fn a_diff_is_a_full_comparison_and_undoing_it_leaves_none() {
             seen += listed.len();
             let pieces = undo_pieces(&base, &changes).collect::<Result<_, _>>().unwrap();
             Applier::new(&merged)
-                .take_batch(pieces)
+                .apply_batch(pieces)
                 .unwrap()
                 .into_iter()
                 .for_each(|applier| applier.finish().unwrap());

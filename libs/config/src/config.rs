@@ -147,7 +147,7 @@ impl Config {
 
     /// Returns the upper of `vm_size` at another size. The number of inodes follows the size, except in a
     /// tmpfs for which a number was chosen.
-    pub fn resize(&self, vm_size: &VmSize, size: Portion) -> Result<Upper, SettingError> {
+    pub fn resize_upper(&self, vm_size: &VmSize, size: Portion) -> Result<Upper, SettingError> {
         let memory = vm_size.memory();
         let max_size = if vm_size.upper.is_on_disk { self.limits.disk_upper_size } else { memory };
         vm_size.upper.resized(size.of(memory), max_size)
@@ -267,7 +267,7 @@ impl Settings {
 
     /// Checks a guest that has its size already, as a checkpoint's has, against the operator's limits.
     /// These settings can only narrow those limits.
-    pub fn allow(&self, config: &Config, vm_size: &VmSize) -> Result<(), SettingError> {
+    pub fn check_vm_size(&self, config: &Config, vm_size: &VmSize) -> Result<(), SettingError> {
         config.sizing().check(&self.options, vm_size)
     }
 

@@ -43,7 +43,7 @@ struct Links {
 
 impl Replay {
     /// Reads the metadata of `blob`, within `limits`. File data is read as the pieces are taken.
-    pub fn of(blob: File, limits: Limits) -> Result<Self, Error> {
+    pub fn open(blob: File, limits: Limits) -> Result<Self, Error> {
         let tree = reader::read(&blob, &mut Budget::new(limits))?.tree;
         let mut links = HashMap::<NodeId, Links>::new();
         for directory in tree.nodes().filter_map(|(_, node)| node.directory()) {

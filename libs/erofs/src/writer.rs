@@ -22,7 +22,7 @@ pub struct Summary {
     pub inodes: u64,
     /// Whether the blob has hard links into lower layers, which [`check_chain`](crate::check_chain) can
     /// verify.
-    pub links_down: bool,
+    pub has_lower_links: bool,
 }
 
 /// How one node is stored in the metadata area.
@@ -68,8 +68,8 @@ pub fn write(
     };
     output.write_all_at(&area, u64::from(metadata_block) * BLOCK_BYTES).map_err(Error::Write)?;
     output.write_all_at(superblock.as_bytes(), format::SUPERBLOCK_OFFSET).map_err(Error::Write)?;
-    let links_down = layout.order.iter().any(|&id| matches!(tree[id].content, Content::LowerLink(_)));
-    Ok(Summary { inodes, links_down })
+    let has_lower_links = layout.order.iter().any(|&id| matches!(tree[id].content, Content::LowerLink(_)));
+    Ok(Summary { inodes, has_lower_links })
 }
 
 impl<'a> Layout<'a> {

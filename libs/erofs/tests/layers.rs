@@ -126,7 +126,7 @@ fn a_directory_comes_back_exactly_whether_archived_or_read_in_place() {
     let expected = fixture.sh(&describe("s"));
 
     fixture
-        .add_blob(|blob| blob_from_upper(smolder_upper::Pieces::of(&[&source]).unwrap(), blob, LIMITS))
+        .add_blob(|blob| blob_from_upper(smolder_upper::Pieces::open(&[&source]).unwrap(), blob, LIMITS))
         .mount();
     assert_eq!(fixture.sh(&describe("m")).escape_ascii().to_string(), expected.escape_ascii().to_string());
 

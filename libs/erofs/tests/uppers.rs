@@ -37,7 +37,7 @@ impl Fixture {
     }
 
     fn pieces(&self, uppers: &[&str]) -> Pieces {
-        Pieces::of(&uppers.iter().map(|upper| self.0.path().join(upper)).collect::<Vec<_>>()).unwrap()
+        Pieces::open(&uppers.iter().map(|upper| self.0.path().join(upper)).collect::<Vec<_>>()).unwrap()
     }
 
     /// Makes one blob from `uppers`, checks it with `fsck.erofs`, and mounts it on the directory `name`.
@@ -52,7 +52,7 @@ impl Fixture {
     /// Applies `pieces` to the tree under the directory `name`.
     fn apply(&self, name: &str, pieces: impl Iterator<Item = std::io::Result<Piece>>) {
         let mut applier = Applier::new(&self.0.path().join(name));
-        pieces.for_each(|piece| applier.take(piece.unwrap()).unwrap());
+        pieces.for_each(|piece| applier.apply(piece.unwrap()).unwrap());
         applier.finish().unwrap();
     }
 
@@ -122,7 +122,7 @@ fn a_saved_upper_and_the_hosts_writes_over_it_give_the_same_tree_again() {
         fixture.overlay("restarted", "image");
         fixture.apply(
             "restarted",
-            Replay::of(File::open(fixture.0.path().join("saved.erofs")).unwrap(), LIMITS).unwrap(),
+            Replay::open(File::open(fixture.0.path().join("saved.erofs")).unwrap(), LIMITS).unwrap(),
         );
         let blocks = |name| fixture.sh(&format!("cd {name}; find . -type f -printf '%p %b %n\\n' | sort"));
         assert_eq!(blocks("restarted.upper"), blocks("guest.upper"), "seed {seed}");

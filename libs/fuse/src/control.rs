@@ -21,9 +21,9 @@ pub enum Kind {
     /// Replace the file's contents with the server's state.
     Save,
     /// Replace all path rules with those that are encoded in the file.
-    Gate,
+    SetRules,
     /// Write to the file the denials since the last report.
-    Report,
+    ReportDenials,
     /// Take from the client all nodes, handles and locks on the mount that the file is on.
     Withdraw,
 }
@@ -61,12 +61,12 @@ pub fn receive(socket: impl AsFd) -> io::Result<Option<ControlMessage>> {
         return Ok(None);
     }
     let [kind, number @ ..] = bytes;
-    let kind = [Kind::Save, Kind::Gate, Kind::Report, Kind::Withdraw][usize::from(kind)];
+    let kind = [Kind::Save, Kind::SetRules, Kind::ReportDenials, Kind::Withdraw][usize::from(kind)];
     Ok(Some((kind, u64::from_ne_bytes(number), file)))
 }
 
 /// Returns the result of the control message `number`, if `line` is the answer to that message.
-pub fn outcome(line: &str, number: u64) -> Option<Result<(), &str>> {
+pub fn parse_answer(line: &str, number: u64) -> Option<Result<(), &str>> {
     let (answered, error) = line.split_once(' ')?;
     if answered.parse() != Ok(number) {
         return None;

@@ -11,6 +11,7 @@
 //! restore.
 #![deny(missing_docs)]
 
+pub mod control;
 mod create;
 mod error;
 pub mod gates;
@@ -18,7 +19,6 @@ mod handles;
 mod inode_numbers;
 mod locks;
 mod nodes;
-pub mod orders;
 mod server;
 mod session;
 mod state;

@@ -10,8 +10,8 @@ use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
+use crate::control::{ControlSocket, Kind};
 use crate::error::{ProtocolError, StateError};
-use crate::orders::{ControlSocket, Kind};
 use crate::server::Server;
 use crate::state;
 use crate::wire::Messages;
@@ -47,7 +47,7 @@ impl Session {
 
     /// Has the session give out only IDs above `last`, for a client that still has the nodes and handles of
     /// an earlier server.
-    pub fn numbering_after(mut self, last: u64) -> Self {
+    pub fn with_ids_after(mut self, last: u64) -> Self {
         self.server.nodes.set_last_id(last);
         self.server.handles.set_last_id(last);
         self
@@ -126,20 +126,20 @@ impl Session {
     fn handle_control_message(&mut self, kind: Kind, mut file: File) -> io::Result<()> {
         match kind {
             Kind::Save => state::save(&mut self.server, &self.label, file),
-            Kind::Gate => {
+            Kind::SetRules => {
                 let mut rules = Vec::new();
                 file.read_to_end(&mut rules)?;
                 self.server.gates.set_rules(&rules);
                 Ok(())
             }
-            Kind::Report => file.write_all(&self.server.gates.take_denials()),
+            Kind::ReportDenials => file.write_all(&self.server.gates.take_denials()),
             Kind::Withdraw => Ok(self.server.withdraw(file.into())?),
         }
     }
 
     /// Reads once from the client. Returns false at the end of the stream.
     fn receive(&mut self, requests: &File) -> io::Result<bool> {
-        Ok(rustix::io::read(requests, spare_capacity(self.input.space()))? > 0)
+        Ok(rustix::io::read(requests, spare_capacity(self.input.receive_buffer()))? > 0)
     }
 
     /// Writes as many replies as the stream takes. Returns whether all have been sent.

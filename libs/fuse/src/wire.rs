@@ -415,7 +415,7 @@ pub struct Messages {
 
 impl Messages {
     /// Returns the vector to append received bytes to, with spare capacity for them.
-    pub fn space(&mut self) -> &mut Vec<u8> {
+    pub fn receive_buffer(&mut self) -> &mut Vec<u8> {
         self.bytes.drain(..std::mem::take(&mut self.taken));
         self.bytes.reserve(64 << 10);
         &mut self.bytes

@@ -78,7 +78,7 @@ fn image_files(root: &Path) -> io::Result<Vec<PathBuf>> {
 fn check(path: &Path, record: bool) -> io::Result<FileState> {
     let file = File::open(path)?;
     match integrity::check(&file, Depth::Whole)? {
-        Finding::Sound => Ok(FileState::Valid),
+        Finding::Valid => Ok(FileState::Valid),
         Finding::Changed => Ok(FileState::Changed),
         Finding::Unrecorded if record => record_digest(&file, path),
         Finding::Unrecorded => Ok(FileState::Unrecorded),
@@ -87,9 +87,9 @@ fn check(path: &Path, record: bool) -> io::Result<FileState> {
 
 fn record_digest(file: &File, path: &Path) -> io::Result<FileState> {
     integrity::record(file)?;
-    integrity::protect(path)?;
+    integrity::enable_verity(path)?;
     file.sync_all()?;
     // A filesystem with no extended attributes keeps no digest.
-    let is_recorded = integrity::check(file, Depth::Quick)? == Finding::Sound;
+    let is_recorded = integrity::check(file, Depth::Quick)? == Finding::Valid;
     Ok(if is_recorded { FileState::Recorded } else { FileState::Unrecorded })
 }

@@ -28,7 +28,7 @@ const FAILED_STAMP: &str = "changed";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finding {
     /// The file matches its digest.
-    Sound,
+    Valid,
     /// The file does not match its digest.
     Changed,
     /// The file has no digest: its filesystem has no extended attributes, or it was copied without them.
@@ -92,7 +92,7 @@ pub fn record_known(file: &File, digest: [u8; 32]) -> io::Result<()> {
 /// Turns fs-verity on for a file, and returns whether its filesystem could. Nobody may have the file open
 /// for writing.
 #[expect(unsafe_code, reason = "neither nix nor rustix has a safe form of FS_IOC_ENABLE_VERITY")]
-pub fn protect(path: &Path) -> io::Result<bool> {
+pub fn enable_verity(path: &Path) -> io::Result<bool> {
     use nix::errno::Errno;
     nix::ioctl_write_ptr!(enable_verity, b'f', 133, [u32; 32]);
 
@@ -122,7 +122,7 @@ pub fn check(file: &File, depth: Depth) -> io::Result<Finding> {
     };
     let stamp = encode_stamp(file)?;
     if depth == Depth::Quick && recorded_stamp == stamp {
-        return Ok(Finding::Sound);
+        return Ok(Finding::Valid);
     }
 
     let is_valid = matches_digest(file, recorded_digest)?;
@@ -130,7 +130,7 @@ pub fn check(file: &File, depth: Depth) -> io::Result<Finding> {
     if new_stamp != recorded_stamp {
         write_record(file, recorded_digest, new_stamp)?;
     }
-    Ok(if is_valid { Finding::Sound } else { Finding::Changed })
+    Ok(if is_valid { Finding::Valid } else { Finding::Changed })
 }
 
 /// Reads the whole file, and returns whether it has the digest `expected`.
@@ -145,7 +145,7 @@ fn matches_digest(file: &File, expected: &str) -> io::Result<bool> {
 /// Runs a quick check, and fails with advice for the operator unless the file matches its digest.
 pub fn require(file: &File) -> io::Result<()> {
     match check(file, Depth::Quick)? {
-        Finding::Sound => Ok(()),
+        Finding::Valid => Ok(()),
         Finding::Changed => Err(StoreError::DigestMismatch.into()),
         Finding::Unrecorded => Err(StoreError::DigestMissing.into()),
     }
@@ -173,13 +173,13 @@ mod tests {
 
         file.write_all_at(b"\0", 0).unwrap();
         reset_time();
-        assert_eq!(finding(Depth::Quick), Finding::Sound);
+        assert_eq!(finding(Depth::Quick), Finding::Valid);
 
         file.write_all_at(b"x", 0).unwrap();
         reset_time();
         assert_eq!(
             [Depth::Quick, Depth::Whole, Depth::Quick].map(finding),
-            [Finding::Sound, Finding::Changed, Finding::Changed]
+            [Finding::Valid, Finding::Changed, Finding::Changed]
         );
     }
 

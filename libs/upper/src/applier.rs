@@ -44,7 +44,7 @@ impl Applier {
     }
 
     /// Applies the next piece of the stream.
-    pub fn take(&mut self, piece: Piece) -> io::Result<()> {
+    pub fn apply(&mut self, piece: Piece) -> io::Result<()> {
         match piece.kind.ok_or(ErrorKind::InvalidData)? {
             piece::Kind::Extent(extent) => {
                 let file = self.file.as_ref().ok_or(ErrorKind::InvalidData)?;
@@ -65,13 +65,13 @@ impl Applier {
 
     /// Applies a batch of pieces, and returns the applier for the next batch. An empty batch ends the stream,
     /// so the applier is then finished and not returned.
-    pub fn take_batch(mut self, pieces: Vec<Piece>) -> io::Result<Option<Self>> {
+    pub fn apply_batch(mut self, pieces: Vec<Piece>) -> io::Result<Option<Self>> {
         if pieces.is_empty() {
             self.finish()?;
             return Ok(None);
         }
         for piece in pieces {
-            self.take(piece)?;
+            self.apply(piece)?;
         }
         Ok(Some(self))
     }

@@ -4,7 +4,7 @@ use std::io;
 
 use smolder_proto::{Piece, piece};
 
-/// A batch ends with the piece that brings its weight to this many bytes.
+/// A batch ends with the piece that brings its size to this many bytes.
 const BATCH_BYTES: usize = 1 << 20;
 /// An upper bound on the encoded size of a piece's numeric fields, tags and lengths.
 const PIECE_OVERHEAD: usize = 128;
@@ -18,7 +18,7 @@ pub fn batch(pieces: &mut impl Iterator<Item = io::Result<Piece>>) -> io::Result
     while bytes < BATCH_BYTES
         && let Some(piece) = pieces.next().transpose()?
     {
-        bytes += weight(&piece);
+        bytes += size_bound(&piece);
         batch.push(piece);
     }
     Ok(batch)
@@ -26,7 +26,7 @@ pub fn batch(pieces: &mut impl Iterator<Item = io::Result<Piece>>) -> io::Result
 
 /// Returns an upper bound both on the size of a piece's encoding and on the 4 KiB blocks that its data
 /// touches.
-pub fn weight(piece: &Piece) -> usize {
+pub fn size_bound(piece: &Piece) -> usize {
     let payload = match &piece.kind {
         Some(piece::Kind::Entry(entry)) => {
             let xattrs =

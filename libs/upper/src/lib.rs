@@ -13,7 +13,7 @@ mod pieces;
 mod pinned;
 
 pub use self::applier::Applier;
-pub use self::batch::{batch, weight};
+pub use self::batch::{batch, size_bound};
 pub use self::extents::Extents;
 pub use self::pieces::Pieces;
 pub use self::pinned::Pinned;

@@ -49,7 +49,7 @@ struct OpenDir {
 
 impl Pieces {
     /// Begins to read `uppers`, which come topmost first. There must be at least one.
-    pub fn of(uppers: &[impl AsRef<Path>]) -> io::Result<Self> {
+    pub fn open(uppers: &[impl AsRef<Path>]) -> io::Result<Self> {
         let roots = uppers.iter().map(|upper| Pinned::new(File::open(upper)?)).collect::<io::Result<_>>()?;
         Ok(Self {
             roots: Some(roots),
@@ -65,7 +65,7 @@ impl Pieces {
     /// Limits the stream to the selected paths and their ancestors. A file above the selection's size limit
     /// gets a digest in place of its data, and hard links are described as separate files.
     #[must_use]
-    pub fn only(self, selection: Selection) -> Self {
+    pub fn select(self, selection: Selection) -> Self {
         Self { selection: Some(selection), ..self }
     }
 

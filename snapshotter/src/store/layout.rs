@@ -157,7 +157,7 @@ pub fn publish(file: NamedTempFile, digest: [u8; 32], path: &Path) -> Result<()>
     integrity::record_known(file.as_file(), digest).context("write", path)?;
     file.as_file().sync_all().context("write", path)?;
     let temporary = file.into_temp_path();
-    if integrity::protect(&temporary).context("protect", path)? {
+    if integrity::enable_verity(&temporary).context("protect", path)? {
         sync(&temporary)?;
     }
     temporary.persist(path).map_err(|failure| failure.error).context("create", path)?;

@@ -256,7 +256,7 @@ impl Store {
         let started = Instant::now();
         let file = self.layout.create_temporary()?;
         let unpacked = unpack::unpack(layer, file.as_file(), self.limits)?;
-        if unpacked.summary.links_down {
+        if unpacked.summary.has_lower_links {
             let mut chain = self.blobs.open(&self.ancestor_blobs(&self.stat(key)?)?)?;
             chain.push(file.reopen().context("open", file.path())?);
             smolder_erofs::check_chain(&chain, self.limits)?;
@@ -362,7 +362,7 @@ impl Store {
         saved_upper::refresh(&dir)?;
         let mut uppers = vec![host_upper];
         uppers.extend(saved_upper::mount(&dir)?);
-        let pieces = smolder_upper::Pieces::of(&uppers).context("read the upper in", &dir)?;
+        let pieces = smolder_upper::Pieces::open(&uppers).context("read the upper in", &dir)?;
         let summary = smolder_erofs::blob_from_upper(pieces, file.as_file(), self.limits)?;
         let digest = layout::digest(&file)?;
         Ok(NewBlob { name: format!("dir-{}", hex::encode(digest)), file, digest, inodes: summary.inodes })

@@ -57,8 +57,8 @@ fn no_annotation_lets_a_checkpoint_past_the_limits() {
         ("smolder.upper.inodes", VmSize { upper: Upper { inodes: 3 << 20, ..fits.upper }, ..fits }),
     ] {
         let settings = Settings::from_annotations(&config, [(key, "18446744073709551615")]).unwrap();
-        assert_eq!(settings.allow(&config, &fits), Ok(()), "{key}");
-        assert!(settings.allow(&config, &vm_size).is_err(), "{key}");
+        assert_eq!(settings.check_vm_size(&config, &fits), Ok(()), "{key}");
+        assert!(settings.check_vm_size(&config, &vm_size).is_err(), "{key}");
     }
 }
 

@@ -91,7 +91,7 @@ fn random_requests_touch_nothing_outside_and_read_nothing_there() {
 fn an_impossible_length_ends_the_stream() {
     for length in [0_u32, 15, 1 << 20] {
         let mut messages = Messages::default();
-        messages.space().extend(length.to_ne_bytes());
+        messages.receive_buffer().extend(length.to_ne_bytes());
         assert!(messages.take().is_err());
     }
 }

@@ -10,7 +10,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::fixture::{Fixture, OpenFile};
 use crate::Session;
-use crate::orders::{self, ControlSocket, Kind};
+use crate::control::{self, ControlSocket, Kind};
 use crate::wire::{MAX_DATA_BYTES, ROOT, ReadWriteIn, Reply, Request, op};
 
 /// Encodes a whole request.
@@ -45,11 +45,11 @@ fn a_save_finishes_the_requests_while_no_reply_is_read_and_loses_none() {
     let mut answers = BufReader::new(&owner).lines();
     fs::write(&path, [0; 4096]).unwrap();
     // The first save fails, because its file is open only for reading.
-    orders::send(&owner, Kind::Save, 1, Some(&File::open(&path).unwrap())).unwrap();
-    orders::send(&owner, Kind::Save, 2, Some(&File::options().write(true).open(&path).unwrap())).unwrap();
+    control::send(&owner, Kind::Save, 1, Some(&File::open(&path).unwrap())).unwrap();
+    control::send(&owner, Kind::Save, 2, Some(&File::options().write(true).open(&path).unwrap())).unwrap();
     let [failed, done] = [(); 2].map(|()| answers.next().unwrap().unwrap());
-    assert!(matches!(orders::outcome(&failed, 1), Some(Err(_))));
-    assert_eq!((orders::outcome(&failed, 2), orders::outcome(&done, 2)), (None, Some(Ok(()))));
+    assert!(matches!(control::parse_answer(&failed, 1), Some(Err(_))));
+    assert_eq!((control::parse_answer(&failed, 2), control::parse_answer(&done, 2)), (None, Some(Ok(()))));
 
     for _ in 0..16 {
         let mut reply = Reply::new_zeroed();

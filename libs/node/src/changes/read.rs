@@ -116,7 +116,7 @@ async fn read_from_snapshot(
     let mut trees = Vec::new();
     if !query.for_apply {
         let selection = query.selection(&narrow(query.paths, "/".as_ref()));
-        trees.push(build_tree(config, &root, query, Pieces::of(&uppers)?.only(selection))?);
+        trees.push(build_tree(config, &root, query, Pieces::open(&uppers)?.select(selection))?);
     }
     for (number, staged) in (1..).zip(storage.staged) {
         let header = control::Tree {
@@ -127,7 +127,7 @@ async fn read_from_snapshot(
         };
         let limits = Limits { layer_bytes: u64::MAX, entries: config.limits.image_entries };
         trees.push(match File::open(snapshot_dir.join(snapshot::staged_blob(number))) {
-            Ok(blob) => build_tree(config, &header, query, Replay::of(blob, limits)?)?,
+            Ok(blob) => build_tree(config, &header, query, Replay::open(blob, limits)?)?,
             // A task that crashed or never ran has saved no staged changes.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Tree::new(config, &header, query.paths)?,
             Err(error) => return Err(error.into()),

@@ -22,7 +22,7 @@ impl Connection {
             let (mut socket, _) = listener.accept().await.context("accept the agent's connection")?;
             let mut frames = Frames::default();
             // A connection that ends before Hello is an attempt that the agent gave up, and another will follow.
-            while let Ok(1..) = socket.read_buf(frames.space()).await {
+            while let Ok(1..) = socket.read_buf(frames.receive_buffer()).await {
                 match frames.take_from_guest().map(|message| message.map(|message| message.kind)) {
                     Ok(None) => {}
                     Ok(Some(Some(to_host::Kind::Hello(hello))))

@@ -196,7 +196,7 @@ impl Router {
 
     fn read_and_write(&mut self) -> Result<(), Fault> {
         let Some(Connection { socket, frames }) = &mut self.connection else { return Ok(()) };
-        bytes_moved(socket.try_read_buf(frames.space()))?;
+        bytes_moved(socket.try_read_buf(frames.receive_buffer()))?;
         let written =
             if self.outgoing.is_empty() { Ok(0) } else { bytes_moved(socket.try_write(&self.outgoing)) };
         // What has arrived is routed even if the write failed, since it may include an exit.

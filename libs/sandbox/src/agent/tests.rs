@@ -52,7 +52,7 @@ impl Peer {
             if let Some(message) = self.0.frames.take::<ToGuest>().unwrap() {
                 return message.kind;
             }
-            self.0.socket.read_buf(self.0.frames.space()).await.ok().filter(|&length| length > 0)?;
+            self.0.socket.read_buf(self.0.frames.receive_buffer()).await.ok().filter(|&length| length > 0)?;
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use smolder_config::Upper;
 use smolder_proto::Piece;
-use smolder_upper::weight;
+use smolder_upper::size_bound;
 
 use crate::error::{Error, Result};
 
@@ -23,7 +23,7 @@ impl PieceBudget {
 
     /// Charges `pieces` to the budget, and returns whether they fit.
     pub fn take(&mut self, pieces: &[Piece]) -> bool {
-        let bytes = pieces.iter().map(weight).sum::<usize>() as u64;
+        let bytes = pieces.iter().map(size_bound).sum::<usize>() as u64;
         self.0.checked_sub(bytes).inspect(|&rest| self.0 = rest).is_some()
     }
 

@@ -145,7 +145,7 @@ impl Upper {
                 opened => opened.context("open the saved files")?,
             };
             let limits = self.blob_limits;
-            let replay = blocking(move || Replay::of(blob, limits)).await.map_err(io::Error::other);
+            let replay = blocking(move || Replay::open(blob, limits)).await.map_err(io::Error::other);
             self.send_pieces(agent, tree, replay.context("read the saved files")?).await?;
         }
         self.import_host_writes(agent).await
@@ -160,7 +160,7 @@ impl Upper {
     /// copy of the sandbox's own.
     pub async fn copy_host_writes(&self, agent: &AgentClient) -> Result<()> {
         let Some(dir) = self.host_writes()? else { return Ok(()) };
-        self.send_pieces(agent, ROOT_TREE, Pieces::of(&[dir]).context("read the snapshot")?).await
+        self.send_pieces(agent, ROOT_TREE, Pieces::open(&[dir]).context("read the snapshot")?).await
     }
 
     /// Moves the host's writes into the guest. If they stayed in the snapshot, they would hide the guest's later

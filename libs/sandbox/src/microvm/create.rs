@@ -85,8 +85,11 @@ async fn acquire(
     let storage = Storage::open(&config, &bundle, &plan).await?;
     let mut vm_size = plan.vm_size;
     // The upper keeps a size that `smolder resize` has given it, if the configuration still allows that size.
-    let resized =
-        storage.config.get().upper_bytes.map(|bytes| config.resize(&vm_size, Portion::Bytes(Size(bytes))));
+    let resized = storage
+        .config
+        .get()
+        .upper_bytes
+        .map(|bytes| config.resize_upper(&vm_size, Portion::Bytes(Size(bytes))));
     vm_size.upper = resized.and_then(Result::ok).unwrap_or(vm_size.upper);
     let spec = Rc::new(sandbox_spec(config, &bundle, &plan));
     let bundle_dir = bundle.request.bundle.clone();
@@ -229,7 +232,7 @@ async fn prepare_clone(
 ) -> Result<()> {
     check_container(containers, containers.sandbox(), &source)?;
     let vm_size = source.record.vm_size(&source.manifest);
-    settings.allow(&resources.spec.config, &vm_size).map_err(|error| source.incompatible(error))?;
+    settings.check_vm_size(&resources.spec.config, &vm_size).map_err(|error| source.incompatible(error))?;
     prepare_network(resources, containers).await?;
     check_nics(resources, &source.manifest).map_err(|error| source.incompatible(error))?;
     check_disks(resources, &source)?;

@@ -90,7 +90,7 @@ pub async fn resize(
 async fn resize_upper(resources: &mut HostResources, containers: &mut Containers, size: &str) -> Result<()> {
     let before = resources.vm_size.upper.size;
     let requested = size.parse().map_err(Error::Invalid)?;
-    let upper = resources.spec.config.resize(&resources.vm_size, requested).map_err(Error::invalid)?;
+    let upper = resources.spec.config.resize_upper(&resources.vm_size, requested).map_err(Error::invalid)?;
     let vm_size = VmSize { upper, ..resources.vm_size };
     if upper.is_on_disk {
         if upper.size < before {

@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use smolder_proto::request::Kind;
-use smolder_proto::{CHUNK, Dial, Stream};
+use smolder_proto::{Dial, MAX_DATA_BYTES, Stream};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -71,8 +71,8 @@ impl PortForwards {
     ) -> Result<impl Future<Output = ()> + use<>> {
         let process = agent.new_process_id()?;
         let port = client.local_addr().context("forward a port")?.port();
-        let (to_guest, input) = tokio::io::duplex(CHUNK);
-        let (from_guest, output) = tokio::io::duplex(CHUNK);
+        let (to_guest, input) = tokio::io::duplex(MAX_DATA_BYTES);
+        let (from_guest, output) = tokio::io::duplex(MAX_DATA_BYTES);
         let mut streams = agent.open_streams(process, vec![(Stream::Stdout, Box::new(output))]);
         streams.feed(input);
         self.streams.insert(process, streams);

@@ -13,8 +13,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
+use smolder_fuse::control::{self, Kind};
 use smolder_fuse::gates::{Denial, Rule};
-use smolder_fuse::orders::{self, Kind};
 use smolder_proto::{SHARES, Stream};
 use smolder_store::ignore_not_found;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest, Lines, Take};
@@ -110,12 +110,12 @@ impl FileServer {
 
     /// Replaces the rules by which the server denies access to paths.
     pub async fn set_path_rules(&mut self, rules: &[Rule]) -> Result<()> {
-        self.control.exchange(Kind::Gate, &Rule::encode(rules), "gate the bind mounts").await.map(drop)
+        self.control.exchange(Kind::SetRules, &Rule::encode(rules), "gate the bind mounts").await.map(drop)
     }
 
     /// Returns what the path rules have denied since the last call.
     pub async fn take_denials(&mut self) -> Result<Vec<Denial>> {
-        Ok(Denial::decode(&self.control.exchange(Kind::Report, &[], "ask the file server").await?))
+        Ok(Denial::decode(&self.control.exchange(Kind::ReportDenials, &[], "ask the file server").await?))
     }
 
     /// Offers a share to the container with the number `user`, and returns the share's number.
@@ -192,7 +192,7 @@ async fn spawn(
 }
 
 async fn send_control(socket: &UnixStream, kind: Kind, number: u64, file: Option<&File>) -> io::Result<()> {
-    socket.async_io(Interest::WRITABLE, || orders::send(socket, kind, number, file)).await
+    socket.async_io(Interest::WRITABLE, || control::send(socket, kind, number, file)).await
 }
 
 impl Stderr {
@@ -218,7 +218,7 @@ impl ControlClient {
             self.replies.get_mut().get_mut().set_limit(MAX_LINE_BYTES);
             let line = self.replies.next_line().await?;
             let line = line.ok_or_else(|| io::Error::other("the file server has ended"))?;
-            if let Some(outcome) = orders::outcome(&line, self.last_request) {
+            if let Some(outcome) = control::parse_answer(&line, self.last_request) {
                 return outcome.map_err(|error| io::Error::other(printable(error)));
             }
         }

@@ -18,7 +18,7 @@ use rustix::process::{self, Resource, Rlimit};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 use serde_json::json;
 use smolder_fuse::Session;
-use smolder_fuse::orders::{self, ControlSocket};
+use smolder_fuse::control::{self, ControlSocket};
 
 use crate::error::{Context, Error, Result};
 use crate::host::{new_mount_namespace, set_mount_attributes};
@@ -94,7 +94,7 @@ type Listing = (Vec<Share>, Vec<(usize, Share)>);
 
 /// Reads the first control message, which carries the saved state, if any, and the length of the JSON that follows.
 fn receive_listing(control: &File) -> io::Result<(Listing, Option<File>)> {
-    let (_, length, saved_state) = orders::receive(control)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+    let (_, length, saved_state) = control::receive(control)?.ok_or(io::ErrorKind::UnexpectedEof)?;
     let mut json = Vec::new();
     control.take(length).read_to_end(&mut json)?;
     Ok((serde_json::from_slice(&json)?, saved_state))

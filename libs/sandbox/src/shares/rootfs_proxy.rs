@@ -144,7 +144,7 @@ impl Relay {
                 written = pipes.to_guest.write(&self.outgoing), if !self.outgoing.is_empty() => {
                     self.outgoing.drain(..written?);
                 }
-                length = pipes.from_guest.read_buf(replies.space()) => {
+                length = pipes.from_guest.read_buf(replies.receive_buffer()) => {
                     if length? == 0 {
                         return Err(io::ErrorKind::UnexpectedEof.into());
                     }

@@ -102,7 +102,7 @@ impl Rule {
 }
 
 /// Returns whether the last rule for all devices allows every access, as in a privileged container.
-pub fn allow_all(spec: &[LinuxDeviceCgroup]) -> bool {
+pub fn allows_all_devices(spec: &[LinuxDeviceCgroup]) -> bool {
     let mut rules = spec.iter().filter_map(|rule| Rule::parse(rule).ok());
     rules.rfind(Rule::matches_every_device).is_some_and(|rule| rule.allow && rule.access == ACCESS_ALL)
 }

@@ -60,5 +60,5 @@ pub(super) fn device_rules(linux: &Linux) -> &[LinuxDeviceCgroup] {
 
 /// Returns whether the container is privileged. A spec has no field for that, but allows all devices if it is.
 pub(super) fn is_privileged(linux: &Linux) -> bool {
-    devices::allow_all(device_rules(linux))
+    devices::allows_all_devices(device_rules(linux))
 }

@@ -127,7 +127,7 @@ impl Header {
 
     fn exceeded_limits(&self, config: &Config) -> Vec<String> {
         let mut found = Vec::new();
-        if let Err(error) = Settings::default().allow(config, &self.record.vm_size(&self.manifest)) {
+        if let Err(error) = Settings::default().check_vm_size(config, &self.record.vm_size(&self.manifest)) {
             found.push(error.to_string());
         }
         // The record only claims a size for the upper. This is the length of the file that the guest gets.

@@ -274,7 +274,7 @@ fn a_guests_saved_upper_is_shown_replaced_and_committed_under_the_hosts_writes()
         let guest = tempfile::tempdir().unwrap();
         let blob = store.layout.create_temporary().unwrap();
         ["b", "c"].iter().for_each(|name| fs::write(guest.path().join(name), text).unwrap());
-        let pieces = smolder_upper::Pieces::of(&[&guest]).unwrap();
+        let pieces = smolder_upper::Pieces::open(&[&guest]).unwrap();
         smolder_erofs::blob_from_upper(pieces, blob.as_file(), store.limits).unwrap();
         blob.persist(dir.join("saved.erofs")).unwrap();
         let Ok(Mount::Overlay { saved: Some(saved), .. }) = store.current_mount("work") else { panic!() };

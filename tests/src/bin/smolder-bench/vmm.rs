@@ -112,7 +112,7 @@ impl Vmm {
                 None => {
                     let length = self.agent.read(&mut bytes).unwrap();
                     assert_ne!(length, 0, "the agent hung up");
-                    self.frames.space().extend(&bytes[..length]);
+                    self.frames.receive_buffer().extend(&bytes[..length]);
                 }
             }
         }
