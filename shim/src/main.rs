@@ -36,12 +36,13 @@ fn main() {
 
 #[tokio::main(flavor = "current_thread")]
 async fn serve_containerd() {
-    // A shim that had lost one of its tasks would hang its callers, while containerd cleans up after a dead shim.
+    // Any panic ends the whole shim. A shim that had lost one of its async tasks would hang its callers, whereas
+    // containerd cleans up after a dead shim.
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!("{panic}");
         std::process::abort();
     }));
-    // The crate's reaper would take the exit statuses of the sandbox's child processes.
+    // The reaper of `containerd_shim` would take the exit statuses of the sandbox's child processes.
     let config = containerd_shim::Config { no_reaper: true, no_sub_reaper: true, ..Default::default() };
     tokio::task::LocalSet::new().run_until(containerd_shim::run::<shim::Shim>(RUNTIME, Some(config))).await;
 }

@@ -43,8 +43,8 @@ fn socket_path(address: &str) -> &str {
 
 /// Waits until no shim serves `address` any more, or until that has taken too long.
 ///
-/// Such a shim is one that containerd gave up on in the middle of a Create, and has told to shut down. The crate
-/// would hand the new task to it.
+/// Such a shim is one that containerd gave up on in the middle of a Create, and has told to shut down.
+/// `containerd_shim` would otherwise hand the new task to that shim.
 async fn wait_for_previous_shim(address: &str) {
     let Ok(mut socket) = UnixStream::connect(socket_path(address)).await else { return };
     let Ok(config) = Config::load() else { return };
@@ -52,7 +52,7 @@ async fn wait_for_previous_shim(address: &str) {
 }
 
 impl Shim {
-    /// Releases what a killed shim has left, and says what that cost the container.
+    /// Releases what a killed shim has left, and reports what the container has lost.
     fn release_leftovers(&self) -> containerd_shim::Result<()> {
         let outcome = match smolder_sandbox::release_leftovers(&self.bundle).map_err(failed)? {
             Leftovers::None => return Ok(()),
@@ -105,7 +105,7 @@ impl containerd_shim::Shim for Shim {
             let _ = std::fs::remove_file(control::socket_path(&config, &self.task));
         }
         smolder_sandbox::run_pending_poststop_hooks(&self.task.id, &self.bundle).await;
-        // The response is written here, because the crate would write it without flushing it.
+        // The response is written here, because `containerd_shim` would write it without flushing it.
         let exited_at = Some(SystemTime::now().into()).into();
         let response = DeleteResponse { exit_status: KILLED, exited_at, ..Default::default() };
         let mut stdout = std::io::stdout();
@@ -115,8 +115,9 @@ impl containerd_shim::Shim for Shim {
 
     /// Waits until the sandbox has been shut down, and removes the shim's socket.
     ///
-    /// The crate finds the socket through the bundle, which is gone by then if containerd gave up on a Create. A later
-    /// shim for the same name may have replaced the socket, so it is removed only if it is still this shim's.
+    /// `containerd_shim` finds the socket through the bundle, which is gone by then if containerd gave up on a
+    /// Create. A later shim for the same name may have replaced the socket, so it is removed only if it is still
+    /// this shim's.
     async fn wait(&mut self) {
         let socket = socket_path(&self.socket);
         let inode = || std::fs::metadata(socket).map(|metadata| metadata.ino()).ok();

@@ -91,7 +91,8 @@ impl<'a> Connection<'a> {
         self.client.reset(control::ResetRequest {}).await.map(drop).map_err(shim_error)
     }
 
-    /// Changes the size of the upper to a size such as `2g`, or to a share of the memory such as `75%`.
+    /// Changes the size of the upper to a size such as `2g`, or to a percentage of the guest's memory such as
+    /// `75%`.
     pub async fn resize_upper(&mut self, size: &str) -> Result<()> {
         self.client.resize(control::ResizeRequest { upper: size.into() }).await.map(drop).map_err(shim_error)
     }
@@ -165,7 +166,8 @@ pub(crate) fn shim_error(status: Status) -> Error {
     Error::Shim { code: status.code(), message }
 }
 
-/// Recovers the system's error from tonic's. Only its kind tells a dead shim from a forbidden socket.
+/// Recovers the system's error from tonic's. The caller needs the error's kind to tell a dead shim from a
+/// socket that it may not open.
 fn to_io_error(error: tonic::transport::Error) -> io::Error {
     let kind =
         causes(&error).find_map(|cause| cause.downcast_ref()).map_or(ErrorKind::Other, io::Error::kind);

@@ -70,8 +70,8 @@ impl LockSet {
         *wanted = mode.max(*wanted);
     }
 
-    /// Takes all the locks. While it waits for one it holds no other, so it can neither deadlock nor pass a
-    /// stopped holder's delay on to a third party.
+    /// Takes all the locks. While it waits for one it holds no other, so it cannot deadlock, and a stopped
+    /// process that holds one lock does not delay users of the other locks.
     pub fn acquire(&self, lock_file: &Path) -> io::Result<Guard> {
         loop {
             let file = open(lock_file)?;
@@ -149,7 +149,7 @@ fn locate(directory: BorrowedFd) -> io::Result<(Vec<u8>, PathBuf)> {
         }
     }
     // In a chroot, the mount that holds the root is not listed. All paths on that mount share one prefix, so they
-    // can stand as they are.
+    // can be compared without being converted.
     Ok((format!("{}:{}", metadata.stx_dev_major, metadata.stx_dev_minor).into(), path))
 }
 

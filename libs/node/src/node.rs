@@ -1,7 +1,7 @@
 //! Finds this host's sandboxes: live ones by their sockets, and stored ones by their files.
 //!
-//! A directory that cannot be read fails a whole listing, so that it cannot pass for an empty one. A shim that
-//! fails to answer only makes its own sandbox unreachable.
+//! A directory that cannot be read fails a whole listing, so that it is not mistaken for an empty directory. A
+//! shim that fails to answer only makes its own sandbox unreachable.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -42,7 +42,8 @@ pub fn measure(config: &Config) -> Result<DiskUsage> {
     let device = root.metadata()?.dev();
     let mut counter = UsageCounter::default();
     let mut add = |directory: PathBuf| add_tree(&directory, device, &mut counter);
-    // The order matters: only with images first and checkpoints next do checkpoints count as for their limit.
+    // Images must be counted first and checkpoints second. Only that order gives checkpoints the size that
+    // `limits.checkpoints` is compared with.
     Ok(DiskUsage {
         image_bytes: add(root.join(store::BLOBS))? + add(root.join(store::IMAGES))?,
         checkpoint_bytes: add(config.checkpoints())?,

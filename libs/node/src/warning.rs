@@ -19,7 +19,7 @@ pub enum Warning {
         /// Why it cannot be read.
         cause: io::Error,
     },
-    /// A warning in a shim's own words.
+    /// A warning that a shim has sent as text.
     Shim(String),
     /// Clones write to these bind mounts together with their source.
     SharedBindMounts(Vec<String>),

@@ -1,5 +1,5 @@
 //! Decides which requests are allowed in which state, and which of them wake a sandbox from standby.
-//! Where runc has a rule, this follows it. Nothing here has an effect.
+//! Where runc has a rule, this follows it. This module has no side effects.
 
 use crate::activity::WakeReason;
 use crate::error::{Error, Result};
@@ -7,7 +7,7 @@ use crate::id::{ContainerId, ProcessId};
 use crate::request::{ProcessRequest, Request, StorageRequest};
 use crate::status::{Phase, ProcessState};
 
-/// The states of what a request is about.
+/// The states of the sandbox, the container and the process that a request is about.
 #[derive(Clone, Copy)]
 pub(crate) struct Target {
     pub sandbox: Phase,

@@ -162,8 +162,8 @@ pub(crate) trait Backend: Sized + 'static {
     /// Opens a checkpoint for a rollback. This may wait for a lock, or for the source of a bind mount.
     fn open_checkpoint(&self, containers: &Containers, name: &str) -> BoxFuture<Result<Self::Checkpoint>>;
 
-    /// Does everything for a rollback that can be done while the old guest is unharmed. A new pod container that
-    /// starts from the checkpoint also `inherits_gates`.
+    /// Does everything for a rollback that can be done while the old guest is unharmed. `inherits_gates` is set for
+    /// a new pod container that starts from the checkpoint, which also takes the checkpoint's gates.
     async fn plan_rollback(
         &mut self,
         containers: &Containers,
@@ -194,7 +194,7 @@ pub(crate) trait Backend: Sized + 'static {
     /// Reads changes from a checkpoint, or from the running guest without freezing it.
     fn read_changes(&self, containers: &Containers, query: ChangesQuery) -> BoxFuture<Result<ChangeSpool>>;
 
-    /// Carries out a request about files, gates or drives. One that is not read-only needs a running guest.
+    /// Carries out a request about files, gates or drives. A request that is not read-only needs a running guest.
     async fn serve_storage(
         &mut self,
         containers: &mut Containers,
@@ -206,7 +206,8 @@ pub(crate) trait Backend: Sized + 'static {
     async fn read_suspended_log(&mut self) -> Result<Vec<u8>>;
 }
 
-/// Where a guest comes from, and what it is to the task. Every VM of a sandbox is started by one of these plans.
+/// Where a guest comes from, and how it relates to the task. Every VM of a sandbox is started by one of these
+/// plans.
 pub(crate) enum RestorePlan<B: Backend> {
     /// A template becomes the first guest of a new task.
     Boot,
@@ -305,7 +306,8 @@ pub(crate) enum HostEvent {
 /// Why an upper is saved.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum SaveOccasion {
-    /// The snapshotter has been asked for the snapshot's mounts, and the container goes on running.
+    /// The snapshotter has been asked for the mounts of the container's containerd snapshot, and the container goes
+    /// on running.
     Snapshotter,
     /// The task is ending.
     Exit,

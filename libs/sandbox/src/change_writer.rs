@@ -10,7 +10,8 @@ use crate::error::{Error, Result};
 use crate::request::{Request, StorageRequest};
 use crate::spool::{ChangeSpool, Changes};
 
-/// A sandbox has one tree for its root and one for each staged directory, and an undo sends each tree twice.
+/// The most trees that one stream may have. A container has one tree for its root and one for each staged
+/// directory, and an undo sends each tree twice.
 const MAX_TREES: usize = 1024;
 
 /// Builds a [`StorageRequest::WriteChanges`] from a stream of changes.

@@ -8,7 +8,7 @@ use crate::id::{ContainerId, TaskId};
 use crate::status::StatusPublisher;
 use crate::task::Cancellation;
 
-/// Clones share all of their parts.
+/// The sandbox's shared context. All clones of this value refer to the same parts.
 #[derive(Clone)]
 pub(crate) struct Env {
     /// The name of the sandbox container.

@@ -115,7 +115,7 @@ impl From<ApiError> for Error {
     }
 }
 
-/// Why an operation on a running VM failed, by what has become of the VM.
+/// The failure of an operation on a running VM. The variant says whether the VM can go on.
 #[derive(Debug)]
 pub(crate) enum VmError {
     /// The VM runs on as before.

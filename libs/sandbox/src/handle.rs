@@ -92,7 +92,8 @@ impl Handle {
         Ok(ChangeWriter::new(&dir, &self.status().vm_size.ok_or_else(Error::finished)?.upper))
     }
 
-    /// Returns the sandbox's status. The sandbox waits while the result is held, so it must be dropped soon.
+    /// Returns the sandbox's status. The sandbox cannot update its status while the result is held, so the caller
+    /// must drop the result soon.
     pub fn status(&self) -> watch::Ref<'_, SandboxStatus> {
         self.status.borrow()
     }

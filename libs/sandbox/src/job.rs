@@ -10,7 +10,7 @@ use crate::id::{ContainerId, ProcessId};
 use crate::request::Response;
 use crate::task::{BoxFuture, Cancellation};
 
-/// How a job and a transition make way for each other.
+/// What happens when a transition is due while the job is running.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
     /// The job uses the guest as it is, so a transition waits for the job.
@@ -90,7 +90,7 @@ impl<T> Jobs<T> {
         self.0.iter().any(|(job, _)| job.access == Access::Shared)
     }
 
-    /// Drops the jobs that make way for a transition.
+    /// Drops the [`Access::Preemptible`] jobs, so that a transition can begin.
     pub fn preempt(&mut self) {
         let dropped = self.0.extract_if(.., |(job, _)| job.access == Access::Preemptible);
         dropped.filter_map(|(_, reply)| reply).for_each(|reply| reply.send(Ok(Response::Done)));

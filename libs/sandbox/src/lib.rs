@@ -4,6 +4,20 @@
 //! [`SandboxStatus`] through the handle. This crate knows no RPC protocol. The program translates between its clients
 //! and these types, and supplies a [`Frontend`] for what the sandbox has to tell them.
 //!
+//! `docs/glossary.md` defines the terms that users see. The comments in this crate also use these:
+//!
+//! | Term | Meaning |
+//! |---|---|
+//! | Agent | The guest agent. In this crate the word never means an AI agent |
+//! | Link | The channel to the guest agent, which outlasts the vsock connections that carry it |
+//! | Quiesce | To stop all traffic on the link before a snapshot |
+//! | Suspend | To write the VM to a snapshot and end Firecracker, for a pause or for standby |
+//! | Sandbox container | The container whose task created the sandbox. In a pod, it is the pause container |
+//! | Pod container | Any other container of a pod |
+//! | Tree | One overlay of a container: its root filesystem, or a staged directory |
+//! | Piece | One item of the stream in which a tree's upper travels |
+//! | Figures | The statistics that the guest reports, such as PIDs and cgroup counters |
+//!
 //! Each module depends only on modules that are listed below it.
 //!
 //! | Module | Job |

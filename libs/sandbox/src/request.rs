@@ -94,9 +94,9 @@ pub enum ProcessRequest {
 pub enum Figures {
     /// The container's PIDs, and the use of its upper.
     Pids,
-    /// Those, and the container's cgroup files.
+    /// The figures of [`Self::Pids`], and the container's cgroup files.
     Metrics,
-    /// All of those, for every container of the sandbox.
+    /// The figures of [`Self::Metrics`], for every container of the sandbox.
     AllMetrics,
 }
 
@@ -166,7 +166,7 @@ pub struct CheckpointReport {
     pub name: String,
     /// For how long the sandbox's processes were stopped. This is zero if they were suspended already.
     pub stopped_for: std::time::Duration,
-    /// The first of the paths that baking removed.
+    /// The paths that baking removed. A long list is cut short.
     pub removed: Vec<String>,
     /// How many paths baking removed in all.
     pub removed_count: u64,

@@ -1,4 +1,4 @@
-//! Finds a container's image disk and snapshot from the mounts that containerd passes to Create.
+//! Finds a container's image disk and containerd snapshot from the mounts that containerd passes to Create.
 //! The sandbox only reads the mounts' options, and never mounts them.
 
 use std::fs;
@@ -29,8 +29,8 @@ pub(crate) struct Rootfs {
     pub snapshot_dir: PathBuf,
     /// The image's EROFS disk.
     pub image_disk: PathBuf,
-    /// The snapshot's upper directory, which holds what programs on the host have written. A read-only
-    /// snapshot has none.
+    /// The containerd snapshot's upper directory, which holds what programs on the host have written. A
+    /// read-only containerd snapshot has none.
     pub host_upper: Option<PathBuf>,
     /// The owner and mode of the container's root directory.
     pub root: smolder_proto::Root,

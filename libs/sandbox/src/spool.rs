@@ -27,7 +27,8 @@ pub struct Tree {
     pub path: String,
     /// The directory on the host that lies beneath the overlay's upper.
     pub base: String,
-    /// For a staged directory, the file that records how the host's files were when the directory was staged.
+    /// For a staged directory, the file that records the size and timestamps of the host's files when the
+    /// directory was staged.
     pub baseline: String,
     /// All of the container's mount points, as absolute paths.
     pub mount_points: Vec<Vec<u8>>,

@@ -3,13 +3,16 @@
 //! ```text
 //!               Create                 Start               Pause, standby
 //!   Absent ──┬─────────> Created ───────────────> Running ───────────────> Suspended
-//!     ^      │                                     ^  │ ^ <───────────────    │
-//!     │      │ Create from a snapshot     Start    │  │ │   Resume, wake      │
-//!     │      └─────────> Pending ──────────────────┘  │ └─────────────────────┤
-//!     │                                               │   rollback, reset     │
-//!     │  Delete                                       v                       │
-//!     └─────────────────────────────────────────── Stopped <──────────────────┘
+//!     ^      │                                     ^  │ │ <───────────────   │  │
+//!     │      │ Create from a snapshot     restore  │  │ │   Resume, wake     │  │
+//!     │      └─────────> Pending ──────────────────┘  │ │                    │  │
+//!     │                     ^      rollback, reset    │ │                    │  │
+//!     │                     └─────────────────────────┴─│────────────────────┘  │
+//!     │  Delete                                         v                       │
+//!     └───────────────────────────────────────────── Stopped <──────────────────┘
 //! ```
+//!
+//! A new task waits in `Pending` for Start. A rollback or a reset restores its guest at once.
 //!
 //! Every arrow is a transition, during which the state is `Changing` and the transition owns the resources. Any state
 //! with resources can go to `Stopped`, by an exit, a kill, or a failure that the guest does not survive. A suspend

@@ -125,7 +125,7 @@ pub fn changes_message(changes: Changes) -> control::Changes {
     }
 }
 
-/// Of a tree that a client sends, only the path and the size count.
+/// Converts one message of a client's stream of changes. For a tree, only the path and the size are kept.
 pub fn changes(message: control::Changes) -> Changes {
     match message.tree {
         Some(control::Tree { path, bytes, .. }) => Changes::Tree(Tree { path, bytes, ..Tree::default() }),

@@ -19,9 +19,9 @@ use super::convert::{any, create_request, exit_fields, from_json, process_id, st
 use super::events::EventPublisher;
 use crate::metrics;
 
-/// How long Pids and Stats wait for a guest before they answer with the last known figures. After a restart, containerd
-/// takes a shim that needs five seconds for Pids to be a leaked one. It also collects a node's statistics one task
-/// after another, so one slow answer delays them all.
+/// How long Pids and Stats wait for a guest before they answer with the last known figures. After a restart,
+/// containerd treats a shim as leaked if Pids takes five seconds. containerd also collects a node's statistics one
+/// task after another, so one slow answer delays them all.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_SIGNAL: i32 = 64;
 
@@ -234,7 +234,8 @@ impl Task for TaskService {
         let has_figures =
             handle.container_status(|container| !container.cgroup_files.is_empty()).map_err(status)?;
         let refreshed = handle.call(Request::Refresh(Figures::Metrics));
-        // With no earlier figures to fall back on, an answer without the guest's would be all zeros.
+        // With no earlier figures to fall back on, the call must wait for the guest, or the answer would be all
+        // zeros.
         if has_figures {
             let _ = tokio::time::timeout(REFRESH_TIMEOUT, refreshed).await;
         } else {

@@ -61,7 +61,8 @@ pub async fn apply(
     })
 }
 
-/// Excludes the applies that could interfere with this one, and no others.
+/// Takes the locks that keep out every other apply that could interfere with this one. Unrelated applies still
+/// run.
 ///
 /// Two sandboxes may stage overlapping directories, and the second to apply must see what the first has written.
 /// Two applies of one container share its baseline, whichever directories they write to.

@@ -16,7 +16,7 @@ use crate::text::escape_path;
 /// What [`diff`] compares and reports.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DiffOptions<'a> {
-    /// Only what lies under these paths of the container. None selects everything.
+    /// Only changes under these paths of the container are reported. An empty list selects everything.
     pub paths: &'a [PathBuf],
     /// The checkpoint to compare with, in place of the image.
     pub since: Option<&'a str>,
@@ -37,7 +37,7 @@ pub struct DiffEntry {
     pub file_type: &'static str,
     /// The size of a regular file: at present, or before it was deleted.
     pub bytes: Option<u64>,
-    /// Whether the upper holds a whole copy of a large file of the base.
+    /// Whether the upper holds a whole copy of a large file of the image or the staged directory beneath it.
     pub copied_up: bool,
     /// Whether the path is in a staged directory.
     pub staged: bool,

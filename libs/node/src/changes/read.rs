@@ -1,4 +1,5 @@
-//! Reads a container's trees: from its shim, or from its snapshot once its task has ended.
+//! Reads a container's overlays, which this module calls *trees*: from its shim, or from its containerd snapshot
+//! once its task has ended.
 
 use std::fs::{self, File};
 use std::io;
@@ -25,7 +26,7 @@ use crate::spec;
 /// Which part and which state of a container's trees to read.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Query<'a> {
-    /// Paths in the container. None selects everything.
+    /// Paths in the container. An empty list selects everything.
     pub paths: &'a [PathBuf],
     /// The checkpoint to read in place of the present state.
     pub checkpoint: Option<&'a str>,

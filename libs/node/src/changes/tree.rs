@@ -32,7 +32,8 @@ pub(super) fn serialize_kind<S: Serializer>(kind: &ChangeKind, serializer: S) ->
     serializer.serialize_str(kind.name())
 }
 
-/// An upper over a base on the host, narrowed to the paths that a user selected.
+/// An upper with its *base*, the lower directory on the host. The tree is narrowed to the paths that a user
+/// selected.
 pub(super) struct Tree {
     /// Where the container has the tree.
     mount_path: PathBuf,
@@ -47,7 +48,8 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    /// Creates a tree with an empty upper. `paths` are paths in the container, and none selects everything.
+    /// Creates a tree with an empty upper. `paths` are paths in the container, and an empty list selects
+    /// everything.
     pub fn new(config: &Config, header: &control::Tree, paths: &[PathBuf]) -> Result<Self> {
         let mount_path = PathBuf::from(&header.path);
         let baseline_path = (!header.survey.is_empty()).then(|| PathBuf::from(&header.survey));
@@ -83,7 +85,8 @@ impl Tree {
         !self.selected.is_empty()
     }
 
-    /// Returns what paths in the container select of this tree, relative to its root and outside other mounts.
+    /// Returns the parts of this tree that `paths`, which are paths in the container, select. The results are
+    /// relative to the tree's root, and leave out paths inside other mounts.
     pub fn select(&self, paths: &[PathBuf]) -> Vec<PathBuf> {
         let mut selected = narrow(paths, &self.mount_path);
         selected.retain(|path| !self.mount_points.iter().any(|point| path.starts_with(point)));

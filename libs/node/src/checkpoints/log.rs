@@ -35,7 +35,7 @@ pub struct LogEntry {
     pub image: String,
     /// Whether the checkpoint is baked.
     pub baked: bool,
-    /// Whether the sandbox that was asked about continues from this checkpoint.
+    /// Whether this is the checkpoint that the listed sandbox last made, was rolled back to, or started from.
     pub current: bool,
 }
 

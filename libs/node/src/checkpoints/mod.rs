@@ -1,4 +1,5 @@
-//! Checkpoints. A sandbox's shim makes them. All else works on the store, since a checkpoint outlives its sandbox.
+//! The operations on checkpoints. A sandbox's shim makes a checkpoint. The other operations work directly on the
+//! checkpoint store, since a checkpoint outlives its sandbox.
 
 mod log;
 mod prune;

@@ -135,8 +135,9 @@ fn list_candidates(namespace: &Namespace, store: &Store) -> Result<Vec<Candidate
 /// Removes the checkpoints that `options` selects, except those that a container starts from.
 pub async fn prune(namespace: &Namespace<'_>, options: &PruneOptions) -> Result<Pruned> {
     let store = Store::open(namespace.config(), namespace.name().as_str())?;
-    // The order closes the race with a fork: checkpoints, then forks, then containers. A fork that made a listed
-    // checkpoint either still holds its lock, or has created its clones before the containers are listed.
+    // To avoid a race with a fork, this lists the checkpoints first, then checks the forks' locks, and lists the
+    // containers last. A fork that made a listed checkpoint either still holds its lock, or has created its
+    // clones before the containers are listed.
     let candidates = list_candidates(namespace, &store)?;
     let containers = if candidates.is_empty() { Vec::new() } else { store.containerd.containers().await? };
     let references = References::new(&containers);

@@ -12,8 +12,8 @@ pub(super) struct Store {
     pub containerd: Client,
 }
 
-/// Returns the containerd namespace that holds a checkpoint. Users do not think of a pod's checkpoint as being
-/// in one, so a name with a Kubernetes namespace overrides theirs.
+/// Returns the containerd namespace that holds a checkpoint. A pod's checkpoint, whose name has a Kubernetes
+/// namespace, is always in containerd's namespace for pods, whichever containerd namespace the user gave.
 pub(super) fn namespace_of<'a>(namespace: &'a Namespace, name: &Name) -> &'a str {
     if name.kubernetes.is_some() { KUBERNETES_NAMESPACE } else { namespace.name().as_str() }
 }

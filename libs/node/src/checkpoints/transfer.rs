@@ -95,7 +95,8 @@ pub async fn import(
 
 /// Returns the disk of the image with these layers, or `None` if this host lacks the image.
 ///
-/// The snapshotter makes the disk for an image's first container, so this prepares a snapshot and removes it.
+/// The snapshotter makes the disk for an image's first container, so this prepares a containerd snapshot and
+/// removes it.
 async fn find_disk(containerd: &Client, chain: &str) -> Result<Option<PathBuf>> {
     if chain.is_empty() || containerd.snapshot_parent(chain).await?.is_none() {
         return Ok(None);

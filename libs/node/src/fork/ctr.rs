@@ -29,7 +29,7 @@ pub(super) async fn start_clone(source: &Source, id: &str) -> Result<String> {
     Ok(id.to_owned())
 }
 
-/// Creates the clone's snapshot and container, or neither. Returns the snapshot's mounts.
+/// Creates both the clone's containerd snapshot and its container, or neither. Returns the snapshot's mounts.
 async fn create(leased: &Client, source: &Source, id: &str) -> Result<Vec<Mount>> {
     let image = leased.snapshot_parent(&source.container.snapshot_key).await?;
     let image = image.ok_or_else(|| Error::NotFound("its snapshot is gone".into()))?;

@@ -46,7 +46,7 @@ fn create_arguments(source: &Container, name: &str) -> Result<Vec<String>> {
             arguments.push(format!("--label={key}={value}"));
         }
     }
-    // The image may have no command of its own. The source's spec replaces this one.
+    // `true` is given because the image may have no command of its own. The source's spec replaces it later.
     arguments.extend(["--".into(), source.image.clone(), "true".into()]);
     Ok(arguments)
 }

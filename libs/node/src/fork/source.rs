@@ -47,9 +47,11 @@ pub(super) fn annotate(spec: &mut Value, checkpoint: &str, stats: &Stats) {
     annotations[spec::FROM] = json!(checkpoint);
 }
 
-/// Refuses a bind mount whose source lies in another bind mount's and leads out of it.
+/// Refuses a bind mount whose host path lies inside another bind mount's host directory, but resolves to a place
+/// outside that directory.
 ///
-/// A clone's sources are resolved afresh, and the source's guest may have put a symbolic link in the way.
+/// A clone's host paths are resolved afresh, and the guest that is being forked may have put a symbolic link in
+/// them.
 pub(super) fn check_mount_sources(spec: &Value) -> Result<()> {
     let sources = spec::mounts(spec).filter_map(|mount| Some(Path::new(mount["source"].as_str()?)));
     let sources: Vec<_> = sources.filter(|source| source.is_absolute()).collect();
@@ -70,7 +72,7 @@ pub(super) fn check_mount_sources(spec: &Value) -> Result<()> {
 
 /// Returns the destinations of the writable bind mounts that clones share with their source.
 ///
-/// Staged directories are left out. So are sources with `nerdctl_id` in their paths, which nerdctl makes anew for
+/// Staged directories are left out. So are host paths with `nerdctl_id` in them, which nerdctl makes anew for
 /// each container.
 pub(super) fn shared_bind_mounts(spec: &Value, nerdctl_id: Option<&str>, stats: &Stats) -> Vec<String> {
     let is_shared = |mount: &&Value| {

@@ -20,7 +20,7 @@ use crate::activity::Activity;
 use crate::error::{Context, Error, Result};
 use crate::task::with_timeout;
 
-/// Sends requests about one of the guest's containers. Clones share the link to the agent.
+/// Sends requests about one of the guest's containers. All clones of a client share the link to the guest agent.
 #[derive(Clone)]
 pub struct AgentClient {
     link: Link,
@@ -55,7 +55,7 @@ pub struct GuestStats {
 
 /// What the guest reports after it has cleaned itself for a baked checkpoint.
 pub struct BakeReport {
-    /// The first of the paths that were removed.
+    /// The paths that were removed. A long list is cut short.
     pub removed: Vec<String>,
     pub removed_count: u64,
     pub warnings: Vec<String>,
@@ -238,7 +238,7 @@ impl AgentClient {
         self.call(Kind::Inspect(inspect)).await.map(Into::into)
     }
 
-    /// Returns those of `users` that still have a process in the container.
+    /// Returns the user IDs in `users` that still have a process in the container.
     pub async fn users_with_processes(&self, users: Vec<u32>) -> Result<Vec<u32>> {
         Ok(self.call(Kind::Inspect(proto::Inspect { users, ..Default::default() })).await?.users)
     }

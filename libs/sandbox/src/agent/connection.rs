@@ -6,7 +6,8 @@ use tokio::net::{UnixListener, UnixStream};
 
 use crate::error::{Context, Error, Result};
 
-/// The protocol version of the first release. A suspended guest wakes with the agent that it was started with.
+/// The protocol version of the first release. A suspended guest wakes with the guest agent that it was started
+/// with.
 const MIN_VERSION: u32 = 5;
 
 /// A connection on which the agent has sent a valid Hello.

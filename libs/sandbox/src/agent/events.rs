@@ -18,8 +18,8 @@ pub enum AgentEvent {
 /// Counts the guests that a link has had. A rollback or a reset replaces the guest, and a wake does not.
 type Generation = u64;
 
-/// The receiving end of a link's events. It never gives an exit or a disconnection of a guest that has since been
-/// replaced, and it gives a flood of OOM kills as one event.
+/// The receiving end of a link's events. It drops the exits and disconnections of a guest that has since been
+/// replaced, and it merges a flood of OOM kills into one event.
 pub struct AgentEvents {
     queue: mpsc::UnboundedReceiver<(Generation, AgentEvent)>,
     shared: Arc<Shared>,
@@ -57,7 +57,8 @@ impl EventSender {
         self.shared.out_of_memory.send_modify(|containers| *containers |= 1_u32.unbounded_shl(container));
     }
 
-    /// Switches to a new guest. Events that are queued, and those that earlier clones still send, are discarded.
+    /// Switches to a new guest. Events that are queued, and those that earlier clones of this sender still send,
+    /// are discarded.
     pub fn next_generation(&mut self) {
         self.generation += 1;
         self.shared.generation.store(self.generation, Ordering::Relaxed);

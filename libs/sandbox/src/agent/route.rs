@@ -23,7 +23,7 @@ pub(super) struct OutputBuffer {
     pub delivered: u64,
     /// No more bytes will be accepted.
     pub is_ended: bool,
-    /// The process has been deleted, so a client that does not read is not waited for without limit.
+    /// The process has been deleted, so its output waits only a limited time for a client that does not read.
     pub is_abandoned: bool,
     /// The process was sent SIGKILL. Under runc it would then exit without waiting for a reader.
     pub is_killed: bool,

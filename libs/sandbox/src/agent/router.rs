@@ -91,7 +91,7 @@ impl Router {
                     self.events.send(AgentEvent::Disconnected(fault));
                 }
             }
-            // A guest that never stops sending must not keep the sandbox's only thread.
+            // A guest that never stops sending must not starve the other work on the sandbox's only thread.
             tokio::task::coop::consume_budget().await;
         }
     }

@@ -6,7 +6,7 @@ use smolder_upper::size_bound;
 
 use crate::error::{Error, Result};
 
-/// The bytes that the rest of a stream of pieces may still come to.
+/// The number of bytes that a stream of pieces may still contain.
 pub struct PieceBudget(u64);
 
 impl PieceBudget {

@@ -35,8 +35,8 @@ impl Bundle {
         format!("{}+{}", self.task.namespace, self.task.id)
     }
 
-    /// Returns the directory for the task's files. It is in the container's snapshot, and so is removed with the
-    /// container.
+    /// Returns the directory for the task's files. It is in the container's containerd snapshot, and so is
+    /// removed with the container.
     pub fn task_dir(&self) -> PathBuf {
         self.rootfs.snapshot_dir.join(SANDBOXES).join(self.unique_name())
     }

@@ -57,7 +57,7 @@ pub struct BootSpec {
 /// The times at which a container is due to end.
 #[derive(Default)]
 pub struct Deadlines {
-    /// When `smolder.ttl` ends the task. This is a time of day, so that it holds across a reboot of the host.
+    /// When `smolder.ttl` ends the task. This is a wall-clock time, so that it holds across a reboot of the host.
     pub ttl_unix_millis: Option<u64>,
     /// When a pod container that was sent SIGKILL is reported as stopped, even if the guest has not answered.
     pub kill: Option<Instant>,

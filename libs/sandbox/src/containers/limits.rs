@@ -16,7 +16,7 @@ const NO_LIMITS: [(&str, &str); 5] = [
 pub struct Limits {
     /// The files of the container's cgroup in the guest, as they were last written.
     guest_files: Vec<Setting>,
-    /// The settings that hold on the host. For a pod container, these are its CPU sets.
+    /// The settings that are enforced on the host. For a pod container, these are its CPU sets.
     host_files: Vec<Setting>,
     bandwidth: Bandwidth,
     memory: Option<u64>,
@@ -70,12 +70,12 @@ impl Limits {
         smolder_proto::Limits { files }
     }
 
-    /// Records the part of an update that holds on the host.
+    /// Records the part of an update that is enforced on the host.
     pub fn update_host(&mut self, update: &Resources) {
         merge(&mut self.host_files, &update.host);
     }
 
-    /// Records the part of an update that holds in the guest.
+    /// Records the part of an update that is enforced in the guest.
     pub fn update_guest(&mut self, update: &Resources) {
         merge(&mut self.guest_files, &update.guest.files);
         self.bandwidth = update.bandwidth;

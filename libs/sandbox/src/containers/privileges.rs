@@ -1,5 +1,5 @@
-//! What a container's processes have been allowed. A checkpoint records this, and another container may start from
-//! the checkpoint only if its own spec allows as much.
+//! The privileges that a container's processes have been given. A checkpoint records this, and another container
+//! may start from the checkpoint only if its own spec allows as much.
 
 use std::collections::BTreeSet;
 
@@ -43,8 +43,9 @@ impl Privileges {
         self.exec_users.insert(uid);
     }
 
-    /// Takes on the privileges of a checkpoint's processes, which a reset may have forgotten. The users in
-    /// `exec_users` count only for as long as they have a process.
+    /// Adds the privileges that a checkpoint's processes have. Even the container's own checkpoint can add some,
+    /// because a reset since then has cleared this record. The users in `exec_users` count only for as long as
+    /// they have a process.
     pub fn inherit(&mut self, mut privileges: BTreeSet<String>, exec_users: &[u32]) {
         for &uid in exec_users {
             privileges.remove(&spec::user(uid));
@@ -59,8 +60,9 @@ impl Privileges {
         self.exec_users.clear();
     }
 
-    /// Forgets the exec users that have no process left, so that a set-up step as another user does not keep
-    /// others from starting from a checkpoint. If the guest does not answer, all users stay.
+    /// Forgets the exec users that have no process left, so that a finished exec which ran as another user does
+    /// not stop other containers from starting from a later checkpoint. If the guest does not answer, all users
+    /// stay.
     pub async fn forget_departed_users(&mut self, agent: &AgentClient) {
         if !self.exec_users.is_empty()
             && let Ok(present) = agent.users_with_processes(self.exec_users()).await

@@ -135,7 +135,7 @@ impl Process {
         self.streams.end();
     }
 
-    /// Marks an exec as stopped that clients were told had failed to start, so that it cannot be started again.
+    /// Marks an exec as stopped after clients were told that its start failed, so that it cannot be started again.
     pub fn mark_failed(&self, status: u32) {
         let exit = Exit { status, at: SystemTime::now() };
         self.status.send_modify(|status| status.state = ProcessState::Stopped(exit));
@@ -157,7 +157,7 @@ impl Process {
     }
 
     /// Returns a future that delivers the last output until `deadline`, and then marks the process as stopped.
-    /// `status` counts only if the guest has reported none.
+    /// `status` is used only if the guest has reported none.
     pub(super) fn stop(&mut self, status: u32, deadline: Instant) -> impl Future<Output = Exit> + use<> {
         let exit = Exit { status: self.streams.exit_status().unwrap_or(status), at: SystemTime::now() };
         self.close_stdin();

@@ -27,7 +27,7 @@ pub struct ProcessTable {
     guest_pids: Vec<u32>,
 }
 
-/// What the clients that are attached to processes show of a sandbox's activity.
+/// The part of a sandbox's activity that comes from clients attached to its processes.
 #[derive(Default)]
 pub struct ClientActivity {
     /// The bytes that processes with an attached client have written.
@@ -109,7 +109,7 @@ impl ProcessTable {
     }
 
     /// Returns a future that marks a process as stopped and tells clients, once its last output is delivered.
-    /// `status` counts only if the guest has reported none.
+    /// `status` is used only if the guest has reported none.
     pub fn stop(&mut self, id: &ProcessId, status: u32) -> impl Future<Output = ()> + use<> {
         self.stop_by(id, status, Instant::now() + DRAIN_TIMEOUT)
     }

@@ -1,9 +1,9 @@
 //! Copies a container's upper between the guest and the container's containerd snapshot.
 //!
-//! The upper is saved when the task ends, and when the snapshotter is asked for the snapshot's mounts. Each tree (the
-//! root, and each staged directory) is saved as one EROFS blob that appears by rename, so nothing from the guest is
-//! ever extracted on the host. In the other direction, a new guest is given the saved blobs, and a new or woken guest
-//! is given what programs on the host have written to the snapshot.
+//! The upper is saved when the task ends, and when the snapshotter is asked for that snapshot's mounts. Each tree
+//! (the root, and each staged directory) is saved as one EROFS blob that appears by rename, so nothing from the
+//! guest is ever extracted on the host. In the other direction, a new guest is given the saved blobs, and a new or
+//! woken guest is given what programs on the host have written to the snapshot.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -33,9 +33,10 @@ const ROOT_TREE: u32 = 0;
 /// inspection VM.
 pub struct Upper {
     snapshot_dir: PathBuf,
-    /// The snapshot's upper directory on the host. A read-only snapshot has none, and nothing is saved to it.
+    /// The containerd snapshot's upper directory on the host. A read-only containerd snapshot has none, and nothing
+    /// is saved to it.
     host_upper: Option<PathBuf>,
-    /// The task's directory within the snapshot.
+    /// The task's directory within the containerd snapshot.
     task_dir: PathBuf,
     size: smolder_config::Upper,
     /// The share that lies beneath each staged directory, in a guest that has booted for this task.
@@ -104,8 +105,8 @@ impl Upper {
             .context("write to the snapshot")
     }
 
-    /// Records why the upper was not saved. The snapshotter then refuses the next use of the snapshot with that
-    /// cause, since that use would see older files.
+    /// Records why the upper was not saved. The snapshotter then refuses the next use of the containerd snapshot
+    /// with that cause, since that use would see older files.
     pub fn note_failure(&self, cause: &str) {
         if self.host_upper.is_some() {
             let path = self.snapshot_dir.join(snapshot::SAVE_FAILURE);
@@ -151,20 +152,22 @@ impl Upper {
         self.import_host_writes(agent).await
     }
 
-    /// Returns whether programs on the host have written files to the snapshot that the guest does not have.
+    /// Returns whether programs on the host have written files to the containerd snapshot that the guest does not
+    /// have.
     pub fn has_host_writes(&self) -> Result<bool> {
         Ok(self.host_writes()?.is_some())
     }
 
-    /// Copies the host's writes into a guest, and leaves them in the snapshot. This is for a guest that is only a
-    /// copy of the sandbox's own.
+    /// Copies the host's writes into a guest, and leaves them in the containerd snapshot. This is for a guest that
+    /// is only a copy of the sandbox's own.
     pub async fn copy_host_writes(&self, agent: &AgentClient) -> Result<()> {
         let Some(dir) = self.host_writes()? else { return Ok(()) };
         self.send_pieces(agent, ROOT_TREE, Pieces::open(&[dir]).context("read the snapshot")?).await
     }
 
-    /// Moves the host's writes into the guest. If they stayed in the snapshot, they would hide the guest's later
-    /// changes to the same files. The upper is saved before they are removed, so that no failure loses them.
+    /// Moves the host's writes into the guest. If they stayed in the containerd snapshot, they would hide the
+    /// guest's later changes to the same files. The upper is saved before they are removed, so that no failure
+    /// loses them.
     pub async fn import_host_writes(&self, agent: &AgentClient) -> Result<()> {
         if !self.has_host_writes()? {
             return Ok(());
@@ -200,7 +203,7 @@ impl Upper {
         }
     }
 
-    /// Returns the snapshot's upper directory, if there is anything in it.
+    /// Returns the containerd snapshot's upper directory, if there is anything in it.
     fn host_writes(&self) -> Result<Option<&Path>> {
         let Some(dir) = &self.host_upper else { return Ok(None) };
         Ok(fs::read_dir(dir).context("read the snapshot")?.next().map(|_| dir.as_path()))
@@ -274,8 +277,8 @@ impl Upper {
 struct BlobWriter {
     temporary: PathBuf,
     path: PathBuf,
-    /// For the root tree, the snapshot's upper directory. An overlay's root has the owner and mode of its upper
-    /// directory, so that directory is given those of the container's root.
+    /// For the root tree, the containerd snapshot's upper directory. An overlay's root has the owner and mode of
+    /// its upper directory, so that directory is given those of the container's root.
     host_upper: Option<PathBuf>,
     limits: Limits,
 }

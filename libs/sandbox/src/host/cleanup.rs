@@ -24,7 +24,7 @@ const TEMPLATE_CGROUPS: &str = "smolder/templates";
 #[serde(tag = "format", rename = "smolder-footprint-1")]
 pub struct CleanupRecord {
     bundle: PathBuf,
-    /// The sandbox's directory, inside the container's snapshot.
+    /// The sandbox's directory, inside the container's containerd snapshot.
     #[serde(rename = "folder")]
     pub dir: PathBuf,
     /// The cgroup of the sandbox's processes on the host.
@@ -68,7 +68,8 @@ impl CleanupRecord {
 
     /// Removes the sandbox's directory, except for a suspended VM in it.
     ///
-    /// The container's next start resumes that VM, which is removed together with the container's snapshot.
+    /// The container's next start resumes that VM, which is removed together with the container's containerd
+    /// snapshot.
     pub(super) fn clear_dir(&self) -> Result<()> {
         if !self.has_suspended_vm() {
             return remove_tree(&self.dir);

@@ -43,7 +43,7 @@ pub fn create_dir_under(base: &Path, path: impl AsRef<Path>) -> Result<()> {
     Ok(())
 }
 
-/// Creates a sandbox's directory, `SNAPSHOT/sandboxes/NAME`. Fails if the snapshot does not exist.
+/// Creates a sandbox's directory, `SNAPSHOT/sandboxes/NAME`. Fails if the containerd snapshot does not exist.
 pub fn create_sandbox_dir(dir: &Path) -> Result<()> {
     let snapshot = dir.ancestors().nth(2).expect("a sandbox's directory is inside a snapshot");
     create_dir_under(snapshot, dir.strip_prefix(snapshot).expect("an ancestor is a prefix"))

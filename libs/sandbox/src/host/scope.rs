@@ -42,7 +42,8 @@ impl Scope {
         path.join(&self.unit)
     }
 
-    /// Stops an emptied scope of this name, and waits until systemd has forgotten it, so that the name is free.
+    /// Stops an earlier scope of this name that has no processes left, and waits until systemd has removed it, so
+    /// that the name is free.
     pub(super) async fn stop(&self) -> io::Result<()> {
         Command::new("systemctl").args(["stop", "--", &self.unit]).output().await.map(drop)
     }

@@ -38,7 +38,7 @@ pub(super) async fn create<B: Backend>(parts: &mut Parts<B>, request: Box<Create
 
 async fn acquire_and_boot<B: Backend>(parts: &mut Parts<B>, request: Box<CreateRequest>) -> Result<()> {
     let (host, containers, plan) = B::create(&parts.env, request).await?;
-    // A guest that has run before is restored only by Start, since its processes run as soon as it is.
+    // A guest that has run before is not restored until Start, because restoring it lets its processes run.
     let boots_now = matches!(plan, RestorePlan::Boot);
     parts.containers = containers;
     parts.state = State::Pending { host, plan, vm: SuspendedVm::default() };
@@ -50,7 +50,8 @@ async fn acquire_and_boot<B: Backend>(parts: &mut Parts<B>, request: Box<CreateR
     host.finish_create(&mut parts.containers).await
 }
 
-/// Lets a container's init process run. A pod container with a `checkpoint` goes on from that instead.
+/// Lets a container's init process run. A pod container with a `checkpoint` is restored from that checkpoint
+/// instead.
 pub(super) async fn start<B: Backend>(
     parts: &mut Parts<B>,
     id: &ContainerId,

@@ -1,4 +1,4 @@
-//! The one way in which a sandbox gets a running guest. Start, reset, wake, recovery, fork and rollback differ only
+//! The one way in which a sandbox gets a running guest. Boot, reset, wake, recovery, clone and rollback differ only
 //! in their [`RestorePlan`].
 
 use std::time::SystemTime;
@@ -12,7 +12,8 @@ use crate::state::{Parts, State, SuspendReason};
 use crate::status::WakeInfo;
 use crate::time::{Timings, unix_millis};
 
-/// Restores the guest of a `Pending` or `Suspended` sandbox. After a failure the state is still the one it was.
+/// Restores the guest of a `Pending` or `Suspended` sandbox. After a failure the sandbox is still `Pending` or
+/// `Suspended`.
 ///
 /// Returns the timings, and the error of a guest that is running but is late to answer.
 pub(super) async fn restore<B: Backend>(

@@ -14,7 +14,8 @@ use crate::log::Operation;
 use crate::state::{Parts, State};
 use crate::status::{KILLED, Phase};
 
-/// When the connection to the guest fails, Firecracker has usually just died, and its own report says more.
+/// How long to wait for Firecracker to exit after the connection to the guest has failed. Firecracker has usually
+/// just died then, and its exit explains more than the connection's error does.
 const VMM_EXIT_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Why a sandbox stops.

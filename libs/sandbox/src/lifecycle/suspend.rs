@@ -106,7 +106,8 @@ pub(super) async fn wake<B: Backend>(parts: &mut Parts<B>, reason: WakeReason) -
     let log = Operation::begin("wake", reason.name());
     let woken = log.end(wake_guest(parts, reason, Positions::new()).await);
     if parts.state.has_running_guest() {
-        // What woke the guest reaches it only now, so it counts as activity from now.
+        // The packet, input or signal that woke the guest reaches it only now, so the activity is recorded again
+        // with the present time.
         if !matches!(reason, WakeReason::Request | WakeReason::Resume) {
             reason.report(&parts.env.activity);
         }
@@ -117,7 +118,8 @@ pub(super) async fn wake<B: Backend>(parts: &mut Parts<B>, reason: WakeReason) -
     woken
 }
 
-/// Wakes the guest when no caller waits for it. After a failure, what caused this attempt does not cause another.
+/// Wakes the guest when no caller waits for it. If the wake fails, the packets and the activity that caused it are
+/// discarded, so that they do not cause another attempt.
 pub(super) async fn wake_on_activity<B: Backend>(parts: &mut Parts<B>, reason: WakeReason) -> Result<()> {
     let began_at = Instant::now();
     let woken = wake(parts, reason).await;

@@ -30,7 +30,7 @@ use crate::text::printable;
 use crate::time::unix_millis;
 use crate::vm::{Snapshot, SnapshotContext, Vm};
 
-/// The most lines of each list in a guest's report of a bake that are passed on.
+/// The most removed paths, and the most warnings, that are passed on from a guest's report of a bake.
 const MAX_REPORT_LINES: usize = 1000;
 
 /// A checkpoint that has the guest's state, and is not stored yet. Dropping it removes its files.
@@ -46,7 +46,7 @@ enum Destination {
 }
 
 /// Refuses containerd's own checkpoints for a sandbox with volumes. containerd does not say whether it restores the same
-/// container or a copy, so it would not be known whose the volumes are.
+/// container or a copy, so the shim could not decide between using the real volumes and copying them.
 pub fn refuse_volumes_for_containerd(resources: &HostResources) -> Result<()> {
     if resources.storage.disks.volumes().is_empty() {
         return Ok(());
@@ -129,8 +129,8 @@ pub async fn capture(
     Ok(Capture { checkpoint, destination, report })
 }
 
-/// Snapshots the running guest as a new layer, and copies its disks and its file server's state as of the same instant.
-/// Returns for how long the containers were stopped.
+/// Snapshots the running guest as a new memory layer, and copies its disks and its file server's state as of the
+/// same instant. Returns for how long the containers were stopped.
 async fn add_layer(
     resources: &mut HostResources,
     vm: &mut Vm,
@@ -206,7 +206,7 @@ fn has_host_writes(containers: &Containers) -> Result<bool> {
 }
 
 /// Runs the checkpoint of a suspended guest in an inspection VM, to give it the files that were copied into the
-/// container during the suspend, and to clean it if it `is_baked`. The sandbox's own snapshot is only read.
+/// container during the suspend, and to clean it if `is_baked` is set. The sandbox's own snapshot is only read.
 async fn amend(
     resources: &HostResources,
     containers: &Containers,
@@ -278,7 +278,7 @@ fn report_bake(resources: &HostResources, cleaned: BakeReport, report: &mut Chec
     report.warnings.extend(quote(&cleaned.warnings));
 }
 
-/// Stores a captured checkpoint. `is_running` says whether the sandbox's guest is.
+/// Stores a captured checkpoint. `is_running` says whether the sandbox's guest is running.
 pub async fn commit(
     resources: &mut HostResources,
     containers: &mut Containers,
@@ -323,7 +323,7 @@ pub async fn commit(
         (checkpoint, stored)
     };
     let (checkpoint, stored) = blocking(store_checkpoint).await;
-    // The layers are merged even if the checkpoint could not be stored, or they would pile up.
+    // The memory layers are merged even if the checkpoint could not be stored, or they would pile up.
     if is_running && !is_baked {
         resources.snapshot.rebase_on(checkpoint);
     }
@@ -349,7 +349,8 @@ async fn write_archive(
         let write = || {
             checkpoint.write_record(&record)?;
             checkpoint.make_loadable()?;
-            // The checkpoint has been merged anyway, so a running guest trades its layers for the result.
+            // The checkpoint has been merged anyway, so a running guest's snapshot uses the merged file in place of
+            // its memory layers.
             layered.map_or(Ok(()), |snapshot| snapshot.rebase(&checkpoint.files))?;
             let file = File::create(dir.join(ARCHIVE))?;
             archive::write(checkpoint, "", BufWriter::new(&file), |_, _| {})?;

@@ -190,8 +190,8 @@ async fn prepare_guest(
 
 /// Opens the checkpoint that the task starts from, if there is one.
 ///
-/// `smolder.from` counts only until the container has files or a suspended guest of its own. For a pod it counts later,
-/// when the pod's container starts.
+/// `smolder.from` is ignored once the container has saved files, has a suspended guest of its own, or has run with
+/// its own volumes. A pod's checkpoint is opened later, when the pod's container starts.
 async fn open_origin(
     resources: &HostResources,
     container: &Container,
@@ -253,8 +253,8 @@ async fn prepare_clone(
     metadata::load(resources, record.metadata, name);
     start_file_server(resources, containers, shares::Guest::Restored).await?;
     let container = containers.sandbox();
-    // `ctr restore --rw` has put the checkpoint's files in the snapshot, and the guest has them already. Writing them
-    // again would replace the files that the guest's processes have open.
+    // `ctr restore --rw` has put the checkpoint's files in the containerd snapshot, and the guest has them already.
+    // Writing them again would replace the files that the guest's processes have open.
     if is_from_containerd && !container.upper.has_been_saved() {
         container.upper.discard_host_writes().await?;
     }

@@ -36,7 +36,7 @@ pub async fn detach(resources: &mut HostResources, containers: &Containers, name
     let name: StorageName = name.parse().map_err(Error::Invalid)?;
     let index = resources.storage.drives.find_removable(&name)?;
     let drive = resources.storage.drives.remove(index);
-    // The configuration changes first, so that no crash lets the container's next task have the drive again.
+    // The configuration changes first, so that the container's next task does not get the drive back after a crash.
     if let Err(error) = save(resources).await {
         resources.storage.drives.insert(index, drive);
         return Err(error);
@@ -44,8 +44,8 @@ pub async fn detach(resources: &mut HostResources, containers: &Containers, name
     remove_from_guest(resources, containers, index, drive).await
 }
 
-/// Takes a drive that is no longer wanted from the guest. If the guest can still reach it afterwards, the drive is put
-/// back among the wanted ones at `index`.
+/// Removes a detached drive from the guest. If the guest can still reach the drive afterwards, it is put back in
+/// the container's list of drives at `index`.
 async fn remove_from_guest(
     resources: &mut HostResources,
     containers: &Containers,

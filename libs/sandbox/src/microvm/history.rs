@@ -55,7 +55,8 @@ impl History {
         self.checkpoint = name;
     }
 
-    /// Records that the guest has been restored as of the checkpoint `name`, or some time after it.
+    /// Records that the guest has been restored from the checkpoint `name`, or from a snapshot that descends
+    /// from it.
     pub fn branch_from(&mut self, lineage: Lineage, name: String) {
         self.branch = random_id();
         self.advance(lineage, name);

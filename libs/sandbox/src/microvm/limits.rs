@@ -55,8 +55,9 @@ fn check_fits(vm_size: &VmSize, containers: &Containers, id: &ContainerId, updat
         .map(|own| others().filter_map(|other| other.bandwidth().millicpus()).fold(own, u64::saturating_add));
     let all_memory =
         memory.map(|own| others().filter_map(|other| other.memory()).fold(own, u64::saturating_add));
-    // The sum is compared with all of the guest's memory, because a pod's guest is sized for that sum with less to
-    // spare than a plain container's guest has.
+    // The sum is compared with all of the guest's memory, and not only with the part that is meant for containers.
+    // A pod's guest is sized for that sum, but leaves less for its kernel than the guest of a single container
+    // does.
     if all_millicpus > Some(u64::from(vm_size.cpus) * 1000)
         || memory.map(Size) > Some(vm_size.container_memory())
         || all_memory > Some(u64::from(vm_size.memory_mib) * MIB)

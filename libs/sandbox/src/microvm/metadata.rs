@@ -84,7 +84,9 @@ pub fn collect(resources: &HostResources, containers: &Containers) -> GuestMetad
     }
 }
 
-/// Takes on the metadata of a guest that is restored as of the checkpoint `name`, or some time after it.
+/// Loads the metadata of a restored guest into the sandbox. `name` is the checkpoint that the guest is restored
+/// from, or the last one that it made or came from before it was suspended. It is empty if there is no such
+/// checkpoint.
 pub fn load(resources: &mut HostResources, metadata: GuestMetadata, name: String) {
     resources.history.branch_from(metadata.lineage, name);
     resources.bind_mounts = metadata.bind_mounts;

@@ -136,8 +136,9 @@ impl Backend for HostResources {
     ) -> Result<()> {
         let Container { upper, agent, .. } = &containers[container];
         match (guest, occasion) {
-            // A running process could hold a file's lock while it waits for a bind mount. The agent, which relays the
-            // bind mounts, would then wait for that lock for ever.
+            // The containers are frozen first, because a running process could hold a file's lock while it waits
+            // for a bind mount. The guest agent, which relays the bind mounts, would then wait for that lock for
+            // ever.
             (Some(_), SaveOccasion::Snapshotter) => agent.while_frozen(upper.save_root(agent)).await,
             (Some(_), SaveOccasion::Exit) => upper.save_all(agent).await,
             (None, _) => {

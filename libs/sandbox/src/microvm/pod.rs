@@ -144,10 +144,10 @@ pub async fn release(
     let _ = apply_host_limits(resources, others.collect(), vm);
 }
 
-/// Applies the limits that hold for a pod's whole VM on the host.
+/// Applies the limits that the host enforces on a pod's whole VM.
 ///
-/// The VM may run on any CPU on which one of `containers` may run. It is as safe from the host's OOM killer as the safest
-/// of them. The sandbox container's own score is not used, since that would shield every pod.
+/// The VM may run on any CPU on which one of `containers` may run. It gets the lowest `oom_score_adj` that any of
+/// them has. The sandbox container's own score is not used, since that would shield every pod.
 pub fn apply_host_limits(
     resources: &HostResources,
     containers: Vec<&Container>,

@@ -55,7 +55,7 @@ pub(crate) struct HostResources {
     /// A sandbox with no shares has no file server, unless it is a pod.
     pub(super) file_server: Option<FileServer>,
     pub(super) rootfs_proxy: RootfsProxy,
-    /// Only a pod has these.
+    /// The listener and the connections of `kubectl port-forward`. Only a pod has them.
     pub(super) port_forwards: Option<PortForwards>,
 }
 

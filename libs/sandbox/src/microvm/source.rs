@@ -17,7 +17,7 @@ pub const ARCHIVE: &str = "checkpoint.smolder";
 
 /// A checkpoint that can be loaded. It cannot be removed until this is dropped, but others can use it meanwhile.
 pub(crate) struct CheckpointSource {
-    /// This is empty for a checkpoint that containerd has brought.
+    /// This is empty for a checkpoint that containerd passed to Create.
     pub(super) name: String,
     pub(super) checkpoint: Checkpoint,
     pub(super) record: Record,

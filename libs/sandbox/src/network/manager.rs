@@ -132,8 +132,8 @@ impl Network {
 
     /// Like [`Self::join`], but also returns the configuration of interfaces that are already joined.
     ///
-    /// This is for a restored guest whose NICs have left its container, and which may not be the first guest in
-    /// this namespace.
+    /// This is for a restored guest whose NICs a Reattach request has taken out of its container's network
+    /// namespace. An earlier guest of this task may have joined the interfaces already.
     pub async fn rejoin(&mut self) -> Result<Option<smolder_proto::Network>> {
         if self.joined.is_empty() {
             return self.join().await;

@@ -1,7 +1,8 @@
 //! The traffic-control filters between one of CNI's interfaces and its taps.
 //!
 //! The filters separate the guest's *traffic*, which keeps the guest awake or wakes it, from *background traffic*,
-//! which does neither. Background traffic is ARP, ICMP, and every frame for a group or for another host.
+//! which does neither. Background traffic is ARP, ICMP, and every multicast or broadcast frame, as well as frames
+//! for another host.
 
 use std::io;
 use std::net::IpAddr;
@@ -15,7 +16,8 @@ use super::tc::{self, Action, ByteMatch, Counter, Filters};
 
 /// The priorities of a link's filters. The kernel tries the lowest first.
 ///
-/// The filters for the node match only the node's TCP segments, and the other two sets match every frame.
+/// The filters for the node match only the node's TCP segments, and the filters of the other two priorities match
+/// every frame.
 #[derive(Clone, Copy)]
 enum Priority {
     NodeSuspended = 1,
@@ -51,7 +53,7 @@ struct IpLayout {
 const IPV4: IpLayout = IpLayout { ether_type: 0x0800, length: 2, protocol: 9, source: 12, destination: 16 };
 const IPV6: IpLayout = IpLayout { ether_type: 0x86dd, length: 4, protocol: 6, source: 8, destination: 24 };
 
-/// Matches a frame whose destination is one host and not a group.
+/// Matches a frame whose destination is a unicast address.
 const UNICAST: ByteMatch = ByteMatch { offset: DESTINATION_MAC, mask: 1, value: 0 };
 const EVERY_FRAME: &[ByteMatch] = &[];
 

@@ -30,7 +30,7 @@ pub(super) enum Event<B: Backend> {
     SaveRequested(ContainerId, UnixStream),
 }
 
-/// What the owner is busy with, which decides the events that it has a use for.
+/// What the owner is busy with, which decides which events it waits for.
 #[derive(Clone, Copy)]
 pub(super) struct Busy {
     /// The task has been sent SIGKILL, so only the guest's exit matters.
@@ -83,7 +83,7 @@ pub(super) async fn next<B: Backend>(
         }
         () = sleep_until(sample_at) => Event::IdleSampleDue,
         () = sleep_until(backoff_until) => Event::BackoffEnded,
-        // A request that comes after a kill waits for the save at the exit.
+        // During a kill, the snapshotter's request is not accepted. It waits until the exit has saved the upper.
         (id, snapshotter) = containers.next_save_request(), if !busy.is_killing => Event::SaveRequested(id, snapshotter),
         Some(reason) = async { Some(activity.after(standby_since?).await) }, if is_free => Event::Activity(reason),
         event = host.next_event(guest.running(), interest) => Event::Host(event),

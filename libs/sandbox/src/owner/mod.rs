@@ -9,8 +9,9 @@
 //!   for the jobs that use the guest, and later requests wait for the transition.
 //! - Every other slow request becomes a [`Job`], and runs beside the others.
 //! - A request for figures never waits. During a transition it gets the last known figures.
-//! - SIGKILL to the sandbox goes ahead of the queue, and cancels all work that can be given up. The guest's time to
-//!   carry the kill out begins only when the signal is sent, so no earlier work can cost the container its files.
+//! - SIGKILL to the sandbox goes ahead of the queue, and cancels all work that can be given up. The guest's timeout
+//!   for the kill starts only when the signal is sent, so earlier work cannot make the kill time out and lose the
+//!   container's files.
 
 mod dispatch;
 mod events;
@@ -49,7 +50,8 @@ use crate::state::{Parts, State, SuspendReason};
 use crate::status::{KILLED, Phase};
 use crate::task::sleep_until;
 
-/// How long a shim that is to exit unasked waits after the last Delete, so that the response can reach containerd.
+/// How long the owner waits after the last Delete if containerd has already asked for a shutdown. The delay lets
+/// the response to that Delete reach containerd before the shim exits.
 const LAST_RESPONSE_DELAY: Duration = Duration::from_secs(2);
 
 pub(crate) struct Sandbox<B: Backend> {
@@ -156,7 +158,8 @@ impl<B: Backend> Sandbox<B> {
             return self.take_step(step, call.container, call.reply);
         }
         let work = Work::Call(call, None);
-        // A kill that arrives before the task exists waits for its turn, since it may be meant for a Create.
+        // A kill that arrives before the task exists waits in the queue, since a Create ahead of it may be about to
+        // create that task.
         if work.kills_sandbox() && self.state.phase() != Phase::Absent {
             self.cancel_slow_work();
             self.queue.push_front(work);
@@ -416,7 +419,8 @@ impl<B: Backend> Sandbox<B> {
             HostEvent::HelperExited(report) if self.state.has_running_guest() => {
                 self.kill_because("failure", report)
             }
-            // A shutdown of the host kills the helpers, and that must not cost a suspended guest its snapshot.
+            // A shutdown of the host kills the placeholder process and the file server. A suspended guest must keep
+            // its snapshot then, so the task is stopped without the kill that would discard the snapshot.
             HostEvent::HelperExited(report) => self.schedule_stop(Stop::Lost(report)),
             HostEvent::Packet => self.schedule(Transition::WakeOnActivity(WakeReason::Packet)),
             HostEvent::Connection(client) => self.queue.push_back(Work::Connection(client)),
@@ -461,7 +465,7 @@ impl<B: Backend> Sandbox<B> {
 
     /// Kills the task without a client having asked for it.
     fn kill_because(&mut self, cause: &'static str, failure: String) {
-        // The end of a time to live is what the user asked for.
+        // An expired `smolder.ttl` is not an error, since the user asked for it.
         if cause != "ttl" {
             tracing::error!("killing the task: {failure}");
         }

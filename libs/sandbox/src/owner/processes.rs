@@ -85,8 +85,8 @@ fn abandon_exec(container: &mut Container, process: &ProcessId, error: &Error) {
     container.processes[process].end_streams();
     if let Error::Timeout(..) = error {
         // The guest has not refused the request, and may still get to it. These requests follow it on the same
-        // connection. The first Forget makes the agent cancel the exec, or kill it with its process group. The agent of
-        // release 0.1.0 ignores that, and needs the other two requests.
+        // connection. The first Forget makes the agent cancel the exec, or kill it with its process group. The
+        // guest agent of release 0.1.0 ignores the first Forget, and needs the other two requests.
         let guest_id = container.processes[process].guest_id();
         container.agent.send(Kind::Forget(Forget { process: guest_id }));
         container.agent.send(Kind::Signal(Signal { process: guest_id, signal: libc::SIGKILL, all: false }));
@@ -95,7 +95,7 @@ fn abandon_exec(container: &mut Container, process: &ProcessId, error: &Error) {
     }
 }
 
-/// Sends any signal but SIGKILL to an init process.
+/// Sends a signal to a process. SIGKILL to an init process does not come here, but goes to [`kill_init`].
 pub(super) fn signal<B: Backend>(
     container: &mut Container,
     mut guest: GuestRef<'_, B>,

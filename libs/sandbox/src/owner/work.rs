@@ -13,7 +13,8 @@ use crate::request::{Request, Response, StorageRequest};
 use crate::standby::Counters;
 
 pub(super) enum Work<B: Backend> {
-    /// A client's request. It comes back with what a job has prepared for it, if it needs a preparation.
+    /// A client's request. If a job must first prepare something for the request, the request is queued again with
+    /// that job's result.
     Call(Call, Option<Prepared<B>>),
     ExecExited {
         container: ContainerId,

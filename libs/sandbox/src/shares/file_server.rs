@@ -99,7 +99,8 @@ impl FileServer {
             // still write to that.
             ignore_not_found(fs::remove_file(&path))?;
             let file = File::create_new(&path)?;
-            // A request to release a lock that is left undelivered would leave the lock held for good.
+            // The guest's requests must all reach the server first. If a request to release a lock were lost, the
+            // lock would be held for ever.
             self.streams.drained().await;
             self.control.call(Kind::Save, &file).await?;
             blocking(move || file.sync_all()).await

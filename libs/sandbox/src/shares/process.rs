@@ -1,8 +1,8 @@
 //! The file server's process.
 //!
 //! Before the server reads a byte from the guest, it enters a root that holds the shares and nothing else, and keeps
-//! only the capabilities and system calls that work on files needs. The kernel, and not the server's own checks,
-//! therefore keeps it inside the shares and keeps read-only shares read-only.
+//! only the capabilities and system calls that it needs to work on files. The kernel, and not the server's own
+//! checks, therefore keeps it inside the shares and keeps read-only shares read-only.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};

@@ -2,7 +2,7 @@
 //! containers. The server is not allowed to mount, so the sandbox mounts them in the server's mount namespace.
 //!
 //! Containers that bind the same source get the same share. The guest then sees one inode for each file, so
-//! sockets, FIFOs and shared mappings in a volume work between those containers.
+//! sockets, FIFOs and shared mappings in a Kubernetes volume work between those containers.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};

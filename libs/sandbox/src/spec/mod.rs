@@ -1,8 +1,8 @@
 //! Checks the OCI spec, and translates it into the values that the guest agent's system calls take.
 //!
 //! Doing this on the host refuses what a VM cannot honour before any VM runs. It also keeps parsing and compiling
-//! out of the guest, where each first touch of a page is a fault. Each field of the spec is either translated or
-//! refused.
+//! out of the guest, where the first use of each memory page causes a slow page fault on the host. Each field of
+//! the spec is either translated or refused.
 
 mod container;
 mod devices;

@@ -93,8 +93,8 @@ pub(super) fn namespace_owner(spec: &Spec, kind: LinuxNamespaceType) -> Result<O
 pub(super) enum BindSource {
     /// An ordinary host path, which becomes a share.
     HostPath,
-    /// An emptyDir on the host's disk, which becomes a share. The volume belongs to the pod, so the guest may write
-    /// to the share even if this container mounts it read-only.
+    /// An emptyDir on the host's disk, which becomes a share. The emptyDir belongs to the whole pod, so the guest
+    /// may write to the share even if this container mounts it read-only.
     EmptyDir,
     /// One of the pod's tmpfs mounts on the host, which a tmpfs in the guest replaces.
     Tmpfs {
@@ -132,7 +132,7 @@ pub(super) fn classify_source(source: &Path, spec: &Spec, max_size: Size) -> Res
     })
 }
 
-/// Returns the root of the pod's own volume that `source` would be part of, judging by the path alone.
+/// Returns the root of the pod's own Kubernetes volume that `source` would be part of, judging by the path alone.
 ///
 /// Kubelet keeps a volume at `POD/volumes/PLUGIN/NAME`, and a subPath at `POD/volume-subpaths/NAME/CONTAINER/NUMBER`.
 /// containerd keeps the pod's `/dev/shm` at `SANDBOX/shm`.

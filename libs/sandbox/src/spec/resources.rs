@@ -1,7 +1,8 @@
 //! Translates resource limits into cgroup v2 files.
 //!
-//! Ceilings are set in the guest, where the container's processes are. CPU weights and CPU sets are set on the
-//! host, where the container's neighbours and the real CPUs are.
+//! Upper limits, such as those on memory and CPU time, are set in the guest, where the container's processes are.
+//! CPU weights and CPU sets are set on the host, where the sandbox competes with other containers for the real
+//! CPUs.
 
 use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
 use smolder_proto::{Limits, Setting};
@@ -78,7 +79,8 @@ pub fn resources(spec: &LinuxResources, previous: Bandwidth) -> Result<Resources
 }
 
 impl Resources {
-    /// Moves all settings except CPU sets from the host to the guest, where a pod container's neighbours are.
+    /// Moves all settings except CPU sets from the host to the guest, where a pod container competes with the
+    /// pod's other containers.
     pub fn for_pod_container(mut self) -> Self {
         self.guest.files.extend(self.host.extract_if(.., |setting| !setting.name.starts_with("cpuset.")));
         self

@@ -1,4 +1,4 @@
-//! Decides from samples when a running sandbox has been idle for long enough. Nothing here has an effect.
+//! Decides from samples when a running sandbox has been idle for long enough. This module has no side effects.
 
 use std::time::Duration;
 
@@ -30,7 +30,7 @@ impl Sample {
 /// Tracks for how long a sandbox has been idle.
 pub struct IdleTracker {
     standby_after: Duration,
-    /// A sandbox that uses no more than this share of one CPU is idle.
+    /// A sandbox that uses no more than this percentage of one CPU is idle.
     cpu_percent: u8,
     idle_since: Instant,
     sampled_at: Instant,
@@ -80,8 +80,8 @@ impl IdleTracker {
 mod tests {
     use super::*;
 
-    /// Returns the second at which a sandbox goes into standby, with an idle time of 16 s and a CPU share of 5%.
-    /// `behaviour` updates the counters every two seconds.
+    /// Returns the second at which a sandbox goes into standby, with an idle time of 16 s and a CPU threshold of
+    /// 5%. `behaviour` updates the counters every two seconds.
     fn sleeps_at(behaviour: impl Fn(u64, &mut Sample)) -> Option<u64> {
         let start = Instant::now();
         let mut tracker = IdleTracker::new(Duration::from_secs(16), 5, start);

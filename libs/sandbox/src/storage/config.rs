@@ -1,4 +1,4 @@
-//! The storage configuration in a container's snapshot, which holds from task to task.
+//! The storage configuration in a container's containerd snapshot, which lasts from one task to the next.
 
 use std::path::{Path, PathBuf};
 

@@ -5,7 +5,8 @@ use std::time::SystemTime;
 
 use smolder_proto::Refusal;
 
-/// The file server and the guest each have this many places, so that the guest cannot crowd the server's denials out.
+/// This many denials are kept from the file server, and as many from the guest. The limits are separate so that the
+/// guest cannot push the file server's denials out of the log.
 const MAX_DENIALS_PER_SIDE: usize = 1000;
 const MAX_DENIAL_BYTES: usize = 8192;
 

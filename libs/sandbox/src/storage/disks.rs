@@ -1,7 +1,8 @@
 //! A guest's writable disks: its upper, if that is on disk, and then its volumes.
 //!
-//! A disk fits only the guest memory of the same instant. A checkpoint therefore copies the disks while the VM is
-//! paused, and a restored guest keeps their filesystems frozen until its snapshot has been given up.
+//! The guest's memory caches a disk's filesystem, so a disk can be restored only with the memory of the same
+//! instant. A checkpoint therefore copies the disks while the VM is paused, and a restored guest keeps their
+//! filesystems frozen until its snapshot has been given up.
 
 use std::fs::{self, File};
 use std::io;
@@ -18,8 +19,9 @@ use crate::error::{Context, Error, Result};
 use crate::spec::SandboxPlan;
 use crate::task::blocking;
 
-/// This file is in a clone's snapshot from before its volumes are copied until its guest first runs. While it is
-/// there, the copies may be incomplete and hold nothing of the clone's own, so the next start copies them again.
+/// This file is in a clone's containerd snapshot from before its volumes are copied until its guest first runs.
+/// While it is there, the copies may be incomplete and hold nothing of the clone's own, so the next start copies
+/// them again.
 const UNUSED_VOLUMES: &str = "volumes-unused";
 
 pub struct Disks {
@@ -229,7 +231,7 @@ impl Layout {
 
     fn clone_from_checkpoint(&self, checkpoint: &SnapshotDir) -> io::Result<()> {
         if let Some(upper) = self.upper_disk() {
-            // There is one already if a containerd checkpoint is replacing a suspended guest.
+            // The upper's disk exists already if a containerd checkpoint is replacing a suspended guest.
             ignore_not_found(fs::remove_file(&upper))?;
             disk::copy(&checkpoint.writable_disk(0), &upper)?;
         }
@@ -254,7 +256,7 @@ struct VolumeDisk<'a> {
     /// A hard link to the volume's file. While it exists, no other sandbox can take the volume.
     claim: PathBuf,
     /// The file that Firecracker opens. It is another hard link, or a copy if the volume is attached read-only, since
-    /// a template has only writable placeholders for volumes.
+    /// a template has only writable disks for volumes.
     disk: PathBuf,
 }
 

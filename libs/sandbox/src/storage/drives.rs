@@ -128,7 +128,7 @@ impl DriveSet {
         }
     }
 
-    /// Adds a drive to the wanted ones, and returns its index.
+    /// Adds a drive to those that the container is to have, and returns its index.
     pub fn push(&mut self, drive: OpenDrive) -> usize {
         self.wanted.push(drive);
         self.wanted.len() - 1

@@ -1,4 +1,5 @@
-//! The gates that a guest has, and the file server's rules that follow from gates. Nothing here has an effect.
+//! The gates that a guest has, and the file server's rules that follow from gates. This module has no side
+//! effects.
 
 use std::path::{Path, PathBuf};
 

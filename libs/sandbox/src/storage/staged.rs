@@ -1,5 +1,5 @@
-//! A container's staged directories and their baseline. The baseline records how the host's files were when they
-//! were staged, so that `smolder apply` can tell what the host has changed since.
+//! A container's staged directories and their baseline. The baseline records the size and timestamps of the host's
+//! files when they were staged, so that `smolder apply` can tell what the host has changed since.
 
 use std::fs;
 use std::path::{Path, PathBuf};

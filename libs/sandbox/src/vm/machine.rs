@@ -37,7 +37,7 @@ pub struct Vm {
     working_set: WorkingSetRecorder,
 }
 
-/// What is known about the pages that differ from the snapshot's memory file and its layers.
+/// What is known about the pages that differ from the snapshot's memory file and its memory layers.
 #[derive(Clone, Copy, PartialEq)]
 enum DirtyPages {
     /// Firecracker's record has all of them.
@@ -201,7 +201,7 @@ impl Vm {
         Err(self.thaw_after(context.agent, error))
     }
 
-    /// Adds a layer to the snapshot and lets the guest run on. `while_paused` runs while the VM is paused.
+    /// Adds a memory layer to the snapshot and lets the guest run on. `while_paused` runs while the VM is paused.
     /// Returns for how long the containers were stopped.
     pub async fn checkpoint(
         &mut self,

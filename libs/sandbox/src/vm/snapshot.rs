@@ -72,7 +72,8 @@ fn compact(
     Ok(Progress::Compacted { bytes })
 }
 
-/// Merges `checkpoint` if that is worth its cost, and then makes `dir` share the result in place of its layers.
+/// Merges `checkpoint` if that is worth its cost, and then makes `dir` share the result in place of its memory
+/// layers.
 fn merge_and_rebase(dir: &SnapshotDir, checkpoint: &Checkpoint) -> io::Result<()> {
     let merge = || -> io::Result<bool> {
         let is_worth_merging = dir.is_worth_merging()?;
@@ -173,7 +174,8 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Turns the diff file of a guest that runs on into a layer.
+    /// Turns the diff file of a guest that keeps running into a *memory layer*: a file of changed pages that lies
+    /// over the memory file until the two are merged.
     pub(super) fn push_layer(&self) -> Result<()> {
         self.dir.push_layer().context("store the checkpoint")?;
         self.progress.send_replace(Progress::Shared);
@@ -193,7 +195,7 @@ impl Snapshot {
     }
 
     /// In the background, merges a checkpoint that was just made from this snapshot, and then shares the
-    /// checkpoint's memory in place of this snapshot's layers.
+    /// checkpoint's memory in place of this snapshot's memory layers.
     pub fn rebase_on(&self, checkpoint: Checkpoint) {
         self.progress.send_replace(Progress::Syncing);
         let dir = self.dir.clone();

@@ -48,7 +48,7 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=k nowatchdog
     pci=off swiotlb=noforce cryptomgr.notests";
 
 /// The size of the empty disks that a template boots with. No image is larger. A restored guest still believes in
-/// this size and reads only what its image has, so the real disk takes the placeholder's place with no resize.
+/// this size and reads only what its image has, so the real disk can replace the empty one with no resize.
 const PLACEHOLDER_BYTES: u64 = disk::MAX_BYTES;
 const READ_ONLY_PLACEHOLDER: &str = "placeholder";
 const WRITABLE_PLACEHOLDER: &str = "writable";

@@ -23,7 +23,8 @@ use crate::text::printable;
 const NEXT_STATE: &str = "next-vmstate";
 const NEXT_MEMORY: &str = "next-memory";
 
-/// This need not be configurable, since Firecracker opens its API before it does anything that could be slow.
+/// How long Firecracker may take to open its API socket. This need not be configurable, since Firecracker opens
+/// its API before it does anything that could be slow.
 const LAUNCH_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// How a Firecracker process is to be started.

@@ -43,7 +43,8 @@ pub async fn install(
         renumbered,
         streams: positions.remove(&renumbered).unwrap_or_default(),
     };
-    // Create has installed the snapshot of a recovered or cloned guest, so that it could report a failure.
+    // The snapshot of a recovered or cloned guest is already in place. It was installed during Create, so that a
+    // failure would fail that call.
     let (kind, processes) = match plan {
         RestorePlan::Wake => return Ok(Identity::Same),
         RestorePlan::Boot => {

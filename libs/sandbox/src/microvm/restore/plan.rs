@@ -1,4 +1,4 @@
-//! Decides whether a snapshot fits a sandbox. Nothing here has an effect.
+//! Decides whether a snapshot fits a sandbox. This module has no side effects.
 
 use smolder_vm_snapshot::{Manifest, PodContainer, Record};
 
@@ -13,7 +13,7 @@ use crate::request::RollbackReport;
 use crate::spec::Share;
 use crate::status::ProcessState;
 
-/// What a guest from a snapshot is to the task that takes it over.
+/// How a guest from a snapshot relates to the task that takes it over.
 #[derive(Clone, Copy, PartialEq)]
 pub enum RestoreKind {
     /// The guest is this task's own, as of an earlier time.

@@ -15,7 +15,7 @@ use crate::storage::verify_image;
 use crate::time::Timings;
 use crate::vm::Vm;
 
-/// Starts the VM. An error is recoverable as long as the containers cannot have run, and the VM is ended after any.
+/// Starts the VM. Every error ends the VM again. The error is recoverable if the containers cannot have run yet.
 pub async fn run(
     resources: &mut HostResources,
     containers: &Containers,
@@ -27,12 +27,14 @@ pub async fn run(
         Identity::Fresh { .. } => false,
         Identity::Same | Identity::Rebind(_) => check_containers(resources, containers).await?,
     };
-    // The guest is ended again if it cannot be given the host's writes, so until then it must send no packet.
+    // If the guest cannot be given the host's writes, it is ended and goes back to its snapshot. It must therefore
+    // send no packet until it has them.
     if has_host_writes {
         resources.network.set_link_up(false).await?;
     }
     let frozen = load(resources, containers, &identity, has_host_writes, &mut timings).await;
-    // The guest may now be the only one to have those files, so it goes on even without a network.
+    // A failure to set the taps up again is only logged, because the guest may now have the only copy of the host's
+    // writes.
     if has_host_writes && let Err(error) = resources.network.set_link_up(true).await {
         tracing::error!("{error}");
     }
@@ -76,7 +78,8 @@ async fn load(
     let disks = resources.storage.disks.paths();
     let vm = Vm::restore(&resources.snapshot, &disks, &resources.host, &resources.agent, timings).await?;
     let bound = async {
-        // The task is about to be ended for a dead helper, and only a guest that stays suspended keeps its snapshot.
+        // If the placeholder process or the file server has died, the task is about to be ended. The restore fails
+        // then, because only a guest that stays suspended keeps its snapshot.
         if !resources.host.placeholder.is_alive() || !resources.file_server.iter().all(FileServer::is_alive) {
             return Err(Error::Guest("one of its processes was killed on the host".into()));
         }
@@ -140,8 +143,9 @@ async fn give_up_snapshot_for_disks(resources: &mut HostResources) -> Result<()>
 
 /// Lets a guest that has run before go on. Returns the error of a guest that is late to answer.
 ///
-/// From here the containers may run and be heard, so this task cannot go back to the snapshot. The next task still can
-/// if the guest dies before it has answered, so the snapshot is invalidated only afterwards.
+/// From here the containers may run and have effects outside the VM, so this task cannot go back to the snapshot.
+/// The next task still can if the guest dies before it has answered, so the snapshot is invalidated only
+/// afterwards.
 async fn resume(
     resources: &mut HostResources,
     containers: &Containers,

@@ -16,7 +16,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::segment::Segment;
 use crate::network::netlink::find_attribute;
 
-/// Kubelet listens here wherever its other files are, and whatever program it is part of.
+/// Kubelet always listens on this path, even if its other files are elsewhere or it is built into another
+/// program.
 const KUBELET_SOCKET: &str = "/var/lib/kubelet/device-plugins/kubelet.sock";
 const MIN_LOOKUP_INTERVAL: Duration = Duration::from_secs(1);
 

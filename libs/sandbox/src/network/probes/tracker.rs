@@ -1,7 +1,8 @@
 //! Follows the node's connections to a pod, and remembers which probes last succeeded. This module does no I/O.
 //!
 //! A TCP probe is a connection on which the node sends no data. An HTTP probe is a request whose user agent is
-//! `kube-probe`. A probe that fails counts as traffic, so an unhealthy pod is never suspended and reported healthy.
+//! `kube-probe`. A probe that fails counts as traffic, so a pod whose probes fail stays awake, and the responder
+//! never reports it as healthy.
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
