@@ -8,10 +8,10 @@ const LABEL: &str = "--snapshotter-label containerd.io/snapshot/smolder.upper.si
 const NERDCTL: &str = "nerdctl --snapshotter smolder";
 const SHARE: &str = "/var/tmp/share";
 
-/// Returns the IDs of the sandboxes that are in standby at the power cut. `SLEEPERS=100` sets their number.
+/// Returns the IDs of the sandboxes that are in standby at the power cut. `SUSPENDED=100` sets their number.
 fn suspended_ids() -> Vec<String> {
-    let count = std::env::var("SLEEPERS").map_or(2, |count| count.parse().unwrap());
-    (0..count).map(|n| format!("sleeper-{n}")).collect()
+    let count = std::env::var("SUSPENDED").map_or(2, |count| count.parse().unwrap());
+    (0..count).map(|n| format!("idle-{n}")).collect()
 }
 
 fn volume(name: &str) -> String {
@@ -45,13 +45,13 @@ fn before() {
     ));
     assert_eq!([next_count(), next_count()], ["1", "2"]);
     eventually("the server has logged both counts", || sh(&format!("cat {SHARE}/log")) == "1\n2");
-    for sleeper in suspended_ids() {
+    for sandbox in suspended_ids() {
         let script = format!(
-            "trap 'echo {sleeper} $secret > /told' USR1; secret=$(cat /proc/sys/kernel/random/uuid); echo {sleeper} $secret > /secret; while :; do sleep 1000 & wait $!; done"
+            "trap 'echo {sandbox} $secret > /told' USR1; secret=$(cat /proc/sys/kernel/random/uuid); echo {sandbox} $secret > /secret; while :; do sleep 1000 & wait $!; done"
         );
-        sh(&format!("{smolder} -d --null-io {BUSYBOX} {sleeper} sh -c {}", shell::quote(&script)));
+        sh(&format!("{smolder} -d --null-io {BUSYBOX} {sandbox} sh -c {}", shell::quote(&script)));
         sh(&format!(
-            "ctr task exec --exec-id a {sleeper} sh -c 'until [ -s /secret ]; do sleep .1; done'; smolder standby {sleeper}"
+            "ctr task exec --exec-id a {sandbox} sh -c 'until [ -s /secret ]; do sleep .1; done'; smolder standby {sandbox}"
         ));
     }
     assert_eq!(sh("smolder ls | grep -c standby"), suspended_ids().len().to_string());
@@ -70,7 +70,7 @@ fn before() {
 
     // The `sync` is for the files of containerd and nerdctl. The two standbys after it, one repeated and one
     // a sandbox's first, must be durable by themselves.
-    sh("smolder wake sleeper-0; sync; smolder standby sleeper-0; smolder standby web");
+    sh("smolder wake idle-0; sync; smolder standby idle-0; smolder standby web");
     sh("ctr task exec --exec-id a awake sh -c 'echo synced | dd of=/v/f conv=fsync'");
 }
 
@@ -100,19 +100,19 @@ fn after() {
     assert_eq!(sh("nerdctl exec web grep -c web /etc/hosts"), "1");
     sh(&format!("{NERDCTL} rm -f web; rm -r {SHARE}"));
 
-    let sleepers: Vec<_> = suspended_ids().into_iter().map(|id| Container { id }).collect();
-    for sleeper in &sleepers {
-        sleeper.task("start -d --null-io").ok();
-        sleeper.smolder("standby").ok();
+    let suspended: Vec<_> = suspended_ids().into_iter().map(|id| Container { id }).collect();
+    for sandbox in &suspended {
+        sandbox.task("start -d --null-io").ok();
+        sandbox.smolder("standby").ok();
     }
-    let told = |sleeper: Container| {
-        sleeper.task("kill -s USR1").ok();
-        let told = sleeper.exec("until [ -s /told ]; do sleep .1; done; cmp /told /secret && cat /told").ok();
-        told.strip_prefix(&format!("{} ", sleeper.id)).expect("its own data").to_owned()
+    let told = |sandbox: Container| {
+        sandbox.task("kill -s USR1").ok();
+        let told = sandbox.exec("until [ -s /told ]; do sleep .1; done; cmp /told /secret && cat /told").ok();
+        told.strip_prefix(&format!("{} ", sandbox.id)).expect("its own data").to_owned()
     };
     assert_eq!(
-        sleepers.len(),
-        sleepers.into_iter().map(told).collect::<std::collections::HashSet<_>>().len()
+        suspended.len(),
+        suspended.into_iter().map(told).collect::<std::collections::HashSet<_>>().len()
     );
 
     assert_eq!(sh(&Runtime::Smolder.command("", PYTHON, "python3 -c 'print(6 * 7)'")), "42");

@@ -231,7 +231,7 @@ fn usage_table(usage: &usage::DiskUsage) -> Result<String> {
     let rows = [
         ("Images", usage.image_bytes, None),
         ("Checkpoints", usage.checkpoint_bytes, usage.checkpoint_limit_bytes),
-        ("Boot templates", usage.template_bytes, None),
+        ("Templates", usage.template_bytes, None),
         ("Volumes", usage.volume_bytes, None),
         ("Containers", usage.container_bytes, None),
         ("Free", usage.free_bytes, None),

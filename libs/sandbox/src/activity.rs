@@ -51,7 +51,7 @@ impl WakeReason {
     }
 }
 
-/// The latest occasion on which something needed the guest. All clones of this value share one record.
+/// The latest cause on which something needed the guest. All clones of this value share one record.
 #[derive(Clone, Default)]
 pub(crate) struct Activity(watch::Sender<Option<(WakeReason, Instant)>>);
 

@@ -91,7 +91,7 @@ pub(crate) trait Backend: Sized + 'static {
         containers: &Containers,
         container: &ContainerId,
         guest: Option<&mut Self::Guest>,
-        occasion: SaveOccasion,
+        cause: SaveCause,
     ) -> Result<()>;
 
     /// Gives a suspended guest's snapshot up, so that the container's next task does not continue it.
@@ -305,7 +305,7 @@ pub(crate) enum HostEvent {
 
 /// Why an upper is saved.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum SaveOccasion {
+pub(crate) enum SaveCause {
     /// The snapshotter has been asked for the mounts of the container's containerd snapshot, and the container goes
     /// on running.
     Snapshotter,

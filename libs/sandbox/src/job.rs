@@ -15,7 +15,7 @@ use crate::task::{BoxFuture, Cancellation};
 pub(crate) enum Access {
     /// The job uses the guest as it is, so a transition waits for the job.
     Shared,
-    /// The job only refreshes figures, so a transition drops the job, and its caller gets the last known figures.
+    /// The job only refreshes statistics, so a transition drops the job, and its caller gets the last known statistics.
     Preemptible,
     /// The job does not use the guest, so it goes on during a transition.
     Detached,

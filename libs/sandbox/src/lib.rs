@@ -16,7 +16,7 @@
 //! | Pod container | Any other container of a pod |
 //! | Tree | One overlay of a container: its root filesystem, or a staged directory |
 //! | Piece | One item of the stream in which a tree's upper travels |
-//! | Figures | The statistics that the guest reports, such as PIDs and cgroup counters |
+//! | StatsScope | The statistics that the guest reports, such as PIDs and cgroup counters |
 //!
 //! Each module depends only on modules that are listed below it.
 //!
@@ -80,8 +80,8 @@ pub use self::frontend::{Frontend, FrontendCall, TaskEvent};
 pub use self::handle::{Handle, Inbox};
 pub use self::id::{ContainerId, ProcessId, TaskId};
 pub use self::request::{
-    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, Figures, ProcessRequest, Request,
-    Response, RollbackReport, StorageRequest,
+    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, ProcessRequest, Request, Response,
+    RollbackReport, StatsScope, StorageRequest,
 };
 pub use self::rootfs::Mount;
 pub use self::shares::process as file_server;

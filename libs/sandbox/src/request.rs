@@ -20,9 +20,10 @@ pub enum Request {
     Process(ProcessId, ProcessRequest),
     /// Changes the container's resource limits.
     Update(Box<LinuxResources>),
-    /// Brings figures in the status up to date. This never waits for other work and never wakes the guest. If the
-    /// guest cannot be asked now, the last figures stay.
-    Refresh(Figures),
+    /// Brings statistics in the status up to date. This never wakes the guest, and waits for other work only
+    /// the first time that a container's metrics are asked for. If the
+    /// guest cannot be asked now, the last statistics stay.
+    Refresh(StatsScope),
     /// Suspends the guest until [`Request::Resume`].
     Pause,
     /// Wakes a paused guest.
@@ -89,14 +90,14 @@ pub enum ProcessRequest {
     Delete,
 }
 
-/// Which figures [`Request::Refresh`] brings up to date.
+/// Which statistics [`Request::Refresh`] brings up to date.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Figures {
+pub enum StatsScope {
     /// The container's PIDs, and the use of its upper.
     Pids,
-    /// The figures of [`Self::Pids`], and the container's cgroup files.
+    /// The statistics of [`Self::Pids`], and the container's cgroup files.
     Metrics,
-    /// The figures of [`Self::Metrics`], for every container of the sandbox.
+    /// The statistics of [`Self::Metrics`], for every container of the sandbox.
     AllMetrics,
 }
 

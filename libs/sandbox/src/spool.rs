@@ -4,21 +4,23 @@
 //! or stopped therefore never keeps a container frozen, and never holds up other requests.
 
 use std::collections::VecDeque;
-use std::io::{self, Read, Seek, Write};
-use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use prost::Message;
 use smolder_proto::{Piece, WriteUpper};
-use tempfile::SpooledTempFile;
 
 use crate::error::{Context, Result};
 use crate::task::blocking;
 
-/// A spool that grows beyond this moves from memory to an unnamed file.
-const MAX_MEMORY_BYTES: usize = 1 << 20;
-/// In the file, this stands in the place of a batch's length to say that the next tree begins.
-const TREE_MARKER: u32 = u32::MAX;
+/// A spool keeps this much in memory, and the rest in an unnamed file.
+const MEMORY_BYTES: usize = 1 << 20;
+/// A spool keeps up to this much in memory while the disk is full. `smolder apply` is then the only way to get staged
+/// changes out of the guest, and `smolder undo` may be what frees space.
+const MAX_MEMORY_BYTES: usize = 512 << 20;
 
 /// One overlay of a container: its root, or a staged directory.
 #[derive(Clone, Default)]
@@ -46,76 +48,83 @@ pub enum Changes {
 
 /// A stream of [`Changes`] that is first written whole and then read once.
 pub struct ChangeSpool {
-    trees: VecDeque<Tree>,
-    file: Arc<Mutex<SpooledTempFile>>,
-    /// The number of messages that have been written and not read.
-    length: usize,
-    is_being_read: bool,
+    dir: PathBuf,
+    /// The file is created when the first batch does not fit in memory.
+    file: Option<Arc<File>>,
+    messages: VecDeque<Spooled>,
+    memory_bytes: usize,
+    file_bytes: u64,
+}
+
+/// One message in a spool. A batch of pieces is kept encoded.
+enum Spooled {
+    Tree(Box<Tree>),
+    InMemory(Vec<u8>),
+    InFile { file: Arc<File>, offset: u64, length: usize },
 }
 
 impl ChangeSpool {
     /// Makes an empty spool, whose file will be in `dir`.
     pub(crate) fn new(dir: &Path) -> Self {
-        let file = Arc::new(Mutex::new(tempfile::spooled_tempfile_in(MAX_MEMORY_BYTES, dir)));
-        Self { trees: VecDeque::new(), file, length: 0, is_being_read: false }
+        Self { dir: dir.into(), file: None, messages: VecDeque::new(), memory_bytes: 0, file_bytes: 0 }
     }
 
     pub(crate) async fn push(&mut self, changes: Changes) -> Result<()> {
-        let (header, body) = match changes {
-            Changes::Tree(tree) => {
-                self.trees.push_back(tree);
-                (TREE_MARKER, Vec::new())
-            }
+        let message = match changes {
+            Changes::Tree(tree) => Spooled::Tree(Box::new(tree)),
             Changes::Pieces(pieces) => {
-                let body = WriteUpper { pieces }.encode_to_vec();
-                (body.len().try_into().expect("a batch came in one message of a few MiB"), body)
+                self.store(WriteUpper { pieces }.encode_to_vec()).await.context("spool the changes")?
             }
         };
-        self.length += 1;
-        let write = move |file: &mut SpooledTempFile| {
-            file.write_all(&header.to_le_bytes())?;
-            file.write_all(&body)
-        };
-        self.with_file(write).await.context("spool the changes")
+        self.messages.push_back(message);
+        Ok(())
     }
 
     /// Returns the next message, or `None` after the last.
     pub async fn next(&mut self) -> Result<Option<Changes>> {
-        let Some(remaining) = self.length.checked_sub(1) else { return Ok(None) };
-        self.length = remaining;
-        let is_first = !std::mem::replace(&mut self.is_being_read, true);
-        let read = move |file: &mut SpooledTempFile| {
-            if is_first {
-                file.rewind()?;
+        let batch = match self.messages.pop_front() {
+            None => return Ok(None),
+            Some(Spooled::Tree(tree)) => return Ok(Some(Changes::Tree(*tree))),
+            Some(Spooled::InMemory(batch)) => Ok(batch),
+            Some(Spooled::InFile { file, offset, length }) => {
+                let mut batch = vec![0; length];
+                blocking(move || file.read_exact_at(&mut batch, offset).map(|()| batch)).await
             }
-            read_batch(file)
         };
-        Ok(match self.with_file(read).await.context("read the spooled changes")? {
-            Some(pieces) => Some(Changes::Pieces(pieces)),
-            None => self.trees.pop_front().map(Changes::Tree),
-        })
+        let decoded = batch.and_then(|batch| Ok(WriteUpper::decode(&batch[..])?));
+        Ok(Some(Changes::Pieces(decoded.context("read the spooled changes")?.pieces)))
     }
 
-    async fn with_file<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&mut SpooledTempFile) -> io::Result<T> + Send + 'static,
-    ) -> io::Result<T> {
-        let file = Arc::clone(&self.file);
-        blocking(move || work(&mut file.lock().expect("a panic aborts the process"))).await
+    async fn store(&mut self, batch: Vec<u8>) -> io::Result<Spooled> {
+        let memory_bytes = self.memory_bytes + batch.len();
+        if memory_bytes > MEMORY_BYTES {
+            match self.append_to_file(batch.clone()).await {
+                Err(error) if is_out_of_space(&error) && memory_bytes <= MAX_MEMORY_BYTES => {}
+                stored => return stored,
+            }
+        }
+        self.memory_bytes = memory_bytes;
+        Ok(Spooled::InMemory(batch))
+    }
+
+    async fn append_to_file(&mut self, batch: Vec<u8>) -> io::Result<Spooled> {
+        let file = match &self.file {
+            Some(file) => Arc::clone(file),
+            None => {
+                let dir = self.dir.clone();
+                Arc::clone(self.file.insert(Arc::new(blocking(move || tempfile::tempfile_in(dir)).await?)))
+            }
+        };
+        let offset = self.file_bytes;
+        let length = batch.len();
+        let file = blocking(move || file.write_all_at(&batch, offset).map(|()| file)).await?;
+        self.file_bytes += length as u64;
+        Ok(Spooled::InFile { file, offset, length })
     }
 }
 
-/// Reads the next batch of pieces. Returns `None` for a tree's marker.
-fn read_batch(file: &mut impl Read) -> io::Result<Option<Vec<Piece>>> {
-    let mut header = [0; 4];
-    file.read_exact(&mut header)?;
-    let length = u32::from_le_bytes(header);
-    if length == TREE_MARKER {
-        return Ok(None);
-    }
-    let mut body = vec![0; length as usize];
-    file.read_exact(&mut body)?;
-    Ok(Some(WriteUpper::decode(&body[..])?.pieces))
+fn is_out_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
 #[cfg(test)]
@@ -124,30 +133,48 @@ mod tests {
 
     use super::*;
 
-    #[tokio::test]
-    async fn a_stream_larger_than_the_memory_limit_comes_back_in_order() {
-        let dir = tempfile::tempdir().unwrap();
+    const PATHS: [&str; 2] = ["/", "/src"];
+
+    /// Returns the batches of one tree, which take 800 kB.
+    fn batches() -> [Vec<Piece>; 3] {
         let batch = |byte| {
             vec![Piece { kind: Some(piece::Kind::Extent(Extent { offset: 0, bytes: vec![byte; 400_000] })) }]
         };
-        let mut spool = ChangeSpool::new(dir.path());
-        for path in ["/", "/src"] {
+        [batch(1), batch(2), Vec::new()]
+    }
+
+    async fn assert_round_trip(spool: &mut ChangeSpool) {
+        for path in PATHS {
             spool.push(Changes::Tree(Tree { path: path.into(), ..Tree::default() })).await.unwrap();
-            for pieces in [batch(1), batch(2), Vec::new()] {
+            for pieces in batches() {
                 spool.push(Changes::Pieces(pieces)).await.unwrap();
             }
         }
-        assert!(spool.file.lock().unwrap().is_rolled());
-        assert_eq!(dir.path().read_dir().unwrap().count(), 0);
-
-        for path in ["/", "/src"] {
+        for path in PATHS {
             assert!(matches!(spool.next().await, Ok(Some(Changes::Tree(tree))) if tree.path == path));
-            for expected in [batch(1), batch(2), Vec::new()] {
+            for expected in batches() {
                 assert!(
                     matches!(spool.next().await, Ok(Some(Changes::Pieces(pieces))) if pieces == expected)
                 );
             }
         }
         assert!(matches!(spool.next().await, Ok(None)));
+    }
+
+    #[tokio::test]
+    async fn a_large_stream_goes_through_an_unnamed_file_and_comes_back_in_order() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut spool = ChangeSpool::new(dir.path());
+        assert_round_trip(&mut spool).await;
+        assert!(spool.memory_bytes <= MEMORY_BYTES);
+        assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+    }
+
+    #[tokio::test]
+    async fn a_large_stream_stays_in_memory_while_the_disk_is_full() {
+        let full_disk = File::options().write(true).open("/dev/full").unwrap();
+        let mut spool = ChangeSpool::new(Path::new("/nonexistent"));
+        spool.file = Some(Arc::new(full_disk));
+        assert_round_trip(&mut spool).await;
     }
 }

@@ -143,7 +143,7 @@ pub struct WakeInfo {
     pub steps: Vec<(&'static str, Duration)>,
 }
 
-/// The status of a container. The figures are the last that the guest reported.
+/// The status of a container. The statistics are the last that the guest reported.
 #[derive(Clone, Default)]
 pub struct ContainerStatus {
     /// The path of the container's OCI bundle.

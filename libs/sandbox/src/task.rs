@@ -1,6 +1,6 @@
 //! Helpers for async work on the one thread that runs a sandbox.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -34,7 +34,7 @@ pub(crate) async fn sleep_until(deadline: Option<Instant>) {
     }
 }
 
-/// Tells slow work that the task is being killed, so that the kill does not have to wait for the work.
+/// Tells slow work that the task is stopping, so that the kill does not have to wait for the work.
 #[derive(Clone, Default)]
 pub(crate) struct Cancellation(watch::Sender<bool>);
 
@@ -59,8 +59,34 @@ impl Cancellation {
         }
     }
 
+    /// Runs `work`, and drops it if it is still unfinished `grace` after the task was killed.
+    pub async fn run_with_grace<T>(&self, grace: Duration, work: impl Future<Output = T>) -> Result<T> {
+        let mut work = pin!(work);
+        match self.run(async { Ok(work.as_mut().await) }).await {
+            Ok(output) => Ok(output),
+            Err(cancelled) => tokio::time::timeout(grace, work).await.map_err(|_| cancelled),
+        }
+    }
+
     /// Returns the error with which cancelled work fails.
     pub fn error() -> Error {
-        Error::WrongState("the task is being killed")
+        Error::WrongState("the task is stopping")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::sleep;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn after_a_kill_only_work_that_ends_within_its_grace_is_finished() {
+        let [short, grace, long] = [1, 2, 3].map(Duration::from_secs);
+        let cancellation = Cancellation::default();
+        assert!(cancellation.run_with_grace(grace, sleep(long)).await.is_ok());
+        cancellation.cancel();
+        assert!(cancellation.run_with_grace(grace, sleep(short)).await.is_ok());
+        assert!(cancellation.run_with_grace(grace, sleep(long)).await.is_err());
     }
 }

@@ -6,7 +6,7 @@ use smolder_proto::Gate;
 use smolder_proto::control::sandbox_server::Sandbox;
 use smolder_proto::control::*;
 use smolder_sandbox::{
-    CheckpointKind, Error, Figures, Handle, Phase, ProcessId, Request, Response, StorageRequest, TaskId,
+    CheckpointKind, Error, Handle, Phase, ProcessId, Request, Response, StatsScope, StorageRequest, TaskId,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -14,7 +14,7 @@ use tonic::{Status, Streaming};
 
 use super::convert::{self, status};
 
-/// How long Describe waits for the guest before it answers with the last known figures.
+/// How long Describe waits for the guest before it answers with the last known statistics.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long Console waits for a running guest before it answers with the serial console's output.
 const LOG_TIMEOUT: Duration = Duration::from_secs(6);
@@ -52,7 +52,8 @@ impl Sandbox for ControlService {
     type ReadChangesStream = ReceiverStream<Result<Changes, Status>>;
 
     async fn describe(&self, _: Call<DescribeRequest>) -> Reply<Description> {
-        let _ = tokio::time::timeout(REFRESH_TIMEOUT, self.call(Request::Refresh(Figures::AllMetrics))).await;
+        let _ =
+            tokio::time::timeout(REFRESH_TIMEOUT, self.call(Request::Refresh(StatsScope::AllMetrics))).await;
         let pid = self.sandbox.process(&ProcessId::Init).map_err(status)?.borrow().pid;
         Ok(convert::description(&self.task, pid, &self.sandbox.status()).into())
     }

@@ -11,15 +11,15 @@ use containerd_shim::protos::shim_async::Task;
 use containerd_shim::protos::ttrpc::Result;
 use containerd_shim::protos::ttrpc::r#async::TtrpcContext as Context;
 use smolder_sandbox::{
-    CheckpointKind, ContainerId, Error, Figures, Handle, Phase, ProcessId, ProcessRequest, ProcessState,
-    ProcessStatus, Request, Response, Stdio, client_pid,
+    CheckpointKind, ContainerId, Error, Handle, Phase, ProcessId, ProcessRequest, ProcessState,
+    ProcessStatus, Request, Response, StatsScope, Stdio, client_pid,
 };
 
 use super::convert::{any, create_request, exit_fields, from_json, process_id, status};
 use super::events::EventPublisher;
 use crate::metrics;
 
-/// How long Pids and Stats wait for a guest before they answer with the last known figures. After a restart,
+/// How long Pids and Stats wait for a guest before they answer with the last known statistics. After a restart,
 /// containerd treats a shim as leaked if Pids takes five seconds. containerd also collects a node's statistics one
 /// task after another, so one slow answer delays them all.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(3);
@@ -204,7 +204,7 @@ impl Task for TaskService {
     async fn pids(&self, _: &Context, request: PidsRequest) -> Result<PidsResponse> {
         let handle = self.container(&request.id);
         let init = self.process_status(&request.id, &ProcessId::Init)?;
-        let _ = tokio::time::timeout(REFRESH_TIMEOUT, handle.call(Request::Refresh(Figures::Pids))).await;
+        let _ = tokio::time::timeout(REFRESH_TIMEOUT, handle.call(Request::Refresh(StatsScope::Pids))).await;
         let container = handle.container_status(Clone::clone).map_err(status)?;
         let mut exec_ids = HashMap::new();
         for (id, process) in &container.processes {
@@ -231,12 +231,12 @@ impl Task for TaskService {
 
     async fn stats(&self, _: &Context, request: StatsRequest) -> Result<StatsResponse> {
         let handle = self.container(&request.id);
-        let has_figures =
+        let has_stats =
             handle.container_status(|container| !container.cgroup_files.is_empty()).map_err(status)?;
-        let refreshed = handle.call(Request::Refresh(Figures::Metrics));
-        // With no earlier figures to fall back on, the call must wait for the guest, or the answer would be all
+        let refreshed = handle.call(Request::Refresh(StatsScope::Metrics));
+        // With no earlier statistics to fall back on, the call must wait for the guest, or the answer would be all
         // zeros.
-        if has_figures {
+        if has_stats {
             let _ = tokio::time::timeout(REFRESH_TIMEOUT, refreshed).await;
         } else {
             refreshed.await.map_err(status)?;

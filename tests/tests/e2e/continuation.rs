@@ -26,7 +26,7 @@ fn start(container: &Container) -> Outcome {
 }
 
 #[test]
-fn a_killed_shims_sleeper_continues_with_its_execs() {
+fn a_suspended_sandbox_whose_shim_was_killed_continues_with_its_execs() {
     tidy(|| {
         let container = counter();
         let noisy = "trap 'head -c 2000000 /dev/zero && touch /said' USR2; echo $$ > /pid; while :; do sleep 1000 & wait $!; done";

@@ -19,11 +19,11 @@ def describe(path: bytes, shown: bytes, groups: dict[tuple[int, int], bytes]) ->
         content = os.readlink(path)
     names = sorted(os.listxattr(path, follow_symlinks=False))
     xattrs = [(name, os.getxattr(path, name, follow_symlinks=False).hex()) for name in names]
-    is_folder = stat.S_ISDIR(status.st_mode)
-    first_name = shown if is_folder else groups.setdefault((status.st_dev, status.st_ino), shown)
+    is_directory = stat.S_ISDIR(status.st_mode)
+    first_name = shown if is_directory else groups.setdefault((status.st_dev, status.st_ino), shown)
     facts = (oct(status.st_mode), status.st_uid, status.st_gid, content, xattrs, first_name)
     print(shown, status.st_mtime_ns, facts, sep="\t")
-    if is_folder:
+    if is_directory:
         for name in sorted(os.listdir(path)) if shown else [os.fsencode(sys.argv[2])]:
             describe(os.path.join(path, name), shown + b"/" + name, groups)
 

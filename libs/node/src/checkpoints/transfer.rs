@@ -65,7 +65,7 @@ pub async fn import(
     let Store { checkpoints, containerd } = Store::open(config, namespace.name().as_str())?;
     let mut reader = archive::Reader::open(source)?;
     if name.is_none() && reader.header.name.is_empty() {
-        return Err(Error::InvalidArgument("it has no name; give it one".into()));
+        return Err(Error::InvalidArgument("the exported checkpoint has no name, so give it one".into()));
     }
     let name = Name::within(None, name.unwrap_or(&reader.header.name))?;
     checkpoints.check_free(&name)?;

@@ -49,7 +49,7 @@ pub struct GuestStats {
     pub share_wait_micros: u64,
     pub peak_scratch_bytes: u64,
     pub peak_process_bytes: u64,
-    /// The figures of the pod containers, by their numbers in the guest, if they were asked for.
+    /// The statistics of the pod containers, by their numbers in the guest, if they were asked for.
     pub pod_containers: BTreeMap<u32, GuestStats>,
 }
 
@@ -211,7 +211,7 @@ impl AgentClient {
         self.thaw().and(result)
     }
 
-    /// Prepares a frozen guest for a snapshot, and returns its figures with the named cgroup files.
+    /// Prepares a frozen guest for a snapshot, and returns its statistics with the named cgroup files.
     pub async fn quiesce(&self, cgroup_files: &[&str]) -> Result<GuestStats> {
         self.call(Kind::Quiesce(proto::Quiesce { files: to_strings(cgroup_files) })).await.map(Into::into)
     }
@@ -232,7 +232,7 @@ impl AgentClient {
         async move { response.await.map(first_pid) }
     }
 
-    /// Returns the container's figures with the named cgroup files, and optionally those of the pod containers.
+    /// Returns the container's statistics with the named cgroup files, and optionally those of the pod containers.
     pub async fn stats(&self, cgroup_files: &[&str], pod_containers: bool) -> Result<GuestStats> {
         let inspect = proto::Inspect { files: to_strings(cgroup_files), pod_containers, users: Vec::new() };
         self.call(Kind::Inspect(inspect)).await.map(Into::into)

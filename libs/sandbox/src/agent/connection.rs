@@ -33,7 +33,7 @@ impl Connection {
                     }
                     _ => {
                         return Err(Error::Guest(
-                            "the guest's agent speaks an unknown protocol; run `smolder install`".into(),
+                            "the guest agent speaks an unknown protocol; run `smolder install`".into(),
                         ));
                     }
                 }

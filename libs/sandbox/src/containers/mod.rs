@@ -113,7 +113,7 @@ impl Containers {
         })
     }
 
-    /// Publishes the figures that the guest has reported for container `id`, and those that came with them.
+    /// Publishes the statistics that the guest has reported for container `id`, and those that came with them.
     pub fn record_stats(&mut self, status: &StatusPublisher, id: &ContainerId, mut stats: GuestStats) {
         for container in self.living_mut().filter(|container| container.agent.container() != 0) {
             if let Some(stats) = stats.pod_containers.remove(&container.agent.container()) {

@@ -64,6 +64,8 @@ pub(super) async fn start<B: Backend>(
     };
     let log = Operation::begin("start", cause).container(id);
     log.end(start_init(parts, id, checkpoint).await)?;
+    // A hook may look at the container, which must be shown as running by then.
+    parts.env.status.update(|status| status.phase = parts.state.phase());
     // The container runs whether or not its hooks finish, so a kill that cuts them short is not an error.
     let pid = parts.containers.sandbox().processes.init().pid();
     let hooks = async {

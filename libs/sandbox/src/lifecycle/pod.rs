@@ -38,7 +38,7 @@ pub(super) async fn stop_container<B: Backend>(parts: &mut Parts<B>, id: &Contai
     };
     let was_killed = container.deadlines.kill.is_some();
     let log = Operation::begin("exit", if was_killed { "kill" } else { "process" }).container(id);
-    // containerd may hear of an exit before the OOM kill that caused it, and then looks at the container's figures.
+    // containerd may hear of an exit before the OOM kill that caused it, and then looks at the container's statistics.
     if status == KILLED && !was_killed && parts.state.has_running_guest() {
         let stats = parts.env.cancellation.run(container.agent.stats(&METRIC_FILES, false)).await;
         if let Ok(stats) = stats {

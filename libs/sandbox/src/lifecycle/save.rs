@@ -3,7 +3,7 @@
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
-use crate::backend::{Backend, GuestRef, SaveOccasion};
+use crate::backend::{Backend, GuestRef, SaveCause};
 use crate::error::{Error, Result};
 use crate::id::ContainerId;
 use crate::log::Operation;
@@ -17,7 +17,7 @@ pub(super) async fn save_for_snapshotter<B: Backend>(
 ) {
     // A container that has stopped in the meantime has saved its upper then, or has left a note that it could not.
     let is_living = parts.containers.get(container).is_some_and(|container| !container.has_stopped());
-    let saved = if is_living { save(parts, container, SaveOccasion::Snapshotter).await } else { Ok(()) };
+    let saved = if is_living { save(parts, container, SaveCause::Snapshotter).await } else { Ok(()) };
     let line = format!("{}\n", saved.err().map(|error| error.to_string()).unwrap_or_default());
     let _ = snapshotter.write_all(line.as_bytes()).await;
 }
@@ -25,7 +25,7 @@ pub(super) async fn save_for_snapshotter<B: Backend>(
 /// Saves the sandbox container's upper when its task ends, and returns whether that succeeded. No client waits for
 /// this save, so a failure is left for the snapshotter to report at the next use of the containerd snapshot.
 pub(super) async fn save_at_exit<B: Backend>(parts: &mut Parts<B>) -> bool {
-    let Err(error) = save(parts, &ContainerId::Sandbox, SaveOccasion::Exit).await else { return true };
+    let Err(error) = save(parts, &ContainerId::Sandbox, SaveCause::Exit).await else { return true };
     let note = if parts.state.has_running_guest() {
         error
     } else {
@@ -35,18 +35,14 @@ pub(super) async fn save_at_exit<B: Backend>(parts: &mut Parts<B>) -> bool {
     false
 }
 
-async fn save<B: Backend>(
-    parts: &mut Parts<B>,
-    container: &ContainerId,
-    occasion: SaveOccasion,
-) -> Result<()> {
+async fn save<B: Backend>(parts: &mut Parts<B>, container: &ContainerId, cause: SaveCause) -> Result<()> {
     let (host, mut guest) = parts.state.resources()?;
     if matches!(&guest, GuestRef::Suspended(vm) if vm.saved.contains(container)) {
         return Ok(());
     }
-    let cause = if occasion == SaveOccasion::Exit { "exit" } else { "snapshotter" };
-    let log = Operation::begin("save", cause).container(container);
-    log.end(host.save_upper(&parts.containers, container, guest.running(), occasion).await)?;
+    let cause_name = if cause == SaveCause::Exit { "exit" } else { "snapshotter" };
+    let log = Operation::begin("save", cause_name).container(container);
+    log.end(host.save_upper(&parts.containers, container, guest.running(), cause).await)?;
     if let GuestRef::Suspended(vm) = guest {
         vm.saved.insert(container.clone());
     }

@@ -32,6 +32,8 @@ use crate::vm::{Snapshot, SnapshotContext, Vm};
 
 /// The most removed paths, and the most warnings, that are passed on from a guest's report of a bake.
 const MAX_REPORT_LINES: usize = 1000;
+/// How long a kill lets a captured checkpoint wait for the store's lock, before the checkpoint is given up.
+const STORE_LOCK_GRACE: Duration = Duration::from_secs(5);
 
 /// A checkpoint that has the guest's state, and is not stored yet. Dropping it removes its files.
 pub(crate) struct Capture {
@@ -304,7 +306,8 @@ pub async fn commit(
     // While the store is locked, no `prune` can release the image's lease before this checkpoint has its name.
     let store = resources.spec.checkpoint_store();
     let locking = store.clone();
-    let lock = resources.env.cancellation.run(async { Ok(blocking(move || locking.lock()).await) }).await?;
+    let lock = blocking(move || locking.lock());
+    let lock = resources.env.cancellation.run_with_grace(STORE_LOCK_GRACE, lock).await?;
     let leased = resources.env.frontend.lease_image(&resources.spec.config, &record.image);
     if let Err(error) = async {
         described?;

@@ -30,7 +30,7 @@ pub(crate) use self::resources::HostResources;
 use self::restore::plan::Rollback;
 use self::source::CheckpointSource;
 use crate::agent::{AgentClient, Positions};
-use crate::backend::{Backend, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveOccasion};
+use crate::backend::{Backend, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveCause};
 use crate::containers::{Container, Containers};
 use crate::env::Env;
 use crate::error::{Result, VmError};
@@ -132,15 +132,15 @@ impl Backend for HostResources {
         containers: &Containers,
         container: &ContainerId,
         guest: Option<&mut Vm>,
-        occasion: SaveOccasion,
+        cause: SaveCause,
     ) -> Result<()> {
         let Container { upper, agent, .. } = &containers[container];
-        match (guest, occasion) {
+        match (guest, cause) {
             // The containers are frozen first, because a running process could hold a file's lock while it waits
             // for a bind mount. The guest agent, which relays the bind mounts, would then wait for that lock for
             // ever.
-            (Some(_), SaveOccasion::Snapshotter) => agent.while_frozen(upper.save_root(agent)).await,
-            (Some(_), SaveOccasion::Exit) => upper.save_all(agent).await,
+            (Some(_), SaveCause::Snapshotter) => agent.while_frozen(upper.save_root(agent)).await,
+            (Some(_), SaveCause::Exit) => upper.save_all(agent).await,
             (None, _) => {
                 let save =
                     async |guest: &AgentClient| upper.save_all(&guest.for_container(agent.container())).await;

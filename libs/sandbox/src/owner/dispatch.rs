@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::id::{ContainerId, ProcessId};
 use crate::job::{Access, Job, Lock, OnKill};
 use crate::lifecycle::Transition;
-use crate::request::{ChangesQuery, Figures, ProcessRequest, Request, Response, StorageRequest};
+use crate::request::{ChangesQuery, ProcessRequest, Request, Response, StatsScope, StorageRequest};
 use crate::state::State;
 use crate::status::{METRIC_FILES, Phase};
 use crate::task::BoxFuture;
@@ -65,7 +65,7 @@ pub(super) fn dispatch<B: Backend>(
         (Request::Checkpoint(kind), _) => Transition::Checkpoint(kind),
         (Request::Reset, _) => Transition::Reset,
         (Request::Resize(size), _) => Transition::Resize(size),
-        (Request::Refresh(figures), _) => return Ok(refresh(&scope, figures)),
+        (Request::Refresh(wanted), _) => return Ok(refresh(&scope, wanted)),
         (Request::ReadLog, _) => return Ok(read_log(&scope)),
         (Request::Shutdown, _) => return Ok(Step::Shutdown),
     };
@@ -168,22 +168,32 @@ fn read_changes<B: Backend>(scope: Scope<'_, B>, query: ChangesQuery) -> Result<
     Ok(Step::Job(Job::new("changes", access, OnKill::Cancel, work).holding(lock)))
 }
 
-/// Asks a running guest for its figures. For any other guest, what it last reported still holds.
-pub(super) fn refresh<B: Backend>(scope: &Scope<'_, B>, figures: Figures) -> Step<B> {
+/// Asks a running guest for its statistics. For any other guest, what it last reported still holds.
+pub(super) fn refresh<B: Backend>(scope: &Scope<'_, B>, wanted: StatsScope) -> Step<B> {
     let container = scope.containers.get(scope.id).filter(|container| !container.has_stopped());
     let Some(container) = container.filter(|_| scope.state.has_running_guest()) else { return Step::Done };
+    let access = if is_first_sample(scope, wanted) { Access::Shared } else { Access::Preemptible };
     let agent = container.agent.clone();
     let status = scope.env.status.clone();
     let id = scope.id.clone();
     let work = async move {
-        let cgroup_files: &[&str] = if figures == Figures::Pids { &[] } else { &METRIC_FILES };
-        let stats = agent.stats(cgroup_files, figures == Figures::AllMetrics).await;
+        let cgroup_files: &[&str] = if wanted == StatsScope::Pids { &[] } else { &METRIC_FILES };
+        let stats = agent.stats(cgroup_files, wanted == StatsScope::AllMetrics).await;
         Finished::Complete(Box::new(move |containers| {
             containers.record_stats(&status, &id, stats?);
             Ok(Response::Done)
         }))
     };
-    Step::Job(Job::new("stats", Access::Preemptible, OnKill::Wait, work))
+    Step::Job(Job::new("stats", access, OnKill::Wait, work))
+}
+
+/// Returns whether a container's metrics are asked for, and none are known yet. Such a request must get the guest's
+/// answer, because there are no earlier values to give instead.
+pub(super) fn is_first_sample<B: Backend>(scope: &Scope<'_, B>, wanted: StatsScope) -> bool {
+    let status = scope.env.status.subscribe();
+    let has_none =
+        status.borrow().containers.get(scope.id).is_some_and(|known| known.cgroup_files.is_empty());
+    wanted == StatsScope::Metrics && has_none
 }
 
 fn read_log<B: Backend>(scope: &Scope<'_, B>) -> Step<B> {

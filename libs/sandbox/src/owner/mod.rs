@@ -8,7 +8,7 @@
 //! - A request that changes the state, or that needs the guest to itself, becomes a *transition*. A transition waits
 //!   for the jobs that use the guest, and later requests wait for the transition.
 //! - Every other slow request becomes a [`Job`], and runs beside the others.
-//! - A request for figures never waits. During a transition it gets the last known figures.
+//! - A request for statistics does not wait for a transition, unless there are no last known values to give it.
 //! - SIGKILL to the sandbox goes ahead of the queue, and cancels all work that can be given up. The guest's timeout
 //!   for the kill starts only when the signal is sent, so earlier work cannot make the kill time out and lose the
 //!   container's files.
@@ -153,8 +153,10 @@ impl<B: Backend> Sandbox<B> {
     }
 
     fn receive(&mut self, call: Call) {
-        if let Request::Refresh(figures) = call.request {
-            let step = dispatch::refresh(&self.scope(&call.container), figures);
+        if let Request::Refresh(wanted) = call.request
+            && !dispatch::is_first_sample(&self.scope(&call.container), wanted)
+        {
+            let step = dispatch::refresh(&self.scope(&call.container), wanted);
             return self.take_step(step, call.container, call.reply);
         }
         let work = Work::Call(call, None);
@@ -436,7 +438,8 @@ impl<B: Backend> Sandbox<B> {
         match self.containers.find_by_guest_id(guest_id) {
             Some((ContainerId::Sandbox, ProcessId::Init)) => {
                 let cause = if let Ending::Killing { cause, .. } = self.ending { cause } else { "process" };
-                self.schedule_stop(Stop::Exit { status, cause });
+                // Nothing is cancelled here, so a read of the guest's files that has begun is finished first.
+                self.ending = Ending::Due(Stop::Exit { status, cause });
             }
             Some((id, ProcessId::Init)) => self.queue.push_back(Work::PodContainerExited(id, status)),
             Some((container, process)) => {

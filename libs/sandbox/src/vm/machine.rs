@@ -185,7 +185,7 @@ impl Vm {
     /// Freezes the guest and writes a durable snapshot. The VM is left paused, for the caller to end.
     ///
     /// `record` runs once the guest is frozen. It returns the suspend record, with which a later task can continue
-    /// the guest, or `None` if no later task will. Returns the guest's last figures, with `cgroup_files`.
+    /// the guest, or `None` if no later task will. Returns the guest's last statistics, with `cgroup_files`.
     pub async fn suspend(
         &mut self,
         mut context: SnapshotContext<'_>,
@@ -240,7 +240,7 @@ impl Vm {
         self.vmm.link_outputs(dir).inspect_err(|_| self.vmm.unlink_outputs())
     }
 
-    /// Freezes the containers, quiesces the link and pauses the vCPUs. Returns the guest's figures, and the listener
+    /// Freezes the containers, quiesces the link and pauses the vCPUs. Returns the guest's statistics, and the listener
     /// to which the agent connects if the VM is resumed.
     async fn freeze_and_pause(
         &mut self,

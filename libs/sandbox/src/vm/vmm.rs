@@ -58,9 +58,9 @@ impl Vmm {
     pub async fn launch(launch: Launch<'_>) -> Result<Self> {
         let jail = create_jail(launch.host, launch.files)?;
         let mut process = JailedProcess::spawn(&launch, jail).await.context("start the jailer")?;
-        let connected =
-            with_timeout(LAUNCH_TIMEOUT, "Firecracker's start", process.connect(launch.api_timeout));
-        match connected.await {
+        let connected = tokio::time::timeout(LAUNCH_TIMEOUT, process.connect(launch.api_timeout)).await;
+        let timed_out = |_| Err(Error::Vmm(format!("it did not start within {LAUNCH_TIMEOUT:?}")));
+        match connected.unwrap_or_else(timed_out) {
             Ok(api) => Ok(Self { api, process }),
             Err(error) => {
                 process.end().await;

@@ -95,6 +95,6 @@ pub fn memory() -> Vec<Row> {
         Row::Amount("awake after standby, PSS in MiB", pss(), Some(25.0)),
         Row::Amount("asleep, PSS in MiB", asleep, None),
         Row::Amount("asleep, with all that its cgroup is charged", asleep + charged, Some(4.0)),
-        Row::Amount("wake-ups of 20 sleepers in a minute", wakeups as f64, Some(0.0)),
+        Row::Amount("wake-ups of 20 sleeping sandboxes in a minute", wakeups as f64, Some(0.0)),
     ]
 }

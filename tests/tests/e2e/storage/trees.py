@@ -10,7 +10,7 @@ import zlib
 
 
 def everything(root):
-    return sorted(os.path.join(top, name) for top, folders, files in os.walk(root) for name in folders + files)
+    return sorted(os.path.join(top, name) for top, dirs, files in os.walk(root) for name in dirs + files)
 
 
 def mutate(root):

@@ -55,13 +55,13 @@ pub async fn install(
             install_reset(resources, containers).await?;
             return Ok(Identity::Fresh { reset: Some(bind((init, init))) });
         }
-        RestorePlan::Recover => (RestoreKind::Resume, vec![(init, init)]),
+        RestorePlan::Recover => (RestoreKind::Recover, vec![(init, init)]),
         RestorePlan::Clone => (RestoreKind::Clone, vec![(init, init)]),
         RestorePlan::Rollback(rollback) => {
             (rollback.kind, install_checkpoint(resources, containers, *rollback).await?)
         }
     };
-    if kind != RestoreKind::Resume {
+    if kind != RestoreKind::Recover {
         deferred.extend(reapply_limits(containers.workload()?.1));
     }
     Ok(Identity::Rebind(Reattach {
@@ -159,13 +159,13 @@ async fn install_checkpoint(
     let sandbox_init = containers.sandbox().processes.init();
     sandbox_init.set_guest_pid(record.guest.init_guest_pid);
     let mut processes = vec![(sandbox_init.guest_id(), sandbox_init.guest_id())];
-    processes.extend(take_over_processes(&mut containers[&workload], record.guest, kind).await);
+    processes.extend(rebind_processes(&mut containers[&workload], record.guest, kind).await);
     start_file_server(resources, containers, shares::Guest::Restored).await?;
     Ok(processes)
 }
 
 /// Matches a container's processes with those of a checkpoint's guest, and stops the execs that this guest lacks.
-async fn take_over_processes(container: &mut Container, guest: Guest, kind: RestoreKind) -> Vec<(u32, u32)> {
+async fn rebind_processes(container: &mut Container, guest: Guest, kind: RestoreKind) -> Vec<(u32, u32)> {
     let mut processes = Vec::new();
     if let Some(recorded) = guest.pod_container {
         container.agent = container.agent.for_container(recorded.number);

@@ -19,7 +19,7 @@ pub enum RestoreKind {
     /// The guest is this task's own, as of an earlier time.
     Rollback,
     /// The guest was suspended under the container's previous task.
-    Resume,
+    Recover,
     /// The guest ran under any other task.
     Clone,
 }

@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 use super::guest::FakeGuest;
 use super::world::{delay, step, world};
 use crate::agent::{AgentClient, AgentEvents, Positions, Thaw};
-use crate::backend::{Backend, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveOccasion};
+use crate::backend::{Backend, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveCause};
 use crate::containers::{Bundle, Container, Containers};
 use crate::env::Env;
 use crate::error::{Result, VmError};
@@ -199,7 +199,7 @@ impl Backend for FakeBackend {
         _: &Containers,
         _: &ContainerId,
         guest: Option<&mut FakeGuest>,
-        _: SaveOccasion,
+        _: SaveCause,
     ) -> Result<()> {
         assert!(guest.is_some() || world(|world| world.has_suspended_vm), "there is nothing to save from");
         step().await?;

@@ -90,7 +90,10 @@ impl Script {
             Kind::Signal(signal) => {
                 is_gone = !self.exit(signal.process, 128 + signal.signal.cast_unsigned()).await
             }
-            Kind::Inspect(_) => response.pids = world(|world| world.processes.iter().copied().collect()),
+            Kind::Inspect(inspect) => {
+                response.pids = world(|world| world.processes.iter().copied().collect());
+                response.files = inspect.files.iter().map(|name| (name.clone(), String::new())).collect();
+            }
             Kind::Quiesce(_) => {
                 self.is_quiesced = true;
                 response.pids = world(|world| world.processes.iter().copied().collect());

@@ -14,7 +14,7 @@ use super::world::{GuestCommand, tell_guest, world};
 use crate::frontend::TaskEvent;
 use crate::handle::Handle;
 use crate::id::{ContainerId, ProcessId};
-use crate::request::{ChangesQuery, CheckpointKind, Figures, ProcessRequest, Request, StorageRequest};
+use crate::request::{ChangesQuery, CheckpointKind, ProcessRequest, Request, StatsScope, StorageRequest};
 use crate::status::Phase;
 
 const RUNS: u64 = 400;
@@ -89,8 +89,11 @@ impl Run {
             }
             8..14 if !self.has_faults => {
                 let asked_at = Instant::now();
-                call(&container, Request::Refresh(Figures::AllMetrics)).await.unwrap();
-                assert!(asked_at.elapsed() < Duration::from_millis(500), "the figures waited for other work");
+                call(&container, Request::Refresh(StatsScope::AllMetrics)).await.unwrap();
+                assert!(
+                    asked_at.elapsed() < Duration::from_millis(500),
+                    "the statistics waited for other work"
+                );
             }
             _ => {
                 let answered = call(&container, self.any_request(id));

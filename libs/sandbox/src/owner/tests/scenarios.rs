@@ -10,7 +10,7 @@ use super::world::{GuestCommand, tell_guest, world};
 use crate::activity::WakeReason;
 use crate::handle::Handle;
 use crate::id::ProcessId;
-use crate::request::{ChangesQuery, Figures, ProcessRequest, Request, Response, StorageRequest};
+use crate::request::{ChangesQuery, ProcessRequest, Request, Response, StatsScope, StorageRequest};
 use crate::status::{KILLED, Phase, ProcessState};
 
 /// The guest ID of the first process of a sandbox.
@@ -49,7 +49,7 @@ fn a_kill_cancels_work_that_waits_for_a_lock_and_the_files_are_saved() {
             call(&sandbox, to_init(kill(libc::SIGKILL))).await.unwrap();
             assert_eq!(wait(&sandbox, &ProcessId::Init).await, KILLED);
             assert!(killed_at.elapsed() < Duration::from_secs(1));
-            assert_eq!(stalled.await.err().unwrap().to_string(), "the task is being killed");
+            assert_eq!(stalled.await.err().unwrap().to_string(), "the task is stopping");
             assert_eq!(sandbox.status().failure, "");
             assert!(!world(|world| world.has_unsaved_files));
         });
@@ -63,11 +63,11 @@ fn an_exec_runs_and_exits_while_changes_are_read() {
         let reading = call(&sandbox, diff(None));
         call(&sandbox, to_exec(exec())).await.unwrap();
         call(&sandbox, to_exec(ProcessRequest::Start)).await.unwrap();
-        // The pause has to wait for the read, and the exit and the figures do not wait for the pause.
+        // The pause has to wait for the read, and the exit and the statistics do not wait for the pause.
         let pausing = call(&sandbox, Request::Pause);
         tell_guest(GuestCommand::Exit(INIT + 1, 7));
         assert_eq!(wait(&sandbox, &exec_id()).await, 7);
-        call(&sandbox, Request::Refresh(Figures::Pids)).await.unwrap();
+        call(&sandbox, Request::Refresh(StatsScope::Pids)).await.unwrap();
         assert_eq!(sandbox.container_status(|container| container.guest_pids.clone()).unwrap(), [INIT]);
         assert!(began_at.elapsed() < READ_DURATION);
         assert!(reading.await.is_ok() && pausing.await.is_ok());
@@ -155,5 +155,26 @@ fn a_kill_of_a_guest_that_never_answers_ends_the_task_after_the_timeout() {
         assert_eq!(wait(&sandbox, &ProcessId::Init).await, KILLED);
         assert_eq!(killed_at.elapsed().as_secs(), GUEST_TIMEOUT.as_secs());
         assert_eq!(sandbox.status().failure, "the guest did not carry out SIGKILL in time");
+    });
+}
+
+#[test]
+fn a_read_of_changes_is_finished_although_the_init_process_exits_meanwhile() {
+    with_running_sandbox(async |sandbox| {
+        let reading = call(&sandbox, diff(None));
+        sleep(READ_DURATION / 2).await;
+        tell_guest(GuestCommand::Exit(INIT, 3));
+        assert!(matches!(reading.await, Ok(Response::Changes(_))));
+        assert_eq!(wait(&sandbox, &ProcessId::Init).await, 3);
+    });
+}
+
+#[test]
+fn the_first_metrics_wait_for_a_transition_because_no_earlier_ones_are_known() {
+    with_running_sandbox(async |sandbox| {
+        let resizing = call(&sandbox, Request::Resize("64m".into()));
+        call(&sandbox, Request::Refresh(StatsScope::Metrics)).await.unwrap();
+        assert!(sandbox.container_status(|container| !container.cgroup_files.is_empty()).unwrap());
+        resizing.await.unwrap();
     });
 }
