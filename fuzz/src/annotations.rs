@@ -76,7 +76,9 @@ fn check(settings: &Settings, pairs: &[(&str, &str)]) -> Option<VmSize> {
         "a clone with the same annotations would be refused"
     );
 
-    if let Some(upper) = value("resize").and_then(|size| CONFIG.resize(&vm_size, size.parse().ok()?).ok()) {
+    if let Some(upper) =
+        value("resize").and_then(|size| CONFIG.resize_upper(&vm_size, size.parse().ok()?).ok())
+    {
         check_upper(upper, memory);
     }
     let swap = CONFIG.swap(settings, &vm_size).ok()?;
