@@ -6,8 +6,9 @@
 #    Meanwhile clippy and the unit tests are compiled with the CPU time that the labs leave unused.
 # 3. The suites that need no lab run last, so that their tests do not have to compete with the labs.
 
-# The suites that need a lab to themselves, with the longest first.
-EXCLUSIVE_SUITES=(kubernetes ${FULL:+upgrade} reboot ext4)
+# The suites that need a lab to themselves, with the longest first. The default run has only the last.
+FULL_RUN_SUITES=(kubernetes upgrade reboot)
+EXCLUSIVE_SUITES=(${FULL:+"${FULL_RUN_SUITES[@]}"} ext4)
 
 run_all_suites() {
   local selected queue suite target precompile_jobs=()
@@ -16,7 +17,7 @@ run_all_suites() {
 
   build_everything
   check_test_lists "${QUEUED_TARGETS[@]}"
-  selected=$(for target in "${QUEUED_TARGETS[@]}"; do list_tests "$target" | longest_first; done | without_long_tests)
+  selected=$(for target in "${QUEUED_TARGETS[@]}"; do list_tests "$target" | longest_first; done | tests_of_this_run)
   mapfile -t queue <<<"$selected"
   record build passed "$SECONDS"
 
@@ -33,16 +34,29 @@ run_all_suites() {
   print_results
 }
 
+# Prints the tests on stdin that this run includes, in their order, and says on stderr how many it leaves out.
+tests_of_this_run() {
+  local tests included
+  if [[ ${FULL:-} ]]; then
+    cat
+    return
+  fi
+  tests=$(cat)
+  included=$(grep -Ef <(patterns default) <<<"$tests")
+  step "This run has $(wc -l <<<"$included") of the $(wc -l <<<"$tests") tests of: ${QUEUED_TARGETS[*]}"
+  echo "$included"
+}
+
 build_everything() {
   local job
-  need_micromamba
+  [[ -z ${FULL:-} ]] || need_micromamba
   need_go
   # Fetching and unpacking use one core or none, so they go on beside the compiler.
   fetch_lab_parts &
   job=$!
   at_exit "wait $job 2>/dev/null"
   need_package
-  build_test_programs "${QUEUED_TARGETS[@]}" reboot kubernetes ${FULL:+upgrade}
+  build_test_programs "${QUEUED_TARGETS[@]}" ${FULL:+"${FULL_RUN_SUITES[@]}"}
   [[ -z ${FULL:-} ]] || release_package >/dev/null
   wait "$job"
 }
@@ -52,7 +66,7 @@ fetch_lab_parts() {
   flock 9
   lab_parts
   cri_tools >/dev/null
-  cached kubernetes fetch_kubernetes >/dev/null
+  [[ -z ${FULL:-} ]] || cached kubernetes fetch_kubernetes >/dev/null
 }
 
 # Starts compiling what the lint and unit suites need, and adds the jobs' PIDs to `precompile_jobs`.
@@ -140,7 +154,7 @@ print_results() {
   while read -r suite result seconds; do
     printf '  %-12s %-7s %7s\n' "$suite" "$result" "$(format_duration "$seconds")"
   done <"$TEST_DIR/results"
-  [[ ${FULL:-} ]] || printf '  %-12s %s\n' upgrade 'runs only with FULL=1, or when named'
+  [[ ${FULL:-} ]] || printf '  %-12s runs only with FULL=1, or when named\n' "${FULL_RUN_SUITES[@]}"
 
   for suite in "${EXCLUSIVE_SUITES[@]}"; do
     grep -q "^$suite " "$TEST_DIR/results" || die "the suite $suite did not run"

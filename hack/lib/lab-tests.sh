@@ -91,7 +91,7 @@ list_tests() {
 patterns() {
   awk -v heading="[$1]" '
     /^\[/ { is_inside = $0 == heading; next }
-    is_inside && /^[^#]/ { sub("/", "/.*"); print "^" $0 }' "$REPO/hack/test-lists.txt"
+    is_inside && /^[^#]/ { if (!sub("/\\^", "/")) sub("/", "/.*"); print "^" $0 }' "$REPO/hack/test-lists.txt"
 }
 
 # only_listed LIST: prints the tests on stdin that are in the list, in the list's order.
@@ -111,18 +111,18 @@ except_listed() { grep -vEf <(patterns "$1") || true; }
 check_test_lists() {
   local tests list pattern target unmatched=()
   tests=$(for target; do list_tests "$target"; done)
-  for list in first full ext4 ext4-full; do
+  for list in first default full ext4 ext4-full; do
     while read -r pattern; do
       target=${pattern%%/*}
       target=${target#^}
       if [[ " ${QUEUED_TARGETS[*]} " == *" $target "* && " $* " != *" $target "* ]]; then continue; fi
-      grep -qE "$pattern" <<<"$tests" || unmatched+=("$target/${pattern#*/.\*}")
+      grep -qE "$pattern" <<<"$tests" || unmatched+=("$pattern")
     done < <(patterns "$list")
   done
-  ((${#unmatched[@]} == 0)) || die "these lines of hack/test-lists.txt match no test: ${unmatched[*]}"
+  ((${#unmatched[@]} == 0)) || die "these patterns from hack/test-lists.txt match no test: ${unmatched[*]}"
 }
 
-# Prints the tests on stdin that this run includes, and names the others on stderr.
+# Prints the tests on stdin that a named suite includes, and names the others on stderr.
 without_long_tests() {
   local tests left_out
   if [[ ${FULL:-} ]]; then
