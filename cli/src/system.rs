@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
@@ -18,7 +18,17 @@ pub const SHIM: &str = "containerd-shim-smolder-v2";
 pub const SNAPSHOTTER: &str = "smolder-snapshotter";
 pub const GUEST_AGENT: &str = "smolder-agent";
 pub const PROGRAMS: [&str; 4] = ["smolder", SNAPSHOTTER, SHIM, GUEST_AGENT];
-pub const UNIT_PATH: &str = "/etc/systemd/system/smolder-snapshotter.service";
+pub const SNAPSHOTTER_UNIT: &str = "smolder-snapshotter.service";
+
+/// Returns the path at which one of Smolder's systemd units is installed.
+pub fn unit_path(unit: &str) -> PathBuf {
+    Path::new("/etc/systemd/system").join(unit)
+}
+
+/// Asks systemctl a question about a unit, such as `is-active`.
+pub fn unit_is(unit: &str, query: &str) -> bool {
+    run(Command::new("systemctl").args([query, unit])).is_ok()
+}
 
 /// Loads Smolder's configuration. The error has a code for `--json`.
 pub fn load_config() -> Result<Config, Error> {

@@ -5,12 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use smolder_config::names::SHUTDOWN_UNIT;
 use smolder_config::{Config, Paths};
 use smolder_node::Error;
 use smolder_store::layout::{snapshot, store};
 
 use crate::containerd_config::ContainerdConfig;
-use crate::system::{self, BIN_DIR, HostChanges, PROGRAMS, SNAPSHOTTER, UNIT_PATH};
+use crate::system::{self, BIN_DIR, HostChanges, PROGRAMS, SNAPSHOTTER_UNIT, unit_path};
 
 pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut HostChanges) -> Result<()> {
     smolder_node::require_root()?;
@@ -27,7 +28,9 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
     if containerd.unconfigure(changes)? && manage_services {
         changes.systemctl(&["try-restart", "containerd"])?;
     }
-    remove_service(manage_services, changes)?;
+    for unit in [SHUTDOWN_UNIT, SNAPSHOTTER_UNIT] {
+        remove_unit(unit, manage_services, changes)?;
+    }
     for program in PROGRAMS {
         changes.remove(&Path::new(BIN_DIR).join(program))?;
     }
@@ -37,11 +40,12 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
     Ok(())
 }
 
-fn remove_service(manage_services: bool, changes: &mut HostChanges) -> Result<()> {
-    if manage_services && Path::new(UNIT_PATH).exists() {
-        changes.systemctl(&["disable", "--now", SNAPSHOTTER])?;
+fn remove_unit(unit: &str, manage_services: bool, changes: &mut HostChanges) -> Result<()> {
+    let path = unit_path(unit);
+    if manage_services && path.exists() {
+        changes.systemctl(&["disable", "--now", unit])?;
     }
-    if changes.remove(UNIT_PATH.as_ref())? && manage_services {
+    if changes.remove(&path)? && manage_services {
         changes.systemctl(&["daemon-reload"])?;
     }
     Ok(())

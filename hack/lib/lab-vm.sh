@@ -137,9 +137,9 @@ lab_stop_boot_services() {
   lab_run "if systemctl -q is-active lab-throughput; then systemctl stop systemd-{udevd,networkd}{,'*'.socket}; fi" </dev/null
 }
 
-# Resets the lab's machine with no shutdown, as a power cut would, and waits until it has booted again.
-lab_reset() {
-  lab_run '(sleep 1; echo b >/proc/sysrq-trigger) </dev/null &>/dev/null &' </dev/null
+# lab_reboot_with COMMAND: runs a command that reboots the lab's machine, and waits until the machine has booted again.
+lab_reboot_with() {
+  lab_run "(sleep 1; $1) </dev/null &>/dev/null &" </dev/null
   local boots
   boots=$(grep -c 'lab login' "$LAB_DIR/console.log")
   lab_ssh -q -O exit lab 2>/dev/null

@@ -130,15 +130,19 @@ suite_kubernetes() {
   return "$status"
 }
 
-# The test counts everything that is on the machine, so it needs a fresh lab.
+# The tests count everything that is on the machine, so they need a fresh lab.
 suite_reboot() {
   local LABS=${LABS%% *}
   labs_up
   build_test_programs reboot
   each_lab lab_make_fresh
-  list_tests reboot before | run_queue xfs
-  each_lab lab_reset
-  list_tests reboot after | run_queue xfs
+  list_tests reboot shutdown::before | run_queue xfs
+  each_lab lab_reboot_with 'systemctl reboot'
+  list_tests reboot shutdown::after | run_queue xfs
+  list_tests reboot power_cut::before | run_queue xfs
+  # This resets the machine with no shutdown, as a power cut would.
+  each_lab lab_reboot_with 'echo b >/proc/sysrq-trigger'
+  list_tests reboot power_cut::after | run_queue xfs
   each_lab lab_stop_boot_services
 }
 

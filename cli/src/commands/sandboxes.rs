@@ -43,6 +43,8 @@ pub enum Command {
         #[command(flatten)]
         sandboxes: Sandboxes,
     },
+    /// Pause the sandboxes of all namespaces, so that they can be continued after the host has shut down
+    PrepareShutdown,
     /// Print the log of a sandbox's guest kernel
     Console {
         /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
@@ -104,6 +106,12 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
             return Ok(
                 call_each(namespace, &sandboxes, "wake", output, async |shim| shim.wake(hint).await).await
             );
+        }
+        Command::PrepareShutdown => {
+            let failures = node.prepare_for_shutdown().await?;
+            let status = if failures.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+            failures.into_iter().for_each(|failure| output.error(failure));
+            return Ok(status);
         }
         Command::Console { sandbox } => {
             let log = async { namespace.connect(&sandbox).await?.console().await };

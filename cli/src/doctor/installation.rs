@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 
+use smolder_config::names::SHUTDOWN_UNIT;
 use smolder_config::{Config, Paths};
 use smolder_firecracker::Version;
 
@@ -67,6 +68,18 @@ pub fn snapshotter(config: &Config) -> Finding {
             format!("sudo systemctl start smolder-snapshotter, or {INSTALL}"),
         ),
     }
+}
+
+pub fn shutdown_unit() -> Finding {
+    if system::unit_is(SHUTDOWN_UNIT, "is-active") {
+        return ok(format!("{SHUTDOWN_UNIT} is active"));
+    }
+    warn(
+        format!(
+            "{SHUTDOWN_UNIT} is not active, so a shutdown of the host loses what awake sandboxes have written"
+        ),
+        format!("{INSTALL}, or have your init system run `smolder prepare-shutdown`"),
+    )
 }
 
 pub fn containerd(containerd: &ContainerdConfig, config: &Config) -> Finding {

@@ -53,6 +53,7 @@ fn run_checks(containerd: &ContainerdConfig) -> Vec<Check> {
         ("mkfs.ext4", installation::mkfs()),
         ("shim", installation::shim()),
         ("snapshotter", installation::snapshotter(&config)),
+        ("shutdown", installation::shutdown_unit()),
         ("containerd", installation::containerd(containerd, &config)),
     ];
     findings.into_iter().map(|(name, finding)| Check { name, finding }).collect()

@@ -5,18 +5,21 @@ mod initramfs;
 mod kernel;
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
 use smolder_config::Paths;
+use smolder_config::names::SHUTDOWN_UNIT;
 
 pub use self::firecracker::{MIN_SUPPORTED_VERSION, PINNED_VERSION};
 use self::kernel::Kernel;
 use crate::containerd_config::{ContainerdConfig, containerd_version};
-use crate::system::{self, BIN_DIR, GUEST_AGENT, HostChanges, PROGRAMS, SNAPSHOTTER, UNIT_PATH};
+use crate::system::{
+    self, BIN_DIR, GUEST_AGENT, HostChanges, PROGRAMS, SNAPSHOTTER, SNAPSHOTTER_UNIT, unit_is, unit_path,
+};
 
-const UNIT: &[u8] = include_bytes!("../../../deploy/smolder-snapshotter.service");
+const SNAPSHOTTER_UNIT_FILE: &[u8] = include_bytes!("../../../deploy/smolder-snapshotter.service");
+const SHUTDOWN_UNIT_FILE: &[u8] = include_bytes!("../../../deploy/smolder-sandboxes.service");
 
 #[derive(clap::Args)]
 pub struct Sources {
@@ -33,7 +36,8 @@ pub struct Sources {
 /// Which of the files that the services depend on have been replaced.
 struct Replaced {
     snapshotter: bool,
-    unit: bool,
+    snapshotter_unit: bool,
+    shutdown_unit: bool,
     containerd_config: bool,
 }
 
@@ -63,7 +67,8 @@ pub fn run(
     }
     let replaced = Replaced {
         snapshotter: is_new_snapshotter,
-        unit: changes.write(UNIT_PATH.as_ref(), UNIT, 0o644)?,
+        snapshotter_unit: changes.write(&unit_path(SNAPSHOTTER_UNIT), SNAPSHOTTER_UNIT_FILE, 0o644)?,
+        shutdown_unit: changes.write(&unit_path(SHUTDOWN_UNIT), SHUTDOWN_UNIT_FILE, 0o644)?,
         containerd_config: containerd.configure(&config, changes)?,
     };
     if manage_services {
@@ -85,11 +90,20 @@ fn read_program(program: &str) -> Result<Vec<u8>> {
 }
 
 fn restart_services(replaced: &Replaced, changes: &mut HostChanges) -> Result<()> {
-    let snapshotter_is = |query| system::run(Command::new("systemctl").args([query, SNAPSHOTTER])).is_ok();
-    if replaced.unit || !snapshotter_is("is-enabled") {
+    // This unit must never be restarted, because stopping it pauses every sandbox.
+    if replaced.shutdown_unit || !unit_is(SHUTDOWN_UNIT, "is-enabled") || !unit_is(SHUTDOWN_UNIT, "is-active")
+    {
+        changes.systemctl(&["enable", "--now", SHUTDOWN_UNIT])?;
+    }
+    let snapshotter_is = |query| unit_is(SNAPSHOTTER, query);
+    if replaced.snapshotter_unit || !snapshotter_is("is-enabled") {
         changes.systemctl(&["enable", SNAPSHOTTER])?;
     }
-    if replaced.snapshotter || replaced.unit || replaced.containerd_config || !snapshotter_is("is-active") {
+    if replaced.snapshotter
+        || replaced.snapshotter_unit
+        || replaced.containerd_config
+        || !snapshotter_is("is-active")
+    {
         changes.systemctl(&["restart", SNAPSHOTTER])?;
     }
     // A restart of containerd does not disturb running containers.

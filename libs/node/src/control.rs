@@ -68,7 +68,13 @@ impl<'a> Connection<'a> {
 
     /// Puts the sandbox in standby.
     pub async fn standby(&mut self) -> Result<()> {
-        self.client.standby(control::StandbyRequest {}).await.map(drop).map_err(shim_error)
+        self.client.standby(control::StandbyRequest::default()).await.map(drop).map_err(shim_error)
+    }
+
+    /// Pauses the sandbox, or else stops it and saves its files.
+    pub(crate) async fn prepare_for_host_shutdown(&mut self) -> Result<()> {
+        let request = control::StandbyRequest { host_is_shutting_down: true };
+        self.client.standby(request).await.map(drop).map_err(shim_error)
     }
 
     /// Wakes the sandbox from standby. With `hint`, returns without waiting for the wake.

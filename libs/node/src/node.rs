@@ -8,7 +8,8 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use futures_util::future::try_join_all;
+use futures_util::future::{ready, try_join_all};
+use futures_util::{StreamExt, stream};
 use smolder_config::Config;
 use smolder_store::layout::snapshot;
 use tokio::sync::Semaphore;
@@ -20,6 +21,8 @@ use crate::sandbox::Sandbox;
 
 /// Each connection takes two descriptors, and a process usually has 1024.
 const MAX_CONNECTIONS: usize = 128;
+/// Suspends share the disk and each has a timeout, so with too many at once they would all fail.
+const MAX_CONCURRENT_SUSPENDS: usize = 8;
 
 /// The sandboxes of this host, in all containerd namespaces.
 pub struct Node {
@@ -70,6 +73,21 @@ impl Node {
     /// Connects to a sandbox's shim, or returns `None` if it has no live shim.
     pub async fn connect(&self, key: &Key) -> Result<Option<Connection<'_>>> {
         self.open(key).await.map_err(|error| cannot_open(&self.socket_path(key), error))
+    }
+
+    /// Puts the sandboxes of all namespaces to sleep, before the host shuts down. A sandbox that cannot sleep is
+    /// stopped and saved. One failure holds up no other sandbox, and all failures are returned.
+    pub async fn prepare_for_shutdown(&self) -> Result<Vec<Error>> {
+        let prepare = async |key: Key| {
+            let outcome = async {
+                let Some(mut shim) = self.connect(&key).await? else { return Ok(()) };
+                shim.prepare_for_host_shutdown().await
+            };
+            let name = format!("{}/{}", key.namespace.as_str(), key.id.as_str());
+            outcome.await.err().map(|error| error.context(name))
+        };
+        let outcomes = stream::iter(self.keys_with_sockets(None)?).map(prepare);
+        Ok(outcomes.buffer_unordered(MAX_CONCURRENT_SUSPENDS).filter_map(ready).collect().await)
     }
 
     /// Fails if [`Self::list`] could not read the node's directories. Waits for no shim.

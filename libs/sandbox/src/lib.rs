@@ -48,6 +48,7 @@ mod error;
 mod frontend;
 mod handle;
 mod host;
+mod host_shutdown;
 mod id;
 mod job;
 mod lifecycle;
@@ -78,6 +79,7 @@ pub use self::cleanup::{Leftovers, release_leftovers, run_pending_poststop_hooks
 pub use self::error::{Code, Context, Error, Result};
 pub use self::frontend::{Frontend, FrontendCall, TaskEvent};
 pub use self::handle::{Handle, Inbox};
+pub use self::host_shutdown::prepare_for_host_shutdown;
 pub use self::id::{ContainerId, ProcessId, TaskId};
 pub use self::request::{
     ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, ProcessRequest, Request, Response,

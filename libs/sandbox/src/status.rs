@@ -73,6 +73,8 @@ pub struct SandboxStatus {
     pub containers: BTreeMap<ContainerId, ContainerStatus>,
     /// nerdctl's name for the container, or a pod's `NAMESPACE/NAME`. It is empty if there is no such name.
     pub name: String,
+    /// Whether the sandbox is a Kubernetes pod.
+    pub is_pod: bool,
     /// The size of the guest and its upper.
     pub vm_size: Option<VmSize>,
     /// The size of the guest's compressed swap.

@@ -58,8 +58,12 @@ impl Sandbox for ControlService {
         Ok(convert::description(&self.task, pid, &self.sandbox.status()).into())
     }
 
-    async fn standby(&self, _: Call<StandbyRequest>) -> Reply<StandbyResponse> {
-        self.execute(Request::Standby).await
+    async fn standby(&self, call: Call<StandbyRequest>) -> Reply<StandbyResponse> {
+        if !call.get_ref().host_is_shutting_down {
+            return self.execute(Request::Standby).await;
+        }
+        smolder_sandbox::prepare_for_host_shutdown(&self.sandbox).await.map_err(status)?;
+        Ok(StandbyResponse {}.into())
     }
 
     async fn wake(&self, call: Call<WakeRequest>) -> Reply<WakeResponse> {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 
 use serde::{Deserialize, Serialize};
+use smolder_config::names::SHUTDOWN_UNIT;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
@@ -54,6 +55,8 @@ impl Scope {
     pub(super) async fn start(&self) -> io::Result<Child> {
         let mut holder = Command::new("systemd-run")
             .args(["--scope", "--quiet", "--collect", "--property=Delegate=yes"])
+            // Without this order, a shutdown of the host would kill the VM while it is being put to sleep.
+            .arg(format!("--property=Before={SHUTDOWN_UNIT}"))
             .arg(format!("--slice={}", self.slice))
             .arg(format!("--unit={}", self.unit))
             .arg("cat")

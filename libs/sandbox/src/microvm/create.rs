@@ -309,6 +309,7 @@ pub async fn finish(resources: &mut HostResources, containers: &mut Containers) 
     resources.storage.publish(&env.status);
     env.status.update(|status| {
         status.name.clone_from(&spec.name);
+        status.is_pod = spec.is_pod;
         status.vm_size = Some(resources.vm_size);
         status.swap_bytes = container.boot.root.swap_bytes;
         status.standby_after = spec.schedule.standby_after;

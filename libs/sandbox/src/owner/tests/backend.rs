@@ -15,7 +15,7 @@ use crate::agent::{AgentClient, AgentEvents, Positions, Thaw};
 use crate::backend::{Backend, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveCause};
 use crate::containers::{Bundle, Container, Containers};
 use crate::env::Env;
-use crate::error::{Result, VmError};
+use crate::error::{Error, Result, VmError};
 use crate::id::{ContainerId, TaskId};
 use crate::network::Traffic;
 use crate::request::{
@@ -160,6 +160,9 @@ impl Backend for FakeBackend {
         guest: FakeGuest,
     ) -> Result<(), (FakeGuest, VmError)> {
         let suspended = async {
+            if world(|world| world.do_suspends_fail) {
+                return Err(Error::Vmm("the disk is full".into()).into());
+            }
             self.agent.freeze().await?;
             step().await?;
             let stats = self.agent.quiesce(&[]).await.map_err(VmError::Fatal)?;

@@ -9,6 +9,7 @@ use super::harness::{SANDBOX_ID, call, create, exec, kill, run, to_init, wait};
 use super::world::{GuestCommand, tell_guest, world};
 use crate::activity::WakeReason;
 use crate::handle::Handle;
+use crate::host_shutdown::prepare_for_host_shutdown;
 use crate::id::ProcessId;
 use crate::request::{ChangesQuery, ProcessRequest, Request, Response, StatsScope, StorageRequest};
 use crate::status::{KILLED, Phase, ProcessState};
@@ -176,5 +177,29 @@ fn the_first_metrics_wait_for_a_transition_because_no_earlier_ones_are_known() {
         call(&sandbox, Request::Refresh(StatsScope::Metrics)).await.unwrap();
         assert!(sandbox.container_status(|container| !container.cgroup_files.is_empty()).unwrap());
         resizing.await.unwrap();
+    });
+}
+
+#[test]
+fn before_a_shutdown_of_the_host_a_sandbox_sleeps_and_no_packet_wakes_it() {
+    for earlier in [Request::Wake, Request::Standby, Request::Pause] {
+        with_running_sandbox(async |sandbox| {
+            call(&sandbox, earlier).await.unwrap();
+            prepare_for_host_shutdown(&sandbox).await.unwrap();
+            world(|world| world.packet.notify_one());
+            sleep(Duration::from_secs(10)).await;
+            assert_eq!(sandbox.status().phase, Phase::Paused);
+            assert!(world(|world| world.has_suspended_vm));
+        });
+    }
+}
+
+#[test]
+fn before_a_shutdown_of_the_host_a_sandbox_that_cannot_sleep_is_stopped_and_saved() {
+    with_running_sandbox(async |sandbox| {
+        world(|world| world.do_suspends_fail = true);
+        let error = prepare_for_host_shutdown(&sandbox).await.unwrap_err().to_string();
+        assert!(error.starts_with("the task was stopped, because it could not be put to sleep"), "{error}");
+        assert!(!world(|world| world.has_unsaved_files));
     });
 }

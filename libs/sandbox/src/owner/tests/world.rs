@@ -26,6 +26,8 @@ pub struct World {
     pub failure_percent: u8,
     /// Opening or reading a checkpoint waits for ever, as for a lock that another program holds.
     pub are_checkpoints_locked: bool,
+    /// Every suspend fails and leaves the guest running, as on a full disk.
+    pub do_suspends_fail: bool,
     /// The number of backends that have been created and not released.
     pub hosts: usize,
     /// The number of VMs that exist.

@@ -1,11 +1,12 @@
-//! One test in two halves. `hack/test reboot` cuts the lab's power between `before` and `after`.
+//! A power cut, with sandboxes in every state.
 
 use smolder_tests::host::{ROOT, list};
 use smolder_tests::*;
 
+use crate::NERDCTL;
+
 const LABEL: &str = "--snapshotter-label containerd.io/snapshot/smolder.upper.size=8m";
 
-const NERDCTL: &str = "nerdctl --snapshotter smolder";
 const SHARE: &str = "/var/tmp/share";
 
 /// Returns the IDs of the sandboxes that are in standby at the power cut. `SUSPENDED=100` sets their number.
