@@ -1,7 +1,6 @@
 //! The guest's block devices, and the ext4 filesystems on the writable ones: volumes, and an upper on disk.
 
 use std::collections::BTreeMap;
-use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
 use std::os::fd::AsFd;
@@ -36,13 +35,13 @@ pub struct Disks {
 impl Disks {
     /// Mounts the ext4 filesystem of a disk on `target`.
     ///
-    /// Callers pass `noinit_itable`: the host's file reads as zeros wherever nothing was written, so the
+    /// It is mounted with `noinit_itable`: the host's file reads as zeros wherever nothing was written, so the
     /// inode tables need no clearing.
-    pub fn mount(&mut self, disk: u32, target: &str, options: &CStr) -> Result<()> {
+    pub fn mount(&mut self, disk: u32, target: &str) -> Result<()> {
         fs::write("/proc/sys/vm/dirty_background_bytes", DIRTY_BACKGROUND_BYTES.to_string())?;
         fs::write("/proc/sys/vm/dirty_bytes", DIRTY_BYTES.to_string())?;
         fs::create_dir_all(target)?;
-        mount(device_path(disk), target, "ext4", MountFlags::empty(), options)?;
+        mount(device_path(disk), target, "ext4", MountFlags::empty(), c"noinit_itable,errors=remount-ro")?;
         self.roots.insert(disk, File::open(target)?);
         Ok(())
     }
@@ -50,7 +49,7 @@ impl Disks {
     /// Mounts a volume at its [`volume_path`]. A new volume is emptied, and given to the user of `init`.
     pub fn mount_volume(&mut self, volume: &Mount, init: &Process) -> Result<()> {
         let path = volume_path(volume);
-        self.mount(volume.source.parse()?, &path, c"noinit_itable,errors=remount-ro")
+        self.mount(volume.source.parse()?, &path)
             .with_context(|| format!("cannot mount the volume for {:?}", volume.destination))?;
         // A volume is new if all that it holds is the empty lost+found that mkfs made.
         let has_at_most_one_entry = fs::read_dir(&path)?.nth(1).is_none();

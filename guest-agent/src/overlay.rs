@@ -59,15 +59,19 @@ impl Overlay {
         format!("/{}/{}", self.container, self.index)
     }
 
-    /// Mounts the overlay of `lower` and a new, empty upper. `source` is its name in `mountinfo`.
+    /// Mounts the overlay of `lower` and its upper, which is created if it does not exist. `source` is the
+    /// overlay's name in `mountinfo`.
     pub fn mount(self, source: &str, lower: &str, root: RootAttributes) -> Result<()> {
         let upper = self.upper_path();
         let work = format!("{upper}.work");
-        fs::create_dir(&work)?;
-        fs::create_dir(&upper)?;
-        // The root of an overlay has the attributes of the root of its upper.
-        chown(&upper, Some(root.uid), Some(root.gid))?;
-        fs::set_permissions(&upper, Permissions::from_mode(root.mode))?;
+        // The work directory is made last, so an upper on a disk from an earlier task is complete if it has one.
+        if !fs::exists(&work)? {
+            fs::create_dir_all(&upper)?;
+            // The root of an overlay has the attributes of the root of its upper.
+            chown(&upper, Some(root.uid), Some(root.gid))?;
+            fs::set_permissions(&upper, Permissions::from_mode(root.mode))?;
+            fs::create_dir(&work)?;
+        }
         let layers = format!("lowerdir={lower},upperdir={upper},workdir={work}");
         let options = layers + ",index=off,metacopy=off,redirect_dir=off,xino=off";
         create_and_mount(source, &self.merged_path(), "overlay", MountFlags::empty(), options)

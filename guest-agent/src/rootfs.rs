@@ -1,5 +1,7 @@
 //! A container's root filesystem: an overlay of its image and an upper, which the host can read and restore.
 
+use std::fs::File;
+
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 use smolder_proto::{Piece, ReadUpper, Root};
@@ -20,7 +22,8 @@ pub struct Rootfs {
 }
 
 impl Rootfs {
-    /// Mounts the image, which is on the disk with the container's number, under an empty upper.
+    /// Mounts the image, which is on the disk with the container's number, under its upper. The upper is empty unless
+    /// it is on a disk from an earlier task.
     pub fn mount(container: u32, spec: &Root, disks: &mut Disks) -> Result<Self> {
         if container > 0 {
             disks::wait_for_size(container, spec.disk_bytes)?;
@@ -80,6 +83,10 @@ impl Rootfs {
     pub fn write_upper(&mut self, pieces: Vec<Piece>) -> Result<()> {
         let writer = self.writer.take().unwrap_or_else(|| Applier::new(self.path().as_ref()));
         self.writer = writer.apply_batch(pieces)?;
+        // When the write is complete, the host removes its own copy of the files.
+        if self.writer.is_none() && self.upper_disk > 0 {
+            rustix::fs::syncfs(File::open(self.upper_path())?)?;
+        }
         Ok(())
     }
 
@@ -101,10 +108,7 @@ impl Drop for Rootfs {
 /// Mounts the filesystem that holds a container's uppers: a writable disk, or a tmpfs.
 fn mount_uppers(target: &str, spec: &Root, disks: &mut Disks) -> Result<()> {
     if spec.upper_disk > 0 {
-        // The disk does not outlast its guest, so barriers would make the host flush it for nothing.
-        return disks
-            .mount(spec.upper_disk, target, c"noinit_itable,nobarrier")
-            .context("cannot mount the upper");
+        return disks.mount(spec.upper_disk, target).context("cannot mount the upper");
     }
     let swap_option = if spec.swap_bytes > 0 { "" } else { ",noswap" };
     let options = format!("{},mode=700{swap_option}", tmpfs_limits(spec));

@@ -238,13 +238,25 @@ impl Container {
         eventually("containerd has removed the task's bundle", || !PathBuf::from(&bundle).exists());
     }
 
-    /// Stops the container's VMM with SIGSTOP, so that the guest does not answer while `action` runs.
-    pub fn with_vmm_stopped<T>(&self, action: impl FnOnce() -> T) -> T {
+    /// Returns the directory in `/proc` of the container's VMM.
+    fn vmm(&self) -> PathBuf {
         let is_in_cgroup = |process: &PathBuf| {
             let cgroup = fs::read_to_string(process.join("cgroup")).unwrap_or_default();
             cgroup.trim_end().split('/').any(|component| component == self.id)
         };
-        let vmm = processes("firecracker").into_iter().find(is_in_cgroup).expect("the container has a VMM");
+        processes("firecracker").into_iter().find(is_in_cgroup).expect("the container has a VMM")
+    }
+
+    /// Kills the container's VMM, and removes the task that this ends.
+    pub fn crash(&self) {
+        signal(&self.vmm(), Signal::KILL);
+        self.wait();
+        self.assert_removed_with(137);
+    }
+
+    /// Stops the container's VMM with SIGSTOP, so that the guest does not answer while `action` runs.
+    pub fn with_vmm_stopped<T>(&self, action: impl FnOnce() -> T) -> T {
+        let vmm = self.vmm();
         signal(&vmm, Signal::STOP);
         let result = action();
         signal(&vmm, Signal::CONT);

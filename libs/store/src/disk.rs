@@ -1,11 +1,11 @@
 //! Writable disks: sparse files that hold an ext4 filesystem.
 //!
-//! The host formats a disk while it is new. After a guest has written to it, the host only ever copies
-//! its bytes.
+//! The host formats a disk while it is new. After a guest has written to it, the host never mounts
+//! it, and only copies its bytes or reads one flag of its superblock.
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Command;
 
@@ -55,11 +55,20 @@ pub fn make_volume(path: &Path, bytes: u64) -> io::Result<()> {
     file.sync_all()
 }
 
-/// Creates and formats the disk of an upper. An upper does not outlast a crash of its guest, so its
-/// filesystem has no journal.
+/// Creates and formats the disk of an upper.
 pub fn make_upper(path: &Path, upper: &Upper) -> io::Result<()> {
     create(path, upper.size.0)?;
-    format(path, &["-O", "^has_journal", "-N", &upper.inodes.to_string()])
+    format(path, &["-N", &upper.inodes.to_string()])
+}
+
+/// Returns whether the superblock of the ext4 filesystem on a disk says that it has a journal.
+pub fn has_journal(disk: &File) -> io::Result<bool> {
+    /// Where the lowest byte of the superblock's `s_feature_compat` is on the disk.
+    const COMPATIBLE_FEATURES_OFFSET: u64 = 1024 + 0x5c;
+    const HAS_JOURNAL: u8 = 4;
+    let mut features = [0];
+    disk.read_exact_at(&mut features, COMPATIBLE_FEATURES_OFFSET)?;
+    Ok(features[0] & HAS_JOURNAL != 0)
 }
 
 /// Copies a disk to the new file `target`. The copy is durable only when the returned file is synced.

@@ -28,6 +28,8 @@ pub mod snapshot {
     pub fn staged_blob(tree: u32) -> String {
         format!("staged{tree}.erofs")
     }
+    /// The disk of an upper on disk. While it exists, a new guest mounts it and is not given the saved blobs.
+    pub const UPPER_DISK: &str = "upper.ext4";
     /// How the host's files were when they were staged. A checkpoint has the file under this name too.
     pub const BASELINE: &str = "survey";
     /// Why the shim could not save the upper of a task that has ended. The file is blank if it could.

@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use smolder_store::layout::proc_fd_path;
-use smolder_store::layout::snapshot::{SANDBOXES, SAVE_FAILURE, SAVE_SOCKET, SAVED_BLOB};
+use smolder_store::layout::snapshot::{SANDBOXES, SAVE_FAILURE, SAVE_SOCKET, SAVED_BLOB, UPPER_DISK};
 
 use super::error::{Context, Error, Result};
 use super::{host_mount, layout};
@@ -82,15 +82,16 @@ pub fn mount(dir: &Path) -> Result<Option<PathBuf>> {
     Ok(Some(mount_point))
 }
 
-/// Returns the bytes that the saved upper takes on disk.
+/// Returns the bytes that the saved upper takes on disk, with those of the upper's own disk if it has one.
 pub fn disk_usage(dir: &Path) -> u64 {
-    dir.join(SAVED_BLOB).metadata().map_or(0, |blob| blob.blocks() * 512)
+    let bytes = |name| dir.join(name).metadata().map_or(0, |file| file.blocks() * 512);
+    bytes(SAVED_BLOB) + bytes(UPPER_DISK)
 }
 
 /// Unmounts and removes the saved upper.
 pub fn discard(dir: &Path) -> Result<()> {
     host_mount::unmount(&dir.join(MOUNT_POINT)).context("unmount the saved upper in", dir)?;
-    for name in [MOUNT_POINT, MOUNTED_BLOB, SAVED_BLOB, SAVE_FAILURE] {
+    for name in [MOUNT_POINT, MOUNTED_BLOB, SAVED_BLOB, SAVE_FAILURE, UPPER_DISK] {
         layout::delete(&dir.join(name))?;
     }
     Ok(())

@@ -90,6 +90,11 @@ impl Upper {
         self.host_upper.is_some() && self.blob_path(ROOT_TREE).exists()
     }
 
+    /// Returns whether the container has an upper disk that holds its files, from this task or an earlier one.
+    pub fn is_kept_on_disk(&self) -> bool {
+        self.snapshot_dir.join(snapshot::UPPER_DISK).exists()
+    }
+
     /// Opens the socket on which the snapshotter asks for the upper to be saved.
     pub fn listen_for_snapshotter(&self) -> Result<UnixListener> {
         let listen = |dir| UnixListener::bind(proc_fd_path(&dir, snapshot::SAVE_SOCKET));
@@ -140,7 +145,8 @@ impl Upper {
         if self.host_upper.is_none() {
             return Ok(());
         }
-        for tree in self.trees() {
+        let is_kept_on_disk = self.is_kept_on_disk();
+        for tree in self.trees().filter(|_| !is_kept_on_disk) {
             let blob = match File::open(self.blob_path(tree)) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 opened => opened.context("open the saved files")?,

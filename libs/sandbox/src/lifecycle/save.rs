@@ -26,10 +26,12 @@ pub(super) async fn save_for_snapshotter<B: Backend>(
 /// this save, so a failure is left for the snapshotter to report at the next use of the containerd snapshot.
 pub(super) async fn save_at_exit<B: Backend>(parts: &mut Parts<B>) -> bool {
     let Err(error) = save(parts, &ContainerId::Sandbox, SaveCause::Exit).await else { return true };
-    let note = if parts.state.has_running_guest() {
-        error
-    } else {
+    let note = if !parts.state.has_running_guest() {
         Error::Transition(format!("{error}; its snapshot is kept, and the next start continues that"))
+    } else if parts.containers.sandbox().upper.is_kept_on_disk() {
+        Error::Transition(format!("{error}; its disk is kept, and the next start has the files again"))
+    } else {
+        error
     };
     parts.containers.sandbox().upper.note_failure(&note.to_string());
     false

@@ -213,6 +213,7 @@ async fn open_origin(
     let Some(name) = settings.from.as_ref().filter(|_| !resources.spec.is_pod) else { return Ok(None) };
     let has_run = resources.host.cleanup.has_suspended_vm()
         || container.upper.has_been_saved()
+        || container.upper.is_kept_on_disk()
         || resources.storage.disks.has_used_own_volumes();
     if has_run { Ok(None) } else { CheckpointSource::open(&resources.spec, name).await.map(Some) }
 }

@@ -123,8 +123,8 @@ impl Backend for HostResources {
         guest.exited().await
     }
 
-    async fn flush_volumes(&mut self, _: &mut Vm) {
-        suspend::flush_volumes(self).await;
+    async fn flush_disks(&mut self, _: &mut Vm) {
+        suspend::flush_disks(self).await;
     }
 
     async fn save_upper(

@@ -68,7 +68,10 @@ pub async fn plan_reset(
     check_sources(containers, resources.spec.config.timeouts.guest.0).await?;
     verify_image(&resources.spec.config, &container.boot.image_disk, &container.image.disk).await?;
     if is_running {
-        suspend::flush_volumes(resources).await;
+        // A reset keeps the volumes, but not the upper.
+        if !resources.storage.disks.volumes().is_empty() {
+            suspend::flush_disks(resources).await;
+        }
         keep_denials(resources, containers).await;
     }
     Ok(())

@@ -89,14 +89,14 @@ pub async fn discard(resources: &mut HostResources, guest: Option<Vm>) -> Result
     held
 }
 
-/// Has a running guest write its volumes out before it is ended. A suspended guest did that when it was suspended.
-pub async fn flush_volumes(resources: &HostResources) {
-    if resources.storage.disks.volumes().is_empty() {
+/// Has a running guest write its disks out before it is ended. A suspended guest did that when it was suspended.
+pub async fn flush_disks(resources: &HostResources) {
+    if !resources.storage.disks.outlive_task() {
         return;
     }
     let frozen = resources.agent.freeze().await;
     let flushed = resources.with_file_timeout(&resources.agent).execute(Kind::Flush(Flush {})).await;
     if let Err(error) = flushed.and(frozen) {
-        tracing::error!("what was not synced to the volumes may be lost: {error}");
+        tracing::error!("what was not synced to its disks may be lost: {error}");
     }
 }

@@ -7,6 +7,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use smolder_config::{Attachment, Config};
 use smolder_proto::Grow;
@@ -14,6 +15,7 @@ use smolder_proto::request::Kind;
 use smolder_store::{Volumes, disk, ignore_not_found};
 use smolder_vm_snapshot::{Manifest, SnapshotDir};
 
+use super::upper_disk::KeptDisk;
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
 use crate::spec::SandboxPlan;
@@ -35,6 +37,8 @@ pub struct Disks {
 struct Layout {
     vm_snapshot: SnapshotDir,
     upper_is_on_disk: bool,
+    /// This is set if the upper is on disk, and a later task may need its files.
+    kept_upper: Option<Arc<KeptDisk>>,
     volumes: Vec<Attachment>,
     /// Where the volumes are stored. A clone has its own copies, and never uses the namespace's volumes.
     store: Volumes,
@@ -49,12 +53,14 @@ impl Disks {
         snapshot_dir: &Path,
         vm_snapshot: SnapshotDir,
         plan: &SandboxPlan,
+        kept_upper: Option<KeptDisk>,
     ) -> Self {
         let volumes = plan.settings.storage.volumes.clone();
         let is_clone = plan.settings.from.is_some();
         let layout = Layout {
             vm_snapshot,
             upper_is_on_disk: plan.vm_size.upper.is_on_disk,
+            kept_upper: kept_upper.map(Arc::new),
             store: if is_clone {
                 Volumes::owned_by_container(snapshot_dir)
             } else {
@@ -110,14 +116,36 @@ impl Disks {
             .map_err(Error::Store)
     }
 
-    /// Makes an empty disk for the upper, if the upper is on disk.
-    pub async fn create_upper(&self, upper: smolder_config::Upper) -> Result<()> {
-        let create = move |layout: Layout| {
+    /// Returns whether any disk outlives the task, and so must be written out before the guest is ended.
+    pub fn outlive_task(&self) -> bool {
+        self.layout.kept_upper.is_some() || !self.volumes().is_empty()
+    }
+
+    /// Provides the upper's disk for a new guest, if the upper is on disk. That is the kept disk, or else an empty one.
+    pub async fn prepare_upper(&self, upper: smolder_config::Upper) -> Result<()> {
+        let prepare = move |layout: Layout| {
             let Some(path) = layout.upper_disk() else { return Ok(()) };
             ignore_not_found(fs::remove_file(&path))?;
-            disk::make_upper(&path, &upper)
+            match layout.kept_upper.filter(|kept| kept.exists()) {
+                Some(kept) => kept.link_as(&path, upper.size.0),
+                None => disk::make_upper(&path, &upper),
+            }
         };
-        self.run(create).await.context("make the upper's disk")
+        self.run(prepare).await.context("make the upper's disk")
+    }
+
+    /// Keeps the guest's upper disk for the container's later tasks. The disk must hold all of the container's files.
+    pub async fn keep_upper(&self) -> Result<()> {
+        let (Some(kept), Some(current)) = (self.layout.kept_upper.clone(), self.layout.upper_disk()) else {
+            return Ok(());
+        };
+        blocking(move || kept.keep(&current)).await.context("keep the upper's disk")
+    }
+
+    /// Gives the kept upper disk up, so that a reset brings none of its files back.
+    pub async fn discard_upper(&self) -> Result<()> {
+        let Some(kept) = self.layout.kept_upper.clone() else { return Ok(()) };
+        blocking(move || kept.remove()).await.context("remove the upper's disk")
     }
 
     /// Gives the file of an upper on disk a larger size.

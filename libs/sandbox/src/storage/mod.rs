@@ -10,6 +10,7 @@ mod drives;
 mod gates;
 mod images;
 mod staged;
+mod upper_disk;
 
 use smolder_config::Config;
 use smolder_vm_snapshot::{SnapshotDir, StorageState};
@@ -23,6 +24,7 @@ use self::gates::AppliedGates;
 pub(crate) use self::gates::{gate_message, host_rules, nearest_gate};
 pub(crate) use self::images::verify_image;
 use self::staged::StagedDirs;
+use self::upper_disk::KeptDisk;
 use crate::containers::Bundle;
 use crate::error::Result;
 use crate::spec::SandboxPlan;
@@ -49,9 +51,20 @@ impl Storage {
         for attachment in file.get().drives.as_ref().unwrap_or(&annotations.drives) {
             drives.push(OpenDrive::open(config, namespace, attachment.clone()).await?);
         }
+        let kept_upper = KeptDisk::open(snapshot_dir, plan.vm_size.upper.is_on_disk)?;
+        // The files of a container that is removed with its task, or whose snapshot is read-only, are not kept.
+        let needs_files_later = !plan.container.ephemeral && bundle.rootfs.host_upper.is_some();
+        let kept_upper = kept_upper.filter(|kept| needs_files_later || kept.exists());
         Ok(Self {
             config: file,
-            disks: Disks::new(config, namespace, snapshot_dir, SnapshotDir(bundle.task_dir()), plan),
+            disks: Disks::new(
+                config,
+                namespace,
+                snapshot_dir,
+                SnapshotDir(bundle.task_dir()),
+                plan,
+                kept_upper,
+            ),
             drives: DriveSet::new(drives),
             gates: AppliedGates::default(),
             denials: DenialLog::new(),

@@ -42,8 +42,8 @@ impl StagedDirs {
     /// Records the baseline for a new guest. If an earlier task has saved changes, they keep the baseline they had.
     pub async fn record_baseline(&self, config: &mut ConfigFile, container: &Container) -> Result<()> {
         let dirs = save_sources(config, container).await?;
-        let has_saved_changes =
-            self.baseline.exists() && self.baseline.with_file_name(staged_blob(1)).exists();
+        let has_saved_changes = self.baseline.exists()
+            && (self.baseline.with_file_name(staged_blob(1)).exists() || container.upper.is_kept_on_disk());
         if dirs.is_empty() || has_saved_changes {
             return Ok(());
         }

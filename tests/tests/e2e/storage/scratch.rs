@@ -105,3 +105,24 @@ fn an_upper_on_disk_holds_more_than_memory_and_does_all_that_a_tmpfs_does() {
         Runtime::Smolder.run("--annotation smolder.from=one", "true").fails_with("its upper on disk");
     });
 }
+
+#[test]
+fn an_upper_on_disk_keeps_synced_files_through_a_crash_and_all_files_through_a_stop() {
+    test(|| {
+        let container = Runtime::Smolder.idle("--annotation smolder.upper=disk");
+        container.exec("echo synced | dd of=/synced conv=fsync; rm /etc/group; sync").ok();
+        container.crash();
+        start_again(&container);
+        assert_eq!(
+            container.exec("cat /synced; test ! -e /etc/group && echo unsynced > /unsynced").ok(),
+            "synced"
+        );
+        stop(&container);
+        start_again(&container);
+        assert_eq!(container.exec("cat /synced /unsynced").ok(), "synced\nunsynced");
+        on(&container, "reset", "").ok();
+        container.crash();
+        start_again(&container);
+        container.exec("test ! -e /synced && test -e /etc/group").ok();
+    });
+}

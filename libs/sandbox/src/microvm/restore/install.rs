@@ -81,7 +81,7 @@ pub async fn prepare_mounts(resources: &mut HostResources, containers: &Containe
     // Two mounts on one path are refused here, before anything is made.
     boot_mounts(resources, containers)?;
     let storage = &mut resources.storage;
-    storage.disks.create_upper(resources.vm_size.upper).await?;
+    storage.disks.prepare_upper(resources.vm_size.upper).await?;
     storage.staged.record_baseline(&mut storage.config, containers.sandbox()).await?;
     start_file_server(resources, containers, shares::Guest::New).await
 }
@@ -112,6 +112,7 @@ async fn install_reset(resources: &mut HostResources, containers: &mut Container
     resources.agent.hold_streams(container.processes.init().guest_id());
     resources.snapshot.discard().await?;
     container.upper.discard_all().await?;
+    resources.storage.disks.discard_upper().await?;
     container.processes.stop_execs_except(&[]).await;
     container.privileges.reset();
     let bind_mounts = container.shares.iter().map(|(_, share)| share.destination.clone()).collect();

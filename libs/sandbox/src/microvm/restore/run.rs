@@ -1,7 +1,7 @@
 //! Loads the sandbox's snapshot, binds the frozen guest to the task, and lets it run.
 
 use smolder_proto::request::Kind;
-use smolder_proto::{Reattach, Request, Start, StreamBinding};
+use smolder_proto::{Flush, Reattach, Request, Start, StreamBinding};
 
 use super::install::{Identity, boot_mounts};
 use crate::agent::Thaw;
@@ -137,6 +137,7 @@ async fn give_up_snapshot_for_disks(resources: &mut HostResources) -> Result<()>
         resources.snapshot.invalidate()?;
         resources.snapshot.wait_for_invalidation().await?;
         resources.storage.disks.mark_own_volumes_used().await?;
+        resources.storage.disks.keep_upper().await?;
     }
     Ok(())
 }
@@ -196,6 +197,7 @@ async fn create_container(
     rejoin_network(resources).await?;
     resources.network.release_traffic().await;
     containers.sandbox().create_in_guest(boot_mounts(resources, containers)?).await?;
+    keep_new_upper(resources, containers).await?;
     if !containers.is_pod() && !resources.storage.config.get().gates.is_empty() {
         gates::apply(resources, containers).await?;
     }
@@ -205,6 +207,16 @@ async fn create_container(
     resources.agent.release_streams();
     resources.rootfs_proxy.reconnect(&resources.agent);
     resources.agent.execute(Kind::Start(Start {})).await
+}
+
+/// Keeps a new upper disk, once the saved files that it was given are durable on it.
+async fn keep_new_upper(resources: &HostResources, containers: &Containers) -> Result<()> {
+    let upper = &containers.sandbox().upper;
+    if upper.size().is_on_disk && upper.has_been_saved() && !upper.is_kept_on_disk() {
+        resources.with_file_timeout(&resources.agent).execute(Kind::Flush(Flush {})).await?;
+        resources.agent.wake(Vec::new(), Thaw::Now).await?;
+    }
+    resources.storage.disks.keep_upper().await
 }
 
 /// Has the guest use all the space that Firecracker knows its disks to have.
