@@ -11,7 +11,8 @@ use prost::Message;
 use prost_types::FileDescriptorSet;
 
 /// The large variants of oneofs. Boxing these keeps every other variant small.
-const BOXED_FIELDS: [&str; 4] = [
+const BOXED_FIELDS: [&str; 5] = [
+    ".smolder.agent.v1.Change.kind.attributes",
     ".smolder.agent.v1.Piece.kind.entry",
     ".smolder.agent.v1.Reply.result.response",
     ".smolder.agent.v1.Request.kind.create",

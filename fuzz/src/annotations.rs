@@ -101,7 +101,7 @@ fn check_storage(storage: &Storage) {
 
 /// A clone has its checkpoint's size, and no annotation may let that size past the operator's limits.
 fn check_oversized_clones_are_refused(settings: &Settings) {
-    let upper = Upper { size: Size(MIB), inodes: 64, is_on_disk: false };
+    let upper = Upper { size: Size(MIB), inodes: 64, is_on_disk: false, memory: None };
     let too_many_inodes = Upper { inodes: 128 * 1024 + 1, ..upper };
     for (cpus, memory_mib, upper) in [(9, 128, upper), (1, 16 * 1024 + 1, upper), (1, 128, too_many_inodes)] {
         let vm_size = VmSize { cpus, memory_mib, upper };
@@ -125,7 +125,7 @@ fn check_upper(upper: Upper, memory: u64) {
     let (sizes, max_inodes) = if upper.is_on_disk {
         (16 * MIB..=64 * GIB, upper.size.0 / 4096)
     } else {
-        (MIB..=memory, memory / 1024)
+        (MIB..=if upper.memory.is_some() { 64 * GIB } else { memory }, memory / 1024)
     };
     assert!(sizes.contains(&upper.size.0) && (64..=max_inodes).contains(&upper.inodes), "{upper:?}");
 }

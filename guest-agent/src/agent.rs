@@ -3,6 +3,7 @@
 //! `agent.proto` describes each request. An error in a request becomes a failure in the reply. Any other
 //! error ends the loop, and with it the guest.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,9 +18,9 @@ use rustix::thread::{
 use rustix::time::{ClockId, clock_settime};
 use smolder_proto::request::Kind;
 use smolder_proto::{
-    Credit, Data, Dial, EXIT_RESERVE, Exited, FsRequest, Mount, OutOfMemory, Piece, QUIESCE_RESERVE,
-    ROOTFS_PROXY, Reattach, Request, Response, SHARES, SHARES_DIR, Signal, StreamBinding, Wake, fs_request,
-    to_guest, to_host,
+    Credit, Data, Dial, EXIT_RESERVE, Exited, FsRequest, Mount, OutOfMemory, QUIESCE_RESERVE, ROOTFS_PROXY,
+    Reattach, Request, Response, Root, SHARES, SHARES_DIR, Save, Signal, StreamBinding, Track, Wake,
+    WriteUpper, fs_request, save, to_guest, to_host,
 };
 
 use crate::child::{Init, Role};
@@ -27,12 +28,16 @@ use crate::connection::Connection;
 use crate::container_table::ContainerTable;
 use crate::disks::Disks;
 use crate::error::Gone;
+use crate::fs_worker::FsReply;
 use crate::network::Network;
 use crate::peaks::MemoryPeaks;
 use crate::process::{Process, ProcessEvent};
 use crate::process_table::ProcessTable;
+use crate::saves::{Saves, SavesEvent};
 use crate::shares::Shares;
-use crate::{bake, container, disks, kmsg, memory, network, rootfs_proxy, sys};
+use crate::spill::Spill;
+use crate::staged::StagedDirs;
+use crate::{bake, cgroup, container, disks, kmsg, memory, network, rootfs_proxy, sys};
 
 /// The failure of an exec that the shim forgot before the exec had started.
 const EXEC_CANCELLED: &str = "the exec was cancelled before it started";
@@ -45,10 +50,15 @@ pub struct Agent {
     network: Network,
     /// The shares, which are mounted when a container first needs them.
     shares: Option<Shares>,
+    staged: StagedDirs,
     disks: Disks,
+    spill: Option<Spill>,
     peaks: MemoryPeaks,
     containers: ContainerTable,
     processes: ProcessTable,
+    saves: Saves,
+    /// Whether a save has frozen the containers.
+    is_frozen_for_save: bool,
     /// The ID of the Freeze request that is waiting for the containers to stop.
     pending_freeze: Option<u64>,
     /// Set from Quiesce until Wake. A snapshot may then cut the connection at any moment, so the agent
@@ -60,8 +70,13 @@ pub struct Agent {
 #[derive(Clone, Copy)]
 enum Event {
     MemoryEvents(u32),
+    /// Some container has reached a memory limit.
+    MemoryPressure,
+    /// The upper of a staged directory has grown.
+    StagedGrowth,
     Freezer,
     FsWorker(u32),
+    Saves(SavesEvent),
     Shares,
     Process(u32, ProcessEvent),
     Connection,
@@ -76,10 +91,14 @@ impl Agent {
             random,
             network,
             shares: None,
+            staged: StagedDirs::default(),
             disks: Disks::default(),
+            spill: None,
             peaks: MemoryPeaks::new(),
             containers: ContainerTable::default(),
             processes: ProcessTable::default(),
+            saves: Saves::default(),
+            is_frozen_for_save: false,
             pending_freeze: None,
             is_quiesced: false,
         })
@@ -88,12 +107,23 @@ impl Agent {
     /// Handles events until a fatal error occurs.
     pub fn run(mut self) -> Result<Infallible> {
         loop {
+            if !self.is_quiesced
+                && let Some(report) = self.saves.take_report()
+            {
+                self.connection.send(to_host::Kind::SaveWanted(report))?;
+            }
             self.connection.flush();
             for (event, flags) in self.wait()? {
                 match event {
                     Event::MemoryEvents(number) => self.report_oom(number)?,
+                    Event::MemoryPressure => self.balance_spill(),
+                    Event::StagedGrowth => {
+                        self.staged.take_growth();
+                        self.balance_spill();
+                    }
                     Event::Freezer => self.reply_if_frozen()?,
                     Event::FsWorker(number) => self.relay_fs_reply(number)?,
+                    Event::Saves(event) => self.handle_saves_event(event, flags)?,
                     Event::Shares => {
                         if let Some(shares) = &mut self.shares {
                             shares.forward_request(&mut self.connection)?;
@@ -111,6 +141,9 @@ impl Agent {
     /// Waits until a descriptor is ready or the next memory sample is due, and returns the ready events.
     fn wait(&mut self) -> Result<Vec<(Event, PollFlags)>> {
         let is_sampling = !self.is_quiesced && !self.processes.is_empty();
+        if is_sampling && self.peaks.is_due() {
+            self.balance_spill();
+        }
         let timeout = if is_sampling { Some(self.peaks.sample_if_due().try_into()?) } else { None };
         let interests = self.interests();
         let mut fds: Vec<_> =
@@ -128,6 +161,9 @@ impl Agent {
                 interests.push((Event::FsWorker(number), socket, PollFlags::IN));
             }
         }
+        for (event, fd) in self.saves.interests(self.is_quiesced) {
+            interests.push((Event::Saves(event), fd, PollFlags::IN));
+        }
         if !self.is_quiesced {
             for (number, container) in self.containers.iter() {
                 let cgroup = container.cgroup();
@@ -136,6 +172,10 @@ impl Agent {
                     interests.push((Event::Freezer, cgroup.events(), PollFlags::PRI));
                 }
             }
+            if let Some(spill) = &self.spill {
+                interests.push((Event::MemoryPressure, spill.memory_events(), PollFlags::PRI));
+            }
+            interests.extend(self.staged.growth().map(|growth| (Event::StagedGrowth, growth, PollFlags::IN)));
             if let Some(device) = self.shares.as_ref().and_then(Shares::poll_fd) {
                 interests.push((Event::Shares, device, PollFlags::IN));
             }
@@ -150,6 +190,13 @@ impl Agent {
         interests
     }
 
+    /// A failure is only logged, since the next round may succeed.
+    fn balance_spill(&mut self) {
+        if let Some(Err(error)) = self.spill.as_mut().map(|spill| spill.balance(&self.containers)) {
+            kmsg::log(&format!("cannot spill the upper: {error:#}"));
+        }
+    }
+
     fn report_oom(&mut self, container: u32) -> Result<()> {
         if self.containers.get_mut(container)?.has_new_oom_kill()? {
             self.connection.send(to_host::Kind::OutOfMemory(OutOfMemory { container }))?;
@@ -162,7 +209,8 @@ impl Agent {
         if self.containers.are_frozen()?
             && let Some(request_id) = self.pending_freeze.take()
         {
-            self.connection.reply(request_id, Ok(Response::default()))?;
+            let response = Response { may_need_save: self.saves.may_need_save(), ..Response::default() };
+            self.connection.reply(request_id, Ok(response))?;
         }
         Ok(())
     }
@@ -172,6 +220,28 @@ impl Agent {
             Some((request_id, result)) => self.connection.reply(request_id, result),
             None => Ok(()),
         }
+    }
+
+    fn handle_saves_event(&mut self, event: SavesEvent, flags: PollFlags) -> Result<()> {
+        let replies = self.saves.handle_event(event, flags);
+        if self.pending_freeze.is_some() {
+            self.saves.sync_calls_mut().restart_all();
+        }
+        self.relay_save_replies(replies)
+    }
+
+    /// Sends the replies to steps of a save. The containers thaw as soon as the changes are complete.
+    fn relay_save_replies(&mut self, replies: Vec<FsReply>) -> Result<()> {
+        for (request_id, result) in replies {
+            if !result
+                .as_ref()
+                .is_ok_and(|response| response.changes.as_ref().is_some_and(|batch| !batch.is_complete))
+            {
+                self.set_frozen_for_save(false)?;
+            }
+            self.connection.reply(request_id, result)?;
+        }
+        Ok(())
     }
 
     fn handle_process_event(&mut self, id: u32, event: ProcessEvent, flags: PollFlags) -> Result<()> {
@@ -198,8 +268,16 @@ impl Agent {
     /// Answers the Create or Exec request of a child that has reported how its set-up went.
     fn finish_setup(&mut self, id: u32) -> Result<()> {
         let process = self.processes.get_mut(id).context("an event names an unknown process")?;
-        let (request_id, outcome) = process.receive_setup_report()?;
+        let Some((request_id, mut outcome)) = process.receive_setup_report(self.saves.sync_calls_mut())?
+        else {
+            return Ok(());
+        };
         let pid = process.pid().context("a reaped process reported on its set-up")?;
+        // Tracking begins only now, so that the mount points which the set-up has made cause no save.
+        let interval = self.containers.find_by_init(id).map(|container| container.sync_interval());
+        if let Some(interval) = interval.filter(|interval| !interval.is_zero()) {
+            outcome = outcome.and_then(|()| self.saves.track(interval, 0, HashMap::new()));
+        }
         if outcome.is_err() {
             sys::kill(pid, libc::SIGKILL)?;
             process.reap()?;
@@ -264,7 +342,7 @@ impl Agent {
             && let Some(shares) = &mut self.shares
         {
             if data.bytes.is_empty() {
-                // The host's file server has exited. Closing the FUSE device fails every request, so that
+                // The host's file server has exited. Dropping the shares fails every request, so that
                 // the processes that wait for an answer can be killed.
                 self.shares = None;
                 return Ok(());
@@ -310,8 +388,16 @@ impl Agent {
             Kind::Create(spec) => return self.create(request.id, number, &spec).map(|()| None),
             Kind::Exec(spec) => return self.exec(request.id, number, &spec).map(|()| None),
             Kind::Freeze(_) => return self.freeze(request.id).map(|()| None),
+            Kind::FsRequest(FsRequest { kind: Some(fs_request::Kind::Stage(stage)), .. }) => {
+                let signal = self.mount_shares()?.listen_for_changes();
+                self.staged.mount(stage, signal)?;
+            }
+            // A quiesced guest is being inspected, and nothing serves its shares.
+            Kind::FsRequest(FsRequest { kind: Some(fs_request::Kind::FlushStaged(_)), .. })
+                if self.is_quiesced => {}
             Kind::FsRequest(work) => return self.send_to_fs_worker(request.id, number, work).map(|()| None),
 
+            Kind::Save(save) => return self.save(request.id, save).map(|()| None),
             Kind::Start(_) => self.start(number)?,
             Kind::Signal(signal) => self.signal(number, signal)?,
             Kind::Resize(size) => self.processes.living(size.process)?.resize_terminal(&size)?,
@@ -322,9 +408,13 @@ impl Agent {
             Kind::Forget(forget) => self.forget(forget.process)?,
 
             Kind::FindFreeSlot(_) => response.free_slot = self.containers.find_free_slot().unwrap_or(0),
-            Kind::MountRoot(root) => self.containers.mount(number, &root, &mut self.disks)?,
+            Kind::EnableSpill(enable) => self.spill = Some(Spill::enable(enable.disk, enable.bytes)?),
+            Kind::MoveSpill(to) => {
+                self.spill.as_mut().context("the guest has no spill file")?.move_to(to.offset)?
+            }
+            Kind::MountRoot(root) => self.mount_root(number, &root)?,
             Kind::Network(network) => self.network.configure(&network)?,
-            Kind::Update(limits) => self.containers.get(number)?.cgroup().set_limits(&limits)?,
+            Kind::Update(limits) => self.containers.get_mut(number)?.cgroup_mut().set_limits(&limits)?,
             Kind::Inspect(inspect) => {
                 response = self.inspect(number, &inspect.files, inspect.pod_containers)?;
                 response.users = container::users_in_use(&response.pids, inspect.users);
@@ -332,10 +422,14 @@ impl Agent {
             Kind::Remove(_) => self.remove_container(number)?,
 
             Kind::ReadUpper(read) => {
+                if read.in_place {
+                    self.disks.freeze()?;
+                }
                 response.pieces = self.containers.get_mut(number)?.rootfs_mut().read_upper(read)?;
             }
-            Kind::WriteUpper(write) => self.write_upper(number, write.pieces)?,
-            Kind::ResizeUpper(root) => self.containers.get(number)?.rootfs().resize_upper(&root)?,
+            Kind::WriteUpper(write) => self.write_upper(number, write)?,
+            Kind::Track(track) => self.track(track)?,
+            Kind::ResizeUpper(root) => self.resize_upper(number, &root)?,
             Kind::Grow(grow) => self.disks.grow(grow.disk, grow.bytes)?,
             Kind::Flush(_) => self.disks.freeze()?,
 
@@ -355,9 +449,26 @@ impl Agent {
         self.processes.get(id).context(Gone)
     }
 
+    fn mount_root(&mut self, number: u32, root: &Root) -> Result<()> {
+        if root.swap_bytes > 0 {
+            self.peaks.count_swap();
+        }
+        self.spill.iter_mut().for_each(|spill| spill.configure(root));
+        self.containers.mount(number, root, &mut self.disks)
+    }
+
+    fn resize_upper(&mut self, number: u32, root: &Root) -> Result<()> {
+        self.containers.get_mut(number)?.rootfs_mut().resize_upper(root)?;
+        self.spill.iter_mut().for_each(|spill| spill.configure(root));
+        Ok(())
+    }
+
     fn create(&mut self, request_id: u64, number: u32, spec: &smolder_proto::Container) -> Result<()> {
         let init = spec.init.as_ref().context("the container has no init process")?;
         self.containers.get_mut(number)?.configure(spec, init.id)?;
+        if spec.room_bytes > 0 {
+            self.limit_growth(number, spec.room_bytes)?;
+        }
         let is_share = |mount: &Mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_DIR);
         if spec.mounts.iter().any(is_share) {
             self.mount_shares()?;
@@ -390,7 +501,8 @@ impl Agent {
     fn exec(&mut self, request_id: u64, number: u32, spec: &smolder_proto::Process) -> Result<()> {
         let init = self.init_of(number)?.pidfd().context(Gone)?;
         let container = self.containers.get(number)?;
-        let role = Role::Exec { init, seccomp: container.seccomp() };
+        let role =
+            Role::Exec { init, seccomp: container.seccomp(), intercepts_sync: container.intercepts_sync() };
         let process = Process::spawn(request_id, number, spec, role, container.cgroup().as_fd())?;
         self.processes.insert(process);
         Ok(())
@@ -446,31 +558,64 @@ impl Agent {
         Ok(response)
     }
 
-    fn mount_shares(&mut self) -> Result<()> {
-        if self.shares.is_none() {
-            self.shares = Some(Shares::mount()?);
-        }
-        Ok(())
+    fn mount_shares(&mut self) -> Result<&mut Shares> {
+        let shares = self.shares.take().map_or_else(Shares::mount, Ok)?;
+        Ok(self.shares.insert(shares))
     }
 
     fn send_to_fs_worker(&mut self, request_id: u64, number: u32, request: FsRequest) -> Result<()> {
-        if matches!(request.kind, Some(fs_request::Kind::Stage(_) | fs_request::Kind::Attach(_))) {
+        if matches!(request.kind, Some(fs_request::Kind::Attach(_))) {
             self.mount_shares()?;
         }
         self.containers.get_mut(number)?.send_to_fs_worker(request_id, request)
     }
 
-    fn write_upper(&mut self, number: u32, pieces: Vec<Piece>) -> Result<()> {
+    fn write_upper(&mut self, number: u32, write: WriteUpper) -> Result<()> {
         let rootfs = self.containers.get_mut(number)?.rootfs_mut();
         // A write to a frozen filesystem would block the agent for ever.
         self.disks.thaw_one(rootfs.upper_disk());
-        rootfs.write_upper(pieces)
+        rootfs.write_upper(write)?;
+        self.balance_spill();
+        Ok(())
+    }
+
+    fn track(&mut self, Track { sync_millis, base_commit }: Track) -> Result<()> {
+        let restored = self.containers.get_mut(0)?.rootfs_mut().take_restored();
+        self.saves.track(Duration::from_millis(sync_millis), base_commit, restored)
+    }
+
+    fn save(&mut self, request_id: u64, save: Save) -> Result<()> {
+        self.set_frozen_for_save(matches!(save.step, Some(save::Step::Read(read)) if read.freezes))?;
+        if let Some(save::Step::End(end)) = save.step {
+            self.limit_growth(0, end.room_bytes)?;
+        }
+        let flushes_staged = !self.is_quiesced && !matches!(save.step, Some(save::Step::End(_)));
+        let replies = self.saves.request(request_id, Save { flushes_staged, ..save });
+        self.relay_save_replies(replies)
+    }
+
+    /// Keeps a container's uppers from outgrowing the room that the host has for them.
+    fn limit_growth(&mut self, number: u32, room_bytes: u64) -> Result<()> {
+        self.containers.get_mut(number)?.rootfs_mut().limit_growth(room_bytes)
+    }
+
+    /// Stops or continues everything that writes to the uppers. Nothing waits until the processes have stopped,
+    /// because a save reads on until it finds no more changes.
+    fn set_frozen_for_save(&mut self, is_frozen: bool) -> Result<()> {
+        if std::mem::replace(&mut self.is_frozen_for_save, is_frozen) == is_frozen {
+            return Ok(());
+        }
+        if let Some(proxy) = self.processes.get(ROOTFS_PROXY).and_then(Process::pid) {
+            sys::kill(proxy, if is_frozen { libc::SIGSTOP } else { libc::SIGCONT })?;
+        }
+        cgroup::set_all_frozen(is_frozen)
     }
 
     // Requests around snapshots
 
     fn freeze(&mut self, request_id: u64) -> Result<()> {
         self.containers.freeze()?;
+        self.saves.sync_calls_mut().restart_all();
         self.pending_freeze = Some(request_id);
         self.reply_if_frozen()
     }
@@ -507,6 +652,7 @@ impl Agent {
         for (_, container) in self.containers.iter_mut() {
             container.rootfs_mut().scrub();
         }
+        self.saves.scrub();
         bake::overwrite_freed_memory().context("cannot clear the freed memory")?;
         Ok(report)
     }
@@ -526,6 +672,8 @@ impl Agent {
         }
         self.reattach_containers(&request.processes)?;
         self.processes.reattach(&request.processes);
+        self.limit_growth(0, request.room_bytes)?;
+        self.saves.reattach(request)?;
         if !request.hostname.is_empty() {
             self.set_hostname(&request.hostname).context("cannot set the hostname")?;
         }
@@ -577,6 +725,7 @@ impl Agent {
                 kmsg::log(&format!("{error:#}"));
             }
         }
+        self.saves.forget_report();
         self.is_quiesced = false;
         self.pending_freeze = None;
         if !wake.stay_frozen {

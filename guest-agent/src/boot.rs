@@ -9,7 +9,7 @@ use rustix::mount::{MountFlags, mount, mount_move};
 use rustix::process::{DumpableBehavior, chroot, set_dumpable_behavior};
 
 use crate::network::Network;
-use crate::{cgroup, memory};
+use crate::{cgroup, memory, overlay};
 
 /// The type and mount point of each of the kernel's own filesystems.
 const KERNEL_FILESYSTEMS: [(&str, &str); 4] =
@@ -28,6 +28,7 @@ pub fn prepare() -> Result<Network> {
             .with_context(|| format!("cannot mount {target}"))?;
     }
     memory::tune().context("cannot tune the kernel's memory")?;
+    overlay::allow_long_redirects().context("cannot set overlayfs up")?;
     cgroup::prepare().context("cannot set the cgroups up")?;
     setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES_SOFT_LIMIT, OPEN_FILES_HARD_LIMIT)?;
     // A child stays undumpable until it runs its program, so no container can inspect it through /proc.

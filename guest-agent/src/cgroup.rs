@@ -15,7 +15,7 @@ use crate::memory;
 pub const ROOT: &str = "/sys/fs/cgroup";
 
 /// The parent of all containers' cgroups. Their cgroup namespaces hide it from them.
-const CONTAINERS: &str = "/sys/fs/cgroup/containers";
+pub const CONTAINERS: &str = "/sys/fs/cgroup/containers";
 /// The memory that the containers must leave, so that the agent can still save the files of a container
 /// that has run out of memory.
 const AGENT_RESERVE_KIB: u64 = 8 << 10;
@@ -29,6 +29,16 @@ pub fn prepare() -> Result<()> {
     let [available_kib] = memory::read_meminfo(["MemAvailable:"])?;
     let limit_kib = available_kib.saturating_sub(AGENT_RESERVE_KIB);
     Ok(fs::write(Path::new(CONTAINERS).join("memory.max"), format!("{limit_kib}K"))?)
+}
+
+/// Freezes or thaws all containers, whatever their own cgroups say. A container that is frozen itself stays so.
+pub fn set_all_frozen(is_frozen: bool) -> Result<()> {
+    Ok(fs::write(Path::new(CONTAINERS).join("cgroup.freeze"), if is_frozen { "1" } else { "0" })?)
+}
+
+/// Returns the CPU time that all containers have used.
+pub fn total_cpu_micros() -> Result<u64> {
+    read_key(&File::open(Path::new(CONTAINERS).join("cpu.stat"))?, "usage_usec")
 }
 
 /// Returns the path of a container's cgroup. The programs that enforce path rules rely on its being two
@@ -45,6 +55,8 @@ pub struct Cgroup {
     memory_events: File,
     /// The count of OOM kills when `memory.events` was last read.
     oom_kills: u64,
+    /// For a container whose upper spills, the limit on swap that its spec gives. The kernel is not told of it.
+    swap_limit: Option<u64>,
 }
 
 impl AsFd for Cgroup {
@@ -54,13 +66,20 @@ impl AsFd for Cgroup {
 }
 
 impl Cgroup {
-    pub fn create(container: u32) -> Result<Self> {
+    pub fn create(container: u32, spills: bool) -> Result<Self> {
         let path = path_of(container);
         fs::create_dir(&path).context("cannot create the cgroup")?;
         let directory = File::open(&path)?;
         let memory_events = File::open(path.join("memory.events"))?;
         let events = File::open(path.join("cgroup.events"))?;
-        Ok(Self { path, directory, events, memory_events, oom_kills: 0 })
+        Ok(Self {
+            path,
+            directory,
+            events,
+            memory_events,
+            oom_kills: 0,
+            swap_limit: spills.then_some(u64::MAX),
+        })
     }
 
     /// Removes the cgroups that a removed container has left. Returns false while one still has a process.
@@ -69,8 +88,25 @@ impl Cgroup {
         !path.exists() || with_descendants(path).iter().rev().all(|cgroup| fs::remove_dir(cgroup).is_ok())
     }
 
-    pub fn set_limits(&self, limits: &Limits) -> Result<()> {
-        limits.files.iter().try_for_each(|file| self.write(&file.name, &file.value))
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Returns how much the processes of a container whose upper spills may swap.
+    pub fn swap_limit(&self) -> u64 {
+        self.swap_limit.unwrap_or(u64::MAX)
+    }
+
+    pub fn set_limits(&mut self, limits: &Limits) -> Result<()> {
+        for file in &limits.files {
+            match &mut self.swap_limit {
+                Some(limit) if file.name == "memory.swap.max" => {
+                    *limit = file.value.trim().parse().unwrap_or(u64::MAX)
+                }
+                _ => self.write(&file.name, &file.value)?,
+            }
+        }
+        Ok(())
     }
 
     /// Returns the contents of the named files, and leaves out any file that this kernel lacks.
@@ -132,7 +168,7 @@ impl Cgroup {
 }
 
 /// Reads one value from a file of `key value` lines. Reading also rearms `poll` for the file.
-fn read_key(file: &File, key: &str) -> Result<u64> {
+pub fn read_key(file: &File, key: &str) -> Result<u64> {
     let mut bytes = [0; 512];
     let length = file.read_at(&mut bytes, 0)?;
     let text = str::from_utf8(&bytes[..length])?;

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::process::Pid;
@@ -20,6 +21,9 @@ pub struct Container {
     rootfs: Rootfs,
     cgroup: Cgroup,
     seccomp: Option<Seccomp>,
+    intercepts_sync: bool,
+    /// The value of `smolder.upper.sync` that the container was created with, which is zero for none.
+    sync_interval: Duration,
     /// The ID of the init process, from Create on.
     init_id: Option<u32>,
     /// The exit status of the init process, once it has exited.
@@ -34,15 +38,17 @@ impl Container {
     /// Creates the container's cgroup and mounts its root. Container 0 also turns the guest's swap on.
     pub fn mount(number: u32, spec: &Root, disks: &mut Disks) -> Result<Self> {
         if number == 0 && spec.swap_bytes > 0 {
-            swap::enable(spec.swap_bytes)?;
+            swap::enable_zram(spec.swap_bytes)?;
         }
-        let cgroup = Cgroup::create(number)?;
+        let cgroup = Cgroup::create(number, spec.upper_memory_bytes > 0)?;
         let rootfs = Rootfs::mount(number, spec, disks)?;
         Ok(Self {
             number,
             rootfs,
             cgroup,
             seccomp: None,
+            intercepts_sync: false,
+            sync_interval: Duration::ZERO,
             init_id: None,
             exit_status: None,
             mount_namespace: None,
@@ -62,6 +68,8 @@ impl Container {
             scratch::mount_once(mount)?;
         }
         self.seccomp = spec.seccomp.clone();
+        self.intercepts_sync = spec.intercepts_sync;
+        self.sync_interval = Duration::from_millis(spec.sync_millis);
         self.init_id = Some(init_id);
         Ok(())
     }
@@ -78,8 +86,20 @@ impl Container {
         &self.cgroup
     }
 
+    pub fn cgroup_mut(&mut self) -> &mut Cgroup {
+        &mut self.cgroup
+    }
+
     pub fn seccomp(&self) -> Option<&Seccomp> {
         self.seccomp.as_ref()
+    }
+
+    pub fn intercepts_sync(&self) -> bool {
+        self.intercepts_sync
+    }
+
+    pub fn sync_interval(&self) -> Duration {
+        self.sync_interval
     }
 
     pub fn init_id(&self) -> Option<u32> {

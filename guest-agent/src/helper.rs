@@ -4,7 +4,7 @@
 //! helper runs outside the namespaces and cgroups of all containers.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
@@ -18,11 +18,11 @@ const MAX_OPEN_FILES: u64 = 1 << 20;
 
 /// Forks a helper that runs `serve` on one end of a socket pair, and returns the helper with the other end.
 ///
-/// Apart from the standard streams, the helper keeps none of the agent's descriptors.
-pub fn spawn(serve: impl FnOnce(UnixStream) -> Result<()>) -> Result<(Child, UnixStream)> {
+/// Apart from the standard streams, the helper keeps only those of the agent's descriptors that are in `kept`.
+pub fn spawn(kept: &[RawFd], serve: impl FnOnce(UnixStream) -> Result<()>) -> Result<(Child, UnixStream)> {
     let (agent_end, helper_end) = UnixStream::pair()?;
     let Some(child) = sys::fork(File::open(cgroup::ROOT)?.as_fd(), CloneFlags::empty())? else {
-        if let Err(error) = run(helper_end, serve) {
+        if let Err(error) = run(helper_end, kept, serve) {
             kmsg::log(&format!("{error:#}"));
             sys::exit_immediately(1);
         }
@@ -31,8 +31,8 @@ pub fn spawn(serve: impl FnOnce(UnixStream) -> Result<()>) -> Result<(Child, Uni
     Ok((child, agent_end))
 }
 
-fn run(socket: UnixStream, serve: impl FnOnce(UnixStream) -> Result<()>) -> Result<()> {
-    sys::close_all_except(socket.as_fd())?;
+fn run(socket: UnixStream, kept: &[RawFd], serve: impl FnOnce(UnixStream) -> Result<()>) -> Result<()> {
+    sys::close_all_except([kept, &[socket.as_raw_fd()]].concat())?;
     setrlimit(Resource::RLIMIT_NOFILE, MAX_OPEN_FILES, MAX_OPEN_FILES)?;
     serve(socket)
 }

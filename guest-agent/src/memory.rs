@@ -11,6 +11,7 @@ const MAX_SLAB_KIB: u64 = 16 << 10;
 /// used stay.
 const MAX_PAGE_CACHE_KIB: u64 = 24 << 10;
 
+const SWAPPINESS: &str = "/proc/sys/vm/swappiness";
 const DROP_CACHES: &str = "/proc/sys/vm/drop_caches";
 // The values that can be written to `drop_caches`.
 const DROP_PAGE_CACHE: &str = "1";
@@ -72,10 +73,24 @@ pub fn shrink_caches() -> io::Result<()> {
     // Mapped pages survive a drop, so they must be reclaimed.
     if caches.page_cache_kib > MAX_PAGE_CACHE_KIB {
         let excess_kib = caches.page_cache_kib - MAX_PAGE_CACHE_KIB;
-        // The write fails if the kernel reclaims less, as when pages are locked. That is harmless.
-        let _ = fs::write("/sys/fs/cgroup/memory.reclaim", format!("{excess_kib}K"));
+        // With a swappiness of 0, only cached files are reclaimed.
+        let swappiness = fs::read_to_string(SWAPPINESS)?;
+        set_swappiness(0)?;
+        // This fails if the kernel reclaims less, as when pages are locked. That is harmless.
+        let _ = reclaim(excess_kib << 10);
+        fs::write(SWAPPINESS, swappiness)?;
     }
     Ok(())
+}
+
+/// Has the kernel free `bytes` of the coldest memory. Fails if it frees less.
+pub fn reclaim(bytes: u64) -> io::Result<()> {
+    fs::write("/sys/fs/cgroup/memory.reclaim", bytes.to_string())
+}
+
+/// Sets how much the kernel prefers swapping to dropping cached files, from 0 to 200.
+pub fn set_swappiness(swappiness: u8) -> io::Result<()> {
+    fs::write(SWAPPINESS, swappiness.to_string())
 }
 
 /// Drops all cached pages, dentries and inodes that are not in use.

@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use crate::overlay::STAGED;
+
 /// One line of the table.
 pub struct MountInfo {
     pub id: u64,
@@ -30,10 +32,10 @@ impl MountInfo {
         })
     }
 
-    /// Returns whether the filesystem holds ordinary files that the guest's kernel stores itself, unlike a
+    /// Returns whether the filesystem holds ordinary files that the guest stores itself, unlike a
     /// share or a pseudo-filesystem.
     pub fn is_guest_filesystem(&self) -> bool {
-        matches!(&*self.fs_type, "overlay" | "tmpfs" | "ext4")
+        matches!(&*self.fs_type, "overlay" | "tmpfs" | "ext4") || self.source == STAGED
     }
 }
 

@@ -1,7 +1,7 @@
 //! A container's overlays, and where their directories lie in the agent's own root.
 //!
-//! Overlay 0 is the container's root, whose lower layer is the image. Each further overlay is a staged
-//! directory, whose lower layer is a share. All uppers of a container are on one filesystem.
+//! Overlay 0 is the container's root, whose lower layer is the image. Each further overlay is a
+//! [staged directory](crate::staged), whose lower layer is a share. All uppers of a container are on one filesystem.
 //!
 //! ```text
 //! /CONTAINER/image              the image
@@ -13,13 +13,12 @@
 
 use std::ffi::CString;
 use std::fs::{self, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::fs::{PermissionsExt, chown};
 
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, mount};
-use smolder_proto::SHARES_DIR;
 
-/// The type of a staged directory's mount in a spec, and the source of its overlay in `mountinfo`.
+/// The type of a staged directory's mount in a spec, and the source of its filesystem in `mountinfo`.
 pub const STAGED: &str = "staged";
 
 /// Identifies one overlay of one container. The protocol calls an overlay a tree.
@@ -34,6 +33,12 @@ pub struct RootAttributes {
     pub uid: u32,
     pub gid: u32,
     pub mode: u32,
+}
+
+/// Lets a redirect hold any path that a system call can name. With the kernel's default of 256 bytes, a file that lies
+/// deeper in the image could be neither moved nor linked.
+pub fn allow_long_redirects() -> Result<()> {
+    Ok(fs::write("/sys/module/overlay/parameters/redirect_max", "4095")?)
 }
 
 /// Returns the mount point of a container's image.
@@ -59,33 +64,31 @@ impl Overlay {
         format!("/{}/{}", self.container, self.index)
     }
 
-    /// Mounts the overlay of `lower` and its upper, which is created if it does not exist. `source` is the
-    /// overlay's name in `mountinfo`.
-    pub fn mount(self, source: &str, lower: &str, root: RootAttributes) -> Result<()> {
+    pub fn work_path(self) -> String {
+        format!("{}.work", self.upper_path())
+    }
+
+    /// Creates the upper and the work directory, unless an earlier task has left them on a disk.
+    pub fn create_upper(self, root: RootAttributes) -> Result<()> {
         let upper = self.upper_path();
-        let work = format!("{upper}.work");
-        // The work directory is made last, so an upper on a disk from an earlier task is complete if it has one.
-        if !fs::exists(&work)? {
+        // The work directory is made last, so an upper is complete if it has one.
+        if !fs::exists(self.work_path())? {
             fs::create_dir_all(&upper)?;
             // The root of an overlay has the attributes of the root of its upper.
             chown(&upper, Some(root.uid), Some(root.gid))?;
             fs::set_permissions(&upper, Permissions::from_mode(root.mode))?;
-            fs::create_dir(&work)?;
+            fs::create_dir(self.work_path())?;
         }
-        let layers = format!("lowerdir={lower},upperdir={upper},workdir={work}");
-        let options = layers + ",index=off,metacopy=off,redirect_dir=off,xino=off";
-        create_and_mount(source, &self.merged_path(), "overlay", MountFlags::empty(), options)
+        Ok(())
     }
 
-    /// Mounts the overlay as a staged directory over the share with this number.
-    ///
-    /// This waits for the host, so only the filesystem worker may call it.
-    pub fn mount_staged(self, share: u32) -> Result<()> {
-        let lower = format!("{SHARES_DIR}/{share}");
-        let metadata = fs::metadata(&lower)?;
-        let root =
-            RootAttributes { uid: metadata.uid(), gid: metadata.gid(), mode: metadata.mode() & 0o7777 };
-        self.mount(STAGED, &lower, root)
+    /// Mounts the kernel's overlayfs, with the container's image as the lower layer.
+    pub fn mount_over_image(self) -> Result<()> {
+        let (lower, upper, work) = (image_path(self.container), self.upper_path(), self.work_path());
+        let options = format!(
+            "lowerdir={lower},upperdir={upper},workdir={work},index=off,xino=off,metacopy=on,redirect_dir=on"
+        );
+        create_and_mount("overlay", &self.merged_path(), "overlay", MountFlags::empty(), options)
     }
 }
 

@@ -18,10 +18,11 @@ struct Usage {
 }
 
 impl Usage {
-    fn read() -> Self {
+    fn read(counts_swap: bool) -> Self {
         let keys = ["Shmem:", "AnonPages:", "PageTables:", "SwapTotal:", "SwapFree:"];
         let [shmem, anonymous, page_tables, swap, free_swap] = memory::read_meminfo(keys).unwrap_or_default();
-        let processes_kib = anonymous + page_tables + swap.saturating_sub(free_swap);
+        let processes_kib =
+            anonymous + page_tables + if counts_swap { swap.saturating_sub(free_swap) } else { 0 };
         Self { scratch: shmem << 10, processes: processes_kib << 10 }
     }
 
@@ -36,6 +37,8 @@ pub struct MemoryPeaks {
     last: Usage,
     interval: Duration,
     next_sample: Instant,
+    /// Whether processes may use swap. If not, whatever is swapped out is the upper's.
+    counts_swap: bool,
 }
 
 impl MemoryPeaks {
@@ -45,6 +48,7 @@ impl MemoryPeaks {
             last: Usage::default(),
             interval: MIN_INTERVAL,
             next_sample: Instant::now(),
+            counts_swap: false,
         }
     }
 
@@ -56,6 +60,14 @@ impl MemoryPeaks {
         self.peak.processes
     }
 
+    pub fn count_swap(&mut self) {
+        self.counts_swap = true;
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.next_sample <= Instant::now()
+    }
+
     /// Goes back to frequent samples, because a process is about to start.
     pub fn expect_change(&mut self) {
         self.schedule(MIN_INTERVAL);
@@ -63,7 +75,7 @@ impl MemoryPeaks {
 
     /// Takes a sample if one is due, and returns the time until the next.
     pub fn sample_if_due(&mut self) -> Duration {
-        if self.next_sample <= Instant::now() {
+        if self.is_due() {
             self.sample();
         }
         self.next_sample.saturating_duration_since(Instant::now())
@@ -71,7 +83,7 @@ impl MemoryPeaks {
 
     /// Takes a sample. The interval doubles for as long as the usage stays within the same MiB.
     pub fn sample(&mut self) {
-        let usage = Usage::read();
+        let usage = Usage::read(self.counts_swap);
         self.peak.scratch = self.peak.scratch.max(usage.scratch);
         self.peak.processes = self.peak.processes.max(usage.processes);
         let is_steady = usage.in_mib() == self.last.in_mib();

@@ -12,8 +12,9 @@ use rustix::process::{
 };
 use smolder_proto::{Credit, Data, Position, Resize, Stream};
 
-use crate::child::{self, Channel, Role};
+use crate::child::{self, Channel, Report, Role};
 use crate::connection::Connection;
+use crate::saves::SyncCalls;
 use crate::streams::{Input, Output};
 use crate::sys::Child;
 
@@ -189,21 +190,26 @@ impl Process {
         interests
     }
 
-    /// Reads the child's report on its set-up. Returns the ID of the waiting request, and its outcome.
-    pub fn receive_setup_report(&mut self) -> Result<(u64, Result<()>)> {
+    /// Reads the child's report on its set-up. Returns the ID of the waiting request, and its outcome, or
+    /// `None` if the child has only sent its listener for `sync_calls` so far.
+    pub fn receive_setup_report(&mut self, sync_calls: &mut SyncCalls) -> Result<Option<(u64, Result<()>)>> {
         let State::Creating { channel, request_id } = std::mem::replace(&mut self.state, State::Running)
         else {
             bail!("a process reported on its set-up twice");
         };
         let outcome = match channel.receive_report() {
-            Ok(Some(terminal)) => self.attach_terminal(terminal),
-            Ok(None) => Ok(()),
+            Ok(Report::SyncListener(listener)) => {
+                sync_calls.add_listener(listener);
+                self.state = State::Creating { channel, request_id };
+                return Ok(None);
+            }
+            Ok(Report::Ready(terminal)) => terminal.map_or(Ok(()), |terminal| self.attach_terminal(terminal)),
             Err(error) => Err(error),
         };
         if self.kind == Kind::Init && outcome.is_ok() {
             self.state = State::Created { channel };
         }
-        Ok((request_id, outcome))
+        Ok(Some((request_id, outcome)))
     }
 
     fn attach_terminal(&mut self, terminal: OwnedFd) -> Result<()> {

@@ -18,7 +18,7 @@ use crate::process::Process;
 
 /// Starts a proxy for the root of the process `init_pid`.
 pub fn start(init_pid: Pid) -> Result<Process> {
-    let (child, socket) = helper::spawn(|socket| serve(init_pid, &OwnedFd::from(socket).into()))?;
+    let (child, socket) = helper::spawn(&[], |socket| serve(init_pid, &OwnedFd::from(socket).into()))?;
     Process::from_socket(ROOTFS_PROXY, Some(child), socket.into())
 }
 

@@ -6,21 +6,38 @@
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio};
-use rustix::mount::{MountFlags, mount};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+use rustix::process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
+use smolder_fuse::client::{ChangeSignal, Client, run_worker};
 use smolder_fuse::wire::{self, Body, MAX_DATA_BYTES, MAX_MESSAGE_BYTES, Messages, op};
 use smolder_proto::{Credit, Data, FlowControl, SHARES, SHARES_DIR, Stream, WINDOW, to_host};
 
 use crate::connection::Connection;
+use crate::sys::Child;
+use crate::{helper, kmsg};
+
+/// The worker must not fall behind the containers, which read old files until it has done its work.
+const WORKER_NICENESS: i32 = -20;
 
 /// The relay between the guest's kernel and the host's file server.
 pub struct Shares {
     device: File,
+    client: Client,
+    signal: Arc<ChangeSignal>,
+    /// The [`helper`] that acts on those of the server's messages that can wait for the server, and its socket. The
+    /// first such message starts it.
+    worker: Option<(Child, UnixStream)>,
+    /// The workers that have been killed, and that may not have exited yet.
+    killed_workers: Vec<Child>,
     /// The buffer into which each request is read.
     request: Vec<u8>,
     /// The offset of the next byte in the stream of requests.
@@ -38,20 +55,31 @@ pub struct Shares {
     wait_time_updated: Instant,
 }
 
+/// Mounts a FUSE filesystem on the new directory `target`, and returns the device through which to serve it.
+pub fn mount_fuse(source: &str, target: &str) -> Result<File> {
+    let device =
+        File::options().read(true).write(true).open("/dev/fuse").context("the kernel has no FUSE")?;
+    let options = CString::new(format!(
+        "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read={MAX_DATA_BYTES}",
+        device.as_raw_fd()
+    ))?;
+    fs::create_dir(target)?;
+    mount(source, target, "fuse", MountFlags::empty(), &*options).context("cannot mount FUSE")?;
+    Ok(device)
+}
+
 impl Shares {
     /// Mounts the filesystem on [`SHARES_DIR`].
     pub fn mount() -> Result<Self> {
-        let device =
-            File::options().read(true).write(true).open("/dev/fuse").context("the kernel has no FUSE")?;
+        let device = mount_fuse("host", SHARES_DIR)?;
         ioctl_fionbio(&device, true)?;
-        let options = CString::new(format!(
-            "fd={},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read={MAX_DATA_BYTES}",
-            device.as_raw_fd()
-        ))?;
-        fs::create_dir(SHARES_DIR)?;
-        mount("host", SHARES_DIR, "fuse", MountFlags::empty(), &*options).context("cannot mount FUSE")?;
+        let signal = Arc::new(ChangeSignal::new()?);
         Ok(Self {
             device,
+            client: Client::new(Arc::clone(&signal)),
+            signal,
+            worker: None,
+            killed_workers: Vec::new(),
             request: Vec::with_capacity(MAX_MESSAGE_BYTES),
             sent: 0,
             limit: WINDOW,
@@ -64,6 +92,12 @@ impl Shares {
         })
     }
 
+    /// Returns the signal that is raised from now on whenever the host has changed a share.
+    pub fn listen_for_changes(&mut self) -> Arc<ChangeSignal> {
+        self.client.add_listener();
+        Arc::clone(&self.signal)
+    }
+
     /// Returns the descriptor to poll for requests, if the host has given credit.
     pub fn poll_fd(&self) -> Option<BorrowedFd<'_>> {
         (self.sent < self.limit).then(|| self.device.as_fd())
@@ -74,10 +108,11 @@ impl Shares {
         self.limit = credit.delivered + WINDOW;
     }
 
-    /// Reads one request from the kernel, and sends it to the host.
+    /// Reads one request from the kernel, and sends it to the host unless it can be answered here.
     ///
     /// A request can only be read whole, so it may go past the credit, into the stream's reserve.
     pub fn forward_request(&mut self, connection: &mut Connection) -> Result<()> {
+        self.reap_killed_workers();
         self.request.clear();
         match rustix::io::read(&self.device, spare_capacity(&mut self.request)) {
             // The process that made the request has been killed since `poll` returned.
@@ -89,6 +124,10 @@ impl Shares {
             }
             result => result.context("cannot read from FUSE")?,
         };
+        let bytes = self.client.handle_request(&self.device, &self.request)?;
+        if bytes.is_empty() {
+            return Ok(());
+        }
         self.update_wait_time();
         let wire::Request { opcode, unique, .. } = Body(&self.request).take()?;
         let expects_reply = !matches!(opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT);
@@ -96,7 +135,7 @@ impl Shares {
             let closes_file = matches!(opcode, op::RELEASE | op::RELEASEDIR);
             self.unanswered.insert(unique, closes_file.then(|| self.request.clone()));
         }
-        self.send(self.request.clone(), connection)
+        self.send(bytes, connection)
     }
 
     fn send(&mut self, bytes: Vec<u8>, connection: &mut Connection) -> Result<()> {
@@ -105,22 +144,69 @@ impl Shares {
         connection.send(to_host::Kind::Data(data))
     }
 
-    /// Takes bytes from the host, and passes each whole reply to the kernel.
+    /// Takes bytes from the host, and acts on each whole message.
     pub fn receive(&mut self, data: Data, connection: &mut Connection) -> Result<()> {
         ensure!(data.offset == self.received, "FUSE jumped from byte {} to {}", self.received, data.offset);
         self.received += data.bytes.len() as u64;
         self.update_wait_time();
         self.replies.receive_buffer().extend(data.bytes);
-        while let Some(reply) = self.replies.take()? {
-            self.unanswered.remove(&Body(reply).take::<wire::Reply>()?.unique);
-            // The write fails if no process waits for the reply any more.
-            let _ = rustix::io::write(&self.device, reply);
+        let mut for_worker = Vec::new();
+        while let Some(message) = self.replies.take()? {
+            self.unanswered.remove(&Body(message).take::<wire::Reply>()?.unique);
+            if self.client.handle_message(&self.device, message)? {
+                for_worker.extend_from_slice(message);
+            }
+        }
+        if !for_worker.is_empty() {
+            self.send_to_worker(&for_worker).context("cannot keep the cache of the bind mounts right")?;
         }
         if self.flow_control.due(self.received) {
             let credit = Credit { process: SHARES, stream: Stream::Stdin.into(), delivered: self.received };
             connection.send(to_host::Kind::Credit(credit))?;
         }
         Ok(())
+    }
+
+    /// The worker always reads, so this blocks only briefly. A worker that has died is replaced.
+    fn send_to_worker(&mut self, messages: &[u8]) -> Result<()> {
+        if let Some((_, socket)) = &mut self.worker {
+            let Err(error) = socket.write_all(messages) else { return Ok(()) };
+            kmsg::log(&format!("the worker for the bind mounts has ended: {error}"));
+            self.end_worker();
+        }
+        let [changed, unwatched] = self.signal.descriptors();
+        let kept = [self.device.as_fd(), changed, unwatched].map(|fd| fd.as_raw_fd());
+        let (child, mut socket) = helper::spawn(&kept, |socket| {
+            fs::write("/proc/self/oom_score_adj", "-1000")?;
+            rustix::process::setpriority_process(None, WORKER_NICENESS)?;
+            Ok(run_worker(&socket, &self.device, SHARES_DIR.as_ref(), &self.signal)?)
+        })?;
+        self.client.add_replayer(child.pid.as_raw_pid().cast_unsigned());
+        socket.write_all(messages)?;
+        self.worker = Some((child, socket));
+        Ok(())
+    }
+
+    /// Kills the worker. It may be waiting for a share, so nothing waits for it.
+    fn end_worker(&mut self) {
+        if let Some((child, _)) = self.worker.take() {
+            // This fails only if the worker has exited already.
+            let _ = pidfd_send_signal(&child.pidfd, Signal::KILL);
+            self.killed_workers.push(child);
+        }
+    }
+
+    /// Until a worker has exited, its requests must still be marked as replays, or the server would carry them out.
+    fn reap_killed_workers(&mut self) {
+        self.killed_workers.retain(|child| {
+            let waited =
+                waitid(WaitId::PidFd(child.pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+            let is_alive = matches!(waited, Ok(None));
+            if !is_alive {
+                self.client.remove_replayer(child.pid.as_raw_pid().cast_unsigned());
+            }
+            is_alive
+        });
     }
 
     /// Restarts both streams at byte 0 for a new file server, and fails the unanswered requests with `EIO`.
@@ -133,6 +219,10 @@ impl Shares {
         self.received = 0;
         self.replies = Messages::default();
         self.flow_control = FlowControl::default();
+        let greeting = self.client.restart()?;
+        if !greeting.is_empty() {
+            self.send(greeting, connection)?;
+        }
         for (unique, close_request) in std::mem::take(&mut self.unanswered) {
             let mut reply = Vec::new();
             wire::reply(&mut reply, unique, Err(Errno::IO));
@@ -149,6 +239,7 @@ impl Shares {
     pub fn scrub(&mut self) {
         self.request = Vec::with_capacity(MAX_MESSAGE_BYTES);
         self.replies = Messages::default();
+        self.end_worker();
     }
 
     /// Brings up to date, and returns, the total time that the containers have waited for the host.
@@ -159,5 +250,12 @@ impl Shares {
         }
         self.wait_time_updated = now;
         self.wait_time
+    }
+}
+
+impl Drop for Shares {
+    /// Fails every request. Closing the device would not do that, because the worker has it open too.
+    fn drop(&mut self) {
+        let _ = unmount(SHARES_DIR, UnmountFlags::FORCE | UnmountFlags::DETACH);
     }
 }

@@ -6,7 +6,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ffi::{CStr, c_long};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
@@ -69,9 +70,11 @@ pub fn fork(cgroup: BorrowedFd, namespaces: CloneFlags) -> io::Result<Option<Chi
 /// Closes every descriptor but the standard streams and `kept`.
 ///
 /// Only a forked child may call this, and it must never return to the code that owns those descriptors.
-pub fn close_all_except(kept: BorrowedFd) -> io::Result<()> {
-    let kept: u32 = convert(kept.as_raw_fd())?;
-    for (first, last) in [(3, kept - 1), (kept + 1, u32::MAX)] {
+pub fn close_all_except(mut kept: Vec<RawFd>) -> io::Result<()> {
+    kept.sort_unstable();
+    let kept = kept.into_iter().map(RawFd::cast_unsigned);
+    let firsts = [3].into_iter().chain(kept.clone().map(|fd| fd + 1));
+    for (first, last) in firsts.zip(kept.map(|fd| fd - 1).chain([u32::MAX])) {
         if first <= last {
             // SAFETY: the child exits or execs without using or dropping the closed descriptors.
             Errno::result(unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) })?;
@@ -110,6 +113,25 @@ mod ioctl {
         pub buffer: [u8; 32],
     }
 
+    /// The kernel's `struct blkpg_partition`.
+    #[repr(C)]
+    pub struct Partition {
+        pub start: u64,
+        pub length: u64,
+        pub number: i32,
+        pub names: [u8; 128],
+    }
+
+    /// The kernel's `struct blkpg_ioctl_arg`.
+    #[repr(C)]
+    pub struct PartitionRequest {
+        pub operation: i32,
+        pub flags: i32,
+        pub length: i32,
+        pub partition: *const Partition,
+    }
+
+    ioctl_write_ptr_bad!(blkpg, nix::request_code_none!(0x12, 105), PartitionRequest);
     // The request code counts only the two integers before the buffer.
     ioctl_write_ptr_bad!(rndaddentropy, request_code_write!(b'R', 3, size_of::<[i32; 2]>()), RandPoolInfo);
     ioctl_none!(rndreseedcrng, b'R', 7);
@@ -150,9 +172,37 @@ pub fn resize_ext4(root: BorrowedFd, blocks: u64) -> io::Result<()> {
 }
 
 /// Starts to swap to `device`.
-pub fn swapon(device: &CStr) -> io::Result<()> {
+pub fn swapon(device: &CStr, priority: Option<i32>) -> io::Result<()> {
+    const SWAP_FLAG_PREFER: i32 = 0x8000;
+    let flags = priority.map_or(0, |priority| SWAP_FLAG_PREFER | priority);
     // SAFETY: the kernel reads one C string.
-    Errno::result(unsafe { libc::swapon(device.as_ptr(), 0) })?;
+    Errno::result(unsafe { libc::swapon(device.as_ptr(), flags) })?;
+    Ok(())
+}
+
+/// Stops swapping to `device`.
+pub fn swapoff(device: &CStr) -> io::Result<()> {
+    // SAFETY: the kernel reads one C string.
+    Errno::result(unsafe { libc::swapoff(device.as_ptr()) })?;
+    Ok(())
+}
+
+/// Gives `disk` a partition with this number over `range`, or removes that partition for `None`. Nothing is written
+/// to the disk.
+pub fn set_partition(disk: BorrowedFd, number: u8, range: Option<Range<u64>>) -> io::Result<()> {
+    const BLKPG_ADD_PARTITION: i32 = 1;
+    const BLKPG_DEL_PARTITION: i32 = 2;
+    let operation = if range.is_some() { BLKPG_ADD_PARTITION } else { BLKPG_DEL_PARTITION };
+    let Range { start, end } = range.unwrap_or_default();
+    let partition = ioctl::Partition { start, length: end - start, number: number.into(), names: [0; _] };
+    let request = ioctl::PartitionRequest {
+        operation,
+        flags: 0,
+        length: convert(size_of_val(&partition))?,
+        partition: &partition,
+    };
+    // SAFETY: the kernel reads the request, and the partition that it points to.
+    unsafe { ioctl::blkpg(disk.as_raw_fd(), &request) }?;
     Ok(())
 }
 

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Builds the package of the last release, from which `hack/test upgrade` starts.
+# Builds the package of the last release, which `hack/test upgrade` and `hack/bench release` use.
 
 RELEASE_COMMIT=60819d4f4c785a91e649c6cb1c9d36caa2753317
 

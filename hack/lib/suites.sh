@@ -40,7 +40,7 @@ need_containerd() {
 
 suite_unit() {
   local targets
-  need_packages erofs-utils attr acl libcap2-bin
+  need_packages erofs-utils attr acl libcap2-bin e2fsprogs xfsprogs git
   need_snapshotter
   need_containerd
   targets=$(unit_target_flags)

@@ -22,7 +22,7 @@ pub use self::flow_control::{EXIT_RESERVE, FlowControl, MAX_DATA_BYTES, QUIESCE_
 pub use self::frame::{FrameError, Frames, encode};
 
 /// The version of the agent protocol, which the guest agent states in [`Hello`].
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 /// The host's vsock port to which the guest agent connects.
 pub const PORT: u32 = 1024;
 

@@ -254,6 +254,24 @@ impl Container {
         self.assert_removed_with(137);
     }
 
+    /// Kills the task unless it has ended, and removes it. That saves the container's files.
+    pub fn stop(&self) {
+        let killed = self.task("kill -s KILL");
+        assert!(killed.status == 0 || killed.stderr.contains("already finished"), "{killed:?}");
+        self.wait();
+        self.task("rm").ok();
+    }
+
+    /// Starts a new task for the container, with its output going to the end of [`Self::log`].
+    pub fn start_again(&self) {
+        self.task(&format!("start -d --log-uri file://{}", self.log_path().display())).ok();
+    }
+
+    /// Returns the file in which the host keeps the container's files. The container must have a task.
+    pub fn journal(&self) -> PathBuf {
+        PathBuf::from(self.sandbox_dir()).ancestors().nth(2).unwrap().join("upper.journal")
+    }
+
     /// Stops the container's VMM with SIGSTOP, so that the guest does not answer while `action` runs.
     pub fn with_vmm_stopped<T>(&self, action: impl FnOnce() -> T) -> T {
         let vmm = self.vmm();

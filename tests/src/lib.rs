@@ -11,6 +11,7 @@ pub mod daemons;
 pub mod host;
 pub mod image;
 pub mod layers;
+pub mod model;
 pub mod repl;
 pub mod shell;
 pub mod terminal;

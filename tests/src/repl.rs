@@ -5,8 +5,10 @@ use crate::{BUSYBOX, Container, Outcome, Runtime};
 
 /// A script that evaluates each line from the FIFO `/in`, and writes the output to the FIFO `/out`. One shell
 /// runs all the lines, so its variables and open files last from one to the next.
-pub const REPL_SCRIPT: &str =
-    r#"mkfifo /in /out; while :; do read -r line < /in; eval "$line" > /out 2>&1; done"#;
+///
+/// A child's exit interrupts busybox's wait to open a FIFO, so each open is repeated until it succeeds.
+pub const REPL_SCRIPT: &str = r#"mkfifo /in /out; while :; do read -r line 2>/dev/null < /in || continue
+    until { eval "$line"; :; } 2>/dev/null > /out 2>&1; do :; done; done"#;
 
 /// Starts [`REPL_SCRIPT`] in busybox under Smolder, and waits until it is ready.
 pub fn start_repl(flags: &str) -> Container {

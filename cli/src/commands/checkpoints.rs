@@ -16,6 +16,16 @@ use super::log;
 use crate::output::{Output, notice, warn};
 use crate::table;
 
+/// What nerdctl, Docker and kubelet bind-mount into every container. Nobody expects a rollback to restore these.
+const RUNTIME_MOUNTS: [&str; 6] = [
+    "/dev/termination-log",
+    "/etc/hostname",
+    "/etc/hosts",
+    "/etc/resolv.conf",
+    "/run/secrets/kubernetes.io/serviceaccount",
+    "/var/run/secrets/kubernetes.io/serviceaccount",
+];
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Save a sandbox's files and processes as they are at this instant, and print the checkpoint's name
@@ -170,8 +180,10 @@ async fn roll_back(namespace: &Namespace<'_>, sandbox: &str, name: &str, output:
     if !response.volumes.is_empty() {
         notice(format_args!("these volumes have rolled back with it: {}", response.volumes.join(", ")));
     }
-    if !response.bind_mounts.is_empty() {
-        let paths = response.bind_mounts.join(", ");
+    let bind_mounts = response.bind_mounts.iter().map(String::as_str);
+    let users_mounts: Vec<_> = bind_mounts.filter(|path| !RUNTIME_MOUNTS.contains(path)).collect();
+    if !users_mounts.is_empty() {
+        let paths = users_mounts.join(", ");
         warn([format!("these bind mounts are the host's, and have not rolled back: {paths}")]);
     }
     output.json_only(&json!({"bind_mounts": response.bind_mounts, "volumes": response.volumes}))

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use smolder_node::changes::{count_unapplied, list_unapplied};
 use smolder_node::{Component, Connection, Namespace};
 
 use super::{metrics, serve, show, top};
@@ -20,6 +21,9 @@ pub enum Command {
         /// Print only the full IDs
         #[arg(short, long)]
         quiet: bool,
+        /// List only the sandboxes with staged changes that are not applied, including stopped containers
+        #[arg(long, conflicts_with = "all_namespaces")]
+        unapplied: bool,
     },
     /// Show everything that is known about a sandbox
     Inspect {
@@ -82,8 +86,15 @@ impl Scope {
 pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) -> Result<ExitCode> {
     let node = namespace.node();
     match command {
-        Command::Ls { scope, quiet } => {
-            let sandboxes = node.list(scope.filter(namespace)).await?;
+        Command::Ls { scope, quiet, unapplied } => {
+            let mut sandboxes = if unapplied {
+                list_unapplied(namespace).await?
+            } else {
+                node.list(scope.filter(namespace)).await?
+            };
+            if !unapplied && !quiet {
+                count_unapplied(node, &mut sandboxes).await;
+            }
             if quiet {
                 let ids: Vec<_> = sandboxes.iter().map(|sandbox| sandbox.key.id.as_str()).collect();
                 output.lines(&ids, &ids)?;
@@ -92,7 +103,8 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
             }
         }
         Command::Inspect { sandbox } => {
-            let sandbox = namespace.describe(&sandbox).await?;
+            let mut sandbox = namespace.describe(&sandbox).await?;
+            count_unapplied(node, std::slice::from_mut(&mut sandbox)).await;
             output.render(&sandbox, || show::details(&sandbox))?;
         }
         Command::Top { scope, options } => top::run(node, scope.filter(namespace), &options, output).await?,

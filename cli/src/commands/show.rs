@@ -7,9 +7,18 @@ use smolder_node::sandbox::{Attachment, Sandbox, Wake};
 
 use crate::table::{Cell, bytes, date, layout};
 
-/// Returns the table of `ls`.
+/// Returns the table of `ls`. It has the column `UNAPPLIED` if any sandbox has a staged directory.
 pub fn list(sandboxes: &[Sandbox], show_namespaces: bool) -> Result<String> {
+    if sandboxes.iter().any(Sandbox::has_staged_dirs) {
+        let rows = sandboxes.iter().map(|sandbox| (sandbox, [unapplied(sandbox)]));
+        return list_with_columns(show_namespaces, ["UNAPPLIED"], rows);
+    }
     list_with_columns(show_namespaces, [], sandboxes.iter().map(|sandbox| (sandbox, [])))
+}
+
+/// Returns the number of unapplied changes, or a question mark if the sandbox's changes could not be read.
+fn unapplied(sandbox: &Sandbox) -> Cell {
+    sandbox.has_staged_dirs().then(|| sandbox.stats.unapplied.map_or("?".into(), |count| count.to_string()))
 }
 
 /// Returns the table of `ls`, with extra columns after the state.
@@ -65,6 +74,10 @@ pub fn details(Sandbox { key, name, state, stats, unreachable_reason, .. }: &San
         ("Upper", fraction(stats.upper_bytes, stats.upper_limit_bytes, bytes)),
         ("Upper inodes", fraction(stats.upper_inodes, stats.upper_limit_inodes, count)),
         ("Upper on", stats.upper.map(str::to_owned)),
+        ("Upper memory", stats.upper_memory_bytes.map(bytes)),
+        ("Spilled", stats.spill_bytes.filter(|&spilled| spilled > 0).map(bytes)),
+        ("Upper sync", stats.upper_sync_millis.map(duration)),
+        ("Files as of", stats.files_as_of_unix_millis.map(date)),
         ("Swap", stats.swap_bytes.filter(|&swap| swap > 0).map(bytes)),
         ("Peak scratch", stats.peak_scratch_bytes.map(bytes)),
         ("Peak process", stats.peak_process_bytes.map(bytes)),
@@ -72,6 +85,7 @@ pub fn details(Sandbox { key, name, state, stats, unreachable_reason, .. }: &San
         ("Volumes", comma_separated(stats.volumes.iter().flatten().map(attachment))),
         ("Drives", comma_separated(stats.drives.iter().flatten().map(attachment))),
         ("Staged", comma_separated(stats.staged.iter().flatten().cloned())),
+        ("Unapplied", stats.unapplied.map(count)),
         (
             "Gates",
             comma_separated(
@@ -124,6 +138,16 @@ mod tests {
             "ID   NAME     STATE     MEMORY    UPPER           SNAPSHOT   LAST WAKE\n\
              a    x\\ny\\t   standby   3.0 MiB   0 B / 1.0 GiB   -          2.0ms\n"
         );
+    }
+
+    #[test]
+    fn a_staged_directory_adds_the_column_of_unapplied_changes() {
+        let mut sandboxes = ["a", "b", "c"].map(|id| example::sandbox(id, id));
+        sandboxes[0].stats.unapplied = Some(7);
+        sandboxes[..2].iter_mut().for_each(|sandbox| sandbox.stats.staged = Some(vec!["/src".into()]));
+        let table = list(&sandboxes, false).unwrap();
+        let column: Vec<_> = table.lines().map(|line| line.split_whitespace().nth(3).unwrap()).collect();
+        assert_eq!(column, ["UNAPPLIED", "7", "?", "-"]);
     }
 
     #[test]

@@ -108,6 +108,12 @@ pub fn storage(root: &Path) -> Finding {
         );
     }
     match has_reflinks(existing) {
+        Ok(_) if smolder_sparse::has_exact_holes(existing).is_ok_and(|is_exact| !is_exact) => warn(
+            format!(
+                "{shown} may not keep holes as they were written, so each pause writes all of a guest's memory"
+            ),
+            "put it on XFS or Btrfs, with blocks of 4 KiB and no extent size hint",
+        ),
         Ok(true) => ok(format!("{shown} has reflinks")),
         Ok(false) => warn(
             format!("{shown} has no reflinks, so an image's disk and each pause copy their data"),

@@ -27,6 +27,8 @@ pub struct Client {
     last_unique: u64,
     /// The opcode of each request that has had no reply yet, by the request's ID.
     unanswered: HashMap<u64, u32>,
+    /// The number of the event that the next requests claim to replay, or 0.
+    pub replayed_event: u32,
 }
 
 /// Returns a connected pair of sockets: the client's end and the server's.
@@ -91,8 +93,9 @@ impl Client {
         let unique = self.last_unique;
         let length = (size_of::<Request>() + body.len()).try_into().unwrap();
         let id = user.cast_unsigned();
-        let request = Request { length, opcode, unique, node, uid: id, gid: id, ..Request::default() };
-        if !matches!(opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT) {
+        let replayed_event = self.replayed_event;
+        let request = Request { length, opcode, unique, node, uid: id, gid: id, pid: 0, replayed_event };
+        if !matches!(opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT | op::ENABLE_CACHE) {
             self.unanswered.insert(unique, opcode);
         }
         // The marker is a request with the ID 0 and no valid opcode. Its refusal shows that the server has
@@ -103,6 +106,10 @@ impl Client {
         let mut result = Some(Vec::new());
         loop {
             let (reply, body) = self.read_reply();
+            let is_notice = reply.error > 0;
+            if is_notice {
+                continue;
+            }
             if reply.unique == marker.unique {
                 assert!(
                     self.unanswered.values().all(|&opcode| opcode == op::SETLKW),
@@ -136,14 +143,14 @@ impl Client {
         let server = thread::spawn(move || {
             session.serve(&server_socket, &server_socket, Some(ControlSocket::new(server_control))).unwrap();
         });
-        Self { socket, control, server, last_unique: 0, unanswered: HashMap::new() }
+        Self { socket, control, server, last_unique: 0, unanswered: HashMap::new(), replayed_event: 0 }
     }
 
-    /// Reads one reply, and checks that it is well formed and holds no secret.
+    /// Reads one reply or notice, and checks that it is well formed and holds no secret.
     fn read_reply(&mut self) -> (Reply, Vec<u8>) {
         let mut reply = Reply::new_zeroed();
         self.socket.read_exact(reply.as_mut_bytes()).unwrap();
-        assert!(reply.length as usize <= MAX_MESSAGE_BYTES && (-511..=0).contains(&reply.error));
+        assert!(reply.length as usize <= MAX_MESSAGE_BYTES && (-511..=7).contains(&reply.error));
         let mut body = vec![0; reply.length as usize - size_of::<Reply>()];
         self.socket.read_exact(&mut body).unwrap();
         assert!(!body.windows(SECRET.len()).any(|bytes| bytes == SECRET), "a secret was read");

@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 
 use self::client::Client;
 pub use self::recipe::seeds;
-use self::recipe::{EACH_ID_IN_BODY, EACH_NODE, END, RESTORE};
+use self::recipe::{EACH_ID_IN_BODY, EACH_NODE, END, HOST_CHANGE, REPLAY, RESTORE};
 use crate::recipe::patch;
 
 const MAX_REQUESTS: usize = 64;
@@ -59,11 +59,13 @@ fn send_requests(input: &[u8]) -> Option<bool> {
     let mut is_accepted = true;
     for request in input.split(|&byte| byte == END).take(MAX_REQUESTS) {
         let &[opcode, node, user, ref body @ ..] = request else { continue };
-        if u32::from(opcode) == RESTORE {
-            client = client.restart(body)?;
-        } else {
-            is_accepted &=
-                send_request(&mut client, (opcode % 64).into(), node, user.cast_signed().into(), body);
+        match opcode.into() {
+            RESTORE => client = client.restart(body)?,
+            HOST_CHANGE => tree::change_from_host(node),
+            REPLAY => client.replayed_event = node.into(),
+            opcode => {
+                is_accepted &= send_request(&mut client, opcode % 64, node, user.cast_signed().into(), body)
+            }
         }
     }
     client.stop();

@@ -12,6 +12,10 @@ pub const END: u8 = 0xf5;
 /// Stands in place of an opcode, and has a new server restore the saved state. The body, if there is one, is
 /// an offset and the bytes with which to overwrite the state there.
 pub const RESTORE: u32 = 255;
+/// Stands in place of an opcode, and has the host change the share. The node byte chooses the change.
+pub const HOST_CHANGE: u32 = 254;
+/// Stands in place of an opcode, and marks the following requests as a replay. The node byte is the event's number.
+pub const REPLAY: u32 = 253;
 /// A node byte from here on sends the request once with each of the first IDs at the start of its body.
 pub const EACH_ID_IN_BODY: u8 = 128;
 /// A node byte from here on sends the request to each of the first nodes instead.
@@ -85,6 +89,26 @@ pub fn seeds() -> Vec<Vec<u8>> {
             request(op::READDIR, EACH_ID_IN_BODY + 3, &[read_write(2).as_bytes()]),
             request(op::OPEN, EACH_NODE, &[[0, 1].as_bytes()]),
             request(op::SETATTR, EACH_NODE, &[change.as_bytes()]),
+            request(op::UNLINK, EACH_NODE, &[b"file\0"]),
+        ],
+        vec![
+            request(RESTORE, 0, &[]),
+            request(op::ENABLE_CACHE, 0, &[&[1]]),
+            request(op::OPENDIR, 3, &[&[0; 8]]),
+            request(op::READDIRPLUS, EACH_NODE, &[ReadWriteIn { size: 4096, ..read_write(0) }.as_bytes()]),
+            request(op::FSYNCDIR, 3, &[&[0; 16]]),
+            request(op::LOOKUP, 3, &[b"host\0"]),
+            request(HOST_CHANGE, 0, &[]),
+            request(HOST_CHANGE, 1, &[]),
+            request(op::LOOKUP, 3, &[b"moved\0"]),
+            request(HOST_CHANGE, 2, &[]),
+            request(REPLAY, 1, &[]),
+            request(op::MKNOD, 3, &[[0o100_644, 0, 0, 0].as_bytes(), b"host\0"]),
+            request(op::SETATTR, EACH_NODE, &[change.as_bytes()]),
+            request(op::OPEN, EACH_NODE, &[[libc::O_TRUNC | libc::O_RDWR, 0].as_bytes()]),
+            request(REPLAY, 4, &[]),
+            request(op::LOOKUP, 3, &[b"host\0"]),
+            request(op::RENAME, 3, &[&one, b"host\0moved\0"]),
             request(op::UNLINK, EACH_NODE, &[b"file\0"]),
         ],
     ]

@@ -54,6 +54,17 @@ fn create_files() -> io::Result<()> {
     symlink(secret_name, "/share/deny/link")
 }
 
+/// Makes one of a few changes to the share, as another party would. None follows a link that the client has made.
+pub fn change_from_host(choice: u8) {
+    let (path, moved) = ("/share/sub/host", "/share/sub/moved");
+    let _ = match choice % 4 {
+        0 => File::create_new(path).and_then(|file| file.set_len(1)),
+        1 => fs::rename(path, moved),
+        2 => fs::remove_file(moved).or_else(|_| fs::remove_dir(moved)),
+        _ => fs::create_dir(path),
+    };
+}
+
 pub fn open_share() -> OwnedFd {
     File::open("/share").unwrap().into()
 }

@@ -19,7 +19,6 @@ use rustix::process::Pid;
 use smolder_proto::Response;
 
 use crate::mountinfo::MountTable;
-use crate::overlay::STAGED;
 
 /// The directories that are emptied.
 const TEMPORARY_DIRS: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
@@ -74,12 +73,11 @@ struct CleanableMount {
     is_tmpfs: bool,
 }
 
-/// Returns the container's overlay and tmpfs mounts by their IDs. Staged directories are left out, because
-/// the lower layer of each is a share.
+/// Returns the container's overlay and tmpfs mounts by their IDs. Staged directories are not among them.
 fn read_cleanable_mounts(proc_dir: &str) -> Result<BTreeMap<u64, CleanableMount>> {
     let table = MountTable::parse(&fs::read(format!("{proc_dir}/mountinfo"))?);
     let mut mounts = BTreeMap::new();
-    for mount in table.iter().filter(|mount| mount.source != STAGED) {
+    for mount in table.iter() {
         let is_tmpfs = mount.fs_type == "tmpfs";
         if is_tmpfs || mount.fs_type == "overlay" {
             mounts.insert(mount.id, CleanableMount { mount_point: mount.mount_point.clone(), is_tmpfs });

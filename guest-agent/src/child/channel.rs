@@ -9,12 +9,23 @@ use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
+use smolder_bpf::seccomp::Listener;
 
 /// The report of a successful set-up. Any other report is the text of an error.
 const READY: &[u8] = b"\0";
+/// The message that carries a seccomp listener. The report is still to follow.
+const SYNC_LISTENER: &[u8] = b"\x01";
 /// The agent's signal to an init process to run its program.
 const START: &[u8] = b"\0";
 const MAX_REPORT_BYTES: usize = 4096;
+
+/// What a child has sent during its set-up.
+pub enum Report {
+    /// The listener for the calls of `sync` that the child and its descendants make.
+    SyncListener(Listener),
+    /// The set-up has succeeded. This has the master side of the child's terminal, if it has one.
+    Ready(Option<OwnedFd>),
+}
 
 /// One end of the socket pair between the agent and a child.
 pub struct Channel(OwnedFd);
@@ -37,11 +48,21 @@ impl Channel {
             rustix::io::write(self, READY)?;
             return Ok(());
         };
-        let rights = [terminal.as_fd()];
+        self.send_descriptor(READY, terminal.as_fd())
+    }
+
+    /// In the child: passes a seccomp listener to the agent. This is a message of its own, because the container's
+    /// filter may forbid passing a descriptor by the time of the report.
+    pub fn send_sync_listener(&self, listener: &Listener) -> Result<()> {
+        self.send_descriptor(SYNC_LISTENER, listener.as_fd())
+    }
+
+    fn send_descriptor(&self, message: &[u8], fd: BorrowedFd) -> Result<()> {
+        let rights = [fd];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&rights));
-        sendmsg(self, &[IoSlice::new(READY)], &mut control, SendFlags::empty())?;
+        sendmsg(self, &[IoSlice::new(message)], &mut control, SendFlags::empty())?;
         Ok(())
     }
 
@@ -51,20 +72,23 @@ impl Channel {
         let _ = rustix::io::write(self, &text.as_bytes()[..text.len().min(MAX_REPORT_BYTES)]);
     }
 
-    /// In the agent: reads the child's report. Returns the child's terminal if it has one, or its error.
-    pub fn receive_report(&self) -> Result<Option<OwnedFd>> {
+    /// In the agent: reads the child's next message, or fails with the child's error.
+    pub fn receive_report(&self) -> Result<Report> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let mut report = [0; MAX_REPORT_BYTES];
         let received =
             recvmsg(self, &mut [IoSliceMut::new(&mut report)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-        match &report[..received.bytes] {
-            [] => bail!("the process was killed while it was being set up"),
-            READY => Ok(control.drain().find_map(|message| match message {
-                RecvAncillaryMessage::ScmRights(mut rights) => rights.next(),
-                _ => None,
-            })),
-            error => bail!("{}", String::from_utf8_lossy(error)),
+        let descriptor = control.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut rights) => rights.next(),
+            _ => None,
+        });
+        match (&report[..received.bytes], descriptor) {
+            ([], _) => bail!("the process was killed while it was being set up"),
+            (READY, terminal) => Ok(Report::Ready(terminal)),
+            (SYNC_LISTENER, Some(listener)) => Ok(Report::SyncListener(Listener(listener))),
+            (SYNC_LISTENER, None) => bail!("the guest agent has too many open files"),
+            (error, _) => bail!("{}", String::from_utf8_lossy(error)),
         }
     }
 

@@ -9,7 +9,7 @@ mod program;
 mod stdio;
 pub mod terminal;
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{env, fs};
 
 use anyhow::{Context, Result};
@@ -19,8 +19,9 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{ThreadNameSpaceType as Namespace, move_into_thread_name_spaces};
 use smolder_proto::{Container, Process, Seccomp};
 
-pub use self::channel::Channel;
+pub use self::channel::{Channel, Report};
 use self::program::Program;
+use crate::saves;
 use crate::sys::{self, Child};
 
 /// The exit status of a child that did not get as far as running its program.
@@ -34,7 +35,7 @@ pub enum Role<'a> {
     /// The init process, which creates the container's namespaces and mounts, and then waits for Start.
     Init(Init<'a>),
     /// An exec, which joins the namespaces of the process with the pidfd `init`.
-    Exec { init: BorrowedFd<'a>, seccomp: Option<&'a Seccomp> },
+    Exec { init: BorrowedFd<'a>, seccomp: Option<&'a Seccomp>, intercepts_sync: bool },
 }
 
 /// What an init process needs to create its container.
@@ -52,6 +53,13 @@ pub struct Init<'a> {
 impl<'a> Role<'a> {
     fn is_init(self) -> bool {
         matches!(self, Self::Init(_))
+    }
+
+    fn intercepts_sync(self) -> bool {
+        match self {
+            Self::Init(init) => init.container.intercepts_sync,
+            Self::Exec { intercepts_sync, .. } => intercepts_sync,
+        }
     }
 
     /// Returns the namespaces that the fork creates.
@@ -142,7 +150,10 @@ fn set_up(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) ->
     role.join_namespaces()?;
     stdio::redirect(stdio.each_ref().map(AsFd::as_fd))?;
     drop(stdio);
-    sys::close_all_except(channel.as_fd())?;
+    sys::close_all_except(vec![channel.as_fd().as_raw_fd()])?;
+    if role.intercepts_sync() {
+        channel.send_sync_listener(&saves::load_sync_filter()?)?;
+    }
     rustix::process::setsid()?;
     rustix::process::umask(Mode::empty());
 

@@ -1,54 +1,35 @@
 //! The code that runs in the filesystem worker. `agent.proto` describes each request.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use rustix::buffer::spare_capacity;
+use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Mode, OFlags, openat};
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use smolder_proto::fs_request::Kind;
-use smolder_proto::{
-    Failure, Frames, FsRequest, Gates, Mount, Piece, ReadFiles, Reply, Response, WriteFiles, encode, reply,
-};
-use smolder_upper::{Applier, Pieces};
+use smolder_proto::{FsRequest, Gates, Mount, Piece, ReadFiles, Response, SHARES_DIR, WriteFiles};
+use smolder_upper::{Applier, DirSource, Pieces, Resolver, Source};
 
+use super::Requests;
 use crate::child::mounts;
 use crate::gates::{Enforcer, RuleSet};
 use crate::mountinfo::MountTable;
-use crate::overlay::Overlay;
+use crate::overlay::{Overlay, image_path};
 
 /// Answers the agent's requests about a container until the agent closes the socket.
-pub fn serve(container: u32, mut socket: &UnixStream) -> Result<()> {
+pub fn serve(container: u32, socket: &UnixStream) -> Result<()> {
     fs::write("/proc/self/oom_score_adj", "-1000")?;
     rustix::process::umask(Mode::empty());
     let mut handler = Handler::new(container)?;
-    let mut incoming = Frames::default();
-    while let Ok(1..) = rustix::io::read(socket, spare_capacity(incoming.receive_buffer())) {
-        let Some(request) = incoming.take()? else { continue };
-        socket.write_all(&encode_reply(handler.handle(request))?)?;
-        // The buffer has held the contents of files, and freeing the buffer zeroes it.
-        incoming = Frames::default();
-    }
+    let mut requests = Requests::new(socket);
+    while requests.serve_next(|request| handler.handle(request))? {}
     Ok(())
-}
-
-/// Encodes the outcome of a request. A response that is too large for a frame becomes a failure.
-fn encode_reply(outcome: Result<Response>) -> Result<Vec<u8>> {
-    let frame = |result| -> Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        encode(&Reply { id: 0, result: Some(result) }, &mut bytes)?;
-        Ok(bytes)
-    };
-    outcome.and_then(|response| frame(reply::Result::Response(Box::new(response)))).or_else(|error| {
-        frame(reply::Result::Failure(Failure { message: format!("{error:#}"), gone: false }))
-    })
 }
 
 /// The state that a worker keeps between requests.
@@ -76,7 +57,14 @@ impl Handler {
     fn handle(&mut self, FsRequest { kind, namespace }: FsRequest) -> Result<Response> {
         let mut response = Response::default();
         match kind.context("this guest's agent is too old for the request")? {
-            Kind::Stage(stage) => self.overlay(stage.tree).mount_staged(stage.share)?,
+            Kind::FlushStaged(_) => crate::staged::flush_all(),
+            Kind::Release(applied) => {
+                // This call returns only when the guest's cache of the shares has all that the apply has written.
+                rustix::fs::statfs(SHARES_DIR)?;
+                for entry in &applied.entries {
+                    smolder_fuse::staged::release(self.overlay(entry.tree).merged_path().as_ref(), entry)?;
+                }
+            }
             Kind::Read(read) => response.pieces = self.read(read)?,
             Kind::Write(write) => self.write(write)?,
             Kind::MountPoints(_) => {
@@ -92,6 +80,7 @@ impl Handler {
                 response.refusals = self.enforcer.as_mut().map(Enforcer::take_denials).unwrap_or_default();
             }
             Kind::Attach(mount) => self.attach(namespace, &mount)?,
+            Kind::Stage(_) | Kind::Save(_) => bail!("the request is not for this worker"),
             Kind::Detach(path) => self.detach(namespace, &path)?,
         }
         Ok(response)
@@ -119,7 +108,12 @@ impl Handler {
 
     fn read(&mut self, ReadFiles { tree, selection }: ReadFiles) -> Result<Vec<Piece>> {
         if let Some(selection) = selection {
-            self.reader = Some(Pieces::open(&[self.overlay(tree).upper_path()])?.select(selection));
+            let mut upper: Box<dyn Source> =
+                Box::new(DirSource::open(self.overlay(tree).upper_path().as_ref())?);
+            if tree == 0 {
+                upper = Box::new(Resolver::new(upper, image_path(self.container).as_ref())?);
+            }
+            self.reader = Some(Pieces::new(vec![upper]).select(selection));
         }
         let mut reader = self.reader.take().context("the upper is not being read")?;
         let batch = smolder_upper::batch(&mut reader)?;
@@ -180,10 +174,14 @@ fn enter_mount_namespace(namespace: &File) -> rustix::io::Result<()> {
     move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Mount))
 }
 
-/// Resolves the symbolic links in `path`, and checks that its filesystem supports path rules.
+/// Resolves the symbolic links in as much of `path` as exists, and checks that its filesystem supports path rules.
 fn resolve_gate_path(path: &str, mounts: &MountTable) -> Result<PathBuf> {
-    let resolved =
-        Path::new(path).canonicalize().with_context(|| format!("{path:?} is not in the sandbox"))?;
+    let resolve_from = |start: &Path| {
+        let rest = Path::new(path).strip_prefix(start).ok()?;
+        Some(start.canonicalize().ok()?.join(rest).components().collect())
+    };
+    let resolved: PathBuf =
+        Path::new(path).ancestors().find_map(resolve_from).context("the sandbox has no root")?;
     let mount = mounts.containing(&resolved).context("it is on no mount")?;
     let is_kernel_path = resolved.starts_with("/proc") || resolved.starts_with("/sys");
     ensure!(!is_kernel_path, "{path:?} is the kernel's, and has no gates");

@@ -4,9 +4,10 @@
 //! enforce the container's path rules. This file has the agent's side, and [`handler`] the worker's.
 
 mod handler;
+mod requests;
 
 use std::io::Write;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, anyhow, ensure};
@@ -14,6 +15,7 @@ use rustix::buffer::spare_capacity;
 use rustix::process::{WaitId, WaitIdOptions, waitid};
 use smolder_proto::{Frames, FsRequest, Reply, Response, encode, fs_request, reply};
 
+pub use self::requests::Requests;
 use crate::helper;
 
 /// The ID of the shim's request, and the outcome of the request.
@@ -46,7 +48,12 @@ impl AsFd for FsWorker {
 impl FsWorker {
     /// Forks a worker for the container with this number.
     pub fn start(container: u32) -> Result<Self> {
-        let (child, socket) = helper::spawn(|socket| handler::serve(container, &socket))?;
+        Self::spawn(&[], |socket| handler::serve(container, &socket))
+    }
+
+    /// Forks a worker that runs `serve`, and that keeps the descriptors in `kept`.
+    pub fn spawn(kept: &[RawFd], serve: impl FnOnce(UnixStream) -> Result<()>) -> Result<Self> {
+        let (child, socket) = helper::spawn(kept, serve)?;
         Ok(Self {
             socket,
             incoming: Frames::default(),
@@ -56,9 +63,13 @@ impl FsWorker {
         })
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.state == State::Idle
+    }
+
     /// Sends a request to an idle worker. An idle worker is reading, so this blocks only briefly.
     pub fn send(&mut self, request_id: u64, request: &FsRequest) -> Result<()> {
-        ensure!(self.state == State::Idle, "the guest is still busy with earlier work on these files");
+        ensure!(self.is_idle(), "the guest is still busy with earlier work on these files");
         let mut bytes = Vec::new();
         encode(request, &mut bytes)?;
         self.socket.write_all(&bytes)?;
@@ -116,5 +127,12 @@ impl Reaper {
         self.pidfds.extend(worker.map(|worker| worker.pidfd));
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG;
         self.pidfds.retain(|pidfd| matches!(waitid(WaitId::PidFd(pidfd.as_fd()), options), Ok(None)));
+    }
+
+    /// Waits until every stopped worker has exited. None of them may be waiting for a share.
+    pub fn wait_for_all(&mut self) {
+        for pidfd in self.pidfds.drain(..) {
+            let _ = waitid(WaitId::PidFd(pidfd.as_fd()), WaitIdOptions::EXITED);
+        }
     }
 }

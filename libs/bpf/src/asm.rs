@@ -123,6 +123,8 @@ pub enum Condition {
 pub enum Helper {
     /// `bpf_map_lookup_elem(map, key)` returns a pointer to the value, or 0.
     MapLookupElem = 1,
+    /// `bpf_map_update_elem(map, key, value, flags)` stores a value, and returns 0 if it could.
+    MapUpdateElem = 2,
     /// `bpf_get_current_comm(buffer, size)` copies the name of the current program.
     GetCurrentComm = 16,
     /// `bpf_sk_release(socket)` drops the reference that a lookup took.

@@ -53,6 +53,31 @@ impl<K: IntoBytes + Immutable, V: FromBytes + IntoBytes + Immutable> Map<K, V> {
         unsafe { bpf(Command::MapUpdateElem, attr.as_flattened()) }.map(drop)
     }
 
+    /// Returns the value for `key`, or `None` if the map has no such entry.
+    pub fn get(&self, key: &K) -> Option<V> {
+        let mut value = V::new_zeroed();
+        let attr = [[fd_field(self), 0], pointer_field(key), pointer_field(&raw mut value)];
+        // SAFETY: the kernel reads one key and writes one value, and any bytes are a valid `V`.
+        unsafe { bpf(Command::MapLookupElem, attr.as_flattened()) }.ok()?;
+        Some(value)
+    }
+
+    /// Returns the key that follows `previous` in the map's own order, or the first key for `None`.
+    pub fn next_key(&self, previous: Option<&K>) -> io::Result<Option<K>>
+    where
+        K: FromBytes,
+    {
+        let mut key = K::new_zeroed();
+        let previous = previous.map_or([0; 2], |previous| pointer_field(previous));
+        let attr = [[fd_field(self), 0], previous, pointer_field(&raw mut key)];
+        // SAFETY: the kernel reads at most one key and writes one, and any bytes are a valid `K`.
+        match unsafe { bpf(Command::MapGetNextKey, attr.as_flattened()) } {
+            Ok(_) => Ok(Some(key)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
     /// Removes an entry. Fails if the map has no entry for `key`.
     pub fn remove(&self, key: &K) -> io::Result<()> {
         let attr = [[fd_field(self), 0], pointer_field(key)];

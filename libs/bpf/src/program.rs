@@ -17,6 +17,11 @@ const VERIFIER_LOG_BYTES: usize = 300;
 pub enum ProgramType {
     /// Decides whether a process of a cgroup may create or open a device.
     CgroupDevice,
+    /// Runs when a function of the kernel is entered.
+    Fentry {
+        /// The BTF ID of the function, from [`crate::Btf::function`].
+        btf_id: u32,
+    },
     /// Runs in a hook of the Linux security modules.
     Lsm {
         /// The BTF ID of the hook's function, from [`crate::Btf::function`].
@@ -31,6 +36,7 @@ impl ProgramType {
     fn prog_type(self) -> u32 {
         match self {
             Self::CgroupDevice => 15,
+            Self::Fentry { .. } => 26,
             Self::Lsm { .. } => 29,
             Self::SkLookup => 30,
         }
@@ -40,6 +46,7 @@ impl ProgramType {
     fn attach_type(self) -> u32 {
         match self {
             Self::CgroupDevice => 6,
+            Self::Fentry { .. } => 24,
             Self::Lsm { .. } => 27,
             Self::SkLookup => 36,
         }
@@ -75,9 +82,16 @@ impl Program {
         unsafe { bpf(Command::ProgAttach, &attr) }.map(drop)
     }
 
+    /// Returns how often the kernel has skipped the program, because it was already running on the same CPU.
+    pub fn recursion_misses(&self) -> io::Result<u64> {
+        let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", fd_field(&self.fd)))?;
+        let count = info.lines().find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse().ok());
+        count.ok_or_else(|| io::ErrorKind::Unsupported.into())
+    }
+
     /// Attaches the program until the returned descriptor is closed.
     ///
-    /// The `target` of a socket lookup is a network namespace. An LSM program has no target.
+    /// The `target` of a socket lookup is a network namespace. The other programs have no target.
     pub fn link(&self, target: Option<BorrowedFd>) -> io::Result<OwnedFd> {
         let attr = [fd_field(&self.fd), target.map_or(0, fd_field), self.program_type.attach_type()];
         // SAFETY: `attr` holds no pointer, and the command returns a new descriptor.
@@ -109,7 +123,7 @@ fn prog_load(program_type: ProgramType, code: &[u8], license: &CStr, log: &mut [
         attr[LOG_BUF..][..2].copy_from_slice(&pointer_field(log.as_mut_ptr()));
     }
     attr[EXPECTED_ATTACH_TYPE] = program_type.attach_type();
-    if let ProgramType::Lsm { btf_id } = program_type {
+    if let ProgramType::Fentry { btf_id } | ProgramType::Lsm { btf_id } = program_type {
         attr[ATTACH_BTF_ID] = btf_id;
     }
     // SAFETY: the pointers are to instructions and a buffer of the stated sizes, and to a C string.

@@ -11,8 +11,10 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 #[derive(Clone, Copy)]
 pub enum Command {
     MapCreate = 0,
+    MapLookupElem = 1,
     MapUpdateElem = 2,
     MapDeleteElem = 3,
+    MapGetNextKey = 4,
     ProgLoad = 5,
     ProgAttach = 8,
     MapLookupAndDeleteElem = 21,

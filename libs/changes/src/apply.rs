@@ -1,101 +1,181 @@
 //! Writes a staged directory's changes to the host.
 //!
-//! Each step opens its directory afresh from the base, following no link, and acts on one name in it. A file appears
-//! by rename, so nothing is ever written through a symbolic link or a hard link.
+//! An apply checks its [`ApplyPlan`] for conflicts, notes the plan in the baseline, saves the baseline, executes the
+//! plan, and saves the baseline again. If it is killed in between, [`Baseline::recover`] finds out how far it came.
 
-use std::ffi::OsStr;
-use std::fs::{File, FileTimes, Permissions};
+use std::collections::HashMap;
 use std::io;
-use std::os::unix::fs::{FileExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
+use rustix::fs::{self, FileType, OFlags};
 use smolder_proto::Entry;
 
 use crate::base::Base;
-use crate::baseline::{Baseline, Stamp};
+use crate::baseline::{Baseline, Stamp, stable_fingerprint};
 use crate::compare::{Change, ChangeKind};
+use crate::fingerprint::Fingerprint;
+use crate::git::is_in_dot_git;
 use crate::item::Item;
+use crate::review::leave_out_dependents;
+use crate::write::{TEMPORARY_NAME, Writer};
 
 const SET_ID_BITS: u32 = 0o6000;
 
 /// The changes that are to be made in one staged directory.
 pub struct ApplyPlan<'a> {
-    /// The directory on the host.
-    pub base: &'a Base,
-    /// Where the container has the directory.
-    pub mount_path: &'a Path,
-    /// The differences between the host's directory and the container's view of it.
-    pub changes: &'a [Change<'a>],
+    base: &'a Base,
+    mount_path: &'a Path,
+    /// The changes to make, in order of their paths.
+    changes: Vec<&'a Change<'a>>,
+    refused: Vec<(PathBuf, Refusal)>,
 }
 
-/// What applying has done so far, by paths in the container.
-#[derive(Default)]
-pub struct Applied {
-    /// The changes that were made.
-    pub done: Vec<(PathBuf, ChangeKind)>,
-    /// The devices, sockets and set-ID programs, which would give a guest privileges on the host.
-    pub skipped: Vec<PathBuf>,
+/// Why a change is not applied.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Refusal {
+    /// The file is a device, a socket or a set-ID program, which would give a guest privileges on the host.
+    Privileged,
+    /// The file could make git on the host run a command.
+    HeldBack,
+    /// The path has the name of an apply's temporary file.
+    ReservedName,
 }
 
-impl ApplyPlan<'_> {
-    /// Returns the paths to be written that the host has added, changed or removed since the baseline.
-    pub fn conflicts(&self, baseline: &Baseline) -> io::Result<Vec<PathBuf>> {
-        let mut conflicts = Vec::new();
-        for change in self.needed_changes() {
-            let container_path = self.container_path(&change.path);
-            if self.host_stamp(&change.path)? != baseline.get(&container_path) {
-                conflicts.push(container_path);
+impl<'a> ApplyPlan<'a> {
+    /// Plans the changes to `base`, which the container has on `mount_path`. `is_held_back` has a flag for each.
+    pub fn new(
+        base: &'a Base,
+        mount_path: &'a Path,
+        changes: &'a [Change<'a>],
+        is_held_back: &[bool],
+    ) -> Self {
+        let mut plan = Self { base, mount_path, changes: Vec::new(), refused: Vec::new() };
+        let mut is_left_out = Vec::new();
+        for (change, &is_held_back) in changes.iter().zip(is_held_back) {
+            let refusal = refusal(change, is_held_back);
+            plan.refused.extend(refusal.map(|refusal| (plan.container_path(&change.path), refusal)));
+            is_left_out.push(refusal.is_some());
+        }
+        leave_out_dependents(changes, &mut is_left_out);
+        for (change, is_left_out) in changes.iter().zip(is_left_out) {
+            if !is_left_out && change.is_needed_for(&change.after) {
+                plan.changes.push(change);
             }
+        }
+        plan
+    }
+
+    /// Returns the changes that [`Self::execute`] makes, each with its path in the container.
+    pub fn changes(&self) -> impl Iterator<Item = (PathBuf, ChangeKind)> {
+        self.changes.iter().map(|change| (self.container_path(&change.path), change.kind))
+    }
+
+    /// Returns the container's paths of the changes that are not made.
+    pub fn refused(&self) -> &[(PathBuf, Refusal)] {
+        &self.refused
+    }
+
+    /// Returns the paths to be written that the host has added, changed or removed since the baseline.
+    ///
+    /// `baseline` then has all of the plan's paths as they are now, so executing the plan overwrites the conflicts.
+    pub fn find_conflicts(&self, baseline: &mut Baseline) -> io::Result<Vec<PathBuf>> {
+        let mut conflicts = Vec::new();
+        for change in &self.changes {
+            let container_path = self.container_path(&change.path);
+            let stamp = Stamp::on_host(self.base, &change.path)?;
+            if stamp == baseline.stamp(&container_path) {
+                continue;
+            }
+            let fingerprint = stable_fingerprint(self.base, &change.path, stamp)?;
+            let is_only_touched =
+                fingerprint.is_some() && fingerprint == baseline.fingerprint(&container_path);
+            // git makes and removes its own directories as it needs them, for example when it packs objects.
+            let is_gits_directory = is_in_dot_git(&change.path)
+                && change.after.as_ref().is_some_and(Item::is_dir)
+                && change.before.as_ref().is_none_or(Item::is_dir);
+            if !is_only_touched && !is_gits_directory {
+                conflicts.push(container_path.clone());
+            }
+            baseline.set(container_path, stamp, fingerprint);
         }
         Ok(conflicts)
     }
 
-    /// Records the host's files in the baseline as they are, so that none is in conflict.
-    pub fn accept_host_changes(&self, baseline: &mut Baseline) -> io::Result<()> {
-        self.needed_changes().try_for_each(|change| self.update_baseline(&change.path, baseline))
+    /// Removes what an interrupted apply has left behind, and notes in the baseline what this one is about to do.
+    pub fn prepare(&self, baseline: &mut Baseline) -> io::Result<()> {
+        for directory in baseline.take_interrupted_dirs(self.mount_path) {
+            Writer(self.base).remove_temporary(&directory)?;
+        }
+        for change in &self.changes {
+            let mut states = vec![change.fingerprint(self.base)?];
+            match (&change.before, &change.after) {
+                _ if needs_removal(change) => states.push(Fingerprint::ABSENT),
+                // A directory gets its owner first and its mode afterwards.
+                (Some(before), Some(after)) if after.is_dir() => {
+                    let halfway = Entry { mode: before.entry.mode, ..after.entry.clone() };
+                    states.push(Fingerprint::of_entry(&halfway, &[]));
+                }
+                _ => {}
+            }
+            baseline.set_pending(self.container_path(&change.path), states);
+        }
+        Ok(())
     }
 
     /// Makes the changes durably: first the removals, deepest first, and then the writes.
     ///
-    /// Stops at the first path that fails, or that the host changes just then. `baseline` and `applied` then have
-    /// everything that was done.
-    pub fn execute(&self, baseline: &mut Baseline, applied: &mut Applied) -> io::Result<()> {
-        let (changes, skipped): (Vec<_>, Vec<_>) =
-            self.needed_changes().partition(|change| change.after.as_ref().is_none_or(is_safe));
-        applied.skipped.extend(skipped.iter().map(|change| self.container_path(&change.path)));
-
-        for change in changes.iter().rev().filter(|change| needs_removal(change)) {
-            self.step(&change.path, baseline, || self.remove(&change.path))?;
+    /// Stops at the first path that fails, or that the host changes just then. `baseline` and `done` then have
+    /// everything that was done, by paths in the container.
+    pub fn execute(&self, baseline: &mut Baseline, done: &mut Vec<(PathBuf, ChangeKind)>) -> io::Result<()> {
+        let writer = Writer(self.base);
+        for change in self.changes.iter().rev().filter(|change| needs_removal(change)) {
+            self.step(&change.path, baseline, Fingerprint::ABSENT, || {
+                if change.removes_directory() {
+                    writer.remove_temporary(&change.path)?;
+                }
+                writer.remove(&change.path)
+            })?;
             if change.after.is_none() {
-                applied.done.push((self.container_path(&change.path), change.kind));
+                done.push((self.container_path(&change.path), change.kind));
             }
         }
-        for change in changes {
-            if let Some(item) = &change.after {
-                self.step(&change.path, baseline, || self.write(&change.path, item))?;
-                applied.done.push((self.container_path(&change.path), change.kind));
+        // The path at which the host has each group of hard links. The owner can differ within a group, since a file
+        // that is root's on the host stays root's.
+        let mut linked: HashMap<(u64, Fingerprint), &Path> = HashMap::new();
+        for change in &self.changes {
+            let Some(item) = &change.after else { continue };
+            let fingerprint = change.fingerprint(self.base)?;
+            let mut source = None;
+            if item.entry.link_group != 0 && !item.is_dir() {
+                let first = *linked.entry((item.entry.link_group, fingerprint)).or_insert(&change.path);
+                source = if first == change.path {
+                    self.find_link_source(change, item)?
+                } else {
+                    Some(first.into())
+                };
             }
+            self.step(&change.path, baseline, fingerprint, || match &source {
+                Some(source) => writer.link(&change.path, source),
+                None => writer.write(&change.path, item),
+            })?;
+            done.push((self.container_path(&change.path), change.kind));
         }
         Ok(fs::syncfs(self.base.open("".as_ref(), OFlags::DIRECTORY)?)?)
     }
 
-    fn needed_changes(&self) -> impl Iterator<Item = &Change<'_>> {
-        self.changes.iter().filter(|change| change.is_needed_for(&change.after))
+    /// Returns a path that is a hard link to `item` in the sandbox, and at which the host has an equal file already.
+    fn find_link_source(&self, change: &Change, item: &Item) -> io::Result<Option<PathBuf>> {
+        // An edit through a link to one of git's own files would change that file.
+        for path in item.hard_links().filter(|path| *path != change.path && !is_in_dot_git(path)) {
+            if Fingerprint::on_host(self.base, &path)? == change.fingerprint(self.base)? {
+                return Ok(Some(path));
+            }
+        }
+        Ok(None)
     }
 
     fn container_path(&self, path: &Path) -> PathBuf {
         self.mount_path.join(path).components().collect()
-    }
-
-    fn host_stamp(&self, path: &Path) -> io::Result<Option<Stamp>> {
-        Ok(self.base.find(path)?.map(|found| Stamp::of(&found.status)))
-    }
-
-    fn update_baseline(&self, path: &Path, baseline: &mut Baseline) -> io::Result<()> {
-        baseline.set(self.container_path(path), self.host_stamp(path)?);
-        Ok(())
     }
 
     /// Runs `action` if the host's file at `path` still matches the baseline, and records the result there.
@@ -103,90 +183,30 @@ impl ApplyPlan<'_> {
         &self,
         path: &Path,
         baseline: &mut Baseline,
+        result: Fingerprint,
         action: impl FnOnce() -> io::Result<()>,
     ) -> io::Result<()> {
         let container_path = self.container_path(path);
-        let expected = baseline.get(&container_path).map(Stamp::without_ctime);
-        let outcome = if self.host_stamp(path)?.map(Stamp::without_ctime) == expected {
+        let expected = baseline.stamp(&container_path).without_ctime();
+        let outcome = if Stamp::on_host(self.base, path)?.without_ctime() == expected {
             action()
         } else {
             Err(io::Error::new(io::ErrorKind::ResourceBusy, "the host has just changed it"))
         };
         outcome.map_err(|error| io::Error::new(error.kind(), format!("{container_path:?}: {error}")))?;
-        self.update_baseline(path, baseline)
+        baseline.set(container_path, Stamp::on_host(self.base, path)?, Some(result));
+        Ok(())
     }
+}
 
-    /// Opens the directory that holds `path`, and returns it with the last component of `path`.
-    fn open_parent<'p>(&self, path: &'p Path) -> io::Result<(File, &'p OsStr)> {
-        let (parent, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidInput)?;
-        Ok((self.base.open(parent, OFlags::DIRECTORY)?, name))
-    }
-
-    fn remove(&self, path: &Path) -> io::Result<()> {
-        let (parent, name) = self.open_parent(path)?;
-        match fs::unlinkat(&parent, name, AtFlags::empty()) {
-            Err(rustix::io::Errno::ISDIR) => Ok(fs::unlinkat(&parent, name, AtFlags::REMOVEDIR)?),
-            removed => Ok(removed?),
-        }
-    }
-
-    fn write(&self, path: &Path, item: &Item) -> io::Result<()> {
-        if item.is_dir() {
-            return self.write_directory(path, &item.entry);
-        }
-        // `AtomicFile` would resolve a path, which the guest's changes could lead through a link.
-        let (parent, name) = self.open_parent(path)?;
-        let temporary = format!(".smolder-apply-{}", std::process::id());
-        let written = self
-            .create_temporary(&parent, &temporary, path, item)
-            .and_then(|()| Ok(fs::renameat(&parent, &temporary, &parent, name)?));
-        if written.is_err() {
-            let _ = fs::unlinkat(&parent, &temporary, AtFlags::empty());
-        }
-        written
-    }
-
-    fn write_directory(&self, path: &Path, entry: &Entry) -> io::Result<()> {
-        if self.base.find(path)?.is_none() {
-            let (parent, name) = self.open_parent(path)?;
-            fs::mkdirat(parent, name, Mode::RWXU)?;
-        }
-        set_owner_and_mode(&self.base.open(path, OFlags::DIRECTORY)?, entry)
-    }
-
-    /// Creates the link, FIFO or regular file that belongs at `path` under the name `temporary` in `parent`.
-    fn create_temporary(&self, parent: &File, temporary: &str, path: &Path, item: &Item) -> io::Result<()> {
-        let entry = &item.entry;
-        match item.file_type() {
-            FileType::Symlink => {
-                fs::symlinkat(&entry.target[..], parent, temporary)?;
-                let uid = Uid::from_raw_unchecked(entry.uid);
-                let gid = Gid::from_raw_unchecked(entry.gid);
-                Ok(fs::chownat(parent, temporary, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
-            }
-            FileType::Fifo => {
-                fs::mknodat(parent, temporary, FileType::Fifo, Mode::empty(), 0)?;
-                set_owner_and_mode(&self.base.open(&path.with_file_name(temporary), OFlags::NONBLOCK)?, entry)
-            }
-            _ => {
-                let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                self.fill_file(&fs::openat(parent, temporary, flags, Mode::empty())?.into(), path, item)
-            }
-        }
-    }
-
-    fn fill_file(&self, file: &File, path: &Path, item: &Item) -> io::Result<()> {
-        let entry = &item.entry;
-        file.set_len(entry.size)?;
-        for extent in item.extents(self.base, path)? {
-            let extent = extent?;
-            file.write_all_at(&extent.bytes, extent.offset)?;
-        }
-        let mtime =
-            Duration::new(entry.mtime_seconds.try_into().unwrap_or(0), entry.mtime_nanos % 1_000_000_000);
-        file.set_times(FileTimes::new().set_modified(SystemTime::UNIX_EPOCH + mtime))?;
-        set_owner_and_mode(file, entry)?;
-        file.sync_all()
+fn refusal(change: &Change, is_held_back: bool) -> Option<Refusal> {
+    let item = change.after.as_ref().filter(|_| change.is_needed_for(&change.after))?;
+    if !is_safe(item) {
+        Some(Refusal::Privileged)
+    } else if change.path.ends_with(TEMPORARY_NAME) {
+        Some(Refusal::ReservedName)
+    } else {
+        is_held_back.then_some(Refusal::HeldBack)
     }
 }
 
@@ -205,9 +225,4 @@ fn needs_removal(change: &Change) -> bool {
         .before
         .as_ref()
         .is_some_and(|before| Some(before.is_dir()) != change.after.as_ref().map(Item::is_dir))
-}
-
-fn set_owner_and_mode(file: &File, entry: &Entry) -> io::Result<()> {
-    fchown(file, Some(entry.uid), Some(entry.gid))?;
-    file.set_permissions(Permissions::from_mode(entry.mode & 0o7777))
 }

@@ -1,5 +1,6 @@
 //! Finds the differences between two states of one tree. Timestamps do not count.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io;
@@ -10,6 +11,7 @@ use smolder_proto::Entry;
 
 use crate::base::Base;
 use crate::error::Error;
+use crate::fingerprint::Fingerprint;
 use crate::index::{MAX_METADATA_BYTES, TreeIndex};
 use crate::item::Item;
 
@@ -31,6 +33,8 @@ pub struct Comparison<'a> {
     pub mount_points: &'a [PathBuf],
     /// The selected paths. Only what lies under them is reported, with the directories that lead to them.
     pub paths: &'a [PathBuf],
+    /// Whether what belongs to root in the later upper counts as belonging to the owner of the base.
+    pub maps_root_to_owner: bool,
 }
 
 /// What happened to a path between two states.
@@ -60,6 +64,8 @@ pub struct Change<'a> {
     pub is_copied_up: bool,
     /// Whether the path lies under a selected one. If not, it leads to a selected path and was added or deleted.
     pub is_selected: bool,
+    /// The fingerprint of the later state, once it has been computed.
+    fingerprint: OnceCell<Fingerprint>,
 }
 
 /// A path that the walk has yet to visit, with what each state has there.
@@ -81,7 +87,32 @@ impl ChangeKind {
     }
 }
 
-impl Change<'_> {
+impl<'a> Change<'a> {
+    /// Returns the later item, or the earlier one if the path was deleted.
+    pub fn item(&self) -> &Item<'a> {
+        self.after.as_ref().or(self.before.as_ref()).expect("one of the two states has the path")
+    }
+
+    pub(crate) fn adds_directory(&self) -> bool {
+        self.after.as_ref().is_some_and(Item::is_dir) && !self.before.as_ref().is_some_and(Item::is_dir)
+    }
+
+    pub(crate) fn removes_directory(&self) -> bool {
+        self.before.as_ref().is_some_and(Item::is_dir) && !self.after.as_ref().is_some_and(Item::is_dir)
+    }
+
+    /// Returns the fingerprint of the later state.
+    pub(crate) fn fingerprint(&self, base: &Base) -> io::Result<Fingerprint> {
+        match (self.fingerprint.get(), &self.after) {
+            (Some(&known), _) => Ok(known),
+            (None, None) => Ok(Fingerprint::ABSENT),
+            (None, Some(item)) => {
+                let computed = Fingerprint::of(item, base, &self.path)?;
+                Ok(*self.fingerprint.get_or_init(|| computed))
+            }
+        }
+    }
+
     /// Whether this change must be made for the selected paths to be as in `state`, which is either
     /// [`Self::before`] or [`Self::after`].
     pub fn is_needed_for(&self, state: &Option<Item>) -> bool {
@@ -94,10 +125,25 @@ impl<'a> Pair<'a> {
         self.before.iter().chain(&self.after)
     }
 
+    /// Gives the later item the user and the group of `owner` in place of root's, unless the earlier item has root's.
+    fn map_root_to(&mut self, owner: &Entry) {
+        let Some(after) = self.after.as_mut().filter(|item| item.is_in_upper()) else { return };
+        let before = self.before.as_ref().map(|item| &item.entry);
+        if after.entry.uid == 0 && before.is_none_or(|before| before.uid != 0) {
+            after.entry.uid = owner.uid;
+        }
+        if after.entry.gid == 0 && before.is_none_or(|before| before.gid != 0) {
+            after.entry.gid = owner.gid;
+        }
+    }
+
     fn is_copied_up(&self) -> bool {
         let is_large = |item: &Item| item.entry.size >= MIN_LARGE_FILE_BYTES;
         self.before.as_ref().is_some_and(|item| is_large(item) && !item.is_in_upper())
-            && self.after.as_ref().is_some_and(|item| is_large(item) && item.is_in_upper())
+            && self
+                .after
+                .as_ref()
+                .is_some_and(|item| is_large(item) && item.is_in_upper() && !item.entry.has_image_data)
     }
 }
 
@@ -106,12 +152,28 @@ impl<'a> Comparison<'a> {
     ///
     /// Fails with [`Error::Missing`] for a selected path that neither state has.
     pub fn changes(&self) -> Result<Vec<Change<'a>>, Error> {
+        let mut missing = self.paths.iter().collect();
+        let changes = self.walk(&mut missing)?;
+        missing.first().map_or(Ok(changes), |&path| Err(Error::Missing(path.clone())))
+    }
+
+    /// Does what [`Self::changes`] does, but allows selected paths that neither state has.
+    pub fn remaining_changes(&self) -> Result<Vec<Change<'a>>, Error> {
+        self.walk(&mut BTreeSet::new())
+    }
+
+    /// Returns the changes, and removes from `missing` each path that either state has.
+    fn walk(&self, missing: &mut BTreeSet<&PathBuf>) -> Result<Vec<Change<'a>>, Error> {
         let mut changes = Vec::new();
         let mut charged_bytes = 0;
         let mut buffer = vec![0; XATTR_BUFFER_BYTES];
-        let mut missing: BTreeSet<_> = self.paths.iter().collect();
-        let mut stack = vec![self.roots(&mut buffer)?];
-        while let Some(pair) = stack.pop() {
+        let roots = self.roots(&mut buffer)?;
+        let owner = roots.before.as_ref().filter(|_| self.maps_root_to_owner).map(|root| root.entry.clone());
+        let mut stack = vec![roots];
+        while let Some(mut pair) = stack.pop() {
+            if let Some(owner) = &owner {
+                pair.map_root_to(owner);
+            }
             if pair.items().next().is_some() {
                 missing.remove(&pair.path);
             }
@@ -127,10 +189,7 @@ impl<'a> Comparison<'a> {
             }
             changes.extend(self.change_of(pair)?);
         }
-        match missing.first() {
-            Some(&path) => Err(Error::Missing(path.clone())),
-            None => Ok(changes),
-        }
+        Ok(changes)
     }
 
     fn roots(&self, buffer: &mut [u8]) -> io::Result<Pair<'a>> {
@@ -177,7 +236,7 @@ impl<'a> Comparison<'a> {
         Ok(names)
     }
 
-    fn is_selected(&self, path: &Path) -> bool {
+    pub(crate) fn is_selected(&self, path: &Path) -> bool {
         self.paths.iter().any(|selected| path.starts_with(selected))
     }
 
@@ -189,7 +248,16 @@ impl<'a> Comparison<'a> {
         // A directory that only leads to a selected path matters only when it appears or disappears.
         let is_reported =
             is_selected || before.as_ref().map(Item::file_type) != after.as_ref().map(Item::file_type);
-        Ok(is_reported.then_some(Change { path, kind, before, after, is_copied_up, is_selected }))
+        let fingerprint = OnceCell::new();
+        Ok(is_reported.then_some(Change {
+            path,
+            kind,
+            before,
+            after,
+            is_copied_up,
+            is_selected,
+            fingerprint,
+        }))
     }
 
     fn classify(&self, pair: &Pair) -> io::Result<Option<ChangeKind>> {

@@ -1,13 +1,17 @@
 //! An upper rebuilt from its pieces. The entries are in memory, and the files' data is in a temporary spool file.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
-use smolder_proto::{Entry, Extent, Piece, piece};
+use smolder_proto::{Entry, Extent, Piece, Xattr, piece};
+
+use smolder_upper::Extents;
 
 use crate::error::Error;
 
@@ -28,13 +32,15 @@ pub struct TreeIndex {
     spool_bytes: u64,
     /// The directories from the root down to the latest entry.
     ancestors: Vec<usize>,
-    /// The first node of each group of hard links.
-    link_groups: BTreeMap<u64, usize>,
+    /// The nodes of each group of hard links.
+    link_groups: BTreeMap<u64, Vec<usize>>,
     metadata_bytes: usize,
 }
 
 pub(crate) struct Node {
     pub entry: Entry,
+    /// The node's directory, and its name there. The root has neither.
+    link: Option<(usize, Vec<u8>)>,
     pub children: BTreeMap<Vec<u8>, usize>,
     /// Where a file's data begins in the spool. It means nothing if the entry has a digest in place of data.
     pub spool_offset: u64,
@@ -53,8 +59,12 @@ fn is_valid_name(name: &[u8]) -> bool {
 
 /// Returns about how much memory a node takes.
 fn node_bytes(name: &[u8], entry: &Entry) -> usize {
-    let xattrs = entry.xattrs.iter().map(|xattr| XATTR_OVERHEAD_BYTES + xattr.name.len() + xattr.value.len());
-    size_of::<Node>() + name.len() + entry.target.len() + entry.digest.len() + xattrs.sum::<usize>()
+    let xattrs = entry.xattrs.iter().map(xattr_bytes);
+    size_of::<Node>() + 2 * name.len() + entry.target.len() + entry.digest.len() + xattrs.sum::<usize>()
+}
+
+fn xattr_bytes(xattr: &Xattr) -> usize {
+    XATTR_OVERHEAD_BYTES + xattr.name.len() + xattr.value.len()
 }
 
 impl TreeIndex {
@@ -70,12 +80,64 @@ impl TreeIndex {
         })
     }
 
-    /// Adds the next piece: an entry, or data of the latest entry.
+    /// Adds the next piece: an entry, or an extended attribute or data of the latest entry.
     pub fn push(&mut self, piece: Piece) -> Result<(), Error> {
         match piece.kind.ok_or(Error::OutOfOrder)? {
             piece::Kind::Entry(entry) => self.push_entry(*entry),
+            piece::Kind::Xattr(xattr) => self.push_xattr(xattr),
             piece::Kind::Extent(extent) => self.push_extent(&extent),
+            piece::Kind::DiskRun(_) => Err(Error::OutOfOrder),
         }
+    }
+
+    /// Returns the paths of the files that have one of these names and came with a digest in place of their data.
+    pub fn files_without_data(&self, names: &[&str]) -> impl Iterator<Item = PathBuf> {
+        let is_wanted = |node: &&Node| {
+            let has_name =
+                |(_, name): &(usize, Vec<u8>)| names.iter().any(|wanted| wanted.as_bytes() == name);
+            !node.entry.digest.is_empty() && node.link.as_ref().is_some_and(has_name)
+        };
+        self.nodes.iter().filter(is_wanted).map(|node| self.path_of(node))
+    }
+
+    /// Replaces the regular file at `path` with the one that a later read, `other`, has there with its data. Does
+    /// nothing unless both have such a file.
+    pub fn take_file_from(&mut self, other: &Self, path: &Path) -> Result<(), Error> {
+        let Some((id, source)) = self.find_file(path).zip(other.find_file(path)) else { return Ok(()) };
+        let source = &other.nodes[source];
+        if !source.entry.digest.is_empty() {
+            return Ok(());
+        }
+        let spool_offset = self.reserve_spool(&source.entry)?;
+        if self.spool_bytes > MAX_SPOOL_BYTES {
+            return Err(Error::TooLarge);
+        }
+        let mut extents = Extents::new(source.spool_offset, source.entry.size);
+        while let Some(extent) = extents.next(&other.spool)? {
+            self.spool.write_all_at(&extent.bytes, spool_offset + extent.offset)?;
+        }
+        let node = &mut self.nodes[id];
+        node.entry = Entry { link_group: 0, ..source.entry.clone() };
+        node.spool_offset = spool_offset;
+        Ok(())
+    }
+
+    /// Returns the paths of a group of hard links.
+    pub(crate) fn hard_links(&self, link_group: u64) -> impl Iterator<Item = PathBuf> {
+        self.link_groups.get(&link_group).into_iter().flatten().map(|&id| self.path_of(&self.nodes[id]))
+    }
+
+    fn find_file(&self, path: &Path) -> Option<usize> {
+        let id =
+            path.iter().try_fold(0, |id, name| self.nodes.get(id)?.children.get(name.as_bytes()).copied())?;
+        file_type(&self.nodes.get(id)?.entry).is_file().then_some(id)
+    }
+
+    fn path_of(&self, node: &Node) -> PathBuf {
+        let links =
+            std::iter::successors(node.link.as_ref(), |(parent, _)| self.nodes[*parent].link.as_ref());
+        let names: Vec<_> = links.map(|(_, name)| OsStr::from_bytes(name)).collect();
+        names.into_iter().rev().collect()
     }
 
     pub(crate) fn root(&self) -> Option<&Node> {
@@ -90,6 +152,15 @@ impl TreeIndex {
         &self.spool
     }
 
+    fn push_xattr(&mut self, xattr: Xattr) -> Result<(), Error> {
+        self.metadata_bytes += xattr_bytes(&xattr);
+        if self.metadata_bytes > MAX_METADATA_BYTES {
+            return Err(Error::TooLarge);
+        }
+        self.nodes.last_mut().ok_or(Error::OutOfOrder)?.entry.xattrs.push(xattr);
+        Ok(())
+    }
+
     fn push_extent(&mut self, extent: &Extent) -> Result<(), Error> {
         let end = extent.offset.saturating_add(extent.bytes.len() as u64);
         let file = self.nodes.last().filter(|file| file.entry.digest.is_empty() && end <= file.entry.size);
@@ -101,6 +172,7 @@ impl TreeIndex {
         let id = self.nodes.len();
         let name = std::mem::take(&mut entry.name);
         self.link_to_parent(id, &name, &entry)?;
+        let parent = self.ancestors.last().copied();
         if !file_type(&entry).is_file() {
             entry.size = 0;
         }
@@ -119,7 +191,12 @@ impl TreeIndex {
         if file_type(&entry).is_dir() {
             self.ancestors.push(id);
         }
-        self.nodes.push(Node { entry, children: BTreeMap::new(), spool_offset });
+        self.nodes.push(Node {
+            entry,
+            link: parent.map(|parent| (parent, name)),
+            children: BTreeMap::new(),
+            spool_offset,
+        });
         Ok(())
     }
 
@@ -142,7 +219,9 @@ impl TreeIndex {
         if link_group == 0 {
             return None;
         }
-        self.nodes.get(*self.link_groups.entry(link_group).or_insert(id))
+        let group = self.link_groups.entry(link_group).or_default();
+        group.push(id);
+        self.nodes.get(group[0])
     }
 
     /// Makes room in the spool for an entry that comes with data, and returns where that room begins.

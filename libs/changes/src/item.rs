@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rustix::fs::FileType;
+use rustix::fs::{FileType, readlinkat};
 use smolder_proto::{Entry, Extent};
 use smolder_upper::Extents;
 
@@ -30,6 +30,16 @@ impl<'a> Item<'a> {
         let mut entry = found.entry(Vec::new(), buffer)?;
         // A host with SELinux shows a label on every file.
         entry.xattrs.retain(|xattr| !base.is_staged() && xattr.name != b"security.selinux");
+        Ok(Some(Self { entry, upper: None, shows_base: found.status.is_dir() }))
+    }
+
+    /// Returns the base's item at `path`, without reading its extended attributes.
+    pub(crate) fn without_xattrs(base: &Base, path: &Path) -> io::Result<Option<Self>> {
+        let Some(found) = base.find(path)? else { return Ok(None) };
+        let mut entry = found.status_entry();
+        if found.status.is_symlink() {
+            entry.target = readlinkat(&found.file, "", [])?.into_bytes();
+        }
         Ok(Some(Self { entry, upper: None, shows_base: found.status.is_dir() }))
     }
 
@@ -64,6 +74,16 @@ impl<'a> Item<'a> {
 
     pub(crate) fn is_dir(&self) -> bool {
         self.file_type().is_dir()
+    }
+
+    /// Whether the item's content can be read, which it cannot if the guest has sent only its digest.
+    pub fn has_data(&self) -> bool {
+        self.entry.digest.is_empty()
+    }
+
+    /// Returns the paths that the upper has for this file, if the file has several.
+    pub(crate) fn hard_links(&self) -> impl Iterator<Item = PathBuf> {
+        self.upper.into_iter().flat_map(|(index, _)| index.hard_links(self.entry.link_group))
     }
 
     pub(crate) fn is_in_upper(&self) -> bool {
@@ -102,7 +122,7 @@ impl<'a> Item<'a> {
     }
 
     /// Returns the digest of a regular file's data.
-    pub(crate) fn digest(&self, base: &Base, path: &Path) -> io::Result<Vec<u8>> {
+    pub fn digest(&self, base: &Base, path: &Path) -> io::Result<Vec<u8>> {
         if !self.entry.digest.is_empty() {
             return Ok(self.entry.digest.clone());
         }

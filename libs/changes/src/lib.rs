@@ -6,26 +6,38 @@
 
 #![deny(missing_docs)]
 
+mod applied;
 mod apply;
 mod base;
 mod baseline;
 mod compare;
 mod error;
+mod filter;
+mod fingerprint;
+mod git;
 mod index;
 mod item;
+mod renames;
+mod review;
 #[cfg(test)]
 mod tests;
 mod undo;
+mod write;
 
 use std::path::{Path, PathBuf};
 
-pub use self::apply::{Applied, ApplyPlan};
+pub use self::applied::record_applied;
+pub use self::apply::{ApplyPlan, Refusal};
 pub use self::base::Base;
 pub use self::baseline::Baseline;
 pub use self::compare::{Change, ChangeKind, Comparison};
 pub use self::error::Error;
+pub use self::filter::{Exclude, Filter};
+pub use self::git::{MAX_GIT_FILE_BYTES, REVIEWED_GIT_FILES, is_git_index, is_in_dot_git};
 pub use self::index::TreeIndex;
 pub use self::item::Item;
+pub use self::renames::{Rename, find_renames};
+pub use self::review::{ChangesDigest, Review};
 pub use self::undo::{bytes_needed, undo_pieces};
 
 /// Converts paths in a container to what they select of the tree that is mounted on `mount_path`.

@@ -127,8 +127,14 @@ fn a_diff_is_a_full_comparison_and_undoing_it_leaves_none() {
         for paths in [&Vec::from_iter(one)[..], &all] {
             let now = list(&merged);
             let after = fixture.index(paths, 0);
-            let comparison =
-                Comparison { base: &base, before: earlier.as_ref(), after: &after, mount_points: &[], paths };
+            let comparison = Comparison {
+                base: &base,
+                before: earlier.as_ref(),
+                after: &after,
+                mount_points: &[],
+                paths,
+                maps_root_to_owner: false,
+            };
             let changes = comparison.changes().unwrap();
             let mut expected = differences(&then, &now);
             let is_selected = |path: &PathBuf| paths.iter().any(|selected| path.starts_with(selected));
@@ -176,14 +182,20 @@ fn applying_makes_the_host_equal_and_no_link_leads_out() {
         let view = list(&fixture.path("merged"));
         let outside = list(&fixture.path("outside"));
         let after = fixture.index(&paths, u64::MAX);
-        let changes =
-            Comparison { base: &base, before: None, after: &after, mount_points: &[], paths: &paths }
-                .changes()
-                .unwrap();
-        let plan = ApplyPlan { base: &base, mount_path, changes: &changes };
+        let changes = Comparison {
+            base: &base,
+            before: None,
+            after: &after,
+            mount_points: &[],
+            paths: &paths,
+            maps_root_to_owner: false,
+        }
+        .changes()
+        .unwrap();
+        let plan = ApplyPlan::new(&base, mount_path, &changes, &vec![false; changes.len()]);
         let mut baseline = Baseline::load(&fixture.path("baseline")).unwrap();
-        assert_eq!(plan.conflicts(&baseline).unwrap(), [] as [PathBuf; 0]);
-        plan.execute(&mut baseline, &mut Applied::default()).unwrap();
+        assert_eq!(plan.find_conflicts(&mut baseline).unwrap(), [] as [PathBuf; 0]);
+        plan.execute(&mut baseline, &mut Vec::new()).unwrap();
         assert_eq!(
             (list(&fixture.path("base")), list(&fixture.path("outside"))),
             (view, outside),

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use rustix::fs::FileType;
 use smolder_proto::{Entry, Piece, piece};
+use smolder_upper::entry_pieces;
 
 use crate::base::Base;
 use crate::compare::Change;
@@ -54,8 +55,9 @@ impl<'a> Encoder<'a> {
         }
         let earlier = change.before.as_ref();
         let whiteout = Entry { mode: FileType::CharacterDevice.as_raw_mode(), ..Entry::default() };
-        let mut entries = self.enter_ancestors(path);
-        entries.push(entry_piece(path, earlier.map_or(whiteout, |item| item.entry.clone())));
+        let mut entries = self.enter_ancestors(path)?;
+        entries.push(entry_at(path, earlier.map_or(whiteout, |item| item.entry.clone()))?);
+        let entries = entries.into_iter().flat_map(entry_pieces).map(Ok);
         if earlier.is_some_and(Item::is_dir) {
             self.current_dir = Some(path);
         } else {
@@ -63,28 +65,26 @@ impl<'a> Encoder<'a> {
             self.replaced = Some(path);
         }
         let Some(file) = earlier.filter(|item| item.entry.size > 0) else {
-            return Ok(Box::new(entries.into_iter()));
+            return Ok(Box::new(entries));
         };
         let data = file.extents(self.base, path)?;
         let data = data.map(|extent| Ok(Piece { kind: Some(piece::Kind::Extent(extent?)) }));
-        Ok(Box::new(entries.into_iter().chain(data)))
+        Ok(Box::new(entries.chain(data)))
     }
 
-    /// Returns the pieces that lead from the current directory down to `path`, and leave those directories as they are.
-    fn enter_ancestors(&self, path: &Path) -> Vec<io::Result<Piece>> {
+    /// Returns the entries that lead from the current directory down to `path`, and leave those directories as they are.
+    fn enter_ancestors(&self, path: &Path) -> io::Result<Vec<Entry>> {
         let is_entered =
             |ancestor: &Path| self.current_dir.is_some_and(|current| current.starts_with(ancestor));
         let kept = Entry { mode: FileType::Directory.as_raw_mode(), is_kept: true, ..Entry::default() };
         let ancestors = path.ancestors().skip(1).take_while(|ancestor| !is_entered(ancestor));
-        let mut pieces: Vec<_> = ancestors.map(|ancestor| entry_piece(ancestor, kept.clone())).collect();
-        pieces.reverse();
-        pieces
+        let ancestors: Vec<_> = ancestors.collect();
+        ancestors.into_iter().rev().map(|ancestor| entry_at(ancestor, kept.clone())).collect()
     }
 }
 
-fn entry_piece(path: &Path, entry: Entry) -> io::Result<Piece> {
+fn entry_at(path: &Path, entry: Entry) -> io::Result<Entry> {
     let name = path.file_name().unwrap_or_default().as_bytes().into();
     let depth = path.iter().count().try_into().map_err(|_| io::ErrorKind::InvalidFilename)?;
-    let entry = Entry { depth, name, opaque: false, link_group: 0, digest: Vec::new(), ..entry };
-    Ok(Piece { kind: Some(piece::Kind::Entry(Box::new(entry))) })
+    Ok(Entry { depth, name, opaque: false, link_group: 0, digest: Vec::new(), ..entry })
 }

@@ -15,7 +15,7 @@ use crate::options::{Options, Schedule};
 use crate::sections::{Limits, Paths, Timeouts};
 use crate::sizing::{PodResources, SizingPolicy};
 use crate::storage::Storage;
-use crate::units::Portion;
+use crate::units::{MIB, Portion, Size};
 use crate::vm_size::{Upper, VmSize};
 
 /// The values that `first_uid` may have. The highest leaves room below 2^31 for every possible PID.
@@ -31,6 +31,8 @@ pub struct Config {
     pub state: PathBuf,
     /// The directory that holds drives, if they are not to be under `root`.
     pub drives: Option<PathBuf>,
+    /// The disk space under `root` that is set aside for merges, wakes and the saves at a task's end.
+    pub reserve: Size,
     /// Whether to refuse an image whose files have changed since they were made.
     pub verify: bool,
     /// Whether sandboxes of one size start from one template. If not, each boots a guest of its own.
@@ -68,6 +70,7 @@ impl Default for Config {
             root: "/var/lib/smolder".into(),
             state: "/run/smolder".into(),
             drives: None,
+            reserve: Size(256 * MIB),
             verify: false,
             share_templates: true,
             containerd_address: "/run/containerd/containerd.sock".into(),
@@ -149,8 +152,7 @@ impl Config {
     /// tmpfs for which a number was chosen.
     pub fn resize_upper(&self, vm_size: &VmSize, size: Portion) -> Result<Upper, SettingError> {
         let memory = vm_size.memory();
-        let max_size = if vm_size.upper.is_on_disk { self.limits.disk_upper_size } else { memory };
-        vm_size.upper.resized(size.of(memory), max_size)
+        vm_size.upper.resized(size.of(memory), memory, self.limits.disk_upper_size)
     }
 
     /// Returns when a sandbox with these settings goes into standby, and when it ends.

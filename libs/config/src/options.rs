@@ -10,6 +10,7 @@ use crate::units::{Delay, MIB, Percent, Portion, Size, Span};
 const MIN_DELAY: Span = Span(Duration::from_millis(100));
 /// Ten years.
 const MAX_DELAY: Span = Span(Duration::from_secs(10 * 31_557_600));
+const DEFAULT_UPPER_SYNC: Delay = Delay::After(Span(Duration::from_secs(30)));
 const DEFAULT_IDLE_CPU_PERCENT: u8 = 5;
 
 /// The options from one source. An option that the source does not set is `None`.
@@ -30,6 +31,8 @@ pub(crate) struct UpperOptions {
     pub kind: Option<UpperKind>,
     pub size: Option<Portion>,
     pub inodes: Option<u64>,
+    pub memory: Option<Portion>,
+    sync: Option<Delay>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -59,7 +62,7 @@ impl TryFrom<String> for UpperKind {
     }
 }
 
-/// When a sandbox goes into standby, and when it ends.
+/// When a sandbox goes into standby, when its upper is saved, and when it ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Schedule {
     /// How long the sandbox must be idle before it goes into standby. With `None`, it never does by itself.
@@ -68,6 +71,8 @@ pub struct Schedule {
     pub idle_cpu: u8,
     /// The lifetime of the sandbox, awake or suspended, if it has one.
     pub ttl: Option<Duration>,
+    /// The most time by which the host's copy of an upper in a tmpfs lags. With `None`, it does not follow at all.
+    pub upper_sync: Option<Duration>,
 }
 
 impl Options {
@@ -85,6 +90,8 @@ impl Options {
             "upper" => self.upper.kind = Some(text.to_owned().try_into()?),
             "upper.size" => self.upper.size = Some(text.parse()?),
             "upper.inodes" => self.upper.inodes = Some(parse_count(text)?),
+            "upper.memory" => self.upper.memory = Some(text.parse()?),
+            "upper.sync" => self.upper.sync = Some(text.parse()?),
             "standby.after" => self.standby.after = Some(text.parse()?),
             "standby.cpu" => self.standby.cpu = Some(text.parse()?),
             "ttl" => self.ttl = Some(text.parse()?),
@@ -103,6 +110,8 @@ impl Options {
                 kind: self.upper.kind.or(fallback.upper.kind),
                 size: self.upper.size.or(fallback.upper.size),
                 inodes: self.upper.inodes.or(fallback.upper.inodes),
+                memory: self.upper.memory.or(fallback.upper.memory),
+                sync: self.upper.sync.or(fallback.upper.sync),
             },
             standby: StandbyOptions {
                 after: self.standby.after.or(fallback.standby.after),
@@ -113,12 +122,13 @@ impl Options {
         }
     }
 
-    /// Checks the options of standby and the TTL, and returns the schedule that they give.
+    /// Checks the options of standby, of saves and of the TTL, and returns the schedule that they give.
     pub fn schedule(&self) -> Result<Schedule, SettingError> {
         Ok(Schedule {
             standby_after: check_delay("smolder.standby.after", self.standby.after)?,
             idle_cpu: self.standby.cpu.map_or(DEFAULT_IDLE_CPU_PERCENT, |percent| percent.0),
             ttl: check_delay("smolder.ttl", self.ttl)?,
+            upper_sync: check_delay("smolder.upper.sync", self.upper.sync.or(Some(DEFAULT_UPPER_SYNC)))?,
         })
     }
 

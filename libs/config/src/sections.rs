@@ -48,7 +48,7 @@ pub struct Limits {
     pub memory: Size,
     /// The size of the largest tmpfs that a snapshot label may ask the snapshotter to mount on the host.
     pub host_upper_size: Size,
-    /// The size of the largest upper on a writable disk.
+    /// The size of the largest upper that is on a writable disk, or that spills to one.
     pub disk_upper_size: Size,
     /// The size of the largest layer, uncompressed.
     pub layer_size: Size,

@@ -6,11 +6,11 @@
 use crate::error::{SettingError, check_range};
 use crate::options::{Options, UpperKind, UpperOptions};
 use crate::sections::Limits;
-use crate::units::{GIB, MIB, Size};
+use crate::units::{GIB, MIB, Portion, Size};
 use crate::vm_size::{MIN_MEMORY, MIN_UPPER_INODES, MIN_UPPER_SIZE, TMPFS_INODE_BYTES, Upper, VmSize};
 
 const DEFAULT_MEMORY: Size = Size(2 * GIB);
-const DEFAULT_DISK_UPPER_SIZE: Size = Size(16 * GIB);
+const DEFAULT_UPPER_SIZE: Size = Size(16 * GIB);
 
 /// What kubelet says of a pod's containers taken together, in whole CPUs and in bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,7 +44,7 @@ impl SizingPolicy<'_> {
         Ok(VmSize {
             cpus: cpus.try_into().expect("limits.cpus is a u8"),
             memory_mib: memory.0.div_ceil(MIB).try_into().expect("limits.memory is at most 512 GiB"),
-            upper: self.upper(&options.or(self.defaults).upper, memory)?,
+            upper: self.upper(&options.or(self.defaults).upper, memory, memory_limit)?,
         })
     }
 
@@ -54,7 +54,7 @@ impl SizingPolicy<'_> {
         options.memory = Some(self.pod_memory(options.memory, pod)?);
         let requested_cpus = pod.cpu_request.min(self.limits.cpus.into());
         let cpus = requested_cpus.max(pod.cpu_limit.or(self.defaults.cpus).unwrap_or(1));
-        self.for_container(&options, Some(cpus), None)
+        self.for_container(&options, Some(cpus), pod.ceiling.and(pod.memory_limit))
     }
 
     /// Checks a guest that has its size already. `options` can only narrow the operator's limits.
@@ -71,7 +71,9 @@ impl SizingPolicy<'_> {
         check_range("its memory", memory, MIN_MEMORY, max_memory)?;
 
         let capacity = if vm_size.upper.is_on_disk { limits.disk_upper_size } else { memory };
-        let max_size = options.upper.size.map_or(capacity, |asked| asked.of(memory).min(capacity));
+        let max_size =
+            if vm_size.upper.memory.is_some() { limits.disk_upper_size.max(memory) } else { capacity };
+        let max_size = options.upper.size.map_or(max_size, |asked| asked.of(memory).min(max_size));
         check_range("its upper", vm_size.upper.size, MIN_UPPER_SIZE, max_size)?;
 
         let max_inodes = options.upper.inodes.unwrap_or(u64::MAX).min(capacity.0 / TMPFS_INODE_BYTES);
@@ -122,21 +124,29 @@ impl SizingPolicy<'_> {
         self.defaults.memory.unwrap_or(DEFAULT_MEMORY.min(self.limits.memory))
     }
 
-    fn upper(&self, options: &UpperOptions, memory: Size) -> Result<Upper, SettingError> {
-        let size = options.size.map(|size| size.of(memory));
-        match options.kind {
-            Some(UpperKind::Disk) => {
-                let max_size = self.limits.disk_upper_size;
-                Upper::on_disk(
-                    size.unwrap_or(DEFAULT_DISK_UPPER_SIZE.min(max_size)),
-                    options.inodes,
-                    max_size,
-                )
-            }
-            Some(UpperKind::Tmpfs) | None => {
-                Upper::new(size.unwrap_or(Size(memory.0 / 2)), options.inodes, memory)
-            }
+    fn upper(
+        &self,
+        options: &UpperOptions,
+        memory: Size,
+        memory_limit: Option<u64>,
+    ) -> Result<Upper, SettingError> {
+        let max_size = self.limits.disk_upper_size;
+        let asked = options.size.map(|size| size.of(memory));
+        let default = DEFAULT_UPPER_SIZE.min(max_size);
+        if options.kind == Some(UpperKind::Disk) {
+            return Upper::on_disk(asked.unwrap_or(default), options.inodes, max_size);
         }
+        // A low limit on disk space does not shrink the part of a tmpfs that needs no disk.
+        let size = asked.unwrap_or(default.max(Size(memory.0 / 2)));
+        let in_memory = options.memory.unwrap_or(Portion::Percent(50));
+        if in_memory.of(memory) >= memory && size <= memory {
+            return Upper::new(size, options.inodes, memory);
+        }
+        let in_memory = match in_memory {
+            Portion::Bytes(bytes) => bytes.min(memory),
+            percent => percent.of(memory_limit.map_or(memory, Size).min(memory)).max(MIN_UPPER_SIZE),
+        };
+        Upper::spilling(size, options.inodes, in_memory, memory, max_size)
     }
 }
 

@@ -37,6 +37,8 @@ pub struct Upper {
     pub inodes: u64,
     /// Whether the upper is on a writable disk, and not in a tmpfs.
     pub is_on_disk: bool,
+    /// How much of a tmpfs stays in memory, if the rest may spill to disk.
+    pub memory: Option<Size>,
 }
 
 impl Upper {
@@ -46,7 +48,26 @@ impl Upper {
         let size = check_range("smolder.upper.size", size, MIN_UPPER_SIZE, max_size)?;
         let inodes = inodes.unwrap_or(size.0 / BLOCK_BYTES);
         check_range("smolder.upper.inodes", inodes, MIN_UPPER_INODES, max_size.0 / TMPFS_INODE_BYTES)?;
-        Ok(Self { size, inodes, is_on_disk: false })
+        Ok(Self { size, inodes, is_on_disk: false, memory: None })
+    }
+
+    /// Checks the limits of an upper in a tmpfs that spills beyond `in_memory`. Inodes never spill, so they are
+    /// bounded by the guest's `memory`.
+    pub(crate) fn spilling(
+        size: Size,
+        inodes: Option<u64>,
+        in_memory: Size,
+        memory: Size,
+        max_size: Size,
+    ) -> Result<Self, SettingError> {
+        let size = check_range("smolder.upper.size", size, MIN_UPPER_SIZE, max_size.max(memory))?;
+        let in_memory = check_range("smolder.upper.memory", in_memory, MIN_UPPER_SIZE, memory)?;
+        Ok(Self { size, memory: Some(in_memory), ..Self::new(size.min(memory), inodes, memory)? })
+    }
+
+    /// Returns the most of the guest's memory that the upper's data keeps.
+    pub fn size_in_memory(&self) -> Size {
+        if self.is_on_disk { Size(0) } else { self.size.min(self.memory.unwrap_or(self.size)) }
     }
 
     /// Checks the limits of an upper on disk, and rounds its size down to a whole MiB.
@@ -55,11 +76,11 @@ impl Upper {
         let size = Size(size.0 / MIB * MIB);
         let inodes = inodes.unwrap_or(size.0 / DISK_BYTES_PER_INODE);
         check_range("smolder.upper.inodes", inodes, MIN_UPPER_INODES, size.0 / BLOCK_BYTES)?;
-        Ok(Self { size, inodes, is_on_disk: true })
+        Ok(Self { size, inodes, is_on_disk: true, memory: None })
     }
 
-    /// Returns this upper at another size, which may be up to `max_size`.
-    pub(crate) fn resized(self, size: Size, max_size: Size) -> Result<Self, SettingError> {
+    /// Returns this upper at another size, in a guest with this much `memory`. On disk it may be up to `max_size`.
+    pub(crate) fn resized(self, size: Size, memory: Size, max_size: Size) -> Result<Self, SettingError> {
         if self.is_on_disk {
             // ext4 adds inodes in proportion as it grows.
             let inodes = u128::from(self.inodes) * u128::from(size.0) / u128::from(self.size.0);
@@ -67,8 +88,12 @@ impl Upper {
             return Self::on_disk(size, Some(inodes), max_size);
         }
         // The default number of inodes follows the size. A number that was chosen stays.
-        let has_default_inodes = self.inodes == self.size.0 / BLOCK_BYTES;
-        Self::new(size, if has_default_inodes { None } else { Some(self.inodes) }, max_size)
+        let has_default_inodes = self.inodes == self.size.min(memory).0 / BLOCK_BYTES;
+        let inodes = (!has_default_inodes).then_some(self.inodes);
+        match self.memory {
+            Some(in_memory) => Self::spilling(size, inodes, in_memory, memory, max_size),
+            None => Self::new(size, inodes, memory),
+        }
     }
 }
 
@@ -76,6 +101,12 @@ impl VmSize {
     /// Returns the size of the guest's memory.
     pub(crate) fn memory(&self) -> Size {
         Size(u64::from(self.memory_mib) * MIB)
+    }
+
+    /// Returns the most that the guest may spill, or `None` if its upper does not spill. The kernel cannot be kept
+    /// from swapping out some pages of processes too, so there is room for those.
+    pub fn spill_capacity(&self) -> Option<Size> {
+        self.upper.memory.map(|_| Size((self.upper.size.0 + self.memory().0).next_multiple_of(MIB)))
     }
 
     /// Returns the highest memory limit that a container in this guest can reach. The guest keeps the rest:

@@ -29,16 +29,24 @@ pub struct DataWriter<'a> {
     next_block: u32,
 }
 
-/// Returns the first block after `bytes` bytes that begin at block `start`. Fails if a disk cannot be that
-/// large.
+/// Returns the first block after `bytes` bytes that begin at block `start`. Fails if EROFS has no such address.
 pub fn end_block(start: u32, bytes: u64) -> Result<u32, Error> {
-    let end = u32::try_from(u64::from(start) + bytes.div_ceil(BLOCK_BYTES));
-    end.ok().filter(|&end| end <= MAX_BLOCKS).ok_or(Error::DiskTooLarge)
+    u32::try_from(u64::from(start) + bytes.div_ceil(BLOCK_BYTES)).or(Err(Error::DiskTooLarge))
+}
+
+/// Fails if a guest cannot be given a disk with this many blocks.
+pub fn check_disk_size(blocks: u32) -> Result<(), Error> {
+    if blocks > MAX_BLOCKS { Err(Error::DiskTooLarge) } else { Ok(()) }
 }
 
 impl<'a> DataWriter<'a> {
     pub fn new(output: &'a File, observer: Option<WriteObserver<'a>>) -> Self {
         Self { output, observer, buffer: vec![0; BUFFER_BYTES], buffer_offset: 0, filled: 0, next_block: 1 }
+    }
+
+    /// Returns the first block that no file has yet.
+    pub fn next_block(&self) -> u32 {
+        self.next_block
     }
 
     /// Allocates the blocks of a file, and returns the file's content and its offset in the output. The file

@@ -75,6 +75,12 @@ pub enum EntryError {
     /// The extended attribute with this name is malformed, or the entry's attributes are too large.
     #[error("has an invalid or oversized extended attribute {0:?}")]
     BadXattr(String),
+    /// The entry is incomplete without the lower layers of the overlay that wrote it.
+    #[error("was written by an overlay with redirect_dir or metacopy on")]
+    RefersToLower,
+    /// The entry is a file that EROFS cannot express.
+    #[error("is a sparse file that is too large, or whose data is too scattered, for an image")]
+    TooSparse,
 }
 
 impl EntryError {
@@ -89,6 +95,11 @@ impl Error {
     /// Makes the error for an input that is malformed in the way that `reason` says.
     pub(crate) fn corrupt(reason: impl Into<String>) -> Self {
         Self::Corrupt(reason.into())
+    }
+
+    /// Makes the error for a stream of pieces that no upper could give.
+    pub(crate) fn out_of_order() -> Self {
+        Self::corrupt("its pieces are out of order")
     }
 
     /// Converts a failure to read the input. An unexpected end means that the layer is truncated.

@@ -1,5 +1,7 @@
-//! The part of the EROFS on-disk format that Smolder writes: no compression, 4 KiB blocks, extended inodes
-//! and inline extended attributes. Linux defines the format in `fs/erofs/erofs_fs.h`.
+//! The part of the EROFS on-disk format that Smolder writes: no compression, 4 KiB blocks, extended inodes,
+//! inline extended attributes, and chunks for sparse files.
+//!
+//! Linux defines the format in `fs/erofs/erofs_fs.h`.
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -11,6 +13,8 @@ pub const BLOCK: usize = 1 << BLOCK_BITS;
 pub const BLOCK_BYTES: u64 = BLOCK as u64;
 /// The most blocks in a disk. They make 1 TiB, which is the size of the placeholder disk in a template.
 pub const MAX_BLOCKS: u32 = 1 << 28;
+/// The largest size that Linux allows a file.
+pub const MAX_FILE_BYTES: u64 = i64::MAX as u64;
 pub const SUPERBLOCK_OFFSET: u64 = 1024;
 pub const MAGIC: u32 = 0xE0F5_E1E2;
 /// An inode's number (its NID) is its offset in the metadata area, in units of this many bytes.
@@ -20,11 +24,40 @@ pub const SLOT: usize = 32;
 pub const FLAT_PLAIN: u16 = 1;
 /// The [`Inode::format`] of an extended inode whose data directly follows its extended attributes.
 pub const FLAT_INLINE: u16 = 1 | 2 << 1;
+/// The [`Inode::format`] of an extended inode whose table of chunks directly follows its extended attributes.
+///
+/// The superblock has a flag for such inodes, which Smolder leaves unset. Linux 5.15 and later read the inodes
+/// without it, and Linux 5.14 would refuse the whole filesystem instead of only these files.
+pub const CHUNK_BASED: u16 = 1 | 4 << 1;
+/// The [`Inode::format`] of a file that EROFS cannot express. Its highest bit is one that EROFS does not
+/// define, so the kernel answers a lookup of the file with `EOPNOTSUPP`, and never shows wrong contents.
+pub const UNREADABLE: u16 = FLAT_PLAIN | 1 << 15;
 
-/// The volume name of a blob, which gives the version of Smolder's conventions on top of EROFS.
-pub const BLOB_V1: [u8; 16] = *b"smolder-layer-1\0";
-/// The volume name of a disk, which gives the version of Smolder's conventions on top of EROFS.
-pub const DISK_V1: [u8; 16] = *b"smolder-image-1\0";
+/// The logarithm of the most blocks in a chunk.
+pub const MAX_CHUNK_BITS: u8 = 31;
+/// The size of an entry in a table of chunks.
+pub const CHUNK_ADDRESS_BYTES: u64 = 4;
+/// The entry for a chunk that is a hole.
+pub const NULL_ADDRESS: u32 = u32::MAX;
+
+// A volume name gives the version of Smolder's conventions on top of EROFS. Version 2 adds sparse files, any
+// depth of directories, and saved uppers of more than `MAX_BLOCKS`. A filesystem that needs none of those is
+// still written as version 1.
+
+/// The volume names of a blob, in versions 1 and 2.
+pub const BLOB_NAMES: [[u8; 16]; 2] = [*b"smolder-layer-1\0", *b"smolder-layer-2\0"];
+/// The volume names of a disk, in versions 1 and 2.
+pub const DISK_NAMES: [[u8; 16]; 2] = [*b"smolder-image-1\0", *b"smolder-image-2\0"];
+
+/// What a filesystem is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Volume {
+    /// A blob that is a layer of images.
+    Layer,
+    /// A blob that holds a guest's upper. No guest is given it as a disk, so it may exceed [`MAX_BLOCKS`].
+    SavedUpper,
+    Disk,
+}
 
 // The next three extended attributes are markers in a blob. A tar stream cannot forge them, since its
 // `trusted.` attributes are dropped.
@@ -36,6 +69,8 @@ pub const OPAQUE_XATTR: &[u8] = b"trusted.overlay.opaque";
 pub const INHERIT_XATTR: &[u8] = b"trusted.smolder.inherit";
 /// Marks an empty file that stands for a hard link into the lower layers. The value is the target's path.
 pub const LINK_XATTR: &[u8] = b"trusted.smolder.link";
+/// The namespace of Smolder's own markers.
+pub const MARKER_XATTR_PREFIX: &[u8] = b"trusted.smolder.";
 
 pub const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
@@ -102,7 +137,7 @@ pub struct Inode {
     pub mode: U16,
     pub reserved: U16,
     pub size: U64,
-    /// The first block of the data, or the encoded number of a device.
+    /// The first block of the data, the logarithm of the blocks in a chunk, or the encoded number of a device.
     pub block_or_device: U32,
     /// A number that is unique among the filesystem's inodes, for 32-bit `stat`.
     pub serial: U32,

@@ -7,12 +7,14 @@ use std::fs::File;
 use std::io::Read;
 
 use crate::acl;
-use crate::data::{DataWriter, WriteObserver};
+use crate::data::{DataWriter, WriteObserver, check_disk_size};
 use crate::error::{EntryError, Error};
-use crate::format::{self, ACCESS_ACL, DEFAULT_ACL, mode};
+use crate::format::{self, ACCESS_ACL, DEFAULT_ACL, Volume, mode};
 use crate::limits::{Budget, Limits};
 use crate::tar::{Entry, FileMap, Kind, Reader};
-use crate::tree::{self, Attributes, Content, Inherits, MAX_PATH_BYTES, Node, NodeId, Tree, WHITEOUT};
+use crate::tree::{
+    self, Attributes, Content, Inherits, MAX_PATH_BYTES, MAX_TAR_DEPTH, Node, NodeId, Tree, WHITEOUT,
+};
 use crate::writer::{self, Summary};
 
 const CAPABILITIES_XATTR: &[u8] = b"security.capability";
@@ -38,7 +40,7 @@ pub fn blob_from_tar_observed<'a>(
     };
     let parsed = builder.add_entries(&mut reader);
     reader.finish(parsed)?;
-    writer::write(&builder.tree, output, builder.data.finish()?, format::BLOB_V1)
+    writer::write(&builder.tree, output, builder.data.finish()?, Volume::Layer)
 }
 
 /// A blob that is being made from a tar stream.
@@ -91,6 +93,7 @@ impl Builder<'_> {
             Kind::File(FileMap { size, extents }) => {
                 self.budget.charge_file(size)?;
                 let (content, base) = self.data.allocate(size)?;
+                check_disk_size(self.data.next_block())?;
                 for extent in extents {
                     self.data.fill(base, extent, reader)?;
                 }
@@ -123,8 +126,7 @@ impl Builder<'_> {
                 Inherits::All
             };
             parent = self
-                .tree
-                .add_directory(parent, name, attributes, inherits)
+                .add_new_directory(parent, name, attributes, inherits)
                 .map_err(|error| error.at(entry_path))?;
         }
         Ok(parent)
@@ -176,7 +178,7 @@ impl Builder<'_> {
     fn add_directory(&mut self, parent: NodeId, name: &[u8]) -> Result<NodeId, EntryError> {
         let Some(id) = self.tree.child(parent, name).filter(|&id| self.tree[id].is_directory()) else {
             let xattrs = acl::inherited(&self.tree[parent].attributes, None);
-            return self.tree.add_directory(
+            return self.add_new_directory(
                 parent,
                 name,
                 Attributes { xattrs, ..Default::default() },
@@ -188,6 +190,19 @@ impl Builder<'_> {
             directory.inherits = Inherits::Xattrs;
         }
         Ok(id)
+    }
+
+    fn add_new_directory(
+        &mut self,
+        parent: NodeId,
+        name: &[u8],
+        attributes: Attributes,
+        inherits: Inherits,
+    ) -> Result<NodeId, EntryError> {
+        if self.tree.directory(parent).depth() >= MAX_TAR_DEPTH {
+            return Err(EntryError::TooDeep);
+        }
+        self.tree.add_directory(parent, name, attributes, inherits)
     }
 
     fn add_leaf(&mut self, parent: NodeId, name: &[u8], content: Content) -> Result<NodeId, EntryError> {
@@ -236,7 +251,10 @@ fn takes_xattr(content: &Content, name: &[u8]) -> bool {
         ACCESS_ACL => !matches!(content, Content::Symlink(_)),
         DEFAULT_ACL => matches!(content, Content::Directory(_)),
         _ if name.starts_with(b"user.") => {
-            matches!(content, Content::Directory(_) | Content::File { .. } | Content::LowerLink(_))
+            matches!(
+                content,
+                Content::Directory(_) | Content::File { .. } | Content::Sparse(_) | Content::LowerLink(_)
+            )
         }
         _ => name.starts_with(b"security."),
     }

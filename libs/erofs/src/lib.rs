@@ -16,7 +16,9 @@
 
 mod acl;
 mod data;
+mod data_devices;
 mod error;
+mod file_writer;
 mod format;
 mod from_tar;
 mod from_upper;
@@ -24,15 +26,18 @@ mod limits;
 mod merge;
 mod reader;
 mod replay;
+mod sparse_file;
 mod tar;
 mod tree;
 mod writer;
 
 pub use self::data::WriteObserver;
+pub use self::data_devices::DataDevices;
 pub use self::error::{EntryError, Error};
 pub use self::from_tar::{blob_from_tar, blob_from_tar_observed};
-pub use self::from_upper::blob_from_upper;
+pub use self::from_upper::{blob_from_upper, layer_from_upper, view_from_upper};
 pub use self::limits::Limits;
 pub use self::merge::{check_chain, disk_from_blobs};
 pub use self::replay::Replay;
+pub use self::sparse_file::Run;
 pub use self::writer::Summary;

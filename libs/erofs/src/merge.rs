@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::fs::File;
 
-use crate::data::end_block;
+use crate::data::{check_disk_size, end_block};
 use crate::error::{EntryError, Error};
-use crate::format::{self, BLOCK_BYTES, mode};
+use crate::format::{BLOCK_BYTES, Volume, mode};
 use crate::limits::{Budget, Limits};
 use crate::reader::{self, Blob};
 use crate::tree::{Attributes, Content, Inherits, NodeId, Tree, WHITEOUT};
@@ -20,7 +20,7 @@ pub fn disk_from_blobs(blobs: &[File], output: &File, limits: Limits) -> Result<
         smolder_sparse::copy_range(file, data.clone(), output, output_offset).map_err(Error::Write)?;
         output_offset += data.end - data.start;
     }
-    writer::write(&merger.tree, output, merger.next_block, format::DISK_V1)?;
+    writer::write(&merger.tree, output, merger.next_block, Volume::Disk)?;
     Ok(())
 }
 
@@ -67,10 +67,12 @@ impl Merger {
             budget: Budget::new(limits),
         };
         for file in blobs {
-            let mut blob = reader::read(file, &mut merger.budget)?;
-            merger.apply(&mut blob.tree)?;
+            let mut blob = reader::read_layer(file, &mut merger.budget)?;
             let data_bytes = u64::from(blob.metadata_block - 1) * BLOCK_BYTES;
-            merger.next_block = end_block(merger.next_block, data_bytes)?;
+            let data_end = end_block(merger.next_block, data_bytes)?;
+            check_disk_size(data_end)?;
+            merger.apply(&mut blob.tree)?;
+            merger.next_block = data_end;
             merger.layers.push(blob);
         }
         Ok(merger)
@@ -100,10 +102,8 @@ impl Merger {
                     self.tree.link(parent.target, name, id).map_err(|error| error.at(name))?;
                 } else {
                     let mut node = layer[source].clone();
-                    if let Content::File { size: 1.., block } = &mut node.content {
-                        // The blob's data begins at block 1, and moves to `next_block` in the disk.
-                        *block += self.next_block - 1;
-                    }
+                    // The blob's data begins at block 1, and moves to `next_block` in the disk.
+                    move_data(&mut node.content, self.next_block - 1);
                     let id = self.tree.add(parent.target, name, node).map_err(|error| error.at(name))?;
                     merged_files.insert(source, id);
                 }
@@ -200,6 +200,15 @@ impl Merger {
         let highest = lowers.first()?;
         let node = &self.layers[highest.layer].tree[highest.node];
         node.is_directory().then_some(&node.attributes)
+    }
+}
+
+/// Adds `distance` to the addresses of a regular file's data.
+fn move_data(content: &mut Content, distance: u32) {
+    match content {
+        Content::File { size: 1.., block } => *block += distance,
+        Content::Sparse(file) => file.runs.iter_mut().for_each(|run| run.block += distance),
+        _ => {}
     }
 }
 

@@ -13,9 +13,12 @@ use crate::acl;
 use crate::error::Error;
 use crate::format::{self, BLOCK, BLOCK_BYTES, Dirent, Inode, SLOT, Superblock, XattrEntry, mode};
 use crate::limits::Budget;
+use crate::sparse_file::SparseFile;
 use crate::tree::{Attributes, Content, Inherits, Node, Time, Tree, Xattrs};
 
 const BAD_METADATA: Error = Error::Damaged("its metadata does not parse");
+/// An upper bound on the memory that a [`Budget`] counts for each byte of a metadata area that is not damaged.
+const MAX_EXPANSION: usize = 32;
 
 /// The metadata of a blob.
 pub struct Blob {
@@ -24,14 +27,18 @@ pub struct Blob {
     pub metadata_block: u32,
 }
 
-/// Reads the metadata of the blob in `file`, and charges the memory that it takes to `budget`.
-pub fn read(file: &File, budget: &mut Budget) -> Result<Blob, Error> {
-    let superblock = read_superblock(file)?;
-    let metadata_block = superblock.metadata_block.get();
-    let mut bytes = vec![0; (superblock.blocks.get() - metadata_block) as usize * BLOCK];
-    file.read_exact_at(&mut bytes, u64::from(metadata_block) * BLOCK_BYTES).map_err(Error::Read)?;
-    let tree = MetadataArea { bytes, metadata_block }.parse_tree(superblock.root_nid.get().into(), budget)?;
-    Ok(Blob { tree, metadata_block })
+/// Reads the metadata of the layer in `file`, and charges the memory that it takes to `budget`.
+pub fn read_layer(file: &File, budget: &mut Budget) -> Result<Blob, Error> {
+    MetadataArea::read(file)?.parse(budget)
+}
+
+/// Reads the metadata of the saved upper in `file`. Whatever was saved must be readable again under any
+/// configuration, so the only limit is what a blob of this size can hold.
+pub fn read_saved(file: &File) -> Result<Blob, Error> {
+    let area = MetadataArea::read(file)?;
+    let entries = (area.bytes.len() / size_of::<Dirent>()).try_into().unwrap_or(u32::MAX);
+    let mut budget = Budget::for_saved_upper(entries, area.bytes.len().saturating_mul(MAX_EXPANSION));
+    area.parse(&mut budget).or(Err(BAD_METADATA))
 }
 
 /// Reads a blob's superblock, and checks its format and its agreement with the file's length.
@@ -41,8 +48,8 @@ fn read_superblock(file: &File) -> Result<Superblock, Error> {
     if length >= BLOCK_BYTES {
         file.read_exact_at(superblock.as_mut_bytes(), format::SUPERBLOCK_OFFSET).map_err(Error::Read)?;
     }
-    if superblock.magic != format::MAGIC || superblock.volume_name != format::BLOB_V1 {
-        return Err(Error::Damaged("it is not in format smolder-layer-1"));
+    if superblock.magic != format::MAGIC || !format::BLOB_NAMES.contains(&superblock.volume_name) {
+        return Err(Error::Damaged("it is not in format smolder-layer-1 or smolder-layer-2"));
     }
     let blocks = superblock.blocks.get();
     if length != u64::from(blocks) * BLOCK_BYTES || !(1..blocks).contains(&superblock.metadata_block.get()) {
@@ -55,6 +62,7 @@ fn read_superblock(file: &File) -> Result<Superblock, Error> {
 struct MetadataArea {
     bytes: Vec<u8>,
     metadata_block: u32,
+    root_nid: u64,
 }
 
 /// An inode that is parsed but not yet in the tree.
@@ -66,7 +74,16 @@ enum ParsedInode<'a> {
 }
 
 impl MetadataArea {
-    fn parse_tree(&self, root_nid: u64, budget: &mut Budget) -> Result<Tree, Error> {
+    fn read(file: &File) -> Result<Self, Error> {
+        let superblock = read_superblock(file)?;
+        let metadata_block = superblock.metadata_block.get();
+        let mut bytes = vec![0; (superblock.blocks.get() - metadata_block) as usize * BLOCK];
+        file.read_exact_at(&mut bytes, u64::from(metadata_block) * BLOCK_BYTES).map_err(Error::Read)?;
+        Ok(Self { bytes, metadata_block, root_nid: superblock.root_nid.get().into() })
+    }
+
+    fn parse(&self, budget: &mut Budget) -> Result<Blob, Error> {
+        let root_nid = self.root_nid;
         let Some(ParsedInode::Directory { attributes, inherits, body, .. }) = self.parse_inode(root_nid)
         else {
             return Err(BAD_METADATA);
@@ -99,7 +116,7 @@ impl MetadataArea {
                 nodes_by_nid.insert(nid, id);
             }
         }
-        Ok(tree)
+        Ok(Blob { tree, metadata_block: self.metadata_block })
     }
 
     fn parse_inode(&self, nid: u64) -> Option<ParsedInode<'_>> {
@@ -129,7 +146,7 @@ impl MetadataArea {
                 return Some(ParsedInode::Directory { attributes, opaque, inherits, body });
             }
             (mode::FILE, Some(path)) => Content::LowerLink(path),
-            (mode::FILE, None) => self.file_content(&inode)?,
+            (mode::FILE, None) => self.file_content(&inode, inline_data)?,
             (mode::SYMLINK, _) => {
                 let target = self.body(&inode, inline_data).filter(|target| !target.is_empty())?;
                 Content::Symlink(target.into())
@@ -157,9 +174,24 @@ impl MetadataArea {
 
     /// Returns where a regular file's data lies. The data must end within the blob's data area, since in a
     /// merged disk the blocks beyond that area belong to another layer.
-    fn file_content(&self, inode: &Inode) -> Option<Content> {
-        let size = inode.size.get();
-        let block = inode.block_or_device.get();
+    fn file_content(&self, inode: &Inode, inline_data: &[u8]) -> Option<Content> {
+        let size = Some(inode.size.get()).filter(|&size| size <= format::MAX_FILE_BYTES)?;
+        let file = match inode.format.get() {
+            format::CHUNK_BASED => {
+                let bits = u8::try_from(inode.block_or_device.get()).ok();
+                SparseFile::parse_table(
+                    size,
+                    bits.filter(|&bits| bits <= format::MAX_CHUNK_BITS)?,
+                    inline_data,
+                )?
+            }
+            format::UNREADABLE => return None,
+            _ => return self.flat_content(size, inode.block_or_device.get()),
+        };
+        file.is_within(&(1..self.metadata_block)).then_some(Content::Sparse(file))
+    }
+
+    fn flat_content(&self, size: u64, block: u32) -> Option<Content> {
         let available_blocks = self.metadata_block.checked_sub(block)?;
         (size.div_ceil(BLOCK_BYTES) <= available_blocks.into()).then_some(Content::File { size, block })
     }

@@ -5,12 +5,15 @@
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 
+use crate::acl;
 use crate::error::EntryError;
+use crate::format::{ACCESS_ACL, DEFAULT_ACL, MARKER_XATTR_PREFIX};
+use crate::sparse_file::SparseFile;
 
 pub const MAX_PATH_BYTES: usize = 4096;
 pub const MAX_NAME_BYTES: usize = 255;
-/// The most directories that may be nested.
-pub const MAX_DEPTH: u16 = 2048;
+/// The most directories that may be nested in a tar stream, and in version 1 of the format.
+pub const MAX_TAR_DEPTH: u32 = 2048;
 /// The most bytes of extended attributes on one inode. EROFS allows 256 KiB, and a blob's markers need the
 /// rest.
 const MAX_XATTR_BYTES: usize = 240 << 10;
@@ -21,6 +24,15 @@ const XATTR_OVERHEAD: usize = 112;
 /// The name of a directory entry or of an extended attribute.
 pub type Name = Box<[u8]>;
 pub type Xattrs = BTreeMap<Name, Box<[u8]>>;
+/// The name and the value of an extended attribute.
+pub type XattrRef<'a> = (&'a [u8], &'a [u8]);
+
+/// A node's extended attributes, by whether a blob can store them.
+#[derive(Default)]
+pub struct XattrPartition<'a> {
+    pub in_inode: Vec<XattrRef<'a>>,
+    pub left_out: Vec<XattrRef<'a>>,
+}
 
 /// The index of a node in its tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +72,7 @@ pub enum Content {
         size: u64,
         block: u32,
     },
+    Sparse(SparseFile),
     Symlink(Box<[u8]>),
     /// A character device, with its number as [`encode_device`](crate::format::encode_device) returns it.
     CharDevice(u32),
@@ -82,7 +95,7 @@ pub struct Directory {
     pub opaque: bool,
     pub inherits: Inherits,
     parent: NodeId,
-    depth: u16,
+    depth: u32,
 }
 
 /// What a directory inherits from the directory at the same path in a lower layer.
@@ -125,18 +138,36 @@ impl Attributes {
         Self { permissions: 0o755, ..Self::default() }
     }
 
-    /// Returns the memory that the extended attributes take. A small attribute takes many times its size on
-    /// disk.
+    /// Returns the memory that the extended attributes take.
     pub fn xattr_heap_bytes(&self) -> usize {
-        self.xattrs.iter().map(|(name, value)| name.len() + value.len() + XATTR_OVERHEAD).sum()
+        self.xattrs.iter().map(|(name, value)| xattr_heap_bytes(name, value)).sum()
+    }
+
+    /// Divides the extended attributes into those that the inode gets and the rest. It gets what fits, except
+    /// for an ACL that the kernel would reject and a name that would be taken for a marker. The order of the
+    /// names puts capabilities and ACLs before the `user.` namespace.
+    pub fn partition_xattrs(&self) -> XattrPartition<'_> {
+        let mut partition = XattrPartition::default();
+        let mut room = MAX_XATTR_BYTES;
+        for (name, value) in &self.xattrs {
+            let is_bad_acl = [ACCESS_ACL, DEFAULT_ACL].contains(&&name[..]) && !acl::is_valid(value);
+            let is_allowed = value.len() <= 0xffff && !is_bad_acl && !name.starts_with(MARKER_XATTR_PREFIX);
+            match room.checked_sub(xattr_stored_bytes(name, value)).filter(|_| is_allowed) {
+                Some(rest) => {
+                    room = rest;
+                    partition.in_inode.push((name, value));
+                }
+                None => partition.left_out.push((name, value)),
+            }
+        }
+        partition
     }
 
     /// Fails if EROFS cannot store the extended attributes.
     pub fn check_xattr_sizes(&self) -> Result<(), EntryError> {
         let mut total = 0;
         for (name, value) in &self.xattrs {
-            // The 8 bytes cover the header of the attribute and its padding.
-            total += name.len() + value.len() + 8;
+            total += xattr_stored_bytes(name, value);
             if name.len() > MAX_NAME_BYTES
                 || name.contains(&0)
                 || value.len() > 0xffff
@@ -149,9 +180,26 @@ impl Attributes {
     }
 }
 
+/// Returns the memory that an extended attribute takes. A small attribute takes many times its size on disk.
+pub fn xattr_heap_bytes(name: &[u8], value: &[u8]) -> usize {
+    name.len() + value.len() + XATTR_OVERHEAD
+}
+
+/// Returns an upper bound on the size of an extended attribute in an inode, with its header and its padding.
+fn xattr_stored_bytes(name: &[u8], value: &[u8]) -> usize {
+    name.len() + value.len() + 8
+}
+
 /// Makes the error for the extended attribute `name`.
 pub fn bad_xattr(name: &[u8]) -> EntryError {
     EntryError::BadXattr(String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into_owned())
+}
+
+impl Content {
+    /// Returns whether this is a sparse file that has no chunks, and that the kernel therefore cannot show.
+    pub fn is_unreadable(&self) -> bool {
+        matches!(self, Self::Sparse(SparseFile { chunk_bits: None, .. }))
+    }
 }
 
 impl Node {
@@ -166,13 +214,14 @@ impl Node {
         }
     }
 
-    /// Returns the memory that the node's link target and extended attributes take.
+    /// Returns the memory that the node's link target, runs and extended attributes take.
     pub fn heap_bytes(&self) -> usize {
-        let target = match &self.content {
+        let content = match &self.content {
             Content::Symlink(target) | Content::LowerLink(target) => target.len(),
+            Content::Sparse(file) => file.heap_bytes(),
             _ => 0,
         };
-        target + self.attributes.xattr_heap_bytes()
+        content + self.attributes.xattr_heap_bytes()
     }
 }
 
@@ -183,12 +232,17 @@ impl NodeId {
 }
 
 impl Directory {
-    fn new(parent: NodeId, depth: u16, inherits: Inherits) -> Self {
+    fn new(parent: NodeId, depth: u32, inherits: Inherits) -> Self {
         Self { entries: BTreeMap::new(), opaque: false, inherits, parent, depth }
     }
 
     pub fn parent(&self) -> NodeId {
         self.parent
+    }
+
+    /// Returns how many directories lie above this one.
+    pub fn depth(&self) -> u32 {
+        self.depth
     }
 }
 
@@ -204,6 +258,14 @@ impl Tree {
     /// Returns every node that was ever added, including those that have since lost their last name.
     pub fn nodes(&self) -> impl ExactSizeIterator<Item = (NodeId, &Node)> {
         self.nodes.iter().enumerate().map(|(index, node)| (NodeId(index), node))
+    }
+
+    /// Returns the sparse files among [`Self::nodes`], for changing.
+    pub fn sparse_files_mut(&mut self) -> impl Iterator<Item = &mut SparseFile> {
+        self.nodes.iter_mut().filter_map(|node| match &mut node.content {
+            Content::Sparse(file) => Some(file),
+            _ => None,
+        })
     }
 
     /// Returns the content of node `id`, which must be a directory.
@@ -250,9 +312,6 @@ impl Tree {
         inherits: Inherits,
     ) -> Result<NodeId, EntryError> {
         let depth = self.directory(parent).depth + 1;
-        if depth > MAX_DEPTH {
-            return Err(EntryError::TooDeep);
-        }
         let content = Content::Directory(Directory::new(parent, depth, inherits));
         self.add(parent, name, Node { attributes, content })
     }

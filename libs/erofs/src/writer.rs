@@ -2,7 +2,8 @@
 //!
 //! The metadata area holds the inodes, each followed by its extended attributes. The *body* of a directory or
 //! a symbolic link (its entries or its target) follows inline if it fits in the inode's block, and otherwise
-//! takes whole blocks after the last inode.
+//! takes whole blocks after the last inode. The body of a sparse file is its table of chunks, which is always
+//! inline.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -10,10 +11,11 @@ use std::os::unix::fs::FileExt;
 
 use zerocopy::IntoBytes;
 
-use crate::data::end_block;
+use crate::data::{check_disk_size, end_block};
 use crate::error::Error;
-use crate::format::{self, BLOCK, BLOCK_BYTES, Dirent, Inode, SLOT, Superblock, XattrEntry, mode};
-use crate::tree::{Content, Inherits, Node, NodeId, Tree};
+use crate::format::{self, BLOCK, BLOCK_BYTES, Dirent, Inode, SLOT, Superblock, Volume, XattrEntry, mode};
+use crate::sparse_file::SparseFile;
+use crate::tree::{Content, Inherits, MAX_TAR_DEPTH, Node, NodeId, Tree};
 
 /// Facts about a blob that has been written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,23 +49,24 @@ struct Layout<'a> {
 }
 
 /// Completes a filesystem whose file data is already in `output`, and ends before `metadata_block`.
-pub fn write(
-    tree: &Tree,
-    output: &File,
-    metadata_block: u32,
-    volume_name: [u8; 16],
-) -> Result<Summary, Error> {
+pub fn write(tree: &Tree, output: &File, metadata_block: u32, volume: Volume) -> Result<Summary, Error> {
     let layout = Layout::new(tree);
     let area = layout.encode(metadata_block)?;
+    let blocks = end_block(metadata_block, area.len() as u64)?;
+    if volume != Volume::SavedUpper {
+        check_disk_size(blocks)?;
+    }
+    let [version_1, version_2] = if volume == Volume::Disk { format::DISK_NAMES } else { format::BLOB_NAMES };
+    let is_version_1 = blocks <= format::MAX_BLOCKS && layout.fits_version_1();
     let inodes = layout.order.len() as u64;
     let superblock = Superblock {
         magic: format::MAGIC.into(),
         block_bits: format::BLOCK_BITS,
         root_nid: narrow::<u16>(layout.nid(Tree::ROOT)).into(),
         inodes: inodes.into(),
-        blocks: end_block(metadata_block, area.len() as u64)?.into(),
+        blocks: blocks.into(),
         metadata_block: metadata_block.into(),
-        volume_name,
+        volume_name: if is_version_1 { version_1 } else { version_2 },
         ..Superblock::default()
     };
     output.write_all_at(&area, u64::from(metadata_block) * BLOCK_BYTES).map_err(Error::Write)?;
@@ -111,7 +114,8 @@ impl<'a> Layout<'a> {
         for &id in &self.order {
             let head_bytes = size_of::<Inode>() + encode_xattrs(&self.tree[id]).len();
             let body_bytes = self.body(id).len();
-            let is_inline = body_bytes > 0 && head_bytes + body_bytes <= BLOCK;
+            let is_table = matches!(self.tree[id].content, Content::Sparse(_));
+            let is_inline = body_bytes > 0 && (is_table || head_bytes + body_bytes <= BLOCK);
             let length = if is_inline { head_bytes + body_bytes } else { head_bytes };
             let mut offset = self.inodes_end;
             // Inline data must not cross a block boundary.
@@ -123,6 +127,14 @@ impl<'a> Layout<'a> {
             placement.is_inline = is_inline;
             self.inodes_end = (offset + length).next_multiple_of(SLOT);
         }
+    }
+
+    /// Returns whether every node is one that version 1 of the format can have.
+    fn fits_version_1(&self) -> bool {
+        self.order.iter().all(|&id| match &self.tree[id].content {
+            Content::Directory(directory) => directory.depth() <= MAX_TAR_DEPTH,
+            content => !matches!(content, Content::Sparse(_)),
+        })
     }
 
     /// Returns the number by which EROFS refers to a node's inode.
@@ -140,6 +152,9 @@ impl<'a> Layout<'a> {
             let body = self.body(id);
             let (size, block_or_device) = match node.content {
                 Content::File { size, block } => (size, block),
+                Content::Sparse(SparseFile { size, chunk_bits, .. }) => {
+                    (size, chunk_bits.unwrap_or(0).into())
+                }
                 Content::CharDevice(device) | Content::BlockDevice(device) => (0, device),
                 _ if placement.is_inline || body.is_empty() => (body.len() as u64, 0),
                 _ => {
@@ -167,6 +182,7 @@ impl<'a> Layout<'a> {
         match &self.tree[id].content {
             Content::Directory(_) => Cow::Owned(self.encode_directory(id)),
             Content::Symlink(target) => Cow::Borrowed(target),
+            Content::Sparse(file) => Cow::Owned(file.encode_table()),
             _ => Cow::Borrowed(&[]),
         }
     }
@@ -218,8 +234,14 @@ fn entries_in_block(entries: &[(&[u8], NodeId)]) -> usize {
 fn inode_attributes(node: &Node, placement: Placement, xattr_bytes: usize) -> Inode {
     let (type_bits, _) = file_types(&node.content);
     let xattr_count = xattr_bytes.checked_sub(format::XATTR_HEADER).map_or(0, |bytes| bytes / 4 + 1);
+    let format = match node.content {
+        Content::Sparse(SparseFile { chunk_bits: Some(_), .. }) => format::CHUNK_BASED,
+        Content::Sparse(_) => format::UNREADABLE,
+        _ if placement.is_inline => format::FLAT_INLINE,
+        _ => format::FLAT_PLAIN,
+    };
     Inode {
-        format: if placement.is_inline { format::FLAT_INLINE } else { format::FLAT_PLAIN }.into(),
+        format: format.into(),
         xattr_count: narrow::<u16>(xattr_count).into(),
         mode: (type_bits | node.attributes.permissions).into(),
         uid: node.attributes.uid.into(),
@@ -235,7 +257,7 @@ fn inode_attributes(node: &Node, placement: Placement, xattr_bytes: usize) -> In
 /// type.
 fn file_types(content: &Content) -> (u16, u8) {
     match content {
-        Content::File { .. } | Content::LowerLink(_) => (mode::FILE, 1),
+        Content::File { .. } | Content::Sparse(_) | Content::LowerLink(_) => (mode::FILE, 1),
         Content::Directory(_) => (mode::DIRECTORY, 2),
         Content::CharDevice(_) => (mode::CHAR, 3),
         Content::BlockDevice(_) => (mode::BLOCK, 4),
@@ -245,10 +267,10 @@ fn file_types(content: &Content) -> (u16, u8) {
     }
 }
 
-/// Returns a node's extended attributes as EROFS stores them, followed by the markers that a blob needs.
+/// Returns the extended attributes of a node's inode as EROFS stores them, followed by the markers that a blob needs.
 fn encode_xattrs(node: &Node) -> Vec<u8> {
     let mut bytes = Vec::new();
-    for (name, value) in &node.attributes.xattrs {
+    for (name, value) in node.attributes.partition_xattrs().in_inode {
         append_xattr(&mut bytes, name, value);
     }
     match &node.content {

@@ -9,7 +9,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::process::Command;
 
-use smolder_erofs::{Error, Limits, Summary, blob_from_tar, blob_from_upper, check_chain, disk_from_blobs};
+use smolder_erofs::{Error, Limits, Summary, blob_from_tar, check_chain, disk_from_blobs, layer_from_upper};
 use tar::EntryType::{self, Directory, Link, Regular, Symlink};
 use tempfile::TempDir;
 
@@ -126,7 +126,7 @@ fn a_directory_comes_back_exactly_whether_archived_or_read_in_place() {
     let expected = fixture.sh(&describe("s"));
 
     fixture
-        .add_blob(|blob| blob_from_upper(smolder_upper::Pieces::open(&[&source]).unwrap(), blob, LIMITS))
+        .add_blob(|blob| layer_from_upper(smolder_upper::Pieces::open(&[&source]).unwrap(), blob, LIMITS))
         .mount();
     assert_eq!(fixture.sh(&describe("m")).escape_ascii().to_string(), expected.escape_ascii().to_string());
 

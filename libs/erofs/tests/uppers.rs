@@ -5,11 +5,9 @@ use std::fmt::Write;
 use std::fs::File;
 use std::process::Command;
 
-use smolder_erofs::{Limits, Replay, blob_from_upper};
+use smolder_erofs::{Replay, blob_from_upper};
 use smolder_proto::{Entry, Extent, Piece, piece};
 use smolder_upper::{Applier, Pieces};
-
-const LIMITS: Limits = Limits { layer_bytes: 4 << 30, entries: 100_000 };
 
 /// A temporary directory on a tmpfs of its own. Unmounting that tmpfs also removes every mount beneath it.
 struct Fixture(tempfile::TempDir);
@@ -43,7 +41,7 @@ impl Fixture {
     /// Makes one blob from `uppers`, checks it with `fsck.erofs`, and mounts it on the directory `name`.
     fn mount_blob(&self, name: &str, uppers: &[&str]) {
         let blob = File::create(self.0.path().join(format!("{name}.erofs"))).unwrap();
-        blob_from_upper(self.pieces(uppers), &blob, LIMITS).unwrap();
+        blob_from_upper(self.pieces(uppers), &blob).unwrap();
         self.sh(&format!(
             "fsck.erofs {name}.erofs; mkdir {name}; mount -t erofs -o ro,loop {name}.erofs {name}"
         ));
@@ -122,7 +120,7 @@ fn a_saved_upper_and_the_hosts_writes_over_it_give_the_same_tree_again() {
         fixture.overlay("restarted", "image");
         fixture.apply(
             "restarted",
-            Replay::open(File::open(fixture.0.path().join("saved.erofs")).unwrap(), LIMITS).unwrap(),
+            Replay::open(File::open(fixture.0.path().join("saved.erofs")).unwrap()).unwrap().into_pieces(),
         );
         let blocks = |name| fixture.sh(&format!("cd {name}; find . -type f -printf '%p %b %n\\n' | sort"));
         assert_eq!(blocks("restarted.upper"), blocks("guest.upper"), "seed {seed}");
@@ -150,11 +148,11 @@ fn pieces_that_no_directory_could_give_are_refused() {
         (vec![file(1, "a"), extent(u64::MAX)], "out of order"),
         (vec![file(1, "a"), extent(4), extent(0)], "out of order"),
         (vec![entry(1, "a", 0o120_777, 0)], "symbolic link"),
-        (vec![entry(1, "a", 0o100_644, u64::MAX)], "expands to more"),
+        (vec![entry(1, "a", 0o100_644, u64::MAX)], "larger than Linux allows"),
     ] {
         let pieces =
             [entry(0, "", 0o040_755, 0)].into_iter().chain(pieces).map(|kind| Ok(Piece { kind: Some(kind) }));
-        let error = blob_from_upper(pieces, &tempfile::tempfile().unwrap(), LIMITS).unwrap_err().to_string();
+        let error = blob_from_upper(pieces, &tempfile::tempfile().unwrap()).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
     }
 }

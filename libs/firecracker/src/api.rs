@@ -32,19 +32,6 @@ pub enum ApiError {
 }
 
 impl ApiError {
-    /// Returns whether a failed snapshot has left Firecracker's record of dirty pages whole.
-    ///
-    /// That is so if the snapshot failed before the record was read, or in a write, after which Firecracker puts
-    /// the record back. Any other failure may have cleared the record.
-    pub fn kept_dirty_pages(&self) -> bool {
-        const HARMLESS_STEPS: [&str; 3] = [
-            "Cannot write memory file",
-            "on the snapshot backing file",
-            "Cannot serialize the microVM state",
-        ];
-        matches!(self, Self::Fault(message) if HARMLESS_STEPS.iter().any(|step| message.contains(step)))
-    }
-
     fn transport(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Transport(error.into())
     }

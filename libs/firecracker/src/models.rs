@@ -162,6 +162,12 @@ impl<'a> SnapshotLoadParams<'a> {
         };
         Self { snapshot_path, mem_backend, dirty_page_tracking, resume_vm: true }
     }
+
+    /// Leaves the VM paused after the load.
+    #[must_use]
+    pub fn paused(self) -> Self {
+        Self { resume_vm: false, ..self }
+    }
 }
 
 #[cfg(test)]

@@ -14,8 +14,7 @@ use crate::nodes::{Nodes, fd_path};
 use crate::wire::{Body, CreateIn, MkdirIn, MknodIn, Request};
 
 /// Carries out a `SYMLINK`.
-pub fn symlink<'a>(nodes: &Nodes, request: &Request, mut body: Body<'a>) -> Result<&'a CStr> {
-    let parent = &nodes.get(request.node)?.fd;
+pub fn symlink<'a>(parent: &OwnedFd, request: &Request, mut body: Body<'a>) -> Result<&'a CStr> {
     let name = body.name()?;
     let target = body.string()?;
     as_caller(request, 0, || fs::symlinkat(target, parent, name))?;
@@ -23,8 +22,7 @@ pub fn symlink<'a>(nodes: &Nodes, request: &Request, mut body: Body<'a>) -> Resu
 }
 
 /// Carries out a `MKDIR`.
-pub fn directory<'a>(nodes: &Nodes, request: &Request, mut body: Body<'a>) -> Result<&'a CStr> {
-    let parent = &nodes.get(request.node)?.fd;
+pub fn directory<'a>(parent: &OwnedFd, request: &Request, mut body: Body<'a>) -> Result<&'a CStr> {
     let MkdirIn { mode, umask } = body.take()?;
     let name = body.name()?;
     as_caller(request, umask, || fs::mkdirat(parent, name, Mode::from_raw_mode(mode)))?;
@@ -32,8 +30,7 @@ pub fn directory<'a>(nodes: &Nodes, request: &Request, mut body: Body<'a>) -> Re
 }
 
 /// Carries out a `MKNOD`, for a regular file, a FIFO or a socket.
-pub fn special_file<'a>(nodes: &Nodes, request: &Request, mut body: Body<'a>) -> Result<&'a CStr> {
-    let parent = &nodes.get(request.node)?.fd;
+pub fn special_file<'a>(parent: &OwnedFd, request: &Request, mut body: Body<'a>) -> Result<&'a CStr> {
     let MknodIn { mode, umask, .. } = body.take()?;
     let name = body.name()?;
     let kind = FileType::from_raw_mode(mode);
@@ -57,8 +54,12 @@ pub fn hard_link<'a>(nodes: &Nodes, request: &Request, mut body: Body<'a>) -> Re
     Ok(name)
 }
 
-/// Carries out a `CREATE`, and returns the new file with the flags that it was opened with.
-pub fn regular_file(nodes: &Nodes, request: &Request, mut body: Body) -> Result<(OwnedFd, OFlags)> {
+/// Carries out a `CREATE`, and returns the new file with its name and the flags that it was opened with.
+pub fn regular_file<'a>(
+    nodes: &Nodes,
+    request: &Request,
+    mut body: Body<'a>,
+) -> Result<(OwnedFd, &'a CStr, OFlags)> {
     let CreateIn { flags, mode, umask, .. } = body.take()?;
     let name = body.name()?;
     let parent = &nodes.get(request.node)?.fd;
@@ -67,7 +68,7 @@ pub fn regular_file(nodes: &Nodes, request: &Request, mut body: Body) -> Result<
     match as_caller(request, umask, || fs::openat(parent, name, exclusive, Mode::from_raw_mode(mode))) {
         // Someone else has just created the file. ESTALE has the client look it up and check its permissions.
         Err(Errno::EXIST) if !OFlags::from_bits_retain(flags).contains(OFlags::EXCL) => Err(Errno::STALE),
-        opened => Ok((opened?, open_flags(flags))),
+        opened => Ok((opened?, name, open_flags(flags))),
     }
 }
 
@@ -75,12 +76,17 @@ pub fn regular_file(nodes: &Nodes, request: &Request, mut body: Body) -> Result<
 /// to that user, and gets its group and its mode by the kernel's usual rules.
 fn as_caller<T>(request: &Request, umask: u32, create: impl FnOnce() -> Result<T>) -> Result<T> {
     rustix::process::umask(Mode::from_raw_mode(umask));
-    if request.uid == 0 && request.gid == 0 {
-        return create();
+    as_user(request.uid, request.gid, create)
+}
+
+/// Runs `work` with these effective IDs.
+pub fn as_user<T>(uid: u32, gid: u32, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    if uid == 0 && gid == 0 {
+        return work();
     }
-    let created = set_effective_ids(request.uid, request.gid).and_then(|()| create());
+    let result = set_effective_ids(uid, gid).and_then(|()| work());
     set_effective_ids(0, 0)?;
-    created
+    result
 }
 
 /// Sets the effective IDs of this thread alone.

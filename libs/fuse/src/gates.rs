@@ -66,9 +66,9 @@ enum Use {
 }
 
 /// A file that a request uses: either a node, or the entry `name` of a node.
-struct Target<'a> {
-    node: u64,
-    name: Option<&'a CStr>,
+pub(crate) struct Target<'a> {
+    pub node: u64,
+    pub name: Option<&'a CStr>,
     usage: Use,
 }
 
@@ -121,7 +121,7 @@ impl Denial {
 
 /// Returns a word for a request's operation, and the files that the request would use. Names and attributes
 /// can be looked up whatever the rules say, so those requests use no file.
-fn targets<'a>(request: &Request, mut body: Body<'a>) -> Result<(&'static str, Vec<Target<'a>>)> {
+pub(crate) fn targets<'a>(request: &Request, mut body: Body<'a>) -> Result<(&'static str, Vec<Target<'a>>)> {
     let node = request.node;
     let itself = |usage| Target { node, name: None, usage };
     let entry = |name| Target { node, name: Some(name), usage: Use::Write };
@@ -132,7 +132,7 @@ fn targets<'a>(request: &Request, mut body: Body<'a>) -> Result<(&'static str, V
             let writes = flags.intersects(OFlags::RWMODE | OFlags::TRUNC) || open.clears_setid();
             ("open", vec![itself(if writes { Use::Write } else { Use::Read })])
         }
-        op::READ | op::READDIR => ("use", vec![itself(Use::Read)]),
+        op::READ | op::READDIR | op::READDIRPLUS => ("use", vec![itself(Use::Read)]),
         // When the client reads from its page cache, this is the only request that it sends.
         op::GETATTR if body.take() == Ok(flag::GETATTR_FH) => ("use", vec![itself(Use::Read)]),
         op::READLINK => ("readlink", vec![itself(Use::Read)]),
@@ -193,6 +193,12 @@ impl Enforcer {
             }
         }
         Ok(())
+    }
+
+    /// Returns whether the client may read a node.
+    pub fn allows_reading(&self, nodes: &Nodes, node: u64) -> bool {
+        self.rules.is_empty()
+            || self.forbidden_path(nodes, &Target { node, name: None, usage: Use::Read }) == Ok(None)
     }
 
     /// Returns the target's path, if a rule forbids its use. A path that is ambiguous must be allowed in each

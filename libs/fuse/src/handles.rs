@@ -1,17 +1,15 @@
 //! The handles: the files and directories that the client has open.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::IoSlice;
-use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
 use rustix::buffer::spare_capacity;
-use rustix::fs::{FileType, FlockOperation, OFlags, RawDir, SeekFrom, flock, seek};
+use rustix::fs::{FlockOperation, OFlags, SeekFrom, flock};
 use rustix::io::{Errno, ReadWriteFlags, Result, pread, pwritev2};
-use zerocopy::IntoBytes;
 
 use crate::nodes::clear_setid;
-use crate::wire::{Dirent, MAX_DATA_BYTES, OpenOut, ReadWriteIn, flag};
+use crate::wire::{Body, MAX_DATA_BYTES, ReadWriteIn, flag};
 
 /// A file or a directory that the client has open.
 pub struct Handle {
@@ -41,6 +39,8 @@ impl Handle {
 #[derive(Default)]
 pub struct Handles {
     by_id: HashMap<u64, Handle>,
+    /// The number of handles of each node that has any.
+    counts: HashMap<u64, usize>,
     last_id: u64,
 }
 
@@ -50,26 +50,41 @@ pub fn open_flags(flags: u32) -> OFlags {
     OFlags::from_bits_retain(flags) & (OFlags::RWMODE | OFlags::TRUNC | OFlags::NOATIME)
 }
 
-/// Returns the most bytes that the reply to a read may have.
-fn max_reply_bytes(request: &ReadWriteIn) -> usize {
-    (request.size as usize).min(MAX_DATA_BYTES)
+/// Returns whether a file that was opened with `flags` can be mapped shared and writable.
+pub fn is_read_write(flags: OFlags) -> bool {
+    flags & OFlags::RWMODE == OFlags::RDWR
 }
 
 impl Handles {
-    /// Gives a newly opened file a handle.
-    pub fn add(&mut self, file: OwnedFd, node: u64, flags: OFlags) -> OpenOut {
+    /// Gives a newly opened file a handle, and returns the handle's ID.
+    pub fn add(&mut self, file: OwnedFd, node: u64, flags: OFlags) -> u64 {
         self.last_id += 1;
         self.insert(self.last_id, Handle::new(Ok(file), node, flags));
-        OpenOut { handle: self.last_id, unused: 0 }
+        self.last_id
     }
 
     /// Adds a handle under a given ID, as a restore does.
     pub fn insert(&mut self, id: u64, handle: Handle) {
+        self.close(id);
+        *self.counts.entry(handle.node).or_default() += 1;
         self.by_id.insert(id, handle);
     }
 
     pub fn close(&mut self, id: u64) {
-        self.by_id.remove(&id);
+        let Some(Handle { node, .. }) = self.by_id.remove(&id) else { return };
+        if let Some(count @ 2..) = self.counts.remove(&node) {
+            self.counts.insert(node, count - 1);
+        }
+    }
+
+    /// Returns whether the node has a handle.
+    pub fn is_open(&self, node: u64) -> bool {
+        self.counts.contains_key(&node)
+    }
+
+    /// Returns whether the node has a handle that has lost its file or its locks.
+    pub fn has_failed(&self, node: u64) -> bool {
+        self.is_open(node) && self.by_id.values().any(|handle| handle.node == node && handle.file.is_err())
     }
 
     /// Returns each handle after its ID.
@@ -92,19 +107,19 @@ impl Handles {
         self.by_id.get(&id).ok_or(Errno::BADF)?.file.as_ref().map_err(|error| *error)
     }
 
-    /// Has every later use of a handle fail with `EIO`, because a restore could not take its lock again.
-    /// The handle's holder counts on that lock, and must not go on as if it had it.
-    pub fn mark_lock_lost(&mut self, id: u64) {
-        if let Some(handle) = self.by_id.get_mut(&id).filter(|handle| handle.file.is_ok()) {
-            handle.fail_with(Errno::IO);
-        }
+    /// Has every later use of a handle fail with `error`, unless it has failed before. Returns its node.
+    pub fn fail(&mut self, id: u64, error: Errno) -> Option<u64> {
+        let handle = self.by_id.get_mut(&id).filter(|handle| handle.file.is_ok())?;
+        handle.fail_with(error);
+        Some(handle.node)
     }
 
-    /// Makes the handles of the nodes that are gone stale. Returns each such handle's ID and its node's.
-    pub fn revoke(&mut self, is_gone: impl Fn(u64) -> bool) -> Vec<(u64, u64)> {
+    /// Has every later use of the handles of some nodes fail with `error`. Returns each such handle's ID and
+    /// its node's.
+    pub fn revoke(&mut self, nodes: &HashSet<u64>, error: Errno) -> Vec<(u64, u64)> {
         let mut revoked = Vec::new();
-        for (&id, handle) in self.by_id.iter_mut().filter(|(_, handle)| is_gone(handle.node)) {
-            handle.fail_with(Errno::STALE);
+        for (&id, handle) in self.by_id.iter_mut().filter(|(_, handle)| nodes.contains(&handle.node)) {
+            handle.fail_with(error);
             revoked.push((id, handle.node));
         }
         revoked
@@ -144,60 +159,45 @@ impl Handles {
 
     /// Answers a `READ`.
     pub fn read(&self, request: &ReadWriteIn) -> Result<Vec<u8>> {
-        let max_bytes = max_reply_bytes(request);
-        // rustix asserts that the buffer has some spare capacity.
-        let mut bytes = Vec::with_capacity(max_bytes.max(1));
-        pread(self.file(request.handle)?, spare_capacity(&mut bytes), request.offset)?;
-        bytes.truncate(max_bytes);
-        Ok(bytes)
+        read(self.file(request.handle)?, request)
     }
 
     /// Carries out a `WRITE`, and returns how many bytes were written.
     pub fn write(&self, request: &ReadWriteIn, bytes: &[u8]) -> Result<usize> {
-        let file = self.file(request.handle)?;
-        if request.fuse_flags & flag::WRITE_KILL_SUIDGID != 0 {
-            clear_setid(file)?;
-        }
-        // An append ignores the client's offset, which is out of date if someone else has appended meanwhile.
-        // A write from the client's page cache always belongs at its offset.
-        let is_from_cache = request.fuse_flags & flag::WRITE_CACHE != 0;
-        let appends = !is_from_cache && OFlags::from_bits_retain(request.flags).contains(OFlags::APPEND);
-        let flags = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
-        pwritev2(file, &[IoSlice::new(bytes)], request.offset, flags)
-    }
-
-    /// Answers a `READDIR`. `client_number` turns a real inode number into the one that the client sees.
-    pub fn read_dir(
-        &self,
-        request: &ReadWriteIn,
-        mut client_number: impl FnMut(u64) -> u64,
-    ) -> Result<Vec<u8>> {
-        let dir = self.file(request.handle)?;
-        seek(dir, SeekFrom::Start(request.offset))?;
-        let mut buffer = [MaybeUninit::uninit(); 4096];
-        let mut entries = RawDir::new(dir, &mut buffer);
-        let mut reply = Vec::new();
-        while let Some(entry) = entries.next().transpose()? {
-            let name = entry.file_name().to_bytes();
-            let end = (reply.len() + size_of::<Dirent>() + name.len()).next_multiple_of(8);
-            if end > max_reply_bytes(request) {
-                break;
-            }
-            let dirent = Dirent {
-                inode: client_number(entry.ino()),
-                next_offset: entry.next_entry_cookie(),
-                name_length: name.len().try_into().or(Err(Errno::NAMETOOLONG))?,
-                kind: dirent_type(entry.file_type()),
-            };
-            reply.extend_from_slice(dirent.as_bytes());
-            reply.extend_from_slice(name);
-            reply.resize(end, 0);
-        }
-        Ok(reply)
+        write(self.file(request.handle)?, request, bytes)
     }
 }
 
-/// Returns the `DT_` constant for a type of file.
-fn dirent_type(kind: FileType) -> u32 {
-    if kind == FileType::Unknown { 0 } else { kind.as_raw_mode() >> 12 }
+/// Answers a `READ` from `file`.
+pub fn read(file: &OwnedFd, request: &ReadWriteIn) -> Result<Vec<u8>> {
+    let max_bytes = (request.size as usize).min(MAX_DATA_BYTES);
+    // rustix asserts that the buffer has some spare capacity.
+    let mut bytes = Vec::with_capacity(max_bytes.max(1));
+    pread(file, spare_capacity(&mut bytes), request.offset)?;
+    bytes.truncate(max_bytes);
+    Ok(bytes)
+}
+
+/// Carries out a `WRITE` to `file`, and returns how many bytes were written.
+pub fn write(file: &OwnedFd, request: &ReadWriteIn, bytes: &[u8]) -> Result<usize> {
+    if request.fuse_flags & flag::WRITE_KILL_SUIDGID != 0 {
+        clear_setid(file)?;
+    }
+    // An append ignores the client's offset, which is out of date if someone else has appended meanwhile.
+    // A write from the client's page cache always belongs at its offset.
+    let is_from_cache = request.fuse_flags & flag::WRITE_CACHE != 0;
+    let appends = !is_from_cache && OFlags::from_bits_retain(request.flags).contains(OFlags::APPEND);
+    let flags = if appends { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
+    pwritev2(file, &[IoSlice::new(bytes)], request.offset, flags)
+}
+
+/// Answers an `LSEEK` for data or for a hole. The client carries out every other kind of seek by itself.
+pub fn seek(file: &OwnedFd, mut arguments: Body) -> Result<u64> {
+    let offset = arguments.take()?;
+    let position = match arguments.take()? {
+        libc::SEEK_DATA => SeekFrom::Data(offset),
+        libc::SEEK_HOLE => SeekFrom::Hole(offset),
+        _ => return Err(Errno::INVAL),
+    };
+    rustix::fs::seek(file, position)
 }

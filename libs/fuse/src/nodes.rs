@@ -5,17 +5,17 @@ use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::fs::{
-    AtFlags, CWD, FileType, Gid, Mode, OFlags, PROC_SUPER_MAGIC, Statx, StatxFlags, Timespec, Timestamps,
-    UTIME_NOW, UTIME_OMIT, Uid, chmod, chownat, fstatfs, fstatvfs, ftruncate, open, openat, readlinkat,
-    statx, utimensat,
+    AtFlags, CWD, FileType, Gid, Mode, OFlags, PROC_SUPER_MAGIC, ResolveFlags, Statx, StatxFlags, Timespec,
+    Timestamps, UTIME_NOW, UTIME_OMIT, Uid, chmod, chownat, fstatfs, fstatvfs, ftruncate, open, openat,
+    openat2, readlinkat, statx, utimensat,
 };
 use rustix::io::{Errno, Result};
 
 use crate::inode_numbers::{Device, InodeNumbers};
 use crate::wire::{Attr, AttrOut, EntryOut, ROOT, SetattrIn, StatfsOut, fattr};
 
-/// For how long a client may cache a directory, which spares it a round trip for each component of a path.
-/// It may cache nothing about any other kind of file.
+/// For how long a client may cache a directory that is not [watched](crate::cache), which spares it a round trip for
+/// each component of a path. It may cache nothing about any other kind of file that is not watched.
 const DIRECTORY_CACHE_SECONDS: u64 = 1;
 /// The block size that files report. Programs size their buffers by it, and each write is a round trip.
 const REPORTED_BLOCK_BYTES: u32 = 64 << 10;
@@ -26,7 +26,7 @@ const DELETED_SUFFIX: &[u8] = b" (deleted)";
 /// writable mount is two nodes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Identity {
-    mount: u64,
+    pub mount: u64,
     pub device: Device,
     pub inode: u64,
 }
@@ -55,7 +55,7 @@ impl Identity {
     }
 }
 
-fn metadata(fd: impl AsFd) -> Result<Statx> {
+pub fn metadata(fd: impl AsFd) -> Result<Statx> {
     statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)
 }
 
@@ -75,6 +75,15 @@ pub fn current_path(fd: impl AsFd) -> Result<Vec<u8>> {
 /// appended that, or it may be part of the file's name.
 pub fn possible_paths(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     [path].into_iter().chain(path.strip_suffix(DELETED_SUFFIX))
+}
+
+/// Turns a failure into `None`, unless it is a shortage of descriptors or memory. A shortage says nothing
+/// about the file, and another attempt may get past it.
+pub fn unless_shortage<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Err(error),
+        result => Ok(result.ok()),
+    }
 }
 
 /// Clears a regular file's set-ID bits, as a write or a truncation by an unprivileged caller does.
@@ -99,8 +108,17 @@ impl Node {
         if metadata.stx_dev_major == 0 && fstatfs(&fd)?.f_type == PROC_SUPER_MAGIC {
             return Err(Errno::ACCESS);
         }
-        let kind = FileType::from_raw_mode(metadata.stx_mode.into());
-        Ok((Self { fd, kind, identity: Identity::of(&metadata), lookups: 1 }, metadata))
+        Ok((Self::with_metadata(fd, &metadata), metadata))
+    }
+
+    /// Makes a node of an `O_PATH` descriptor whose metadata is known, and which cannot be in a procfs.
+    pub fn with_metadata(fd: OwnedFd, metadata: &Statx) -> Self {
+        Self {
+            fd,
+            kind: FileType::from_raw_mode(metadata.stx_mode.into()),
+            identity: Identity::of(metadata),
+            lookups: 1,
+        }
     }
 
     /// Opens a regular file or a directory. Opening a device or a FIFO would act on the server's side of the
@@ -180,6 +198,28 @@ impl Nodes {
         self.by_id.iter().map(|(&id, node)| (id, node))
     }
 
+    /// Returns the path from the root that the kernel reports for a node, if it reports one.
+    pub fn path(&self, id: u64) -> Option<Vec<u8>> {
+        let root = current_path(&self.get(ROOT).ok()?.fd).ok()?;
+        let absolute = current_path(&self.get(id).ok()?.fd).ok()?;
+        let below_root = absolute.strip_prefix(root.strip_suffix(b"/").unwrap_or(&root))?;
+        below_root.strip_prefix(b"/").map(Vec::from)
+    }
+
+    /// Does what [`Self::path`] does, but returns the path that a removed directory had.
+    pub fn last_path(&self, id: u64) -> Option<Vec<u8>> {
+        let path = self.path(id)?;
+        let is_removed = || metadata(&self.get(id).ok()?.fd).ok().filter(|metadata| metadata.stx_nlink == 0);
+        Some(path.strip_suffix(DELETED_SUFFIX).filter(|_| is_removed().is_some()).unwrap_or(&path).into())
+    }
+
+    /// Opens a path from the root. The path cannot lead out of the root, or through a symbolic link.
+    pub fn open_path(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        openat2(&self.get(ROOT)?.fd, path, flags, Mode::empty(), resolve)
+    }
+
     /// Returns the highest ID that has been given out.
     pub fn last_id(&self) -> u64 {
         self.last_id
@@ -194,6 +234,22 @@ impl Nodes {
     pub fn look_up(&mut self, numbers: &mut InodeNumbers, parent: u64, name: &CStr) -> Result<EntryOut> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         self.add(numbers, openat(&self.get(parent)?.fd, name, flags, Mode::empty())?)
+    }
+
+    /// Does what [`Self::look_up`] does, but fails for a mount point, whose filesystem may be one that hangs.
+    pub fn look_up_on_same_mount(
+        &mut self,
+        numbers: &mut InodeNumbers,
+        parent: u64,
+        name: &CStr,
+    ) -> Result<EntryOut> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        self.add(numbers, openat2(&self.get(parent)?.fd, name, flags, Mode::empty(), ResolveFlags::NO_XDEV)?)
+    }
+
+    /// Counts a further lookup of a node.
+    pub fn count_lookup(&mut self, id: u64) {
+        self.by_id.entry(id).and_modify(|node| node.lookups = node.lookups.saturating_add(1));
     }
 
     /// Counts a lookup of the inode of `fd`, which gets a node unless it has one. The first node is the root.
@@ -238,10 +294,17 @@ impl Nodes {
 }
 
 fn to_attributes(numbers: &mut InodeNumbers, metadata: &Statx) -> AttrOut {
-    let times = [metadata.stx_atime, metadata.stx_mtime, metadata.stx_ctime];
     let Identity { device, inode, .. } = Identity::of(metadata);
-    let attr = Attr {
-        inode: numbers.client_number(device, inode),
+    let attr = to_attr(numbers.client_number(device, inode), metadata);
+    let valid_seconds = if FileType::from_raw_mode(attr.mode).is_dir() { DIRECTORY_CACHE_SECONDS } else { 0 };
+    AttrOut { valid_seconds, unused: 0, attr }
+}
+
+/// Returns the attributes that the client is to see, with `inode` as the inode number.
+pub fn to_attr(inode: u64, metadata: &Statx) -> Attr {
+    let times = [metadata.stx_atime, metadata.stx_mtime, metadata.stx_ctime];
+    Attr {
+        inode,
         size: metadata.stx_size,
         blocks: metadata.stx_blocks,
         seconds: times.map(|time| time.tv_sec),
@@ -253,9 +316,7 @@ fn to_attributes(numbers: &mut InodeNumbers, metadata: &Statx) -> AttrOut {
         rdev: encode_device(metadata.stx_rdev_major, metadata.stx_rdev_minor),
         block_size: REPORTED_BLOCK_BYTES,
         unused: 0,
-    };
-    let valid_seconds = if FileType::from_raw_mode(attr.mode).is_dir() { DIRECTORY_CACHE_SECONDS } else { 0 };
-    AttrOut { valid_seconds, unused: 0, attr }
+    }
 }
 
 /// Packs a device number into 32 bits, as the kernel's `new_encode_dev` does.

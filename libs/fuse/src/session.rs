@@ -2,14 +2,17 @@
 //!
 //! A broken stream ends the session. A control message that fails is only reported to its sender.
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
+use crate::cache::OwnChanges;
 use crate::control::{ControlSocket, Kind};
 use crate::error::{ProtocolError, StateError};
 use crate::server::Server;
@@ -18,7 +21,10 @@ use crate::wire::Messages;
 
 /// How often the server tries again for a lock that a request waits for. No event tells it that another
 /// process has released a lock.
-const LOCK_RETRY_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(50);
+/// The least time between two reports of changes that no request has prompted. A busy writer on the host then wakes
+/// the client only so often.
+const REPORT_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The most bytes of requests, and also of replies, to buffer for a client that is not reading. A kernel
 /// whose processes are frozen has at most a dozen requests in flight.
@@ -30,19 +36,39 @@ pub struct Session {
     label: String,
     input: Messages,
     output: Vec<u8>,
+    /// The server's `mountinfo`, if a change to its mounts is to reach the client.
+    mounts: Option<File>,
+    next_report: Instant,
 }
 
 /// Which of a session's sources have something to read, or have ended.
 struct Readiness {
     requests: bool,
     control: bool,
+    changes: bool,
+    mounts: bool,
 }
 
 impl Session {
     /// Makes a session that serves the directory `root`. `label` describes what `root` holds, and a saved
     /// state can be restored only under the label that it was saved with.
     pub fn new(root: OwnedFd, label: String) -> io::Result<Self> {
-        Ok(Self { server: Server::new(root)?, label, input: Messages::default(), output: Vec::new() })
+        Ok(Self {
+            server: Server::new(root)?,
+            label,
+            input: Messages::default(),
+            output: Vec::new(),
+            mounts: None,
+            next_report: Instant::now(),
+        })
+    }
+
+    /// Sets how the session watches for changes, once its client has asked to cache. The watches count against the
+    /// quota of the user `uid`. The entries `unwatched` of the served directory are never cached. `mounts` is the
+    /// process's open `mountinfo`.
+    pub fn with_watches(mut self, uid: u32, unwatched: Vec<CString>, mounts: File) -> Self {
+        self.server.cache.configure(uid, unwatched);
+        Self { mounts: Some(mounts), ..self }
     }
 
     /// Has the session give out only IDs above `last`, for a client that still has the nodes and handles of
@@ -88,7 +114,19 @@ impl Session {
                     }
                     Some(file) => self.handle_control_message(kind, file),
                 };
+                self.server.cache.flush(&mut self.output);
                 control.answer(number, &result)?;
+            }
+            if ready.mounts {
+                self.server.reset_cache();
+                self.server.cache.flush(&mut self.output);
+            }
+            if ready.changes {
+                self.next_report = Instant::now() + REPORT_INTERVAL;
+            }
+            // While the client is not reading, the changes wait in the kernel's queue, which is bounded.
+            if self.output.is_empty() && (ready.changes || !ready.requests) {
+                self.server.report_changes(OwnChanges::default(), &mut self.output);
             }
             // A request is carried out only when all earlier replies are sent, which bounds the output.
             while self.send(replies)?
@@ -101,7 +139,7 @@ impl Session {
         }
     }
 
-    /// Waits until there is something to read, room to write a reply, or a lock to try again for.
+    /// Waits until there is something to read, room to write a reply, or work that is due.
     fn wait(
         &self,
         requests: &File,
@@ -111,16 +149,31 @@ impl Session {
         let flag_if = |flag, is_wanted| if is_wanted { flag } else { PollFlags::empty() };
         // Requests are received even while replies wait, so that all of them can be here before a save.
         let has_room = self.input.buffered_bytes() < MAX_BUFFERED_BYTES;
-        let mut fds = vec![
-            PollFd::new(requests, flag_if(PollFlags::IN, has_room)),
-            PollFd::new(replies, flag_if(PollFlags::OUT, !self.output.is_empty())),
+        let now = Instant::now();
+        let may_report = self.output.is_empty();
+        let is_pausing = now < self.next_report;
+        let sources = [
+            (Some(requests.as_fd()), flag_if(PollFlags::IN, has_room)),
+            (control.map(AsFd::as_fd), PollFlags::IN),
+            (self.server.cache.fd().filter(|_| may_report && !is_pausing), PollFlags::IN),
+            (self.mounts.as_ref().filter(|_| may_report).map(AsFd::as_fd), PollFlags::PRI),
+            (Some(replies.as_fd()), flag_if(PollFlags::OUT, !self.output.is_empty())),
         ];
-        fds.extend(control.map(|control| PollFd::new(control, PollFlags::IN)));
-        let timeout = self.server.locks.has_waiters().then_some(&LOCK_RETRY_INTERVAL);
-        retry_on_intr(|| poll(&mut fds, timeout))?;
+        let mut fds: Vec<_> =
+            sources.iter().filter_map(|&(fd, flags)| Some(PollFd::from_borrowed_fd(fd?, flags))).collect();
+        let deadlines = [
+            self.server.locks.has_waiters().then_some(now + LOCK_RETRY_INTERVAL),
+            self.server.cache.deadline().filter(|_| may_report),
+            is_pausing.then_some(self.next_report),
+        ];
+        let timeout = deadlines.into_iter().flatten().min().map(|at| at.saturating_duration_since(now));
+        let timeout = timeout.map(Timespec::try_from).transpose().map_err(io::Error::other)?;
+        retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
 
-        let is_ready = |index: usize| fds.get(index).is_some_and(|fd| !fd.revents().is_empty());
-        Ok(Readiness { requests: is_ready(0), control: is_ready(2) })
+        let mut results = fds.iter().map(|fd| !fd.revents().is_empty());
+        let [requests, control, changes, mounts, _] =
+            sources.map(|(fd, _)| fd.is_some() && results.next() == Some(true));
+        Ok(Readiness { requests, control, changes, mounts })
     }
 
     fn handle_control_message(&mut self, kind: Kind, mut file: File) -> io::Result<()> {
@@ -130,6 +183,7 @@ impl Session {
                 let mut rules = Vec::new();
                 file.read_to_end(&mut rules)?;
                 self.server.gates.set_rules(&rules);
+                self.server.reset_cache();
                 Ok(())
             }
             Kind::ReportDenials => file.write_all(&self.server.gates.take_denials()),

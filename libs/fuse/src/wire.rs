@@ -56,8 +56,12 @@ pub mod op {
     pub const INTERRUPT: u32 = 36;
     pub const BATCH_FORGET: u32 = 42;
     pub const FALLOCATE: u32 = 43;
+    pub const READDIRPLUS: u32 = 44;
     pub const RENAME2: u32 = 45;
     pub const LSEEK: u32 = 46;
+    /// This is Smolder's own, and gets no reply. It says that the client acts on notices from now on. Its body is one
+    /// byte, which is 1 if the client has cached what an earlier server told it.
+    pub const ENABLE_CACHE: u32 = 63;
 }
 
 /// The features that `INIT` negotiates. Each is the `FUSE_` constant of the same name.
@@ -69,9 +73,12 @@ pub(crate) mod feature {
     pub const DONT_MASK: u32 = 1 << 6;
     pub const FLOCK_LOCKS: u32 = 1 << 10;
     pub const AUTO_INVAL_DATA: u32 = 1 << 12;
+    pub const DO_READDIRPLUS: u32 = 1 << 13;
+    pub const READDIRPLUS_AUTO: u32 = 1 << 14;
     pub const PARALLEL_DIROPS: u32 = 1 << 18;
     pub const POSIX_ACL: u32 = 1 << 20;
     pub const MAX_PAGES: u32 = 1 << 22;
+    pub const CACHE_SYMLINKS: u32 = 1 << 23;
     pub const HANDLE_KILLPRIV_V2: u32 = 1 << 28;
 }
 
@@ -93,11 +100,21 @@ pub(crate) mod fattr {
 pub(crate) mod flag {
     pub const GETATTR_FH: u32 = 1;
     pub const OPEN_KILL_SUIDGID: u32 = 1;
+    pub const READ_LOCKOWNER: u32 = 1 << 1;
     pub const WRITE_CACHE: u32 = 1;
     pub const WRITE_KILL_SUIDGID: u32 = 1 << 2;
     pub const FSYNC_FDATASYNC: u32 = 1;
     pub const LK_FLOCK: u32 = 1;
 }
+
+/// The bit of [`OpenOut::open_flags`] that has the client bypass its page cache, and refuse shared mappings.
+pub(crate) const FOPEN_DIRECT_IO: u32 = 1;
+/// The bit of [`OpenOut::open_flags`] that has the client keep the pages or the listing that it has cached.
+pub(crate) const FOPEN_KEEP_CACHE: u32 = 1 << 1;
+/// The bit of [`OpenOut::open_flags`] that lets the client cache a directory's listing.
+pub(crate) const FOPEN_CACHE_DIR: u32 = 1 << 3;
+/// The handle that stands for no open file. The server opens the node anew for each request that needs to.
+pub(crate) const NO_HANDLE: u64 = 0;
 
 /// Gives each struct C's layout, and lets it be read from bytes and written as bytes.
 macro_rules! plain_structs {
@@ -126,15 +143,15 @@ plain_structs! {
         pub gid: u32,
         /// The calling process.
         pub pid: u32,
-        /// Fields that the server ignores.
-        pub unused: u32,
+        /// The kernel leaves this 0. A client sets it to the number of the event that the request replays.
+        pub replayed_event: u32,
     }
 
     /// The header of a reply: `fuse_out_header`.
     pub struct Reply {
         /// The length of the reply, with this header.
         pub length: u32,
-        /// Zero, or a negated errno.
+        /// Zero, or a negated errno. A message that answers no request has its kind here, as a positive number.
         pub error: i32,
         /// The ID of the request that is answered.
         pub unique: u64,
@@ -288,7 +305,8 @@ plain_structs! {
     /// `fuse_open_out`.
     pub(crate) struct OpenOut {
         pub handle: u64,
-        pub unused: u64,
+        pub open_flags: u32,
+        pub unused: u32,
     }
 
     /// `fuse_mknod_in`.
@@ -378,18 +396,28 @@ pub(crate) fn encode(value: impl IntoBytes + Immutable) -> Vec<u8> {
 
 /// Appends to `output` the whole reply to the request `unique`.
 pub fn reply(output: &mut Vec<u8>, unique: u64, result: Result<&[u8]>) {
-    let body = result.unwrap_or_default();
-    let length = u32::try_from(size_of::<Reply>() + body.len()).expect("replies are bounded");
     let error = result.err().map_or(0, |error| -error.raw_os_error());
+    append_message(output, unique, error, &[result.unwrap_or_default()]);
+}
+
+/// Appends to `output` a message with a [`Reply`] header, whose body is `parts`.
+pub(crate) fn append_message(output: &mut Vec<u8>, unique: u64, error: i32, parts: &[&[u8]]) {
+    let length = size_of::<Reply>() + parts.iter().map(|part| part.len()).sum::<usize>();
+    let length = length.try_into().expect("messages are bounded");
     output.extend_from_slice(Reply { length, error, unique }.as_bytes());
-    output.extend_from_slice(body);
+    parts.iter().for_each(|part| output.extend_from_slice(part));
 }
 
 /// Returns the body of the reply to `INIT`, which is a kernel's first request. Of the features that the
 /// kernel offers, the reply takes the `wanted` ones and those that every server here has.
-pub fn negotiate(mut body: Body, wanted: u32) -> Result<Vec<u8>> {
+pub fn negotiate(body: Body, wanted: u32) -> Result<Vec<u8>> {
+    negotiate_exactly(body, wanted | feature::ATOMIC_O_TRUNC, 0)
+}
+
+/// Does what [`negotiate`] does, without assuming that the server is told of opens. `max_background` limits the requests
+/// that no process waits for, and 0 leaves that to the kernel.
+pub(crate) fn negotiate_exactly(mut body: Body, wanted: u32, max_background: u16) -> Result<Vec<u8>> {
     const ALWAYS: u32 = feature::ASYNC_READ
-        | feature::ATOMIC_O_TRUNC
         | feature::BIG_WRITES
         | feature::MAX_PAGES
         | feature::AUTO_INVAL_DATA
@@ -398,6 +426,7 @@ pub fn negotiate(mut body: Body, wanted: u32) -> Result<Vec<u8>> {
     let max_write = u32::try_from(MAX_DATA_BYTES).expect("256 KiB fits in a u32");
     Ok(encode(InitOut {
         init: Init { major: 7, minor: 33, features: offer.features & (wanted | ALWAYS), ..offer },
+        max_background,
         max_write,
         time_granularity: 1,
         max_pages: max_write / 4096,

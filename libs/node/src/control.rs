@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use futures_util::Stream;
 use smolder_proto::control::sandbox_client::SandboxClient;
-use smolder_proto::control::{self, Changes, CheckpointResponse, Description, RollbackResponse};
+use smolder_proto::control::{
+    self, Changes, CheckpointResponse, Description, ReleaseAppliedRequest, RollbackResponse,
+};
 use smolder_proto::{Access, Gate, Refusal};
 use smolder_store::layout::proc_fd_path;
 use tokio::sync::SemaphorePermit;
@@ -140,6 +142,14 @@ impl<'a> Connection<'a> {
         changes: impl Stream<Item = Changes> + Send + 'static,
     ) -> Result<()> {
         self.client.write_changes(changes).await.map(drop).map_err(shim_error)
+    }
+
+    /// A shim of release 0.1.0 does not have this call. The container's next task then does the work.
+    pub(crate) async fn release_applied(&mut self) -> Result<()> {
+        match self.client.release_applied(ReleaseAppliedRequest {}).await {
+            Err(status) if status.code() == Code::Unimplemented => Ok(()),
+            released => released.map(drop).map_err(shim_error),
+        }
     }
 }
 

@@ -89,7 +89,7 @@ pub enum Error {
     Changes(#[from] smolder_changes::Error),
     /// A blob of saved changes could not be read.
     #[error(transparent)]
-    Blob(#[from] smolder_erofs::Error),
+    Saved(#[from] smolder_journal::Error),
     /// A spec, a label or a CNI configuration is not the JSON that it should be.
     #[error(transparent)]
     Json(#[from] serde_json::Error),
@@ -118,7 +118,7 @@ impl Error {
             }
             Self::AlreadyExists(_) => Code::AlreadyExists,
             Self::Shim { code, .. } => *code,
-            Self::Program(_) | Self::Blob(_) | Self::Json(_) => Code::Unknown,
+            Self::Program(_) | Self::Saved(_) | Self::Json(_) => Code::Unknown,
             Self::Containerd(error) => error.code(),
             Self::Changes(smolder_changes::Error::Missing(_)) => Code::NotFound,
             Self::Changes(smolder_changes::Error::TooLarge) => Code::ResourceExhausted,

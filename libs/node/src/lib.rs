@@ -11,6 +11,8 @@
 //! blocks the calling thread. A server must therefore give each such operation a thread of its own.
 
 #![deny(missing_docs)]
+// `json!` recurses once for each token of an object, and a test has one with every field of a sandbox.
+#![cfg_attr(test, recursion_limit = "256")]
 
 pub mod changes;
 pub mod checkpoints;

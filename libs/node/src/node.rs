@@ -3,7 +3,7 @@
 //! A directory that cannot be read fails a whole listing, so that it is not mistaken for an empty directory. A
 //! shim that fails to answer only makes its own sandbox unreachable.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -44,12 +44,12 @@ impl Node {
     /// Lists the sandboxes of one namespace or of all, in order of namespace and ID, without waking any.
     pub async fn list(&self, namespace: Option<&Component>) -> Result<Vec<Sandbox>> {
         let mut keys = self.keys_with_sockets(namespace)?;
-        let suspended = self.suspended_keys(namespace)?;
-        keys.extend(suspended.iter().cloned());
+        let suspended = self.suspended(namespace)?;
+        keys.extend(suspended.keys().cloned());
         let describe = async |key: Key| -> Result<Option<Sandbox>> {
             // A sandbox in standby has the same files as a stored one, and differs by having a live shim.
             let live = self.describe(&key).await?;
-            Ok(live.or_else(|| suspended.contains(&key).then(|| Sandbox::stored(key))))
+            Ok(live.or_else(|| suspended.contains_key(&key).then(|| Sandbox::stored(key))))
         };
         Ok(try_join_all(keys.into_iter().map(describe)).await?.into_iter().flatten().collect())
     }
@@ -93,16 +93,17 @@ impl Node {
     /// Fails if [`Self::list`] could not read the node's directories. Waits for no shim.
     pub fn check_access(&self) -> Result<()> {
         self.keys_with_sockets(None)?;
-        self.suspended_keys(None)?;
+        self.suspended(None)?;
         Ok(())
     }
 
-    /// Returns the sandboxes that are suspended on disk, whether or not they have a shim.
-    fn suspended_keys(&self, namespace: Option<&Component>) -> Result<BTreeSet<Key>> {
+    /// Returns the sandboxes that are suspended on disk, whether or not they have a shim. Each comes with the
+    /// directory of its container's containerd snapshot.
+    pub(crate) fn suspended(&self, namespace: Option<&Component>) -> Result<BTreeMap<Key, PathBuf>> {
         let snapshots = self.config.root.join(snapshot::ALL);
-        let mut keys = BTreeSet::new();
+        let mut keys = BTreeMap::new();
         for container in entry_names(&snapshots)? {
-            let sandboxes = snapshots.join(container).join(snapshot::SANDBOXES);
+            let sandboxes = snapshots.join(&container).join(snapshot::SANDBOXES);
             for name in entry_names(&sandboxes)? {
                 let Some(key) = name.split_once('+').and_then(|(namespace, id)| Key::new(namespace, id))
                 else {
@@ -113,7 +114,7 @@ impl Node {
                 }
                 let record = sandboxes.join(name).join(snapshot::SUSPEND_RECORD);
                 if read_if_present(&record, fs::metadata)?.is_some() {
-                    keys.insert(key);
+                    keys.insert(key, snapshots.join(&container));
                 }
             }
         }

@@ -66,12 +66,20 @@ pub struct Stats {
     pub wakes: Option<u64>,
     /// The most recent wake.
     pub last_wake: Option<Wake>,
-    /// Why the last sleep or wake failed, or why Smolder ended the task.
+    /// Why the last sleep, wake or background save failed, or why Smolder ended the task.
     pub failure: Option<String>,
     /// The checkpoint that the sandbox last made, was rolled back to, or started from.
     pub checkpoint: Option<String>,
     /// Where the upper is: `tmpfs` or `disk`.
     pub upper: Option<&'static str>,
+    /// How much of the upper stays in memory, if the rest spills.
+    pub upper_memory_bytes: Option<u64>,
+    /// The disk space that the spill file takes.
+    pub spill_bytes: Option<u64>,
+    /// The most time by which the host's copy of the upper lags.
+    pub upper_sync_millis: Option<u64>,
+    /// After a crash, the time that the container's files were restored from.
+    pub files_as_of_unix_millis: Option<u64>,
     /// The size of the guest's swap.
     pub swap_bytes: Option<u64>,
     /// The most memory that files have taken in the guest.
@@ -88,6 +96,9 @@ pub struct Stats {
     pub drives: Option<Vec<Attachment>>,
     /// The container's paths of the staged directories.
     pub staged: Option<Vec<String>>,
+    /// How many paths in the staged directories have changes that are not applied. Only
+    /// [`count_unapplied`](crate::changes::count_unapplied) sets it.
+    pub unapplied: Option<u64>,
 }
 
 /// A rule for what a container may do with a path.
@@ -214,6 +225,15 @@ impl Sandbox {
         Self::without_stats(key, State::Stored)
     }
 
+    pub(crate) fn without_task(key: Key, name: Option<String>) -> Self {
+        Self { name, ..Self::without_stats(key, State::Stopped) }
+    }
+
+    /// Whether the sandbox is known to have a staged directory.
+    pub fn has_staged_dirs(&self) -> bool {
+        self.stats.staged.as_ref().is_some_and(|paths| !paths.is_empty())
+    }
+
     pub(crate) fn unreachable(key: Key, reason: String) -> Self {
         Self { unreachable_reason: Some(reason), ..Self::without_stats(key, State::Unreachable) }
     }
@@ -252,6 +272,10 @@ impl From<Description> for Stats {
             failure: non_empty(description.failure),
             checkpoint: non_empty(description.checkpoint),
             upper: Some(if description.upper_is_on_disk { "disk" } else { "tmpfs" }),
+            upper_memory_bytes: description.upper_memory_bytes,
+            spill_bytes: Some(description.spill_bytes),
+            upper_sync_millis: description.upper_sync_millis,
+            files_as_of_unix_millis: description.files_as_of_unix_millis,
             swap_bytes: Some(description.swap_bytes),
             peak_scratch_bytes: has_peaks.then_some(peak_scratch),
             peak_process_bytes: has_peaks.then_some(peak_process),
@@ -260,6 +284,7 @@ impl From<Description> for Stats {
             volumes: Some(description.volumes.into_iter().map(Attachment::from).collect()),
             drives: Some(description.drives.into_iter().map(Attachment::from).collect()),
             staged: Some(description.staged),
+            unapplied: None,
         }
     }
 }
@@ -314,6 +339,9 @@ mod tests {
 
     #[test]
     fn json_has_the_fields_of_a_description() {
+        let phases = json!([{"name": "load", "micros": 1500}, {"name": "agent", "micros": 500}]);
+        let last_wake =
+            json!({"cause": "packet", "at_unix_millis": 7, "total_micros": 2000, "phases": phases});
         let expected = json!({
             "namespace": "default", "id": "a", "name": null, "state": "standby", "pid": 0, "cpus": 0,
             "guest_memory_bytes": 0, "memory_bytes": 3 << 20, "cpu_micros": 2_500_000,
@@ -321,11 +349,9 @@ mod tests {
             "host_memory_bytes": 0, "snapshot_bytes": null, "standby_after_millis": null,
             "deadline_unix_millis": null, "sleeps": 0, "wakes": 2, "failure": null,
             "checkpoint": null, "upper": "tmpfs", "swap_bytes": 0, "peak_scratch_bytes": null, "peak_process_bytes": null,
+            "upper_memory_bytes": null, "spill_bytes": 0, "upper_sync_millis": null, "files_as_of_unix_millis": null,
             "suggested_memory_bytes": null, "gates": [], "volumes": [], "drives": [], "staged": [],
-            "last_wake": {
-                "cause": "packet", "at_unix_millis": 7, "total_micros": 2000,
-                "phases": [{"name": "load", "micros": 1500}, {"name": "agent", "micros": 500}],
-            },
+            "unapplied": null, "last_wake": last_wake,
         });
         assert_eq!(json!(example("a", "")), expected);
 

@@ -4,6 +4,8 @@ use std::fmt;
 use std::io;
 use std::path::PathBuf;
 
+use smolder_changes::Refusal;
+
 use crate::text::{abbreviate, escape_path};
 
 /// How many containers a warning names.
@@ -23,8 +25,12 @@ pub enum Warning {
     Shim(String),
     /// Clones write to these bind mounts together with their source.
     SharedBindMounts(Vec<String>),
-    /// A staged file was not applied, because it would give the guest privileges on the host.
-    NotApplied(PathBuf),
+    /// A staged file was not applied.
+    NotApplied(PathBuf, Refusal),
+    /// A patch leaves out this many changes inside `.git`.
+    DotGitNotInPatch(usize),
+    /// A patch does not have the content of this file.
+    TooLargeForPatch(PathBuf),
     /// A checkpoint was not pruned, because containers start from it.
     CheckpointKept {
         /// The checkpoint's name.
@@ -74,13 +80,27 @@ impl fmt::Display for Warning {
                     paths.join(", ")
                 )
             }
-            Self::NotApplied(path) => {
-                write!(
-                    f,
-                    "{} is a device, a socket or a set-ID program, and is not applied",
-                    escape_path(path)
-                )
+            Self::NotApplied(path, refusal) => {
+                let reason = match refusal {
+                    Refusal::Privileged => "is a device, a socket or a set-ID program, and is not applied",
+                    Refusal::HeldBack => {
+                        "could make git on the host run a command, and is held back; to apply it, name it or use \
+                         --allow-hooks"
+                    }
+                    Refusal::ReservedName => "has the name of apply's own temporary file, and is not applied",
+                };
+                write!(f, "{} {reason}", escape_path(path))
             }
+            Self::DotGitNotInPatch(count) => write!(
+                f,
+                "the patch leaves out the changed files inside .git ({count}), which `git apply` would refuse; \
+                 name a path inside .git to see them"
+            ),
+            Self::TooLargeForPatch(path) => write!(
+                f,
+                "{} is too large for a patch, so `git apply` will refuse this one; leave the file out with --exclude",
+                escape_path(path)
+            ),
             Self::CheckpointKept { checkpoint, containers } => write!(
                 f,
                 "the checkpoint {checkpoint} is kept, because it is the smolder.from of {}; `smolder forget` \

@@ -89,7 +89,7 @@ fn check(request: &Request, phase: Phase, process: Option<ProcessState>) -> Resu
         // Every other request needs a container that has been started, with these exceptions.
         (_, Running | Standby) => Ok(()),
         (Request::Checkpoint(_), Paused) | (Request::Storage(StorageRequest::SetGate(_)), Created) => Ok(()),
-        (Request::Storage(request), Created | Paused) if request.is_read_only() => Ok(()),
+        (Request::Storage(request), Created | Paused) if request.needs_no_guest() => Ok(()),
         (Request::Pause, _) => refuse("only a running container can be paused"),
         (_, Pausing | Paused) => refuse("the container is paused, and only resume wakes it"),
         _ => refuse("the container is not running"),
@@ -139,7 +139,7 @@ fn wake_reason(request: &Request) -> Option<WakeReason> {
         Request::Process(_, ProcessRequest::Kill { .. }) => Some(WakeReason::Signal),
         Request::Process(_, ProcessRequest::Resize { .. }) => Some(WakeReason::Input),
         Request::Wake | Request::Update(_) | Request::Resize(_) => Some(WakeReason::Request),
-        Request::Storage(request) if !request.is_read_only() => Some(WakeReason::Request),
+        Request::Storage(request) if !request.needs_no_guest() => Some(WakeReason::Request),
         _ => None,
     }
 }

@@ -94,6 +94,9 @@ pub(crate) trait Backend: Sized + 'static {
         cause: SaveCause,
     ) -> Result<()>;
 
+    /// Saves what the sandbox container has changed, while it runs on. The future says whether it had changed anything.
+    fn save_changes(&self, containers: &Containers) -> BoxFuture<Result<bool>>;
+
     /// Gives a suspended guest's snapshot up, so that the container's next task does not continue it.
     fn invalidate_snapshot(&mut self) -> Result<()>;
 

@@ -28,7 +28,7 @@ impl ChangeWriter {
     pub(crate) fn new(dir: &Path, upper: &Upper) -> Self {
         Self {
             spool: ChangeSpool::new(dir),
-            budget: PieceBudget::for_changes(upper),
+            budget: PieceBudget::for_changes(upper, 0),
             upper_size: upper.size,
             trees: 0,
             is_in_tree: false,

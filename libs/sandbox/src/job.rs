@@ -39,6 +39,7 @@ pub(crate) enum Lock {
     /// A sandbox has one jail in which to read checkpoints.
     CheckpointJail,
     IdleSample,
+    BackgroundSave,
 }
 
 pub(crate) struct Job<T> {

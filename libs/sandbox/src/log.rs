@@ -1,6 +1,6 @@
 //! Writes the log lines that tell what happened to a sandbox: one for each operation, with its cause and duration.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::error::{Code, Error, Result};
 use crate::id::ContainerId;
@@ -61,5 +61,26 @@ impl Operation {
                 tracing::error!(cause, duration_ms, container, checkpoint, status, error, "{name}")
             }
         }
+    }
+}
+
+/// Limits how many lines are written about one kind of event that a guest can cause.
+#[derive(Default)]
+pub(crate) struct LineLimit {
+    window_began: Option<Instant>,
+    lines: u32,
+}
+
+impl LineLimit {
+    const MAX_LINES_PER_WINDOW: u32 = 60;
+    const WINDOW: Duration = Duration::from_secs(60);
+
+    /// Counts a line, and returns whether it may be written.
+    pub fn allows_another(&mut self) -> bool {
+        if self.window_began.is_none_or(|began| began.elapsed() >= Self::WINDOW) {
+            *self = Self { window_began: Some(Instant::now()), lines: 0 };
+        }
+        self.lines = self.lines.saturating_add(1);
+        self.lines <= Self::MAX_LINES_PER_WINDOW
     }
 }

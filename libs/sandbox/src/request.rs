@@ -117,6 +117,9 @@ pub enum StorageRequest {
     ReadChanges(ChangesQuery),
     /// Applies changes to the container's uppers, while its processes are frozen.
     WriteChanges(ChangeSpool),
+    /// Has the staged directories follow the host again where they have been applied. A suspended guest is not woken,
+    /// and does this when it wakes.
+    ReleaseApplied,
     /// Sets a gate. The response is [`Response::Gate`].
     SetGate(Gate),
     /// Lists what the gates have denied, without waking the guest. The response is [`Response::Denials`].
@@ -200,8 +203,8 @@ impl Request {
 }
 
 impl StorageRequest {
-    /// Returns whether the request changes nothing, and can therefore be answered from a suspended guest.
-    pub(crate) fn is_read_only(&self) -> bool {
-        matches!(self, Self::ReadChanges(_) | Self::ListDenials)
+    /// Returns whether the request can be answered while the guest stays suspended.
+    pub(crate) fn needs_no_guest(&self) -> bool {
+        matches!(self, Self::ReadChanges(_) | Self::ReleaseApplied | Self::ListDenials)
     }
 }

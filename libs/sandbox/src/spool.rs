@@ -72,9 +72,10 @@ impl ChangeSpool {
     pub(crate) async fn push(&mut self, changes: Changes) -> Result<()> {
         let message = match changes {
             Changes::Tree(tree) => Spooled::Tree(Box::new(tree)),
-            Changes::Pieces(pieces) => {
-                self.store(WriteUpper { pieces }.encode_to_vec()).await.context("spool the changes")?
-            }
+            Changes::Pieces(pieces) => self
+                .store(WriteUpper { pieces, ..WriteUpper::default() }.encode_to_vec())
+                .await
+                .context("spool the changes")?,
         };
         self.messages.push_back(message);
         Ok(())

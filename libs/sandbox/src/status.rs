@@ -10,13 +10,14 @@ use std::time::{Duration, SystemTime};
 use smolder_config::{Attachment, VmSize};
 use smolder_firecracker::Console;
 use smolder_proto::Gate;
+use smolder_vm_snapshot::SnapshotDir;
 use tokio::sync::watch;
 
 use crate::activity::WakeReason;
 use crate::host::Cgroup;
 use crate::id::{ContainerId, ProcessId};
 use crate::stdio::Stdio;
-use crate::vm::Progress;
+use crate::vm::{Progress, SpillFile};
 
 /// The exit status of a process that SIGKILL has ended, or that has ended with its VM.
 pub const KILLED: u32 = 128 + 9;
@@ -83,13 +84,17 @@ pub struct SandboxStatus {
     pub standby_after: Option<Duration>,
     /// When `smolder.ttl` ends the task.
     pub deadline_unix_millis: Option<u64>,
+    /// The most time by which the host's copy of the upper lags, if that copy follows the guest.
+    pub upper_sync: Option<Duration>,
+    /// If the container's last task ended without a save, the time that this task's files were restored from.
+    pub files_as_of_unix_millis: Option<u64>,
     /// How often the guest has been suspended under this task.
     pub suspends: u64,
     /// How often the guest has been woken under this task.
     pub wakes: u64,
     /// The latest wake.
     pub last_wake: Option<WakeInfo>,
-    /// Why the last suspend or wake failed, or why Smolder ended the task. It is empty if neither happened.
+    /// Why the last suspend, wake or background save failed, or why Smolder ended the task. It is empty otherwise.
     pub failure: String,
     /// The checkpoint that the sandbox last made, was rolled back to, or started from.
     pub checkpoint: String,
@@ -126,6 +131,11 @@ impl SandboxStatus {
             }
             _ => None,
         }
+    }
+
+    /// Returns the disk space that the guest's spill file takes.
+    pub fn spill_bytes(&self) -> u64 {
+        SpillFile::of(&SnapshotDir(self.dir.clone())).allocated_bytes()
     }
 
     /// Returns the latest output of Firecracker and the guest's serial console. It is not safe to show on a terminal.

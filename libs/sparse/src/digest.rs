@@ -28,8 +28,17 @@ pub struct Digest {
 
 /// Returns the digest of `range`, as if that range were a file of its own. The range must begin on a block.
 pub fn digest(file: &File, range: Range<u64>) -> io::Result<[u8; 32]> {
+    digest_and_visit_extents(file, range, drop)
+}
+
+/// Does what [`digest`] does, and passes each extent in `range` to `visit` on the way.
+pub fn digest_and_visit_extents(
+    file: &File,
+    range: Range<u64>,
+    visit: impl FnMut(Range<u64>),
+) -> io::Result<[u8; 32]> {
     let mut digest = Digest::default();
-    digest.add_range(file, range.start, range)?;
+    digest.add_range(file, range.start, range, visit)?;
     Ok(digest.hasher.finalize().into())
 }
 
@@ -47,6 +56,11 @@ impl Digest {
         self.end = offset + blocks.len() as u64;
     }
 
+    /// Returns the digest of a file whose blocks have all been added. It equals the file's [`digest`].
+    pub fn finish(self) -> [u8; 32] {
+        self.hasher.finalize().into()
+    }
+
     /// Reads the part of `file` that follows the added blocks, and returns the digest of the whole file.
     ///
     /// The first block is read last. A writer may therefore add that block as zeros, and fill it in at the
@@ -54,18 +68,25 @@ impl Digest {
     pub fn of_file(mut self, file: &File) -> io::Result<[u8; 32]> {
         let length = file.metadata()?.len();
         let unread = self.end.max(BLOCK_BYTES).min(length);
-        self.add_range(file, 0, unread..length)?;
-        self.add_range(file, 0, 0..BLOCK_BYTES.min(length))?;
+        self.add_range(file, 0, unread..length, drop)?;
+        self.add_range(file, 0, 0..BLOCK_BYTES.min(length), drop)?;
         Ok(self.hasher.finalize().into())
     }
 
     /// Reads the data in `range` of `file`, and adds it with offsets that count from `base`.
-    fn add_range(&mut self, file: &File, base: u64, range: Range<u64>) -> io::Result<()> {
+    fn add_range(
+        &mut self,
+        file: &File,
+        base: u64,
+        range: Range<u64>,
+        mut visit: impl FnMut(Range<u64>),
+    ) -> io::Result<()> {
         let read_length = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX).min(MAX_READ_BYTES);
         let mut buffer = vec![0; read_length(range.end - range.start)];
         let mut position = range.start;
         for extent in extents(file, range.clone()) {
             let Range { start, end } = extent?;
+            visit(start..end);
             // A filesystem with small blocks can have holes inside a block, so the extent is widened to
             // blocks.
             position = position.max(start - start % BLOCK_BYTES);

@@ -7,11 +7,13 @@
 mod copy;
 mod digest;
 mod extents;
+mod holes;
 mod sys;
 mod usage;
 
 pub use self::copy::{copy, copy_range, shares_blocks};
-pub use self::digest::{Digest, digest};
+pub use self::digest::{Digest, digest, digest_and_visit_extents};
 pub use self::extents::extents;
-pub use self::sys::{copy_on_write_by_page, write_behind};
+pub use self::holes::has_exact_holes;
+pub use self::sys::{PhysicalExtent, copy_on_write_by_page, next_physical_extents, write_behind};
 pub use self::usage::{UsageCounter, unshared_bytes};

@@ -14,7 +14,12 @@ use rustix::fs::{Advice, fadvise};
 const WRITE_BEHIND_BYTES: u64 = 16 << 20;
 /// How many extents one `FS_IOC_FIEMAP` request has room for.
 const FIEMAP_CAPACITY: u32 = 256;
+const FIEMAP_EXTENT_LAST: u32 = 0x1;
+const FIEMAP_EXTENT_UNWRITTEN: u32 = 0x800;
+const FIEMAP_EXTENT_MERGED: u32 = 0x1000;
 const FIEMAP_EXTENT_SHARED: u32 = 0x2000;
+const FS_XFLAG_RTINHERIT: u32 = 0x100;
+const FS_XFLAG_EXTSZINHERIT: u32 = 0x1000;
 const FS_XFLAG_COWEXTSIZE: u32 = 0x1_0000;
 
 /// The kernel's `struct fsxattr`.
@@ -65,16 +70,52 @@ mod ioctl {
 
 /// A run of a file's blocks, as the filesystem has stored it.
 pub struct PhysicalExtent {
+    /// Where the extent begins in the file.
+    pub offset: u64,
     /// The extent's bytes on the device. The range begins at 0 if the blocks are not allocated yet.
     pub range: Range<u64>,
-    /// Whether another file has these blocks too.
-    pub is_shared: bool,
+    flags: u32,
 }
 
 impl PhysicalExtent {
+    /// Returns the extent's length.
     pub fn bytes(&self) -> u64 {
         self.range.end - self.range.start
     }
+
+    /// Returns whether another file has these blocks too.
+    pub fn is_shared(&self) -> bool {
+        self.flags & FIEMAP_EXTENT_SHARED != 0
+    }
+
+    /// Returns whether the blocks are only set aside, so that the file has zeros here whatever the device holds.
+    pub fn is_unwritten(&self) -> bool {
+        self.flags & FIEMAP_EXTENT_UNWRITTEN != 0
+    }
+
+    /// Returns whether the device has the file's bytes in whole blocks, and neither compressed nor encrypted.
+    pub fn is_plain(&self) -> bool {
+        self.flags & !(FIEMAP_EXTENT_LAST | FIEMAP_EXTENT_MERGED | FIEMAP_EXTENT_SHARED) == 0
+    }
+
+    /// Returns whether the file has no data after this extent.
+    pub fn is_last(&self) -> bool {
+        self.flags & FIEMAP_EXTENT_LAST != 0
+    }
+}
+
+fn fs_xattr(file: &File) -> nix::Result<FsXattr> {
+    let mut attributes = FsXattr::default();
+    // SAFETY: the request writes one `fsxattr`.
+    unsafe { ioctl::fs_get_xattr(file.as_raw_fd(), &raw mut attributes) }?;
+    Ok(attributes)
+}
+
+/// Returns whether XFS may allocate the new files of `dir` in units of several blocks. It does so under an
+/// extent size hint, and on a realtime device.
+pub fn inherits_extent_size(dir: &File) -> bool {
+    fs_xattr(dir)
+        .is_ok_and(|attributes| attributes.xflags & (FS_XFLAG_EXTSZINHERIT | FS_XFLAG_RTINHERIT) != 0)
 }
 
 /// Makes XFS copy a single page when a page of this cloned file is written.
@@ -82,11 +123,7 @@ impl PhysicalExtent {
 /// By default XFS sets 128 KiB aside for each such page. Other filesystems refuse the request, which is
 /// ignored.
 pub fn copy_on_write_by_page(file: &File) {
-    let mut attributes = FsXattr::default();
-    // SAFETY: the request writes one `fsxattr`.
-    if unsafe { ioctl::fs_get_xattr(file.as_raw_fd(), &raw mut attributes) }.is_err() {
-        return;
-    }
+    let Ok(mut attributes) = fs_xattr(file) else { return };
     attributes.xflags |= FS_XFLAG_COWEXTSIZE;
     attributes.cowextsize = 4096;
     // SAFETY: the request reads one `fsxattr`.
@@ -116,28 +153,32 @@ pub fn physical_extents(file: &File) -> Option<Vec<PhysicalExtent>> {
     let mut extents = Vec::new();
     let mut position = 0;
     loop {
-        let mut map = Fiemap {
-            start: position,
-            length: u64::MAX,
-            flags: 0,
-            mapped_extents: 0,
-            extent_count: FIEMAP_CAPACITY,
-            reserved: 0,
-            extents: [FiemapExtent::default(); _],
-        };
-        // SAFETY: the kernel writes at most `extent_count` extents, and `map` has room for that many.
-        unsafe { ioctl::fiemap(file.as_raw_fd(), &raw mut map) }.ok()?;
-        if map.mapped_extents == 0 {
-            return Some(extents);
-        }
-        for extent in &map.extents[..map.mapped_extents as usize] {
-            position = extent.logical + extent.length;
-            extents.push(PhysicalExtent {
-                range: extent.physical..extent.physical + extent.length,
-                is_shared: extent.flags & FIEMAP_EXTENT_SHARED != 0,
-            });
-        }
+        let next = next_physical_extents(file, position).ok()?;
+        let Some(last) = next.last() else { return Some(extents) };
+        position = last.offset + last.bytes();
+        extents.extend(next);
     }
+}
+
+/// Returns up to 256 of a file's extents, beginning with the first that ends after `position`.
+pub fn next_physical_extents(file: &File, position: u64) -> io::Result<Vec<PhysicalExtent>> {
+    let mut map = Fiemap {
+        start: position,
+        length: u64::MAX,
+        flags: 0,
+        mapped_extents: 0,
+        extent_count: FIEMAP_CAPACITY,
+        reserved: 0,
+        extents: [FiemapExtent::default(); _],
+    };
+    // SAFETY: the kernel writes at most `extent_count` extents, and `map` has room for that many.
+    unsafe { ioctl::fiemap(file.as_raw_fd(), &raw mut map) }?;
+    let convert = |extent: &FiemapExtent| PhysicalExtent {
+        offset: extent.logical,
+        range: extent.physical..extent.physical + extent.length,
+        flags: extent.flags,
+    };
+    Ok(map.extents[..map.mapped_extents as usize].iter().map(convert).collect())
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::sys::{PhysicalExtent, physical_extents};
 pub fn unshared_bytes(file: &File) -> io::Result<u64> {
     match physical_extents(file) {
         Some(extents) => {
-            Ok(extents.iter().filter(|extent| !extent.is_shared).map(PhysicalExtent::bytes).sum())
+            Ok(extents.iter().filter(|extent| !extent.is_shared()).map(PhysicalExtent::bytes).sum())
         }
         None => Ok(file.metadata()?.blocks() * 512),
     }
@@ -38,7 +38,7 @@ impl UsageCounter {
         let Some(extents) = physical_extents(file) else { return Ok(metadata.blocks() * 512) };
         let mut new_bytes = 0;
         for extent in extents {
-            new_bytes += if extent.is_shared { self.add_shared(extent.range) } else { extent.bytes() };
+            new_bytes += if extent.is_shared() { self.add_shared(extent.range) } else { extent.bytes() };
         }
         Ok(new_bytes)
     }

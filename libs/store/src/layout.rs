@@ -21,17 +21,28 @@ pub mod snapshot {
     pub const LOWER: &str = "lower";
     /// A symbolic link to the image disk.
     pub const DISK: &str = "disk";
-    /// The guest's upper as the shim last saved it, in the format of a layer's blob.
-    pub const SAVED_BLOB: &str = "saved.erofs";
-    /// Returns the name of the blob in which the shim saves the changes to a staged directory. Staged
-    /// directories are numbered from 1.
-    pub fn staged_blob(tree: u32) -> String {
-        format!("staged{tree}.erofs")
+    /// The journal of a guest's uppers. While it exists, an index or any blobs beside it are out of date.
+    pub const JOURNAL: &str = "upper.journal";
+    /// A journal that holds no data, and says where [`UPPER_DISK`] has the data instead.
+    pub const UPPER_INDEX: &str = "upper.index";
+    /// Returns the name of the blob in which release 0.1.0 saved one upper. Overlay 0 is the container's root, and its
+    /// staged directories follow.
+    pub fn blob_name(overlay: u32) -> String {
+        if overlay == 0 { "saved.erofs".into() } else { format!("staged{overlay}.erofs") }
     }
-    /// The disk of an upper on disk. While it exists, a new guest mounts it and is not given the saved blobs.
+    /// A file that exists from a task's start until the save at its end. A later task that finds it knows that the
+    /// saved files may not be the last that the container had.
+    pub const UNSAVED: &str = "unsaved";
+    /// A file that stands in for the saved upper in a mount, so that the mount fails with this name in its message.
+    /// Only a guest can read an upper on disk, and after a crash the host has no current copy.
+    pub const STALE_UPPER: &str = "start-the-container-to-read-its-files";
+    /// The disk of an upper on disk. While it exists, a new guest mounts it and is not given the saved files.
     pub const UPPER_DISK: &str = "upper.ext4";
     /// How the host's files were when they were staged. A checkpoint has the file under this name too.
     pub const BASELINE: &str = "survey";
+    /// The entries of the staged directories' uppers that have been applied, and that the guest has yet to release. A
+    /// checkpoint has the file under this name too.
+    pub const APPLIED: &str = "applied";
     /// Why the shim could not save the upper of a task that has ended. The file is blank if it could.
     pub const SAVE_FAILURE: &str = "save-failure";
     /// A socket in a sandbox's directory. The shim saves the upper for whoever connects, and answers with

@@ -13,6 +13,7 @@ mod error;
 mod files;
 pub mod integrity;
 pub mod layout;
+pub mod reserve;
 mod storage_config;
 mod volumes;
 

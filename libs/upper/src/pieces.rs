@@ -1,46 +1,47 @@
-//! Reads upper directories as a stream of pieces.
-//!
-//! A container wrote these directories and may still be writing to them. An entry that vanishes meanwhile is
-//! skipped, and a file is cut or padded to the size that it had when its entry was read.
+//! Reads a stack of uppers as a stream of pieces.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::OsStr;
-use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::FileType;
 use smolder_proto::{Entry, Piece, Selection, piece};
+use smolder_sparse::Digest;
 
-use crate::extents::Extents;
-use crate::pinned::{Pinned, XATTR_BUFFER_BYTES};
+use crate::batch::entry_pieces;
+use crate::dir_source::DirSource;
+use crate::source::{Found, Source};
 
-/// A device number and an inode number.
-type InodeId = (u64, u64);
+/// The index of a source, and the [`Found::link_id`] of one of its nodes.
+type LinkKey = (usize, u128);
 
 /// The pieces of the single upper that has the same effect as a stack of uppers.
 ///
-/// Entries come depth first and sorted by name, so equal stacks give equal pieces.
+/// Entries come depth first and sorted by name, so equal stacks give equal pieces. An upper that refers to its image
+/// can be part of a stack only through a [`Resolver`](crate::Resolver).
 pub struct Pieces {
-    /// The root directory of each upper, until the root's entry has been returned.
-    roots: Option<Vec<Pinned>>,
+    /// The uppers, topmost first.
+    sources: Vec<Box<dyn Source>>,
+    has_begun: bool,
     /// The directories from the root down to the one that is being read.
     open: Vec<OpenDir>,
-    /// The file whose extents come next.
-    file: Option<(File, Extents)>,
-    /// The link group of each inode with several names.
-    link_groups: HashMap<InodeId, u64>,
+    /// The pieces of the latest entry that have not been returned yet, without its extents.
+    queued: VecDeque<Piece>,
+    /// The source of the file whose extents come next.
+    data_source: Option<usize>,
+    /// The link group of each node with several names.
+    link_groups: HashMap<LinkKey, u64>,
     selection: Option<Selection>,
-    /// The digest of each file with several names, so that the file is read only once.
-    digests: HashMap<InodeId, [u8; 32]>,
-    xattr_buffer: Vec<u8>,
+    /// Whether files come with disk runs in place of their extents.
+    is_in_place: bool,
 }
 
 /// A directory that is being read.
 struct OpenDir {
-    /// The directory in each upper that contributes to it, topmost first.
-    stack: Vec<Pinned>,
+    /// The sources that contribute to the directory, topmost first.
+    sources: Vec<usize>,
     /// The names that are still to be read, in reverse order.
     names: Vec<Vec<u8>>,
     /// The directory's path, if the directory is not selected itself but is an ancestor of selected paths.
@@ -48,45 +49,80 @@ struct OpenDir {
 }
 
 impl Pieces {
-    /// Begins to read `uppers`, which come topmost first. There must be at least one.
-    pub fn open(uppers: &[impl AsRef<Path>]) -> io::Result<Self> {
-        let roots = uppers.iter().map(|upper| Pinned::new(File::open(upper)?)).collect::<io::Result<_>>()?;
-        Ok(Self {
-            roots: Some(roots),
+    /// Begins to read `sources`, which come topmost first. There must be at least one.
+    pub fn new(sources: Vec<Box<dyn Source>>) -> Self {
+        Self {
+            sources,
+            has_begun: false,
             open: Vec::new(),
-            file: None,
+            queued: VecDeque::new(),
+            data_source: None,
             link_groups: HashMap::new(),
             selection: None,
-            digests: HashMap::new(),
-            xattr_buffer: vec![0; XATTR_BUFFER_BYTES],
-        })
+            is_in_place: false,
+        }
+    }
+
+    /// Begins to read the directories `uppers`, which come topmost first. There must be at least one.
+    pub fn open(uppers: &[impl AsRef<Path>]) -> io::Result<Self> {
+        let mut sources = Vec::<Box<dyn Source>>::new();
+        for upper in uppers {
+            sources.push(Box::new(DirSource::open(upper.as_ref())?));
+        }
+        Ok(Self::new(sources))
     }
 
     /// Limits the stream to the selected paths and their ancestors. A file above the selection's size limit
-    /// gets a digest in place of its data, and hard links are described as separate files.
+    /// gets a digest in place of its data.
     #[must_use]
     pub fn select(self, selection: Selection) -> Self {
         Self { selection: Some(selection), ..self }
     }
 
-    fn next_piece(&mut self) -> io::Result<Option<piece::Kind>> {
-        if let Some(roots) = self.roots.take() {
-            return self.visit(Vec::new(), roots).map(Some);
+    /// Gives each file the places of its data on the upper's disk, and not the data itself.
+    #[must_use]
+    pub fn in_place(self) -> Self {
+        Self { is_in_place: true, ..self }
+    }
+
+    fn next_data(&mut self) -> io::Result<Option<piece::Kind>> {
+        let Some(source) = self.data_source.map(|source| &mut self.sources[source]) else { return Ok(None) };
+        Ok(if self.is_in_place {
+            source.next_disk_run()?.map(piece::Kind::DiskRun)
+        } else {
+            source.next_extent()?.map(piece::Kind::Extent)
+        })
+    }
+
+    fn next_piece(&mut self) -> io::Result<Option<Piece>> {
+        if let Some(piece) = self.queued.pop_front() {
+            return Ok(Some(piece));
         }
-        if let Some((file, extents)) = &mut self.file
-            && let Some(extent) = extents.next(file)?
-        {
-            return Ok(Some(piece::Kind::Extent(extent)));
+        if let Some(data) = self.next_data()? {
+            return Ok(Some(Piece { kind: Some(data) }));
         }
-        self.file = None;
+        self.data_source = None;
+        let entry = self.next_entry()?;
+        self.queued.extend(entry.into_iter().flat_map(entry_pieces));
+        Ok(self.queued.pop_front())
+    }
+
+    fn next_entry(&mut self) -> io::Result<Option<Entry>> {
+        let mut stack = Vec::new();
+        if !std::mem::replace(&mut self.has_begun, true) {
+            for (index, source) in self.sources.iter_mut().enumerate() {
+                stack.push((index, source.find_root()?));
+            }
+            return self.visit(Vec::new(), stack).map(Some);
+        }
         while let Some(dir) = self.open.last_mut() {
             let Some(name) = dir.names.pop() else {
+                dir.sources.iter().try_for_each(|&source| self.sources[source].leave())?;
                 self.open.pop();
                 continue;
             };
-            let mut stack = Vec::new();
-            for parent in &dir.stack {
-                stack.extend(Pinned::open(&parent.file, &name)?);
+            for &source in &dir.sources {
+                stack.extend(self.sources[source].find(&name)?.map(|found| (source, found)));
             }
             if !stack.is_empty() {
                 return self.visit(name, stack).map(Some);
@@ -95,41 +131,45 @@ impl Pieces {
         Ok(None)
     }
 
-    /// Returns the entry for `name`, and prepares to read what the entry contains. `stack` has the inode of
-    /// that name in each upper that has one, topmost first.
-    fn visit(&mut self, name: Vec<u8>, stack: Vec<Pinned>) -> io::Result<piece::Kind> {
-        let mut entry = stack[0].entry(name, &mut self.xattr_buffer)?;
-        entry.depth = self.open.len().try_into().unwrap_or(u32::MAX);
-        if stack[0].status.is_dir() {
-            self.enter_dir(&mut entry, stack)?;
+    /// Returns the entry for `name`, and prepares to read what the entry contains. `stack` has each source
+    /// that has this name, topmost first, with the node that it found.
+    fn visit(&mut self, name: Vec<u8>, mut stack: Vec<(usize, Found)>) -> io::Result<Entry> {
+        let (source, top) = stack.remove(0);
+        let mut entry = Entry { depth: self.open.len().try_into().unwrap_or(u32::MAX), name, ..top.entry };
+        if is_dir(&entry) {
+            self.enter_dir(&mut entry, source, stack)?;
         } else {
-            self.enter_file(&mut entry, &stack[0])?;
+            self.enter_file(&mut entry, source, top.link_id.map(|id| (source, id)))?;
         }
-        Ok(piece::Kind::Entry(Box::new(entry)))
+        Ok(entry)
     }
 
-    /// Merges the directories in `stack` as overlayfs does, and lists the result.
-    fn enter_dir(&mut self, entry: &mut Entry, mut stack: Vec<Pinned>) -> io::Result<()> {
+    /// Merges the directory of the source `top` with those beneath it as overlayfs does, and lists the result.
+    fn enter_dir(&mut self, entry: &mut Entry, top: usize, beneath: Vec<(usize, Found)>) -> io::Result<()> {
+        self.sources[top].describe(entry)?;
+        let mut sources = vec![top];
         // An opaque directory hides all that lies beneath it, and so does anything that is not a directory.
-        let mut merged = 1;
-        while !entry.opaque && merged < stack.len() {
-            let lower = &stack[merged];
-            if lower.status.is_dir() {
-                entry.opaque = lower.entry(Vec::new(), &mut self.xattr_buffer)?.opaque;
-                merged += 1;
-            } else {
+        for (source, Found { entry: mut lower, .. }) in beneath {
+            if entry.opaque || !is_dir(&lower) {
                 entry.opaque = true;
+                break;
+            }
+            self.sources[source].describe(&mut lower)?;
+            entry.opaque = lower.opaque;
+            sources.push(source);
+        }
+
+        let (ancestor_path, selected_names) = self.selected_children(&entry.name).unzip();
+        let mut names = selected_names.unwrap_or_default();
+        for &source in &sources {
+            self.sources[source].enter(&entry.name);
+            if ancestor_path.is_none() {
+                names.append(&mut self.sources[source].names()?);
             }
         }
-        stack.truncate(merged);
-
-        let (ancestor_path, mut names) = match self.selected_children(&entry.name) {
-            Some((path, names)) => (Some(path), names),
-            None => (None, list_all(&stack)?),
-        };
         names.sort_unstable_by(|a, b| b.cmp(a));
         names.dedup();
-        self.open.push(OpenDir { stack, names, ancestor_path });
+        self.open.push(OpenDir { sources, names, ancestor_path });
         Ok(())
     }
 
@@ -153,36 +193,31 @@ impl Pieces {
         Some((path, names))
     }
 
-    /// Fills in the link group or the digest of anything but a directory, and opens its data if that is to
-    /// follow.
-    fn enter_file(&mut self, entry: &mut Entry, inode: &Pinned) -> io::Result<()> {
-        let mut is_first_name = true;
-        if inode.status.nlink() > 1 && self.selection.is_none() {
+    /// Completes the entry of anything but a directory, and notes whether its data is to follow.
+    fn enter_file(&mut self, entry: &mut Entry, source: usize, link: Option<LinkKey>) -> io::Result<()> {
+        if let Some(link) = link {
             let new_group = self.link_groups.len() as u64 + 1;
-            entry.link_group = *self.link_groups.entry(inode_id(inode)).or_insert(new_group);
-            is_first_name = entry.link_group == new_group;
+            entry.link_group = *self.link_groups.entry(link).or_insert(new_group);
+            if entry.link_group != new_group {
+                return Ok(());
+            }
         }
+        self.sources[source].describe(entry)?;
         if self.selection.as_ref().is_some_and(|selection| entry.size > selection.largest_file) {
-            entry.digest = self.digest(inode)?.into();
-        } else if entry.size > 0 && is_first_name {
-            self.file = Some((File::open(inode.path())?, Extents::new(0, entry.size)));
+            entry.digest = self.digest(source)?.into();
+        } else if entry.size > 0 {
+            self.data_source = Some(source);
         }
         Ok(())
     }
 
-    fn digest(&mut self, inode: &Pinned) -> io::Result<[u8; 32]> {
-        if let Some(&digest) = self.digests.get(&inode_id(inode)) {
-            return Ok(digest);
+    /// Returns the digest of the file that `source` has found.
+    fn digest(&mut self, source: usize) -> io::Result<[u8; 32]> {
+        let mut digest = Digest::default();
+        while let Some(extent) = self.sources[source].next_extent()? {
+            digest.add(extent.offset, &extent.bytes);
         }
-        let digest = match smolder_sparse::digest(&File::open(inode.path())?, 0..inode.status.len()) {
-            // The file was truncated while it was read, so it gets a digest that no real content has.
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => [0; 32],
-            digest => digest?,
-        };
-        if inode.status.nlink() > 1 {
-            self.digests.insert(inode_id(inode), digest);
-        }
-        Ok(digest)
+        Ok(digest.finish())
     }
 }
 
@@ -190,20 +225,10 @@ impl Iterator for Pieces {
     type Item = io::Result<Piece>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let kind = self.next_piece().transpose()?;
-        Some(kind.map(|kind| Piece { kind: Some(kind) }))
+        self.next_piece().transpose()
     }
 }
 
-fn inode_id(inode: &Pinned) -> InodeId {
-    (inode.status.dev(), inode.status.ino())
-}
-
-/// Returns the names in all of `dirs`, unsorted and with duplicates.
-fn list_all(dirs: &[Pinned]) -> io::Result<Vec<Vec<u8>>> {
-    let mut names = Vec::new();
-    for dir in dirs {
-        names.append(&mut dir.names()?);
-    }
-    Ok(names)
+fn is_dir(entry: &Entry) -> bool {
+    FileType::from_raw_mode(entry.mode).is_dir()
 }

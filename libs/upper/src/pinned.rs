@@ -13,10 +13,27 @@ use rustix::fs::{Dir, Mode, OFlags, getxattr, listxattr, openat, readlinkat};
 use rustix::io::Errno;
 use smolder_proto::{Entry, Xattr};
 
+use crate::source::Found;
+
 /// The size of a buffer that has room for the largest value, or the longest list, of extended attributes.
 pub const XATTR_BUFFER_BYTES: usize = 64 << 10;
 /// The prefix of the extended attributes that overlayfs keeps for itself.
 pub const OVERLAY_XATTR_PREFIX: &[u8] = b"trusted.overlay.";
+const CAPABILITIES_XATTR: &[u8] = b"security.capability";
+/// The extended attributes that are read by name when a file's attributes cannot be listed. They are those
+/// that change what the kernel does with the file.
+const KNOWN_XATTRS: [&[u8]; 7] = [
+    CAPABILITIES_XATTR,
+    b"system.posix_acl_access",
+    b"system.posix_acl_default",
+    b"trusted.overlay.metacopy",
+    b"trusted.overlay.opaque",
+    b"trusted.overlay.origin",
+    b"trusted.overlay.redirect",
+];
+
+/// A device number in the upper half, and an inode number in the lower half.
+pub type InodeId = u128;
 
 /// An open inode of any type, with its metadata.
 pub struct Pinned {
@@ -41,6 +58,16 @@ impl Pinned {
         }
     }
 
+    pub(crate) fn id(&self) -> InodeId {
+        u128::from(self.status.dev()) << 64 | u128::from(self.status.ino())
+    }
+
+    /// Returns what a [`Source`](crate::Source) reports when it finds this inode.
+    pub(crate) fn found(&self) -> Found {
+        let has_other_names = !self.status.is_dir() && self.status.nlink() > 1;
+        Found { entry: self.status_entry(), link_id: has_other_names.then(|| self.id()) }
+    }
+
     /// Returns a path that names the inode itself, even if the inode is a symbolic link.
     pub fn path(&self) -> PathBuf {
         format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
@@ -59,12 +86,17 @@ impl Pinned {
         Ok(names)
     }
 
-    /// Describes the inode as an entry at depth 0, without overlayfs's own extended attributes. `buffer` is
-    /// scratch space of at least 64 KiB.
+    /// Describes the inode as an entry at depth 0. `buffer` is scratch space of at least 64 KiB.
     pub fn entry(&self, name: Vec<u8>, buffer: &mut [u8]) -> io::Result<Entry> {
+        let mut entry = Entry { name, ..self.status_entry() };
+        self.describe(&mut entry, buffer)?;
+        Ok(entry)
+    }
+
+    /// Returns an entry with only those fields that `stat` gives.
+    pub fn status_entry(&self) -> Entry {
         let metadata = &self.status;
-        let mut entry = Entry {
-            name,
+        Entry {
             mode: metadata.mode(),
             uid: metadata.uid(),
             gid: metadata.gid(),
@@ -73,44 +105,56 @@ impl Pinned {
             size: if metadata.is_file() { metadata.len() } else { 0 },
             device: metadata.rdev(),
             ..Entry::default()
-        };
-        if metadata.is_symlink() {
+        }
+    }
+
+    /// Adds the inode's link target, its extended attributes and what overlayfs has noted on it to `entry`.
+    pub(crate) fn describe(&self, entry: &mut Entry, buffer: &mut [u8]) -> io::Result<()> {
+        if self.status.is_symlink() {
             entry.target = readlinkat(&self.file, "", [])?.into_bytes();
         }
-        for xattr in self.xattrs(buffer)? {
+        let names = self.xattr_names(buffer)?;
+        entry.has_unlisted_xattrs = names.is_none();
+        for name in names.unwrap_or_else(|| KNOWN_XATTRS.map(Vec::from).into()) {
+            let Some(xattr) = self.xattr(name, buffer)? else { continue };
             match xattr.name.strip_prefix(OVERLAY_XATTR_PREFIX) {
                 Some(b"opaque") => entry.opaque = xattr.value == b"y",
-                Some(b"redirect" | b"metacopy") => {
-                    let name = entry.name.escape_ascii();
-                    return Err(io::Error::other(format!(
-                        "\"{name}\" was written by an overlay with redirect_dir or metacopy on"
-                    )));
-                }
+                Some(b"redirect") => entry.redirect = xattr.value,
+                Some(b"metacopy") => entry.is_metacopy = true,
+                Some(b"origin") => entry.is_copied_up = self.status.is_dir(),
                 // The overlay's other attributes are dropped. A name with a second `overlay.` is kept, since
                 // it is the escaped form of an attribute that belongs to an overlay inside the container.
                 Some(rest) if !rest.starts_with(b"overlay.") => {}
                 _ => entry.xattrs.push(xattr),
             }
         }
-        Ok(entry)
+        Ok(())
     }
 
-    /// Reads all of the inode's extended attributes. `buffer` is scratch space of at least 64 KiB.
-    pub fn xattrs(&self, buffer: &mut [u8]) -> io::Result<Vec<Xattr>> {
-        let path = self.path();
-        let length = match listxattr(&path, &mut *buffer) {
+    /// Returns the sorted names of the inode's extended attributes. `buffer` is scratch space of 64 KiB.
+    ///
+    /// Returns `None` if the names come to more than 64 KiB. A tmpfs allows that, but no system call can then
+    /// list any of them.
+    pub(crate) fn xattr_names(&self, buffer: &mut [u8]) -> io::Result<Option<Vec<Vec<u8>>>> {
+        let length = match listxattr(self.path(), &mut *buffer) {
             Err(Errno::OPNOTSUPP) => 0,
+            Err(Errno::TOOBIG) => return Ok(None),
             length => length?,
         };
-        let names = buffer[..length].to_vec();
-        let mut xattrs = Vec::new();
-        for name in names.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
-            match getxattr(&path, name, &mut *buffer) {
-                // The attribute was removed after it was listed.
-                Err(Errno::NODATA) => {}
-                length => xattrs.push(Xattr { name: name.into(), value: buffer[..length?].into() }),
-            }
-        }
-        Ok(xattrs)
+        let names = buffer[..length].split(|&byte| byte == 0).filter(|name| !name.is_empty());
+        let mut names: Vec<_> = names.map(Vec::from).collect();
+        names.sort_unstable();
+        Ok(Some(names))
+    }
+
+    /// Reads one extended attribute, or returns `None` if the inode does not have it.
+    fn xattr(&self, name: Vec<u8>, buffer: &mut [u8]) -> io::Result<Option<Xattr>> {
+        let length = match getxattr(self.path(), &name[..], &mut *buffer) {
+            Err(Errno::NODATA | Errno::OPNOTSUPP) => return Ok(None),
+            // The kernel lets a process set empty capabilities, and then refuses to read them.
+            Err(Errno::INVAL) if name == CAPABILITIES_XATTR => 0,
+            length => length?,
+        };
+        Ok(Some(Xattr { name, value: buffer[..length].into() }))
     }
 }

@@ -18,11 +18,11 @@ use std::path::{Path, PathBuf};
 use smolder_store::{ignore_not_found, lock_dir, lock_dir_shared};
 
 use crate::error::Incompatibility;
+use crate::files::checksum_list::{self, ChecksumList};
 use crate::files::dir::Dir;
+use crate::files::names::CHECKPOINT_RECORD;
 use crate::files::{SnapshotDir, layers, merge, stamps};
 use crate::record::Record;
-
-const RECORD: &str = "checkpoint.json";
 
 /// An open checkpoint, which nobody can remove until this value is dropped.
 ///
@@ -57,12 +57,16 @@ impl Checkpoint {
         read_record(&self.files.0)
     }
 
-    /// Writes `checkpoint.json`. This is the last step in filling a temporary checkpoint.
+    /// Writes `checkpoint.json`, with the checksums of the checkpoint's files. This is the last step in
+    /// filling a temporary checkpoint.
     pub fn write_record(&self, record: &Record) -> io::Result<()> {
         let dir = self.files.dir();
         layers::adopt_base_if_unchanged(dir)?;
-        stamps::stamp_writable_disks(dir)?;
-        dir.write_json(RECORD, &serde_json::to_vec(record)?)
+        let mut list = ChecksumList::read(dir)?;
+        list.add_states(dir)?;
+        stamps::stamp_writable_disks(dir, &mut list)?;
+        dir.write_json(CHECKPOINT_RECORD, &list.embed_in(&serde_json::to_vec(record)?)?)?;
+        checksum_list::remove(dir)
     }
 
     /// Checks the checkpoint for damage, and merges its layers unless that is done.
@@ -75,7 +79,7 @@ impl Checkpoint {
             return self.merge_unless_loadable();
         }
 
-        let merge_lock = File::open(self.files.path(RECORD))?;
+        let merge_lock = File::open(self.files.path(CHECKPOINT_RECORD))?;
         merge_lock.lock_shared()?;
         if self.is_loadable() {
             return Ok(());
@@ -115,7 +119,7 @@ impl Drop for Checkpoint {
 pub(crate) fn read_record(path: &Path) -> io::Result<Record> {
     let dir = Dir::new(path);
     // The record of a checkpoint that is too old to load lacks some fields, and its manifest tells why.
-    dir.read_json(RECORD).map_err(|error| match dir.manifest() {
+    dir.read_json(CHECKPOINT_RECORD).map_err(|error| match dir.manifest() {
         Err(too_old) if Incompatibility::of(&too_old).is_some() => too_old,
         _ => error,
     })

@@ -61,6 +61,9 @@ pub enum Incompatibility {
         /// This host's model.
         host: String,
     },
+    /// This host's CPU lacks these flags, which the CPU had on which the guest booted.
+    #[error("it needs the CPU flags {0:.200?}, which this host lacks")]
+    CpuFlags(String),
     /// The guest agent in the snapshot speaks an older protocol than this release supports.
     #[error(
         "its guest agent speaks protocol {found}, and this release of Smolder needs {min} or later; \

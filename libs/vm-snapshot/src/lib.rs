@@ -16,6 +16,7 @@
 
 pub mod archive;
 mod checkpoint;
+mod cpu;
 mod error;
 pub mod files;
 mod lineage;
@@ -31,7 +32,7 @@ pub use self::checkpoint::Checkpoint;
 pub use self::error::{CheckpointError, Damage, Incompatibility};
 pub use self::files::SnapshotDir;
 pub use self::lineage::{Lineage, random_id};
-pub use self::manifest::Manifest;
+pub use self::manifest::{MIN_SPILL_BYTES, Manifest};
 pub use self::name::Name;
 pub use self::record::{
     Guest, GuestMetadata, Image, Origin, PodContainer, Record, SecurityContext, StorageState,

@@ -1,13 +1,18 @@
 //! `manifest.json`: the machine that a snapshot holds, and what a host needs in order to load it.
 
+use std::collections::BTreeSet;
+use std::io;
 use std::path::Path;
-use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use smolder_config::{MIB, VmSize};
 use smolder_firecracker::Version;
 
+use crate::cpu::Cpu;
 use crate::error::Incompatibility;
+
+/// The size of the swap area that a template has on its spill file. No spill file is shorter.
+pub const MIN_SPILL_BYTES: u64 = 256 * MIB;
 
 /// The oldest version of the agent protocol that a snapshot's guest may speak.
 const MIN_AGENT_PROTOCOL: u32 = 5;
@@ -31,6 +36,10 @@ pub struct Manifest {
     pub(crate) host_kernel: String,
     /// The host's CPU, as `VENDOR/FAMILY/MODEL`.
     pub(crate) host_cpu: String,
+    /// The flags of the host's CPU that the guest may depend on. Release 0.1.0 recorded none, and ignores
+    /// this field.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) host_cpu_flags: BTreeSet<String>,
     /// The number of vCPUs.
     pub cpus: u8,
     /// The size of the guest's memory.
@@ -44,6 +53,9 @@ pub struct Manifest {
     /// The number of writable disks.
     #[serde(rename = "stores")]
     pub writable_disks: u32,
+    /// Whether the last disk is the spill file.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_spill_file: bool,
 }
 
 /// The one field that is read of a manifest before the others, which a manifest that is too old may lack.
@@ -67,19 +79,6 @@ pub(crate) fn host_kernel() -> String {
     rustix::system::uname().release().to_string_lossy().into()
 }
 
-/// Returns the vendor, the family and the model of this host's first CPU, joined by slashes.
-pub(crate) fn host_cpu() -> io::Result<String> {
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
-    let values: Vec<_> = cpuinfo
-        .lines()
-        .filter_map(|line| line.split_once(':'))
-        .filter(|(key, _)| matches!(key.trim(), "vendor_id" | "cpu family" | "model"))
-        .map(|(_, value)| value.trim())
-        .take(3)
-        .collect();
-    Ok(values.join("/"))
-}
-
 impl Manifest {
     /// Describes a guest that the program `firecracker` is about to boot on this host.
     pub fn new(
@@ -92,17 +91,20 @@ impl Manifest {
         if firecracker.corrupts_diffs(vm_size.memory_mib) {
             return Err(Incompatibility::CorruptsDiffs(firecracker).into());
         }
+        let cpu = Cpu::of_host()?;
         Ok(Self {
             format: Format::V2,
             firecracker,
             agent_protocol: smolder_proto::VERSION,
             host_kernel: host_kernel(),
-            host_cpu: host_cpu()?,
+            host_cpu: cpu.model,
+            host_cpu_flags: cpu.flags,
             cpus: vm_size.cpus,
             memory_mib: vm_size.memory_mib,
             nics,
             pod_slots,
             writable_disks,
+            has_spill_file: vm_size.upper.memory.is_some(),
         })
     }
 
@@ -112,11 +114,14 @@ impl Manifest {
     }
 
     /// Fails unless this host and this release can run the guest. Firecracker would load the snapshot on
-    /// another model of CPU, and the guest would then use instructions that the CPU may lack.
+    /// another CPU, and the guest would then use instructions that the CPU may lack.
     pub fn check_host(&self) -> io::Result<()> {
-        let host = host_cpu()?;
-        if self.host_cpu != host {
-            return Err(Incompatibility::Cpu { snapshot: self.host_cpu.clone(), host }.into());
+        let cpu = Cpu::of_host()?;
+        if self.host_cpu != cpu.model {
+            return Err(Incompatibility::Cpu { snapshot: self.host_cpu.clone(), host: cpu.model }.into());
+        }
+        if let Some(missing) = cpu.missing_flags(&self.host_cpu_flags) {
+            return Err(Incompatibility::CpuFlags(missing).into());
         }
         if self.agent_protocol > smolder_proto::VERSION {
             return Err(Incompatibility::AgentTooNew.into());

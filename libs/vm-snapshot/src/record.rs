@@ -81,6 +81,9 @@ pub struct Guest {
     pub upper_inodes: u64,
     /// Whether the upper is on a writable disk, and not in a tmpfs.
     pub upper_is_on_disk: bool,
+    /// How much of the upper stays in memory, if the rest may spill.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upper_memory_bytes: Option<u64>,
     /// The pod's one container, if the checkpoint is a pod's.
     #[serde(rename = "member")]
     pub pod_container: Option<PodContainer>,
@@ -184,6 +187,7 @@ impl Record {
             size: Size(self.guest.upper_bytes),
             inodes: self.guest.upper_inodes,
             is_on_disk: self.guest.upper_is_on_disk,
+            memory: self.guest.upper_memory_bytes.map(Size),
         };
         VmSize { cpus: manifest.cpus, memory_mib: manifest.memory_mib, upper }
     }

@@ -48,6 +48,9 @@ pub fn description(task: &TaskId, pid: u32, sandbox: &SandboxStatus) -> Descript
         snapshot_bytes: sandbox.snapshot_bytes(),
         standby_after_millis: sandbox.standby_after.and_then(|after| after.as_millis().try_into().ok()),
         deadline_unix_millis: sandbox.deadline_unix_millis,
+        upper_sync_millis: sandbox.upper_sync.and_then(|interval| interval.as_millis().try_into().ok()),
+        files_as_of_unix_millis: sandbox.files_as_of_unix_millis,
+        spill_bytes: sandbox.spill_bytes(),
         sleeps: sandbox.suspends,
         wakes: sandbox.wakes,
         last_wake: sandbox.last_wake.as_ref().map(wakening),
@@ -68,6 +71,7 @@ pub fn description(task: &TaskId, pid: u32, sandbox: &SandboxStatus) -> Descript
         description.upper_limit_bytes = size.upper.size.0;
         description.upper_limit_inodes = size.upper.inodes;
         description.upper_is_on_disk = size.upper.is_on_disk;
+        description.upper_memory_bytes = size.upper.memory.map(|memory| memory.0);
     }
     for container in sandbox.containers.values() {
         let metrics = metrics::parse(&container.cgroup_files);

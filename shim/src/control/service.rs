@@ -136,6 +136,10 @@ impl Sandbox for ControlService {
         self.execute(writer.finish().map_err(status)?).await
     }
 
+    async fn release_applied(&self, _: Call<ReleaseAppliedRequest>) -> Reply<ReleaseAppliedResponse> {
+        self.execute(Request::Storage(StorageRequest::ReleaseApplied)).await
+    }
+
     async fn reset(&self, _: Call<ResetRequest>) -> Reply<ResetResponse> {
         self.execute(Request::Reset).await
     }

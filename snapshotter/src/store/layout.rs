@@ -139,8 +139,7 @@ impl Layout {
 
 /// Removes a file or a whole directory, if it exists.
 pub fn delete(path: &Path) -> Result<()> {
-    let removal = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
-    ignore_not_found(removal).context("remove", path)
+    ignore_not_found(smolder_upper::remove_tree(path)).context("remove", path)
 }
 
 /// Reads a finished blob or disk, and returns the digest that [`publish`] takes.

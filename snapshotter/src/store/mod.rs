@@ -32,6 +32,7 @@ use std::time::{Instant, SystemTime};
 use smolder_config::{Config, Size};
 use smolder_erofs::Limits;
 use smolder_store::layout::snapshot;
+use smolder_upper::{DirSource, Pieces, Source};
 
 use self::blobs::{Blobs, NewBlob};
 pub use self::error::Error;
@@ -214,8 +215,15 @@ impl Store {
 
     /// Returns a snapshot's mount, which shows everything that the snapshot's guest has written so far.
     pub fn current_mount(&self, key: &str) -> Result<Mount> {
-        saved_upper::refresh(&self.layout.snapshot_dir(self.stat(key)?.id))?;
-        self.mount(key)
+        let dir = self.layout.snapshot_dir(self.stat(key)?.id);
+        let is_current = saved_upper::refresh(&dir)?;
+        let mut mount = self.mount(key)?;
+        if let Mount::Overlay { saved, .. } = &mut mount
+            && !is_current
+        {
+            *saved = Some(saved_upper::stale_placeholder(&dir)?);
+        }
+        Ok(mount)
     }
 
     /// Returns a snapshot's mount, and first creates whatever the mount needs and does not have. A crash or a
@@ -359,11 +367,18 @@ impl Store {
             return Err(Error::WrongState(record.key.clone(), reason));
         }
         let file = self.layout.create_temporary()?;
-        saved_upper::refresh(&dir)?;
-        let mut uppers = vec![host_upper];
-        uppers.extend(saved_upper::mount(&dir)?);
-        let pieces = smolder_upper::Pieces::open(&uppers).context("read the upper in", &dir)?;
-        let summary = smolder_erofs::blob_from_upper(pieces, file.as_file(), self.limits)?;
+        if !saved_upper::refresh(&dir)? {
+            let reason = "has files that only its guest can read; start the container first";
+            return Err(Error::WrongState(record.key.clone(), reason));
+        }
+        let host_writes = DirSource::open(&host_upper).context("read the upper in", &dir)?;
+        let mut uppers: Vec<Box<dyn Source>> = vec![Box::new(host_writes)];
+        if let Some(parent) = &record.parent {
+            let mount_image =
+                || self.images.mount(&parent.image, &self.blobs, || self.ancestor_blobs(record));
+            uppers.extend(saved_upper::open(&dir, mount_image)?);
+        }
+        let summary = smolder_erofs::layer_from_upper(Pieces::new(uppers), file.as_file(), self.limits)?;
         let digest = layout::digest(&file)?;
         Ok(NewBlob { name: format!("dir-{}", hex::encode(digest)), file, digest, inodes: summary.inodes })
     }

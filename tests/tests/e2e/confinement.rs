@@ -16,8 +16,9 @@ fn users_capabilities_and_rlimits_match_runc() {
     tidy(|| {
         let script = "grep -E '^(Uid|Gid|Groups|Cap...|NoNewPrivs|Seccomp|SigBlk|Umask):' /proc/self/status
             ulimit -Sn; ulimit -Hn; echo $HOME; ls /proc/self/fd; yes | head -1";
-        let root =
-            same_as_runc("--cap-drop CAP_CHOWN --cap-add CAP_SYS_PTRACE --rlimit-nofile 100:200", script);
+        // Background saves would add a seccomp filter for `sync`.
+        let flags = "--annotation smolder.upper.sync=never --cap-drop CAP_CHOWN --cap-add CAP_SYS_PTRACE";
+        let root = same_as_runc(&format!("{flags} --rlimit-nofile 100:200"), script);
         assert!(root.contains("CapEff:\t00000000a80c25fa") && root.contains("\n100\n200\n"), "{root}");
         let user = same_as_runc("--user 65534:7 --allow-new-privs --seccomp", script);
         assert!(user.contains("CapEff:\t0000000000000000") && user.contains("Seccomp:\t2"), "{user}");

@@ -1,6 +1,6 @@
 //! A suspended sandbox outlives its shim and the daemons. `reboot.rs` tests that it outlives the host.
 
-use smolder_tests::host::{ROOT, Undo, await_snapshotter, fill_disk};
+use smolder_tests::host::{ROOT, Undo, await_snapshotter, fill_disk, with_settings};
 use smolder_tests::*;
 
 /// A script that counts each SIGUSR1 in its memory, and prints the count.
@@ -93,8 +93,13 @@ fn a_snapshot_that_cannot_be_continued_is_named_and_kept() {
                 r#"sed -z -i 's/"host_cpu":"/&Other/; s/\n.*//' manifest.json"#,
                 "it slept on the CPU model",
             ),
+            (
+                "manifest.json",
+                r#"sed -z -i 's/"host_cpu_flags":\[/&"avx9000",/; s/\n.*//' manifest.json"#,
+                "it needs the CPU flags",
+            ),
             ("asleep.json", "truncate -s 9 asleep.json", "asleep.json is damaged"),
-            ("vmstate", "truncate -s -9 vmstate", "its snapshot is kept"),
+            ("vmstate", "truncate -s -9 vmstate", "vmstate is damaged"),
         ] {
             let _damaged = damage(file, script);
             let refused = start(&container);
@@ -123,7 +128,9 @@ fn a_task_killed_in_standby_starts_afresh_with_its_files() {
 #[test]
 fn a_task_killed_in_standby_keeps_its_snapshot_if_its_files_cannot_be_saved() {
     tidy(|| {
-        let container = counter();
+        // By default the files would have been saved before the standby, or with the reserve.
+        let _settings = with_settings("reserve = \"0\"");
+        let container = Runtime::Smolder.idle("--annotation smolder.upper.sync=never");
         container.exec("head -c 8000000 /dev/zero | tr '\\0' x > /f").ok();
         container.snapshot_bytes();
         let full = fill_disk(6 << 20);

@@ -16,7 +16,7 @@ fn smolder_describes_a_running_or_suspended_sandbox_and_never_wakes_it() {
         let awake = listed();
         let number = |name: &str| awake[name].as_u64().unwrap();
         assert_eq!((&awake["id"], number("standby_after_millis")), (&id.as_str().into(), 15_000));
-        assert_eq!((number("upper_bytes"), number("upper_limit_bytes")), (3 << 20, 1 << 30));
+        assert_eq!((number("upper_bytes"), number("upper_limit_bytes")), (3 << 20, 16 << 30));
         assert_eq!(number("pid"), u64::from(container.pids().task_pid));
         assert!(number("memory_bytes") > 3 << 20 && number("host_memory_bytes") > 1 << 20, "{awake}");
         let phases = awake["last_wake"]["phases"].as_array().unwrap();

@@ -93,6 +93,9 @@ fn annotations_size_the_guest_and_its_upper() {
             output.starts_with("2\n1\n2048 4096 100\n") && output.matches("No space left").count() == 2,
             "{output}"
         );
-        assert_eq!(Runtime::Smolder.run("", "nproc; stat -fc '%b %S %c' /").ok(), "1\n262144 4096 262144");
+        // With no save to make room for, the host's free space does not bound the size.
+        let defaults =
+            Runtime::Smolder.run("--annotation smolder.upper.sync=never", "nproc; stat -fc '%b %S %c' /");
+        assert_eq!(defaults.ok(), "1\n4194304 4096 524288");
     });
 }

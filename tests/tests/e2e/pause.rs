@@ -228,7 +228,7 @@ fn no_two_restores_of_one_snapshot_draw_the_same_random_numbers() {
         container.task("pause").ok();
         let dir = container.sandbox_dir();
         container.await_snapshot();
-        sh(&format!("cd {dir}; mkdir saved; cp --preserve=xattr memory sums vmstate saved"));
+        sh(&format!("cd {dir}; mkdir saved; cp --preserve=xattr memory sums vmstate checksums.json saved"));
         let draw = |_| {
             container.await_snapshot();
             sh(&format!("cd {dir}; cp --preserve=xattr saved/* ."));

@@ -46,7 +46,7 @@ fn each_vmm_is_jailed_under_its_own_uid_in_its_containers_cgroup() {
             status_field(&vmm, "Uid:").parse::<u32>().unwrap()
         });
         assert!(uids[0] != uids[1] && uids.iter().all(|&uid| uid >= 0x7000_0000), "{uids:?}");
-        assert_eq!(containers[0].exec("cd /sys/block; echo *; cat vda/ro").ok(), "vda zram0\n1");
+        assert_eq!(containers[0].exec("cd /sys/block; echo *; cat vda/ro").ok(), "vda vdb zram0\n1");
     });
 }
 

@@ -1,7 +1,8 @@
 //! What a suspended sandbox's snapshot holds.
 
-use smolder_tests::host::ROOT;
+use smolder_tests::host::{ROOT, with_checkpoints};
 use smolder_tests::image::large_busybox;
+use smolder_tests::repl::{eval, start_repl};
 use smolder_tests::*;
 
 const MIB: u64 = 1 << 20;
@@ -10,7 +11,9 @@ const MIB: u64 = 1 << 20;
 fn a_snapshot_holds_what_was_written_and_not_the_image_or_what_was_freed() {
     tidy(|| {
         let image = large_busybox(100);
-        let container = Runtime::Smolder.start_in(&image.name, "", "exec sleep infinity");
+        // Background saves would take disk space beside the snapshot's, and a few MiB of the guest's memory.
+        let flags = "--annotation smolder.upper.sync=never";
+        let container = Runtime::Smolder.start_in(&image.name, flags, "exec sleep infinity");
         let free =
             || sh(&format!("sync -f {ROOT}; echo $(($(stat -fc '%f * %S' {ROOT})))")).parse::<u64>().unwrap();
         let free_at_first = free();
@@ -29,6 +32,8 @@ fn a_snapshot_holds_what_was_written_and_not_the_image_or_what_was_freed() {
         let (again, deleted) = after("md5sum /kept; rm /kept");
         assert!(again == sum && deleted <= 16 * MIB, "{deleted}");
         assert_eq!(container.exec("head -c 3 /large").ok(), "\x07\x07\x07");
+        // Leaving freed pages out is safe only if the guest's kernel does not trust them to be zeros.
+        container.exec("grep -q init_on_free=0 /proc/cmdline").ok();
     });
 }
 
@@ -45,6 +50,25 @@ fn freed_pages_go_from_a_guest_with_memory_above_4_gib_and_the_others_stay() {
         container.exec("rm /gone").ok();
         assert!(container.snapshot_bytes() < 25 * MIB);
         assert_eq!(container.exec("md5sum /big").ok(), sum);
+    });
+}
+
+/// Under an extent size hint, XFS reports pages as data that were never written. The lab has no ZFS, which
+/// Smolder treats in the same way.
+#[test]
+fn snapshots_are_whole_on_a_filesystem_whose_holes_are_not_exact() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let container = start_repl("--annotation smolder.memory=256m");
+        sh(&format!("xfs_io -c 'extsize 1m' {}", container.sandbox_dir()));
+        eval(&container, "n=then");
+        container.checkpoint("then");
+        eval(&container, "n=now");
+        // A snapshot that was merged over a blank base shares nothing with the template or the checkpoint.
+        assert!(container.snapshot_bytes() > 16 * MIB);
+        assert_eq!(eval(&container, "echo $n"), "now");
+        container.roll_back("then").ok();
+        assert_eq!(eval(&container, "echo $n"), "then");
     });
 }
 

@@ -13,8 +13,8 @@ const SHARE: &str = "--mount type=bind,src=/etc/hosts,dst=/etc/hosts,options=rbi
 /// The files that both a suspended sandbox and a checkpoint have.
 const FILES: [&str; 6] = ["manifest.json", "pagemap.json", "vmstate", "shares", "sums", "memory"];
 
-/// Alters the file `name`, and then truncates it. Asserts each time that `attempt` fails, and repairs the
-/// file.
+/// Alters the file `name`, and then truncates it, each time without its extended attributes. Asserts each
+/// time that `attempt` fails, and repairs the file.
 fn assert_refused(dir: &str, name: &str, attempt: impl Fn() -> Outcome) {
     let path = format!("{dir}/{name}");
     // The file may be a hard link to the template's, so give it an inode of its own first.
@@ -34,6 +34,9 @@ fn assert_refused(dir: &str, name: &str, attempt: impl Fn() -> Outcome) {
             .and_then(|()| file.write_all_at(&[byte[0] ^ 1], offset))
             .unwrap();
         file.set_len(if truncate { offset + 1 } else { length }).unwrap();
+        for attribute in ["user.smolder.checksum", "user.smolder.sound"] {
+            let _ = rustix::fs::fremovexattr(&file, attribute);
+        }
         attempt().fails_with(&format!("{named} is damaged"));
         sh(&format!("cp -a {path}.whole {path}"));
     }
@@ -51,7 +54,7 @@ fn a_suspended_sandboxs_damaged_snapshot_is_refused_and_kept() {
             assert_refused(&dir, name, || container.smolder("wake"));
         }
         container.kill_shim();
-        for name in FILES.into_iter().chain(["asleep.json"]) {
+        for name in FILES.into_iter().chain(["asleep.json", "checksums.json"]) {
             assert_refused(&dir, name, || container.task("start -d --null-io"));
         }
         container.task("start -d --null-io").ok();
@@ -106,7 +109,7 @@ fn a_suspended_sandbox_checks_the_memory_that_it_shares_with_a_checkpoint() {
 fn a_damaged_template_is_built_again() {
     tidy(|| {
         let run = || Runtime::Smolder.run("--annotation smolder.memory=256m", "echo ran").ok();
-        let in_template = |script: &str| sh(&format!("cd {ROOT}/templates/*-1-0-0-1x256; {script}"));
+        let in_template = |script: &str| sh(&format!("cd {ROOT}/templates/*-1-0-0s-1x256; {script}"));
         run();
         for damage in ["truncate -s 9 vmstate", "printf damage | dd of=memory bs=1 seek=17M conv=notrunc"] {
             let made = in_template(&format!("{damage}; stat -c %w ."));

@@ -5,6 +5,7 @@ mod damage;
 mod guests;
 mod injection;
 mod soak;
+mod strikes;
 mod sweeps;
 
 use std::io::Write;

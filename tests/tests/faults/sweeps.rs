@@ -220,7 +220,7 @@ fn during_a_create() {
 fn while_a_template_is_built() {
     sweep("a first create", |trial| {
         // Remove the templates that have one writable disk, as this container's does.
-        sh(&format!("rm -r {ROOT}/templates/*-1-0-1-*"));
+        sh(&format!("rm -r {ROOT}/templates/*-1-0-1s-*"));
         create(trial);
     });
 }

@@ -30,11 +30,11 @@ events, created_or_renamed, deleted = libc.inotify_init(), 0x180, 0x400
 watch = libc.inotify_add_watch(events, sys.argv[1].encode(), created_or_renamed | deleted)
 open("go", "w")
 assert watch > 0
-print(b"saved.erofs" in os.read(events, 4096))
+print(b"upper.journal" in os.read(events, 4096))
 PY
         script='touch /f /w/up; until [ -e /w/go ]; do sleep .2; done'
         watch() { await ls up; python3 watch.py /var/lib/smolder/snapshots/*/sandboxes/..; rm go up; }
         watch & once "$script" -v "$PWD:/w"; wait $!
-        start "$script" -v "$PWD:/w" --log-driver none; watch"#;
+        start "$script" -v "$PWD:/w" --log-driver none --annotation smolder.upper.sync=1h; watch"#;
     tidy(|| assert_eq!(sh(&crate::with_prelude(Runtime::Smolder, script)), "False\nTrue"));
 }

@@ -1,5 +1,7 @@
 //! A power cut, with sandboxes in every state.
 
+use std::path::Path;
+
 use smolder_tests::host::{ROOT, list};
 use smolder_tests::*;
 
@@ -7,6 +9,9 @@ use crate::NERDCTL;
 
 const LABEL: &str = "--snapshotter-label containerd.io/snapshot/smolder.upper.size=8m";
 
+const MODEL_LOG: &str = "/var/tmp/model.log";
+/// The file that lists the templates from before the power cut.
+const OLD_TEMPLATES: &str = "/var/tmp/templates";
 const SHARE: &str = "/var/tmp/share";
 
 /// Returns the IDs of the sandboxes that are in standby at the power cut. `SUSPENDED=100` sets their number.
@@ -35,7 +40,7 @@ fn before() {
     );
     sh(&format!("{smolder} -d --null-io {BUSYBOX} paused sleep 1000; ctr task pause paused"));
     sh(&format!(
-        "{smolder} -d --null-io {BUSYBOX} woken sleep 1000; smolder standby woken; smolder wake woken"
+        "{smolder} -d --null-io {BUSYBOX} woken sleep 1000; ctr task exec --exec-id a woken touch /slept; smolder standby woken; smolder wake woken"
     ));
 
     // The server counts its clients in its memory, and in a file on the host that it keeps open.
@@ -69,9 +74,18 @@ fn before() {
     }
     sh("ctr task exec --exec-id a asleep sh -c 'echo unsynced > /v/f'; smolder standby asleep");
 
+    sh(&format!("{smolder} -d --null-io --annotation smolder.upper=disk {BUSYBOX} on-own-disk sleep 1000"));
+    // This container is still changing its files when the power is cut, so it must outlive the test.
+    let busy = std::mem::ManuallyDrop::new(Container { id: "busy".into() });
+    model::start(&busy, 1, MODEL_LOG);
+    model::await_sync(MODEL_LOG);
+
+    sh(&format!("ls -d {ROOT}/templates/* > {OLD_TEMPLATES}"));
+
     // The `sync` is for the files of containerd and nerdctl. The two standbys after it, one repeated and one
     // a sandbox's first, must be durable by themselves.
     sh("smolder wake idle-0; sync; smolder standby idle-0; smolder standby web");
+    sh("ctr task exec --exec-id a on-own-disk sh -c 'echo synced | dd of=/f conv=fsync'");
     sh("ctr task exec --exec-id a awake sh -c 'echo synced | dd of=/v/f conv=fsync'");
 }
 
@@ -86,6 +100,14 @@ fn after() {
     });
     sh(&format!("nerdctl exec returning test -e /dev/shm/kept; {NERDCTL} rm -f returning"));
     assert_eq!(sh("smolder ls | grep -c stored"), (suspended_ids().len() + 3).to_string());
+    let busy = Container { id: "busy".into() };
+    model::assert_recovers(&busy, MODEL_LOG);
+    drop(busy);
+    std::fs::remove_file(MODEL_LOG).unwrap();
+    let on_own_disk = Container { id: "on-own-disk".into() };
+    on_own_disk.task("start -d --null-io").ok();
+    assert_eq!(on_own_disk.exec("cat /f").ok(), "synced");
+    drop(on_own_disk);
     let containers = ["on-disk", "on-tmpfs", "paused", "woken"].map(|id| Container { id: id.into() });
     assert_eq!(containers[0].task("start").ok(), "2");
     assert_eq!(containers[1].task("start").ok(), "1");
@@ -94,6 +116,7 @@ fn after() {
     // A sandbox that was running at the power cut does not go back to its last snapshot.
     containers[3].task("start -d --null-io").ok();
     assert_eq!(containers[3].field("wakes"), 0);
+    containers[3].exec("test -e /slept").ok();
 
     sh(&format!("{NERDCTL} start web"));
     assert_eq!([next_count(), next_count()], ["3", "4"]);
@@ -117,7 +140,8 @@ fn after() {
     );
 
     assert_eq!(sh(&Runtime::Smolder.command("", PYTHON, "python3 -c 'print(6 * 7)'")), "42");
-    assert_eq!(list(format!("{ROOT}/templates")).len(), 1, "templates of the last boot remain");
+    let old_templates = sh(&format!("cat {OLD_TEMPLATES}; rm {OLD_TEMPLATES}"));
+    assert!(!old_templates.lines().any(|path| Path::new(path).exists()), "templates of the last boot remain");
 
     let holders = ["awake", "asleep"].map(|id| Container { id: id.into() });
     assert_eq!(Runtime::Smolder.run(&volume("awake"), "cat /v/f").ok(), "synced");

@@ -10,9 +10,24 @@ fn vm_size(annotations: &[(&str, &str)], memory_limit: Option<u64>) -> Result<Vm
 }
 
 #[test]
-fn the_default_guest_has_half_its_memory_as_upper() {
-    let upper = Upper { size: Size(GIB), inodes: 262_144, is_on_disk: false };
+fn the_default_upper_spills_beyond_half_of_the_guest_or_of_its_limit() {
+    let upper = Upper { size: Size(16 * GIB), inodes: 524_288, is_on_disk: false, memory: Some(Size(GIB)) };
     assert_eq!(vm_size(&[("other.tool", "x")], None), Ok(VmSize { cpus: 2, memory_mib: 2048, upper }));
+    assert_eq!(vm_size(&[], Some(64 * MIB)).unwrap().upper.memory, Some(Size(32 * MIB)));
+}
+
+#[test]
+fn a_low_limit_for_uppers_on_disk_leaves_a_tmpfs_half_of_the_guests_memory() {
+    let config = Config::parse("[limits]\ndisk_upper_size = \"512MiB\"").unwrap();
+    assert_eq!(config.vm_size(&Settings::default(), None, None).unwrap().upper.size, Size(GIB));
+}
+
+#[test]
+fn the_annotations_in_the_changelog_give_the_upper_of_release_0_1_0() {
+    let annotations = [("smolder.upper.size", "50%"), ("smolder.upper.memory", "100%")];
+    let upper = Upper { size: Size(GIB), inodes: 262_144, is_on_disk: false, memory: None };
+    assert_eq!(vm_size(&annotations, None).unwrap().upper, upper);
+    assert_eq!(vm_size(&annotations, Some(64 * MIB)).unwrap().upper.memory, None);
 }
 
 #[test]
@@ -69,7 +84,9 @@ fn a_bad_annotation_is_named() {
         ("smolder.memory", "1m", "smolder.memory is 1 MiB, and must be from 128 MiB to 32 GiB"),
         ("smolder.cpus", "0", "smolder.cpus is 0, and must be from 1 to 32"),
         ("smolder.cpus", "1.5", "smolder.cpus: \"1.5\" is not a whole number"),
-        ("smolder.upper.size", "3g", "smolder.upper.size is 3 GiB, and must be from 1 MiB to 2 GiB"),
+        ("smolder.upper.size", "65g", "smolder.upper.size is 65 GiB, and must be from 1 MiB to 64 GiB"),
+        ("smolder.upper.memory", "1k", "smolder.upper.memory is 1 KiB, and must be from 1 MiB"),
+        ("smolder.upper.sync", "soon", "smolder.upper.sync: \"soon\" is not a duration"),
         ("smolder.upper.size", "1m,mode=777", "smolder.upper.size: \"1m,mode=777\" is not a size"),
         ("smolder.upper.inodes", "0", "smolder.upper.inodes is 0"),
         ("smolder.upper", "tape", "smolder.upper: \"tape\" is not \"tmpfs\" or \"disk\""),

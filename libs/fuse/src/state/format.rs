@@ -1,8 +1,10 @@
-//! The format `smolder-shares-1`.
+//! The format `smolder-shares-2`.
 //!
-//! A file is the line `smolder-shares-1`, a [`Header`], records that each follow a [`tag`], and a checksum of
+//! A file is the line `smolder-shares-2`, a [`Header`], records that each follow a [`tag`], and a checksum of
 //! all that. Nodes come before handles, and handles before locks. A list is its length and then its items.
 //! Numbers are in the host's byte order, as the guest's memory is.
+//!
+//! `smolder-shares-1` is read too. It has no [`SavedDatabase`], and [`SavedHandle::is_unmappable`] is always 0.
 
 use std::io::{self, BufWriter, Write};
 
@@ -13,7 +15,8 @@ use crate::wire::plain_structs;
 
 /// The first line is these two together.
 const MAGIC: &str = "smolder-shares-";
-const VERSION: &str = "1\n";
+const VERSION: &str = "2\n";
+const READABLE_VERSIONS: [&str; 2] = ["1\n", VERSION];
 
 const FNV_OFFSET_BASIS: u64 = 0xcbf2_9ce4_8422_2325;
 const FNV_PRIME: u64 = 0x100_0000_01b3;
@@ -23,6 +26,7 @@ pub mod tag {
     pub const NODE: u8 = 1;
     pub const HANDLE: u8 = 2;
     pub const OWNER: u8 = 3;
+    pub const DATABASE: u8 = 4;
 }
 
 plain_structs! {
@@ -52,13 +56,30 @@ plain_structs! {
         pub flock: i32,
         /// The errno with which every use of the handle fails, or 0.
         pub error: i32,
-        pub unused: u32,
+        /// 1 if the handle is open for reading and writing but the client may not map it, and otherwise 0.
+        pub is_unmappable: u32,
     }
 
     /// An owner of record locks on a node. The list of its handles follows, and then that of its ranges.
     pub struct SavedOwner {
         pub node: u64,
         pub owner: u64,
+    }
+
+    /// An SQLite database that the client has open in WAL mode.
+    pub struct SavedDatabase {
+        /// The node of the file `NAME-shm`.
+        pub wal_index: u64,
+        pub main: FileVersion,
+        pub wal: FileVersion,
+    }
+
+    /// A file's size and its time of modification. All are 0 for a file that does not exist.
+    #[derive(PartialEq)]
+    pub struct FileVersion {
+        pub size: u64,
+        pub seconds: i64,
+        pub nanos: u64,
     }
 }
 
@@ -114,7 +135,10 @@ impl<'a> Reader<'a> {
         let (contents, checksum) = file.split_last_chunk().ok_or(StateError::Damaged("it is cut short"))?;
         let after_magic =
             contents.strip_prefix(MAGIC.as_bytes()).ok_or(StateError::Damaged("it has no header"))?;
-        let records = after_magic.strip_prefix(VERSION.as_bytes()).ok_or(StateError::UnknownVersion)?;
+        let records = READABLE_VERSIONS
+            .iter()
+            .find_map(|version| after_magic.strip_prefix(version.as_bytes()))
+            .ok_or(StateError::UnknownVersion)?;
         if update_checksum(FNV_OFFSET_BASIS, contents) != u64::from_ne_bytes(*checksum) {
             return Err(StateError::Damaged("its checksum is wrong"));
         }

@@ -6,14 +6,17 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, openat2};
-use rustix::io::{Errno, Result};
+use rustix::fs::{FileType, OFlags};
+use rustix::io::Errno;
 
+use super::databases::Databases;
 use super::format::{Header, Reader, SavedHandle, SavedNode, SavedOwner, tag};
 use crate::error::StateError;
-use crate::handles::{Handle, open_flags};
-use crate::nodes::{Identity, Node};
+use crate::handles::{Handle, is_read_write, open_flags};
+use crate::mappings::Others;
+use crate::nodes::{Identity, Node, unless_shortage};
 use crate::server::Server;
+use crate::wal_index::ends_with_dms;
 use crate::wire::{FileLock, ROOT};
 
 /// Restores the state in `file` into a server that has only its root. `label` must be the saved one.
@@ -26,14 +29,20 @@ pub fn restore(server: &mut Server, label: &str, mut file: File) -> io::Result<(
 
     let mut reader = Reader::new(&bytes)?;
     restore_header(server, label, &mut reader)?;
+    let mut databases = Databases::default();
     while let Some(tag) = reader.read_tag() {
         match tag {
-            tag::NODE => restore_node(server, reader.read()?, &reader.read_list()?)?,
+            tag::NODE => restore_node(server, &mut databases, reader.read()?, &reader.read_list()?)?,
             tag::HANDLE => restore_handle(server, reader.read()?)?,
-            tag::OWNER => restore_locks(server, reader.read()?, &reader.read_list()?, &reader.read_list()?)?,
+            tag::OWNER => {
+                let owner = reader.read()?;
+                restore_locks(server, &mut databases, owner, &reader.read_list()?, &reader.read_list()?)?;
+            }
+            tag::DATABASE => databases.check_unchanged(&server.nodes, reader.read()?)?,
             _ => return Err(StateError::Damaged("a record is of no known kind").into()),
         }
     }
+    server.revoke(&databases.lost_nodes(&server.nodes)?, Errno::IO);
     Ok(())
 }
 
@@ -52,17 +61,13 @@ fn restore_header(server: &mut Server, label: &str, reader: &mut Reader) -> io::
     Ok(())
 }
 
-/// Turns a failure into `None`, unless it is a shortage of descriptors or memory. Another attempt at the
-/// restore may get past a shortage, so no file is given up for one.
-fn unless_shortage<T>(result: Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM)) => Err(error.into()),
-        result => Ok(result.ok()),
-    }
-}
-
 /// Restores a node, if `path` still leads to an inode of the saved type.
-fn restore_node(server: &mut Server, saved: SavedNode, path: &[u8]) -> io::Result<()> {
+fn restore_node(
+    server: &mut Server,
+    databases: &mut Databases,
+    saved: SavedNode,
+    path: &[u8],
+) -> io::Result<()> {
     if !(ROOT + 1..=server.nodes.last_id()).contains(&saved.id) {
         return Err(StateError::Damaged("a node is out of range").into());
     }
@@ -70,10 +75,10 @@ fn restore_node(server: &mut Server, saved: SavedNode, path: &[u8]) -> io::Resul
     if server.nodes.get(saved.id).is_ok() {
         return Err(StateError::Damaged("a node is there twice").into());
     }
+    databases.note_path(saved.id, path);
+    server.cache.note_restored(saved.id, path);
     // `O_PATH` does not really open a file, so it waits for no FIFO, and it takes a final symbolic link as it is.
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    let found = openat2(&server.nodes.get(ROOT)?.fd, path, flags, Mode::empty(), resolve);
+    let found = server.nodes.open_path(path, OFlags::PATH);
     if let Some((mut node, _)) = unless_shortage(found.and_then(Node::new))?
         && node.kind == FileType::from_raw_mode(saved.kind)
     {
@@ -85,7 +90,7 @@ fn restore_node(server: &mut Server, saved: SavedNode, path: &[u8]) -> io::Resul
     Ok(())
 }
 
-/// Opens a handle's file again, and takes its `flock` again.
+/// Opens a handle's file again, and takes its `flock` and the client's claim to the file again.
 fn restore_handle(server: &mut Server, saved: SavedHandle) -> io::Result<()> {
     if saved.id > server.handles.last_id() {
         return Err(StateError::Damaged("a handle is out of range").into());
@@ -97,10 +102,14 @@ fn restore_handle(server: &mut Server, saved: SavedHandle) -> io::Result<()> {
         libc::EIO => Err(Errno::IO),
         _ => Err(Errno::STALE),
     };
+    if file.is_ok() && is_read_write(flags) {
+        let others = if saved.is_unmappable == 0 { Others::Unknown } else { Others::HadClaim };
+        server.mappings.add(&server.nodes, saved.node, saved.id, others)?;
+    }
     server.handles.insert(saved.id, Handle::new(file, saved.node, flags));
     if saved.flock != libc::F_UNLCK && unless_shortage(server.handles.flock(saved.id, saved.flock))?.is_none()
     {
-        server.handles.mark_lock_lost(saved.id);
+        server.mark_lock_lost(saved.id);
     }
     Ok(())
 }
@@ -109,14 +118,19 @@ fn restore_handle(server: &mut Server, saved: SavedHandle) -> io::Result<()> {
 /// through which it had locked fail from then on.
 fn restore_locks(
     server: &mut Server,
+    databases: &mut Databases,
     saved: SavedOwner,
     handles: &[u64],
     ranges: &[FileLock],
 ) -> io::Result<()> {
-    let locked = server.locks.add_owner(&server.nodes, saved.node, saved.owner, handles, ranges);
+    let has_dms = databases.is_wal_index(saved.node) && ranges.iter().copied().any(ends_with_dms);
+    let locked = server.locks.add_owner(&server.nodes, saved.node, saved.owner, handles, ranges, has_dms);
     if unless_shortage(locked)?.is_none() && !ranges.is_empty() {
         for &handle in handles {
-            server.handles.mark_lock_lost(handle);
+            server.mark_lock_lost(handle);
+        }
+        if has_dms {
+            databases.give_up(saved.node);
         }
     }
     Ok(())

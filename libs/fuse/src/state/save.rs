@@ -7,8 +7,9 @@ use std::os::fd::OwnedFd;
 
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
+use super::databases;
 use super::format::{Header, SavedHandle, SavedNode, SavedOwner, Writer, tag};
-use crate::handles::Handles;
+use crate::handles::is_read_write;
 use crate::locks::Locks;
 use crate::nodes::{Identity, current_path, possible_paths};
 use crate::server::Server;
@@ -26,8 +27,11 @@ pub fn save(server: &mut Server, label: &str, mut file: File) -> io::Result<()> 
     writer.write(&Header { last_node: server.nodes.last_id(), last_handle: server.handles.last_id() })?;
     writer.write_list(label.as_bytes())?;
     save_nodes(&mut writer, server)?;
-    save_handles(&mut writer, &server.handles)?;
+    save_handles(&mut writer, server)?;
     save_locks(&mut writer, &server.locks)?;
+    for database in server.locks.wal_indexes().filter_map(|node| databases::describe(&server.nodes, node)) {
+        writer.write_record(tag::DATABASE, &database)?;
+    }
     writer.finish()
 }
 
@@ -57,15 +61,15 @@ fn save_nodes(writer: &mut Writer<File>, server: &mut Server) -> io::Result<()> 
     Ok(())
 }
 
-fn save_handles(writer: &mut Writer<File>, handles: &Handles) -> io::Result<()> {
-    for (id, handle) in handles.iter() {
+fn save_handles(writer: &mut Writer<File>, server: &Server) -> io::Result<()> {
+    for (id, handle) in server.handles.iter() {
         let saved = SavedHandle {
             id,
             node: handle.node,
             flags: handle.flags.bits(),
             flock: handle.flock,
             error: handle.file.as_ref().err().map_or(0, |error| error.raw_os_error()),
-            unused: 0,
+            is_unmappable: (is_read_write(handle.flags) && server.mappings.is_refused(handle.node)).into(),
         };
         writer.write_record(tag::HANDLE, &saved)?;
     }
@@ -76,7 +80,7 @@ fn save_locks(writer: &mut Writer<File>, locks: &Locks) -> io::Result<()> {
     for (node, owner, owner_locks) in locks.iter() {
         writer.write_record(tag::OWNER, &SavedOwner { node, owner })?;
         writer.write_list(&owner_locks.handles)?;
-        writer.write_list(&owner_locks.ranges)?;
+        writer.write_list(&locks.ranges(node, owner))?;
     }
     Ok(())
 }

@@ -22,6 +22,8 @@ const LOCK_OWNER: u64 = 9;
 /// A served directory `share`, whose symbolic links lead out of it to `outside/secret`.
 pub struct Fixture {
     temp_dir: TempDir,
+    /// The directory that is served.
+    share: PathBuf,
     server: Server,
 }
 
@@ -56,12 +58,12 @@ impl Fixture {
         symlink(path("outside/secret"), path("share/leak")).unwrap();
         symlink(path("outside/new"), path("share/dangling")).unwrap();
         std::env::set_current_dir("/proc/self/fd").unwrap();
-        Self { server: server_of(&path("share")), temp_dir }
+        Self { server: server_of(&path("share")), share: path("share"), temp_dir }
     }
 
     /// Makes a fixture whose server serves `dir` in place of its own share.
     pub fn serving(dir: &Path) -> Self {
-        Self { server: server_of(dir), ..Self::new() }
+        Self { server: server_of(dir), share: dir.into(), ..Self::new() }
     }
 
     /// Makes another server of the same share, as another sandbox would have.
@@ -104,7 +106,7 @@ impl Fixture {
     pub fn restore(&mut self, label: &str, saved: &[u8]) -> io::Result<()> {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(saved).unwrap();
-        self.server = server_of(&self.path(""));
+        self.server = server_of(&self.share);
         state::restore(&mut self.server, label, file)
     }
 

@@ -5,3 +5,4 @@ mod confinement;
 mod fixture;
 mod restore;
 mod session;
+mod shared_files;

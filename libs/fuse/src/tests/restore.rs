@@ -199,7 +199,7 @@ fn a_damaged_or_foreign_state_is_refused() {
     let mut fixture = Fixture::new();
     fixture.open("file", O_RDWR);
     let saved = fixture.save();
-    assert!(saved.starts_with(b"smolder-shares-1\n"));
+    assert!(saved.starts_with(b"smolder-shares-2\n"));
     for offset in 0..saved.len() {
         let mut changed = saved.clone();
         changed[offset] ^= 1;
@@ -246,5 +246,6 @@ fn the_released_format_is_restored_and_saved_again() {
         [9, 10, 19, 20].map(|byte| fixture.lock_kind_at(file, byte)),
         [F_UNLCK, F_WRLCK, F_WRLCK, F_UNLCK]
     );
-    assert_eq!(fixture.save(), state);
+    let records = &state[b"smolder-shares-1\n".len()..state.len() - 8];
+    assert_eq!(fixture.save(), with_checksum(&[b"smolder-shares-2\n", records]));
 }

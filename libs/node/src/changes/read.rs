@@ -1,7 +1,7 @@
 //! Reads a container's overlays, which this module calls *trees*: from its shim, or from its containerd snapshot
 //! once its task has ended.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use smolder_changes::narrow;
 use smolder_config::Config;
 use smolder_containerd::{Client, Container};
-use smolder_erofs::{Limits, Replay};
+use smolder_journal::SavedUppers;
 use smolder_proto::control::{self, ReadChangesRequest};
 use smolder_proto::{Piece, Selection};
 use smolder_store::StorageConfig;
 use smolder_store::layout::snapshot;
-use smolder_upper::Pieces;
+use smolder_upper::{DirSource, Pieces, Source};
 use tonic::Code;
 
 use super::tree::Tree;
@@ -32,8 +32,10 @@ pub(super) struct Query<'a> {
     pub checkpoint: Option<&'a str>,
     /// A larger file comes with a digest in place of its data.
     pub max_file_bytes: u64,
-    /// Read only the staged directories, and all of them at one instant.
-    pub for_apply: bool,
+    /// Whether to leave out the container's root.
+    pub only_staged: bool,
+    /// Whether to freeze the container, so that everything is read at one instant.
+    pub freeze: bool,
 }
 
 impl Query<'_> {
@@ -57,7 +59,7 @@ pub(super) async fn read_trees(
     };
     for path in query.paths {
         if trees.iter().all(|tree| tree.select(std::slice::from_ref(path)).is_empty()) {
-            let reason = if query.for_apply {
+            let reason = if query.only_staged {
                 "is in no staged directory"
             } else {
                 "is on a mount, whose changes are not kept apart"
@@ -76,8 +78,8 @@ async fn read_from_shim(
     let request = ReadChangesRequest {
         checkpoint: query.checkpoint.unwrap_or_default().into(),
         selection: Some(query.selection(query.paths)),
-        only_staged: query.for_apply,
-        still: query.for_apply,
+        only_staged: query.only_staged,
+        still: query.freeze,
     };
     let mut stream = connection.read_changes(request).await?;
     let mut trees = Vec::new();
@@ -105,49 +107,77 @@ async fn read_from_snapshot(
     if query.checkpoint.is_some() {
         return Err(Error::precondition("only a task can read a checkpoint; start the container first"));
     }
-    let (uppers, image) = overlay_dirs(containerd, container).await?;
+    let (upper, image) = overlay_dirs(containerd, container).await?;
     let snapshot_dir = Path::new(&image).with_file_name("");
     if has_suspended_sandbox(&snapshot_dir) {
         return Err(Error::StoredChanges);
     }
-    let storage = StorageConfig::load(&snapshot_dir)?;
-    let mount_points = mount_points(container, &storage)?;
-    let root = control::Tree { path: "/".into(), base: image, mount_points, ..Default::default() };
-
     let mut trees = Vec::new();
-    if !query.for_apply {
+    if !query.only_staged {
+        let mount_points = mount_points(container, &StorageConfig::load(&snapshot_dir)?)?;
+        let root = control::Tree { path: "/".into(), base: image, mount_points, ..Default::default() };
+        let pieces = root_pieces(upper.as_ref(), &SavedUppers::open(&snapshot_dir)?)?;
         let selection = query.selection(&narrow(query.paths, "/".as_ref()));
-        trees.push(build_tree(config, &root, query, Pieces::open(&uppers)?.select(selection))?);
+        trees.push(build_tree(config, &root, query, pieces.select(selection))?);
     }
+    trees.extend(read_saved(config, container, &snapshot_dir, query)?);
+    Ok(trees)
+}
+
+/// Reads the staged directories as they were last saved in a container's containerd snapshot.
+pub(super) fn read_saved(
+    config: &Config,
+    container: &Container,
+    snapshot_dir: &Path,
+    query: Query<'_>,
+) -> Result<Vec<Tree>> {
+    let storage = StorageConfig::load(snapshot_dir)?;
+    if storage.staged.is_empty() {
+        return Ok(Vec::new());
+    }
+    let saved = SavedUppers::open(snapshot_dir)?;
+    let mount_points = mount_points(container, &storage)?;
+    let mut trees = Vec::new();
     for (number, staged) in (1..).zip(storage.staged) {
         let header = control::Tree {
             path: staged.path.to_string_lossy().into(),
             base: staged.source.to_string_lossy().into(),
             survey: snapshot_dir.join(snapshot::BASELINE).to_string_lossy().into(),
-            ..root.clone()
+            mount_points: mount_points.clone(),
+            ..Default::default()
         };
-        let limits = Limits { layer_bytes: u64::MAX, entries: config.limits.image_entries };
-        trees.push(match File::open(snapshot_dir.join(snapshot::staged_blob(number))) {
-            Ok(blob) => build_tree(config, &header, query, Replay::open(blob, limits)?)?,
+        let selection = query.selection(&narrow(query.paths, &staged.path));
+        trees.push(match saved.source(number)? {
+            Some(saved) => build_tree(config, &header, query, Pieces::new(vec![saved]).select(selection))?,
             // A task that crashed or never ran has saved no staged changes.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Tree::new(config, &header, query.paths)?,
-            Err(error) => return Err(error.into()),
+            None => Tree::new(config, &header, query.paths)?,
         });
     }
     Ok(trees)
 }
 
-/// Returns the directories of a container's overlay on the host: those above the image, topmost first, and the image's.
-async fn overlay_dirs(containerd: &Client, container: &Container) -> Result<(Vec<String>, String)> {
+/// Returns the pieces of a container's root: the host's writes in the directory `upper`, over the guest's saved upper.
+fn root_pieces(upper: &Path, saved: &SavedUppers) -> Result<Pieces> {
+    let mut sources: Vec<Box<dyn Source>> = vec![Box::new(DirSource::open(upper)?)];
+    sources.extend(saved.resolved_root()?);
+    Ok(Pieces::new(sources))
+}
+
+/// Returns the upper directory of a container's overlay on the host, and the directory of its image.
+async fn overlay_dirs(containerd: &Client, container: &Container) -> Result<(String, String)> {
     let mounts = containerd.snapshot_mounts(&container.snapshot_key).await?;
     let option =
         |name| mounts.iter().flat_map(|mount| &mount.options).find_map(|option| option.strip_prefix(name));
     let (Some(upper), Some(lowers)) = (option("upperdir="), option("lowerdir=")) else {
         return Err(Error::precondition("its root cannot be written to"));
     };
-    let mut dirs: Vec<_> = [upper].into_iter().chain(lowers.split(':')).map(str::to_owned).collect();
-    let image = dirs.pop().expect("there is an upper and a lower");
-    Ok((dirs, image))
+    if lowers.contains(snapshot::STALE_UPPER) {
+        return Err(Error::precondition(
+            "its files are on a disk that only its guest can read; start it first",
+        ));
+    }
+    let image = lowers.rsplit_once(':').map_or(lowers, |(_, lowest)| lowest);
+    Ok((upper.into(), image.into()))
 }
 
 fn has_suspended_sandbox(snapshot_dir: &Path) -> bool {

@@ -5,12 +5,19 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
-use smolder_changes::{Base, Change, ChangeKind, Comparison, TreeIndex, narrow};
-use smolder_config::Config;
-use smolder_proto::{Piece, control};
+use smolder_changes::{
+    Base, Baseline, Change, ChangeKind, Comparison, Filter, REVIEWED_GIT_FILES, Review, TreeIndex,
+    is_git_index, narrow,
+};
+use smolder_config::{Config, container_path};
+use smolder_proto::{AppliedEntry, Piece, control};
 
 use crate::error::{Context, Error, Result};
 use crate::text::escape_path;
+
+/// The most files of git's that are read a second time for their data. A further configuration file is
+/// shown as held back.
+const MAX_REREAD_FILES: usize = 256;
 
 /// A path that was undone or applied. Serialized, it is the released `--json` object.
 #[derive(Debug, Serialize)]
@@ -80,6 +87,10 @@ impl Tree {
         self.baseline_path.as_deref()
     }
 
+    pub fn is_staged(&self) -> bool {
+        self.baseline_path.is_some()
+    }
+
     /// Whether any of the user's paths selects something in this tree.
     pub fn has_selection(&self) -> bool {
         !self.selected.is_empty()
@@ -98,26 +109,77 @@ impl Tree {
         Ok(self.upper.push(piece)?)
     }
 
+    /// Returns the container's paths of git's files that a review must read and that came without their data.
+    pub fn unread_git_files(&self) -> Vec<PathBuf> {
+        self.unread_in_tree().iter().map(|path| self.container_path(path)).collect()
+    }
+
+    /// Takes the data of [`Self::unread_git_files`] from this tree's counterpart in a later read.
+    pub fn take_git_files(&mut self, later: &[Self]) -> Result<()> {
+        let Some(later) = later.iter().find(|tree| tree.mount_path == self.mount_path) else { return Ok(()) };
+        Ok(self.unread_in_tree().iter().try_for_each(|path| self.upper.take_file_from(&later.upper, path))?)
+    }
+
+    fn unread_in_tree(&self) -> Vec<PathBuf> {
+        if !self.is_staged() {
+            return Vec::new();
+        }
+        let can_be_named = |path: &PathBuf| {
+            container_path(self.container_path(path)).is_ok()
+                && !self.mount_points.iter().any(|point| path.starts_with(point))
+        };
+        let files = self.upper.files_without_data(&REVIEWED_GIT_FILES);
+        // A bare repository has a configuration too, outside any `.git`.
+        let is_needed = |path: &PathBuf| is_git_index(path) || !path.ends_with("index");
+        files.filter(is_needed).filter(can_be_named).take(MAX_REREAD_FILES).collect()
+    }
+
     /// Converts a path that is relative to the tree's root to a path in the container.
     pub fn container_path(&self, path: &Path) -> PathBuf {
         self.mount_path.join(path).components().collect()
     }
 
-    /// Compares this tree with its counterpart in `earlier`, or with its base if it has none there.
-    pub fn changes<'a>(&'a self, earlier: &'a [Self]) -> Result<Vec<Change<'a>>> {
-        let comparison = Comparison {
-            base: &self.base,
-            before: earlier.iter().find(|tree| tree.mount_path == self.mount_path).map(|tree| &tree.upper),
-            after: &self.upper,
-            mount_points: &self.mount_points,
-            paths: &self.selected,
-        };
-        comparison.changes().map_err(|error| match error {
+    /// Compares this tree with its counterpart in `earlier`, or with its base if it has none there. With
+    /// `maps_root_to_owner`, root's files count as belonging to the owner of the base.
+    pub fn changes<'a>(&'a self, earlier: &'a [Self], maps_root_to_owner: bool) -> Result<Vec<Change<'a>>> {
+        self.comparison(earlier, maps_root_to_owner).changes().map_err(|error| match error {
             smolder_changes::Error::Missing(path) => Error::NotFound(format!(
                 "{:?} is not in the sandbox and was not before, or lies behind a link",
                 self.container_path(&path)
             )),
             error => error.into(),
         })
+    }
+
+    /// Returns the selected entries of the upper that the host has too. `number` is the tree's number in the guest.
+    pub fn applied_entries(
+        &self,
+        number: u32,
+        baseline: &Baseline,
+        maps_root_to_owner: bool,
+    ) -> Result<Vec<AppliedEntry>> {
+        let comparison = self.comparison(&[], maps_root_to_owner);
+        // Whatever differs from the host's file stays the sandbox's own, except for an index that git has only refreshed.
+        let (indexes, mut unapplied): (Vec<_>, Vec<_>) =
+            comparison.remaining_changes()?.into_iter().partition(|change| is_git_index(&change.path));
+        let review = Review {
+            base: &self.base,
+            mount_path: &self.mount_path,
+            filter: &Filter::default(),
+            baseline: Some(baseline),
+        };
+        unapplied.append(&mut review.choose(indexes)?);
+        Ok(comparison.applied_entries(number, &unapplied)?)
+    }
+
+    fn comparison<'a>(&'a self, earlier: &'a [Self], maps_root_to_owner: bool) -> Comparison<'a> {
+        Comparison {
+            base: &self.base,
+            before: earlier.iter().find(|tree| tree.mount_path == self.mount_path).map(|tree| &tree.upper),
+            after: &self.upper,
+            mount_points: &self.mount_points,
+            paths: &self.selected,
+            maps_root_to_owner,
+        }
     }
 }

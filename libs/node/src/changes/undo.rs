@@ -57,7 +57,8 @@ fn plan<'a>(trees: &'a [Tree], earlier: &'a [Tree]) -> Result<Vec<Step<'a>>> {
     let mut steps = Vec::new();
     let mut restorations = Vec::new();
     for tree in trees {
-        let needed = tree.changes(earlier)?.into_iter().filter(|change| change.is_needed_for(&change.before));
+        let needed =
+            tree.changes(earlier, false)?.into_iter().filter(|change| change.is_needed_for(&change.before));
         let (added, others) = needed.partition(|change| change.kind == ChangeKind::Added);
         steps.push(Step { tree, changes: added });
         restorations.push(Step { tree, changes: others });

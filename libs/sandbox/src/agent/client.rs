@@ -8,7 +8,9 @@ use std::time::{Duration, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
 use smolder_proto::request::Kind;
-use smolder_proto::{self as proto, Empty, Piece, Request, Response, Root, Selection, Stream, fs_request};
+use smolder_proto::{
+    self as proto, Empty, Piece, Request, Response, Root, Selection, Stream, fs_request, save,
+};
 use tokio::sync::oneshot;
 
 use super::command::{Link, LinkCommand, Positions};
@@ -27,6 +29,8 @@ pub struct AgentClient {
     container: u32,
     timeout: Duration,
     last_process_id: Arc<AtomicU32>,
+    /// The protocol version of the guest agent that connected last.
+    version: Arc<AtomicU32>,
 }
 
 /// Whether a Wake request lets the containers run.
@@ -98,7 +102,10 @@ impl AgentClient {
     /// Makes a link with no connection, and returns a client for container 0. `timeout` bounds each request.
     pub fn new(timeout: Duration, activity: Activity) -> (Self, AgentEvents) {
         let (link, events) = router::spawn(activity);
-        (Self { link, container: 0, timeout, last_process_id: Arc::default() }, events)
+        (
+            Self { link, container: 0, timeout, last_process_id: Arc::default(), version: Arc::default() },
+            events,
+        )
     }
 
     /// Returns a client for the container with this number in the guest.
@@ -145,7 +152,18 @@ impl AgentClient {
 
     /// Uses `connection` in place of the last one. The link stays quiesced until the next Wake request.
     pub fn attach(&self, connection: Connection) {
+        self.version.store(connection.version, Ordering::Relaxed);
         self.command(LinkCommand::Attach(connection));
+    }
+
+    /// Returns whether the guest agent can track changes. The agent of release 0.1.0 cannot.
+    pub fn tracks_changes(&self) -> bool {
+        self.version.load(Ordering::Relaxed) >= 6
+    }
+
+    /// Returns whether the guest agent can release applied entries. The agent of release 0.1.0 cannot.
+    pub fn can_release(&self) -> bool {
+        self.version.load(Ordering::Relaxed) >= 6
     }
 
     /// Gives the guest up, with its requests in flight and its undelivered events, and returns the positions at
@@ -191,8 +209,9 @@ impl AgentClient {
     }
 
     /// Freezes the processes of every container. [`Self::thaw`] or a Wake request must follow, even if this fails.
-    pub async fn freeze(&self) -> Result<()> {
-        let frozen = self.execute(Kind::Freeze(proto::Freeze {})).await;
+    /// Returns whether tracked uppers may have changed since they were last saved.
+    pub async fn freeze(&self) -> Result<bool> {
+        let frozen = self.call(Kind::Freeze(proto::Freeze {})).await.map(|response| response.may_need_save);
         frozen.map_err(|error| Error::Guest(format!("a process did not stop: {error}")))
     }
 
@@ -205,7 +224,7 @@ impl AgentClient {
     /// Runs `work` while the processes of every container are frozen.
     pub async fn while_frozen<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let result = match self.freeze().await {
-            Ok(()) => work.await,
+            Ok(_) => work.await,
             Err(error) => Err(error),
         };
         self.thaw().and(result)
@@ -274,18 +293,48 @@ impl AgentClient {
     }
 
     /// Returns the next pieces of a tree's whole upper. An empty list marks the end.
-    pub async fn read_upper(&self, tree: u32, from_start: bool) -> Result<Vec<Piece>> {
-        Ok(self.call(Kind::ReadUpper(proto::ReadUpper { from_start, tree })).await?.pieces)
+    pub async fn read_upper(&self, request: proto::ReadUpper) -> Result<Vec<Piece>> {
+        Ok(self.call(Kind::ReadUpper(request)).await?.pieces)
     }
 
-    /// Applies the next pieces to the container's root. An empty list marks the end.
-    pub async fn write_upper(&self, pieces: Vec<Piece>) -> Result<()> {
-        self.execute(Kind::WriteUpper(proto::WriteUpper { pieces })).await
+    /// Begins an incremental save. Returns whether the uppers may have changed, and the commit to which the changes
+    /// will be relative.
+    pub async fn begin_save(&self) -> Result<(bool, u64)> {
+        let response = self.save_step(save::Step::Begin(Empty {})).await?;
+        Ok((response.may_need_save, response.base_commit))
+    }
+
+    /// Returns the next changes of the save that has begun.
+    pub async fn read_changes(&self, read: proto::ReadChanges) -> Result<proto::ChangeBatch> {
+        Ok(self.save_step(save::Step::Read(read)).await?.changes.unwrap_or_default())
+    }
+
+    /// Tells the guest how a save has ended. This also thaws whatever the save has frozen.
+    pub async fn end_save(&self, end: proto::EndSave) -> Result<()> {
+        self.save_step(save::Step::End(end)).await.map(drop)
+    }
+
+    async fn save_step(&self, step: save::Step) -> Result<Response> {
+        self.call(Kind::Save(proto::Save { step: Some(step), flushes_staged: false })).await
     }
 
     /// Mounts a share under an empty upper, as the staged tree with this number.
     pub async fn stage(&self, tree: u32, share: u32) -> Result<()> {
         self.fs_request(fs_request::Kind::Stage(proto::Stage { tree, share })).await.map(drop)
+    }
+
+    /// Brings the uppers of the staged directories up to date with what has been stored to mappings. In a guest of
+    /// release 0.1.0, they always are.
+    pub async fn flush_staged(&self) -> Result<()> {
+        if !self.can_release() {
+            return Ok(());
+        }
+        self.fs_request(fs_request::Kind::FlushStaged(proto::Empty {})).await.map(drop)
+    }
+
+    /// Removes applied entries from the uppers of the staged directories, unless they have changed since.
+    pub async fn release(&self, applied: proto::Applied) -> Result<()> {
+        self.fs_request(fs_request::Kind::Release(applied)).await.map(drop)
     }
 
     /// Returns the next pieces of a tree's upper. A selection begins a new read, and an empty list marks the end.
@@ -304,7 +353,7 @@ impl AgentClient {
         Ok(self.fs_request(fs_request::Kind::MountPoints(Empty {})).await?.paths)
     }
 
-    /// Resolves the symbolic links in a path of the container. This fails if the path does not exist.
+    /// Resolves the symbolic links in as much of a path of the container as exists.
     pub async fn resolve(&self, path: String) -> Result<Vec<u8>> {
         Ok(self
             .fs_request(fs_request::Kind::Resolve(path))

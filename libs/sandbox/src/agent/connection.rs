@@ -14,6 +14,7 @@ const MIN_VERSION: u32 = 5;
 pub struct Connection {
     pub(super) socket: UnixStream,
     pub(super) frames: Frames,
+    pub(super) version: u32,
 }
 
 impl Connection {
@@ -29,7 +30,7 @@ impl Connection {
                     Ok(Some(Some(to_host::Kind::Hello(hello))))
                         if (MIN_VERSION..=smolder_proto::VERSION).contains(&hello.version) =>
                     {
-                        return Ok(Self { socket, frames });
+                        return Ok(Self { socket, frames, version: hello.version });
                     }
                     _ => {
                         return Err(Error::Guest(

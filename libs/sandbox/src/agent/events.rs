@@ -11,6 +11,8 @@ pub enum AgentEvent {
     Exited { process: u32, status: u32 },
     /// The guest's kernel has killed a process for lack of memory. Bit N is set if that happened in container N.
     OutOfMemory { containers: u32 },
+    /// The uppers have changed since they were saved. The save is urgent if a process is waiting for it.
+    SaveWanted { is_urgent: bool },
     /// The connection was lost, or was ended because the guest broke the protocol.
     Disconnected(String),
 }
@@ -19,7 +21,7 @@ pub enum AgentEvent {
 type Generation = u64;
 
 /// The receiving end of a link's events. It drops the exits and disconnections of a guest that has since been
-/// replaced, and it merges a flood of OOM kills into one event.
+/// replaced, and it merges a flood of OOM kills, or of requests for a save, into one event.
 pub struct AgentEvents {
     queue: mpsc::UnboundedReceiver<(Generation, AgentEvent)>,
     shared: Arc<Shared>,
@@ -37,6 +39,8 @@ pub(super) struct EventSender {
 struct Shared {
     generation: AtomicU64,
     out_of_memory: watch::Sender<u32>,
+    /// If a save is wanted, whether it is urgent.
+    save_wanted: watch::Sender<Option<bool>>,
 }
 
 pub(super) fn channel() -> (EventSender, AgentEvents) {
@@ -57,6 +61,10 @@ impl EventSender {
         self.shared.out_of_memory.send_modify(|containers| *containers |= 1_u32.unbounded_shl(container));
     }
 
+    pub fn send_save_wanted(&self, is_urgent: bool) {
+        self.shared.save_wanted.send_modify(|wanted| *wanted = (*wanted).max(Some(is_urgent)));
+    }
+
     /// Switches to a new guest. Events that are queued, and those that earlier clones of this sender still send,
     /// are discarded.
     pub fn next_generation(&mut self) {
@@ -69,6 +77,7 @@ impl AgentEvents {
     /// Waits for the next event. No event is lost if the future is dropped.
     pub async fn next(&mut self) -> AgentEvent {
         let mut out_of_memory = self.shared.out_of_memory.subscribe();
+        let mut save_wanted = self.shared.save_wanted.subscribe();
         loop {
             let (generation, event) = tokio::select! {
                 // An OOM kill is reported before the exit that it caused.
@@ -77,6 +86,10 @@ impl AgentEvents {
                     return AgentEvent::OutOfMemory { containers: self.shared.out_of_memory.send_replace(0) };
                 }
                 Some(queued) = self.queue.recv() => queued,
+                true = async { save_wanted.wait_for(Option::is_some).await.is_ok() } => {
+                    let is_urgent = self.shared.save_wanted.send_replace(None) == Some(true);
+                    return AgentEvent::SaveWanted { is_urgent };
+                }
             };
             if generation == self.shared.generation.load(Ordering::Relaxed) {
                 return event;

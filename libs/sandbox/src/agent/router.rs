@@ -195,7 +195,7 @@ impl Router {
     }
 
     fn read_and_write(&mut self) -> Result<(), Fault> {
-        let Some(Connection { socket, frames }) = &mut self.connection else { return Ok(()) };
+        let Some(Connection { socket, frames, .. }) = &mut self.connection else { return Ok(()) };
         bytes_moved(socket.try_read_buf(frames.receive_buffer()))?;
         let written =
             if self.outgoing.is_empty() { Ok(0) } else { bytes_moved(socket.try_write(&self.outgoing)) };
@@ -225,6 +225,7 @@ impl Router {
             }
             Some(to_host::Kind::Exited(exit)) => self.route_exit(exit),
             Some(to_host::Kind::OutOfMemory(event)) => self.events.send_out_of_memory(event.container),
+            Some(to_host::Kind::SaveWanted(wanted)) => self.events.send_save_wanted(wanted.is_urgent),
             Some(to_host::Kind::Hello(_)) | None => return Err("the guest sent an unexpected message".into()),
         }
         Ok(())

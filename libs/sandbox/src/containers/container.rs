@@ -1,6 +1,7 @@
 //! One container of a sandbox.
 
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use smolder_config::{Config, VmSize};
 use smolder_proto::Root;
@@ -22,6 +23,8 @@ use crate::id::ContainerId;
 use crate::request::CreateRequest;
 use crate::spec::{ContainerSpec, Share};
 use crate::status::ProcessState;
+use crate::time::unix_millis;
+use crate::vm::spill_bytes;
 
 /// The parts of a container. Each part keeps its own invariants.
 pub struct Container {
@@ -79,16 +82,20 @@ impl Container {
         let warning = spec.scratch.warning.take().map(|excess| {
             format!("{excess}, so filling them kills processes; give it more smolder.memory, or smolder.upper=disk")
         });
+        let limits = Limits::new(&spec);
+        let upper =
+            Upper::new(&bundle.rootfs, bundle.task_dir(), vm_size, spec.staged, spec.sync_interval, config);
+        let crash = upper.time_of_files_after_crash().map(|time| report_crash(&env, time));
+        let warnings = crash.into_iter().chain(warning).collect();
         let init_spec = spec.container.init.take().unwrap_or_default();
         let stdio = bundle.request.stdio.clone();
-        let init = Process::open(init_spec, stdio, bundle.task.clone(), agent.clone(), warning).await?;
-        let limits = Limits::new(&spec);
+        let init = Process::open(init_spec, stdio, bundle.task.clone(), agent.clone(), warnings).await?;
         spec.container.limits = None;
         spec.container.readonly_root |= bundle.rootfs.host_upper.is_none();
         Ok(Self {
             agent,
             processes: ProcessTable::new(env, id, init),
-            upper: Upper::new(&bundle.rootfs, bundle.task_dir(), vm_size.upper, spec.staged, config),
+            upper,
             limits,
             privileges: Privileges::new(spec.security),
             hooks: Hooks::of(&bundle.spec, &bundle.task.id, bundle.request.bundle.as_ref()),
@@ -109,7 +116,13 @@ impl Container {
     /// Has the guest mount the container's root, restore its files, and create its init process with `mounts`.
     pub async fn create_in_guest(&self, mounts: Vec<smolder_proto::Mount>) -> Result<()> {
         let upper = self.upper.size();
-        let root = Root { upper_bytes: upper.size.0, upper_inodes: upper.inodes, ..self.boot.root };
+        let root = Root {
+            upper_bytes: upper.size.0,
+            upper_inodes: upper.inodes,
+            upper_memory_bytes: upper.memory.map_or(0, |memory| memory.0),
+            spill_bytes: spill_bytes(self.upper.vm_size(), self.agent.container() > 0).unwrap_or(0),
+            ..self.boot.root
+        };
         self.agent.mount_root(root).await?;
         self.upper.restore(&self.agent).await?;
         let init = self.processes.init();
@@ -117,6 +130,8 @@ impl Container {
             init: Some(init.spec().clone()),
             limits: Some(self.limits.for_new_guest()),
             mounts,
+            room_bytes: self.upper.room_bytes(),
+            sync_millis: self.upper.sync_millis(),
             ..self.boot.container.clone()
         };
         init.set_guest_pid(self.agent.create(container).await?);
@@ -137,4 +152,13 @@ impl Container {
     pub fn has_stopped(&self) -> bool {
         matches!(self.processes.init().state(), ProcessState::Stopped(_))
     }
+}
+
+/// Logs and publishes that the container's files are those of `time`, and returns the warning for its stderr.
+fn report_crash(env: &Env, time: SystemTime) -> String {
+    env.status.update(|status| status.files_as_of_unix_millis = Some(unix_millis(time)));
+    let as_of = humantime::format_rfc3339_seconds(time);
+    let warning = format!("the container's last task ended without a save, so its files are as of {as_of}");
+    tracing::warn!("{warning}");
+    warning
 }

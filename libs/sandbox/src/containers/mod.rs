@@ -6,11 +6,13 @@
 mod budget;
 mod bundle;
 mod container;
+mod journal;
 mod limits;
 mod privileges;
 mod process;
 mod table;
 mod upper;
+mod whole;
 
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
@@ -21,6 +23,7 @@ use tokio::net::UnixStream;
 pub(crate) use self::budget::PieceBudget;
 pub(crate) use self::bundle::Bundle;
 pub(crate) use self::container::Container;
+pub(crate) use self::journal::SaveIf;
 pub(crate) use self::process::Process;
 pub(crate) use self::table::ClientActivity;
 use crate::agent::{AgentClient, GuestStats};

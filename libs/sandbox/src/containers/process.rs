@@ -39,21 +39,23 @@ enum StdinState {
 impl Process {
     /// Gives a process its ID in the guest and opens its outputs. The guest is not told of it yet.
     ///
-    /// `warning` is written to the process's stderr, since containerd has no other way to bring a message from a
+    /// `warnings` are written to the process's stderr, since containerd has no other way to bring a message from a
     /// successful Create to the user.
     pub async fn open(
         spec: smolder_proto::Process,
         stdio: Stdio,
         task: TaskId,
         agent: AgentClient,
-        warning: Option<String>,
+        warnings: Vec<String>,
     ) -> Result<Self> {
         let id = agent.new_process_id()?;
         let mut outputs = stdio.open_outputs(&task).await?;
         let stderr = outputs.sinks.iter_mut().find(|(stream, _)| stdio.terminal || *stream == Stream::Stderr);
-        if let (Some(warning), Some((_, sink))) = (warning, stderr) {
-            let line = format!("smolder: warning: {warning}{}\n", if stdio.terminal { "\r" } else { "" });
-            let _ = sink.write_all(line.as_bytes()).await.and(sink.flush().await);
+        if let Some((_, sink)) = stderr {
+            for warning in warnings {
+                let line = format!("smolder: warning: {warning}{}\n", if stdio.terminal { "\r" } else { "" });
+                let _ = sink.write_all(line.as_bytes()).await.and(sink.flush().await);
+            }
         }
         Ok(Self {
             spec: smolder_proto::Process { id, ..spec },

@@ -1,30 +1,33 @@
 //! Copies a container's upper between the guest and the container's containerd snapshot.
 //!
-//! The upper is saved when the task ends, and when the snapshotter is asked for that snapshot's mounts. Each tree
-//! (the root, and each staged directory) is saved as one EROFS blob that appears by rename, so nothing from the
-//! guest is ever extracted on the host. In the other direction, a new guest is given the saved blobs, and a new or
-//! woken guest is given what programs on the host have written to the snapshot.
+//! The upper is saved when the task ends, and when the snapshotter is asked for that snapshot's mounts. A guest whose
+//! changes are tracked sends only those, and does so in the background too. Any other guest sends each tree (the root,
+//! and each staged directory) whole. Nothing from the guest is ever extracted on the host. In the other direction, a
+//! new guest is given the saved files, and a new or woken guest is given what programs on the host have written to the
+//! snapshot.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
 
-use smolder_config::Config;
-use smolder_erofs::{Limits, Replay};
-use smolder_proto::{Piece, piece};
+use smolder_config::{Config, VmSize};
+use smolder_journal::{Journal, SavedUppers};
+use smolder_proto::request::Kind;
+use smolder_proto::{Piece, Root, Track, WriteUpper};
 use smolder_store::layout::{proc_fd_path, snapshot};
-use smolder_store::{AtomicFile, ignore_not_found};
-use smolder_upper::{Pieces, batch};
+use smolder_store::reserve::Reserve;
+use smolder_upper::{Pieces, batch, remove_contents};
 use tokio::net::UnixListener;
-use tokio::sync::mpsc;
 
-use super::budget::PieceBudget;
+use super::budget::journal_limit;
+use super::journal::{JournalState, JournalWriter, SaveIf, SaveTarget, room_bytes};
+use super::whole::{self, Data};
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
 use crate::rootfs::Rootfs;
-use crate::task::{blocking, with_timeout};
+use crate::task::blocking;
 
 /// The number of the tree that is the container's root. The staged directories follow it.
 const ROOT_TREE: u32 = 0;
@@ -38,39 +41,51 @@ pub struct Upper {
     host_upper: Option<PathBuf>,
     /// The task's directory within the containerd snapshot.
     task_dir: PathBuf,
-    size: smolder_config::Upper,
+    vm_size: VmSize,
     /// The share that lies beneath each staged directory, in a guest that has booted for this task.
     staged_shares: Vec<usize>,
-    blob_limits: Limits,
+    /// The most entries that an image or the staged directories may have.
+    image_entries: u32,
     timeout: Duration,
+    reserve: Reserve,
+    /// The most time by which the host's copy may lag, if that copy follows the guest.
+    sync_interval: Option<Duration>,
+    journal: Rc<JournalState>,
 }
 
 impl Upper {
     pub(super) fn new(
         rootfs: &Rootfs,
         task_dir: PathBuf,
-        size: smolder_config::Upper,
+        vm_size: &VmSize,
         staged_shares: Vec<usize>,
+        sync_interval: Option<Duration>,
         config: &Config,
     ) -> Self {
         Self {
             snapshot_dir: rootfs.snapshot_dir.clone(),
             host_upper: rootfs.host_upper.clone(),
             task_dir,
-            size,
+            vm_size: *vm_size,
             staged_shares,
-            // Holes cost nothing, so a blob's size is bounded only by the length of the stream that it is made from.
-            blob_limits: Limits { layer_bytes: u64::MAX, entries: config.limits.image_entries },
+            image_entries: config.limits.image_entries,
             timeout: config.timeouts.snapshot.0,
+            sync_interval: sync_interval.filter(|_| rootfs.host_upper.is_some()),
+            reserve: Reserve::new(config),
+            journal: Rc::default(),
         }
     }
 
     pub fn size(&self) -> &smolder_config::Upper {
-        &self.size
+        &self.vm_size.upper
     }
 
-    pub fn set_size(&mut self, size: smolder_config::Upper) {
-        self.size = size;
+    pub fn vm_size(&self) -> &VmSize {
+        &self.vm_size
+    }
+
+    pub fn set_size(&mut self, vm_size: &VmSize) {
+        self.vm_size = *vm_size;
     }
 
     pub fn snapshot_dir(&self) -> &Path {
@@ -87,7 +102,71 @@ impl Upper {
 
     /// Returns whether an earlier task has saved files for this container.
     pub fn has_been_saved(&self) -> bool {
-        self.host_upper.is_some() && self.blob_path(ROOT_TREE).exists()
+        let forms = [snapshot::JOURNAL, snapshot::UPPER_INDEX, &snapshot::blob_name(ROOT_TREE)];
+        self.host_upper.is_some() && forms.iter().any(|name| self.snapshot_dir.join(name).exists())
+    }
+
+    pub fn sync_interval(&self) -> Option<Duration> {
+        self.sync_interval
+    }
+
+    /// Returns [`Self::sync_interval`] as the guest agent takes it, with 0 for none.
+    pub fn sync_millis(&self) -> u64 {
+        self.sync_interval.map_or(0, |interval| interval.as_millis().try_into().unwrap_or(u64::MAX))
+    }
+
+    pub fn journal_state(&self) -> &JournalState {
+        &self.journal
+    }
+
+    /// Returns the writer for the changes of the guest behind `agent`, if that guest tracks them.
+    pub fn journal_writer(&self, agent: &AgentClient) -> Option<JournalWriter> {
+        self.sync_interval.filter(|_| agent.tracks_changes())?;
+        Some(JournalWriter {
+            target: self.save_target()?,
+            reserve: self.reserve.clone(),
+            state: Rc::clone(&self.journal),
+        })
+    }
+
+    /// Returns where to save the upper, unless the containerd snapshot is read-only.
+    fn save_target(&self) -> Option<SaveTarget> {
+        Some(SaveTarget {
+            snapshot_dir: self.snapshot_dir.clone(),
+            host_upper: self.host_upper.clone()?,
+            overlays: self.trees().last()? + 1,
+            limit: journal_limit(&self.vm_size),
+            timeout: self.timeout,
+        })
+    }
+
+    /// Records that the container is about to run, so that its next task can tell if this one ends without a save.
+    /// The marker's mtime is the task's start. A task that continues a suspended guest keeps the earlier time.
+    pub fn mark_unsaved(&self, is_continued: bool) -> Result<()> {
+        if self.host_upper.is_none() {
+            return Ok(());
+        }
+        let path = self.snapshot_dir.join(snapshot::UNSAVED);
+        let marker = File::options().write(true).create(true).truncate(!is_continued).open(path);
+        marker.map(drop).context("write to the snapshot")
+    }
+
+    /// Records that the saved files are the last that the container had.
+    pub fn mark_saved(&self) {
+        if self.host_upper.is_some() {
+            let _ = fs::remove_file(self.snapshot_dir.join(snapshot::UNSAVED));
+        }
+    }
+
+    /// Returns the time that the container's files are from, if its last task ended without a save, and if that task
+    /// left neither a suspended guest nor an upper on disk. This blocks briefly.
+    pub fn time_of_files_after_crash(&self) -> Option<SystemTime> {
+        self.host_upper.as_ref()?;
+        let started_at = self.snapshot_dir.join(snapshot::UNSAVED).metadata().ok()?.modified().ok()?;
+        if self.is_kept_on_disk() || self.task_dir.join(snapshot::SUSPEND_RECORD).exists() {
+            return None;
+        }
+        SavedUppers::open(&self.snapshot_dir).ok()?.time().max(Some(started_at))
     }
 
     /// Returns whether the container has an upper disk that holds its files, from this task or an earlier one.
@@ -120,21 +199,42 @@ impl Upper {
         }
     }
 
-    /// Saves every tree. A tree that cannot be saved does not keep the others from being saved.
+    /// Saves every tree.
     pub async fn save_all(&self, agent: &AgentClient) -> Result<()> {
-        let save = async {
-            let mut result = Ok(());
-            for tree in self.trees() {
-                result = result.and(self.save_tree(agent, tree).await);
-            }
-            result
-        };
-        with_timeout(self.timeout, "reading the container's files", save).await
+        if let Some(writer) = self.journal_writer(agent) {
+            return writer.save(agent, SaveIf::Always).await.map(drop);
+        }
+        let Some(target) = self.save_target() else { return Ok(()) };
+        whole::save(target, agent, Data::Copied).await
     }
 
-    /// Saves the container's root, without its staged directories.
-    pub async fn save_root(&self, agent: &AgentClient) -> Result<()> {
-        self.save_tree(agent, ROOT_TREE).await
+    /// Saves every tree for the last time. If that fails on the host, it is tried again with the store's reserve.
+    pub async fn save_at_exit(&self, agent: &AgentClient) -> Result<()> {
+        let error = match self.save_finally(agent).await {
+            Err(error @ Error::Host(..)) => error,
+            saved => return saved,
+        };
+        let reserve = self.reserve.clone();
+        let _released = blocking(move || reserve.release()).await.map_err(|_| error)?;
+        self.save_finally(agent).await
+    }
+
+    /// Saves a guest that will never run again. An upper on disk has been frozen by then, and only gets an index.
+    async fn save_finally(&self, agent: &AgentClient) -> Result<()> {
+        match self.save_target().filter(|_| self.is_kept_on_disk()) {
+            Some(target) => whole::save(target, agent, Data::InPlace).await,
+            None => self.save_all(agent).await,
+        }
+    }
+
+    /// Returns how much the upper may grow before the host's disk could not take it, or 0 if there is no such bound.
+    pub fn room_bytes(&self) -> u64 {
+        match (self.sync_interval, self.size().memory) {
+            (Some(_), _) => room_bytes(&self.reserve),
+            // An upper without background saves needs the disk only for what it spills.
+            (None, Some(in_memory)) => room_bytes(&self.reserve).saturating_add(in_memory.0),
+            (None, None) => 0,
+        }
     }
 
     /// Gives a new guest its staged directories, the saved files, and the files that the host has written.
@@ -142,20 +242,44 @@ impl Upper {
         for (tree, &share) in (ROOT_TREE + 1..).zip(&self.staged_shares) {
             agent.stage(tree, share.try_into().map_err(Error::invalid)?).await?;
         }
-        if self.host_upper.is_none() {
-            return Ok(());
-        }
-        let is_kept_on_disk = self.is_kept_on_disk();
-        for tree in self.trees().filter(|_| !is_kept_on_disk) {
-            let blob = match File::open(self.blob_path(tree)) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                opened => opened.context("open the saved files")?,
-            };
-            let limits = self.blob_limits;
-            let replay = blocking(move || Replay::open(blob, limits)).await.map_err(io::Error::other);
-            self.send_pieces(agent, tree, replay.context("read the saved files")?).await?;
+        let is_saved = self.has_been_saved() && !self.is_kept_on_disk();
+        let base_commit = if is_saved { self.restore_saved(agent).await? } else { 0 };
+        // If the upper stays empty, tracking begins with the container's creation instead, which saves a request.
+        if self.sync_interval.is_some() && (is_saved || self.has_host_writes()?) {
+            agent.execute(Kind::Track(Track { sync_millis: self.sync_millis(), base_commit })).await?;
         }
         self.import_host_writes(agent).await
+    }
+
+    /// Sends the saved files, and returns the ID of their commit, or 0 if they are not from a journal.
+    async fn restore_saved(&self, agent: &AgentClient) -> Result<u64> {
+        let dir = self.snapshot_dir.clone();
+        let trees = self.trees();
+        let open = move || -> Result<_, smolder_journal::Error> {
+            let saved = SavedUppers::open(&dir)?;
+            Ok((saved.commit(), trees.map(|tree| saved.source(tree)).collect::<Result<Vec<_>, _>>()?))
+        };
+        let (commit, sources) = blocking(open).await.context("read the saved files")?;
+        // Deleting a directory of the host's from a staged directory takes an inode for each of its entries for a
+        // moment, so an upper that was full may need more inodes to be restored than it had.
+        self.fit_inode_limit(agent, 2 * self.size().inodes + u64::from(self.image_entries)).await?;
+        for (tree, source) in self.trees().zip(sources) {
+            if let Some(source) = source {
+                self.send_pieces(agent, tree, true, Pieces::new(vec![source])).await?;
+            }
+        }
+        self.fit_inode_limit(agent, self.size().inodes).await?;
+        Ok(commit.unwrap_or(0))
+    }
+
+    /// Limits an upper in a tmpfs to `inodes`, or to the inodes that are in use if those are more.
+    async fn fit_inode_limit(&self, agent: &AgentClient, inodes: u64) -> Result<()> {
+        if self.size().is_on_disk {
+            return Ok(());
+        }
+        let upper_bytes = self.size().size.0;
+        let root = Root { upper_bytes, upper_inodes: inodes, fits_inodes: true, ..Root::default() };
+        agent.execute(Kind::ResizeUpper(root)).await
     }
 
     /// Returns whether programs on the host have written files to the containerd snapshot that the guest does not
@@ -168,7 +292,7 @@ impl Upper {
     /// is only a copy of the sandbox's own.
     pub async fn copy_host_writes(&self, agent: &AgentClient) -> Result<()> {
         let Some(dir) = self.host_writes()? else { return Ok(()) };
-        self.send_pieces(agent, ROOT_TREE, Pieces::open(&[dir]).context("read the snapshot")?).await
+        self.send_pieces(agent, ROOT_TREE, false, Pieces::open(&[dir]).context("read the snapshot")?).await
     }
 
     /// Moves the host's writes into the guest. If they stayed in the containerd snapshot, they would hide the
@@ -179,21 +303,22 @@ impl Upper {
             return Ok(());
         }
         self.copy_host_writes(agent).await?;
-        self.save_root(agent).await?;
+        self.save_all(agent).await?;
         self.discard_host_writes().await
     }
 
     pub async fn discard_host_writes(&self) -> Result<()> {
         let Some(dir) = self.host_writes()?.map(Path::to_owned) else { return Ok(()) };
-        blocking(move || clear_dir(&dir)).await.context("clear the snapshot's upper")
+        blocking(move || remove_contents(&dir)).await.context("clear the snapshot's upper")
     }
 
     /// Removes the saved files and the host's writes, so that a reset brings none of them back.
     pub async fn discard_all(&self) -> Result<()> {
-        if self.host_upper.is_some() {
-            for tree in self.trees() {
-                ignore_not_found(fs::remove_file(self.blob_path(tree))).context("remove the saved files")?;
-            }
+        if let Some(SaveTarget { snapshot_dir, overlays, .. }) =
+            self.save_target().filter(|_| self.has_been_saved())
+        {
+            let remove = move || Journal::lock(&snapshot_dir)?.remove_all_but(None, overlays);
+            blocking(remove).await.context("remove the saved files")?;
         }
         self.discard_host_writes().await
     }
@@ -202,54 +327,21 @@ impl Upper {
         (ROOT_TREE..).take(self.staged_shares.len() + 1)
     }
 
-    fn blob_path(&self, tree: u32) -> PathBuf {
-        match tree {
-            ROOT_TREE => self.snapshot_dir.join(snapshot::SAVED_BLOB),
-            _ => self.snapshot_dir.join(snapshot::staged_blob(tree)),
-        }
-    }
-
     /// Returns the containerd snapshot's upper directory, if there is anything in it.
     fn host_writes(&self) -> Result<Option<&Path>> {
         let Some(dir) = &self.host_upper else { return Ok(None) };
         Ok(fs::read_dir(dir).context("read the snapshot")?.next().map(|_| dir.as_path()))
     }
 
-    async fn save_tree(&self, agent: &AgentClient, tree: u32) -> Result<()> {
-        let Some(host_upper) = &self.host_upper else { return Ok(()) };
-        let (sender, batches) = mpsc::channel(1);
-        let writer = BlobWriter {
-            temporary: self.task_dir.join("upper.erofs"),
-            path: self.blob_path(tree),
-            host_upper: (tree == ROOT_TREE).then(|| host_upper.clone()),
-            limits: self.blob_limits,
-        };
-        let mut budget = PieceBudget::for_upper(&self.size);
-        let read = async move {
-            let mut from_start = true;
-            loop {
-                let pieces = agent.read_upper(tree, std::mem::take(&mut from_start)).await?;
-                budget.take_from_guest(&pieces)?;
-                let is_last = pieces.is_empty();
-                // If the writer has stopped listening, it has failed and gives the cause.
-                if sender.send(pieces).await.is_err() || is_last {
-                    return Ok(());
-                }
-            }
-        };
-        let (read, written) = tokio::join!(
-            with_timeout(self.timeout, "reading the container's files", read),
-            blocking(move || writer.write(batches))
-        );
-        read.and(written.context("save the container's files"))
-    }
-
     async fn send_pieces(
         &self,
         agent: &AgentClient,
         tree: u32,
+        is_restore: bool,
         mut source: impl Iterator<Item = io::Result<Piece>> + Send + 'static,
     ) -> Result<()> {
+        // One batch can delete a whole tree of the image.
+        let agent = agent.with_timeout(self.timeout);
         let mut from_start = true;
         loop {
             let pieces;
@@ -257,13 +349,8 @@ impl Upper {
             let pieces = pieces.context("read the snapshot")?;
             let is_last = pieces.is_empty();
             let sent = match tree {
-                ROOT_TREE => agent.write_upper(pieces).await,
-                _ => {
-                    agent
-                        .with_timeout(self.timeout)
-                        .write_files(tree, std::mem::take(&mut from_start), pieces)
-                        .await
-                }
+                ROOT_TREE => agent.execute(Kind::WriteUpper(WriteUpper { pieces, is_restore })).await,
+                _ => agent.write_files(tree, std::mem::take(&mut from_start), pieces).await,
             };
             sent.map_err(|error| match error {
                 Error::Guest(cause) => Error::Guest(format!(
@@ -277,44 +364,4 @@ impl Upper {
             }
         }
     }
-}
-
-/// Writes one tree's blob, on a thread that may block.
-struct BlobWriter {
-    temporary: PathBuf,
-    path: PathBuf,
-    /// For the root tree, the containerd snapshot's upper directory. An overlay's root has the owner and mode of
-    /// its upper directory, so that directory is given those of the container's root.
-    host_upper: Option<PathBuf>,
-    limits: Limits,
-}
-
-impl BlobWriter {
-    /// The stream is complete only if an empty batch ends it. Otherwise the last saved blob stays.
-    fn write(self, mut batches: mpsc::Receiver<Vec<Piece>>) -> io::Result<()> {
-        let batches = std::iter::from_fn(|| match batches.blocking_recv() {
-            None => Some(vec![Err(io::ErrorKind::UnexpectedEof.into())]),
-            Some(batch) => (!batch.is_empty()).then(|| batch.into_iter().map(Ok).collect()),
-        });
-        let mut root = None;
-        let pieces = batches.flatten().inspect(|piece| {
-            if let (None, Ok(Piece { kind: Some(piece::Kind::Entry(entry)) })) = (root, piece) {
-                root = Some((entry.uid, entry.gid, entry.mode & 0o7777));
-            }
-        });
-        let blob = AtomicFile::create_at(self.temporary, &self.path)?;
-        smolder_erofs::blob_from_upper(pieces, blob.file(), self.limits).map_err(io::Error::other)?;
-        if let (Some(dir), Some((uid, gid, mode))) = (&self.host_upper, root) {
-            chown(dir, Some(uid), Some(gid))?;
-            fs::set_permissions(dir, Permissions::from_mode(mode))?;
-        }
-        blob.commit()
-    }
-}
-
-fn clear_dir(dir: &Path) -> io::Result<()> {
-    fs::read_dir(dir)?.try_for_each(|entry| match entry? {
-        entry if entry.file_type()?.is_dir() => fs::remove_dir_all(entry.path()),
-        entry => fs::remove_file(entry.path()),
-    })
 }

@@ -105,6 +105,9 @@ async fn start_init<B: Backend>(
 
 async fn start_sandbox<B: Backend>(parts: &mut Parts<B>) -> Result<()> {
     let is_recovery = matches!(parts.state, State::Pending { plan: RestorePlan::Recover, .. });
+    if !parts.containers.sandbox().boot.is_ephemeral {
+        parts.containers.sandbox().upper.mark_unsaved(is_recovery)?;
+    }
     let ttl = parts.state.resources()?.0.schedule().ttl;
     let deadline = &mut parts.containers.sandbox_mut().deadlines.ttl_unix_millis;
     // A recovered guest keeps the deadline that it had.

@@ -25,7 +25,10 @@ pub(super) async fn save_for_snapshotter<B: Backend>(
 /// Saves the sandbox container's upper when its task ends, and returns whether that succeeded. No client waits for
 /// this save, so a failure is left for the snapshotter to report at the next use of the containerd snapshot.
 pub(super) async fn save_at_exit<B: Backend>(parts: &mut Parts<B>) -> bool {
-    let Err(error) = save(parts, &ContainerId::Sandbox, SaveCause::Exit).await else { return true };
+    let Err(error) = save(parts, &ContainerId::Sandbox, SaveCause::Exit).await else {
+        parts.containers.sandbox().upper.mark_saved();
+        return true;
+    };
     let note = if !parts.state.has_running_guest() {
         Error::Transition(format!("{error}; its snapshot is kept, and the next start continues that"))
     } else if parts.containers.sandbox().upper.is_kept_on_disk() {

@@ -8,15 +8,17 @@ use std::time::Duration;
 
 use smolder_config::{Size, container_path};
 use smolder_proto::Selection;
-use smolder_store::layout::snapshot::LOWER;
+use smolder_store::layout::snapshot::{DISK, LOWER};
 
 use super::drives::reconcile;
+use smolder_store::reserve::Reserve;
+
 use super::inspect::{InspectedDisks, Inspection, InspectionJail, inspect_suspended_with};
 use super::resources::HostResources;
 use super::source::CheckpointSource;
 use crate::agent::AgentClient;
 use crate::containers::{Container, Containers, PieceBudget};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::request::ChangesQuery;
 use crate::spool::{ChangeSpool, Changes, Tree};
 use crate::task::{BoxFuture, with_timeout};
@@ -47,9 +49,10 @@ impl Reader {
                 ));
             }
         }
+        let image = container.upper.snapshot_dir().join(DISK).metadata().context("find the image's disk")?;
         Ok(Self {
             trees: selected,
-            budget: PieceBudget::for_changes(container.upper.size()),
+            budget: PieceBudget::for_changes(container.upper.size(), image.len()),
             spool: ChangeSpool::new(&resources.host.cleanup.dir),
             timeout: resources.spec.config.timeouts.snapshot.0,
         })
@@ -58,6 +61,9 @@ impl Reader {
     async fn read(mut self, agent: AgentClient) -> Result<ChangeSpool> {
         let agent = agent.with_timeout(self.timeout);
         let read = async move {
+            if self.trees.iter().any(|&(number, ..)| number > 0) {
+                agent.flush_staged().await?;
+            }
             let mount_points = agent.mount_points().await?;
             for (number, tree, selection) in self.trees {
                 self.spool.push(Changes::Tree(Tree { mount_points: mount_points.clone(), ..tree })).await?;
@@ -113,7 +119,7 @@ pub fn read_concurrently(
         }
         let container = record.guest.pod_container.as_ref().map_or(0, |container| container.number);
         let disks = InspectedDisks::Disposable { upper_is_on_disk: record.guest.upper_is_on_disk };
-        let snapshot = Snapshot::new(source.checkpoint.files.0.clone());
+        let snapshot = Snapshot::new(source.checkpoint.files.0.clone(), Reserve::new(&spec.config));
         let inspection =
             Inspection::start(&host, InspectionJail::Checkpoint, &snapshot, disks, &spec.config.timeouts)
                 .await?;
@@ -165,6 +171,11 @@ pub async fn write(resources: &mut HostResources, containers: &Containers, spool
         written.and(reconcile(resources, containers).await)
     };
     containers.agent().while_frozen(write).await
+}
+
+/// Has the guest release what has been applied from its staged directories.
+pub async fn release_applied(resources: &HostResources) -> Result<()> {
+    resources.storage.staged.release_applied(&resources.with_file_timeout(&resources.agent)).await
 }
 
 async fn write_trees(resources: &HostResources, container: &Container, mut spool: ChangeSpool) -> Result<()> {

@@ -6,10 +6,10 @@ use std::io::{self, BufWriter};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use smolder_proto::Flush;
 use smolder_proto::request::Kind;
+use smolder_proto::{Flush, MoveSpill};
 use smolder_store::ignore_not_found;
-use smolder_store::layout::snapshot::BASELINE;
+use smolder_store::layout::snapshot::{APPLIED, BASELINE};
 use smolder_vm_snapshot::files::SHARES;
 use smolder_vm_snapshot::{
     Checkpoint, Guest, Lineage, Name, Origin, PodContainer, Record, archive, random_id,
@@ -28,7 +28,7 @@ use crate::request::{CheckpointKind, CheckpointReport};
 use crate::task::blocking;
 use crate::text::printable;
 use crate::time::unix_millis;
-use crate::vm::{Snapshot, SnapshotContext, Vm};
+use crate::vm::{Snapshot, SnapshotContext, SpillFile, Vm};
 
 /// The most removed paths, and the most warnings, that are passed on from a guest's report of a bake.
 const MAX_REPORT_LINES: usize = 1000;
@@ -108,6 +108,8 @@ pub async fn capture(
     kind: &CheckpointKind,
 ) -> Result<Capture, VmError> {
     let destination = destination(resources, kind)?;
+    let reserve = resources.snapshot.reserve().clone();
+    blocking(move || reserve.check_room_for_new_work()).await.map_err(Error::Store)?;
     let is_suspended = vm.is_none();
     if !is_suspended {
         containers.forget_departed_users().await;
@@ -140,6 +142,7 @@ async fn add_layer(
 ) -> Result<Duration, VmError> {
     let must_hold_traffic = vm.firecracker().misses_received_frames();
     let timeout = resources.spec.config.timeouts.snapshot.0;
+    let spill = resources.spill_file();
     let added = async {
         if must_hold_traffic {
             resources.network.hold_traffic(&resources.host).await?;
@@ -147,6 +150,7 @@ async fn add_layer(
         let shares_state = resources.snapshot.dir().path(SHARES);
         let while_paused = async {
             resources.storage.disks.copy_to(checkpoint.files.clone()).await?;
+            copy_spill_file(spill, checkpoint).await?;
             match &mut resources.file_server {
                 Some(server) => server.save_state(shares_state, timeout).await,
                 None => Ok(()),
@@ -177,8 +181,10 @@ async fn add_layer(
 async fn share_suspended(resources: &mut HostResources, checkpoint: &Checkpoint) -> Result<()> {
     resources.snapshot.share_as_base().await?;
     resources.storage.disks.copy_to(checkpoint.files.clone()).await?;
+    copy_spill_file(resources.spill_file(), checkpoint).await?;
     // A pod does not save its file server's state when it is suspended.
     if let Some(server) = resources.file_server.as_mut().filter(|_| resources.spec.is_pod) {
+        resources.snapshot.dir().forget_shares_checksum().context("store the checkpoint")?;
         server
             .save_state(resources.snapshot.dir().path(SHARES), resources.spec.config.timeouts.snapshot.0)
             .await?;
@@ -186,13 +192,23 @@ async fn share_suspended(resources: &mut HostResources, checkpoint: &Checkpoint)
     Ok(())
 }
 
+async fn copy_spill_file(spill: SpillFile, checkpoint: &Checkpoint) -> Result<()> {
+    if !spill.is_used() {
+        return Ok(());
+    }
+    let copy = SpillFile::of(&checkpoint.files);
+    blocking(move || spill.copy_to(&copy)).await.context("copy its spill file")
+}
+
 /// Syncs the checkpoint's disks, and links the sandbox's snapshot and baseline into it.
 async fn link_snapshot(resources: &HostResources, checkpoint: Checkpoint) -> Result<Checkpoint> {
     let snapshot = resources.snapshot.dir().clone();
     let disks = resources.storage.disks.count();
     let baseline = resources.storage.staged.baseline().to_owned();
+    let applied = resources.storage.staged.applied();
     let link = move || {
         sync_disks(&checkpoint, disks)?;
+        ignore_not_found(fs::hard_link(applied, checkpoint.files.path(APPLIED)))?;
         ignore_not_found(fs::hard_link(baseline, checkpoint.files.path(BASELINE)))?;
         checkpoint.files.link_layers_from(&snapshot).map(|()| checkpoint)
     };
@@ -200,6 +216,7 @@ async fn link_snapshot(resources: &HostResources, checkpoint: Checkpoint) -> Res
 }
 
 fn sync_disks(checkpoint: &Checkpoint, count: u32) -> io::Result<()> {
+    SpillFile::of(&checkpoint.files).sync()?;
     (0..count).try_for_each(|index| File::open(checkpoint.files.writable_disk(index))?.sync_all())
 }
 
@@ -221,19 +238,30 @@ async fn amend(
             "baking with this guest kernel, whose freed memory it cannot find".into(),
         ));
     }
+    let spill = SpillFile::of(&checkpoint.files);
+    let spill_bytes = resources
+        .spill_bytes()
+        .map(|bytes| spill.path().metadata().map_or(bytes, |file| file.len().max(bytes)));
+    if let Some(bytes) = spill_bytes {
+        // A bake moves the spilled pages to the second half and back.
+        spill.extend(2 * bytes).context("grow the spill file")?;
+    }
     let timeouts = &resources.spec.config.timeouts;
-    let mut snapshot = Snapshot::new(checkpoint.files.0.clone());
+    let mut snapshot = Snapshot::new(checkpoint.files.0.clone(), resources.snapshot.reserve().clone());
     let mut inspection = Inspection::start(
         &resources.host,
         InspectionJail::Transition,
         &snapshot,
-        InspectedDisks::Original,
+        InspectedDisks::Amended,
         timeouts,
     )
     .await?;
     let amended = async {
-        let cleaned =
-            amend_guest(&resources.with_file_timeout(inspection.agent()), containers, is_baked).await?;
+        let guest = resources.with_file_timeout(inspection.agent());
+        let cleaned = amend_guest(&guest, containers, is_baked).await?;
+        if let Some(bytes) = spill_bytes.filter(|_| is_baked && spill.is_used()) {
+            scrub_spill_file(&guest, &spill, bytes).await?;
+        }
         inspection.write_snapshot(&mut snapshot, timeouts).await.map(|()| cleaned)
     };
     let amended = amended.await;
@@ -242,6 +270,10 @@ async fn amend(
     }
     let disks = resources.storage.disks.count();
     let merge = move || {
+        match spill_bytes {
+            Some(bytes) if spill.is_used() => spill.truncate(bytes)?,
+            _ => spill.remove()?,
+        }
         sync_disks(&checkpoint, disks)?;
         let memory = checkpoint.files.merge()?;
         memory.punch_free_pages(|| false)?;
@@ -251,6 +283,19 @@ async fn amend(
         checkpoint.files.commit_merge(&memory).map(|()| checkpoint)
     };
     blocking(merge).await.context("store the checkpoint")
+}
+
+/// Erases the freed pages from a baked guest's spill file. The caller has extended the file to twice `bytes`.
+///
+/// The host cannot tell which parts of the file are in use. So the guest moves all its pages to the second half, the
+/// first half is erased, and the pages move back.
+async fn scrub_spill_file(guest: &AgentClient, spill: &SpillFile, bytes: u64) -> Result<()> {
+    guest.execute(Kind::MoveSpill(MoveSpill { offset: bytes })).await?;
+    let spill = spill.clone();
+    blocking(move || spill.erase_start(bytes)).await.context("erase the spill file")?;
+    guest.execute(Kind::MoveSpill(MoveSpill { offset: 0 })).await?;
+    // The moves have freed memory that held pages of files.
+    guest.bake().await.map(drop)
 }
 
 async fn amend_guest(
@@ -399,6 +444,7 @@ fn record(
         upper_bytes: upper.size.0,
         upper_inodes: upper.inodes,
         upper_is_on_disk: upper.is_on_disk,
+        upper_memory_bytes: upper.memory.map(|memory| memory.0),
         pod_container,
     };
     let origin = Origin {

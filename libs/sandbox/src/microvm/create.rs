@@ -9,6 +9,8 @@ use std::path::Path;
 use std::rc::Rc;
 
 use smolder_config::{Config, Portion, Settings, Size};
+use smolder_store::layout::snapshot::SUSPEND_RECORD;
+use smolder_store::reserve::Reserve;
 
 use super::history::History;
 use super::metadata::{self, SuspendRecord};
@@ -72,6 +74,10 @@ fn read_and_check(
         bundle.rootfs.root,
         &bundle.request.stdio,
     )?;
+    // Continuing a suspended guest is a wake, and not new work.
+    if !bundle.task_dir().join(SUSPEND_RECORD).exists() {
+        Reserve::new(&config).check_room_for_new_work().map_err(Error::Store)?;
+    }
     Ok((config, bundle, cgroup, plan))
 }
 
@@ -132,7 +138,7 @@ async fn acquire(
         network: Network::default(),
         agent,
         agent_events,
-        snapshot: Snapshot::new(task_dir),
+        snapshot: Snapshot::new(task_dir, Reserve::new(&spec.config)),
         history: History::new(env.status.clone()),
         storage,
         bind_mounts: container.shares.iter().map(|(_, share)| share.destination.clone()).collect(),
@@ -239,6 +245,7 @@ async fn prepare_clone(
     check_disks(resources, &source)?;
 
     resources.snapshot.link_from(&source.checkpoint).await?;
+    source.copy_spill_file(resources.spill_file()).await?;
     let storage = &mut resources.storage;
     storage
         .staged
@@ -314,6 +321,7 @@ pub async fn finish(resources: &mut HostResources, containers: &mut Containers) 
         status.vm_size = Some(resources.vm_size);
         status.swap_bytes = container.boot.root.swap_bytes;
         status.standby_after = spec.schedule.standby_after;
+        status.upper_sync = container.upper.sync_interval();
         status.deadline_unix_millis = container.deadlines.ttl_unix_millis;
         status.dir.clone_from(&host.cleanup.dir);
         status.cgroup = Some(host.cleanup.cgroup.clone());

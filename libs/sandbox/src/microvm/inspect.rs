@@ -4,11 +4,11 @@
 //! nowhere, so nothing that the guest does can be seen from outside.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use smolder_config::Timeouts;
 use smolder_store::disk;
-use smolder_vm_snapshot::SnapshotDir;
+use smolder_vm_snapshot::{MIN_SPILL_BYTES, Manifest, SnapshotDir};
 
 use super::resources::HostResources;
 use crate::activity::Activity;
@@ -18,7 +18,7 @@ use crate::host::Host;
 use crate::network::Network;
 use crate::task::blocking;
 use crate::time::Timings;
-use crate::vm::{Snapshot, SnapshotContext, Vm};
+use crate::vm::{Snapshot, SnapshotContext, SpillFile, Vm, VmDisks};
 
 /// Which of a sandbox's inspection jails is used. Each holds one VM at a time.
 #[derive(Clone, Copy)]
@@ -32,9 +32,11 @@ pub enum InspectionJail {
 /// Which writable disks an inspection VM gets.
 #[derive(Clone, Copy, PartialEq)]
 pub enum InspectedDisks {
-    /// The VM gets the snapshot's own disks. Their filesystems stay frozen unless the upper is written to.
+    /// The VM gets the snapshot's own disks, whose filesystems stay frozen, and a copy of the spill file.
     Original,
-    /// The VM gets a copy of the upper's disk, if it has one, and empty disks for its volumes, which it never reads.
+    /// The VM gets the snapshot's own disks and spill file, because the snapshot will be written anew from the VM.
+    Amended,
+    /// The VM gets a copy of the upper's disk or spill file, and empty disks for its volumes, which it never reads.
     Disposable { upper_is_on_disk: bool },
 }
 
@@ -61,10 +63,11 @@ impl Inspection {
             let manifest = snapshot.dir().manifest().context("read the snapshot")?;
             let source = snapshot.dir().clone();
             let scratch = jail.cleanup.dir.clone();
-            let disks = blocking(move || prepare_disks(&source, manifest.writable_disks, disks, &scratch));
+            let nics = manifest.nics;
+            let disks = blocking(move || prepare_disks(&source, &manifest, disks, &scratch));
             let disks = disks.await.context("copy the guest's disks")?;
-            Network::create_dummy_taps(&jail, manifest.nics).await?;
-            Vm::restore(snapshot, &disks, &jail, &agent, &mut Timings::start()).await
+            Network::create_dummy_taps(&jail, nics).await?;
+            Vm::restore(snapshot, &disks, None, &jail, &agent, &mut Timings::start()).await
         };
         match restored.await {
             Ok(vm) => Ok(Self { jail, vm, agent }),
@@ -99,10 +102,10 @@ impl Inspection {
 
 fn prepare_disks(
     snapshot: &SnapshotDir,
-    count: u32,
+    manifest: &Manifest,
     disks: InspectedDisks,
     scratch: &Path,
-) -> io::Result<Vec<PathBuf>> {
+) -> io::Result<VmDisks> {
     let prepare = |index| {
         let original = snapshot.writable_disk(index);
         let InspectedDisks::Disposable { upper_is_on_disk } = disks else { return Ok(original) };
@@ -114,7 +117,16 @@ fn prepare_disks(
         }
         Ok(substitute)
     };
-    (0..count).map(prepare).collect()
+    let mut spill = SpillFile::of(snapshot);
+    if disks != InspectedDisks::Amended {
+        let copy = SpillFile::of(&SnapshotDir(scratch.into()));
+        spill.copy_to(&copy)?;
+        spill = copy;
+    }
+    if manifest.has_spill_file {
+        spill.extend(MIN_SPILL_BYTES)?;
+    }
+    Ok(VmDisks { writable: (0..manifest.writable_disks).map(prepare).collect::<io::Result<_>>()?, spill })
 }
 
 /// Lets `read` ask the sandbox's own suspended guest. `read` must not write to the guest's files.

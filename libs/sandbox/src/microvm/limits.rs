@@ -13,7 +13,7 @@ use crate::containers::Containers;
 use crate::error::{Error, Result};
 use crate::id::ContainerId;
 use crate::spec::{self, Resources, scratch};
-use crate::vm::Vm;
+use crate::vm::{Vm, spill_bytes};
 
 pub async fn update(
     resources: &HostResources,
@@ -82,7 +82,9 @@ pub async fn resize(
     if !size.is_empty() {
         resize_upper(resources, containers, size).await?;
     }
-    if resources.storage.disks.file_sizes()? != vm.writable_disk_bytes() {
+    if resources.storage.disks.file_sizes()? != vm.writable_disk_bytes()
+        || resources.spill_bytes() > vm.spill_bytes()
+    {
         return Ok(Resized::NeedsRestore);
     }
     grow_filesystems(resources, vm).await.map(|()| Resized::Done)
@@ -99,12 +101,17 @@ async fn resize_upper(resources: &mut HostResources, containers: &mut Containers
         }
         resources.storage.disks.extend_upper(upper.size.0)?;
     } else {
-        if let Some(excess) =
-            scratch::excess(resources.spec.scratch_bytes, &vm_size).filter(|_| upper.size > before)
+        if let Some(excess) = scratch::excess(resources.spec.scratch_bytes, &vm_size)
+            .filter(|_| upper.size_in_memory() > resources.vm_size.upper.size_in_memory())
         {
             return Err(Error::Invalid(excess));
         }
-        let root = Root { upper_bytes: upper.size.0, upper_inodes: upper.inodes, ..Root::default() };
+        let root = Root {
+            upper_bytes: upper.size.0,
+            upper_inodes: upper.inodes,
+            spill_bytes: spill_bytes(&vm_size, resources.spec.is_pod).unwrap_or(0),
+            ..Root::default()
+        };
         containers.workload()?.1.agent.execute(Kind::ResizeUpper(root)).await?;
     }
     resources.set_vm_size(containers, vm_size);

@@ -26,6 +26,8 @@ pub struct SuspendRecord {
     upper_bytes: u64,
     upper_inodes: u64,
     pub upper_is_on_disk: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    upper_memory_bytes: Option<u64>,
     pub deadline_unix_millis: Option<u64>,
     #[serde(rename = "heritage")]
     pub metadata: GuestMetadata,
@@ -42,6 +44,7 @@ impl SuspendRecord {
             upper_bytes: upper.size.0,
             upper_inodes: upper.inodes,
             upper_is_on_disk: upper.is_on_disk,
+            upper_memory_bytes: upper.memory.map(|memory| memory.0),
             deadline_unix_millis: containers.sandbox().deadlines.ttl_unix_millis,
             metadata: collect(resources, containers),
             checkpoint: resources.history.checkpoint().into(),
@@ -53,6 +56,7 @@ impl SuspendRecord {
             size: Size(self.upper_bytes),
             inodes: self.upper_inodes,
             is_on_disk: self.upper_is_on_disk,
+            memory: self.upper_memory_bytes.map(Size),
         };
         VmSize { cpus: manifest.cpus, memory_mib: manifest.memory_mib, upper }
     }

@@ -31,7 +31,7 @@ use self::restore::plan::Rollback;
 use self::source::CheckpointSource;
 use crate::agent::{AgentClient, Positions};
 use crate::backend::{Backend, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveCause};
-use crate::containers::{Container, Containers};
+use crate::containers::{Container, Containers, SaveIf};
 use crate::env::Env;
 use crate::error::{Result, VmError};
 use crate::id::ContainerId;
@@ -135,18 +135,35 @@ impl Backend for HostResources {
         cause: SaveCause,
     ) -> Result<()> {
         let Container { upper, agent, .. } = &containers[container];
-        match (guest, cause) {
+        let save = async |agent: &AgentClient| match cause {
+            SaveCause::Snapshotter => upper.save_all(agent).await,
+            SaveCause::Exit => upper.save_at_exit(agent).await,
+        };
+        match guest {
             // The containers are frozen first, because a running process could hold a file's lock while it waits
             // for a bind mount. The guest agent, which relays the bind mounts, would then wait for that lock for
-            // ever.
-            (Some(_), SaveCause::Snapshotter) => agent.while_frozen(upper.save_root(agent)).await,
-            (Some(_), SaveCause::Exit) => upper.save_all(agent).await,
-            (None, _) => {
-                let save =
-                    async |guest: &AgentClient| upper.save_all(&guest.for_container(agent.container())).await;
-                inspect_suspended(self, save).await
+            // ever. Tracked changes are read by another process.
+            Some(_) if cause == SaveCause::Snapshotter && upper.journal_writer(agent).is_none() => {
+                agent.while_frozen(save(agent)).await
+            }
+            Some(_) => save(agent).await,
+            // The guest's changes were saved when it was suspended.
+            None if upper.journal_state().is_of_present_guest() => Ok(()),
+            None => {
+                inspect_suspended(self, async |guest| save(&guest.for_container(agent.container())).await)
+                    .await
             }
         }
+    }
+
+    fn save_changes(&self, containers: &Containers) -> BoxFuture<Result<bool>> {
+        let Container { upper, agent, .. } = containers.sandbox();
+        let writer = upper.journal_writer(agent);
+        let agent = agent.clone();
+        Box::pin(async move {
+            let Some(writer) = writer else { return Ok(false) };
+            writer.save(&agent, SaveIf::Changed).await
+        })
     }
 
     fn invalidate_snapshot(&mut self) -> Result<()> {
@@ -285,6 +302,10 @@ impl Backend for HostResources {
                 changes::read_suspended(self, containers, &query).await.map(Response::Changes)
             }
             StorageRequest::WriteChanges(spool) => changes::write(self, containers, spool).await.map(done),
+            StorageRequest::ReleaseApplied if guest.is_some() => {
+                changes::release_applied(self).await.map(done)
+            }
+            StorageRequest::ReleaseApplied => Ok(Response::Done),
             StorageRequest::SetGate(gate) => gates::set(self, containers, gate).await.map(Response::Gate),
             StorageRequest::ListDenials => {
                 let collected = gates::collect_denials(self, containers, guest.is_some()).await;

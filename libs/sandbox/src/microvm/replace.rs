@@ -43,6 +43,7 @@ pub async fn plan_rollback(
         gates::inherit(resources, &record.metadata.storage.gates).await?;
         resources.storage.publish(&resources.env.status);
     }
+    rollback.source.copy_spill_file(resources.spill_file().replacement()).await?;
     resources.storage.disks.prepare_replacements(&checkpoint.files).await?;
     if is_running {
         keep_denials(resources, containers).await;

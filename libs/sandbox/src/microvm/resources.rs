@@ -17,7 +17,7 @@ use crate::host::Host;
 use crate::network::Network;
 use crate::shares::{FileServer, RootfsProxy};
 use crate::storage::Storage;
-use crate::vm::{DeviceMap, Snapshot};
+use crate::vm::{DeviceMap, Snapshot, SpillFile, spill_bytes};
 
 /// What is fixed about a sandbox when it is created.
 pub struct SandboxSpec {
@@ -72,7 +72,20 @@ impl SandboxSpec {
 
 impl HostResources {
     pub(super) fn devices(&self) -> DeviceMap {
-        DeviceMap::new(self.network.nic_count(), self.spec.is_pod, self.storage.disks.count())
+        DeviceMap::new(
+            self.network.nic_count(),
+            self.spec.is_pod,
+            self.storage.disks.count(),
+            self.vm_size.upper.memory.is_some(),
+        )
+    }
+
+    pub(super) fn spill_file(&self) -> SpillFile {
+        SpillFile::of(self.snapshot.dir())
+    }
+
+    pub(super) fn spill_bytes(&self) -> Option<u64> {
+        spill_bytes(&self.vm_size, self.spec.is_pod)
     }
 
     /// Returns a client for requests whose work grows with the container's files.
@@ -82,7 +95,7 @@ impl HostResources {
 
     pub(super) fn set_vm_size(&mut self, containers: &mut Containers, size: VmSize) {
         self.vm_size = size;
-        containers.living_mut().for_each(|container| container.upper.set_size(size.upper));
+        containers.living_mut().for_each(|container| container.upper.set_size(&size));
         self.env.status.update(|status| status.vm_size = Some(size));
     }
 

@@ -11,6 +11,7 @@ use super::resources::SandboxSpec;
 use crate::error::{Context, Error, Result};
 use crate::task::blocking;
 use crate::text::printable;
+use crate::vm::SpillFile;
 
 /// The name of the archive in the directory that containerd gives for a task's checkpoint.
 pub const ARCHIVE: &str = "checkpoint.smolder";
@@ -65,6 +66,17 @@ impl CheckpointSource {
         let unpacked =
             blocking(unpack).await.map_err(|error| io::Error::other(printable(&error.to_string())));
         unpacked.context("restore the checkpoint")
+    }
+
+    /// Makes `target` a durable copy of the checkpoint's spill file, or removes it if the checkpoint has none.
+    pub(super) async fn copy_spill_file(&self, target: SpillFile) -> Result<()> {
+        let source = SpillFile::of(&self.checkpoint.files);
+        let copied = if source.is_used() {
+            blocking(move || source.copy_to(&target).and_then(|()| target.sync())).await
+        } else {
+            target.remove()
+        };
+        copied.context("copy the checkpoint's spill file")
     }
 
     /// Returns the error for a checkpoint that does not fit. `cause` may quote an imported record, so it is escaped.

@@ -7,9 +7,10 @@ use smolder_vm_snapshot::files::SHARES;
 use super::metadata::SuspendRecord;
 use super::resources::HostResources;
 use crate::agent::GuestStats;
-use crate::containers::Containers;
+use crate::containers::{Containers, SaveIf};
 use crate::error::{Context, Result, VmError};
 use crate::id::ContainerId;
+use crate::log::Operation;
 use crate::status::METRIC_FILES;
 use crate::vm::{SnapshotContext, Vm};
 
@@ -52,13 +53,24 @@ async fn write_snapshot(
         }
         serde_json::to_vec(&record).map(Some).context("describe the snapshot")
     };
+    // A wake invalidates the snapshot, so the files are saved now. If that fails, the sandbox sleeps anyway, and the
+    // guest asks for another save when it wakes.
+    let save = async {
+        if let Some(writer) = containers.sandbox().upper.journal_writer(&resources.agent) {
+            let log = Operation::begin("save", "sleep");
+            match writer.save(&resources.agent, SaveIf::Changed).await {
+                Ok(false) => {}
+                saved => drop(log.end(saved)),
+            }
+        }
+    };
     let context = SnapshotContext {
         snapshot: &mut resources.snapshot,
         host: &resources.host,
         agent: &resources.agent,
         timeout,
     };
-    vm.suspend(context, &METRIC_FILES, encode_record).await
+    vm.suspend(context, &METRIC_FILES, save, encode_record).await
 }
 
 /// Lets the held traffic reach a VM that runs on after a snapshot, whether or not that succeeded.
@@ -89,8 +101,14 @@ pub async fn discard(resources: &mut HostResources, guest: Option<Vm>) -> Result
     held
 }
 
-/// Has a running guest write its disks out before it is ended. A suspended guest did that when it was suspended.
+/// Has a running guest write out its staged directories' pages and its disks before it is ended. A suspended guest did
+/// that when it was suspended.
 pub async fn flush_disks(resources: &HostResources) {
+    if !resources.storage.staged.paths().is_empty()
+        && let Err(error) = resources.agent.flush_staged().await
+    {
+        tracing::error!("what was stored to mappings of its staged files may be lost: {error}");
+    }
     if !resources.storage.disks.outlive_task() {
         return;
     }

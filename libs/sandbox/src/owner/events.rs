@@ -23,6 +23,7 @@ pub(super) enum Event<B: Backend> {
     /// A pod container has not exited in time after SIGKILL.
     PodKillExpired(ContainerId),
     IdleSampleDue,
+    BackgroundSaveDue,
     /// Something needs the guest, which is in standby.
     Activity(WakeReason),
     /// Packets may wake the guest again, after a wake that failed.
@@ -38,6 +39,8 @@ pub(super) struct Busy {
     /// A transition is waiting to begin, so no event may ask for another.
     pub has_next_transition: bool,
     pub is_sampling: bool,
+    /// When the next background save is due. This is `None` while one is under way.
+    pub save_at: Option<Instant>,
 }
 
 /// Waits for the next event. No event is lost if the future is dropped.
@@ -65,6 +68,7 @@ pub(super) async fn next<B: Backend>(
         }
         _ => None,
     };
+    let save_at = busy.save_at.filter(|_| is_free && state.has_running_guest());
     let Ok((host, mut guest)) = state.resources() else { return std::future::pending().await };
     let ttl_at = ttl_deadline(containers).filter(|_| !busy.is_killing && phase != Phase::Pending);
     let pod_kills =
@@ -86,6 +90,7 @@ pub(super) async fn next<B: Backend>(
         // During a kill, the snapshotter's request is not accepted. It waits until the exit has saved the upper.
         (id, snapshotter) = containers.next_save_request(), if !busy.is_killing => Event::SaveRequested(id, snapshotter),
         Some(reason) = async { Some(activity.after(standby_since?).await) }, if is_free => Event::Activity(reason),
+        () = sleep_until(save_at) => Event::BackgroundSaveDue,
         event = host.next_event(guest.running(), interest) => Event::Host(event),
     }
 }

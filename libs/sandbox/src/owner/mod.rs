@@ -17,6 +17,7 @@ mod dispatch;
 mod events;
 mod oom;
 mod processes;
+mod saves;
 #[cfg(test)]
 mod tests;
 mod work;
@@ -32,6 +33,7 @@ use tokio::time::Instant;
 use self::dispatch::Scope;
 use self::events::{Busy, Event};
 use self::oom::OomReporter;
+use self::saves::SaveSchedule;
 use self::work::{Finished, Prepared, Step, Work};
 use crate::activity::WakeReason;
 use crate::admission::{Target, admit};
@@ -69,6 +71,7 @@ pub(crate) struct Sandbox<B: Backend> {
     ending: Ending,
     shutdown: Shutdown,
     oom: OomReporter,
+    saves: SaveSchedule,
 }
 
 /// What the owner does when a transition has finished.
@@ -117,6 +120,7 @@ impl<B: Backend> Sandbox<B> {
             ending: Ending::No,
             shutdown: Shutdown::No,
             oom: OomReporter::default(),
+            saves: SaveSchedule::default(),
         }
     }
 
@@ -134,6 +138,7 @@ impl<B: Backend> Sandbox<B> {
                 is_killing: kill_deadline.is_some(),
                 has_next_transition: self.next_transition.is_some(),
                 is_sampling: self.jobs.holds(&Lock::IdleSample),
+                save_at: self.saves.due_at().filter(|_| !self.jobs.holds(&Lock::BackgroundSave)),
             };
             let is_stop_due = matches!(self.ending, Ending::Due(_));
             let event = events::next(&mut self.state, &self.containers, &self.env.activity, busy);
@@ -363,6 +368,9 @@ impl<B: Backend> Sandbox<B> {
     }
 
     fn enter(&mut self, state: State<B>) {
+        if let State::Suspended { .. } | State::Stopped { .. } = state {
+            self.saves.clear();
+        }
         self.state = state;
         self.env.status.update(|status| status.phase = self.state.phase());
     }
@@ -376,6 +384,10 @@ impl<B: Backend> Sandbox<B> {
                 return call.map_or((), |call| self.queue.push_front(Work::Call(call, Some(prepared))));
             }
             Finished::IdleCounters(counters) => return self.consider_standby(counters),
+            Finished::Saved(log, result) => {
+                let interval = self.containers.sandbox().upper.sync_interval().unwrap_or_default();
+                return self.saves.finish(log, result, interval, &self.env.status);
+            }
         };
         if let Some(reply) = reply {
             reply.send(result);
@@ -396,6 +408,15 @@ impl<B: Backend> Sandbox<B> {
                     self.jobs.start(job.holding(Lock::IdleSample), None);
                 }
             }
+            Event::BackgroundSaveDue => {
+                let log = self.saves.begin();
+                if let Ok((host, _)) = self.state.resources() {
+                    let saved = host.save_changes(&self.containers);
+                    let work = async move { Finished::Saved(log, saved.await) };
+                    let job = Job::new("save", Access::Shared, OnKill::Cancel, work);
+                    self.jobs.start(job.holding(Lock::BackgroundSave), None);
+                }
+            }
             Event::Activity(reason) => self.schedule(Transition::WakeOnActivity(reason)),
             Event::BackoffEnded => {
                 if let State::Suspended { reason: SuspendReason::Standby { backoff_until, .. }, .. } =
@@ -413,6 +434,11 @@ impl<B: Backend> Sandbox<B> {
             HostEvent::Agent(AgentEvent::Exited { process, status }) => self.handle_exit(process, status),
             HostEvent::Agent(AgentEvent::OutOfMemory { containers }) => {
                 self.oom.report(&self.env, &self.containers, containers);
+            }
+            HostEvent::Agent(AgentEvent::SaveWanted { is_urgent }) => {
+                if let Some(interval) = self.containers.sandbox().upper.sync_interval() {
+                    self.saves.request(interval, is_urgent);
+                }
             }
             HostEvent::Agent(AgentEvent::Disconnected(fault)) => {
                 self.schedule_stop(Stop::Disconnected(fault))

@@ -9,6 +9,7 @@ use crate::handle::Call;
 use crate::id::{ContainerId, ProcessId};
 use crate::job::{Job, Lock};
 use crate::lifecycle::Transition;
+use crate::log::Operation;
 use crate::request::{Request, Response, StorageRequest};
 use crate::standby::Counters;
 
@@ -47,6 +48,8 @@ pub(super) enum Finished<B: Backend> {
     Complete(Completion),
     Prepared(ContainerId, Request, Prepared<B>),
     IdleCounters(Result<Counters>),
+    /// A background save has ended. The result says whether there was anything to save.
+    Saved(Operation, Result<bool>),
 }
 
 /// What the owner does for an admitted request.

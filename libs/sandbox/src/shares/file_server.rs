@@ -186,7 +186,7 @@ async fn spawn(
     let child = host.spawn(program).await?;
     // While these copies are open, the write below would not notice that the server has died.
     drop(child_fds);
-    let listing = serde_json::to_vec(&(&shares.fixed, &shares.removable))?;
+    let listing = serde_json::to_vec(&(&shares.fixed, &shares.removable, host.uid))?;
     send_control(&control, Kind::Save, listing.len() as u64, saved_state.as_ref()).await?;
     control.write_all(&listing).await?;
     Ok((child, Stderr(BufReader::new(stderr.take(MAX_LINE_BYTES))), control, fuse))

@@ -5,6 +5,7 @@
 //! checks, therefore keeps it inside the shares and keeps read-only shares read-only.
 
 use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
@@ -39,6 +40,7 @@ const CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
 const SYSCALLS: &str = "read write poll ppoll close open openat openat2 statx fstatfs readlinkat fchmodat fchownat ftruncate \
     utimensat mkdirat mknodat symlinkat linkat unlinkat renameat2 pread64 pwritev2 lseek getdents64 fsync \
     fdatasync fallocate flock getxattr setxattr listxattr removexattr umask setresuid setresgid \
+    inotify_init1 inotify_add_watch inotify_rm_watch \
     recvmsg brk mmap mremap munmap madvise getrandom clock_gettime sigaltstack restart_syscall exit_group";
 
 /// The allowed `fcntl` commands. Some others would let the server choose a process for the kernel to signal.
@@ -54,7 +56,8 @@ const FCNTL_COMMANDS: [i32; 6] = [
 /// Serves the shares until the guest's socket closes. The process must have no other threads.
 pub fn run() -> Result<()> {
     let control = File::from(io::stdin().as_fd().try_clone_to_owned().context("take the control socket")?);
-    let ((fixed, removable), saved_state) = receive_listing(&control).context("read the list of shares")?;
+    let ((fixed, removable, uid), saved_state) =
+        receive_listing(&control).context("read the list of shares")?;
     let socket = File::from(io::stdout().as_fd().try_clone_to_owned().context("take the FUSE socket")?);
     raise_open_file_limit()?;
 
@@ -66,6 +69,7 @@ pub fn run() -> Result<()> {
     for (path, share) in mount_paths(&fixed).into_iter().chain(removable) {
         mounts.push((path, clone_mount(share).context(format_args!("share {:?}", share.source))?));
     }
+    let mount_table = File::open("/proc/self/mountinfo").context("open the table of mounts")?;
     let root = enter_new_root(mounts).context("enter the shares")?;
     drop_privileges()?;
 
@@ -76,6 +80,7 @@ pub fn run() -> Result<()> {
         Some(state) => Session::restore(root, label, state).context("restore the open files")?,
         None => Session::new(root, label).context("open the shares")?,
     };
+    let session = session.with_watches(uid, unwatched(&fixed), mount_table);
     // The empty line tells the sandbox that the server is ready.
     eprintln!();
     session.serve(&socket, &socket, Some(ControlSocket::new(control))).context("serve the guest")
@@ -89,8 +94,20 @@ fn raise_open_file_limit() -> Result<()> {
         .context("raise the file limit")
 }
 
-/// The fixed shares in order, and the removable shares with their numbers.
-type Listing = (Vec<Share>, Vec<(usize, Share)>);
+/// Returns the names of the shares that container tools add to every container. Watching them would gain nothing, and
+/// would slow the start and the end of each sandbox.
+fn unwatched(fixed: &[Share]) -> Vec<CString> {
+    let is_usual = |share: &Share| {
+        ["/etc/hosts", "/etc/hostname", "/etc/resolv.conf"]
+            .iter()
+            .any(|path| share.destination == Path::new(path))
+    };
+    let numbers = fixed.iter().enumerate().filter(|(_, share)| is_usual(share));
+    numbers.filter_map(|(number, _)| CString::new(number.to_string()).ok()).collect()
+}
+
+/// The fixed shares in order, the removable shares with their numbers, and the sandbox's UID.
+type Listing = (Vec<Share>, Vec<(usize, Share)>, u32);
 
 /// Reads the first control message, which carries the saved state, if any, and the length of the JSON that follows.
 fn receive_listing(control: &File) -> io::Result<(Listing, Option<File>)> {

@@ -1,6 +1,7 @@
 //! Translates the part of a spec that describes one container.
 
 use std::path::Path;
+use std::time::Duration;
 
 use oci_spec::runtime::Spec;
 use smolder_config::{Storage, VmSize};
@@ -35,6 +36,8 @@ pub struct ContainerSpec {
     pub resources: Resources,
     /// Whether the container is removed when its task ends, so that its files need not be saved.
     pub ephemeral: bool,
+    /// The most time by which the host's copy of the upper may lag, or `None` if that copy does not follow the guest.
+    pub sync_interval: Option<Duration>,
     /// The `oom_score_adj` of the container's init process.
     pub oom_score_adj: i32,
 }
@@ -94,6 +97,7 @@ impl ContainerSpec {
             security,
             resources,
             ephemeral: true,
+            sync_interval: None,
             oom_score_adj,
         })
     }

@@ -86,10 +86,19 @@ pub fn plan(
     container.container.hostname = hostname.unwrap_or(DEFAULT_HOSTNAME).into();
     container.ephemeral = is_pod || annotation(spec, "nerdctl/auto-remove") == Some("true");
 
+    let schedule = config.schedule(&settings).map_err(Error::invalid)?;
+    if !is_pod && !vm_size.upper.is_on_disk {
+        // An ephemeral container intercepts `sync` too, because a clone of it may have to keep its files.
+        container.container.intercepts_sync = schedule.upper_sync.is_some();
+        container.sync_interval = schedule.upper_sync.filter(|_| !container.ephemeral);
+        if schedule.upper_sync.is_none() {
+            container.security.privileges.insert("smolder.upper.sync=never".into());
+        }
+    }
     let name = annotation(spec, "nerdctl/name").map(String::from).or_else(|| pod::name(spec));
     Ok(SandboxPlan {
         vm_size,
-        schedule: config.schedule(&settings).map_err(Error::invalid)?,
+        schedule,
         is_pod,
         network_namespace: pod::open_network_namespace(spec)?,
         name: name.unwrap_or_default(),

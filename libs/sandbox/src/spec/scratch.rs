@@ -27,7 +27,7 @@ pub(super) fn limit_tmpfs_mounts(mounts: &mut [Mount], vm_size: &VmSize) -> Scra
     let memory = Size(u64::from(vm_size.memory_mib) * MIB);
     let mut mounts: Vec<_> = mounts.iter_mut().filter(|mount| mount.r#type == "tmpfs").collect();
 
-    let reserved = upper_in_memory(vm_size).0.saturating_add(total_bytes(&mounts, memory));
+    let reserved = vm_size.upper.size_in_memory().0.saturating_add(total_bytes(&mounts, memory));
     let available = vm_size.container_memory().0.saturating_sub(reserved);
     let unsized_count = mounts.iter().filter(|mount| size(mount, memory).is_none()).count();
     let equal_part = available / 4 * 3 / unsized_count.max(1) as u64;
@@ -48,7 +48,7 @@ pub(super) fn limit_tmpfs_mounts(mounts: &mut [Mount], vm_size: &VmSize) -> Scra
 
 /// Returns a warning if tmpfs mounts of `bytes` in total, together with the upper, can outgrow the guest's memory.
 pub fn excess(bytes: u64, vm_size: &VmSize) -> Option<String> {
-    let upper = upper_in_memory(vm_size);
+    let upper = vm_size.upper.size_in_memory();
     (bytes.saturating_add(upper.0) > vm_size.scratch_capacity().0).then(|| {
         format!(
             "the upper may take {upper} of memory and the tmpfs mounts {}, but a guest of {} MiB has room for {} of both",
@@ -57,10 +57,6 @@ pub fn excess(bytes: u64, vm_size: &VmSize) -> Option<String> {
             vm_size.scratch_capacity()
         )
     })
-}
-
-fn upper_in_memory(vm_size: &VmSize) -> Size {
-    if vm_size.upper.is_on_disk { Size(0) } else { vm_size.upper.size }
 }
 
 /// Returns a mount's size, which may be a percentage of the guest's `memory`. A size of 0 means no limit.

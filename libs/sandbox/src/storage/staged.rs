@@ -2,18 +2,25 @@
 //! files when they were staged, so that `smolder apply` can tell what the host has changed since.
 
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use prost::Message;
 use smolder_changes::Baseline;
 use smolder_config::Config;
-use smolder_store::layout::snapshot::{BASELINE, staged_blob};
+use smolder_proto::Applied;
+use smolder_store::layout::snapshot::{APPLIED, BASELINE};
 use smolder_store::{Staged, ignore_not_found};
 use smolder_vm_snapshot::SnapshotDir;
 
 use super::config::ConfigFile;
+use crate::agent::AgentClient;
 use crate::containers::Container;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::task::blocking;
+
+/// The most applied entries in one request to the guest.
+const MAX_RELEASED_AT_ONCE: usize = 256;
 
 pub struct StagedDirs {
     /// The directories' paths in the container, in the order of their tree numbers.
@@ -39,14 +46,47 @@ impl StagedDirs {
         &self.baseline
     }
 
+    /// Returns the file with the entries that have been applied, and that the guest has yet to release.
+    pub fn applied(&self) -> PathBuf {
+        self.baseline.with_file_name(APPLIED)
+    }
+
+    /// Returns whether [`Self::release_applied`] has work to do. The guest agent of release 0.1.0 cannot release
+    /// anything, so the entries then wait for the container's next guest.
+    pub fn has_applied(&self, agent: &AgentClient) -> bool {
+        !self.paths.is_empty() && agent.can_release() && self.applied().exists()
+    }
+
+    /// Has the guest release the entries that have been applied, so that their paths follow the host again.
+    pub async fn release_applied(&self, agent: &AgentClient) -> Result<()> {
+        if !self.has_applied(agent) {
+            return Ok(());
+        }
+        let path = self.applied();
+        let bytes = match blocking(move || fs::read(path)).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            read => read.context("read the list of applied files")?,
+        };
+        for entries in
+            Applied::decode(&bytes[..]).map_err(Error::invalid)?.entries.chunks(MAX_RELEASED_AT_ONCE)
+        {
+            agent.release(Applied { entries: entries.into() }).await?;
+        }
+        // If another apply has added to the file meanwhile, that apply asks for a release again.
+        let path = self.applied();
+        let remove = move || if fs::read(&path)? == bytes { fs::remove_file(path) } else { Ok(()) };
+        ignore_not_found(blocking(remove).await).context("write to the snapshot")
+    }
+
     /// Records the baseline for a new guest. If an earlier task has saved changes, they keep the baseline they had.
     pub async fn record_baseline(&self, config: &mut ConfigFile, container: &Container) -> Result<()> {
         let dirs = save_sources(config, container).await?;
-        let has_saved_changes = self.baseline.exists()
-            && (self.baseline.with_file_name(staged_blob(1)).exists() || container.upper.is_kept_on_disk());
+        let has_saved_changes =
+            self.baseline.exists() && (container.upper.has_been_saved() || container.upper.is_kept_on_disk());
         if dirs.is_empty() || has_saved_changes {
             return Ok(());
         }
+        ignore_not_found(fs::remove_file(self.applied())).context("write to the snapshot")?;
         let file = self.baseline.clone();
         let max_entries = self.max_entries;
         blocking(move || {
@@ -67,6 +107,9 @@ impl StagedDirs {
         container: &Container,
         checkpoint: &SnapshotDir,
     ) -> Result<()> {
+        ignore_not_found(fs::remove_file(self.applied())).context("write to the snapshot")?;
+        ignore_not_found(fs::hard_link(checkpoint.path(APPLIED), self.applied()))
+            .context("write to the snapshot")?;
         let inherited = checkpoint.path(BASELINE);
         if inherited.exists() {
             ignore_not_found(fs::remove_file(&self.baseline)).context("write to the snapshot")?;

@@ -2,23 +2,27 @@
 //!
 //! Firecracker opens the disk by its name in the sandbox's directory, which is removed with the task. A second hard
 //! link, in the container's containerd snapshot, keeps the disk. That link is made only when the disk holds all of the
-//! container's files, so whenever it exists, the disk counts and the saved blobs are only a copy for the host's tools.
+//! container's files, so whenever it exists, the disk counts and a journal is only a copy for the host's tools.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use smolder_store::layout::snapshot::UPPER_DISK;
+use smolder_store::layout::snapshot::{SANDBOXES, UPPER_DISK};
 use smolder_store::{disk, ignore_not_found};
 
 use crate::error::{Context, Error, Result};
+use crate::host::create_dir_under;
 
 /// The lasting name of one container's upper disk. Every method blocks.
 pub struct KeptDisk {
     path: PathBuf,
-    /// The containerd snapshot's directory. It is locked, because two guests that mounted one disk would destroy it.
+    /// The containerd snapshot's directory.
     dir: File,
+    /// The directory of the snapshot's sandboxes. It is locked, because two guests that mounted one disk would
+    /// destroy it.
+    _lock: File,
 }
 
 impl KeptDisk {
@@ -34,8 +38,10 @@ impl KeptDisk {
             return Ok(None);
         }
         let dir = File::open(snapshot_dir).context("open the snapshot")?;
-        match dir.try_lock() {
-            Ok(()) => Ok(Some(Self { path, dir })),
+        create_dir_under(snapshot_dir, SANDBOXES)?;
+        let lock = File::open(snapshot_dir.join(SANDBOXES)).context("open the snapshot")?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Some(Self { path, dir, _lock: lock })),
             Err(TryLockError::WouldBlock) => Err(Error::WrongState("another task is using the upper's disk")),
             Err(TryLockError::Error(error)) => Err(error).context("lock the snapshot"),
         }
@@ -55,7 +61,7 @@ impl KeptDisk {
     /// Makes the disk at `current` the kept one, durably.
     ///
     /// A guest from a snapshot of release 0.1.0 has a filesystem with no journal, which would not survive a crash. Then
-    /// no disk is kept, and the next task starts from the saved blobs.
+    /// no disk is kept, and the next task starts from the saved files.
     pub fn keep(&self, current: &Path) -> io::Result<()> {
         let file = File::open(current)?;
         let inode = file.metadata()?.ino();
@@ -90,8 +96,12 @@ mod tests {
     use super::*;
 
     fn make_disk(path: &Path) -> u64 {
-        let upper =
-            smolder_config::Upper { size: smolder_config::Size(16 << 20), inodes: 64, is_on_disk: true };
+        let upper = smolder_config::Upper {
+            size: smolder_config::Size(16 << 20),
+            inodes: 64,
+            is_on_disk: true,
+            memory: None,
+        };
         disk::make_upper(path, &upper).unwrap();
         path.metadata().unwrap().ino()
     }

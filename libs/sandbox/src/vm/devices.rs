@@ -2,11 +2,12 @@
 
 /// Firecracker has interrupts for 17 devices. The vsock device and the first image disk take two of them.
 const MAX_FURTHER_DEVICES: u32 = 15;
-const MAX_POD_SLOTS: u32 = 12;
+pub(super) const MAX_POD_SLOTS: u32 = 12;
 
 /// The numbers of a guest's devices, besides its vsock device and the disk of its first image.
 ///
-/// The guest numbers its disks in this order: the first image, the pod slots, and the writable disks.
+/// The guest numbers its disks in this order: the first image, the pod slots, the writable disks, and the spill
+/// file.
 #[derive(Clone, Copy)]
 pub struct DeviceMap {
     pub nics: usize,
@@ -14,11 +15,18 @@ pub struct DeviceMap {
     pub pod_slots: u32,
     /// The disks of the volumes, after the disk of the upper if the upper is on disk.
     pub writable_disks: u32,
+    pub has_spill_file: bool,
 }
 
 impl DeviceMap {
-    pub fn new(nics: usize, is_pod: bool, writable_disks: u32) -> Self {
-        let free = MAX_FURTHER_DEVICES.saturating_sub(nics.try_into().unwrap_or(u32::MAX));
-        Self { nics, pod_slots: if is_pod { free.min(MAX_POD_SLOTS) } else { 0 }, writable_disks }
+    pub fn new(nics: usize, is_pod: bool, writable_disks: u32, has_spill_file: bool) -> Self {
+        let free = (MAX_FURTHER_DEVICES - u32::from(has_spill_file))
+            .saturating_sub(nics.try_into().unwrap_or(u32::MAX));
+        Self {
+            nics,
+            pod_slots: if is_pod { free.min(MAX_POD_SLOTS) } else { 0 },
+            writable_disks,
+            has_spill_file,
+        }
     }
 }

@@ -8,20 +8,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use smolder_firecracker::models::{MemoryBackend, SnapshotLoadParams, SnapshotType, VmState};
+use smolder_firecracker::models::{MemoryBackend, SnapshotLoadParams, VmState};
 use smolder_firecracker::{Console, Version};
-use smolder_vm_snapshot::files::{MEMORY, STATE, image_disk_name, writable_disk_name};
+use smolder_vm_snapshot::files::{DIFF, MEMORY, SPILL, STATE, image_disk_name, writable_disk_name};
 use smolder_vm_snapshot::memory::working_set;
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use super::dirty_pages::DirtyPages;
 use super::snapshot::Snapshot;
+use super::spill::SpillFile;
 use super::vmm::{Launch, Vmm};
 use crate::agent::{AgentClient, Connection, GuestStats, Thaw};
 use crate::error::{Context, Error, Result, VmError};
 use crate::host::Host;
-use crate::task::blocking;
+use crate::task::{BoxFuture, blocking};
 use crate::time::Timings;
 
 /// The pages that a guest touches within this time after a restore are its working set. They are read ahead when
@@ -32,20 +34,18 @@ const WORKING_SET_WINDOW: Duration = Duration::from_secs(2);
 pub struct Vm {
     vmm: Vmm,
     firecracker: Version,
+    memory_bytes: u64,
     writable_disk_bytes: Vec<u64>,
+    spill_bytes: Option<u64>,
     dirty_pages: DirtyPages,
     working_set: WorkingSetRecorder,
 }
 
-/// What is known about the pages that differ from the snapshot's memory file and its memory layers.
-#[derive(Clone, Copy, PartialEq)]
-enum DirtyPages {
-    /// Firecracker's record has all of them.
-    Tracked,
-    /// Some are only in the diff file that an unfinished snapshot has left, so the next snapshot must add to that.
-    PartlyInDiffFile,
-    /// They are not known, so the next snapshot must write every page.
-    Unknown,
+/// The disks that a VM writes to.
+pub struct VmDisks {
+    pub writable: Vec<PathBuf>,
+    /// The spill file, which must exist if the guest has one.
+    pub spill: SpillFile,
 }
 
 /// What a VM needs in order to write a snapshot.
@@ -83,17 +83,21 @@ impl WorkingSetRecorder {
 }
 
 impl Vm {
-    /// Starts a VMM in `host`'s jail and loads `snapshot` into it, with `writable_disks` as its writable disks.
+    /// Starts a VMM in `host`'s jail and loads `snapshot` into it.
+    ///
+    /// `before_running` runs when the snapshot has been loaded, before the guest can write to its spill file.
     ///
     /// The guest is connected to `agent` when this returns. Its containers stay frozen until a Wake request.
     pub async fn restore(
         snapshot: &Snapshot,
-        writable_disks: &[PathBuf],
+        disks: &VmDisks,
+        before_running: Option<BoxFuture<Result<()>>>,
         host: &Host,
         agent: &AgentClient,
         timings: &mut Timings,
     ) -> Result<Self> {
         snapshot.prepare_load().await?;
+        let _room = snapshot.make_room_for_jail().await;
         let dir = snapshot.dir();
         let manifest = dir.check_page_map().and_then(|()| dir.manifest()).context("read the snapshot")?;
         timings.end_step("prepare");
@@ -101,10 +105,14 @@ impl Vm {
         let memory = dir.memory_path();
         let mut files = vec![(dir.path(STATE), STATE.into()), (memory.clone(), MEMORY.into())];
         files.extend((0..=manifest.pod_slots).map(|slot| (dir.image_disk(slot), image_disk_name(slot))));
-        files
-            .extend((0..).zip(writable_disks).map(|(index, disk)| (disk.clone(), writable_disk_name(index))));
-        let writable_disk_bytes =
-            grant_disks(writable_disks, host.uid).context("give Firecracker its disks")?;
+        files.extend(
+            (0..).zip(&disks.writable).map(|(index, disk)| (disk.clone(), writable_disk_name(index))),
+        );
+        let spill = manifest.has_spill_file.then(|| disks.spill.path().to_owned());
+        files.extend(spill.clone().map(|spill| (spill, SPILL.into())));
+        let grant = |disks: &[PathBuf]| grant_disks(disks, host.uid).context("give Firecracker its disks");
+        let writable_disk_bytes = grant(&disks.writable)?;
+        let spill_bytes = grant(spill.as_slice())?.pop();
         let launch = Launch {
             host,
             cgroup: &host.cleanup.cgroup,
@@ -116,7 +124,7 @@ impl Vm {
         let mut vmm = Vmm::launch(launch).await?;
         timings.end_step("spawn");
 
-        match load_snapshot(&mut vmm, manifest.firecracker, agent.timeout(), timings).await {
+        match load_snapshot(&mut vmm, manifest.firecracker, before_running, agent.timeout(), timings).await {
             Ok(connection) => agent.attach(connection),
             Err(error) => {
                 let error = vmm.end_after(error).await;
@@ -131,7 +139,9 @@ impl Vm {
             working_set: WorkingSetRecorder::start(vmm.pid(), memory),
             vmm,
             firecracker: manifest.firecracker,
+            memory_bytes: manifest.memory_bytes(),
             writable_disk_bytes,
+            spill_bytes,
             dirty_pages: DirtyPages::Tracked,
         })
     }
@@ -143,6 +153,11 @@ impl Vm {
     /// Returns the sizes that the writable disks had when Firecracker opened them.
     pub fn writable_disk_bytes(&self) -> &[u64] {
         &self.writable_disk_bytes
+    }
+
+    /// Returns the length that the spill file had when Firecracker opened it, if the guest has one.
+    pub fn spill_bytes(&self) -> Option<u64> {
+        self.spill_bytes
     }
 
     pub fn console(&self) -> Console {
@@ -184,16 +199,18 @@ impl Vm {
 
     /// Freezes the guest and writes a durable snapshot. The VM is left paused, for the caller to end.
     ///
-    /// `record` runs once the guest is frozen. It returns the suspend record, with which a later task can continue
+    /// `save` runs once the containers are frozen, if their uppers may have changes that are not saved. `record` runs
+    /// once the VM is paused. It returns the suspend record, with which a later task can continue
     /// the guest, or `None` if no later task will. Returns the guest's last statistics, with `cgroup_files`.
     pub async fn suspend(
         &mut self,
         mut context: SnapshotContext<'_>,
         cgroup_files: &[&str],
+        save: impl Future<Output = ()>,
         record: impl Future<Output = Result<Option<Vec<u8>>>>,
     ) -> Result<GuestStats, VmError> {
         self.prepare_outputs(&mut context).await?;
-        let (stats, listener) = self.freeze_and_pause(context.agent, cgroup_files).await?;
+        let (stats, listener) = self.freeze_and_pause(context.agent, cgroup_files, save).await?;
         let Err(error) = self.write_and_commit(&mut context, record).await else { return Ok(stats) };
         if let Err(fault) = self.resume(&listener, context.agent).await {
             return Err(VmError::Fatal(Error::Vmm(format!("{error}; then {fault}"))));
@@ -210,7 +227,7 @@ impl Vm {
     ) -> Result<Duration, VmError> {
         self.prepare_outputs(&mut context).await?;
         let stopped_at = Instant::now();
-        let (_, listener) = self.freeze_and_pause(context.agent, &[]).await?;
+        let (_, listener) = self.freeze_and_pause(context.agent, &[], async {}).await?;
         let (written, other_work) = tokio::join!(self.write_snapshot(&context), while_paused);
         self.resume(&listener, context.agent).await.map_err(VmError::Fatal)?;
         drop(listener);
@@ -246,9 +263,12 @@ impl Vm {
         &mut self,
         agent: &AgentClient,
         cgroup_files: &[&str],
+        save: impl Future<Output = ()>,
     ) -> Result<(GuestStats, UnixListener), VmError> {
         let quiesced = async {
-            agent.freeze().await?;
+            if agent.freeze().await? {
+                save.await;
+            }
             // The port opens only now, because a running container could connect in the agent's place.
             let listener = self.vmm.listen_for_agent()?;
             Ok((agent.quiesce(cgroup_files).await?, listener))
@@ -277,26 +297,38 @@ impl Vm {
             context.snapshot.set_working_set(working_set);
         }
         let has_record = written.and(has_record)?;
+        let reserve = context.snapshot.reserve().clone();
         let commit = move || {
-            dir.check_free_space()?;
-            if has_record { dir.commit_suspend_record() } else { Ok(()) }
+            dir.reserve_for_merge(&reserve)?;
+            if has_record {
+                dir.commit_suspend_record().inspect_err(|_| dir.cancel_reservation())
+            } else {
+                Ok(())
+            }
         };
         blocking(commit).await.context("store the snapshot")
     }
 
     async fn write_snapshot(&mut self, context: &SnapshotContext<'_>) -> Result<()> {
+        let dir = context.snapshot.dir();
         let before = std::mem::replace(&mut self.dirty_pages, DirtyPages::Unknown);
-        let kind = if before == DirtyPages::Unknown { SnapshotType::Full } else { SnapshotType::Diff };
-        let written = self.vmm.create_snapshot(kind, context.timeout).await;
-        match &written {
-            Ok(()) => self.dirty_pages = DirtyPages::PartlyInDiffFile,
-            Err(error) if error.kept_dirty_pages() => self.dirty_pages = before,
-            Err(_) => {}
+        let diff = File::open(dir.path(DIFF)).context("begin the snapshot")?;
+        let written = self.vmm.create_snapshot(before.snapshot_type(), context.timeout).await;
+        if before == DirtyPages::Tracked && written.is_ok() {
+            self.dirty_pages = DirtyPages::PartlyInDiffFile;
+            return Ok(());
         }
-        if self.dirty_pages != DirtyPages::PartlyInDiffFile {
-            let _ = context.snapshot.dir().discard_diff();
+
+        let memory_bytes = self.memory_bytes;
+        let judge = move || (before.after_snapshot(written.as_ref().copied(), &diff, memory_bytes), written);
+        let (after, written) = blocking(judge).await;
+        self.dirty_pages = after;
+        if self.dirty_pages == DirtyPages::PartlyInDiffFile {
+            return Ok(());
         }
-        Ok(written?)
+        let _ = dir.discard_diff();
+        written?;
+        Err(Error::Vmm("it lost track of changed pages when an earlier snapshot failed; try again".into()))
     }
 
     /// Resumes the vCPUs and accepts the agent's new connection. Even a failed snapshot resets the old connection.
@@ -325,11 +357,19 @@ fn grant_disks(disks: &[PathBuf], uid: u32) -> io::Result<Vec<u64>> {
 async fn load_snapshot(
     vmm: &mut Vmm,
     version: Version,
+    before_running: Option<BoxFuture<Result<()>>>,
     timeout: Duration,
     timings: &mut Timings,
 ) -> Result<Connection> {
     let listener = vmm.listen_for_agent()?;
-    vmm.api().load_snapshot(SnapshotLoadParams::new(version, STATE, MemoryBackend::File(MEMORY))).await?;
+    let params = SnapshotLoadParams::new(version, STATE, MemoryBackend::File(MEMORY));
+    if let Some(before_running) = before_running {
+        vmm.api().load_snapshot(params.paused()).await?;
+        before_running.await?;
+        vmm.api().set_state(VmState::Resumed).await?;
+    } else {
+        vmm.api().load_snapshot(params).await?;
+    }
     timings.end_step("load");
     vmm.accept_agent(&listener, timeout).await
 }

@@ -3,11 +3,14 @@
 //! Only a template is ever booted. Every other VM is loaded from a [`Snapshot`].
 
 mod devices;
+mod dirty_pages;
 mod machine;
 mod snapshot;
+mod spill;
 pub(crate) mod template;
 mod vmm;
 
 pub(crate) use self::devices::DeviceMap;
-pub(crate) use self::machine::{SnapshotContext, Vm};
+pub(crate) use self::machine::{SnapshotContext, Vm, VmDisks};
 pub(crate) use self::snapshot::{Progress, Snapshot};
+pub(crate) use self::spill::{SpillFile, spill_bytes};

@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::fs::{Advice, fadvise};
 use smolder_sparse::unshared_bytes;
 use smolder_store::layout::snapshot::SUSPEND_RECORD;
+use smolder_store::reserve::{Released, Reserve};
 use smolder_vm_snapshot::files::STATE;
 use smolder_vm_snapshot::memory::working_set;
 use smolder_vm_snapshot::{Checkpoint, SnapshotDir};
@@ -26,6 +27,7 @@ use crate::task::blocking;
 /// The files of one VM snapshot, with the state of the background work on them.
 pub struct Snapshot {
     dir: SnapshotDir,
+    reserve: Reserve,
     /// The ranges of its memory that the guest touched just after it was last restored.
     working_set: Arc<[Range<u64>]>,
     progress: watch::Sender<Progress>,
@@ -52,14 +54,17 @@ pub enum Progress {
 
 fn compact(
     dir: &SnapshotDir,
+    reserve: &Reserve,
     progress: &watch::Sender<Progress>,
     is_awaited: impl Fn() -> bool,
 ) -> io::Result<Progress> {
     if dir.is_unchanged() {
         return Ok(Progress::Shared);
     }
-    let memory = dir.merge()?;
-    memory.punch_free_pages(&is_awaited)?;
+    let memory = dir.with_room_to_merge(reserve, || {
+        let memory = dir.merge()?;
+        memory.punch_free_pages(&is_awaited).map(|()| memory)
+    })?;
     progress.send_replace(Progress::Syncing);
     dir.commit_merge(&memory)?;
     let mut bytes = dir.path(STATE).metadata()?.len();
@@ -92,9 +97,10 @@ fn merge_and_rebase(dir: &SnapshotDir, checkpoint: &Checkpoint) -> io::Result<()
 }
 
 impl Snapshot {
-    pub fn new(path: PathBuf) -> Self {
+    pub fn new(path: PathBuf, reserve: Reserve) -> Self {
         Self {
             dir: SnapshotDir(path),
+            reserve,
             working_set: Arc::default(),
             progress: watch::Sender::new(Progress::Shared),
             is_awaited: Arc::default(),
@@ -104,6 +110,10 @@ impl Snapshot {
 
     pub fn dir(&self) -> &SnapshotDir {
         &self.dir
+    }
+
+    pub fn reserve(&self) -> &Reserve {
+        &self.reserve
     }
 
     pub fn progress(&self) -> watch::Receiver<Progress> {
@@ -138,19 +148,35 @@ impl Snapshot {
         Ok(())
     }
 
+    /// Releases the store's reserve until the result is dropped, if the disk is too full for a new jail.
+    pub(super) async fn make_room_for_jail(&self) -> Option<Released> {
+        /// A jail has its own copy of Firecracker.
+        const JAIL_BYTES: u64 = 32 << 20;
+        self.reserve.free_bytes().ok().filter(|&free| free < JAIL_BYTES)?;
+        let reserve = self.reserve.clone();
+        blocking(move || reserve.release()).await.ok()
+    }
+
     /// Waits until a new snapshot can be written, and returns whether a diff snapshot is enough.
     pub(super) async fn prepare_write(&mut self) -> Result<bool> {
         // Without this wait, a power cut could leave the last suspend record beside half of the next snapshot.
         self.wait_for_invalidation().await?;
-        Ok(self.wait_until_idle().await && self.dir.has_exact_holes().context("begin the snapshot")?)
+        let is_valid = self.wait_until_idle().await;
+        if self.dir.has_exact_holes().context("begin the snapshot")? {
+            return Ok(is_valid);
+        }
+        let dir = self.dir.clone();
+        blocking(move || dir.reset_base()).await.context("begin the snapshot")?;
+        Ok(false)
     }
 
     /// Checks every page against its checksum. This is for a snapshot that another process has left or written to.
     pub async fn verify(&self) -> Result<()> {
         let dir = self.dir.clone();
+        let reserve = self.reserve.clone();
         let verified = blocking(move || {
             dir.manifest()?.check_host()?;
-            unshared_bytes(&dir.verify()?.pages)
+            unshared_bytes(&dir.with_room_to_merge(&reserve, || dir.verify())?.pages)
         });
         let bytes = verified.await.context(format_args!("use the snapshot in {}", self.dir.0.display()))?;
         self.progress.send_replace(Progress::Compacted { bytes });
@@ -245,9 +271,10 @@ impl Snapshot {
         self.progress.send_replace(Progress::Merging);
         let dir = self.dir.clone();
         let progress = self.progress.clone();
+        let reserve = self.reserve.clone();
         let is_awaited = Arc::clone(&self.is_awaited);
         tokio::task::spawn_blocking(move || {
-            let compacted = compact(&dir, &progress, || is_awaited.load(Ordering::Relaxed));
+            let compacted = compact(&dir, &reserve, &progress, || is_awaited.load(Ordering::Relaxed));
             progress.send_replace(compacted.unwrap_or_else(|error| {
                 tracing::error!("cannot finish the snapshot: {error}");
                 Progress::Failed(error.to_string())

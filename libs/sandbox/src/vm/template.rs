@@ -20,10 +20,12 @@ use smolder_firecracker::models::{
     BootSource, Drive, MachineConfiguration, NetworkInterface, SnapshotType, VmState, Vsock,
 };
 use smolder_firecracker::{Api, ApiError, Jail};
+use smolder_proto::EnableSpill;
+use smolder_proto::request::Kind;
 use smolder_store::{disk, ignore_not_found};
-use smolder_vm_snapshot::files::{DIFF, image_disk_name, writable_disk_name};
+use smolder_vm_snapshot::files::{DIFF, SPILL, image_disk_name, writable_disk_name};
 use smolder_vm_snapshot::memory::PageMap;
-use smolder_vm_snapshot::{Manifest, SnapshotDir};
+use smolder_vm_snapshot::{MIN_SPILL_BYTES, Manifest, SnapshotDir};
 
 use super::devices::DeviceMap;
 use super::vmm::{Launch, Vmm};
@@ -41,11 +43,13 @@ use crate::task::blocking;
 ///   guest the timer that would look for one.
 /// - `transparent_hugepage` keeps one touched byte from adding 2 MiB to the snapshot.
 /// - `init_on_alloc` keeps a page's earlier contents out of a baked checkpoint.
+/// - `init_on_free` would have the kernel trust free pages to be zeros, and snapshots do not keep free pages.
+/// - `hugetlb_free_vmemmap` would move `struct page`s away from where the page map has found them.
 /// - `i8042`, `pci`, `swiotlb` and `notests` skip probing and set-up that the guest has no use for.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=k nowatchdog \
     rcupdate.rcu_cpu_stall_suppress=1 rcupdate.rcu_expedited=1 transparent_hugepage=madvise cgroup_no_v1=all \
-    init_on_alloc=1 audit=0 i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd \
-    pci=off swiotlb=noforce cryptomgr.notests";
+    init_on_alloc=1 init_on_free=0 hugetlb_free_vmemmap=off audit=0 \
+    i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd pci=off swiotlb=noforce cryptomgr.notests";
 
 /// The size of the empty disks that a template boots with. No image is larger. A restored guest still believes in
 /// this size and reads only what its image has, so the real disk can replace the empty one with no resize.
@@ -73,13 +77,17 @@ pub async fn link(
         return linked.and(remove_tree(&template));
     }
 
-    let DeviceMap { nics, pod_slots, writable_disks } = devices;
+    let DeviceMap { nics, pod_slots, writable_disks, has_spill_file } = devices;
+    let spill = if has_spill_file { "s" } else { "" };
     let templates = config.root.join("templates");
-    let template = templates
-        .join(format!("{setup}-{nics}-{pod_slots}-{writable_disks}-{}x{}", size.cpus, size.memory_mib));
+    let template = templates.join(format!(
+        "{setup}-{nics}-{pod_slots}-{writable_disks}{spill}-{}x{}",
+        size.cpus, size.memory_mib
+    ));
+    // On a filesystem that cannot keep memory marked as verified, each restore checks every page instead.
     let link_if_valid = || {
         link_files(&template, &snapshot, image_disk).and_then(|()| snapshot.check_state()).is_ok()
-            && snapshot.is_verified()
+            && (snapshot.is_verified() || !snapshot.can_stay_verified())
     };
     if link_if_valid() {
         return Ok(());
@@ -167,6 +175,9 @@ async fn build(
     for index in 0..devices.writable_disks {
         files.push((boot_dir.join(WRITABLE_PLACEHOLDER), writable_disk_name(index)));
     }
+    if devices.has_spill_file {
+        files.push((boot_dir.join(SPILL), SPILL.into()));
+    }
     let launch = Launch {
         host,
         cgroup: host.cleanup.create_template_cgroup().await?,
@@ -200,7 +211,9 @@ async fn build(
 fn copy_boot_files(paths: &Paths, snapshot: &SnapshotDir, boot_dir: &Path, uid: u32) -> io::Result<()> {
     fs::create_dir(boot_dir)?;
     File::create(boot_dir.join(READ_ONLY_PLACEHOLDER))?.set_len(PLACEHOLDER_BYTES)?;
-    fchown(disk::create(&boot_dir.join(WRITABLE_PLACEHOLDER), PLACEHOLDER_BYTES)?, Some(uid), None)?;
+    for name in [WRITABLE_PLACEHOLDER, SPILL] {
+        fchown(disk::create(&boot_dir.join(name), PLACEHOLDER_BYTES)?, Some(uid), None)?;
+    }
     fs::copy(&paths.kernel, boot_dir.join(KERNEL))?;
     fs::copy(&paths.initramfs, boot_dir.join(INITRAMFS))?;
     for name in [READ_ONLY_PLACEHOLDER, KERNEL, INITRAMFS] {
@@ -221,6 +234,11 @@ async fn boot_and_snapshot(
     let listener = vmm.listen_for_agent()?;
     configure_and_start(vmm.api(), size, devices).await?;
     agent.attach(vmm.accept_agent(&listener, timeouts.boot.0).await?);
+    if devices.has_spill_file {
+        let disk = 1 + devices.pod_slots + devices.writable_disks;
+        let enable = Kind::EnableSpill(EnableSpill { disk, bytes: MIN_SPILL_BYTES });
+        agent.with_timeout(timeouts.boot.0).execute(enable).await?;
+    }
     let memory_info = agent.probe_memory().await?;
     agent.quiesce(&[]).await?;
     vmm.link_outputs(snapshot)?;
@@ -236,6 +254,9 @@ async fn configure_and_start(api: &mut Api, size: &VmSize, devices: DeviceMap) -
     }
     for name in (0..devices.writable_disks).map(writable_disk_name) {
         api.put_drive(Drive::writable(&name)).await?;
+    }
+    if devices.has_spill_file {
+        api.put_drive(Drive::writable(SPILL)).await?;
     }
     for name in (0..devices.nics).map(tap_name) {
         api.put_network_interface(NetworkInterface { iface_id: &name, host_dev_name: &name }).await?;

@@ -9,7 +9,7 @@ use super::format::{MAX_RUN_BYTES, end_runs, write_first_line, write_part, write
 use super::header::{Header, disk_sha256};
 use crate::checkpoint::Checkpoint;
 use crate::error::CheckpointError;
-use crate::files::{SHARES, STATE, state};
+use crate::files::{SHARES, SPILL, STATE, state};
 use crate::manifest::Manifest;
 use crate::memory::{Memory, PAGE, PageMap};
 use crate::record::Record;
@@ -24,6 +24,7 @@ struct Contents {
     memory: Memory,
     image_disk: File,
     writable_disks: Vec<File>,
+    spill: Option<File>,
 }
 
 impl Contents {
@@ -54,6 +55,7 @@ impl Contents {
             memory: files.memory()?,
             image_disk: File::open(files.image_disk(0))?,
             writable_disks,
+            spill: files.path(SPILL).exists().then(|| File::open(files.path(SPILL))).transpose()?,
         })
     }
 }
@@ -66,8 +68,9 @@ pub fn write(
     mut output: impl Write,
     mut progress: impl FnMut(u64, u64),
 ) -> io::Result<()> {
-    let Contents { record, manifest, map, vm_state, shares_state, memory, image_disk, writable_disks } =
+    let Contents { record, manifest, map, vm_state, shares_state, memory, image_disk, writable_disks, spill } =
         Contents::take(checkpoint)?;
+    let length = |disk: &File| disk.metadata().map(|metadata| metadata.len());
     let mut header = Header {
         name: name.into(),
         record,
@@ -75,10 +78,10 @@ pub fn write(
         map,
         disk_sha256: disk_sha256(image_disk)?,
         page_bytes: memory.held_bytes()?,
-        writable_disk_bytes: Vec::new(),
+        writable_disk_bytes: writable_disks.iter().map(length).collect::<io::Result<_>>()?,
+        spill_bytes: spill.as_ref().map(length).transpose()?,
     };
-    for disk in &writable_disks {
-        header.writable_disk_bytes.push(disk.metadata()?.len());
+    for disk in writable_disks.iter().chain(&spill) {
         for_each_run(disk, |run| {
             header.page_bytes += run.end - run.start;
             Ok(())
@@ -100,7 +103,7 @@ pub fn write(
     };
     memory.read(header.manifest.memory_bytes(), |offset, pages| write_pages(&mut frame, offset, pages))?;
     end_runs(&mut frame)?;
-    for disk in &writable_disks {
+    for disk in writable_disks.iter().chain(&spill) {
         for_each_run(disk, |run| {
             let mut pages = vec![0; usize::try_from(run.end - run.start).expect("a run is at most 1 MiB")];
             disk.read_exact_at(&mut pages, run.start)?;

@@ -10,7 +10,9 @@ use smolder_config::{Config, Settings, Size};
 use smolder_firecracker::Version;
 
 use super::format::damaged;
-use crate::manifest::{Manifest, ManifestVersion, host_cpu, host_kernel};
+use crate::cpu::Cpu;
+use crate::error::Incompatibility;
+use crate::manifest::{MIN_SPILL_BYTES, Manifest, ManifestVersion, host_kernel};
 use crate::memory::PageMap;
 use crate::record::Record;
 
@@ -33,6 +35,9 @@ pub struct Header {
     /// The length of each writable disk.
     #[serde(rename = "stores")]
     pub(super) writable_disk_bytes: Vec<u64>,
+    /// The length of the spill file, if the checkpoint has one. Its runs follow those of the writable disks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) spill_bytes: Option<u64>,
 }
 
 /// The one field that is read of a header before the others, which a header that is too old may lack.
@@ -61,8 +66,8 @@ impl Header {
             && disks.len() == manifest.writable_disks as usize
             && disks.len() <= MAX_DEVICES
             // The checks of the disks come first, so that their sum cannot overflow.
-            && disks.iter().all(|&bytes| bytes <= smolder_store::disk::MAX_BYTES)
-            && self.page_bytes <= manifest.memory_bytes() + disks.iter().sum::<u64>()
+            && disks.iter().chain(&self.spill_bytes).all(|&bytes| bytes <= smolder_store::disk::MAX_BYTES)
+            && self.page_bytes <= manifest.memory_bytes() + disks.iter().chain(&self.spill_bytes).sum::<u64>()
     }
 
     /// Returns each reason why this host cannot load the checkpoint. `disk` is the host's own disk of the
@@ -84,12 +89,14 @@ impl Header {
         let manifest = &self.manifest;
         let mut found = Vec::new();
 
-        let cpu = host_cpu()?;
-        if manifest.host_cpu != cpu {
+        let cpu = Cpu::of_host()?;
+        if manifest.host_cpu != cpu.model {
             found.push(format!(
-                "it needs the CPU model {:.60?}, and this host has {cpu:?}",
-                manifest.host_cpu
+                "it needs the CPU model {:.60?}, and this host has {:?}",
+                manifest.host_cpu, cpu.model
             ));
+        } else if let Some(missing) = cpu.missing_flags(&manifest.host_cpu_flags) {
+            found.push(Incompatibility::CpuFlags(missing).to_string());
         }
         let firecracker = Version::of(&config.paths.firecracker).map_err(io::Error::other)?;
         if !firecracker.loads_snapshots_of(manifest.firecracker)
@@ -129,6 +136,13 @@ impl Header {
         let mut found = Vec::new();
         if let Err(error) = Settings::default().check_vm_size(config, &self.record.vm_size(&self.manifest)) {
             found.push(error.to_string());
+        }
+        let vm_size = self.record.vm_size(&self.manifest);
+        if found.is_empty()
+            && self.spill_bytes
+                > Some(config.limits.disk_upper_size.0 + 2 * self.manifest.memory_bytes() + MIN_SPILL_BYTES)
+        {
+            found.push(format!("its spill file is too large for an upper of {}", vm_size.upper.size));
         }
         // The record only claims a size for the upper. This is the length of the file that the guest gets.
         let limit = config.limits.disk_upper_size;

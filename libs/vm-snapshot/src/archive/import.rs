@@ -13,7 +13,7 @@ use super::header::Header;
 use crate::checkpoint::Checkpoint;
 use crate::error::CheckpointError;
 use crate::files::dir::Dir;
-use crate::files::{DIFF, DISK, SHARES, STATE, writable_disk_name};
+use crate::files::{DIFF, DISK, SHARES, SPILL, STATE, writable_disk_name};
 use crate::memory::PAGE;
 
 const MAX_HEADER_BYTES: u64 = 8 * MIB;
@@ -48,7 +48,8 @@ impl<R: Read> Reader<R> {
         disk: &Path,
         progress: impl FnMut(u64, u64),
     ) -> io::Result<()> {
-        let Header { mut record, mut manifest, map, page_bytes, writable_disk_bytes, .. } = self.header;
+        let Header { mut record, mut manifest, map, page_bytes, writable_disk_bytes, spill_bytes, .. } =
+            self.header;
         let files = &temporary.files;
         let mut unpacker = Unpacker {
             frame: self.frame,
@@ -64,6 +65,9 @@ impl<R: Read> Reader<R> {
         unpacker.unpack_sparse_file(DIFF, manifest.memory_bytes())?;
         for (index, length) in (0..).zip(writable_disk_bytes) {
             unpacker.unpack_sparse_file(&writable_disk_name(index), length)?.sync_all()?;
+        }
+        if let Some(length) = spill_bytes {
+            unpacker.unpack_sparse_file(SPILL, length)?.sync_all()?;
         }
         unpacker.finish()?;
 

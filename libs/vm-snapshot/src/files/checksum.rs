@@ -1,18 +1,36 @@
-//! Checksums of whole files: a second line for a JSON file, and an extended attribute for any other.
-//! The memory file has a checksum for each page instead.
+//! Checksums of whole files. A JSON file has its checksum on a second line, and the checksum of any other
+//! file goes into the snapshot's list. The memory file has a checksum for each page instead.
 //!
-//! Checksums reveal damage. They are no defence against someone who can write to the files, and a file
-//! that has no checksum is accepted as it is.
+//! Checksums reveal damage. They are no defence against someone who can write to the files.
 
 use std::fs::File;
 use std::io;
 
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// The attribute that holds a file's length and digest. It is the inode's, so every hard link has it.
+/// The attribute in which release 0.1.0 keeps a file's length and digest. It is still written, because a
+/// shim of that release may be the one to merge a checkpoint.
 const ATTRIBUTE: &str = "user.smolder.checksum";
 const ATTRIBUTE_BYTES: usize = 8 + 32;
+
+/// The checksum of a file that will never be written again.
+#[derive(Serialize, Deserialize)]
+pub struct Checksum {
+    /// The file's length and the digest of its bytes, in hexadecimal.
+    contents: String,
+    /// The digest of where the file has data, if that matters. In a layer, a hole stands for an unchanged
+    /// page, so a copy that fills holes or makes new ones is damaged although it has the same bytes.
+    extents: Option<String>,
+}
+
+impl Checksum {
+    /// Returns a checksum for which a hole is the same as written zeros.
+    pub fn without_extents(self) -> Self {
+        Self { extents: None, ..self }
+    }
+}
 
 fn checksum_line(json: &[u8]) -> String {
     format!("\"sha256:{}\"\n", hex::encode(Sha256::digest(json)))
@@ -30,32 +48,42 @@ pub fn strip(text: &[u8]) -> Option<&[u8]> {
     (text[end + 1..] == *checksum_line(json).as_bytes()).then_some(json)
 }
 
-fn compute(file: &File) -> io::Result<Vec<u8>> {
+/// Returns a file's checksum, and the value for its attribute.
+fn compute(file: &File) -> io::Result<(Checksum, Vec<u8>)> {
     let length = file.metadata()?.len();
-    Ok([&length.to_le_bytes()[..], &smolder_sparse::digest(file, 0..length)?].concat())
+    let mut extents = Sha256::new();
+    let digest = smolder_sparse::digest_and_visit_extents(file, 0..length, |extent| {
+        extents.update([extent.start, extent.end].map(u64::to_le_bytes).as_flattened());
+    })?;
+    let value = [&length.to_le_bytes()[..], &digest].concat();
+    Ok((Checksum { contents: hex::encode(&value), extents: Some(hex::encode(extents.finalize())) }, value))
 }
 
-fn recorded(file: &File) -> Option<Vec<u8>> {
+fn attribute(file: &File) -> Option<Vec<u8>> {
     let mut buffer = [0; ATTRIBUTE_BYTES];
     let length = fgetxattr(file, ATTRIBUTE, &mut buffer).ok()?;
     Some(buffer[..length].into())
 }
 
-/// Attaches a checksum to a file that will never be written again. A file that has a checksum keeps it.
-pub fn attach(file: &File) -> io::Result<()> {
-    if recorded(file).is_none() {
-        // The error is ignored, because a full disk is no reason to give up a snapshot that is whole.
-        let _ = fsetxattr(file, ATTRIBUTE, &compute(file)?, XattrFlags::CREATE);
+/// Returns the checksum of a file that will never be written again, and sets the file's attribute.
+/// Returns `None` if the file has an attribute already, and does not match it.
+pub fn attach(file: &File) -> io::Result<Option<Checksum>> {
+    let (checksum, value) = compute(file)?;
+    if let Some(attached) = attribute(file) {
+        return Ok((attached == value).then_some(checksum));
     }
-    Ok(())
+    // The error is ignored, because the checksum in the list is the one that counts.
+    let _ = fsetxattr(file, ATTRIBUTE, &value, XattrFlags::CREATE);
+    Ok(Some(checksum))
 }
 
-/// Returns whether a file matches its attached checksum, or has none.
-pub fn matches(file: &File) -> io::Result<bool> {
-    match recorded(file) {
-        Some(checksum) => Ok(checksum == compute(file)?),
-        None => Ok(true),
-    }
+/// Returns whether a file matches its `listed` checksum, or else its attribute, or has neither.
+pub fn matches(file: &File, listed: Option<&Checksum>) -> io::Result<bool> {
+    let Some(listed) = listed else {
+        return attribute(file).map_or(Ok(true), |attached| Ok(attached == compute(file)?.1));
+    };
+    let (found, _) = compute(file)?;
+    Ok(listed.contents == found.contents && (listed.extents.is_none() || listed.extents == found.extents))
 }
 
 #[cfg(test)]
@@ -90,12 +118,10 @@ mod tests {
             let file = tempfile::tempfile().unwrap();
             file.write_all_at(b"x", 5000).unwrap();
             file.set_len(99_999).unwrap();
-            attach(&file).unwrap();
-            assert!(matches(&file).unwrap());
+            assert!(attach(&file).unwrap().is_some() && matches(&file, None).unwrap());
 
             damage(&file).unwrap();
-            attach(&file).unwrap();
-            assert!(!matches(&file).unwrap());
+            assert!(attach(&file).unwrap().is_none() && !matches(&file, None).unwrap());
         }
     }
 }

@@ -49,15 +49,6 @@ impl<'a> Dir<'a> {
         File::options().read(true).write(true).open(self.path(name)).map_err(|error| with_name(name, &error))
     }
 
-    /// Opens a file, and fails if it does not match the checksum that [`Self::finalize`] attached.
-    pub fn open_verified(self, name: &str) -> io::Result<File> {
-        let file = self.open(name)?;
-        if !checksum::matches(&file)? {
-            return Err(Damage::Checksum(name.into()).into());
-        }
-        Ok(file)
-    }
-
     /// Creates an empty file. An existing file is unlinked and not truncated, because it may be a hard link
     /// to another snapshot's.
     pub fn create(self, name: &str) -> io::Result<File> {
@@ -108,13 +99,6 @@ impl<'a> Dir<'a> {
         let text = self.read(MANIFEST)?;
         parse::<ManifestVersion>(MANIFEST, &text)?.check()?;
         parse(MANIFEST, &text)
-    }
-
-    /// Makes a file that will never be written again read-only, and attaches its checksum.
-    pub fn finalize(self, name: &str) -> io::Result<()> {
-        let file = self.open(name)?;
-        make_readonly(&file)?;
-        checksum::attach(&file)
     }
 
     fn read(self, name: &str) -> io::Result<Vec<u8>> {

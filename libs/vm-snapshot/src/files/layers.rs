@@ -8,10 +8,10 @@ use std::io;
 
 use super::dir::Dir;
 use super::names::{
-    BASE_CHECKSUMS, BASE_MEMORY, CHECKSUMS, DIFF, FIRECRACKER, JAILER, MANIFEST, MEMORY, NEW_BASE,
-    OWN_AND_BASE, PAGE_MAP, SHARES, STATE, image_disk_name, layer_name,
+    BASE_CHECKSUMS, BASE_MEMORY, CHECKSUM_LIST, CHECKSUMS, DIFF, FIRECRACKER, JAILER, MANIFEST, MEMORY,
+    NEW_BASE, OWN_AND_BASE, PAGE_MAP, SHARES, STATE, image_disk_name, layer_name,
 };
-use super::state;
+use super::{checksum_list, state};
 
 /// The number of layers at which a merge is always worth its cost. Each layer costs every later checkpoint
 /// a link.
@@ -24,7 +24,7 @@ pub fn is_merged(dir: Dir) -> bool {
 
 /// Returns whether the snapshot's memory is its base and nothing more.
 pub fn is_unchanged(dir: Dir) -> bool {
-    !is_merged(dir) && !dir.has(DIFF) && list(dir).is_empty()
+    !is_merged(dir) && !dir.has(DIFF) && !has_any(dir)
 }
 
 /// Returns the names of the memory file that lies under the layers and the diff file, and of its checksums.
@@ -35,6 +35,11 @@ pub fn lowest_files(dir: Dir) -> [&'static str; 2] {
 /// Returns the names of the layers, from the oldest on.
 pub fn list(dir: Dir) -> Vec<String> {
     (0..).map(layer_name).take_while(|name| dir.has(name)).collect()
+}
+
+/// Returns whether the snapshot has a layer.
+pub fn has_any(dir: Dir) -> bool {
+    dir.has(&layer_name(0))
 }
 
 /// Returns the disk space that the layers take.
@@ -79,14 +84,10 @@ pub fn push(dir: Dir) -> io::Result<()> {
 
 /// Fills the empty `dir` with links to the base, the layers and the other files of `source`.
 pub fn link_layers_from(dir: Dir, source: Dir) -> io::Result<()> {
+    checksum_list::add_layers(source)?;
     link_all_but_memory(dir, source)?;
     state::finalize(dir)?;
-    let layers = list(source);
-    // Each older layer was finalized for the checkpoint that added it.
-    if let Some(newest) = layers.last() {
-        source.finalize(newest)?;
-    }
-    for name in layers.iter().map(String::as_str).chain([BASE_CHECKSUMS, BASE_MEMORY]) {
+    for name in list(source).iter().map(String::as_str).chain([BASE_CHECKSUMS, BASE_MEMORY]) {
         dir.link(&source.path(name), name)?;
     }
     Ok(())
@@ -105,6 +106,7 @@ pub fn adopt_base_if_unchanged(dir: Dir) -> io::Result<()> {
 
 /// Replaces the base and the layers by the memory of `merged`, which holds the same pages.
 pub fn rebase(dir: Dir, merged: Dir) -> io::Result<()> {
+    checksum_list::remove(dir)?;
     for (own, base) in OWN_AND_BASE.into_iter().rev() {
         dir.link(&merged.path(own), NEW_BASE)?;
         dir.rename(NEW_BASE, base)?;
@@ -131,7 +133,7 @@ fn link_all_but_memory(dir: Dir, source: Dir) -> io::Result<()> {
         dir.link(&source.path(name), name)?;
     }
     let image_disks = (0..=dir.manifest()?.pod_slots).map(image_disk_name);
-    for name in image_disks.chain([SHARES.into()]) {
+    for name in image_disks.chain([SHARES.into(), CHECKSUM_LIST.into()]) {
         if source.has(&name) {
             dir.link(&source.path(&name), &name)?;
         } else {

@@ -5,12 +5,15 @@
 
 use std::io;
 
+use rustix::fs::statvfs;
+
+use super::checksum_list::{self, ChecksumList};
 use super::dir::{Dir, make_readonly};
 use super::names::{BASE_CHECKSUMS, BASE_MEMORY, CHECKSUMS, DIFF, MANIFEST, MEMORY, OWN_AND_BASE, PAGE_MAP};
 use super::{layers, stamps, state};
 use crate::error::Damage;
 use crate::manifest::Manifest;
-use crate::memory::{Memory, PageMap};
+use crate::memory::{Memory, PAGE, PageMap};
 
 /// Opens the snapshot's own memory.
 pub fn open_memory(dir: Dir) -> io::Result<Memory> {
@@ -36,6 +39,7 @@ pub fn merge_and_verify(dir: Dir) -> io::Result<Memory> {
 pub fn commit(dir: Dir, memory: &Memory) -> io::Result<()> {
     memory.sync()?;
     stamps::mark_memory_verified(dir);
+    checksum_list::replace_after_merge(dir)?;
     if !layers::is_merged(dir) {
         // The entries of the new files must be durable before the base goes,
         dir.sync()?;
@@ -66,35 +70,64 @@ pub fn finish(dir: Dir, merged: io::Result<Memory>) -> io::Result<Memory> {
 pub fn init_base(dir: Dir, manifest: &Manifest, map: PageMap) -> io::Result<()> {
     dir.write_json(PAGE_MAP, &serde_json::to_vec(&map)?)?;
     dir.write_json(MANIFEST, &serde_json::to_vec(manifest)?)?;
-    Memory::blank(dir.create(MEMORY)?, dir.create(CHECKSUMS)?, map, manifest.memory_bytes())?;
-    make_readonly(&dir.open(MEMORY)?)?;
+    create_blank_memory(dir)?;
     commit(dir, &merge_unverified(dir)?)?;
     dir.sync()
 }
 
-fn merge_unverified(dir: Dir) -> io::Result<Memory> {
-    let mut diffs = Vec::new();
-    // Layers beside a merged memory file are left over from a commit, and that file has their pages already.
-    if !layers::is_merged(dir) {
-        copy_base(dir)?;
-        diffs = layers::list(dir);
-    }
-    if dir.has(DIFF) {
-        diffs.push(DIFF.into());
-    }
+/// Replaces the snapshot's memory by a base of zeros, for a diff file that will hold all of the guest's
+/// memory. A page of zeros then comes out right even if the filesystem stores it as a hole, whichever
+/// release merges it. The new base is durable once the directory is synced.
+pub fn reset_base(dir: Dir) -> io::Result<()> {
+    checksum_list::remove(dir)?;
+    dir.remove(BASE_MEMORY)?;
+    create_blank_memory(dir)?.sync()?;
+    stamps::mark_memory_verified(dir);
+    layers::share_as_base(dir)
+}
 
-    let memory = open_memory(dir)?;
+fn merge_unverified(dir: Dir) -> io::Result<Memory> {
+    // Where blocks are larger than a page, as they usually are on ZFS, every release writes only full
+    // snapshots. Release 0.1.0 does not reset the base for them.
+    merge_diffs(dir, statvfs(dir.as_path())?.f_bsize > PAGE)
+}
+
+/// Merges the layers and the diff file. If they `are_full`, the newest replaces all that lies under it, and
+/// its holes are zeros.
+pub fn merge_diffs(dir: Dir, are_full: bool) -> io::Result<Memory> {
+    // Layers beside a merged memory file are left over from a commit, and that file has their pages already.
+    let is_merged = layers::is_merged(dir);
+    let mut diffs = if is_merged { Vec::new() } else { ChecksumList::read(dir)?.open_layers(dir)? };
+    if dir.has(DIFF) {
+        diffs.push((DIFF.into(), dir.open(DIFF)?));
+    }
     if !diffs.is_empty() {
         state::finalize(dir)?;
     }
-    for name in diffs {
-        let diff = dir.open_verified(&name)?;
+
+    if are_full && let Some(newest) = diffs.pop() {
+        diffs = vec![newest];
+        create_blank_memory(dir)?;
+    } else if !is_merged {
+        copy_base(dir)?;
+    }
+    let memory = open_memory(dir)?;
+    for (name, diff) in diffs {
         if diff.metadata()?.len() != memory.pages.metadata()?.len() {
             let [lowest, _] = layers::lowest_files(dir);
             return Err(Damage::DiffLength { diff: name, memory: lowest }.into());
         }
         memory.merge(&diff)?;
     }
+    Ok(memory)
+}
+
+/// Gives the snapshot a new memory file of its own, which holds only zeros.
+fn create_blank_memory(dir: Dir) -> io::Result<Memory> {
+    let map = state::page_map(dir)?;
+    let bytes = dir.manifest()?.memory_bytes();
+    let memory = Memory::blank(dir.create(MEMORY)?, dir.create(CHECKSUMS)?, map, bytes)?;
+    make_readonly(&memory.pages)?;
     Ok(memory)
 }
 

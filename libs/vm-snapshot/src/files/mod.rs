@@ -15,10 +15,11 @@
 //! A snapshot also holds the very Firecracker program that wrote it, so an upgrade cannot strand it.
 
 mod checksum;
+pub(crate) mod checksum_list;
 pub(crate) mod dir;
 pub(crate) mod layers;
 pub(crate) mod merge;
-mod names;
+pub(crate) mod names;
 pub(crate) mod stamps;
 pub(crate) mod state;
 mod suspend;
@@ -31,10 +32,11 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use smolder_config::Paths;
 use smolder_store::layout::snapshot::SUSPEND_RECORD;
+use smolder_store::reserve::Reserve;
 
 use self::dir::Dir;
 pub use self::names::{
-    DIFF, DISK, FIRECRACKER, JAILER, MEMORY, SHARES, STATE, image_disk_name, writable_disk_name,
+    DIFF, DISK, FIRECRACKER, JAILER, MEMORY, SHARES, SPILL, STATE, image_disk_name, writable_disk_name,
 };
 use crate::manifest::Manifest;
 use crate::memory::{Memory, PageMap};
@@ -130,6 +132,17 @@ impl SnapshotDir {
         stamps::is_memory_verified(self.dir())
     }
 
+    /// Returns whether [`Self::is_verified`] can ever be true on the snapshot's filesystem.
+    pub fn can_stay_verified(&self) -> bool {
+        stamps::are_supported(self.dir())
+    }
+
+    /// Drops the checksum of the file server's state, which is about to be saved again although no new
+    /// snapshot of the VM is written.
+    pub fn forget_shares_checksum(&self) -> io::Result<()> {
+        checksum_list::remove_states(self.dir(), &[SHARES])
+    }
+
     /// Merges the snapshot, checks all of it, and commits the merge.
     pub fn verify(&self) -> io::Result<Memory> {
         self.check_state()?;
@@ -216,15 +229,35 @@ impl SnapshotDir {
         suspend::create_outputs(self.dir(), uid, keeps_diff)
     }
 
-    /// Returns whether the filesystem's holes are as fine as a page. If they are coarser, the holes of a
-    /// diff file do not tell which pages are unchanged.
+    /// Returns whether the holes of a diff file tell which pages are unchanged. If not, each snapshot must
+    /// hold all of the guest's memory, and must follow a call to [`Self::reset_base`].
     pub fn has_exact_holes(&self) -> io::Result<bool> {
-        suspend::has_exact_holes(self.dir())
+        smolder_sparse::has_exact_holes(&self.0)
     }
 
-    /// Fails unless there is disk space for a merge. A guest whose snapshot cannot be merged cannot wake.
-    pub fn check_free_space(&self) -> io::Result<()> {
-        suspend::check_free_space(self.dir())
+    /// Replaces the snapshot's memory by zeros, so that the holes of the next diff file are zeros too.
+    /// A VMM may be using the snapshot, which must have been invalidated.
+    pub fn reset_base(&self) -> io::Result<()> {
+        merge::reset_base(self.dir())
+    }
+
+    /// Sets aside the disk space for a merge, or fails. A guest whose snapshot cannot be merged cannot wake.
+    pub fn reserve_for_merge(&self, reserve: &Reserve) -> io::Result<()> {
+        suspend::reserve_for_merge(self.dir(), reserve)
+    }
+
+    /// Runs `merge`, which must be repeatable. On a full disk it gets the space that was set aside for it.
+    pub fn with_room_to_merge<T>(
+        &self,
+        reserve: &Reserve,
+        merge: impl FnMut() -> io::Result<T>,
+    ) -> io::Result<T> {
+        suspend::with_room_to_merge(self.dir(), reserve, merge)
+    }
+
+    /// Gives back the space of [`Self::reserve_for_merge`], for a suspend that has failed after all.
+    pub fn cancel_reservation(&self) {
+        let _ = self.dir().remove(names::MERGE_RESERVATION);
     }
 
     /// Writes the JSON `record` durably, under a temporary name.

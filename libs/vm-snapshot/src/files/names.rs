@@ -8,6 +8,8 @@ pub const DIFF: &str = "changes";
 pub const MEMORY: &str = "memory";
 /// The image disk of the sandbox container, and the start of every other image disk's name.
 pub const DISK: &str = "disk";
+/// The guest's swap device, to which its upper spills. A checkpoint has this file only if it holds any data.
+pub const SPILL: &str = "spill";
 /// The state of the file server. A sandbox with no shares has none.
 pub const SHARES: &str = "shares";
 /// The Firecracker program that wrote the snapshot.
@@ -20,6 +22,12 @@ pub const CHECKSUMS: &str = "sums";
 pub const PAGE_MAP: &str = "pagemap.json";
 /// The description of the machine.
 pub const MANIFEST: &str = "manifest.json";
+/// The checksums of the layers and the states, where no record holds them.
+pub const CHECKSUM_LIST: &str = "checksums.json";
+/// The next [`CHECKSUM_LIST`], until it is complete.
+pub const NEW_CHECKSUM_LIST: &str = "checksums.json.new";
+/// The description of a checkpoint.
+pub const CHECKPOINT_RECORD: &str = "checkpoint.json";
 /// A hard link to the base: the memory file of the template or the checkpoint that the guest was restored
 /// from. A snapshot has this link until its own memory file is durable.
 pub const BASE_MEMORY: &str = "template-memory";
@@ -27,6 +35,8 @@ pub const BASE_MEMORY: &str = "template-memory";
 pub const BASE_CHECKSUMS: &str = "template-sums";
 /// A link to a new base, just before it is renamed over the old one.
 pub const NEW_BASE: &str = "template.new";
+/// A file that holds the disk space for a large merge, until that merge is done.
+pub const MERGE_RESERVATION: &str = "reservation";
 /// The suspend record, until it is committed.
 pub const NEW_SUSPEND_RECORD: &str = "asleep.json.new";
 

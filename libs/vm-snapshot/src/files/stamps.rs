@@ -2,6 +2,8 @@
 //!
 //! When such files are known to be valid, a digest of their lengths and modification times is stored in an
 //! extended attribute. The attribute is the inode's, so it holds for every snapshot that links to the file.
+//! Losing the attribute hides nothing: memory without one is read in full, and a writable disk's digest is
+//! also in the checkpoint's list of checksums.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -11,9 +13,10 @@ use rustix::io::Errno;
 use sha2::{Digest, Sha256};
 use smolder_store::integrity::Stamp;
 
+use super::checksum_list::ChecksumList;
 use super::dir::Dir;
 use super::layers;
-use super::names::{CHECKSUMS, MEMORY, writable_disk_name};
+use super::names::{CHECKSUMS, MEMORY, SPILL, writable_disk_name};
 use crate::error::Damage;
 
 const ATTRIBUTE: &str = "user.smolder.sound";
@@ -28,32 +31,44 @@ pub fn mark_memory_verified(dir: Dir) {
 }
 
 /// Returns whether the snapshot's base, or else its own memory, is as it was when it was last verified.
-/// On a filesystem without extended attributes, the answer is always yes.
 pub fn is_memory_verified(dir: Dir) -> bool {
     let names @ [memory, _] = layers::lowest_files(dir);
-    match load(dir, memory) {
-        Ok(stored) => memory_digest(dir, names).is_ok_and(|digest| digest == stored),
-        Err(error) => error == Errno::OPNOTSUPP,
-    }
+    load(dir, memory).is_ok_and(|stored| memory_digest(dir, names).is_ok_and(|digest| digest == stored))
+}
+
+/// Returns whether the filesystem has extended attributes, without which no memory counts as verified.
+pub fn are_supported(dir: Dir) -> bool {
+    let [memory, _] = layers::lowest_files(dir);
+    load(dir, memory) != Err(Errno::OPNOTSUPP)
 }
 
 /// Stamps a checkpoint's writable disks. They get no checksum, which would have each checkpoint read them.
-pub fn stamp_writable_disks(dir: Dir) -> io::Result<()> {
-    for name in (0..dir.manifest()?.writable_disks).map(writable_disk_name) {
-        store(dir, &name, disk_digest(dir, &name));
+pub fn stamp_writable_disks(dir: Dir, list: &mut ChecksumList) -> io::Result<()> {
+    for name in disk_names(dir, dir.has(SPILL))? {
+        let digest = disk_digest(dir, &name)?;
+        store(dir, &name, Ok(digest));
+        list.disk_stamps.insert(name, hex::encode(digest));
     }
     Ok(())
 }
 
-/// Fails if something has written to a checkpoint's writable disk. A disk with no stamp is accepted.
+/// Fails if something has written to a checkpoint's writable disk. A checkpoint of release 0.1.0 lists no
+/// stamps, and its disks are checked against their attributes if they have any.
 pub fn check_writable_disks(dir: Dir) -> io::Result<()> {
-    for name in (0..dir.manifest()?.writable_disks).map(writable_disk_name) {
-        let digest = disk_digest(dir, &name)?;
-        if load(dir, &name).is_ok_and(|stored| stored != digest) {
+    let mut listed = ChecksumList::read(dir)?.disk_stamps;
+    for name in disk_names(dir, listed.contains_key(SPILL))? {
+        let digest = hex::encode(disk_digest(dir, &name)?);
+        let stored = listed.remove(&name).or_else(|| load(dir, &name).ok().map(hex::encode));
+        if stored.is_some_and(|stored| stored != digest) {
             return Err(Damage::DiskChanged(name).into());
         }
     }
     Ok(())
+}
+
+fn disk_names(dir: Dir, has_spill_file: bool) -> io::Result<impl Iterator<Item = String> + use<>> {
+    let writable_disks = (0..dir.manifest()?.writable_disks).map(writable_disk_name);
+    Ok(writable_disks.chain(has_spill_file.then(|| SPILL.into())))
 }
 
 /// Returns the digest for a memory file and its checksums. It covers their inode numbers, so it holds only

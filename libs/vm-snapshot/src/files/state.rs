@@ -2,27 +2,22 @@
 
 use std::io;
 
-use super::checksum;
-use super::dir::Dir;
+use super::checksum_list::ChecksumList;
+use super::dir::{Dir, make_readonly};
 use super::names::{PAGE_MAP, SHARES, STATE};
 use crate::memory::PageMap;
 
-/// Attaches checksums to the two states, and lets every later Firecracker read the VM's.
+/// Lets every later Firecracker read the VM's state, and none write to it.
 pub fn finalize(dir: Dir) -> io::Result<()> {
-    if dir.has(SHARES) {
-        checksum::attach(&dir.open(SHARES)?)?;
-    }
-    dir.finalize(STATE)
+    make_readonly(&dir.open(STATE)?)
 }
 
 /// Fails if the page map or one of the two states is damaged.
 pub fn check(dir: Dir) -> io::Result<()> {
     page_map(dir)?;
-    dir.open_verified(STATE)?;
-    if dir.has(SHARES) {
-        dir.open_verified(SHARES)?;
-    }
-    Ok(())
+    let list = ChecksumList::read(dir)?;
+    list.check_state(dir, STATE)?;
+    list.check_state(dir, SHARES)
 }
 
 pub fn page_map(dir: Dir) -> io::Result<PageMap> {

@@ -9,42 +9,63 @@
 use std::io;
 use std::os::unix::fs::fchown;
 
-use rustix::fs::statvfs;
 use rustix::io::Errno;
 use smolder_store::layout::snapshot::SUSPEND_RECORD;
+use smolder_store::reserve::{Reserve, allocate, is_disk_full};
 use smolder_store::sync_dirs;
 
+use super::checksum_list::{self, ChecksumList};
 use super::dir::Dir;
 use super::layers;
-use super::names::{BASE_MEMORY, DIFF, NEW_SUSPEND_RECORD, STATE};
-use crate::memory::PAGE;
+use super::names::{BASE_MEMORY, DIFF, MERGE_RESERVATION, NEW_SUSPEND_RECORD, SHARES, STATE};
 
 /// Creates the empty files that Firecracker, which runs as `uid`, is to write.
 pub fn create_outputs(dir: Dir, uid: u32, keeps_diff: bool) -> io::Result<()> {
+    checksum_list::remove_states(dir, &[STATE, SHARES])?;
     let create = |name| fchown(dir.create(name)?, Some(uid), Some(uid));
     create(STATE)?;
     if keeps_diff { Ok(()) } else { create(DIFF) }
 }
 
-/// Returns whether the filesystem's holes are as fine as a page.
-pub fn has_exact_holes(dir: Dir) -> io::Result<bool> {
-    Ok(statvfs(dir.as_path())?.f_bsize <= PAGE)
-}
-
-/// Fails with `ENOSPC` unless the filesystem has room for a merge that shares no blocks with its inputs.
-pub fn check_free_space(dir: Dir) -> io::Result<()> {
+/// Fails with `ENOSPC` unless there is sure to be room for a merge that shares no blocks with its inputs.
+///
+/// The store's reserve is enough for a small merge. A larger one gets a file that holds the space for it.
+pub fn reserve_for_merge(dir: Dir, reserve: &Reserve) -> io::Result<()> {
     let needed = layers::allocated_bytes(dir, &layers::list(dir))
         + dir.allocated_bytes(DIFF)
         + dir.allocated_bytes(BASE_MEMORY);
-    let filesystem = statvfs(dir.as_path())?;
-    if filesystem.f_bavail * filesystem.f_frsize < needed {
+    if reserve.free_bytes()? < needed {
         return Err(Errno::NOSPC.into());
     }
-    Ok(())
+    if needed <= reserve.bytes() / 2 {
+        return Ok(());
+    }
+    let allocated = reserve.while_held(|| allocate(&dir.create(MERGE_RESERVATION)?, needed));
+    allocated.inspect_err(|_| drop(dir.remove(MERGE_RESERVATION)))
 }
 
-/// Writes and syncs the record under its temporary name.
+/// Runs `merge`. If it finds the disk full, it is run again with the space that was set aside for it.
+pub fn with_room_to_merge<T>(
+    dir: Dir,
+    reserve: &Reserve,
+    mut merge: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    let merged = match reserve.while_held(&mut merge) {
+        Err(error) if is_disk_full(&error) => {
+            let reservation = dir.open(MERGE_RESERVATION).ok();
+            let _released = reserve.release_with(reservation.as_ref())?;
+            merge()
+        }
+        merged => merged,
+    }?;
+    dir.remove(MERGE_RESERVATION).map(|()| merged)
+}
+
+/// Writes and syncs the record under its temporary name, with the checksums of any layers.
 pub fn stage_record(dir: Dir, json: &[u8]) -> io::Result<()> {
+    if layers::has_any(dir) {
+        return dir.write_json(NEW_SUSPEND_RECORD, &ChecksumList::read(dir)?.embed_in(json)?);
+    }
     dir.write_json(NEW_SUSPEND_RECORD, json)
 }
 

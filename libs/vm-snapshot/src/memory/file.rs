@@ -109,6 +109,14 @@ impl Memory {
                 diff.read_exact_at(bytes, offset)?;
                 self.write_changed_pages(bytes, offset, &mut checksums[run])?;
             }
+            // `punch_free_pages` would come too late: it may be cut short, and a later diff file may take
+            // such a page into use without writing to it.
+            if self.map.may_need_zeroed_free_pages() {
+                for run in runs(BLOCK_PAGES, |page| changed[page] && free[page]) {
+                    self.punch(block, &run)?;
+                    checksums[run].fill(NO_DATA);
+                }
+            }
             if checksums != old_checksums {
                 self.write_checksums(block, &checksums)?;
             }

@@ -38,11 +38,15 @@ pub struct PageMap {
     order_offset: u8,
     /// For each block, the offset of its `struct page`s in the memory file, if they are contiguous there.
     blocks: Vec<Option<u64>>,
+    /// Whether the guest is known to have booted with `init_on_free=0`. Release 0.1.0 left that choice to
+    /// the guest's kernel, and ignores this field.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_init_on_free_off: bool,
 }
 
 impl PageMap {
-    /// Makes the map of a guest that has only just booted. `files` holds, by path, the contents of the
-    /// guest's `/proc/iomem`, `/proc/meminfo` and `/sys/kernel/vmcoreinfo`.
+    /// Makes the map of a guest that has only just booted, with `init_on_free=0`. `files` holds, by path,
+    /// the contents of the guest's `/proc/iomem`, `/proc/meminfo` and `/sys/kernel/vmcoreinfo`.
     ///
     /// The map is checked against the kernel's own count of free memory, so a kernel that keeps its pages in
     /// another way is refused and not misread.
@@ -61,6 +65,12 @@ impl PageMap {
     /// Returns whether the map can find free pages, which the default map cannot.
     pub fn is_known(&self) -> bool {
         !self.blocks.is_empty()
+    }
+
+    /// Returns whether the guest's kernel may zero each page that it frees, and later hand that page out
+    /// without zeroing it again.
+    pub(super) fn may_need_zeroed_free_pages(&self) -> bool {
+        !self.is_init_on_free_off
     }
 
     /// Flags the free pages of a block. `read` fills a buffer from an offset in the guest's memory.
@@ -117,6 +127,7 @@ impl PageMap {
             buddy_marker: kernel.value("NUMBER(PAGE_BUDDY_MAPCOUNT_VALUE)")?,
             order_offset: kernel.value("OFFSET(page.private)")?,
             blocks: kernel.page_struct_offsets(struct_bytes.into())?,
+            is_init_on_free_off: true,
         })
     }
 }

@@ -71,7 +71,7 @@ fn page_map_json() -> serde_json::Value {
     let blocks = [0, 1, 2].map(|block| block * STRUCT_BYTES * BLOCK_PAGES);
     json!({
         "record_bytes": STRUCT_BYTES, "mark_at": MARKER_OFFSET, "mark": BUDDY_MARKER,
-        "order_at": ORDER_OFFSET, "blocks": blocks,
+        "order_at": ORDER_OFFSET, "blocks": blocks, "is_init_on_free_off": true,
     })
 }
 
@@ -110,6 +110,27 @@ fn pages_in_use_are_kept_and_free_ones_punched_even_if_work_is_interrupted_or_re
     let allocated = extents.flat_map(|extent| extent.unwrap().step_by(PAGE_BYTES));
     assert_eq!(allocated.filter(|&offset| guest.free[to_index(offset / PAGE)]).count(), 0);
     assert!(guest.free.iter().filter(|&&is_free| is_free).count() > 1000);
+}
+
+/// A kernel with `init_on_free` zeroes a page when it frees it, and hands the page out without another write.
+#[test]
+fn a_guest_of_the_release_finds_zeros_in_the_pages_that_it_has_freed() {
+    let mut released_map = page_map_json();
+    released_map.as_object_mut().unwrap().remove("is_init_on_free_off");
+    let Memory { pages, checksums, .. } = blank_memory();
+    let memory = Memory::new(pages, checksums, serde_json::from_value(released_map).unwrap());
+
+    let mut guest = Guest::new();
+    guest.write(to_index(BLOCK), &[1; 2 * PAGE_BYTES]);
+    memory.merge(&guest.take_diff()).unwrap();
+    guest.write(to_index(BLOCK), &[0; 2 * PAGE_BYTES]);
+    guest.set_page_struct(BLOCK_PAGES, BUDDY_MARKER, 1);
+    memory.merge(&guest.take_diff()).unwrap();
+    guest.set_page_struct(BLOCK_PAGES, 0, 0);
+    memory.merge(&guest.take_diff()).unwrap();
+
+    memory.verify(BYTES).unwrap();
+    assert!(stored_bytes(&memory) == guest.bytes);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::model::MANIFEST;
 use crate::archive::{Header, Reader};
+use crate::cpu::Cpu;
 use crate::memory::PageMap;
 use crate::{Checkpoint, Incompatibility, Manifest, Record};
 
@@ -44,6 +45,21 @@ fn each_released_record_keeps_its_field_names() {
         r#"{{"name":"one","record":{RECORD},"manifest":{MANIFEST},"map":{PAGE_MAP},"disk_sha256":"dd",
         "page_bytes":4096,"stores":[16777216]}}"#
     ));
+}
+
+#[test]
+fn a_manifest_is_refused_only_for_cpu_flags_that_it_records() {
+    let mut manifest: Manifest = serde_json::from_str(MANIFEST).unwrap();
+    let cpu = Cpu::of_host().unwrap();
+    manifest.host_cpu = cpu.model;
+    manifest.check_host().unwrap();
+
+    assert!(cpu.flags.contains("sse2"));
+    manifest.host_cpu_flags = cpu.flags;
+    manifest.check_host().unwrap();
+    manifest.host_cpu_flags.insert("avx9000".into());
+    let error = manifest.check_host().unwrap_err();
+    assert_eq!(error.to_string(), r#"it needs the CPU flags "avx9000", which this host lacks"#);
 }
 
 #[test]

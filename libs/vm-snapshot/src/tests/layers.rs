@@ -5,18 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use smolder_config::Config;
 
-use super::model::{Model, PAGES, assert_holds, booted_snapshot, write_diff};
-use crate::files::{DIFF, STATE};
+use super::model::{Model, PAGES, assert_holds, booted_snapshot, checkpoint_of, write_diff};
+use crate::files::{DIFF, STATE, merge};
 use crate::memory::PAGE;
-use crate::{Checkpoint, CheckpointStore, Damage, Name, Record, SnapshotDir};
-
-/// Makes a temporary checkpoint of `sandbox`, whose memory must be only a base and layers.
-fn checkpoint_of(sandbox: &SnapshotDir) -> Checkpoint {
-    let checkpoint = Checkpoint::create_temporary(sandbox.path("temporary")).unwrap();
-    checkpoint.files.link_layers_from(sandbox).unwrap();
-    checkpoint.write_record(&Record::default()).unwrap();
-    checkpoint
-}
+use crate::{CheckpointStore, Damage, Name, SnapshotDir};
 
 /// Zeroes one byte of a file, and moves the file's time on by enough for even a coarse clock to show it.
 fn damage(snapshot: &SnapshotDir, name: &str, offset: u64) {
@@ -73,6 +65,49 @@ fn a_damaged_page_of_the_base_is_refused_unless_a_layer_replaces_it() {
     }
 }
 
+/// Each diff file here stands for a full snapshot on ZFS, in which every page of zeros has become a hole.
+#[test]
+fn pages_that_were_zeroed_stay_so_where_zeros_become_holes() {
+    let root = tempfile::tempdir_in("/dev/shm").unwrap();
+    let mut random = fastrand::Rng::with_seed(7);
+    let sandbox = booted_snapshot(root.path(), &mut Model::new(), &mut random);
+    assert!(!sandbox.has_exact_holes().unwrap());
+    for _ in 0..30 {
+        let mut model = Model::new();
+        sandbox.reset_base().unwrap();
+        write_diff(&sandbox, &mut model, &mut random);
+        if random.bool() {
+            sandbox.push_layer().unwrap();
+            let checkpoint = checkpoint_of(&sandbox);
+            checkpoint.make_loadable().unwrap();
+            assert_holds(&checkpoint.files, &model);
+        } else {
+            // A crash has the merge repeated.
+            sandbox.merge().unwrap();
+            sandbox.verify().unwrap();
+            assert_holds(&sandbox, &model);
+        }
+    }
+}
+
+#[test]
+fn a_full_snapshot_of_the_release_replaces_all_that_lies_under_it() {
+    for has_layer in [false, true] {
+        let root = tempfile::tempdir().unwrap();
+        let mut random = fastrand::Rng::with_seed(8);
+        let sandbox = booted_snapshot(root.path(), &mut Model::new(), &mut random);
+        if has_layer {
+            write_diff(&sandbox, &mut Model::new(), &mut random);
+            sandbox.push_layer().unwrap();
+        }
+        let mut model = Model::new();
+        write_diff(&sandbox, &mut model, &mut random);
+        merge::merge_diffs(sandbox.dir(), true).unwrap();
+        sandbox.commit_merge(&merge::merge_diffs(sandbox.dir(), true).unwrap()).unwrap();
+        assert_holds(&sandbox, &model);
+    }
+}
+
 #[test]
 fn each_checkpoint_keeps_its_pages_whatever_becomes_of_the_others() {
     let root = tempfile::tempdir().unwrap();
@@ -91,6 +126,7 @@ fn each_checkpoint_keeps_its_pages_whatever_becomes_of_the_others() {
                 write_diff(&sandbox, &mut model, &mut random);
                 sandbox.commit_merge(&sandbox.merge().unwrap()).unwrap();
                 assert_holds(&sandbox, &model);
+                sandbox.check_state().unwrap();
                 is_suspended = true;
             }
             // Roll the sandbox back.

@@ -1,5 +1,6 @@
 //! Tests of whole snapshots. They need no Firecracker, because each test writes the diff files itself.
 
+mod checksums;
 mod formats;
 mod layers;
 mod locking;

@@ -5,9 +5,9 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::SnapshotDir;
-use crate::files::{DIFF, FIRECRACKER, JAILER};
+use crate::files::{DIFF, FIRECRACKER, JAILER, STATE};
 use crate::memory::{PAGE, PageMap};
+use crate::{Checkpoint, Record, SnapshotDir};
 
 /// The number of pages in the guest.
 pub const PAGES: u64 = 2048;
@@ -19,9 +19,10 @@ pub const MANIFEST: &str = r#"{"format":"smolder-vm-2","firecracker":[1,12,1],"a
 /// For each page that has been written, the byte that fills it.
 pub type Model = BTreeMap<u64, u8>;
 
-/// Writes a diff file of some random pages, as Firecracker would, and notes those pages in `model`.
+/// Writes a state and a diff file of some random pages, as Firecracker would, and notes the pages in `model`.
 pub fn write_diff(snapshot: &SnapshotDir, model: &mut Model, random: &mut fastrand::Rng) {
     snapshot.create_outputs(0, false).unwrap();
+    fs::write(snapshot.path(STATE), fastrand::u64(..).to_string()).unwrap();
     let diff = snapshot.dir().open(DIFF).unwrap();
     diff.set_len(PAGES * PAGE).unwrap();
     for _ in 0..random.u8(1..30) {
@@ -42,6 +43,14 @@ pub fn booted_snapshot(dir: &Path, model: &mut Model, random: &mut fastrand::Rng
     write_diff(&snapshot, model, random);
     snapshot.init_base(&serde_json::from_str(MANIFEST).unwrap(), PageMap::default()).unwrap();
     snapshot
+}
+
+/// Makes a temporary checkpoint of `sandbox`, whose memory must be only a base and layers.
+pub fn checkpoint_of(sandbox: &SnapshotDir) -> Checkpoint {
+    let checkpoint = Checkpoint::create_temporary(sandbox.path("temporary")).unwrap();
+    checkpoint.files.link_layers_from(sandbox).unwrap();
+    checkpoint.write_record(&Record::default()).unwrap();
+    checkpoint
 }
 
 /// Asserts that the memory of a merged snapshot has exactly the pages of `model`.

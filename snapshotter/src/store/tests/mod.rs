@@ -4,6 +4,7 @@ mod damage;
 
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
+use std::process::Command;
 
 use super::*;
 
@@ -265,6 +266,16 @@ fn a_container_named_like_an_unpack_gets_its_image() {
 
 #[test]
 fn a_guests_saved_upper_is_shown_replaced_and_committed_under_the_hosts_writes() {
+    use std::io::Seek;
+    use std::os::unix::fs::FileExt;
+
+    // The file is larger than both a layer and an image's disk may be.
+    const SPARSE_OFFSET: u64 = 2 << 40;
+    let sparse_text = |dir: &Path| {
+        let mut file = fs::File::open(dir.join("sparse")).unwrap();
+        file.seek(std::io::SeekFrom::Start(SPARSE_OFFSET)).unwrap();
+        std::io::read_to_string(file).unwrap()
+    };
     let fixture = Fixture::new();
     let store = fixture.open();
     pull(&store, "base", None, &tar_of("a", "text"));
@@ -274,11 +285,14 @@ fn a_guests_saved_upper_is_shown_replaced_and_committed_under_the_hosts_writes()
         let guest = tempfile::tempdir().unwrap();
         let blob = store.layout.create_temporary().unwrap();
         ["b", "c"].iter().for_each(|name| fs::write(guest.path().join(name), text).unwrap());
+        let sparse = fs::File::create(guest.path().join("sparse")).unwrap();
+        sparse.write_all_at(text.as_bytes(), SPARSE_OFFSET).unwrap();
         let pieces = smolder_upper::Pieces::open(&[&guest]).unwrap();
-        smolder_erofs::blob_from_upper(pieces, blob.as_file(), store.limits).unwrap();
+        smolder_erofs::blob_from_upper(pieces, blob.as_file()).unwrap();
         blob.persist(dir.join("saved.erofs")).unwrap();
         let Ok(Mount::Overlay { saved: Some(saved), .. }) = store.current_mount("work") else { panic!() };
         assert_eq!(fs::read_to_string(saved.join("b")).unwrap(), text);
+        assert_eq!(sparse_text(&saved), text);
     }
     fs::write(host_upper.join("c"), "host").unwrap();
     store.commit("layer", "work", Labels::new()).unwrap();
@@ -287,7 +301,44 @@ fn a_guests_saved_upper_is_shown_replaced_and_committed_under_the_hosts_writes()
         ["a", "b", "c"].map(|name| fs::read_to_string(root.join(name)).unwrap()),
         ["text", "second", "host"]
     );
+    assert_eq!(sparse_text(&root), "second");
     assert_eq!(layout::list(&dir).unwrap(), [dir.join("snapshot.json")]);
+}
+
+#[test]
+fn a_saved_upper_that_refers_to_the_image_is_shown_without_a_copy_and_is_committed_whole() {
+    let text = "text".repeat(1 << 20);
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    pull(&store, "base", None, &tar_of("dir/large", &text));
+    store.prepare("work", Some("base"), Labels::new()).unwrap();
+    let dir = store.layout.snapshot_dir(store.stat("work").unwrap().id);
+
+    let guest = tempfile::tempdir().unwrap();
+    let script = "mount -t tmpfs guest .; cd $PWD; mkdir upper work root
+        mount -t overlay overlay -o lowerdir=$0/lower,upperdir=upper,workdir=work,metacopy=on,redirect_dir=on root
+        mv root/dir root/moved; chmod 600 root/moved/large; umount root";
+    let shell = Command::new("sh").args(["-ec", script]).arg(&dir).current_dir(&guest).status();
+    let pieces = smolder_upper::Pieces::open(&[guest.path().join("upper")]).map(Vec::from_iter);
+    host_mount::unmount(guest.path()).unwrap();
+    assert!(shell.unwrap().success());
+    let limit = smolder_journal::Usage { data_bytes: 0, metadata_bytes: 1 << 20 };
+    let mut save = smolder_journal::Journal::lock(&dir).unwrap().begin_whole(limit).unwrap();
+    pieces.unwrap().into_iter().for_each(|piece| save.append(0, piece.unwrap()).unwrap());
+    save.commit(1, 0).unwrap();
+
+    let check = |root: &Path| {
+        let file = root.join("moved/large");
+        assert!(fs::read_to_string(&file).unwrap() == text);
+        assert_eq!(file.metadata().unwrap().mode() & 0o777, 0o600);
+    };
+    let Ok(Mount::Overlay { saved: Some(saved), .. }) = store.current_mount("work") else { panic!() };
+    check(&saved);
+    assert!(dir.join("mounted.erofs").metadata().unwrap().len() < 64 << 10);
+    store.commit("layer", "work", Labels::new()).unwrap();
+    let root = view(&store, "view", "layer");
+    check(&root);
+    assert!(!root.join("dir").exists());
 }
 
 #[test]

@@ -22,6 +22,8 @@ use crate::{Row, collect_times, seconds};
 const ROUNDS: usize = 21;
 /// The wait after each step, so that the next step begins on an idle machine.
 const SETTLE_TIME: Duration = Duration::from_secs(2);
+pub const SMALL_GUEST: &str = "--annotation smolder.memory=512MiB";
+const LARGE_GUEST: &str = "--annotation smolder.memory=2GiB";
 const DEPTH: u32 = 200;
 const CLONES: u32 = 20;
 const USR1: u32 = 10;
@@ -30,28 +32,29 @@ const IMPORTS: &str = "import asyncio, decimal, email.mime.multipart, http.serve
     xml.dom.minidom, pip._internal.commands.install";
 
 /// A sandbox that writes 1 MiB at each SIGUSR1, with a connection to its control API.
-struct Writer {
+pub struct Writer {
     container: Container,
     runtime: tokio::runtime::Runtime,
     control: SandboxClient<Channel>,
 }
 
 impl Writer {
-    fn start(memory: &str) -> Self {
-        let container = Runtime::Smolder.start(&format!("--annotation smolder.memory={memory}"), WRITER);
+    /// Starts the sandbox with these flags of `ctr run`.
+    pub fn start(flags: &str) -> Self {
+        let container = Runtime::Smolder.start(flags, WRITER);
         container.await_log("ready");
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let socket = format!("unix:///run/smolder/sandboxes/default/{}.sock", container.id);
         Self { control: runtime.block_on(SandboxClient::connect(socket)).unwrap(), container, runtime }
     }
 
-    fn write(&self) {
+    pub fn write(&self) {
         let request = KillRequest { id: self.container.id.clone(), signal: USR1, ..Default::default() };
         self.container.shim().kill(call_context(), &request).unwrap();
     }
 
     /// Makes a checkpoint, and returns its name and the seconds for which the container was stopped.
-    fn checkpoint(&mut self) -> (String, f64) {
+    pub fn checkpoint(&mut self) -> (String, f64) {
         let made = self
             .runtime
             .block_on(self.control.checkpoint(CheckpointRequest::default()))
@@ -61,7 +64,7 @@ impl Writer {
     }
 
     /// Rolls back to the checkpoint `name`, and returns the seconds that it took.
-    fn roll_back(&mut self, name: &str) -> f64 {
+    pub fn roll_back(&mut self, name: &str) -> f64 {
         seconds(|| {
             drop(self.runtime.block_on(self.control.rollback(RollbackRequest { name: name.into() })).unwrap())
         })
@@ -69,14 +72,14 @@ impl Writer {
 }
 
 /// Waits for [`SETTLE_TIME`], and returns `time` unchanged.
-fn after_settling(time: f64) -> f64 {
+pub fn after_settling(time: f64) -> f64 {
     std::thread::sleep(SETTLE_TIME);
     time
 }
 
 pub fn against_bare() -> Vec<Row> {
     let _checkpoints = with_checkpoints();
-    let mut writer = Writer::start("512MiB");
+    let mut writer = Writer::start(SMALL_GUEST);
     let copy = SnapshotCopy::of(&writer.container);
     writer.container.resume();
     let base = writer.checkpoint().0;
@@ -127,15 +130,15 @@ fn compare(mut sides: [&mut Writer; 2]) -> [[Times; 2]; 2] {
 pub fn against_itself() -> Vec<Row> {
     let _checkpoints = with_checkpoints();
     let mut rows = Vec::new();
-    let mut deep = Writer::start("512MiB");
+    let mut deep = Writer::start(SMALL_GUEST);
     for _ in 1..DEPTH {
         deep.write();
         deep.checkpoint();
     }
-    let [checkpoint, rollback] = compare([&mut Writer::start("512MiB"), &mut deep]);
+    let [checkpoint, rollback] = compare([&mut Writer::start(SMALL_GUEST), &mut deep]);
     rows.push(Row::Ratio("checkpoint at depth 200", checkpoint, Some(1.2)));
     rows.push(Row::Ratio("rollback at depth 200", rollback, Some(1.2)));
-    let [checkpoint, rollback] = compare([&mut Writer::start("512MiB"), &mut Writer::start("2GiB")]);
+    let [checkpoint, rollback] = compare([&mut Writer::start(SMALL_GUEST), &mut Writer::start(LARGE_GUEST)]);
     rows.push(Row::Ratio("checkpoint with 2 GiB, not 512 MiB", checkpoint, Some(1.5)));
     rows.push(Row::Ratio("rollback with 2 GiB, not 512 MiB", rollback, Some(1.5)));
     rows

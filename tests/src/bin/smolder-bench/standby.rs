@@ -15,13 +15,17 @@ const ROUNDS: usize = 21;
 const SETTLE_TIME: Duration = Duration::from_secs(2);
 
 /// Reads all the data of a sparse file, which brings it into the page cache.
-fn fill_page_cache(path: &str) {
+pub fn fill_page_cache(path: &str) {
     let file = File::open(path).unwrap();
     let mut buffer = vec![0; 1 << 20];
     let mut offset = 0;
     while let Ok(data) = rustix::fs::seek(&file, rustix::fs::SeekFrom::Data(offset)) {
         offset = data + file.read_at(&mut buffer, data).unwrap() as u64;
     }
+}
+
+pub fn drop_from_page_cache(path: &str) {
+    fadvise(File::open(path).unwrap(), 0, None, Advice::DontNeed).unwrap();
 }
 
 pub fn measure() -> Vec<Row> {
@@ -35,7 +39,7 @@ pub fn measure() -> Vec<Row> {
     let [_, cold, _, pause, _, _, warm, _] = time_steps(ROUNDS, |side, step| match (side, step) {
         (_, 0) => {
             container.await_snapshot();
-            fadvise(File::open(&memories[side]).unwrap(), 0, None, Advice::DontNeed).unwrap();
+            drop_from_page_cache(&memories[side]);
             std::thread::sleep(SETTLE_TIME);
         }
         (0, 1 | 6) => bare = Some(copy.restore()),

@@ -1,7 +1,7 @@
 //! A checkpoint that runs out of space, or is damaged, harms no other checkpoint. The faults suite tests
 //! checkpoints that a kill interrupts.
 
-use smolder_tests::host::{ROOT, fill_disk};
+use smolder_tests::host::{ROOT, fill_disk, with_settings};
 
 use super::*;
 
@@ -25,6 +25,8 @@ fn assert_all_load(container: &Container) {
 #[test]
 fn a_full_disk_at_any_step_leaves_the_sandbox_running_and_every_checkpoint_loadable() {
     test(|| {
+        // With a reserve, the checkpoint would be refused before its first step.
+        let _settings = with_settings("reserve = \"0\"");
         let container = with_two_checkpoints();
         eval(&container, "n=full; echo full > /f; dd if=/dev/urandom of=/bulk bs=1M count=2");
         let sum = eval(&container, "md5sum /bulk");

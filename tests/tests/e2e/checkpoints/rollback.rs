@@ -88,8 +88,11 @@ fn bind_mounts_and_limits_stay_as_they_are() {
     test(|| {
         let _dir = Undo("rm -r /tmp/shared".into());
         sh("mkdir /tmp/shared; seq 3 > /tmp/shared/lines");
-        let container =
-            start_repl_in(PYTHON, "--mount type=bind,src=/tmp/shared,dst=/shared,options=rbind:rw");
+        let hosts = "--mount type=bind,src=/etc/hosts,dst=/etc/hosts,options=rbind:ro";
+        let container = start_repl_in(
+            PYTHON,
+            &format!("{hosts} --mount type=bind,src=/tmp/shared,dst=/shared,options=rbind:rw"),
+        );
         assert_eq!(eval(&container, "exec 3< /shared/lines; flock 3; read line <&3; echo $line"), "1");
         container.checkpoint("open");
         eval(&container, "exec 3<&-; echo later > /shared/note");
@@ -101,7 +104,7 @@ fn bind_mounts_and_limits_stay_as_they_are() {
         container.shim().update(container::call_context(), &request).unwrap();
 
         let rolled_back = container.roll_back("open");
-        assert!(rolled_back.stderr.contains("have not rolled back: /shared"), "{rolled_back:?}");
+        assert!(rolled_back.stderr.contains("have not rolled back: /shared\n"), "{rolled_back:?}");
         assert_eq!(eval(&container, "read line <&3; echo $line; cat /shared/note"), "2\nlater");
         assert_eq!(try_sh("flock -n /tmp/shared/lines true").status, 1);
         assert!(container.task("metrics").ok().contains("104857600"));

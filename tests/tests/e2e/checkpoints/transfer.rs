@@ -72,6 +72,8 @@ fn an_export_comes_back_whole_or_is_refused_with_the_cause() {
         });
         import().fails_with("cannot name a checkpoint");
         try_sh(&format!("smolder import {FILE} other")).fails_with("differs from this host's");
+        rewrite_header(&whole, |header| header["manifest"]["host_cpu_flags"][0] = "avx9000".into());
+        import().fails_with("it needs the CPU flags \"avx9000\"");
         rewrite_header(&whole, |header| header["page_bytes"] = 4096.into());
         import().fails_with("out of place");
         assert_eq!(sh(&format!("ls -A {ROOT}/checkpoints/default")), "");

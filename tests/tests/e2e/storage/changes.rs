@@ -82,9 +82,13 @@ fn diff_undo_and_apply_agree_with_the_trees_on_disk() {
 fn a_diff_is_safe_to_show_and_an_undo_keeps_to_its_paths() {
     test(|| {
         let container = start_repl("--annotation smolder.upper.size=8m");
+        // A new time copies none of the file's data.
+        eval(&container, "touch /bin/busybox");
+        assert_eq!(on(&container, "diff", "/bin").ok(), "");
+        eval(&container, "cp -p /bin/busybox /copy; mv /copy /bin/busybox");
         eval(
             &container,
-            r"n=alive; exec 3< /etc/passwd; touch /bin/busybox $(printf '/\033[2J\377'); echo x >> /etc/group; rm -r /home",
+            r"n=alive; exec 3< /etc/passwd; touch $(printf '/\033[2J\377'); echo x >> /etc/group; rm -r /home",
         );
         let size = json(&format!("smolder diff --json {} /bin", container.id))[0]["bytes"].as_u64().unwrap();
         assert_eq!(
@@ -155,13 +159,13 @@ fn staged_changes_stay_with_the_container_until_they_are_applied() {
         assert_eq!(host(), "a:new b:mine d/e:old");
 
         eval(&container, "rm -r /src/d; echo last > /src/f");
-        stop(&container);
+        container.stop();
         assert_eq!(
             Vec::from_iter(diff(&container, "/src/d /src/f")),
             ["added /src/f", "deleted /src/d", "deleted /src/d/e"]
         );
         on(&container, "apply", "/src/f").ok();
-        start_again(&container);
+        container.start_again();
         assert_eq!(container.exec("ls /src | xargs").ok(), "a b c f su");
         assert!(
             on(&container, "apply", "--force")
@@ -172,6 +176,66 @@ fn staged_changes_stay_with_the_container_until_they_are_applied() {
         Runtime::Smolder
             .run("--annotation smolder.staged=/src", "true")
             .fails_with("is not where a directory of the host's is mounted");
+    });
+}
+
+#[test]
+fn staged_work_is_reviewed_and_applied_for_the_directorys_owner() {
+    test(|| {
+        sh(&format!(
+            r"cd {REPO}; mkdir -p .git/hooks; echo '[core]' > .git/config; echo '*.o' > .gitignore
+            seq 3 > old; echo 1 > touched; chown -R 1000:1000 ."
+        ));
+        let container = start_repl(STAGED);
+        eval(
+            &container,
+            "cd /src; mv old new; echo 2 > touched; touch a.o a.log .git/ORIG_HEAD .git/hooks/pre-push",
+        );
+        eval(&container, "echo '[user] name = A' >> /src/.git/config");
+        sh(&format!("touch {REPO}/touched"));
+        let unapplied = || json("smolder ls --unapplied --json")[0]["unapplied"].clone();
+        assert_eq!(unapplied(), 8);
+        container.smolder("standby").ok();
+        assert_eq!((unapplied(), container.field("state")), (8.into(), "standby".into()));
+        container.smolder("wake").ok();
+
+        let scope = "/src --gitignore --exclude '*.log'";
+        assert_eq!(
+            on(&container, "diff", scope).ok(),
+            "changed       23 B  /src/.git/  (2 paths)  (staged)\n\
+            added          0 B  /src/.git/hooks/pre-push  (staged, held back)\n\
+            renamed        6 B  /src/old -> /src/new  (staged)\n\
+            changed        2 B  /src/touched  (staged)"
+        );
+        let stat = on(&container, "diff", &format!("{scope} --stat")).ok();
+        assert!(stat.ends_with(" 5 files changed, 2 insertions(+), 1 deletion(-)"), "{stat}");
+
+        let dry_run = on(&container, "apply", &format!("{scope} --dry-run"));
+        let digest = dry_run.stderr.split_whitespace().last().unwrap().to_owned();
+        on(&container, "apply", &format!("/src --expect {digest}"))
+            .fails_with("not those that --expect names");
+        let applied = on(&container, "apply", &format!("{scope} --expect {digest}"));
+        assert!(applied.stderr.contains("/src/.git/hooks/pre-push could make git"), "{applied:?}");
+        assert_eq!(applied.ok(), dry_run.ok());
+        assert_eq!(sh(&format!("ls {REPO}; ls {REPO}/.git/hooks")), "new\ntouched");
+        assert_eq!(sh(&format!(r"find {REPO} -printf '%U:%G\n' | sort -u")), "1000:1000");
+
+        container.stop();
+        assert_eq!(unapplied(), 3);
+        on(&container, "apply", "--allow-hooks").ok();
+        assert_eq!(sh("smolder ls --unapplied -q"), "");
+    });
+}
+
+#[test]
+fn hard_links_are_applied_as_links() {
+    test(|| {
+        let container = start_repl(STAGED);
+        eval(&container, "cd /src; echo 1 > a; ln a b; ln a c");
+        on(&container, "apply", "/src/a /src/b").ok();
+        container.stop();
+        on(&container, "apply", "").ok();
+        assert_eq!(sh(&format!("cd {REPO}; stat -c %h a b c")), "3\n3\n3");
     });
 }
 

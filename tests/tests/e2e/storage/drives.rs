@@ -62,9 +62,9 @@ fn a_drive_is_attached_and_detached_while_a_sandbox_runs_and_does_not_roll_back(
         let read = "cat /r/note; touch /r/new 2>&1 || true";
         assert_eq!(eval(&container, read), "one\ntwo\ntouch: /r/new: Read-only file system");
         let running = on(&container, "diff", "").ok();
-        stop(&container);
+        container.stop();
         assert_eq!(on(&container, "diff", "").ok(), running, "a drive's mount point is no change");
-        start_again(&container);
+        container.start_again();
         assert_eq!(container.exec(read).ok(), "one\ntwo\ntouch: /r/new: Read-only file system");
     });
 }

@@ -93,11 +93,7 @@ fn gates_nest_and_survive_a_clone_a_rollback_and_a_restart() {
         container.exec("mkdir /tmp/d").ok();
         container.checkpoint("before");
         container.exec("ln -s var/host /link; mkdir -p /tmp/d/later").ok();
-        for (arguments, message) in [
-            ("/nothing ro", "is not in the sandbox"),
-            ("/proc/1 deny", "has no gates"),
-            ("/tmp rw", "invalid value"),
-        ] {
+        for (arguments, message) in [("/proc/1 deny", "has no gates"), ("/tmp rw", "invalid value")] {
             on(&container, "gate", arguments).fails_with(message);
         }
         ["/ ro", "/tmp allow", "/link/.env deny", "/tmp/d/later ro"]
@@ -120,8 +116,30 @@ fn gates_nest_and_survive_a_clone_a_rollback_and_a_restart() {
         container.roll_back("before").ok();
         assert_eq!(container.exec(probe).ok(), expected);
         container.exec("rmdir /tmp/d || mkdir /tmp/d/later").fails_with("can't create directory");
-        stop(&container);
-        start_again(&container);
+        container.stop();
+        container.start_again();
         assert_eq!(container.exec(probe).ok(), expected);
+    });
+}
+
+#[test]
+fn a_gate_can_name_a_path_that_does_not_exist_yet() {
+    test(|| {
+        let bound = format!("--mount type=bind,src={REPO},dst=/bound,options=rbind:rw");
+        let container = Runtime::Smolder.idle(&format!("{STAGED} {bound}"));
+        for path in ["/src/.env", "/bound/.env", "/later/secret"] {
+            gate(&container, &format!("{path} deny"));
+            container.exec(&format!("mkdir -p /later; echo 1 > {path}")).fails_with("Permission denied");
+        }
+        sh(&format!("cd {REPO}; echo secret > .env; echo public > other"));
+        eventually("the sandbox has the host's files", || {
+            container.exec("cat /src/other /bound/other").status == 0
+        });
+        for path in ["/src/.env", "/bound/.env"] {
+            container.exec(&format!("cat {path}")).fails_with("Permission denied");
+        }
+        // The guest has this file cached under both of its paths.
+        gate(&container, "/bound/other deny");
+        container.exec("cat /src/other").fails_with("Permission denied");
     });
 }

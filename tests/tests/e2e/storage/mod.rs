@@ -2,6 +2,7 @@
 
 mod changes;
 mod drives;
+mod following;
 mod gates;
 mod scratch;
 mod stalls;
@@ -33,14 +34,4 @@ fn test(body: impl FnOnce()) {
 /// Runs `smolder VERB ID ARGUMENTS`.
 fn on(container: &Container, verb: &str, arguments: &str) -> Outcome {
     try_sh(&format!("smolder {verb} {} {arguments}", container.id))
-}
-
-/// Kills and deletes the task, and keeps the container.
-fn stop(container: &Container) {
-    container.task("rm -f").ok();
-}
-
-/// Starts a new task in a container that has none.
-fn start_again(container: &Container) {
-    container.task("start -d --null-io").ok();
 }

@@ -3,6 +3,7 @@
 use super::*;
 
 const SMALL: &str = "--annotation smolder.memory=256m";
+const NO_SPILL: &str = "--annotation smolder.upper.memory=100%";
 const MIB: u64 = 1 << 20;
 
 /// Returns a script that holds `mib` MiB of memory for a second.
@@ -14,7 +15,7 @@ fn hold_memory(mib: u32) -> String {
 fn what_is_full_says_so_and_the_sandbox_goes_on() {
     test(|| {
         let tmp = "--mount type=tmpfs,src=tmpfs,dst=/tmp,options=mode=1777";
-        let container = start_repl(&format!("{SMALL} --annotation smolder.upper.size=16m {tmp}"));
+        let container = start_repl(&format!("{SMALL} {NO_SPILL} --annotation smolder.upper.size=16m {tmp}"));
         assert!(eval(&container, "grep /dev/shm /proc/mounts").contains("nosuid,nodev,noexec"));
         let fill = "for d in /var /tmp /dev/shm; do cat /dev/zero 2>&1 > $d/bytes; done";
         assert_eq!(eval(&container, fill).matches("No space left").count(), 3);
@@ -32,14 +33,14 @@ fn what_is_full_says_so_and_the_sandbox_goes_on() {
         on(&container, "resize", "--upper 32MB").ok();
         assert_eq!(eval(&container, write), "fits");
         on(&container, "resize", "--upper 8m").fails_with("its files would not fit");
-        stop(&container);
-        start_again(&container);
+        container.stop();
+        container.start_again();
         assert_eq!(
             (container.exec("wc -c < /big").ok(), container.field("upper_limit_bytes")),
             ("30000000".into(), (32 * MIB).into())
         );
         let excessive =
-            Runtime::Smolder.run(&format!("{SMALL} --annotation smolder.upper.size=100%"), "true");
+            Runtime::Smolder.run(&format!("{SMALL} {NO_SPILL} --annotation smolder.upper.size=100%"), "true");
         assert!(
             excessive.status == 0 && excessive.stderr.contains("warning: the upper may take 256 MiB"),
             "{excessive:?}"
@@ -112,17 +113,23 @@ fn an_upper_on_disk_keeps_synced_files_through_a_crash_and_all_files_through_a_s
         let container = Runtime::Smolder.idle("--annotation smolder.upper=disk");
         container.exec("echo synced | dd of=/synced conv=fsync; rm /etc/group; sync").ok();
         container.crash();
-        start_again(&container);
+        crate::upper::on_host(&container, "true").fails_with("mount");
+        container.start_again();
         assert_eq!(
             container.exec("cat /synced; test ! -e /etc/group && echo unsynced > /unsynced").ok(),
             "synced"
         );
-        stop(&container);
-        start_again(&container);
+        let digest = container.exec("head -c 5000000 /dev/urandom | tee /large | md5sum").ok();
+        let journal = container.journal();
+        container.stop();
+        assert_eq!(crate::upper::on_host(&container, "md5sum < large; test ! -e etc/group").ok(), digest);
+        let index_bytes = journal.with_extension("index").metadata().unwrap().len();
+        assert!(!journal.exists() && index_bytes < 100_000, "the stop has copied the files out");
+        container.start_again();
         assert_eq!(container.exec("cat /synced /unsynced").ok(), "synced\nunsynced");
         on(&container, "reset", "").ok();
         container.crash();
-        start_again(&container);
+        container.start_again();
         container.exec("test ! -e /synced && test -e /etc/group").ok();
     });
 }

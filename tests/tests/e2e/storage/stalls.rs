@@ -98,8 +98,8 @@ fn a_kill_does_not_wait_for_a_stalled_reader_and_the_files_are_saved() {
         container.exec(WRITE_LARGE_FILE).ok();
         let mut client = StalledClient::connect(&container);
         let _unread = client.begin_reading(false);
-        stop(&container);
-        start_again(&container);
+        container.stop();
+        container.start_again();
         assert_eq!(container.exec("wc -c < /f").ok(), "12000000");
     });
 }
@@ -126,7 +126,7 @@ fn a_kill_does_not_wait_for_a_diff_that_waits_for_a_checkpoints_lock_and_the_fil
             assert_eq!(container.wait(), 137);
         });
         container.task("rm").ok();
-        start_again(&container);
+        container.start_again();
         assert_eq!(container.exec("cat /f").ok(), "kept");
     });
 }

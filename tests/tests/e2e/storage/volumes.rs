@@ -47,7 +47,7 @@ fn a_volume_has_one_user_at_a_time_and_grows_and_survives_a_killed_vmm() {
         assert_eq!(sh("losetup --list --noheadings"), "", "the host has mounted it");
         sh(&format!("kill -9 {}", processes("firecracker")[0].file_name().unwrap().display()));
         assert_eq!(container.wait(), 137);
-        stop(&container);
+        container.stop();
         let changed = || sh(&format!("stat -c %y {ROOT}/volumes/default/data/data.ext4"));
         let before = changed();
         let script =
@@ -96,11 +96,27 @@ fn a_checkpoint_has_the_volume_as_of_the_same_instant_and_a_clone_has_its_own() 
         drop(container);
         sh(&format!("e2fsck -fn {ROOT}/volumes/default/data/data.ext4"));
         assert_eq!(run_once(DATA, "cat /v/mark"), "again");
-        stop(&clone);
-        start_again(&clone);
+        clone.stop();
+        clone.start_again();
         eventually("the clone's own command has run", || clone.status() == "STOPPED");
         let own = format!("debugfs -R 'cat mark' {ROOT}/snapshots/*/volumes/data/data.ext4");
         assert_eq!(sh(&own), "clone");
+    });
+}
+
+#[test]
+fn a_clone_that_writes_only_to_its_volume_keeps_its_inherited_files_through_a_crash() {
+    test(|| {
+        let flags = format!("{DATA} --annotation smolder.upper.sync=1h");
+        let source = Runtime::Smolder.idle(&flags);
+        source.exec("echo inherited > /f; sync").ok();
+        source.checkpoint("base");
+        let clone = Runtime::Smolder.idle(&format!("{flags} --annotation smolder.from=base"));
+        eventually("the clone has been saved", || clone.journal().exists());
+        clone.exec("echo own | dd of=/v/f conv=fsync").ok();
+        clone.crash();
+        clone.start_again();
+        assert_eq!(clone.exec("cat /f /v/f").ok(), "inherited\nown");
     });
 }
 
@@ -152,7 +168,7 @@ fn a_clone_that_ran_out_of_space_between_two_volumes_gets_copies_of_both_at_its_
         with_disk_full_after_one_copy(&second_disk, || clone.task("start -d --null-io"))
             .fails_with("No space left");
 
-        start_again(&clone);
+        clone.start_again();
         let marks = clone.exec("cat /v/mark /w/mark; echo clone | tee /v/mark > /w/mark; sync").ok();
         assert_eq!(marks, "source\nsource");
         drop(clone);

@@ -9,7 +9,7 @@ use super::plan::{RestoreKind, Rollback};
 use crate::agent::Positions;
 use crate::backend::RestorePlan;
 use crate::containers::{Container, Containers};
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::microvm::metadata;
 use crate::microvm::resources::HostResources;
 use crate::microvm::shares::{self, start_file_server};
@@ -37,6 +37,14 @@ pub async fn install(
     mut positions: Positions,
     deferred: &mut Vec<Request>,
 ) -> Result<Identity> {
+    if !matches!(plan, RestorePlan::Wake) {
+        containers.sandbox().upper.journal_state().forget_guest();
+    }
+    // After a crash, a clone that was never saved starts from its checkpoint again. It cannot if it has written to
+    // volumes of its own, or if its checkpoint is containerd's, which has no name.
+    let is_save_urgent = matches!(plan, RestorePlan::Clone)
+        && (!resources.storage.disks.volumes().is_empty() || resources.history.checkpoint().is_empty());
+    let needs_save = is_save_urgent || matches!(plan, RestorePlan::Rollback(_));
     let init = containers.sandbox().processes.init().guest_id();
     let mut bind = |(process, renumbered): (u32, u32)| StreamBinding {
         process,
@@ -66,6 +74,10 @@ pub async fn install(
     }
     Ok(Identity::Rebind(Reattach {
         processes: processes.into_iter().map(bind).collect(),
+        sync_millis: containers.sandbox().upper.sync_millis(),
+        room_bytes: containers.sandbox().upper.room_bytes(),
+        needs_save,
+        is_save_urgent,
         keeps_network: kind == RestoreKind::Rollback,
         hostname: if kind == RestoreKind::Clone {
             resources.spec.clone_hostname.clone()
@@ -111,6 +123,7 @@ async fn install_reset(resources: &mut HostResources, containers: &mut Container
     let container = containers.sandbox_mut();
     resources.agent.hold_streams(container.processes.init().guest_id());
     resources.snapshot.discard().await?;
+    resources.spill_file().remove().context("remove the spill file")?;
     container.upper.discard_all().await?;
     resources.storage.disks.discard_upper().await?;
     container.processes.stop_execs_except(&[]).await;
@@ -129,6 +142,7 @@ async fn install_checkpoint(
 ) -> Result<Vec<(u32, u32)>> {
     containers[&workload].shares = shares;
     resources.snapshot.link_from(&source.checkpoint).await?;
+    resources.spill_file().install_replacement().context("put the checkpoint's spill file in place")?;
     let storage = &mut resources.storage;
     storage.disks.install_replacements().await?;
     if !storage.staged.paths().is_empty() {

@@ -1,19 +1,24 @@
 //! Loads the sandbox's snapshot, binds the frozen guest to the task, and lets it run.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use smolder_proto::request::Kind;
 use smolder_proto::{Flush, Reattach, Request, Start, StreamBinding};
+use smolder_vm_snapshot::SnapshotDir;
 
 use super::install::{Identity, boot_mounts};
 use crate::agent::Thaw;
 use crate::backend::Restored;
 use crate::containers::Containers;
-use crate::error::{Error, Result, VmError};
+use crate::error::{Context, Error, Result, VmError};
 use crate::microvm::resources::HostResources;
-use crate::microvm::{drives, gates};
+use crate::microvm::{changes, drives, gates};
 use crate::shares::FileServer;
 use crate::storage::verify_image;
+use crate::task::{BoxFuture, blocking};
 use crate::time::Timings;
-use crate::vm::Vm;
+use crate::vm::{Vm, VmDisks};
 
 /// Starts the VM. Every error ends the VM again. The error is recoverable if the containers cannot have run yet.
 pub async fn run(
@@ -32,14 +37,21 @@ pub async fn run(
     if has_host_writes {
         resources.network.set_link_up(false).await?;
     }
-    let frozen = load(resources, containers, &identity, has_host_writes, &mut timings).await;
+    let is_snapshot_spent = Rc::default();
+    let frozen =
+        load(resources, containers, &identity, has_host_writes, &is_snapshot_spent, &mut timings).await;
     // A failure to set the taps up again is only logged, because the guest may now have the only copy of the host's
     // writes.
     if has_host_writes && let Err(error) = resources.network.set_link_up(true).await {
         tracing::error!("{error}");
     }
-    let vm = frozen?;
-    resources.env.status.update(|status| status.console = Some(vm.console()));
+    let vm = frozen.map_err(if is_snapshot_spent.get() { VmError::Fatal } else { VmError::Recoverable })?;
+    let upper = &containers.sandbox().upper;
+    resources.env.status.update(|status| {
+        status.console = Some(vm.console());
+        // The guest agent of release 0.1.0 makes no background saves.
+        status.upper_sync = upper.sync_interval().filter(|_| resources.agent.tracks_changes());
+    });
 
     let running = match identity {
         Identity::Fresh { reset } => create_container(resources, containers, &vm, reset).await.map(|()| None),
@@ -67,27 +79,49 @@ async fn check_containers(resources: &HostResources, containers: &Containers) ->
     Ok(has_host_writes)
 }
 
-/// Returns a VM whose guest is bound to the task and is still frozen.
+/// Returns the step that sets `is_spent` and invalidates the snapshot durably. That step must come before a spilled guest
+/// runs, because any write to the spill file makes the snapshot stale.
+fn spend_snapshot(snapshot: SnapshotDir, is_spent: Rc<Cell<bool>>) -> BoxFuture<Result<()>> {
+    Box::pin(async move {
+        is_spent.set(true);
+        blocking(move || snapshot.invalidate().and_then(|()| snapshot.sync_dir()))
+            .await
+            .context("mark the snapshot as used")
+    })
+}
+
+/// Returns a VM whose guest is bound to the task and is still frozen. If this sets `is_snapshot_spent`, the guest
+/// cannot go back to its snapshot after a failure.
 async fn load(
     resources: &mut HostResources,
     containers: &Containers,
     identity: &Identity,
     has_host_writes: bool,
+    is_snapshot_spent: &Rc<Cell<bool>>,
     timings: &mut Timings,
 ) -> Result<Vm> {
-    let disks = resources.storage.disks.paths();
-    let vm = Vm::restore(&resources.snapshot, &disks, &resources.host, &resources.agent, timings).await?;
+    check_helpers(resources)?;
+    let spill = resources.spill_file();
+    if let Some(bytes) = resources.spill_bytes() {
+        spill.extend(bytes).context("make the spill file")?;
+    }
+    let spend = spill
+        .is_used()
+        .then(|| spend_snapshot(resources.snapshot.dir().clone(), Rc::clone(is_snapshot_spent)));
+    let disks = VmDisks { writable: resources.storage.disks.paths(), spill };
+    let vm =
+        Vm::restore(&resources.snapshot, &disks, spend, &resources.host, &resources.agent, timings).await?;
     let bound = async {
-        // If the placeholder process or the file server has died, the task is about to be ended. The restore fails
-        // then, because only a guest that stays suspended keeps its snapshot.
-        if !resources.host.placeholder.is_alive() || !resources.file_server.iter().all(FileServer::is_alive) {
-            return Err(Error::Guest("one of its processes was killed on the host".into()));
-        }
+        check_helpers(resources)?;
         if let Identity::Rebind(request) = identity {
             reattach(resources, request.clone()).await?;
             timings.end_step("adopt");
         }
-        if has_host_writes { import_host_writes(resources, containers).await } else { Ok(()) }
+        if has_host_writes {
+            import_host_writes(resources, containers, is_snapshot_spent.get()).await
+        } else {
+            Ok(())
+        }
     };
     match bound.await {
         Ok(()) => Ok(vm),
@@ -96,6 +130,15 @@ async fn load(
             Err(error)
         }
     }
+}
+
+/// Fails if the placeholder process or the file server has died. The task is about to be ended then, and only a guest
+/// that stays suspended keeps its snapshot.
+fn check_helpers(resources: &HostResources) -> Result<()> {
+    if resources.host.placeholder.is_alive() && resources.file_server.iter().all(FileServer::is_alive) {
+        return Ok(());
+    }
+    Err(Error::Guest("one of its processes was killed on the host".into()))
 }
 
 async fn reattach(resources: &mut HostResources, request: Reattach) -> Result<()> {
@@ -110,7 +153,11 @@ async fn rejoin_network(resources: &mut HostResources) -> Result<()> {
 }
 
 /// Gives the guest the files that were copied into its containers while it was suspended.
-async fn import_host_writes(resources: &mut HostResources, containers: &Containers) -> Result<()> {
+async fn import_host_writes(
+    resources: &mut HostResources,
+    containers: &Containers,
+    is_snapshot_spent: bool,
+) -> Result<()> {
     for (_, container) in containers.living() {
         if !container.upper.has_host_writes()? {
             continue;
@@ -120,8 +167,8 @@ async fn import_host_writes(resources: &mut HostResources, containers: &Containe
             give_up_snapshot_for_disks(resources).await?;
         }
         match container.upper.import_host_writes(&container.agent).await {
-            // The disk has changed, so the guest cannot go back to its snapshot. The files wait for its next start.
-            Err(error) if is_on_disk => tracing::error!("{error}"),
+            // The guest cannot go back to its snapshot, so it runs on. The files wait for its next start.
+            Err(error) if is_on_disk || is_snapshot_spent => tracing::error!("{error}"),
             imported => imported?,
         }
         // The snapshot lacks the files, so no later task may continue it.
@@ -183,7 +230,18 @@ async fn thaw(
         // A timeout is fatal here like any other error, because the guest must never run without its gates.
         reconciled.await.map_err(|error| Error::Guest(error.to_string()))?;
     }
+    if resources.storage.staged.has_applied(&resources.agent) {
+        resources.agent.wake(std::mem::take(&mut deferred), Thaw::Later).await?;
+        release_applied(resources).await;
+    }
     resources.agent.wake(deferred, Thaw::Now).await
+}
+
+/// A failure is only logged. The applied files then stay the sandbox's own for now, which loses nothing.
+async fn release_applied(resources: &HostResources) {
+    if let Err(error) = changes::release_applied(resources).await {
+        tracing::warn!("{error}");
+    }
 }
 
 /// Creates the sandbox container in a template's guest. After a reset, the init process is also started.
@@ -198,6 +256,7 @@ async fn create_container(
     resources.network.release_traffic().await;
     containers.sandbox().create_in_guest(boot_mounts(resources, containers)?).await?;
     keep_new_upper(resources, containers).await?;
+    release_applied(resources).await;
     if !containers.is_pod() && !resources.storage.config.get().gates.is_empty() {
         gates::apply(resources, containers).await?;
     }

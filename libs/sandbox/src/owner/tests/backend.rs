@@ -113,7 +113,7 @@ impl Backend for FakeBackend {
     }
 
     fn schedule(&self) -> Schedule {
-        Schedule { standby_after: Some(STANDBY_AFTER), idle_cpu: 5, ttl: None }
+        Schedule { standby_after: Some(STANDBY_AFTER), idle_cpu: 5, ttl: None, upper_sync: None }
     }
 
     async fn next_event(&mut self, guest: Option<&mut FakeGuest>, interest: Interest) -> HostEvent {
@@ -208,6 +208,15 @@ impl Backend for FakeBackend {
         step().await?;
         world(|world| world.has_unsaved_files = false);
         Ok(())
+    }
+
+    fn save_changes(&self, _: &Containers) -> BoxFuture<Result<bool>> {
+        Box::pin(async {
+            let guest = world(|world| (world.vms, world.restores));
+            let saved = step().await;
+            assert_eq!(world(|world| (world.vms, world.restores)), guest, "the guest changed under a save");
+            saved.map(|()| true)
+        })
     }
 
     fn invalidate_snapshot(&mut self) -> Result<()> {
@@ -347,7 +356,7 @@ impl Backend for FakeBackend {
         guest: Option<&mut FakeGuest>,
         request: StorageRequest,
     ) -> Result<Response> {
-        assert!(guest.is_some() || request.is_read_only(), "a suspended guest was to be changed");
+        assert!(guest.is_some() || request.needs_no_guest(), "a suspended guest was to be changed");
         step().await.map(|()| Response::Done)
     }
 

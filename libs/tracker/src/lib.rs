@@ -1,0 +1,18 @@
+//! Follows the changes to the tmpfs that holds a guest's uppers, and reads them as of one instant.
+//!
+//! The kernel's fanotify events say which inodes have changed, so the cost of a save follows the changes and not
+//! the size of the tree. Inodes are opened by file handle and described by number, so depth, renames and hard links
+//! need no special care. Within a file, the hashes of its chunks show what has changed.
+//!
+//! A write to a shared mapping causes no event, and on a tmpfs it need not change a timestamp either. Every file
+//! that is open for writing therefore counts as possibly changed.
+#![deny(missing_docs)]
+
+mod chunks;
+mod events;
+mod handle;
+mod inodes;
+mod tracker;
+mod write_log;
+
+pub use self::tracker::Tracker;
