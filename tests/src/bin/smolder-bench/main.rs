@@ -9,7 +9,10 @@ mod commands;
 mod figure;
 mod footprint;
 mod pods;
+mod release;
 mod report;
+mod repository;
+mod saves;
 mod standby;
 mod storage;
 mod throughput;
@@ -37,9 +40,13 @@ const TABLES: &[Table] = &[
     ("throughput", "bare", throughput::measure),
     ("standby", "bare", standby::measure),
     ("checkpoints", "bare", checkpoints::against_bare),
+    ("release", "the release", release::measure),
     ("depth", "itself", checkpoints::against_itself),
     ("clones", "a start", checkpoints::clones),
     ("storage", "tmpfs", storage::measure),
+    ("repository", "the upper", repository::measure),
+    ("syncing", "sync=never", saves::against_never),
+    ("saves", "a small upper", saves::against_small_uppers),
     ("sizes", "", footprint::sizes),
     ("memory", "", footprint::memory),
     ("pods", "", pods::measure),
