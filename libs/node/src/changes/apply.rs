@@ -128,6 +128,13 @@ pub(super) fn apply_trees(config: &Config, trees: &[Tree], options: ApplyOptions
     })
 }
 
+/// Does the last step of an apply alone, so that the guest can release the entries that equal the host's files.
+pub(super) fn record_unchanged(config: &Config, trees: &[Tree]) -> Result<()> {
+    let Some(baseline_path) = trees.iter().find_map(Tree::baseline_path) else { return Ok(()) };
+    let _guard = lock(config, trees, baseline_path).context("cannot lock the staged directories")?;
+    list_applied(trees, &load_baseline(trees)?, baseline_path, Scope::default())
+}
+
 /// Records which of the selected entries no longer differ from the host's files, for the guest to release.
 fn list_applied(trees: &[Tree], baseline: &Baseline, baseline_path: &Path, scope: Scope) -> Result<()> {
     let staged = StorageConfig::load(&baseline_path.with_file_name(""))?.staged;

@@ -70,7 +70,7 @@ pub(super) async fn read_trees(
     Ok(trees)
 }
 
-async fn read_from_shim(
+pub(super) async fn read_from_shim(
     config: &Config,
     connection: &mut Connection<'_>,
     query: Query<'_>,

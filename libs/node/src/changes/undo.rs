@@ -4,10 +4,12 @@ use std::path::PathBuf;
 use std::pin::pin;
 
 use smolder_changes::{Change, ChangeKind, bytes_needed, undo_pieces};
+use smolder_config::Config;
 use smolder_proto::control::{self, Changes};
 use tokio::sync::mpsc;
 
-use super::read::{Query, read_trees};
+use super::apply::record_unchanged;
+use super::read::{Query, read_from_shim, read_trees};
 use super::tree::{ChangedPath, Tree};
 use crate::control::Connection;
 use crate::error::{Error, Result};
@@ -43,6 +45,9 @@ pub async fn undo(
     if !steps.is_empty() {
         write_steps(&mut connection, &steps).await?;
     }
+    if trees.iter().any(|tree| tree.baseline_path().is_some() && tree.has_selection()) {
+        release_restored(config, &mut connection, paths).await?;
+    }
     let mut undone = Vec::new();
     for Step { tree, changes } in &steps {
         undone.extend(
@@ -50,6 +55,14 @@ pub async fn undo(
         );
     }
     Ok(undone)
+}
+
+/// Has the restored paths of the staged directories follow the host again, where they now equal the host's.
+async fn release_restored(config: &Config, connection: &mut Connection<'_>, paths: &[PathBuf]) -> Result<()> {
+    let trees =
+        read_from_shim(config, connection, Query { paths, only_staged: true, ..Query::default() }).await?;
+    record_unchanged(config, &trees)?;
+    connection.release_applied().await
 }
 
 /// Orders the work so that all removals come first, because they make room for what is restored.

@@ -62,7 +62,8 @@ fn random_work_on_both_sides_matches_a_model_through_every_verb() {
         let mut container = start_repl(BOTH);
         container.checkpoint("step0");
         let mut checkpoint = ("step0".to_owned(), model.own.clone());
-        let mut verbs = ["apply", "checkpoint", "standby", "rollback", "fork", "restart", "apply"].repeat(2);
+        let mut verbs =
+            ["apply", "checkpoint", "standby", "rollback", "fork", "restart", "apply", "undo"].repeat(2);
         random.shuffle(&mut verbs);
         for (step, verb) in (1..).zip(verbs) {
             for edit in 0..6 {
@@ -105,6 +106,10 @@ fn random_work_on_both_sides_matches_a_model_through_every_verb() {
                     container.smolder("standby").ok();
                     sh(&format!("echo {step} > {REPO}/a/keep"));
                     model.host.insert("a/keep".into(), step.to_string());
+                }
+                "undo" => {
+                    on(&container, "undo", "/src/a").ok();
+                    model.own.retain(|path, _| !path.starts_with("a/"));
                 }
                 "restart" => {
                     container.stop();
