@@ -77,15 +77,22 @@ impl Reserve {
         match check() {
             Ok(true) => Ok(()),
             Err(error) if !is_disk_full(&error) => Err(error),
-            _ => Err(io::Error::new(
-                io::ErrorKind::StorageFull,
-                format!(
-                    "No space left for new work: {} needs {} free beside its reserve for the sandboxes that exist",
-                    self.root.display(),
-                    self.size
-                ),
-            )),
+            _ => Err(self.no_room()),
         }
+    }
+
+    /// Does what [`Self::check_room_for_new_work`] does, for work that needs no reserve for itself.
+    pub fn check_free_space(&self) -> io::Result<()> {
+        if self.free_bytes()? >= self.size.0 { Ok(()) } else { Err(self.no_room()) }
+    }
+
+    fn no_room(&self) -> io::Error {
+        let message = format!(
+            "No space left for new work: {} needs {} free beside its reserve for the sandboxes that exist",
+            self.root.display(),
+            self.size
+        );
+        io::Error::new(io::ErrorKind::StorageFull, message)
     }
 
     /// Runs `work`, which allocates much, at a time when the reserve is not released.

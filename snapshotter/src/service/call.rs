@@ -47,6 +47,7 @@ fn status_code(error: &Error) -> Code {
         Error::Exists(_) => Code::AlreadyExists,
         // containerd's garbage collection goes on to the next snapshot only after a failure with this code.
         Error::WrongState(..) | Error::MissingParent { .. } | Error::Pinned(_) => Code::FailedPrecondition,
+        Error::NoRoom(_) => Code::ResourceExhausted,
         Error::UpperLost(_) => Code::DataLoss,
         Error::Locked | Error::BadRecord { .. } | Error::Io { .. } | Error::Layer(Damaged(_) | Write(_)) => {
             Code::Internal

@@ -22,6 +22,8 @@ pub enum Error {
         "what the container's last task wrote is lost ({0}); try again to go on with its files from before"
     )]
     UpperLost(String),
+    #[error(transparent)]
+    NoRoom(io::Error),
     #[error("another snapshotter is using this directory")]
     Locked,
     #[error("{path} is damaged, or from a later version of Smolder: {reason}")]

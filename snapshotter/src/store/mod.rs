@@ -32,6 +32,7 @@ use std::time::{Instant, SystemTime};
 use smolder_config::{Config, Size};
 use smolder_erofs::Limits;
 use smolder_store::layout::snapshot;
+use smolder_store::reserve::Reserve;
 use smolder_upper::{DirSource, Pieces, Source};
 
 use self::blobs::{Blobs, NewBlob};
@@ -55,6 +56,7 @@ pub struct Store {
     layout: Layout,
     limits: Limits,
     max_tmpfs_size: Size,
+    reserve: Reserve,
     index: Mutex<Index>,
     /// Serializes the slow work on each snapshot's directory, by the snapshot's ID.
     snapshot_locks: KeyedMutex<u64>,
@@ -86,6 +88,7 @@ impl Store {
         let store = Arc::new(Self {
             limits,
             max_tmpfs_size: config.limits.host_upper_size,
+            reserve: Reserve::new(config),
             index: Mutex::new(index),
             snapshot_locks: KeyedMutex::default(),
             blobs: Blobs::new(layout.clone(), config.verify),
@@ -262,6 +265,7 @@ impl Store {
     /// Converts a tar stream, compressed or not, to a blob, and makes that blob the layer of snapshot `key`.
     pub fn apply(&self, key: &str, layer: impl Read + Send) -> Result<Unpacked> {
         let started = Instant::now();
+        self.reserve.check_free_space().map_err(Error::NoRoom)?;
         let file = self.layout.create_temporary()?;
         let unpacked = unpack::unpack(layer, file.as_file(), self.limits)?;
         if unpacked.summary.has_lower_links {

@@ -11,6 +11,11 @@ fn on_a_full_disk_new_work_is_refused_and_a_wake_and_a_stop_succeed() {
         let full = fill_disk(100 << 20);
         Runtime::Smolder.run("", "true").fails_with("No space left for new work");
         container.smolder("checkpoint").fails_with("No space left for new work");
+        try_sh("ctr -n other images import --snapshotter smolder --local /opt/lab/images/busybox.tar")
+            .fails_with("No space left for new work");
+        sh(
+            "ctr -n other images ls -q | xargs -r ctr -n other images rm --sync; ctr namespaces rm other || true",
+        );
         drop(full);
 
         container.pause();
