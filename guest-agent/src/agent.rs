@@ -16,11 +16,12 @@ use rustix::thread::{
     LinkNameSpaceType, ThreadNameSpaceType, move_into_link_name_space, move_into_thread_name_spaces,
 };
 use rustix::time::{ClockId, clock_settime};
+use smolder_fuse::control::Caller;
 use smolder_proto::request::Kind;
 use smolder_proto::{
     Credit, Data, Dial, EXIT_RESERVE, Exited, FsRequest, Mount, OutOfMemory, QUIESCE_RESERVE, ROOTFS_PROXY,
-    Reattach, Request, Response, Root, SHARES, SHARES_DIR, Save, Signal, StreamBinding, Track, Wake,
-    WriteUpper, fs_request, save, to_guest, to_host,
+    Reattach, Request, Response, Root, SHARES, SHARES_DIR, Save, Signal, SocketConnection, StreamBinding,
+    Track, Wake, WriteUpper, fs_request, save, to_guest, to_host,
 };
 
 use crate::child::{Init, Role};
@@ -34,7 +35,7 @@ use crate::peaks::MemoryPeaks;
 use crate::process::{Process, ProcessEvent};
 use crate::process_table::ProcessTable;
 use crate::saves::{Saves, SavesEvent};
-use crate::shares::Shares;
+use crate::shares::{Shares, SharesEvent};
 use crate::spill::Spill;
 use crate::staged::StagedDirs;
 use crate::{bake, cgroup, container, disks, kmsg, memory, network, rootfs_proxy, sys};
@@ -61,6 +62,8 @@ pub struct Agent {
     is_frozen_for_save: bool,
     /// The ID of the Freeze request that is waiting for the containers to stop.
     pending_freeze: Option<u64>,
+    /// Set from Freeze until the Wake that thaws the containers.
+    is_frozen: bool,
     /// Set from Quiesce until Wake. A snapshot may then cut the connection at any moment, so the agent
     /// sends only replies.
     is_quiesced: bool,
@@ -77,7 +80,7 @@ enum Event {
     Freezer,
     FsWorker(u32),
     Saves(SavesEvent),
-    Shares,
+    Shares(SharesEvent),
     Process(u32, ProcessEvent),
     Connection,
 }
@@ -100,6 +103,7 @@ impl Agent {
             saves: Saves::default(),
             is_frozen_for_save: false,
             pending_freeze: None,
+            is_frozen: false,
             is_quiesced: false,
         })
     }
@@ -112,6 +116,11 @@ impl Agent {
             {
                 self.connection.send(to_host::Kind::SaveWanted(report))?;
             }
+            if let Some(shares) = &mut self.shares {
+                shares.adjust_transport(!self.is_frozen, &mut self.connection)?;
+            }
+            self.reply_if_frozen()?;
+            self.processes.remove_ended_connections();
             self.connection.flush();
             for (event, flags) in self.wait()? {
                 match event {
@@ -121,14 +130,11 @@ impl Agent {
                         self.staged.take_growth();
                         self.balance_spill();
                     }
-                    Event::Freezer => self.reply_if_frozen()?,
+                    // The next round of the loop looks at the freezer.
+                    Event::Freezer => {}
                     Event::FsWorker(number) => self.relay_fs_reply(number)?,
                     Event::Saves(event) => self.handle_saves_event(event, flags)?,
-                    Event::Shares => {
-                        if let Some(shares) = &mut self.shares {
-                            shares.forward_request(&mut self.connection)?;
-                        }
-                    }
+                    Event::Shares(event) => self.handle_shares_event(event, flags)?,
                     Event::Process(id, event) => self.handle_process_event(id, event, flags)?,
                     Event::Connection => self.receive()?,
                 }
@@ -176,8 +182,8 @@ impl Agent {
                 interests.push((Event::MemoryPressure, spill.memory_events(), PollFlags::PRI));
             }
             interests.extend(self.staged.growth().map(|growth| (Event::StagedGrowth, growth, PollFlags::IN)));
-            if let Some(device) = self.shares.as_ref().and_then(Shares::poll_fd) {
-                interests.push((Event::Shares, device, PollFlags::IN));
+            for (event, fd, flags) in self.shares.iter().flat_map(Shares::interests) {
+                interests.push((Event::Shares(event), fd, flags));
             }
             for (id, process) in self.processes.iter() {
                 for (event, fd, flags) in process.interests() {
@@ -204,11 +210,13 @@ impl Agent {
         Ok(())
     }
 
-    /// Answers the pending Freeze request if every container has stopped.
+    /// Answers the pending Freeze request if every container has stopped, and the shares have no direct connection.
     fn reply_if_frozen(&mut self) -> Result<()> {
-        if self.containers.are_frozen()?
-            && let Some(request_id) = self.pending_freeze.take()
+        if let Some(request_id) = self.pending_freeze
+            && self.containers.are_frozen()?
+            && self.shares.iter().all(Shares::is_on_link)
         {
+            self.pending_freeze = None;
             let response = Response { may_need_save: self.saves.may_need_save(), ..Response::default() };
             self.connection.reply(request_id, Ok(response))?;
         }
@@ -220,6 +228,37 @@ impl Agent {
             Some((request_id, result)) => self.connection.reply(request_id, result),
             None => Ok(()),
         }
+    }
+
+    fn handle_shares_event(&mut self, event: SharesEvent, flags: PollFlags) -> Result<()> {
+        let Some(shares) = &mut self.shares else { return Ok(()) };
+        match event {
+            SharesEvent::Request => shares.forward_request(&mut self.connection)?,
+            SharesEvent::Direct => {
+                if !shares.serve_direct(flags, &mut self.connection)? {
+                    self.lose_shares();
+                }
+            }
+            SharesEvent::Worker => {
+                if let Some((caller, socket)) = shares.take_connection() {
+                    self.connect_to_host_socket(caller, socket)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Goes on without the host's file server, which has exited. Dropping the shares fails every request, so that the
+    /// processes that wait for an answer can be killed.
+    fn lose_shares(&mut self) {
+        self.shares = None;
+    }
+
+    /// Has the shim carry a connection to a socket of the host's. If there are too many, the connection is closed.
+    fn connect_to_host_socket(&mut self, Caller { node, uid, gid }: Caller, socket: File) -> Result<()> {
+        let Some(process) = self.processes.new_connection_id() else { return Ok(()) };
+        self.processes.insert(Process::from_socket(process, None, socket.into())?);
+        self.connection.send(to_host::Kind::SocketConnection(SocketConnection { process, node, uid, gid }))
     }
 
     fn handle_saves_event(&mut self, event: SavesEvent, flags: PollFlags) -> Result<()> {
@@ -249,8 +288,7 @@ impl Agent {
         match event {
             ProcessEvent::SetupReport => self.finish_setup(id),
             ProcessEvent::Input if flags.contains(PollFlags::HUP) => {
-                process.close_input();
-                Ok(())
+                process.close_input(&mut self.connection)
             }
             ProcessEvent::Input => process.pump_input(&mut self.connection),
             ProcessEvent::Output(index) => process.pump_output(index, &mut self.connection),
@@ -342,9 +380,7 @@ impl Agent {
             && let Some(shares) = &mut self.shares
         {
             if data.bytes.is_empty() {
-                // The host's file server has exited. Dropping the shares fails every request, so that
-                // the processes that wait for an answer can be killed.
-                self.shares = None;
+                self.lose_shares();
                 return Ok(());
             }
             return shares.receive(data, &mut self.connection);
@@ -617,7 +653,8 @@ impl Agent {
         self.containers.freeze()?;
         self.saves.sync_calls_mut().restart_all();
         self.pending_freeze = Some(request_id);
-        self.reply_if_frozen()
+        self.is_frozen = true;
+        Ok(())
     }
 
     fn quiesce(&mut self, files: &[String]) -> Result<Response> {
@@ -729,6 +766,7 @@ impl Agent {
         self.is_quiesced = false;
         self.pending_freeze = None;
         if !wake.stay_frozen {
+            self.is_frozen = false;
             self.containers.thaw()?;
         }
         Ok(())

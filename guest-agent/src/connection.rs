@@ -24,7 +24,7 @@ use crate::sys;
 /// The most bytes in one write. Linux splits a packet of about 32 KiB or more over several buffers. If the
 /// shim's socket fills between two of those buffers, Firecracker forgets that it has delivered the first,
 /// and delivers it again.
-const MAX_WRITE_BYTES: usize = 28 << 10;
+pub const MAX_WRITE_BYTES: usize = 28 << 10;
 /// The most reads in one look-ahead, so that a shim that keeps sending cannot hold the agent there.
 const MAX_LOOK_AHEAD_READS: usize = 64;
 const CONNECT_RETRY_INTERVAL: Duration = Duration::from_millis(100);

@@ -1,4 +1,4 @@
-//! What the shim knows by a process ID: an init process, an exec, a forwarded connection or the rootfs proxy.
+//! What the shim knows by a process ID: an init process, an exec, a connection or the rootfs proxy.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -37,7 +37,7 @@ pub struct Process {
 enum Kind {
     Init,
     Exec,
-    /// A forwarded connection, or the rootfs proxy.
+    /// A forwarded connection, a connection to a socket of the host's, or the rootfs proxy.
     Socket,
 }
 
@@ -303,10 +303,14 @@ impl Process {
         self.input.as_mut().map_or(Ok(()), |input| input.pump(connection))
     }
 
-    pub fn close_input(&mut self) {
-        if let Some(input) = &mut self.input {
-            input.close();
-        }
+    pub fn close_input(&mut self, connection: &mut Connection) -> Result<()> {
+        self.input.iter_mut().for_each(Input::close);
+        self.pump_input(connection)
+    }
+
+    /// Returns whether no stream can carry any more bytes.
+    pub fn have_streams_ended(&self) -> bool {
+        self.input.iter().all(Input::is_closed) && self.outputs.iter().all(Output::has_ended)
     }
 
     /// Frees the memory that still holds input which has been delivered.

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use smolder_proto::{Position, ROOTFS_PROXY, Stream, StreamBinding};
+use smolder_proto::{
+    MAX_SOCKET_CONNECTIONS, Position, ROOTFS_PROXY, SOCKET_CONNECTIONS, Stream, StreamBinding,
+};
 
 use crate::error::Gone;
 use crate::process::Process;
@@ -12,6 +14,8 @@ use crate::process::Process;
 #[derive(Default)]
 pub struct ProcessTable {
     processes: BTreeMap<u32, Process>,
+    /// How many connections to the host's sockets there have been.
+    connection_count: u32,
 }
 
 impl ProcessTable {
@@ -46,6 +50,22 @@ impl ProcessTable {
 
     pub fn remove(&mut self, id: u32) {
         self.processes.remove(&id);
+    }
+
+    /// Returns the ID for another connection to a socket of the host's, or `None` if there are too many.
+    pub fn new_connection_id(&mut self) -> Option<u32> {
+        self.connection_count =
+            (self.connection_count + 1) % (SOCKET_CONNECTIONS.end - SOCKET_CONNECTIONS.start);
+        let id = SOCKET_CONNECTIONS.start + self.connection_count;
+        let has_room = self.processes.range(SOCKET_CONNECTIONS).count() < MAX_SOCKET_CONNECTIONS;
+        (has_room && !self.processes.contains_key(&id)).then_some(id)
+    }
+
+    /// Forgets the connections to the host's sockets that have ended in both directions.
+    pub fn remove_ended_connections(&mut self) {
+        self.processes
+            .extract_if(SOCKET_CONNECTIONS, |_, process| process.have_streams_ended())
+            .for_each(drop);
     }
 
     /// Carries out a Forget request. Returns the ID of the Exec request that it cancels, if there is one.

@@ -6,7 +6,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use anyhow::{Result, ensure};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio};
-use smolder_proto::{Credit, Data, FlowControl, Position, Stream, WINDOW, allowance, to_host};
+use rustix::net::{Shutdown, shutdown};
+use smolder_proto::{
+    Credit, Data, FlowControl, Position, SOCKET_CONNECTIONS, Stream, WINDOW, allowance, to_host,
+};
 
 use crate::connection::Connection;
 
@@ -28,7 +31,13 @@ pub struct Output {
 impl Output {
     pub fn new(process: u32, stream: Stream, source: OwnedFd) -> Result<Self> {
         ioctl_fionbio(&source, true)?;
-        Ok(Self { process, stream, is_connected: true, source: Some(source), sent: 0, limit: WINDOW })
+        // The shim has to open its end of a connection first.
+        let limit = if SOCKET_CONNECTIONS.contains(&process) { 0 } else { WINDOW };
+        Ok(Self { process, stream, is_connected: true, source: Some(source), sent: 0, limit })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.source.is_none()
     }
 
     pub fn stream(&self) -> Stream {
@@ -52,6 +61,10 @@ impl Output {
     pub fn credit(&mut self, credit: &Credit) {
         if credit.stream() == self.stream {
             self.limit = credit.delivered + WINDOW;
+            if let Some(socket) = self.source.as_ref().filter(|_| credit.is_closed) {
+                // The writer gets EPIPE, and the stream ends after the bytes that are queued.
+                let _ = shutdown(socket, Shutdown::Read);
+            }
         }
     }
 
@@ -145,14 +158,19 @@ impl Input {
             && let Some(sink) = self.sink.take()
         {
             // Closing is not enough to end a socket's input, because the output has the socket open too.
-            let _ = rustix::net::shutdown(sink, rustix::net::Shutdown::Write);
+            let _ = shutdown(sink, Shutdown::Write);
         }
         let delivered = self.delivered();
-        if self.flow_control.due(delivered) {
-            let credit = Credit { process: self.process, stream: Stream::Stdin.into(), delivered };
+        let is_closed = self.sink.is_none() && SOCKET_CONNECTIONS.contains(&self.process);
+        if self.flow_control.due(delivered) || is_closed {
+            let credit = Credit { process: self.process, stream: Stream::Stdin.into(), delivered, is_closed };
             connection.send(to_host::Kind::Credit(credit))?;
         }
         Ok(())
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.sink.is_none()
     }
 
     /// Returns whether the stream has ended and all of it has been delivered.

@@ -13,6 +13,7 @@ use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use nix::sys::signal::{SigHandler, Signal};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, VsockAddr};
+use rustix::net::SocketFlags;
 use rustix::process::Pid;
 
 /// The system's allocator, but it zeroes each block that is freed.
@@ -235,4 +236,21 @@ pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
         nix::sys::socket::socket(AddressFamily::Vsock, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
     nix::sys::socket::connect(socket.as_raw_fd(), &VsockAddr::new(libc::VMADDR_CID_HOST, port))?;
     Ok(socket)
+}
+
+/// Listens on a free vsock port, without blocking, and returns the socket with its port.
+pub fn listen_for_host() -> io::Result<(OwnedFd, u32)> {
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let socket = nix::sys::socket::socket(AddressFamily::Vsock, SockType::Stream, flags, None)?;
+    nix::sys::socket::bind(socket.as_raw_fd(), &VsockAddr::new(libc::VMADDR_CID_ANY, libc::VMADDR_PORT_ANY))?;
+    rustix::net::listen(&socket, 1)?;
+    let port = nix::sys::socket::getsockname::<VsockAddr>(socket.as_raw_fd())?.port();
+    Ok((socket, port))
+}
+
+/// Accepts a vsock connection, which will not block. Fails unless the connection comes from the host.
+pub fn accept_from_host(listener: BorrowedFd) -> io::Result<OwnedFd> {
+    let socket = rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+    let peer = nix::sys::socket::getpeername::<VsockAddr>(socket.as_raw_fd())?;
+    if peer.cid() == libc::VMADDR_CID_HOST { Ok(socket) } else { Err(io::ErrorKind::PermissionDenied.into()) }
 }

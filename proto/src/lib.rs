@@ -32,3 +32,7 @@ pub const SHARES: u32 = u32::MAX;
 pub const SHARES_DIR: &str = "/shares";
 /// The process ID whose streams carry the FUSE messages with which the host reads the container's root.
 pub const ROOTFS_PROXY: u32 = u32::MAX - 1;
+/// The process IDs that the guest agent gives to the connections of [`SocketConnection`]. The shim's IDs are lower.
+pub const SOCKET_CONNECTIONS: std::ops::Range<u32> = 0x8000_0000..0xc000_0000;
+/// The most such connections that a guest has open at once.
+pub const MAX_SOCKET_CONNECTIONS: usize = 256;

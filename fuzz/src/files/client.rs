@@ -11,6 +11,7 @@ use std::thread::{self, JoinHandle};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use smolder_fuse::Session;
+use smolder_fuse::client::answered_request;
 use smolder_fuse::control::{self, ControlSocket, Kind};
 use smolder_fuse::gates::Rule;
 use smolder_fuse::wire::{MAX_MESSAGE_BYTES, ReadWriteIn, Reply, Request, op};
@@ -105,8 +106,10 @@ impl Client {
 
         let mut result = Some(Vec::new());
         loop {
-            let (reply, body) = self.read_reply();
-            let is_notice = reply.error > 0;
+            let (mut reply, body) = self.read_reply();
+            // A notice about a socket carries the reply.
+            reply.unique = answered_request(&[reply.as_bytes(), &body].concat()).unwrap();
+            let is_notice = reply.error > 0 && reply.unique == 0;
             if is_notice {
                 continue;
             }
@@ -150,7 +153,7 @@ impl Client {
     fn read_reply(&mut self) -> (Reply, Vec<u8>) {
         let mut reply = Reply::new_zeroed();
         self.socket.read_exact(reply.as_mut_bytes()).unwrap();
-        assert!(reply.length as usize <= MAX_MESSAGE_BYTES && (-511..=7).contains(&reply.error));
+        assert!(reply.length as usize <= MAX_MESSAGE_BYTES && (-511..=9).contains(&reply.error));
         let mut body = vec![0; reply.length as usize - size_of::<Reply>()];
         self.socket.read_exact(&mut body).unwrap();
         assert!(!body.windows(SECRET.len()).any(|bytes| bytes == SECRET), "a secret was read");
@@ -159,9 +162,9 @@ impl Client {
 
     /// Sends a control message, which must succeed.
     fn send_control_message(&mut self, kind: Kind, file: &File) {
-        control::send(self.control.get_ref(), kind, 1, Some(file)).unwrap();
+        control::send(self.control.get_ref(), kind, Some(file)).unwrap();
         let mut line = String::new();
         self.control.read_line(&mut line).unwrap();
-        assert_eq!(line, "1 \n");
+        assert_eq!(line, "\n");
     }
 }

@@ -63,6 +63,8 @@ fn send_requests(input: &[u8]) -> Option<bool> {
             RESTORE => client = client.restart(body)?,
             HOST_CHANGE => tree::change_from_host(node),
             REPLAY => client.replayed_event = node.into(),
+            // This client has one stream, so a switch would end the session.
+            opcode if opcode % 64 == op::SWITCH => {}
             opcode => {
                 is_accepted &= send_request(&mut client, opcode % 64, node, user.cast_signed().into(), body)
             }

@@ -92,6 +92,15 @@ pub fn seeds() -> Vec<Vec<u8>> {
             request(op::UNLINK, EACH_NODE, &[b"file\0"]),
         ],
         vec![
+            request(op::ENABLE_CACHE, 0, &[&[0]]),
+            request(op::MKNOD, 3, &[[0o140_777, 0, 0, 0].as_bytes(), b"socket\0"]),
+            request(op::GETATTR, 13, &[&[0; 16]]),
+            request(op::MKNOD, 1, &[[0o140_777, 0, 0, 0].as_bytes(), b"socket-13\0"]),
+            request(op::TMPFILE, EACH_NODE, &[create.as_bytes(), b"/\0"]),
+            request(op::LINK, EACH_NODE, &[14_u64.as_bytes(), b"named\0"]),
+            request(RESTORE, 0, &[]),
+        ],
+        vec![
             request(RESTORE, 0, &[]),
             request(op::ENABLE_CACHE, 0, &[&[1]]),
             request(op::OPENDIR, 3, &[&[0; 8]]),

@@ -3,6 +3,9 @@
 //! The agent keeps `/dev/fuse` open and relays its messages, so the mount outlives every connection to the
 //! shim. The agent must therefore never touch a file in a share: it would wait for itself.
 
+mod direct;
+mod transport;
+
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -12,21 +15,35 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::buffer::spare_capacity;
+use rustix::event::PollFlags;
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
-use smolder_fuse::client::{ChangeSignal, Client, run_worker};
-use smolder_fuse::wire::{self, Body, MAX_DATA_BYTES, MAX_MESSAGE_BYTES, Messages, op};
-use smolder_proto::{Credit, Data, FlowControl, SHARES, SHARES_DIR, Stream, WINDOW, to_host};
+use smolder_fuse::client::{ChangeSignal, Client, Outcome, answered_request, run_worker};
+use smolder_fuse::control::{self, Caller, Kind};
+use smolder_fuse::wire::{self, Body, MAX_DATA_BYTES, MAX_MESSAGE_BYTES, op};
+use smolder_proto::{Credit, Data, SHARES_DIR};
 
+use self::transport::Transport;
 use crate::connection::Connection;
 use crate::sys::Child;
 use crate::{helper, kmsg};
 
 /// The worker must not fall behind the containers, which read old files until it has done its work.
 const WORKER_NICENESS: i32 = -20;
+
+/// What a ready file descriptor of the shares means.
+#[derive(Clone, Copy)]
+pub enum SharesEvent {
+    /// The kernel has a request.
+    Request,
+    /// The direct connection to the file server, or its listener, is ready.
+    Direct,
+    /// The worker has a connection to one of the host's sockets, or has ended.
+    Worker,
+}
 
 /// The relay between the guest's kernel and the host's file server.
 pub struct Shares {
@@ -40,14 +57,9 @@ pub struct Shares {
     killed_workers: Vec<Child>,
     /// The buffer into which each request is read.
     request: Vec<u8>,
-    /// The offset of the next byte in the stream of requests.
-    sent: u64,
-    /// The offset up to which the host has given credit.
-    limit: u64,
-    replies: Messages,
-    /// The offset of the next byte in the stream of replies.
-    received: u64,
-    flow_control: FlowControl,
+    /// A privileged container has aborted the filesystem.
+    is_aborted: bool,
+    transport: Transport,
     /// The requests that await a reply, by their `unique` IDs. A request that closes a file is kept whole.
     unanswered: BTreeMap<u64, Option<Vec<u8>>>,
     /// The total time during which any request was unanswered, up to `wait_time_updated`.
@@ -81,11 +93,8 @@ impl Shares {
             worker: None,
             killed_workers: Vec::new(),
             request: Vec::with_capacity(MAX_MESSAGE_BYTES),
-            sent: 0,
-            limit: WINDOW,
-            replies: Messages::default(),
-            received: 0,
-            flow_control: FlowControl::default(),
+            is_aborted: false,
+            transport: Transport::default(),
             unanswered: BTreeMap::new(),
             wait_time: Duration::ZERO,
             wait_time_updated: Instant::now(),
@@ -98,28 +107,40 @@ impl Shares {
         Arc::clone(&self.signal)
     }
 
-    /// Returns the descriptor to poll for requests, if the host has given credit.
-    pub fn poll_fd(&self) -> Option<BorrowedFd<'_>> {
-        (self.sent < self.limit).then(|| self.device.as_fd())
+    /// Lists the descriptors to poll.
+    pub fn interests(&self) -> impl Iterator<Item = (SharesEvent, BorrowedFd<'_>, PollFlags)> {
+        let takes_requests = self.transport.has_room() && !self.is_aborted;
+        let device = takes_requests.then(|| (SharesEvent::Request, self.device.as_fd(), PollFlags::IN));
+        let worker =
+            self.worker.as_ref().map(|(_, socket)| (SharesEvent::Worker, socket.as_fd(), PollFlags::IN));
+        let direct = self.transport.interest().map(|(fd, flags)| (SharesEvent::Direct, fd, flags));
+        [device, worker, direct].into_iter().flatten()
+    }
+
+    /// Returns whether a snapshot would lose no message.
+    pub fn is_on_link(&self) -> bool {
+        self.transport.is_on_link()
+    }
+
+    /// Moves towards a direct connection to the file server if the shares are busy, or away from it unless `is_allowed`.
+    pub fn adjust_transport(&mut self, is_allowed: bool, connection: &mut Connection) -> Result<()> {
+        self.transport.advance(is_allowed, connection)
     }
 
     /// Takes the host's credit for the stream of requests.
     pub fn credit(&mut self, credit: &Credit) {
-        self.limit = credit.delivered + WINDOW;
+        self.transport.credit(credit);
     }
 
     /// Reads one request from the kernel, and sends it to the host unless it can be answered here.
-    ///
-    /// A request can only be read whole, so it may go past the credit, into the stream's reserve.
     pub fn forward_request(&mut self, connection: &mut Connection) -> Result<()> {
         self.reap_killed_workers();
         self.request.clear();
         match rustix::io::read(&self.device, spare_capacity(&mut self.request)) {
             // The process that made the request has been killed since `poll` returned.
             Err(Errno::AGAIN | Errno::NOENT) => return Ok(()),
-            // A privileged container has aborted the filesystem. Without credit the device is not polled.
             Err(Errno::NODEV) => {
-                self.limit = 0;
+                self.is_aborted = true;
                 return Ok(());
             }
             result => result.context("cannot read from FUSE")?,
@@ -135,34 +156,48 @@ impl Shares {
             let closes_file = matches!(opcode, op::RELEASE | op::RELEASEDIR);
             self.unanswered.insert(unique, closes_file.then(|| self.request.clone()));
         }
-        self.send(bytes, connection)
+        self.transport.send(bytes, connection)
     }
 
-    fn send(&mut self, bytes: Vec<u8>, connection: &mut Connection) -> Result<()> {
-        let data = Data { process: SHARES, stream: Stream::Stdout.into(), offset: self.sent, bytes };
-        self.sent += data.bytes.len() as u64;
-        connection.send(to_host::Kind::Data(data))
-    }
-
-    /// Takes bytes from the host, and acts on each whole message.
+    /// Takes bytes from the link, and acts on each whole message.
     pub fn receive(&mut self, data: Data, connection: &mut Connection) -> Result<()> {
-        ensure!(data.offset == self.received, "FUSE jumped from byte {} to {}", self.received, data.offset);
-        self.received += data.bytes.len() as u64;
+        self.transport.receive(data, connection)?;
+        self.handle_messages()
+    }
+
+    /// Handles [`SharesEvent::Direct`]. Returns false if the file server has ended.
+    pub fn serve_direct(&mut self, flags: PollFlags, connection: &mut Connection) -> Result<bool> {
+        if self.transport.handle_event(flags, connection).is_err() {
+            return Ok(false);
+        }
+        self.handle_messages().map(|()| true)
+    }
+
+    /// Handles [`SharesEvent::Worker`], and returns the new connection if there is one.
+    pub fn take_connection(&mut self) -> Option<(Caller, File)> {
+        match control::receive(&self.worker.as_ref()?.1) {
+            Ok(Some((Kind::Connect(caller), socket))) => Some((caller, socket?)),
+            _ => {
+                kmsg::log("the worker for the bind mounts has ended");
+                self.end_worker();
+                None
+            }
+        }
+    }
+
+    fn handle_messages(&mut self) -> Result<()> {
         self.update_wait_time();
-        self.replies.receive_buffer().extend(data.bytes);
         let mut for_worker = Vec::new();
-        while let Some(message) = self.replies.take()? {
-            self.unanswered.remove(&Body(message).take::<wire::Reply>()?.unique);
-            if self.client.handle_message(&self.device, message)? {
-                for_worker.extend_from_slice(message);
+        while let Some(message) = self.transport.next_message()? {
+            self.unanswered.remove(&answered_request(message)?);
+            match self.client.handle_message(&self.device, message)? {
+                Outcome::Done => {}
+                Outcome::ForWorker => for_worker.extend_from_slice(message),
+                Outcome::Switched => self.transport.follow_server()?,
             }
         }
         if !for_worker.is_empty() {
             self.send_to_worker(&for_worker).context("cannot keep the cache of the bind mounts right")?;
-        }
-        if self.flow_control.due(self.received) {
-            let credit = Credit { process: SHARES, stream: Stream::Stdin.into(), delivered: self.received };
-            connection.send(to_host::Kind::Credit(credit))?;
         }
         Ok(())
     }
@@ -214,21 +249,17 @@ impl Shares {
     /// A request that closes a file is also sent to the new server, since the file would otherwise keep its
     /// locks. No other request is safe to repeat.
     pub fn restart(&mut self, connection: &mut Connection) -> Result<()> {
-        self.sent = 0;
-        self.limit = WINDOW;
-        self.received = 0;
-        self.replies = Messages::default();
-        self.flow_control = FlowControl::default();
+        self.transport = Transport::default();
         let greeting = self.client.restart()?;
         if !greeting.is_empty() {
-            self.send(greeting, connection)?;
+            self.transport.send(greeting, connection)?;
         }
         for (unique, close_request) in std::mem::take(&mut self.unanswered) {
             let mut reply = Vec::new();
             wire::reply(&mut reply, unique, Err(Errno::IO));
             let _ = rustix::io::write(&self.device, &reply);
             if let Some(request) = close_request {
-                self.send(request, connection)?;
+                self.transport.send(request, connection)?;
             }
         }
         Ok(())
@@ -238,7 +269,7 @@ impl Shares {
     /// again only after [`Self::restart`].
     pub fn scrub(&mut self) {
         self.request = Vec::with_capacity(MAX_MESSAGE_BYTES);
-        self.replies = Messages::default();
+        self.transport.scrub();
         self.end_worker();
     }
 

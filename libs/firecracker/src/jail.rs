@@ -3,15 +3,16 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::chown;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{OpenOptionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::libc::{O_NOFOLLOW, O_PATH};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use smolder_store::ignore_not_found;
 use smolder_store::layout::proc_fd_path;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
 use tokio::net::{UnixListener, UnixStream};
 
@@ -78,6 +79,23 @@ impl Jail {
         chown(&outside, Some(self.uid), Some(self.uid))?;
         fs::rename(&outside, self.root.join(&name))?;
         Ok(listener)
+    }
+
+    /// Connects to a vsock port on which the guest listens.
+    pub async fn connect_vsock(&self, port: u32) -> io::Result<UnixStream> {
+        const MAX_ANSWER_BYTES: usize = 32;
+        // Firecracker could have replaced its socket with a symbolic link to any other socket of the host's.
+        let file =
+            File::options().read(true).custom_flags(O_PATH | O_NOFOLLOW).open(self.root.join(Self::VSOCK))?;
+        let mut socket = UnixStream::connect(format!("/proc/self/fd/{}", file.as_raw_fd())).await?;
+        socket.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
+        // Firecracker answers with one line if the guest has accepted, and closes the socket otherwise.
+        for _ in 0..MAX_ANSWER_BYTES {
+            if socket.read_u8().await? == b'\n' {
+                return Ok(socket);
+            }
+        }
+        Err(ErrorKind::InvalidData.into())
     }
 
     /// Waits until a Firecracker process that has just been started opens its API socket, and connects to it.

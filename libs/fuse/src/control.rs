@@ -1,8 +1,7 @@
 //! The control socket: a stream socket on which a server's owner sends it control messages.
 //!
-//! A message is a [`Kind`], a number and an open file, because a confined server cannot open files itself.
-//! The server answers with one line, which repeats the number. So an owner that has stopped waiting for one
-//! answer can tell that answer from the next.
+//! A message is a [`Kind`] and an open file, because a confined server cannot open files itself. The server
+//! answers each message with one line, which is empty unless the message has failed.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Write};
@@ -14,10 +13,16 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags, recvmsg, sendmsg,
 };
+use zerocopy::IntoBytes;
 
 /// What the server is to do with the file of a control message.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
+    /// Begin to serve, from the state in the file if there is one. The server's settings follow this message.
+    Start {
+        /// The length of the settings.
+        settings_bytes: u64,
+    },
     /// Replace the file's contents with the server's state.
     Save,
     /// Replace all path rules with those that are encoded in the file.
@@ -26,52 +31,84 @@ pub enum Kind {
     ReportDenials,
     /// Take from the client all nodes, handles and locks on the mount that the file is on.
     Withdraw,
+    /// Keep the file as a direct connection to the client, which the client can switch to.
+    AddDirect,
+    /// Connect the file, which is a Unix socket, to a socket that the client has looked up.
+    Connect(Caller),
 }
 
-/// A control message: its kind, its number, and the file that came with it.
-pub type ControlMessage = (Kind, u64, Option<File>);
+/// A user who connects to a socket.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Caller {
+    /// The socket's node.
+    pub node: u64,
+    /// The user's ID.
+    pub uid: u32,
+    /// The ID of the user's group.
+    pub gid: u32,
+}
+
+/// A control message: its kind, and the file that came with it.
+pub type ControlMessage = (Kind, Option<File>);
+
+impl Kind {
+    fn encode(self) -> [u64; 4] {
+        match self {
+            Self::Start { settings_bytes } => [0, settings_bytes, 0, 0],
+            Self::Save => [1, 0, 0, 0],
+            Self::SetRules => [2, 0, 0, 0],
+            Self::ReportDenials => [3, 0, 0, 0],
+            Self::Withdraw => [4, 0, 0, 0],
+            Self::AddDirect => [5, 0, 0, 0],
+            Self::Connect(Caller { node, uid, gid }) => [6, node, uid.into(), gid.into()],
+        }
+    }
+
+    fn decode(words: [u64; 4]) -> Option<Self> {
+        Some(match words {
+            [0, settings_bytes, ..] => Self::Start { settings_bytes },
+            [1, ..] => Self::Save,
+            [2, ..] => Self::SetRules,
+            [3, ..] => Self::ReportDenials,
+            [4, ..] => Self::Withdraw,
+            [5, ..] => Self::AddDirect,
+            [6, node, uid, gid] => {
+                Self::Connect(Caller { node, uid: uid.try_into().ok()?, gid: gid.try_into().ok()? })
+            }
+            _ => return None,
+        })
+    }
+}
 
 /// Sends a control message. It has so few bytes that it is sent whole or not at all.
-pub fn send(socket: impl AsFd, kind: Kind, number: u64, file: Option<&File>) -> io::Result<()> {
+pub fn send(socket: impl AsFd, kind: Kind, file: Option<&File>) -> io::Result<()> {
     let fd = file.map(File::as_fd);
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     if fd.is_some() {
         ancillary.push(SendAncillaryMessage::ScmRights(fd.as_slice()));
     }
-    let kind = [kind as u8];
-    let number = number.to_ne_bytes();
-    sendmsg(socket, &[IoSlice::new(&kind), IoSlice::new(&number)], &mut ancillary, SendFlags::NOSIGNAL)?;
+    sendmsg(socket, &[IoSlice::new(kind.encode().as_bytes())], &mut ancillary, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 
-/// Receives a control message. Returns `None` when the owner has closed the socket.
+/// Receives a control message. Returns `None` when the sender has closed the socket.
 pub fn receive(socket: impl AsFd) -> io::Result<Option<ControlMessage>> {
-    let mut bytes = [0; 1 + size_of::<u64>()];
+    let mut words = [0_u64; 4];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::WAITALL | RecvFlags::CMSG_CLOEXEC;
-    let received =
-        retry_on_intr(|| recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut ancillary, flags))?;
+    let received = retry_on_intr(|| {
+        recvmsg(&socket, &mut [IoSliceMut::new(words.as_mut_bytes())], &mut ancillary, flags)
+    })?;
     let file = ancillary.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut fds) => fds.next().map(File::from),
         _ => None,
     });
-    if received.bytes != bytes.len() {
+    if received.bytes != size_of_val(&words) {
         return Ok(None);
     }
-    let [kind, number @ ..] = bytes;
-    let kind = [Kind::Save, Kind::SetRules, Kind::ReportDenials, Kind::Withdraw][usize::from(kind)];
-    Ok(Some((kind, u64::from_ne_bytes(number), file)))
-}
-
-/// Returns the result of the control message `number`, if `line` is the answer to that message.
-pub fn parse_answer(line: &str, number: u64) -> Option<Result<(), &str>> {
-    let (answered, error) = line.split_once(' ')?;
-    if answered.parse() != Ok(number) {
-        return None;
-    }
-    Some(if error.is_empty() { Ok(()) } else { Err(error) })
+    Ok(Some((Kind::decode(words).ok_or(io::ErrorKind::InvalidData)?, file)))
 }
 
 /// The server's end of the control socket.
@@ -92,11 +129,11 @@ impl ControlSocket {
         receive(&self.socket)
     }
 
-    /// Answers the message `number`, whose file must have been closed.
-    pub(crate) fn answer(&mut self, number: u64, result: &io::Result<()>) -> io::Result<()> {
+    /// Answers the last message, whose file must have been closed.
+    pub(crate) fn answer(&mut self, result: &io::Result<()>) -> io::Result<()> {
         self.reserved_fd = self.socket.try_clone().ok();
         let error = result.as_ref().err().map(io::Error::to_string).unwrap_or_default();
-        self.socket.write_all(format!("{number} {error}\n").as_bytes())
+        self.socket.write_all(format!("{error}\n").as_bytes())
     }
 }
 

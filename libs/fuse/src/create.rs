@@ -11,7 +11,7 @@ use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 
 use crate::handles::open_flags;
 use crate::nodes::{Nodes, fd_path};
-use crate::wire::{Body, CreateIn, MkdirIn, MknodIn, Request};
+use crate::wire::{Body, CreateIn, MkdirIn, MknodIn, Request, op};
 
 /// Carries out a `SYMLINK`.
 pub fn symlink<'a>(parent: &OwnedFd, request: &Request, mut body: Body<'a>) -> Result<&'a CStr> {
@@ -54,21 +54,28 @@ pub fn hard_link<'a>(nodes: &Nodes, request: &Request, mut body: Body<'a>) -> Re
     Ok(name)
 }
 
-/// Carries out a `CREATE`, and returns the new file with its name and the flags that it was opened with.
+/// Carries out a `CREATE` or a `TMPFILE`. Returns the new file, its name if it has one, and the flags that it was
+/// opened with.
 pub fn regular_file<'a>(
     nodes: &Nodes,
     request: &Request,
     mut body: Body<'a>,
-) -> Result<(OwnedFd, &'a CStr, OFlags)> {
+) -> Result<(OwnedFd, Option<&'a CStr>, OFlags)> {
     let CreateIn { flags, mode, umask, .. } = body.take()?;
-    let name = body.name()?;
     let parent = &nodes.get(request.node)?.fd;
+    if request.opcode == op::TMPFILE {
+        let unnamed = open_flags(flags) | OFlags::TMPFILE | OFlags::CLOEXEC;
+        let file =
+            as_caller(request, umask, || fs::openat(parent, c".", unnamed, Mode::from_raw_mode(mode)))?;
+        return Ok((file, None, open_flags(flags)));
+    }
+    let name = body.name()?;
     // The file is always created exclusively, so that no existing file or symbolic link is ever opened here.
     let exclusive = open_flags(flags) | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     match as_caller(request, umask, || fs::openat(parent, name, exclusive, Mode::from_raw_mode(mode))) {
         // Someone else has just created the file. ESTALE has the client look it up and check its permissions.
         Err(Errno::EXIST) if !OFlags::from_bits_retain(flags).contains(OFlags::EXCL) => Err(Errno::STALE),
-        opened => Ok((opened?, name, open_flags(flags))),
+        opened => Ok((opened?, Some(name), open_flags(flags))),
     }
 }
 

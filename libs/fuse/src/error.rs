@@ -16,6 +16,9 @@ pub enum ProtocolError {
     /// A control message came with no file attached.
     #[error("the control message came without a file")]
     NoFile,
+    /// A switch of streams was asked for, or a direct connection was offered, at the wrong time.
+    #[error("the direct connection is missing, or is in use already")]
+    Switch,
 }
 
 /// A server's state cannot be saved or restored.

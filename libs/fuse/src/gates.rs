@@ -142,6 +142,7 @@ pub(crate) fn targets<'a>(request: &Request, mut body: Body<'a>) -> Result<(&'st
             body.take::<CreateIn>()?;
             ("create", vec![entry(body.name()?)])
         }
+        op::TMPFILE => ("create", vec![itself(Use::Write)]),
         op::MKNOD => {
             body.take::<MknodIn>()?;
             ("create", vec![entry(body.name()?)])
@@ -197,8 +198,16 @@ impl Enforcer {
 
     /// Returns whether the client may read a node.
     pub fn allows_reading(&self, nodes: &Nodes, node: u64) -> bool {
-        self.rules.is_empty()
-            || self.forbidden_path(nodes, &Target { node, name: None, usage: Use::Read }) == Ok(None)
+        self.allows_use(nodes, node, Use::Read)
+    }
+
+    /// Returns whether the client may write to a node.
+    pub fn allows_writing(&self, nodes: &Nodes, node: u64) -> bool {
+        self.allows_use(nodes, node, Use::Write)
+    }
+
+    fn allows_use(&self, nodes: &Nodes, node: u64, usage: Use) -> bool {
+        self.rules.is_empty() || self.forbidden_path(nodes, &Target { node, name: None, usage }) == Ok(None)
     }
 
     /// Returns the target's path, if a rule forbids its use. A path that is ambiguous must be allowed in each

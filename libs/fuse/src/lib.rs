@@ -31,10 +31,12 @@ mod ofd;
 mod page_digests;
 mod server;
 mod session;
+pub mod sockets;
 pub mod staged;
 mod state;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod wal_index;
 pub mod wire;
 mod xattr;

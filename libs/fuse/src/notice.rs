@@ -27,6 +27,10 @@ pub enum Notice {
     Recheck { node: u64, is_dir: bool, parent: u64, name: CString },
     /// A change by the host or by another sandbox, to be reported to `inotify` in the guest.
     Event(Event),
+    /// The server's later messages come on its other stream.
+    Switched,
+    /// Takes the place of the `reply` to a `GETATTR` of a socket, and says whether the client can connect through it.
+    Socket { node: u64, has_server: bool, reply: Vec<u8> },
 }
 
 /// A change that the client can replay, so that its kernel reports the change to `inotify`.
@@ -79,6 +83,11 @@ impl Notice {
             Self::Entry { parent, name, is_gone } => (3, [(*is_gone).into(), *parent], name),
             Self::Unwatched => (7, [0, 0], c""),
             Self::DropUnused => (4, [0, 0], c""),
+            Self::Switched => (8, [0, 0], c""),
+            Self::Socket { node, has_server, reply } => {
+                rest.clone_from(reply);
+                (9, [*node, (*has_server).into()], c"")
+            }
             Self::Recheck { node, is_dir, parent, name } => {
                 rest.push((*is_dir).into());
                 (5, [*node, *parent], name)
@@ -106,6 +115,8 @@ impl Notice {
             3 => Self::Entry { parent: second, name, is_gone: first != 0 },
             7 => Self::Unwatched,
             4 => Self::DropUnused,
+            8 => Self::Switched,
+            9 => Self::Socket { node: first, has_server: second != 0, reply: body.0.into() },
             5 => Self::Recheck { node: first, is_dir: body.take::<u8>()? != 0, parent: second, name },
             6 => Self::Event(Event {
                 number: first.try_into().or(Err(Errno::INVAL))?,

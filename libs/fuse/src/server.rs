@@ -18,11 +18,12 @@ use crate::listing::Listing;
 use crate::locks::Locks;
 use crate::mappings::{Mappings, Others};
 use crate::nodes::{Nodes, clear_setid, fd_path};
+use crate::notice::Notice;
 use crate::wire::{
-    self, Body, EntryOut, FOPEN_CACHE_DIR, FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, FlushIn, LockIn, NO_HANDLE,
-    OpenIn, OpenOut, ReadWriteIn, Request, SetattrIn, encode, fattr, feature, flag, op,
+    self, Body, EntryOut, FOPEN_CACHE_DIR, FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, FlushIn, LockIn, MknodIn,
+    NO_HANDLE, OpenIn, OpenOut, ROOT, ReadWriteIn, Request, SetattrIn, encode, fattr, feature, flag, op,
 };
-use crate::{create, xattr};
+use crate::{create, sockets, xattr};
 
 /// The features that this server asks of a client, beyond those of [`wire::negotiate`].
 const FEATURES: u32 = feature::POSIX_LOCKS
@@ -74,7 +75,7 @@ impl Server {
                 let result = cache.answer_replay(tables, &request, body).unwrap_or_else(|| {
                     self.gates.check(&self.nodes, &request, body).and_then(|()| self.answer(&request, body))
                 });
-                wire::reply(output, request.unique, result.as_deref().map_err(|error| *error));
+                self.reply(&request, result.as_deref().map_err(|error| *error), output);
                 if self.cache.fd().is_some()
                     && request.replayed_event == 0
                     && let Some(own) = OwnChanges::of(&request, body, result.is_ok(), was_locked)
@@ -134,6 +135,19 @@ impl Server {
         if let Some(node) = self.handles.fail(handle, Errno::IO) {
             self.mappings.remove(node, handle);
         }
+    }
+
+    /// Appends a reply to `output`. A client that acts on notices gets a socket's attributes inside one.
+    fn reply(&self, request: &Request, result: Result<&[u8]>, output: &mut Vec<u8>) {
+        let Request { opcode, unique, node, replayed_event, .. } = *request;
+        let is_socket = || self.nodes.get(node).is_ok_and(|node| node.kind.is_socket());
+        if opcode != op::GETATTR || replayed_event != 0 || !self.cache.is_enabled() || !is_socket() {
+            return wire::reply(output, unique, result);
+        }
+        let mut reply = Vec::new();
+        wire::reply(&mut reply, unique, result);
+        let has_server = sockets::has_server(&self.nodes, &self.gates, node);
+        Notice::Socket { node, has_server, reply }.encode(output);
     }
 
     fn cache_and_tables(&mut self) -> (&mut Cache, Tables<'_>) {
@@ -208,10 +222,10 @@ impl Server {
             op::READLINK => Ok(fs::readlinkat(&self.nodes.get(node)?.fd, c"", [])?.into_bytes()),
             op::STATFS => self.nodes.get(node)?.statfs().map(encode),
             op::SYMLINK => self.look_up(node, create::symlink(&self.nodes.get(node)?.fd, request, body)?),
-            op::MKNOD => self.look_up(node, create::special_file(&self.nodes.get(node)?.fd, request, body)?),
+            op::MKNOD => self.make_node(request, body),
             op::MKDIR => self.look_up(node, create::directory(&self.nodes.get(node)?.fd, request, body)?),
             op::LINK => self.look_up(node, create::hard_link(&self.nodes, request, body)?),
-            op::CREATE => self.create(request, body),
+            op::CREATE | op::TMPFILE => self.create(request, body),
             op::UNLINK => self.unlink(node, body, AtFlags::empty()),
             op::RMDIR => self.unlink(node, body, AtFlags::REMOVEDIR),
             op::RENAME | op::RENAME2 => self.rename(request, body),
@@ -369,13 +383,27 @@ impl Server {
         Ok(OpenOut { handle, open_flags: if may_map { 0 } else { FOPEN_DIRECT_IO }, unused: 0 })
     }
 
+    /// Carries out a `MKNOD`. For the [alias](sockets) of a socket, that only finds the socket.
+    fn make_node(&mut self, request: &Request, body: Body) -> Result<Vec<u8>> {
+        let mut arguments = body;
+        arguments.take::<MknodIn>()?;
+        let socket = sockets::find_by_alias(&self.nodes, arguments.name()?).filter(|_| request.node == ROOT);
+        let Some(node) = socket else {
+            let name = create::special_file(&self.nodes.get(request.node)?.fd, request, body)?;
+            return self.look_up(request.node, name);
+        };
+        let attr = self.nodes.get(node)?.attributes(&mut self.inode_numbers)?.attr;
+        self.nodes.count_lookup(node);
+        Ok(encode(EntryOut { node, attr, ..EntryOut::default() }))
+    }
+
     fn create(&mut self, request: &Request, body: Body) -> Result<Vec<u8>> {
         let (file, name, flags) = create::regular_file(&self.nodes, request, body)?;
         let path_fd = fs::open(fd_path(&file), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let entry = self.nodes.add(&mut self.inode_numbers, path_fd)?;
         let opened =
             self.add_handle(file, entry.node, flags).inspect_err(|_| self.nodes.forget(entry.node, 1))?;
-        let entry = self.with_caching(request.node, name, entry);
+        let entry = name.map_or(entry, |name| self.with_caching(request.node, name, entry));
         Ok([entry.as_bytes(), opened.as_bytes()].concat())
     }
 

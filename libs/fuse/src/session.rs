@@ -5,10 +5,9 @@
 use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 
@@ -16,8 +15,9 @@ use crate::cache::OwnChanges;
 use crate::control::{ControlSocket, Kind};
 use crate::error::{ProtocolError, StateError};
 use crate::server::Server;
-use crate::state;
-use crate::wire::Messages;
+use crate::transport::Transport;
+use crate::wire::{Body, Messages, Request, op};
+use crate::{sockets, state};
 
 /// How often the server tries again for a lock that a request waits for. No event tells it that another
 /// process has released a lock.
@@ -98,24 +98,25 @@ impl Session {
         replies: &File,
         mut control: Option<ControlSocket>,
     ) -> io::Result<()> {
+        let mut transport = Transport::new(requests, replies);
         loop {
-            let ready = self.wait(requests, replies, control.as_ref())?;
-            if ready.requests && !self.receive(requests)? {
+            let ready = self.wait(&transport, control.as_ref())?;
+            if ready.requests && !transport.receive(&mut self.input)? {
                 return Ok(());
             }
             if ready.control
                 && let Some(control) = &mut control
             {
-                let Some((kind, number, file)) = control.receive()? else { return Ok(()) };
+                let Some((kind, file)) = control.receive()? else { return Ok(()) };
                 let result = match file {
                     None => Err(ProtocolError::NoFile.into()),
-                    Some(_) if kind == Kind::Save && !self.finish_pending_requests(requests)? => {
+                    Some(_) if kind == Kind::Save && !self.finish_pending_requests(&mut transport)? => {
                         Err(StateError::TooManyReplies.into())
                     }
-                    Some(file) => self.handle_control_message(kind, file),
+                    Some(file) => self.handle_control_message(&mut transport, kind, file),
                 };
                 self.server.cache.flush(&mut self.output);
-                control.answer(number, &result)?;
+                control.answer(&result)?;
             }
             if ready.mounts {
                 self.server.reset_cache();
@@ -129,35 +130,38 @@ impl Session {
                 self.server.report_changes(OwnChanges::default(), &mut self.output);
             }
             // A request is carried out only when all earlier replies are sent, which bounds the output.
-            while self.send(replies)?
-                && let Some(message) = self.input.take()?
-            {
-                self.server.handle(message, &mut self.output)?;
-            }
+            while transport.send(&mut self.output)? && self.handle_next_request(&mut transport)? {}
             self.server.retry_locks(&mut self.output);
-            self.send(replies)?;
+            transport.send(&mut self.output)?;
         }
     }
 
+    /// Carries out the next request that has arrived, and returns false if there is none.
+    fn handle_next_request(&mut self, transport: &mut Transport) -> io::Result<bool> {
+        let Some(message) = self.input.take()? else { return Ok(false) };
+        if Body(message).take::<Request>().is_ok_and(|request| request.opcode == op::SWITCH) {
+            transport.switch()?;
+        } else {
+            self.server.handle(message, &mut self.output)?;
+        }
+        Ok(true)
+    }
+
     /// Waits until there is something to read, room to write a reply, or work that is due.
-    fn wait(
-        &self,
-        requests: &File,
-        replies: &File,
-        control: Option<&ControlSocket>,
-    ) -> io::Result<Readiness> {
+    fn wait(&self, transport: &Transport, control: Option<&ControlSocket>) -> io::Result<Readiness> {
         let flag_if = |flag, is_wanted| if is_wanted { flag } else { PollFlags::empty() };
         // Requests are received even while replies wait, so that all of them can be here before a save.
         let has_room = self.input.buffered_bytes() < MAX_BUFFERED_BYTES;
         let now = Instant::now();
         let may_report = self.output.is_empty();
+        let has_output = !self.output.is_empty() || transport.is_switch_due();
         let is_pausing = now < self.next_report;
         let sources = [
-            (Some(requests.as_fd()), flag_if(PollFlags::IN, has_room)),
+            (Some(transport.requests()), flag_if(PollFlags::IN, has_room)),
             (control.map(AsFd::as_fd), PollFlags::IN),
             (self.server.cache.fd().filter(|_| may_report && !is_pausing), PollFlags::IN),
             (self.mounts.as_ref().filter(|_| may_report).map(AsFd::as_fd), PollFlags::PRI),
-            (Some(replies.as_fd()), flag_if(PollFlags::OUT, !self.output.is_empty())),
+            (Some(transport.replies().as_fd()), flag_if(PollFlags::OUT, has_output)),
         ];
         let mut fds: Vec<_> =
             sources.iter().filter_map(|&(fd, flags)| Some(PollFd::from_borrowed_fd(fd?, flags))).collect();
@@ -176,8 +180,18 @@ impl Session {
         Ok(Readiness { requests, control, changes, mounts })
     }
 
-    fn handle_control_message(&mut self, kind: Kind, mut file: File) -> io::Result<()> {
+    fn handle_control_message(
+        &mut self,
+        transport: &mut Transport,
+        kind: Kind,
+        mut file: File,
+    ) -> io::Result<()> {
         match kind {
+            Kind::Start { .. } => Err(ErrorKind::InvalidInput.into()),
+            Kind::AddDirect => transport.add_direct(file),
+            Kind::Connect(caller) => {
+                Ok(sockets::connect(&self.server.nodes, &self.server.gates, caller, &file)?)
+            }
             Kind::Save => state::save(&mut self.server, &self.label, file),
             Kind::SetRules => {
                 let mut rules = Vec::new();
@@ -191,30 +205,13 @@ impl Session {
         }
     }
 
-    /// Reads once from the client. Returns false at the end of the stream.
-    fn receive(&mut self, requests: &File) -> io::Result<bool> {
-        Ok(rustix::io::read(requests, spare_capacity(self.input.receive_buffer()))? > 0)
-    }
-
-    /// Writes as many replies as the stream takes. Returns whether all have been sent.
-    fn send(&mut self, mut replies: &File) -> io::Result<bool> {
-        while !self.output.is_empty() {
-            match replies.write(&self.output) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                written => drop(self.output.drain(..written?)),
-            }
-        }
-        Ok(true)
-    }
-
     /// Carries out every request that the client has sent, and buffers the replies. Returns false if the
     /// replies grow too large for that.
-    fn finish_pending_requests(&mut self, requests: &File) -> io::Result<bool> {
+    fn finish_pending_requests(&mut self, transport: &mut Transport) -> io::Result<bool> {
         while self.output.len() < MAX_BUFFERED_BYTES {
-            if let Some(message) = self.input.take()? {
-                self.server.handle(message, &mut self.output)?;
-            } else if !is_readable(requests)? || !self.receive(requests)? {
+            if !self.handle_next_request(transport)?
+                && (!is_readable(transport.requests())? || !transport.receive(&mut self.input)?)
+            {
                 return Ok(true);
             }
         }
@@ -223,7 +220,7 @@ impl Session {
 }
 
 /// Returns whether a read of `file` would return at once.
-fn is_readable(file: &File) -> io::Result<bool> {
-    let mut fds = [PollFd::new(file, PollFlags::IN)];
+fn is_readable(file: BorrowedFd) -> io::Result<bool> {
+    let mut fds = [PollFd::new(&file, PollFlags::IN)];
     Ok(retry_on_intr(|| poll(&mut fds, Some(&Timespec::default())))? > 0)
 }

@@ -59,6 +59,9 @@ pub mod op {
     pub const READDIRPLUS: u32 = 44;
     pub const RENAME2: u32 = 45;
     pub const LSEEK: u32 = 46;
+    pub const TMPFILE: u32 = 51;
+    /// This is Smolder's own. It says that the client's later requests come on its other stream.
+    pub const SWITCH: u32 = 62;
     /// This is Smolder's own, and gets no reply. It says that the client acts on notices from now on. Its body is one
     /// byte, which is 1 if the client has cached what an earlier server told it.
     pub const ENABLE_CACHE: u32 = 63;

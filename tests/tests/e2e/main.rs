@@ -19,6 +19,7 @@ mod sandbox;
 mod shared_files;
 mod shares;
 mod snapshots;
+mod sockets;
 mod spill;
 mod standby;
 mod storage;

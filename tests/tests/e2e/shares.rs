@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::{Child, Command, Stdio};
 
 use containerd_shim_protos::api::{KillRequest, StateRequest};
-use smolder_tests::host::{Undo, processes, with_checkpoints};
+use smolder_tests::host::{Undo, processes, read_counter, with_checkpoints};
 use smolder_tests::shell::quote;
 use smolder_tests::*;
 
@@ -51,7 +51,42 @@ fn random_operations_with_pauses_among_them_match_a_local_directory() {
     });
 }
 
+#[test]
+fn busy_files_bypass_the_shim_and_lose_nothing_at_a_pause_or_a_checkpoint() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let dir = tempfile::tempdir().unwrap();
+        sh(&format!("head -c 2000000 /dev/urandom > {}/source", dir.path().display()));
+        let script = "cd /mnt; while cp source copy && cmp source copy; do echo copied; done";
+        let container = Runtime::Smolder.start(&bind(&dir, "rw"), script);
+        let await_copies = |count: usize| {
+            let wanted = container.log().lines().count() + count;
+            eventually("the copies go on", || container.log().lines().count() >= wanted);
+        };
+        let shim_io = format!("/proc/{}/io", container.pids().shim_pid);
+        for round in 0..4 {
+            await_copies(1);
+            let written = || read_counter(shim_io.as_ref(), "wchar:");
+            let before = written();
+            await_copies(2);
+            assert!(written() - before < 500_000, "the shim has relayed {} bytes", written() - before);
+            if round % 2 == 0 { container.cycle() } else { container.checkpoint(&format!("round{round}")) }
+        }
+        await_copies(2);
+        assert!(container.log().lines().all(|line| line == "copied"), "{}", container.log());
+    });
+}
+
 under_both! {
+    fn an_unnamed_file_gets_a_name_only_when_it_is_linked(runtime) {
+        let dir = tempfile::tempdir().unwrap();
+        let program = "import os
+file = os.open('/mnt', os.O_TMPFILE | os.O_RDWR, 0o640); os.write(file, b'text'); print(os.listdir('/mnt'))
+os.link(f'/proc/self/fd/{file}', 'named', dst_dir_fd=os.open('/mnt', os.O_RDONLY))";
+        assert_eq!(sh(&runtime.command(&bind(&dir, "rw"), PYTHON, &format!("python3 -Sc {}", quote(program)))), "[]");
+        assert_eq!(sh(&format!("cd {}; stat -c %a named; cat named", dir.path().display())), "640\ntext");
+    }
+
     fn a_working_directory_an_open_file_and_a_wait_for_a_lock_survive_a_pause(runtime) {
         let dir = tempfile::tempdir().unwrap();
         let lock = fs::File::create(dir.path().join("lock")).unwrap();

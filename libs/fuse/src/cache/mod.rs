@@ -171,6 +171,10 @@ impl Cache {
 
     /// Lets the client cache a node's `attributes`, which have just been read, if that is safe.
     pub fn allow_attributes(&mut self, tables: &mut Tables, node: u64, attributes: &mut AttrOut) {
+        // Each `connect` must ask for the attributes, as [`crate::sockets`] explains.
+        if FileType::from_raw_mode(attributes.attr.mode).is_socket() {
+            return;
+        }
         if !self.is_watched(node) {
             // The attributes are read again, since they may have changed before the watch began.
             let coverage = self.watch(tables, node);

@@ -4,6 +4,7 @@
 //! be done by the thread that relays the server's messages, so that work goes to a [worker](run_worker).
 
 pub(crate) mod kernel;
+mod listeners;
 mod replay;
 mod signal;
 mod watchers;
@@ -31,6 +32,17 @@ const MIN_MINOR_VERSION: u32 = 38;
 const CACHED_DIR: OpenOut =
     OpenOut { handle: NO_HANDLE, open_flags: FOPEN_CACHE_DIR | FOPEN_KEEP_CACHE, unused: 0 };
 
+/// What is left to do with a message from the server.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    /// Nothing is left.
+    Done,
+    /// The message must be passed to the worker.
+    ForWorker,
+    /// The server's later messages come on its other stream.
+    Switched,
+}
+
 /// What a client knows of its kernel's caches and requests.
 pub struct Client {
     signal: Arc<ChangeSignal>,
@@ -46,6 +58,8 @@ pub struct Client {
     opening: HashMap<u64, u64>,
     /// The IDs of the unanswered requests whose replies must wait for the notices that come before them.
     barriers: HashSet<u64>,
+    /// The sockets for which the worker may have a listener.
+    sockets: HashSet<u64>,
     /// Whether any message has been passed to the worker.
     has_worker: bool,
     /// The IDs of the threads that replay events.
@@ -63,6 +77,7 @@ impl Client {
             cached_dirs: HashSet::new(),
             opening: HashMap::new(),
             barriers: HashSet::new(),
+            sockets: HashSet::new(),
             has_worker: false,
             replayers: HashSet::new(),
         }
@@ -106,11 +121,11 @@ impl Client {
             }
             op::OPENDIR => drop(self.opening.insert(request.unique, request.node)),
             op::SETLK | op::SETLKW | op::STATFS => drop(self.barriers.insert(request.unique)),
-            op::FORGET => drop(self.cached_dirs.remove(&request.node)),
+            op::FORGET => self.forget(request.node),
             op::BATCH_FORGET => {
                 arguments.take::<u64>()?;
                 while let Ok([node, _lookups]) = arguments.take::<[u64; 2]>() {
-                    self.cached_dirs.remove(&node);
+                    self.forget(node);
                 }
             }
             _ => {}
@@ -122,31 +137,36 @@ impl Client {
         Ok(bytes)
     }
 
-    /// Takes one message from the server. Returns whether the message must be passed to the worker.
-    pub fn handle_message(&mut self, device: &File, message: &[u8]) -> io::Result<bool> {
-        self.act_on(device, message).inspect(|is_for_worker| self.has_worker |= is_for_worker)
-    }
-
-    fn act_on(&mut self, device: &File, message: &[u8]) -> io::Result<bool> {
+    /// Takes one message from the server.
+    pub fn handle_message(&mut self, device: &File, message: &[u8]) -> io::Result<Outcome> {
+        let mut is_for_worker = false;
         match Notice::decode(message)? {
-            None => return Ok(self.handle_reply(device, message)?),
+            None => is_for_worker = self.handle_reply(device, message)?,
+            Some(Notice::Switched) => return Ok(Outcome::Switched),
             Some(Notice::Caching) => self.has_cached = true,
             Some(Notice::Unwatched) => self.signal.give_up(),
             Some(Notice::DropUnused) => self.drop_unused()?,
             Some(Notice::Attributes { node, .. }) => {
                 self.cached_dirs.remove(&node);
                 // If the kernel lacks the node, it may be about to add it with the old attributes.
-                return Ok(
-                    kernel::invalidate_attributes(device, node) == Err(Errno::NOENT) || self.has_listeners
-                );
+                is_for_worker =
+                    kernel::invalidate_attributes(device, node) == Err(Errno::NOENT) || self.has_listeners;
             }
             Some(Notice::Recheck { node, .. }) => {
                 self.cached_dirs.remove(&node);
-                return Ok(kernel::invalidate_attributes(device, node).is_ok() || self.has_listeners);
+                is_for_worker = kernel::invalidate_attributes(device, node).is_ok() || self.has_listeners;
             }
-            Some(Notice::Entry { .. } | Notice::Event(_)) => return Ok(true),
+            Some(Notice::Entry { .. } | Notice::Event(_)) => is_for_worker = true,
+            Some(Notice::Socket { node, has_server, reply }) => {
+                is_for_worker = self.sockets.remove(&node) || has_server;
+                self.sockets.extend(has_server.then_some(node));
+                if !is_for_worker {
+                    kernel::send(device, &reply);
+                }
+            }
         }
-        Ok(false)
+        self.has_worker |= is_for_worker;
+        Ok(if is_for_worker { Outcome::ForWorker } else { Outcome::Done })
     }
 
     /// Prepares for a new server, which knows nothing of what has changed since the kernel cached it. Returns the first
@@ -161,9 +181,12 @@ impl Client {
     }
 
     fn greeting(&self) -> Vec<u8> {
-        let length = u32::try_from(size_of::<Request>() + 1).expect("the request is short");
-        let request = Request { length, opcode: op::ENABLE_CACHE, ..Request::default() };
-        if self.can_cache { [request.as_bytes(), &[self.has_cached.into()]].concat() } else { Vec::new() }
+        if self.can_cache { own_request(op::ENABLE_CACHE, &[self.has_cached.into()]) } else { Vec::new() }
+    }
+
+    fn forget(&mut self, node: u64) {
+        self.cached_dirs.remove(&node);
+        self.sockets.remove(&node);
     }
 
     fn drop_unused(&mut self) -> io::Result<()> {
@@ -187,6 +210,25 @@ impl Client {
         kernel::send(device, message);
         Ok(false)
     }
+}
+
+/// Returns the request which says that the client's later requests come on its other stream.
+pub fn switch_request() -> Vec<u8> {
+    own_request(op::SWITCH, &[])
+}
+
+/// Returns the ID of the kernel's request that a message from the server answers, or 0 if it answers none.
+pub fn answered_request(message: &[u8]) -> Result<u64> {
+    Ok(match Notice::decode(message)? {
+        Some(Notice::Socket { reply, .. }) => Body(&reply).take::<Reply>()?.unique,
+        _ => Body(message).take::<Reply>()?.unique,
+    })
+}
+
+/// Encodes a request that does not come from the kernel.
+fn own_request(opcode: u32, body: &[u8]) -> Vec<u8> {
+    let length = u32::try_from(size_of::<Request>() + body.len()).expect("the request is short");
+    [Request { length, opcode, ..Request::default() }.as_bytes(), body].concat()
 }
 
 /// Answers a request without the server, and returns that there is nothing to send.

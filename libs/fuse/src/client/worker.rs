@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 
+use super::listeners::{self, Check};
 use super::{ChangeSignal, kernel, replay};
 use crate::notice::{Event, Notice};
 use crate::wire::Messages;
@@ -13,21 +15,29 @@ use crate::wire::Messages;
 /// The most events that wait for their replay. Further ones are dropped, as the server has forgotten them by then.
 const MAX_QUEUED_EVENTS: usize = 16384;
 
-/// Acts on the messages from `input` until it ends. `device` is the kernel's `/dev/fuse`, and `mount_point` is where
-/// the served directory is mounted.
+/// Acts on the messages from `owner` until it ends, and sends it the connections that processes make to the host's
+/// sockets. `device` is the kernel's `/dev/fuse`, and `mount_point` is where the served directory is mounted.
 ///
-/// Three threads share the work, so that a slow stage never blocks the one that feeds it. The first only reads, the
-/// second keeps the kernel's caches right, and the calling thread replays events.
+/// Four threads share the work, so that a slow stage never blocks another. The first only reads, the second keeps the
+/// kernel's caches right, the third listens on sockets, and the calling thread replays events.
 pub fn run_worker(
-    input: impl Read + Send,
+    owner: &UnixStream,
     device: &File,
     mount_point: &Path,
     signal: &ChangeSignal,
 ) -> io::Result<()> {
     let (message_sender, messages) = mpsc::channel();
+    let (check_sender, checks) = mpsc::channel();
     let (event_sender, events) = mpsc::sync_channel(MAX_QUEUED_EVENTS);
+    let pass_on = move |message: Vec<u8>| match Notice::decode(&message) {
+        Ok(Some(Notice::Socket { node, has_server, reply })) => {
+            drop(check_sender.send(Check { node, has_server, reply }));
+        }
+        _ => drop(message_sender.send(message)),
+    };
     thread::scope(|scope| {
-        let reader = scope.spawn(move || read_messages(input, |message| drop(message_sender.send(message))));
+        let reader = scope.spawn(move || read_messages(owner, pass_on));
+        scope.spawn(move || listeners::run(device, mount_point, owner, checks));
         scope.spawn(move || {
             while let Ok(first) = messages.recv() {
                 // The count is bounded, so that a host which never stops changing files still raises the signal.
@@ -76,6 +86,6 @@ fn act_on(device: &File, message: &[u8], events: &SyncSender<Event>) {
             }
         }
         Ok(Some(Notice::Event(event))) => drop(events.try_send(event)),
-        Ok(Some(Notice::Caching | Notice::Unwatched | Notice::DropUnused)) | Err(_) => {}
+        Ok(Some(_)) | Err(_) => {}
     }
 }

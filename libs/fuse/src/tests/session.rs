@@ -1,9 +1,10 @@
 //! Tests of control messages to a running server.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::thread::JoinHandle;
 
 use rustix::io::Errno;
 use zerocopy::{FromZeros, IntoBytes};
@@ -11,6 +12,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::fixture::{Fixture, OpenFile};
 use crate::Session;
 use crate::control::{self, ControlSocket, Kind};
+use crate::notice::Notice;
 use crate::wire::{MAX_DATA_BYTES, ROOT, ReadWriteIn, Reply, Request, op};
 
 /// Encodes a whole request.
@@ -19,17 +21,70 @@ fn request(opcode: u32, node: u64, body: &[u8]) -> Vec<u8> {
     [Request { length, opcode, node, ..Request::default() }.as_bytes(), body].concat()
 }
 
+/// Returns a stream and its other end, which does not block.
+fn stream() -> (UnixStream, File) {
+    let (client, server) = UnixStream::pair().unwrap();
+    server.set_nonblocking(true).unwrap();
+    (client, OwnedFd::from(server).into())
+}
+
+/// Starts a server, and returns its main stream, its control socket and its thread.
+fn serve(fixture: &Fixture) -> (UnixStream, UnixStream, JoinHandle<io::Result<()>>) {
+    let (client, socket) = stream();
+    let (owner, control) = UnixStream::pair().unwrap();
+    let control = ControlSocket::new(OwnedFd::from(control).into());
+    let session = Session::new(File::open(fixture.path("")).unwrap().into(), "/data".into()).unwrap();
+    (client, owner, std::thread::spawn(move || session.serve(&socket, &socket, Some(control))))
+}
+
+/// Reads one message. Returns the kind of a notice, the negated error of a reply, or 0.
+fn read_kind(mut stream: &UnixStream) -> i32 {
+    let mut reply = Reply::new_zeroed();
+    stream.read_exact(reply.as_mut_bytes()).unwrap();
+    stream.read_exact(&mut vec![0; reply.length as usize - size_of::<Reply>()]).unwrap();
+    reply.error
+}
+
+#[test]
+fn each_reply_comes_on_the_stream_of_its_request_across_switches() {
+    let fixture = Fixture::new();
+    fs::write(fixture.path("file"), vec![b'x'; MAX_DATA_BYTES]).unwrap();
+    let (mut main, owner, server) = serve(&fixture);
+    main.write_all(&[request(op::LOOKUP, ROOT, b"file\0"), request(op::OPEN, 2, &[0; 8])].concat()).unwrap();
+    assert_eq!([read_kind(&main), read_kind(&main)], [0, 0]);
+    let mut switched = Vec::new();
+    Notice::Switched.encode(&mut switched);
+    let read = ReadWriteIn { handle: 1, size: u32::MAX, ..ReadWriteIn::default() };
+    // The replies are more than a socket holds, so each switch finds some of them unsent.
+    let reads_and_switch =
+        [request(op::READ, 2, read.as_bytes()).repeat(4), request(op::SWITCH, 0, &[])].concat();
+
+    for _ in 0..2 {
+        let (mut direct, for_server) = stream();
+        control::send(&owner, Kind::AddDirect, Some(&for_server)).unwrap();
+        drop(for_server);
+        direct.read_exact(&mut [0]).unwrap();
+        main.write_all(&reads_and_switch).unwrap();
+        direct.write_all(&reads_and_switch).unwrap();
+        main.write_all(&request(op::LOOKUP, ROOT, b"absent\0")).unwrap();
+        for mut stream in [&main, &direct] {
+            assert_eq!([(); 4].map(|()| read_kind(stream)), [0; 4]);
+            let mut last = vec![0; switched.len()];
+            stream.read_exact(&mut last).unwrap();
+            assert_eq!(last, switched);
+        }
+        assert_eq!(read_kind(&main), -libc::ENOENT);
+        assert_eq!(direct.read(&mut [0]).unwrap(), 0);
+    }
+    main.write_all(&request(op::SWITCH, 0, &[])).unwrap();
+    assert!(server.join().unwrap().is_err(), "there is no stream to switch to");
+}
+
 #[test]
 fn a_save_finishes_the_requests_while_no_reply_is_read_and_loses_none() {
     let mut fixture = Fixture::new();
     fs::write(fixture.path("file"), vec![b'x'; MAX_DATA_BYTES]).unwrap();
-    let (mut client, socket) = UnixStream::pair().unwrap();
-    let (owner, control) = UnixStream::pair().unwrap();
-    socket.set_nonblocking(true).unwrap();
-    let [socket, control] = [socket, control].map(|socket| File::from(OwnedFd::from(socket)));
-    let session = Session::new(File::open(fixture.path("")).unwrap().into(), "/data".into()).unwrap();
-    let server =
-        std::thread::spawn(move || session.serve(&socket, &socket, Some(ControlSocket::new(control))));
+    let (mut client, owner, server) = serve(&fixture);
 
     let open = request(op::OPEN, 2, &[0; 8]);
     let read =
@@ -45,17 +100,13 @@ fn a_save_finishes_the_requests_while_no_reply_is_read_and_loses_none() {
     let mut answers = BufReader::new(&owner).lines();
     fs::write(&path, [0; 4096]).unwrap();
     // The first save fails, because its file is open only for reading.
-    control::send(&owner, Kind::Save, 1, Some(&File::open(&path).unwrap())).unwrap();
-    control::send(&owner, Kind::Save, 2, Some(&File::options().write(true).open(&path).unwrap())).unwrap();
+    control::send(&owner, Kind::Save, Some(&File::open(&path).unwrap())).unwrap();
+    control::send(&owner, Kind::Save, Some(&File::options().write(true).open(&path).unwrap())).unwrap();
     let [failed, done] = [(); 2].map(|()| answers.next().unwrap().unwrap());
-    assert!(matches!(control::parse_answer(&failed, 1), Some(Err(_))));
-    assert_eq!((control::parse_answer(&failed, 2), control::parse_answer(&done, 2)), (None, Some(Ok(()))));
+    assert!(failed.contains("os error") && done.is_empty(), "{failed:?}, {done:?}");
 
     for _ in 0..16 {
-        let mut reply = Reply::new_zeroed();
-        client.read_exact(reply.as_mut_bytes()).unwrap();
-        assert_eq!(reply.error, 0);
-        client.read_exact(&mut vec![0; reply.length as usize - size_of::<Reply>()]).unwrap();
+        assert_eq!(read_kind(&client), 0);
     }
     drop(client);
     server.join().unwrap().unwrap();

@@ -16,7 +16,7 @@ use std::thread::{self, JoinHandle};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 use rustix::thread::gettid;
 use smolder_fuse::Session;
-use smolder_fuse::client::{ChangeSignal, Client, run_worker};
+use smolder_fuse::client::{ChangeSignal, Client, Outcome, run_worker};
 use smolder_fuse::control::{self, ControlSocket, Kind};
 use smolder_fuse::wire::{MAX_DATA_BYTES, MAX_MESSAGE_BYTES};
 use tempfile::TempDir;
@@ -59,7 +59,7 @@ impl Guest {
         let (for_worker, path) = (relay.clone(), mount_point.path().to_owned());
         thread::spawn(move || {
             for_worker.client.lock().unwrap().add_replayer(gettid().as_raw_pid().cast_unsigned());
-            run_worker(input, &for_worker.device, &path, &for_worker.signal).unwrap();
+            run_worker(&input, &for_worker.device, &path, &for_worker.signal).unwrap();
         });
         let session = Session::new(open_parent(share), String::new()).unwrap();
         let server = Arc::new(Mutex::new(Server::start(session, &relay)));
@@ -99,9 +99,9 @@ impl Guest {
     pub fn save(&self) -> File {
         let server = self.server.lock().unwrap();
         let state = tempfile::tempfile().unwrap();
-        control::send(&server.control, Kind::Save, 1, Some(&state)).unwrap();
+        control::send(&server.control, Kind::Save, Some(&state)).unwrap();
         let answer = BufReader::new(&server.control).lines().next().unwrap().unwrap();
-        assert_eq!(control::parse_answer(&answer, 1), Some(Ok(())));
+        assert_eq!(answer, "");
         state
     }
 
@@ -185,7 +185,7 @@ fn relay_replies(mut replies: UnixStream, relay: &Relay) {
         let mut reply = length.to_vec();
         reply.resize(u32::from_ne_bytes(length) as usize, 0);
         replies.read_exact(&mut reply[length.len()..]).unwrap();
-        if relay.client.lock().unwrap().handle_message(&relay.device, &reply).unwrap() {
+        if relay.client.lock().unwrap().handle_message(&relay.device, &reply).unwrap() == Outcome::ForWorker {
             // This fails once the guest has been dropped.
             let _ = (&relay.worker).write_all(&reply);
         }

@@ -11,11 +11,12 @@ use smolder_proto::request::Kind;
 use smolder_proto::{
     self as proto, Empty, Piece, Request, Response, Root, Selection, Stream, fs_request, save,
 };
-use tokio::sync::oneshot;
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, oneshot};
 
 use super::command::{Link, LinkCommand, Positions};
 use super::connection::Connection;
-use super::events::AgentEvents;
+use super::events::{AgentEvents, ShareRequest};
 use super::router;
 use super::streams::{Sink, Streams};
 use crate::activity::Activity;
@@ -134,7 +135,7 @@ impl AgentClient {
     /// Returns an ID that no process of this guest has had.
     pub fn new_process_id(&self) -> Result<u32> {
         let id = self.last_process_id() + 1;
-        if id >= proto::ROOTFS_PROXY {
+        if id >= proto::SOCKET_CONNECTIONS.start {
             return Err(Error::Limit("the sandbox has had too many execs"));
         }
         self.set_last_process_id(id);
@@ -161,8 +162,9 @@ impl AgentClient {
         self.version.load(Ordering::Relaxed) >= 6
     }
 
-    /// Returns whether the guest agent can release applied entries. The agent of release 0.1.0 cannot.
-    pub fn can_release(&self) -> bool {
+    /// Returns whether the guest agent serves staged directories itself. The agent of release 0.1.0 uses overlayfs, and
+    /// so has nothing to flush and cannot release an entry.
+    pub fn serves_staged_dirs(&self) -> bool {
         self.version.load(Ordering::Relaxed) >= 6
     }
 
@@ -180,6 +182,18 @@ impl AgentClient {
     /// Connects a process's outputs to `sinks`.
     pub fn open_streams(&self, process: u32, sinks: Vec<(Stream, Sink)>) -> Streams {
         Streams::open(process, sinks, self.link.clone())
+    }
+
+    /// Copies between `socket` and a connection that the guest has announced, until the connection has ended.
+    pub fn relay(&self, process: u32, socket: UnixStream) -> impl Future<Output = ()> + use<> {
+        Streams::relay(process, socket, self.link.clone())
+    }
+
+    /// Returns the queue that gets the guest's requests for its shares, in place of any earlier queue.
+    pub fn share_requests(&self) -> mpsc::Receiver<ShareRequest> {
+        let (sender, requests) = mpsc::channel(2 * proto::MAX_SOCKET_CONNECTIONS);
+        self.command(LinkCommand::Subscribe(sender));
+        requests
     }
 
     /// Holds back the stream traffic for a process that the guest does not have yet.
@@ -326,7 +340,7 @@ impl AgentClient {
     /// Brings the uppers of the staged directories up to date with what has been stored to mappings. In a guest of
     /// release 0.1.0, they always are.
     pub async fn flush_staged(&self) -> Result<()> {
-        if !self.can_release() {
+        if !self.serves_staged_dirs() {
             return Ok(());
         }
         self.fs_request(fs_request::Kind::FlushStaged(proto::Empty {})).await.map(drop)

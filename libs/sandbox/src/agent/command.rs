@@ -6,6 +6,7 @@ use smolder_proto::{Credit, Data, Position, Request, Response};
 use tokio::sync::{mpsc, oneshot};
 
 use super::connection::Connection;
+use super::events::ShareRequest;
 use super::route::{Route, RouteId};
 use crate::activity::Activity;
 use crate::error::Result;
@@ -26,6 +27,8 @@ pub(super) enum LinkCommand {
     Detach { unless_exited: Vec<u32>, reply: oneshot::Sender<Option<Positions>> },
     /// Holds back the stream traffic for this process. `None` sends what was held back.
     Hold(Option<u32>),
+    /// Passes on what the guest asks for its shares, from now on.
+    Subscribe(mpsc::Sender<ShareRequest>),
 }
 
 /// The channels into the router.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use smolder_proto::{SharesPort, SocketConnection};
 use tokio::sync::{mpsc, watch};
 
 #[derive(Debug, PartialEq)]
@@ -15,6 +16,12 @@ pub enum AgentEvent {
     SaveWanted { is_urgent: bool },
     /// The connection was lost, or was ended because the guest broke the protocol.
     Disconnected(String),
+}
+
+/// A connection that the guest wants for its shares. The sandbox's owner has no part in it.
+pub enum ShareRequest {
+    Direct(SharesPort),
+    Socket(SocketConnection),
 }
 
 /// Counts the guests that a link has had. A rollback or a reset replaces the guest, and a wake does not.

@@ -20,5 +20,5 @@ pub(crate) mod tests;
 pub(crate) use self::client::{AgentClient, BakeReport, GuestStats, Thaw};
 pub(crate) use self::command::Positions;
 pub(crate) use self::connection::Connection;
-pub(crate) use self::events::{AgentEvent, AgentEvents};
+pub(crate) use self::events::{AgentEvent, AgentEvents, ShareRequest};
 pub(crate) use self::streams::{Sink, Streams};

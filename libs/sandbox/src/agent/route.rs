@@ -36,6 +36,8 @@ pub(super) struct RouteState {
     pub outputs: Vec<(Stream, watch::Sender<OutputBuffer>)>,
     /// The number of input bytes that the guest has passed on to the process.
     pub input_delivered: watch::Sender<u64>,
+    /// Whether the guest has said that it takes no more input.
+    pub is_input_closed: watch::Sender<bool>,
     pub exit_status: Arc<OnceLock<u32>>,
 }
 
@@ -52,6 +54,7 @@ impl Route {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             outputs: outputs.map(|stream| (stream, watch::Sender::default())).collect(),
             input_delivered: watch::Sender::new(0),
+            is_input_closed: watch::Sender::new(false),
             exit_status: Arc::default(),
         };
         (Self { state: state.clone(), input: Position::default() }, state)
@@ -76,6 +79,9 @@ impl Route {
 
     pub fn receive_credit(&self, credit: Credit) {
         self.state.input_delivered.send_replace(credit.delivered);
+        if credit.is_closed {
+            self.state.is_input_closed.send_replace(true);
+        }
     }
 
     /// Records the process's exit, unless one is recorded. The future completes when clients may be told.

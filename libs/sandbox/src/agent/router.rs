@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 
 use smolder_proto::{
-    Credit, Data, Exited, Reply, Request, Response, ToGuest, ToHost, reply, request, to_guest, to_host,
+    Credit, Data, Exited, Reply, Request, Response, SOCKET_CONNECTIONS, ToGuest, ToHost, reply, request,
+    to_guest, to_host,
 };
 use tokio::io::Interest;
 use tokio::sync::{mpsc, oneshot};
 
 use super::command::{Link, LinkCommand, Positions};
 use super::connection::Connection;
-use super::events::{self, AgentEvent, AgentEvents, EventSender};
+use super::events::{self, AgentEvent, AgentEvents, EventSender, ShareRequest};
 use super::route::{Route, RouteId};
 use crate::activity::Activity;
 use crate::error::{Error, Result};
@@ -35,6 +36,7 @@ struct Router {
     /// bounds them.
     held: Option<(u32, Vec<to_guest::Kind>)>,
     events: EventSender,
+    share_requests: Option<mpsc::Sender<ShareRequest>>,
 }
 
 /// Starts a router with no connection. It runs until the last clone of the link is dropped.
@@ -52,6 +54,7 @@ pub(super) fn spawn(activity: Activity) -> (Link, AgentEvents) {
         routes: HashMap::new(),
         held: None,
         events: event_sender,
+        share_requests: None,
     };
     tokio::spawn(router.run(command_queue, input_queue, credit_queue));
     (Link { commands, inputs, credits, activity }, events)
@@ -133,6 +136,7 @@ impl Router {
                 // If the guest has stopped reading, the next call to it fails and says so.
                 let _ = messages.try_for_each(|message| self.queue(message));
             }
+            LinkCommand::Subscribe(sender) => self.share_requests = Some(sender),
             LinkCommand::Call(request, reply) => self.send_request(request, reply),
         }
     }
@@ -226,9 +230,24 @@ impl Router {
             Some(to_host::Kind::Exited(exit)) => self.route_exit(exit),
             Some(to_host::Kind::OutOfMemory(event)) => self.events.send_out_of_memory(event.container),
             Some(to_host::Kind::SaveWanted(wanted)) => self.events.send_save_wanted(wanted.is_urgent),
-            Some(to_host::Kind::Hello(_)) | None => return Err("the guest sent an unexpected message".into()),
+            Some(to_host::Kind::SharesPort(port)) => self.route_share_request(ShareRequest::Direct(port)),
+            Some(to_host::Kind::SocketConnection(connection))
+                if SOCKET_CONNECTIONS.contains(&connection.process) =>
+            {
+                self.route_share_request(ShareRequest::Socket(connection));
+            }
+            Some(to_host::Kind::Hello(_) | to_host::Kind::SocketConnection(_)) | None => {
+                return Err("the guest sent an unexpected message".into());
+            }
         }
         Ok(())
+    }
+
+    /// Only a guest that exceeds its limit on connections can fill the queue, and its further requests are dropped.
+    fn route_share_request(&self, request: ShareRequest) {
+        if let Some(sender) = &self.share_requests {
+            let _ = sender.try_send(request);
+        }
     }
 
     fn route_reply(&mut self, reply: Reply) -> Result<(), Fault> {

@@ -1,9 +1,11 @@
 //! The host's end of a process's standard streams. A task for each stream copies between the link and the client.
 
+use std::io;
 use std::time::Duration;
 
-use smolder_proto::{Credit, Data, FlowControl, Stream, WINDOW, allowance};
+use smolder_proto::{Credit, Data, FlowControl, SOCKET_CONNECTIONS, Stream, WINDOW, allowance};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -41,6 +43,18 @@ impl Streams {
             tokio::spawn(endpoint.clone().copy_output(stream, buffer.clone(), sink));
         }
         Self { endpoint, route: state, input_task: JoinSet::new() }
+    }
+
+    /// Copies between `socket` and the connection that the guest has announced, until both directions have ended.
+    pub(super) async fn relay(process: u32, socket: UnixStream, link: Link) {
+        let (source, sink) = socket.into_split();
+        let mut streams = Self::open(process, vec![(Stream::Stdout, Box::new(sink))], link);
+        streams.feed(source);
+        streams.endpoint.send_credit(Stream::Stdout, 0, false);
+        streams.endpoint.report_activity();
+        let _ = streams.route.is_input_closed.subscribe().wait_for(|&is_closed| is_closed).await;
+        let mut output = streams.route.outputs[0].1.subscribe();
+        let _ = output.wait_for(|buffer| buffer.is_ended && buffer.delivered == buffer.received).await;
     }
 
     /// Copies `source` to the process's stdin, and closes stdin when `source` ends.
@@ -113,6 +127,21 @@ impl Endpoint {
         }
     }
 
+    fn send_credit(&self, stream: Stream, delivered: u64, is_closed: bool) {
+        let credit = Credit { process: self.process, stream: stream.into(), delivered, is_closed };
+        let _ = self.link.credits.send((self.route, credit));
+    }
+
+    /// Deals with output that cannot be written, and that is therefore dropped. A process goes on, as it would with its
+    /// log on a full disk. A connection is closed.
+    fn report_write_error(&self, stream: Stream, delivered: u64, error: &io::Error) {
+        if SOCKET_CONNECTIONS.contains(&self.process) {
+            self.send_credit(stream, delivered, true);
+        } else {
+            tracing::warn!("cannot write output: {error}");
+        }
+    }
+
     async fn copy_output(self, stream: Stream, buffer: watch::Sender<OutputBuffer>, mut sink: Sink) {
         let mut changes = buffer.subscribe();
         let mut flow_control = FlowControl::default();
@@ -128,12 +157,15 @@ impl Endpoint {
             let mut rest = &bytes[..];
             while !rest.is_empty() {
                 let Some(written) = write_some(&mut sink, rest, &mut changes).await else { return };
+                let written = written.unwrap_or_else(|error| {
+                    self.report_write_error(stream, delivered, &error);
+                    rest.len()
+                });
                 rest = &rest[written..];
                 delivered += written as u64;
                 buffer.send_modify(|buffer| buffer.delivered = delivered);
                 if flow_control.due(delivered) {
-                    let credit = Credit { process: self.process, stream: stream.into(), delivered };
-                    let _ = self.link.credits.send((self.route, credit));
+                    self.send_credit(stream, delivered, false);
                     // A process that had used up its credit is waiting for more, so the guest has work to do.
                     if buffer.borrow().received >= credit_limit {
                         self.report_activity();
@@ -168,7 +200,7 @@ async fn write_some(
     sink: &mut Sink,
     bytes: &[u8],
     buffer: &mut watch::Receiver<OutputBuffer>,
-) -> Option<usize> {
+) -> Option<io::Result<usize>> {
     let write = async {
         let written = sink.write(bytes).await?;
         sink.flush().await.map(|()| written)
@@ -178,11 +210,7 @@ async fn write_some(
         tokio::time::sleep(ABANDONED_OUTPUT_TIMEOUT).await;
     };
     tokio::select! {
-        written = write => Some(written.unwrap_or_else(|error| {
-            // Output that cannot be written, as on a full disk, is dropped so that the process can go on.
-            tracing::warn!("cannot write output: {error}");
-            bytes.len()
-        })),
+        written = write => Some(written),
         () = give_up => None,
     }
 }

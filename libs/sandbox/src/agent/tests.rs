@@ -112,6 +112,7 @@ async fn echoed_input_survives_cuts_at_any_point() {
             peer.write(1, sent, &bytes).await;
             sent += bytes.len() as u64;
             peer.send(to_host::Kind::Credit(Credit {
+                is_closed: false,
                 process: 1,
                 stream: Stream::Stdin.into(),
                 delivered: sent,

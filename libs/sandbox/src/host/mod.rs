@@ -20,7 +20,7 @@ pub use self::cgroup::Cgroup;
 pub use self::child::{Child, Program};
 pub use self::cleanup::CleanupRecord;
 pub use self::dirs::{
-    JAIL, TEMPORARY_SNAPSHOT, create_dir_under, create_private_dir, create_sandbox_dir, remove_tree,
+    TEMPORARY_SNAPSHOT, create_dir_under, create_private_dir, create_sandbox_dir, remove_tree,
 };
 pub use self::hooks::Hooks;
 pub use self::resources::Host;
@@ -28,4 +28,4 @@ pub use self::sys::{
     awaitable, create_tap, enter_mount_namespace, new_mount_namespace, open_tap, pass_from_3,
     set_mount_attributes,
 };
-pub use self::thread::on_own_thread;
+pub use self::thread::{NetworkNamespace, on_own_thread};

@@ -6,12 +6,12 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
-use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
+use smolder_firecracker::Jail;
 
 use super::child::{Child, Program};
 use super::cleanup::CleanupRecord;
-use super::dirs::{INSPECTION, create_dir_under, create_sandbox_dir, remove_tree};
-use super::thread::on_own_thread;
+use super::dirs::{INSPECTION, JAIL, create_dir_under, create_sandbox_dir, remove_tree};
+use super::thread::NetworkNamespace;
 use crate::error::{Context, Result};
 use crate::task::blocking;
 
@@ -87,11 +87,16 @@ impl Host {
         &self,
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
-        let placeholder = self.placeholder.pidfd().try_clone_to_owned()?;
-        on_own_thread(move || {
-            move_into_thread_name_spaces(placeholder.as_fd(), ThreadNameSpaceType::NETWORK)?;
-            work()
-        })
-        .await
+        self.network_namespace()?.run(work).await
+    }
+
+    /// Returns a handle on the sandbox's network namespace, for a task that cannot borrow the host.
+    pub fn network_namespace(&self) -> io::Result<NetworkNamespace> {
+        Ok(NetworkNamespace::of(self.placeholder.pidfd().try_clone_to_owned()?))
+    }
+
+    /// Returns the jail in which the VMM runs, if there is a VMM.
+    pub fn jail(&self) -> Jail {
+        Jail::new(self.cleanup.dir.join(JAIL), self.uid)
     }
 }

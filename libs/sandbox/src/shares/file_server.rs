@@ -13,14 +13,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use smolder_fuse::control::{self, Kind};
+use smolder_fuse::control::Kind;
 use smolder_fuse::gates::{Denial, Rule};
 use smolder_proto::{SHARES, Stream};
 use smolder_store::ignore_not_found;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest, Lines, Take};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Take};
 use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf, pipe};
+use tokio::net::unix::pipe;
+use tokio::task::JoinSet;
 
+use super::connector::Connector;
+use super::control::{self, ControlClient, MAX_LINE_BYTES};
 use super::process;
 use super::table::ShareTable;
 use crate::agent::{AgentClient, Streams};
@@ -31,7 +34,6 @@ use crate::task::{blocking, with_timeout};
 use crate::text::printable;
 
 /// What the server sends is bounded, because its guest may have taken it over.
-const MAX_LINE_BYTES: u64 = 8192;
 const MAX_RESULT_BYTES: u64 = 8 << 20;
 
 /// The shares that a file server starts with.
@@ -52,18 +54,13 @@ pub struct FileServer {
     control: ControlClient,
     table: ShareTable,
     streams: Streams,
+    _connector: JoinSet<()>,
+    /// How long the server may take to answer a control message.
+    timeout: Duration,
 }
 
 /// The server's stderr. The server writes an empty line when it is ready, and a message when it fails.
 struct Stderr(BufReader<Take<pipe::Receiver>>);
-
-/// The sandbox's end of the server's control socket.
-struct ControlClient {
-    requests: OwnedWriteHalf,
-    replies: Lines<BufReader<Take<OwnedReadHalf>>>,
-    last_request: u64,
-    timeout: Duration,
-}
 
 impl FileServer {
     /// Starts a server, and waits until it is ready. With `saved_state`, it continues from what
@@ -76,6 +73,8 @@ impl FileServer {
     ) -> Result<Self> {
         let spawned = spawn(&shares, saved_state, host).await;
         let (child, mut stderr, control, fuse) = spawned.context("start the file server")?;
+        let control = ControlClient::new(control);
+        let _connector = Connector::spawn(host, agent, control.clone()).context("start the file server")?;
         let (replies, requests) = fuse.into_split();
         let mut streams = agent.open_streams(SHARES, vec![(Stream::Stdout, Box::new(requests))]);
         streams.feed(replies);
@@ -88,7 +87,7 @@ impl FileServer {
         for (number, share) in &shares.removable {
             table.register(*number, share, shares.user).await.context("share its volumes")?;
         }
-        Ok(Self { child, stderr, control: ControlClient::new(control, agent.timeout()), table, streams })
+        Ok(Self { child, stderr, control, table, streams, _connector, timeout: agent.timeout() })
     }
 
     /// Has the server finish the requests that have arrived, and stores its state durably at `path`. The guest must
@@ -111,19 +110,19 @@ impl FileServer {
 
     /// Replaces the rules by which the server denies access to paths.
     pub async fn set_path_rules(&mut self, rules: &[Rule]) -> Result<()> {
-        self.control.exchange(Kind::SetRules, &Rule::encode(rules), "gate the bind mounts").await.map(drop)
+        self.exchange(Kind::SetRules, &Rule::encode(rules), "gate the bind mounts").await.map(drop)
     }
 
     /// Returns what the path rules have denied since the last call.
     pub async fn take_denials(&mut self) -> Result<Vec<Denial>> {
-        Ok(Denial::decode(&self.control.exchange(Kind::ReportDenials, &[], "ask the file server").await?))
+        Ok(Denial::decode(&self.exchange(Kind::ReportDenials, &[], "ask the file server").await?))
     }
 
     /// Offers a share to the container with the number `user`, and returns the share's number.
     pub async fn add_share(&mut self, share: &Share, user: u32) -> Result<usize> {
         let added =
             async { self.table.add(share, user).await.context(format_args!("share {:?}", share.source)) };
-        with_timeout(self.control.timeout, "opening a bind mount's source", added).await
+        with_timeout(self.timeout, "opening a bind mount's source", added).await
     }
 
     /// Removes the shares that only the container with the number `user` has been using.
@@ -134,7 +133,7 @@ impl FileServer {
     /// Removes a drive's share, and takes from the guest the files that it has open there.
     pub async fn revoke_share(&mut self, number: usize) -> Result<()> {
         let path = format!("/proc/{}/root/{number}", self.child.pid);
-        let timeout = self.control.timeout;
+        let timeout = self.timeout;
         let revoke = async {
             let mount = match blocking(move || File::open(path)).await {
                 // A server that was started after the drive had been detached never had the share.
@@ -162,6 +161,20 @@ impl FileServer {
     pub async fn end(self) {
         self.child.end().await;
     }
+
+    /// Sends a control message with a file that holds `bytes`, and returns what the file holds afterwards.
+    async fn exchange(&self, kind: Kind, bytes: &[u8], action: &str) -> Result<Vec<u8>> {
+        let timeout = self.timeout;
+        let exchange = async {
+            let mut file = File::from(memfd_create(c"control", MemfdFlags::CLOEXEC)?);
+            file.write_all_at(bytes, 0)?;
+            self.control.call(kind, &file).await?;
+            file.rewind()?;
+            let mut result = Vec::new();
+            file.take(MAX_RESULT_BYTES).read_to_end(&mut result).map(|_| result)
+        };
+        with_timeout(timeout, "the file server's answer", async { exchange.await.context(action) }).await
+    }
 }
 
 /// Starts the process and sends it its shares. Returns it with its stderr, its control socket and its FUSE socket.
@@ -187,13 +200,10 @@ async fn spawn(
     // While these copies are open, the write below would not notice that the server has died.
     drop(child_fds);
     let listing = serde_json::to_vec(&(&shares.fixed, &shares.removable, host.uid))?;
-    send_control(&control, Kind::Save, listing.len() as u64, saved_state.as_ref()).await?;
+    control::send(&control, Kind::Start { settings_bytes: listing.len() as u64 }, saved_state.as_ref())
+        .await?;
     control.write_all(&listing).await?;
     Ok((child, Stderr(BufReader::new(stderr.take(MAX_LINE_BYTES))), control, fuse))
-}
-
-async fn send_control(socket: &UnixStream, kind: Kind, number: u64, file: Option<&File>) -> io::Result<()> {
-    socket.async_io(Interest::WRITABLE, || control::send(socket, kind, number, file)).await
 }
 
 impl Stderr {
@@ -201,41 +211,5 @@ impl Stderr {
         let mut line = String::new();
         let _ = self.0.read_line(&mut line).await;
         line
-    }
-}
-
-impl ControlClient {
-    fn new(socket: UnixStream, timeout: Duration) -> Self {
-        let (replies, requests) = socket.into_split();
-        Self { requests, replies: BufReader::new(replies.take(0)).lines(), last_request: 0, timeout }
-    }
-
-    /// Sends a request with `file`, and waits for its reply. If the future is dropped, the server may still carry
-    /// the request out, but before any later one.
-    async fn call(&mut self, kind: Kind, file: &File) -> io::Result<()> {
-        self.last_request += 1;
-        send_control(self.requests.as_ref(), kind, self.last_request, Some(file)).await?;
-        loop {
-            self.replies.get_mut().get_mut().set_limit(MAX_LINE_BYTES);
-            let line = self.replies.next_line().await?;
-            let line = line.ok_or_else(|| io::Error::other("the file server has ended"))?;
-            if let Some(outcome) = control::parse_answer(&line, self.last_request) {
-                return outcome.map_err(|error| io::Error::other(printable(error)));
-            }
-        }
-    }
-
-    /// Sends a request with a file that holds `bytes`, and returns what the file holds afterwards.
-    async fn exchange(&mut self, kind: Kind, bytes: &[u8], action: &str) -> Result<Vec<u8>> {
-        let timeout = self.timeout;
-        let exchange = async {
-            let mut file = File::from(memfd_create(c"control", MemfdFlags::CLOEXEC)?);
-            file.write_all_at(bytes, 0)?;
-            self.call(kind, &file).await?;
-            file.rewind()?;
-            let mut result = Vec::new();
-            file.take(MAX_RESULT_BYTES).read_to_end(&mut result).map(|_| result)
-        };
-        with_timeout(timeout, "the file server's answer", async { exchange.await.context(action) }).await
     }
 }

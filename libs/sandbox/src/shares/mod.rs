@@ -3,6 +3,8 @@
 //! A [`FileServer`] on the host serves the bind mounts and drives to the guest. A [`RootfsProxy`] shows the
 //! container's root filesystem to programs on the host.
 
+mod connector;
+mod control;
 mod file_server;
 pub mod process;
 mod rootfs_proxy;

@@ -19,7 +19,7 @@ use rustix::process::{self, Resource, Rlimit};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 use serde_json::json;
 use smolder_fuse::Session;
-use smolder_fuse::control::{self, ControlSocket};
+use smolder_fuse::control::{self, ControlSocket, Kind};
 
 use crate::error::{Context, Error, Result};
 use crate::host::{new_mount_namespace, set_mount_attributes};
@@ -41,7 +41,7 @@ const SYSCALLS: &str = "read write poll ppoll close open openat openat2 statx fs
     utimensat mkdirat mknodat symlinkat linkat unlinkat renameat2 pread64 pwritev2 lseek getdents64 fsync \
     fdatasync fallocate flock getxattr setxattr listxattr removexattr umask setresuid setresgid \
     inotify_init1 inotify_add_watch inotify_rm_watch \
-    recvmsg brk mmap mremap munmap madvise getrandom clock_gettime sigaltstack restart_syscall exit_group";
+    connect recvmsg brk mmap mremap munmap madvise getrandom clock_gettime sigaltstack restart_syscall exit_group";
 
 /// The allowed `fcntl` commands. Some others would let the server choose a process for the kernel to signal.
 const FCNTL_COMMANDS: [i32; 6] = [
@@ -111,9 +111,11 @@ type Listing = (Vec<Share>, Vec<(usize, Share)>, u32);
 
 /// Reads the first control message, which carries the saved state, if any, and the length of the JSON that follows.
 fn receive_listing(control: &File) -> io::Result<(Listing, Option<File>)> {
-    let (_, length, saved_state) = control::receive(control)?.ok_or(io::ErrorKind::UnexpectedEof)?;
+    let Some((Kind::Start { settings_bytes }, saved_state)) = control::receive(control)? else {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    };
     let mut json = Vec::new();
-    control.take(length).read_to_end(&mut json)?;
+    control.take(settings_bytes).read_to_end(&mut json)?;
     Ok((serde_json::from_slice(&json)?, saved_state))
 }
 
@@ -178,8 +180,11 @@ fn enter_new_root(trees: Vec<(PathBuf, File)>) -> io::Result<OwnedFd> {
 
 fn drop_privileges() -> Result<()> {
     let allow = |names: Vec<&str>, args| json!({"names": names, "action": "SCMP_ACT_ALLOW", "args": args});
-    let fcntl = |command| allow(vec!["fcntl"], json!([{"index": 1, "op": "SCMP_CMP_EQ", "value": command}]));
+    let equals = |index: u32, value: i32| json!({"index": index, "op": "SCMP_CMP_EQ", "value": value});
+    let fcntl = |command| allow(vec!["fcntl"], json!([equals(1, command)]));
     let mut rules = Vec::from(FCNTL_COMMANDS.map(fcntl));
+    // The server makes sockets only to find out whether the host's sockets have servers.
+    rules.push(allow(vec!["socket"], json!([equals(0, libc::AF_UNIX), equals(1, libc::SOCK_DGRAM)])));
     rules.push(allow(SYSCALLS.split_whitespace().collect(), json!([])));
     let profile = json!({"defaultAction": "SCMP_ACT_ERRNO", "syscalls": rules});
     let filter = spec::compile_seccomp(&serde_json::from_value(profile).map_err(Error::invalid)?)?;

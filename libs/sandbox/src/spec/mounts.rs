@@ -1,12 +1,14 @@
 //! Translates mounts, with their options split as `mount(2)` takes them. A bind mount's source becomes a share.
 
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use oci_spec::runtime as oci;
-use rustix::fs::{FileType, makedev};
+use rustix::fs::{FileType, Mode, OFlags, makedev};
 use rustix::mount::{MountFlags as Flags, MountPropagationFlags as Propagation};
+use smolder_fuse::sockets::{Binding, binding};
 use smolder_proto::Mount;
 
 use super::oci::is_set;
@@ -162,7 +164,13 @@ fn replace_bind_source(
             mount.source = source;
             mount.data = options;
         }
-        (FileType::Directory | FileType::RegularFile, class) => {
+        (FileType::Socket, _) if takes_datagrams(&host_path) => {
+            return Err(unsupported(
+                "binding a datagram socket; only stream sockets lead out of the VM",
+                &mount.destination,
+            ));
+        }
+        (FileType::Directory | FileType::RegularFile | FileType::Socket, class) => {
             mount.source = guest_path(shares.len());
             shares.push(Share {
                 source: resolve_links(host_path.as_ref(), &metadata)
@@ -177,13 +185,19 @@ fn replace_bind_source(
         (FileType::CharacterDevice, _) if metadata.rdev() == makedev(1, 3) => {
             mount.source = "/dev/null".into()
         }
-        (FileType::Socket | FileType::Fifo, _) => {
-            let feature = "binding a Unix socket or a FIFO, which cannot lead out of a VM; use a TCP port";
+        (FileType::Fifo, _) => {
+            let feature = "binding a FIFO, which cannot lead out of a VM; use a Unix socket";
             return Err(unsupported(feature, &mount.destination));
         }
         _ => return Err(unsupported("host devices, which are outside the VM", &mount.destination)),
     }
     Ok(())
+}
+
+fn takes_datagrams(socket: &str) -> bool {
+    // The socket's own path may be too long for a socket address.
+    let file = rustix::fs::open(socket, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+    file.and_then(|file| binding(&format!("/proc/self/fd/{}", file.as_raw_fd()))) == Ok(Binding::Datagram)
 }
 
 /// Returns `path` without symbolic links, and checks that the result still names the file that has `metadata`.

@@ -15,7 +15,7 @@ use tokio::net::unix::pipe;
 
 use crate::agent::Connection;
 use crate::error::{Context, Error, Result};
-use crate::host::{Cgroup, Child, Host, JAIL, Program, create_dir_under, remove_tree};
+use crate::host::{Cgroup, Child, Host, Program, create_dir_under, remove_tree};
 use crate::task::{blocking, with_timeout};
 use crate::text::printable;
 
@@ -155,7 +155,7 @@ impl Vmm {
 
 fn create_jail(host: &Host, files: &[(PathBuf, String)]) -> Result<Jail> {
     let dir = &host.cleanup.dir;
-    let jail = Jail::new(dir.join(JAIL), host.uid);
+    let jail = host.jail();
     remove_tree(jail.base())?;
     create_dir_under(dir, jail.root().strip_prefix(dir).expect("the jail is in that directory"))?;
     for (file, name) in files {

@@ -1,0 +1,84 @@
+//! Makes the connections that a guest asks for: its direct connection to the file server, and those of its processes
+//! to the host's sockets in a share.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use smolder_firecracker::Jail;
+use smolder_fuse::control::{Caller, Kind};
+use smolder_proto::{MAX_SOCKET_CONNECTIONS, SocketConnection};
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::control::ControlClient;
+use crate::agent::{AgentClient, ShareRequest};
+use crate::host::{Host, NetworkNamespace};
+
+/// A connection outlasts the guest's end of it until its last bytes are delivered, so the host allows more.
+const MAX_RELAYS: usize = 2 * MAX_SOCKET_CONNECTIONS;
+
+/// Serves one file server's guest.
+pub(super) struct Connector {
+    agent: AgentClient,
+    control: ControlClient,
+    jail: Jail,
+    network: NetworkNamespace,
+    relays: JoinSet<()>,
+}
+
+impl Connector {
+    /// Starts a task that serves the guest's requests. Dropping the result ends the task and its connections.
+    pub fn spawn(host: &Host, agent: &AgentClient, control: ControlClient) -> io::Result<JoinSet<()>> {
+        let network = host.network_namespace()?;
+        let connector =
+            Self { agent: agent.clone(), control, jail: host.jail(), network, relays: JoinSet::new() };
+        let mut task = JoinSet::new();
+        task.spawn(connector.run(agent.share_requests()));
+        Ok(task)
+    }
+
+    async fn run(mut self, mut requests: mpsc::Receiver<ShareRequest>) {
+        loop {
+            tokio::select! {
+                Some(request) = requests.recv(), if self.relays.len() < MAX_RELAYS => self.serve(request).await,
+                Some(_) = self.relays.join_next() => {}
+                else => return,
+            }
+        }
+    }
+
+    /// No failure is logged, because a guest can cause them at will. Without its direct connection, a guest goes on
+    /// using the link. A process whose connection fails finds it closed.
+    async fn serve(&mut self, request: ShareRequest) {
+        match request {
+            ShareRequest::Direct(shares) => drop(self.add_direct(shares.port).await),
+            ShareRequest::Socket(connection) => {
+                let socket =
+                    self.connect(connection).await.or_else(|_| UnixStream::pair().map(|pair| pair.0));
+                if let Ok(socket) = socket {
+                    self.relays.spawn(self.agent.relay(connection.process, socket));
+                }
+            }
+        }
+    }
+
+    async fn add_direct(&self, port: u32) -> io::Result<()> {
+        let socket = tokio::time::timeout(self.agent.timeout(), self.jail.connect_vsock(port)).await??;
+        self.control.call(Kind::AddDirect, &OwnedFd::from(socket.into_std()?).into()).await
+    }
+
+    async fn connect(
+        &self,
+        SocketConnection { node, uid, gid, .. }: SocketConnection,
+    ) -> io::Result<UnixStream> {
+        // In the host's network namespace, a file server that its guest has taken over could reach abstract sockets.
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let create = move || Ok(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
+        let socket = File::from(self.network.run(create).await?);
+        self.control.call(Kind::Connect(Caller { node, uid, gid }), &socket).await?;
+        UnixStream::from_std(OwnedFd::from(socket).into())
+    }
+}
