@@ -3,7 +3,6 @@
 //! `agent.proto` describes each request. An error in a request becomes a failure in the reply. Any other
 //! error ends the loop, and with it the guest.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -23,6 +22,7 @@ use smolder_proto::{
     Reattach, Request, Response, Root, SHARES, SHARES_DIR, Save, Signal, SocketConnection, StreamBinding,
     Track, Wake, WriteUpper, fs_request, save, to_guest, to_host,
 };
+use smolder_tracker::Restored;
 
 use crate::child::{Init, Role};
 use crate::connection::Connection;
@@ -314,7 +314,7 @@ impl Agent {
         // Tracking begins only now, so that the mount points which the set-up has made cause no save.
         let interval = self.containers.find_by_init(id).map(|container| container.sync_interval());
         if let Some(interval) = interval.filter(|interval| !interval.is_zero()) {
-            outcome = outcome.and_then(|()| self.saves.track(interval, 0, HashMap::new()));
+            outcome = outcome.and_then(|()| self.saves.track(interval, 0, Restored::default()));
         }
         if outcome.is_err() {
             sys::kill(pid, libc::SIGKILL)?;

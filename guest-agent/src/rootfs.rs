@@ -1,11 +1,11 @@
 //! A container's root filesystem: an overlay of its image and an upper, which the host can read and restore.
 
-use std::collections::HashMap;
 use std::fs::File;
 
 use anyhow::{Context, Result};
 use rustix::mount::{MountFlags, UnmountFlags, mount_remount, unmount};
 use smolder_proto::{Piece, ReadUpper, Root, WriteUpper};
+use smolder_tracker::Restored;
 use smolder_upper::{Applier, Pieces};
 
 use crate::disks::{self, Disks};
@@ -26,8 +26,7 @@ pub struct Rootfs {
     reader: Option<Pieces>,
     /// The write to the root that is in progress.
     writer: Option<Applier>,
-    /// Maps each restored file's inode number in the tmpfs to its number in the host's journal.
-    restored: HashMap<u64, u64>,
+    restored: Restored,
 }
 
 impl Rootfs {
@@ -46,7 +45,7 @@ impl Rootfs {
             effective_bytes: spec.upper_bytes,
             reader: None,
             writer: None,
-            restored: HashMap::new(),
+            restored: Restored::default(),
         };
         let image = image_path(container);
         create_and_mount(&disks::device_path(container), &image, "erofs", MountFlags::RDONLY, String::new())?;
@@ -144,8 +143,11 @@ impl Rootfs {
             }
             None => Applier::new(self.path().as_ref()),
         };
+        if is_restore {
+            pieces.iter().for_each(|piece| self.restored.note_piece(piece));
+        }
         self.writer = writer.apply_batch(pieces)?;
-        self.restored.extend(self.writer.iter_mut().flat_map(Applier::take_restored));
+        self.restored.note_files(self.writer.as_mut().map(Applier::take_restored).unwrap_or_default());
         if self.writer.is_none() && is_restore {
             self.overlay().mount_over_image()?;
         }
@@ -156,8 +158,8 @@ impl Rootfs {
         Ok(())
     }
 
-    /// Returns the map from each restored file's inode number in the tmpfs to its number in the host's journal.
-    pub fn take_restored(&mut self) -> HashMap<u64, u64> {
+    /// Returns what is known of the files that were restored from the host's journal.
+    pub fn take_restored(&mut self) -> Restored {
         std::mem::take(&mut self.restored)
     }
 
@@ -165,6 +167,7 @@ impl Rootfs {
     pub fn scrub(&mut self) {
         self.reader = None;
         self.writer = None;
+        self.restored = Restored::default();
     }
 }
 

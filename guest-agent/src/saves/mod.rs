@@ -7,14 +7,14 @@
 mod sync_calls;
 mod worker;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use smolder_proto::{FsRequest, Reattach, Response, Save, SaveWanted, fs_request, save};
-use smolder_tracker::Tracker;
+use smolder_tracker::{Restored, Tracker};
 
 pub use self::sync_calls::{SyncCalls, load_sync_filter};
 use crate::fs_worker::{FsReply, FsWorker, Reaper};
@@ -35,8 +35,6 @@ pub struct Saves {
     has_changes: bool,
     /// The host needs a commit even if the tracker finds no change.
     needs_commit: bool,
-    /// The shim has asked for a save that begins at once.
-    is_next_save_urgent: bool,
     /// What the shim has been told since the last save ended.
     reported: Option<SaveWanted>,
     sync_calls: SyncCalls,
@@ -66,8 +64,8 @@ pub enum SavesEvent {
 
 impl Saves {
     /// Begins to track the uppers, unless that has begun. They were restored from the commit `base`, if that is not 0,
-    /// and `restored` gives the number that each file has in that commit.
-    pub fn track(&mut self, interval: Duration, base: u64, restored: HashMap<u64, u64>) -> Result<()> {
+    /// and `restored` describes their files.
+    pub fn track(&mut self, interval: Duration, base: u64, restored: Restored) -> Result<()> {
         self.interval = interval;
         if let State::Untracked = self.state {
             let tracker = start_tracker(base, restored).context(
@@ -91,8 +89,7 @@ impl Saves {
             return Ok(());
         }
         self.needs_commit |= request.needs_save;
-        self.is_next_save_urgent = request.is_save_urgent;
-        self.track(interval, 0, HashMap::new())
+        self.track(interval, 0, Restored::default())
     }
 
     /// Stops tracking, and frees all that the tracker knows of the files.
@@ -130,7 +127,7 @@ impl Saves {
 
     /// Returns the next report to send to the shim, if there is one.
     pub fn take_report(&mut self) -> Option<SaveWanted> {
-        let is_urgent = self.is_next_save_urgent || self.sync_calls.are_waiting();
+        let is_urgent = self.sync_calls.are_waiting();
         let is_wanted = is_urgent || self.has_changes || self.needs_commit;
         let is_news = self.reported.is_none_or(|reported| is_urgent && !reported.is_urgent);
         (is_wanted && is_news).then(|| *self.reported.insert(SaveWanted { is_urgent }))
@@ -196,7 +193,6 @@ impl Saves {
             Some(save::Step::End(end)) => {
                 self.sync_calls.end_save(!end.has_failed);
                 self.needs_commit &= end.commit == 0;
-                self.is_next_save_urgent = false;
                 // The worker reports whatever changes after a successful save. The upper's size limit is recomputed
                 // only at the end of a save, so saves also continue while the host is short of space.
                 self.has_changes = end.has_failed || end.room_bytes < SMALL_ROOM_BYTES;
@@ -222,7 +218,7 @@ impl Saves {
     }
 
     fn send(&mut self, request_id: u64, save: Save) -> Result<()> {
-        self.track(self.interval, 0, HashMap::new())?;
+        self.track(self.interval, 0, Restored::default())?;
         self.start_worker()?;
         let State::Working { worker, .. } = &mut self.state else {
             unreachable!("the worker has been started")
@@ -254,7 +250,7 @@ impl Saves {
     }
 }
 
-fn start_tracker(base: u64, restored: HashMap<u64, u64>) -> Result<Tracker> {
+fn start_tracker(base: u64, restored: Restored) -> Result<Tracker> {
     // Before Linux 6.5, a write through an overlay causes no event on the upper's filesystem.
     let uname = rustix::system::uname();
     let release: Vec<u32> =

@@ -11,11 +11,16 @@ use smolder_proto::change::Kind;
 use smolder_proto::{Extent, Hole};
 use xxhash_rust::xxh64::xxh64;
 
-const CHUNK_BYTES: u64 = 64 << 10;
+pub const CHUNK_BYTES: u64 = 64 << 10;
 const BLOCKS_PER_CHUNK: u64 = CHUNK_BYTES / 4096;
 
 /// The index and the hash of each chunk of a file that is not all zeros, in order.
 pub type Hashes = Vec<(u64, u64)>;
+
+/// Returns the hash of a chunk, unless the chunk is all zeros.
+pub fn hash(chunk: &[u8]) -> Option<u64> {
+    chunk.chunks(4096).any(|block| *block != [0; 4096][..block.len()]).then(|| xxh64(chunk, 0))
+}
 
 /// Updates `hashes` for a copy that has been cut to `size`. A chunk that was cut then matches no chunk of the file.
 pub fn truncate(hashes: &mut Hashes, size: u64) {
@@ -44,16 +49,7 @@ impl FileScan {
         let chunks = size.div_ceil(CHUNK_BYTES);
         let to_chunks =
             |range: &Range<u64>| range.start / CHUNK_BYTES..range.end.div_ceil(CHUNK_BYTES).min(chunks);
-        let mut ranges: Vec<_> =
-            byte_ranges.iter().map(to_chunks).filter(|range| !range.is_empty()).collect();
-        ranges.sort_by_key(|range| range.start);
-        ranges.dedup_by(|next, last| {
-            let touches = next.start <= last.end;
-            if touches {
-                last.end = last.end.max(next.end);
-            }
-            touches
-        });
+        let mut ranges = smolder_sparse::merge_ranges(byte_ranges.iter().map(to_chunks));
         ranges.reverse();
         Self { file, size, hashes, ranges, next_chunk: 0, found: Vec::new() }
     }
@@ -100,10 +96,7 @@ impl FileScan {
         let mut bytes = vec![0; (self.size - offset).min(CHUNK_BYTES).try_into().expect("a chunk is small")];
         // The read is short only if the file has just been truncated, and an event then asks for another scan.
         self.file.read_at(&mut bytes, offset)?;
-        if bytes.chunks(4096).all(|block| *block == [0; 4096][..block.len()]) {
-            return Ok(None);
-        }
-        let chunk = (index, xxh64(&bytes, 0));
+        let Some(chunk) = hash(&bytes).map(|hash| (index, hash)) else { return Ok(None) };
         self.found.push(chunk);
         Ok(self.hashes.binary_search(&chunk).is_err().then_some(Kind::Write(Extent { offset, bytes })))
     }

@@ -1,6 +1,7 @@
-//! The kernel's fanotify events for one whole filesystem.
+//! The kernel's fanotify events for a tmpfs, or for single inodes of it.
 #![expect(unsafe_code, reason = "nix cannot report file handles, and rustix has no fanotify")]
 
+use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
@@ -59,6 +60,7 @@ impl Events {
         let flags = libc::FAN_CLOEXEC
             | libc::FAN_NONBLOCK
             | libc::FAN_UNLIMITED_QUEUE
+            | libc::FAN_UNLIMITED_MARKS
             | libc::FAN_REPORT_FID
             | libc::FAN_REPORT_TID;
         // SAFETY: the call takes no pointer.
@@ -68,12 +70,27 @@ impl Events {
         }
         // SAFETY: the call has returned a new descriptor.
         let events = Self(unsafe { File::from_raw_fd(fd) });
-        let flags = libc::FAN_MARK_ADD | libc::FAN_MARK_FILESYSTEM;
-        // SAFETY: with no path, the mark is for the descriptor's own file.
-        if unsafe { libc::fanotify_mark(fd, flags, ALL_EVENTS, root.as_raw_fd(), std::ptr::null()) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
+        events.mark(libc::FAN_MARK_ADD | libc::FAN_MARK_FILESYSTEM, root, c".")?;
         Ok(events)
+    }
+
+    /// Stops the events of all inodes but those that [`Self::watch_inode`] has been given.
+    pub fn unwatch_filesystem(&self, root: &File) {
+        // This fails only if it has been done before.
+        let _ = self.mark(libc::FAN_MARK_REMOVE | libc::FAN_MARK_FILESYSTEM, root, c".");
+    }
+
+    /// Watches the inode of an `O_PATH` descriptor, for as long as the inode exists.
+    pub fn watch_inode(&self, inode: &File) -> io::Result<()> {
+        self.mark(libc::FAN_MARK_ADD, inode, &CString::new(format!("/proc/self/fd/{}", inode.as_raw_fd()))?)
+    }
+
+    fn mark(&self, flags: u32, dir: &File, path: &CStr) -> io::Result<()> {
+        // SAFETY: the kernel reads a C string.
+        let result = unsafe {
+            libc::fanotify_mark(self.0.as_raw_fd(), flags, ALL_EVENTS, dir.as_raw_fd(), path.as_ptr())
+        };
+        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
     }
 
     /// Passes on every event that is queued now, except those that the calling thread has caused by reading.

@@ -13,7 +13,9 @@ use smolder_proto::{Change, Empty, Entry, Hole, Link, Listing};
 use smolder_upper::{Pinned, split_off_xattrs};
 
 use crate::chunks::{FileScan, Hashes, truncate};
+use crate::events::Events;
 use crate::handle::{Handle, is_open_for_writing};
+use crate::restored::Restored;
 use crate::write_log::WriteLog;
 
 const MAX_LINKS_PER_LISTING: usize = 1000;
@@ -38,14 +40,15 @@ struct Known {
     data: Option<(u64, Hashes)>,
     /// Whether the file's data was still in the image when the file was last examined.
     is_metacopy: bool,
+    /// Whether the inode has been examined since it was discovered.
+    is_examined: bool,
 }
 
 /// The guest's record of the host's copy. It reads the inodes that are queued, a step at a time.
 pub struct Inodes {
     root: File,
     known: HashMap<u64, Known>,
-    /// For each restored file that has not changed since, its number in the commit that it was restored from.
-    restored: HashMap<u64, u64>,
+    restored: Restored,
     open_for_writing: HashSet<u64>,
     queue: VecDeque<(u64, Scope)>,
     /// The file that is being compared, with its inode's number and its size.
@@ -60,7 +63,8 @@ pub struct Inodes {
 }
 
 impl Inodes {
-    pub fn new(root: File, restored: HashMap<u64, u64>) -> Self {
+    pub fn new(root: File, mut restored: Restored) -> Self {
+        restored.finish_file();
         Self {
             root,
             known: HashMap::new(),
@@ -83,8 +87,9 @@ impl Inodes {
         self.known.contains_key(&inode)
     }
 
-    pub fn is_restored(&self, inode: u64) -> bool {
-        self.restored.contains_key(&inode)
+    /// Returns whether a file counts as unchanged since its restore.
+    pub fn is_as_restored(&self, inode: u64) -> bool {
+        self.restored.get(inode).is_some_and(|file| !file.is_written)
     }
 
     pub fn has_files_open_for_writing(&self) -> bool {
@@ -93,18 +98,17 @@ impl Inodes {
 
     /// Notes that a restored file may no longer have the data that it was restored with.
     pub fn mark_written(&mut self, inode: u64) {
-        self.restored.remove(&inode);
+        self.restored.mark_written(inode);
     }
 
     /// Notes that the host no longer has the commit from which the files were restored.
     pub fn forget_restored(&mut self) {
-        self.restored = HashMap::new();
+        self.restored = Restored::default();
     }
 
     /// Forgets an inode that has been deleted.
     pub fn forget(&mut self, inode: u64) {
         self.known.remove(&inode);
-        self.restored.remove(&inode);
         self.open_for_writing.remove(&inode);
         if let Some(Some(log)) = self.write_log.get_mut() {
             log.forget(inode);
@@ -144,13 +148,13 @@ impl Inodes {
     }
 
     /// Does a small part of the queued work. Returns false if there was none.
-    pub fn step(&mut self) -> io::Result<bool> {
+    pub fn step(&mut self, events: &Events) -> io::Result<bool> {
         if self.scan.is_some() {
             self.continue_scan()?;
         } else if let Some((inode, scope)) = self.queue.pop_front() {
             // If the read fails, the inode is sent whole next time.
             let was_uncommitted = !self.uncommitted.insert(inode);
-            self.examine(inode, scope)?;
+            self.examine(events, inode, scope)?;
             if !was_uncommitted && self.changes.is_empty() {
                 self.uncommitted.remove(&inode);
             }
@@ -187,16 +191,31 @@ impl Inodes {
     /// Queues an inode that a listing names, unless it is known.
     fn discover(&mut self, handle: Handle) {
         if !self.is_known(handle.inode) {
-            let known =
-                Known { handle, attributes: None, data: Some((0, Hashes::new())), is_metacopy: false };
+            let known = Known {
+                handle,
+                attributes: None,
+                data: Some((0, Hashes::new())),
+                is_metacopy: false,
+                is_examined: false,
+            };
             self.known.insert(handle.inode, known);
             self.queue.push_back((handle.inode, Scope::Content));
         }
     }
 
-    fn examine(&mut self, inode: u64, mut scope: Scope) -> io::Result<()> {
-        let Some(handle) = self.known.get(&inode).map(|known| known.handle) else { return Ok(()) };
-        let Some(opened) = handle.open(&self.root, libc::O_PATH)? else { return Ok(()) };
+    fn examine(&mut self, events: &Events, inode: u64, mut scope: Scope) -> io::Result<()> {
+        let Some(known) = self.known.get_mut(&inode) else { return Ok(()) };
+        let handle = known.handle;
+        let Some(opened) = handle.open(&self.root, libc::O_PATH)? else {
+            self.forget(inode);
+            return Ok(());
+        };
+        // The watch begins before the inode is read, so that no change falls between the two.
+        let is_new = !known.is_examined;
+        if is_new {
+            events.watch_inode(&opened)?;
+            known.is_examined = true;
+        }
         let pinned = Pinned::new(opened)?;
         // An inode whose last name is gone can never get another.
         if pinned.status.nlink() == 0 {
@@ -214,7 +233,10 @@ impl Inodes {
         self.send_attributes(inode, entry);
         match scope {
             Scope::Content if pinned.status.is_dir() => self.send_listing(handle),
-            Scope::Content if pinned.status.is_file() => self.begin_scan(handle, pinned.status.len()),
+            Scope::Content if pinned.status.is_file() => {
+                let size = pinned.status.len();
+                if is_new && self.inherit(inode, size) { Ok(()) } else { self.begin_scan(handle, size) }
+            }
             _ => Ok(()),
         }
     }
@@ -260,13 +282,27 @@ impl Inodes {
         Ok(())
     }
 
+    /// Has the host start a restored file, which now has `size`, from the data that it has already. Returns whether
+    /// that data is all of the file's.
+    fn inherit(&mut self, inode: u64, size: u64) -> bool {
+        let Some(file) = self.restored.get(inode) else { return false };
+        let mut data = self.restored.data(file);
+        if file.is_written && data.is_none() {
+            return false;
+        }
+        self.emit(inode, Kind::Inherit(file.number));
+        if let Some((old_size, hashes)) = data.as_mut().filter(|(old_size, _)| size < *old_size) {
+            *old_size = size;
+            truncate(hashes, size);
+            self.emit(inode, Kind::Hole(Hole { first_block: size.div_ceil(4096), end_block: u64::MAX }));
+        }
+        self.known.entry(inode).and_modify(|known| known.data = data);
+        !file.is_written
+    }
+
     fn begin_scan(&mut self, handle: Handle, size: u64) -> io::Result<()> {
         let inode = handle.inode;
         let earlier = self.known.get_mut(&inode).and_then(|known| known.data.take());
-        if let Some(&number) = self.restored.get(&inode) {
-            self.emit(inode, Kind::Inherit(number));
-            return Ok(());
-        }
         let Some(file) = handle.open(&self.root, READ_FLAGS)? else { return Ok(()) };
         // This check comes before the read. A writer that opens the file after the check causes an event.
         if is_open_for_writing(&file) {

@@ -13,6 +13,7 @@ use smolder_upper::change_size_bound;
 use crate::events::Events;
 use crate::handle::Handle;
 use crate::inodes::{Inodes, Scope};
+use crate::restored::Restored;
 
 /// A batch ends with the change that brings its size to this many bytes.
 const BATCH_BYTES: usize = 1 << 20;
@@ -50,9 +51,8 @@ struct Save {
 impl Tracker {
     /// Begins to follow the tmpfs that is mounted on `root`.
     ///
-    /// If its files were restored from a commit, that commit is `base`, and `restored` gives each file's number in
-    /// the commit by its inode's number. The data of these files is not sent again until they change.
-    pub fn start(root: &Path, base: u64, restored: HashMap<u64, u64>) -> io::Result<Self> {
+    /// If its files were restored from a commit, that commit is `base`, and `restored` describes the files.
+    pub fn start(root: &Path, base: u64, restored: Restored) -> io::Result<Self> {
         let root = File::open(root)?;
         Ok(Self {
             events: Events::watch(&root)?,
@@ -99,7 +99,12 @@ impl Tracker {
             if event.opens_file() {
                 self.opened.insert(inode, event.handle);
             }
-        })
+        })?;
+        // With no base, the first save reads every inode, so further events would tell it nothing.
+        if self.base == 0 && self.has_changes() {
+            self.events.unwatch_filesystem(self.inodes.root());
+        }
+        Ok(())
     }
 
     /// Drains the events, and finds out which of the opened files have been opened for writing.
@@ -107,7 +112,7 @@ impl Tracker {
         self.drain_events()?;
         for (inode, handle) in std::mem::take(&mut self.opened) {
             // The next save reads a dirty file anyway, unless the file still counts as unchanged since its restore.
-            if (self.dirty.get(&inode) != Some(&Scope::Content) || self.inodes.is_restored(inode))
+            if (self.dirty.get(&inode) != Some(&Scope::Content) || self.inodes.is_as_restored(inode))
                 && self.inodes.has_new_writer(handle).unwrap_or(true)
             {
                 self.inodes.mark_written(inode);
@@ -159,6 +164,7 @@ impl Tracker {
         self.base = commit;
         if save.has_reset {
             self.is_base_numbered = true;
+            self.events.unwatch_filesystem(self.inodes.root());
             self.inodes.forget_restored();
         }
     }
@@ -179,7 +185,7 @@ impl Tracker {
                     batch.changes.push(change);
                     has_changes = true;
                 }
-                None => has_work = self.inodes.step()?,
+                None => has_work = self.inodes.step(&self.events)?,
             }
         }
         save.pass_has_changes = has_work.then_some(has_changes);

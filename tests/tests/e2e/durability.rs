@@ -164,3 +164,20 @@ fn a_crash_keeps_the_files_of_a_clone_that_has_only_synced() {
         assert_eq!(clone.exec("cat /f").ok(), "inherited");
     });
 }
+
+#[test]
+fn a_clone_with_a_volume_keeps_its_files_through_a_crash_right_after_its_start() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        sh("smolder volume create data --size 16m");
+        let _volume = smolder_tests::host::Undo("smolder volume rm data".into());
+        let volume = "--annotation smolder.volume.data=/data";
+        let source = Runtime::Smolder.idle(volume);
+        source.exec("head -c 20000000 /dev/urandom > /f").ok();
+        source.checkpoint("one");
+        let clone = Runtime::Smolder.idle(&format!("{volume} --annotation smolder.from=one"));
+        clone.crash();
+        clone.start_again();
+        assert_eq!(clone.exec("wc -c < /f").ok(), "20000000");
+    });
+}

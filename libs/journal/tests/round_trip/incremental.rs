@@ -1,6 +1,5 @@
 //! Saves through the real tracker and the real journal, in the steps that the shim and the guest agent take.
 
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt, chown};
 use std::path::{Path, PathBuf};
@@ -12,7 +11,7 @@ use smolder_journal::{Error, Journal, SavedUppers, Usage};
 use smolder_proto::change::Kind;
 use smolder_proto::{Change, Empty, Entry, Extent, Link, Listing};
 use smolder_store::layout::snapshot::JOURNAL;
-use smolder_tracker::Tracker;
+use smolder_tracker::{Restored, Tracker};
 use smolder_upper::{Pieces, change_size_bound};
 
 use crate::container::Container;
@@ -29,7 +28,10 @@ struct Saver {
 
 impl Saver {
     fn new(host: &Host, guest: &Guest) -> Self {
-        Self { tracker: Tracker::start(&guest.dir, 0, HashMap::new()).unwrap(), dir: host.new_snapshot() }
+        Self {
+            tracker: Tracker::start(&guest.dir, 0, Restored::default()).unwrap(),
+            dir: host.new_snapshot(),
+        }
     }
 
     /// Saves, and returns the bytes that were sent.
@@ -373,4 +375,42 @@ fn a_compromised_guest_can_make_neither_a_cycle_nor_a_path_nor_too_much_data() {
     let mut transaction = journal.begin(Some(7), Usage { data_bytes: 8192, ..NO_LIMIT }).unwrap();
     let write = Kind::Write(Extent { offset: 0, bytes: vec![1; 8193] });
     assert!(matches!(transaction.append(Change { inode: 4, kind: Some(write) }), Err(Error::Overfull)));
+}
+
+#[test]
+fn after_a_restart_a_change_to_a_large_file_sends_only_its_chunks() {
+    let host = Host::new();
+    let mut guest = host.start_guest(64 << 20, 1000);
+    let mut saver = Saver::new(&host, &guest);
+    let mut random = Rng::with_seed(1);
+    let file = open_read_write(&guest.root().join("file"));
+    for offset in [0, 5 * MIB + 4096] {
+        file.write_all_at(&random_bytes(&mut random, 4 * MIB + 7), offset as u64).unwrap();
+    }
+    drop(file);
+    fs::hard_link(guest.root().join("file"), guest.root().join("link")).unwrap();
+    saver.save();
+
+    let changes: [fn(&File); 4] = [
+        |file| file.write_all_at(b"changed", 70_000).unwrap(),
+        |file| file.set_len(6 * MIB as u64 + 5).unwrap(),
+        |file| file.set_len(12 * MIB as u64).unwrap(),
+        |file| file.write_all_at(&[0; 1 << 17], 1 << 17).unwrap(),
+    ];
+    for (is_first_save, change) in
+        [true, false].into_iter().flat_map(|is_first| changes.map(|change| (is_first, change)))
+    {
+        guest = saver.restart(&host, &guest);
+        if !is_first_save {
+            fs::write(guest.root().join("other"), "text").unwrap();
+            saver.save();
+        }
+        change(&open_read_write(&guest.root().join("file")));
+        let sent = saver.save();
+        assert!(sent < MIB / 4, "{sent} bytes were sent");
+        // A file that grows again must not get back the data that was cut off.
+        open_read_write(&guest.root().join("file")).set_len(10 * MIB as u64).unwrap();
+        saver.save();
+        saver.assert_saved(&host, &guest);
+    }
 }

@@ -1,7 +1,6 @@
 //! The mounts of a guest and of its host, and a save and a restore as the shim and the guest agent make them.
 
 use std::cell::Cell;
-use std::collections::HashMap;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
@@ -13,6 +12,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use smolder_journal::{Journal, SavedUppers, Usage};
 use smolder_proto::{Frames, Piece, Reply, Response, ToHost, encode, reply, to_host};
 use smolder_store::layout::snapshot::{LOWER, UPPER_DISK};
+use smolder_tracker::Restored;
 use smolder_upper::{Applier, Pieces, batch, fit_inode_limit};
 use tempfile::TempDir;
 
@@ -124,16 +124,18 @@ impl Host {
         self.restart_from(earlier, &SavedUppers::open(snapshot).unwrap()).0
     }
 
-    /// Does what [`Self::restart`] does, and also returns the numbers that the files have in the journal.
-    pub fn restart_from(&self, earlier: &Guest, saved: &SavedUppers) -> (Guest, HashMap<u64, u64>) {
+    /// Does what [`Self::restart`] does, and also returns what a tracker needs to know of the files.
+    pub fn restart_from(&self, earlier: &Guest, saved: &SavedUppers) -> (Guest, Restored) {
         let guest = self.mount_tmpfs(earlier.bytes, earlier.inodes);
         fit_inode_limit(&guest.dir, 2 * guest.inodes, "").unwrap();
         fs::create_dir(guest.upper()).unwrap();
         let mut applier = Applier::for_upper(&guest.upper());
+        let mut restored = Restored::default();
         for piece in messages(Pieces::new(vec![saved.source(0).unwrap().unwrap()])).flatten() {
+            restored.note_piece(&piece);
             applier.apply(piece).unwrap();
         }
-        let restored = applier.take_restored().into_iter().collect();
+        restored.note_files(applier.take_restored());
         applier.finish().unwrap();
         self.mount_root(&guest);
         fit_inode_limit(&guest.dir, guest.inodes, "").unwrap();

@@ -60,18 +60,8 @@ fn extents(diff: &File, memory_bytes: u64) -> io::Result<Vec<Range<u64>>> {
     smolder_sparse::extents(diff, 0..memory_bytes).collect()
 }
 
-/// Returns the fewest sorted ranges that cover both lists.
-fn union(mut ranges: Vec<Range<u64>>, more: Vec<Range<u64>>) -> Vec<Range<u64>> {
-    ranges.extend(more);
-    ranges.sort_by_key(|range| range.start);
-    ranges.dedup_by(|next, last| {
-        let touches = next.start <= last.end;
-        if touches {
-            last.end = last.end.max(next.end);
-        }
-        touches
-    });
-    ranges
+fn union(ranges: Vec<Range<u64>>, more: Vec<Range<u64>>) -> Vec<Range<u64>> {
+    smolder_sparse::merge_ranges(ranges.into_iter().chain(more))
 }
 
 #[cfg(test)]

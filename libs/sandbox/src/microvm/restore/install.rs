@@ -23,7 +23,11 @@ pub enum Identity {
     Same,
     /// The guest was frozen under another task, or at an earlier time. The request gives it the task's processes,
     /// streams and hostname.
-    Rebind(Reattach),
+    Rebind {
+        request: Reattach,
+        /// Whether the files must be saved before the guest runs, because there would be no other way back to them.
+        must_save: bool,
+    },
     /// The guest is a template, in which the container has yet to be created. For a reset, the new init process takes
     /// over the streams of the old one.
     Fresh { reset: Option<StreamBinding> },
@@ -42,9 +46,9 @@ pub async fn install(
     }
     // After a crash, a clone that was never saved starts from its checkpoint again. It cannot if it has written to
     // volumes of its own, or if its checkpoint is containerd's, which has no name.
-    let is_save_urgent = matches!(plan, RestorePlan::Clone)
+    let must_save = matches!(plan, RestorePlan::Clone)
         && (!resources.storage.disks.volumes().is_empty() || resources.history.checkpoint().is_empty());
-    let needs_save = is_save_urgent || matches!(plan, RestorePlan::Rollback(_));
+    let needs_save = matches!(plan, RestorePlan::Rollback(_));
     let init = containers.sandbox().processes.init().guest_id();
     let mut bind = |(process, renumbered): (u32, u32)| StreamBinding {
         process,
@@ -72,19 +76,19 @@ pub async fn install(
     if kind != RestoreKind::Recover {
         deferred.extend(reapply_limits(containers.workload()?.1));
     }
-    Ok(Identity::Rebind(Reattach {
+    let request = Reattach {
         processes: processes.into_iter().map(bind).collect(),
         sync_millis: containers.sandbox().upper.sync_millis(),
         room_bytes: containers.sandbox().upper.room_bytes(),
         needs_save,
-        is_save_urgent,
         keeps_network: kind == RestoreKind::Rollback,
         hostname: if kind == RestoreKind::Clone {
             resources.spec.clone_hostname.clone()
         } else {
             String::new()
         },
-    }))
+    };
+    Ok(Identity::Rebind { request, must_save })
 }
 
 /// Prepares the host's side of a new guest's mounts.

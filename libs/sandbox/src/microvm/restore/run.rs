@@ -10,7 +10,7 @@ use smolder_vm_snapshot::SnapshotDir;
 use super::install::{Identity, boot_mounts};
 use crate::agent::Thaw;
 use crate::backend::Restored;
-use crate::containers::Containers;
+use crate::containers::{Containers, SaveIf};
 use crate::error::{Context, Error, Result, VmError};
 use crate::microvm::resources::HostResources;
 use crate::microvm::{changes, drives, gates};
@@ -30,7 +30,7 @@ pub async fn run(
     let mut timings = Timings::start();
     let has_host_writes = match identity {
         Identity::Fresh { .. } => false,
-        Identity::Same | Identity::Rebind(_) => check_containers(resources, containers).await?,
+        Identity::Same | Identity::Rebind { .. } => check_containers(resources, containers).await?,
     };
     // If the guest cannot be given the host's writes, it is ended and goes back to its snapshot. It must therefore
     // send no packet until it has them.
@@ -55,7 +55,7 @@ pub async fn run(
 
     let running = match identity {
         Identity::Fresh { reset } => create_container(resources, containers, &vm, reset).await.map(|()| None),
-        Identity::Same | Identity::Rebind(_) => {
+        Identity::Same | Identity::Rebind { .. } => {
             resume(resources, containers, &vm, std::mem::take(deferred), &mut timings).await
         }
     };
@@ -113,8 +113,13 @@ async fn load(
         Vm::restore(&resources.snapshot, &disks, spend, &resources.host, &resources.agent, timings).await?;
     let bound = async {
         check_helpers(resources)?;
-        if let Identity::Rebind(request) = identity {
+        if let Identity::Rebind { request, must_save } = identity {
             reattach(resources, request.clone()).await?;
+            if let Some(writer) =
+                containers.sandbox().upper.journal_writer(&resources.agent).filter(|_| *must_save)
+            {
+                writer.save(&resources.agent, SaveIf::Always).await?;
+            }
             timings.end_step("adopt");
         }
         if has_host_writes {
