@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail};
 use rustix::mount::{MountFlags, mount};
 use smolder_proto::{Mount, Process};
 
+use crate::overlay::uppers_path;
 use crate::sys;
 
 /// The type of a volume's mount in a spec.
@@ -27,8 +28,10 @@ const DIRTY_BYTES: u64 = 64 << 20;
 /// The mounted writable disks.
 #[derive(Default)]
 pub struct Disks {
-    /// The root directory of each filesystem, by the number of its disk.
+    /// The root directory of each filesystem, by its disk's number among the writable disks, which begins at 1.
     roots: BTreeMap<u32, File>,
+    /// How many uppers of pod containers have been made on the upper's disk.
+    pod_uppers: u64,
     is_frozen: bool,
 }
 
@@ -41,16 +44,31 @@ impl Disks {
         fs::write("/proc/sys/vm/dirty_background_bytes", DIRTY_BACKGROUND_BYTES.to_string())?;
         fs::write("/proc/sys/vm/dirty_bytes", DIRTY_BYTES.to_string())?;
         fs::create_dir_all(target)?;
-        mount(device_path(disk), target, "ext4", MountFlags::empty(), c"noinit_itable,errors=remount-ro")?;
+        mount(
+            writable_device_path(disk)?,
+            target,
+            "ext4",
+            MountFlags::empty(),
+            c"noinit_itable,errors=remount-ro",
+        )?;
         self.roots.insert(disk, File::open(target)?);
         Ok(())
     }
 
-    /// Mounts a volume at its [`volume_path`]. A new volume is emptied, and given to the user of `init`.
+    /// Makes a directory for a pod container's upper on the upper's disk, and returns its path.
+    pub fn create_pod_upper(&mut self) -> Result<String> {
+        self.pod_uppers += 1;
+        let path = format!("{}/pod{}", uppers_path(0), self.pod_uppers);
+        fs::create_dir(&path)?;
+        Ok(path)
+    }
+
+    /// Mounts a volume at its [`volume_path`], unless it is mounted. A new volume is emptied, and given to the user of
+    /// `init`.
     pub fn mount_volume(&mut self, volume: &Mount, init: &Process) -> Result<()> {
-        let path = volume_path(volume);
-        self.mount(volume.source.parse()?, &path)
-            .with_context(|| format!("cannot mount the volume for {:?}", volume.destination))?;
+        let disk = volume.source.parse()?;
+        let path = volume_path(disk);
+        self.root(disk).with_context(|| format!("cannot mount the volume for {:?}", volume.destination))?;
         // A volume is new if all that it holds is the empty lost+found that mkfs made.
         let has_at_most_one_entry = fs::read_dir(&path)?.nth(1).is_none();
         if has_at_most_one_entry && fs::remove_dir(Path::new(&path).join("lost+found")).is_ok() {
@@ -60,9 +78,17 @@ impl Disks {
     }
 
     /// Grows the filesystem of a disk to `bytes`.
-    pub fn grow(&self, disk: u32, bytes: u64) -> Result<()> {
-        let root = self.roots.get(&disk).context("no such disk is mounted")?;
-        sys::resize_ext4(root.as_fd(), bytes / EXT4_BLOCK_BYTES).context("cannot grow the filesystem")
+    pub fn grow(&mut self, disk: u32, bytes: u64) -> Result<()> {
+        sys::resize_ext4(self.root(disk)?.as_fd(), bytes / EXT4_BLOCK_BYTES)
+            .context("cannot grow the filesystem")
+    }
+
+    /// Returns the root of a disk's filesystem. A disk that is not mounted yet is a volume, and is mounted now.
+    fn root(&mut self, disk: u32) -> Result<&File> {
+        if !self.roots.contains_key(&disk) {
+            self.mount(disk, &volume_path(disk))?;
+        }
+        Ok(&self.roots[&disk])
     }
 
     /// Writes out the dirty pages of every filesystem.
@@ -107,8 +133,17 @@ pub fn device_path(disk: u32) -> String {
 }
 
 /// Returns where a volume is mounted in the agent's own root.
-pub fn volume_path(volume: &Mount) -> String {
-    format!("/volumes/{}", volume.source)
+pub fn volume_path(disk: u32) -> String {
+    format!("/volumes/{disk}")
+}
+
+/// Returns the device node of a writable disk. Those come after the read-only disks of the images.
+fn writable_device_path(disk: u32) -> Result<String> {
+    let is_writable = |path: &String| {
+        fs::read(format!("{}/ro", path.replace("/dev", "/sys/block"))).is_ok_and(|flag| flag == b"0\n")
+    };
+    let mut writable = (1..).zip((1..MAX_DISKS).map(device_path).filter(is_writable));
+    Ok(writable.find(|&(number, _)| number == disk).context("the guest has no such disk")?.1)
 }
 
 /// Returns whether no filesystem uses the disk. A filesystem outlasts its unmount for as long as any process

@@ -53,7 +53,8 @@ pub fn uppers_path(container: u32) -> String {
 
 impl Overlay {
     pub fn new(container: u32, index: u32) -> Self {
-        Self { container, index }
+        // A pod's containers share its staged directories, so those are all container 0's.
+        Self { container: if index == 0 { container } else { 0 }, index }
     }
 
     pub fn upper_path(self) -> String {

@@ -16,6 +16,8 @@ pub struct Rootfs {
     container: u32,
     /// The number of the disk that holds the upper, or 0 if a tmpfs does.
     upper_disk: u32,
+    /// The directory on that disk that holds a pod container's upper.
+    pod_upper: Option<String>,
     /// The mount option that keeps a tmpfs out of swap, or nothing. Some kernels refuse a remount without it.
     swap_option: &'static str,
     /// The size limit that the user has chosen for a tmpfs.
@@ -40,6 +42,9 @@ impl Rootfs {
         let rootfs = Self {
             container,
             upper_disk: spec.upper_disk,
+            pod_upper: (container > 0 && spec.upper_disk > 0)
+                .then(|| disks.create_pod_upper())
+                .transpose()?,
             swap_option: swap_option(spec),
             upper_bytes: spec.upper_bytes,
             effective_bytes: spec.upper_bytes,
@@ -49,7 +54,10 @@ impl Rootfs {
         };
         let image = image_path(container);
         create_and_mount(&disks::device_path(container), &image, "erofs", MountFlags::RDONLY, String::new())?;
-        mount_uppers(&uppers_path(container), spec, disks)?;
+        match &rootfs.pod_upper {
+            Some(dir) => create_and_mount(dir, &uppers_path(container), "", MountFlags::BIND, String::new())?,
+            None => mount_uppers(&uppers_path(container), spec, disks)?,
+        }
         let root = RootAttributes { uid: spec.uid, gid: spec.gid, mode: spec.mode };
         rootfs.overlay().create_upper(root)?;
         rootfs.overlay().mount_over_image()?;
@@ -72,6 +80,11 @@ impl Rootfs {
     /// Returns the number of the disk that holds the upper, or 0 if a tmpfs does.
     pub fn upper_disk(&self) -> u32 {
         self.upper_disk
+    }
+
+    /// Returns the directory that holds a pod container's upper on disk. Dropping the root does not remove it.
+    pub fn pod_upper(&self) -> Option<&str> {
+        self.pod_upper.as_deref()
     }
 
     /// Returns how many bytes and inodes are in use on the upper's filesystem.

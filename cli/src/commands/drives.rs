@@ -15,7 +15,7 @@ use crate::table;
 pub enum Command {
     /// Create an empty drive. A sandbox mounts it with the annotation smolder.drive.NAME=/path
     Create {
-        /// The drive's name
+        /// The drive's name, or NAMESPACE/NAME for the pods of a Kubernetes namespace
         name: StorageName,
     },
     /// List the drives, each with the sandboxes on this host that use it

@@ -15,7 +15,7 @@ use crate::table;
 pub enum Command {
     /// Create an empty volume. A sandbox mounts it with the annotation smolder.volume.NAME=/path
     Create {
-        /// The volume's name
+        /// The volume's name, or NAMESPACE/NAME for the pods of a Kubernetes namespace
         name: StorageName,
         /// The volume's size, such as 10g
         #[arg(long)]

@@ -70,8 +70,7 @@ pub fn clone_source(spec: &Mount) -> Result<Option<OwnedFd>> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
     let source = match &*spec.r#type {
         "bind" => open_tree(CWD, &spec.source, flags)?,
-        disks::VOLUME_MOUNT_TYPE => open_tree(CWD, disks::volume_path(spec), flags)?,
-        // Only container 0 can have staged directories.
+        disks::VOLUME_MOUNT_TYPE => open_tree(CWD, disks::volume_path(spec.source.parse()?), flags)?,
         STAGED => open_tree(CWD, Overlay::new(0, spec.source.parse()?).merged_path(), flags)?,
         scratch::MOUNT_TYPE => {
             open_tree(scratch::open_source(spec)?, c"", flags | OpenTreeFlags::AT_EMPTY_PATH)?

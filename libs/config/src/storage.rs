@@ -12,22 +12,45 @@ pub const MAX_VOLUMES: usize = 6;
 pub const MAX_DRIVES: usize = 32;
 const MAX_STAGED: usize = 16;
 const MAX_NAME_BYTES: usize = 60;
+/// Kubernetes' own limit on the name of a namespace.
+const MAX_NAMESPACE_BYTES: usize = 63;
 /// Linux's limit on the length of a path, which counts the closing NUL.
 const PATH_MAX: usize = 4096;
 
 /// The name of a volume or a drive. It is part of an annotation's key, so its letter case does not count.
+///
+/// What pods use belongs to their Kubernetes namespace, and is written `NAMESPACE/NAME`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct StorageName(String);
+
+impl StorageName {
+    /// Returns the full name for a sandbox that is in this Kubernetes namespace, or in none. The name may leave that
+    /// namespace out, and may not name another.
+    pub fn within(&self, kubernetes: Option<&str>) -> Result<Self, String> {
+        match (kubernetes, self.0.split_once('/').map(|(namespace, _)| namespace)) {
+            (Some(own), None) => format!("{own}/{self}").parse(),
+            (own, named) if own == named => Ok(self.clone()),
+            _ => Err(format!("{self} is only for the pods of its own Kubernetes namespace")),
+        }
+    }
+}
 
 impl FromStr for StorageName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let is_valid = text.len() <= MAX_NAME_BYTES
-            && text.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && text.chars().all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character));
-        if !is_valid {
+        let is_valid = |part: &str, max_bytes| {
+            part.len() <= max_bytes
+                && part.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && part
+                    .chars()
+                    .all(|character| character.is_ascii_alphanumeric() || "_.-".contains(character))
+        };
+        let (namespace, name) = text.split_once('/').unzip();
+        if !is_valid(name.unwrap_or(text), MAX_NAME_BYTES)
+            || !namespace.is_none_or(|namespace| is_valid(namespace, MAX_NAMESPACE_BYTES))
+        {
             return Err(format!(
                 "{text:.80?} is not a name: use up to {MAX_NAME_BYTES} letters, digits, dots, dashes and \
                  underscores, beginning with a letter or digit"
@@ -111,6 +134,14 @@ pub struct Storage {
 }
 
 impl Storage {
+    /// Gives the volumes and the drives their [full names](StorageName::within).
+    pub fn qualify_names(&mut self, kubernetes: Option<&str>) -> Result<(), String> {
+        for attachment in self.volumes.iter_mut().chain(&mut self.drives) {
+            attachment.name = attachment.name.within(kubernetes)?;
+        }
+        Ok(())
+    }
+
     /// Applies the annotation `smolder.NAME`. Returns false if `name` is not about storage.
     pub(crate) fn set(&mut self, name: &str, text: &str) -> Result<bool, String> {
         match name.split_once('.') {
@@ -143,4 +174,24 @@ fn parse_staged(text: &str) -> Result<Vec<PathBuf>, String> {
     paths.sort();
     paths.dedup();
     Ok(paths)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sandbox_names_only_storage_of_its_own_kubernetes_namespace() {
+        let within = |namespace, text: &str| {
+            Some(text.parse::<StorageName>().ok()?.within(namespace).ok()?.to_string())
+        };
+        assert_eq!(within(Some("a"), "X").as_deref(), Some("a/x"));
+        assert_eq!(within(Some("a"), "a/x").as_deref(), Some("a/x"));
+        assert_eq!(within(None, "x").as_deref(), Some("x"));
+        for (namespace, text) in
+            [(Some("a"), "b/x"), (None, "a/x"), (Some("a"), "a/../x"), (Some("a"), "b+x"), (Some(""), "x")]
+        {
+            assert_eq!(within(namespace, text), None, "{text}");
+        }
+    }
 }

@@ -46,9 +46,9 @@ impl Collection {
         Self { dir, kind }
     }
 
-    /// Returns the directory of the entry `name`.
+    /// Returns the directory of the entry `name`. It has a plus sign in place of the name's slash.
     pub fn path(&self, name: &StorageName) -> PathBuf {
-        self.dir.join(name.to_string())
+        self.dir.join(name.to_string().replace('/', "+"))
     }
 
     /// Replaces a `NotFound` error by one that names the missing entry. Other errors stay as they are.
@@ -99,8 +99,10 @@ impl Collection {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries?.collect::<io::Result<Vec<_>>>()?,
         };
-        let mut names: Vec<StorageName> =
-            entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+        let mut names: Vec<StorageName> = entries
+            .iter()
+            .filter_map(|entry| entry.file_name().to_str()?.replace('+', "/").parse().ok())
+            .collect();
         names.sort();
         Ok(names.into_iter().map(|name| Listed { found: read(&name), name }).collect())
     }

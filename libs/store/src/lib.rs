@@ -23,4 +23,4 @@ pub use self::drives::{Drive, Drives};
 pub use self::error::{StorageKind, StoreError};
 pub use self::files::{ignore_not_found, lock_dir, lock_dir_shared, sync_dirs};
 pub use self::storage_config::{Access, Gate, Staged, StorageConfig};
-pub use self::volumes::{Volume, Volumes};
+pub use self::volumes::{MIN_VOLUME_SIZE, Volume, Volumes};

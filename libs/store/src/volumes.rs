@@ -21,7 +21,7 @@ use crate::layout::snapshot::SUSPEND_RECORD;
 /// The disk, in a volume's directory.
 const DATA: &str = "data.ext4";
 /// The size of the smallest volume. The journal alone takes 4 MiB.
-const MIN_SIZE: Size = Size(16 * MIB);
+pub const MIN_VOLUME_SIZE: Size = Size(16 * MIB);
 const MAX_SIZE: Size = Size(disk::MAX_BYTES);
 
 #[derive(Serialize, Deserialize)]
@@ -50,8 +50,8 @@ fn boot_id() -> io::Result<String> {
 
 /// Checks the size of a volume, and returns it in bytes, rounded up to a whole MiB.
 fn disk_bytes(size: Size) -> Result<u64, StoreError> {
-    if !(MIN_SIZE..=MAX_SIZE).contains(&size) {
-        return Err(StoreError::VolumeSize { size, min: MIN_SIZE, max: MAX_SIZE });
+    if !(MIN_VOLUME_SIZE..=MAX_SIZE).contains(&size) {
+        return Err(StoreError::VolumeSize { size, min: MIN_VOLUME_SIZE, max: MAX_SIZE });
     }
     Ok(size.0.next_multiple_of(MIB))
 }

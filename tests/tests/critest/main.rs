@@ -5,6 +5,7 @@
 
 mod images;
 mod orders;
+mod storage;
 
 use std::collections::BTreeMap;
 use std::io::Write;

@@ -83,8 +83,14 @@ impl Container {
             format!("{excess}, so filling them kills processes; give it more smolder.memory, or smolder.upper=disk")
         });
         let limits = Limits::new(&spec);
-        let upper =
-            Upper::new(&bundle.rootfs, bundle.task_dir(), vm_size, spec.staged, spec.sync_interval, config);
+        let upper = Upper::new(
+            &bundle.rootfs,
+            bundle.task_dir(),
+            vm_size,
+            spec.staged_dirs,
+            spec.sync_interval,
+            config,
+        );
         let crash = upper.time_of_files_after_crash().map(|time| report_crash(&env, time));
         let warnings = crash.into_iter().chain(warning).collect();
         let init_spec = spec.container.init.take().unwrap_or_default();
@@ -113,8 +119,8 @@ impl Container {
         })
     }
 
-    /// Has the guest mount the container's root, restore its files, and create its init process with `mounts`.
-    pub async fn create_in_guest(&self, mounts: Vec<smolder_proto::Mount>) -> Result<()> {
+    /// Has the guest mount the container's root.
+    pub async fn mount_root(&self) -> Result<()> {
         let upper = self.upper.size();
         let root = Root {
             upper_bytes: upper.size.0,
@@ -123,7 +129,12 @@ impl Container {
             spill_bytes: spill_bytes(self.upper.vm_size(), self.agent.container() > 0).unwrap_or(0),
             ..self.boot.root
         };
-        self.agent.mount_root(root).await?;
+        self.agent.mount_root(root).await
+    }
+
+    /// Has the guest restore the container's files, and create its init process with `mounts`. The root and the staged
+    /// directories must be mounted.
+    pub async fn create_in_guest(&self, mounts: Vec<smolder_proto::Mount>) -> Result<()> {
         self.upper.restore(&self.agent).await?;
         let init = self.processes.init();
         let container = smolder_proto::Container {

@@ -42,8 +42,7 @@ pub struct Upper {
     /// The task's directory within the containerd snapshot.
     task_dir: PathBuf,
     vm_size: VmSize,
-    /// The share that lies beneath each staged directory, in a guest that has booted for this task.
-    staged_shares: Vec<usize>,
+    staged_dirs: usize,
     /// The most entries that an image or the staged directories may have.
     image_entries: u32,
     timeout: Duration,
@@ -58,7 +57,7 @@ impl Upper {
         rootfs: &Rootfs,
         task_dir: PathBuf,
         vm_size: &VmSize,
-        staged_shares: Vec<usize>,
+        staged_dirs: usize,
         sync_interval: Option<Duration>,
         config: &Config,
     ) -> Self {
@@ -67,7 +66,7 @@ impl Upper {
             host_upper: rootfs.host_upper.clone(),
             task_dir,
             vm_size: *vm_size,
-            staged_shares,
+            staged_dirs,
             image_entries: config.limits.image_entries,
             timeout: config.timeouts.snapshot.0,
             sync_interval: sync_interval.filter(|_| rootfs.host_upper.is_some()),
@@ -94,10 +93,6 @@ impl Upper {
 
     pub fn task_dir(&self) -> &Path {
         &self.task_dir
-    }
-
-    pub fn staged_shares(&self) -> &[usize] {
-        &self.staged_shares
     }
 
     /// Returns whether an earlier task has saved files for this container.
@@ -237,11 +232,8 @@ impl Upper {
         }
     }
 
-    /// Gives a new guest its staged directories, the saved files, and the files that the host has written.
+    /// Gives a new guest the saved files, and the files that the host has written.
     pub async fn restore(&self, agent: &AgentClient) -> Result<()> {
-        for (tree, &share) in (ROOT_TREE + 1..).zip(&self.staged_shares) {
-            agent.stage(tree, share.try_into().map_err(Error::invalid)?).await?;
-        }
         let is_saved = self.has_been_saved() && !self.is_kept_on_disk();
         let base_commit = if is_saved { self.restore_saved(agent).await? } else { 0 };
         // If the upper stays empty, tracking begins with the container's creation instead, which saves a request.
@@ -324,7 +316,7 @@ impl Upper {
     }
 
     fn trees(&self) -> impl Iterator<Item = u32> + use<> {
-        (ROOT_TREE..).take(self.staged_shares.len() + 1)
+        (ROOT_TREE..).take(self.staged_dirs + 1)
     }
 
     /// Returns the containerd snapshot's upper directory, if there is anything in it.

@@ -9,10 +9,9 @@ use std::time::Duration;
 use smolder_config::{Size, container_path};
 use smolder_proto::Selection;
 use smolder_store::layout::snapshot::{DISK, LOWER};
-
-use super::drives::reconcile;
 use smolder_store::reserve::Reserve;
 
+use super::drives::reconcile;
 use super::inspect::{InspectedDisks, Inspection, InspectionJail, inspect_suspended_with};
 use super::resources::HostResources;
 use super::source::CheckpointSource;
@@ -82,6 +81,29 @@ impl Reader {
     }
 }
 
+/// Returns the container whose changes `query` is about. A pod's staged directories belong to the whole pod, so a query
+/// about them alone works however many containers run.
+fn container_to_read<'a>(
+    resources: &HostResources,
+    containers: &'a Containers,
+    query: &ChangesQuery,
+) -> Result<&'a Container> {
+    let staged = &resources.storage.staged;
+    let is_staged =
+        |path: &Vec<u8>| staged.paths().iter().any(|dir| Path::new(OsStr::from_bytes(path)).starts_with(dir));
+    let paths = &query.selection.paths;
+    let is_only_staged = query.only_staged || (!paths.is_empty() && paths.iter().all(is_staged));
+    match containers.workload() {
+        Err(_) if is_only_staged && query.checkpoint.is_none() => {
+            let mut living = containers.living().map(|(_, container)| container);
+            Ok(living
+                .find(|container| !staged.shares_of(container).is_empty())
+                .unwrap_or(containers.sandbox()))
+        }
+        workload => Ok(workload?.1),
+    }
+}
+
 /// Returns the container's root and its staged directories, in the order of their numbers in the guest.
 fn trees(resources: &HostResources, container: &Container) -> Vec<Tree> {
     let text = |path: &Path| path.to_string_lossy().into_owned();
@@ -102,7 +124,7 @@ pub fn read_concurrently(
     containers: &Containers,
     query: &ChangesQuery,
 ) -> Result<BoxFuture<Result<ChangeSpool>>> {
-    let (_, workload) = containers.workload()?;
+    let workload = container_to_read(resources, containers, query)?;
     let reader = Reader::new(resources, workload, query)?;
     let Some(name) = query.checkpoint.clone() else {
         return Ok(Box::pin(reader.read(workload.agent.clone())));
@@ -134,7 +156,7 @@ pub async fn read_frozen(
     containers: &Containers,
     query: &ChangesQuery,
 ) -> Result<ChangeSpool> {
-    let (_, workload) = containers.workload()?;
+    let workload = container_to_read(resources, containers, query)?;
     let reader = Reader::new(resources, workload, query)?;
     resources.agent.while_frozen(reader.read(workload.agent.clone())).await
 }
@@ -146,7 +168,7 @@ pub async fn read_suspended(
     containers: &Containers,
     query: &ChangesQuery,
 ) -> Result<ChangeSpool> {
-    let (_, workload) = containers.workload()?;
+    let workload = container_to_read(resources, containers, query)?;
     let reader = Reader::new(resources, workload, query)?;
     let disks = if workload.upper.has_host_writes()? {
         InspectedDisks::Disposable { upper_is_on_disk: resources.vm_size.upper.is_on_disk }

@@ -60,8 +60,13 @@ pub fn refuse_volumes_for_containerd(resources: &HostResources) -> Result<()> {
 
 /// Refuses a checkpoint that cannot be made.
 pub fn check(resources: &HostResources, containers: &Containers, kind: &CheckpointKind) -> Result<()> {
-    if !containers.workload()?.1.processes.init().is_running() {
+    let (_, workload) = containers.workload()?;
+    if !workload.processes.init().is_running() {
         return Err(Error::WrongState("the container is not running"));
+    }
+    let staged = &resources.storage.staged;
+    if staged.shares_of(workload).len() != staged.paths().len() {
+        return Err(Error::WrongState("the pod's container does not mount the pod's staged directories"));
     }
     match destination(resources, kind)? {
         Destination::Archive(_) if containers.is_pod() => {

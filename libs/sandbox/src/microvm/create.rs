@@ -162,6 +162,7 @@ fn sandbox_spec(config: Config, bundle: &Bundle, plan: &SandboxPlan) -> SandboxS
             .unwrap_or_else(|| bundle.task.id.chars().take(MAX_HOSTNAME_CHARACTERS).collect()),
         kubernetes_namespace: spec::pod::kubernetes_namespace(&bundle.spec).map(Into::into),
         pod_checkpoint: plan.settings.from.clone().filter(|_| plan.is_pod),
+        storage: plan.settings.storage.clone(),
         scratch_bytes: plan.container.scratch.bytes,
     }
 }
@@ -187,6 +188,9 @@ async fn prepare_guest(
         prepare_recovery(resources, containers).await?;
         Ok(RestorePlan::Recover)
     } else {
+        if resources.spec.pod_checkpoint.is_some() {
+            resources.storage.disks.create_empty_volumes().await?;
+        }
         resources.storage.disks.attach_volumes().await?;
         prepare_mounts(resources, containers).await?;
         prepare_network(resources, containers).await?;

@@ -6,8 +6,9 @@ use smolder_config::{Attachment, StorageName};
 
 use super::resources::HostResources;
 use super::{gates, shares};
-use crate::containers::Containers;
+use crate::containers::{Container, Containers};
 use crate::error::{Error, Result};
+use crate::id::ContainerId;
 use crate::spec::storage::drive_mount;
 use crate::storage::OpenDrive;
 
@@ -16,9 +17,7 @@ pub async fn attach(
     containers: &Containers,
     attachment: Attachment,
 ) -> Result<()> {
-    if containers.is_pod() {
-        return Err(Error::Unsupported("drives in a pod; give it a PersistentVolume or a hostPath".into()));
-    }
+    let attachment = Attachment { name: resources.spec.storage_name(&attachment.name)?, ..attachment };
     resources.storage.drives.check_addable(&attachment)?;
     let drive = OpenDrive::open(&resources.spec.config, &resources.spec.namespace, attachment).await?;
     let index = resources.storage.drives.push(drive);
@@ -34,7 +33,7 @@ pub async fn attach(
 
 pub async fn detach(resources: &mut HostResources, containers: &Containers, name: &str) -> Result<()> {
     let name: StorageName = name.parse().map_err(Error::Invalid)?;
-    let index = resources.storage.drives.find_removable(&name)?;
+    let index = resources.storage.drives.find_removable(&resources.spec.storage_name(&name)?)?;
     let drive = resources.storage.drives.remove(index);
     // The configuration changes first, so that the container's next task does not get the drive back after a crash.
     if let Err(error) = save(resources).await {
@@ -76,7 +75,7 @@ async fn reconcile_while_frozen(resources: &mut HostResources, containers: &Cont
 /// Gives a frozen guest exactly the drives and the gates that the container is to have.
 pub async fn reconcile(resources: &mut HostResources, containers: &Containers) -> Result<()> {
     for (share, attachment) in resources.storage.drives.unwanted() {
-        let unmounted = resources.agent.unmount_share(&attachment.path).await;
+        let unmounted = unmount(containers, &attachment).await;
         // The host takes the drive away whether or not the guest has unmounted it.
         revoke(resources, share).await?;
         resources.storage.drives.mark_unmounted(share);
@@ -86,7 +85,7 @@ pub async fn reconcile(resources: &mut HostResources, containers: &Containers) -
         let number = shares::file_server(resources, containers).await?.add_share(&share, 0).await?;
         // From here the guest can reach the drive, whether or not it mounts it.
         resources.storage.drives.mark_mounted(number, attachment.clone());
-        if let Err(error) = resources.agent.mount_share(drive_mount(number, &attachment)).await {
+        if let Err(error) = mount(containers, number, &attachment).await {
             revoke(resources, number).await?;
             resources.storage.drives.mark_unmounted(number);
             return Err(error);
@@ -96,6 +95,32 @@ pub async fn reconcile(resources: &mut HostResources, containers: &Containers) -
         return Ok(());
     }
     gates::apply(resources, containers).await
+}
+
+/// Returns the containers that mount the drives, which are all but a pod's sandbox container.
+fn users(containers: &Containers) -> impl Iterator<Item = &Container> {
+    let living = containers.living().filter(|(id, _)| !containers.is_pod() || **id != ContainerId::Sandbox);
+    living.map(|(_, container)| container)
+}
+
+/// Mounts a drive in all of the containers, or in none.
+async fn mount(containers: &Containers, share: usize, attachment: &Attachment) -> Result<()> {
+    for (index, container) in users(containers).enumerate() {
+        if let Err(error) = container.agent.mount_share(drive_mount(share, attachment)).await {
+            for earlier in users(containers).take(index) {
+                earlier.agent.unmount_share(&attachment.path).await?;
+            }
+            return Err(error);
+        }
+    }
+    Ok(())
+}
+
+async fn unmount(containers: &Containers, attachment: &Attachment) -> Result<()> {
+    for container in users(containers) {
+        container.agent.unmount_share(&attachment.path).await?;
+    }
+    Ok(())
 }
 
 async fn revoke(resources: &mut HostResources, share: usize) -> Result<()> {

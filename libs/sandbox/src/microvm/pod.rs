@@ -4,16 +4,17 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use smolder_proto::{SHARES_DIR, Setting};
+use smolder_proto::Setting;
 
 use super::resources::HostResources;
+use super::restore::install::boot_mounts;
 use super::{gates, shares};
 use crate::containers::{Bundle, Container, Containers};
 use crate::error::{Error, Result};
 use crate::host::{create_sandbox_dir, remove_tree};
 use crate::id::ContainerId;
 use crate::request::CreateRequest;
-use crate::spec;
+use crate::spec::{self, guest_path};
 use crate::status::client_pid;
 use crate::storage::verify_image;
 use crate::task::blocking;
@@ -42,6 +43,7 @@ pub fn open(
             ));
         }
         let config = sandbox.config.clone();
+        let storage = sandbox.storage.clone();
         let pod = env.task.clone();
         let is_pod = sandbox.is_pod;
         let read_and_check = move || {
@@ -53,6 +55,7 @@ pub fn open(
             let spec = spec::pod_container(
                 &bundle.spec,
                 &vm_size,
+                &storage,
                 number_of,
                 bundle.rootfs.root,
                 &bundle.request.stdio,
@@ -81,14 +84,9 @@ pub async fn add(
     resources.network.reset_probes();
 
     containers[id].hooks.run_create_hooks(resources.host.placeholder.pid).await?;
-    let server = shares::file_server(resources, containers).await?;
+    add_shares(resources, containers, id).await?;
+    stage_dirs(resources, containers, id).await?;
     let container = &mut containers[id];
-    let mounts = container.boot.container.mounts.iter_mut();
-    let bind_mounts = mounts.filter(|mount| mount.r#type == "bind" && mount.source.starts_with(SHARES_DIR));
-    for (mount, (number, share)) in bind_mounts.zip(&mut container.shares) {
-        *number = server.add_share(share, slot).await?;
-        mount.source = format!("{SHARES_DIR}/{number}");
-    }
     container.boot.root.disk_bytes =
         vm.insert_image(&resources.snapshot, slot, &container.boot.image_disk).await?;
     create_sandbox_dir(container.upper.task_dir())?;
@@ -100,12 +98,59 @@ pub async fn add(
     )?;
 
     let container = &containers[id];
-    container.create_in_guest(container.boot.container.mounts.clone()).await?;
+    container.mount_root().await?;
+    container.create_in_guest(boot_mounts(resources, container)?).await?;
     if !resources.storage.config.get().gates.is_empty() {
         gates::apply(resources, containers).await?;
     }
     let pid = client_pid(container.processes.init().guest_pid());
     containers[id].publish(pid);
+    Ok(())
+}
+
+/// Gives the file server the container's shares, and has its mounts name them by the numbers that they get there.
+async fn add_shares(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+    id: &ContainerId,
+) -> Result<()> {
+    let server = shares::file_server(resources, containers).await?;
+    let container = &mut containers[id];
+    let mut new_paths = BTreeMap::new();
+    for (number, share) in &mut container.shares {
+        let old_path = guest_path(*number);
+        *number = server.add_share(share, container.agent.container()).await?;
+        new_paths.insert(old_path, guest_path(*number));
+    }
+    for mount in container.boot.container.mounts.iter_mut().filter(|mount| mount.r#type == "bind") {
+        if let Some(path) = new_paths.remove(&mount.source) {
+            mount.source = path;
+        }
+    }
+    Ok(())
+}
+
+/// Has the guest mount the pod's staged directories, if this is the first container that has them.
+async fn stage_dirs(resources: &mut HostResources, containers: &Containers, id: &ContainerId) -> Result<()> {
+    let container = &containers[id];
+    let shares = resources.storage.staged.shares_of(container);
+    let staged = resources.storage.staged.pod_shares();
+    if shares.is_empty() || shares == staged {
+        return Ok(());
+    }
+    if !staged.is_empty() {
+        return Err(Error::invalid(
+            "smolder.staged: the pod's containers have different volumes on one of its paths",
+        ));
+    }
+    let server = shares::file_server(resources, containers).await?;
+    for (_, share) in &shares {
+        server.add_share(share, 0).await?;
+    }
+    let storage = &mut resources.storage;
+    storage.staged.record_baseline(&mut storage.config, container).await?;
+    storage.staged.mount(container).await?;
+    storage.staged.keep_for_pod(container);
     Ok(())
 }
 

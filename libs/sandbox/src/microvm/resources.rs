@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use smolder_config::{Config, Schedule, VmSize};
+use smolder_config::{Config, Schedule, StorageName, VmSize};
 use smolder_proto::request::Kind;
 use smolder_vm_snapshot::{CheckpointStore, Name};
 
@@ -32,6 +32,8 @@ pub struct SandboxSpec {
     pub kubernetes_namespace: Option<String>,
     /// For a pod, the checkpoint that its only container starts from.
     pub pod_checkpoint: Option<String>,
+    /// The volumes, drives and staged directories that the annotations ask for.
+    pub storage: smolder_config::Storage,
     /// What the sandbox container's tmpfs mounts may hold together.
     pub scratch_bytes: u64,
 }
@@ -67,6 +69,11 @@ impl SandboxSpec {
     /// Parses a checkpoint's name. A pod can name only the checkpoints of its own Kubernetes namespace.
     pub fn checkpoint_name(&self, text: &str) -> Result<Name> {
         Name::within(self.kubernetes_namespace.as_deref(), text).map_err(Error::Store)
+    }
+
+    /// Returns the full name of a volume or a drive. A pod can name only those of its own Kubernetes namespace.
+    pub fn storage_name(&self, name: &StorageName) -> Result<StorageName> {
+        name.within(self.kubernetes_namespace.as_deref()).map_err(Error::Invalid)
     }
 }
 

@@ -38,12 +38,11 @@ pub async fn start_file_server(
     }
     let state =
         has_state.then(|| File::open(state)).transpose().context("open the state of its bind mounts")?;
-    let shares = match containers.living_pod_containers().next() {
-        Some((_, container)) => {
-            ShareSet { fixed, removable: container.shares.clone(), user: container.agent.container() }
-        }
-        None => ShareSet { fixed, removable: drives, user: 0 },
-    };
+    let mut removable = vec![(0, drives), (0, resources.storage.staged.pod_shares().to_vec())];
+    let pod_containers = containers.living_pod_containers();
+    removable
+        .extend(pod_containers.map(|(_, container)| (container.agent.container(), container.shares.clone())));
+    let shares = ShareSet { fixed, removable };
     launch(resources, containers, shares, state).await
 }
 

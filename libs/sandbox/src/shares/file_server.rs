@@ -41,10 +41,9 @@ const MAX_RESULT_BYTES: u64 = 8 << 20;
 pub struct ShareSet {
     /// The sandbox container's bind mounts. They are numbered from 0 in this order, and never change.
     pub fixed: Vec<Share>,
-    /// The shares that can be removed later, with their numbers. They are drives, or a pod container's bind mounts.
-    pub removable: Vec<(usize, Share)>,
-    /// The number in the guest of the container that uses the removable shares.
-    pub user: u32,
+    /// The shares that can be removed later: drives, and the bind mounts of a pod's containers. Each item is a
+    /// container's number in the guest, and shares that it uses with their numbers.
+    pub removable: Vec<(u32, Vec<(usize, Share)>)>,
 }
 
 /// A file server that is ready. Dropping it kills the process.
@@ -84,8 +83,10 @@ impl FileServer {
             return Err(Error::Invalid(format!("cannot share the bind mounts: {}", printable(line.trim()))));
         }
         let mut table = ShareTable::new(child.pid, shares.fixed.len()).context("find the file server")?;
-        for (number, share) in &shares.removable {
-            table.register(*number, share, shares.user).await.context("share its volumes")?;
+        for (user, shares) in &shares.removable {
+            for (number, share) in shares {
+                table.register(*number, share, *user).await.context("share its volumes")?;
+            }
         }
         Ok(Self { child, stderr, control, table, streams, _connector, timeout: agent.timeout() })
     }
@@ -199,7 +200,8 @@ async fn spawn(
     let child = host.spawn(program).await?;
     // While these copies are open, the write below would not notice that the server has died.
     drop(child_fds);
-    let listing = serde_json::to_vec(&(&shares.fixed, &shares.removable, host.uid))?;
+    let removable: Vec<_> = shares.removable.iter().flat_map(|(_, shares)| shares).collect();
+    let listing = serde_json::to_vec(&(&shares.fixed, removable, host.uid))?;
     control::send(&control, Kind::Start { settings_bytes: listing.len() as u64 }, saved_state.as_ref())
         .await?;
     control.write_all(&listing).await?;

@@ -64,7 +64,7 @@ impl ShareTable {
     pub async fn register(&mut self, number: usize, share: &Share, user: u32) -> io::Result<()> {
         let source = share.source.clone();
         let key = ShareKey::new(share, &blocking(move || source.metadata()).await?);
-        self.entries.insert(number, Entry { key, users: vec![user] });
+        self.entries.entry(number).or_insert(Entry { key, users: Vec::new() }).users.push(user);
         self.next_number = self.next_number.max(number + 1);
         Ok(())
     }

@@ -26,8 +26,8 @@ pub struct ContainerSpec {
     pub container: Container,
     /// The host paths behind the container's bind mounts. A mount names its share by the index in this list.
     pub shares: Vec<Share>,
-    /// The index in `shares` of each staged directory.
-    pub staged: Vec<usize>,
+    /// How many staged directories the container has.
+    pub staged_dirs: usize,
     /// How much of the guest's memory the container's tmpfs mounts may take.
     pub scratch: Scratch,
     /// The privileges and restrictions that the container starts with.
@@ -83,7 +83,10 @@ impl ContainerSpec {
             ..Container::default()
         };
         storage::add_volumes(&mut container.mounts, &storage.volumes, root.upper_disk + 1)?;
-        let staged = storage::stage_dirs(&mut container.mounts, &mut shares, &storage.staged)?;
+        let is_staging =
+            pod::sandbox_id(spec).is_none() || storage::prepare_pod_shares(&mut shares, &storage.staged);
+        let staged = if is_staging { &storage.staged[..] } else { &[] };
+        storage::stage_dirs(&mut container.mounts, &mut shares, staged)?;
         // The security context is taken before the tmpfs mounts get their default sizes, which depend on the guest.
         let security = security_context(&container, linux, &shares);
         let scratch = scratch::limit_tmpfs_mounts(&mut container.mounts, vm_size);
@@ -92,7 +95,7 @@ impl ContainerSpec {
             root,
             container,
             shares,
-            staged,
+            staged_dirs: staged.len(),
             scratch,
             security,
             resources,

@@ -28,4 +28,4 @@ pub use self::process::process;
 pub use self::resources::{Bandwidth, Resources, resources};
 pub use self::seccomp::compile as compile_seccomp;
 pub use self::security::{capabilities, user};
-pub use self::share::Share;
+pub use self::share::{Share, guest_path};

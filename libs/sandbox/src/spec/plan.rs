@@ -9,7 +9,7 @@ use smolder_proto::Root;
 
 use super::container::ContainerSpec;
 use super::isolation::check_isolation;
-use super::oci::{self, annotation, refuse_unsupported};
+use super::oci::{self, annotation};
 use super::pod;
 use super::resources::{Bandwidth, Resources, resources};
 use crate::error::{Error, Result};
@@ -59,7 +59,8 @@ pub fn plan(
     let resources = initial_resources(linux)?;
     let is_pod = pod::is_sandbox(spec);
     let annotations = spec.annotations().iter().flatten().map(|(key, value)| (key.as_str(), value.as_str()));
-    let settings = Settings::from_annotations(config, annotations).map_err(Error::invalid)?;
+    let mut settings = Settings::from_annotations(config, annotations).map_err(Error::invalid)?;
+    settings.storage.qualify_names(pod::kubernetes_namespace(spec)).map_err(Error::Invalid)?;
     check_isolation(spec, linux, if is_pod { &[LinuxNamespaceType::Network] } else { &[] })?;
 
     let vm_size = if is_pod {
@@ -68,13 +69,12 @@ pub fn plan(
         config.vm_size(&settings, resources.bandwidth.cpus(), resources.memory)
     };
     let vm_size = vm_size.map_err(Error::invalid)?;
-    if is_pod {
-        refuse_pod_storage(&settings.storage, &vm_size)?;
-    }
     let swap_bytes = config.swap(&settings, &vm_size).map_err(Error::invalid)?;
     let root = Root { swap_bytes, upper_disk: vm_size.upper.is_on_disk.into(), ..root };
 
-    let mut container = ContainerSpec::new(spec, resources, &vm_size, root, &settings.storage, stdio)?;
+    // In a pod, the storage is for the containers that come later.
+    let storage = if is_pod { &Storage::default() } else { &settings.storage };
+    let mut container = ContainerSpec::new(spec, resources, &vm_size, root, storage, stdio)?;
     // Checkpoints store these two strings, so they must not change.
     if swap_bytes > 0 {
         container.security.add_invariant(format!("{} of swap", Size(swap_bytes)));
@@ -111,6 +111,7 @@ pub fn plan(
 pub fn pod_container(
     spec: &Spec,
     vm_size: &VmSize,
+    storage: &Storage,
     number_of: impl Fn(u32) -> Option<u32>,
     root: Root,
     stdio: &Stdio,
@@ -124,7 +125,8 @@ pub fn pod_container(
             return Err(Error::Unsupported(format!("a container whose {kind} namespace is not its pod's")));
         }
     }
-    let mut container = ContainerSpec::new(spec, resources, vm_size, root, &Storage::default(), stdio)?;
+    let root = Root { upper_disk: vm_size.upper.is_on_disk.into(), ..root };
+    let mut container = ContainerSpec::new(spec, resources, vm_size, root, storage, stdio)?;
     if let Some(pid) = pod::namespace_owner(spec, Pid)? {
         let owner = number_of(pid)
             .ok_or(Error::WrongState("the container whose PIDs it is to share is not running"))?;
@@ -135,16 +137,4 @@ pub fn pod_container(
 
 fn initial_resources(linux: &Linux) -> Result<Resources> {
     resources(&linux.resources().clone().unwrap_or_default(), Bandwidth::default())
-}
-
-/// Refuses the storage that annotations can give only to a sandbox with a single container.
-fn refuse_pod_storage(storage: &Storage, vm_size: &VmSize) -> Result<()> {
-    const ADVICE: &str = "in a pod; give it a PersistentVolume, a hostPath or an emptyDir";
-    refuse_unsupported([
-        (
-            *storage != Storage::default(),
-            &format!("volumes, drives and staged directories of its own {ADVICE}"),
-        ),
-        (vm_size.upper.is_on_disk, &format!("an upper on disk {ADVICE}")),
-    ])
 }

@@ -88,6 +88,11 @@ pub(super) fn namespace_owner(spec: &Spec, kind: LinuxNamespaceType) -> Result<O
     pid.map(Some).ok_or_else(|| Error::Unsupported(format!("joining {path:?}, which is outside the VM")))
 }
 
+/// Returns whether `source` is an emptyDir or a part of one, judging by the path alone.
+pub(super) fn is_in_empty_dir(source: &Path) -> bool {
+    source.iter().any(|name| name == EMPTY_DIR_PLUGIN)
+}
+
 /// What the source of a bind mount is, which decides how the guest gets it.
 #[derive(Debug, PartialEq)]
 pub(super) enum BindSource {

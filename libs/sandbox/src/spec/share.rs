@@ -34,6 +34,6 @@ impl Share {
 }
 
 /// Returns the path in the guest of the share with this index.
-pub(super) fn guest_path(index: usize) -> String {
+pub fn guest_path(index: usize) -> String {
     format!("{SHARES_DIR}/{index}")
 }

@@ -6,6 +6,7 @@ use rustix::mount::MountFlags;
 use smolder_config::Attachment;
 use smolder_proto::Mount;
 
+use super::pod;
 use super::share::{Share, guest_path};
 use crate::error::{Error, Result};
 
@@ -41,14 +42,20 @@ pub(super) fn add_volumes(mounts: &mut Vec<Mount>, volumes: &[Attachment], first
     Ok(())
 }
 
+/// Returns whether a container of a pod is to have the staged directories on `paths`, and readies its shares for that.
+/// The pod's containers share those directories, so one of them may mount them read-only, or not at all.
+pub(super) fn prepare_pod_shares(shares: &mut [Share], paths: &[PathBuf]) -> bool {
+    let is_staged = |share: &Share| paths.contains(&share.destination);
+    // A read-only mount keeps its own flag.
+    shares.iter_mut().filter(|share| is_staged(share)).for_each(|share| share.readonly = false);
+    // If a path was mistyped, a container that can write to the node's directories must be refused.
+    let can_write =
+        |share: &Share| !share.readonly && share.source.is_dir() && !pod::is_in_empty_dir(&share.source);
+    shares.iter().any(|share| is_staged(share) || can_write(share))
+}
+
 /// Turns the bind mount on each of `paths` into a staged directory: an overlay in the guest over a read-only share.
-/// Returns the index of each directory's share.
-pub(super) fn stage_dirs(
-    mounts: &mut [Mount],
-    shares: &mut [Share],
-    paths: &[PathBuf],
-) -> Result<Vec<usize>> {
-    let mut indexes = Vec::new();
+pub(super) fn stage_dirs(mounts: &mut [Mount], shares: &mut [Share], paths: &[PathBuf]) -> Result<()> {
     // Overlay 0 is the container's root.
     for (overlay, path) in (1_u32..).zip(paths) {
         let invalid = |reason: &str| Error::Invalid(format!("smolder.staged: {path:?} {reason}"));
@@ -70,7 +77,6 @@ pub(super) fn stage_dirs(
         let mount = mounts.iter_mut().find(|mount| mount.source == source).expect("each share has a mount");
         mount.r#type = "staged".into();
         mount.source = overlay.to_string();
-        indexes.push(index);
     }
-    Ok(indexes)
+    Ok(())
 }

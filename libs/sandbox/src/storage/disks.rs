@@ -12,7 +12,7 @@ use std::sync::Arc;
 use smolder_config::{Attachment, Config};
 use smolder_proto::Grow;
 use smolder_proto::request::Kind;
-use smolder_store::{Volumes, disk, ignore_not_found};
+use smolder_store::{MIN_VOLUME_SIZE, Volumes, disk, ignore_not_found};
 use smolder_vm_snapshot::{Manifest, SnapshotDir};
 
 use super::upper_disk::KeptDisk;
@@ -116,6 +116,15 @@ impl Disks {
             .map_err(Error::Store)
     }
 
+    /// Gives a pod that starts from a checkpoint volumes of its own to boot with. The checkpoint's volumes replace them
+    /// when the pod's container starts.
+    pub async fn create_empty_volumes(&self) -> Result<()> {
+        let create = |layout: Layout| {
+            layout.volumes.iter().try_for_each(|volume| layout.store.create(&volume.name, MIN_VOLUME_SIZE))
+        };
+        self.run(create).await.map_err(Error::Store)
+    }
+
     /// Returns whether any disk outlives the task, and so must be written out before the guest is ended.
     pub fn outlive_task(&self) -> bool {
         self.layout.kept_upper.is_some() || !self.volumes().is_empty()
@@ -163,7 +172,6 @@ impl Disks {
     /// Has the guest grow each filesystem to the size in `sizes`, which are the sizes that Firecracker knows of.
     pub async fn grow_filesystems(&mut self, agent: &AgentClient, sizes: &[u64]) -> Result<()> {
         if sizes != self.grown_sizes {
-            // Disk 0 is the image. A guest with writable disks is never a pod's, so it has no pod slots.
             for (disk, &bytes) in (1..).zip(sizes) {
                 agent.execute(Kind::Grow(Grow { disk, bytes })).await?;
             }

@@ -17,6 +17,7 @@ use super::config::ConfigFile;
 use crate::agent::AgentClient;
 use crate::containers::Container;
 use crate::error::{Context, Error, Result};
+use crate::spec::Share;
 use crate::task::blocking;
 
 /// The most applied entries in one request to the guest.
@@ -25,6 +26,9 @@ const MAX_RELEASED_AT_ONCE: usize = 256;
 pub struct StagedDirs {
     /// The directories' paths in the container, in the order of their tree numbers.
     paths: Vec<PathBuf>,
+    /// The share beneath each directory, with its number, once a pod's guest has mounted the directories. They then
+    /// outlast the pod's containers.
+    pod_shares: Vec<(usize, Share)>,
     baseline: PathBuf,
     max_entries: usize,
 }
@@ -33,6 +37,7 @@ impl StagedDirs {
     pub(super) fn new(snapshot_dir: &Path, paths: Vec<PathBuf>, config: &Config) -> Self {
         Self {
             paths,
+            pod_shares: Vec::new(),
             baseline: snapshot_dir.join(BASELINE),
             max_entries: config.limits.image_entries as usize,
         }
@@ -40,6 +45,21 @@ impl StagedDirs {
 
     pub fn paths(&self) -> &[PathBuf] {
         &self.paths
+    }
+
+    /// Returns the container's share beneath each directory, with its number. A pod's container may have none.
+    pub fn shares_of(&self, container: &Container) -> Vec<(usize, Share)> {
+        let find = |path: &PathBuf| container.shares.iter().rfind(|(_, share)| share.destination == *path);
+        self.paths.iter().filter_map(find).cloned().collect()
+    }
+
+    pub fn pod_shares(&self) -> &[(usize, Share)] {
+        &self.pod_shares
+    }
+
+    /// Records that a pod's guest has the staged directories on the shares of `container`.
+    pub fn keep_for_pod(&mut self, container: &Container) {
+        self.pod_shares = self.shares_of(container);
     }
 
     pub fn baseline(&self) -> &Path {
@@ -80,7 +100,7 @@ impl StagedDirs {
 
     /// Records the baseline for a new guest. If an earlier task has saved changes, they keep the baseline they had.
     pub async fn record_baseline(&self, config: &mut ConfigFile, container: &Container) -> Result<()> {
-        let dirs = save_sources(config, container).await?;
+        let dirs = self.save_sources(config, container).await?;
         let has_saved_changes =
             self.baseline.exists() && (container.upper.has_been_saved() || container.upper.is_kept_on_disk());
         if dirs.is_empty() || has_saved_changes {
@@ -117,16 +137,24 @@ impl StagedDirs {
         } else if !self.baseline.exists() {
             return self.record_baseline(config, container).await;
         }
-        save_sources(config, container).await.map(drop)
+        self.save_sources(config, container).await.map(drop)
     }
-}
 
-/// Stores where the staged directories are on the host, for `smolder diff` to read when the container has no task.
-async fn save_sources(config: &mut ConfigFile, container: &Container) -> Result<Vec<Staged>> {
-    let shares = container.upper.staged_shares().iter().map(|&index| &container.shares[index].1);
-    let dirs: Vec<_> = shares
-        .map(|share| Staged { path: share.destination.clone(), source: share.source.clone() })
-        .collect();
-    config.update(|config| config.staged.clone_from(&dirs)).await?;
-    Ok(dirs)
+    /// Stores where the staged directories are on the host, for `smolder diff` to read when the container has no task.
+    async fn save_sources(&self, config: &mut ConfigFile, container: &Container) -> Result<Vec<Staged>> {
+        let shares = self.shares_of(container).into_iter();
+        let dirs: Vec<_> =
+            shares.map(|(_, share)| Staged { path: share.destination, source: share.source }).collect();
+        config.update(|config| config.staged.clone_from(&dirs)).await?;
+        Ok(dirs)
+    }
+
+    /// Has the guest mount each directory over the share that `container` has for it.
+    pub async fn mount(&self, container: &Container) -> Result<()> {
+        // Tree 0 is the container's root.
+        for (tree, (share, _)) in (1..).zip(self.shares_of(container)) {
+            container.agent.stage(tree, share.try_into().map_err(Error::invalid)?).await?;
+        }
+        Ok(())
+    }
 }

@@ -21,7 +21,8 @@ pub struct DeviceMap {
 impl DeviceMap {
     pub fn new(nics: usize, is_pod: bool, writable_disks: u32, has_spill_file: bool) -> Self {
         let free = (MAX_FURTHER_DEVICES - u32::from(has_spill_file))
-            .saturating_sub(nics.try_into().unwrap_or(u32::MAX));
+            .saturating_sub(nics.try_into().unwrap_or(u32::MAX))
+            .saturating_sub(writable_disks);
         Self {
             nics,
             pod_slots: if is_pod { free.min(MAX_POD_SLOTS) } else { 0 },

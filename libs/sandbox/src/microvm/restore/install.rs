@@ -95,16 +95,19 @@ pub async fn install(
 pub async fn prepare_mounts(resources: &mut HostResources, containers: &Containers) -> Result<()> {
     resources.storage.drives.mount_all_at_boot(resources.bind_mounts.len());
     // Two mounts on one path are refused here, before anything is made.
-    boot_mounts(resources, containers)?;
+    boot_mounts(resources, containers.sandbox())?;
     let storage = &mut resources.storage;
     storage.disks.prepare_upper(resources.vm_size.upper).await?;
     storage.staged.record_baseline(&mut storage.config, containers.sandbox()).await?;
     start_file_server(resources, containers, shares::Guest::New).await
 }
 
-/// Returns the mounts with which a new guest creates the sandbox container: those of its spec, and its drives.
-pub fn boot_mounts(resources: &HostResources, containers: &Containers) -> Result<Vec<Mount>> {
-    let mut mounts = containers.sandbox().boot.container.mounts.clone();
+/// Returns the mounts with which the guest creates a container: those of its spec, and its drives.
+pub fn boot_mounts(resources: &HostResources, container: &Container) -> Result<Vec<Mount>> {
+    let mut mounts = container.boot.container.mounts.clone();
+    if resources.spec.is_pod && container.agent.container() == 0 {
+        return Ok(mounts);
+    }
     for (share, drive) in resources.storage.drives.mounted() {
         spec::storage::insert(&mut mounts, spec::storage::drive_mount(*share, drive))?;
     }
@@ -152,8 +155,11 @@ async fn install_checkpoint(
     if !storage.staged.paths().is_empty() {
         storage
             .staged
-            .inherit_baseline(&mut storage.config, containers.sandbox(), &source.checkpoint.files)
+            .inherit_baseline(&mut storage.config, &containers[&workload], &source.checkpoint.files)
             .await?;
+        if containers.is_pod() {
+            storage.staged.keep_for_pod(&containers[&workload]);
+        }
     }
     let CheckpointSource { name, record, manifest, checkpoint } = source;
     drop(checkpoint);

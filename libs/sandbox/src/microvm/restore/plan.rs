@@ -43,6 +43,9 @@ pub fn plan_rollback(
     let (id, workload) = containers.workload()?;
     let kind = restore_kind(resources, containers, workload, &source)?;
     check_disks(resources, &source)?;
+    if source.record.metadata.storage.staged != resources.storage.staged.paths() {
+        return Err(source.incompatible("it has other staged directories"));
+    }
     let shares = match &source.record.guest.pod_container {
         Some(recorded) => renumber_shares(&workload.shares, recorded)
             .ok_or_else(|| source.incompatible("it has one volume where this container has two"))?,

@@ -259,7 +259,10 @@ async fn create_container(
     resources.agent.wake(Vec::new(), Thaw::Now).await?;
     rejoin_network(resources).await?;
     resources.network.release_traffic().await;
-    containers.sandbox().create_in_guest(boot_mounts(resources, containers)?).await?;
+    let container = containers.sandbox();
+    container.mount_root().await?;
+    resources.storage.staged.mount(container).await?;
+    container.create_in_guest(boot_mounts(resources, container)?).await?;
     keep_new_upper(resources, containers).await?;
     release_applied(resources).await;
     if !containers.is_pod() && !resources.storage.config.get().gates.is_empty() {
