@@ -10,35 +10,27 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::process::Pid;
-use rustix::thread::{
-    LinkNameSpaceType, ThreadNameSpaceType, move_into_link_name_space, move_into_thread_name_spaces,
-};
 use rustix::time::{ClockId, clock_settime};
-use smolder_fuse::control::Caller;
 use smolder_proto::request::Kind;
 use smolder_proto::{
-    Credit, Data, Dial, EXIT_RESERVE, Exited, FsRequest, Mount, OutOfMemory, QUIESCE_RESERVE, ROOTFS_PROXY,
-    Reattach, Request, Response, Root, SHARES, SHARES_DIR, Save, Signal, SocketConnection, StreamBinding,
-    Track, Wake, WriteUpper, fs_request, save, to_guest, to_host,
+    Credit, Data, FsRequest, Mount, QUIESCE_RESERVE, ROOTFS_PROXY, Reattach, Request, Response, Root, SHARES,
+    SHARES_DIR, Save, StreamBinding, Track, Wake, WriteUpper, fs_request, save, to_guest, to_host,
 };
 use smolder_tracker::Restored;
 
-use crate::child::{Init, Role};
 use crate::connection::Connection;
-use crate::container_table::ContainerTable;
 use crate::disks::Disks;
 use crate::error::Gone;
 use crate::fs_worker::FsReply;
 use crate::network::Network;
 use crate::peaks::MemoryPeaks;
 use crate::process::{Process, ProcessEvent};
-use crate::process_table::ProcessTable;
+use crate::runtime::Runtime;
 use crate::saves::{Saves, SavesEvent};
 use crate::shares::{Shares, SharesEvent};
 use crate::spill::Spill;
 use crate::staged::StagedDirs;
-use crate::{bake, cgroup, container, disks, kmsg, memory, network, rootfs_proxy, sys};
+use crate::{bake, cgroup, container, disks, kmsg, memory, sys};
 
 /// The failure of an exec that the shim forgot before the exec had started.
 const EXEC_CANCELLED: &str = "the exec was cancelled before it started";
@@ -55,8 +47,7 @@ pub struct Agent {
     disks: Disks,
     spill: Option<Spill>,
     peaks: MemoryPeaks,
-    containers: ContainerTable,
-    processes: ProcessTable,
+    runtime: Runtime,
     saves: Saves,
     /// Whether a save has frozen the containers.
     is_frozen_for_save: bool,
@@ -98,8 +89,7 @@ impl Agent {
             disks: Disks::default(),
             spill: None,
             peaks: MemoryPeaks::new(),
-            containers: ContainerTable::default(),
-            processes: ProcessTable::default(),
+            runtime: Runtime::default(),
             saves: Saves::default(),
             is_frozen_for_save: false,
             pending_freeze: None,
@@ -120,11 +110,11 @@ impl Agent {
                 shares.adjust_transport(!self.is_frozen, &mut self.connection)?;
             }
             self.reply_if_frozen()?;
-            self.processes.remove_ended_connections();
+            self.runtime.processes.remove_ended_connections();
             self.connection.flush();
             for (event, flags) in self.wait()? {
                 match event {
-                    Event::MemoryEvents(number) => self.report_oom(number)?,
+                    Event::MemoryEvents(number) => self.runtime.report_oom(number, &mut self.connection)?,
                     Event::MemoryPressure => self.balance_spill(),
                     Event::StagedGrowth => {
                         self.staged.take_growth();
@@ -146,11 +136,11 @@ impl Agent {
 
     /// Waits until a descriptor is ready or the next memory sample is due, and returns the ready events.
     fn wait(&mut self) -> Result<Vec<(Event, PollFlags)>> {
-        let is_sampling = !self.is_quiesced && !self.processes.is_empty();
-        if is_sampling && self.peaks.is_due() {
+        let is_sampling = !self.is_quiesced && !self.runtime.processes.is_empty();
+        if is_sampling && self.peaks.sample_if_due() {
             self.balance_spill();
         }
-        let timeout = if is_sampling { Some(self.peaks.sample_if_due().try_into()?) } else { None };
+        let timeout = if is_sampling { Some(self.peaks.time_to_next_sample().try_into()?) } else { None };
         let interests = self.interests();
         let mut fds: Vec<_> =
             interests.iter().map(|&(_, fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
@@ -162,7 +152,7 @@ impl Agent {
     /// Lists the descriptors to poll, in the order in which their events are handled.
     fn interests(&self) -> Vec<(Event, BorrowedFd<'_>, PollFlags)> {
         let mut interests = Vec::new();
-        for (number, container) in self.containers.iter() {
+        for (number, container) in self.runtime.containers.iter() {
             if let Some(socket) = container.fs_worker_socket() {
                 interests.push((Event::FsWorker(number), socket, PollFlags::IN));
             }
@@ -171,7 +161,7 @@ impl Agent {
             interests.push((Event::Saves(event), fd, PollFlags::IN));
         }
         if !self.is_quiesced {
-            for (number, container) in self.containers.iter() {
+            for (number, container) in self.runtime.containers.iter() {
                 let cgroup = container.cgroup();
                 interests.push((Event::MemoryEvents(number), cgroup.memory_events(), PollFlags::PRI));
                 if self.pending_freeze.is_some() {
@@ -185,7 +175,7 @@ impl Agent {
             for (event, fd, flags) in self.shares.iter().flat_map(Shares::interests) {
                 interests.push((Event::Shares(event), fd, flags));
             }
-            for (id, process) in self.processes.iter() {
+            for (id, process) in self.runtime.processes.iter() {
                 for (event, fd, flags) in process.interests() {
                     interests.push((Event::Process(id, event), fd, flags));
                 }
@@ -198,22 +188,15 @@ impl Agent {
 
     /// A failure is only logged, since the next round may succeed.
     fn balance_spill(&mut self) {
-        if let Some(Err(error)) = self.spill.as_mut().map(|spill| spill.balance(&self.containers)) {
+        if let Some(Err(error)) = self.spill.as_mut().map(|spill| spill.balance(&self.runtime.containers)) {
             kmsg::log(&format!("cannot spill the upper: {error:#}"));
         }
-    }
-
-    fn report_oom(&mut self, container: u32) -> Result<()> {
-        if self.containers.get_mut(container)?.has_new_oom_kill()? {
-            self.connection.send(to_host::Kind::OutOfMemory(OutOfMemory { container }))?;
-        }
-        Ok(())
     }
 
     /// Answers the pending Freeze request if every container has stopped, and the shares have no direct connection.
     fn reply_if_frozen(&mut self) -> Result<()> {
         if let Some(request_id) = self.pending_freeze
-            && self.containers.are_frozen()?
+            && self.runtime.containers.are_frozen()?
             && self.shares.iter().all(Shares::is_on_link)
         {
             self.pending_freeze = None;
@@ -224,7 +207,7 @@ impl Agent {
     }
 
     fn relay_fs_reply(&mut self, number: u32) -> Result<()> {
-        match self.containers.receive_fs_reply(number)? {
+        match self.runtime.containers.receive_fs_reply(number)? {
             Some((request_id, result)) => self.connection.reply(request_id, result),
             None => Ok(()),
         }
@@ -241,7 +224,7 @@ impl Agent {
             }
             SharesEvent::Worker => {
                 if let Some((caller, socket)) = shares.take_connection() {
-                    self.connect_to_host_socket(caller, socket)?;
+                    self.runtime.connect_to_host_socket(caller, socket, &mut self.connection)?;
                 }
             }
         }
@@ -252,13 +235,6 @@ impl Agent {
     /// processes that wait for an answer can be killed.
     fn lose_shares(&mut self) {
         self.shares = None;
-    }
-
-    /// Has the shim carry a connection to a socket of the host's. If there are too many, the connection is closed.
-    fn connect_to_host_socket(&mut self, Caller { node, uid, gid }: Caller, socket: File) -> Result<()> {
-        let Some(process) = self.processes.new_connection_id() else { return Ok(()) };
-        self.processes.insert(Process::from_socket(process, None, socket.into())?);
-        self.connection.send(to_host::Kind::SocketConnection(SocketConnection { process, node, uid, gid }))
     }
 
     fn handle_saves_event(&mut self, event: SavesEvent, flags: PollFlags) -> Result<()> {
@@ -284,7 +260,7 @@ impl Agent {
     }
 
     fn handle_process_event(&mut self, id: u32, event: ProcessEvent, flags: PollFlags) -> Result<()> {
-        let process = self.processes.get_mut(id).context("an event names an unknown process")?;
+        let process = self.runtime.processes.get_mut(id).context("an event names an unknown process")?;
         match event {
             ProcessEvent::SetupReport => self.finish_setup(id),
             ProcessEvent::Input if flags.contains(PollFlags::HUP) => {
@@ -295,54 +271,38 @@ impl Agent {
             ProcessEvent::Exit => {
                 let status = process.reap()?;
                 let Some(number) = process.container() else {
-                    self.processes.remove(id);
+                    self.runtime.processes.remove(id);
                     return Ok(());
                 };
-                self.report_exit(id, number, status)
+                self.runtime.report_exit(id, number, status, &mut self.connection)
             }
         }
     }
 
     /// Answers the Create or Exec request of a child that has reported how its set-up went.
     fn finish_setup(&mut self, id: u32) -> Result<()> {
-        let process = self.processes.get_mut(id).context("an event names an unknown process")?;
+        let process = self.runtime.processes.get_mut(id).context("an event names an unknown process")?;
         let Some((request_id, mut outcome)) = process.receive_setup_report(self.saves.sync_calls_mut())?
         else {
             return Ok(());
         };
         let pid = process.pid().context("a reaped process reported on its set-up")?;
         // Tracking begins only now, so that the mount points which the set-up has made cause no save.
-        let interval = self.containers.find_by_init(id).map(|container| container.sync_interval());
+        let interval = self.runtime.containers.find_by_init(id).map(|container| container.sync_interval());
         if let Some(interval) = interval.filter(|interval| !interval.is_zero()) {
             outcome = outcome.and_then(|()| self.saves.track(interval, 0, Restored::default()));
         }
         if outcome.is_err() {
             sys::kill(pid, libc::SIGKILL)?;
             process.reap()?;
-            self.processes.remove(id);
+            self.runtime.processes.remove(id);
         }
-        if let Some(container) = self.containers.find_by_init(id) {
+        if let Some(container) = self.runtime.containers.find_by_init(id) {
             container.hold_mount_namespace(pid);
         }
         self.peaks.expect_change();
         let pids = vec![pid.as_raw_pid().cast_unsigned()];
         self.connection.reply(request_id, outcome.map(|()| Response { pids, ..Response::default() }))
-    }
-
-    /// Sends the last output of a process that has exited, then any OOM kill, and then the exit.
-    fn report_exit(&mut self, id: u32, number: u32, status: u32) -> Result<()> {
-        // A container ends with its init process, and the unread output of its execs would end with it.
-        let is_init = self.containers.find_by_init(id).is_some();
-        for (other_id, process) in self.processes.iter_mut() {
-            if other_id == id || (is_init && process.container() == Some(number)) {
-                process.pump_outputs(&mut self.connection, EXIT_RESERVE)?;
-            }
-        }
-        if is_init {
-            self.containers.get_mut(number)?.record_exit(status);
-        }
-        self.report_oom(number)?;
-        self.connection.send(to_host::Kind::Exited(Exited { process: id, status }))
     }
 
     // Messages from the shim
@@ -386,20 +346,11 @@ impl Agent {
             return shares.receive(data, &mut self.connection);
         }
         if data.process == ROOTFS_PROXY && data.offset == 0 {
-            self.start_rootfs_proxy();
+            self.runtime.start_rootfs_proxy();
         }
-        match self.processes.get_mut(data.process) {
+        match self.runtime.processes.get_mut(data.process) {
             Some(process) => process.receive_input(data, &mut self.connection),
             None => Ok(()),
-        }
-    }
-
-    fn start_rootfs_proxy(&mut self) {
-        let Some(init_pid) = self.init_of(0).ok().and_then(Process::pid) else { return };
-        match rootfs_proxy::start(init_pid) {
-            Ok(proxy) => self.processes.insert(proxy),
-            // The container may have used up the guest's memory or PIDs. The host's request then times out.
-            Err(error) => kmsg::log(&format!("cannot serve the container's files: {error:#}")),
         }
     }
 
@@ -408,7 +359,7 @@ impl Agent {
             if let Some(shares) = &mut self.shares {
                 shares.credit(credit);
             }
-        } else if let Some(process) = self.processes.get_mut(credit.process) {
+        } else if let Some(process) = self.runtime.processes.get_mut(credit.process) {
             process.credit(credit);
         }
     }
@@ -422,7 +373,7 @@ impl Agent {
         let mut response = Response::default();
         match request.kind.context("this guest's agent is too old for the request")? {
             Kind::Create(spec) => return self.create(request.id, number, &spec).map(|()| None),
-            Kind::Exec(spec) => return self.exec(request.id, number, &spec).map(|()| None),
+            Kind::Exec(spec) => return self.runtime.exec(request.id, number, &spec).map(|()| None),
             Kind::Freeze(_) => return self.freeze(request.id).map(|()| None),
             Kind::FsRequest(FsRequest { kind: Some(fs_request::Kind::Stage(stage)), .. }) => {
                 let signal = self.mount_shares()?.listen_for_changes();
@@ -434,34 +385,38 @@ impl Agent {
             Kind::FsRequest(work) => return self.send_to_fs_worker(request.id, number, work).map(|()| None),
 
             Kind::Save(save) => return self.save(request.id, save).map(|()| None),
-            Kind::Start(_) => self.start(number)?,
-            Kind::Signal(signal) => self.signal(number, signal)?,
-            Kind::Resize(size) => self.processes.living(size.process)?.resize_terminal(&size)?,
+            Kind::Start(_) => self.runtime.start(number)?,
+            Kind::Signal(signal) => self.runtime.signal(number, signal)?,
+            Kind::Resize(size) => self.runtime.processes.living(size.process)?.resize_terminal(&size)?,
             Kind::BindStreams(StreamBinding { process, streams, .. }) => {
-                self.processes.living(process)?.rebind(process, &streams);
+                self.runtime.processes.living(process)?.rebind(process, &streams);
             }
-            Kind::Dial(dial) => self.dial(dial)?,
+            Kind::Dial(dial) => self.runtime.dial(dial)?,
             Kind::Forget(forget) => self.forget(forget.process)?,
 
-            Kind::FindFreeSlot(_) => response.free_slot = self.containers.find_free_slot().unwrap_or(0),
+            Kind::FindFreeSlot(_) => {
+                response.free_slot = self.runtime.containers.find_free_slot().unwrap_or(0)
+            }
             Kind::EnableSpill(enable) => self.spill = Some(Spill::enable(enable.disk, enable.bytes)?),
             Kind::MoveSpill(to) => {
                 self.spill.as_mut().context("the guest has no spill file")?.move_to(to.offset)?
             }
             Kind::MountRoot(root) => self.mount_root(number, &root)?,
             Kind::Network(network) => self.network.configure(&network)?,
-            Kind::Update(limits) => self.containers.get_mut(number)?.cgroup_mut().set_limits(&limits)?,
+            Kind::Update(limits) => {
+                self.runtime.containers.get_mut(number)?.cgroup_mut().set_limits(&limits)?
+            }
             Kind::Inspect(inspect) => {
                 response = self.inspect(number, &inspect.files, inspect.pod_containers)?;
                 response.users = container::users_in_use(&response.pids, inspect.users);
             }
-            Kind::Remove(_) => self.remove_container(number)?,
+            Kind::Remove(_) => self.runtime.remove_container(number)?,
 
             Kind::ReadUpper(read) => {
                 if read.in_place {
                     self.disks.freeze()?;
                 }
-                response.pieces = self.containers.get_mut(number)?.rootfs_mut().read_upper(read)?;
+                response.pieces = self.runtime.containers.get_mut(number)?.rootfs_mut().read_upper(read)?;
             }
             Kind::WriteUpper(write) => self.write_upper(number, write)?,
             Kind::Track(track) => self.track(track)?,
@@ -479,29 +434,23 @@ impl Agent {
         Ok(Some(response))
     }
 
-    /// Returns a container's init process, which may have exited.
-    fn init_of(&self, number: u32) -> Result<&Process> {
-        let id = self.containers.get(number)?.init_id().context(Gone)?;
-        self.processes.get(id).context(Gone)
-    }
-
     fn mount_root(&mut self, number: u32, root: &Root) -> Result<()> {
         if root.swap_bytes > 0 {
             self.peaks.count_swap();
         }
         self.spill.iter_mut().for_each(|spill| spill.configure(root));
-        self.containers.mount(number, root, &mut self.disks)
+        self.runtime.containers.mount(number, root, &mut self.disks)
     }
 
     fn resize_upper(&mut self, number: u32, root: &Root) -> Result<()> {
-        self.containers.get_mut(number)?.rootfs_mut().resize_upper(root)?;
+        self.runtime.containers.get_mut(number)?.rootfs_mut().resize_upper(root)?;
         self.spill.iter_mut().for_each(|spill| spill.configure(root));
         Ok(())
     }
 
     fn create(&mut self, request_id: u64, number: u32, spec: &smolder_proto::Container) -> Result<()> {
         let init = spec.init.as_ref().context("the container has no init process")?;
-        self.containers.get_mut(number)?.configure(spec, init.id)?;
+        self.runtime.containers.get_mut(number)?.configure(spec, init.id)?;
         if spec.room_bytes > 0 {
             self.limit_growth(number, spec.room_bytes)?;
         }
@@ -512,83 +461,26 @@ impl Agent {
         for volume in spec.mounts.iter().filter(|mount| mount.r#type == disks::VOLUME_MOUNT_TYPE) {
             self.disks.mount_volume(volume, init)?;
         }
-
-        let init_pidfd = |number| {
-            let pidfd = self.init_of(number).ok().and_then(Process::pidfd);
-            pidfd.context("the container whose namespaces it is to join has ended")
-        };
-        let container = self.containers.get(number)?;
-        let role = Role::Init(Init {
-            container: spec,
-            rootfs: &container.rootfs().path(),
-            sandbox_container: if number > 0 { Some(init_pidfd(0)?) } else { None },
-            pid_namespace: spec.pids_of.map(init_pidfd).transpose()?,
-        });
-        let process = Process::spawn(request_id, number, init, role, container.cgroup().as_fd())?;
-        self.processes.insert(process);
-        Ok(())
-    }
-
-    fn start(&mut self, number: u32) -> Result<()> {
-        let id = self.containers.get(number)?.init_id().context(Gone)?;
-        self.processes.living(id)?.start()
-    }
-
-    fn exec(&mut self, request_id: u64, number: u32, spec: &smolder_proto::Process) -> Result<()> {
-        let init = self.init_of(number)?.pidfd().context(Gone)?;
-        let container = self.containers.get(number)?;
-        let role =
-            Role::Exec { init, seccomp: container.seccomp(), intercepts_sync: container.intercepts_sync() };
-        let process = Process::spawn(request_id, number, spec, role, container.cgroup().as_fd())?;
-        self.processes.insert(process);
-        Ok(())
-    }
-
-    fn signal(&mut self, number: u32, Signal { process, signal, all }: Signal) -> Result<()> {
-        let pids: Vec<_> = if all {
-            let pids = self.containers.get(number)?.cgroup().pids();
-            pids.iter().filter_map(|pid| Pid::from_raw(pid.cast_signed())).collect()
-        } else {
-            self.processes.living(process)?.pid().into_iter().collect()
-        };
-        for pid in pids {
-            match sys::kill(pid, signal) {
-                // The process has exited since the cgroup listed it.
-                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                result => result.with_context(|| format!("cannot send signal {signal}"))?,
-            }
-        }
-        Ok(())
-    }
-
-    fn dial(&mut self, dial: Dial) -> Result<()> {
-        let socket = network::connect_to_loopback(dial.port.try_into()?)?;
-        self.processes.insert(Process::from_socket(dial.process, None, socket)?);
-        Ok(())
+        self.runtime.create(request_id, number, spec, init)
     }
 
     fn forget(&mut self, id: u32) -> Result<()> {
-        match self.processes.forget(id)? {
+        match self.runtime.processes.forget(id)? {
             Some(exec_request_id) => self.connection.reply(exec_request_id, Err(anyhow!(EXEC_CANCELLED))),
             None => Ok(()),
         }
     }
 
-    fn remove_container(&mut self, number: u32) -> Result<()> {
-        self.processes.disown_container(number);
-        self.containers.remove(number)
-    }
-
     fn inspect(&mut self, number: u32, files: &[String], with_pod_containers: bool) -> Result<Response> {
-        let mut response = self.containers.get(number)?.inspect(files)?;
+        let mut response = self.runtime.containers.get(number)?.inspect(files)?;
         if with_pod_containers {
-            for (number, container) in self.containers.iter().filter(|&(number, _)| number > 0) {
+            for (number, container) in self.runtime.containers.iter().filter(|&(number, _)| number > 0) {
                 response.pod_containers.insert(number, container.inspect(files)?);
             }
         }
         let share_wait = self.shares.as_mut().map(Shares::update_wait_time).unwrap_or_default();
         response.share_wait_micros = share_wait.as_micros().try_into()?;
-        self.peaks.sample();
+        self.peaks.sample_now();
         response.peak_scratch_bytes = self.peaks.scratch_bytes();
         response.peak_process_bytes = self.peaks.process_bytes();
         Ok(response)
@@ -603,11 +495,11 @@ impl Agent {
         if matches!(request.kind, Some(fs_request::Kind::Attach(_))) {
             self.mount_shares()?;
         }
-        self.containers.get_mut(number)?.send_to_fs_worker(request_id, request)
+        self.runtime.containers.get_mut(number)?.send_to_fs_worker(request_id, request)
     }
 
     fn write_upper(&mut self, number: u32, write: WriteUpper) -> Result<()> {
-        let rootfs = self.containers.get_mut(number)?.rootfs_mut();
+        let rootfs = self.runtime.containers.get_mut(number)?.rootfs_mut();
         // A write to a frozen filesystem would block the agent for ever.
         self.disks.thaw_one(rootfs.upper_disk());
         rootfs.write_upper(write)?;
@@ -616,7 +508,7 @@ impl Agent {
     }
 
     fn track(&mut self, Track { sync_millis, base_commit }: Track) -> Result<()> {
-        let restored = self.containers.get_mut(0)?.rootfs_mut().take_restored();
+        let restored = self.runtime.containers.get_mut(0)?.rootfs_mut().take_restored();
         self.saves.track(Duration::from_millis(sync_millis), base_commit, restored)
     }
 
@@ -632,7 +524,7 @@ impl Agent {
 
     /// Keeps a container's uppers from outgrowing the room that the host has for them.
     fn limit_growth(&mut self, number: u32, room_bytes: u64) -> Result<()> {
-        self.containers.get_mut(number)?.rootfs_mut().limit_growth(room_bytes)
+        self.runtime.containers.get_mut(number)?.rootfs_mut().limit_growth(room_bytes)
     }
 
     /// Stops or continues everything that writes to the uppers. Nothing waits until the processes have stopped,
@@ -641,7 +533,7 @@ impl Agent {
         if std::mem::replace(&mut self.is_frozen_for_save, is_frozen) == is_frozen {
             return Ok(());
         }
-        if let Some(proxy) = self.processes.get(ROOTFS_PROXY).and_then(Process::pid) {
+        if let Some(proxy) = self.runtime.processes.get(ROOTFS_PROXY).and_then(Process::pid) {
             sys::kill(proxy, if is_frozen { libc::SIGSTOP } else { libc::SIGCONT })?;
         }
         cgroup::set_all_frozen(is_frozen)
@@ -650,7 +542,7 @@ impl Agent {
     // Requests around snapshots
 
     fn freeze(&mut self, request_id: u64) -> Result<()> {
-        self.containers.freeze()?;
+        self.runtime.containers.freeze()?;
         self.saves.sync_calls_mut().restart_all();
         self.pending_freeze = Some(request_id);
         self.is_frozen = true;
@@ -659,10 +551,10 @@ impl Agent {
 
     fn quiesce(&mut self, files: &[String]) -> Result<Response> {
         self.is_quiesced = true;
-        if self.containers.is_empty() {
+        if self.runtime.containers.is_empty() {
             return Ok(Response::default());
         }
-        for (_, process) in self.processes.iter_mut() {
+        for (_, process) in self.runtime.processes.iter_mut() {
             process.pump_outputs(&mut self.connection, QUIESCE_RESERVE)?;
         }
         // The kernel drops only clean pages, so the dirty pages are written first.
@@ -673,21 +565,9 @@ impl Agent {
     }
 
     fn bake(&mut self) -> Result<Response> {
-        let mut report = Response::default();
-        for (number, container) in self.containers.iter() {
-            let init_pid = self.init_of(number)?.pid().context(Gone)?;
-            let upper = container.rootfs().upper_path();
-            bake::clean_files(init_pid, &upper, &container.cgroup().pids(), &mut report)?;
-        }
-        // The allocator zeroes what it frees, so freeing the buffers erases the data that passed through.
-        for (_, process) in self.processes.iter_mut() {
-            process.scrub();
-        }
+        let report = self.runtime.bake()?;
         if let Some(shares) = &mut self.shares {
             shares.scrub();
-        }
-        for (_, container) in self.containers.iter_mut() {
-            container.rootfs_mut().scrub();
         }
         self.saves.scrub();
         bake::overwrite_freed_memory().context("cannot clear the freed memory")?;
@@ -699,55 +579,16 @@ impl Agent {
         if let Some(shares) = &mut self.shares {
             shares.restart(&mut self.connection)?;
         }
-        if let Some(proxy) = self.processes.get_mut(ROOTFS_PROXY) {
-            // The agent must not wait for the proxy to exit: the proxy may be waiting for a share, whose
-            // messages only the agent relays.
-            if let Some(pid) = proxy.pid() {
-                sys::kill(pid, libc::SIGKILL)?;
-            }
-            proxy.disown();
-        }
-        self.reattach_containers(&request.processes)?;
-        self.processes.reattach(&request.processes);
+        self.runtime.reattach(&request.processes, &mut self.connection)?;
         self.limit_growth(0, request.room_bytes)?;
         self.saves.reattach(request)?;
         if !request.hostname.is_empty() {
-            self.set_hostname(&request.hostname).context("cannot set the hostname")?;
+            self.runtime.set_hostname(&request.hostname).context("cannot set the hostname")?;
         }
         if !request.keeps_network {
             self.network.remove_nics()?;
         }
         Ok(())
-    }
-
-    /// Renumbers the init process of each container that the task takes over, and removes the others.
-    fn reattach_containers(&mut self, bindings: &[StreamBinding]) -> Result<()> {
-        let numbers: Vec<_> = self.containers.iter().map(|(number, _)| number).collect();
-        for number in numbers {
-            let container = self.containers.get_mut(number)?;
-            let Some(binding) = bindings.iter().find(|binding| Some(binding.process) == container.init_id())
-            else {
-                self.remove_container(number)?;
-                continue;
-            };
-            container.reattach(binding.renumbered);
-            if let Some(status) = container.exit_status() {
-                self.connection
-                    .send(to_host::Kind::Exited(Exited { process: binding.renumbered, status }))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Sets the hostname in container 0's UTS namespace. If that container has ended, no namespace is left
-    /// to name, and nothing happens.
-    fn set_hostname(&self, hostname: &str) -> Result<()> {
-        let Some(init) = self.init_of(0).ok().and_then(Process::pidfd) else { return Ok(()) };
-        let own_namespace = File::open("/proc/self/ns/uts")?;
-        move_into_thread_name_spaces(init, ThreadNameSpaceType::HOST_NAME_AND_NIS_DOMAIN_NAME)?;
-        let result = rustix::system::sethostname(hostname.as_bytes());
-        move_into_link_name_space(own_namespace.as_fd(), Some(LinkNameSpaceType::HostNameAndNISDomainName))?;
-        Ok(result?)
     }
 
     fn wake(&mut self, wake: Wake) -> Result<()> {
@@ -767,7 +608,7 @@ impl Agent {
         self.pending_freeze = None;
         if !wake.stay_frozen {
             self.is_frozen = false;
-            self.containers.thaw()?;
+            self.runtime.containers.thaw()?;
         }
         Ok(())
     }

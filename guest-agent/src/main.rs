@@ -29,6 +29,7 @@ mod process;
 mod process_table;
 mod rootfs;
 mod rootfs_proxy;
+mod runtime;
 mod saves;
 mod scratch;
 mod shares;

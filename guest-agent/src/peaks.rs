@@ -64,35 +64,39 @@ impl MemoryPeaks {
         self.counts_swap = true;
     }
 
-    pub fn is_due(&self) -> bool {
-        self.next_sample <= Instant::now()
-    }
-
     /// Goes back to frequent samples, because a process is about to start.
     pub fn expect_change(&mut self) {
-        self.schedule(MIN_INTERVAL);
+        self.interval = MIN_INTERVAL;
+        self.next_sample = self.next_sample.min(Instant::now() + MIN_INTERVAL);
     }
 
-    /// Takes a sample if one is due, and returns the time until the next.
-    pub fn sample_if_due(&mut self) -> Duration {
-        if self.is_due() {
-            self.sample();
-        }
+    pub fn time_to_next_sample(&self) -> Duration {
         self.next_sample.saturating_duration_since(Instant::now())
     }
 
-    /// Takes a sample. The interval doubles for as long as the usage stays within the same MiB.
-    pub fn sample(&mut self) {
+    /// Takes a sample if one is due, and returns whether it was. The interval doubles for as long as the usage stays
+    /// within the same MiB.
+    pub fn sample_if_due(&mut self) -> bool {
+        if !self.time_to_next_sample().is_zero() {
+            return false;
+        }
+        let before = self.last;
+        self.last = self.measure();
+        let is_steady = self.last.in_mib() == before.in_mib();
+        self.interval = if is_steady { MAX_INTERVAL.min(self.interval * 2) } else { MIN_INTERVAL };
+        self.next_sample = Instant::now() + self.interval;
+        true
+    }
+
+    /// Takes a further sample. It does not put off the next one that is due, since spilling follows that schedule.
+    pub fn sample_now(&mut self) {
+        self.measure();
+    }
+
+    fn measure(&mut self) -> Usage {
         let usage = Usage::read(self.counts_swap);
         self.peak.scratch = self.peak.scratch.max(usage.scratch);
         self.peak.processes = self.peak.processes.max(usage.processes);
-        let is_steady = usage.in_mib() == self.last.in_mib();
-        self.last = usage;
-        self.schedule(if is_steady { MAX_INTERVAL.min(self.interval * 2) } else { MIN_INTERVAL });
-    }
-
-    fn schedule(&mut self, interval: Duration) {
-        self.interval = interval;
-        self.next_sample = Instant::now() + interval;
+        usage
     }
 }
