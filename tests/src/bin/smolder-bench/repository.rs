@@ -1,5 +1,6 @@
 //! `git status` on a repository of the host's, against a copy in the guest's upper.
 
+use smolder_tests::host::{processes, read_counter};
 use smolder_tests::shell::quote;
 use smolder_tests::{PYTHON, Runtime, sh};
 
@@ -49,9 +50,18 @@ pub fn measure() -> Vec<Row> {
         |dir: &str| container.exec(&format!("python3 -Sc {} {dir}", quote(STATUS))).ok().parse().unwrap();
     let [[upper, staged, bound]]: [[Times; 3]; 1] =
         collect_times(7, |side, _| time(["/upper", "/staged", "/bound"][side]));
+    // The file server writes each reply by itself, so its writes count the round trips.
+    let server_io = processes("smolder-files")[0].join("io");
+    let round_trips = |dir| {
+        let before = read_counter(&server_io, "syscw:");
+        time(dir);
+        (read_counter(&server_io, "syscw:") - before) as f64
+    };
     vec![
         Row::Ratio("git status on 5,000 files, staged", [upper.clone(), staged], Some(1.5)),
         Row::Ratio("the same, on a bind mount", [upper, bound], Some(2.5)),
+        Row::Amount("round trips of one status, staged", round_trips("/staged"), None),
+        Row::Amount("round trips of one status, on a bind mount", round_trips("/bound"), None),
         Row::Ratio("a start with 5,000 staged files, against 500", start, Some(11.0)),
     ]
 }

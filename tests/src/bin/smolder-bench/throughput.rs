@@ -53,8 +53,8 @@ pub fn measure() -> Vec<Row> {
         );
     });
     vec![
-        Row::Ratio("write 32 MiB", write, None),
-        Row::Ratio("read 32 MiB", read, None),
+        Row::Ratio("write 32 MiB", write, Some(2.5)),
+        Row::Ratio("read 32 MiB", read, Some(2.5)),
         Row::Ratio("receive 32 MiB", receive, None),
         Row::Ratio("send 32 MiB", send, None),
     ]
