@@ -18,7 +18,7 @@ use smolder_proto::{
 };
 use smolder_tracker::Restored;
 
-use crate::connection::Connection;
+use crate::connection::{Connection, Outbox};
 use crate::disks::Disks;
 use crate::error::Gone;
 use crate::fs_worker::FsReply;
@@ -27,7 +27,7 @@ use crate::peaks::MemoryPeaks;
 use crate::process::{Process, ProcessEvent};
 use crate::runtime::Runtime;
 use crate::saves::{Saves, SavesEvent};
-use crate::shares::{Shares, SharesEvent};
+use crate::shares::{Shares, SharesEvent, relay_during};
 use crate::spill::Spill;
 use crate::staged::StagedDirs;
 use crate::{bake, cgroup, container, disks, kmsg, memory, sys};
@@ -106,7 +106,9 @@ impl Agent {
             {
                 self.connection.send(to_host::Kind::SaveWanted(report))?;
             }
+            self.shares.take_if(|shares| shares.has_lost_server());
             if let Some(shares) = &mut self.shares {
+                shares.start_worker_if_needed()?;
                 shares.adjust_transport(!self.is_frozen, &mut self.connection)?;
             }
             self.reply_if_frozen()?;
@@ -114,7 +116,9 @@ impl Agent {
             self.connection.flush();
             for (event, flags) in self.wait()? {
                 match event {
-                    Event::MemoryEvents(number) => self.runtime.report_oom(number, &mut self.connection)?,
+                    Event::MemoryEvents(number) => {
+                        self.runtime.report_oom(number, self.connection.outbox())?
+                    }
                     Event::MemoryPressure => self.balance_spill(),
                     Event::StagedGrowth => {
                         self.staged.take_growth();
@@ -125,10 +129,14 @@ impl Agent {
                     Event::FsWorker(number) => self.relay_fs_reply(number)?,
                     Event::Saves(event) => self.handle_saves_event(event, flags)?,
                     Event::Shares(event) => self.handle_shares_event(event, flags)?,
-                    Event::Process(id, event) => self.handle_process_event(id, event, flags)?,
-                    Event::Connection => self.receive()?,
+                    Event::Process(id, ProcessEvent::SetupReport) => self.finish_setup(id)?,
+                    Event::Process(id, event) => self.use_streams(id, |runtime, outbox| {
+                        runtime.handle_event(id, event, flags, outbox)
+                    })??,
+                    Event::Connection => drop(self.connection.read()),
                 }
             }
+            self.handle_messages()?;
         }
     }
 
@@ -215,26 +223,12 @@ impl Agent {
 
     fn handle_shares_event(&mut self, event: SharesEvent, flags: PollFlags) -> Result<()> {
         let Some(shares) = &mut self.shares else { return Ok(()) };
-        match event {
-            SharesEvent::Request => shares.forward_request(&mut self.connection)?,
-            SharesEvent::Direct => {
-                if !shares.serve_direct(flags, &mut self.connection)? {
-                    self.lose_shares();
-                }
+        match shares.handle_event(event, flags, &mut self.connection)? {
+            Some((caller, socket)) => {
+                self.runtime.connect_to_host_socket(caller, socket, self.connection.outbox())
             }
-            SharesEvent::Worker => {
-                if let Some((caller, socket)) = shares.take_connection() {
-                    self.runtime.connect_to_host_socket(caller, socket, &mut self.connection)?;
-                }
-            }
+            None => Ok(()),
         }
-        Ok(())
-    }
-
-    /// Goes on without the host's file server, which has exited. Dropping the shares fails every request, so that the
-    /// processes that wait for an answer can be killed.
-    fn lose_shares(&mut self) {
-        self.shares = None;
     }
 
     fn handle_saves_event(&mut self, event: SavesEvent, flags: PollFlags) -> Result<()> {
@@ -259,23 +253,21 @@ impl Agent {
         Ok(())
     }
 
-    fn handle_process_event(&mut self, id: u32, event: ProcessEvent, flags: PollFlags) -> Result<()> {
-        let process = self.runtime.processes.get_mut(id).context("an event names an unknown process")?;
-        match event {
-            ProcessEvent::SetupReport => self.finish_setup(id),
-            ProcessEvent::Input if flags.contains(PollFlags::HUP) => {
-                process.close_input(&mut self.connection)
+    /// Calls `work`, which reads, writes or closes the streams of the process `id`.
+    fn use_streams<T>(&mut self, id: u32, work: impl FnOnce(&mut Runtime, &mut Outbox) -> T) -> Result<T> {
+        if self.runtime.processes.get(id).is_none_or(Process::is_socket) {
+            return Ok(work(&mut self.runtime, self.connection.outbox()));
+        }
+        self.use_pipes(work)
+    }
+
+    /// Calls `work`, which reads, writes or closes pipes. [`relay_during`] says why that needs care.
+    fn use_pipes<T>(&mut self, work: impl FnOnce(&mut Runtime, &mut Outbox) -> T) -> Result<T> {
+        match self.shares.as_mut().filter(|shares| !self.is_quiesced && shares.may_block_pipes()) {
+            Some(shares) => {
+                relay_during(shares, &mut self.connection, |outbox| work(&mut self.runtime, outbox))
             }
-            ProcessEvent::Input => process.pump_input(&mut self.connection),
-            ProcessEvent::Output(index) => process.pump_output(index, &mut self.connection),
-            ProcessEvent::Exit => {
-                let status = process.reap()?;
-                let Some(number) = process.container() else {
-                    self.runtime.processes.remove(id);
-                    return Ok(());
-                };
-                self.runtime.report_exit(id, number, status, &mut self.connection)
-            }
+            None => Ok(work(&mut self.runtime, self.connection.outbox())),
         }
     }
 
@@ -307,9 +299,8 @@ impl Agent {
 
     // Messages from the shim
 
-    /// Reads from the connection, and handles every whole message.
-    fn receive(&mut self) -> Result<()> {
-        self.connection.read()?;
+    /// Handles every whole message that has been read.
+    fn handle_messages(&mut self) -> Result<()> {
         while let Some(message) = self.connection.next_message()? {
             match message.kind {
                 Some(to_guest::Kind::Request(request)) => self.handle_request(request)?,
@@ -339,19 +330,15 @@ impl Agent {
         if data.process == SHARES
             && let Some(shares) = &mut self.shares
         {
-            if data.bytes.is_empty() {
-                self.lose_shares();
-                return Ok(());
-            }
             return shares.receive(data, &mut self.connection);
         }
         if data.process == ROOTFS_PROXY && data.offset == 0 {
             self.runtime.start_rootfs_proxy();
         }
-        match self.runtime.processes.get_mut(data.process) {
-            Some(process) => process.receive_input(data, &mut self.connection),
+        self.use_streams(data.process, |runtime, outbox| match runtime.processes.get_mut(data.process) {
+            Some(process) => process.receive_input(data, outbox),
             None => Ok(()),
-        }
+        })?
     }
 
     fn handle_credit(&mut self, credit: &Credit) {
@@ -410,7 +397,7 @@ impl Agent {
                 response = self.inspect(number, &inspect.files, inspect.pod_containers)?;
                 response.users = container::users_in_use(&response.pids, inspect.users);
             }
-            Kind::Remove(_) => self.runtime.remove_container(number)?,
+            Kind::Remove(_) => self.use_pipes(|runtime, _| runtime.remove_container(number))??,
 
             Kind::ReadUpper(read) => {
                 if read.in_place {
@@ -465,7 +452,7 @@ impl Agent {
     }
 
     fn forget(&mut self, id: u32) -> Result<()> {
-        match self.runtime.processes.forget(id)? {
+        match self.use_streams(id, |runtime, _| runtime.processes.forget(id))?? {
             Some(exec_request_id) => self.connection.reply(exec_request_id, Err(anyhow!(EXEC_CANCELLED))),
             None => Ok(()),
         }
@@ -555,7 +542,7 @@ impl Agent {
             return Ok(Response::default());
         }
         for (_, process) in self.runtime.processes.iter_mut() {
-            process.pump_outputs(&mut self.connection, QUIESCE_RESERVE)?;
+            process.pump_outputs(self.connection.outbox(), QUIESCE_RESERVE)?;
         }
         // The kernel drops only clean pages, so the dirty pages are written first.
         self.disks.sync()?;
@@ -579,9 +566,10 @@ impl Agent {
         if let Some(shares) = &mut self.shares {
             shares.restart(&mut self.connection)?;
         }
-        self.runtime.reattach(&request.processes, &mut self.connection)?;
+        self.runtime.reattach(&request.processes, self.connection.outbox())?;
         self.limit_growth(0, request.room_bytes)?;
-        self.saves.reattach(request)?;
+        let pids = self.runtime.containers.iter().flat_map(|(_, container)| container.cgroup().pids());
+        self.saves.reattach(request, pids)?;
         if !request.hostname.is_empty() {
             self.runtime.set_hostname(&request.hostname).context("cannot set the hostname")?;
         }

@@ -29,15 +29,29 @@ pub const MAX_WRITE_BYTES: usize = 28 << 10;
 const MAX_LOOK_AHEAD_READS: usize = 64;
 const CONNECT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
+/// Encoded messages that wait to be sent to the shim.
+#[derive(Default)]
+pub struct Outbox(Vec<u8>);
+
+impl Outbox {
+    pub fn send(&mut self, kind: to_host::Kind) -> Result<()> {
+        Ok(smolder_proto::encode(&ToHost { kind: Some(kind) }, &mut self.0)?)
+    }
+
+    pub fn append(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+}
+
 /// The connection to the shim, which renews itself when a snapshot has cut it.
 pub struct Connection {
     socket: File,
     incoming: Frames,
     /// Messages that a look-ahead has decoded. They come before those in `incoming`.
     read_ahead: VecDeque<ToGuest>,
-    /// Set when a look-ahead has met the end of the connection.
+    /// Set when a read has met the end of the connection.
     has_ended: bool,
-    outgoing: Vec<u8>,
+    outbox: Outbox,
 }
 
 impl AsFd for Connection {
@@ -67,13 +81,18 @@ impl Connection {
             incoming: Frames::default(),
             read_ahead: VecDeque::new(),
             has_ended: false,
-            outgoing: Vec::new(),
+            outbox: Outbox::default(),
         }
     }
 
     /// Queues a message for the next [`Self::flush`].
     pub fn send(&mut self, kind: to_host::Kind) -> Result<()> {
-        Ok(smolder_proto::encode(&ToHost { kind: Some(kind) }, &mut self.outgoing)?)
+        self.outbox.send(kind)
+    }
+
+    /// Returns the messages that the next [`Self::flush`] writes.
+    pub fn outbox(&mut self) -> &mut Outbox {
+        &mut self.outbox
     }
 
     /// Queues the reply to a request.
@@ -91,31 +110,53 @@ impl Connection {
     /// so the shim always reads.
     pub fn flush(&mut self) {
         // A write error is ignored, because the next read finds the connection broken.
-        let _ = self.outgoing.chunks(MAX_WRITE_BYTES).try_for_each(|chunk| self.socket.write_all(chunk));
-        self.outgoing.clear();
+        let _ = self.outbox.0.chunks(MAX_WRITE_BYTES).try_for_each(|chunk| self.socket.write_all(chunk));
+        self.outbox.0.clear();
     }
 
-    /// Reads what has arrived, or reconnects if the connection has ended.
+    /// Reads what has arrived, and returns whether there was anything. Never blocks.
     ///
     /// The caller must then call [`Self::next_message`] until it returns `None`, since `poll` does not
     /// report the messages that are already buffered.
-    pub fn read(&mut self) -> Result<()> {
-        if !matches!(rustix::io::read(&self.socket, spare_capacity(self.incoming.receive_buffer())), Ok(1..))
-        {
-            *self = Self::connect()?;
+    pub fn read(&mut self) -> bool {
+        let buffer = spare_capacity(self.incoming.receive_buffer());
+        match rustix::net::recv(&self.socket, buffer, RecvFlags::DONTWAIT) {
+            Ok((1.., _)) => return true,
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            // A socket may report its error only once, so the end must be remembered.
+            Ok((0, _)) | Err(_) => self.has_ended = true,
         }
-        Ok(())
+        false
     }
 
-    /// Returns the next whole message that has been read.
+    pub fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    /// Returns the next whole message that has been read. After the last message of a connection that has ended, this
+    /// connects again.
     pub fn next_message(&mut self) -> Result<Option<ToGuest>> {
         if let Some(message) = self.read_ahead.pop_front() {
             return Ok(Some(message));
         }
-        if self.has_ended {
+        let message = self.incoming.take()?;
+        if message.is_none() && self.has_ended {
             *self = Self::connect()?;
         }
-        Ok(self.incoming.take()?)
+        Ok(message)
+    }
+
+    /// Takes the data and the credit that have arrived for `process`. Never blocks, and leaves every other message for
+    /// [`Self::next_message`].
+    pub fn take_stream_messages(&mut self, process: u32) -> Result<VecDeque<ToGuest>> {
+        self.look_ahead()?;
+        let (taken, left) = self.read_ahead.drain(..).partition(|message| match &message.kind {
+            Some(to_guest::Kind::Data(data)) => data.process == process,
+            Some(to_guest::Kind::Credit(credit)) => credit.process == process,
+            _ => false,
+        });
+        self.read_ahead = left;
+        Ok(taken)
     }
 
     /// Returns whether a Forget for `process` has arrived and is still to be handled. Never blocks, and
@@ -134,19 +175,10 @@ impl Connection {
     fn look_ahead(&mut self) -> Result<()> {
         self.decode_buffered()?;
         for _ in 0..MAX_LOOK_AHEAD_READS {
-            match rustix::net::recv(
-                &self.socket,
-                spare_capacity(self.incoming.receive_buffer()),
-                RecvFlags::DONTWAIT,
-            ) {
-                Ok((1.., _)) => self.decode_buffered()?,
-                Err(Errno::AGAIN | Errno::INTR) => break,
-                // A socket may report its error only once, so the end must be remembered.
-                Ok((0, _)) | Err(_) => {
-                    self.has_ended = true;
-                    break;
-                }
+            if !self.read() {
+                break;
             }
+            self.decode_buffered()?;
         }
         Ok(())
     }
@@ -204,7 +236,7 @@ mod tests {
     fn a_forget_in_the_same_read_is_found_and_kept() {
         let (mut connection, mut shim) = connected();
         shim.write_all(&wire(&[exec(7), kill(7), forget(7), exec(8)])).unwrap();
-        connection.read().unwrap();
+        assert!(connection.read());
         assert_eq!(connection.next_message().unwrap(), Some(exec(7)));
         assert!(connection.has_forget_for(7).unwrap());
         assert!(!connection.has_forget_for(8).unwrap());
@@ -223,6 +255,17 @@ mod tests {
     }
 
     #[test]
+    fn taking_one_process_s_messages_leaves_the_others_in_order() {
+        let (mut connection, mut shim) = connected();
+        let data =
+            |process| ToGuest { kind: Some(to_guest::Kind::Data(Data { process, ..Data::default() })) };
+        shim.write_all(&wire(&[data(7), kill(8), data(8), exec(9)])).unwrap();
+        assert_eq!(connection.take_stream_messages(8).unwrap(), [data(8)]);
+        assert!(!connection.read());
+        assert_eq!(drain(&mut connection), [data(7), kill(8), exec(9)]);
+    }
+
+    #[test]
     fn looking_ahead_does_not_wait_for_the_rest_of_a_message() {
         let (mut connection, mut shim) = connected();
         assert!(!connection.has_forget_for(7).unwrap());
@@ -231,7 +274,7 @@ mod tests {
         assert!(!connection.has_forget_for(7).unwrap());
         assert_eq!(drain(&mut connection), []);
         shim.write_all(&bytes[5..]).unwrap();
-        connection.read().unwrap();
+        assert!(connection.read());
         assert_eq!(drain(&mut connection), [forget(7)]);
     }
 }

@@ -88,7 +88,7 @@ impl MemoryPeaks {
         true
     }
 
-    /// Takes a further sample. It does not put off the next one that is due, since spilling follows that schedule.
+    /// Takes an extra sample. The regular schedule stays as it is, because the upper spills on that schedule.
     pub fn sample_now(&mut self) {
         self.measure();
     }

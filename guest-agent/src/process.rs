@@ -13,7 +13,7 @@ use rustix::process::{
 use smolder_proto::{Credit, Data, Position, Resize, Stream};
 
 use crate::child::{self, Channel, Report, Role};
-use crate::connection::Connection;
+use crate::connection::Outbox;
 use crate::saves::SyncCalls;
 use crate::streams::{Input, Output};
 use crate::sys::Child;
@@ -150,6 +150,10 @@ impl Process {
 
     pub fn is_exec(&self) -> bool {
         self.kind == Kind::Exec
+    }
+
+    pub fn is_socket(&self) -> bool {
+        self.kind == Kind::Socket
     }
 
     /// Returns the number of the process's container, or `None` if the process's exit is not to be reported.
@@ -294,18 +298,18 @@ impl Process {
     }
 
     /// Takes input from the shim. A process that has no input ignores it.
-    pub fn receive_input(&mut self, data: Data, connection: &mut Connection) -> Result<()> {
-        self.input.as_mut().map_or(Ok(()), |input| input.receive(data, connection))
+    pub fn receive_input(&mut self, data: Data, outbox: &mut Outbox) -> Result<()> {
+        self.input.as_mut().map_or(Ok(()), |input| input.receive(data, outbox))
     }
 
     /// Writes as much buffered input as the process takes.
-    pub fn pump_input(&mut self, connection: &mut Connection) -> Result<()> {
-        self.input.as_mut().map_or(Ok(()), |input| input.pump(connection))
+    pub fn pump_input(&mut self, outbox: &mut Outbox) -> Result<()> {
+        self.input.as_mut().map_or(Ok(()), |input| input.pump(outbox))
     }
 
-    pub fn close_input(&mut self, connection: &mut Connection) -> Result<()> {
+    pub fn close_input(&mut self, outbox: &mut Outbox) -> Result<()> {
         self.input.iter_mut().for_each(Input::close);
-        self.pump_input(connection)
+        self.pump_input(outbox)
     }
 
     /// Returns whether no stream can carry any more bytes.
@@ -328,12 +332,12 @@ impl Process {
     }
 
     /// Sends what the output with this index holds, as far as its credit goes.
-    pub fn pump_output(&mut self, index: usize, connection: &mut Connection) -> Result<()> {
-        self.outputs[index].pump(connection, 0)
+    pub fn pump_output(&mut self, index: usize, outbox: &mut Outbox) -> Result<()> {
+        self.outputs[index].pump(outbox, 0)
     }
 
     /// Sends what each output holds, up to `reserve` bytes beyond its credit.
-    pub fn pump_outputs(&mut self, connection: &mut Connection, reserve: u64) -> Result<()> {
-        self.outputs.iter_mut().try_for_each(|output| output.pump(connection, reserve))
+    pub fn pump_outputs(&mut self, outbox: &mut Outbox, reserve: u64) -> Result<()> {
+        self.outputs.iter_mut().try_for_each(|output| output.pump(outbox, reserve))
     }
 }

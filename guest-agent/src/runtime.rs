@@ -3,7 +3,8 @@
 use std::fs::File;
 use std::os::fd::AsFd;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use rustix::event::PollFlags;
 use rustix::process::Pid;
 use rustix::thread::{
     LinkNameSpaceType, ThreadNameSpaceType, move_into_link_name_space, move_into_thread_name_spaces,
@@ -15,10 +16,10 @@ use smolder_proto::{
 };
 
 use crate::child::{Init, Role};
-use crate::connection::Connection;
+use crate::connection::Outbox;
 use crate::container_table::ContainerTable;
 use crate::error::Gone;
-use crate::process::Process;
+use crate::process::{Process, ProcessEvent};
 use crate::process_table::ProcessTable;
 use crate::{bake, kmsg, network, rootfs_proxy, sys};
 
@@ -97,11 +98,11 @@ impl Runtime {
         &mut self,
         Caller { node, uid, gid }: Caller,
         socket: File,
-        connection: &mut Connection,
+        outbox: &mut Outbox,
     ) -> Result<()> {
         let Some(process) = self.processes.new_connection_id() else { return Ok(()) };
         self.processes.insert(Process::from_socket(process, None, socket.into())?);
-        connection.send(to_host::Kind::SocketConnection(SocketConnection { process, node, uid, gid }))
+        outbox.send(to_host::Kind::SocketConnection(SocketConnection { process, node, uid, gid }))
     }
 
     pub fn start_rootfs_proxy(&mut self) {
@@ -118,33 +119,52 @@ impl Runtime {
         self.containers.remove(number)
     }
 
-    pub fn report_oom(&mut self, container: u32, connection: &mut Connection) -> Result<()> {
+    pub fn report_oom(&mut self, container: u32, outbox: &mut Outbox) -> Result<()> {
         if self.containers.get_mut(container)?.has_new_oom_kill()? {
-            connection.send(to_host::Kind::OutOfMemory(OutOfMemory { container }))?;
+            outbox.send(to_host::Kind::OutOfMemory(OutOfMemory { container }))?;
         }
         Ok(())
     }
 
-    /// Sends the last output of a process that has exited, then any OOM kill, and then the exit.
-    pub fn report_exit(
+    /// Moves bytes for one of a process's streams, or reaps the process.
+    pub fn handle_event(
         &mut self,
         id: u32,
-        number: u32,
-        status: u32,
-        connection: &mut Connection,
+        event: ProcessEvent,
+        flags: PollFlags,
+        outbox: &mut Outbox,
     ) -> Result<()> {
+        let process = self.processes.get_mut(id).context("an event names an unknown process")?;
+        match event {
+            ProcessEvent::SetupReport => bail!("a running process reported on its set-up"),
+            ProcessEvent::Input if flags.contains(PollFlags::HUP) => process.close_input(outbox),
+            ProcessEvent::Input => process.pump_input(outbox),
+            ProcessEvent::Output(index) => process.pump_output(index, outbox),
+            ProcessEvent::Exit => {
+                let status = process.reap()?;
+                let Some(number) = process.container() else {
+                    self.processes.remove(id);
+                    return Ok(());
+                };
+                self.report_exit(id, number, status, outbox)
+            }
+        }
+    }
+
+    /// Sends the last output of a process that has exited, then any OOM kill, and then the exit.
+    fn report_exit(&mut self, id: u32, number: u32, status: u32, outbox: &mut Outbox) -> Result<()> {
         // A container ends with its init process, and the unread output of its execs would end with it.
         let is_init = self.containers.find_by_init(id).is_some();
         for (other_id, process) in self.processes.iter_mut() {
             if other_id == id || (is_init && process.container() == Some(number)) {
-                process.pump_outputs(connection, EXIT_RESERVE)?;
+                process.pump_outputs(outbox, EXIT_RESERVE)?;
             }
         }
         if is_init {
             self.containers.get_mut(number)?.record_exit(status);
         }
-        self.report_oom(number, connection)?;
-        connection.send(to_host::Kind::Exited(Exited { process: id, status }))
+        self.report_oom(number, outbox)?;
+        outbox.send(to_host::Kind::Exited(Exited { process: id, status }))
     }
 
     /// Removes the containers' temporary files, and frees the buffers that still hold their data.
@@ -166,7 +186,7 @@ impl Runtime {
     }
 
     /// Hands the processes in `bindings` to a new task.
-    pub fn reattach(&mut self, bindings: &[StreamBinding], connection: &mut Connection) -> Result<()> {
+    pub fn reattach(&mut self, bindings: &[StreamBinding], outbox: &mut Outbox) -> Result<()> {
         if let Some(proxy) = self.processes.get_mut(ROOTFS_PROXY) {
             // The agent must not wait for the proxy to exit: the proxy may be waiting for a share, whose
             // messages only the agent relays.
@@ -175,13 +195,13 @@ impl Runtime {
             }
             proxy.disown();
         }
-        self.reattach_containers(bindings, connection)?;
+        self.reattach_containers(bindings, outbox)?;
         self.processes.reattach(bindings);
         Ok(())
     }
 
     /// Renumbers the init process of each container that the task takes over, and removes the others.
-    fn reattach_containers(&mut self, bindings: &[StreamBinding], connection: &mut Connection) -> Result<()> {
+    fn reattach_containers(&mut self, bindings: &[StreamBinding], outbox: &mut Outbox) -> Result<()> {
         let numbers: Vec<_> = self.containers.iter().map(|(number, _)| number).collect();
         for number in numbers {
             let container = self.containers.get_mut(number)?;
@@ -192,7 +212,7 @@ impl Runtime {
             };
             container.reattach(binding.renumbered);
             if let Some(status) = container.exit_status() {
-                connection.send(to_host::Kind::Exited(Exited { process: binding.renumbered, status }))?;
+                outbox.send(to_host::Kind::Exited(Exited { process: binding.renumbered, status }))?;
             }
         }
         Ok(())

@@ -11,7 +11,7 @@ use smolder_proto::{
     Credit, Data, FlowControl, Position, SOCKET_CONNECTIONS, Stream, WINDOW, allowance, to_host,
 };
 
-use crate::connection::Connection;
+use crate::connection::Outbox;
 
 /// A stream that a process writes. The agent reads it only while the shim has given credit, so a slow
 /// reader on the host fills the pipe and slows the process.
@@ -69,7 +69,9 @@ impl Output {
     }
 
     /// Sends what can be read without blocking, up to `reserve` bytes beyond the credit.
-    pub fn pump(&mut self, connection: &mut Connection, reserve: u64) -> Result<()> {
+    pub fn pump(&mut self, outbox: &mut Outbox, reserve: u64) -> Result<()> {
+        // The shim drops what it gets for a connection before it has given credit.
+        let reserve = if SOCKET_CONNECTIONS.contains(&self.process) { 0 } else { reserve };
         while let Some(source) = &self.source {
             let room = allowance(self.sent, self.limit + reserve);
             if room == 0 {
@@ -87,7 +89,7 @@ impl Output {
             }
             let data = Data { process: self.process, stream: self.stream.into(), offset: self.sent, bytes };
             self.sent += data.bytes.len() as u64;
-            connection.send(to_host::Kind::Data(data))?;
+            outbox.send(to_host::Kind::Data(data))?;
         }
         Ok(())
     }
@@ -137,16 +139,16 @@ impl Input {
     }
 
     /// Buffers bytes from the shim, and delivers as many as the process takes.
-    pub fn receive(&mut self, data: Data, connection: &mut Connection) -> Result<()> {
+    pub fn receive(&mut self, data: Data, outbox: &mut Outbox) -> Result<()> {
         ensure!(data.offset == self.received, "stdin jumped from byte {} to {}", self.received, data.offset);
         self.received += data.bytes.len() as u64;
         self.has_ended |= data.bytes.is_empty();
         self.buffer.extend(data.bytes);
-        self.pump(connection)
+        self.pump(outbox)
     }
 
     /// Writes what can be written without blocking, and sends the shim any credit that is due.
-    pub fn pump(&mut self, connection: &mut Connection) -> Result<()> {
+    pub fn pump(&mut self, outbox: &mut Outbox) -> Result<()> {
         while let Some(sink) = self.poll_fd() {
             match rustix::io::write(sink, self.buffer.as_slices().0) {
                 Ok(written) => drop(self.buffer.drain(..written)),
@@ -164,7 +166,7 @@ impl Input {
         let is_closed = self.sink.is_none() && SOCKET_CONNECTIONS.contains(&self.process);
         if self.flow_control.due(delivered) || is_closed {
             let credit = Credit { process: self.process, stream: Stream::Stdin.into(), delivered, is_closed };
-            connection.send(to_host::Kind::Credit(credit))?;
+            outbox.send(to_host::Kind::Credit(credit))?;
         }
         Ok(())
     }

@@ -76,8 +76,8 @@ impl Saves {
         Ok(())
     }
 
-    /// Hands the saves to a new task, which may want none.
-    pub fn reattach(&mut self, request: &Reattach) -> Result<()> {
+    /// Hands the saves to a new task, which may want none. `pids` lists the containers' processes.
+    pub fn reattach(&mut self, request: &Reattach, mut pids: impl Iterator<Item = u32>) -> Result<()> {
         let interval = Duration::from_millis(request.sync_millis);
         self.queue.clear();
         self.reported = None;
@@ -88,7 +88,9 @@ impl Saves {
             self.stop();
             return Ok(());
         }
-        self.needs_commit |= request.needs_save;
+        // A new tracker gets no event from a process that writes through a mapping which it has already.
+        self.needs_commit |= request.needs_save
+            || (matches!(self.state, State::Untracked) && pids.any(has_writable_file_mapping));
         self.track(interval, 0, Restored::default())
     }
 
@@ -257,6 +259,15 @@ fn start_tracker(base: u64, restored: Restored) -> Result<Tracker> {
         uname.release().to_str()?.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
     ensure!(release[..] >= [6, 5][..], "the kernel is too old");
     Ok(Tracker::start(uppers_path(0).as_ref(), base, restored)?)
+}
+
+/// Returns whether a process has a shared, writable mapping of a file that has a name.
+fn has_writable_file_mapping(pid: u32) -> bool {
+    let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    String::from_utf8_lossy(&maps).lines().any(|line| {
+        let permissions = line.split(' ').nth(1).unwrap_or_default();
+        permissions.contains('w') && permissions.ends_with('s') && !line.ends_with(" (deleted)")
+    })
 }
 
 fn is_readable(fd: BorrowedFd) -> bool {

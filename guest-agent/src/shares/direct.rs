@@ -28,10 +28,11 @@ pub struct Direct {
 pub enum Stage {
     /// The server has not said yet that it has the connection.
     Accepted,
-    /// The requests take the connection, and the replies do not yet.
+    /// Requests are sent on this connection, but replies still arrive on the link.
     Opening,
+    /// Both requests and replies use this connection.
     Open,
-    /// The replies still take the connection, and the requests no longer do.
+    /// Requests are sent on the link again, but replies still arrive on this connection.
     Closing,
 }
 

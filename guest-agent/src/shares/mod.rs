@@ -4,6 +4,7 @@
 //! shim. The agent must therefore never touch a file in a share: it would wait for itself.
 
 mod direct;
+mod relay_thread;
 mod transport;
 
 use std::collections::BTreeMap;
@@ -26,6 +27,7 @@ use smolder_fuse::control::{self, Caller, Kind};
 use smolder_fuse::wire::{self, Body, MAX_DATA_BYTES, MAX_MESSAGE_BYTES, op};
 use smolder_proto::{Credit, Data, SHARES_DIR};
 
+pub use self::relay_thread::relay_during;
 use self::transport::Transport;
 use crate::connection::Connection;
 use crate::sys::Child;
@@ -53,6 +55,8 @@ pub struct Shares {
     /// The [`helper`] that acts on those of the server's messages that can wait for the server, and its socket. The
     /// first such message starts it.
     worker: Option<(Child, UnixStream)>,
+    /// The messages that wait for the worker to be started.
+    for_worker: Vec<u8>,
     /// The workers that have been killed, and that may not have exited yet.
     killed_workers: Vec<Child>,
     /// The buffer into which each request is read.
@@ -60,11 +64,22 @@ pub struct Shares {
     /// A privileged container has aborted the filesystem.
     is_aborted: bool,
     transport: Transport,
-    /// The requests that await a reply, by their `unique` IDs. A request that closes a file is kept whole.
-    unanswered: BTreeMap<u64, Option<Vec<u8>>>,
+    has_lost_server: bool,
+    /// The requests that await a reply, by their `unique` IDs.
+    unanswered: BTreeMap<u64, Unanswered>,
+    open_files: usize,
+    has_staged_dirs: bool,
     /// The total time during which any request was unanswered, up to `wait_time_updated`.
     wait_time: Duration,
     wait_time_updated: Instant,
+}
+
+/// A request that awaits its reply.
+enum Unanswered {
+    Open,
+    /// A request that closes a file or a directory is kept whole.
+    Close(Vec<u8>),
+    Other,
 }
 
 /// Mounts a FUSE filesystem on the new directory `target`, and returns the device through which to serve it.
@@ -91,18 +106,23 @@ impl Shares {
             client: Client::new(Arc::clone(&signal)),
             signal,
             worker: None,
+            for_worker: Vec::new(),
             killed_workers: Vec::new(),
             request: Vec::with_capacity(MAX_MESSAGE_BYTES),
             is_aborted: false,
             transport: Transport::default(),
+            has_lost_server: false,
             unanswered: BTreeMap::new(),
+            open_files: 0,
+            has_staged_dirs: false,
             wait_time: Duration::ZERO,
             wait_time_updated: Instant::now(),
         })
     }
 
-    /// Returns the signal that is raised from now on whenever the host has changed a share.
+    /// Returns the signal for a staged directory. It is raised from now on whenever the host has changed a share.
     pub fn listen_for_changes(&mut self) -> Arc<ChangeSignal> {
+        self.has_staged_dirs = true;
         self.client.add_listener();
         Arc::clone(&self.signal)
     }
@@ -122,6 +142,38 @@ impl Shares {
         self.transport.is_on_link()
     }
 
+    /// Returns whether a process can be waiting for a share while it holds the lock of a pipe. That takes an open file,
+    /// which may also be one of a staged directory.
+    pub fn may_block_pipes(&self) -> bool {
+        !self.has_lost_server && (self.open_files > 0 || self.has_staged_dirs)
+    }
+
+    /// Returns whether the host's file server has exited. Every request fails from then on.
+    pub fn has_lost_server(&self) -> bool {
+        self.has_lost_server
+    }
+
+    /// Handles an event. Returns a new connection to one of the host's sockets, if the worker has passed one on.
+    pub fn handle_event(
+        &mut self,
+        event: SharesEvent,
+        flags: PollFlags,
+        connection: &mut Connection,
+    ) -> Result<Option<(Caller, File)>> {
+        match event {
+            SharesEvent::Request => self.forward_request(connection)?,
+            SharesEvent::Direct => match self.transport.handle_event(flags, connection) {
+                Ok(()) => self.handle_messages()?,
+                Err(error) => {
+                    kmsg::log(&format!("the direct connection to the file server has failed: {error:#}"));
+                    self.abort();
+                }
+            },
+            SharesEvent::Worker => return Ok(self.take_connection()),
+        }
+        Ok(None)
+    }
+
     /// Moves towards a direct connection to the file server if the shares are busy, or away from it unless `is_allowed`.
     pub fn adjust_transport(&mut self, is_allowed: bool, connection: &mut Connection) -> Result<()> {
         self.transport.advance(is_allowed, connection)
@@ -133,7 +185,7 @@ impl Shares {
     }
 
     /// Reads one request from the kernel, and sends it to the host unless it can be answered here.
-    pub fn forward_request(&mut self, connection: &mut Connection) -> Result<()> {
+    fn forward_request(&mut self, connection: &mut Connection) -> Result<()> {
         self.reap_killed_workers();
         self.request.clear();
         match rustix::io::read(&self.device, spare_capacity(&mut self.request)) {
@@ -151,30 +203,35 @@ impl Shares {
         }
         self.update_wait_time();
         let wire::Request { opcode, unique, .. } = Body(&self.request).take()?;
-        let expects_reply = !matches!(opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT);
-        if expects_reply {
-            let closes_file = matches!(opcode, op::RELEASE | op::RELEASEDIR);
-            self.unanswered.insert(unique, closes_file.then(|| self.request.clone()));
-        }
+        let unanswered = match opcode {
+            op::FORGET | op::BATCH_FORGET | op::INTERRUPT => None,
+            op::OPEN | op::CREATE | op::TMPFILE => Some(Unanswered::Open),
+            op::RELEASE | op::RELEASEDIR => Some(Unanswered::Close(self.request.clone())),
+            _ => Some(Unanswered::Other),
+        };
+        self.unanswered.extend(unanswered.map(|request| (unique, request)));
+        self.open_files = self.open_files.saturating_sub((opcode == op::RELEASE).into());
         self.transport.send(bytes, connection)
     }
 
-    /// Takes bytes from the link, and acts on each whole message.
+    /// Takes bytes from the link, and acts on each whole message. The stream ends when the file server exits.
     pub fn receive(&mut self, data: Data, connection: &mut Connection) -> Result<()> {
+        if data.bytes.is_empty() {
+            self.abort();
+            return Ok(());
+        }
         self.transport.receive(data, connection)?;
         self.handle_messages()
     }
 
-    /// Handles [`SharesEvent::Direct`]. Returns false if the file server has ended.
-    pub fn serve_direct(&mut self, flags: PollFlags, connection: &mut Connection) -> Result<bool> {
-        if self.transport.handle_event(flags, connection).is_err() {
-            return Ok(false);
-        }
-        self.handle_messages().map(|()| true)
+    /// Fails every request, so that the processes that wait for an answer can be killed. Closing the device would not do
+    /// that, because the worker has it open too.
+    fn abort(&mut self) {
+        self.has_lost_server = true;
+        let _ = unmount(SHARES_DIR, UnmountFlags::FORCE | UnmountFlags::DETACH);
     }
 
-    /// Handles [`SharesEvent::Worker`], and returns the new connection if there is one.
-    pub fn take_connection(&mut self) -> Option<(Caller, File)> {
+    fn take_connection(&mut self) -> Option<(Caller, File)> {
         match control::receive(&self.worker.as_ref()?.1) {
             Ok(Some((Kind::Connect(caller), socket))) => Some((caller, socket?)),
             _ => {
@@ -187,38 +244,49 @@ impl Shares {
 
     fn handle_messages(&mut self) -> Result<()> {
         self.update_wait_time();
-        let mut for_worker = Vec::new();
         while let Some(message) = self.transport.next_message()? {
-            self.unanswered.remove(&answered_request(message)?);
+            if let Some(Unanswered::Open) = self.unanswered.remove(&answered_request(message)?) {
+                self.open_files += usize::from(Body(message).take::<wire::Reply>()?.error == 0);
+            }
             match self.client.handle_message(&self.device, message)? {
                 Outcome::Done => {}
-                Outcome::ForWorker => for_worker.extend_from_slice(message),
+                Outcome::ForWorker => self.for_worker.extend_from_slice(message),
                 Outcome::Switched => self.transport.follow_server()?,
             }
         }
-        if !for_worker.is_empty() {
-            self.send_to_worker(&for_worker).context("cannot keep the cache of the bind mounts right")?;
-        }
+        self.feed_worker();
         Ok(())
     }
 
-    /// The worker always reads, so this blocks only briefly. A worker that has died is replaced.
-    fn send_to_worker(&mut self, messages: &[u8]) -> Result<()> {
-        if let Some((_, socket)) = &mut self.worker {
-            let Err(error) = socket.write_all(messages) else { return Ok(()) };
-            kmsg::log(&format!("the worker for the bind mounts has ended: {error}"));
-            self.end_worker();
+    /// Passes the waiting messages to the worker, if there is one. The worker always reads, so this blocks only briefly.
+    fn feed_worker(&mut self) {
+        let Some((_, socket)) = &mut self.worker else { return };
+        match socket.write_all(&self.for_worker) {
+            Ok(()) => self.for_worker = Vec::new(),
+            Err(error) => {
+                kmsg::log(&format!("the worker for the bind mounts has ended: {error}"));
+                self.end_worker();
+            }
+        }
+    }
+
+    /// Starts a worker if there is none, and messages wait for it or a staged directory depends on it. This forks, so
+    /// the agent must have no second thread.
+    pub fn start_worker_if_needed(&mut self) -> Result<()> {
+        if self.worker.is_some() || (self.for_worker.is_empty() && !self.has_staged_dirs) {
+            return Ok(());
         }
         let [changed, unwatched] = self.signal.descriptors();
         let kept = [self.device.as_fd(), changed, unwatched].map(|fd| fd.as_raw_fd());
-        let (child, mut socket) = helper::spawn(&kept, |socket| {
+        let (child, socket) = helper::spawn(&kept, |socket| {
             fs::write("/proc/self/oom_score_adj", "-1000")?;
             rustix::process::setpriority_process(None, WORKER_NICENESS)?;
             Ok(run_worker(&socket, &self.device, SHARES_DIR.as_ref(), &self.signal)?)
-        })?;
+        })
+        .context("cannot keep the cache of the bind mounts right")?;
         self.client.add_replayer(child.pid.as_raw_pid().cast_unsigned());
-        socket.write_all(messages)?;
         self.worker = Some((child, socket));
+        self.feed_worker();
         Ok(())
     }
 
@@ -254,11 +322,11 @@ impl Shares {
         if !greeting.is_empty() {
             self.transport.send(greeting, connection)?;
         }
-        for (unique, close_request) in std::mem::take(&mut self.unanswered) {
+        for (unique, request) in std::mem::take(&mut self.unanswered) {
             let mut reply = Vec::new();
             wire::reply(&mut reply, unique, Err(Errno::IO));
             let _ = rustix::io::write(&self.device, &reply);
-            if let Some(request) = close_request {
+            if let Unanswered::Close(request) = request {
                 self.transport.send(request, connection)?;
             }
         }
@@ -281,12 +349,5 @@ impl Shares {
         }
         self.wait_time_updated = now;
         self.wait_time
-    }
-}
-
-impl Drop for Shares {
-    /// Fails every request. Closing the device would not do that, because the worker has it open too.
-    fn drop(&mut self) {
-        let _ = unmount(SHARES_DIR, UnmountFlags::FORCE | UnmountFlags::DETACH);
     }
 }

@@ -52,6 +52,24 @@ fn random_operations_with_pauses_among_them_match_a_local_directory() {
 }
 
 #[test]
+fn a_process_can_splice_between_a_bind_mount_and_its_standard_streams() {
+    tidy(|| {
+        let dir = tempfile::tempdir().unwrap();
+        sh(&format!("cd {}; for n in $(seq 100 199); do echo $n > $n; done", dir.path().display()));
+        // busybox's cat uses sendfile, which holds the pipe's lock while it reads the file.
+        for flags in ["", "--annotation smolder.staged=/mnt"] {
+            let output = Runtime::Smolder.run(&format!("{} {flags}", bind(&dir, "rw")), "cat /mnt/*").ok();
+            assert_eq!(output, sh("seq 100 199"));
+        }
+        let program = "import os\nfile = os.open('/mnt/input', os.O_WRONLY | os.O_CREAT)\nwhile os.splice(0, file, 4096): pass";
+        let container = Runtime::Smolder.start_in(PYTHON, &bind(&dir, "rw"), "exec sleep infinity");
+        let (id, program) = (&container.id, quote(program));
+        sh(&format!("seq 50000 | ctr task exec --exec-id splice {id} python3 -Sc {program}"));
+        sh(&format!("seq 50000 | cmp - {}/input", dir.path().display()));
+    });
+}
+
+#[test]
 fn busy_files_bypass_the_shim_and_lose_nothing_at_a_pause_or_a_checkpoint() {
     tidy(|| {
         let _checkpoints = with_checkpoints();
