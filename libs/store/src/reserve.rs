@@ -81,9 +81,12 @@ impl Reserve {
         }
     }
 
-    /// Does what [`Self::check_room_for_new_work`] does, for work that needs no reserve for itself.
+    /// Fails with the reason if the disk is too full for new work. Unlike [`Self::check_room_for_new_work`], this
+    /// neither fills the reserve nor waits for it. Whatever the reserve lacks must be free too.
     pub fn check_free_space(&self) -> io::Result<()> {
-        if self.free_bytes()? >= self.size.0 { Ok(()) } else { Err(self.no_room()) }
+        let held = std::fs::metadata(self.root.join("reserve")).map_or(0, |file| file.len());
+        let needed = self.size.0.saturating_add(self.size.0.saturating_sub(held));
+        if self.free_bytes()? >= needed { Ok(()) } else { Err(self.no_room()) }
     }
 
     fn no_room(&self) -> io::Error {

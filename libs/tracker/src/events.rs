@@ -74,7 +74,7 @@ impl Events {
         Ok(events)
     }
 
-    /// Stops the events of all inodes but those that [`Self::watch_inode`] has been given.
+    /// Stops watching the whole filesystem. The inodes that were passed to [`Self::watch_inode`] stay watched.
     pub fn unwatch_filesystem(&self, root: &File) {
         // This fails only if it has been done before.
         let _ = self.mark(libc::FAN_MARK_REMOVE | libc::FAN_MARK_FILESYSTEM, root, c".");

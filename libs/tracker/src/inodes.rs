@@ -36,12 +36,18 @@ struct Known {
     handle: Handle,
     /// A hash of the attributes that the host has, if it has any.
     attributes: Option<u64>,
-    /// For a file, the size and the hashes of the data that the host has, if they are known.
-    data: Option<(u64, Hashes)>,
-    /// Whether the file's data was still in the image when the file was last examined.
-    is_metacopy: bool,
+    contents: Contents,
     /// Whether the inode has been examined since it was discovered.
     is_examined: bool,
+}
+
+/// What the host has of a file's data.
+#[derive(Clone, Default)]
+struct Contents {
+    /// The size and the hashes of the data, if they are known.
+    data: Option<(u64, Hashes)>,
+    /// Whether the data was still in the image when the file was last examined.
+    is_metacopy: bool,
 }
 
 /// The guest's record of the host's copy. It reads the inodes that are queued, a step at a time.
@@ -55,8 +61,8 @@ pub struct Inodes {
     scan: Option<(u64, u64, FileScan)>,
     /// The changes that have been found and not yet taken.
     changes: VecDeque<Change>,
-    /// The inodes for which changes have been found since the last commit.
-    uncommitted: HashSet<u64>,
+    /// The inodes that may have changed since the last commit, each with the contents that it has in that commit.
+    uncommitted: HashMap<u64, Contents>,
     /// The first large file starts the log. If the kernel cannot run it, large files are read whole like small ones.
     write_log: OnceCell<Option<WriteLog>>,
     xattr_buffer: Vec<u8>,
@@ -73,7 +79,7 @@ impl Inodes {
             queue: VecDeque::new(),
             scan: None,
             changes: VecDeque::new(),
-            uncommitted: HashSet::new(),
+            uncommitted: HashMap::new(),
             write_log: OnceCell::new(),
             xattr_buffer: Vec::new(),
         }
@@ -110,6 +116,11 @@ impl Inodes {
     pub fn forget(&mut self, inode: u64) {
         self.known.remove(&inode);
         self.open_for_writing.remove(&inode);
+        self.forget_writes(inode);
+    }
+
+    /// Has the next scan of a file compare all of it.
+    fn forget_writes(&mut self, inode: u64) {
         if let Some(Some(log)) = self.write_log.get_mut() {
             log.forget(inode);
         }
@@ -152,10 +163,12 @@ impl Inodes {
         if self.scan.is_some() {
             self.continue_scan()?;
         } else if let Some((inode, scope)) = self.queue.pop_front() {
-            // If the read fails, the inode is sent whole next time.
-            let was_uncommitted = !self.uncommitted.insert(inode);
+            let was_uncommitted = self.uncommitted.contains_key(&inode);
+            if let Some(known) = self.known.get(&inode) {
+                self.uncommitted.entry(inode).or_insert_with(|| known.contents.clone());
+            }
             self.examine(events, inode, scope)?;
-            if !was_uncommitted && self.changes.is_empty() {
+            if !was_uncommitted && self.changes.is_empty() && self.scan.is_none() {
                 self.uncommitted.remove(&inode);
             }
         } else {
@@ -166,25 +179,29 @@ impl Inodes {
 
     /// Notes that the host has made all changes durable.
     pub fn commit(&mut self) {
-        self.uncommitted = HashSet::new();
+        self.uncommitted = HashMap::new();
         self.queue = VecDeque::new();
     }
 
     /// Notes that the host has dropped the changes since the last commit. Returns the inodes to read again.
     pub fn abort(&mut self) -> Vec<u64> {
         self.changes.clear();
-        self.uncommitted.extend(self.scan.take().map(|(inode, ..)| inode));
-        for inode in &self.uncommitted {
-            if let Some(known) = self.known.get_mut(inode) {
+        self.scan = None;
+        let mut inodes: Vec<_> = self.queue.drain(..).map(|(inode, _)| inode).collect();
+        for (inode, contents) in std::mem::take(&mut self.uncommitted) {
+            // The dropped save has used up the log's record of where the file was written.
+            self.forget_writes(inode);
+            if let Some(known) = self.known.get_mut(&inode) {
                 known.attributes = None;
-                known.data = None;
+                known.contents = contents;
             }
+            inodes.push(inode);
         }
-        self.uncommitted.drain().chain(self.queue.drain(..).map(|(inode, _)| inode)).collect()
+        inodes
     }
 
     fn emit(&mut self, inode: u64, kind: Kind) {
-        self.uncommitted.insert(inode);
+        self.uncommitted.entry(inode).or_default();
         self.changes.push_back(Change { inode, kind: Some(kind) });
     }
 
@@ -194,8 +211,7 @@ impl Inodes {
             let known = Known {
                 handle,
                 attributes: None,
-                data: Some((0, Hashes::new())),
-                is_metacopy: false,
+                contents: Contents { data: Some((0, Hashes::new())), is_metacopy: false },
                 is_examined: false,
             };
             self.known.insert(handle.inode, known);
@@ -226,8 +242,8 @@ impl Inodes {
         let entry = pinned.entry(Vec::new(), &mut self.xattr_buffer)?;
         let known = self.known.get_mut(&inode).expect("only known inodes are examined");
         // When overlayfs copies a metacopy's data up, it may report only a change of attributes.
-        if std::mem::replace(&mut known.is_metacopy, entry.is_metacopy) && !entry.is_metacopy {
-            known.data = None;
+        if std::mem::replace(&mut known.contents.is_metacopy, entry.is_metacopy) && !entry.is_metacopy {
+            known.contents.data = None;
             scope = Scope::Content;
         }
         self.send_attributes(inode, entry);
@@ -248,7 +264,7 @@ impl Inodes {
             return;
         }
         // The host drops the data beyond this size, even if the file grows again before its data is compared.
-        if let Some((size, hashes)) = known.data.as_mut().filter(|(size, _)| entry.size < *size) {
+        if let Some((size, hashes)) = known.contents.data.as_mut().filter(|(size, _)| entry.size < *size) {
             *size = entry.size;
             truncate(hashes, entry.size);
         }
@@ -282,8 +298,8 @@ impl Inodes {
         Ok(())
     }
 
-    /// Has the host start a restored file, which now has `size`, from the data that it has already. Returns whether
-    /// that data is all of the file's.
+    /// Tells the host to reuse the data that it has for a restored file. `size` is the file's present size. Returns
+    /// true if the file has not been written since the restore, and so needs no scan.
     fn inherit(&mut self, inode: u64, size: u64) -> bool {
         let Some(file) = self.restored.get(inode) else { return false };
         let mut data = self.restored.data(file);
@@ -296,13 +312,13 @@ impl Inodes {
             truncate(hashes, size);
             self.emit(inode, Kind::Hole(Hole { first_block: size.div_ceil(4096), end_block: u64::MAX }));
         }
-        self.known.entry(inode).and_modify(|known| known.data = data);
+        self.known.entry(inode).and_modify(|known| known.contents.data = data);
         !file.is_written
     }
 
     fn begin_scan(&mut self, handle: Handle, size: u64) -> io::Result<()> {
         let inode = handle.inode;
-        let earlier = self.known.get_mut(&inode).and_then(|known| known.data.take());
+        let earlier = self.known.get_mut(&inode).and_then(|known| known.contents.data.take());
         let Some(file) = handle.open(&self.root, READ_FLAGS)? else { return Ok(()) };
         // This check comes before the read. A writer that opens the file after the check causes an event.
         if is_open_for_writing(&file) {
@@ -336,7 +352,7 @@ impl Inodes {
         if let Some((_, size, scan)) = self.scan.take_if(|_| !has_more)
             && let Some(known) = self.known.get_mut(&inode)
         {
-            known.data = Some((size, scan.finish()));
+            known.contents.data = Some((size, scan.finish()));
         }
         Ok(())
     }

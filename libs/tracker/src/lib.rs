@@ -4,8 +4,9 @@
 //! the size of the tree. Inodes are opened by file handle and described by number, so depth, renames and hard links
 //! need no special care. Within a file, the hashes of its chunks show what has changed.
 //!
-//! An event slows the process that causes it. So the whole filesystem is watched only until the first save, and from
-//! then on only the inodes that the host knows. A new file causes one event, in its directory.
+//! Each event slows the process that causes it, so the tracker asks for few. It watches the whole filesystem only until
+//! the first save. After that it watches each inode that has been saved. Creating and writing a new file then causes
+//! only one event, which is about the file's directory.
 //!
 //! A write to a shared mapping causes no event, and on a tmpfs it need not change a timestamp either. Every file
 //! that is open for writing therefore counts as possibly changed.

@@ -34,7 +34,7 @@ struct Hashing {
     hashes: Hashes,
     /// The index of the chunk that is being put together.
     index: u64,
-    /// The start of that chunk.
+    /// The bytes of that chunk that have arrived so far.
     chunk: Vec<u8>,
 }
 

@@ -34,6 +34,8 @@ pub struct Tracker {
     /// describe every inode.
     is_base_numbered: bool,
     dirty: HashMap<u64, Scope>,
+    /// Whether the events have been turned off until the first commit. Any inode may then have changed.
+    is_unwatched: bool,
     /// The files that have been opened since the last check for writers.
     opened: HashMap<u64, Handle>,
     save: Option<Save>,
@@ -60,6 +62,7 @@ impl Tracker {
             base,
             is_base_numbered: false,
             dirty: HashMap::new(),
+            is_unwatched: false,
             opened: HashMap::new(),
             save: None,
         })
@@ -101,7 +104,8 @@ impl Tracker {
             }
         })?;
         // With no base, the first save reads every inode, so further events would tell it nothing.
-        if self.base == 0 && self.has_changes() {
+        if self.base == 0 && !self.is_unwatched && self.has_changes() {
+            self.is_unwatched = true;
             self.events.unwatch_filesystem(self.inodes.root());
         }
         Ok(())
@@ -123,9 +127,9 @@ impl Tracker {
         self.drain_events()
     }
 
-    /// Returns whether a drained event has reported a change that no save has read.
+    /// Returns whether the drained events call for a save.
     pub fn has_changes(&self) -> bool {
-        !self.dirty.is_empty()
+        self.is_unwatched || !self.dirty.is_empty()
     }
 
     /// Returns whether [`Self::check_opened_files`] has files to check.
@@ -162,6 +166,7 @@ impl Tracker {
         };
         self.inodes.commit();
         self.base = commit;
+        self.is_unwatched = false;
         if save.has_reset {
             self.is_base_numbered = true;
             self.events.unwatch_filesystem(self.inodes.root());

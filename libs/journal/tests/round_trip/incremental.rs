@@ -414,3 +414,25 @@ fn after_a_restart_a_change_to_a_large_file_sends_only_its_chunks() {
         saver.assert_saved(&host, &guest);
     }
 }
+
+#[test]
+fn the_save_after_a_failed_one_has_its_changes_and_sends_no_file_whole() {
+    let host = Host::new();
+    let mut guest = host.start_guest(64 << 20, 100);
+    let mut saver = Saver::new(&host, &guest);
+    let mut random = Rng::with_seed(1);
+    fs::write(guest.root().join("file"), random_bytes(&mut random, 40 * MIB)).unwrap();
+    saver.save();
+    for is_restarted in [false, true] {
+        if is_restarted {
+            guest = saver.restart(&host, &guest);
+        }
+        let file = open_read_write(&guest.root().join("file"));
+        file.write_all_at(&random_bytes(&mut random, 100_000), 7 * MIB as u64).unwrap();
+        assert_eq!(saver.save_with(|| (), 50_000), None);
+        file.write_all_at(b"later", 30 * MIB as u64).unwrap();
+        let sent = saver.save();
+        assert!(sent < MIB, "{sent} bytes were sent");
+        saver.assert_saved(&host, &guest);
+    }
+}
