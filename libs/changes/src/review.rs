@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 
 use crate::base::Base;
-use crate::baseline::Baseline;
+use crate::baseline::{Baseline, Stamp};
 use crate::compare::{Change, ChangeKind};
 use crate::filter::{Filter, Matcher};
 use crate::fingerprint::Fingerprint;
 use crate::git::hooks::Hooks;
-use crate::git::is_git_index;
+use crate::git::{is_git_bookkeeping, is_git_index};
 use crate::write::TEMPORARY_NAME;
 
 /// How many bytes of its hash a [`ChangesDigest`] shows.
@@ -80,13 +80,18 @@ impl Review<'_> {
     }
 
     /// Whether the upper has only a copy of what the host once had, so that the sandbox has changed nothing. An index
-    /// that git has merely refreshed is such a copy.
+    /// that git has merely refreshed is such a copy. So is git's bookkeeping, if the host has newer notes of its own.
     fn is_stale(&self, change: &Change) -> io::Result<bool> {
         let (Some(baseline), Some(after)) = (self.baseline, &change.after) else { return Ok(false) };
         if change.kind == ChangeKind::Same {
             return Ok(false);
         }
         let path = self.mount_path.join(&change.path);
+        if is_git_bookkeeping(&change.path)
+            && Stamp::on_host(self.base, &change.path)? != baseline.stamp(&path)
+        {
+            return Ok(true);
+        }
         // A file with a time of its own has been written by the sandbox, which may have meant to bring the old text back.
         if after.file_type().is_file()
             && !is_git_index(&change.path)

@@ -26,5 +26,12 @@ pub fn is_git_index(path: &Path) -> bool {
     path.ends_with("index") && is_in_dot_git(path)
 }
 
+/// Whether the path is one of the files in which git notes its latest commands. They hold none of the user's work.
+pub fn is_git_bookkeeping(path: &Path) -> bool {
+    [".git/logs/HEAD", ".git/ORIG_HEAD", ".git/FETCH_HEAD", ".git/COMMIT_EDITMSG"]
+        .iter()
+        .any(|name| path.ends_with(name))
+}
+
 /// The names of git's files whose content a review needs, and not only their digests.
 pub const REVIEWED_GIT_FILES: [&str; 3] = ["config", "config.worktree", "index"];

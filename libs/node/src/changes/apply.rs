@@ -128,7 +128,7 @@ pub(super) fn apply_trees(config: &Config, trees: &[Tree], options: ApplyOptions
     })
 }
 
-/// Does the last step of an apply alone, so that the guest can release the entries that equal the host's files.
+/// Records which entries of the uppers equal the host's files, so that the guest can release them. Nothing is applied.
 pub(super) fn record_unchanged(config: &Config, trees: &[Tree]) -> Result<()> {
     let Some(baseline_path) = trees.iter().find_map(Tree::baseline_path) else { return Ok(()) };
     let _guard = lock(config, trees, baseline_path).context("cannot lock the staged directories")?;

@@ -12,7 +12,7 @@ use super::apply::record_unchanged;
 use super::read::{Query, read_from_shim, read_trees};
 use super::tree::{ChangedPath, Tree};
 use crate::control::Connection;
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::namespace::{Namespace, Target};
 
 /// Changes of one tree that are undone together.
@@ -46,7 +46,9 @@ pub async fn undo(
         write_steps(&mut connection, &steps).await?;
     }
     if trees.iter().any(|tree| tree.baseline_path().is_some() && tree.has_selection()) {
-        release_restored(config, &mut connection, paths).await?;
+        let released = release_restored(config, &mut connection, paths).await;
+        released
+            .context("the changes are undone, but their paths do not follow the host yet; run undo again")?;
     }
     let mut undone = Vec::new();
     for Step { tree, changes } in &steps {

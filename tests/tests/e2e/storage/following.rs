@@ -263,9 +263,8 @@ fn git_works_in_three_clones_while_the_owner_switches_branches_and_applies_one()
         as_owner("git checkout -q other");
         eventually("the clones have the other branch's file", || inside(&clones[0], "cat notes") == "2");
         as_owner("git checkout -q main");
-        // Each checkout has added to the log of HEAD, to which the clone has added too.
-        on(&clones[1], "apply", "").fails_with("the host has changed /src/.git/logs/HEAD meanwhile");
-        on(&clones[1], "apply", "--force").ok();
+        // Each checkout has added to the log of HEAD, to which the clone has added too. That is no conflict.
+        on(&clones[1], "apply", "").ok();
         let script =
             format!("echo 3 > notes; {GIT} commit -qam owner; git fsck --no-progress; git log --format=%s");
         assert_eq!(as_owner(&script), "owner\ntry 1\nmoved\nfirst");
