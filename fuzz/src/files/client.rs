@@ -10,9 +10,10 @@ use std::os::unix::net::UnixStream;
 use std::thread::{self, JoinHandle};
 
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use smolder_fuse::Session;
-use smolder_fuse::client::answered_request;
-use smolder_fuse::control::{self, ControlSocket, Kind};
+use smolder_fuse::client::{answered_request, switch_request};
+use smolder_fuse::control::{self, Caller, ControlSocket, Kind};
 use smolder_fuse::gates::Rule;
 use smolder_fuse::wire::{MAX_MESSAGE_BYTES, ReadWriteIn, Reply, Request, op};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
@@ -20,8 +21,13 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use super::tree::{self, SECRET};
 use crate::recipe::patch;
 
+/// The kind of the notice that ends the server's messages on a stream.
+const SWITCHED: i32 = 8;
+
 pub struct Client {
     socket: BufReader<UnixStream>,
+    /// The first stream, while `socket` is a direct connection.
+    main_stream: Option<BufReader<UnixStream>>,
     control: BufReader<UnixStream>,
     server: JoinHandle<()>,
     /// The ID of the last request.
@@ -62,6 +68,7 @@ impl Client {
     /// Stops the server, and has a new one restore its state after `forgery` has been applied to that, as an
     /// import could have it. Returns `None` if the state was forged and is refused.
     pub fn restart(mut self, forgery: &[u8]) -> Option<Self> {
+        self.leave_direct_connection();
         let mut file = memory_file(b"");
         self.send_control_message(Kind::Save, &file);
         self.stop();
@@ -78,13 +85,50 @@ impl Client {
     }
 
     /// Ends the stream, and waits for the server to end.
-    pub fn stop(self) {
+    pub fn stop(mut self) {
+        self.leave_direct_connection();
         self.socket.get_ref().shutdown(Shutdown::Write).unwrap();
         self.server.join().unwrap();
     }
 
     pub fn set_rules(&mut self) {
         self.send_control_message(Kind::SetRules, &memory_file(&Rule::encode(&tree::rules())));
+    }
+
+    /// Moves to a new direct connection, or back from it.
+    pub fn switch(&mut self) {
+        let next = self.main_stream.take();
+        let is_leaving = next.is_some();
+        let next = next.unwrap_or_else(|| {
+            let (mut direct, for_server) = socket_pair();
+            rustix::io::ioctl_fionbio(&for_server, true).unwrap();
+            self.send_control_message(Kind::AddDirect, &for_server);
+            direct.read_exact(&mut [0]).unwrap();
+            direct
+        });
+        self.socket.get_ref().write_all(&switch_request()).unwrap();
+        loop {
+            let (reply, body) = self.read_reply();
+            if reply.error == SWITCHED {
+                break;
+            }
+            self.unanswered.remove(&answered_request(&[reply.as_bytes(), &body].concat()).unwrap());
+        }
+        let left = std::mem::replace(&mut self.socket, next);
+        self.main_stream = (!is_leaving).then_some(left);
+    }
+
+    fn leave_direct_connection(&mut self) {
+        if self.main_stream.is_some() {
+            self.switch();
+        }
+    }
+
+    /// Asks the server to connect a new socket to a node, and returns whether it has.
+    pub fn connect_socket(&mut self, node: u64, user: u32) -> bool {
+        let socket =
+            socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::NONBLOCK, None).unwrap();
+        self.exchange(Kind::Connect(Caller { node, uid: user, gid: user }), &socket.into()) == "\n"
     }
 
     /// Sends a request, and returns the body of its reply, or `None` for an error. A request that has no
@@ -146,7 +190,15 @@ impl Client {
         let server = thread::spawn(move || {
             session.serve(&server_socket, &server_socket, Some(ControlSocket::new(server_control))).unwrap();
         });
-        Self { socket, control, server, last_unique: 0, unanswered: HashMap::new(), replayed_event: 0 }
+        Self {
+            socket,
+            main_stream: None,
+            control,
+            server,
+            last_unique: 0,
+            unanswered: HashMap::new(),
+            replayed_event: 0,
+        }
     }
 
     /// Reads one reply or notice, and checks that it is well formed and holds no secret.
@@ -162,9 +214,14 @@ impl Client {
 
     /// Sends a control message, which must succeed.
     fn send_control_message(&mut self, kind: Kind, file: &File) {
+        assert_eq!(self.exchange(kind, file), "\n");
+    }
+
+    /// Sends a control message, and returns the line that answers it.
+    fn exchange(&mut self, kind: Kind, file: &File) -> String {
         control::send(self.control.get_ref(), kind, Some(file)).unwrap();
         let mut line = String::new();
         self.control.read_line(&mut line).unwrap();
-        assert_eq!(line, "\n");
+        line
     }
 }

@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 
 use self::client::Client;
 pub use self::recipe::seeds;
-use self::recipe::{EACH_ID_IN_BODY, EACH_NODE, END, HOST_CHANGE, REPLAY, RESTORE};
+use self::recipe::{CONNECT, EACH_ID_IN_BODY, EACH_NODE, END, HOST_CHANGE, REPLAY, RESTORE};
 use crate::recipe::patch;
 
 const MAX_REQUESTS: usize = 64;
@@ -41,9 +41,14 @@ pub fn run(input: &[u8]) -> bool {
     // The tree is the root directory of a thread of its own, and disappears with that thread.
     let run_in_tree = || {
         tree::enter().unwrap();
+        let [_open, protected @ ..] = tree::listen().unwrap();
         let before = tree::describe_protected_files();
         let Some(is_accepted) = send_requests(input) else { return false };
         assert_eq!(tree::describe_protected_files(), before);
+        assert!(
+            protected.iter().all(|listener| listener.accept().is_err()),
+            "a protected socket was reached"
+        );
         assert!(!tree::share_has_device());
         is_accepted
     };
@@ -63,8 +68,10 @@ fn send_requests(input: &[u8]) -> Option<bool> {
             RESTORE => client = client.restart(body)?,
             HOST_CHANGE => tree::change_from_host(node),
             REPLAY => client.replayed_event = node.into(),
-            // This client has one stream, so a switch would end the session.
-            opcode if opcode % 64 == op::SWITCH => {}
+            CONNECT => {
+                is_accepted &= (1..32).filter(|&node| client.connect_socket(node, user.into())).count() > 0
+            }
+            opcode if opcode % 64 == op::SWITCH => client.switch(),
             opcode => {
                 is_accepted &= send_request(&mut client, opcode % 64, node, user.cast_signed().into(), body)
             }

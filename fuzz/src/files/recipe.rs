@@ -16,6 +16,8 @@ pub const RESTORE: u32 = 255;
 pub const HOST_CHANGE: u32 = 254;
 /// Stands in place of an opcode, and marks the following requests as a replay. The node byte is the event's number.
 pub const REPLAY: u32 = 253;
+/// Stands in place of an opcode, and asks for a connection to each of the first nodes, as if it were a socket.
+pub const CONNECT: u32 = 252;
 /// A node byte from here on sends the request once with each of the first IDs at the start of its body.
 pub const EACH_ID_IN_BODY: u8 = 128;
 /// A node byte from here on sends the request to each of the first nodes instead.
@@ -99,6 +101,14 @@ pub fn seeds() -> Vec<Vec<u8>> {
             request(op::TMPFILE, EACH_NODE, &[create.as_bytes(), b"/\0"]),
             request(op::LINK, EACH_NODE, &[14_u64.as_bytes(), b"named\0"]),
             request(RESTORE, 0, &[]),
+        ],
+        vec![
+            request(op::SWITCH, 0, &[]),
+            request(op::LOOKUP, EACH_NODE, &[b"server\0"]),
+            request(op::SYMLINK, 1, &[b"to\0/outside/server\0"]),
+            request(CONNECT, 0, &[]),
+            request(op::SWITCH, 0, &[]),
+            request(op::READ, 5, &[read_write(4).as_bytes()]),
         ],
         vec![
             request(RESTORE, 0, &[]),

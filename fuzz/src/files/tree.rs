@@ -8,6 +8,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, symlink};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use nix::sched::{CloneFlags, unshare};
@@ -52,6 +53,15 @@ fn create_files() -> io::Result<()> {
     symlink("../outside", "/share/out")?;
     symlink("/outside/file", "/share/leak")?;
     symlink(secret_name, "/share/deny/link")
+}
+
+/// Listens on a socket to which the client may connect, and on three to which it may not.
+pub fn listen() -> io::Result<[UnixListener; 4]> {
+    let listen = |dir: &str| {
+        let listener = UnixListener::bind(format!("{dir}/server"))?;
+        listener.set_nonblocking(true).map(|()| listener)
+    };
+    Ok([listen("/share")?, listen("/share/sub/ro")?, listen("/share/deny")?, listen("/outside")?])
 }
 
 /// Makes one of a few changes to the share, as another party would. None follows a link that the client has made.

@@ -11,8 +11,8 @@ use fastrand::Rng;
 use crate::guest::Guest;
 use crate::python::SPAWNING;
 
-/// A test fails if a guest still shows old files after this long. What a guest has cached lasts far longer.
-const TIMEOUT: Duration = Duration::from_secs(10);
+/// A test fails if a guest still shows old files after this long, which is the bound that the manual states.
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A share on a filesystem of its own, since what is cached depends on the filesystem.
 pub struct Share(tempfile::TempDir);
@@ -71,6 +71,7 @@ fn describe(dir: &Path) -> Vec<String> {
 pub fn assert_catches_up<T: PartialEq + std::fmt::Debug>(mut observe: impl FnMut() -> T, expected: T) {
     let deadline = Instant::now() + TIMEOUT;
     while observe() != expected {
+        // Only an observation that begins after the deadline counts, so a slow machine does not fail the test by itself.
         if Instant::now() > deadline {
             return assert_eq!(observe(), expected);
         }
