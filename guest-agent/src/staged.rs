@@ -1,5 +1,6 @@
 //! The staged directories of container 0. Each is a FUSE filesystem, which a [`helper`] process serves.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -22,11 +23,16 @@ pub struct StagedDirs {
     /// An eventfd to which the helpers write when an upper has grown. Their writes are charged to no container, so no
     /// cgroup would report that memory runs short.
     growth: Option<OwnedFd>,
+    /// The numbers of the trees that are mounted.
+    mounted: HashSet<u32>,
 }
 
 impl StagedDirs {
-    /// Mounts a staged directory. Its first use waits until the helper is ready.
+    /// Mounts a staged directory, unless it is mounted. Its first use waits until the helper is ready.
     pub fn mount(&mut self, Stage { tree, share }: Stage, signal: Arc<ChangeSignal>) -> Result<()> {
+        if self.mounted.contains(&tree) {
+            return Ok(());
+        }
         let growth = match &self.growth {
             Some(growth) => growth,
             None => self.growth.insert(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?),
@@ -46,6 +52,7 @@ impl StagedDirs {
                 move || rustix::io::write(&growth, &1_u64.to_ne_bytes()).map(drop).unwrap_or_default();
             Ok(staged::serve(device, layers, signal, report_growth)?)
         })?;
+        self.mounted.insert(tree);
         Ok(())
     }
 

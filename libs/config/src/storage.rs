@@ -19,7 +19,7 @@ const PATH_MAX: usize = 4096;
 
 /// The name of a volume or a drive. It is part of an annotation's key, so its letter case does not count.
 ///
-/// What pods use belongs to their Kubernetes namespace, and is written `NAMESPACE/NAME`.
+/// A volume or a drive for pods belongs to one Kubernetes namespace, and its full name is `NAMESPACE/NAME`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct StorageName(String);

@@ -1,15 +1,17 @@
 //! Lets the client's processes connect to the Unix sockets that have a server on the host.
 //!
 //! A kernel finds a socket's listener by the socket's inode, so the client needs a [listener](crate::client) of its own
-//! for each such socket. It learns of the need from `GETATTR`, which every `connect` causes, because a socket's
-//! attributes are never cached. The client then binds its listener to an *alias*: a name in the served directory whose
-//! creation gives back the socket's node.
+//! for each such socket. A socket's attributes are never cached, so every `connect` causes a `GETATTR`, and the reply
+//! tells the client to make that listener.
+//!
+//! `bind` works only on a new name. The client therefore binds to an *alias* in the served directory. The server does
+//! not create the alias, and answers with the node of the existing socket.
 
 use std::ffi::CStr;
 use std::fs::File;
 use std::os::fd::AsFd;
 
-use rustix::fs::{StatVfsMountFlags, fstatvfs};
+use rustix::fs::{AtFlags, StatVfsMountFlags, StatxAttributes, StatxFlags, fstatvfs, statx};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 
@@ -66,12 +68,17 @@ pub(crate) fn connect(nodes: &Nodes, gates: &Enforcer, caller: Caller, socket: &
 
 /// Returns a path to a socket, unless the client may not connect to it.
 ///
-/// Linux lets a process connect through a read-only mount. But a server may then change anything for it, so a socket
-/// in a read-only directory is refused. A socket that is itself an entry of the served directory was shared on purpose.
+/// Linux lets a process connect through a read-only mount, and the socket's server may then change files on its behalf.
+/// So a socket inside a read-only directory is refused. A socket that is a share by itself is allowed even if it is
+/// read-only, because the user has named it.
 fn reachable_path(nodes: &Nodes, gates: &Enforcer, id: u64) -> Result<String> {
     let node = nodes.get(id)?;
     let is_readonly = fstatvfs(&node.fd)?.f_flag.contains(StatVfsMountFlags::RDONLY);
-    let is_shared_itself = || nodes.path(id).is_some_and(|path| !path.contains(&b'/'));
+    let attributes = statx(&node.fd, c"", AtFlags::EMPTY_PATH, StatxFlags::empty())?.stx_attributes;
+    let is_shared_itself = || {
+        attributes.contains(StatxAttributes::MOUNT_ROOT)
+            && nodes.path(id).is_some_and(|path| !path.contains(&b'/'))
+    };
     if !node.kind.is_socket() || (is_readonly && !is_shared_itself()) || !gates.allows_writing(nodes, id) {
         return Err(Errno::ACCESS);
     }

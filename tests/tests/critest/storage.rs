@@ -59,14 +59,15 @@ fn a_pods_containers_share_the_volumes_and_drives_of_its_own_namespace() {
 fn a_staged_volume_is_shared_by_the_pods_containers_and_outlasts_them() {
     let script = r#"mkdir repo; echo host > repo/f; at() { echo '{"host_path": "/var/tmp/pods/repo", "container_path": "'$1'"}'; }
         pod team a '"smolder.staged": "/src"'
-        refusal 'is not where a directory' start "$(at /scr)"
+        refusal 'has no volume on' start "$(at /scr)"
         start; sidecar=$last; start "$(at /src)"; inside $last 'echo staged > /src/f'; stop $last
         start "$(at /src)"; inside $last 'cat /src/f'; cat repo/f
         smolder diff team/a /src | awk '{print $1, $4}'; smolder apply team/a; cat repo/f
         echo again > repo/f; until [[ $(inside $last 'cat /src/f') == again ]]; do sleep .2; done
         stop $sidecar; inside $last 'echo kept > /src/g'; smolder checkpoint team/a one; inside $last 'rm /src/g'
         smolder rollback team/a one 2> /dev/null; stop $last; echo new > repo/h; start "$(at /src)"; inside $last 'cat /src/*'"#;
-    let expected = "is not where a directory\nstaged\nhost\nchanged /src/f\nchanged /src/f\nstaged\nteam/one\nagain\nkept\nnew";
+    let expected =
+        "has no volume on\nstaged\nhost\nchanged /src/f\nchanged /src/f\nstaged\nteam/one\nagain\nkept\nnew";
     assert_eq!(on_a_node(script), expected);
 }
 

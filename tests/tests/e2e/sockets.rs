@@ -63,6 +63,14 @@ os.seteuid(1234); print(ask('/one'))";
         );
     }
 
+    fn what_a_container_sends_to_a_socket_just_before_it_exits_arrives(runtime) {
+        let dir = tempfile::tempdir().unwrap();
+        let listener = UnixListener::bind(dir.path().join("s")).unwrap();
+        let program = "connect('/all/s').sendall(b'last words'); os._exit(0)";
+        sh(&runtime.command(&bind(dir.path(), "/all", "rw"), PYTHON, &python(program)));
+        assert_eq!(io::read_to_string(listener.accept().unwrap().0).unwrap(), "last words");
+    }
+
     fn each_side_of_a_socket_learns_that_the_other_has_gone(runtime) {
         let dir = tempfile::tempdir().unwrap();
         let listener = UnixListener::bind(dir.path().join("s")).unwrap();
@@ -107,6 +115,29 @@ fn a_servers_answer_wakes_the_sandbox_and_a_rollback_closes_its_connections() {
         writeln!(second, "after the rollback").unwrap();
         second.shutdown(Shutdown::Write).unwrap();
         container.await_log("after the rollback");
+    });
+}
+
+#[test]
+fn connections_that_are_made_during_checkpoints_lose_no_byte() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let dir = tempfile::tempdir().unwrap();
+        serve(&dir.path().join("s"));
+        let program = "print('ready')
+while not os.path.exists('/stop'): assert ask('/all/s') == '0 hello'
+print('all were answered')";
+        let container = Runtime::Smolder.start_in(
+            PYTHON,
+            &bind(dir.path(), "/all", "rw"),
+            &python(&format!("{program}; import signal; signal.pause()")),
+        );
+        container.await_log("ready");
+        for number in 0..6 {
+            container.checkpoint(&format!("step{number}"));
+        }
+        container.exec("touch /stop").ok();
+        container.await_log("all were answered");
     });
 }
 

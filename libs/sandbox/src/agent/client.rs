@@ -185,8 +185,13 @@ impl AgentClient {
     }
 
     /// Copies between `socket` and a connection that the guest has announced, until the connection has ended.
-    pub fn relay(&self, process: u32, socket: UnixStream) -> impl Future<Output = ()> + use<> {
-        Streams::relay(process, socket, self.link.clone())
+    pub fn relay(
+        &self,
+        process: u32,
+        socket: UnixStream,
+        output_guard: tokio::sync::watch::Receiver<()>,
+    ) -> impl Future<Output = ()> + use<> {
+        Streams::relay(process, socket, self.link.clone(), output_guard)
     }
 
     /// Returns the queue that gets the guest's requests for its shares, in place of any earlier queue.

@@ -46,15 +46,22 @@ impl Streams {
     }
 
     /// Copies between `socket` and the connection that the guest has announced, until both directions have ended.
-    pub(super) async fn relay(process: u32, socket: UnixStream, link: Link) {
+    /// `output_guard` is dropped as soon as all of the guest's output has been delivered.
+    pub(super) async fn relay(
+        process: u32,
+        socket: UnixStream,
+        link: Link,
+        output_guard: watch::Receiver<()>,
+    ) {
         let (source, sink) = socket.into_split();
         let mut streams = Self::open(process, vec![(Stream::Stdout, Box::new(sink))], link);
         streams.feed(source);
         streams.endpoint.send_credit(Stream::Stdout, 0, false);
         streams.endpoint.report_activity();
-        let _ = streams.route.is_input_closed.subscribe().wait_for(|&is_closed| is_closed).await;
         let mut output = streams.route.outputs[0].1.subscribe();
         let _ = output.wait_for(|buffer| buffer.is_ended && buffer.delivered == buffer.received).await;
+        drop(output_guard);
+        let _ = streams.route.is_input_closed.subscribe().wait_for(|&is_closed| is_closed).await;
     }
 
     /// Copies `source` to the process's stdin, and closes stdin when `source` ends.

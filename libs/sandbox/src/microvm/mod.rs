@@ -124,6 +124,9 @@ impl Backend for HostResources {
     }
 
     async fn flush_disks(&mut self, _: &mut Vm) {
+        if let Some(server) = &self.file_server {
+            server.drain_connections().await;
+        }
         suspend::flush_disks(self).await;
     }
 

@@ -2,6 +2,7 @@
 //! is a disk for its image, from its Create until it stops.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 
 use smolder_proto::Setting;
@@ -10,11 +11,11 @@ use super::resources::HostResources;
 use super::restore::install::boot_mounts;
 use super::{gates, shares};
 use crate::containers::{Bundle, Container, Containers};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::host::{create_sandbox_dir, remove_tree};
 use crate::id::ContainerId;
 use crate::request::CreateRequest;
-use crate::spec::{self, guest_path};
+use crate::spec::{self, Share, guest_path};
 use crate::status::client_pid;
 use crate::storage::verify_image;
 use crate::task::blocking;
@@ -135,13 +136,11 @@ async fn stage_dirs(resources: &mut HostResources, containers: &Containers, id: 
     let container = &containers[id];
     let shares = resources.storage.staged.shares_of(container);
     let staged = resources.storage.staged.pod_shares();
-    if shares.is_empty() || shares == staged {
+    if shares.is_empty() {
         return Ok(());
     }
     if !staged.is_empty() {
-        return Err(Error::invalid(
-            "smolder.staged: the pod's containers have different volumes on one of its paths",
-        ));
+        return check_same_sources(shares, staged.to_vec()).await;
     }
     let server = shares::file_server(resources, containers).await?;
     for (_, share) in &shares {
@@ -152,6 +151,26 @@ async fn stage_dirs(resources: &mut HostResources, containers: &Containers, id: 
     storage.staged.mount(container).await?;
     storage.staged.keep_for_pod(container);
     Ok(())
+}
+
+/// Fails unless both lists have the same directories. Kubelet gives each container its own path to a subPath, so the
+/// inodes are compared.
+async fn check_same_sources(shares: Vec<(usize, Share)>, staged: Vec<(usize, Share)>) -> Result<()> {
+    let find_other = move || {
+        let identity = |share: &Share| std::fs::metadata(&share.source).map(|dir| (dir.dev(), dir.ino()));
+        for ((_, share), (_, staged)) in shares.into_iter().zip(staged) {
+            if identity(&share)? != identity(&staged)? {
+                return Ok(Some(share.destination));
+            }
+        }
+        std::io::Result::Ok(None)
+    };
+    match blocking(find_other).await.context("find the pod's staged volumes")? {
+        Some(path) => Err(Error::Invalid(format!(
+            "smolder.staged: the pod's containers have different volumes on {path:?}"
+        ))),
+        None => Ok(()),
+    }
 }
 
 async fn find_free_slot(resources: &HostResources, containers: &Containers) -> Result<u32> {

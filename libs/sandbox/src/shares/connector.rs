@@ -4,42 +4,65 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use smolder_firecracker::Jail;
 use smolder_fuse::control::{Caller, Kind};
 use smolder_proto::{MAX_SOCKET_CONNECTIONS, SocketConnection};
 use tokio::net::UnixStream;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::control::ControlClient;
 use crate::agent::{AgentClient, ShareRequest};
 use crate::host::{Host, NetworkNamespace};
 
-/// A connection outlasts the guest's end of it until its last bytes are delivered, so the host allows more.
+/// The host allows more connections than the guest does, because a connection that the guest has closed lasts until its
+/// last bytes are delivered.
 const MAX_RELAYS: usize = 2 * MAX_SOCKET_CONNECTIONS;
+/// How long a task's end waits for the host's servers to take what the container has sent them.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Serves one file server's guest.
-pub(super) struct Connector {
+/// The task that serves one file server's guest. Dropping this ends the task and its connections.
+pub(super) struct Connections {
+    _task: JoinSet<()>,
+    undelivered: watch::Sender<()>,
+}
+
+struct Connector {
     agent: AgentClient,
     control: ControlClient,
     jail: Jail,
     network: NetworkNamespace,
     relays: JoinSet<()>,
+    /// Each connection holds a receiver of this channel until all of the guest's output has been delivered.
+    undelivered: watch::Sender<()>,
+}
+
+impl Connections {
+    pub fn spawn(host: &Host, agent: &AgentClient, control: ControlClient) -> io::Result<Self> {
+        let undelivered = watch::Sender::new(());
+        let connector = Connector {
+            agent: agent.clone(),
+            control,
+            jail: host.jail(),
+            network: host.network_namespace()?,
+            relays: JoinSet::new(),
+            undelivered: undelivered.clone(),
+        };
+        let mut task = JoinSet::new();
+        task.spawn(connector.run(agent.share_requests()));
+        Ok(Self { _task: task, undelivered })
+    }
+
+    /// Waits, for a short time at most, until the guest's connections have delivered their output.
+    pub async fn drain(&self) {
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.undelivered.closed()).await;
+    }
 }
 
 impl Connector {
-    /// Starts a task that serves the guest's requests. Dropping the result ends the task and its connections.
-    pub fn spawn(host: &Host, agent: &AgentClient, control: ControlClient) -> io::Result<JoinSet<()>> {
-        let network = host.network_namespace()?;
-        let connector =
-            Self { agent: agent.clone(), control, jail: host.jail(), network, relays: JoinSet::new() };
-        let mut task = JoinSet::new();
-        task.spawn(connector.run(agent.share_requests()));
-        Ok(task)
-    }
-
     async fn run(mut self, mut requests: mpsc::Receiver<ShareRequest>) {
         loop {
             tokio::select! {
@@ -56,10 +79,11 @@ impl Connector {
         match request {
             ShareRequest::Direct(shares) => drop(self.add_direct(shares.port).await),
             ShareRequest::Socket(connection) => {
+                let output_guard = self.undelivered.subscribe();
                 let socket =
                     self.connect(connection).await.or_else(|_| UnixStream::pair().map(|pair| pair.0));
                 if let Ok(socket) = socket {
-                    self.relays.spawn(self.agent.relay(connection.process, socket));
+                    self.relays.spawn(self.agent.relay(connection.process, socket, output_guard));
                 }
             }
         }
@@ -74,7 +98,8 @@ impl Connector {
         &self,
         SocketConnection { node, uid, gid, .. }: SocketConnection,
     ) -> io::Result<UnixStream> {
-        // In the host's network namespace, a file server that its guest has taken over could reach abstract sockets.
+        // The socket is made in the sandbox's network namespace. With a socket of the host's namespace, a file server
+        // that its guest has taken over could reach the host's abstract sockets.
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let create = move || Ok(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
         let socket = File::from(self.network.run(create).await?);

@@ -20,9 +20,8 @@ use smolder_store::ignore_not_found;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Take};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
-use tokio::task::JoinSet;
 
-use super::connector::Connector;
+use super::connector::Connections;
 use super::control::{self, ControlClient, MAX_LINE_BYTES};
 use super::process;
 use super::table::ShareTable;
@@ -53,7 +52,7 @@ pub struct FileServer {
     control: ControlClient,
     table: ShareTable,
     streams: Streams,
-    _connector: JoinSet<()>,
+    connections: Connections,
     /// How long the server may take to answer a control message.
     timeout: Duration,
 }
@@ -73,7 +72,8 @@ impl FileServer {
         let spawned = spawn(&shares, saved_state, host).await;
         let (child, mut stderr, control, fuse) = spawned.context("start the file server")?;
         let control = ControlClient::new(control);
-        let _connector = Connector::spawn(host, agent, control.clone()).context("start the file server")?;
+        let connections =
+            Connections::spawn(host, agent, control.clone()).context("start the file server")?;
         let (replies, requests) = fuse.into_split();
         let mut streams = agent.open_streams(SHARES, vec![(Stream::Stdout, Box::new(requests))]);
         streams.feed(replies);
@@ -88,7 +88,7 @@ impl FileServer {
                 table.register(*number, share, *user).await.context("share its volumes")?;
             }
         }
-        Ok(Self { child, stderr, control, table, streams, _connector, timeout: agent.timeout() })
+        Ok(Self { child, stderr, control, table, streams, connections, timeout: agent.timeout() })
     }
 
     /// Has the server finish the requests that have arrived, and stores its state durably at `path`. The guest must
@@ -107,6 +107,11 @@ impl FileServer {
         };
         let saved = async { save.await.context("save the state of the bind mounts") };
         with_timeout(timeout, "saving the state of the bind mounts", saved).await
+    }
+
+    /// Gives the connections to the host's sockets a short time to deliver what the guest has sent.
+    pub async fn drain_connections(&self) {
+        self.connections.drain().await;
     }
 
     /// Replaces the rules by which the server denies access to paths.

@@ -83,8 +83,8 @@ impl ContainerSpec {
             ..Container::default()
         };
         storage::add_volumes(&mut container.mounts, &storage.volumes, root.upper_disk + 1)?;
-        let is_staging =
-            pod::sandbox_id(spec).is_none() || storage::prepare_pod_shares(&mut shares, &storage.staged);
+        let is_staging = pod::sandbox_id(spec).is_none()
+            || storage::prepare_pod_shares(&mut shares, &storage.staged, spec)?;
         let staged = if is_staging { &storage.staged[..] } else { &[] };
         storage::stage_dirs(&mut container.mounts, &mut shares, staged)?;
         // The security context is taken before the tmpfs mounts get their default sizes, which depend on the guest.

@@ -88,9 +88,12 @@ pub(super) fn namespace_owner(spec: &Spec, kind: LinuxNamespaceType) -> Result<O
     pid.map(Some).ok_or_else(|| Error::Unsupported(format!("joining {path:?}, which is outside the VM")))
 }
 
-/// Returns whether `source` is an emptyDir or a part of one, judging by the path alone.
-pub(super) fn is_in_empty_dir(source: &Path) -> bool {
-    source.iter().any(|name| name == EMPTY_DIR_PLUGIN)
+/// Returns whether the directory `source` ends with the pod: an emptyDir, a subPath of one, or an image's `VOLUME`.
+pub(super) fn ends_with_pod(source: &Path, spec: &Spec) -> bool {
+    // containerd keeps an image's volume at `CRI/containers/ID/volumes/NAME`.
+    let is_image_volume =
+        source.ancestors().nth(3).is_some_and(|dir| dir.ends_with("io.containerd.grpc.v1.cri/containers"));
+    is_image_volume || pod_volume_root(source, spec).is_some_and(|root| root.is_dir())
 }
 
 /// What the source of a bind mount is, which decides how the guest gets it.

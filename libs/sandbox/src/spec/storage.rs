@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use oci_spec::runtime::Spec;
 use rustix::mount::MountFlags;
 use smolder_config::Attachment;
 use smolder_proto::Mount;
@@ -42,16 +43,26 @@ pub(super) fn add_volumes(mounts: &mut Vec<Mount>, volumes: &[Attachment], first
     Ok(())
 }
 
-/// Returns whether a container of a pod is to have the staged directories on `paths`, and readies its shares for that.
-/// The pod's containers share those directories, so one of them may mount them read-only, or not at all.
-pub(super) fn prepare_pod_shares(shares: &mut [Share], paths: &[PathBuf]) -> bool {
-    let is_staged = |share: &Share| paths.contains(&share.destination);
-    // A read-only mount keeps its own flag.
-    shares.iter_mut().filter(|share| is_staged(share)).for_each(|share| share.readonly = false);
-    // If a path was mistyped, a container that can write to the node's directories must be refused.
+/// Returns whether a container of a pod mounts the pod's staged directories, which are on `paths`. A container may
+/// also mount them read-only, or not at all.
+pub(super) fn prepare_pod_shares(shares: &mut [Share], paths: &[PathBuf], spec: &Spec) -> Result<bool> {
+    let mut is_staging = false;
+    for share in shares.iter_mut().filter(|share| paths.contains(&share.destination)) {
+        // `stage_dirs` refuses a read-only share. The container's mount keeps its own read-only flag.
+        share.readonly = false;
+        is_staging = true;
+    }
+    // A mistyped path would otherwise let the container write straight to the volume that was meant.
     let can_write =
-        |share: &Share| !share.readonly && share.source.is_dir() && !pod::is_in_empty_dir(&share.source);
-    shares.iter().any(|share| is_staged(share) || can_write(share))
+        |share: &&Share| !share.readonly && share.source.is_dir() && !pod::ends_with_pod(&share.source, spec);
+    match (paths.first(), shares.iter().find(can_write)) {
+        (Some(path), Some(share)) if !is_staging => Err(Error::Invalid(format!(
+            "smolder.staged: this container has no volume on {path:?}, but can write to the one on {:?}; stage that \
+             volume, or mount it read-only",
+            share.destination
+        ))),
+        _ => Ok(is_staging),
+    }
 }
 
 /// Turns the bind mount on each of `paths` into a staged directory: an overlay in the guest over a read-only share.

@@ -44,8 +44,9 @@ pub async fn install(
     if !matches!(plan, RestorePlan::Wake) {
         containers.sandbox().upper.journal_state().forget_guest();
     }
-    // After a crash, a clone that was never saved starts from its checkpoint again. It cannot if it has written to
-    // volumes of its own, or if its checkpoint is containerd's, which has no name.
+    // After a crash, a clone that was never saved normally starts from its checkpoint again. Two kinds of clone cannot,
+    // and so are saved at once: one with volumes, which would lose what it wrote to them, and one from a checkpoint of
+    // containerd's, which Smolder cannot find again.
     let must_save = matches!(plan, RestorePlan::Clone)
         && (!resources.storage.disks.volumes().is_empty() || resources.history.checkpoint().is_empty());
     let needs_save = matches!(plan, RestorePlan::Rollback(_));
