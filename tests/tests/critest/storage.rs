@@ -75,7 +75,7 @@ fn a_staged_volume_is_shared_by_the_pods_containers_and_outlasts_them() {
 fn each_container_of_a_pod_has_its_own_upper_on_disk_which_ends_with_it() {
     let script = r#"pod team a '"smolder.upper": "disk", "smolder.upper.size": "64m"'; start; first=$last; start
         inside $first 'head -c 40000000 /dev/zero > /f; sync; stat -f -c %S /'; inside $last 'test ! -e /f; echo mine > /f'
-        inside $last 'head -c 40000000 /dev/zero 2>&1 > /g || true; rm /g' | grep -o 'No space left'
+        inside $last 'dd if=/dev/zero of=/g bs=1M count=40 2>&1 || true; rm /g' | grep -o 'No space left'
         stop $first; until inside $last 'head -c 40000000 /dev/zero > /g' 2> /dev/null; do sleep .5; done
         smolder checkpoint team/a one; inside $last 'rm /f'; smolder rollback team/a one 2> /dev/null; inside $last 'cat /f'"#;
     assert_eq!(on_a_node(script), "4096\nNo space left\nteam/one\nmine");

@@ -52,6 +52,8 @@ pub struct Client {
     can_cache: bool,
     /// Whether any server has let the kernel cache.
     has_cached: bool,
+    /// Whether any process has asked for a lock.
+    has_locked: bool,
     /// The directories that the kernel may open without asking the server.
     cached_dirs: HashSet<u64>,
     /// The directory of each unanswered `OPENDIR`, by the request's ID.
@@ -74,6 +76,7 @@ impl Client {
             has_listeners: false,
             can_cache: false,
             has_cached: false,
+            has_locked: false,
             cached_dirs: HashSet::new(),
             opening: HashMap::new(),
             barriers: HashSet::new(),
@@ -120,7 +123,13 @@ impl Client {
                 return Ok(answer(device, request.unique, &[]));
             }
             op::OPENDIR => drop(self.opening.insert(request.unique, request.node)),
-            op::SETLK | op::SETLKW | op::STATFS => drop(self.barriers.insert(request.unique)),
+            // All that the server does at a flush is to release the process's locks.
+            op::FLUSH if !self.has_locked => return Ok(answer(device, request.unique, &[])),
+            op::SETLK | op::SETLKW => {
+                self.has_locked = true;
+                self.barriers.insert(request.unique);
+            }
+            op::STATFS => drop(self.barriers.insert(request.unique)),
             op::FORGET => self.forget(request.node),
             op::BATCH_FORGET => {
                 arguments.take::<u64>()?;

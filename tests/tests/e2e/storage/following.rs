@@ -114,6 +114,8 @@ fn random_work_on_both_sides_matches_a_model_through_every_verb() {
                 "restart" => {
                     container.stop();
                     container.start_again();
+                    // A start forgets the deletion of a path that the host no longer has either.
+                    model.own.retain(|path, line| line.is_some() || model.host.contains_key(path));
                 }
                 "fork" => {
                     checkpoint = (format!("step{step}"), model.own.clone());
