@@ -166,7 +166,7 @@ impl Client {
             }
             assert!(self.unanswered.remove(&reply.unique).is_some(), "a reply has no request");
             if reply.unique == unique {
-                result = (reply.error == 0).then_some(body);
+                result = (reply.error >= 0).then_some(body);
             }
         }
     }

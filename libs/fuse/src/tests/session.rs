@@ -66,13 +66,13 @@ fn each_reply_comes_on_the_stream_of_its_request_across_switches() {
         direct.read_exact(&mut [0]).unwrap();
         main.write_all(&reads_and_switch).unwrap();
         direct.write_all(&reads_and_switch).unwrap();
-        main.write_all(&request(op::LOOKUP, ROOT, b"absent\0")).unwrap();
         for mut stream in [&main, &direct] {
             assert_eq!([(); 4].map(|()| read_kind(stream)), [0; 4]);
             let mut last = vec![0; switched.len()];
             stream.read_exact(&mut last).unwrap();
             assert_eq!(last, switched);
         }
+        main.write_all(&request(op::LOOKUP, ROOT, b"absent\0")).unwrap();
         assert_eq!(read_kind(&main), -libc::ENOENT);
         assert_eq!(direct.read(&mut [0]).unwrap(), 0);
     }

@@ -203,7 +203,7 @@ fn renames_links_and_restarts_send_no_data_again() {
     fs::rename(guest.root().join("moved"), guest.root().join("back")).unwrap();
     let mapped = open_read_write(&guest.root().join("back/b"));
     increment_through_mapping(&mapped, 0);
-    assert!((2 * MIB..3 * MIB).contains(&saver.save()));
+    assert!((64 << 10..128 << 10).contains(&saver.save()));
     saver.assert_saved(&host, &guest);
 }
 
