@@ -70,7 +70,7 @@ impl Output {
 
     /// Sends what can be read without blocking, up to `reserve` bytes beyond the credit.
     pub fn pump(&mut self, outbox: &mut Outbox, reserve: u64) -> Result<()> {
-        // The shim drops what it gets for a connection before it has given credit.
+        // A socket connection gets no reserve, because the shim drops data that arrives before its first credit.
         let reserve = if SOCKET_CONNECTIONS.contains(&self.process) { 0 } else { reserve };
         while let Some(source) = &self.source {
             let room = allowance(self.sent, self.limit + reserve);

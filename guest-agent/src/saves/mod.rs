@@ -88,7 +88,7 @@ impl Saves {
             self.stop();
             return Ok(());
         }
-        // A new tracker gets no event from a process that writes through a mapping which it has already.
+        // Writes through a mapping that was made before the tracker started cause no event.
         self.needs_commit |= request.needs_save
             || (matches!(self.state, State::Untracked) && pids.any(has_writable_file_mapping));
         self.track(interval, 0, Restored::default())

@@ -142,8 +142,8 @@ impl Shares {
         self.transport.is_on_link()
     }
 
-    /// Returns whether a process can be waiting for a share while it holds the lock of a pipe. That takes an open file,
-    /// which may also be one of a staged directory.
+    /// Returns whether a process can be waiting for a share while it holds the lock of a pipe. It can only while a
+    /// file of a share is open. The open files of staged directories are not counted, so any staged directory suffices.
     pub fn may_block_pipes(&self) -> bool {
         !self.has_lost_server && (self.open_files > 0 || self.has_staged_dirs)
     }
@@ -270,8 +270,8 @@ impl Shares {
         }
     }
 
-    /// Starts a worker if there is none, and messages wait for it or a staged directory depends on it. This forks, so
-    /// the agent must have no second thread.
+    /// Starts the worker if it is needed and not running. It is needed when messages wait for it, or when a directory is
+    /// staged. This forks, so the agent must have no second thread.
     pub fn start_worker_if_needed(&mut self) -> Result<()> {
         if self.worker.is_some() || (self.for_worker.is_empty() && !self.has_staged_dirs) {
             return Ok(());

@@ -27,7 +27,8 @@ pub fn relay_during<T>(
     let done = io::pipe().ok();
     let result = thread::scope(|scope| {
         let (shares, connection) = (&mut *shares, &mut *connection);
-        // If the guest has no memory for the thread, the work is done without it, which is rarely unsafe.
+        // If the thread cannot be started, `work` runs without it. That deadlocks only if a process is splicing from a
+        // share at that moment.
         let relay = done.and_then(|(reader, writer)| {
             let thread =
                 thread::Builder::new().spawn_scoped(scope, move || relay(shares, connection, reader.as_fd()));

@@ -33,9 +33,7 @@ pub use self::baseline::Baseline;
 pub use self::compare::{Change, ChangeKind, Comparison};
 pub use self::error::Error;
 pub use self::filter::{Exclude, Filter};
-pub use self::git::{
-    MAX_GIT_FILE_BYTES, REVIEWED_GIT_FILES, is_git_bookkeeping, is_git_index, is_in_dot_git,
-};
+pub use self::git::{MAX_GIT_FILE_BYTES, REVIEWED_GIT_FILES, is_git_index, is_in_dot_git};
 pub use self::index::TreeIndex;
 pub use self::item::Item;
 pub use self::renames::{Rename, find_renames};

@@ -43,7 +43,9 @@ impl Review<'_> {
         let mut is_left_out = Vec::new();
         for change in &changes {
             let is_stale = !change.adds_directory() && self.is_stale(change)?;
-            is_left_out.push(is_stale || matcher.leaves_out(&change.path, change.item().is_dir())?);
+            let is_kept_apart = self.is_bookkeeping_of_both_sides(change)?;
+            is_left_out
+                .push(is_stale || is_kept_apart || matcher.leaves_out(&change.path, change.item().is_dir())?);
         }
         leave_out_dependents(&changes, &mut is_left_out);
 
@@ -79,19 +81,26 @@ impl Review<'_> {
         changes.iter().map(is_held).collect()
     }
 
+    /// Whether the change is to a file of git's bookkeeping that the host has changed too. Each side then keeps its own
+    /// version, since a conflict there would block every apply after a checkout on the host.
+    fn is_bookkeeping_of_both_sides(&self, change: &Change) -> io::Result<bool> {
+        let Some(baseline) = self.baseline.filter(|_| is_git_bookkeeping(&change.path)) else {
+            return Ok(false);
+        };
+        let path = self.mount_path.join(&change.path);
+        Ok(change.kind != ChangeKind::Same
+            && Stamp::on_host(self.base, &change.path)? != baseline.stamp(&path)
+            && baseline.fingerprint(&path) != Some(Fingerprint::on_host(self.base, &change.path)?))
+    }
+
     /// Whether the upper has only a copy of what the host once had, so that the sandbox has changed nothing. An index
-    /// that git has merely refreshed is such a copy. So is git's bookkeeping, if the host has newer notes of its own.
+    /// that git has merely refreshed is such a copy.
     fn is_stale(&self, change: &Change) -> io::Result<bool> {
         let (Some(baseline), Some(after)) = (self.baseline, &change.after) else { return Ok(false) };
         if change.kind == ChangeKind::Same {
             return Ok(false);
         }
         let path = self.mount_path.join(&change.path);
-        if is_git_bookkeeping(&change.path)
-            && Stamp::on_host(self.base, &change.path)? != baseline.stamp(&path)
-        {
-            return Ok(true);
-        }
         // A file with a time of its own has been written by the sandbox, which may have meant to bring the old text back.
         if after.file_type().is_file()
             && !is_git_index(&change.path)

@@ -82,9 +82,9 @@ pub(crate) trait Backend: Sized + 'static {
     /// Waits for the VMM to exit by itself, and returns a message that says how it ended.
     async fn guest_exited(guest: &mut Self::Guest) -> String;
 
-    /// Has a running guest write out the disks that outlive its task, and deliver what it has sent to the host's sockets,
-    /// because it is about to be ended. A failure is only logged.
-    async fn flush_disks(&mut self, guest: &mut Self::Guest);
+    /// Before a running guest is ended, writes out the disks that outlive its task, and delivers what it has sent to the
+    /// host's sockets. A failure is only logged.
+    async fn prepare_to_end(&mut self, guest: &mut Self::Guest);
 
     /// Copies a container's upper to its containerd snapshot.
     async fn save_upper(

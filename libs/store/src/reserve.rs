@@ -82,7 +82,7 @@ impl Reserve {
     }
 
     /// Fails with the reason if the disk is too full for new work. Unlike [`Self::check_room_for_new_work`], this
-    /// neither fills the reserve nor waits for it. Whatever the reserve lacks must be free too.
+    /// neither fills the reserve nor waits for it. If the reserve is partly used, the space to refill it must be free too.
     pub fn check_free_space(&self) -> io::Result<()> {
         let held = std::fs::metadata(self.root.join("reserve")).map_or(0, |file| file.len());
         let needed = self.size.0.saturating_add(self.size.0.saturating_sub(held));

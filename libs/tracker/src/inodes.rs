@@ -61,7 +61,8 @@ pub struct Inodes {
     scan: Option<(u64, u64, FileScan)>,
     /// The changes that have been found and not yet taken.
     changes: VecDeque<Change>,
-    /// The inodes that may have changed since the last commit, each with the contents that it has in that commit.
+    /// The inodes that have been examined since the last commit, each with its contents as of that commit.
+    /// [`Self::abort`] restores those contents.
     uncommitted: HashMap<u64, Contents>,
     /// The first large file starts the log. If the kernel cannot run it, large files are read whole like small ones.
     write_log: OnceCell<Option<WriteLog>>,
@@ -189,7 +190,7 @@ impl Inodes {
         self.scan = None;
         let mut inodes: Vec<_> = self.queue.drain(..).map(|(inode, _)| inode).collect();
         for (inode, contents) in std::mem::take(&mut self.uncommitted) {
-            // The dropped save has used up the log's record of where the file was written.
+            // The failed save has taken the file's written ranges from the log, so the next scan must compare all of it.
             self.forget_writes(inode);
             if let Some(known) = self.known.get_mut(&inode) {
                 known.attributes = None;

@@ -26,8 +26,8 @@ pub fn is_git_index(path: &Path) -> bool {
     path.ends_with("index") && is_in_dot_git(path)
 }
 
-/// Whether the path is one of the files in which git notes its latest commands. They hold none of the user's work.
-pub fn is_git_bookkeeping(path: &Path) -> bool {
+/// Whether the path is one of the files in which git notes its latest commands.
+pub(crate) fn is_git_bookkeeping(path: &Path) -> bool {
     [".git/logs/HEAD", ".git/ORIG_HEAD", ".git/FETCH_HEAD", ".git/COMMIT_EDITMSG"]
         .iter()
         .any(|name| path.ends_with(name))

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Serialize, Serializer};
 use smolder_changes::{
     Base, Baseline, Change, ChangeKind, Comparison, Filter, REVIEWED_GIT_FILES, Review, TreeIndex,
-    is_git_bookkeeping, is_git_index, narrow,
+    is_git_index, narrow,
 };
 use smolder_config::{Config, container_path};
 use smolder_proto::{AppliedEntry, Piece, control};
@@ -159,18 +159,16 @@ impl Tree {
         maps_root_to_owner: bool,
     ) -> Result<Vec<AppliedEntry>> {
         let comparison = self.comparison(&[], maps_root_to_owner);
-        // Whatever differs from the host's file stays the sandbox's own, except for those files of git's that a review
-        // leaves out.
-        let is_gits = |change: &Change| is_git_index(&change.path) || is_git_bookkeeping(&change.path);
-        let (git_files, mut unapplied): (Vec<_>, Vec<_>) =
-            comparison.remaining_changes()?.into_iter().partition(is_gits);
+        // Whatever differs from the host's file stays the sandbox's own, except for an index that git has only refreshed.
+        let (indexes, mut unapplied): (Vec<_>, Vec<_>) =
+            comparison.remaining_changes()?.into_iter().partition(|change| is_git_index(&change.path));
         let review = Review {
             base: &self.base,
             mount_path: &self.mount_path,
             filter: &Filter::default(),
             baseline: Some(baseline),
         };
-        unapplied.append(&mut review.choose(git_files)?);
+        unapplied.append(&mut review.choose(indexes)?);
         Ok(comparison.applied_entries(number, &unapplied)?)
     }
 

@@ -58,7 +58,7 @@ pub(super) async fn abort<B: Backend>(parts: &mut Parts<B>, action: &str, error:
 
 async fn save_files<B: Backend>(parts: &mut Parts<B>) {
     if let State::Created { host, guest } | State::Running { host, guest, .. } = &mut parts.state {
-        host.flush_disks(guest).await;
+        host.prepare_to_end(guest).await;
     }
     // A task that was never started has written nothing, and must leave a previous task's snapshot alone.
     if matches!(parts.state.phase(), Phase::Created | Phase::Pending) {

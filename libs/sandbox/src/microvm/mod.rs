@@ -123,7 +123,7 @@ impl Backend for HostResources {
         guest.exited().await
     }
 
-    async fn flush_disks(&mut self, _: &mut Vm) {
+    async fn prepare_to_end(&mut self, _: &mut Vm) {
         if let Some(server) = &self.file_server {
             server.drain_connections().await;
         }

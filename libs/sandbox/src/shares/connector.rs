@@ -22,7 +22,7 @@ use crate::host::{Host, NetworkNamespace};
 /// last bytes are delivered.
 const MAX_RELAYS: usize = 2 * MAX_SOCKET_CONNECTIONS;
 /// How long a task's end waits for the host's servers to take what the container has sent them.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The task that serves one file server's guest. Dropping this ends the task and its connections.
 pub(super) struct Connections {
@@ -58,7 +58,9 @@ impl Connections {
 
     /// Waits, for a short time at most, until the guest's connections have delivered their output.
     pub async fn drain(&self) {
-        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.undelivered.closed()).await;
+        if tokio::time::timeout(DRAIN_TIMEOUT, self.undelivered.closed()).await.is_err() {
+            tracing::warn!("a server on the host has not read all that the container sent to its socket");
+        }
     }
 }
 

@@ -88,8 +88,8 @@ pub(super) fn namespace_owner(spec: &Spec, kind: LinuxNamespaceType) -> Result<O
     pid.map(Some).ok_or_else(|| Error::Unsupported(format!("joining {path:?}, which is outside the VM")))
 }
 
-/// Returns whether the directory `source` ends with the pod: an emptyDir, a subPath of one, or an image's `VOLUME`.
-pub(super) fn ends_with_pod(source: &Path, spec: &Spec) -> bool {
+/// Returns whether the directory `source` is deleted with the pod: an emptyDir, a subPath of one, or an image's `VOLUME`.
+pub(super) fn is_deleted_with_pod(source: &Path, spec: &Spec) -> bool {
     // containerd keeps an image's volume at `CRI/containers/ID/volumes/NAME`.
     let is_image_volume =
         source.ancestors().nth(3).is_some_and(|dir| dir.ends_with("io.containerd.grpc.v1.cri/containers"));

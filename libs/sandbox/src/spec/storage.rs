@@ -53,8 +53,9 @@ pub(super) fn prepare_pod_shares(shares: &mut [Share], paths: &[PathBuf], spec: 
         is_staging = true;
     }
     // A mistyped path would otherwise let the container write straight to the volume that was meant.
-    let can_write =
-        |share: &&Share| !share.readonly && share.source.is_dir() && !pod::ends_with_pod(&share.source, spec);
+    let can_write = |share: &&Share| {
+        !share.readonly && share.source.is_dir() && !pod::is_deleted_with_pod(&share.source, spec)
+    };
     match (paths.first(), shares.iter().find(can_write)) {
         (Some(path), Some(share)) if !is_staging => Err(Error::Invalid(format!(
             "smolder.staged: this container has no volume on {path:?}, but can write to the one on {:?}; stage that \

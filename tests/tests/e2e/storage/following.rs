@@ -267,6 +267,7 @@ fn git_works_in_three_clones_while_the_owner_switches_branches_and_applies_one()
         as_owner("git checkout -q main");
         // Each checkout has added to the log of HEAD, to which the clone has added too. That is no conflict.
         on(&clones[1], "apply", "").ok();
+        assert_eq!(inside(&clones[1], "grep -c 'try 1' .git/logs/HEAD"), "1");
         let script =
             format!("echo 3 > notes; {GIT} commit -qam owner; git fsck --no-progress; git log --format=%s");
         assert_eq!(as_owner(&script), "owner\ntry 1\nmoved\nfirst");

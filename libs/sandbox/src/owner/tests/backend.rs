@@ -193,7 +193,7 @@ impl Backend for FakeBackend {
         "Firecracker crashed".into()
     }
 
-    async fn flush_disks(&mut self, _: &mut FakeGuest) {
+    async fn prepare_to_end(&mut self, _: &mut FakeGuest) {
         delay().await;
     }
 
