@@ -36,7 +36,7 @@ pub fn measure() -> Vec<Row> {
         eventually("the guest listens", || run_in_guest(address, "true", 0).is_ok());
     }
 
-    // Both kinds of file leave the guest's page cache between one open and the next.
+    // Neither guest keeps a file in its page cache after writing it, so each read goes to the host.
     let [write, read, receive, send] = time_steps(ROUNDS, |side, step| {
         let (address, file) = sides[side];
         let bytes = MIB << 20;
