@@ -163,7 +163,7 @@ impl Input {
             let _ = shutdown(sink, Shutdown::Write);
         }
         let delivered = self.delivered();
-        let is_closed = self.sink.is_none() && SOCKET_CONNECTIONS.contains(&self.process);
+        let is_closed = self.is_closed();
         if self.flow_control.due(delivered) || is_closed {
             let credit = Credit { process: self.process, stream: Stream::Stdin.into(), delivered, is_closed };
             outbox.send(to_host::Kind::Credit(credit))?;

@@ -59,6 +59,15 @@ fn a_sleeping_pod_loses_a_container_without_waking_and_wakes_for_a_new_one() {
 }
 
 #[test]
+fn a_forwarded_connection_delivers_all_of_its_input_after_the_server_has_stopped_writing() {
+    let script = "start 'nc -l -p 9000 < /dev/null | (sleep 5; wc -c > /note)'
+        until crictl exec $last netstat -ltn | grep -q :9000; do sleep .5; done
+        nsenter --net=$(echo /run/netns/cni-*) bash -c 'head -c 12000000 /dev/zero > /dev/tcp/127.0.0.1/9000'
+        ended $last > /dev/null; cat note1";
+    assert_eq!(in_a_pod(script), "12000000");
+}
+
+#[test]
 fn the_death_of_a_pods_vm_or_shim_ends_every_container() {
     for victim in ["$(pgrep firecracker)", "$(pgrep containerd-shim)"] {
         let script = format!(

@@ -168,6 +168,11 @@ impl AgentClient {
         self.version.load(Ordering::Relaxed) >= 6
     }
 
+    /// Returns whether the guest agent says when it has closed a process's input. The agent of release 0.1.0 does not.
+    pub fn reports_closed_input(&self) -> bool {
+        self.version.load(Ordering::Relaxed) >= 6
+    }
+
     /// Gives the guest up, with its requests in flight and its undelivered events, and returns the positions at
     /// which another guest must continue the streams.
     ///

@@ -61,7 +61,13 @@ impl Streams {
         let mut output = streams.route.outputs[0].1.subscribe();
         let _ = output.wait_for(|buffer| buffer.is_ended && buffer.delivered == buffer.received).await;
         drop(output_guard);
-        let _ = streams.route.is_input_closed.subscribe().wait_for(|&is_closed| is_closed).await;
+        streams.input_closed().await;
+    }
+
+    /// Waits until the guest has passed on all of the input, or can pass on no more.
+    pub fn input_closed(&self) -> impl Future<Output = ()> + use<> {
+        let mut is_closed = self.route.is_input_closed.subscribe();
+        async move { drop(is_closed.wait_for(|&is_closed| is_closed).await) }
     }
 
     /// Copies `source` to the process's stdin, and closes stdin when `source` ends.

@@ -75,6 +75,7 @@ impl PortForwards {
         let (from_guest, output) = tokio::io::duplex(MAX_DATA_BYTES);
         let mut streams = agent.open_streams(process, vec![(Stream::Stdout, Box::new(output))]);
         streams.feed(input);
+        let input_closed = agent.reports_closed_input().then(|| streams.input_closed());
         self.streams.insert(process, streams);
 
         let dialled = agent.execute(Kind::Dial(Dial { process, port: port.into() }));
@@ -88,8 +89,12 @@ impl PortForwards {
                 return process;
             }
             let _ = client.set_nodelay(true);
-            let _ =
+            let copied =
                 tokio::io::copy_bidirectional(&mut client, &mut tokio::io::join(from_guest, to_guest)).await;
+            // The client's last bytes may still be on their way, and closing the connection would discard them.
+            if let (Ok(_), Some(input_closed)) = (copied, input_closed) {
+                input_closed.await;
+            }
             process
         });
         Ok(async move { drop(answer.await) })
