@@ -53,7 +53,7 @@ fn the_kernel_guards_layers_and_disks_where_the_filesystem_has_verity() {
         "systemctl stop {services}; umount -R {state}; rm /var/tmp/verity; systemctl start {services}; until ctr snapshots --snapshotter smolder ls; do sleep 1; done"
     ));
     sh(&format!(
-        "systemctl stop {services}; mkfs.ext4 -q -b 4096 -O verity /var/tmp/verity 512m; mount -o loop /var/tmp/verity {ROOT}
+        "systemctl stop {services}; mkfs.ext4 -q -b 4096 -O verity /var/tmp/verity 2g; mount -o loop /var/tmp/verity {ROOT}
         mount -t tmpfs tmpfs /var/lib/containerd; systemctl start {services}"
     ));
     await_snapshotter();
