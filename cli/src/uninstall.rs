@@ -36,6 +36,7 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
     }
     changes.remove(Paths::HOME.as_ref())?;
     changes.remove(&config.root.join("templates"))?;
+    changes.remove(&config.root.join(store::MODULES))?;
     remove_empty_directories(&config, !snapshots.is_empty(), changes);
     Ok(())
 }

@@ -10,27 +10,29 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::time::{ClockId, clock_settime};
 use smolder_proto::request::Kind;
 use smolder_proto::{
-    Credit, Data, FsRequest, Mount, QUIESCE_RESERVE, ROOTFS_PROXY, Reattach, Request, Response, Root, SHARES,
-    SHARES_DIR, Save, StreamBinding, Track, Wake, WriteUpper, fs_request, save, to_guest, to_host,
+    Credit, Data, FindPendingWork, FsRequest, Mount, QUIESCE_RESERVE, ROOTFS_PROXY, Reattach, Request,
+    Response, Root, SHARES, SHARES_DIR, Save, StreamBinding, Track, Wake, WriteUpper, fs_request, save,
+    to_guest, to_host,
 };
 use smolder_tracker::Restored;
 
+use crate::clock::{self, Clock};
 use crate::connection::{Connection, Outbox};
 use crate::disks::Disks;
 use crate::error::Gone;
 use crate::fs_worker::FsReply;
 use crate::network::Network;
 use crate::peaks::MemoryPeaks;
+use crate::pending_work::{Facts, Search};
 use crate::process::{Process, ProcessEvent};
 use crate::runtime::Runtime;
 use crate::saves::{Saves, SavesEvent};
 use crate::shares::{Shares, SharesEvent, relay_during};
 use crate::spill::Spill;
 use crate::staged::StagedDirs;
-use crate::{bake, cgroup, container, disks, kmsg, memory, sys};
+use crate::{bake, cgroup, container, disks, kernel_limits, kmsg, memory, modules, sys};
 
 /// The failure of an exec that the shim forgot before the exec had started.
 const EXEC_CANCELLED: &str = "the exec was cancelled before it started";
@@ -40,6 +42,7 @@ pub struct Agent {
     connection: Connection,
     /// `/dev/urandom`, through which each wake reseeds the kernel.
     random: File,
+    clock: Clock,
     network: Network,
     /// The shares, which are mounted when a container first needs them.
     shares: Option<Shares>,
@@ -49,6 +52,7 @@ pub struct Agent {
     peaks: MemoryPeaks,
     runtime: Runtime,
     saves: Saves,
+    search: Search,
     /// Whether a save has frozen the containers.
     is_frozen_for_save: bool,
     /// The ID of the Freeze request that is waiting for the containers to stop.
@@ -70,6 +74,8 @@ enum Event {
     StagedGrowth,
     Freezer,
     FsWorker(u32),
+    /// The search for pending work has a result.
+    Search,
     Saves(SavesEvent),
     Shares(SharesEvent),
     Process(u32, ProcessEvent),
@@ -83,6 +89,7 @@ impl Agent {
         Ok(Self {
             connection: Connection::connect()?,
             random,
+            clock: Clock::default(),
             network,
             shares: None,
             staged: StagedDirs::default(),
@@ -91,6 +98,7 @@ impl Agent {
             peaks: MemoryPeaks::new(),
             runtime: Runtime::default(),
             saves: Saves::default(),
+            search: Search::default(),
             is_frozen_for_save: false,
             pending_freeze: None,
             is_frozen: false,
@@ -127,6 +135,10 @@ impl Agent {
                     // The next round of the loop looks at the freezer.
                     Event::Freezer => {}
                     Event::FsWorker(number) => self.relay_fs_reply(number)?,
+                    Event::Search => {
+                        let reply = self.search.receive();
+                        self.relay(reply)?;
+                    }
                     Event::Saves(event) => self.handle_saves_event(event, flags)?,
                     Event::Shares(event) => self.handle_shares_event(event, flags)?,
                     Event::Process(id, ProcessEvent::SetupReport) => self.finish_setup(id)?,
@@ -165,6 +177,7 @@ impl Agent {
                 interests.push((Event::FsWorker(number), socket, PollFlags::IN));
             }
         }
+        interests.extend(self.search.socket().map(|socket| (Event::Search, socket, PollFlags::IN)));
         for (event, fd) in self.saves.interests(self.is_quiesced) {
             interests.push((Event::Saves(event), fd, PollFlags::IN));
         }
@@ -215,10 +228,12 @@ impl Agent {
     }
 
     fn relay_fs_reply(&mut self, number: u32) -> Result<()> {
-        match self.runtime.containers.receive_fs_reply(number)? {
-            Some((request_id, result)) => self.connection.reply(request_id, result),
-            None => Ok(()),
-        }
+        let reply = self.runtime.containers.receive_fs_reply(number)?;
+        self.relay(reply)
+    }
+
+    fn relay(&mut self, reply: Option<FsReply>) -> Result<()> {
+        reply.map_or(Ok(()), |(request_id, result)| self.connection.reply(request_id, result))
     }
 
     fn handle_shares_event(&mut self, event: SharesEvent, flags: PollFlags) -> Result<()> {
@@ -372,6 +387,7 @@ impl Agent {
             Kind::FsRequest(work) => return self.send_to_fs_worker(request.id, number, work).map(|()| None),
 
             Kind::Save(save) => return self.save(request.id, save).map(|()| None),
+            Kind::FindPendingWork(find) => return self.find_pending_work(request.id, find).map(|()| None),
             Kind::Start(_) => self.runtime.start(number)?,
             Kind::Signal(signal) => self.runtime.signal(number, signal)?,
             Kind::Resize(size) => self.runtime.processes.living(size.process)?.resize_terminal(&size)?,
@@ -385,6 +401,8 @@ impl Agent {
                 response.free_slot = self.runtime.containers.find_free_slot().unwrap_or(0)
             }
             Kind::EnableSpill(enable) => self.spill = Some(Spill::enable(enable.disk, enable.bytes)?),
+            Kind::MountModules(mount) => modules::enable(mount.disk)?,
+            Kind::RaiseLimits(limits) => kernel_limits::raise(&limits, &self.network)?,
             Kind::MoveSpill(to) => {
                 self.spill.as_mut().context("the guest has no spill file")?.move_to(to.offset)?
             }
@@ -415,6 +433,8 @@ impl Agent {
             Kind::Bake(_) => response = self.bake()?,
             Kind::Reattach(reattach) => self.reattach(&reattach)?,
             Kind::Wake(wake) => self.wake(wake)?,
+            Kind::ReadClock(_) => response.unix_nanos = clock::now().as_nanos().try_into()?,
+            Kind::AdjustClock(adjust) => clock::adjust(adjust.nanos)?,
             Kind::ReadLog(_) => response.log = sys::read_kernel_log()?,
             Kind::ProbeMemory(_) => response.files = memory::probe(),
         }
@@ -528,7 +548,24 @@ impl Agent {
 
     // Requests around snapshots
 
+    fn find_pending_work(&mut self, request_id: u64, request: FindPendingWork) -> Result<()> {
+        self.cancel_search()?;
+        let facts = Facts {
+            pids: self.runtime.containers.pids(),
+            relays_a_connection: self.runtime.processes.has_connection(),
+            clock_stops_in_sleep: self.clock.stops_in_sleep(),
+        };
+        self.search.start(request_id, request, &facts)
+    }
+
+    fn cancel_search(&mut self) -> Result<()> {
+        let reply = self.search.cancel();
+        self.relay(reply)
+    }
+
     fn freeze(&mut self, request_id: u64) -> Result<()> {
+        // No reply may be on its way when a snapshot cuts the connection.
+        self.cancel_search()?;
         self.runtime.containers.freeze()?;
         self.saves.sync_calls_mut().restart_all();
         self.pending_freeze = Some(request_id);
@@ -568,8 +605,7 @@ impl Agent {
         }
         self.runtime.reattach(&request.processes, self.connection.outbox())?;
         self.limit_growth(0, request.room_bytes)?;
-        let pids = self.runtime.containers.iter().flat_map(|(_, container)| container.cgroup().pids());
-        self.saves.reattach(request, pids)?;
+        self.saves.reattach(request, self.runtime.containers.pids().into_iter())?;
         if !request.hostname.is_empty() {
             self.runtime.set_hostname(&request.hostname).context("cannot set the hostname")?;
         }
@@ -580,8 +616,7 @@ impl Agent {
     }
 
     fn wake(&mut self, wake: Wake) -> Result<()> {
-        let now = Duration::from_nanos(wake.unix_nanos).try_into()?;
-        clock_settime(ClockId::Realtime, now).context("cannot set the clock")?;
+        self.clock.set(wake.unix_nanos)?;
         sys::reseed(self.random.as_fd(), wake.entropy[..].try_into()?).context("cannot reseed")?;
         self.disks.thaw();
         for request in wake.deferred {

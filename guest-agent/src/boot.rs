@@ -1,19 +1,31 @@
 //! The set-up that is the same for every sandbox. It runs once, before the template's snapshot is taken.
 
 use std::env::set_current_dir;
-use std::fs::{self, File};
+use std::ffi::CStr;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, setrlimit};
-use rustix::mount::{MountFlags, mount, mount_move};
+use rustix::mount::{MountFlags, mount, mount_bind, mount_move};
 use rustix::process::{DumpableBehavior, chroot, set_dumpable_behavior};
+use smolder_proto::MODULES_DIR;
 
 use crate::network::Network;
-use crate::{cgroup, memory, overlay};
+use crate::{cgroup, memory, modules, overlay};
 
-/// The type and mount point of each of the kernel's own filesystems.
-const KERNEL_FILESYSTEMS: [(&str, &str); 4] =
-    [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys"), ("cgroup2", cgroup::ROOT)];
+/// The agent's own program, once the guest has left the initramfs.
+pub const AGENT_PROGRAM: &str = "/initramfs/init";
+
+/// The type, mount point and options of each of the kernel's own filesystems. `nsdelegate` keeps a container from
+/// changing the limits of its own cgroup, as on a host with systemd.
+const KERNEL_FILESYSTEMS: [(&str, &str, &CStr); 4] = [
+    ("devtmpfs", "/dev", c""),
+    ("proc", "/proc", c""),
+    ("sysfs", "/sys", c""),
+    ("cgroup2", cgroup::ROOT, c"nsdelegate"),
+];
 
 const OPEN_FILES_SOFT_LIMIT: u64 = 1 << 16;
 const OPEN_FILES_HARD_LIMIT: u64 = 1 << 20;
@@ -22,9 +34,9 @@ const OPEN_FILES_HARD_LIMIT: u64 = 1 << 20;
 pub fn prepare() -> Result<Network> {
     load_modules().context("cannot load the kernel's modules")?;
     leave_initramfs().context("cannot leave the initramfs")?;
-    for (fs_type, target) in KERNEL_FILESYSTEMS {
+    for (fs_type, target, options) in KERNEL_FILESYSTEMS {
         fs::create_dir_all(target)?;
-        mount(fs_type, target, fs_type, MountFlags::NOSUID, None)
+        mount(fs_type, target, fs_type, MountFlags::NOSUID, options)
             .with_context(|| format!("cannot mount {target}"))?;
     }
     memory::tune().context("cannot tune the kernel's memory")?;
@@ -39,24 +51,31 @@ pub fn prepare() -> Result<Network> {
 /// Loads the initramfs's kernel modules, and removes their files. `smolder install` names the files so that
 /// each module sorts after its dependencies.
 fn load_modules() -> Result<()> {
-    let mut modules = Vec::new();
-    for entry in fs::read_dir("/modules")? {
-        modules.push(entry?.path());
+    let mut files = Vec::new();
+    for entry in fs::read_dir(MODULES_DIR)? {
+        files.push(entry?.path());
     }
-    modules.sort();
-    for module in modules {
-        rustix::system::finit_module(File::open(&module)?, c"", 0)
-            .with_context(|| module.display().to_string())?;
-        fs::remove_file(module)?;
+    files.sort();
+    for file in files {
+        modules::load_file(&file).with_context(|| file.display().to_string())?;
+        fs::remove_file(file)?;
     }
     Ok(())
 }
 
 /// Makes a small tmpfs the root. Containers need `pivot_root`, which cannot move away from the initramfs.
+///
+/// The agent's program and its libraries stay within reach, because the kernel runs the program to load modules.
 fn leave_initramfs() -> Result<()> {
     fs::create_dir("/next")?;
     mount("root", "/next", "tmpfs", MountFlags::empty(), c"mode=755,size=1m")?;
     set_current_dir("/next")?;
+    fs::create_dir("initramfs")?;
+    mount_bind("/", "initramfs")?;
+    for libraries in ["lib", "lib64", "usr"] {
+        symlink(Path::new("initramfs").join(libraries), libraries)?;
+    }
     mount_move(".", "/")?;
-    Ok(chroot(".")?)
+    chroot(".")?;
+    Ok(fs::create_dir(MODULES_DIR)?)
 }

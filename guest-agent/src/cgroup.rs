@@ -1,12 +1,15 @@
 //! A container's cgroup: its limits, its statistics and its freezer.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rustix::process::Pid;
 use smolder_proto::Limits;
 
 use crate::memory;
@@ -23,8 +26,11 @@ const AGENT_RESERVE_KIB: u64 = 8 << 10;
 /// Creates the parent of the containers' cgroups, and limits their total memory.
 pub fn prepare() -> Result<()> {
     fs::create_dir(CONTAINERS)?;
+    // As under runc, a container that manages its own cgroups gets every controller that the kernel has.
+    let controllers = fs::read_to_string(Path::new(ROOT).join("cgroup.controllers"))?;
+    let enable_all: Vec<_> = controllers.split_whitespace().map(|name| format!("+{name}")).collect();
     for cgroup in [ROOT, CONTAINERS] {
-        fs::write(Path::new(cgroup).join("cgroup.subtree_control"), "+cpu +io +memory +pids")?;
+        fs::write(Path::new(cgroup).join("cgroup.subtree_control"), enable_all.join(" "))?;
     }
     let [available_kib] = memory::read_meminfo(["MemAvailable:"])?;
     let limit_kib = available_kib.saturating_sub(AGENT_RESERVE_KIB);
@@ -90,6 +96,21 @@ impl Cgroup {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Opens the nested cgroup that an exec must join. Returns `None` if the exec can join the container's cgroup.
+    ///
+    /// A cgroup that has given controllers to its children can hold no process. An exec then joins the cgroup of the
+    /// init process, as under runc.
+    pub fn open_for_exec(&self, init: Pid) -> Result<Option<File>> {
+        if fs::read(self.path.join("cgroup.subtree_control"))?.trim_ascii().is_empty() {
+            return Ok(None);
+        }
+        let line = fs::read(format!("/proc/{}/cgroup", init.as_raw_pid()))?;
+        let relative = line.strip_prefix(b"0::/").and_then(|rest| rest.strip_suffix(b"\n"));
+        let path = Path::new(ROOT).join(OsStr::from_bytes(relative.unwrap_or_default()));
+        ensure!(path.starts_with(&self.path), "the init process has left the container's cgroup");
+        Ok(Some(File::open(path)?))
     }
 
     /// Returns how much the processes of a container whose upper spills may swap.

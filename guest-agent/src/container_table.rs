@@ -42,6 +42,11 @@ impl ContainerTable {
         self.containers.get_mut(&number).context(Gone)
     }
 
+    /// Returns the PIDs of the processes of all containers.
+    pub fn pids(&self) -> Vec<u32> {
+        self.containers.values().flat_map(|container| container.cgroup().pids()).collect()
+    }
+
     /// Returns the container whose init process has the ID `process`.
     pub fn find_by_init(&mut self, process: u32) -> Option<&mut Container> {
         self.containers.values_mut().find(|container| container.init_id() == Some(process))

@@ -8,3 +8,8 @@ pub fn log(message: &str) {
         eprintln!("smolder-agent: {message}");
     }
 }
+
+/// Writes a line to the kernel's log, with a priority that keeps the line off the console.
+pub fn note(message: &str) {
+    let _ = std::fs::write("/dev/kmsg", format!("<6>smolder-agent: {message}\n"));
+}

@@ -11,6 +11,7 @@ mod bake;
 mod boot;
 mod cgroup;
 mod child;
+mod clock;
 mod connection;
 mod container;
 mod container_table;
@@ -19,12 +20,15 @@ mod error;
 mod fs_worker;
 mod gates;
 mod helper;
+mod kernel_limits;
 mod kmsg;
 mod memory;
+mod modules;
 mod mountinfo;
 mod network;
 mod overlay;
 mod peaks;
+mod pending_work;
 mod process;
 mod process_table;
 mod rootfs;
@@ -48,6 +52,12 @@ use crate::agent::Agent;
 static ALLOCATOR: sys::ZeroingAllocator = sys::ZeroingAllocator;
 
 fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    if let [program, .., module] = &arguments[..]
+        && program == modules::MODPROBE
+    {
+        return modprobe(&module.to_string_lossy());
+    }
     if std::process::id() != 1 {
         eprintln!("smolder-agent {} runs only as PID 1 of a guest", env!("CARGO_PKG_VERSION"));
         return ExitCode::FAILURE;
@@ -61,4 +71,14 @@ fn main() -> ExitCode {
 fn run() -> anyhow::Result<Infallible> {
     let network = boot::prepare()?;
     Agent::connect(network)?.run()
+}
+
+/// Does the work of `modprobe`, for the kernel.
+fn modprobe(module: &str) -> ExitCode {
+    match modules::load(module) {
+        Ok(true) => return ExitCode::SUCCESS,
+        Ok(false) => {}
+        Err(error) => kmsg::log(&format!("{error:#}")),
+    }
+    ExitCode::FAILURE
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use libc::{IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_NET_NS_FD, IFLA_NET_NS_PID, IFLA_NEW_IFINDEX};
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use smolder_netlink::{APPEND, CREATE, REPLACE, Socket, attribute};
 
 const LOOPBACK_INDEX: u32 = 1;
@@ -41,6 +41,15 @@ impl Network {
         let inside = Socket::open()?;
         inside.set_link(LOOPBACK_INDEX, true, &[])?;
         Ok(Self { outside, inside, initial_namespace, outside_indexes, inside_indexes: Vec::new() })
+    }
+
+    /// Runs `work` in the initial namespace.
+    pub fn in_initial_namespace<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let own_namespace = File::open("/proc/self/ns/net")?;
+        setns(&self.initial_namespace, CloneFlags::CLONE_NEWNET)?;
+        let result = work();
+        setns(own_namespace, CloneFlags::CLONE_NEWNET)?;
+        result
     }
 
     /// Moves a NIC in for each interface, and adds the addresses, routes, neighbours and rules.

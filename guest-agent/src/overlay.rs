@@ -84,10 +84,13 @@ impl Overlay {
     }
 
     /// Mounts the kernel's overlayfs, with the container's image as the lower layer.
+    ///
+    /// Without `xino`, files would report the device of their layer, and directories that of the overlay. `du -x` and
+    /// `find -xdev` would then skip every file.
     pub fn mount_over_image(self) -> Result<()> {
         let (lower, upper, work) = (image_path(self.container), self.upper_path(), self.work_path());
         let options = format!(
-            "lowerdir={lower},upperdir={upper},workdir={work},index=off,xino=off,metacopy=on,redirect_dir=on"
+            "lowerdir={lower},upperdir={upper},workdir={work},index=off,xino=on,metacopy=on,redirect_dir=on"
         );
         create_and_mount("overlay", &self.merged_path(), "overlay", MountFlags::empty(), options)
     }

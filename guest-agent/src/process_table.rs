@@ -52,6 +52,13 @@ impl ProcessTable {
         self.processes.remove(&id);
     }
 
+    /// Returns whether there is a forwarded connection, or a connection to a socket of the host's.
+    pub fn has_connection(&self) -> bool {
+        self.processes
+            .values()
+            .any(|process| process.is_socket() && process.id() != ROOTFS_PROXY && process.pid().is_none())
+    }
+
     /// Returns the ID for another connection to a socket of the host's, or `None` if there are too many.
     pub fn new_connection_id(&mut self) -> Option<u32> {
         self.connection_count =

@@ -30,5 +30,7 @@ fn serve(init_pid: Pid, socket: &File) -> Result<()> {
     // After a rollback the host still holds node IDs from a later proxy. Numbering from the current time
     // keeps this proxy from using those IDs again.
     let last = SystemTime::UNIX_EPOCH.elapsed()?.as_micros().try_into()?;
-    Ok(smolder_fuse::Session::new(root, String::new())?.with_ids_after(last).serve(socket, socket, None)?)
+    let session =
+        smolder_fuse::Session::new(root, String::new())?.with_ids_after(last).with_real_trusted_xattrs();
+    Ok(session.serve(socket, socket, None)?)
 }

@@ -65,7 +65,9 @@ impl Runtime {
         let container = self.containers.get(number)?;
         let role =
             Role::Exec { init, seccomp: container.seccomp(), intercepts_sync: container.intercepts_sync() };
-        let process = Process::spawn(request_id, number, spec, role, container.cgroup().as_fd())?;
+        let nested = container.cgroup().open_for_exec(self.init_of(number)?.pid().context(Gone)?)?;
+        let cgroup = nested.as_ref().map_or(container.cgroup().as_fd(), AsFd::as_fd);
+        let process = Process::spawn(request_id, number, spec, role, cgroup)?;
         self.processes.insert(process);
         Ok(())
     }

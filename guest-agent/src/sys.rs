@@ -4,7 +4,7 @@
 #![expect(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::ffi::{CStr, c_long};
+use std::ffi::{CStr, CString, c_long};
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -253,4 +253,22 @@ pub fn accept_from_host(listener: BorrowedFd) -> io::Result<OwnedFd> {
     let socket = rustix::net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
     let peer = nix::sys::socket::getpeername::<VsockAddr>(socket.as_raw_fd())?;
     if peer.cid() == libc::VMADDR_CID_HOST { Ok(socket) } else { Err(io::ErrorKind::PermissionDenied.into()) }
+}
+
+/// Returns whether `name` matches a shell's wildcard pattern.
+pub fn glob_matches(pattern: &str, name: &str) -> bool {
+    let (Ok(pattern), Ok(name)) = (CString::new(pattern), CString::new(name)) else { return false };
+    // SAFETY: the function reads two C strings.
+    unsafe { libc::fnmatch(pattern.as_ptr(), name.as_ptr(), 0) == 0 }
+}
+
+/// Has the wall clock run slightly fast or slow until it has gained `micros`. This replaces any earlier such request.
+pub fn slew_clock(micros: i64) -> io::Result<()> {
+    // SAFETY: the structure holds only integers, for which zero is valid.
+    let mut request: libc::timex = unsafe { std::mem::zeroed() };
+    request.modes = libc::ADJ_OFFSET_SINGLESHOT;
+    request.offset = micros;
+    // SAFETY: the kernel reads and writes one `timex`.
+    Errno::result(unsafe { libc::adjtimex(&raw mut request) })?;
+    Ok(())
 }

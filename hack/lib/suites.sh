@@ -2,7 +2,7 @@
 # The suites of hack/test. Each is a function suite_NAME that takes the names of tests. Source lab-tests.sh first.
 
 # The targets of tests/ that need a lab. The unit suite runs every other test target of the workspace.
-LAB_TARGETS=("${QUEUED_TARGETS[@]}" reboot kubernetes upgrade)
+LAB_TARGETS=("${QUEUED_TARGETS[@]}" workloads reboot kubernetes upgrade)
 
 CLIPPY=(cargo clippy "${CARGO_FLAGS[@]}" --all-targets -- -D warnings)
 
@@ -11,7 +11,7 @@ suite_lint() {
   need_go
   cargo fmt --check
   "${CLIPPY[@]}"
-  shellcheck .cargo/protoc .ci/run hack/{bench,demo,fuzz,lab,package,test} hack/lib/*.sh tests/tests/*/*.sh deploy/*/*.sh
+  shellcheck .cargo/protoc .ci/run hack/{bench,demo,fuzz,lab,package,test} hack/lib/*.sh tests/{src,tests/*}/*.sh deploy/*/*.sh
   "$(go -C hack/tools env GOROOT)/bin/gofmt" -d hack/tools | (! grep .)
   go -C hack/tools vet -trimpath ./snapshotsuite
 }
@@ -109,6 +109,18 @@ suite_ext4() {
   } | run_queue ext4 || status=$?
   each_lab lab_exec hack/lib/lab-ext4.sh off
   return "$status"
+}
+
+# Each test's name begins with that of its image. The default run has only the test `web`.
+suite_workloads() {
+  local tests name images=()
+  [[ -z ${is_running_all_suites:-} || ${FULL:-} ]] || set -- web
+  build_test_programs workloads
+  tests=$(list_tests workloads "$@")
+  for name in $(grep -oP '/\K[^_]+' <<<"$tests" | sort -u); do images+=("$(workload_image "$name")"); done
+  labs_up
+  each_lab lab_copy workloads "${images[@]}"
+  run_queue xfs <<<"$tests"
 }
 
 # The three suites below use only the first lab.

@@ -36,3 +36,5 @@ pub const ROOTFS_PROXY: u32 = u32::MAX - 1;
 pub const SOCKET_CONNECTIONS: std::ops::Range<u32> = 0x8000_0000..0xc000_0000;
 /// The most such connections that a guest has open at once.
 pub const MAX_SOCKET_CONNECTIONS: usize = 256;
+/// The directory in the guest that has its kernel's modules, as `/lib/modules` has on a host.
+pub const MODULES_DIR: &str = "/modules";

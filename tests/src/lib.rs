@@ -13,6 +13,7 @@ pub mod image;
 pub mod layers;
 pub mod model;
 pub mod repl;
+pub mod scenario;
 pub mod shell;
 pub mod terminal;
 

@@ -94,6 +94,7 @@ pub fn details(Sandbox { key, name, state, stats, unreachable_reason, .. }: &San
         ),
         ("Snapshot", stats.snapshot_bytes.map(bytes)),
         ("Standby after", stats.standby_after_millis.map(duration)),
+        ("Kept awake by", stats.awake_reason.clone()),
         ("Deadline", stats.deadline_unix_millis.map(date)),
         ("Checkpoint", stats.checkpoint.clone()),
         ("Sleeps", stats.sleeps.map(count)),

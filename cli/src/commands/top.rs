@@ -79,9 +79,12 @@ fn cpu_percent(before: &Sandbox, now: &Sandbox) -> Option<f64> {
 fn render(rows: &[Row], show_namespaces: bool, is_first: bool) -> Result<String> {
     let cells = rows.iter().map(|Row { sandbox, cpu_percent }| {
         let cpu = cpu_percent.map(|percent| format!("{percent:.1}"));
-        (sandbox, [cpu, sandbox.stats.host_memory_bytes.map(table::bytes)])
+        (
+            sandbox,
+            [cpu, sandbox.stats.host_memory_bytes.map(table::bytes), sandbox.stats.awake_reason.clone()],
+        )
     });
-    let table = show::list_with_columns(show_namespaces, ["CPU%", "HOST MEMORY"], cells)?;
+    let table = show::list_with_columns(show_namespaces, ["CPU%", "HOST MEMORY", "KEPT AWAKE BY"], cells)?;
     if !io::stdout().is_terminal() {
         return Ok(if is_first { table } else { format!("\n{table}") });
     }

@@ -86,6 +86,16 @@ pub fn kvm() -> Finding {
     }
 }
 
+pub fn clock() -> Finding {
+    match smolder_firecracker::check_clock_advances() {
+        Ok(()) => ok("a guest's timers run on while it sleeps"),
+        Err(cause) => warn(
+            format!("{cause}, so a sleep delays a guest's timers by its own length"),
+            "use Linux 5.16 or later, on a host whose clock source is tsc",
+        ),
+    }
+}
+
 /// Creates an empty VM, which ends when this program exits.
 #[expect(unsafe_code, reason = "an ioctl has no safe wrapper")]
 fn create_vm() -> io::Result<()> {

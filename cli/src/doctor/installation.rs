@@ -1,7 +1,7 @@
 //! Checks what `smolder install` puts in place.
 
 use std::fs::File;
-use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
@@ -34,8 +34,17 @@ pub fn firecracker(paths: &Paths) -> Finding {
 
 /// Checks that a file begins with `magic`. `kind` says what such a file is.
 pub fn file(path: &Path, magic: &[u8], kind: &str) -> Finding {
+    file_with_magic_at(path, 0, magic, kind)
+}
+
+pub fn modules(path: &Path) -> Finding {
+    const EROFS_SUPERBLOCK_OFFSET: u64 = 1024;
+    file_with_magic_at(path, EROFS_SUPERBLOCK_OFFSET, b"\xe2\xe1\xf5\xe0", "an EROFS image")
+}
+
+fn file_with_magic_at(path: &Path, offset: u64, magic: &[u8], kind: &str) -> Finding {
     let mut start = vec![0; magic.len()];
-    match File::open(path).and_then(|mut file| file.read_exact(&mut start)) {
+    match File::open(path).and_then(|file| file.read_exact_at(&mut start, offset)) {
         Err(error) => fail(format!("cannot read {}: {error}", path.display()), INSTALL),
         Ok(()) if start != magic => fail(format!("{} is not {kind}", path.display()), INSTALL),
         Ok(()) => ok(path.display()),

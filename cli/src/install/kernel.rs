@@ -1,4 +1,4 @@
-//! Obtains the guest's kernel from a distribution's package: the ELF image, and the modules that a guest needs.
+//! Obtains the guest's kernel from a distribution's package: the ELF image, and its modules.
 
 use std::collections::HashMap;
 use std::fs;
@@ -7,12 +7,13 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::modules_disk;
 use crate::system;
 
 const REQUIRED_MODULES: [&str; 7] =
     ["virtio_mmio", "virtio_blk", "virtio_net", "fuse", "vmw_vsock_virtio_transport", "erofs", "overlay"];
-/// Modules that are included if the kernel has them, since a guest cannot load a module later. `bridge` and `veth`
-/// let a container make networks of its own, and `zram` is for swap.
+/// Modules that are loaded at boot if the kernel has them, so that even a guest with no room for the modules' disk has
+/// them. `bridge` and `veth` let a container make networks of its own, and `zram` is for swap.
 const OPTIONAL_MODULES: [&str; 3] = ["bridge", "veth", "zram"];
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
@@ -26,8 +27,10 @@ const PAYLOAD_LENGTH: usize = 0x24c;
 
 pub struct Kernel {
     pub elf: Vec<u8>,
-    /// The name and the bytes of each module. A module comes after the modules that it depends on.
-    pub modules: Vec<(String, Vec<u8>)>,
+    /// The name and the bytes of each module that is loaded at boot. A module comes after those that it depends on.
+    pub boot_modules: Vec<(String, Vec<u8>)>,
+    /// The disk from which a guest loads all other modules.
+    pub modules_disk: Vec<u8>,
 }
 
 impl Kernel {
@@ -75,9 +78,14 @@ impl Kernel {
                 collector.collect(name)?;
             }
         }
+        let config = fs::read_to_string(root.join(format!("boot/config-{release}"))).unwrap_or_default();
+        let decompresses_modules = config.lines().any(|line| line == "CONFIG_MODULE_DECOMPRESS=y");
+        let prepare_module =
+            |bytes: Vec<u8>| if decompresses_modules { Ok(bytes) } else { decompress(&bytes) };
         Ok(Self {
             elf: extract_elf(fs::read(root.join(format!("boot/vmlinuz-{release}")))?)?,
-            modules: collector.collected,
+            boot_modules: collector.collected,
+            modules_disk: modules_disk::build(directory, &release, prepare_module)?,
         })
     }
 }

@@ -3,6 +3,7 @@
 mod firecracker;
 mod initramfs;
 mod kernel;
+mod modules_disk;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -53,13 +54,14 @@ pub fn run(
     let programs = PROGRAMS.into_iter().map(read_program).collect::<Result<Vec<_>>>()?;
     let [firecracker, jailer] = firecracker::obtain(sources.firecracker.as_deref())?;
     let kernel = Kernel::obtain(sources.kernel_root.as_deref())?;
-    let initramfs = initramfs::build(&packaged_path(GUEST_AGENT)?, &kernel.modules)?;
+    let initramfs = initramfs::build(&packaged_path(GUEST_AGENT)?, &kernel.boot_modules)?;
 
     let paths = Paths::default();
     changes.write(&paths.firecracker, &firecracker, 0o755)?;
     changes.write(&paths.jailer, &jailer, 0o755)?;
     changes.write(&paths.kernel, &kernel.elf, 0o644)?;
     changes.write(&paths.initramfs, &initramfs, 0o644)?;
+    changes.write(&paths.modules, &kernel.modules_disk, 0o644)?;
     let mut is_new_snapshotter = false;
     for (name, bytes) in PROGRAMS.into_iter().zip(programs) {
         let is_new = changes.write(&Path::new(BIN_DIR).join(name), &bytes, 0o755)?;

@@ -66,6 +66,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             request(op::SETATTR, 2, &[change.as_bytes()]),
             request(op::GETATTR, 2, &[&one, &one]),
             request(op::SETXATTR, 2, &[&one, b"user.a\0b"]),
+            request(op::SETXATTR, 2, &[&one, b"trusted.a\0b"]),
             request(op::GETXATTR, 2, &[&two, b"user.a\0"]),
             request(op::LISTXATTR, 2, &[&[0; 8]]),
             request(op::REMOVEXATTR, 2, &[b"user.a\0"]),

@@ -97,8 +97,11 @@ pub fn describe_protected_files() -> impl PartialEq + Debug {
 }
 
 pub fn share_has_device() -> bool {
-    let is_device = |kind: fs::FileType| kind.is_char_device() || kind.is_block_device();
-    walk("/share".as_ref()).iter().any(|(_, metadata)| is_device(metadata.file_type()))
+    // A character device with the number 0 is a whiteout, which the client may make.
+    let is_device = |file: &Metadata| {
+        (file.file_type().is_char_device() && file.rdev() != 0) || file.file_type().is_block_device()
+    };
+    walk("/share".as_ref()).iter().any(|(_, metadata)| is_device(metadata))
 }
 
 /// Lists `path` and all that is beneath it.

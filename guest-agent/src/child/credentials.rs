@@ -44,7 +44,7 @@ fn set_rlimit(limit: &Rlimit) -> io::Result<()> {
     Ok(setrlimit(resource, limit.soft, limit.hard)?)
 }
 
-fn resource_by_number(number: u32) -> Option<Resource> {
+pub fn resource_by_number(number: u32) -> Option<Resource> {
     RESOURCES.into_iter().find(|&resource| resource as u32 == number)
 }
 

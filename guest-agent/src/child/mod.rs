@@ -20,6 +20,7 @@ use rustix::thread::{ThreadNameSpaceType as Namespace, move_into_thread_name_spa
 use smolder_proto::{Container, Process, Seccomp};
 
 pub use self::channel::{Channel, Report};
+pub use self::credentials::resource_by_number;
 use self::program::Program;
 use crate::saves;
 use crate::sys::{self, Child};

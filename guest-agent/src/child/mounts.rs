@@ -31,7 +31,7 @@ pub fn enter_rootfs(rootfs: &str, container: &Container, init: &Process) -> Resu
     for spec in &container.mounts {
         sources.push(clone_source(spec).with_context(|| failure(spec))?);
     }
-    let device_nodes = devices::list(container.privileged)?;
+    let device_nodes = devices::list(container)?;
 
     pivot_root(rootfs)?;
     for (spec, source) in container.mounts.iter().zip(sources) {

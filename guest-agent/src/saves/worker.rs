@@ -53,6 +53,7 @@ impl Worker<'_> {
     /// Works until the agent closes the socket.
     fn run(mut self, socket: &UnixStream) -> Result<()> {
         fs::write("/proc/self/oom_score_adj", "-1000")?;
+        crate::pending_work::hide_own_timers()?;
         let mut requests = Requests::new(socket);
         loop {
             let [has_request, has_events] = self.wait(socket)?;

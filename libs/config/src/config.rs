@@ -205,9 +205,9 @@ impl Config {
     }
 
     fn check_paths(&self) -> Result<(), String> {
-        let Paths { firecracker, jailer, kernel, initramfs } = &self.paths;
+        let Paths { firecracker, jailer, kernel, initramfs, modules } = &self.paths;
         let own_paths = [&self.root, &self.state, &self.drives(), &self.containerd_address];
-        for path in own_paths.into_iter().chain([firecracker, jailer, kernel, initramfs]) {
+        for path in own_paths.into_iter().chain([firecracker, jailer, kernel, initramfs, modules]) {
             if !path.is_absolute() {
                 return Err(format!("{path:?} must be an absolute path"));
             }

@@ -21,6 +21,7 @@ pub enum SettingError {
     #[error(
         "unknown annotation {0:?}; the known ones are smolder.cpus, smolder.memory, smolder.upper, \
          smolder.upper.size, smolder.upper.inodes, smolder.standby.after, smolder.standby.cpu, \
+         smolder.standby.timers, \
          smolder.ttl, smolder.from, smolder.swap, smolder.staged, smolder.volume.NAME, smolder.drive.NAME \
          and smolder.profile"
     )]

@@ -18,7 +18,7 @@ mod vm_size;
 
 pub use self::config::{Config, Settings};
 pub use self::error::{ConfigError, SettingError};
-pub use self::options::Schedule;
+pub use self::options::{Schedule, Timers};
 pub use self::sections::{Limits, Paths, Timeouts};
 pub use self::sizing::PodResources;
 pub use self::storage::{Attachment, MAX_DRIVES, MAX_VOLUMES, Storage, StorageName, container_path};

@@ -40,6 +40,33 @@ pub(crate) struct UpperOptions {
 struct StandbyOptions {
     after: Option<Delay>,
     cpu: Option<Percent>,
+    timers: Option<Timers>,
+}
+
+/// When the timers of a sandbox's processes keep the sandbox awake, or wake it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Timers {
+    /// They do so while a peer has a connection open.
+    #[default]
+    Connected,
+    /// They always do so.
+    Always,
+    /// They never do so.
+    Never,
+}
+
+impl TryFrom<String> for Timers {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.trim().to_lowercase().as_str() {
+            "connected" => Ok(Self::Connected),
+            "always" => Ok(Self::Always),
+            "never" => Ok(Self::Never),
+            _ => Err(format!("{text:?} is not \"connected\", \"always\" or \"never\"")),
+        }
+    }
 }
 
 /// Where a guest keeps its upper.
@@ -69,6 +96,8 @@ pub struct Schedule {
     pub standby_after: Option<Duration>,
     /// The use of one CPU, in percent, up to which the sandbox counts as idle.
     pub idle_cpu: u8,
+    /// When timers keep the sandbox awake, or wake it.
+    pub timers: Timers,
     /// The lifetime of the sandbox, awake or suspended, if it has one.
     pub ttl: Option<Duration>,
     /// The most time by which the host's copy of an upper in a tmpfs lags. With `None`, it does not follow at all.
@@ -79,7 +108,7 @@ impl Options {
     /// Returns the options of the profile `agent`, which exists without being configured.
     pub fn agent_profile() -> Self {
         let after = Some(Delay::After(Span(Duration::from_secs(15))));
-        Self { standby: StandbyOptions { after, cpu: None }, ..Self::default() }
+        Self { standby: StandbyOptions { after, ..StandbyOptions::default() }, ..Self::default() }
     }
 
     /// Sets the option of the annotation `smolder.NAME`. Returns false if `name` is none of these options.
@@ -94,6 +123,7 @@ impl Options {
             "upper.sync" => self.upper.sync = Some(text.parse()?),
             "standby.after" => self.standby.after = Some(text.parse()?),
             "standby.cpu" => self.standby.cpu = Some(text.parse()?),
+            "standby.timers" => self.standby.timers = Some(text.to_owned().try_into()?),
             "ttl" => self.ttl = Some(text.parse()?),
             "swap" => self.swap = Some(text.parse()?),
             _ => return Ok(false),
@@ -116,6 +146,7 @@ impl Options {
             standby: StandbyOptions {
                 after: self.standby.after.or(fallback.standby.after),
                 cpu: self.standby.cpu.or(fallback.standby.cpu),
+                timers: self.standby.timers.or(fallback.standby.timers),
             },
             ttl: self.ttl.or(fallback.ttl),
             swap: self.swap.or(fallback.swap),
@@ -127,6 +158,7 @@ impl Options {
         Ok(Schedule {
             standby_after: check_delay("smolder.standby.after", self.standby.after)?,
             idle_cpu: self.standby.cpu.map_or(DEFAULT_IDLE_CPU_PERCENT, |percent| percent.0),
+            timers: self.standby.timers.unwrap_or_default(),
             ttl: check_delay("smolder.ttl", self.ttl)?,
             upper_sync: check_delay("smolder.upper.sync", self.upper.sync.or(Some(DEFAULT_UPPER_SYNC)))?,
         })

@@ -19,6 +19,8 @@ pub struct Paths {
     pub kernel: PathBuf,
     /// The guest's initramfs, which holds the guest agent.
     pub initramfs: PathBuf,
+    /// The disk that holds all modules of the guest's kernel.
+    pub modules: PathBuf,
 }
 
 impl Paths {
@@ -34,6 +36,7 @@ impl Default for Paths {
             jailer: home.join("jailer"),
             kernel: home.join("vmlinux"),
             initramfs: home.join("initramfs"),
+            modules: home.join("modules.erofs"),
         }
     }
 }

@@ -3,12 +3,14 @@
 #![deny(missing_docs)]
 
 mod api;
+mod clock;
 mod console;
 mod jail;
 pub mod models;
 mod version;
 
 pub use self::api::{Api, ApiError};
+pub use self::clock::{ClockLimitation, check_clock_advances};
 pub use self::console::Console;
 pub use self::jail::Jail;
 pub use self::version::{Version, VersionError};

@@ -134,6 +134,8 @@ pub struct SnapshotLoadParams<'a> {
     #[serde(flatten)]
     dirty_page_tracking: DirtyPageTracking,
     resume_vm: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    clock_realtime: bool,
 }
 
 /// Where a restored guest's memory comes from.
@@ -160,13 +162,20 @@ impl<'a> SnapshotLoadParams<'a> {
         } else {
             DirtyPageTracking::EnableDiffSnapshots(true)
         };
-        Self { snapshot_path, mem_backend, dirty_page_tracking, resume_vm: true }
+        Self { snapshot_path, mem_backend, dirty_page_tracking, resume_vm: true, clock_realtime: false }
     }
 
-    /// Leaves the VM paused after the load.
+    /// Sets whether the VM runs after the load.
     #[must_use]
-    pub fn paused(self) -> Self {
-        Self { resume_vm: false, ..self }
+    pub fn resuming(self, resume_vm: bool) -> Self {
+        Self { resume_vm, ..self }
+    }
+
+    /// Sets whether the guest's clocks are advanced by the time since the snapshot. Only a release that
+    /// [has the field](Version::has_clock_realtime) can be asked for that.
+    #[must_use]
+    pub fn advancing_clock(self, clock_realtime: bool) -> Self {
+        Self { clock_realtime, ..self }
     }
 }
 

@@ -53,6 +53,12 @@ impl Version {
         self >= Self(1, 13, 0)
     }
 
+    /// Returns whether `PUT /snapshot/load` has the field `clock_realtime`. Such a release advances the guest's clocks by
+    /// the time since the snapshot only if the field is set. Earlier releases always do so, if the host can.
+    pub fn has_clock_realtime(self) -> bool {
+        self >= Self(1, 15, 1) || (Self(1, 14, 4)..Self(1, 15, 0)).contains(&self)
+    }
+
     /// Returns whether this release leaves received frames out of a diff snapshot.
     ///
     /// Such a release marks a NIC's receive buffers as dirty when it takes them from the guest, and keeps the

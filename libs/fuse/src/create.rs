@@ -1,11 +1,12 @@
-//! The requests that add an entry to a directory. None of them can make a device node.
+//! The requests that add an entry to a directory. None of them can make a device node, except for overlayfs's whiteout,
+//! which is a character device with the number 0 and cannot be opened.
 //!
 //! The functions that return a name leave it to the caller to look the new entry up.
 
 use std::ffi::CStr;
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, Uid};
+use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, StatxFlags, Uid};
 use rustix::io::{Errno, Result};
 use rustix::thread::{set_thread_res_gid, set_thread_res_uid};
 
@@ -41,12 +42,28 @@ pub fn special_file<'a>(parent: &OwnedFd, request: &Request, mut body: Body<'a>)
     Ok(name)
 }
 
+/// Works as [`special_file`] does, but can also make a whiteout, which an overlay inside the guest needs.
+pub fn special_file_or_whiteout<'a>(parent: &OwnedFd, request: &Request, body: Body<'a>) -> Result<&'a CStr> {
+    let mut rest = body;
+    let MknodIn { mode, rdev, umask, .. } = rest.take()?;
+    let kind = FileType::from_raw_mode(mode);
+    if !kind.is_char_device() || rdev != 0 {
+        return special_file(parent, request, body);
+    }
+    let name = rest.name()?;
+    as_caller(request, umask, || fs::mknodat(parent, name, kind, Mode::from_raw_mode(mode), 0))?;
+    Ok(name)
+}
+
 /// Carries out a `LINK`.
 pub fn hard_link<'a>(nodes: &Nodes, request: &Request, mut body: Body<'a>) -> Result<&'a CStr> {
     let parent = &nodes.get(request.node)?.fd;
     let source = nodes.get(body.take()?)?;
     let name = body.name()?;
-    if source.kind.is_char_device() || source.kind.is_block_device() {
+    let is_whiteout = source.kind.is_char_device()
+        && fs::statx(&source.fd, c"", AtFlags::EMPTY_PATH, StatxFlags::empty())
+            .is_ok_and(|stat| (stat.stx_rdev_major, stat.stx_rdev_minor) == (0, 0));
+    if (source.kind.is_char_device() && !is_whiteout) || source.kind.is_block_device() {
         return Err(Errno::PERM);
     }
     // What is followed is only the link in `/proc/self/fd`, which leads to the node's own inode.

@@ -37,6 +37,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod transport;
+mod trusted_xattr;
 mod wal_index;
 pub mod wire;
 mod xattr;

@@ -23,7 +23,7 @@ use crate::wire::{
     self, Body, EntryOut, FOPEN_CACHE_DIR, FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, FlushIn, LockIn, MknodIn,
     NO_HANDLE, OpenIn, OpenOut, ROOT, ReadWriteIn, Request, SetattrIn, encode, fattr, feature, flag, op,
 };
-use crate::{create, sockets, xattr};
+use crate::{create, sockets, trusted_xattr, xattr};
 
 /// The features that this server asks of a client, beyond those of [`wire::negotiate`].
 const FEATURES: u32 = feature::POSIX_LOCKS
@@ -45,6 +45,8 @@ pub struct Server {
     pub mappings: Mappings,
     pub gates: Enforcer,
     pub cache: Cache,
+    /// Whether `trusted.*` attributes keep their names. Otherwise [they are stored under other names](trusted_xattr).
+    pub has_real_trusted_xattrs: bool,
 }
 
 impl Server {
@@ -229,10 +231,13 @@ impl Server {
             op::UNLINK => self.unlink(node, body, AtFlags::empty()),
             op::RMDIR => self.unlink(node, body, AtFlags::REMOVEDIR),
             op::RENAME | op::RENAME2 => self.rename(request, body),
-            op::GETXATTR => xattr::get(self.nodes.get(node)?, body),
-            op::LISTXATTR => xattr::list(self.nodes.get(node)?, body),
-            op::SETXATTR => xattr::set(self.nodes.get(node)?, body),
-            op::REMOVEXATTR => xattr::remove(self.nodes.get(node)?, body),
+            op::GETXATTR | op::LISTXATTR | op::SETXATTR | op::REMOVEXATTR if self.has_real_trusted_xattrs => {
+                xattr::answer(self.nodes.get(node)?, request.opcode, body)
+            }
+            op::GETXATTR | op::SETXATTR | op::REMOVEXATTR => {
+                trusted_xattr::access(self.nodes.get(node)?, request, body)
+            }
+            op::LISTXATTR => trusted_xattr::list(self.nodes.get(node)?, request, body),
             op::OPEN => self.open(node, body.take()?),
             op::OPENDIR => self.open_dir(node, body.take()?),
             op::READ
@@ -389,7 +394,7 @@ impl Server {
         arguments.take::<MknodIn>()?;
         let socket = sockets::find_by_alias(&self.nodes, arguments.name()?).filter(|_| request.node == ROOT);
         let Some(node) = socket else {
-            let name = create::special_file(&self.nodes.get(request.node)?.fd, request, body)?;
+            let name = create::special_file_or_whiteout(&self.nodes.get(request.node)?.fd, request, body)?;
             return self.look_up(request.node, name);
         };
         let attr = self.nodes.get(node)?.attributes(&mut self.inode_numbers)?.attr;
@@ -417,10 +422,6 @@ impl Server {
         let new_parent = &self.nodes.get(body.take()?)?.fd;
         let [flags, _padding] = if request.opcode == op::RENAME2 { body.take()? } else { [0_u32; 2] };
         let flags = RenameFlags::from_bits(flags).ok_or(Errno::INVAL)?;
-        // A whiteout is a device node, and the client may make none.
-        if flags.contains(RenameFlags::WHITEOUT) {
-            return Err(Errno::INVAL);
-        }
         let old_name = body.name()?;
         let new_name = body.name()?;
         fs::renameat_with(old_parent, old_name, new_parent, new_name, flags)?;

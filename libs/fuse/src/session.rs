@@ -79,6 +79,12 @@ impl Session {
         self
     }
 
+    /// Has the session pass `trusted.*` attributes on under their own names, as a server inside the guest may.
+    pub fn with_real_trusted_xattrs(mut self) -> Self {
+        self.server.has_real_trusted_xattrs = true;
+        self
+    }
+
     /// Makes a session that continues from the state in `saved`. The server that saved the state must have
     /// ended, or it would still hold the client's locks.
     pub fn restore(root: OwnedFd, label: String, saved: File) -> io::Result<Self> {

@@ -5,10 +5,20 @@ use rustix::fs::{XattrFlags, getxattr, listxattr, removexattr, setxattr};
 use rustix::io::Result;
 
 use crate::nodes::{Node, fd_path};
-use crate::wire::{Body, encode};
+use crate::wire::{Body, encode, op};
 
 /// Linux's limit on an attribute's value, and on a list of names.
 const MAX_XATTR_BYTES: usize = 1 << 16;
+
+/// Answers whichever of the four requests below has this opcode.
+pub fn answer(node: &Node, opcode: u32, body: Body) -> Result<Vec<u8>> {
+    match opcode {
+        op::GETXATTR => get(node, body),
+        op::LISTXATTR => list(node, body),
+        op::SETXATTR => set(node, body),
+        _ => remove(node, body),
+    }
+}
 
 /// Answers a `GETXATTR`. A client that offers a size of 0 asks only for the value's length.
 pub fn get(node: &Node, mut body: Body) -> Result<Vec<u8>> {

@@ -58,6 +58,8 @@ pub struct Stats {
     pub snapshot_bytes: Option<u64>,
     /// The idle time after which the sandbox goes into standby.
     pub standby_after_millis: Option<u64>,
+    /// What last kept the sandbox out of standby, if it is running.
+    pub awake_reason: Option<String>,
     /// The time at which `smolder.ttl` runs out.
     pub deadline_unix_millis: Option<u64>,
     /// How often the sandbox went into standby or was paused.
@@ -265,6 +267,7 @@ impl From<Description> for Stats {
             host_memory_bytes: Some(description.host_memory_bytes),
             snapshot_bytes: description.snapshot_bytes,
             standby_after_millis: description.standby_after_millis,
+            awake_reason: non_empty(description.awake_reason),
             deadline_unix_millis: description.deadline_unix_millis,
             sleeps: Some(description.sleeps),
             wakes: Some(description.wakes),
@@ -351,7 +354,7 @@ mod tests {
             "checkpoint": null, "upper": "tmpfs", "swap_bytes": 0, "peak_scratch_bytes": null, "peak_process_bytes": null,
             "upper_memory_bytes": null, "spill_bytes": 0, "upper_sync_millis": null, "files_as_of_unix_millis": null,
             "suggested_memory_bytes": null, "gates": [], "volumes": [], "drives": [], "staged": [],
-            "unapplied": null, "last_wake": last_wake,
+            "unapplied": null, "awake_reason": null, "last_wake": last_wake,
         });
         assert_eq!(json!(example("a", "")), expected);
 

@@ -18,6 +18,8 @@ pub enum WakeReason {
     Files,
     /// A process was exiting when the guest froze, and its exit status has yet to be collected.
     Exit,
+    /// A timer of one of the guest's processes has fallen due.
+    Timer,
     /// A client asked for a wake, or for something else that needs a running guest.
     Request,
     /// A paused task is being resumed.
@@ -38,6 +40,7 @@ impl WakeReason {
             Self::Signal => "signal",
             Self::Files => "files",
             Self::Exit => "exit",
+            Self::Timer => "timer",
             Self::Request => "request",
             Self::Resume => "resume",
             Self::Start => "start",
@@ -51,14 +54,45 @@ impl WakeReason {
     }
 }
 
+/// What has last kept a running sandbox out of standby.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum AwakeReason {
+    /// The guest has started or woken only recently.
+    #[default]
+    Start,
+    Cpu,
+    /// A process has written to an attached client.
+    Output,
+    /// A container has been asked to stop, and has not done so yet.
+    Stopping,
+    /// A process holds the sandbox awake.
+    Hold,
+    /// Something has happened that would also wake a sleeping sandbox.
+    Activity(WakeReason),
+}
+
+impl AwakeReason {
+    /// Returns the name that the control API uses.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::Cpu => "cpu",
+            Self::Output => "output",
+            Self::Stopping => "stopping",
+            Self::Hold => "hold",
+            Self::Activity(reason) => reason.name(),
+        }
+    }
+}
+
 /// The latest cause on which something needed the guest. All clones of this value share one record.
 #[derive(Clone, Default)]
 pub(crate) struct Activity(watch::Sender<Option<(WakeReason, Instant)>>);
 
 impl Activity {
-    /// Returns when the guest was last needed.
-    pub fn latest(&self) -> Option<Instant> {
-        self.0.borrow().map(|(_, time)| time)
+    /// Returns why and when the guest was last needed.
+    pub fn latest(&self) -> Option<(WakeReason, Instant)> {
+        *self.0.borrow()
     }
 
     /// Waits until the guest has been needed at some time after `since`, and returns the latest reason.

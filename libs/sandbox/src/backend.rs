@@ -305,6 +305,8 @@ pub(crate) enum HostEvent {
     Connection(TcpStream),
     /// The forwarded connection with this process ID in the guest has closed.
     ConnectionClosed(u32),
+    /// It is time to compare the running guest's clock with the host's.
+    ClockCheckDue,
 }
 
 /// Why an upper is saved.

@@ -51,9 +51,9 @@ pub(crate) enum State<B: Backend> {
 pub(crate) enum SuspendReason {
     /// Only Resume wakes the guest.
     Paused,
-    /// The guest is woken by a packet, and by any activity after `since`. After a wake has failed, packets are ignored
-    /// until `backoff_until`.
-    Standby { since: Instant, backoff_until: Option<Instant> },
+    /// The guest is woken by a packet, by any activity after `since`, and at `wake_at`, when one of its timers falls
+    /// due. After a wake has failed, packets are ignored until `backoff_until`.
+    Standby { since: Instant, wake_at: Option<Instant>, backoff_until: Option<Instant> },
 }
 
 /// All that a transition works on.

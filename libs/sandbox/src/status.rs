@@ -13,7 +13,7 @@ use smolder_proto::Gate;
 use smolder_vm_snapshot::SnapshotDir;
 use tokio::sync::watch;
 
-use crate::activity::WakeReason;
+use crate::activity::{AwakeReason, WakeReason};
 use crate::host::Cgroup;
 use crate::id::{ContainerId, ProcessId};
 use crate::stdio::Stdio;
@@ -110,6 +110,7 @@ pub struct SandboxStatus {
     pub drives: Vec<Attachment>,
     /// The paths of the staged directories in the container.
     pub staged: Vec<PathBuf>,
+    pub(crate) awake_reason: AwakeReason,
     pub(crate) dir: PathBuf,
     pub(crate) cgroup: Option<Cgroup>,
     pub(crate) snapshot: Option<watch::Receiver<Progress>>,
@@ -117,6 +118,12 @@ pub struct SandboxStatus {
 }
 
 impl SandboxStatus {
+    /// Returns the name of what last kept the sandbox out of standby, if the sandbox is running.
+    pub fn awake_reason(&self) -> Option<&'static str> {
+        let reason = if self.standby_after.is_some() { self.awake_reason.name() } else { "no-standby" };
+        (self.phase == Phase::Running).then_some(reason)
+    }
+
     /// Returns the memory that the sandbox's cgroup is charged on the host.
     pub fn host_memory_bytes(&self) -> u64 {
         self.cgroup.as_ref().map_or(0, Cgroup::memory_bytes)

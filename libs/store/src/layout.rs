@@ -66,6 +66,8 @@ pub mod store {
     pub const IMAGE_DISK: &str = "disk.erofs";
     /// A file in an image's directory. Each line names a file under [`BLOBS`] that the disk was made from.
     pub const IMAGE_BLOBS: &str = "blobs";
+    /// The directory that holds a copy of the installed disk of kernel modules, to which templates link.
+    pub const MODULES: &str = "modules";
     /// The directory of the files that the snapshotter is still writing.
     pub const TEMPORARY: &str = "tmp";
     /// The file that the running snapshotter keeps locked.

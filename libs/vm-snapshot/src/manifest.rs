@@ -53,9 +53,12 @@ pub struct Manifest {
     /// The number of writable disks.
     #[serde(rename = "stores")]
     pub writable_disks: u32,
-    /// Whether the last disk is the spill file.
+    /// Whether the spill file follows the writable disks.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_spill_file: bool,
+    /// Whether the last disk holds the kernel's modules.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_modules: bool,
 }
 
 /// The one field that is read of a manifest before the others, which a manifest that is too old may lack.
@@ -105,6 +108,7 @@ impl Manifest {
             pod_slots,
             writable_disks,
             has_spill_file: vm_size.upper.memory.is_some(),
+            has_modules: false,
         })
     }
 

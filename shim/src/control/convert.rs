@@ -47,6 +47,7 @@ pub fn description(task: &TaskId, pid: u32, sandbox: &SandboxStatus) -> Descript
         host_memory_bytes: sandbox.host_memory_bytes(),
         snapshot_bytes: sandbox.snapshot_bytes(),
         standby_after_millis: sandbox.standby_after.and_then(|after| after.as_millis().try_into().ok()),
+        awake_reason: sandbox.awake_reason().unwrap_or_default().into(),
         deadline_unix_millis: sandbox.deadline_unix_millis,
         upper_sync_millis: sandbox.upper_sync.and_then(|interval| interval.as_millis().try_into().ok()),
         files_as_of_unix_millis: sandbox.files_as_of_unix_millis,

@@ -174,6 +174,8 @@ fn overlay_mount(lower: &Path, saved: Option<&Path>, upper: &Path, work: &Path) 
         "index=off".into(),
         "metacopy=off".into(),
         "redirect_dir=off".into(),
+        // The layers are on different filesystems. This makes every file report the overlay's device anyway.
+        "xino=on".into(),
     ];
     types::Mount { r#type: "overlay".into(), source: "overlay".into(), options, ..types::Mount::default() }
 }

@@ -68,6 +68,17 @@ fn a_forwarded_connection_delivers_all_of_its_input_after_the_server_has_stopped
 }
 
 #[test]
+fn a_host_path_gives_an_unprivileged_container_the_guests_device() {
+    let script = r#"echo '{"metadata": {"name": "c"}, "image": {"image": "localhost/busybox:lab"},
+            "command": ["sh", "-c", "exec 3<> /dev/fuse 4<> /dev/net/tun"],
+            "mounts": [{"host_path": "/dev/fuse", "container_path": "/dev/fuse"},
+                {"host_path": "/dev/net/tun", "container_path": "/dev/net/tun"}],
+            "linux": {"security_context": {"run_as_user": {"value": 1000}, "namespace_options": {"pid": 1}}}}' > container.json
+        last=$(crictl create --no-pull $pod container.json pod.json); crictl start $last > /dev/null; ended $last"#;
+    assert_eq!(in_a_pod(script), "0");
+}
+
+#[test]
 fn the_death_of_a_pods_vm_or_shim_ends_every_container() {
     for victim in ["$(pgrep firecracker)", "$(pgrep containerd-shim)"] {
         let script = format!(

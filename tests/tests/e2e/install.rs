@@ -53,7 +53,15 @@ fn install_keeps_the_operators_settings_and_uninstall_undoes_it() {
             findings(&format!("{SMOLDER} doctor --json"), "fail").into_iter().map(|(name, _)| name).collect();
         assert_eq!(
             missing,
-            ["firecracker", "guest kernel", "initramfs", "shim", "snapshotter", "containerd"]
+            [
+                "firecracker",
+                "guest kernel",
+                "initramfs",
+                "guest modules",
+                "shim",
+                "snapshotter",
+                "containerd"
+            ]
         );
 
         std::fs::write("/etc/containerd/config.toml", OPERATOR_CONFIG).unwrap();

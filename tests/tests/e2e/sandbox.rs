@@ -39,14 +39,17 @@ fn each_vmm_is_jailed_under_its_own_uid_in_its_containers_cgroup() {
             assert_ne!(network(&vmm), network("/proc/self".as_ref()));
             assert_eq!(fs::read_to_string(vmm.join("oom_score_adj")).unwrap(), "0\n");
             assert!(!vmm.join("root/etc").exists());
-            for shared in ["disk", "memory", "vmstate"] {
+            for shared in ["disk", "memory", "modules", "vmstate"] {
                 let file = fs::metadata(vmm.join("root").join(shared)).unwrap();
                 assert_eq!((file.uid(), file.mode() & 0o777), (0, 0o444), "{shared}");
             }
             status_field(&vmm, "Uid:").parse::<u32>().unwrap()
         });
         assert!(uids[0] != uids[1] && uids.iter().all(|&uid| uid >= 0x7000_0000), "{uids:?}");
-        assert_eq!(containers[0].exec("cd /sys/block; echo *; cat vda/ro").ok(), "vda vdb zram0\n1");
+        assert_eq!(
+            containers[0].exec("cd /sys/block; echo *; cat vd[ac]/ro").ok(),
+            "vda vdb vdc zram0\n1\n1"
+        );
     });
 }
 

@@ -17,16 +17,24 @@ scenarios! {
     sysctl: "once 'cd /proc/sys; cat net/core/somaxconn kernel/msgmax' --sysctl net.core.somaxconn=77 --sysctl kernel.msgmax=999" => "77\n999";
     ulimit: "once 'ulimit -Sn; ulimit -Hn' --ulimit nofile=100:200" => "100\n200";
     cap_add_and_drop: "once 'ip link set lo mtu 2000; cat /sys/class/net/lo/mtu; chown 1 /tmp 2>&1' --cap-add NET_ADMIN --cap-drop CHOWN" => "2000\nchown: /tmp: Operation not permitted", exits 1;
-    privileged: "once 'mount -t tmpfs t /tmp; grep ^Seccomp: /proc/self/status; head -c1 /dev/vda | wc -c' --privileged" => "Seccomp:\t0\n1";
+    privileged: "once 'mount -t tmpfs t /tmp; grep ^Seccomp: /proc/self/status; head -c1 /dev/vda | wc -c' --privileged \
+        --annotation smolder.upper.sync=never" => "Seccomp:\t0\n1";
 }
 
 #[test]
 fn a_privileged_container_has_the_guests_devices_and_not_the_hosts() {
-    let script = "ls /dev/vd? | xargs; once 'ls /dev/vd? /dev/fuse | xargs' --privileged";
-    tidy(|| {
-        assert_eq!(
-            sh(&crate::with_prelude(Runtime::Smolder, script)),
-            "/dev/vda /dev/vdb /dev/vdc\n/dev/fuse /dev/vda"
-        )
-    });
+    let script = "ls /dev/kvm; once 'ls /dev/kvm /dev/vda /dev/fuse 2> /dev/null | xargs' --privileged";
+    tidy(|| assert_eq!(sh(&crate::with_prelude(Runtime::Smolder, script)), "/dev/kvm\n/dev/fuse /dev/vda"));
+}
+
+scenarios! {
+    an_exec_joins_the_init_process_in_its_nested_cgroup:
+        r#"start 'cd /sys/fs/cgroup; mkdir init; echo 1 > init/cgroup.procs
+            echo +cpuset +cpu +io +memory +pids > cgroup.subtree_control; echo ready; exec sleep infinity' --privileged
+        is_ready() { nerdctl logs box | grep ready; }; await is_ready; inside 'cat /proc/self/cgroup'"#
+        => "0::/init";
+    modprobe_finds_the_kernels_modules_in_a_bind_mount:
+        "once 'modprobe dummy; grep -c ^dummy /proc/modules; [ -d /lib/modules/$(uname -r) ]' --privileged \
+            -v /lib/modules:/lib/modules:ro"
+        => "1";
 }

@@ -143,8 +143,11 @@ fn copy_xattrs(source: &Node, target: &Node) -> Result<()> {
     let mut buffer = vec![0; 1 << 16];
     let length = fs::listxattr(fd_path(&source.fd), &mut buffer[..])?;
     let names = buffer[..length].to_vec();
-    // The host's security label means nothing in the guest.
-    for name in names.split(|&byte| byte == 0).filter(|name| !matches!(*name, b"" | b"security.selinux")) {
+    // The host's security label means nothing in the guest. A diff would mistake overlayfs's attributes for the
+    // upper's own.
+    let is_copied =
+        |name: &&[u8]| !matches!(*name, b"" | b"security.selinux") && !name.starts_with(b"trusted.overlay.");
+    for name in names.split(|&byte| byte == 0).filter(is_copied) {
         let length = fs::getxattr(fd_path(&source.fd), name, &mut buffer[..])?;
         fs::setxattr(fd_path(&target.fd), name, &buffer[..length], XattrFlags::empty())?;
     }

@@ -1,7 +1,7 @@
 //! Tests in which a client sends what no kernel would, in order to reach files outside the share.
 
 use std::fs;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use rustix::io::Errno;
@@ -13,7 +13,10 @@ use crate::wire::{CreateIn, Messages, MknodIn, OpenIn, ROOT, op};
 fn has_a_device(dir: &Path) -> bool {
     fs::read_dir(dir).unwrap().map(std::io::Result::unwrap).any(|entry| {
         let kind = entry.file_type().unwrap();
-        kind.is_char_device() || kind.is_block_device() || (kind.is_dir() && has_a_device(&entry.path()))
+        let is_whiteout = entry.metadata().unwrap().rdev() == 0;
+        (kind.is_char_device() && !is_whiteout)
+            || kind.is_block_device()
+            || (kind.is_dir() && has_a_device(&entry.path()))
     })
 }
 
@@ -38,7 +41,7 @@ fn each_way_out_of_the_share_is_an_error() {
         (op::CREATE, ROOT, &[create.as_bytes(), b"dangling\0"], Errno::EXIST),
         (op::RENAME, ROOT, &[ROOT.as_bytes(), b"file\0../file\0"], Errno::INVAL),
         (op::RENAME, ROOT, &[out.as_bytes(), b"file\0file\0"], Errno::NOTDIR),
-        (op::RENAME2, ROOT, &[ROOT.as_bytes(), 4_u64.as_bytes(), b"file\0moved\0"], Errno::INVAL),
+        (op::SETXATTR, ROOT, &[&[0; 8], b"user.smolder.trusted.overlay.opaque\0"], Errno::PERM),
         (op::MKNOD, ROOT, &[device.as_bytes(), b"disk\0"], Errno::PERM),
         (op::READ, ROOT, &[&[1; 40]], Errno::BADF),
     ];

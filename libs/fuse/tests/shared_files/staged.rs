@@ -183,6 +183,19 @@ fn random_files(random: &mut Rng) -> Files {
 }
 
 #[test]
+fn a_copy_up_leaves_out_overlay_attributes_that_a_user_of_the_host_has_set() {
+    let staged = Staged::new("tmpfs", |root| {
+        fs::create_dir(root.join("dir")).unwrap();
+        for name in ["user.smolder.trusted.overlay.opaque", "user.smolder.trusted.kept"] {
+            rustix::fs::setxattr(root.join("dir"), name, b"y", rustix::fs::XattrFlags::empty()).unwrap();
+        }
+    });
+    fs::write(staged.path("dir/new"), "").unwrap();
+    let has = |name| rustix::fs::getxattr(staged.upper().join("dir"), name, &mut [0; 1]).is_ok();
+    assert!(has("trusted.kept") && !has("trusted.overlay.opaque"));
+}
+
+#[test]
 fn random_operations_have_the_results_that_they_have_in_a_local_directory_and_leave_the_host_alone() {
     for mut random in seeds(20) {
         let initial = random_files(&mut random);

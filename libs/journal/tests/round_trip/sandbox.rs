@@ -244,7 +244,7 @@ fn mount_overlay(lower: &str, dir: &Path, root: &Path, options: &str) {
     let [upper, work] = ["0", "0.work"].map(|name| dir.join(name));
     [&upper, &work].into_iter().for_each(|path| fs::create_dir_all(path).unwrap());
     let layers = format!("lowerdir={lower},upperdir={},workdir={}", upper.display(), work.display());
-    mount("overlay", &format!("{layers},index=off,xino=off,{options}"), Path::new("overlay"), root);
+    mount("overlay", &format!("{layers},index=off,xino=on,{options}"), Path::new("overlay"), root);
 }
 
 fn mount(fs_type: &str, options: &str, source: &Path, target: &Path) {

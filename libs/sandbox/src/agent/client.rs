@@ -173,6 +173,11 @@ impl AgentClient {
         self.version.load(Ordering::Relaxed) >= 6
     }
 
+    /// Returns whether the guest agent can report its timers and its clock. The agent of release 0.1.0 cannot.
+    pub fn reports_time(&self) -> bool {
+        self.version.load(Ordering::Relaxed) >= 6
+    }
+
     /// Gives the guest up, with its requests in flight and its undelivered events, and returns the positions at
     /// which another guest must continue the streams.
     ///
@@ -284,6 +289,16 @@ impl AgentClient {
     /// Returns the user IDs in `users` that still have a process in the container.
     pub async fn users_with_processes(&self, users: Vec<u32>) -> Result<Vec<u32>> {
         Ok(self.call(Kind::Inspect(proto::Inspect { users, ..Default::default() })).await?.users)
+    }
+
+    /// Returns the work that a standby would hold up.
+    pub async fn find_pending_work(&self, request: proto::FindPendingWork) -> Result<proto::PendingWork> {
+        Ok(self.call(Kind::FindPendingWork(request)).await?.pending_work.unwrap_or_default())
+    }
+
+    /// Returns the guest's time since the Unix epoch.
+    pub async fn read_clock(&self) -> Result<Duration> {
+        Ok(Duration::from_nanos(self.call(Kind::ReadClock(Empty {})).await?.unix_nanos))
     }
 
     /// Returns the guest kernel's log, without the priority (such as `<6>`) at the start of each line.

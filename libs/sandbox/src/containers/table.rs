@@ -32,6 +32,8 @@ pub struct ProcessTable {
 pub struct ClientActivity {
     /// The bytes that processes with an attached client have written.
     pub output_bytes: u64,
+    /// A client reads the output of some process.
+    pub is_attached: bool,
     /// A client waits for an exec that has no terminal. If that exec waited for a timer in standby, its client would
     /// wait for ever.
     pub awaits_an_exec: bool,
@@ -170,6 +172,7 @@ impl ProcessTable {
             }
             if let Some(bytes) = process.attached_output_bytes() {
                 activity.output_bytes += bytes;
+                activity.is_attached = true;
                 activity.awaits_an_exec |= *id != ProcessId::Init && process.spec().terminal.is_none();
             }
         }

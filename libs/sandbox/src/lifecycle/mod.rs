@@ -99,7 +99,7 @@ impl<B: Backend> Transition<B> {
             Self::Start(container, checkpoint) => create::start(parts, &container, checkpoint).await?,
             Self::Pause => suspend::pause(parts).await?,
             Self::Standby => suspend::standby_on_request(parts).await?,
-            Self::IdleStandby(observation) => suspend::standby(parts, "idle", observation).await?,
+            Self::IdleStandby(observation) => suspend::standby_when_idle(parts, observation).await?,
             Self::Wake(reason) => suspend::wake(parts, reason).await?,
             Self::WakeOnActivity(reason) => suspend::wake_on_activity(parts, reason).await?,
             Self::Checkpoint(kind) => {

@@ -14,12 +14,14 @@ use crate::error::{Error, Result, VmError};
 use crate::frontend::TaskEvent;
 use crate::id::ContainerId;
 use crate::log::Operation;
-use crate::standby::{self, Observation};
+use crate::standby::{self, Observation, PendingWork};
 use crate::state::{Parts, State, SuspendReason};
 use crate::status::Phase;
 
 /// After a wake has failed, packets do not cause another attempt for this long.
 const WAKE_BACKOFF: Duration = Duration::from_secs(1);
+/// After a wake has failed, a timer does not cause another attempt for this long.
+const TIMER_BACKOFF: Duration = Duration::from_secs(30);
 
 pub(super) async fn pause<B: Backend>(parts: &mut Parts<B>) -> Result<()> {
     let log = Operation::begin("pause", "request");
@@ -39,17 +41,51 @@ pub(super) async fn standby_on_request<B: Backend>(parts: &mut Parts<B>) -> Resu
     let (host, _) = parts.state.resources()?;
     let observation =
         parts.env.cancellation.run(standby::wait_until_idle(host, &mut parts.containers)).await?;
-    standby(parts, "request", observation).await
+    // A guest with no memory left cannot search, and the client still wants it to sleep.
+    let wake_at = match find_pending_work(parts).await {
+        Err(Error::Guest(cause)) => {
+            tracing::warn!("no timer will wake the sandbox: {cause}");
+            None
+        }
+        pending => pending?.wake_at(),
+    };
+    standby(parts, "request", observation, wake_at).await
+}
+
+/// Puts a sandbox that has been found idle into standby, unless the guest has work coming that keeps it awake.
+pub(super) async fn standby_when_idle<B: Backend>(
+    parts: &mut Parts<B>,
+    observation: Observation,
+) -> Result<()> {
+    let pending = find_pending_work(parts).await;
+    let pending = pending.inspect_err(|error| {
+        tracing::warn!("cannot tell whether the sandbox is idle: {error}");
+        parts.state.restart_idle_time();
+    })?;
+    let Some(reason) = pending.reason_to_stay_awake() else {
+        return standby(parts, "idle", observation, pending.wake_at()).await;
+    };
+    if let State::Running { idle: Some(idle), .. } = &mut parts.state {
+        idle.keep_awake(reason, Instant::now());
+    }
+    Ok(())
+}
+
+async fn find_pending_work<B: Backend>(parts: &mut Parts<B>) -> Result<PendingWork> {
+    let timers = parts.state.resources()?.0.schedule().timers;
+    let is_attached = parts.containers.client_activity().is_attached;
+    parts.env.cancellation.run(PendingWork::find(parts.containers.agent(), timers, is_attached)).await
 }
 
 /// Goes into standby, and arranges to wake again at once if anything has arrived since `observation`.
-pub(super) async fn standby<B: Backend>(
+async fn standby<B: Backend>(
     parts: &mut Parts<B>,
     cause: &'static str,
     observation: Observation,
+    wake_at: Option<Instant>,
 ) -> Result<()> {
     let log = Operation::begin("standby", cause);
-    let reason = SuspendReason::Standby { since: observation.at, backoff_until: None };
+    let reason = SuspendReason::Standby { since: observation.at, wake_at, backoff_until: None };
     log.end(suspend(parts, reason, "go into standby").await)?;
     let traffic = parts.state.resources()?.0.traffic().await;
     if !traffic.is_ok_and(|traffic| traffic.received_bytes == observation.received_bytes) {
@@ -68,7 +104,12 @@ pub(super) async fn suspend_briefly<B: Backend>(
 ) -> Result<()> {
     let log = Operation::begin("standby", cause);
     log.end(
-        suspend(parts, SuspendReason::Standby { since: Instant::now(), backoff_until: None }, action).await,
+        suspend(
+            parts,
+            SuspendReason::Standby { since: Instant::now(), wake_at: None, backoff_until: None },
+            action,
+        )
+        .await,
     )
 }
 
@@ -125,8 +166,13 @@ pub(super) async fn wake_on_activity<B: Backend>(parts: &mut Parts<B>, reason: W
     let woken = wake(parts, reason).await;
     if let State::Suspended { host, reason, .. } = &mut parts.state {
         host.drop_held_packets();
+        let now = Instant::now();
+        let wake_at = match *reason {
+            SuspendReason::Standby { wake_at, .. } => wake_at.map(|due| due.max(now + TIMER_BACKOFF)),
+            SuspendReason::Paused => None,
+        };
         *reason =
-            SuspendReason::Standby { since: began_at, backoff_until: Some(Instant::now() + WAKE_BACKOFF) };
+            SuspendReason::Standby { since: began_at, wake_at, backoff_until: Some(now + WAKE_BACKOFF) };
     }
     woken
 }

@@ -73,6 +73,7 @@ impl Backend for HostResources {
     async fn next_event(&mut self, mut guest: Option<&mut Vm>, interest: Interest) -> HostEvent {
         loop {
             let is_running = guest.is_some();
+            let clock_check = guest.as_ref().map(|vm| vm.clock_check_due());
             let vmm_exit = async { Some(guest.as_mut()?.exited().await) };
             let file_server_exit = async { Some(self.file_server.as_mut()?.exited().await) };
             let port_forward = async { Some(self.port_forwards.as_mut()?.next_event().await) };
@@ -83,6 +84,7 @@ impl Backend for HostResources {
                     HostEvent::HelperExited("the task's process was killed on the host".into())
                 }
                 Some(report) = file_server_exit, if interest.helpers => HostEvent::HelperExited(report),
+                Some(()) = async { clock_check?.await.ok() }, if interest.network => HostEvent::ClockCheckDue,
                 Some(event) = port_forward, if interest.network => event,
                 () = self.network.packet_waiting(), if interest.network => {
                     if is_running {

@@ -56,11 +56,11 @@ pub(super) async fn next<B: Backend>(
     }
     let phase = state.phase();
     let is_free = !busy.is_killing && !busy.has_next_transition;
-    let (standby_since, backoff_until) = match *state {
-        State::Suspended { reason: SuspendReason::Standby { since, backoff_until }, .. } => {
-            (Some(since), backoff_until)
+    let (standby_since, wake_at, backoff_until) = match *state {
+        State::Suspended { reason: SuspendReason::Standby { since, wake_at, backoff_until }, .. } => {
+            (Some(since), wake_at, backoff_until)
         }
-        _ => (None, None),
+        _ => (None, None, None),
     };
     let sample_at = match state {
         State::Running { idle: Some(idle), .. } if is_free && !busy.is_sampling => {
@@ -90,6 +90,7 @@ pub(super) async fn next<B: Backend>(
         // During a kill, the snapshotter's request is not accepted. It waits until the exit has saved the upper.
         (id, snapshotter) = containers.next_save_request(), if !busy.is_killing => Event::SaveRequested(id, snapshotter),
         Some(reason) = async { Some(activity.after(standby_since?).await) }, if is_free => Event::Activity(reason),
+        () = sleep_until(wake_at), if is_free => Event::Activity(WakeReason::Timer),
         () = sleep_until(save_at) => Event::BackgroundSaveDue,
         event = host.next_event(guest.running(), interest) => Event::Host(event),
     }

@@ -51,6 +51,7 @@ use crate::standby::{self, Counters};
 use crate::state::{Parts, State, SuspendReason};
 use crate::status::{KILLED, Phase};
 use crate::task::sleep_until;
+use crate::vm::clock;
 
 /// How long the owner waits after the last Delete if containerd has already asked for a shutdown. The delay lets
 /// the response to that Delete reach containerd before the shim exits.
@@ -373,6 +374,13 @@ impl<B: Backend> Sandbox<B> {
         }
         self.state = state;
         self.env.status.update(|status| status.phase = self.state.phase());
+        self.publish_awake_reason();
+    }
+
+    fn publish_awake_reason(&self) {
+        if let State::Running { idle: Some(idle), .. } = &self.state {
+            self.env.status.update(|status| status.awake_reason = idle.reason());
+        }
     }
 
     fn finish_job(&mut self, finished: Finished<B>, reply: Option<Reply>) {
@@ -451,6 +459,12 @@ impl<B: Backend> Sandbox<B> {
             // its snapshot then, so the task is stopped without the kill that would discard the snapshot.
             HostEvent::HelperExited(report) => self.schedule_stop(Stop::Lost(report)),
             HostEvent::Packet => self.schedule(Transition::WakeOnActivity(WakeReason::Packet)),
+            HostEvent::ClockCheckDue if self.containers.agent().reports_time() => {
+                let synchronized = clock::synchronize(self.containers.agent().clone());
+                let work = async move { Finished::Reply(synchronized.await.map(|()| Response::Done)) };
+                self.jobs.start(Job::new("clock", Access::Preemptible, OnKill::Cancel, work), None);
+            }
+            HostEvent::ClockCheckDue => {}
             HostEvent::Connection(client) => self.queue.push_back(Work::Connection(client)),
             HostEvent::ConnectionClosed(process) => {
                 if let Ok((_, mut guest)) = self.state.resources() {
@@ -484,6 +498,7 @@ impl<B: Backend> Sandbox<B> {
                 return idle.restart(Instant::now());
             }
         };
+        self.publish_awake_reason();
         if let Some(observation) = observation
             && self.next_transition.is_none()
             && !self.jobs.are_using_guest()

@@ -14,7 +14,7 @@ use super::resources::Resources;
 use super::scratch::{self, Scratch};
 use super::security::security_context;
 use super::share::Share;
-use super::{devices, mounts, pod, seccomp, storage};
+use super::{devices, guest_devices, mounts, pod, seccomp, storage};
 use crate::error::{Error, Result};
 use crate::stdio::Stdio;
 
@@ -57,17 +57,24 @@ impl ContainerSpec {
         let root = Root { upper_bytes: vm_size.upper.size.0, upper_inodes: vm_size.upper.inodes, ..root };
         let classify_source = |source: &Path| pod::classify_source(source, spec, vm_size.container_memory());
         let mut shares = Vec::new();
+        let is_kept = |mount: &&_| !storage::is_replaced_by_volume(mount, &storage.volumes);
+        let kept = spec.mounts().iter().flatten().filter(is_kept);
+        let mounts: Vec<_> =
+            kept.map(|mount| mounts::mount(mount, &mut shares, classify_source)).collect::<Result<_>>()?;
+        let mut rules = device_rules(linux).to_vec();
+        rules.extend(mounts.iter().filter_map(guest_devices::rule_for));
+        // A client lists all of the host's devices for a privileged container, which gets the guest's devices instead.
+        let skips_host_devices = is_privileged(linux) && pod::sandbox_id(spec).is_none();
         let mut container = Container {
             init: Some(process(init, stdio)?),
             readonly_root: spec.root().as_ref().is_some_and(|root| root.readonly() == Some(true)),
             root_propagation: mounts::root_propagation(linux.rootfs_propagation().as_deref())?,
             privileged: is_privileged(linux),
-            mounts: spec
-                .mounts()
-                .iter()
-                .flatten()
-                .map(|mount| mounts::mount(mount, &mut shares, classify_source))
-                .collect::<Result<_>>()?,
+            mounts,
+            devices: guest_devices::nodes(
+                linux.devices().as_deref().unwrap_or_default(),
+                skips_host_devices,
+            )?,
             masked_paths: linux.masked_paths().clone().unwrap_or_default(),
             readonly_paths: linux.readonly_paths().clone().unwrap_or_default(),
             domainname: spec.domainname().clone().unwrap_or_default(),
@@ -78,7 +85,7 @@ impl ContainerSpec {
                 .map(|(name, value)| sysctl(name, value))
                 .collect::<Result<_>>()?,
             limits: Some(std::mem::take(&mut resources.guest)),
-            device_filter: devices::filter(device_rules(linux))?,
+            device_filter: devices::filter(&rules)?,
             seccomp: linux.seccomp().as_ref().map(seccomp::compile).transpose()?,
             ..Container::default()
         };

@@ -3,7 +3,7 @@
 use oci_spec::runtime::LinuxNamespaceType::{self, Cgroup, Ipc, Mount, Network, Pid, Time, User, Uts};
 use oci_spec::runtime::{Linux, Spec};
 
-use super::oci::{Namespace, is_privileged, is_set, namespace, refuse_unsupported};
+use super::oci::{Namespace, is_set, namespace, refuse_unsupported};
 use super::pod;
 use crate::error::{Error, Result};
 
@@ -27,8 +27,6 @@ pub(super) fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNames
 
     let has_namespace = |kind| namespace(spec, kind) != Namespace::Host;
     let hooks = spec.hooks().clone().unwrap_or_default();
-    // A client lists all of the host's devices for a privileged container, which gets the guest's devices instead.
-    let has_host_devices = is_set(linux.devices()) && (is_in_pod || !is_privileged(linux));
     refuse_unsupported([
         (
             has_namespace(User) || is_set(linux.uid_mappings()) || is_set(linux.gid_mappings()),
@@ -40,10 +38,7 @@ pub(super) fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNames
             is_set(hooks.create_container()) || is_set(hooks.start_container()),
             "createContainer and startContainer hooks, which would run inside the VM",
         ),
-        (
-            has_host_devices || is_set(linux.net_devices()),
-            "host devices, which are outside the VM; a privileged container has the VM's own",
-        ),
+        (is_set(linux.net_devices()), "the host's network devices, which are outside the VM"),
         (is_set(linux.mount_label()), "SELinux labels"),
         (linux.intel_rdt().is_some(), "linux.intelRdt"),
         (linux.memory_policy().is_some(), "linux.memoryPolicy"),

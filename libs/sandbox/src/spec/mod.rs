@@ -6,6 +6,7 @@
 
 mod container;
 mod devices;
+mod guest_devices;
 mod isolation;
 mod mounts;
 mod oci;

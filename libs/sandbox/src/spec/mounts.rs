@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use oci_spec::runtime as oci;
-use rustix::fs::{FileType, Mode, OFlags, makedev};
+use rustix::fs::{FileType, Mode, OFlags, major, minor};
 use rustix::mount::{MountFlags as Flags, MountPropagationFlags as Propagation};
 use smolder_fuse::sockets::{Binding, binding};
-use smolder_proto::Mount;
+use smolder_proto::{MODULES_DIR, Mount};
 
+use super::guest_devices;
 use super::oci::is_set;
 use super::pod::BindSource;
 use super::share::{Share, guest_path};
@@ -149,7 +150,7 @@ fn check_bind_options(options: &Options, destination: &str) -> Result<()> {
     Err(unsupported(feature, destination))
 }
 
-/// Replaces the host path in a bind mount with its counterpart in the guest: a share, a tmpfs or `/dev/null`.
+/// Replaces the host path in a bind mount with its counterpart in the guest: a share, a tmpfs or a device.
 fn replace_bind_source(
     mount: &mut Mount,
     options: &Options,
@@ -181,17 +182,24 @@ fn replace_bind_source(
                 follows_host: options.propagation.contains(Propagation::DOWNSTREAM),
             });
         }
-        // Binding `/dev/null` is the usual way to hide a file, and the guest's own device does that as well.
-        (FileType::CharacterDevice, _) if metadata.rdev() == makedev(1, 3) => {
-            mount.source = "/dev/null".into()
-        }
         (FileType::Fifo, _) => {
             let feature = "binding a FIFO, which cannot lead out of a VM; use a Unix socket";
             return Err(unsupported(feature, &mount.destination));
         }
-        _ => return Err(unsupported("host devices, which are outside the VM", &mount.destination)),
+        (kind, _) => {
+            mount.source = guest_devices::path_in_guest(kind, major(metadata.rdev()), minor(metadata.rdev()))
+                .ok_or_else(|| guest_devices::refusal(mount.destination.as_ref()))?;
+        }
+    }
+    // A container binds this directory in order to run `modprobe`, and only the guest's modules fit the guest's kernel.
+    if [&host_path, &mount.destination].iter().all(|path| is_modules_dir(path.as_ref())) {
+        mount.source = MODULES_DIR.into();
     }
     Ok(())
+}
+
+fn is_modules_dir(path: &Path) -> bool {
+    ["/lib/modules", "/usr/lib/modules"].iter().any(|dir| path == Path::new(dir))
 }
 
 fn takes_datagrams(socket: &str) -> bool {

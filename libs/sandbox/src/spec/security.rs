@@ -90,6 +90,8 @@ fn fingerprint(rules: &impl serde::Serialize) -> String {
 fn describe_mount(Mount { r#type, destination, source, data, .. }: &Mount) -> String {
     if source == "/dev/null" {
         format!("{destination} masked")
+    } else if r#type == "bind" && source.starts_with("/dev/") {
+        format!("the device {source} on {destination}")
     } else if data.is_empty() {
         format!("a {type} mount on {destination}")
     } else {

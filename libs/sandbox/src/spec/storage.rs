@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use oci_spec::runtime::Spec;
+use oci_spec::runtime::{self as oci, Spec};
 use rustix::mount::MountFlags;
 use smolder_config::Attachment;
 use smolder_proto::Mount;
@@ -33,6 +33,16 @@ pub fn insert(mounts: &mut Vec<Mount>, new: Mount) -> Result<()> {
         mounts.iter().position(|mount| Path::new(&mount.destination).starts_with(destination));
     mounts.insert(first_beneath.unwrap_or(mounts.len()), new);
     Ok(())
+}
+
+/// Returns whether `mount` is an anonymous volume of nerdctl's, with one of Smolder's volumes to take its place. nerdctl
+/// adds such a mount for each `VOLUME` of the image, and a user has no flag to prevent that.
+pub(super) fn is_replaced_by_volume(mount: &oci::Mount, volumes: &[Attachment]) -> bool {
+    let data = mount.source().as_deref().filter(|source| source.ends_with("_data"));
+    let name = data.and_then(|data| data.parent()?.file_name()?.to_str());
+    let is_anonymous =
+        name.is_some_and(|name| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    is_anonymous && volumes.iter().any(|volume| volume.path == *mount.destination())
 }
 
 /// Adds a mount for each volume. The volumes are on consecutive writable disks, numbered from `first_disk`.

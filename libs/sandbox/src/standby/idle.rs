@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::activity::{AwakeReason, WakeReason};
+
 const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -16,8 +18,8 @@ pub struct Sample {
     pub cpu: Duration,
     /// The bytes that have been written to attached clients.
     pub output: u64,
-    /// The time of the latest traffic, input, signal or exec.
-    pub last_activity: Option<Instant>,
+    /// The kind and the time of the latest traffic, input, signal or exec.
+    pub last_activity: Option<(WakeReason, Instant)>,
 }
 
 impl Sample {
@@ -33,6 +35,8 @@ pub struct IdleTracker {
     /// A sandbox that uses no more than this percentage of one CPU is idle.
     cpu_percent: u8,
     idle_since: Instant,
+    /// What happened at `idle_since`.
+    reason: AwakeReason,
     sampled_at: Instant,
     /// The first sample of the present idle time, and the latest sample.
     samples: Option<[Sample; 2]>,
@@ -40,12 +44,29 @@ pub struct IdleTracker {
 
 impl IdleTracker {
     pub fn new(standby_after: Duration, cpu_percent: u8, now: Instant) -> Self {
-        Self { standby_after, cpu_percent, idle_since: now, sampled_at: now, samples: None }
+        Self {
+            standby_after,
+            cpu_percent,
+            idle_since: now,
+            reason: AwakeReason::Start,
+            sampled_at: now,
+            samples: None,
+        }
     }
 
     /// Begins the idle time anew.
     pub fn restart(&mut self, now: Instant) {
         *self = Self::new(self.standby_after, self.cpu_percent, now);
+    }
+
+    /// Begins the idle time anew because of something that the samples do not show.
+    pub fn keep_awake(&mut self, reason: AwakeReason, now: Instant) {
+        self.restart(now);
+        self.reason = reason;
+    }
+
+    pub fn reason(&self) -> AwakeReason {
+        self.reason
     }
 
     pub fn next_sample_at(&self) -> Instant {
@@ -58,7 +79,10 @@ impl IdleTracker {
     /// judged since the last sample, so that work which has just begun does count.
     pub fn observe(&mut self, sample: Sample) -> bool {
         self.sampled_at = sample.at;
-        self.idle_since = self.idle_since.max(sample.last_activity.unwrap_or(self.idle_since));
+        if let Some((reason, time)) = sample.last_activity.filter(|&(_, time)| time > self.idle_since) {
+            self.idle_since = time;
+            self.reason = AwakeReason::Activity(reason);
+        }
         let Some([mut first, last]) = self.samples else {
             self.samples = Some([sample; 2]);
             return false;
@@ -66,6 +90,7 @@ impl IdleTracker {
         let span = self.standby_after.max(sample.at - first.at);
         if sample.output != last.output || sample.exceeds(&first, self.cpu_percent, span) {
             self.idle_since = sample.at;
+            self.reason = if sample.output == last.output { AwakeReason::Cpu } else { AwakeReason::Output };
             first = sample;
         } else if self.idle_since > last.at {
             first = last;
@@ -104,7 +129,8 @@ mod tests {
         assert_eq!(sleeps_at(|second, sample| sample.output = second.min(30)), Some(46));
         assert_eq!(sleeps_at(|second, sample| burn(sample, if second <= 30 { 2000 } else { 0 })), Some(46));
         let traffic = |second, sample: &mut Sample| {
-            sample.last_activity = sample.last_activity.max((second <= 30).then_some(sample.at))
+            sample.last_activity =
+                (second <= 30).then_some((WakeReason::Packet, sample.at)).or(sample.last_activity)
         };
         assert_eq!(sleeps_at(traffic), Some(46));
     }

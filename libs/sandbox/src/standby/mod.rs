@@ -4,6 +4,7 @@
 //! complete, and wakes the sandbox then. An [`Observation`] marks the moment of the decision for that purpose.
 
 mod idle;
+mod pending_work;
 
 use std::time::Duration;
 
@@ -11,6 +12,8 @@ use tokio::time::Instant;
 
 pub(crate) use self::idle::IdleTracker;
 use self::idle::Sample;
+pub(crate) use self::pending_work::PendingWork;
+use crate::activity::{AwakeReason, WakeReason};
 use crate::agent::GuestStats;
 use crate::backend::Backend;
 use crate::containers::Containers;
@@ -61,7 +64,11 @@ pub(crate) fn observe<B: Backend>(
     let mut stop_requests =
         containers.living().filter_map(|(_, container)| container.deadlines.asked_to_stop_at);
     let is_stopping = stop_requests.any(|asked_at| asked_at.elapsed() < STOP_GRACE_PERIOD);
-    (tracker.observe(sample) && !host.is_being_probed() && !is_stopping).then_some(observation)
+    let is_idle = tracker.observe(sample);
+    if is_idle && is_stopping {
+        tracker.keep_awake(AwakeReason::Stopping, sample.at);
+    }
+    (is_idle && !host.is_being_probed() && !is_stopping).then_some(observation)
 }
 
 /// Waits briefly until a container that has just had activity is idle, before a standby that a client asked for.
@@ -74,14 +81,14 @@ pub(crate) async fn wait_until_idle<B: Backend>(
 ) -> Result<Observation> {
     let traffic = host.traffic().await?;
     let mut observation = Observation { at: Instant::now(), received_bytes: traffic.received_bytes };
-    let deadline = last_activity(&traffic, containers).map(|time| time + BUSY_TIMEOUT);
+    let deadline = last_activity(&traffic, containers).map(|(_, time)| time + BUSY_TIMEOUT);
     let mut previous: Option<Sample> = None;
     while deadline.is_some_and(|deadline| Instant::now() < deadline) {
         let counters = read_counters(host, containers).await?;
         let latest;
         (latest, observation) = sample(&counters, host, containers);
         let is_idle_since = |earlier: Sample| {
-            latest.last_activity < Some(earlier.at)
+            latest.last_activity.is_none_or(|(_, time)| time < earlier.at)
                 && !latest.exceeds(&earlier, host.schedule().idle_cpu, latest.at - earlier.at)
         };
         if previous.replace(latest).is_some_and(is_idle_since) {
@@ -100,7 +107,7 @@ fn sample<B: Backend>(counters: &Counters, host: &B, containers: &mut Containers
         cpu: counters.cpu,
         output: clients.output_bytes + host.forwarded_bytes(),
         last_activity: if clients.awaits_an_exec {
-            Some(now)
+            Some((WakeReason::Exec, now))
         } else {
             last_activity(&counters.traffic, containers)
         },
@@ -108,8 +115,9 @@ fn sample<B: Backend>(counters: &Counters, host: &B, containers: &mut Containers
     (sample, Observation { at: now, received_bytes: counters.traffic.received_bytes })
 }
 
-fn last_activity(traffic: &Traffic, containers: &Containers) -> Option<Instant> {
-    Instant::now().checked_sub(traffic.since_last).max(containers.agent().activity().latest())
+fn last_activity(traffic: &Traffic, containers: &Containers) -> Option<(WakeReason, Instant)> {
+    let packet = Instant::now().checked_sub(traffic.since_last).map(|time| (WakeReason::Packet, time));
+    packet.into_iter().chain(containers.agent().activity().latest()).max_by_key(|&(_, time)| time)
 }
 
 /// Adds up the CPU time that all containers have used or been denied, and the time spent waiting for bind mounts.

@@ -6,8 +6,8 @@ pub(super) const MAX_POD_SLOTS: u32 = 12;
 
 /// The numbers of a guest's devices, besides its vsock device and the disk of its first image.
 ///
-/// The guest numbers its disks in this order: the first image, the pod slots, the writable disks, and the spill
-/// file.
+/// The guest numbers its disks in this order: the first image, the pod slots, the writable disks, the spill
+/// file, and the kernel's modules.
 #[derive(Clone, Copy)]
 pub struct DeviceMap {
     pub nics: usize,
@@ -16,6 +16,8 @@ pub struct DeviceMap {
     /// The disks of the volumes, after the disk of the upper if the upper is on disk.
     pub writable_disks: u32,
     pub has_spill_file: bool,
+    /// Only a guest whose NICs and other disks take every interrupt lacks the disk of kernel modules.
+    pub has_modules: bool,
 }
 
 impl DeviceMap {
@@ -25,9 +27,20 @@ impl DeviceMap {
             .saturating_sub(writable_disks);
         Self {
             nics,
-            pod_slots: if is_pod { free.min(MAX_POD_SLOTS) } else { 0 },
+            pod_slots: if is_pod { free.saturating_sub(1).min(MAX_POD_SLOTS) } else { 0 },
             writable_disks,
             has_spill_file,
+            has_modules: free > 0,
         }
+    }
+
+    /// Returns the number that the spill file has among the guest's disks, if the guest has one.
+    pub fn spill_disk(self) -> Option<u32> {
+        self.has_spill_file.then_some(1 + self.pod_slots + self.writable_disks)
+    }
+
+    /// Returns the number that the disk of kernel modules has, if the guest has one.
+    pub fn modules_disk(self) -> Option<u32> {
+        self.has_modules.then_some(1 + self.pod_slots + self.writable_disks + u32::from(self.has_spill_file))
     }
 }

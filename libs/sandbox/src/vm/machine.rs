@@ -5,22 +5,25 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::chown;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use smolder_firecracker::models::{MemoryBackend, SnapshotLoadParams, VmState};
+use smolder_firecracker::models::VmState;
 use smolder_firecracker::{Console, Version};
-use smolder_vm_snapshot::files::{DIFF, MEMORY, SPILL, STATE, image_disk_name, writable_disk_name};
+use smolder_vm_snapshot::files::{DIFF, MEMORY, MODULES, SPILL, STATE, image_disk_name, writable_disk_name};
 use smolder_vm_snapshot::memory::working_set;
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use super::clock::ClockTimer;
 use super::dirty_pages::DirtyPages;
+use super::load;
 use super::snapshot::Snapshot;
 use super::spill::SpillFile;
 use super::vmm::{Launch, Vmm};
-use crate::agent::{AgentClient, Connection, GuestStats, Thaw};
+use crate::agent::{AgentClient, GuestStats, Thaw};
 use crate::error::{Context, Error, Result, VmError};
 use crate::host::Host;
 use crate::task::{BoxFuture, blocking};
@@ -39,6 +42,7 @@ pub struct Vm {
     spill_bytes: Option<u64>,
     dirty_pages: DirtyPages,
     working_set: WorkingSetRecorder,
+    clock_timer: Rc<ClockTimer>,
 }
 
 /// The disks that a VM writes to.
@@ -110,6 +114,7 @@ impl Vm {
         );
         let spill = manifest.has_spill_file.then(|| disks.spill.path().to_owned());
         files.extend(spill.clone().map(|spill| (spill, SPILL.into())));
+        files.extend(manifest.has_modules.then(|| (dir.path(MODULES), MODULES.into())));
         let grant = |disks: &[PathBuf]| grant_disks(disks, host.uid).context("give Firecracker its disks");
         let writable_disk_bytes = grant(&disks.writable)?;
         let spill_bytes = grant(spill.as_slice())?.pop();
@@ -121,19 +126,8 @@ impl Vm {
             will_boot: false,
             api_timeout: agent.timeout(),
         };
-        let mut vmm = Vmm::launch(launch).await?;
-        timings.end_step("spawn");
-
-        match load_snapshot(&mut vmm, manifest.firecracker, before_running, agent.timeout(), timings).await {
-            Ok(connection) => agent.attach(connection),
-            Err(error) => {
-                let error = vmm.end_after(error).await;
-                // Firecracker notices a damaged snapshot, but does not say which file is damaged.
-                dir.check_state().context("use the snapshot")?;
-                return Err(error);
-            }
-        }
-        timings.end_step("connect");
+        let clock_timer = Rc::new(ClockTimer::start().context("start a timer")?);
+        let vmm = load::load(launch, manifest.firecracker, before_running, agent, timings).await?;
 
         Ok(Self {
             working_set: WorkingSetRecorder::start(vmm.pid(), memory),
@@ -143,6 +137,7 @@ impl Vm {
             writable_disk_bytes,
             spill_bytes,
             dirty_pages: DirtyPages::Tracked,
+            clock_timer,
         })
     }
 
@@ -158,6 +153,12 @@ impl Vm {
     /// Returns the length that the spill file had when Firecracker opened it, if the guest has one.
     pub fn spill_bytes(&self) -> Option<u64> {
         self.spill_bytes
+    }
+
+    /// Waits until it is time to compare the guest's clock with the host's.
+    pub fn clock_check_due(&self) -> impl Future<Output = io::Result<()>> + use<> {
+        let timer = Rc::clone(&self.clock_timer);
+        async move { timer.due().await }
     }
 
     pub fn console(&self) -> Console {
@@ -352,24 +353,4 @@ fn grant_disks(disks: &[PathBuf], uid: u32) -> io::Result<Vec<u64>> {
         Ok(disk.metadata()?.len())
     };
     disks.iter().map(grant).collect()
-}
-
-async fn load_snapshot(
-    vmm: &mut Vmm,
-    version: Version,
-    before_running: Option<BoxFuture<Result<()>>>,
-    timeout: Duration,
-    timings: &mut Timings,
-) -> Result<Connection> {
-    let listener = vmm.listen_for_agent()?;
-    let params = SnapshotLoadParams::new(version, STATE, MemoryBackend::File(MEMORY));
-    if let Some(before_running) = before_running {
-        vmm.api().load_snapshot(params.paused()).await?;
-        before_running.await?;
-        vmm.api().set_state(VmState::Resumed).await?;
-    } else {
-        vmm.api().load_snapshot(params).await?;
-    }
-    timings.end_step("load");
-    vmm.accept_agent(&listener, timeout).await
 }

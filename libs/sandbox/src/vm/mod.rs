@@ -2,9 +2,13 @@
 //!
 //! Only a template is ever booted. Every other VM is loaded from a [`Snapshot`].
 
+pub mod clock;
 mod devices;
 mod dirty_pages;
+mod kernel_limits;
+mod load;
 mod machine;
+mod modules;
 mod snapshot;
 mod spill;
 pub(crate) mod template;

@@ -1,9 +1,10 @@
 //! Templates: snapshots of guests that have just booted, from which sandboxes start.
 //!
 //! The templates are a cache in `templates/SETUP-NICS-SLOTS-DISKS-CPUSxMEMORY`. SETUP is a digest of the kernel, the
-//! guest agent, Firecracker and this boot of the host, so a change to any of them leads to new templates. A sandbox
-//! links to its template's files, and is therefore unharmed when the template is removed. One lock covers building
-//! and removing templates, and using one takes no lock.
+//! guest agent, Firecracker and this boot of the host, so a change to any of them leads to new templates. SETUP ends
+//! with a digest of the host's kernel limits, which a template's guest has taken over. A sandbox links to its template's
+//! files, and is therefore unharmed when the template is removed. One lock covers building and removing templates, and
+//! using one takes no lock.
 //!
 //! If templates are not shared, each is built in its sandbox's directory and removed once it has been linked.
 
@@ -20,15 +21,16 @@ use smolder_firecracker::models::{
     BootSource, Drive, MachineConfiguration, NetworkInterface, SnapshotType, VmState, Vsock,
 };
 use smolder_firecracker::{Api, ApiError, Jail};
-use smolder_proto::EnableSpill;
 use smolder_proto::request::Kind;
+use smolder_proto::{EnableSpill, KernelLimits, MountModules};
 use smolder_store::{disk, ignore_not_found};
-use smolder_vm_snapshot::files::{DIFF, SPILL, image_disk_name, writable_disk_name};
+use smolder_vm_snapshot::files::{DIFF, MODULES, SPILL, image_disk_name, writable_disk_name};
 use smolder_vm_snapshot::memory::PageMap;
 use smolder_vm_snapshot::{MIN_SPILL_BYTES, Manifest, SnapshotDir};
 
 use super::devices::DeviceMap;
 use super::vmm::{Launch, Vmm};
+use super::{kernel_limits, modules};
 use crate::activity::Activity;
 use crate::agent::AgentClient;
 use crate::error::{Context, Result};
@@ -41,6 +43,7 @@ use crate::task::blocking;
 /// - `panic` and `reboot` make a guest that cannot go on end its Firecracker process.
 /// - `nowatchdog` and `rcu_cpu_stall_suppress` keep the kernel from taking a pause for a lockup, and save an idle
 ///   guest the timer that would look for one.
+/// - `clocksource` chooses the one clock that KVM can advance by the length of a sleep. It cannot advance the TSC.
 /// - `transparent_hugepage` keeps one touched byte from adding 2 MiB to the snapshot.
 /// - `init_on_alloc` keeps a page's earlier contents out of a baked checkpoint.
 /// - `init_on_free` would have the kernel trust free pages to be zeros, and snapshots do not keep free pages.
@@ -48,7 +51,7 @@ use crate::task::blocking;
 /// - `i8042`, `pci`, `swiotlb` and `notests` skip probing and set-up that the guest has no use for.
 const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=k nowatchdog \
     rcupdate.rcu_cpu_stall_suppress=1 rcupdate.rcu_expedited=1 transparent_hugepage=madvise cgroup_no_v1=all \
-    init_on_alloc=1 init_on_free=0 hugetlb_free_vmemmap=off audit=0 \
+    init_on_alloc=1 init_on_free=0 hugetlb_free_vmemmap=off audit=0 clocksource=kvm-clock \
     i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd pci=off swiotlb=noforce cryptomgr.notests";
 
 /// The size of the empty disks that a template boots with. No image is larger. A restored guest still believes in
@@ -69,19 +72,21 @@ pub async fn link(
     host: &Host,
 ) -> Result<()> {
     let setup = setup_digest(&config.paths)?;
+    let limits = kernel_limits::of_host();
     let snapshot = SnapshotDir(host.cleanup.dir.clone());
     if !config.share_templates {
         let template = host.cleanup.dir.join("template");
-        build(config, size, devices, host, &template).await?;
+        build(config, size, devices, limits, host, &template).await?;
         let linked = link_files(&template, &snapshot, image_disk).context("use the guest that has booted");
         return linked.and(remove_tree(&template));
     }
 
-    let DeviceMap { nics, pod_slots, writable_disks, has_spill_file } = devices;
+    let DeviceMap { nics, pod_slots, writable_disks, has_spill_file, .. } = devices;
+    let limits_digest = hex::encode(&Sha256::digest(format!("{limits:?}"))[..4]);
     let spill = if has_spill_file { "s" } else { "" };
     let templates = config.root.join("templates");
     let template = templates.join(format!(
-        "{setup}-{nics}-{pod_slots}-{writable_disks}{spill}-{}x{}",
+        "{setup}{limits_digest}-{nics}-{pod_slots}-{writable_disks}{spill}-{}x{}",
         size.cpus, size.memory_mib
     ));
     // On a filesystem that cannot keep memory marked as verified, each restore checks every page instead.
@@ -100,7 +105,7 @@ pub async fn link(
         return Ok(());
     }
     evict(&templates, &setup, config.limits.templates.into())?;
-    build(config, size, devices, host, &template).await?;
+    build(config, size, devices, limits, host, &template).await?;
     link_files(&template, &snapshot, image_disk)
         .context(format_args!("use the template {}", template.display()))
 }
@@ -117,7 +122,7 @@ fn setup_digest(paths: &Paths) -> Result<String> {
     let mut hash = Sha256::new_with_prefix(boot_id)
         .chain_update(KERNEL_ARGUMENTS)
         .chain_update(env!("CARGO_PKG_VERSION"));
-    for path in [&paths.firecracker, &paths.jailer, &paths.kernel, &paths.initramfs] {
+    for path in [&paths.firecracker, &paths.jailer, &paths.kernel, &paths.initramfs, &paths.modules] {
         let file =
             fs::metadata(path).context(format_args!("find {} (run `smolder doctor`)", path.display()))?;
         hash.update(format!(" {} {} {}.{}", file.ino(), file.len(), file.mtime(), file.mtime_nsec()));
@@ -144,6 +149,7 @@ async fn build(
     config: &Config,
     size: &VmSize,
     devices: DeviceMap,
+    limits: KernelLimits,
     host: &Host,
     template: &Path,
 ) -> Result<()> {
@@ -152,14 +158,20 @@ async fn build(
     create_dir_under(&host.cleanup.dir, TEMPORARY_SNAPSHOT)?;
     let prepare = {
         let paths = config.paths.clone();
+        let root = config.root.clone();
         let temporary = temporary.clone();
         let boot_dir = boot_dir.clone();
         let size = *size;
         let uid = host.uid;
         move || -> Result<Manifest> {
             let disks = [devices.pod_slots, devices.writable_disks];
-            let manifest = Manifest::new(&paths.firecracker, &size, devices.nics, disks)
+            let mut manifest = Manifest::new(&paths.firecracker, &size, devices.nics, disks)
                 .context("begin the template")?;
+            manifest.has_modules = devices.has_modules;
+            if devices.has_modules {
+                modules::link(&paths.modules, &root, &temporary.path(MODULES))
+                    .context("copy the modules of the guest's kernel")?;
+            }
             copy_boot_files(&paths, &temporary, &boot_dir, uid)
                 .context("copy Firecracker and the guest's kernel")?;
             temporary.create_outputs(uid, false).context("begin the template")?;
@@ -178,6 +190,9 @@ async fn build(
     if devices.has_spill_file {
         files.push((boot_dir.join(SPILL), SPILL.into()));
     }
+    if devices.has_modules {
+        files.push((temporary.path(MODULES), MODULES.into()));
+    }
     let launch = Launch {
         host,
         cgroup: host.cleanup.create_template_cgroup().await?,
@@ -187,10 +202,11 @@ async fn build(
         api_timeout: config.timeouts.boot.0,
     };
     let mut vmm = Vmm::launch(launch).await?;
-    let memory_info = match boot_and_snapshot(&mut vmm, size, devices, &temporary, &config.timeouts).await {
-        Ok(memory_info) => memory_info,
-        Err(error) => return Err(vmm.end_after(error).await),
-    };
+    let memory_info =
+        match boot_and_snapshot(&mut vmm, size, devices, limits, &temporary, &config.timeouts).await {
+            Ok(memory_info) => memory_info,
+            Err(error) => return Err(vmm.end_after(error).await),
+        };
     vmm.end().await;
     host.cleanup.remove_template_cgroup()?;
 
@@ -227,6 +243,7 @@ async fn boot_and_snapshot(
     vmm: &mut Vmm,
     size: &VmSize,
     devices: DeviceMap,
+    limits: KernelLimits,
     snapshot: &SnapshotDir,
     timeouts: &Timeouts,
 ) -> Result<BTreeMap<String, String>> {
@@ -234,10 +251,13 @@ async fn boot_and_snapshot(
     let listener = vmm.listen_for_agent()?;
     configure_and_start(vmm.api(), size, devices).await?;
     agent.attach(vmm.accept_agent(&listener, timeouts.boot.0).await?);
-    if devices.has_spill_file {
-        let disk = 1 + devices.pod_slots + devices.writable_disks;
-        let enable = Kind::EnableSpill(EnableSpill { disk, bytes: MIN_SPILL_BYTES });
-        agent.with_timeout(timeouts.boot.0).execute(enable).await?;
+    let set_up = [
+        devices.spill_disk().map(|disk| Kind::EnableSpill(EnableSpill { disk, bytes: MIN_SPILL_BYTES })),
+        devices.modules_disk().map(|disk| Kind::MountModules(MountModules { disk })),
+        Some(Kind::RaiseLimits(limits)),
+    ];
+    for request in set_up.into_iter().flatten() {
+        agent.with_timeout(timeouts.boot.0).execute(request).await?;
     }
     let memory_info = agent.probe_memory().await?;
     agent.quiesce(&[]).await?;
@@ -257,6 +277,9 @@ async fn configure_and_start(api: &mut Api, size: &VmSize, devices: DeviceMap) -
     }
     if devices.has_spill_file {
         api.put_drive(Drive::writable(SPILL)).await?;
+    }
+    if devices.has_modules {
+        api.put_drive(Drive::read_only(MODULES)).await?;
     }
     for name in (0..devices.nics).map(tap_name) {
         api.put_network_interface(NetworkInterface { iface_id: &name, host_dev_name: &name }).await?;

@@ -28,6 +28,7 @@ const NEXT_MEMORY: &str = "next-memory";
 const LAUNCH_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// How a Firecracker process is to be started.
+#[derive(Clone, Copy)]
 pub(super) struct Launch<'a> {
     pub host: &'a Host,
     pub cgroup: &'a Cgroup,

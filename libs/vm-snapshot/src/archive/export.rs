@@ -9,7 +9,7 @@ use super::format::{MAX_RUN_BYTES, end_runs, write_first_line, write_part, write
 use super::header::{Header, disk_sha256};
 use crate::checkpoint::Checkpoint;
 use crate::error::CheckpointError;
-use crate::files::{SHARES, SPILL, STATE, state};
+use crate::files::{MODULES, SHARES, SPILL, STATE, state};
 use crate::manifest::Manifest;
 use crate::memory::{Memory, PAGE, PageMap};
 use crate::record::Record;
@@ -25,6 +25,7 @@ struct Contents {
     image_disk: File,
     writable_disks: Vec<File>,
     spill: Option<File>,
+    modules: Option<File>,
 }
 
 impl Contents {
@@ -47,6 +48,7 @@ impl Contents {
             .map(|index| File::open(files.writable_disk(index)))
             .collect::<io::Result<_>>()?;
         Ok(Self {
+            modules: manifest.has_modules.then(|| File::open(files.path(MODULES))).transpose()?,
             record,
             manifest,
             map: state::page_map(files.dir())?,
@@ -68,8 +70,19 @@ pub fn write(
     mut output: impl Write,
     mut progress: impl FnMut(u64, u64),
 ) -> io::Result<()> {
-    let Contents { record, manifest, map, vm_state, shares_state, memory, image_disk, writable_disks, spill } =
-        Contents::take(checkpoint)?;
+    let Contents {
+        record,
+        manifest,
+        map,
+        vm_state,
+        shares_state,
+        memory,
+        image_disk,
+        writable_disks,
+        spill,
+        modules,
+    } = Contents::take(checkpoint)?;
+    let disks: Vec<_> = writable_disks.iter().chain(&spill).chain(&modules).collect();
     let length = |disk: &File| disk.metadata().map(|metadata| metadata.len());
     let mut header = Header {
         name: name.into(),
@@ -80,8 +93,9 @@ pub fn write(
         page_bytes: memory.held_bytes()?,
         writable_disk_bytes: writable_disks.iter().map(length).collect::<io::Result<_>>()?,
         spill_bytes: spill.as_ref().map(length).transpose()?,
+        modules_bytes: modules.as_ref().map(length).transpose()?,
     };
-    for disk in writable_disks.iter().chain(&spill) {
+    for disk in &disks {
         for_each_run(disk, |run| {
             header.page_bytes += run.end - run.start;
             Ok(())
@@ -103,7 +117,7 @@ pub fn write(
     };
     memory.read(header.manifest.memory_bytes(), |offset, pages| write_pages(&mut frame, offset, pages))?;
     end_runs(&mut frame)?;
-    for disk in writable_disks.iter().chain(&spill) {
+    for disk in &disks {
         for_each_run(disk, |run| {
             let mut pages = vec![0; usize::try_from(run.end - run.start).expect("a run is at most 1 MiB")];
             disk.read_exact_at(&mut pages, run.start)?;

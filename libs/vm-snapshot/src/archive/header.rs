@@ -18,6 +18,8 @@ use crate::record::Record;
 
 /// The most devices that a guest can have. Firecracker has no interrupts for more.
 const MAX_DEVICES: usize = 17;
+/// The modules of a distribution's largest kernel take about half of this.
+const MAX_MODULES_BYTES: u64 = 2 << 30;
 
 /// The description of an exported checkpoint.
 #[derive(Serialize, Deserialize)]
@@ -38,6 +40,9 @@ pub struct Header {
     /// The length of the spill file, if the checkpoint has one. Its runs follow those of the writable disks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) spill_bytes: Option<u64>,
+    /// The length of the disk of kernel modules, if the guest has one. Its runs come last.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) modules_bytes: Option<u64>,
 }
 
 /// The one field that is read of a header before the others, which a header that is too old may lack.
@@ -60,14 +65,17 @@ impl Header {
     fn is_in_range(&self) -> bool {
         let manifest = &self.manifest;
         let disks = &self.writable_disk_bytes;
+        let all_disks = || disks.iter().chain(&self.spill_bytes).chain(&self.modules_bytes);
         manifest.pod_slots == 0
             && self.record.guest.pod_container.is_none()
             && manifest.nics <= MAX_DEVICES
             && disks.len() == manifest.writable_disks as usize
             && disks.len() <= MAX_DEVICES
+            && manifest.has_modules == self.modules_bytes.is_some()
+            && self.modules_bytes <= Some(MAX_MODULES_BYTES)
             // The checks of the disks come first, so that their sum cannot overflow.
-            && disks.iter().chain(&self.spill_bytes).all(|&bytes| bytes <= smolder_store::disk::MAX_BYTES)
-            && self.page_bytes <= manifest.memory_bytes() + disks.iter().chain(&self.spill_bytes).sum::<u64>()
+            && all_disks().all(|&bytes| bytes <= smolder_store::disk::MAX_BYTES)
+            && self.page_bytes <= manifest.memory_bytes() + all_disks().sum::<u64>()
     }
 
     /// Returns each reason why this host cannot load the checkpoint. `disk` is the host's own disk of the

@@ -12,8 +12,8 @@ use super::format::{damaged, read_first_line, read_part, read_run};
 use super::header::Header;
 use crate::checkpoint::Checkpoint;
 use crate::error::CheckpointError;
-use crate::files::dir::Dir;
-use crate::files::{DIFF, DISK, SHARES, SPILL, STATE, writable_disk_name};
+use crate::files::dir::{Dir, make_readonly};
+use crate::files::{DIFF, DISK, MODULES, SHARES, SPILL, STATE, writable_disk_name};
 use crate::memory::PAGE;
 
 const MAX_HEADER_BYTES: u64 = 8 * MIB;
@@ -48,8 +48,16 @@ impl<R: Read> Reader<R> {
         disk: &Path,
         progress: impl FnMut(u64, u64),
     ) -> io::Result<()> {
-        let Header { mut record, mut manifest, map, page_bytes, writable_disk_bytes, spill_bytes, .. } =
-            self.header;
+        let Header {
+            mut record,
+            mut manifest,
+            map,
+            page_bytes,
+            writable_disk_bytes,
+            spill_bytes,
+            modules_bytes,
+            ..
+        } = self.header;
         let files = &temporary.files;
         let mut unpacker = Unpacker {
             frame: self.frame,
@@ -68,6 +76,11 @@ impl<R: Read> Reader<R> {
         }
         if let Some(length) = spill_bytes {
             unpacker.unpack_sparse_file(SPILL, length)?.sync_all()?;
+        }
+        if let Some(length) = modules_bytes {
+            let modules = unpacker.unpack_sparse_file(MODULES, length)?;
+            make_readonly(&modules)?;
+            modules.sync_all()?;
         }
         unpacker.finish()?;
 

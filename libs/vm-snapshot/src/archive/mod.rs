@@ -8,11 +8,12 @@
 //! 3. the file server's state, which may be empty;
 //! 4. the runs of pages in the guest's memory in ascending order, each followed by its offset, and then an
 //!    empty part;
-//! 5. the runs of each writable disk, in the same way.
+//! 5. the runs of each writable disk, in the same way;
+//! 6. the runs of the spill file and then of the disk of kernel modules, if the header gives their lengths.
 //!
 //! Lengths and offsets are eight little-endian bytes.
 //!
-//! The [`Reader`] trusts none of this. An export names no path and brings no program: Firecracker and the
+//! The [`Reader`] trusts none of this. An export names no path and brings no program for the host: Firecracker and the
 //! image are the host's own, and only confined processes parse the two states.
 
 mod export;

@@ -49,6 +49,7 @@ impl Host {
         record.guest.upper_is_on_disk = true;
         let header = Header {
             spill_bytes: None,
+            modules_bytes: None,
             name: String::new(),
             record,
             manifest: Manifest::new(&self.config.paths.firecracker, &vm_size, 1, [0, 1]).unwrap(),

@@ -9,7 +9,7 @@ use std::io;
 use super::dir::Dir;
 use super::names::{
     BASE_CHECKSUMS, BASE_MEMORY, CHECKSUM_LIST, CHECKSUMS, DIFF, FIRECRACKER, JAILER, MANIFEST, MEMORY,
-    NEW_BASE, OWN_AND_BASE, PAGE_MAP, SHARES, STATE, image_disk_name, layer_name,
+    MODULES, NEW_BASE, OWN_AND_BASE, PAGE_MAP, SHARES, STATE, image_disk_name, layer_name,
 };
 use super::{checksum_list, state};
 
@@ -127,13 +127,13 @@ fn link_base(dir: Dir, source: Dir) -> io::Result<()> {
     OWN_AND_BASE.into_iter().try_for_each(|(own, base)| dir.link(&source.path(own), base))
 }
 
-/// Links the programs, the small files and the image disks of `source` into `dir`.
+/// Links the programs, the small files and the read-only disks of `source` into `dir`.
 fn link_all_but_memory(dir: Dir, source: Dir) -> io::Result<()> {
     for name in [FIRECRACKER, JAILER, PAGE_MAP, MANIFEST, STATE] {
         dir.link(&source.path(name), name)?;
     }
     let image_disks = (0..=dir.manifest()?.pod_slots).map(image_disk_name);
-    for name in image_disks.chain([SHARES.into(), CHECKSUM_LIST.into()]) {
+    for name in image_disks.chain([MODULES, SHARES, CHECKSUM_LIST].map(String::from)) {
         if source.has(&name) {
             dir.link(&source.path(&name), &name)?;
         } else {

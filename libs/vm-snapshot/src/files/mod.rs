@@ -36,7 +36,8 @@ use smolder_store::reserve::Reserve;
 
 use self::dir::Dir;
 pub use self::names::{
-    DIFF, DISK, FIRECRACKER, JAILER, MEMORY, SHARES, SPILL, STATE, image_disk_name, writable_disk_name,
+    DIFF, DISK, FIRECRACKER, JAILER, MEMORY, MODULES, SHARES, SPILL, STATE, image_disk_name,
+    writable_disk_name,
 };
 use crate::manifest::Manifest;
 use crate::memory::{Memory, PageMap};

@@ -10,6 +10,8 @@ pub const MEMORY: &str = "memory";
 pub const DISK: &str = "disk";
 /// The guest's swap device, to which its upper spills. A checkpoint has this file only if it holds any data.
 pub const SPILL: &str = "spill";
+/// The disk that holds the modules of the guest's kernel. A guest of release 0.1.0 has none.
+pub const MODULES: &str = "modules";
 /// The state of the file server. A sandbox with no shares has none.
 pub const SHARES: &str = "shares";
 /// The Firecracker program that wrote the snapshot.

@@ -33,7 +33,8 @@ fn an_export_comes_back_whole_or_is_refused_with_the_cause() {
         let exported = try_sh(&format!("smolder export moved {FILE}; stat -c %a {FILE}"));
         assert!(exported.stderr.contains("exported 100% of") && exported.stdout == "600\n", "{exported:?}");
         let whole = fs::read(FILE).unwrap();
-        assert!(whole.len() < 40 << 20, "{}", whole.len());
+        let modules_bytes = fs::metadata("/usr/local/lib/smolder/modules.erofs").unwrap().len();
+        assert!((whole.len() as u64) < modules_bytes + (40 << 20), "{}", whole.len());
         let import = || try_sh(&format!("smolder import {FILE}"));
         import().fails_with("already a checkpoint moved");
         sh("smolder forget moved");

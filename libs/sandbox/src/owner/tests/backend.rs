@@ -113,7 +113,13 @@ impl Backend for FakeBackend {
     }
 
     fn schedule(&self) -> Schedule {
-        Schedule { standby_after: Some(STANDBY_AFTER), idle_cpu: 5, ttl: None, upper_sync: None }
+        Schedule {
+            standby_after: Some(STANDBY_AFTER),
+            idle_cpu: 5,
+            timers: smolder_config::Timers::Connected,
+            ttl: None,
+            upper_sync: None,
+        }
     }
 
     async fn next_event(&mut self, guest: Option<&mut FakeGuest>, interest: Interest) -> HostEvent {
