@@ -113,11 +113,12 @@ suite_ext4() {
 
 # Each test's name begins with that of its image. The default run has only the test `web`.
 suite_workloads() {
-  local tests name images=()
+  local tests names name images=()
   [[ -z ${is_running_all_suites:-} || ${FULL:-} ]] || set -- web
   build_test_programs workloads
   tests=$(list_tests workloads "$@")
-  for name in $(grep -oP '/\K[^_]+' <<<"$tests" | sort -u); do images+=("$(workload_image "$name")"); done
+  names=$(grep -oP '/\K[^_]+' <<<"$tests" | sort -u)
+  for name in $names; do images+=("$(workload_image "$name")"); done
   labs_up
   each_lab lab_copy workloads "${images[@]}"
   run_queue xfs <<<"$tests"

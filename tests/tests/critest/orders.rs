@@ -25,7 +25,8 @@ const PRELUDE: &str = r#"cd /tmp; crictl() { command crictl -t 5m "$@"; }
 fn in_a_pod(script: &str) -> String {
     let _node = Registry::start(false);
     let pods = Undo(
-        "crictl -t 5m rmp -af; rmdir /sys/fs/cgroup/orders; rm -f /tmp/{pod.json,container.json,note*}".into(),
+        "crictl -t 5m rmp -af; rmdir /sys/fs/cgroup/orders; rm -f /tmp/{pod.json,container.json,note*}"
+            .into(),
     );
     let output = sh(&format!("{PRELUDE}{script}"));
     drop(pods);

@@ -43,7 +43,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
             json!([{"destination": "/mnt", "source": "/", "options": ["rbind", "rshared"]}]),
             "use rslave (on \"/mnt\")",
         ),
-        ("mounts", json!([{"destination": "/mnt", "source": "/dev/zero", "type": "bind"}]), "host devices"),
+        ("mounts", json!([{"destination": "/mnt", "source": "/dev/ptmx", "type": "bind"}]), "host devices"),
         (
             "mounts",
             json!([{"destination": "/mnt", "source": "/", "options": ["bind", "idmap"]}]),
