@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{Mode, OFlags, openat};
 use rustix::process::Pid;
 use smolder_proto::Limits;
 
@@ -23,7 +24,8 @@ pub const CONTAINERS: &str = "/sys/fs/cgroup/containers";
 /// that has run out of memory.
 const AGENT_RESERVE_KIB: u64 = 8 << 10;
 
-/// Creates the parent of the containers' cgroups, and limits their total memory.
+/// Creates the parent of the containers' cgroups, and limits their total memory. Container 0's cgroup is created
+/// now too, which spares every start that work.
 pub fn prepare() -> Result<()> {
     fs::create_dir(CONTAINERS)?;
     // As under runc, a container that manages its own cgroups gets every controller that the kernel has.
@@ -32,6 +34,7 @@ pub fn prepare() -> Result<()> {
     for cgroup in [ROOT, CONTAINERS] {
         fs::write(Path::new(cgroup).join("cgroup.subtree_control"), enable_all.join(" "))?;
     }
+    fs::create_dir(path_of(0))?;
     let [available_kib] = memory::read_meminfo(["MemAvailable:"])?;
     let limit_kib = available_kib.saturating_sub(AGENT_RESERVE_KIB);
     Ok(fs::write(Path::new(CONTAINERS).join("memory.max"), format!("{limit_kib}K"))?)
@@ -45,6 +48,23 @@ pub fn set_all_frozen(is_frozen: bool) -> Result<()> {
 /// Returns the CPU time that all containers have used.
 pub fn total_cpu_micros() -> Result<u64> {
     read_key(&File::open(Path::new(CONTAINERS).join("cpu.stat"))?, "usage_usec")
+}
+
+/// Moves the calling process into `cgroup`.
+pub fn enter(cgroup: BorrowedFd) -> Result<()> {
+    let procs = openat(cgroup, "cgroup.procs", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::io::write(procs, b"0").context("cannot join the container's cgroup")?;
+    Ok(())
+}
+
+/// Returns the PIDs of the processes in a cgroup and in its descendants.
+pub fn pids_in(top: &Path) -> Vec<u32> {
+    let mut pids = Vec::new();
+    for cgroup in with_descendants(top.into()) {
+        let procs = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+        pids.extend(procs.lines().filter_map(|line| line.parse::<u32>().ok()));
+    }
+    pids
 }
 
 /// Returns the path of a container's cgroup. The programs that enforce path rules rely on its being two
@@ -74,7 +94,7 @@ impl AsFd for Cgroup {
 impl Cgroup {
     pub fn create(container: u32, spills: bool) -> Result<Self> {
         let path = path_of(container);
-        fs::create_dir(&path).context("cannot create the cgroup")?;
+        fs::create_dir_all(&path).context("cannot create the cgroup")?;
         let directory = File::open(&path)?;
         let memory_events = File::open(path.join("memory.events"))?;
         let events = File::open(path.join("cgroup.events"))?;
@@ -140,12 +160,7 @@ impl Cgroup {
 
     /// Returns the PIDs of the processes in the cgroup and in its descendants.
     pub fn pids(&self) -> Vec<u32> {
-        let mut pids = Vec::new();
-        for cgroup in with_descendants(self.path.clone()) {
-            let procs = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-            pids.extend(procs.lines().filter_map(|line| line.parse::<u32>().ok()));
-        }
-        pids
+        pids_in(&self.path)
     }
 
     /// Sends SIGKILL to every process in the cgroup and in its descendants.

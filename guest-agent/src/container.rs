@@ -7,9 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::process::Pid;
 use smolder_bpf::{Program, ProgramType};
-use smolder_proto::{FsRequest, Response, Root, Seccomp};
+use smolder_proto::{FsRequest, Response, Root};
 
 use crate::cgroup::Cgroup;
+use crate::child::Inherited;
 use crate::disks::Disks;
 use crate::fs_worker::{FsReply, FsWorker, Reaper};
 use crate::rootfs::Rootfs;
@@ -20,8 +21,7 @@ pub struct Container {
     number: u32,
     rootfs: Rootfs,
     cgroup: Cgroup,
-    seccomp: Option<Seccomp>,
-    intercepts_sync: bool,
+    inherited: Inherited,
     /// The value of `smolder.upper.sync` that the container was created with, which is zero for none.
     sync_interval: Duration,
     /// The ID of the init process, from Create on.
@@ -46,8 +46,7 @@ impl Container {
             number,
             rootfs,
             cgroup,
-            seccomp: None,
-            intercepts_sync: false,
+            inherited: Inherited::default(),
             sync_interval: Duration::ZERO,
             init_id: None,
             exit_status: None,
@@ -67,8 +66,7 @@ impl Container {
         for mount in spec.mounts.iter().filter(|mount| mount.r#type == scratch::MOUNT_TYPE) {
             scratch::mount_once(mount)?;
         }
-        self.seccomp = spec.seccomp.clone();
-        self.intercepts_sync = spec.intercepts_sync;
+        self.inherited = spec.into();
         self.sync_interval = Duration::from_millis(spec.sync_millis);
         self.init_id = Some(init_id);
         Ok(())
@@ -90,12 +88,8 @@ impl Container {
         &mut self.cgroup
     }
 
-    pub fn seccomp(&self) -> Option<&Seccomp> {
-        self.seccomp.as_ref()
-    }
-
-    pub fn intercepts_sync(&self) -> bool {
-        self.intercepts_sync
+    pub fn inherited(&self) -> &Inherited {
+        &self.inherited
     }
 
     pub fn sync_interval(&self) -> Duration {

@@ -29,6 +29,7 @@ mod network;
 mod overlay;
 mod peaks;
 mod pending_work;
+mod pipe_watchdog;
 mod process;
 mod process_table;
 mod rootfs;
@@ -42,11 +43,12 @@ mod staged;
 mod streams;
 mod swap;
 mod sys;
+mod system_calls;
 
 use std::convert::Infallible;
 use std::process::ExitCode;
 
-use crate::agent::Agent;
+use crate::agent::Guest;
 
 #[global_allocator]
 static ALLOCATOR: sys::ZeroingAllocator = sys::ZeroingAllocator;
@@ -70,7 +72,7 @@ fn main() -> ExitCode {
 
 fn run() -> anyhow::Result<Infallible> {
     let network = boot::prepare()?;
-    Agent::connect(network)?.run()
+    agent::run(&mut Guest::connect(network)?)
 }
 
 /// Does the work of `modprobe`, for the kernel.

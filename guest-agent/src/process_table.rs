@@ -54,9 +54,7 @@ impl ProcessTable {
 
     /// Returns whether there is a forwarded connection, or a connection to a socket of the host's.
     pub fn has_connection(&self) -> bool {
-        self.processes
-            .values()
-            .any(|process| process.is_socket() && process.id() != ROOTFS_PROXY && process.pid().is_none())
+        self.processes.values().any(|process| process.is_socket() && process.pid().is_none())
     }
 
     /// Returns the ID for another connection to a socket of the host's, or `None` if there are too many.

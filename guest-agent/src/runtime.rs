@@ -46,6 +46,7 @@ impl Runtime {
         let container = self.containers.get(number)?;
         let role = Role::Init(Init {
             container: spec,
+            inherited: container.inherited(),
             rootfs: &container.rootfs().path(),
             sandbox_container: if number > 0 { Some(init_pidfd(0)?) } else { None },
             pid_namespace: spec.pids_of.map(init_pidfd).transpose()?,
@@ -64,7 +65,7 @@ impl Runtime {
         let init = self.init_of(number)?.pidfd().context(Gone)?;
         let container = self.containers.get(number)?;
         let role =
-            Role::Exec { init, seccomp: container.seccomp(), intercepts_sync: container.intercepts_sync() };
+            Role::Exec { init, inherited: container.inherited() };
         let nested = container.cgroup().open_for_exec(self.init_of(number)?.pid().context(Gone)?)?;
         let cgroup = nested.as_ref().map_or(container.cgroup().as_fd(), AsFd::as_fd);
         let process = Process::spawn(request_id, number, spec, role, cgroup)?;

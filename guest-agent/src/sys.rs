@@ -15,6 +15,7 @@ use nix::sys::signal::{SigHandler, Signal};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, VsockAddr};
 use rustix::net::SocketFlags;
 use rustix::process::Pid;
+use smolder_proto::Scheduler;
 
 /// The system's allocator, but it zeroes each block that is freed.
 ///
@@ -100,6 +101,39 @@ pub fn restore_sigpipe() {
 pub fn kill(pid: Pid, signal: i32) -> io::Result<()> {
     // SAFETY: `kill` touches no memory.
     Errno::result(unsafe { libc::kill(pid.as_raw_pid(), signal) })?;
+    Ok(())
+}
+
+/// Sets the calling thread's scheduling policy and its parameters.
+pub fn set_scheduler(scheduler: &Scheduler) -> io::Result<()> {
+    let attributes = libc::sched_attr {
+        size: convert(size_of::<libc::sched_attr>())?,
+        sched_policy: scheduler.policy,
+        sched_flags: scheduler.flags,
+        sched_nice: scheduler.nice,
+        sched_priority: scheduler.priority,
+        sched_runtime: scheduler.runtime,
+        sched_deadline: scheduler.deadline,
+        sched_period: scheduler.period,
+    };
+    // SAFETY: the kernel reads `size` bytes of the structure.
+    Errno::result(unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) })?;
+    Ok(())
+}
+
+/// Sets the calling thread's I/O class and priority.
+pub fn set_io_priority(priority: u32) -> io::Result<()> {
+    const IOPRIO_WHO_PROCESS: c_long = 1;
+    // SAFETY: the call touches no memory.
+    Errno::result(unsafe { libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, priority) })?;
+    Ok(())
+}
+
+/// Has `uname` report a 32-bit machine to the calling process and its children.
+pub fn set_32_bit_personality() -> io::Result<()> {
+    const PER_LINUX32: libc::c_ulong = 8;
+    // SAFETY: the call touches no memory.
+    Errno::result(unsafe { libc::personality(PER_LINUX32) })?;
     Ok(())
 }
 

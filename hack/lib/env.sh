@@ -3,7 +3,9 @@
 
 REPO=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 CACHE=${SMOLDER_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/smolder}
-export REPO CACHE
+# This is where cargo puts the programs, as a path from $REPO or an absolute one.
+PROGRAMS_DIR=${CARGO_TARGET_DIR:-target}/x86_64-unknown-linux-gnu/release
+export REPO CACHE PROGRAMS_DIR
 export PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH:/usr/sbin:/sbin
 mkdir -p "$CACHE"
 

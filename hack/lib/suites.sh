@@ -28,7 +28,7 @@ unit_target_flags() {
 # Builds the snapshotter, and exports its path for the tests that run it on this machine.
 need_snapshotter() {
   cargo build "${CARGO_FLAGS[@]}"
-  SMOLDER_SNAPSHOTTER=$(realpath "${CARGO_TARGET_DIR:-target}/release/smolder-snapshotter")
+  SMOLDER_SNAPSHOTTER=$(realpath "$PROGRAMS_DIR/smolder-snapshotter")
   export SMOLDER_SNAPSHOTTER
 }
 

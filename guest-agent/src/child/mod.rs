@@ -1,6 +1,7 @@
 //! A container's process between its fork and its `execve`. The steps are in the same order as runc's.
 
 mod channel;
+mod copy_up;
 mod credentials;
 mod devices;
 pub mod mounts;
@@ -10,19 +11,21 @@ mod stdio;
 pub mod terminal;
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::{env, fs};
+use std::fs::File;
+use std::{env, fs, io};
 
 use anyhow::{Context, Result};
 use nix::sched::CloneFlags;
 use rustix::fs::Mode;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use rustix::thread::{ThreadNameSpaceType as Namespace, move_into_thread_name_spaces};
+use rustix::thread::{
+ LinkNameSpaceType, ThreadNameSpaceType as Namespace, move_into_link_name_space, move_into_thread_name_spaces};
 use smolder_proto::{Container, Process, Seccomp};
 
 pub use self::channel::{Channel, Report};
 pub use self::credentials::resource_by_number;
 use self::program::Program;
-use crate::saves;
+use crate::{cgroup, saves};
 use crate::sys::{self, Child};
 
 /// The exit status of a child that did not get as far as running its program.
@@ -36,13 +39,34 @@ pub enum Role<'a> {
     /// The init process, which creates the container's namespaces and mounts, and then waits for Start.
     Init(Init<'a>),
     /// An exec, which joins the namespaces of the process with the pidfd `init`.
-    Exec { init: BorrowedFd<'a>, seccomp: Option<&'a Seccomp>, intercepts_sync: bool },
+    Exec { init: BorrowedFd<'a>, inherited: &'a Inherited },
+}
+
+/// The settings of a container that apply to its execs as well as to its init process.
+#[derive(Default)]
+pub struct Inherited {
+    seccomp: Option<Seccomp>,
+    intercepts_sync: bool,
+    has_time_namespace: bool,
+    has_32_bit_personality: bool,
+}
+
+impl From<&Container> for Inherited {
+    fn from(spec: &Container) -> Self {
+        Self {
+            seccomp: spec.seccomp.clone(),
+            intercepts_sync: spec.intercepts_sync,
+            has_time_namespace: spec.time_offsets.is_some(),
+            has_32_bit_personality: spec.has_32_bit_personality,
+        }
+    }
 }
 
 /// What an init process needs to create its container.
 #[derive(Clone, Copy)]
 pub struct Init<'a> {
     pub container: &'a Container,
+    pub inherited: &'a Inherited,
     /// The mount point of the container's root.
     pub rootfs: &'a str,
     /// For a pod container: a pidfd of the sandbox container, whose IPC and UTS namespaces it joins.
@@ -56,11 +80,9 @@ impl<'a> Role<'a> {
         matches!(self, Self::Init(_))
     }
 
-    fn intercepts_sync(self) -> bool {
-        match self {
-            Self::Init(init) => init.container.intercepts_sync,
-            Self::Exec { intercepts_sync, .. } => intercepts_sync,
-        }
+    fn inherited(self) -> &'a Inherited {
+        let (Self::Init(Init { inherited, .. }) | Self::Exec { inherited, .. }) = self;
+        inherited
     }
 
     /// Returns the namespaces that the fork creates.
@@ -90,18 +112,20 @@ impl<'a> Role<'a> {
         let (pidfd, namespaces) = match self {
             Self::Init(Init { sandbox_container: None, .. }) => return Ok(()),
             Self::Init(Init { sandbox_container: Some(pidfd), .. }) => (pidfd, ipc_and_uts),
-            Self::Exec { init, .. } => (init, ipc_and_uts | Namespace::MOUNT | Namespace::CONTROL_GROUP),
+            Self::Exec { init, inherited } => {
+                let mut namespaces = ipc_and_uts | Namespace::MOUNT | Namespace::CONTROL_GROUP;
+                if inherited.has_time_namespace {
+                    namespaces |= Namespace::from_bits_retain(LinkNameSpaceType::Time as u32);
+                }
+                (init, namespaces)
+            }
         };
         move_into_thread_name_spaces(pidfd, namespaces).context("cannot join the container")
     }
 
     /// In the child: loads the container's seccomp filter, if it has one.
     fn load_seccomp(self) -> Result<()> {
-        let seccomp = match self {
-            Self::Init(init) => init.container.seccomp.as_ref(),
-            Self::Exec { seccomp, .. } => seccomp,
-        };
-        let Some(seccomp) = seccomp else { return Ok(()) };
+        let Some(seccomp) = &self.inherited().seccomp else { return Ok(()) };
         smolder_bpf::seccomp::load(&seccomp.filter, seccomp.flags).context("cannot load the seccomp filter")
     }
 }
@@ -110,10 +134,17 @@ impl<'a> Role<'a> {
 /// which it reports how its set-up went.
 pub fn fork(spec: &Process, role: Role, stdio: [OwnedFd; 3], cgroup: BorrowedFd) -> Result<(Child, Channel)> {
     let (agent_end, child_end) = Channel::pair()?;
-    if let Some(child) = fork_into_namespaces(role, cgroup)? {
+    let mut forked = fork_into_namespaces(role, cgroup);
+    // As under runc, an exec may exceed the container's PID limit. The kernel checks a fork, but not a move.
+    let must_move = !role.is_init() && forked.as_ref().is_err_and(is_at_pid_limit);
+    if must_move {
+        forked = fork_into_namespaces(role, File::open(cgroup::ROOT)?.as_fd());
+    }
+    if let Some(child) = forked? {
         return Ok((child, agent_end));
     }
-    let status = match set_up(spec, role, stdio, &child_end) {
+    let moved = if must_move { cgroup::enter(cgroup) } else { Ok(()) };
+    let status = match moved.and_then(|()| set_up(spec, role, stdio, &child_end)) {
         Ok(program) => run(&program, spec, role, &child_end),
         Err(error) => {
             child_end.report_failure(&error);
@@ -121,6 +152,10 @@ pub fn fork(spec: &Process, role: Role, stdio: [OwnedFd; 3], cgroup: BorrowedFd)
         }
     };
     sys::exit_immediately(status)
+}
+
+fn is_at_pid_limit(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::WouldBlock)
 }
 
 /// Forks into the role's PID namespace and new namespaces. Returns `None` in the child.
@@ -149,10 +184,14 @@ fn set_up(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) ->
             .context("cannot set oomScoreAdj")?;
     }
     role.join_namespaces()?;
+    if let Role::Init(Init { container: Container { time_offsets: Some(offsets), .. }, .. }) = role {
+        enter_new_time_namespace(offsets).context("cannot set the time namespace up")?;
+    }
+    set_execution_attributes(spec, role)?;
     stdio::redirect(stdio.each_ref().map(AsFd::as_fd))?;
     drop(stdio);
     sys::close_all_except(vec![channel.as_fd().as_raw_fd()])?;
-    if role.intercepts_sync() {
+    if role.inherited().intercepts_sync {
         channel.send_sync_listener(&saves::load_sync_filter()?)?;
     }
     rustix::process::setsid()?;
@@ -181,6 +220,27 @@ fn set_up(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) ->
     let program = Program::find(&spec.args, env)?;
     channel.report_ready(terminal)?;
     Ok(program)
+}
+
+/// A time namespace's offsets can be set only while no process is in it, so the fork cannot create it.
+fn enter_new_time_namespace(offsets: &str) -> Result<()> {
+    nix::sched::unshare(CloneFlags::from_bits_retain(libc::CLONE_NEWTIME))?;
+    fs::write("/proc/self/timens_offsets", offsets)?;
+    let namespace = File::open("/proc/self/ns/time_for_children")?;
+    Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Time))?)
+}
+
+fn set_execution_attributes(spec: &Process, role: Role) -> Result<()> {
+    if let Some(scheduler) = &spec.scheduler {
+        sys::set_scheduler(scheduler).context("cannot set the scheduler")?;
+    }
+    if let Some(priority) = spec.io_priority {
+        sys::set_io_priority(priority).context("cannot set the I/O priority")?;
+    }
+    if role.inherited().has_32_bit_personality {
+        sys::set_32_bit_personality().context("cannot set the personality")?;
+    }
+    Ok(())
 }
 
 fn drop_privileges(spec: &Process, role: Role) -> Result<()> {

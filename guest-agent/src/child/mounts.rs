@@ -18,6 +18,7 @@ use rustix::mount::{
 };
 use smolder_proto::{Container, Mount, Process};
 
+use super::copy_up::copy_working_directory;
 use super::devices;
 use super::paths::{ensure_directory, ensure_file, ignore};
 use crate::overlay::{Overlay, STAGED};
@@ -118,7 +119,15 @@ fn mount_filesystem(spec: &Mount) -> Result<()> {
         _ => spec.data.clone(),
     };
     ensure_directory(destination)?;
+    // A directory can still be read through the working directory when a mount covers it.
+    if spec.copies_up {
+        std::env::set_current_dir(destination)?;
+    }
     mount(&spec.source, destination, &spec.r#type, flags, &*CString::new(data)?)?;
+    if spec.copies_up {
+        copy_working_directory(destination).context("cannot copy the files that it covers")?;
+        std::env::set_current_dir("/")?;
+    }
     Ok(set_propagation(destination, spec.propagation)?)
 }
 

@@ -33,7 +33,7 @@ impl<'a> Requests<'a> {
 }
 
 /// Encodes the outcome of a request. A response that is too large for a frame becomes a failure.
-fn encode_reply(outcome: Result<Response>) -> Result<Vec<u8>> {
+pub fn encode_reply(outcome: Result<Response>) -> Result<Vec<u8>> {
     let frame = |result| -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         encode(&Reply { id: 0, result: Some(result) }, &mut bytes)?;

@@ -4,6 +4,7 @@
 //! a share.
 
 mod connections;
+mod timeouts;
 mod timers;
 
 use std::fs;
@@ -12,12 +13,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use smolder_proto::{FindPendingWork, FsRequest, PendingWork, Response};
+use smolder_proto::{FindPendingWork, PendingWork, Response};
 
 use self::connections::Peers;
+pub use self::timeouts::Timeouts;
 use self::timers::TimerList;
 pub use self::timers::hide_own_timers;
-use crate::fs_worker::{FsReply, FsWorker, Reaper, Requests};
+use crate::fs_worker::{FsReply, FsWorker, Reaper};
 
 /// The ends of the paths of the files that hold a sandbox awake while they are open.
 const HOLD_SUFFIXES: [&[u8]; 2] = [b"/smolder.awake", b"/smolder.awake (deleted)"];
@@ -44,14 +46,8 @@ impl Search {
     pub fn start(&mut self, request_id: u64, request: FindPendingWork, facts: &Facts) -> Result<()> {
         // The list names no owners, so the agent reads it before arming a timer of its own.
         let timer_list = TimerList::read()?;
-        let mut worker = FsWorker::spawn(&[], |socket| {
-            let pending_work = Some(find(request, facts, &timer_list));
-            Requests::new(&socket)
-                .serve_next(|_| Ok(Response { pending_work, ..Response::default() }))
-                .map(drop)
-        })?;
-        worker.send(request_id, &FsRequest::default())?;
-        self.worker = Some(worker);
+        let search = || Response { pending_work: Some(find(request, facts, &timer_list)), ..Response::default() };
+        self.worker = Some(FsWorker::spawn_for_request(request_id, search)?);
         Ok(())
     }
 

@@ -10,6 +10,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 use rustix::thread::set_current_timer_slack;
 
 use crate::cgroup;
+use crate::system_calls::{Call, ThreadState, threads_of};
 
 /// The kernel's functions that run when a process's timer falls due. All other timers are the kernel's own.
 const PROCESS_TIMER_FUNCTIONS: [&str; 8] = [
@@ -75,32 +76,30 @@ fn first_in_list(timer_list: &str) -> Option<Duration> {
 
 /// Returns whether a thread of the process is running, or waits with a timeout that a standby would prolong.
 pub fn would_be_delayed(pid: u32, is_connected: bool) -> bool {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let mut calls = threads.filter_map(|thread| fs::read_to_string(thread.path().join("syscall")).ok());
-    calls.any(|call| is_delayed_call(&call, is_connected, |fd| has_socket_timeout(pid, fd).unwrap_or(false)))
+    threads_of(pid).any(|(_, state)| match state {
+        ThreadState::Running => true,
+        ThreadState::InCall(call) => {
+            is_delayed_call(&call, is_connected, |fd| has_socket_timeout(pid, fd).unwrap_or(false))
+        }
+        ThreadState::Other => false,
+    })
 }
 
-/// Judges the text of a thread's `syscall` file, which has the call's number and then its arguments.
+/// Returns whether a standby would prolong the call's timeout.
 ///
-/// The freezer interrupts each waiting call. Most calls keep their original deadline, but `select` and `ppoll` wait for
-/// all of their remaining time again. The other calls below fail with `EINTR`, and their callers may begin anew.
+/// The freezer interrupts each waiting call. Most calls keep their original deadline, but those below fail with `EINTR`,
+/// and their callers may begin anew.
 ///
 /// Event loops keep their deadlines across a failed `epoll_wait`, but a simple caller does not. That risk is taken only
 /// if no peer is connected, so that a background job in an event loop can sleep.
-fn is_delayed_call(call: &str, is_connected: bool, has_socket_timeout: impl Fn(i32) -> bool) -> bool {
-    let mut words = call.split_whitespace();
-    let Some(Ok(number)) = words.next().map(str::parse) else { return call.starts_with("running") };
-    let mut argument =
-        |index| words.nth(index).and_then(|word| u64::from_str_radix(word.trim_start_matches("0x"), 16).ok());
-    match number {
-        libc::SYS_select | libc::SYS_pselect6 => argument(4) > Some(0),
-        libc::SYS_ppoll | libc::SYS_rt_sigtimedwait => argument(2) > Some(0),
-        libc::SYS_semtimedop => argument(3) > Some(0),
+fn is_delayed_call(call: &Call, is_connected: bool, has_socket_timeout: impl Fn(i32) -> bool) -> bool {
+    let [first, _, third, fourth, ..] = call.arguments;
+    match call.number {
+        libc::SYS_rt_sigtimedwait => third > 0,
+        libc::SYS_semtimedop => fourth > 0,
         // The timeout is a 32-bit number of milliseconds, and a negative one means none.
-        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => {
-            is_connected && argument(3).is_some_and(|millis| millis & (1 << 31) == 0)
-        }
-        libc::SYS_epoll_pwait2 => is_connected && argument(3) > Some(0),
+        libc::SYS_epoll_wait | libc::SYS_epoll_pwait => is_connected && fourth & (1 << 31) == 0,
+        libc::SYS_epoll_pwait2 => is_connected && fourth > 0,
         libc::SYS_read
         | libc::SYS_readv
         | libc::SYS_recvfrom
@@ -112,7 +111,7 @@ fn is_delayed_call(call: &str, is_connected: bool, has_socket_timeout: impl Fn(i
         | libc::SYS_write
         | libc::SYS_writev
         | libc::SYS_sendto
-        | libc::SYS_sendmsg => argument(0).and_then(|fd| fd.try_into().ok()).is_some_and(has_socket_timeout),
+        | libc::SYS_sendmsg => first.try_into().is_ok_and(has_socket_timeout),
         _ => false,
     }
 }
@@ -154,19 +153,17 @@ mod tests {
     #[test]
     fn a_call_is_delayed_if_its_timeout_would_begin_again() {
         let cases = [
-            ("running\n", true),
-            ("270 0x4 0x7ffc 0x0 0x0 0x7ffd 0x0 0x1 0x2\n", true),
-            ("270 0x4 0x7ffc 0x0 0x0 0x0 0x7ffd 0x1 0x2\n", false),
-            ("271 0x7ffc 0x1 0x7ffd 0x0 0x0 0x0 0x1 0x2\n", true),
-            ("45 0x5 0x7ffc 0x10 0x0 0x0 0x0 0x1 0x2\n", true),
-            ("45 0x6 0x7ffc 0x10 0x0 0x0 0x0 0x1 0x2\n", false),
-            ("230 0x1 0x1 0x7ffc 0x0 0x0 0x0 0x1 0x2\n", false),
-            ("232 0x3 0x7ffc 0x1 0x7530 0x0 0x0 0x1 0x2\n", true),
-            ("232 0x3 0x7ffc 0x1 0xffffffff 0x0 0x0 0x1 0x2\n", false),
-            ("-1 0x1 0x2\n", false),
+            (libc::SYS_rt_sigtimedwait, [0x7ffc, 0, 0x7ffd, 8], true),
+            (libc::SYS_rt_sigtimedwait, [0x7ffc, 0, 0, 8], false),
+            (libc::SYS_recvfrom, [5, 0x7ffc, 16, 0], true),
+            (libc::SYS_recvfrom, [6, 0x7ffc, 16, 0], false),
+            (libc::SYS_clock_nanosleep, [1, 1, 0x7ffc, 0], false),
+            (libc::SYS_epoll_wait, [3, 0x7ffc, 1, 30_000], true),
+            (libc::SYS_epoll_wait, [3, 0x7ffc, 1, 0xffff_ffff], false),
         ];
-        for (call, expected) in cases {
-            assert_eq!(is_delayed_call(call, true, |fd| fd == 5), expected, "{call}");
+        for (number, [first, second, third, fourth], expected) in cases {
+            let call = Call { number, arguments: [first, second, third, fourth, 0, 0] };
+            assert_eq!(is_delayed_call(&call, true, |fd| fd == 5), expected, "{call:?}");
         }
     }
 }

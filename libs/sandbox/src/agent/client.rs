@@ -157,24 +157,9 @@ impl AgentClient {
         self.command(LinkCommand::Attach(connection));
     }
 
-    /// Returns whether the guest agent can track changes. The agent of release 0.1.0 cannot.
-    pub fn tracks_changes(&self) -> bool {
-        self.version.load(Ordering::Relaxed) >= 6
-    }
-
-    /// Returns whether the guest agent serves staged directories itself. The agent of release 0.1.0 uses overlayfs, and
-    /// so has nothing to flush and cannot release an entry.
-    pub fn serves_staged_dirs(&self) -> bool {
-        self.version.load(Ordering::Relaxed) >= 6
-    }
-
-    /// Returns whether the guest agent says when it has closed a process's input. The agent of release 0.1.0 does not.
-    pub fn reports_closed_input(&self) -> bool {
-        self.version.load(Ordering::Relaxed) >= 6
-    }
-
-    /// Returns whether the guest agent can report its timers and its clock. The agent of release 0.1.0 cannot.
-    pub fn reports_time(&self) -> bool {
+    /// Returns whether the guest agent has what `agent.proto` marks as new in version 6. A guest that has slept since
+    /// release 0.1.0 has version 5.
+    pub fn speaks_version_6(&self) -> bool {
         self.version.load(Ordering::Relaxed) >= 6
     }
 
@@ -276,8 +261,12 @@ impl AgentClient {
 
     /// Starts an exec, and returns its PID in the guest. The request is queued before the future is polled.
     pub fn exec(&self, process: proto::Process) -> impl Future<Output = Result<u32>> + use<> {
-        let response = self.call(Kind::Exec(Box::new(process)));
-        async move { response.await.map(first_pid) }
+        let is_supported = self.speaks_version_6() || (process.scheduler.is_none() && process.io_priority.is_none());
+        let response = is_supported.then(|| self.call(Kind::Exec(Box::new(process))));
+        async move {
+            let refusal = || Error::Unsupported("a scheduler or an I/O priority in a guest of release 0.1.0".into());
+            response.ok_or_else(refusal)?.await.map(first_pid)
+        }
     }
 
     /// Returns the container's statistics with the named cgroup files, and optionally those of the pod containers.
@@ -365,7 +354,7 @@ impl AgentClient {
     /// Brings the uppers of the staged directories up to date with what has been stored to mappings. In a guest of
     /// release 0.1.0, they always are.
     pub async fn flush_staged(&self) -> Result<()> {
-        if !self.serves_staged_dirs() {
+        if !self.speaks_version_6() {
             return Ok(());
         }
         self.fs_request(fs_request::Kind::FlushStaged(proto::Empty {})).await.map(drop)

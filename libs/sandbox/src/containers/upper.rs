@@ -116,7 +116,7 @@ impl Upper {
 
     /// Returns the writer for the changes of the guest behind `agent`, if that guest tracks them.
     pub fn journal_writer(&self, agent: &AgentClient) -> Option<JournalWriter> {
-        self.sync_interval.filter(|_| agent.tracks_changes())?;
+        self.sync_interval.filter(|_| agent.speaks_version_6())?;
         Some(JournalWriter {
             target: self.save_target()?,
             reserve: self.reserve.clone(),

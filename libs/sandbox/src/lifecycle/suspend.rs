@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use smolder_config::Timers;
 use tokio::time::Instant;
 
 use super::restore::wake_guest;
@@ -20,7 +21,7 @@ use crate::status::Phase;
 
 /// After a wake has failed, packets do not cause another attempt for this long.
 const WAKE_BACKOFF: Duration = Duration::from_secs(1);
-/// After a wake has failed, a timer does not cause another attempt for this long.
+/// After a wake or a search for timers has failed, the next wake for a timer comes this much later.
 const TIMER_BACKOFF: Duration = Duration::from_secs(30);
 
 pub(super) async fn pause<B: Backend>(parts: &mut Parts<B>) -> Result<()> {
@@ -41,11 +42,13 @@ pub(super) async fn standby_on_request<B: Backend>(parts: &mut Parts<B>) -> Resu
     let (host, _) = parts.state.resources()?;
     let observation =
         parts.env.cancellation.run(standby::wait_until_idle(host, &mut parts.containers)).await?;
-    // A guest with no memory left cannot search, and the client still wants it to sleep.
+    // A guest with no memory left cannot search, and the client still wants it to sleep. The sandbox then wakes
+    // soon, because a peer may be waiting for a timer.
     let wake_at = match find_pending_work(parts).await {
         Err(Error::Guest(cause)) => {
-            tracing::warn!("no timer will wake the sandbox: {cause}");
-            None
+            tracing::warn!("cannot find the sandbox's next timer: {cause}");
+            let timers = parts.state.resources()?.0.schedule().timers;
+            (timers != Timers::Never).then(|| Instant::now() + TIMER_BACKOFF)
         }
         pending => pending?.wake_at(),
     };

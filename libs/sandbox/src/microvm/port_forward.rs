@@ -75,7 +75,7 @@ impl PortForwards {
         let (from_guest, output) = tokio::io::duplex(MAX_DATA_BYTES);
         let mut streams = agent.open_streams(process, vec![(Stream::Stdout, Box::new(output))]);
         streams.feed(input);
-        let input_closed = agent.reports_closed_input().then(|| streams.input_closed());
+        let input_closed = agent.speaks_version_6().then(|| streams.input_closed());
         self.streams.insert(process, streams);
 
         let dialled = agent.execute(Kind::Dial(Dial { process, port: port.into() }));

@@ -459,7 +459,7 @@ impl<B: Backend> Sandbox<B> {
             // its snapshot then, so the task is stopped without the kill that would discard the snapshot.
             HostEvent::HelperExited(report) => self.schedule_stop(Stop::Lost(report)),
             HostEvent::Packet => self.schedule(Transition::WakeOnActivity(WakeReason::Packet)),
-            HostEvent::ClockCheckDue if self.containers.agent().reports_time() => {
+            HostEvent::ClockCheckDue if self.containers.agent().speaks_version_6() => {
                 let synchronized = clock::synchronize(self.containers.agent().clone());
                 let work = async move { Finished::Reply(synchronized.await.map(|()| Response::Done)) };
                 self.jobs.start(Job::new("clock", Access::Preemptible, OnKill::Cancel, work), None);

@@ -1,14 +1,15 @@
 //! Translates the part of a spec that describes one container.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use oci_spec::runtime::Spec;
+use oci_spec::runtime::{Linux, LinuxNamespaceType, LinuxPersonalityDomain, Spec};
 use smolder_config::{Storage, VmSize};
 use smolder_proto::{Container, Root, Setting};
 use smolder_vm_snapshot::SecurityContext;
 
-use super::oci::{self, device_rules, is_privileged};
+use super::oci::{self, Namespace, device_rules, is_privileged};
 use super::process::process;
 use super::resources::Resources;
 use super::scratch::{self, Scratch};
@@ -87,6 +88,8 @@ impl ContainerSpec {
             limits: Some(std::mem::take(&mut resources.guest)),
             device_filter: devices::filter(&rules)?,
             seccomp: linux.seccomp().as_ref().map(seccomp::compile).transpose()?,
+            time_offsets: time_offsets(spec, linux)?,
+            has_32_bit_personality: has_32_bit_personality(linux)?,
             ..Container::default()
         };
         storage::add_volumes(&mut container.mounts, &storage.volumes, root.upper_disk + 1)?;
@@ -111,6 +114,29 @@ impl ContainerSpec {
             oom_score_adj,
         })
     }
+}
+
+/// Returns the lines of `timens_offsets`, if the container has a time namespace.
+fn time_offsets(spec: &Spec, linux: &Linux) -> Result<Option<String>> {
+    let offsets: BTreeMap<_, _> = linux.time_offsets().iter().flatten().collect();
+    if oci::namespace(spec, LinuxNamespaceType::Time) == Namespace::Host {
+        return if offsets.is_empty() { Ok(None) } else { Err(Error::invalid("time offsets need a time namespace")) };
+    }
+    let lines = offsets.into_iter().map(|(clock, offset)| match clock.as_str() {
+        "monotonic" | "boottime" => {
+            Ok(format!("{clock} {} {}\n", offset.secs().unwrap_or(0), offset.nanosecs().unwrap_or(0)))
+        }
+        _ => Err(Error::Invalid(format!("a time namespace has no clock {clock:?}"))),
+    });
+    lines.collect::<Result<_>>().map(Some)
+}
+
+fn has_32_bit_personality(linux: &Linux) -> Result<bool> {
+    let Some(personality) = linux.personality() else { return Ok(false) };
+    if oci::is_set(personality.flags()) {
+        return Err(Error::invalid("the OCI specification defines no flags for a personality"));
+    }
+    Ok(personality.domain() == LinuxPersonalityDomain::PerLinux32)
 }
 
 /// Translates a sysctl's name into its path under `/proc/sys`.

@@ -30,9 +30,9 @@ pub(super) fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNames
     refuse_unsupported([
         (
             has_namespace(User) || is_set(linux.uid_mappings()) || is_set(linux.gid_mappings()),
-            "user namespaces",
+            "user namespaces, which map the users of the host, where the container has no process",
         ),
-        (has_namespace(Time) || is_set(linux.time_offsets()), "time namespaces"),
+        (matches!(namespace(spec, Time), Namespace::Join(_)), "joining a time namespace"),
         (matches!(namespace(spec, Cgroup), Namespace::Join(_)), "joining a cgroup namespace"),
         (
             is_set(hooks.create_container()) || is_set(hooks.start_container()),
@@ -42,7 +42,6 @@ pub(super) fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNames
         (is_set(linux.mount_label()), "SELinux labels"),
         (linux.intel_rdt().is_some(), "linux.intelRdt"),
         (linux.memory_policy().is_some(), "linux.memoryPolicy"),
-        (linux.personality().is_some(), "linux.personality"),
     ])
 }
 

@@ -14,6 +14,7 @@ mod plan;
 pub mod pod;
 mod process;
 mod resources;
+mod scheduling;
 pub mod scratch;
 mod seccomp;
 mod security;

@@ -33,6 +33,11 @@ const FLAGS: [(&str, &str, Flags); 12] = [
     ("nosymfollow", "symfollow", Flags::NOSYMFOLLOW),
 ];
 
+/// The filesystems that need nothing but a kernel, so that the guest can mount its own.
+const VIRTUAL_FILESYSTEMS: [&str; 14] = [
+    "binfmt_misc", "bpf", "configfs", "debugfs", "devpts", "fusectl", "hugetlbfs", "mqueue", "proc", "ramfs", "securityfs", "sysfs", "tmpfs", "tracefs",
+];
+
 /// A mount's options, split into the arguments of `mount(2)`.
 struct Options {
     flags: Flags,
@@ -41,6 +46,8 @@ struct Options {
     data: String,
     /// Whether a bind mount includes the mounts beneath its source.
     is_recursive: bool,
+    /// Whether a tmpfs is filled with the files that it covers.
+    copies_up: bool,
 }
 
 fn parse_propagation(option: &str) -> Option<Propagation> {
@@ -74,7 +81,7 @@ pub(super) fn mount(
 ) -> Result<Mount> {
     let destination = Path::new("/").join(spec.destination()).to_string_lossy().into_owned();
     if is_set(spec.uid_mappings()) || is_set(spec.gid_mappings()) {
-        return Err(unsupported("ID-mapped mounts", &destination));
+        return Err(unsupported("ID-mapped mounts, which belong to a user namespace of the host's", &destination));
     }
     let kind = filesystem_type(spec, &destination)?;
     let options = parse_options(spec, kind, &destination)?;
@@ -85,6 +92,7 @@ pub(super) fn mount(
         flags: options.flags.bits(),
         data: options.data.clone(),
         propagation: options.propagation.bits(),
+        copies_up: options.copies_up,
     };
     if kind == "bind" {
         check_bind_options(&options, &mount.destination)?;
@@ -103,8 +111,11 @@ fn filesystem_type<'a>(spec: &'a oci::Mount, destination: &str) -> Result<&'a st
     }
     match spec.typ().as_deref().unwrap_or_default() {
         "cgroup" | "cgroup2" => Ok("cgroup2"),
-        kind @ ("bind" | "proc" | "sysfs" | "tmpfs" | "devpts" | "mqueue") => Ok(kind),
-        kind => Err(unsupported(&format!("mounts of type {kind:?}"), destination)),
+        kind if kind == "bind" || VIRTUAL_FILESYSTEMS.contains(&kind) => Ok(kind),
+        kind => {
+            let feature = format!("mounts of type {kind:?}, whose files are outside the VM; mount it on the host, and bind that");
+            Err(unsupported(&feature, destination))
+        }
     }
 }
 
@@ -117,6 +128,7 @@ fn parse_options(spec: &oci::Mount, kind: &str, destination: &str) -> Result<Opt
     let mut propagation = Propagation::empty();
     let mut data = Vec::new();
     let mut is_recursive = false;
+    let mut copies_up = false;
     for option in spec.options().iter().flatten().map(String::as_str) {
         if let Some(&(set, _, flag)) = FLAGS.iter().find(|&&(set, clear, _)| option == set || option == clear)
         {
@@ -129,12 +141,12 @@ fn parse_options(spec: &oci::Mount, kind: &str, destination: &str) -> Result<Opt
                 "rro" if kind == "bind" => flags.insert(Flags::RDONLY),
                 "rbind" => is_recursive = true,
                 "defaults" | "bind" => {}
-                "tmpcopyup" => return Err(unsupported("the mount option tmpcopyup", destination)),
+                "tmpcopyup" if kind == "tmpfs" => copies_up = true,
                 _ => data.push(option),
             }
         }
     }
-    Ok(Options { flags, propagation, data: data.join(","), is_recursive })
+    Ok(Options { flags, propagation, data: data.join(","), is_recursive, copies_up })
 }
 
 fn check_bind_options(options: &Options, destination: &str) -> Result<()> {

@@ -5,6 +5,7 @@ use rustix::thread::CapabilitySet;
 use smolder_proto::{Capabilities, Process, Resize, Rlimit};
 
 use super::oci::{is_set, refuse_unsupported};
+use super::scheduling;
 use crate::error::{Error, Result};
 use crate::stdio::Stdio;
 
@@ -47,6 +48,8 @@ pub fn process(spec: &oci::Process, stdio: &Stdio) -> Result<Process> {
         oom_score_adj: spec.oom_score_adj().unwrap_or(0),
         terminal: stdio.terminal.then_some(terminal_size),
         streams: stdio.streams().map(|(stream, _)| stream.into()).collect(),
+        scheduler: spec.scheduler().as_ref().map(scheduling::scheduler).transpose()?,
+        io_priority: spec.io_priority().as_ref().map(scheduling::io_priority).transpose()?,
     })
 }
 
@@ -55,9 +58,7 @@ fn refuse_unsupported_fields(spec: &oci::Process) -> Result<()> {
     refuse_unsupported([
         (!IGNORED_APPARMOR_PROFILES.contains(&apparmor_profile), "custom AppArmor profiles"),
         (is_set(spec.selinux_label()), "SELinux labels"),
-        (spec.scheduler().is_some(), "process.scheduler"),
-        (spec.io_priority().is_some(), "process.ioPriority"),
-        (spec.exec_cpu_affinity().is_some(), "process.execCPUAffinity"),
+        (spec.exec_cpu_affinity().is_some(), "process.execCPUAffinity, which names the host's CPUs"),
     ])
 }
 

@@ -59,7 +59,7 @@ pub fn resources(spec: &LinuxResources, previous: Bandwidth) -> Result<Resources
     let cpu = spec.cpu().clone().unwrap_or_default();
     refuse_unsupported([
         (is_set(spec.block_io()), "block I/O limits"),
-        (spec.hugepage_limits().iter().flatten().any(|pages| pages.limit() > 0), "huge page limits"),
+        (spec.hugepage_limits().iter().flatten().any(|pages| pages.limit() > 0), "huge page limits, as the host's huge pages are outside the VM"),
         (is_set(spec.network()), "network classes and priorities"),
         (is_set(spec.rdma()), "RDMA limits"),
         (is_set(&cpu.realtime_runtime()) || is_set(&cpu.realtime_period()), "real-time CPU limits"),

@@ -9,7 +9,7 @@ use oci_spec::runtime::Linux;
 use rustix::mount::MountFlags;
 use rustix::thread::CapabilitySet;
 use sha2::{Digest, Sha256};
-use smolder_proto::{Container, Mount, Process, Rlimit};
+use smolder_proto::{Container, Mount, Process, Rlimit, Scheduler};
 use smolder_vm_snapshot::SecurityContext;
 
 use super::oci::device_rules;
@@ -44,6 +44,12 @@ pub(super) fn security_context(container: &Container, linux: &Linux, shares: &[S
     for sysctl in &container.sysctls {
         context.add_invariant(format!("the sysctl {}={}", sysctl.name, sysctl.value));
     }
+    if let Some(offsets) = container.time_offsets.as_ref().filter(|offsets| !offsets.is_empty()) {
+        context.add_invariant(format!("the time offsets {offsets:?}"));
+    }
+    if container.has_32_bit_personality {
+        context.add_invariant("the personality LINUX32".into());
+    }
     for mount in &container.mounts {
         context.add_invariant(describe_mount(mount));
         context.restrictions.extend(mount_restrictions(mount, shares));
@@ -56,6 +62,12 @@ fn add_init_process(context: &mut SecurityContext, init: &Process) {
     context.privileges.insert(user(init.uid));
     for group in init.groups.iter().chain([&init.gid]) {
         context.privileges.insert(format!("the group {group}"));
+    }
+    if let Some(Scheduler { policy, flags, nice, priority, runtime, deadline, period }) = init.scheduler {
+        context.add_invariant(format!("the scheduler {policy}:{flags}:{nice}:{priority}:{runtime}:{deadline}:{period}"));
+    }
+    if let Some(priority) = init.io_priority {
+        context.add_invariant(format!("the I/O priority {priority}"));
     }
     if init.no_new_privileges {
         context.restrictions.insert("no-new-privileges".into());

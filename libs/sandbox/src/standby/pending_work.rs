@@ -23,7 +23,7 @@ pub(crate) struct PendingWork {
 impl PendingWork {
     /// Asks the guest. `timers` decides whether its timers count.
     pub async fn find(agent: &AgentClient, timers: Timers, has_attached_client: bool) -> Result<Self> {
-        if !agent.reports_time() {
+        if !agent.speaks_version_6() {
             return Ok(Self::default());
         }
         let request = FindPendingWork {

@@ -74,7 +74,7 @@ impl StagedDirs {
     /// Returns whether [`Self::release_applied`] has work to do. The guest agent of release 0.1.0 cannot release
     /// anything, so the entries then wait for the container's next guest.
     pub fn has_applied(&self, agent: &AgentClient) -> bool {
-        !self.paths.is_empty() && agent.serves_staged_dirs() && self.applied().exists()
+        !self.paths.is_empty() && agent.speaks_version_6() && self.applied().exists()
     }
 
     /// Has the guest release the entries that have been applied, so that their paths follow the host again.

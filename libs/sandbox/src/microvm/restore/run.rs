@@ -50,7 +50,7 @@ pub async fn run(
     resources.env.status.update(|status| {
         status.console = Some(vm.console());
         // The guest agent of release 0.1.0 makes no background saves.
-        status.upper_sync = upper.sync_interval().filter(|_| resources.agent.tracks_changes());
+        status.upper_sync = upper.sync_interval().filter(|_| resources.agent.speaks_version_6());
     });
 
     let running = match identity {
