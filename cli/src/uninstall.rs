@@ -8,7 +8,7 @@ use anyhow::Result;
 use smolder_config::names::SHUTDOWN_UNIT;
 use smolder_config::{Config, Paths};
 use smolder_node::Error;
-use smolder_store::layout::{snapshot, store};
+use smolder_store::layout::{converted, snapshot, store};
 
 use crate::containerd_config::ContainerdConfig;
 use crate::system::{self, BIN_DIR, HostChanges, PROGRAMS, SNAPSHOTTER_UNIT, unit_path};
@@ -21,6 +21,15 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
     if in_use > 0 {
         let message =
             format!("{in_use} containers or views still use the smolder snapshotter; remove them first");
+        return Err(Error::FailedPrecondition(message).into());
+    }
+
+    smolder_rootfs::collect(&config, true)?;
+    let converted = entries(&config.root.join(converted::CONTAINERS)).len();
+    if converted > 0 {
+        let message = format!(
+            "{converted} containers of other snapshotters have files with Smolder; remove them first"
+        );
         return Err(Error::FailedPrecondition(message).into());
     }
 
@@ -37,6 +46,7 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
     changes.remove(Paths::HOME.as_ref())?;
     changes.remove(&config.root.join("templates"))?;
     changes.remove(&config.root.join(store::MODULES))?;
+    changes.remove(&config.root.join(converted::ALL))?;
     remove_empty_directories(&config, !snapshots.is_empty(), changes);
     Ok(())
 }

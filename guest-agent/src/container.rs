@@ -22,6 +22,7 @@ pub struct Container {
     rootfs: Rootfs,
     cgroup: Cgroup,
     inherited: Inherited,
+    proxies_only_root: bool,
     /// The value of `smolder.upper.sync` that the container was created with, which is zero for none.
     sync_interval: Duration,
     /// The ID of the init process, from Create on.
@@ -47,6 +48,7 @@ impl Container {
             rootfs,
             cgroup,
             inherited: Inherited::default(),
+            proxies_only_root: false,
             sync_interval: Duration::ZERO,
             init_id: None,
             exit_status: None,
@@ -67,6 +69,7 @@ impl Container {
             scratch::mount_once(mount)?;
         }
         self.inherited = spec.into();
+        self.proxies_only_root = spec.proxies_only_root;
         self.sync_interval = Duration::from_millis(spec.sync_millis);
         self.init_id = Some(init_id);
         Ok(())
@@ -86,6 +89,11 @@ impl Container {
 
     pub fn cgroup_mut(&mut self) -> &mut Cgroup {
         &mut self.cgroup
+    }
+
+    /// Returns the path of the root without the container's mounts, if the rootfs proxy is to show only that.
+    pub fn root_for_proxy(&self) -> Option<String> {
+        self.proxies_only_root.then(|| self.rootfs.path())
     }
 
     pub fn inherited(&self) -> &Inherited {

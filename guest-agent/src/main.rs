@@ -16,6 +16,7 @@ mod connection;
 mod container;
 mod container_table;
 mod disks;
+mod dns;
 mod error;
 mod fs_worker;
 mod gates;

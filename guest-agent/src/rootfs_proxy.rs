@@ -9,23 +9,21 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use rustix::fs::{Mode, OFlags};
-use rustix::process::Pid;
 use rustix::thread::{CapabilitiesSecureBits, set_capabilities_secure_bits};
 use smolder_proto::ROOTFS_PROXY;
 
 use crate::helper;
 use crate::process::Process;
 
-/// Starts a proxy for the root of the process `init_pid`.
-pub fn start(init_pid: Pid) -> Result<Process> {
-    let (child, socket) = helper::spawn(&[], |socket| serve(init_pid, &OwnedFd::from(socket).into()))?;
+/// Starts a proxy for the directory `root`.
+pub fn start(root: &str) -> Result<Process> {
+    let (child, socket) = helper::spawn(&[], |socket| serve(root, &OwnedFd::from(socket).into()))?;
     Process::from_socket(ROOTFS_PROXY, Some(child), socket.into())
 }
 
-fn serve(init_pid: Pid, socket: &File) -> Result<()> {
+fn serve(root: &str, socket: &File) -> Result<()> {
     set_capabilities_secure_bits(CapabilitiesSecureBits::NO_SETUID_FIXUP)?;
-    let root =
-        rustix::fs::open(format!("/proc/{}/root", init_pid.as_raw_pid()), OFlags::PATH, Mode::empty())?;
+    let root = rustix::fs::open(root, OFlags::PATH, Mode::empty())?;
     std::env::set_current_dir("/proc/self/fd")?;
     // After a rollback the host still holds node IDs from a later proxy. Numbering from the current time
     // keeps this proxy from using those IDs again.

@@ -1,7 +1,7 @@
 //! Runs the containers, as runc would on a host: it starts, signals and removes their processes.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
 use rustix::event::PollFlags;
@@ -9,7 +9,6 @@ use rustix::process::Pid;
 use rustix::thread::{
     LinkNameSpaceType, ThreadNameSpaceType, move_into_link_name_space, move_into_thread_name_spaces,
 };
-use smolder_fuse::control::Caller;
 use smolder_proto::{
     Dial, EXIT_RESERVE, Exited, OutOfMemory, ROOTFS_PROXY, Response, Signal, SocketConnection, StreamBinding,
     to_host,
@@ -17,6 +16,7 @@ use smolder_proto::{
 
 use crate::child::{Init, Role};
 use crate::connection::Outbox;
+use crate::container::Container;
 use crate::container_table::ContainerTable;
 use crate::error::Gone;
 use crate::process::{Process, ProcessEvent};
@@ -64,8 +64,7 @@ impl Runtime {
     pub fn exec(&mut self, request_id: u64, number: u32, spec: &smolder_proto::Process) -> Result<()> {
         let init = self.init_of(number)?.pidfd().context(Gone)?;
         let container = self.containers.get(number)?;
-        let role =
-            Role::Exec { init, inherited: container.inherited() };
+        let role = Role::Exec { init, inherited: container.inherited() };
         let nested = container.cgroup().open_for_exec(self.init_of(number)?.pid().context(Gone)?)?;
         let cgroup = nested.as_ref().map_or(container.cgroup().as_fd(), AsFd::as_fd);
         let process = Process::spawn(request_id, number, spec, role, cgroup)?;
@@ -97,20 +96,23 @@ impl Runtime {
     }
 
     /// Has the shim carry a connection to a socket of the host's. If there are too many, the connection is closed.
-    pub fn connect_to_host_socket(
+    pub fn connect_to_host(
         &mut self,
-        Caller { node, uid, gid }: Caller,
-        socket: File,
+        connection: SocketConnection,
+        socket: OwnedFd,
         outbox: &mut Outbox,
     ) -> Result<()> {
         let Some(process) = self.processes.new_connection_id() else { return Ok(()) };
-        self.processes.insert(Process::from_socket(process, None, socket.into())?);
-        outbox.send(to_host::Kind::SocketConnection(SocketConnection { process, node, uid, gid }))
+        self.processes.insert(Process::from_socket(process, None, socket)?);
+        outbox.send(to_host::Kind::SocketConnection(SocketConnection { process, ..connection }))
     }
 
     pub fn start_rootfs_proxy(&mut self) {
         let Some(init_pid) = self.init_of(0).ok().and_then(Process::pid) else { return };
-        match rootfs_proxy::start(init_pid) {
+        let bare_root = self.containers.get(0).ok().and_then(Container::root_for_proxy);
+        match rootfs_proxy::start(
+            &bare_root.unwrap_or_else(|| format!("/proc/{}/root", init_pid.as_raw_pid())),
+        ) {
             Ok(proxy) => self.processes.insert(proxy),
             // The container may have used up the guest's memory or PIDs. The host's request then times out.
             Err(error) => kmsg::log(&format!("cannot serve the container's files: {error:#}")),

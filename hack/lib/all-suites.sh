@@ -6,9 +6,9 @@
 #    Meanwhile clippy and the unit tests are compiled with the CPU time that the labs leave unused.
 # 3. The suites that need no lab run last, so that their tests do not have to compete with the labs.
 
-# The suites that need a lab to themselves, with the longest first. The default run has only the last two.
-FULL_RUN_SUITES=(kubernetes upgrade reboot)
-EXCLUSIVE_SUITES=(${FULL:+"${FULL_RUN_SUITES[@]}"} workloads ext4)
+# The suites that need a lab to themselves, with the longest first. The default run has only the last three.
+FULL_RUN_SUITES=(overlayfs kubernetes upgrade reboot)
+EXCLUSIVE_SUITES=(${FULL:+"${FULL_RUN_SUITES[@]}"} docker workloads ext4)
 
 run_all_suites() {
   local selected queue suite target precompile_jobs=()
@@ -56,7 +56,7 @@ build_everything() {
   job=$!
   at_exit "wait $job 2>/dev/null"
   need_package
-  build_test_programs "${QUEUED_TARGETS[@]}" workloads ${FULL:+"${FULL_RUN_SUITES[@]}"}
+  build_test_programs "${QUEUED_TARGETS[@]}" docker workloads ${FULL:+kubernetes upgrade reboot}
   [[ -z ${FULL:-} ]] || release_package >/dev/null
   wait "$job"
 }
@@ -66,6 +66,7 @@ fetch_lab_parts() {
   flock 9
   lab_parts
   cri_tools >/dev/null
+  docker_tools >/dev/null
   workload_image web >/dev/null
   [[ -z ${FULL:-} ]] || cached kubernetes fetch_kubernetes >/dev/null
 }

@@ -40,6 +40,19 @@ build_cri_tools() {
   go -C "$REPO/hack/tools/cri" test -c -vet=off -trimpath -ldflags='-s -w' -o "$1/critest" sigs.k8s.io/cri-tools/cmd/critest
 }
 
+# Prints the directory that holds Debian's dockerd, with its client and Compose.
+docker_tools() {
+  need_packages mmdebstrap debian-archive-keyring
+  cached docker fetch_docker
+}
+
+fetch_docker() {
+  step "Fetching Docker"
+  as_root mmdebstrap --quiet --variant=extract --include=docker.io,docker-cli,docker-compose --skip=setup/mknod trixie "$1/root"
+  cp "$1"/root/usr/{bin/docker,sbin/dockerd,sbin/docker-proxy,libexec/docker/cli-plugins/docker-compose} "$1"
+  as_root rm -rf --one-file-system "$1/root"
+}
+
 need_micromamba() {
   command -v micromamba >/dev/null || die "Kubernetes comes from conda-forge; install micromamba"
 }

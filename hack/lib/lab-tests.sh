@@ -162,7 +162,7 @@ take_tests() {
 # run_test TEST DIR: runs a test in the lab and prints its result. DIR gets `log`, `seconds`, and `passed` if it passed.
 run_test() {
   local test=$1 dir=$2 start=$SECONDS variable settings='' name=${1#*/} result=FAILED
-  for variable in FULL SEED SUSPENDED STEPS FAULT; do settings+=${!variable:+$variable=${!variable@Q} }; done
+  for variable in FULL SEED SUSPENDED STEPS FAULT SNAPSHOTTER; do settings+=${!variable:+$variable=${!variable@Q} }; done
   # libtest also exits with 0 when it has run no test.
   if lab_run "$settings/opt/lab/tests/${test%/*} --exact ${name@Q}" &>"$dir/log" </dev/null &&
     grep -q '^test result: ok. 1 passed' "$dir/log"; then

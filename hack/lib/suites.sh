@@ -2,7 +2,7 @@
 # The suites of hack/test. Each is a function suite_NAME that takes the names of tests. Source lab-tests.sh first.
 
 # The targets of tests/ that need a lab. The unit suite runs every other test target of the workspace.
-LAB_TARGETS=("${QUEUED_TARGETS[@]}" workloads reboot kubernetes upgrade)
+LAB_TARGETS=("${QUEUED_TARGETS[@]}" docker workloads reboot kubernetes upgrade)
 
 CLIPPY=(cargo clippy "${CARGO_FLAGS[@]}" --all-targets -- -D warnings)
 
@@ -79,6 +79,31 @@ suite_e2e() { run_target e2e "$@"; }
 suite_faults() { run_target faults "$@"; }
 
 suite_nerdctl() { run_target nerdctl "$@"; }
+
+# Runs the nerdctl scenarios with containerd's default snapshotter in place of Smolder's.
+suite_overlayfs() {
+  local tests
+  build_test_programs nerdctl
+  labs_up
+  tests=$(list_tests nerdctl "$@")
+  (($#)) || tests=$(without_long_tests <<<"$tests")
+  SNAPSHOTTER=overlayfs run_queue overlayfs <<<"$tests"
+}
+
+# The default run has only the tests of the list `docker`.
+suite_docker() {
+  local docker tests status=0
+  docker=${LAB_DOCKER:-$(docker_tools)}
+  build_test_programs docker
+  tests=$(list_tests docker "$@")
+  [[ -z ${is_running_all_suites:-} || ${FULL:-} ]] || tests=$(only_listed docker <<<"$tests")
+  labs_up
+  each_lab lab_copy docker "$docker"
+  each_lab lab_exec hack/lib/lab-docker.sh on
+  run_queue xfs <<<"$tests" || status=$?
+  each_lab lab_exec hack/lib/lab-docker.sh off
+  return "$status"
+}
 
 # Runs all of critest, with or without FULL=1.
 suite_critest() {

@@ -38,3 +38,7 @@ pub const SOCKET_CONNECTIONS: std::ops::Range<u32> = 0x8000_0000..0xc000_0000;
 pub const MAX_SOCKET_CONNECTIONS: usize = 256;
 /// The directory in the guest that has its kernel's modules, as `/lib/modules` has on a host.
 pub const MODULES_DIR: &str = "/modules";
+
+/// The address of the name server that Docker runs in a container's network namespace.
+pub const DOCKER_DNS: std::net::SocketAddrV4 =
+    std::net::SocketAddrV4::new(std::net::Ipv4Addr::new(127, 0, 0, 11), 53);

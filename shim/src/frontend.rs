@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use smolder_config::Config;
+use smolder_config::names::SNAPSHOTTER;
 use smolder_containerd::Client;
 use smolder_sandbox::{Error, Frontend, FrontendCall, Handle, Result, TaskEvent, TaskId};
 use smolder_vm_snapshot::Image;
@@ -50,9 +51,14 @@ impl Frontend for ShimFrontend {
         let client = Client::new(config, &self.task.namespace);
         let image = image.clone();
         Box::pin(async move {
-            async { client?.lease_image(&image.chain, image.target.as_deref()).await }
-                .await
-                .map_err(Error::invalid)
+            async {
+                client?
+                    .with_snapshotter(image.snapshotter())
+                    .lease_image(&image.chain, image.target.as_deref())
+                    .await
+            }
+            .await
+            .map_err(Error::invalid)
         })
     }
 }
@@ -61,6 +67,14 @@ async fn find_image(client: &Client, container: &str) -> smolder_containerd::Res
     let Some(container) = client.container(container).await? else { return Ok(None) };
     let target =
         if container.image.is_empty() { None } else { client.image_target(&container.image).await? };
-    let chain = client.snapshot_parent(&container.snapshot_key).await?;
-    Ok(chain.map(|chain| Image { reference: container.image, chain, target, disk: String::new() }))
+    let chain =
+        client.with_snapshotter(&container.snapshotter).snapshot_parent(&container.snapshot_key).await?;
+    let snapshotter = Some(container.snapshotter).filter(|name| name != SNAPSHOTTER);
+    Ok(chain.map(|chain| Image {
+        reference: container.image,
+        chain,
+        target,
+        disk: String::new(),
+        snapshotter,
+    }))
 }

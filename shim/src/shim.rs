@@ -101,10 +101,13 @@ impl containerd_shim::Shim for Shim {
     /// containerd runs this after every shim. It has work to do only after a shim that was killed.
     async fn delete_shim(&mut self) -> containerd_shim::Result<DeleteResponse> {
         self.release_leftovers()?;
+        smolder_sandbox::run_pending_poststop_hooks(&self.task.id, &self.bundle).await;
         if let Ok(config) = Config::load() {
             let _ = std::fs::remove_file(control::socket_path(&config, &self.task));
+            if let Err(error) = smolder_sandbox::release_converted_root(&config, &self.bundle) {
+                eprintln!("{error}");
+            }
         }
-        smolder_sandbox::run_pending_poststop_hooks(&self.task.id, &self.bundle).await;
         // The response is written here, because `containerd_shim` would write it without flushing it.
         let exited_at = Some(SystemTime::now().into()).into();
         let response = DeleteResponse { exit_status: KILLED, exited_at, ..Default::default() };

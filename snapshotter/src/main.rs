@@ -36,6 +36,12 @@ fn main() -> Result<()> {
     };
     let store = Store::open(&config).with_context(|| format!("cannot open {}", config.root.display()))?;
 
+    let collector_config = config.clone();
+    std::thread::spawn(move || {
+        let Err(error) = smolder_rootfs::collect_on_every_removal(&collector_config);
+        tracing::warn!(%error, "cannot watch for the removal of other snapshotters' images");
+    });
+
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(serve_until_signal(store, &config));
     // Calls that are in progress are abandoned as in a crash, which the store is built to survive.

@@ -25,6 +25,8 @@ pub enum Runtime {
     RuncOnSmolderSnapshots,
     /// Smolder's shim on Smolder's snapshotter.
     Smolder,
+    /// Smolder's shim on the snapshotter with this name.
+    SmolderOn(&'static str),
 }
 
 /// A container in the namespace `default`. Dropping this removes the container, whatever its state.
@@ -41,11 +43,14 @@ pub fn unique(prefix: &str) -> String {
 
 impl Runtime {
     /// Returns the start of a `ctr run` command for this runtime.
-    pub fn ctr_run(self) -> &'static str {
+    pub fn ctr_run(self) -> String {
         match self {
-            Self::Runc => "ctr run",
-            Self::RuncOnSmolderSnapshots => "ctr run --snapshotter smolder",
-            Self::Smolder => "ctr run --snapshotter smolder --runtime io.containerd.smolder.v2",
+            Self::Runc => "ctr run".into(),
+            Self::RuncOnSmolderSnapshots => "ctr run --snapshotter smolder".into(),
+            Self::Smolder => Self::SmolderOn("smolder").ctr_run(),
+            Self::SmolderOn(snapshotter) => {
+                format!("ctr run --snapshotter {snapshotter} --runtime io.containerd.smolder.v2")
+            }
         }
     }
 
@@ -208,7 +213,10 @@ impl Container {
 
     /// Returns the sandbox's directory, which holds its jail and its VM snapshot.
     pub fn sandbox_dir(&self) -> String {
-        sh(&format!("ls -d {}/snapshots/*/sandboxes/default+{}", ROOT, self.id))
+        sh(&format!(
+            "shopt -s nullglob; echo {ROOT}/{{snapshots,converted/containers}}/*/sandboxes/default+{}",
+            self.id
+        ))
     }
 
     /// Waits for the init process to end, and returns its exit status.

@@ -59,13 +59,22 @@ fn inventory() -> BTreeSet<String> {
             .flat_map(processes),
     );
     resources.extend(
-        ["snapshots", "blobs", "tmp", "checkpoints/default", "volumes/default", "drives/default"]
-            .iter()
-            .flat_map(|dir| list(Path::new(ROOT).join(dir))),
+        [
+            "snapshots",
+            "converted/containers",
+            "blobs",
+            "tmp",
+            "checkpoints/default",
+            "volumes/default",
+            "drives/default",
+        ]
+        .iter()
+        .flat_map(|dir| list(Path::new(ROOT).join(dir))),
     );
     resources.extend(list(Path::new(ROOT).join("images")).into_iter().filter(|dir| !is_image_cache(dir)));
     let dirs = [
         "/run/smolder/sandboxes/default",
+        "/run/smolder/sandboxes/moby",
         "/run/containerd/s",
         "/run/containerd/io.containerd.runtime.v2.task/default",
     ];

@@ -9,32 +9,37 @@ trap 'set +e; { eval "$undo"; } >/dev/null; rm -rf "$work"' EXIT
 # later COMMAND: runs a command when the script ends. The last command that was added runs first.
 later() { undo="$*; $undo"; }
 
-run() { nerdctl run --runtime "$RUNTIME" "$@"; }
+run() { client run --runtime "$RUNTIME" "$@"; }
 
 # once SCRIPT FLAG...: runs a script in a container that is then removed. The container keeps no log.
 once() { run --rm --network "${NET:-none}" --log-driver none "${@:2}" "${IMAGE:-$BUSYBOX}" sh -ec "$1"; }
 
 # start SCRIPT FLAG...: runs a script in the background, in the container `box`.
 start() {
-  later "nerdctl rm -fv ${NAME:-box}"
+  later "client rm -fv ${NAME:-box}"
   run -d --name "${NAME:-box}" --network "${NET:-none}" "${@:2}" "${IMAGE:-$BUSYBOX}" sh -ec "$1" >/dev/null
 }
 
 idle() { start 'trap exit TERM; sleep infinity & wait' --log-driver none "$@"; }
 
-inside() { nerdctl exec box sh -ec "$1"; }
+inside() { client exec box sh -ec "$1"; }
 
-quietly() { nerdctl "$@" >/dev/null; }
+quietly() { client "$@" >/dev/null; }
 
 await() {
   between_steps wait
   until "$@" &>/dev/null; do sleep 0.5; done
 }
 
-nerdctl() {
+# client VERB ARGUMENT...: runs nerdctl, or the program that CLIENT names.
+client() {
   between_steps "$1"
-  command nerdctl "$@"
+  command "${CLIENT:-nerdctl}" "$@"
 }
+
+nerdctl() { client "$@"; }
+
+docker() { client "$@"; }
 
 forced=
 force_standby() { forced=yes; }
@@ -44,7 +49,7 @@ force_standby() { forced=yes; }
 between_steps() {
   local socket id verbs=(standby) verb said
   [[ $1 != @(wait|logs) ]] || verbs+=(wake)
-  for socket in /run/smolder/sandboxes/default/*.sock; do
+  for socket in /run/smolder/sandboxes/{default,moby}/*.sock; do
     [[ $forced && -S $socket ]] || continue
     id=${socket##*/}
     for verb in "${verbs[@]}"; do

@@ -1,4 +1,4 @@
-//! Scenarios: scripts that do with nerdctl what a user would.
+//! Scenarios: scripts that do with nerdctl or Docker what a user would.
 //!
 //! A scenario runs after `prelude.sh`. The script runs under runc and then under Smolder, and must give the expected
 //! output and exit status both times. If its container outlives a command, the script runs a third time, with a standby
@@ -6,10 +6,11 @@
 
 use crate::{Runtime, tidy, try_sh};
 
-/// Returns `script` after `prelude.sh`, set up for `runtime`.
+/// Returns `script` after `prelude.sh`, set up for `runtime`. If `SNAPSHOTTER` is set, Smolder runs on that snapshotter.
 pub fn with_prelude(runtime: Runtime, script: &str) -> String {
+    let chosen = std::env::var("SNAPSHOTTER").unwrap_or("smolder".into());
     let (runtime, snapshotter) = match runtime {
-        Runtime::Smolder => ("io.containerd.smolder.v2", "smolder"),
+        Runtime::Smolder => ("io.containerd.smolder.v2", chosen.as_str()),
         _ => ("io.containerd.runc.v2", "overlayfs"),
     };
     format!(

@@ -30,21 +30,21 @@ const RUNTIME_MOUNTS: [&str; 6] = [
 pub enum Command {
     /// Save a sandbox's files and processes as they are at this instant, and print the checkpoint's name
     Checkpoint {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
         /// The checkpoint's name. If you give none, Smolder chooses one
         name: Option<String>,
     },
     /// Take a sandbox back to a checkpoint, in place
     Rollback {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
         /// The checkpoint's name
         name: String,
     },
     /// Make a checkpoint of a sandbox, and start clones from that checkpoint
     Fork {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
         /// The names of the clones
         #[arg(required = true, value_name = "NEW")]
@@ -52,14 +52,14 @@ pub enum Command {
     },
     /// Make a checkpoint that is cleaned of temporary files and freed memory, for other sandboxes to start from
     Bake {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
         /// The checkpoint's name
         name: String,
     },
     /// Draw the tree of a sandbox's checkpoints, or of all checkpoints in the namespace
     Log {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: Option<String>,
     },
     /// Remove checkpoints. Later checkpoints and running clones are not affected

@@ -28,7 +28,7 @@ pub enum Command {
     },
     /// Mount a drive in a running sandbox
     Attach {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
         /// The drive's name
         name: String,
@@ -38,7 +38,7 @@ pub enum Command {
     },
     /// Unmount a drive from a running sandbox. Files that the sandbox has open on the drive stop working
     Detach {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
         /// The drive's name
         name: String,

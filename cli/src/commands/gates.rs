@@ -18,7 +18,7 @@ use crate::table::{self, Cell};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+    /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
     sandbox: String,
     /// The path in the container. If you give none, the sandbox's gates are listed
     #[arg(requires = "access", value_parser = parse_container_path)]

@@ -7,7 +7,8 @@ use clap::{Args, Subcommand};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use smolder_node::changes::{count_unapplied, list_unapplied};
-use smolder_node::{Component, Connection, Namespace};
+use smolder_node::sandbox::Sandbox;
+use smolder_node::{Connection, Namespace};
 
 use super::{metrics, serve, show, top};
 use crate::output::{Output, escape_log};
@@ -27,7 +28,7 @@ pub enum Command {
     },
     /// Show everything that is known about a sandbox
     Inspect {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
     },
     /// Show the sandboxes and their use of resources continuously, the busiest first
@@ -51,7 +52,7 @@ pub enum Command {
     PrepareShutdown,
     /// Print the log of a sandbox's guest kernel
     Console {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
     },
     /// Print Prometheus metrics for the sandboxes of all namespaces
@@ -66,20 +67,19 @@ pub enum Command {
 pub struct Scope {
     /// Show the sandboxes of every containerd namespace
     #[arg(short = 'A', long)]
-    all_namespaces: bool,
+    pub all_namespaces: bool,
 }
 
 #[derive(Args)]
 pub struct Sandboxes {
-    /// Each sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+    /// Each sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
     #[arg(required = true, value_name = "SANDBOX")]
     names: Vec<String>,
 }
 
 impl Scope {
-    /// Returns the namespace to list, or `None` for all.
-    fn filter<'a>(&self, namespace: &'a Namespace) -> Option<&'a Component> {
-        (!self.all_namespaces).then_some(namespace.name())
+    pub async fn list(&self, namespace: &Namespace<'_>) -> smolder_node::Result<Vec<Sandbox>> {
+        if self.all_namespaces { namespace.node().list(None).await } else { namespace.sandboxes().await }
     }
 }
 
@@ -87,11 +87,8 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
     let node = namespace.node();
     match command {
         Command::Ls { scope, quiet, unapplied } => {
-            let mut sandboxes = if unapplied {
-                list_unapplied(namespace).await?
-            } else {
-                node.list(scope.filter(namespace)).await?
-            };
+            let mut sandboxes =
+                if unapplied { list_unapplied(namespace).await? } else { scope.list(namespace).await? };
             if !unapplied && !quiet {
                 count_unapplied(node, &mut sandboxes).await;
             }
@@ -107,7 +104,7 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
             count_unapplied(node, std::slice::from_mut(&mut sandbox)).await;
             output.render(&sandbox, || show::details(&sandbox))?;
         }
-        Command::Top { scope, options } => top::run(node, scope.filter(namespace), &options, output).await?,
+        Command::Top { scope, options } => top::run(namespace, &scope, &options, output).await?,
         Command::Standby(sandboxes) => {
             return Ok(call_each(namespace, &sandboxes, "standby", output, async |shim| {
                 shim.standby().await

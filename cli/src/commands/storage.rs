@@ -24,7 +24,7 @@ pub enum Command {
     Drive(drives::Command),
     /// Change the size of a running sandbox's upper, which is its writable layer
     Resize {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
         /// The new size, such as 2g, or a share of the guest's memory, such as 75%
         #[arg(long, value_name = "SIZE", value_parser = |text: &str| text.parse::<Portion>().map(|_| text.to_owned()))]

@@ -11,9 +11,10 @@ use clap::Args;
 use serde::Serialize;
 use smolder_config::Span;
 use smolder_node::sandbox::Sandbox;
-use smolder_node::{Component, Key, Node};
+use smolder_node::{Key, Namespace};
 use unicode_truncate::UnicodeTruncateStr;
 
+use super::sandboxes::Scope;
 use super::show;
 use crate::output::Output;
 use crate::table;
@@ -45,8 +46,8 @@ fn parse_interval(text: &str) -> Result<Duration, String> {
 }
 
 pub async fn run(
-    node: &Node,
-    namespace: Option<&Component>,
+    namespace: &Namespace<'_>,
+    scope: &Scope,
     options: &TopOptions,
     output: Output,
 ) -> Result<()> {
@@ -59,10 +60,10 @@ pub async fn run(
             let cpu_percent = previous.get(&sandbox.key).and_then(|before| cpu_percent(before, &sandbox));
             Row { sandbox, cpu_percent }
         };
-        let mut rows: Vec<_> = node.list(namespace).await?.into_iter().map(row).collect();
+        let mut rows: Vec<_> = scope.list(namespace).await?.into_iter().map(row).collect();
         // The busiest come first, because a terminal shows only as many rows as fit.
         rows.sort_by(|a, b| b.cpu_percent.unwrap_or(0.0).total_cmp(&a.cpu_percent.unwrap_or(0.0)));
-        output.render(&rows, || render(&rows, namespace.is_none(), sample == 0))?;
+        output.render(&rows, || render(&rows, scope.all_namespaces, sample == 0))?;
         previous = rows.into_iter().map(|row| (row.sandbox.key.clone(), row.sandbox)).collect();
     }
     Ok(())

@@ -8,6 +8,7 @@ use smolder_proto::ROOTFS_PROXY;
 use crate::clock::Clock;
 use crate::connection::{Connection, Outbox};
 use crate::disks::Disks;
+use crate::dns::DnsRelay;
 use crate::fs_worker::FsReply;
 use crate::network::Network;
 use crate::peaks::MemoryPeaks;
@@ -31,6 +32,7 @@ pub struct Guest {
     /// The shares, which are mounted when a container first needs them.
     pub shares: Option<Shares>,
     pub staged: StagedDirs,
+    pub dns: Option<DnsRelay>,
     pub disks: Disks,
     pub spill: Option<Spill>,
     pub peaks: MemoryPeaks,
@@ -62,6 +64,7 @@ impl Guest {
             network,
             shares: None,
             staged: StagedDirs::default(),
+            dns: None,
             disks: Disks::default(),
             spill: None,
             peaks: MemoryPeaks::new(),
@@ -103,7 +106,11 @@ impl Guest {
     }
 
     /// Calls `work`, which reads, writes or closes the streams of the process `id`.
-    pub fn use_streams<T>(&mut self, id: u32, work: impl FnOnce(&mut Runtime, &mut Outbox) -> T) -> Result<T> {
+    pub fn use_streams<T>(
+        &mut self,
+        id: u32,
+        work: impl FnOnce(&mut Runtime, &mut Outbox) -> T,
+    ) -> Result<T> {
         if self.runtime.processes.get(id).is_none_or(Process::is_socket) {
             return Ok(work(&mut self.runtime, self.connection.outbox()));
         }
@@ -142,5 +149,4 @@ impl Guest {
     pub fn limit_growth(&mut self, number: u32, room_bytes: u64) -> Result<()> {
         self.runtime.containers.get_mut(number)?.rootfs_mut().limit_growth(room_bytes)
     }
-
 }

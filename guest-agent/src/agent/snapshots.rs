@@ -10,94 +10,93 @@ use crate::error::Gone;
 use crate::pending_work::Facts;
 use crate::{bake, kmsg, memory, sys};
 
-    pub fn find_pending_work(guest: &mut Guest, request_id: u64, request: FindPendingWork) -> Result<()> {
-        cancel_search(guest)?;
-        guest.timeouts.expect_standby();
-        let facts = Facts {
-            pids: guest.runtime.containers.pids(),
-            relays_a_connection: guest.runtime.processes.has_connection(),
-            clock_stops_in_sleep: guest.clock.stops_in_sleep(),
-        };
-        guest.search.start(request_id, request, &facts)
-    }
+pub fn find_pending_work(guest: &mut Guest, request_id: u64, request: FindPendingWork) -> Result<()> {
+    cancel_search(guest)?;
+    guest.timeouts.expect_standby();
+    let facts = Facts {
+        pids: guest.runtime.containers.pids(),
+        relays_a_connection: guest.runtime.processes.has_connection(),
+        clock_stops_in_sleep: guest.clock.stops_in_sleep(),
+    };
+    guest.search.start(request_id, request, &facts)
+}
 
-    fn cancel_search(guest: &mut Guest) -> Result<()> {
-        let reply = guest.search.cancel();
-        guest.relay(reply)
-    }
+fn cancel_search(guest: &mut Guest) -> Result<()> {
+    let reply = guest.search.cancel();
+    guest.relay(reply)
+}
 
-    pub fn freeze(guest: &mut Guest, request_id: u64) -> Result<()> {
-        // No reply may be on its way when a snapshot cuts the connection.
-        cancel_search(guest)?;
-        guest.runtime.containers.freeze()?;
-        guest.saves.sync_calls_mut().restart_all();
-        guest.pending_freeze = Some(request_id);
-        guest.is_frozen = true;
-        Ok(())
-    }
+pub fn freeze(guest: &mut Guest, request_id: u64) -> Result<()> {
+    // No reply may be on its way when a snapshot cuts the connection.
+    cancel_search(guest)?;
+    guest.runtime.containers.freeze()?;
+    guest.saves.sync_calls_mut().restart_all();
+    guest.pending_freeze = Some(request_id);
+    guest.is_frozen = true;
+    Ok(())
+}
 
-    pub fn quiesce(guest: &mut Guest, files: &[String]) -> Result<Response> {
-        guest.is_quiesced = true;
-        if guest.runtime.containers.is_empty() {
-            return Ok(Response::default());
-        }
-        for (_, process) in guest.runtime.processes.iter_mut() {
-            process.pump_outputs(guest.connection.outbox(), QUIESCE_RESERVE)?;
-        }
-        guest.timeouts.find(|| guest.runtime.containers.pids());
-        // The kernel drops only clean pages, so the dirty pages are written first.
-        guest.disks.sync()?;
-        memory::shrink_caches().context("cannot drop the caches")?;
-        guest.disks.freeze()?;
-        requests::inspect(guest, 0, files, true)
+pub fn quiesce(guest: &mut Guest, files: &[String]) -> Result<Response> {
+    guest.is_quiesced = true;
+    if guest.runtime.containers.is_empty() {
+        return Ok(Response::default());
     }
-
-    pub fn bake(guest: &mut Guest) -> Result<Response> {
-        let report = guest.runtime.bake()?;
-        if let Some(shares) = &mut guest.shares {
-            shares.scrub();
-        }
-        guest.saves.scrub();
-        bake::overwrite_freed_memory().context("cannot clear the freed memory")?;
-        Ok(report)
+    for (_, process) in guest.runtime.processes.iter_mut() {
+        process.pump_outputs(guest.connection.outbox(), QUIESCE_RESERVE)?;
     }
+    guest.timeouts.find(|| guest.runtime.containers.pids());
+    // The kernel drops only clean pages, so the dirty pages are written first.
+    guest.disks.sync()?;
+    memory::shrink_caches().context("cannot drop the caches")?;
+    guest.disks.freeze()?;
+    requests::inspect(guest, 0, files, true)
+}
 
-    /// Binds the frozen guest to a task that did not see it freeze: after a reboot, a rollback or a fork.
-    pub fn reattach(guest: &mut Guest, request: &Reattach) -> Result<()> {
-        if let Some(shares) = &mut guest.shares {
-            shares.restart(&mut guest.connection)?;
-        }
-        guest.runtime.reattach(&request.processes, guest.connection.outbox())?;
-        guest.limit_growth(0, request.room_bytes)?;
-        guest.saves.reattach(request, guest.runtime.containers.pids().into_iter())?;
-        if !request.hostname.is_empty() {
-            guest.runtime.set_hostname(&request.hostname).context("cannot set the hostname")?;
-        }
-        if !request.keeps_network {
-            guest.network.remove_nics()?;
-        }
-        Ok(())
+pub fn bake(guest: &mut Guest) -> Result<Response> {
+    let report = guest.runtime.bake()?;
+    if let Some(shares) = &mut guest.shares {
+        shares.scrub();
     }
+    guest.saves.scrub();
+    bake::overwrite_freed_memory().context("cannot clear the freed memory")?;
+    Ok(report)
+}
 
-    pub fn wake(guest: &mut Guest, wake: Wake) -> Result<()> {
-        guest.clock.set(wake.unix_nanos)?;
-        sys::reseed(guest.random.as_fd(), wake.entropy[..].try_into()?).context("cannot reseed")?;
-        guest.disks.thaw();
-        for request in wake.deferred {
-            if let Err(error) = requests::serve(guest, request)
-                && !error.is::<Gone>()
-            {
-                kmsg::log(&format!("{error:#}"));
-            }
-        }
-        guest.saves.forget_report();
-        guest.is_quiesced = false;
-        guest.pending_freeze = None;
-        if !wake.stay_frozen {
-            guest.is_frozen = false;
-            guest.timeouts.shorten();
-            guest.runtime.containers.thaw()?;
-        }
-        Ok(())
+/// Binds the frozen guest to a task that did not see it freeze: after a reboot, a rollback or a fork.
+pub fn reattach(guest: &mut Guest, request: &Reattach) -> Result<()> {
+    if let Some(shares) = &mut guest.shares {
+        shares.restart(&mut guest.connection)?;
     }
+    guest.runtime.reattach(&request.processes, guest.connection.outbox())?;
+    guest.limit_growth(0, request.room_bytes)?;
+    guest.saves.reattach(request, guest.runtime.containers.pids().into_iter())?;
+    if !request.hostname.is_empty() {
+        guest.runtime.set_hostname(&request.hostname).context("cannot set the hostname")?;
+    }
+    if !request.keeps_network {
+        guest.network.remove_nics()?;
+    }
+    Ok(())
+}
 
+pub fn wake(guest: &mut Guest, wake: Wake) -> Result<()> {
+    guest.clock.set(wake.unix_nanos)?;
+    sys::reseed(guest.random.as_fd(), wake.entropy[..].try_into()?).context("cannot reseed")?;
+    guest.disks.thaw();
+    for request in wake.deferred {
+        if let Err(error) = requests::serve(guest, request)
+            && !error.is::<Gone>()
+        {
+            kmsg::log(&format!("{error:#}"));
+        }
+    }
+    guest.saves.forget_report();
+    guest.is_quiesced = false;
+    guest.pending_freeze = None;
+    if !wake.stay_frozen {
+        guest.is_frozen = false;
+        guest.timeouts.shorten();
+        guest.runtime.containers.thaw()?;
+    }
+    Ok(())
+}

@@ -10,8 +10,8 @@ mod program;
 mod stdio;
 pub mod terminal;
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result};
@@ -19,14 +19,16 @@ use nix::sched::CloneFlags;
 use rustix::fs::Mode;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use rustix::thread::{
- LinkNameSpaceType, ThreadNameSpaceType as Namespace, move_into_link_name_space, move_into_thread_name_spaces};
+    LinkNameSpaceType, ThreadNameSpaceType as Namespace, move_into_link_name_space,
+    move_into_thread_name_spaces,
+};
 use smolder_proto::{Container, Process, Seccomp};
 
 pub use self::channel::{Channel, Report};
 pub use self::credentials::resource_by_number;
 use self::program::Program;
-use crate::{cgroup, saves};
 use crate::sys::{self, Child};
+use crate::{cgroup, saves};
 
 /// The exit status of a child that did not get as far as running its program.
 const SETUP_FAILED: i32 = 1;

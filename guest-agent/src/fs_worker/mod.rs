@@ -65,7 +65,8 @@ impl FsWorker {
 
     /// Forks a worker that answers one request with the result of `work`, and then exits.
     pub fn spawn_for_request(request_id: u64, work: impl FnOnce() -> Response) -> Result<Self> {
-        let worker = Self::spawn(&[], |mut socket| Ok(socket.write_all(&requests::encode_reply(Ok(work()))?)?))?;
+        let worker =
+            Self::spawn(&[], |mut socket| Ok(socket.write_all(&requests::encode_reply(Ok(work()))?)?))?;
         Ok(Self { state: State::Busy(request_id), ..worker })
     }
 

@@ -46,7 +46,8 @@ impl Search {
     pub fn start(&mut self, request_id: u64, request: FindPendingWork, facts: &Facts) -> Result<()> {
         // The list names no owners, so the agent reads it before arming a timer of its own.
         let timer_list = TimerList::read()?;
-        let search = || Response { pending_work: Some(find(request, facts, &timer_list)), ..Response::default() };
+        let search =
+            || Response { pending_work: Some(find(request, facts, &timer_list)), ..Response::default() };
         self.worker = Some(FsWorker::spawn_for_request(request_id, search)?);
         Ok(())
     }

@@ -9,8 +9,10 @@ mod btf;
 mod map;
 mod program;
 pub mod seccomp;
+mod socket_lookup;
 mod syscall;
 
 pub use self::btf::{Btf, BtfError, Function};
 pub use self::map::Map;
 pub use self::program::{Program, ProgramType};
+pub use self::socket_lookup::SocketLookup;

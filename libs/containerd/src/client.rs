@@ -31,6 +31,8 @@ const TEMPORARY_LEASE_LIFETIME: Duration = Duration::from_secs(3600);
 pub struct Client {
     channel: Channel,
     namespace: MetadataValue<Ascii>,
+    /// The snapshotter that the calls about snapshots go to.
+    snapshotter: String,
     /// The lease that protects whatever this client creates from the garbage collector.
     lease: Option<MetadataValue<Ascii>>,
 }
@@ -43,8 +45,15 @@ impl Client {
         Ok(Self {
             channel: endpoint.timeout(config.timeouts.snapshot.0).connect_lazy(),
             namespace: namespace.parse().map_err(Error::invalid_argument)?,
+            snapshotter: SNAPSHOTTER.into(),
             lease: None,
         })
+    }
+
+    /// Returns a client whose calls about snapshots go to this snapshotter, and not to Smolder's.
+    #[must_use]
+    pub fn with_snapshotter(&self, snapshotter: &str) -> Self {
+        Self { snapshotter: snapshotter.into(), ..self.clone() }
     }
 
     /// Returns the container with this ID, if there is one.
@@ -94,9 +103,10 @@ impl Client {
         Ok(response.and_then(|response| Some(response.image?.target?.digest)))
     }
 
-    /// Returns the parent of one of Smolder's snapshots, or `None` if there is no such snapshot.
+    /// Returns the parent of a snapshot, or `None` if there is no such snapshot.
     pub async fn snapshot_parent(&self, key: &str) -> Result<Option<String>> {
-        let message = snapshots::StatSnapshotRequest { snapshotter: SNAPSHOTTER.into(), key: key.into() };
+        let message =
+            snapshots::StatSnapshotRequest { snapshotter: self.snapshotter.clone(), key: key.into() };
         let response = found(self.snapshot_service().stat(self.request(message)).await)?;
         Ok(response.and_then(|response| Some(response.info?.parent)))
     }
@@ -104,7 +114,7 @@ impl Client {
     /// Creates a writable snapshot over `parent`, and returns its mounts.
     pub async fn prepare_snapshot(&self, key: &str, parent: &str) -> Result<Vec<Mount>> {
         let request = self.request(snapshots::PrepareSnapshotRequest {
-            snapshotter: SNAPSHOTTER.into(),
+            snapshotter: self.snapshotter.clone(),
             key: key.into(),
             parent: parent.into(),
             ..Default::default()
@@ -112,15 +122,16 @@ impl Client {
         Ok(self.snapshot_service().prepare(request).await?.into_inner().mounts)
     }
 
-    /// Returns the mounts of one of Smolder's snapshots.
+    /// Returns the mounts of a snapshot.
     pub async fn snapshot_mounts(&self, key: &str) -> Result<Vec<Mount>> {
-        let message = snapshots::MountsRequest { snapshotter: SNAPSHOTTER.into(), key: key.into() };
+        let message = snapshots::MountsRequest { snapshotter: self.snapshotter.clone(), key: key.into() };
         Ok(self.snapshot_service().mounts(self.request(message)).await?.into_inner().mounts)
     }
 
-    /// Removes one of Smolder's snapshots.
+    /// Removes a snapshot.
     pub async fn remove_snapshot(&self, key: &str) -> Result<()> {
-        let message = snapshots::RemoveSnapshotRequest { snapshotter: SNAPSHOTTER.into(), key: key.into() };
+        let message =
+            snapshots::RemoveSnapshotRequest { snapshotter: self.snapshotter.clone(), key: key.into() };
         self.snapshot_service().remove(self.request(message)).await?;
         Ok(())
     }
@@ -159,7 +170,7 @@ impl Client {
             }
         };
         let content = target.map(|digest| api::Resource { id: digest.into(), r#type: "content".into() });
-        let layers = api::Resource { id: chain.into(), r#type: format!("snapshots/{SNAPSHOTTER}") };
+        let layers = api::Resource { id: chain.into(), r#type: format!("snapshots/{}", self.snapshotter) };
         for resource in content.into_iter().chain([layers]) {
             if !leased.contains(&resource) {
                 let message = api::AddResourceRequest { id: id.clone(), resource: Some(resource) };

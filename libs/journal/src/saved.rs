@@ -80,6 +80,24 @@ impl SavedUppers {
         Ok(Self { dir: dir.into(), journal: OpenJournal::open(dir)? })
     }
 
+    /// Makes `link` a hard link to the journal or the index, so that [`Self::open_earlier`] can find this commit after
+    /// the file has been replaced. The caller must hold the journal's lock.
+    pub fn link(&self, link: &Path) -> Result<(), Error> {
+        let name = if self.journal.as_ref().ok_or(NO_ROOT)?.disk.is_some() { UPPER_INDEX } else { JOURNAL };
+        Ok(std::fs::hard_link(self.dir.join(name), link)?)
+    }
+
+    /// Opens an earlier commit through a link from [`Self::link`]. Only its metadata may be read.
+    pub fn open_earlier(dir: &Path, link: &Path, commit: u64) -> Result<Self, Error> {
+        let (file, mut headers) = crate::journal::open(link, false)?.ok_or(NO_ROOT)?;
+        let position = headers.iter().position(|header| header.id == commit);
+        headers.truncate(position.ok_or(Error::Damaged("it lacks an earlier commit"))? + 1);
+        Ok(Self {
+            dir: dir.into(),
+            journal: Some(OpenJournal { file, disk: None, headers, loaded: OnceCell::new() }),
+        })
+    }
+
     /// Returns the ID of the last commit, or `None` if there is neither a journal nor an index.
     pub fn commit(&self) -> Option<u64> {
         self.journal.as_ref().map(|journal| journal.last().id.get())
@@ -118,7 +136,10 @@ impl SavedUppers {
         };
         let loaded = journal.load()?;
         let root = loaded.1.upper_root(overlay);
-        Ok(root.map(|root| Box::new(TreeSource::new(loaded, root, HashSet::new())) as Box<dyn Source>))
+        // A guest overwrites the data on an upper's disk, so an index cannot tell whether a file has changed.
+        let journal_id = Some(journal.file.metadata()?.ino()).filter(|_| journal.disk.is_none());
+        let source = root.map(|root| TreeSource::new(loaded, root, HashSet::new()).with_versions(journal_id));
+        Ok(source.map(|source| Box::new(source) as Box<dyn Source>))
     }
 
     /// Opens the root's upper, if it has been saved, with its references resolved. The image must be mounted.

@@ -2,9 +2,11 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::sync::Arc;
 
+use prost::Message;
 use smolder_proto::{Entry, Extent};
 use smolder_upper::{Extents, Found, Source, without_zero_blocks};
 
@@ -15,6 +17,8 @@ use crate::tree::{Inode, Tree};
 pub struct TreeSource {
     /// The tree, and the file that has its data.
     journal: Arc<(File, Tree)>,
+    /// The inode number of the journal's file, if the nodes are to have versions.
+    journal_id: Option<u64>,
     /// The files whose data is not to be read.
     skipped: HashSet<u64>,
     /// The directories from the upper's root down to the current one.
@@ -32,6 +36,7 @@ impl TreeSource {
     pub fn new(journal: Arc<(File, Tree)>, root: u64, skipped: HashSet<u64>) -> Self {
         Self {
             journal,
+            journal_id: None,
             skipped,
             dirs: Vec::new(),
             found: root,
@@ -40,6 +45,10 @@ impl TreeSource {
             run: Extents::new(0, 0),
             queued: VecDeque::new(),
         }
+    }
+
+    pub fn with_versions(self, journal_id: Option<u64>) -> Self {
+        Self { journal_id, ..self }
     }
 
     fn inode(&self, number: u64) -> &Inode {
@@ -113,6 +122,15 @@ impl Source for TreeSource {
             }
         }
         Ok(self.queued.pop_front())
+    }
+
+    /// A journal never overwrites data, so a file with the same attributes and the same runs has the same contents.
+    fn version(&self) -> Option<u128> {
+        let inode = self.inode(self.found);
+        let mut hasher = DefaultHasher::new();
+        (self.journal_id?, inode.attributes.encode_to_vec(), inode.link_count).hash(&mut hasher);
+        inode.runs.iter().for_each(|run| (run.file_block, run.block, run.length).hash(&mut hasher));
+        Some(u128::from(self.found) << 64 | u128::from(hasher.finish()))
     }
 
     fn enter(&mut self, _name: &[u8]) {

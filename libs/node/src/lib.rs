@@ -16,6 +16,7 @@
 
 pub mod changes;
 pub mod checkpoints;
+mod containers;
 mod control;
 pub mod drives;
 mod error;

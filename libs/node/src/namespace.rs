@@ -1,13 +1,12 @@
 //! One containerd namespace of the node, in which the names that users give are resolved.
 
 use smolder_config::Config;
-use smolder_config::names::SNAPSHOTTER;
-use smolder_containerd::{Client, Container};
 use tokio::sync::OnceCell;
 
+use crate::containers::{self, KnownContainer};
 use crate::control::Connection;
 use crate::error::{Error, Result};
-use crate::key::{Component, Key};
+use crate::key::{Component, DOCKER_NAMESPACE, Key};
 use crate::names;
 use crate::node::Node;
 use crate::sandbox::{Sandbox, State};
@@ -30,7 +29,7 @@ pub struct Namespace<'a> {
 /// What a name resolves to when containers with no task count too.
 pub(crate) enum Target<'a> {
     Live(Connection<'a>),
-    Stopped(Client, Box<Container>),
+    Stopped(Box<KnownContainer>),
 }
 
 impl<'a> Namespace<'a> {
@@ -56,7 +55,7 @@ impl<'a> Namespace<'a> {
         self.node.config()
     }
 
-    /// Describes the sandbox that `name` means: its ID, its nerdctl name, a pod's `namespace/pod`, or a prefix
+    /// Describes the sandbox that `name` means: its ID, its nerdctl or Docker name, a pod's `namespace/pod`, or a prefix
     /// of its ID.
     pub async fn describe(&self, name: &str) -> Result<Sandbox> {
         if let Some(key) = Key::new(self.name.as_str(), name)
@@ -92,11 +91,34 @@ impl<'a> Namespace<'a> {
             }
             Err(error) => (name.to_owned(), error),
         };
-        let containerd = Client::new(self.config(), self.name.as_str())?;
-        let mut containers = containerd.containers().await?;
-        containers.retain(|container| container.snapshotter == SNAPSHOTTER);
+        let containers = self.containers().await?;
         let container = names::resolve(&containers, &name)?.ok_or(error_if_absent)?;
-        Ok(Target::Stopped(containerd, Box::new(container.clone())))
+        Ok(Target::Stopped(Box::new(container.clone())))
+    }
+
+    /// Lists the namespace's sandboxes, in order of namespace and ID.
+    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
+        let mut sandboxes = Vec::new();
+        for name in self.searched_names() {
+            sandboxes.extend(self.node.list(Some(&name)).await?);
+        }
+        Ok(sandboxes)
+    }
+
+    /// Lists the namespace's containers, with or without a task.
+    pub(crate) async fn containers(&self) -> Result<Vec<KnownContainer>> {
+        let mut known = Vec::new();
+        for name in self.searched_names() {
+            known.extend(containers::list(self.config(), name.as_str()).await?);
+        }
+        Ok(known)
+    }
+
+    /// Returns the containerd namespaces in which names are looked up. Docker's users know nothing of namespaces, so the
+    /// default namespace includes Docker's.
+    fn searched_names(&self) -> impl Iterator<Item = Component> {
+        let docker = Component::new(DOCKER_NAMESPACE).filter(|_| self.name.as_str() == DEFAULT_NAMESPACE);
+        [self.name.clone()].into_iter().chain(docker)
     }
 
     /// Resolves a name that is not the exact ID of a live sandbox.
@@ -111,7 +133,7 @@ impl<'a> Namespace<'a> {
             }
             return select(&pods, name, KUBERNETES_NAMESPACE);
         }
-        let sandboxes = self.sandboxes.get_or_try_init(|| self.node.list(Some(&self.name))).await?;
+        let sandboxes = self.sandboxes.get_or_try_init(|| self.sandboxes()).await?;
         select(sandboxes, name, self.name.as_str())
     }
 }

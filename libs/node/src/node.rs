@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use futures_util::future::{ready, try_join_all};
 use futures_util::{StreamExt, stream};
 use smolder_config::Config;
-use smolder_store::layout::snapshot;
+use smolder_store::layout::{converted, snapshot};
 use tokio::sync::Semaphore;
 
 use crate::control::Connection;
@@ -100,10 +100,13 @@ impl Node {
     /// Returns the sandboxes that are suspended on disk, whether or not they have a shim. Each comes with the
     /// directory of its container's containerd snapshot.
     pub(crate) fn suspended(&self, namespace: Option<&Component>) -> Result<BTreeMap<Key, PathBuf>> {
-        let snapshots = self.config.root.join(snapshot::ALL);
+        let mut containers = Vec::new();
+        for parent in [snapshot::ALL, converted::CONTAINERS].map(|name| self.config.root.join(name)) {
+            containers.extend(entry_names(&parent)?.into_iter().map(|name| parent.join(name)));
+        }
         let mut keys = BTreeMap::new();
-        for container in entry_names(&snapshots)? {
-            let sandboxes = snapshots.join(&container).join(snapshot::SANDBOXES);
+        for container in containers {
+            let sandboxes = container.join(snapshot::SANDBOXES);
             for name in entry_names(&sandboxes)? {
                 let Some(key) = name.split_once('+').and_then(|(namespace, id)| Key::new(namespace, id))
                 else {
@@ -114,7 +117,7 @@ impl Node {
                 }
                 let record = sandboxes.join(name).join(snapshot::SUSPEND_RECORD);
                 if read_if_present(&record, fs::metadata)?.is_some() {
-                    keys.insert(key, snapshots.join(&container));
+                    keys.insert(key, container.clone());
                 }
             }
         }

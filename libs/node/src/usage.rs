@@ -9,7 +9,7 @@ use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use serde::Serialize;
 use smolder_config::Config;
 use smolder_sparse::UsageCounter;
-use smolder_store::layout::{snapshot, store};
+use smolder_store::layout::{converted, snapshot, store};
 
 use crate::error::{Context, Result, require_root};
 
@@ -44,13 +44,17 @@ pub fn measure(config: &Config) -> Result<DiskUsage> {
     let mut add = |directory: PathBuf| add_tree(&directory, device, &mut counter);
     // Images must be counted first and checkpoints second. Only that order gives checkpoints the size that
     // `limits.checkpoints` is compared with.
+    let mut image_bytes = 0;
+    for store in [root.clone(), root.join(converted::ALL)] {
+        image_bytes += add(store.join(store::BLOBS))? + add(store.join(store::IMAGES))?;
+    }
     Ok(DiskUsage {
-        image_bytes: add(root.join(store::BLOBS))? + add(root.join(store::IMAGES))?,
+        image_bytes,
         checkpoint_bytes: add(config.checkpoints())?,
         checkpoint_limit_bytes: config.limits.checkpoints.map(|limit| limit.0),
         template_bytes: add(root.join("templates"))?,
         volume_bytes: add(config.volumes())?,
-        container_bytes: add(root.join(snapshot::ALL))?,
+        container_bytes: add(root.join(snapshot::ALL))? + add(root.join(converted::CONTAINERS))?,
         free_bytes: filesystem.f_bavail * filesystem.f_frsize,
     })
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use smolder_config::Config;
 use smolder_store::integrity::{self, Depth, Finding};
+use smolder_store::layout::converted;
 use smolder_store::layout::store::{BLOBS, IMAGE_DISK, IMAGES};
 
 use crate::error::{Context, Error, Result};
@@ -49,7 +50,12 @@ impl FileState {
 
 /// Checks all files, in order of their paths. With `record`, a file that has no digest gets one.
 pub fn verify(config: &Config, record: bool) -> Result<Vec<FileCheck>> {
-    let paths = image_files(&config.root).context(format_args!("cannot read {}", config.root.display()))?;
+    let mut paths = Vec::new();
+    let converted = Some(config.root.join(converted::ALL)).filter(|dir| dir.exists());
+    for store in [config.root.clone()].into_iter().chain(converted) {
+        paths.extend(image_files(&store).context(format_args!("cannot read {}", store.display()))?);
+    }
+    paths.sort();
     let mut checks = Vec::new();
     for path in paths {
         let state = match check(&path, record) {
@@ -71,7 +77,6 @@ fn image_files(root: &Path) -> io::Result<Vec<PathBuf>> {
     for image in fs::read_dir(root.join(IMAGES))? {
         paths.push(image?.path().join(IMAGE_DISK));
     }
-    paths.sort();
     Ok(paths)
 }
 

@@ -95,6 +95,9 @@ pub(crate) trait Backend: Sized + 'static {
         cause: SaveCause,
     ) -> Result<()>;
 
+    /// Writes the sandbox container's saved files to its root filesystem, unless that is from Smolder's snapshotter.
+    async fn write_back(&mut self, containers: &Containers, cause: SaveCause) -> Result<()>;
+
     /// Saves what the sandbox container has changed, while it runs on. The future says whether it had changed anything.
     fn save_changes(&self, containers: &Containers) -> BoxFuture<Result<bool>>;
 
@@ -312,9 +315,10 @@ pub(crate) enum HostEvent {
 /// Why an upper is saved.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum SaveCause {
-    /// The snapshotter has been asked for the mounts of the container's containerd snapshot, and the container goes
-    /// on running.
+    /// A program on the host is about to read the container's files, and the container goes on running.
     Snapshotter,
+    /// The task has been paused, and its root filesystem is not from Smolder's snapshotter.
+    Pause,
     /// The task is ending.
     Exit,
 }

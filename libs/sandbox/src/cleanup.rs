@@ -1,9 +1,15 @@
 //! Cleans up after a sandbox whose process was killed.
 
+use std::io;
 use std::path::Path;
 
-use crate::error::Result;
+use smolder_config::Config;
+use smolder_rootfs::{ConvertedRoot, Record};
+
+use crate::error::{Context, Result};
 use crate::host::{CleanupRecord, Hooks};
+use crate::microvm::unmount_rootfs_proxy;
+use crate::rootfs::CONVERTED_LINK;
 use crate::spec;
 
 /// What a killed sandbox had left on the host.
@@ -23,6 +29,23 @@ pub fn release_leftovers(bundle: &Path) -> Result<Leftovers> {
     let Some(record) = CleanupRecord::recorded_in(bundle)? else { return Ok(Leftovers::None) };
     record.release()?;
     Ok(if record.has_suspended_vm() { Leftovers::SuspendedGuest } else { Leftovers::RunningGuest })
+}
+
+/// Finishes the work on a converted root filesystem that a killed sandbox with this OCI bundle has left undone, and
+/// removes from the cache what no container needs. This blocks.
+pub fn release_converted_root(config: &Config, bundle: &Path) -> Result<()> {
+    let Ok(dir) = bundle.join(CONVERTED_LINK).read_link() else { return Ok(()) };
+    let release = || -> io::Result<()> {
+        let record = Record::read(&dir)?;
+        if let Some(mount) = record.as_ref().and_then(Record::docker_mount) {
+            unmount_rootfs_proxy(bundle, Some(mount))?;
+        }
+        if let Some(root) = ConvertedRoot::open_stopped(config, &dir)? {
+            root.write_back()?;
+        }
+        smolder_rootfs::collect(config, false)
+    };
+    release().context("release the container's root filesystem")
 }
 
 /// Runs the poststop hooks of the container with this ID and bundle, unless they have been run.

@@ -43,6 +43,7 @@ mod backend;
 mod change_writer;
 mod cleanup;
 mod containers;
+mod docker;
 mod env;
 mod error;
 mod frontend;
@@ -75,7 +76,7 @@ use std::rc::Rc;
 
 pub use self::activity::WakeReason;
 pub use self::change_writer::ChangeWriter;
-pub use self::cleanup::{Leftovers, release_leftovers, run_pending_poststop_hooks};
+pub use self::cleanup::{Leftovers, release_converted_root, release_leftovers, run_pending_poststop_hooks};
 pub use self::error::{Code, Context, Error, Result};
 pub use self::frontend::{Frontend, FrontendCall, TaskEvent};
 pub use self::handle::{Handle, Inbox};

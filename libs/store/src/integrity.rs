@@ -151,6 +151,21 @@ pub fn require(file: &File) -> io::Result<()> {
     }
 }
 
+/// Records the digest of a blob or a disk, protects the file with fs-verity, and renames it to `path` durably.
+///
+/// An [`AtomicFile`](crate::AtomicFile) cannot do this. A blob's name is known only after the blob is written, and
+/// fs-verity can be enabled only after the file is closed, which must happen before the rename.
+pub fn publish(file: tempfile::NamedTempFile, digest: [u8; 32], path: &Path) -> io::Result<()> {
+    record_known(file.as_file(), digest)?;
+    file.as_file().sync_all()?;
+    let temporary = file.into_temp_path();
+    if enable_verity(&temporary)? {
+        File::open(&temporary)?.sync_all()?;
+    }
+    temporary.persist(path).map_err(|failure| failure.error)?;
+    File::open(path.with_file_name("."))?.sync_all()
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::FileExt;

@@ -75,3 +75,11 @@ pub mod store {
     /// The directories that the snapshotter creates.
     pub const DIRECTORIES: [&str; 4] = [BLOBS, IMAGES, super::snapshot::ALL, TEMPORARY];
 }
+
+/// The directories under `root` for root filesystems that do not come from Smolder's snapshotter.
+pub mod converted {
+    /// The directory that holds the others. It also has a `blobs` and an `images`, as `root` does.
+    pub const ALL: &str = "converted";
+    /// Holds a directory for each container, with the entries of a [snapshot's](super::snapshot).
+    pub const CONTAINERS: &str = "converted/containers";
+}

@@ -13,7 +13,10 @@ mod error;
 mod files;
 pub mod integrity;
 pub mod layout;
+mod loop_device;
+pub mod mount;
 pub mod reserve;
+mod save_request;
 mod storage_config;
 mod volumes;
 
@@ -22,5 +25,6 @@ pub use self::collection::Listed;
 pub use self::drives::{Drive, Drives};
 pub use self::error::{StorageKind, StoreError};
 pub use self::files::{ignore_not_found, lock_dir, lock_dir_shared, sync_dirs};
+pub use self::save_request::request_save;
 pub use self::storage_config::{Access, Gate, Staged, StorageConfig};
 pub use self::volumes::{MIN_VOLUME_SIZE, Volume, Volumes};

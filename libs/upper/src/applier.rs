@@ -1,6 +1,7 @@
 //! Writes an upper's pieces, either through an overlay as a process would, or straight to an empty upper.
 //!
-//! This code runs only in a guest, on pieces from the host, so it trusts the pieces.
+//! It follows no symbolic link, but it trusts the names in the pieces. On the host, the pieces must therefore come from a
+//! journal, which drops any name that is not a single component of a path.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};

@@ -17,7 +17,10 @@ pub fn replace_in_overlay(inode: &Pinned, entry: &Entry, xattr_buffer: &mut [u8]
     // A change of owner clears set-ID bits and capabilities, so the owner is set first.
     set_owner(inode, entry)?;
     for old_name in inode.xattr_names(xattr_buffer)?.unwrap_or_default() {
-        removexattr(&path, old_name)?;
+        // A host with SELinux gives every file a label, which cannot be removed.
+        if old_name != b"security.selinux" {
+            removexattr(&path, old_name)?;
+        }
     }
     set_mode(inode, entry)?;
     for xattr in &entry.xattrs {

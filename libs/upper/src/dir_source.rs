@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use smolder_proto::{DiskRun, Entry, Extent};
@@ -71,6 +72,13 @@ impl Source for DirSource {
             (runs, Some(inode)) => runs.insert(DiskRuns::new(File::open(inode.path())?)).next(),
             (None, None) => Ok(None),
         }
+    }
+
+    /// The upper half is the inode's number, and the lower half its change time.
+    fn version(&self) -> Option<u128> {
+        let status = &self.found.as_ref()?.status;
+        let nanos = status.ctime().wrapping_mul(1_000_000_000).wrapping_add(status.ctime_nsec());
+        Some(u128::from(status.ino()) << 64 | u128::from(nanos.cast_unsigned()))
     }
 
     fn enter(&mut self, name: &[u8]) {

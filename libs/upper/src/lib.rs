@@ -33,5 +33,5 @@ pub use self::inode_limit::fit_inode_limit;
 pub use self::pieces::Pieces;
 pub use self::pinned::Pinned;
 pub use self::remove::{remove_contents, remove_tree};
-pub use self::resolver::Resolver;
+pub use self::resolver::{Resolver, is_whiteout};
 pub use self::source::{Found, Source};

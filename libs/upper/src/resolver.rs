@@ -183,6 +183,10 @@ impl Source for Resolver {
         }
     }
 
+    fn version(&self) -> Option<u128> {
+        self.upper.version().filter(|_| self.found.layers.is_in_upper)
+    }
+
     fn enter(&mut self, name: &[u8]) {
         if self.found.layers.is_in_upper {
             self.upper.enter(name);

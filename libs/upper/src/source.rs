@@ -25,6 +25,11 @@ pub trait Source: Send {
         Err(io::ErrorKind::Unsupported.into())
     }
 
+    /// Returns a number that changes whenever the found node does, if the source has such a number.
+    fn version(&self) -> Option<u128> {
+        None
+    }
+
     /// Makes the found directory, which has this name, the current directory.
     fn enter(&mut self, name: &[u8]);
 

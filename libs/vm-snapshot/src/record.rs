@@ -61,6 +61,16 @@ pub struct Image {
     pub target: Option<String>,
     /// The name of the image disk's directory, which is derived from the contents of the layers.
     pub disk: String,
+    /// The snapshotter that has the image's layers, unless that is Smolder's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshotter: Option<String>,
+}
+
+impl Image {
+    /// Returns the name of the snapshotter that has the image's layers.
+    pub fn snapshotter(&self) -> &str {
+        self.snapshotter.as_deref().unwrap_or(smolder_config::names::SNAPSHOTTER)
+    }
 }
 
 /// The processes and the upper that a guest had at a checkpoint.

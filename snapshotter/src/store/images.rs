@@ -10,10 +10,10 @@ use std::time::Instant;
 
 use smolder_erofs::Limits;
 use smolder_store::layout::store::{IMAGE_BLOBS, IMAGE_DISK};
+use smolder_store::mount as host_mount;
 
 use super::blobs::Blobs;
 use super::error::{Context, Result};
-use super::host_mount;
 use super::keyed_mutex::KeyedMutex;
 use super::layout::{self, Layout};
 

@@ -147,20 +147,9 @@ pub fn digest(file: &NamedTempFile) -> Result<[u8; 32]> {
     smolder_sparse::Digest::default().of_file(file.as_file()).context("read", file.path())
 }
 
-/// Records the digest of a blob or a disk, protects the file with fs-verity, and renames it to `path`
-/// durably.
-///
-/// An [`AtomicFile`] cannot do this. A blob's name is known only after the blob is written, and fs-verity can
-/// be enabled only after the file is closed, which must happen before the rename.
+/// Stores a finished blob or disk at `path`.
 pub fn publish(file: NamedTempFile, digest: [u8; 32], path: &Path) -> Result<()> {
-    integrity::record_known(file.as_file(), digest).context("write", path)?;
-    file.as_file().sync_all().context("write", path)?;
-    let temporary = file.into_temp_path();
-    if integrity::enable_verity(&temporary).context("protect", path)? {
-        sync(&temporary)?;
-    }
-    temporary.persist(path).map_err(|failure| failure.error).context("create", path)?;
-    sync(path.parent().unwrap_or(path))
+    integrity::publish(file, digest, path).context("write", path)
 }
 
 /// Makes a file or a directory durable.

@@ -9,13 +9,11 @@
 
 mod blobs;
 mod error;
-mod host_mount;
 mod images;
 mod index;
 mod keyed_mutex;
 mod labels;
 mod layout;
-mod loop_device;
 mod mounts;
 mod record;
 mod saved_upper;
@@ -32,6 +30,7 @@ use std::time::{Instant, SystemTime};
 use smolder_config::{Config, Size};
 use smolder_erofs::Limits;
 use smolder_store::layout::snapshot;
+use smolder_store::mount as host_mount;
 use smolder_store::reserve::Reserve;
 use smolder_upper::{DirSource, Pieces, Source};
 

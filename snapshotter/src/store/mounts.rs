@@ -9,11 +9,12 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use smolder_store::layout::{snapshot, store};
+use smolder_store::mount as host_mount;
 
 use super::error::{Context, Result};
 use super::layout::Layout;
 use super::record::{Record, State};
-use super::{host_mount, images, saved_upper};
+use super::{images, saved_upper};
 
 /// The mount that a client makes to see a snapshot.
 #[derive(Debug, PartialEq, Eq)]
@@ -112,7 +113,8 @@ fn prepare_writable(layout: &Layout, record: &Record, lower: Option<&Path>) -> R
     if let State::Active(Some(tmpfs)) = record.state
         && !host_mount::is_mounted(&writable).context("inspect", &writable)?
     {
-        host_mount::mount_tmpfs(&writable, tmpfs).context("mount a tmpfs on", &writable)?;
+        host_mount::mount_tmpfs(&writable, tmpfs.bytes, tmpfs.inodes)
+            .context("mount a tmpfs on", &writable)?;
     }
     // The work directory is created last, so its existence shows that the upper is complete.
     let work = layout.work_dir(record.id);

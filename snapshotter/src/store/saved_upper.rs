@@ -3,20 +3,19 @@
 //! Every function here takes the snapshot's directory.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use smolder_journal::SavedUppers;
-use smolder_store::layout::proc_fd_path;
 use smolder_store::layout::snapshot::{
-    JOURNAL, SANDBOXES, SAVE_FAILURE, SAVE_SOCKET, STALE_UPPER, UNSAVED, UPPER_DISK, UPPER_INDEX, blob_name,
+    JOURNAL, SANDBOXES, SAVE_FAILURE, STALE_UPPER, UNSAVED, UPPER_DISK, UPPER_INDEX, blob_name,
 };
+use smolder_store::{mount as host_mount, request_save};
 use smolder_upper::Source;
 
 use super::error::{Context, Error, Result};
-use super::{host_mount, layout};
+use super::layout;
 
 /// The directory on which the saved upper is mounted.
 const MOUNT_POINT: &str = "saved";
@@ -39,18 +38,6 @@ pub fn refresh(dir: &Path) -> Result<bool> {
     }
     take_save_failure(dir)?;
     Ok(has_saved || !(dir.join(UNSAVED).exists() && dir.join(UPPER_DISK).exists()))
-}
-
-/// Asks the shim of a sandbox to save the upper. The shim answers with one line, which is empty on success.
-fn request_save(sandbox_dir: &Path) -> io::Result<()> {
-    let sandbox_dir = File::open(sandbox_dir)?;
-    let mut response = String::new();
-    UnixStream::connect(proc_fd_path(&sandbox_dir, SAVE_SOCKET))?.read_to_string(&mut response)?;
-    match response.strip_suffix('\n') {
-        Some("") => Ok(()),
-        Some(failure) => Err(io::Error::other(failure)),
-        None => Err(io::Error::other("its shim stopped halfway")),
-    }
 }
 
 /// Fails if the last task ended without saving its upper, and clears that failure.

@@ -26,6 +26,21 @@ under_both! {
         assert_eq!(runtime.run(flags, script).ok(), "666 a:e5\n666 a:c8\nopened");
     }
 
+    fn a_tun_device_carries_packets_with_only_net_admin(runtime) {
+        let script = "import fcntl, os, socket, struct
+tun, control = os.open('/dev/net/tun', os.O_RDWR), socket.socket(type=socket.SOCK_DGRAM)
+fcntl.ioctl(tun, 0x400454ca, struct.pack('16sH22x', b'vpn', 0x1001))
+for request, host in (0x8916, 1), (0x8918, 2):
+    fcntl.ioctl(control, request, struct.pack('16sHH4B16x', b'vpn', socket.AF_INET, 0, 10, 77, 0, host))
+fcntl.ioctl(control, 0x8914, struct.pack('16sH22x', b'vpn', 1))
+control.sendto(b'tunnelled', ('10.77.0.2', 9))
+while (packet := os.read(tun, 999))[0] >> 4 != 4: pass
+os.write(tun, packet[:12] + packet[16:20] + packet[12:16] + packet[22:24] + packet[20:22] + packet[24:])
+print(control.recv(99).decode())";
+        let command = format!("python3 -S -c {}", shell::quote(script));
+        assert_eq!(sh(&runtime.command("--cap-add CAP_NET_ADMIN --device /dev/net/tun", PYTHON, &command)), "tunnelled");
+    }
+
     fn a_privileged_container_mounts_a_loop_device(runtime) {
         sh("modprobe loop");
         let script = "truncate -s 2M /dev/shm/disk; mke2fs -F /dev/shm/disk > /dev/null; mkdir /m

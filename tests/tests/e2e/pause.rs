@@ -33,8 +33,8 @@ under_both! {
         let readme = include_str!("../../../README.md");
         let example = readme.split("```").find(|block| block.contains("ctr task pause box")).unwrap();
         let _container = Container { id: "box".into() };
-        let flags = |runtime: Runtime| runtime.ctr_run().trim_start_matches("ctr run");
-        let script = example.trim_start_matches("sh").replace(flags(Runtime::Smolder), flags(runtime));
+        let flags = |runtime: Runtime| runtime.ctr_run().replace("ctr run", "");
+        let script = example.trim_start_matches("sh").replace(&flags(Runtime::Smolder), &flags(runtime));
         assert_eq!(sh(&script), "kept");
     }
 

@@ -27,15 +27,6 @@ fn a_bad_annotation_or_an_impossible_request_is_named() {
 }
 
 #[test]
-fn another_snapshotters_mounts_are_refused() {
-    tidy(|| {
-        let run = "ctr run --rm --runtime io.containerd.smolder.v2";
-        try_sh(&format!("{run} {BUSYBOX} foreign true")).fails_with("--snapshotter smolder");
-        try_sh(&format!("{run} --rootfs /tmp foreign true")).fails_with("--snapshotter smolder");
-    });
-}
-
-#[test]
 fn a_typo_in_the_configuration_is_named_by_every_program() {
     tidy(|| {
         let _restore = Undo("mv /tmp/config.toml /etc/smolder/config.toml".into());

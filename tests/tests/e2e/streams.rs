@@ -64,3 +64,18 @@ fn output_is_whole_after_the_shim_was_slow_to_read() {
         ));
     });
 }
+
+under_both! {
+    fn a_process_that_waits_in_splice_holds_up_nothing_else(runtime) {
+        let script = "import os, socket; server = socket.create_server(('127.0.0.1', 0)); \
+            client = socket.create_connection(server.getsockname()); peer = server.accept()[0]; client.send(b'spliced'); \
+            [os.splice(peer.fileno(), 1, 99) for _ in range(2)]";
+        let container = runtime.start_in(PYTHON, "", &format!("exec python3 -S -c {}", shell::quote(script)));
+        eventually("the process waits in splice", || container.exec("cut -d' ' -f1 /proc/1/syscall").ok() == "275");
+        if runtime == Runtime::Smolder {
+            container.await_log("spliced");
+            container.cycle();
+        }
+        assert_eq!(container.exec("cut -d' ' -f1 /proc/1/syscall").ok(), "275");
+    }
+}

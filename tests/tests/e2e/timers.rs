@@ -57,17 +57,28 @@ fn a_timer_wakes_the_sandbox_for_a_client_that_waits() {
 }
 
 #[test]
+fn the_timeout_of_a_select_runs_on_during_a_standby() {
+    tidy(|| {
+        let script = "import select, time; print('ready', flush=True); start = time.monotonic(); \
+            select.select([], [], [], 40); print('late' if time.monotonic() - start > 60 else 'due', flush=True); time.sleep(999)";
+        let container =
+            Runtime::Smolder.start_in(PYTHON, "", &format!("exec python3 -S -c {}", quote(script)));
+        container.await_log("ready");
+        container.smolder("standby").ok();
+        std::thread::sleep(Duration::from_secs(40));
+        container.smolder("wake").ok();
+        eventually("the timeout has passed", || container.log().lines().count() == 2);
+        assert_eq!(container.log(), "ready\ndue\n");
+    });
+}
+
+#[test]
 fn a_timeout_that_a_sleep_would_prolong_keeps_the_sandbox_awake() {
     tidy(|| {
         let _network = with_cni();
         let container = start_server("");
         let socket_timeout = "client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack('ll', 20, 0)); client.recv(1)";
-        for code in [
-            "select.epoll().poll(20)",
-            "select.select([], [], [], 20)",
-            socket_timeout,
-            "for _ in range(40): time.sleep(.5)",
-        ] {
+        for code in ["select.epoll().poll(20)", socket_timeout, "for _ in range(40): time.sleep(.5)"] {
             let stream = send(code);
             await_reason(&container, "timer");
             assert_answered(stream);

@@ -33,7 +33,7 @@ assert watch > 0
 print(b"upper.journal" in os.read(events, 4096))
 PY
         script='touch /f /w/up; until [ -e /w/go ]; do sleep .2; done'
-        watch() { await ls up; python3 watch.py /var/lib/smolder/snapshots/*/sandboxes/..; rm go up; }
+        watch() { await ls up; python3 watch.py $(ls -d /var/lib/smolder/{snapshots,converted/containers}/*/sandboxes/.. 2>/dev/null); rm go up; }
         watch & once "$script" -v "$PWD:/w"; wait $!
         start "$script" -v "$PWD:/w" --log-driver none --annotation smolder.upper.sync=1h; watch"#;
     tidy(|| assert_eq!(sh(&crate::with_prelude(Runtime::Smolder, script)), "False\nTrue"));

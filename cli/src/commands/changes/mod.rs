@@ -25,7 +25,7 @@ pub enum Command {
     Diff(DiffArgs),
     /// Put paths back as they are in the image, while the container's processes keep running
     Undo {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
         /// The paths in the container to put back
         #[arg(required = true, value_name = "PATH", value_parser = parse_container_path)]
@@ -38,7 +38,7 @@ pub enum Command {
     Apply(ApplyArgs),
     /// Discard everything that a sandbox has written, staged changes included, and start its command afresh
     Reset {
-        /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+        /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
     },
 }
@@ -46,7 +46,7 @@ pub enum Command {
 /// The arguments that `diff` and `apply` share.
 #[derive(Args)]
 struct ReviewArgs {
-    /// The sandbox's ID, its nerdctl name, a pod's NAMESPACE/POD, or a prefix of its ID
+    /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
     sandbox: String,
     /// Take only the changes under these paths in the container
     #[arg(value_name = "PATH", value_parser = parse_container_path)]

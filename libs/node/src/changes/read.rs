@@ -8,20 +8,24 @@ use std::path::{Path, PathBuf};
 
 use smolder_changes::narrow;
 use smolder_config::Config;
-use smolder_containerd::{Client, Container};
+use smolder_containerd::Client;
 use smolder_journal::SavedUppers;
 use smolder_proto::control::{self, ReadChangesRequest};
 use smolder_proto::{Piece, Selection};
+use smolder_rootfs::ConvertedRoot;
 use smolder_store::StorageConfig;
 use smolder_store::layout::snapshot;
 use smolder_upper::{DirSource, Pieces, Source};
 use tonic::Code;
 
 use super::tree::Tree;
+use crate::containers::{Files, KnownContainer};
 use crate::control::{Connection, shim_error};
 use crate::error::{Error, Result};
 use crate::namespace::Target;
 use crate::spec;
+
+const ONLY_THE_GUEST_CAN_READ: &str = "its files are on a disk that only its guest can read; start it first";
 
 /// Which part and which state of a container's trees to read.
 #[derive(Clone, Copy, Default)]
@@ -53,9 +57,7 @@ pub(super) async fn read_trees(
 ) -> Result<Vec<Tree>> {
     let trees = match target {
         Target::Live(connection) => read_from_shim(config, connection, query).await?,
-        Target::Stopped(containerd, container) => {
-            read_from_snapshot(config, containerd, container, query).await?
-        }
+        Target::Stopped(container) => read_stopped(config, container, query).await?,
     };
     for path in query.paths {
         if trees.iter().all(|tree| tree.select(std::slice::from_ref(path)).is_empty()) {
@@ -98,27 +100,33 @@ pub(super) async fn read_from_shim(
     Ok(trees)
 }
 
-async fn read_from_snapshot(
-    config: &Config,
-    containerd: &Client,
-    container: &Container,
-    query: Query<'_>,
-) -> Result<Vec<Tree>> {
+async fn read_stopped(config: &Config, container: &KnownContainer, query: Query<'_>) -> Result<Vec<Tree>> {
     if query.checkpoint.is_some() {
         return Err(Error::precondition("only a task can read a checkpoint; start the container first"));
     }
-    let (upper, image) = overlay_dirs(containerd, container).await?;
-    let snapshot_dir = Path::new(&image).with_file_name("");
+    let (snapshot_dir, host_writes) = match &container.files {
+        Files::Snapshot(containerd, key) => {
+            let (upper, image) = overlay_dirs(containerd, key).await?;
+            (Path::new(&image).with_file_name(""), Some(Box::new(DirSource::open(upper.as_ref())?) as _))
+        }
+        Files::Converted(dir) => (dir.clone(), converted_host_writes(config, dir)?),
+    };
     if has_suspended_sandbox(&snapshot_dir) {
         return Err(Error::StoredChanges);
     }
     let mut trees = Vec::new();
     if !query.only_staged {
-        let mount_points = mount_points(container, &StorageConfig::load(&snapshot_dir)?)?;
-        let root = control::Tree { path: "/".into(), base: image, mount_points, ..Default::default() };
-        let pieces = root_pieces(upper.as_ref(), &SavedUppers::open(&snapshot_dir)?)?;
+        let mount_points = mount_points(container, &StorageConfig::load(&snapshot_dir)?);
+        let base = snapshot_dir.join(snapshot::LOWER).to_string_lossy().into();
+        let root = control::Tree { path: "/".into(), base, mount_points, ..Default::default() };
+        let uppers: Vec<_> =
+            host_writes.into_iter().chain(SavedUppers::open(&snapshot_dir)?.resolved_root()?).collect();
         let selection = query.selection(&narrow(query.paths, "/".as_ref()));
-        trees.push(build_tree(config, &root, query, pieces.select(selection))?);
+        trees.push(if uppers.is_empty() {
+            Tree::new(config, &root, query.paths)?
+        } else {
+            build_tree(config, &root, query, Pieces::new(uppers).select(selection))?
+        });
     }
     trees.extend(read_saved(config, container, &snapshot_dir, query)?);
     Ok(trees)
@@ -127,7 +135,7 @@ async fn read_from_snapshot(
 /// Reads the staged directories as they were last saved in a container's containerd snapshot.
 pub(super) fn read_saved(
     config: &Config,
-    container: &Container,
+    container: &KnownContainer,
     snapshot_dir: &Path,
     query: Query<'_>,
 ) -> Result<Vec<Tree>> {
@@ -136,7 +144,7 @@ pub(super) fn read_saved(
         return Ok(Vec::new());
     }
     let saved = SavedUppers::open(snapshot_dir)?;
-    let mount_points = mount_points(container, &storage)?;
+    let mount_points = mount_points(container, &storage);
     let mut trees = Vec::new();
     for (number, staged) in (1..).zip(storage.staged) {
         let header = control::Tree {
@@ -156,25 +164,28 @@ pub(super) fn read_saved(
     Ok(trees)
 }
 
-/// Returns the pieces of a container's root: the host's writes in the directory `upper`, over the guest's saved upper.
-fn root_pieces(upper: &Path, saved: &SavedUppers) -> Result<Pieces> {
-    let mut sources: Vec<Box<dyn Source>> = vec![Box::new(DirSource::open(upper)?)];
-    sources.extend(saved.resolved_root()?);
-    Ok(Pieces::new(sources))
+/// Returns what programs on the host have written to a converted root filesystem since its task ended.
+fn converted_host_writes(config: &Config, dir: &Path) -> Result<Option<Box<dyn Source>>> {
+    if [snapshot::UNSAVED, snapshot::UPPER_DISK].iter().all(|name| dir.join(name).exists()) {
+        return Err(Error::precondition(ONLY_THE_GUEST_CAN_READ));
+    }
+    // The shim of a task that has ended keeps the directory until the task is deleted.
+    match ConvertedRoot::open_stopped(config, dir).map_err(io::Error::from)? {
+        Some(root) if root.record().root.is_writable() => Ok(root.host_writes()?),
+        _ => Ok(None),
+    }
 }
 
 /// Returns the upper directory of a container's overlay on the host, and the directory of its image.
-async fn overlay_dirs(containerd: &Client, container: &Container) -> Result<(String, String)> {
-    let mounts = containerd.snapshot_mounts(&container.snapshot_key).await?;
+async fn overlay_dirs(containerd: &Client, snapshot_key: &str) -> Result<(String, String)> {
+    let mounts = containerd.snapshot_mounts(snapshot_key).await?;
     let option =
         |name| mounts.iter().flat_map(|mount| &mount.options).find_map(|option| option.strip_prefix(name));
     let (Some(upper), Some(lowers)) = (option("upperdir="), option("lowerdir=")) else {
         return Err(Error::precondition("its root cannot be written to"));
     };
     if lowers.contains(snapshot::STALE_UPPER) {
-        return Err(Error::precondition(
-            "its files are on a disk that only its guest can read; start it first",
-        ));
+        return Err(Error::precondition(ONLY_THE_GUEST_CAN_READ));
     }
     let image = lowers.rsplit_once(':').map_or(lowers, |(_, lowest)| lowest);
     Ok((upper.into(), image.into()))
@@ -186,14 +197,14 @@ fn has_suspended_sandbox(snapshot_dir: &Path) -> bool {
 }
 
 /// Returns the paths at which the container has its spec's mounts, its volumes and its drives.
-fn mount_points(container: &Container, storage: &StorageConfig) -> Result<Vec<Vec<u8>>> {
-    let spec = spec::read(container)?;
-    let destinations = spec::mounts(&spec).filter_map(|mount| mount["destination"].as_str());
-    let annotated = spec::annotations(&spec)
+fn mount_points(container: &KnownContainer, storage: &StorageConfig) -> Vec<Vec<u8>> {
+    let spec = &container.spec;
+    let destinations = spec::mounts(spec).filter_map(|mount| mount["destination"].as_str());
+    let annotated = spec::annotations(spec)
         .filter(|(key, _)| key.starts_with("smolder.volume.") || key.starts_with("smolder.drive."))
         .filter_map(|(_, mount)| mount.split(':').next());
     let attached = storage.drives.iter().flatten().filter_map(|drive| drive.path.to_str());
-    Ok(destinations.chain(annotated).chain(attached).map(|path| path.as_bytes().into()).collect())
+    destinations.chain(annotated).chain(attached).map(|path| path.as_bytes().into()).collect()
 }
 
 fn build_tree(

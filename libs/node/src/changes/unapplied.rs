@@ -8,16 +8,14 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use smolder_changes::{ChangeKind, is_git_index};
 use smolder_config::Config;
-use smolder_config::names::SNAPSHOTTER;
-use smolder_containerd::Client;
 use smolder_store::StorageConfig;
 
 use super::read::{Query, read_saved, read_trees};
 use super::review::{Scope, load_baseline, review};
 use super::tree::Tree;
+use crate::containers::{self, KnownContainer};
 use crate::error::{Error, Result};
 use crate::key::Key;
-use crate::names::Named;
 use crate::namespace::{Namespace, Target};
 use crate::node::Node;
 use crate::sandbox::{Sandbox, State};
@@ -56,16 +54,14 @@ pub async fn count_unapplied(node: &Node, sandboxes: &mut [Sandbox]) {
 
 /// Lists the namespace's sandboxes that have, or may have, unapplied changes. That includes containers with no task.
 pub async fn list_unapplied(namespace: &Namespace<'_>) -> Result<Vec<Sandbox>> {
-    let mut sandboxes = namespace.node().list(Some(namespace.name())).await?;
-    for container in Client::new(namespace.config(), namespace.name().as_str())?.containers().await? {
-        let Some(key) = Key::new(namespace.name().as_str(), &container.id) else { continue };
-        if container.snapshotter != SNAPSHOTTER || sandboxes.iter().any(|sandbox| sandbox.key == key) {
+    let mut sandboxes = namespace.sandboxes().await?;
+    for KnownContainer { key, name, spec, .. } in namespace.containers().await? {
+        if sandboxes.iter().any(|sandbox| sandbox.key == key) {
             continue;
         }
-        let spec = spec::read(&container).unwrap_or_default();
         let staged = spec::annotations(&spec).filter(|(key, _)| key == "smolder.staged");
         let paths = staged.flat_map(|(_, paths)| paths.split([':', ','])).map(str::trim);
-        let mut sandbox = Sandbox::without_task(key, container.name().map(Into::into));
+        let mut sandbox = Sandbox::without_task(key, name);
         sandbox.stats.staged = Some(paths.filter(|path| !path.is_empty()).map(Into::into).collect());
         sandboxes.push(sandbox);
     }
@@ -86,21 +82,21 @@ async fn read(node: &Node, sandbox: &Sandbox, snapshot_dir: Option<&Path>) -> Re
             read_trees(config, &mut Target::Live(connection), QUERY).await
         }
         State::Standby | State::Paused | State::Stored if is_saved => {
-            let (_, container) = find_container(config, &sandbox.key).await?;
+            let container = find_container(config, &sandbox.key).await?;
             read_saved(config, &container, snapshot_dir.ok_or_else(unreadable)?, QUERY)
         }
         State::Stopped => {
-            let (containerd, container) = find_container(config, &sandbox.key).await?;
-            read_trees(config, &mut Target::Stopped(containerd, Box::new(container)), QUERY).await
+            let container = find_container(config, &sandbox.key).await?;
+            read_trees(config, &mut Target::Stopped(Box::new(container)), QUERY).await
         }
         _ => Err(unreadable()),
     }
 }
 
-async fn find_container(config: &Config, key: &Key) -> Result<(Client, smolder_containerd::Container)> {
-    let containerd = Client::new(config, key.namespace.as_str())?;
-    let container = containerd.container(key.id.as_str()).await?;
-    Ok((containerd, container.ok_or_else(|| Error::NotFound("its container has been removed".into()))?))
+async fn find_container(config: &Config, key: &Key) -> Result<KnownContainer> {
+    let container =
+        containers::list(config, key.namespace.as_str()).await?.into_iter().find(|known| known.key == *key);
+    container.ok_or_else(|| Error::NotFound("its container has been removed".into()))
 }
 
 /// git's index does not count, because its content has not been read, and `git status` alone rewrites it.

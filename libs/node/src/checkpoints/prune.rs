@@ -139,7 +139,7 @@ pub async fn prune(namespace: &Namespace<'_>, options: &PruneOptions) -> Result<
     // containers last. A fork that made a listed checkpoint either still holds its lock, or has created its
     // clones before the containers are listed.
     let candidates = list_candidates(namespace, &store)?;
-    let containers = if candidates.is_empty() { Vec::new() } else { store.containerd.containers().await? };
+    let containers = if candidates.is_empty() { Vec::new() } else { store.containers().await? };
     let references = References::new(&containers);
 
     let mut pruned = Pruned::default();
@@ -160,6 +160,7 @@ pub async fn prune(namespace: &Namespace<'_>, options: &PruneOptions) -> Result<
     }
     if !options.dry_run {
         store.checkpoints.remove_abandoned()?;
+        smolder_rootfs::collect(namespace.config(), true)?;
         store.release_images().await?;
     }
     Ok(pruned)
@@ -197,7 +198,7 @@ async fn forget_in(store: &Store, names: &[Name], outcome: &mut Forgotten) {
         return;
     }
     // The containers serve only the warnings, so a failure to list them does not fail the removal.
-    let mut references = References::new(&store.containerd.containers().await.unwrap_or_default());
+    let mut references = References::new(&store.containers().await.unwrap_or_default());
     for name in removed {
         if let Some(containers) = references.clones.remove(name) {
             outcome.warnings.push(Warning::CheckpointWasInUse { checkpoint: name.to_string(), containers });

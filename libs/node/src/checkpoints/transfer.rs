@@ -3,12 +3,13 @@
 //! Both report their progress to a callback, as the bytes done and the bytes in all.
 
 use std::fs::{self, File};
-use std::io::{BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
-use smolder_containerd::Client;
+use smolder_containerd::{Client, Mount};
+use smolder_rootfs::{HostRoot, Images};
 use smolder_store::layout::snapshot;
-use smolder_vm_snapshot::{Checkpoint, Name, archive, random_id};
+use smolder_vm_snapshot::{Checkpoint, Image, Name, archive, random_id};
 
 use super::store::{Store, namespace_of};
 use crate::error::{Error, Result};
@@ -62,7 +63,7 @@ pub async fn import(
     progress: impl FnMut(u64, u64),
 ) -> Result<String> {
     let config = namespace.config();
-    let Store { checkpoints, containerd } = Store::open(config, namespace.name().as_str())?;
+    let Store { checkpoints, containerd, .. } = Store::open(config, namespace.name().as_str())?;
     let mut reader = archive::Reader::open(source)?;
     if name.is_none() && reader.header.name.is_empty() {
         return Err(Error::InvalidArgument("the exported checkpoint has no name, so give it one".into()));
@@ -70,8 +71,17 @@ pub async fn import(
     let name = Name::within(None, name.unwrap_or(&reader.header.name))?;
     checkpoints.check_free(&name)?;
 
-    let chain = reader.header.record.image.chain.clone();
-    let disk = containerd.under_lease(&random_id(), async |leased| find_disk(leased, &chain).await).await??;
+    let image = reader.header.record.image.clone();
+    let chain = &image.chain;
+    let containerd = containerd.with_snapshotter(image.snapshotter());
+    // No collection can remove a converted image while the cache is open.
+    let cache = Images::open(config)?;
+    let disk = if chain.is_empty() {
+        let is_name = !image.disk.is_empty() && image.disk.bytes().all(|byte| byte.is_ascii_hexdigit());
+        Some(cache.disk(&image.disk)).filter(|disk| is_name && disk.exists())
+    } else {
+        containerd.under_lease(&random_id(), async |leased| find_disk(leased, &image, &cache).await).await??
+    };
     let mismatches = reader.header.mismatches(config, disk.as_deref(), any_kernel)?;
     if !mismatches.is_empty() {
         return Err(Error::FailedPrecondition(mismatches.join("; ")));
@@ -79,7 +89,8 @@ pub async fn import(
     let disk = disk.expect("a missing disk is a mismatch");
 
     let record = &mut reader.header.record;
-    let target = containerd.image_target(&record.image.reference).await?;
+    let target =
+        if chain.is_empty() { None } else { containerd.image_target(&record.image.reference).await? };
     record.image.disk = disk.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into();
     record.image.target = target.clone();
     record.origin.is_unnamed = false;
@@ -88,24 +99,41 @@ pub async fn import(
     checkpoints.check_quota(&temporary, reader.header.page_bytes)?;
     reader.unpack(&temporary, config, &disk, progress)?;
     let _lock = checkpoints.lock()?;
-    containerd.lease_image(&chain, target.as_deref()).await?;
+    if !chain.is_empty() {
+        containerd.lease_image(chain, target.as_deref()).await?;
+    }
     checkpoints.commit(&mut temporary, &name)?;
     Ok(name.to_string())
 }
 
-/// Returns the disk of the image with these layers, or `None` if this host lacks the image.
+/// Returns the disk of `image`, or `None` if this host lacks the image.
 ///
-/// The snapshotter makes the disk for an image's first container, so this prepares a containerd snapshot and
-/// removes it.
-async fn find_disk(containerd: &Client, chain: &str) -> Result<Option<PathBuf>> {
-    if chain.is_empty() || containerd.snapshot_parent(chain).await?.is_none() {
+/// The disk is made for an image's first container, so this prepares a containerd snapshot and removes it.
+async fn find_disk(containerd: &Client, image: &Image, cache: &Images) -> Result<Option<PathBuf>> {
+    if containerd.snapshot_parent(&image.chain).await?.is_none() {
         return Ok(None);
     }
     let key = format!("smolder-import-{}", random_id());
-    let mounts = containerd.prepare_snapshot(&key, chain).await?;
+    let mounts = containerd.prepare_snapshot(&key, &image.chain).await?;
+    let disk = if image.snapshotter.is_some() { convert(mounts, cache).map(Some) } else { own_disk(&mounts) };
+    containerd.remove_snapshot(&key).await?;
+    Ok(disk?)
+}
+
+fn own_disk(mounts: &[Mount]) -> io::Result<Option<PathBuf>> {
     let mut options = mounts.iter().flat_map(|mount| &mount.options);
     let lower = options.find_map(|option| option.strip_prefix("lowerdir="));
-    let disk = lower.map(|lower| fs::canonicalize(Path::new(lower).with_file_name(snapshot::DISK)));
-    containerd.remove_snapshot(&key).await?;
-    Ok(disk.transpose()?)
+    lower.map(|lower| fs::canonicalize(Path::new(lower).with_file_name(snapshot::DISK))).transpose()
+}
+
+fn convert(mounts: Vec<Mount>, cache: &Images) -> io::Result<PathBuf> {
+    let mounts = mounts.into_iter().map(|Mount { r#type, source, target, options }| smolder_rootfs::Mount {
+        kind: r#type,
+        source,
+        target,
+        options,
+    });
+    let mount_point = tempfile::tempdir()?;
+    let root = HostRoot::of_mounts(&mounts.collect::<Vec<_>>(), mount_point.path())?;
+    Ok(cache.disk(&cache.convert(&root, false)?))
 }

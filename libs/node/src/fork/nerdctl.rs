@@ -7,7 +7,6 @@ use std::process::Command;
 
 use serde_json::Value;
 use smolder_config::Config;
-use smolder_config::names::SNAPSHOTTER;
 use smolder_containerd::Container;
 
 use super::source::{Source, linux_spec};
@@ -25,7 +24,7 @@ pub(super) fn has_created(container: &Container) -> bool {
 
 /// Creates and starts a clone, and returns its ID.
 pub(super) async fn start_clone(source: &Source, config: &Config, name: &str) -> Result<String> {
-    let nerdctl = |verb, arguments: &[String]| run_nerdctl(config, &source.namespace, verb, arguments);
+    let nerdctl = |verb, arguments: &[String]| run_nerdctl(config, source, verb, arguments);
     let id = nerdctl("create", &create_arguments(&source.container, name)?)?;
     let started = copy_spec(source, &id).await.and_then(|()| nerdctl("start", std::slice::from_ref(&id)));
     if let Err(error) = started {
@@ -69,11 +68,11 @@ async fn copy_spec(source: &Source, id: &str) -> Result<()> {
 }
 
 /// Runs nerdctl, and returns the last line that it printed.
-fn run_nerdctl(config: &Config, namespace: &str, verb: &str, arguments: &[String]) -> Result<String> {
+fn run_nerdctl(config: &Config, source: &Source, verb: &str, arguments: &[String]) -> Result<String> {
     let output = Command::new("nerdctl")
         .arg("--address")
         .arg(&config.containerd_address)
-        .args(["--namespace", namespace, "--snapshotter", SNAPSHOTTER, verb])
+        .args(["--namespace", &source.namespace, "--snapshotter", &source.container.snapshotter, verb])
         .args(arguments)
         .output()
         .context("cannot run nerdctl, which made its source")?;

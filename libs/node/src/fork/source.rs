@@ -27,10 +27,9 @@ pub(super) fn linux_spec(container: &Container) -> Result<Value> {
     Ok(spec)
 }
 
-/// Makes a spec start from `checkpoint`, with the sizes and drives that the source has at present. Those can
+/// Makes a spec's `annotations` start it from `checkpoint`, with the sizes and drives that the source has at present. Those can
 /// have changed since the spec was written, or have come from an earlier checkpoint.
-pub(super) fn annotate(spec: &mut Value, checkpoint: &str, stats: &Stats) {
-    let annotations = &mut spec["annotations"];
+pub(super) fn annotate(annotations: &mut Value, checkpoint: &str, stats: &Stats) {
     if let Some(annotations) = annotations.as_object_mut() {
         let is_replaced = |key: &str| {
             matches!(key, spec::FROM | "smolder.memory" | "smolder.upper.size")
@@ -72,14 +71,14 @@ pub(super) fn check_mount_sources(spec: &Value) -> Result<()> {
 
 /// Returns the destinations of the writable bind mounts that clones share with their source.
 ///
-/// Staged directories are left out. So are host paths with `nerdctl_id` in them, which nerdctl makes anew for
+/// Staged directories are left out. So are host paths with `private_id` in them, which nerdctl and Docker make anew for
 /// each container.
-pub(super) fn shared_bind_mounts(spec: &Value, nerdctl_id: Option<&str>, stats: &Stats) -> Vec<String> {
+pub(super) fn shared_bind_mounts(spec: &Value, private_id: Option<&str>, stats: &Stats) -> Vec<String> {
     let is_shared = |mount: &&Value| {
         let has = |option: &str| mount["options"].as_array().is_some_and(|all| all.contains(&json!(option)));
         let is_bind = mount["type"] == "bind" || has("bind") || has("rbind");
         let is_private =
-            nerdctl_id.zip(mount["source"].as_str()).is_some_and(|(id, source)| source.contains(id));
+            private_id.zip(mount["source"].as_str()).is_some_and(|(id, source)| source.contains(id));
         is_bind && !has("ro") && !has("rro") && !is_private
     };
     let is_staged =
@@ -101,7 +100,7 @@ mod tests {
         let mut spec =
             json!({"annotations": {" Smolder.From": "old", "SMOLDER.DRIVE.gone": "/g", "other": "x"}});
         let stats = Stats { guest_memory_bytes: Some(2), upper_limit_bytes: Some(1), ..Stats::default() };
-        annotate(&mut spec, "new", &stats);
+        annotate(&mut spec["annotations"], "new", &stats);
         let expected =
             json!({"smolder.from": "new", "smolder.memory": "2", "smolder.upper.size": "1", "other": "x"});
         assert_eq!(spec["annotations"], expected);

@@ -261,10 +261,12 @@ impl AgentClient {
 
     /// Starts an exec, and returns its PID in the guest. The request is queued before the future is polled.
     pub fn exec(&self, process: proto::Process) -> impl Future<Output = Result<u32>> + use<> {
-        let is_supported = self.speaks_version_6() || (process.scheduler.is_none() && process.io_priority.is_none());
+        let is_supported =
+            self.speaks_version_6() || (process.scheduler.is_none() && process.io_priority.is_none());
         let response = is_supported.then(|| self.call(Kind::Exec(Box::new(process))));
         async move {
-            let refusal = || Error::Unsupported("a scheduler or an I/O priority in a guest of release 0.1.0".into());
+            let refusal =
+                || Error::Unsupported("a scheduler or an I/O priority in a guest of release 0.1.0".into());
             response.ok_or_else(refusal)?.await.map(first_pid)
         }
     }

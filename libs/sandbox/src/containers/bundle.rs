@@ -4,9 +4,11 @@ use std::path::PathBuf;
 
 use oci_spec::runtime::Spec;
 use smolder_config::Config;
+use smolder_rootfs::Owner;
 use smolder_store::layout::snapshot::SANDBOXES;
 
-use crate::error::Result;
+use crate::docker::DockerContainer;
+use crate::error::{Error, Result};
 use crate::id::TaskId;
 use crate::request::CreateRequest;
 use crate::rootfs::Rootfs;
@@ -17,17 +19,31 @@ pub struct Bundle {
     pub request: Box<CreateRequest>,
     pub spec: Spec,
     pub rootfs: Rootfs,
+    pub docker: Option<DockerContainer>,
 }
 
 impl Bundle {
     /// Reads the bundle's spec and finds the root filesystem. This blocks.
     pub fn read(namespace: String, request: Box<CreateRequest>, config: &Config) -> Result<Self> {
-        Ok(Self {
-            task: TaskId { namespace, id: request.id.clone() },
-            spec: spec::read(request.bundle.as_ref())?,
-            rootfs: Rootfs::locate(&request.rootfs, &config.root)?,
-            request,
-        })
+        let spec = spec::read(request.bundle.as_ref())?;
+        let docker =
+            if request.rootfs.is_empty() { DockerContainer::find(&request.id, &spec)? } else { None };
+        let rootfs = match Rootfs::of_own_snapshot(&request.rootfs, &config.root)? {
+            Some(rootfs) => rootfs,
+            None => {
+                let root = spec.root().as_ref().ok_or_else(|| Error::invalid("the spec has no root"))?;
+                let owner = Owner {
+                    namespace: namespace.clone(),
+                    id: request.id.clone(),
+                    name: spec::name(&spec, docker.as_ref()),
+                    spec: serde_json::to_value(&spec).map_err(Error::invalid)?,
+                    is_docker: docker.is_some(),
+                    borrows_root: request.rootfs.is_empty() && docker.is_none(),
+                };
+                Rootfs::convert(config, &request, root, owner)?
+            }
+        };
+        Ok(Self { task: TaskId { namespace, id: request.id.clone() }, spec, rootfs, docker, request })
     }
 
     /// Returns a name that no other container on this host has.

@@ -37,7 +37,8 @@ pub enum SaveIf {
 #[derive(Clone)]
 pub(super) struct SaveTarget {
     pub snapshot_dir: PathBuf,
-    pub host_upper: PathBuf,
+    /// The upper directory of one of Smolder's own containerd snapshots.
+    pub host_upper: Option<PathBuf>,
     /// The number of overlays, which are the root and the staged directories.
     pub overlays: u32,
     pub limit: Usage,
@@ -136,7 +137,7 @@ impl JournalWriter {
         let finish = move || -> io::Result<Committed> {
             let id = Journal::new_id()?;
             transaction.commit(id, time)?;
-            last.root.map(|root| give_root_attributes(&host_upper, &root)).transpose()?;
+            host_upper.zip(last.root).map(|(dir, root)| give_root_attributes(&dir, &root)).transpose()?;
             // This also syncs the file that marks this task as unsaved, which must be as durable as the commits.
             journal.remove_all_but(Some(JOURNAL), overlays)?;
             Ok(Committed { journal, id, is_new: true, used_bytes: last.used_bytes })

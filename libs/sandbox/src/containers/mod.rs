@@ -26,6 +26,7 @@ pub(crate) use self::container::Container;
 pub(crate) use self::journal::SaveIf;
 pub(crate) use self::process::Process;
 pub(crate) use self::table::ClientActivity;
+pub use self::upper::Upper;
 use crate::agent::{AgentClient, GuestStats};
 use crate::error::{Error, Result};
 use crate::id::{ContainerId, ProcessId};

@@ -6,19 +6,22 @@
 //! new guest is given the saved files, and a new or woken guest is given what programs on the host have written to the
 //! snapshot.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use smolder_config::{Config, VmSize};
 use smolder_journal::{Journal, SavedUppers};
 use smolder_proto::request::Kind;
 use smolder_proto::{Piece, Root, Track, WriteUpper};
+use smolder_rootfs::ConvertedRoot;
 use smolder_store::layout::{proc_fd_path, snapshot};
 use smolder_store::reserve::Reserve;
-use smolder_upper::{Pieces, batch, remove_contents};
+use smolder_upper::{Pieces, batch};
 use tokio::net::UnixListener;
 
 use super::budget::journal_limit;
@@ -26,7 +29,7 @@ use super::journal::{JournalState, JournalWriter, SaveIf, SaveTarget, room_bytes
 use super::whole::{self, Data};
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
-use crate::rootfs::Rootfs;
+use crate::rootfs::{HostUpper, Rootfs};
 use crate::task::blocking;
 
 /// The number of the tree that is the container's root. The staged directories follow it.
@@ -36,9 +39,13 @@ const ROOT_TREE: u32 = 0;
 /// inspection VM.
 pub struct Upper {
     snapshot_dir: PathBuf,
-    /// The containerd snapshot's upper directory on the host. A read-only containerd snapshot has none, and nothing
-    /// is saved to it.
-    host_upper: Option<PathBuf>,
+    /// Where programs on the host write. A read-only root filesystem has no such place, and nothing is saved for it.
+    host_upper: Option<HostUpper>,
+    /// Whether programs on the host may have written files that the guest has not been given. Looking for them in a
+    /// converted root filesystem takes long, so that is done only after a stop or a pause.
+    expects_host_writes: Cell<bool>,
+    /// Keeps a converted root filesystem in the cache.
+    _converted: Option<Arc<ConvertedRoot>>,
     /// The task's directory within the containerd snapshot.
     task_dir: PathBuf,
     vm_size: VmSize,
@@ -64,6 +71,8 @@ impl Upper {
         Self {
             snapshot_dir: rootfs.snapshot_dir.clone(),
             host_upper: rootfs.host_upper.clone(),
+            expects_host_writes: true.into(),
+            _converted: rootfs.converted.clone(),
             task_dir,
             vm_size: *vm_size,
             staged_dirs,
@@ -128,7 +137,10 @@ impl Upper {
     fn save_target(&self) -> Option<SaveTarget> {
         Some(SaveTarget {
             snapshot_dir: self.snapshot_dir.clone(),
-            host_upper: self.host_upper.clone()?,
+            host_upper: match self.host_upper.as_ref()? {
+                HostUpper::Own(dir) => Some(dir.clone()),
+                HostUpper::Converted(_) => None,
+            },
             overlays: self.trees().last()? + 1,
             limit: journal_limit(&self.vm_size),
             timeout: self.timeout,
@@ -237,7 +249,7 @@ impl Upper {
         let is_saved = self.has_been_saved() && !self.is_kept_on_disk();
         let base_commit = if is_saved { self.restore_saved(agent).await? } else { 0 };
         // If the upper stays empty, tracking begins with the container's creation instead, which saves a request.
-        if self.sync_interval.is_some() && (is_saved || self.has_host_writes()?) {
+        if self.sync_interval.is_some() && (is_saved || self.has_host_writes().await?) {
             agent.execute(Kind::Track(Track { sync_millis: self.sync_millis(), base_commit })).await?;
         }
         self.import_host_writes(agent).await
@@ -276,32 +288,56 @@ impl Upper {
 
     /// Returns whether programs on the host have written files to the containerd snapshot that the guest does not
     /// have.
-    pub fn has_host_writes(&self) -> Result<bool> {
-        Ok(self.host_writes()?.is_some())
+    pub async fn has_host_writes(&self) -> Result<bool> {
+        Ok(self.host_writes().await?.is_some())
     }
 
     /// Copies the host's writes into a guest, and leaves them in the containerd snapshot. This is for a guest that
     /// is only a copy of the sandbox's own.
     pub async fn copy_host_writes(&self, agent: &AgentClient) -> Result<()> {
-        let Some(dir) = self.host_writes()? else { return Ok(()) };
-        self.send_pieces(agent, ROOT_TREE, false, Pieces::open(&[dir]).context("read the snapshot")?).await
+        let Some(pieces) = self.host_writes().await? else { return Ok(()) };
+        self.send_pieces(agent, ROOT_TREE, false, pieces).await
     }
 
     /// Moves the host's writes into the guest. If they stayed in the containerd snapshot, they would hide the
     /// guest's later changes to the same files. The upper is saved before they are removed, so that no failure
     /// loses them.
     pub async fn import_host_writes(&self, agent: &AgentClient) -> Result<()> {
-        if !self.has_host_writes()? {
-            return Ok(());
-        }
-        self.copy_host_writes(agent).await?;
+        let Some(pieces) = self.host_writes().await? else { return Ok(()) };
+        self.send_pieces(agent, ROOT_TREE, false, pieces).await?;
         self.save_all(agent).await?;
-        self.discard_host_writes().await
+        self.discard_host_writes().await?;
+        // A later write-back removes only the files that an earlier one has written.
+        if let Err(error) = self.write_back().await {
+            tracing::warn!("{error}");
+        }
+        Ok(())
     }
 
     pub async fn discard_host_writes(&self) -> Result<()> {
-        let Some(dir) = self.host_writes()?.map(Path::to_owned) else { return Ok(()) };
-        blocking(move || remove_contents(&dir)).await.context("clear the snapshot's upper")
+        let Some(host_upper) = self.host_upper.clone() else { return Ok(()) };
+        blocking(move || host_upper.discard_writes()).await.context("clear the snapshot's upper")
+    }
+
+    /// Says whether programs on the host may write to a converted root filesystem from now on.
+    pub fn expect_host_writes(&self, are_expected: bool) {
+        self.expects_host_writes.set(are_expected);
+    }
+
+    /// Returns the root filesystem to which the saved files are written back, if the container has one.
+    pub fn written_back_to(&self) -> Option<&Arc<ConvertedRoot>> {
+        match &self.host_upper {
+            Some(HostUpper::Converted(root)) => Some(root),
+            _ => None,
+        }
+    }
+
+    /// Writes the saved files to a converted root filesystem. Smolder's own snapshotter shows them with no copy.
+    pub async fn write_back(&self) -> Result<()> {
+        let Some(root) = self.written_back_to().cloned() else { return Ok(()) };
+        blocking(move || root.write_back())
+            .await
+            .context("write the container's files back to its root filesystem")
     }
 
     /// Removes the saved files and the host's writes, so that a reset brings none of them back.
@@ -319,10 +355,16 @@ impl Upper {
         (ROOT_TREE..).take(self.staged_dirs + 1)
     }
 
-    /// Returns the containerd snapshot's upper directory, if there is anything in it.
-    fn host_writes(&self) -> Result<Option<&Path>> {
-        let Some(dir) = &self.host_upper else { return Ok(None) };
-        Ok(fs::read_dir(dir).context("read the snapshot")?.next().map(|_| dir.as_path()))
+    async fn host_writes(&self) -> Result<Option<Pieces>> {
+        let writes = match &self.host_upper {
+            Some(HostUpper::Own(dir)) => HostUpper::own_writes(dir),
+            Some(HostUpper::Converted(root)) if self.expects_host_writes.get() => {
+                let root = Arc::clone(root);
+                blocking(move || root.host_writes()).await
+            }
+            _ => Ok(None),
+        };
+        Ok(writes.context("read the snapshot")?.map(|source| Pieces::new(vec![source])))
     }
 
     async fn send_pieces(

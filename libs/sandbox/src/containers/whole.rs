@@ -37,7 +37,7 @@ pub(super) async fn save(target: SaveTarget, agent: &AgentClient, data: Data) ->
 
     let finish = move || {
         save.commit(Journal::new_id()?, unix_millis(SystemTime::now()))?;
-        root.map(|root| give_root_attributes(&target.host_upper, &root)).transpose()?;
+        target.host_upper.zip(root).map(|(dir, root)| give_root_attributes(&dir, &root)).transpose()?;
         journal
             .remove_all_but(Some(if data == Data::InPlace { UPPER_INDEX } else { JOURNAL }), target.overlays)
     };

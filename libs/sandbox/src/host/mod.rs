@@ -4,7 +4,6 @@
 //! [`Host`] owns these resources. [`CleanupRecord`] lists those that would outlast a killed shim, so that the
 //! shim's `delete` command can release them.
 
-mod bpf;
 mod cgroup;
 mod child;
 mod cleanup;
@@ -15,7 +14,6 @@ mod scope;
 mod sys;
 mod thread;
 
-pub use self::bpf::catch_localhost;
 pub use self::cgroup::Cgroup;
 pub use self::child::{Child, Program};
 pub use self::cleanup::CleanupRecord;

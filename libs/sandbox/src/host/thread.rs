@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
 /// The network namespace of a process.
+#[derive(Clone)]
 pub struct NetworkNamespace(Arc<OwnedFd>);
 
 impl NetworkNamespace {

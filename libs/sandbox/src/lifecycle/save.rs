@@ -17,7 +17,8 @@ pub(super) async fn save_for_snapshotter<B: Backend>(
 ) {
     // A container that has stopped in the meantime has saved its upper then, or has left a note that it could not.
     let is_living = parts.containers.get(container).is_some_and(|container| !container.has_stopped());
-    let saved = if is_living { save(parts, container, SaveCause::Snapshotter).await } else { Ok(()) };
+    let saved =
+        if is_living { save_and_write_back(parts, container, SaveCause::Snapshotter).await } else { Ok(()) };
     let line = format!("{}\n", saved.err().map(|error| error.to_string()).unwrap_or_default());
     let _ = snapshotter.write_all(line.as_bytes()).await;
 }
@@ -40,12 +41,39 @@ pub(super) async fn save_at_exit<B: Backend>(parts: &mut Parts<B>) -> bool {
     false
 }
 
+/// Makes a converted root filesystem current once its task has been paused, because clients then read it without
+/// warning. The task stays paused if that fails.
+pub(super) async fn save_at_pause<B: Backend>(parts: &mut Parts<B>) {
+    if !parts.containers.is_pod() && parts.containers.sandbox().upper.written_back_to().is_some() {
+        let _ = save_and_write_back(parts, &ContainerId::Sandbox, SaveCause::Pause).await;
+    }
+}
+
+/// Writes the last saved files to a converted root filesystem, and logs any failure. The files stay saved.
+pub(super) async fn write_back<B: Backend>(parts: &mut Parts<B>, cause: SaveCause) -> Result<()> {
+    let written = parts.state.resources()?.0.write_back(&parts.containers, cause).await;
+    written.inspect_err(|error| tracing::error!("{error}"))
+}
+
+async fn save_and_write_back<B: Backend>(
+    parts: &mut Parts<B>,
+    container: &ContainerId,
+    cause: SaveCause,
+) -> Result<()> {
+    save(parts, container, cause).await?;
+    write_back(parts, cause).await
+}
+
 async fn save<B: Backend>(parts: &mut Parts<B>, container: &ContainerId, cause: SaveCause) -> Result<()> {
     let (host, mut guest) = parts.state.resources()?;
     if matches!(&guest, GuestRef::Suspended(vm) if vm.saved.contains(container)) {
         return Ok(());
     }
-    let cause_name = if cause == SaveCause::Exit { "exit" } else { "snapshotter" };
+    let cause_name = match cause {
+        SaveCause::Snapshotter => "snapshotter",
+        SaveCause::Pause => "pause",
+        SaveCause::Exit => "exit",
+    };
     let log = Operation::begin("save", cause_name).container(container);
     log.end(host.save_upper(&parts.containers, container, guest.running(), cause).await)?;
     if let GuestRef::Suspended(vm) = guest {

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::{pod, save};
-use crate::backend::Backend;
+use crate::backend::{Backend, SaveCause};
 use crate::error::Error;
 use crate::id::ContainerId;
 use crate::log::Operation;
@@ -74,10 +74,13 @@ async fn save_files<B: Backend>(parts: &mut Parts<B>) {
 }
 
 async fn stop_processes<B: Backend>(parts: &mut Parts<B>, status: u32) {
-    let Ok((mut host, guest)) = parts.state.take_resources() else { return };
-    if let Some(guest) = &guest {
+    if let Ok((_, mut guest)) = parts.state.resources()
+        && let Some(guest) = guest.running()
+    {
         B::kill_guest(guest);
     }
+    let _ = save::write_back(parts, SaveCause::Exit).await;
+    let Ok((mut host, guest)) = parts.state.take_resources() else { return };
     let pod_containers: Vec<_> = parts.containers.living_pod_containers().map(|(id, _)| id.clone()).collect();
     for id in &pod_containers {
         let log = Operation::begin("exit", "sandbox").container(id).exit_status(KILLED);

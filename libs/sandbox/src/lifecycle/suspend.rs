@@ -7,7 +7,7 @@ use smolder_config::Timers;
 use tokio::time::Instant;
 
 use super::restore::wake_guest;
-use super::stop;
+use super::{save, stop};
 use crate::activity::WakeReason;
 use crate::agent::Positions;
 use crate::backend::{Backend, SuspendedVm};
@@ -34,6 +34,7 @@ pub(super) async fn pause<B: Backend>(parts: &mut Parts<B>) -> Result<()> {
         _ => suspend(parts, SuspendReason::Paused, "pause").await,
     };
     log.end(paused)?;
+    save::save_at_pause(parts).await;
     parts.env.publish(&ContainerId::Sandbox, TaskEvent::Paused);
     Ok(())
 }

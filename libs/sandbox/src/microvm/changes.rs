@@ -170,7 +170,7 @@ pub async fn read_suspended(
 ) -> Result<ChangeSpool> {
     let workload = container_to_read(resources, containers, query)?;
     let reader = Reader::new(resources, workload, query)?;
-    let disks = if workload.upper.has_host_writes()? {
+    let disks = if workload.upper.has_host_writes().await? {
         InspectedDisks::Disposable { upper_is_on_disk: resources.vm_size.upper.is_on_disk }
     } else {
         InspectedDisks::Original

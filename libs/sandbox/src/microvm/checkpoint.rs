@@ -132,7 +132,7 @@ pub async fn capture(
     let mut checkpoint = link_snapshot(resources, checkpoint).await?;
 
     let is_baked = matches!(kind, CheckpointKind::Baked(_));
-    if is_baked || (is_suspended && has_host_writes(containers)?) {
+    if is_baked || (is_suspended && containers.workload()?.1.upper.has_host_writes().await?) {
         checkpoint = amend(resources, containers, checkpoint, is_baked, &mut report).await?;
     }
     Ok(Capture { checkpoint, destination, report })
@@ -223,10 +223,6 @@ async fn link_snapshot(resources: &HostResources, checkpoint: Checkpoint) -> Res
 fn sync_disks(checkpoint: &Checkpoint, count: u32) -> io::Result<()> {
     SpillFile::of(&checkpoint.files).sync()?;
     (0..count).try_for_each(|index| File::open(checkpoint.files.writable_disk(index))?.sync_all())
-}
-
-fn has_host_writes(containers: &Containers) -> Result<bool> {
-    containers.workload()?.1.upper.has_host_writes()
 }
 
 /// Runs the checkpoint of a suspended guest in an inspection VM, to give it the files that were copied into the
@@ -361,7 +357,7 @@ pub async fn commit(
     let leased = resources.env.frontend.lease_image(&resources.spec.config, &record.image);
     if let Err(error) = async {
         described?;
-        leased.await
+        if record.image.chain.is_empty() { Ok(()) } else { leased.await }
     }
     .await
     {
@@ -418,7 +414,8 @@ async fn write_archive(
 async fn describe_image(resources: &HostResources, containers: &mut Containers) -> Result<()> {
     let id = containers.workload()?.0.clone();
     let image = &mut containers[&id].image;
-    if image.chain.is_empty() {
+    // Docker's images, and a directory that serves as a root filesystem, are not in containerd.
+    if image.chain.is_empty() && resources.spec.has_containerd_snapshot {
         let described =
             resources.env.frontend.describe_image(&resources.spec.config, resources.env.containerd_id(&id));
         *image = smolder_vm_snapshot::Image { disk: image.disk.clone(), ..described.await? };

@@ -12,6 +12,7 @@ use smolder_config::{Config, Portion, Settings, Size};
 use smolder_store::layout::snapshot::SUSPEND_RECORD;
 use smolder_store::reserve::Reserve;
 
+use super::freshness::Freshness;
 use super::history::History;
 use super::metadata::{self, SuspendRecord};
 use super::port_forward::PortForwards;
@@ -69,6 +70,7 @@ fn read_and_check(
     let cgroup = spec::cgroup(&bundle.spec, &bundle.unique_name())?;
     let plan = spec::plan(
         &bundle.spec,
+        bundle.docker.as_ref(),
         &config,
         cgroup.memory_ceiling(),
         bundle.rootfs.root,
@@ -86,8 +88,10 @@ async fn acquire(
     config: Config,
     bundle: Bundle,
     cgroup: Cgroup,
-    plan: SandboxPlan,
+    mut plan: SandboxPlan,
 ) -> Result<(HostResources, Containers)> {
+    let freshness = Freshness::new(&bundle);
+    plan.container.container.proxies_only_root = freshness.covers_mount();
     let storage = Storage::open(&config, &bundle, &plan).await?;
     let mut vm_size = plan.vm_size;
     // The upper keeps a size that `smolder resize` has given it, if the configuration still allows that size.
@@ -144,6 +148,7 @@ async fn acquire(
         bind_mounts: container.shares.iter().map(|(_, share)| share.destination.clone()).collect(),
         file_server: None,
         rootfs_proxy,
+        freshness,
         port_forwards: None,
         spec,
     };
@@ -156,6 +161,8 @@ fn sandbox_spec(config: Config, bundle: &Bundle, plan: &SandboxPlan) -> SandboxS
         config,
         namespace: bundle.task.namespace.clone(),
         is_pod: plan.is_pod,
+        has_containerd_snapshot: !bundle.request.rootfs.is_empty(),
+        expected_nics: plan.expected_nics,
         schedule: plan.schedule,
         name: plan.name.clone(),
         clone_hostname: hostname
@@ -231,7 +238,12 @@ async fn open_origin(
 /// Runs the spec's hooks, which put the network interfaces in the namespace, and makes a tap for each interface.
 async fn prepare_network(resources: &mut HostResources, containers: &Containers) -> Result<()> {
     containers.sandbox().hooks.run_create_hooks(resources.host.placeholder.pid).await?;
-    resources.network = Network::prepare(&resources.host).await?;
+    resources.network = Network::prepare(
+        &resources.host,
+        resources.spec.expected_nics,
+        containers.sandbox().boot.container.relays_dns,
+    )
+    .await?;
     Ok(())
 }
 
@@ -317,6 +329,10 @@ pub async fn finish(resources: &mut HostResources, containers: &mut Containers) 
     }
     let container = containers.sandbox_mut();
     container.save_requests = Some(container.upper.listen_for_snapshotter()?);
+    // Nothing reads the files of a pod's containers on the host, except to measure them.
+    if !spec.is_pod {
+        resources.freshness.start(&container.upper, resources.rootfs_proxy.root()).await?;
+    }
     env.frontend.open_control_api(&spec.config)?;
     resources.storage.publish(&env.status);
     env.status.update(|status| {
@@ -338,8 +354,18 @@ pub async fn finish(resources: &mut HostResources, containers: &mut Containers) 
 /// Ends the sandbox's processes, and removes its cgroup and its directory. A suspended guest's snapshot stays, unless it
 /// has been invalidated.
 pub async fn release(resources: HostResources, guest: Option<crate::vm::Vm>) {
-    let HostResources { host, network, snapshot, storage, file_server, rootfs_proxy, port_forwards, .. } =
-        resources;
+    let HostResources {
+        host,
+        network,
+        snapshot,
+        storage,
+        file_server,
+        rootfs_proxy,
+        port_forwards,
+        freshness,
+        ..
+    } = resources;
+    freshness.end().await;
     drop((network, storage, rootfs_proxy, port_forwards));
     let end_guest = async {
         if let Some(vm) = guest {

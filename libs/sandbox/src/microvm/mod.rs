@@ -5,6 +5,7 @@ mod changes;
 mod checkpoint;
 mod create;
 mod drives;
+mod freshness;
 mod gates;
 mod history;
 mod inspect;
@@ -24,6 +25,7 @@ use smolder_config::Schedule;
 use tokio::net::TcpStream;
 
 use self::checkpoint::Capture;
+pub(crate) use self::freshness::unmount_all as unmount_rootfs_proxy;
 use self::inspect::inspect_suspended;
 use self::port_forward::PortForwards;
 pub(crate) use self::resources::HostResources;
@@ -141,7 +143,7 @@ impl Backend for HostResources {
     ) -> Result<()> {
         let Container { upper, agent, .. } = &containers[container];
         let save = async |agent: &AgentClient| match cause {
-            SaveCause::Snapshotter => upper.save_all(agent).await,
+            SaveCause::Snapshotter | SaveCause::Pause => upper.save_all(agent).await,
             SaveCause::Exit => upper.save_at_exit(agent).await,
         };
         match guest {
@@ -159,6 +161,17 @@ impl Backend for HostResources {
                     .await
             }
         }
+    }
+
+    async fn write_back(&mut self, containers: &Containers, cause: SaveCause) -> Result<()> {
+        let upper = &containers.sandbox().upper;
+        let written = upper.write_back().await;
+        // After a pause whose write-back has failed, Docker gets errors from the rootfs proxy, and not stale files.
+        if cause == SaveCause::Exit || (cause == SaveCause::Pause && written.is_ok()) {
+            upper.expect_host_writes(true);
+            self.freshness.uncover().await?;
+        }
+        written
     }
 
     fn save_changes(&self, containers: &Containers) -> BoxFuture<Result<bool>> {

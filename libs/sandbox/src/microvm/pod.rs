@@ -101,6 +101,7 @@ pub async fn add(
     let container = &containers[id];
     container.mount_root().await?;
     container.create_in_guest(boot_mounts(resources, container)?).await?;
+    container.upper.expect_host_writes(false);
     if !resources.storage.config.get().gates.is_empty() {
         gates::apply(resources, containers).await?;
     }

@@ -6,9 +6,10 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
+use smolder_bpf::SocketLookup;
 use smolder_proto::request::Kind;
 use smolder_proto::{Dial, MAX_DATA_BYTES, Stream};
 use tokio::net::{TcpListener, TcpStream};
@@ -18,7 +19,7 @@ use tokio::task::JoinSet;
 use crate::agent::{AgentClient, Streams};
 use crate::backend::HostEvent;
 use crate::error::{Context, Result};
-use crate::host::{Host, catch_localhost};
+use crate::host::Host;
 
 /// Further connections wait in the listener's queue.
 const MAX_CONNECTIONS: usize = 128;
@@ -26,8 +27,8 @@ const LOOPBACK_INDEX: u32 = 1;
 
 pub struct PortForwards {
     listener: TcpListener,
-    /// The eBPF program that gives the listener every connection to localhost, and the program's map.
-    _socket_lookup: (OwnedFd, smolder_bpf::Map<u32, u64>),
+    /// The eBPF program that gives the listener every connection to localhost.
+    _socket_lookup: SocketLookup,
     /// The streams of the open connections, by their process IDs in the guest.
     streams: BTreeMap<u32, Streams>,
     /// A task for each open connection, which ends with the connection's process ID.
@@ -40,7 +41,7 @@ impl PortForwards {
             smolder_netlink::Socket::open()?.set_link(LOOPBACK_INDEX, true, &[])?;
             let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
             listener.set_nonblocking(true)?;
-            Ok((catch_localhost(&listener)?, listener))
+            Ok((SocketLookup::attach(listener.as_fd(), Ipv4Addr::LOCALHOST, None)?, listener))
         };
         let (_socket_lookup, listener) =
             host.in_network(listen).await.context("listen for port forwarding")?;

@@ -7,6 +7,7 @@ use smolder_config::{Config, Schedule, StorageName, VmSize};
 use smolder_proto::request::Kind;
 use smolder_vm_snapshot::{CheckpointStore, Name};
 
+use super::freshness::Freshness;
 use super::history::History;
 use super::port_forward::PortForwards;
 use crate::agent::{AgentClient, AgentEvents};
@@ -24,6 +25,10 @@ pub struct SandboxSpec {
     pub config: Config,
     pub namespace: String,
     pub is_pod: bool,
+    /// Whether containerd has passed the mounts of a snapshot. Otherwise the root filesystem is the spec's `root.path`.
+    pub has_containerd_snapshot: bool,
+    /// How many network interfaces the client is known to add by the time of Start.
+    pub expected_nics: usize,
     pub schedule: Schedule,
     /// nerdctl's name for the container, or a pod's `NAMESPACE/NAME`. It is empty if there is no such name.
     pub name: String,
@@ -57,6 +62,8 @@ pub(crate) struct HostResources {
     /// A sandbox with no shares has no file server, unless it is a pod.
     pub(super) file_server: Option<FileServer>,
     pub(super) rootfs_proxy: RootfsProxy,
+    /// What keeps programs on the host from reading stale files in a converted root filesystem.
+    pub(super) freshness: Freshness,
     /// The listener and the connections of `kubectl port-forward`. Only a pod has them.
     pub(super) port_forwards: Option<PortForwards>,
 }

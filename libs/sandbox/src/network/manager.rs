@@ -31,6 +31,8 @@ pub struct Network {
     /// One tap for each joined interface, created when it is first needed.
     standby_taps: Vec<StandbyTap>,
     probes: Option<ProbeMonitor>,
+    /// Whether a name server in the namespace sends queries of its own through the interfaces.
+    has_resolver: bool,
 }
 
 /// A guest's traffic on all of its NICs, without background traffic and probes.
@@ -60,16 +62,20 @@ pub fn tap_name(nic: usize) -> String {
 impl Network {
     /// Creates a tap for each interface in the sandbox's namespace.
     ///
-    /// A namespace without interfaces gets one tap, for the interface that `ctr --cni` adds before Start.
-    pub async fn prepare(host: &Host) -> Result<Self> {
+    /// There are at least `expected_nics` taps, and at least one for the interface that `ctr --cni` adds before Start.
+    /// `has_resolver` says that Docker runs a name server in the namespace.
+    pub async fn prepare(host: &Host, expected_nics: usize, has_resolver: bool) -> Result<Self> {
         let uid = host.uid;
         let prepare = move || {
             let socket = Socket::open()?;
-            let taps = create_taps(&socket, uid)?;
+            let taps = create_taps(&socket, uid, expected_nics)?;
+            if has_resolver {
+                redirect::reserve_resolver_ports()?;
+            }
             Ok((socket, taps))
         };
         let (socket, taps) = host.in_network(prepare).await.context("create the guest's taps")?;
-        Ok(Self { socket: Some(Arc::new(Mutex::new(socket))), taps, ..Self::default() })
+        Ok(Self { socket: Some(Arc::new(Mutex::new(socket))), taps, has_resolver, ..Self::default() })
     }
 
     /// Creates taps that are joined to nothing, for an inspection VM whose snapshot has `nic_count` NICs.
@@ -118,10 +124,10 @@ impl Network {
     /// Joins the namespace's interfaces to the taps, and returns the configuration to send to the guest.
     /// Returns `None` if there is no new interface.
     pub async fn join(&mut self) -> Result<Option<smolder_proto::Network>> {
-        let taps = self.taps.clone();
+        let (taps, has_resolver) = (self.taps.clone(), self.has_resolver);
         let joined: Vec<_> = self.joined.iter().map(|interface| interface.index).collect();
         let network = self
-            .with_socket(move |socket| join_new_interfaces(socket, &taps, &joined))
+            .with_socket(move |socket| join_new_interfaces(socket, &taps, &joined, has_resolver))
             .await
             .context("join the guest to its network")?;
         if let Some(network) = &network {
@@ -286,8 +292,8 @@ impl Network {
 }
 
 /// Creates the taps of the guest's NICs in this thread's namespace, and returns their interface indexes.
-fn create_taps(socket: &Socket, uid: u32) -> io::Result<Vec<u32>> {
-    let nic_count = scan::interfaces(socket, &[])?.len().max(1);
+fn create_taps(socket: &Socket, uid: u32, expected_nics: usize) -> io::Result<Vec<u32>> {
+    let nic_count = scan::interfaces(socket, &[])?.len().max(expected_nics).max(1);
     if nic_count > MAX_NICS {
         return Err(io::Error::other(format!("a container can be on {MAX_NICS} networks, not {nic_count}")));
     }
@@ -304,6 +310,7 @@ fn join_new_interfaces(
     socket: &Socket,
     taps: &[u32],
     joined: &[u32],
+    has_resolver: bool,
 ) -> io::Result<Option<smolder_proto::Network>> {
     let interfaces = scan::interfaces(socket, taps)?;
     if interfaces.iter().map(|interface| &interface.index).eq(joined) {
@@ -314,7 +321,7 @@ fn join_new_interfaces(
     }
     let additions = scan::additions(socket, &interfaces)?;
     for (interface, &tap) in interfaces.iter().zip(taps) {
-        redirect::connect(socket, interface, tap)?;
+        redirect::connect(socket, interface, tap, has_resolver)?;
     }
     Ok(Some(smolder_proto::Network { interfaces, additions }))
 }

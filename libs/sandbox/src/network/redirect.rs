@@ -35,11 +35,14 @@ impl Priority {
 // Offsets of header fields, from the start of the network header.
 const DESTINATION_MAC: i32 = -14;
 const ETHER_TYPE: i32 = -2;
+const ARP_OPERATION: i32 = 6;
 
 const ETHER_TYPE_ARP: u16 = 0x0806;
 const ICMP: u8 = 1;
 const TCP: u8 = 6;
+const UDP: u8 = 17;
 const ICMPV6: u8 = 58;
+const NEIGHBOUR_ADVERTISEMENT: u8 = 136;
 
 /// The EtherType of one version of IP, and the offsets of the fields in its header.
 struct IpLayout {
@@ -48,10 +51,14 @@ struct IpLayout {
     protocol: i32,
     source: i32,
     destination: i32,
+    /// Where the payload begins if the header has no options.
+    payload: i32,
 }
 
-const IPV4: IpLayout = IpLayout { ether_type: 0x0800, length: 2, protocol: 9, source: 12, destination: 16 };
-const IPV6: IpLayout = IpLayout { ether_type: 0x86dd, length: 4, protocol: 6, source: 8, destination: 24 };
+const IPV4: IpLayout =
+    IpLayout { ether_type: 0x0800, length: 2, protocol: 9, source: 12, destination: 16, payload: 20 };
+const IPV6: IpLayout =
+    IpLayout { ether_type: 0x86dd, length: 4, protocol: 6, source: 8, destination: 24, payload: 40 };
 
 /// Matches a frame whose destination is a unicast address.
 const UNICAST: ByteMatch = ByteMatch { offset: DESTINATION_MAC, mask: 1, value: 0 };
@@ -126,12 +133,46 @@ fn forward(socket: &Socket, from: u32, to: u32, destination: &[ByteMatch]) -> io
     classify(socket, Priority::Awake.on(from), destination, counted, &[Action::Redirect { to }])
 }
 
-/// Redirects all frames between `interface` and the tap of the guest's NIC, in both directions.
-pub(super) fn connect(socket: &Socket, interface: &Interface, tap: u32) -> io::Result<()> {
+/// Redirects all frames between `interface` and the tap of the guest's NIC, in both directions. With `has_resolver`, the
+/// answers to a name server in the namespace stay there.
+pub(super) fn connect(
+    socket: &Socket,
+    interface: &Interface,
+    tap: u32,
+    has_resolver: bool,
+) -> io::Result<()> {
     set_up_tap(socket, tap, interface.mtu)?;
     tc::add_ingress_qdisc(socket, interface.index)?;
+    if has_resolver {
+        keep_resolver_answers(socket, interface, tap)?;
+    }
     forward(socket, interface.index, tap, &addressed_to(interface))?;
     forward(socket, tap, interface.index, &[UNICAST])
+}
+
+/// Has the sockets of this thread's namespace use only the highest 4096 ports, which a guest does not use by default.
+///
+/// Docker's name server forwards a query from the container's own address, so only the port tells its answer from the guest's.
+pub(super) fn reserve_resolver_ports() -> io::Result<()> {
+    std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "61440 65535")
+}
+
+/// Leaves the DNS answers for the ports of [`reserve_resolver_ports`] to the namespace's own stack. That stack needs its
+/// neighbours' addresses, so it also gets a copy of the replies to ARP and to neighbour discovery.
+fn keep_resolver_answers(socket: &Socket, interface: &Interface, tap: u32) -> io::Result<()> {
+    const DNS_PORT: u16 = 53;
+    let filters = Priority::Awake.on(interface.index);
+    for (ip, protocol) in [(IPV4, UDP), (IPV4, TCP), (IPV6, UDP), (IPV6, TCP)] {
+        let mut conditions =
+            [ip_protocol(&ip, protocol), bytes_at(ip.payload, &DNS_PORT.to_be_bytes())].concat();
+        conditions.push(ByteMatch { offset: ip.payload + 2, mask: 0xf0, value: 0xf0 });
+        filters.add(socket, &conditions, &[])?;
+    }
+    let arp_reply = [bytes_at(ETHER_TYPE, &ETHER_TYPE_ARP.to_be_bytes()), bytes_at(ARP_OPERATION, &[0, 2])];
+    let advertisement = [ip_protocol(&IPV6, ICMPV6), bytes_at(IPV6.payload, &[NEIGHBOUR_ADVERTISEMENT])];
+    [arp_reply, advertisement]
+        .iter()
+        .try_for_each(|reply| filters.add(socket, &reply.concat(), &[Action::Mirror { to: tap }]))
 }
 
 /// Returns the statistics of the traffic that has arrived on a connected interface or tap.

@@ -1,5 +1,5 @@
 //! Makes the connections that a guest asks for: its direct connection to the file server, and those of its processes
-//! to the host's sockets in a share.
+//! to the host's sockets in a share and to Docker's name server.
 
 use std::fs::File;
 use std::io;
@@ -15,6 +15,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use super::control::ControlClient;
+use super::dns;
 use crate::agent::{AgentClient, ShareRequest};
 use crate::host::{Host, NetworkNamespace};
 
@@ -80,6 +81,7 @@ impl Connector {
     async fn serve(&mut self, request: ShareRequest) {
         match request {
             ShareRequest::Direct(shares) => drop(self.add_direct(shares.port).await),
+            ShareRequest::Socket(connection) if connection.dns.is_some() => drop(self.ask_docker(connection)),
             ShareRequest::Socket(connection) => {
                 let output_guard = self.undelivered.subscribe();
                 let socket =
@@ -89,6 +91,14 @@ impl Connector {
                 }
             }
         }
+    }
+
+    fn ask_docker(&mut self, connection: SocketConnection) -> io::Result<()> {
+        let (guest_end, server_end) = UnixStream::pair()?;
+        let to_guest = self.agent.relay(connection.process, guest_end, self.undelivered.subscribe());
+        let to_server = dns::relay(self.network.clone(), connection.dns(), server_end);
+        self.relays.spawn(async { drop(tokio::join!(to_guest, to_server)) });
+        Ok(())
     }
 
     async fn add_direct(&self, port: u32) -> io::Result<()> {

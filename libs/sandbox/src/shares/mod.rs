@@ -5,6 +5,7 @@
 
 mod connector;
 mod control;
+mod dns;
 mod file_server;
 pub mod process;
 mod rootfs_proxy;

@@ -1,6 +1,6 @@
 //! Shows the container's files at `/proc/PID/root` of the task's PID, which is where `nerdctl cp` looks for them.
 //!
-//! The proxy is a FUSE filesystem that is mounted nowhere, and whose server runs in the guest. The guest decides what
+//! The proxy is a FUSE filesystem whose server runs in the guest. It is mounted only for Docker. The guest decides what
 //! is in it. Therefore only root can use it, the kernel follows no symbolic link in it and honours no device or
 //! set-ID bit, and a request that the guest does not answer in time fails.
 
@@ -30,6 +30,8 @@ use crate::host::awaitable;
 use crate::task::sleep_until;
 
 const MAX_QUEUED_BYTES: usize = 16 * MAX_MESSAGE_BYTES;
+/// The size of the kernel's `struct fuse_statfs_out`.
+const STATFS_REPLY_BYTES: usize = 80;
 
 /// The mounted proxy. Dropping it fails every request, now and later.
 pub struct RootfsProxy {
@@ -192,6 +194,8 @@ impl Relay {
             // server for them.
             op::INIT => self.reply(unique, Ok(&wire::negotiate(body, 0)?)),
             op::ACCESS | op::INTERRUPT => self.reply(unique, Err(Errno::NOSYS)),
+            // `df` asks this of every mount, and must not wake a sandbox. It leaves out a filesystem that has no blocks.
+            op::STATFS => self.reply(unique, Ok(&[0; STATFS_REPLY_BYTES])),
             op::FORGET | op::BATCH_FORGET if has_space => self.outgoing.extend(message),
             op::RELEASE | op::RELEASEDIR if has_space => {
                 self.outgoing.extend(message);

@@ -120,7 +120,11 @@ impl ContainerSpec {
 fn time_offsets(spec: &Spec, linux: &Linux) -> Result<Option<String>> {
     let offsets: BTreeMap<_, _> = linux.time_offsets().iter().flatten().collect();
     if oci::namespace(spec, LinuxNamespaceType::Time) == Namespace::Host {
-        return if offsets.is_empty() { Ok(None) } else { Err(Error::invalid("time offsets need a time namespace")) };
+        return if offsets.is_empty() {
+            Ok(None)
+        } else {
+            Err(Error::invalid("time offsets need a time namespace"))
+        };
     }
     let lines = offsets.into_iter().map(|(clock, offset)| match clock.as_str() {
         "monotonic" | "boottime" => {

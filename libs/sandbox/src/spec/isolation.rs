@@ -3,7 +3,7 @@
 use oci_spec::runtime::LinuxNamespaceType::{self, Cgroup, Ipc, Mount, Network, Pid, Time, User, Uts};
 use oci_spec::runtime::{Linux, Spec};
 
-use super::oci::{Namespace, is_set, namespace, refuse_unsupported};
+use super::oci::{Namespace, is_custom_selinux_label, is_set, namespace, refuse_unsupported};
 use super::pod;
 use crate::error::{Error, Result};
 
@@ -25,11 +25,12 @@ pub(super) fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNames
     }
     check_private_namespaces(spec, joinable)?;
 
-    let has_namespace = |kind| namespace(spec, kind) != Namespace::Host;
     let hooks = spec.hooks().clone().unwrap_or_default();
     refuse_unsupported([
         (
-            has_namespace(User) || is_set(linux.uid_mappings()) || is_set(linux.gid_mappings()),
+            namespace(spec, User) != Namespace::Host
+                || is_set(linux.uid_mappings())
+                || is_set(linux.gid_mappings()),
             "user namespaces, which map the users of the host, where the container has no process",
         ),
         (matches!(namespace(spec, Time), Namespace::Join(_)), "joining a time namespace"),
@@ -39,7 +40,7 @@ pub(super) fn check_isolation(spec: &Spec, linux: &Linux, joinable: &[LinuxNames
             "createContainer and startContainer hooks, which would run inside the VM",
         ),
         (is_set(linux.net_devices()), "the host's network devices, which are outside the VM"),
-        (is_set(linux.mount_label()), "SELinux labels"),
+        (is_custom_selinux_label(linux.mount_label().as_deref()), "custom SELinux labels"),
         (linux.intel_rdt().is_some(), "linux.intelRdt"),
         (linux.memory_policy().is_some(), "linux.memoryPolicy"),
     ])

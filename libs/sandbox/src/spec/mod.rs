@@ -25,7 +25,7 @@ mod tests;
 
 pub use self::container::ContainerSpec;
 pub use self::oci::read;
-pub use self::plan::{SandboxPlan, cgroup, plan, pod_container};
+pub use self::plan::{SandboxPlan, cgroup, name, plan, pod_container};
 pub use self::process::process;
 pub use self::resources::{Bandwidth, Resources, resources};
 pub use self::seccomp::compile as compile_seccomp;

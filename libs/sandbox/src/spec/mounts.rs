@@ -35,7 +35,20 @@ const FLAGS: [(&str, &str, Flags); 12] = [
 
 /// The filesystems that need nothing but a kernel, so that the guest can mount its own.
 const VIRTUAL_FILESYSTEMS: [&str; 14] = [
-    "binfmt_misc", "bpf", "configfs", "debugfs", "devpts", "fusectl", "hugetlbfs", "mqueue", "proc", "ramfs", "securityfs", "sysfs", "tmpfs", "tracefs",
+    "binfmt_misc",
+    "bpf",
+    "configfs",
+    "debugfs",
+    "devpts",
+    "fusectl",
+    "hugetlbfs",
+    "mqueue",
+    "proc",
+    "ramfs",
+    "securityfs",
+    "sysfs",
+    "tmpfs",
+    "tracefs",
 ];
 
 /// A mount's options, split into the arguments of `mount(2)`.
@@ -81,7 +94,10 @@ pub(super) fn mount(
 ) -> Result<Mount> {
     let destination = Path::new("/").join(spec.destination()).to_string_lossy().into_owned();
     if is_set(spec.uid_mappings()) || is_set(spec.gid_mappings()) {
-        return Err(unsupported("ID-mapped mounts, which belong to a user namespace of the host's", &destination));
+        return Err(unsupported(
+            "ID-mapped mounts, which belong to a user namespace of the host's",
+            &destination,
+        ));
     }
     let kind = filesystem_type(spec, &destination)?;
     let options = parse_options(spec, kind, &destination)?;
@@ -113,7 +129,9 @@ fn filesystem_type<'a>(spec: &'a oci::Mount, destination: &str) -> Result<&'a st
         "cgroup" | "cgroup2" => Ok("cgroup2"),
         kind if kind == "bind" || VIRTUAL_FILESYSTEMS.contains(&kind) => Ok(kind),
         kind => {
-            let feature = format!("mounts of type {kind:?}, whose files are outside the VM; mount it on the host, and bind that");
+            let feature = format!(
+                "mounts of type {kind:?}, whose files are outside the VM; mount it on the host, and bind that"
+            );
             Err(unsupported(&feature, destination))
         }
     }

@@ -26,6 +26,23 @@ pub(super) fn is_set<T: Default + PartialEq>(field: &Option<T>) -> bool {
     field.as_ref().is_some_and(|value| *value != T::default())
 }
 
+/// Returns whether an SELinux label asks for more than clients do by default on a host with SELinux.
+///
+/// The default labels protect the host's kernel and files from the container. The VM gives that protection.
+pub(super) fn is_custom_selinux_label(label: Option<&str>) -> bool {
+    const DEFAULT_TYPES: [&str; 7] = [
+        "container_t",
+        "container_init_t",
+        "container_kvm_t",
+        "container_file_t",
+        "spc_t",
+        "svirt_lxc_net_t",
+        "svirt_sandbox_file_t",
+    ];
+    let is_default = |label: &str| label.split(':').nth(2).is_some_and(|kind| DEFAULT_TYPES.contains(&kind));
+    label.is_some_and(|label| !label.is_empty() && !is_default(label))
+}
+
 /// Which namespace of one type a spec asks for.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Namespace<'a> {

@@ -12,6 +12,7 @@ use super::isolation::check_isolation;
 use super::oci::{self, annotation};
 use super::pod;
 use super::resources::{Bandwidth, Resources, resources};
+use crate::docker::DockerContainer;
 use crate::error::{Error, Result};
 use crate::host::Cgroup;
 use crate::stdio::Stdio;
@@ -31,7 +32,9 @@ pub struct SandboxPlan {
     pub is_pod: bool,
     /// The network namespace that CNI has set up for a pod. Any other sandbox gets a new namespace.
     pub network_namespace: Option<File>,
-    /// The name that nerdctl or Kubernetes gave the sandbox, or else an empty string.
+    /// How many network interfaces the client is known to add by the time of Start.
+    pub expected_nics: usize,
+    /// The name that nerdctl, Docker or Kubernetes gave the sandbox, or else an empty string.
     pub name: String,
     /// The sandbox's `smolder.*` annotations.
     pub settings: Settings,
@@ -50,6 +53,7 @@ pub fn cgroup(spec: &Spec, unique: &str) -> Result<Cgroup> {
 /// Plans a sandbox. `memory_ceiling` is the memory that the host allows in the sandbox's cgroup.
 pub fn plan(
     spec: &Spec,
+    docker: Option<&DockerContainer>,
     config: &Config,
     memory_ceiling: Option<u64>,
     root: Root,
@@ -84,7 +88,10 @@ pub fn plan(
     }
     let hostname = spec.hostname().as_deref().filter(|name| !name.is_empty());
     container.container.hostname = hostname.unwrap_or(DEFAULT_HOSTNAME).into();
-    container.ephemeral = is_pod || annotation(spec, "nerdctl/auto-remove") == Some("true");
+    container.ephemeral = is_pod
+        || annotation(spec, "nerdctl/auto-remove") == Some("true")
+        || docker.is_some_and(|docker| docker.is_removed_at_exit);
+    container.container.relays_dns = docker.is_some_and(|docker| docker.has_embedded_dns);
 
     let schedule = config.schedule(&settings).map_err(Error::invalid)?;
     if !is_pod && !vm_size.upper.is_on_disk {
@@ -95,16 +102,22 @@ pub fn plan(
             container.security.privileges.insert("smolder.upper.sync=never".into());
         }
     }
-    let name = annotation(spec, "nerdctl/name").map(String::from).or_else(|| pod::name(spec));
     Ok(SandboxPlan {
         vm_size,
         schedule,
         is_pod,
         network_namespace: pod::open_network_namespace(spec)?,
-        name: name.unwrap_or_default(),
+        name: name(spec, docker).unwrap_or_default(),
+        expected_nics: docker.map_or(0, |docker| docker.network_count),
         settings,
         container,
     })
+}
+
+/// Returns the name that Docker, nerdctl or Kubernetes gave a sandbox.
+pub fn name(spec: &Spec, docker: Option<&DockerContainer>) -> Option<String> {
+    let name = docker.map(|docker| docker.name.as_str()).or_else(|| annotation(spec, "nerdctl/name"));
+    name.map(String::from).or_else(|| pod::name(spec))
 }
 
 /// Plans a pod container. `number_of` returns the number of the pod's container whose task has a given PID.

@@ -4,7 +4,7 @@ use oci_spec::runtime::{self as oci, LinuxCapabilities, PosixRlimit, PosixRlimit
 use rustix::thread::CapabilitySet;
 use smolder_proto::{Capabilities, Process, Resize, Rlimit};
 
-use super::oci::{is_set, refuse_unsupported};
+use super::oci::{is_custom_selinux_label, refuse_unsupported};
 use super::scheduling;
 use crate::error::{Error, Result};
 use crate::stdio::Stdio;
@@ -57,7 +57,7 @@ fn refuse_unsupported_fields(spec: &oci::Process) -> Result<()> {
     let apparmor_profile = spec.apparmor_profile().as_deref().unwrap_or_default();
     refuse_unsupported([
         (!IGNORED_APPARMOR_PROFILES.contains(&apparmor_profile), "custom AppArmor profiles"),
-        (is_set(spec.selinux_label()), "SELinux labels"),
+        (is_custom_selinux_label(spec.selinux_label().as_deref()), "custom SELinux labels"),
         (spec.exec_cpu_affinity().is_some(), "process.execCPUAffinity, which names the host's CPUs"),
     ])
 }

@@ -4,7 +4,7 @@
 //! CPU weights and CPU sets are set on the host, where the sandbox competes with other containers for the real
 //! CPUs.
 
-use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
+use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
 use smolder_proto::{Limits, Setting};
 
 use super::oci::{is_set, refuse_unsupported};
@@ -58,8 +58,11 @@ pub fn resources(spec: &LinuxResources, previous: Bandwidth) -> Result<Resources
     let memory = spec.memory().unwrap_or_default();
     let cpu = spec.cpu().clone().unwrap_or_default();
     refuse_unsupported([
-        (is_set(spec.block_io()), "block I/O limits"),
-        (spec.hugepage_limits().iter().flatten().any(|pages| pages.limit() > 0), "huge page limits, as the host's huge pages are outside the VM"),
+        (spec.block_io().as_ref().is_some_and(limits_block_io), "block I/O limits"),
+        (
+            spec.hugepage_limits().iter().flatten().any(|pages| pages.limit() > 0),
+            "huge page limits, as the host's huge pages are outside the VM",
+        ),
         (is_set(spec.network()), "network classes and priorities"),
         (is_set(spec.rdma()), "RDMA limits"),
         (is_set(&cpu.realtime_runtime()) || is_set(&cpu.realtime_period()), "real-time CPU limits"),
@@ -147,6 +150,20 @@ impl Resources {
         }
         Ok(())
     }
+}
+
+/// Docker sends zeros and empty lists for the limits that are not set.
+fn limits_block_io(spec: &LinuxBlockIo) -> bool {
+    let throttles = [
+        spec.throttle_read_bps_device(),
+        spec.throttle_write_bps_device(),
+        spec.throttle_read_iops_device(),
+        spec.throttle_write_iops_device(),
+    ];
+    is_set(&spec.weight())
+        || is_set(&spec.leaf_weight())
+        || is_set(spec.weight_device())
+        || throttles.into_iter().any(is_set)
 }
 
 /// Interprets a limit in a spec. Zero or no value changes nothing (`None`), and a negative value removes the limit

@@ -1,6 +1,8 @@
 //! Translates a process's scheduling policy and I/O priority.
 
-use oci_spec::runtime::{self as oci, IOPriorityClass, LinuxIOPriority, LinuxSchedulerFlag, LinuxSchedulerPolicy};
+use oci_spec::runtime::{
+    self as oci, IOPriorityClass, LinuxIOPriority, LinuxSchedulerFlag, LinuxSchedulerPolicy,
+};
 use smolder_proto::Scheduler;
 
 use crate::error::{Error, Result};

@@ -64,7 +64,9 @@ fn add_init_process(context: &mut SecurityContext, init: &Process) {
         context.privileges.insert(format!("the group {group}"));
     }
     if let Some(Scheduler { policy, flags, nice, priority, runtime, deadline, period }) = init.scheduler {
-        context.add_invariant(format!("the scheduler {policy}:{flags}:{nice}:{priority}:{runtime}:{deadline}:{period}"));
+        context.add_invariant(format!(
+            "the scheduler {policy}:{flags}:{nice}:{priority}:{runtime}:{deadline}:{period}"
+        ));
     }
     if let Some(priority) = init.io_priority {
         context.add_invariant(format!("the I/O priority {priority}"));

@@ -19,7 +19,14 @@ fn plan_with(pointer: &str, value: Value) -> Result<SandboxPlan> {
         "linux": {"namespaces": namespaces},
     });
     *pointer.split('/').fold(&mut spec, |parent, key| &mut parent[key]) = value;
-    plan(&serde_json::from_value(spec).unwrap(), &Config::default(), None, Root::default(), &Stdio::default())
+    plan(
+        &serde_json::from_value(spec).unwrap(),
+        None,
+        &Config::default(),
+        None,
+        Root::default(),
+        &Stdio::default(),
+    )
 }
 
 #[test]

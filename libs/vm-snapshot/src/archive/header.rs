@@ -132,8 +132,10 @@ impl Header {
         let image = &self.record.image;
         let Some(disk) = disk else {
             return Ok(Some(format!(
-                "it needs the image {:.200?} with the layers {:.80?}; pull that with --snapshotter smolder",
-                image.reference, image.chain
+                "it needs the image {:.200?} with the layers {:.80?}; pull that with --snapshotter {}",
+                image.reference,
+                image.chain,
+                image.snapshotter().escape_debug()
             )));
         };
         let differs = disk_sha256(File::open(disk)?)? != self.disk_sha256;

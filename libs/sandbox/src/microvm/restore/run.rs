@@ -60,7 +60,11 @@ pub async fn run(
         }
     };
     match running {
-        Ok(late) => Ok(Restored { guest: vm, timings, late }),
+        Ok(late) => {
+            containers.living().for_each(|(_, container)| container.upper.expect_host_writes(false));
+            resources.freshness.cover().await;
+            Ok(Restored { guest: vm, timings, late })
+        }
         Err(error) => {
             vm.end().await;
             Err(VmError::Fatal(error))
@@ -74,7 +78,7 @@ async fn check_containers(resources: &HostResources, containers: &Containers) ->
     for (_, container) in containers.living() {
         let disk = resources.snapshot.dir().image_disk(container.agent.container());
         verify_image(&resources.spec.config, &disk, &container.image.disk).await?;
-        has_host_writes |= container.upper.has_host_writes()?;
+        has_host_writes |= container.upper.has_host_writes().await?;
     }
     Ok(has_host_writes)
 }
@@ -164,7 +168,7 @@ async fn import_host_writes(
     is_snapshot_spent: bool,
 ) -> Result<()> {
     for (_, container) in containers.living() {
-        if !container.upper.has_host_writes()? {
+        if !container.upper.has_host_writes().await? {
             continue;
         }
         let is_on_disk = container.upper.size().is_on_disk;

@@ -56,9 +56,9 @@ async fn open_container(
     });
     let spec = serde_json::from_value(spec).unwrap();
     let config = Config::default();
-    let plan = spec::plan(&spec, &config, None, Default::default(), &request.stdio)?;
+    let plan = spec::plan(&spec, None, &config, None, Default::default(), &request.stdio)?;
     let task = TaskId { namespace: env.task.namespace.clone(), id: request.id.clone() };
-    let bundle = Bundle { task, request, spec, rootfs: Rootfs::default() };
+    let bundle = Bundle { task, request, spec, rootfs: Rootfs::default(), docker: None };
     Container::open(env, id, bundle, plan.container, agent, &config, &plan.vm_size).await
 }
 
@@ -213,6 +213,10 @@ impl Backend for FakeBackend {
         assert!(guest.is_some() || world(|world| world.has_suspended_vm), "there is nothing to save from");
         step().await?;
         world(|world| world.has_unsaved_files = false);
+        Ok(())
+    }
+
+    async fn write_back(&mut self, _: &Containers, _: SaveCause) -> Result<()> {
         Ok(())
     }
 

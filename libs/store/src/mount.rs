@@ -1,4 +1,4 @@
-//! The mounts that the snapshotter itself keeps on the host.
+//! The mounts that Smolder keeps on the host.
 
 use std::fmt::Display;
 use std::fs::{self, File};
@@ -11,7 +11,6 @@ use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 
 use super::loop_device;
-use super::record::Tmpfs;
 
 /// Returns whether a filesystem is mounted on `dir`.
 pub fn is_mounted(dir: &Path) -> io::Result<bool> {
@@ -27,7 +26,7 @@ pub fn unmount(dir: &Path) -> io::Result<()> {
 }
 
 /// Mounts a tmpfs that only root can enter.
-pub fn mount_tmpfs(dir: &Path, Tmpfs { bytes, inodes }: Tmpfs) -> io::Result<()> {
+pub fn mount_tmpfs(dir: &Path, bytes: u64, inodes: u64) -> io::Result<()> {
     let options = format!("size={bytes},nr_inodes={inodes},mode=700");
     Ok(mount(Some("smolder"), dir, Some("tmpfs"), MsFlags::empty(), Some(options.as_str()))?)
 }

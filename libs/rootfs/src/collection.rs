@@ -1,0 +1,87 @@
+//! Removes what was kept for containers and images that have been removed.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use smolder_config::Config;
+use smolder_store::layout::converted;
+use smolder_store::lock_dir;
+
+use crate::container::{self, Record};
+use crate::images::{Images, entries};
+use crate::origin::Origin;
+
+/// A removal has several steps, and containerd removes many directories at once. One collection serves them all.
+const SETTLING_TIME: Duration = Duration::from_millis(200);
+
+/// Removes the directories of containers that are gone, and the layers and images that nothing can use again.
+///
+/// Unless `waits` is set, this does nothing while a conversion or another collection is under way.
+pub fn collect(config: &Config, waits: bool) -> io::Result<()> {
+    if !config.root.join(converted::CONTAINERS).exists() {
+        return Ok(());
+    }
+    let lock = std::fs::File::open(config.root.join(converted::ALL))?;
+    if waits {
+        lock.lock()?;
+    } else if lock.try_lock().is_err() {
+        return Ok(());
+    }
+    collect_locked(config, &Images::with_lock(config, lock)).map(drop)
+}
+
+/// Collects whenever a directory that something was made from is removed. Returns only if that has become impossible.
+pub fn collect_on_every_removal(config: &Config) -> io::Result<Infallible> {
+    drop(Images::open(config)?);
+    let events = Inotify::init(InitFlags::IN_CLOEXEC)?;
+    // A new container brings new origins. The collection waits for the cache's lock, and so finds their records.
+    events.add_watch(&config.root.join(converted::CONTAINERS), AddWatchFlags::IN_CREATE)?;
+    let mut watched = BTreeSet::new();
+    loop {
+        let lock = lock_dir(&config.root.join(converted::ALL))?;
+        let origins = collect_locked(config, &Images::with_lock(config, lock)).unwrap_or_else(|error| {
+            tracing::warn!(%error, "cannot remove unused converted images");
+            Vec::new()
+        });
+        let earlier = std::mem::take(&mut watched);
+        let flags = AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVED_FROM;
+        watched
+            .extend(origins.iter().flat_map(parents_of).filter_map(|dir| events.add_watch(&dir, flags).ok()));
+        for &watch in earlier.difference(&watched) {
+            let _ = events.rm_watch(watch);
+        }
+        // An origin may have been removed before its watch was in place.
+        if watched.is_subset(&earlier) {
+            events.read_events()?;
+            std::thread::sleep(SETTLING_TIME);
+        }
+    }
+}
+
+/// Returns the directories to watch for the removal of `origin`. A snapshotter may begin by renaming its parent.
+fn parents_of(origin: &Origin) -> Vec<PathBuf> {
+    origin.path().ancestors().skip(1).take(2).map(Path::to_owned).collect()
+}
+
+/// Returns the origins of what remains. A container's directory that cannot be judged is kept, and so is every image then.
+fn collect_locked(config: &Config, images: &Images) -> io::Result<Vec<Origin>> {
+    let mut origins = Vec::new();
+    let mut used_images = BTreeSet::new();
+    for (_, dir) in entries(&config.root.join(converted::CONTAINERS))? {
+        let lock = container::lock(&dir)?;
+        let record = Record::read(&dir).map_err(|error| io::Error::other(format!("{dir:?}: {error}")))?;
+        match record {
+            Some(record) if lock.is_none() || !record.is_obsolete(&dir).unwrap_or(false) => {
+                origins.extend(record.origin);
+                used_images.insert(record.image);
+            }
+            _ => container::remove(&dir)?,
+        }
+    }
+    origins.extend(images.collect(&used_images)?);
+    Ok(origins)
+}

@@ -1,0 +1,227 @@
+//! The directory that Smolder keeps for a container whose root filesystem it has converted.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use smolder_config::Config;
+use smolder_store::layout::snapshot::{DISK, LOWER, SANDBOXES, SUSPEND_RECORD, UPPER_DISK};
+use smolder_store::layout::{converted, store};
+use smolder_store::{StorageConfig, ignore_not_found, sync_dirs, write_atomically};
+use smolder_upper::{Source, remove_tree};
+
+use crate::error::{Error, Result};
+use crate::host_root::HostRoot;
+use crate::images::{self, Images, entries};
+use crate::origin::{Origin, digest_name};
+use crate::write_back::Written;
+
+const RECORD: &str = "container.json";
+
+/// The container that has a root filesystem.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Owner {
+    /// The containerd namespace.
+    pub namespace: String,
+    /// containerd's ID for the container.
+    pub id: String,
+    /// The name that nerdctl or Docker gave the container.
+    pub name: Option<String>,
+    /// The OCI spec of the container's last task. Docker removes a container from containerd when the container stops.
+    pub spec: serde_json::Value,
+    /// Whether Docker made the container.
+    pub is_docker: bool,
+    /// Whether the root filesystem is a directory of the user's, which outlives the container.
+    pub borrows_root: bool,
+}
+
+/// The description of a container's directory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "format", rename = "smolder-converted-container-1")]
+pub struct Record {
+    /// The container.
+    pub owner: Owner,
+    /// The root filesystem, as the container's last task was given it.
+    pub root: HostRoot,
+    /// The directory that is removed with the container, if there is one.
+    pub(crate) origin: Option<Origin>,
+    pub(crate) image: String,
+}
+
+/// A container's converted root filesystem. No other task can open it, and no collection removes it, while this exists.
+pub struct ConvertedRoot {
+    dir: PathBuf,
+    record: Record,
+    /// The root directory of a tree that needs no mounting. It is held open because a mount may cover its path.
+    tree: Option<File>,
+    _lock: File,
+}
+
+impl Record {
+    /// Reads the record in a container's directory, if there is one.
+    pub fn read(dir: &Path) -> io::Result<Option<Self>> {
+        match fs::read(dir.join(RECORD)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            json => Ok(serde_json::from_slice(&json?)?),
+        }
+    }
+
+    /// Returns the path on which Docker keeps the container's files mounted while the container runs.
+    pub fn docker_mount(&self) -> Option<&Path> {
+        self.root.path().filter(|_| self.owner.is_docker)
+    }
+
+    /// Returns the directory and the record of each container that has not been removed.
+    pub fn list(config: &Config) -> io::Result<Vec<(PathBuf, Self)>> {
+        let containers = config.root.join(converted::CONTAINERS);
+        if !containers.try_exists()? {
+            return Ok(Vec::new());
+        }
+        let records =
+            entries(&containers)?.filter_map(|(_, dir)| Some((dir.clone(), Self::read(&dir).ok()??)));
+        Ok(records.filter(|(_, record)| !record.origin.as_ref().is_some_and(Origin::is_gone)).collect())
+    }
+
+    /// Returns whether the directory `dir` was left by an earlier use of the root filesystem that is not to be continued.
+    fn is_of_other_run(&self, owner: &Owner, dir: &Path) -> bool {
+        (&self.owner.namespace, &self.owner.id) != (&owner.namespace, &owner.id)
+            || self.is_obsolete(dir).unwrap_or(false)
+    }
+
+    /// Returns whether the container's directory `dir`, which no task is using, can be removed.
+    pub(crate) fn is_obsolete(&self, dir: &Path) -> Result<bool> {
+        match &self.origin {
+            Some(origin) if origin.is_gone() => return Ok(true),
+            Some(_) if !self.owner.borrows_root => return Ok(false),
+            // Nothing will show when this container is removed, so its directory stays only if it has the only copy of
+            // something.
+            _ => {}
+        }
+        let mut sandboxes = fs::read_dir(dir.join(SANDBOXES)).into_iter().flatten().flatten();
+        Ok(!sandboxes.any(|sandbox| sandbox.path().join(SUSPEND_RECORD).exists())
+            && !dir.join(UPPER_DISK).exists()
+            && StorageConfig::load(dir)? == StorageConfig::default()
+            && Written::load(dir)?.is_current()?)
+    }
+}
+
+impl ConvertedRoot {
+    /// Prepares `root` for a task of `owner`, and converts its layers if they are new.
+    pub fn open(config: &Config, root: HostRoot, owner: Owner) -> Result<Self> {
+        let images = Images::open(config)?;
+        let origin = root.own_dir().filter(|_| root.is_writable()).map(Origin::of).transpose()?;
+        let key =
+            origin.as_ref().map_or_else(|| digest_name(&(&owner.namespace, &owner.id, &root)), Origin::key);
+        let dir = config.root.join(converted::CONTAINERS).join(key);
+        DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
+        let lock = lock(&dir)?.ok_or_else(|| Error::InUse(root.own_dir().unwrap_or(&dir).into()))?;
+
+        let mut earlier = Record::read(&dir)?;
+        if let Some(record) = earlier.take_if(|record| record.is_of_other_run(&owner, &dir)) {
+            Self::with_record(
+                &images,
+                dir.clone(),
+                Record { root: root.clone(), ..record },
+                lock.try_clone()?,
+            )?
+            .write_back()?;
+            fs::remove_file(dir.join(RECORD))?;
+        }
+        let image = match &earlier {
+            Some(record) => record.image.clone(),
+            None => initialize(&images, &dir, &root, owner.is_docker)?,
+        };
+        let record = Record { owner, root, origin, image };
+        if earlier.as_ref() != Some(&record) {
+            write_atomically(&dir.join(RECORD), &serde_json::to_vec(&record).map_err(io::Error::from)?)?;
+            sync_dirs(&dir.with_file_name(""), 1)?;
+        }
+        Self::with_record(&images, dir, record, lock)
+    }
+
+    /// Opens the directory `dir` of a container. Returns `None` if a task has it, or if it has been removed.
+    pub fn open_stopped(config: &Config, dir: &Path) -> Result<Option<Self>> {
+        let images = Images::open(config)?;
+        let Some(record) = Record::read(dir)? else { return Ok(None) };
+        lock(dir)?.map(|lock| Self::with_record(&images, dir.into(), record, lock)).transpose()
+    }
+
+    fn with_record(images: &Images, dir: PathBuf, record: Record, lock: File) -> Result<Self> {
+        images.mount(&record.image)?;
+        // Docker removes its mount point when the container stops.
+        let tree = record.root.path().and_then(|path| File::open(path).ok());
+        Ok(Self { dir, record, tree, _lock: lock })
+    }
+
+    /// Returns the container's directory, which has the entries of one of Smolder's own containerd snapshots.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Returns the description of the container and of its root filesystem.
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    /// Opens the directory in which the host's writes appear.
+    pub fn open_written_dir(&self) -> io::Result<File> {
+        match &self.tree {
+            Some(tree) if self.record.root.lowers().is_empty() => tree.try_clone(),
+            _ => self.record.root.open_written_dir(),
+        }
+    }
+
+    /// Writes the saved upper to the host's root filesystem, unless that has it already.
+    pub fn write_back(&self) -> Result<()> {
+        let written = Written::load(&self.dir)?;
+        if !self.record.root.is_writable() || written.is_current()? {
+            return Ok(());
+        }
+        let root = self.tree.as_ref().map_or_else(|| self.record.root.open(), File::try_clone)?;
+        written.write_back(&root, &self.open_written_dir()?)
+    }
+
+    /// Returns what other programs have written to the host's root filesystem, if there is anything that the guest lacks.
+    pub fn host_writes(&self) -> io::Result<Option<Box<dyn Source>>> {
+        Written::load(&self.dir)?.host_writes(&self.open_written_dir()?)
+    }
+
+    /// Notes that the guest has been given [`Self::host_writes`], or does not need them.
+    pub fn accept_host_writes(&self) -> io::Result<()> {
+        Written::load(&self.dir)?.accept(&self.open_written_dir()?)
+    }
+}
+
+/// Locks a container's directory, or returns `None` if a task has it.
+///
+/// The lock is not on the directory itself, because each save locks that.
+pub(crate) fn lock(dir: &Path) -> io::Result<Option<File>> {
+    let file = File::create(dir.join(store::LOCK))?;
+    match file.try_lock() {
+        Ok(()) => Ok(Some(file)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+/// Removes a container's directory. The record goes first, so that a crash leaves nothing that looks valid.
+pub(crate) fn remove(dir: &Path) -> io::Result<()> {
+    ignore_not_found(fs::remove_file(dir.join(RECORD)))?;
+    remove_tree(dir)
+}
+
+/// Empties a container's directory, links the image of `root` into it, and returns the image's name.
+fn initialize(images: &Images, dir: &Path, root: &HostRoot, is_docker: bool) -> Result<String> {
+    entries(dir)?.filter(|(name, _)| name != store::LOCK).try_for_each(|(_, path)| remove_tree(&path))?;
+    // All of a plain directory becomes the image, so nothing in it is a write of the host's.
+    if root.lowers().is_empty() && root.is_writable() {
+        Written::load(dir)?.accept(&root.open_written_dir()?)?;
+    }
+    let image = images.convert(root, is_docker)?;
+    let image_dir = Path::new("../..").join(store::IMAGES).join(&image);
+    symlink(image_dir.join(store::IMAGE_DISK), dir.join(DISK))?;
+    symlink(image_dir.join(images::MOUNT_POINT), dir.join(LOWER))?;
+    Ok(image)
+}

@@ -1,0 +1,164 @@
+//! A container's root filesystem as the host has it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use nix::mount::MsFlags;
+use serde::{Deserialize, Serialize};
+use smolder_store::mount::unmount;
+
+use crate::error::{Error, Result};
+use crate::mountinfo::MountTable;
+
+/// The options of a mount that are not for its filesystem, or that must not outlast the mount as `volatile` would.
+const IGNORED_OPTIONS: [&str; 9] =
+    ["rw", "ro", "nosuid", "nodev", "noexec", "noatime", "relatime", "volatile", "fsync=volatile"];
+
+/// One mount of a container's root filesystem, as containerd describes it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Mount {
+    /// The filesystem type, or `bind`.
+    pub kind: String,
+    /// What is mounted.
+    pub source: String,
+    /// Where it is mounted within the root filesystem. This is empty for the root itself.
+    pub target: String,
+    /// The mount options.
+    pub options: Vec<String>,
+}
+
+/// Where a container's files are on the host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostRoot {
+    access: Access,
+    /// The lower directories of an overlay, lowest first. Any other root filesystem has none.
+    lowers: Vec<PathBuf>,
+    /// The upper directory of an overlay.
+    upper: Option<PathBuf>,
+    is_writable: bool,
+}
+
+/// How the whole tree is reached.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Access {
+    /// The tree is at this path.
+    Directory(PathBuf),
+    /// The tree must be mounted first. `mount_point` is an empty directory that can serve for that.
+    Mount { mount: Mount, mount_point: PathBuf },
+}
+
+impl HostRoot {
+    /// Describes the mounts that containerd passes for a task with this OCI bundle.
+    pub fn of_mounts(mounts: &[Mount], bundle: &Path) -> Result<Self> {
+        let [mount] = mounts else { return Err(Error::Unsupported("a root filesystem of several mounts")) };
+        let has = |wanted: &str| mount.options.iter().any(|option| option == wanted);
+        if mount.kind == "bind" || has("bind") || has("rbind") {
+            return Self::of_directory(mount.source.as_ref(), !has("ro"));
+        }
+        let access = Access::Mount { mount: mount.clone(), mount_point: bundle.join("rootfs") };
+        if mount.kind == "overlay" {
+            return Ok(Self::of_overlay(access, &mount.options, "/".as_ref()));
+        }
+        Ok(Self { access, lowers: Vec::new(), upper: None, is_writable: !has("ro") && mount.kind != "erofs" })
+    }
+
+    /// Describes a plain directory, any of whose files may change from one task to the next.
+    pub fn of_directory(path: &Path, is_writable: bool) -> Result<Self> {
+        let access = Access::Directory(path.canonicalize()?);
+        Ok(Self { access, lowers: Vec::new(), upper: None, is_writable })
+    }
+
+    /// Describes the directory on which Docker has mounted a container's files.
+    pub fn of_docker(path: &Path) -> Result<Self> {
+        let path = path.canonicalize()?;
+        match MountTable::read()?.find(&path).filter(|mounted| mounted.fs_type == "overlay") {
+            // If the options are long, Docker makes the paths relative to the directory that has all layers.
+            Some(mounted) => {
+                let layers = path.ancestors().nth(2).unwrap_or(&path).to_owned();
+                Ok(Self::of_overlay(Access::Directory(path), &mounted.options, &layers))
+            }
+            None => Self::of_directory(&path, true),
+        }
+    }
+
+    fn of_overlay(access: Access, options: &[String], base: &Path) -> Self {
+        let values = |name| options.iter().filter_map(move |option| option.strip_prefix(name));
+        let lowers = values("lowerdir=").flat_map(|list| list.split(':')).chain(values("lowerdir+="));
+        let mut lowers: Vec<_> = lowers.map(|lower| base.join(lower)).collect();
+        lowers.reverse();
+        let upper = values("upperdir=").next().map(|upper| base.join(upper));
+        Self { access, lowers, is_writable: upper.is_some(), upper }
+    }
+
+    /// Returns whether the container's changes can be written back.
+    pub fn is_writable(&self) -> bool {
+        self.is_writable
+    }
+
+    pub(crate) fn lowers(&self) -> &[PathBuf] {
+        &self.lowers
+    }
+
+    /// Returns the directory that has the container's own files, and that is removed with the container. A filesystem
+    /// on a block device has none.
+    pub fn own_dir(&self) -> Option<&Path> {
+        match &self.access {
+            _ if !self.lowers.is_empty() => self.upper.as_deref(),
+            Access::Directory(path) => Some(path),
+            Access::Mount { .. } => None,
+        }
+    }
+
+    /// Returns the path of the whole tree, if the tree needs no mounting.
+    pub fn path(&self) -> Option<&Path> {
+        match &self.access {
+            Access::Directory(path) => Some(path),
+            Access::Mount { .. } => None,
+        }
+    }
+
+    /// Opens the root directory of the whole tree. A mount that this makes lasts only as long as the result.
+    pub(crate) fn open(&self) -> io::Result<File> {
+        match &self.access {
+            Access::Directory(path) => File::open(path),
+            Access::Mount { mount, mount_point } => {
+                fs::create_dir_all(mount_point)?;
+                self.mount(mount, mount_point)?;
+                let root = File::open(mount_point);
+                unmount(mount_point).and(root)
+            }
+        }
+    }
+
+    /// Opens the directory in which the host's writes appear: an overlay's upper, or else the whole tree.
+    pub(crate) fn open_written_dir(&self) -> io::Result<File> {
+        self.upper.as_ref().map_or_else(|| self.open(), File::open)
+    }
+
+    fn mount(&self, mount: &Mount, mount_point: &Path) -> io::Result<()> {
+        // The options must fit in one page, so the lower directories are named by their descriptors.
+        let lowers = self.lowers.iter().rev().map(File::open).collect::<io::Result<Vec<_>>>()?;
+        let lower_paths: Vec<_> = lowers.iter().map(|lower| path_of(lower).display().to_string()).collect();
+        let is_kept = |option: &&String| {
+            !IGNORED_OPTIONS.contains(&option.as_str())
+                && !option.starts_with("lowerdir")
+                && !option.starts_with("X-")
+        };
+        let mut options: Vec<_> = mount.options.iter().filter(is_kept).cloned().collect();
+        options.extend((!lowers.is_empty()).then(|| format!("lowerdir={}", lower_paths.join(":"))));
+        let mut flags = MsFlags::MS_NODEV | MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
+        flags.set(MsFlags::MS_RDONLY, !self.is_writable);
+        let (source, kind) = (mount.source.as_str(), mount.kind.as_str());
+        nix::mount::mount(Some(source), mount_point, Some(kind), flags, Some(options.join(",").as_str()))
+            .map_err(|errno| {
+                io::Error::new(io::Error::from(errno).kind(), format!("cannot mount {kind:?}: {errno}"))
+            })
+    }
+}
+
+/// Returns a path that names an open directory, even if a mount has covered it since.
+pub(crate) fn path_of(dir: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", dir.as_raw_fd()).into()
+}

@@ -1,0 +1,48 @@
+//! Looks up a mount point in this process's mount table.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+
+/// The filesystem that is mounted on a path.
+pub struct Mounted {
+    pub fs_type: String,
+    pub source: String,
+    /// The filesystem's own options.
+    pub options: Vec<String>,
+}
+
+/// The mount table at one moment.
+pub struct MountTable(String);
+
+impl MountTable {
+    pub fn read() -> io::Result<Self> {
+        Ok(Self(String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned()))
+    }
+
+    /// Returns the topmost mount on `mount_point`, which must have no symbolic links in it.
+    pub fn find(&self, mount_point: &Path) -> Option<Mounted> {
+        self.0.lines().rev().find_map(|line| {
+            let (mount, filesystem) = line.split_once(" - ")?;
+            let mut fields = filesystem.split(' ');
+            (Path::new(&unescape(mount.split(' ').nth(4)?)) == mount_point).then_some(())?;
+            Some(Mounted {
+                fs_type: fields.next()?.into(),
+                source: unescape(fields.next()?),
+                options: fields.next()?.split(',').map(unescape).collect(),
+            })
+        })
+    }
+}
+
+/// Returns the type of the topmost filesystem on `mount_point`, without sending that filesystem any request.
+pub fn top_mount_type(mount_point: &Path) -> io::Result<Option<String>> {
+    Ok(MountTable::read()?.find(mount_point).map(|mounted| mounted.fs_type))
+}
+
+/// Undoes the octal escapes with which the kernel writes separators. The backslash must come last.
+fn unescape(field: &str) -> String {
+    [' ', '\t', '\n', ',', '=', '#', '\\'].into_iter().fold(field.into(), |text: String, character| {
+        text.replace(&format!("\\{:03o}", u32::from(character)), &character.to_string())
+    })
+}

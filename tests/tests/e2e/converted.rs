@@ -1,0 +1,179 @@
+//! Root filesystems that do not come from Smolder's snapshotter.
+
+use smolder_tests::host::{ROOT, Undo, collect_garbage, list, with_checkpoints};
+use smolder_tests::*;
+
+const OVERLAYFS: Runtime = Runtime::SmolderOn("overlayfs");
+const SHOWS_FILES: &str = "cat /made /etc/group; ls /bin/vi /home 2>/dev/null | xargs";
+
+/// Runs `script` on the host, in a mount of the container's containerd snapshot.
+fn in_snapshot(snapshotter: &str, container: &Container, script: &str) -> String {
+    let mount = format!("ctr snapshots --snapshotter {snapshotter} mounts /mnt {}", container.id);
+    sh(&format!("eval \"$({mount})\"; trap 'cd /; umount /mnt' EXIT; cd /mnt; {script}"))
+}
+
+fn does_everything_on(snapshotter: &'static str) {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        sh(&format!("ctr images import --local --snapshotter {snapshotter} /opt/lab/images/busybox.tar"));
+        let container = Runtime::SmolderOn(snapshotter).idle("");
+        container.exec("echo first > /made; echo g > /etc/group; rm /bin/vi; touch /home/a").ok();
+        container.checkpoint("first");
+        container.exec("echo second > /made; rm -r /home; touch /bin/vi").ok();
+        container.smolder("standby").ok();
+        assert_eq!(container.exec(SHOWS_FILES).ok(), "second\ng\n/bin/vi");
+
+        container.stop();
+        assert!(container.smolder("diff").ok().contains("/made"));
+        container.start_again();
+        assert_eq!(container.exec(SHOWS_FILES).ok(), "second\ng\n/bin/vi");
+        container.roll_back("first").ok();
+        assert_eq!(container.exec(SHOWS_FILES).ok(), "first\ng\n/home: a");
+
+        let clone = Container::named();
+        sh(&format!("smolder fork {} {}", container.id, clone.id));
+        assert_eq!(clone.exec(SHOWS_FILES).ok(), "first\ng\n/home: a");
+    });
+}
+
+#[test]
+fn everything_works_on_overlayfs() {
+    does_everything_on("overlayfs");
+}
+
+#[test]
+fn everything_works_on_erofs() {
+    let config = "/etc/containerd/conf.d/smolder.toml";
+    let _restore = Undo(format!("mv /tmp/drop-in {config}; systemctl restart containerd"));
+    sh(&format!(
+        "cp {config} /tmp/drop-in; sed -i '/^default = /s/\\[/[\"erofs\", /' {config}; systemctl restart containerd"
+    ));
+    does_everything_on("erofs");
+}
+
+#[test]
+fn everything_works_on_native() {
+    does_everything_on("native");
+}
+
+#[test]
+fn the_host_sees_the_guests_files_and_the_guest_the_hosts() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let container = OVERLAYFS.idle("");
+        let on_host = |script| in_snapshot("overlayfs", &container, script);
+        container.checkpoint("empty");
+        container.exec("echo new > /made; echo changed > /etc/group; rm /bin/vi").ok();
+        assert_eq!(on_host("ls | grep made; cat etc/group; ! ls bin/vi 2>/dev/null"), "made\nchanged");
+        container.roll_back("empty").ok();
+        assert_eq!(on_host("ls | grep made || true; head -1 etc/group; ls bin/vi"), "root:x:0:\nbin/vi");
+
+        container.exec("echo guest | tee /kept /removed").ok();
+        container.pause();
+        on_host("echo host > added; rm removed");
+        container.resume();
+        assert_eq!(
+            container.exec("cat /added /kept; ! ls /removed 2>/dev/null; rm /added; sync").ok(),
+            "host\nguest"
+        );
+        container.crash();
+        assert_eq!(on_host("cat kept; ! ls added 2>/dev/null; echo stopped > kept"), "guest");
+        container.start_again();
+        assert_eq!(container.exec("cat /kept").ok(), "stopped");
+    });
+}
+
+#[test]
+fn a_killed_shims_files_reach_the_host_and_its_sleeper_continues() {
+    tidy(|| {
+        let container = OVERLAYFS.idle("");
+        container.exec("echo kept > /made; echo memory > /dev/shm/f").ok();
+        container.smolder("standby").ok();
+        container.kill_shim();
+        assert_eq!(in_snapshot("overlayfs", &container, "cat made"), "kept");
+        assert_eq!(container.field("state"), "stored");
+        container.start_again();
+        assert_eq!(container.exec("cat /made /dev/shm/f").ok(), "kept\nmemory");
+    });
+}
+
+#[test]
+fn a_link_that_the_guest_has_made_never_leads_a_write_back_to_the_hosts_files() {
+    tidy(|| {
+        let outside = tempfile::tempdir().unwrap();
+        let container = OVERLAYFS.idle("");
+        container.exec(&format!("ln -s {} /link", outside.path().display())).ok();
+        container.cycle();
+        container.exec("rm /link; mkdir /link; touch /link/file").ok();
+        container.stop();
+        assert_eq!(in_snapshot("overlayfs", &container, "ls link"), "file");
+        assert!(list(&outside).is_empty());
+    });
+}
+
+#[test]
+fn a_directory_serves_as_a_root_and_gets_the_changes() {
+    tidy(|| {
+        let dir = tempfile::tempdir_in("/var/tmp").unwrap();
+        let root = dir.path().display();
+        sh(&format!("tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | tar xz -C {root}"));
+        let ctr_run = "ctr run --runtime io.containerd.smolder.v2 --rootfs";
+        let run = |script: &str| try_sh(&format!("{ctr_run} --rm {root} plain /bin/sh -c '{script}'"));
+        run("echo one > /made; rm /bin/vi").ok();
+        assert_eq!(
+            sh(&format!("cat {root}/made; echo two >> {root}/made; ! ls {root}/bin/vi 2>/dev/null")),
+            "one"
+        );
+        assert_eq!(run("cat /made").ok(), "one\ntwo");
+
+        let container = Container::named();
+        sh(&format!("{ctr_run} -d {root} {} /bin/sleep infinity", container.id));
+        run("true").fails_with("another sandbox is using the root filesystem");
+    });
+}
+
+#[test]
+fn layers_are_converted_once_and_go_with_their_images() {
+    tidy(|| {
+        let count = |name| list(format!("{ROOT}/converted/{name}")).len();
+        OVERLAYFS.run("", "true").ok();
+        let (blobs, images) = (count("blobs"), count("images"));
+        let nerdctl = "nerdctl --snapshotter overlayfs";
+        let image = "localhost/derived:1";
+        let remove = Undo(format!("ctr images rm --sync {image}"));
+        sh(&format!(
+            "{nerdctl} run --name base --network none --runtime io.containerd.smolder.v2 {BUSYBOX} touch /layer
+            {nerdctl} commit base {image}; nerdctl rm base"
+        ));
+        for _ in 0..2 {
+            assert_eq!(sh(&OVERLAYFS.command("", image, "ls /layer")), "/layer");
+            assert_eq!((count("blobs"), count("images")), (blobs + 1, images + 1));
+        }
+        drop(remove);
+        collect_garbage();
+        eventually("the layer is collected", || (count("blobs"), count("images")) == (blobs, images));
+    });
+}
+
+#[test]
+fn an_export_is_imported_on_another_snapshotters_image() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let container = OVERLAYFS.idle("");
+        container.exec("echo kept > /made").ok();
+        container.checkpoint("moved");
+        sh("smolder export moved /tmp/moved; smolder prune --all; smolder import /tmp/moved; rm /tmp/moved");
+        assert_eq!(OVERLAYFS.idle("--annotation smolder.from=moved").exec("cat /made").ok(), "kept");
+    });
+}
+
+#[test]
+fn a_sandbox_runs_while_the_snapshotter_is_down() {
+    tidy(|| {
+        let restart = Undo("systemctl start smolder-snapshotter".into());
+        sh("systemctl stop smolder-snapshotter");
+        assert_eq!(OVERLAYFS.run("", "echo ran").ok(), "ran");
+        drop(restart);
+        host::await_snapshotter();
+    });
+}
