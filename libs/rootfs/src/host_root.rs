@@ -38,6 +38,8 @@ pub struct HostRoot {
     /// The upper directory of an overlay.
     upper: Option<PathBuf>,
     is_writable: bool,
+    /// Whether a snapshotter made the tree by copying the image's files, as `native` does.
+    is_copy: bool,
 }
 
 /// How the whole tree is reached.
@@ -55,19 +57,20 @@ impl HostRoot {
         let [mount] = mounts else { return Err(Error::Unsupported("a root filesystem of several mounts")) };
         let has = |wanted: &str| mount.options.iter().any(|option| option == wanted);
         if mount.kind == "bind" || has("bind") || has("rbind") {
-            return Self::of_directory(mount.source.as_ref(), !has("ro"));
+            return Ok(Self { is_copy: true, ..Self::of_directory(mount.source.as_ref(), !has("ro"))? });
         }
         let access = Access::Mount { mount: mount.clone(), mount_point: bundle.join("rootfs") };
         if mount.kind == "overlay" {
             return Ok(Self::of_overlay(access, &mount.options, "/".as_ref()));
         }
-        Ok(Self { access, lowers: Vec::new(), upper: None, is_writable: !has("ro") && mount.kind != "erofs" })
+        let is_writable = !has("ro") && mount.kind != "erofs";
+        Ok(Self { access, lowers: Vec::new(), upper: None, is_writable, is_copy: false })
     }
 
     /// Describes a plain directory, any of whose files may change from one task to the next.
     pub fn of_directory(path: &Path, is_writable: bool) -> Result<Self> {
         let access = Access::Directory(path.canonicalize()?);
-        Ok(Self { access, lowers: Vec::new(), upper: None, is_writable })
+        Ok(Self { access, lowers: Vec::new(), upper: None, is_writable, is_copy: false })
     }
 
     /// Describes the directory on which Docker has mounted a container's files.
@@ -89,12 +92,16 @@ impl HostRoot {
         let mut lowers: Vec<_> = lowers.map(|lower| base.join(lower)).collect();
         lowers.reverse();
         let upper = values("upperdir=").next().map(|upper| base.join(upper));
-        Self { access, lowers, is_writable: upper.is_some(), upper }
+        Self { access, lowers, is_writable: upper.is_some(), upper, is_copy: false }
     }
 
     /// Returns whether the container's changes can be written back.
     pub fn is_writable(&self) -> bool {
         self.is_writable
+    }
+
+    pub(crate) fn is_copy(&self) -> bool {
+        self.is_copy
     }
 
     pub(crate) fn lowers(&self) -> &[PathBuf] {

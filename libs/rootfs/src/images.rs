@@ -16,7 +16,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use smolder_config::Config;
 use smolder_erofs::Limits;
-use smolder_proto::{Piece, piece};
+use smolder_proto::{Entry, Piece, piece};
 use smolder_store::layout::converted;
 use smolder_store::layout::store::{BLOBS, IMAGE_BLOBS, IMAGE_DISK, IMAGES, TEMPORARY};
 use smolder_store::reserve::Reserve;
@@ -33,6 +33,8 @@ use crate::stamps;
 const LAYERS: &str = "layers";
 /// The directory in an image's directory on which the disk is mounted.
 pub(crate) const MOUNT_POINT: &str = "fs";
+
+type EntryFilter = fn(&Entry) -> bool;
 
 /// The cache, which no collection can change while this value exists.
 pub struct Images {
@@ -110,7 +112,7 @@ impl Images {
         } else {
             let mounts = MountTable::read()?;
             for lower in lowers {
-                blobs.push(self.convert_cached(lower, origin_of_lower(lower, &mounts)?, None)?);
+                blobs.push(self.convert_cached(lower, origin_of_lower(lower, &mounts)?, None, is_root)?);
             }
         }
         // Without their times, the init layers of all containers are equal, and so the containers share one disk.
@@ -125,18 +127,21 @@ impl Images {
     /// Converts a root filesystem that is not an overlay into one blob.
     fn convert_whole(&self, root: &HostRoot) -> Result<String> {
         let dir = root.open()?;
+        // Each directory of a copy has the time of the copying, which would give every container an image of its own.
+        let drops_time = if root.is_copy() { is_directory } else { is_root };
         match root.own_dir() {
             Some(path) => self.convert_cached(
                 &path_of(&dir),
                 Origin::of(path)?,
                 Some(stamps::fingerprint(&path_of(&dir))?),
+                drops_time,
             ),
-            None => self.store_blob(&path_of(&dir)),
+            None => self.store_blob(&path_of(&dir), drops_time),
         }
     }
 
     /// Returns the name of the blob of `dir`, which is converted unless that has been done before.
-    fn convert_cached(&self, dir: &Path, origin: Origin, fingerprint: Option<String>) -> Result<String> {
+    fn convert_cached(&self, dir: &Path, origin: Origin, fingerprint: Option<String>, drops_time: EntryFilter) -> Result<String> {
         let record = self.dir.join(LAYERS).join(origin.key());
         let cached = || {
             let layer = read_layer(&record).filter(|layer| layer.fingerprint == fingerprint)?;
@@ -149,7 +154,7 @@ impl Images {
         if let Some(blob) = cached() {
             return Ok(blob);
         }
-        let layer = Layer { origin, fingerprint, blob: self.store_blob(dir)? };
+        let layer = Layer { origin, fingerprint, blob: self.store_blob(dir, drops_time)? };
         write_atomically(&record, &serde_json::to_vec(&layer).map_err(io::Error::from)?)?;
         Ok(layer.blob)
     }
@@ -165,11 +170,10 @@ impl Images {
         self.dir.join(BLOBS).join(name)
     }
 
-    fn store_blob(&self, dir: &Path) -> Result<String> {
+    fn store_blob(&self, dir: &Path, drops_time: EntryFilter) -> Result<String> {
         let started = Instant::now();
         self.reserve.check_room_for_new_work()?;
-        // The time of a layer's root is that of its unpacking, and would keep equal layers from being one blob.
-        let NewBlob { file, digest } = self.write_blob(dir, |depth| depth == 0)?;
+        let NewBlob { file, digest } = self.write_blob(dir, drops_time)?;
         let name = hex::encode(digest);
         if !self.blob(&name).exists() {
             integrity::publish(file, digest, &self.blob(&name))?;
@@ -178,13 +182,13 @@ impl Images {
         Ok(name)
     }
 
-    /// Converts `dir`. The entries at the depths that `drops_time` selects get the modification time 0.
-    fn write_blob(&self, dir: &Path, drops_time: impl Fn(u32) -> bool) -> Result<NewBlob> {
+    /// Converts `dir`. The entries that `drops_time` selects get the modification time 0.
+    fn write_blob(&self, dir: &Path, drops_time: EntryFilter) -> Result<NewBlob> {
         let normalize = |mut piece: Piece| {
             if let Some(piece::Kind::Entry(entry)) = &mut piece.kind {
                 // A label of the host's policy means nothing in a guest, and differs from one container to the next.
                 entry.xattrs.retain(|xattr| xattr.name != b"security.selinux");
-                if drops_time(entry.depth) {
+                if drops_time(entry) {
                     (entry.mtime_seconds, entry.mtime_nanos) = (0, 0);
                 }
             }
@@ -263,6 +267,15 @@ impl Images {
         }
         Ok(origins)
     }
+}
+
+/// The time of a layer's root is that of its unpacking, and would keep equal layers from being one blob.
+fn is_root(entry: &Entry) -> bool {
+    entry.depth == 0
+}
+
+fn is_directory(entry: &Entry) -> bool {
+    entry.mode & nix::libc::S_IFMT == nix::libc::S_IFDIR
 }
 
 /// Returns the name and the path of each entry of `dir`.
