@@ -1,4 +1,4 @@
-//! Generates the messages and the content store's client from the files in `api/`.
+//! Generates the messages and the clients from the files in `api/`.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=api");

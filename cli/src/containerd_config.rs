@@ -3,17 +3,17 @@
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
-use std::process::Command;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use smolder_config::Config;
 use smolder_firecracker::Version;
 use smolder_node::Error;
 use toml::Table;
 use toml_edit::{Array, DocumentMut};
 
+use crate::containerd_layout::{Layout, Manager, RANCHER_DROP_INS};
 use crate::drop_in;
+use crate::installation::Installation;
 use crate::system::{self, HostChanges};
 
 /// What `install` starts from on a host where containerd has no configuration file.
@@ -21,107 +21,133 @@ const NEW_MAIN_FILE: &str = "version = 3\n";
 
 /// containerd's main configuration file, and the drop-in beside it.
 pub struct ContainerdConfig {
-    main_path: PathBuf,
-}
-
-/// Returns the version of the installed containerd. Fails if Smolder does not support that version.
-pub fn containerd_version() -> Result<Version> {
-    let printed = system::run(Command::new("containerd").arg("--version"))?;
-    let version = Version::find_in(&printed).context("containerd --version printed no version")?;
-    ensure!(
-        version >= Version(2, 0, 0),
-        Error::FailedPrecondition(format!("containerd is version {version}, and Smolder needs 2.0 or later"))
-    );
-    Ok(version)
+    pub layout: Layout,
 }
 
 impl ContainerdConfig {
-    pub fn new(main_path: PathBuf) -> Self {
-        Self { main_path: std::path::absolute(&main_path).unwrap_or(main_path) }
+    /// Returns containerd's version. Fails if Smolder does not support that version.
+    pub fn version(&self) -> Result<Version> {
+        let printed = system::run(self.layout.command("containerd").arg("--version"))?;
+        let version = Version::find_in(&printed).context("containerd --version printed no version")?;
+        ensure!(
+            version >= Version(2, 0, 0),
+            Error::FailedPrecondition(format!(
+                "containerd is version {version}, and Smolder needs 2.0 or later"
+            ))
+        );
+        Ok(version)
     }
 
     /// Returns the configuration on disk as containerd would load it, with its defaults and imports.
     pub fn effective(&self) -> Result<Table> {
-        let dump = system::run(
-            Command::new("containerd").arg("--config").arg(&self.main_path).args(["config", "dump"]),
-        )?;
+        let mut containerd = self.layout.command("containerd");
+        let dump =
+            system::run(containerd.arg("--config").arg(&self.layout.main_file).args(["config", "dump"]))?;
         dump.parse().context("cannot read `containerd config dump`")
     }
 
+    /// Fails if containerd is too old or cannot read its configuration, or if it would never import the drop-in.
+    pub fn check(&self) -> Result<()> {
+        self.version()?;
+        let main = self.read_main()?;
+        if self.layout.manager == Manager::Rancher {
+            let imports = main.as_ref().and_then(|main| main.get("imports"));
+            let pattern = self.layout.main_file.with_file_name(RANCHER_DROP_INS).join("*.toml");
+            ensure!(
+                imports.is_some_and(|imports| imports.to_string().contains(RANCHER_DROP_INS)),
+                Error::FailedPrecondition(format!(
+                    "this k3s or RKE2 imports no drop-ins; upgrade it, or begin config-v3.toml.tmpl with `imports = [{pattern:?}]`"
+                ))
+            );
+        }
+        self.effective().map(drop)
+    }
+
     /// Writes the drop-in and makes containerd import it. Returns whether anything changed.
-    pub fn configure(&self, config: &Config, changes: &mut HostChanges) -> Result<bool> {
-        let version = containerd_version()?;
+    pub fn configure(&self, installation: &Installation, changes: &mut HostChanges) -> Result<bool> {
+        let Some(path) = self.layout.drop_in() else { return Ok(false) };
         let mut main = self.read_main()?.map_or_else(|| NEW_MAIN_FILE.parse(), Ok)?;
         let schema = main.get("version").and_then(|version| version.as_integer());
-        let text = drop_in::render(&self.effective_without_drop_in()?, schema, version, config);
-        let mut changed = changes.write(&self.drop_in_path(), text.as_bytes(), 0o644)?;
+        let text = drop_in::render(&self.effective_without(&path)?, schema, self.version()?, installation);
+        let mut changed = changes.write(&path, text.as_bytes(), 0o644)?;
 
-        if !drop_in::is_in_effect(&self.effective()?, config) {
+        let is_in_effect =
+            || self.effective().map(|effective| drop_in::is_in_effect(&effective, &installation.config));
+        if is_in_effect()? {
+            return Ok(changed);
+        }
+        if self.layout.manager == Manager::Systemd && self.find_import(&main).is_none() {
             let imports = main.entry("imports").or_insert(Array::new().into()).as_array_mut();
-            let imports = imports.context("containerd's `imports` is not a list")?;
-            if self.find_import(imports).is_none() {
-                imports.push(self.import_pattern());
-            }
+            imports.context("containerd's `imports` is not a list")?.push(self.import_pattern());
             changed |= self.write_main(&main, changes)?;
         }
         ensure!(
-            drop_in::is_in_effect(&self.effective()?, config),
+            is_in_effect()?,
             Error::FailedPrecondition(format!(
                 "a file that containerd imports later overrides {}",
-                self.drop_in_path().display()
+                path.display()
             ))
         );
         Ok(changed)
     }
 
+    /// Returns whether the main file has the import that [`Self::configure`] adds.
+    pub fn has_import(&self) -> Result<bool> {
+        Ok(self.read_main()?.is_some_and(|main| self.find_import(&main).is_some()))
+    }
+
     /// Undoes [`Self::configure`]. Returns whether there was a drop-in.
     pub fn unconfigure(&self, changes: &mut HostChanges) -> Result<bool> {
+        let Some(path) = self.layout.drop_in() else { return Ok(false) };
         if let Some(mut main) = self.read_main()?
-            && let Some(imports) = main.get_mut("imports").and_then(|imports| imports.as_array_mut())
-            && let Some(index) = self.find_import(imports)
+            && let Some(index) = self.find_import(&main)
+            && let Some(imports) = main["imports"].as_array_mut()
         {
             imports.remove(index);
             if imports.is_empty() {
                 main.remove("imports");
             }
             if main.to_string() == NEW_MAIN_FILE {
-                changes.remove(&self.main_path)?;
+                changes.remove(&self.layout.main_file)?;
             } else {
                 self.write_main(&main, changes)?;
             }
         }
-        let removed = changes.remove(&self.drop_in_path())?;
+        let removed = changes.remove(&path)?;
         // The directory is removed only if it is empty.
-        let _ = fs::remove_dir(self.main_path.with_file_name("conf.d"));
+        let _ = fs::remove_dir(path.with_file_name(""));
         Ok(removed)
     }
 
-    /// Returns the operator's own configuration, by taking any earlier drop-in away for a moment.
-    fn effective_without_drop_in(&self) -> Result<Table> {
-        let path = self.drop_in_path();
-        let Ok(earlier) = fs::read(&path) else { return self.effective() };
-        fs::remove_file(&path)?;
-        let effective = self.effective();
-        system::replace_file(&path, &earlier, 0o644)?;
-        effective
+    /// Returns the directory that containerd itself adds to its PATH, and in which it therefore finds a shim.
+    pub fn opt_bin_dir(&self) -> Result<Option<PathBuf>> {
+        Ok(drop_in::opt_dir(&self.effective()?).map(|opt| Path::new(opt).join("bin")))
     }
 
-    fn drop_in_path(&self) -> PathBuf {
-        self.main_path.with_file_name("conf.d/smolder.toml")
+    /// Returns the operator's own configuration, by taking any earlier drop-in away for a moment.
+    fn effective_without(&self, drop_in: &Path) -> Result<Table> {
+        let Ok(earlier) = fs::read(drop_in) else { return self.effective() };
+        fs::remove_file(drop_in)?;
+        let effective = self.effective();
+        system::replace_file(drop_in, &earlier, 0o644)?;
+        effective
     }
 
     /// Returns the import of the drop-in. It is a pattern, because containerd fails to start if a plain name is missing.
     fn import_pattern(&self) -> String {
-        self.main_path.with_file_name("conf.d/smolder*.toml").display().to_string()
+        self.layout.main_file.with_file_name("conf.d/smolder*.toml").display().to_string()
     }
 
-    fn find_import(&self, imports: &Array) -> Option<usize> {
-        imports.iter().position(|import| import.as_str() == Some(&self.import_pattern()))
+    fn find_import(&self, main: &DocumentMut) -> Option<usize> {
+        main.get("imports")?
+            .as_array()?
+            .iter()
+            .position(|import| import.as_str() == Some(&self.import_pattern()))
     }
 
     fn read_main(&self) -> Result<Option<DocumentMut>> {
-        let context = || format!("cannot read {}", self.main_path.display());
-        match fs::read_to_string(&self.main_path) {
+        let context = || format!("cannot read {}", self.layout.main_file.display());
+        match fs::read_to_string(&self.layout.main_file) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             read => read.with_context(context)?.parse().map(Some).with_context(context),
         }
@@ -129,7 +155,7 @@ impl ContainerdConfig {
 
     /// Writes the main file, keeping its mode. If it is a symbolic link, the link's target is replaced.
     fn write_main(&self, document: &DocumentMut, changes: &mut HostChanges) -> Result<bool> {
-        let path = self.main_path.canonicalize().unwrap_or_else(|_| self.main_path.clone());
+        let path = self.layout.main_file.canonicalize().unwrap_or_else(|_| self.layout.main_file.clone());
         let mode = path.metadata().map_or(0o644, |metadata| metadata.permissions().mode());
         changes.write(&path, document.to_string().as_bytes(), mode)
     }

@@ -3,13 +3,16 @@
 
 mod commands;
 mod containerd_config;
+mod containerd_layout;
 mod doctor;
 mod drop_in;
 mod install;
+mod installation;
 mod output;
 mod system;
 mod table;
 mod uninstall;
+mod units;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -20,6 +23,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use self::containerd_config::ContainerdConfig;
+use self::containerd_layout::Layout;
 use self::output::Output;
 use self::system::HostChanges;
 
@@ -36,9 +40,9 @@ struct Arguments {
     /// Print results and errors as JSON
     #[arg(long, global = true)]
     json: bool,
-    /// Use this file as containerd's main configuration
-    #[arg(long, global = true, value_name = "FILE", default_value = "/etc/containerd/config.toml")]
-    containerd_config: PathBuf,
+    /// Use this file as containerd's main configuration [default: that of the host's containerd, k3s, RKE2 or Docker]
+    #[arg(long, global = true, value_name = "FILE")]
+    containerd_config: Option<PathBuf>,
     #[command(subcommand)]
     command: Command,
 }
@@ -49,13 +53,30 @@ enum Command {
     Install {
         #[command(flatten)]
         sources: install::Sources,
+        /// Install in this directory's bin/ and lib/smolder/ [default: where Smolder is installed, or /usr/local]
+        #[arg(long, value_name = "DIRECTORY")]
+        prefix: Option<PathBuf>,
         #[command(flatten)]
         services: ServiceOptions,
     },
+    /// Collect all that `install` needs in a directory, for hosts that have no network
+    Bundle {
+        /// The directory to fill. To install, copy it to a host and run its `smolder install`
+        directory: PathBuf,
+        #[command(flatten)]
+        sources: install::Sources,
+    },
+    /// Import Smolder's drop-in again if containerd's main configuration has been rewritten
+    #[command(hide = true)]
+    RestoreImport,
     /// Remove Smolder from this host, and keep its images, checkpoints, volumes and drives
     Uninstall(ServiceOptions),
     /// Check this host, and say how to fix each thing that it lacks
-    Doctor,
+    Doctor {
+        /// Also start a real sandbox through containerd
+        #[arg(long)]
+        run: bool,
+    },
     #[command(flatten)]
     Node(commands::Command),
     /// Print a script that completes Smolder's commands and flags in a shell
@@ -85,18 +106,27 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: Arguments, output: Output) -> Result<ExitCode> {
-    let containerd = ContainerdConfig::new(arguments.containerd_config);
+    let containerd = || ContainerdConfig { layout: Layout::find(arguments.containerd_config.as_deref()) };
     let mut changes = HostChanges::new(output);
     match arguments.command {
-        Command::Install { sources, services } => {
-            let result = install::run(&sources, &containerd, !services.files_only, &mut changes);
+        Command::Install { sources, prefix, services } => {
+            let result =
+                install::run(&sources, prefix.as_deref(), &containerd(), !services.files_only, &mut changes);
+            changes.finish(result)
+        }
+        Command::Bundle { directory, sources } => {
+            let result = install::write_bundle(&sources, &directory, &mut changes);
+            changes.finish(result)
+        }
+        Command::RestoreImport => {
+            let result = install::restore_import(&containerd(), &mut changes);
             changes.finish(result)
         }
         Command::Uninstall(services) => {
-            let result = uninstall::run(&containerd, !services.files_only, &mut changes);
+            let result = uninstall::run(&containerd(), !services.files_only, &mut changes);
             changes.finish(result)
         }
-        Command::Doctor => Ok(doctor::run(&containerd, output)),
+        Command::Doctor { run } => Ok(doctor::run(&containerd(), run, output)),
         Command::Node(command) => commands::run(command, &arguments.namespace, output),
         Command::Completions { shell } => print_completions(shell, output),
     }

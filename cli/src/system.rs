@@ -2,28 +2,17 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, symlink};
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{StatVfsMountFlags, statvfs};
 use smolder_config::Config;
 use smolder_node::Error;
 use smolder_store::AtomicFile;
 
 use crate::output::{Output, try_println};
-
-pub const BIN_DIR: &str = "/usr/local/bin";
-pub const SHIM: &str = "containerd-shim-smolder-v2";
-pub const SNAPSHOTTER: &str = "smolder-snapshotter";
-pub const GUEST_AGENT: &str = "smolder-agent";
-pub const PROGRAMS: [&str; 4] = ["smolder", SNAPSHOTTER, SHIM, GUEST_AGENT];
-pub const SNAPSHOTTER_UNIT: &str = "smolder-snapshotter.service";
-
-/// Returns the path at which one of Smolder's systemd units is installed.
-pub fn unit_path(unit: &str) -> PathBuf {
-    Path::new("/etc/systemd/system").join(unit)
-}
 
 /// Asks systemctl a question about a unit, such as `is-active`.
 pub fn unit_is(unit: &str, query: &str) -> bool {
@@ -41,6 +30,25 @@ pub fn run(command: &mut Command) -> Result<String> {
     let output = command.output().with_context(|| format!("cannot run {program}"))?;
     ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Reads a file. The error names it.
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Downloads a file.
+pub fn download(url: &str) -> Result<Vec<u8>> {
+    let file = tempfile::NamedTempFile::new()?;
+    run(Command::new("curl").args(["-fsSL", url, "-o"]).arg(file.path()))
+        .with_context(|| format!("cannot download {url}"))?;
+    read(file.path())
+}
+
+/// Returns the flags of the mount on which `path` is, or would be created.
+pub fn mount_flags(path: &Path) -> StatVfsMountFlags {
+    let filesystem = path.ancestors().find_map(|ancestor| statvfs(ancestor).ok());
+    filesystem.map_or(StatVfsMountFlags::empty(), |filesystem| filesystem.f_flag)
 }
 
 /// Replaces a file atomically, so that neither a crash nor a running program sees half of it.
@@ -86,6 +94,21 @@ impl HostChanges {
         }
         replace_file(path, bytes, mode)?;
         self.record(format!("wrote {}", path.display()));
+        Ok(true)
+    }
+
+    /// Makes `path` a symbolic link to `target`, or removes the link if there is no target. Returns whether anything changed.
+    pub fn link(&mut self, path: &Path, target: Option<&Path>) -> Result<bool> {
+        if fs::read_link(path).ok().as_deref() == target {
+            return Ok(false);
+        }
+        self.remove(path)?;
+        if let Some(target) = target {
+            fs::create_dir_all(path.with_file_name(""))
+                .and_then(|()| symlink(target, path))
+                .with_context(|| format!("cannot create {}", path.display()))?;
+            self.record(format!("linked {} to {}", path.display(), target.display()));
+        }
         Ok(true)
     }
 

@@ -5,13 +5,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use smolder_config::names::SHUTDOWN_UNIT;
-use smolder_config::{Config, Paths};
+use smolder_config::Config;
+use smolder_config::installation::{CONTAINERD_ADDRESS_LINK, PREFIX_LINK};
 use smolder_node::Error;
 use smolder_store::layout::{converted, snapshot, store};
 
 use crate::containerd_config::ContainerdConfig;
-use crate::system::{self, BIN_DIR, HostChanges, PROGRAMS, SNAPSHOTTER_UNIT, unit_path};
+use crate::installation::{Installation, PROGRAMS, SHIM};
+use crate::system::{self, HostChanges};
+use crate::units::{self, Unit};
 
 pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut HostChanges) -> Result<()> {
     smolder_node::require_root()?;
@@ -33,17 +35,21 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
         return Err(Error::FailedPrecondition(message).into());
     }
 
-    // containerd comes first. While it lists Smolder's differ, even overlayfs needs the snapshotter to answer.
-    if containerd.unconfigure(changes)? && manage_services {
-        changes.systemctl(&["try-restart", "containerd"])?;
+    // containerd comes first. While it lists Smolder's differ, even overlayfs needs an answer from that.
+    if changes.remove(&units::IMPORT_RESTORER.path())? {
+        let _ = fs::remove_dir(units::IMPORT_RESTORER.path().with_file_name(""));
+        if manage_services {
+            changes.systemctl(&["daemon-reload"])?;
+        }
     }
-    for unit in [SHUTDOWN_UNIT, SNAPSHOTTER_UNIT] {
+    if containerd.unconfigure(changes)? && manage_services {
+        changes.systemctl(&["try-restart", &containerd.layout.unit])?;
+    }
+    units::remove_diff_proxy(&config, manage_services, changes)?;
+    for unit in [units::SHUTDOWN, units::SNAPSHOTTER] {
         remove_unit(unit, manage_services, changes)?;
     }
-    for program in PROGRAMS {
-        changes.remove(&Path::new(BIN_DIR).join(program))?;
-    }
-    changes.remove(Paths::HOME.as_ref())?;
+    remove_programs(&Installation::current(config.clone()), containerd, changes)?;
     changes.remove(&config.root.join("templates"))?;
     changes.remove(&config.root.join(store::MODULES))?;
     changes.remove(&config.root.join(converted::ALL))?;
@@ -51,10 +57,30 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
     Ok(())
 }
 
-fn remove_unit(unit: &str, manage_services: bool, changes: &mut HostChanges) -> Result<()> {
-    let path = unit_path(unit);
+fn remove_programs(
+    installation: &Installation,
+    containerd: &ContainerdConfig,
+    changes: &mut HostChanges,
+) -> Result<()> {
+    if installation.unusual_shim().is_some()
+        && let Ok(Some(directory)) = containerd.opt_bin_dir()
+    {
+        changes.link(&directory.join(SHIM), None)?;
+    }
+    for program in PROGRAMS {
+        changes.remove(&installation.program(program))?;
+    }
+    changes.remove(&installation.home())?;
+    for link in [PREFIX_LINK, CONTAINERD_ADDRESS_LINK] {
+        changes.link(link.as_ref(), None)?;
+    }
+    Ok(())
+}
+
+fn remove_unit(unit: Unit, manage_services: bool, changes: &mut HostChanges) -> Result<()> {
+    let path = unit.path();
     if manage_services && path.exists() {
-        changes.systemctl(&["disable", "--now", unit])?;
+        changes.systemctl(&["disable", "--now", unit.name])?;
     }
     if changes.remove(&path)? && manage_services {
         changes.systemctl(&["daemon-reload"])?;

@@ -49,7 +49,6 @@ tests_of_this_run() {
 
 build_everything() {
   local job
-  [[ -z ${FULL:-} ]] || need_micromamba
   need_go
   # Fetching and unpacking use one core or none, so they go on beside the compiler.
   fetch_lab_parts &

@@ -15,5 +15,6 @@ else
   systemctl stop docker
   rm -rf /var/lib/docker /usr/local/bin/docker{,d,-proxy,-init}
   ip link del docker0
+  for table in filter nat; do iptables -t $table -S | grep -i docker | sed -n 's/^-A/-D/p' | xargs -rL1 iptables -t $table; done
   iptables -P FORWARD ACCEPT
 fi

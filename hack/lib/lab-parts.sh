@@ -53,14 +53,18 @@ fetch_docker() {
   as_root rm -rf --one-file-system "$1/root"
 }
 
-need_micromamba() {
-  command -v micromamba >/dev/null || die "Kubernetes comes from conda-forge; install micromamba"
-}
-
+# Fetches conda-forge's builds, with a library from PyPI that installs conda packages.
 fetch_kubernetes() {
-  need_micromamba
+  need_packages python3-pip
   step "Fetching Kubernetes and etcd"
-  micromamba create -qy -p "$1/conda" --override-channels -c conda-forge kubernetes-{client,node,server}=1.34.3 etcd
+  python3 -m pip install --quiet --root-user-action ignore --only-binary=:all: --target "$1/python" py-rattler==0.30.0
+  PYTHONPATH=$1/python python3 - "$1" kubernetes-{client,node,server}=1.34.3 etcd <<'PYTHON'
+import asyncio, pathlib, sys, rattler
+directory, specs = pathlib.Path(sys.argv[1]), sys.argv[2:]
+records = asyncio.run(rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect()))
+asyncio.run(rattler.install(records, directory / "conda", cache_dir=directory / "downloads", show_progress=False))
+PYTHON
+  rm -r "$1"/{python,downloads}
   mkdir "$1/node"
   cp "$1/conda/bin/kubelet" "$1/node"
 }

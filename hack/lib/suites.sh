@@ -11,7 +11,7 @@ suite_lint() {
   need_go
   cargo fmt --check
   "${CLIPPY[@]}"
-  shellcheck .cargo/protoc .ci/run hack/{bench,demo,fuzz,lab,package,test} hack/lib/*.sh tests/{src,tests/*}/*.sh deploy/*/*.sh
+  shellcheck .cargo/protoc .ci/run hack/{bench,demo,fuzz,install,lab,package,test} hack/lib/*.sh tests/{src,tests/*}/*.sh deploy/*/*.sh
   "$(go -C hack/tools env GOROOT)/bin/gofmt" -d hack/tools | (! grep .)
   go -C hack/tools vet -trimpath ./snapshotsuite
 }

@@ -6,17 +6,19 @@ mod unpack;
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{Parser, Subcommand};
 use smolder_config::Config;
 use smolder_store::ignore_not_found;
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::service::DiffProxy;
 use crate::store::Store;
 
 #[derive(Parser)]
@@ -25,11 +27,27 @@ struct Arguments {
     /// The configuration file [default: /etc/smolder/config.toml]
     #[arg(long)]
     config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve only the proxy for the differ, on the listening socket that is stdin
+    DiffProxy {
+        /// The snapshotter's `root` directory
+        root: PathBuf,
+        /// The snapshotter's socket
+        socket: PathBuf,
+    },
 }
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     tracing_subscriber::fmt().with_writer(io::stderr).without_time().with_target(false).init();
+    if let Some(Command::DiffProxy { root, socket }) = arguments.command {
+        return run_diff_proxy(DiffProxy::new(&root, &socket)?);
+    }
     let config = match arguments.config {
         Some(path) => Config::read(&path)?,
         None => Config::load()?,
@@ -47,6 +65,13 @@ fn main() -> Result<()> {
     // Calls that are in progress are abandoned as in a crash, which the store is built to survive.
     runtime.shutdown_background();
     result
+}
+
+fn run_diff_proxy(proxy: DiffProxy) -> Result<()> {
+    let listener = std::os::unix::net::UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    listener.set_nonblocking(true)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(async { service::serve_diff_proxy(UnixListener::from_std(listener)?, proxy).await })
 }
 
 /// Serves containerd until SIGTERM or SIGINT arrives, and then removes the socket.

@@ -41,6 +41,12 @@ nerdctl() { client "$@"; }
 
 docker() { client "$@"; }
 
+# Writes all.tar. Docker 26 never unmounts a container that it has exported, whichever runtime ran the container.
+export_box() {
+  docker export -o all.tar box
+  undo+="umount -q $(command docker inspect -f '{{.GraphDriver.Data.MergedDir}}' box);"
+}
+
 forced=
 force_standby() { forced=yes; }
 

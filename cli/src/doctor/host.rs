@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::process::Command;
 
-use rustix::fs::{StatVfsMountFlags, ioctl_ficlone, statvfs};
+use rustix::fs::{StatVfsMountFlags, ioctl_ficlone};
 use smolder_firecracker::Version;
 
 use super::finding::{Finding, fail, ok, warn};
@@ -28,9 +28,12 @@ pub fn user() -> Finding {
     )
 }
 
+fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into()
+}
+
 pub fn kernel() -> Finding {
-    let uname = rustix::system::uname();
-    let release = uname.release().to_string_lossy();
+    let release = kernel_release();
     match Version::find_in(&release) {
         Some(version) if version < Version(5, 14, 0) => {
             fail(format!("Linux {release}"), "boot Linux 5.14 or later")
@@ -56,6 +59,18 @@ pub fn filesystem(name: &str) -> Finding {
     )
 }
 
+/// Linux 6.12 was the first that could mount an EROFS file without a loop device.
+pub fn erofs() -> Finding {
+    let needs_loop = Version::find_in(&kernel_release()).is_some_and(|version| version < Version(6, 12, 0));
+    if needs_loop && !Path::new("/sys/module/loop").exists() && !can_load_module("loop") {
+        return fail(
+            "the host's kernel has no loop, which EROFS needs before Linux 6.12",
+            "install its modules",
+        );
+    }
+    filesystem("erofs")
+}
+
 /// Checks for taps, which every guest has, and for the traffic control that joins a tap to a network.
 pub fn networking() -> Finding {
     let is_missing = |name: &&str| !Path::new("/sys/module").join(name).exists() && !can_load_module(name);
@@ -74,6 +89,10 @@ pub fn kvm() -> Finding {
         );
     }
     match create_vm() {
+        Ok(()) if is_slow_to_create_vms() => warn(
+            "on Linux 6.1, creating a VM can take 30 to 70 ms more than it needs to",
+            "mount -o remount,favordynmods /sys/fs/cgroup",
+        ),
         Ok(()) => ok("/dev/kvm can create a VM"),
         Err(error) => fail(
             format!("/dev/kvm is unusable: {error}"),
@@ -84,6 +103,14 @@ pub fn kvm() -> Finding {
             },
         ),
     }
+}
+
+/// In Linux 6.1, KVM starts a thread for each VM and moves it to the VM's cgroup, which is slow unless cgroups are set up
+/// for frequent moves. With `nx_huge_pages=never` there is no such thread.
+fn is_slow_to_create_vms() -> bool {
+    Version::find_in(&kernel_release()).is_some_and(|version| matches!(version, Version(6, 1, _)))
+        && !has_word("/sys/module/kvm/parameters/nx_huge_pages", &["never"])
+        && !fs::read_to_string("/proc/mounts").is_ok_and(|mounts| mounts.contains("favordynmods"))
 }
 
 pub fn clock() -> Finding {
@@ -111,7 +138,7 @@ pub fn storage(root: &Path) -> Finding {
     let existing = root.ancestors().find(|directory| directory.exists()).unwrap_or(root);
     let shown = root.display();
     let forbidden = StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
-    if statvfs(existing).is_ok_and(|filesystem| filesystem.f_flag.intersects(forbidden)) {
+    if system::mount_flags(root).intersects(forbidden) {
         return fail(
             format!("{shown} is mounted nodev or noexec, and jails need both devices and programs"),
             "remount it, or set `root`",

@@ -11,23 +11,26 @@ use smolder_config::{Config, Paths};
 use smolder_firecracker::Version;
 
 use super::finding::{Finding, fail, ok, warn};
-use crate::containerd_config::{ContainerdConfig, containerd_version};
-use crate::drop_in::{self, MIN_VERSION_FOR_KUBERNETES};
 use crate::install::{MIN_SUPPORTED_VERSION, PINNED_VERSION};
-use crate::system::{self, SHIM};
+use crate::installation::{Installation, SHIM};
+use crate::system;
 
-const INSTALL: &str = "sudo smolder install";
+pub const INSTALL: &str = "sudo smolder install";
 
 pub fn firecracker(paths: &Paths) -> Finding {
+    let upgrade = format!("{INSTALL}, without --firecracker, installs {PINNED_VERSION}");
     match (Version::of(&paths.firecracker), Version::of(&paths.jailer)) {
         (Err(error), _) | (_, Err(error)) => fail(error, INSTALL),
         (Ok(version), Ok(jailer)) if version != jailer => {
             fail(format!("{version}, but the jailer is {jailer}"), INSTALL)
         }
-        (Ok(version), _) if version < MIN_SUPPORTED_VERSION => warn(
-            format!("{version} is out of support and gets no security fixes"),
-            format!("{INSTALL}, without --firecracker, installs {PINNED_VERSION}"),
-        ),
+        (Ok(version), _) if let Some(fault) = version.known_fault() => {
+            fail(format!("in {version}, {fault}"), upgrade)
+        }
+        (Ok(version), _) if version < MIN_SUPPORTED_VERSION => {
+            let xss = if version.saves_xss() { "" } else { ", and its snapshots lack the register IA32_XSS" };
+            warn(format!("{version} is out of support and gets no security fixes{xss}"), upgrade)
+        }
         (Ok(version), _) => ok(version),
     }
 }
@@ -58,8 +61,8 @@ pub fn mkfs() -> Finding {
     }
 }
 
-pub fn shim() -> Finding {
-    match system::run(Command::new(SHIM).arg("--version")) {
+pub fn shim(installation: &Installation) -> Finding {
+    match system::run(Command::new(installation.program(SHIM)).arg("--version")) {
         Err(error) => fail(error, INSTALL),
         Ok(printed) if printed.split_whitespace().last() == Some(env!("CARGO_PKG_VERSION")) => {
             ok(printed.trim())
@@ -89,66 +92,4 @@ pub fn shutdown_unit() -> Finding {
         ),
         format!("{INSTALL}, or have your init system run `smolder prepare-shutdown`"),
     )
-}
-
-pub fn containerd(containerd: &ContainerdConfig, config: &Config) -> Finding {
-    let version = match containerd_version() {
-        Ok(version) => version,
-        Err(error) => return fail(error, "install containerd 2.0 or later"),
-    };
-    if let Some(problem) =
-        configuration_problem(containerd, version, config).or_else(|| daemon_problem(config))
-    {
-        return problem;
-    }
-    if version < MIN_VERSION_FOR_KUBERNETES {
-        return warn(
-            format!("with {version}, a Smolder pod breaks kubelet's statistics and eviction"),
-            format!(
-                "for Kubernetes, install containerd {MIN_VERSION_FOR_KUBERNETES} or later, and then {INSTALL}"
-            ),
-        );
-    }
-    ok(format!("{version}, with Smolder's snapshotter and differ"))
-}
-
-/// Checks containerd's configuration on disk.
-fn configuration_problem(
-    containerd: &ContainerdConfig,
-    version: Version,
-    config: &Config,
-) -> Option<Finding> {
-    let effective = match containerd.effective() {
-        Ok(effective) => effective,
-        Err(error) => return Some(fail(error, "correct containerd's configuration")),
-    };
-    if !drop_in::is_in_effect(&effective, config) {
-        return Some(fail("its configuration does not name Smolder's snapshotter and differ", INSTALL));
-    }
-    if version >= MIN_VERSION_FOR_KUBERNETES && !drop_in::reports_image_filesystem(&effective) {
-        let detail = "CRI's runtime_platforms lacks Smolder, so a Smolder pod breaks kubelet's statistics and eviction";
-        return Some(fail(detail, INSTALL));
-    }
-    None
-}
-
-/// Checks that containerd runs, and has loaded Smolder's snapshotter.
-fn daemon_problem(config: &Config) -> Option<Finding> {
-    let address = &config.containerd_address;
-    if let Err(error) = UnixStream::connect(address) {
-        let detail = format!("nothing answers on {}: {error}", address.display());
-        return Some(fail(detail, "sudo systemctl start containerd, or set containerd_address"));
-    }
-    match system::run(Command::new("ctr").arg("--address").arg(address).args([
-        "plugins",
-        "ls",
-        "-q",
-        "id==smolder",
-    ])) {
-        Err(error) => Some(warn(error, "install ctr, so that this can check the running containerd")),
-        Ok(plugins) if plugins.trim().is_empty() => {
-            Some(fail("it has not loaded its configuration", "sudo systemctl restart containerd"))
-        }
-        Ok(_) => None,
-    }
 }

@@ -1,15 +1,13 @@
 //! Obtains Firecracker and its jailer, from their upstream release or from the operator's copies.
 
-use std::fs;
 use std::io::Read;
 use std::path::Path;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 use smolder_firecracker::Version;
 
-use crate::system;
+use crate::system::{self, read};
 
 /// The release that `install` downloads.
 pub const PINNED_VERSION: Version = Version(1, 17, 0);
@@ -28,15 +26,14 @@ pub fn obtain(source: Option<&Path>) -> Result<[Vec<u8>; 2]> {
     }
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
-    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
-}
-
 fn read_directory(directory: &Path) -> Result<[Vec<u8>; 2]> {
     let [firecracker, jailer] = NAMES.map(|name| directory.join(name));
     let version = Version::of(&firecracker)?;
     let jailer_version = Version::of(&jailer)?;
     ensure!(version == jailer_version, "firecracker is {version} but its jailer is {jailer_version}");
+    if let Some(fault) = version.known_fault() {
+        bail!("Firecracker {version} cannot be used: {fault}");
+    }
     Ok([read(&firecracker)?, read(&jailer)?])
 }
 
@@ -45,10 +42,7 @@ fn download() -> Result<Vec<u8>> {
         "https://github.com/firecracker-microvm/firecracker/releases/download/v{PINNED_VERSION}/firecracker-v{PINNED_VERSION}-x86_64.tgz"
     );
     eprintln!("Downloading Firecracker {PINNED_VERSION}");
-    let archive = tempfile::NamedTempFile::new()?;
-    system::run(Command::new("curl").args(["-fsSL", &url, "-o"]).arg(archive.path()))
-        .with_context(|| format!("cannot download {url}; fetch it yourself and pass it as --firecracker"))?;
-    read(archive.path())
+    system::download(&url).context("fetch Firecracker yourself, and pass it as --firecracker")
 }
 
 /// Extracts the two programs from a release's archive, which must have this checksum.

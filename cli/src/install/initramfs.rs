@@ -33,7 +33,7 @@ pub fn build(agent: &Path, modules: &[(String, Vec<u8>)]) -> Result<Vec<u8>> {
 }
 
 /// Returns the libraries that a program loads, each with its path in the archive.
-fn shared_libraries(program: &Path) -> Result<Vec<(PathBuf, Vec<u8>)>> {
+pub fn shared_libraries(program: &Path) -> Result<Vec<(PathBuf, Vec<u8>)>> {
     // The exit status is ignored, because ldd fails on a statically linked program, which needs no libraries.
     let listing = Command::new("ldd").arg(program).output().context("cannot run ldd")?.stdout;
     let mut libraries = Vec::new();

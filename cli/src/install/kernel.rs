@@ -3,12 +3,10 @@
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::modules_disk;
-use crate::system;
+use super::{debian, modules_disk};
 
 const REQUIRED_MODULES: [&str; 7] =
     ["virtio_mmio", "virtio_blk", "virtio_net", "fuse", "vmw_vsock_virtio_transport", "erofs", "overlay"];
@@ -39,59 +37,61 @@ impl Kernel {
         if let Some(root) = root {
             return Self::read(root).with_context(|| format!("no usable kernel in {}", root.display()));
         }
-        // mmdebstrap checks Debian's signatures, includes its security updates, and installs nothing.
         eprintln!("Downloading Debian's cloud kernel");
-        let work = tempfile::tempdir_in("/var/tmp")?;
-        let root = work.path().join("debian");
-        let options =
-            ["--variant=extract", "--include=linux-image-cloud-amd64", "--skip=setup/mknod", "trixie"];
-        system::run(Command::new("mmdebstrap").args(options).arg(&root)).context(
-            "cannot download the guest's kernel; install mmdebstrap and debian-archive-keyring, or pass --kernel-root",
-        )?;
-        Self::read(&root)
+        let root = tempfile::tempdir_in("/var/tmp")?;
+        debian::unpack_kernel(root.path())
+            .context("cannot download the guest's kernel; see --kernel-root")?;
+        Self::read(root.path())
     }
 
     /// Reads the newest kernel in `root`, preferring a cloud kernel to any other.
     fn read(root: &Path) -> Result<Self> {
-        let names = fs::read_dir(root.join("boot"))
-            .context("it has no boot/")?
-            .flatten()
-            .map(|entry| entry.file_name());
-        let releases = names.filter_map(|name| Some(name.to_str()?.strip_prefix("vmlinuz-")?.to_owned()));
-        let release = releases.max_by_key(|release| (release.contains("cloud"), version_numbers(release)));
-        let release = release.context("it has no boot/vmlinuz-RELEASE")?;
+        let directories =
+            ["usr/lib/modules", "lib/modules"].into_iter().flat_map(|all| fs::read_dir(root.join(all)));
+        let installed = directories.flatten().flatten().filter_map(|directory| {
+            let release = directory.file_name().into_string().ok()?;
+            Some((find_boot_file(root, &directory.path(), "vmlinuz")?, directory.path(), release))
+        });
+        let (image, directory, release) = installed
+            .max_by_key(|(_, _, release)| (release.contains("cloud"), version_numbers(release)))
+            .context(
+                "it has no lib/modules/RELEASE with a vmlinuz, either there or as boot/vmlinuz-RELEASE",
+            )?;
         ensure!(
             version_numbers(&release) >= vec![6, 4],
             "Linux {release} is older than 6.4, which the guest's upper needs"
         );
 
-        let directories =
-            ["usr/lib/modules", "lib/modules"].map(|directory| root.join(directory).join(&release));
-        let directory = directories
-            .iter()
-            .find(|directory| directory.exists())
-            .with_context(|| format!("{release} has no modules"))?;
-        let mut collector = ModuleCollector::read(directory)?;
+        let mut collector = ModuleCollector::read(&directory)?;
         REQUIRED_MODULES.iter().try_for_each(|name| collector.collect(name))?;
         for name in OPTIONAL_MODULES {
             if collector.files.contains_key(name) {
                 collector.collect(name)?;
             }
         }
-        let config = fs::read_to_string(root.join(format!("boot/config-{release}"))).unwrap_or_default();
+        let config = find_boot_file(root, &directory, "config")
+            .map(fs::read_to_string)
+            .transpose()?
+            .unwrap_or_default();
         let decompresses_modules = config.lines().any(|line| line == "CONFIG_MODULE_DECOMPRESS=y");
         let prepare_module =
             |bytes: Vec<u8>| if decompresses_modules { Ok(bytes) } else { decompress(&bytes) };
         Ok(Self {
-            elf: extract_elf(fs::read(root.join(format!("boot/vmlinuz-{release}")))?)?,
+            elf: extract_elf(fs::read(image)?)?,
             boot_modules: collector.collected,
-            modules_disk: modules_disk::build(directory, &release, prepare_module)?,
+            modules_disk: modules_disk::build(&directory, &release, prepare_module)?,
         })
     }
 }
 
+/// Finds a kernel's `vmlinuz` or `config`. Debian 13 has those in `boot`, and others have them beside the `modules`.
+fn find_boot_file(root: &Path, modules: &Path, name: &str) -> Option<PathBuf> {
+    let in_boot = root.join(format!("boot/{name}-{}", modules.file_name()?.display()));
+    [in_boot, modules.join(name)].into_iter().find(|path| path.exists())
+}
+
 /// Returns the numbers in a kernel's release string, by which releases are ordered.
-fn version_numbers(release: &str) -> Vec<u64> {
+pub fn version_numbers(release: &str) -> Vec<u64> {
     release
         .split(|character: char| !character.is_ascii_digit())
         .filter_map(|digits| digits.parse().ok())

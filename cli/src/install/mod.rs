@@ -1,116 +1,101 @@
-//! `smolder install`. It gathers everything before it changes anything, and is safe to repeat.
+//! `smolder install`. It checks the host and gathers everything before it changes anything, and is safe to repeat.
 
+mod debian;
 mod firecracker;
 mod initramfs;
 mod kernel;
 mod modules_disk;
+mod openpgp;
+mod payload;
+mod preflight;
+mod services;
 
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::path::Path;
 
-use anyhow::{Context, Result};
-use smolder_config::Paths;
-use smolder_config::names::SHUTDOWN_UNIT;
-
-pub use self::firecracker::{MIN_SUPPORTED_VERSION, PINNED_VERSION};
-use self::kernel::Kernel;
-use crate::containerd_config::{ContainerdConfig, containerd_version};
-use crate::system::{
-    self, BIN_DIR, GUEST_AGENT, HostChanges, PROGRAMS, SNAPSHOTTER, SNAPSHOTTER_UNIT, unit_is, unit_path,
+use anyhow::Result;
+use smolder_config::installation::{
+    CONTAINERD_ADDRESS_LINK, DEFAULT_CONTAINERD_ADDRESS, DEFAULT_PREFIX, PREFIX_LINK,
 };
 
-const SNAPSHOTTER_UNIT_FILE: &[u8] = include_bytes!("../../../deploy/smolder-snapshotter.service");
-const SHUTDOWN_UNIT_FILE: &[u8] = include_bytes!("../../../deploy/smolder-sandboxes.service");
-
-#[derive(clap::Args)]
-pub struct Sources {
-    /// Take Firecracker from a directory with `firecracker` and `jailer`, or from the pinned release's archive
-    /// [default: download that archive]
-    #[arg(long, value_name = "PATH")]
-    firecracker: Option<PathBuf>,
-    /// Take the guest's kernel from a directory with the kernel in boot/ and its modules in lib/modules/
-    /// [default: download Debian's kernel]
-    #[arg(long, value_name = "DIRECTORY")]
-    kernel_root: Option<PathBuf>,
-}
-
-/// Which of the files that the services depend on have been replaced.
-struct Replaced {
-    snapshotter: bool,
-    snapshotter_unit: bool,
-    shutdown_unit: bool,
-    containerd_config: bool,
-}
+pub use self::firecracker::{MIN_SUPPORTED_VERSION, PINNED_VERSION};
+pub use self::initramfs::shared_libraries;
+use self::payload::Payload;
+pub use self::payload::{Sources, write_bundle};
+use self::services::Replaced;
+use crate::containerd_config::ContainerdConfig;
+use crate::installation::{Installation, SHIM, SNAPSHOTTER};
+use crate::system::{self, HostChanges};
+use crate::units;
 
 pub fn run(
     sources: &Sources,
+    prefix: Option<&Path>,
     containerd: &ContainerdConfig,
     manage_services: bool,
     changes: &mut HostChanges,
 ) -> Result<()> {
     smolder_node::require_root()?;
-    let config = system::load_config()?;
-    containerd_version()?;
-    let programs = PROGRAMS.into_iter().map(read_program).collect::<Result<Vec<_>>>()?;
-    let [firecracker, jailer] = firecracker::obtain(sources.firecracker.as_deref())?;
-    let kernel = Kernel::obtain(sources.kernel_root.as_deref())?;
-    let initramfs = initramfs::build(&packaged_path(GUEST_AGENT)?, &kernel.boot_modules)?;
-
-    let paths = Paths::default();
-    changes.write(&paths.firecracker, &firecracker, 0o755)?;
-    changes.write(&paths.jailer, &jailer, 0o755)?;
-    changes.write(&paths.kernel, &kernel.elf, 0o644)?;
-    changes.write(&paths.initramfs, &initramfs, 0o644)?;
-    changes.write(&paths.modules, &kernel.modules_disk, 0o644)?;
-    let mut is_new_snapshotter = false;
-    for (name, bytes) in PROGRAMS.into_iter().zip(programs) {
-        let is_new = changes.write(&Path::new(BIN_DIR).join(name), &bytes, 0o755)?;
-        is_new_snapshotter |= is_new && name == SNAPSHOTTER;
+    let mut installation = Installation::current(system::load_config()?);
+    installation.has_diff_proxy |= manage_services;
+    if let Some(prefix) = prefix {
+        installation.prefix = std::path::absolute(prefix)?.components().collect();
     }
-    let replaced = Replaced {
-        snapshotter: is_new_snapshotter,
-        snapshotter_unit: changes.write(&unit_path(SNAPSHOTTER_UNIT), SNAPSHOTTER_UNIT_FILE, 0o644)?,
-        shutdown_unit: changes.write(&unit_path(SHUTDOWN_UNIT), SHUTDOWN_UNIT_FILE, 0o644)?,
-        containerd_config: containerd.configure(&config, changes)?,
+    preflight::check(&installation, containerd, manage_services)?;
+    let payload = Payload::gather(sources)?;
+
+    let written = payload.write(&installation.program(""), &installation.home(), changes)?;
+    let has_new_links = write_links(&installation, containerd, changes)?;
+    let layout = &containerd.layout;
+    if manage_services && units::DIFF_SOCKET.is_outdated(&installation, layout) {
+        units::remove_diff_proxy(&installation.config, true, changes)?;
+    }
+    let mut replaced = Replaced {
+        snapshotter: has_new_links || written.contains(&installation.program(SNAPSHOTTER)),
+        units: false,
+        containerd_config: containerd.configure(&installation, changes)?,
     };
+    let restorer = containerd.has_import()?.then_some(units::IMPORT_RESTORER);
+    for unit in [units::SNAPSHOTTER, units::SHUTDOWN, units::DIFF_SOCKET, units::DIFF_PROXY]
+        .into_iter()
+        .chain(restorer)
+    {
+        replaced.units |= unit.write(&installation, layout, changes)?;
+    }
     if manage_services {
-        restart_services(&replaced, changes)?;
+        services::restart(&replaced, layout, changes)?;
     }
     Ok(())
 }
 
-/// Returns the path of one of Smolder's programs in the directory of the running one.
-fn packaged_path(program: &str) -> Result<PathBuf> {
-    Ok(env::current_exe()?.with_file_name(program))
-}
-
-fn read_program(program: &str) -> Result<Vec<u8>> {
-    let path = packaged_path(program)?;
-    fs::read(&path).with_context(|| {
-        format!("cannot read {}: all of {PROGRAMS:?} must be in one directory", path.display())
-    })
-}
-
-fn restart_services(replaced: &Replaced, changes: &mut HostChanges) -> Result<()> {
-    // This unit must never be restarted, because stopping it pauses every sandbox.
-    if replaced.shutdown_unit || !unit_is(SHUTDOWN_UNIT, "is-enabled") || !unit_is(SHUTDOWN_UNIT, "is-active")
-    {
-        changes.systemctl(&["enable", "--now", SHUTDOWN_UNIT])?;
-    }
-    let snapshotter_is = |query| unit_is(SNAPSHOTTER, query);
-    if replaced.snapshotter_unit || !snapshotter_is("is-enabled") {
-        changes.systemctl(&["enable", SNAPSHOTTER])?;
-    }
-    if replaced.snapshotter
-        || replaced.snapshotter_unit
-        || replaced.containerd_config
-        || !snapshotter_is("is-active")
-    {
-        changes.systemctl(&["restart", SNAPSHOTTER])?;
-    }
-    // A restart of containerd does not disturb running containers.
-    if replaced.containerd_config {
-        changes.systemctl(&["restart", "containerd"])?;
+/// Configures containerd again if its main file has lost Smolder's import.
+pub fn restore_import(containerd: &ContainerdConfig, changes: &mut HostChanges) -> Result<()> {
+    if !containerd.has_import()? {
+        containerd.configure(&Installation::current(system::load_config()?), changes)?;
     }
     Ok(())
+}
+
+/// Records an unusual prefix or socket for Smolder's programs, and lets containerd find a shim that is not on its PATH.
+/// Returns whether the record has changed.
+fn write_links(
+    installation: &Installation,
+    containerd: &ContainerdConfig,
+    changes: &mut HostChanges,
+) -> Result<bool> {
+    if let Some(shim) = installation.unusual_shim()
+        && let Some(link) = containerd.opt_bin_dir()?.map(|dir| dir.join(SHIM)).filter(|link| *link != shim)
+        && let Err(error) = changes.link(&link, Some(&shim))
+    {
+        // Kubernetes does not need the link, and on some of its nodes that directory is read-only.
+        eprintln!("smolder: warning: {error:#}; outside Kubernetes, use --runtime {}", shim.display());
+    }
+    let mut has_changed = false;
+    for (link, target, usual) in [
+        (PREFIX_LINK, &installation.prefix, DEFAULT_PREFIX),
+        (CONTAINERD_ADDRESS_LINK, &containerd.layout.address, DEFAULT_CONTAINERD_ADDRESS),
+    ] {
+        has_changed |= changes
+            .link(link.as_ref(), Some(target.as_path()).filter(|&target| target != Path::new(usual)))?;
+    }
+    Ok(has_changed)
 }

@@ -12,8 +12,8 @@ use walkdir::WalkDir;
 
 use crate::system;
 
-/// The links to the kernel's headers, which a guest has no use for.
-const SKIPPED: [&str; 2] = ["build", "source"];
+/// The links to the kernel's headers, and the kernel itself, which a guest has no use for.
+const SKIPPED: [&str; 3] = ["build", "source", "vmlinuz"];
 
 /// Returns the EROFS image of the modules in `directory`. Equal inputs give equal bytes.
 ///

@@ -73,7 +73,7 @@ impl Default for Config {
             reserve: Size(256 * MIB),
             verify: false,
             share_templates: true,
-            containerd_address: "/run/containerd/containerd.sock".into(),
+            containerd_address: crate::installation::containerd_address(),
             first_uid: 0x7000_0000,
             paths: Paths::default(),
             defaults: Settings::default(),
@@ -111,6 +111,11 @@ impl Config {
     /// Returns the path of the snapshotter's socket.
     pub fn socket(&self) -> PathBuf {
         self.state.join("snapshotter.sock")
+    }
+
+    /// Returns the path of the socket of the proxy that stands between containerd and the snapshotter's differ.
+    pub fn diff_proxy_socket(&self) -> PathBuf {
+        self.state.join("diff.sock")
     }
 
     /// Returns the directory in which each sandbox serves its control API, at `NAMESPACE/ID.sock`.

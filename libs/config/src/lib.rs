@@ -6,6 +6,7 @@
 
 mod config;
 mod error;
+pub mod installation;
 pub mod names;
 mod options;
 mod sections;

@@ -24,13 +24,11 @@ pub struct Paths {
 }
 
 impl Paths {
-    /// The directory in which `smolder install` puts these files.
-    pub const HOME: &str = "/usr/local/lib/smolder";
-}
+    /// The directory, under the installation's prefix, in which `smolder install` puts these files.
+    pub const HOME: &str = "lib/smolder";
 
-impl Default for Paths {
-    fn default() -> Self {
-        let home = Path::new(Self::HOME);
+    /// Returns the paths that the files have in the directory `home`.
+    pub fn in_dir(home: &Path) -> Self {
         Self {
             firecracker: home.join("firecracker"),
             jailer: home.join("jailer"),
@@ -38,6 +36,12 @@ impl Default for Paths {
             initramfs: home.join("initramfs"),
             modules: home.join("modules.erofs"),
         }
+    }
+}
+
+impl Default for Paths {
+    fn default() -> Self {
+        Self::in_dir(&crate::installation::prefix().join(Self::HOME))
     }
 }
 

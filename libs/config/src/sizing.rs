@@ -150,10 +150,20 @@ impl SizingPolicy<'_> {
     }
 }
 
+/// The memory that a guest's processes on the host need, apart from the 1/128 of their cgroup that page tables take.
+const HOST_OVERHEAD: u64 = 12 * MIB;
+
+impl VmSize {
+    /// Returns the lowest limit of a cgroup on the host in which this guest can use all of its memory.
+    pub fn min_ceiling(&self) -> u64 {
+        ((self.memory().0 + HOST_OVERHEAD) * 128 / 127).next_multiple_of(4096)
+    }
+}
+
 /// Returns the largest guest that can use all of its memory in a cgroup with the limit `ceiling`, without
 /// the host killing Firecracker. The rest is for Firecracker, the file server, and two sets of page tables.
 fn max_memory_under(ceiling: u64) -> Size {
     const STEP: u64 = 16 * MIB;
-    let available = (ceiling - ceiling / 128).saturating_sub(12 * MIB);
+    let available = (ceiling - ceiling / 128).saturating_sub(HOST_OVERHEAD);
     Size(available / STEP * STEP)
 }

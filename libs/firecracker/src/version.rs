@@ -48,6 +48,17 @@ impl Version {
         })
     }
 
+    /// Describes a fault of this release that Smolder would meet and cannot work around.
+    pub fn known_fault(self) -> Option<&'static str> {
+        (self == Self(1, 16, 0))
+            .then_some("a guest's vsock connections can hang after a restore (issue 5958)")
+    }
+
+    /// Returns whether this release saves the register IA32_XSS, which tells the CPU which of the kernel's state to keep.
+    pub fn saves_xss(self) -> bool {
+        self >= Self(1, 16, 1)
+    }
+
     /// Returns whether `PUT /snapshot/load` has the field `track_dirty_pages`.
     pub(crate) fn has_track_dirty_pages_on_load(self) -> bool {
         self >= Self(1, 13, 0)

@@ -75,6 +75,11 @@ impl Socket {
         Self::with_protocol(Some(rustix::net::netlink::SOCK_DIAG))
     }
 
+    /// Opens a `NETLINK_NETFILTER` socket, for queries about the firewall.
+    pub fn netfilter() -> io::Result<Self> {
+        Self::with_protocol(Some(rustix::net::netlink::NETFILTER))
+    }
+
     fn with_protocol(protocol: Option<Protocol>) -> io::Result<Self> {
         Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
     }
@@ -93,7 +98,12 @@ impl Socket {
     /// Sends a `GET` request for all objects of every address family, and returns the body of each reply.
     pub fn dump(&self, kind: u16) -> io::Result<Vec<Vec<u8>>> {
         // Zeros select everything, and no kind of object has a longer header than a link has.
-        self.exchange(kind, NLM_F_DUMP, &[0; size_of::<LinkHeader>()])
+        self.dump_with(kind, &[0; size_of::<LinkHeader>()])
+    }
+
+    /// Sends a `GET` request for all objects that `header` selects, and returns the body of each reply.
+    pub fn dump_with(&self, kind: u16, header: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        self.exchange(kind, NLM_F_DUMP, header)
     }
 
     /// Applies the encoded `attributes` to the link with this index, and then sets the link up or down.

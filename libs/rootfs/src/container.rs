@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 use smolder_config::Config;
 use smolder_store::layout::snapshot::{DISK, LOWER, SANDBOXES, SUSPEND_RECORD, UPPER_DISK};
@@ -13,9 +14,10 @@ use smolder_store::{StorageConfig, ignore_not_found, sync_dirs, write_atomically
 use smolder_upper::{Source, remove_tree};
 
 use crate::error::{Error, Result};
-use crate::host_root::HostRoot;
+use crate::host_root::{HostRoot, path_of};
 use crate::images::{self, Images, entries};
 use crate::origin::{Origin, digest_name};
+use crate::stamps::USAGE_FILE;
 use crate::write_back::Written;
 
 const RECORD: &str = "container.json";
@@ -31,8 +33,9 @@ pub struct Owner {
     pub name: Option<String>,
     /// The OCI spec of the container's last task. Docker removes a container from containerd when the container stops.
     pub spec: serde_json::Value,
-    /// Whether Docker made the container.
-    pub is_docker: bool,
+    /// Docker's own directory for the container, if Docker made it. Docker always removes that with the container, while
+    /// some releases leave the root filesystem behind after a `docker export`.
+    pub docker_dir: Option<PathBuf>,
     /// Whether the root filesystem is a directory of the user's, which outlives the container.
     pub borrows_root: bool,
 }
@@ -70,7 +73,7 @@ impl Record {
 
     /// Returns the path on which Docker keeps the container's files mounted while the container runs.
     pub fn docker_mount(&self) -> Option<&Path> {
-        self.root.path().filter(|_| self.owner.is_docker)
+        self.root.path().filter(|_| self.owner.docker_dir.is_some())
     }
 
     /// Returns the directory and the record of each container that has not been removed.
@@ -111,7 +114,8 @@ impl ConvertedRoot {
     /// Prepares `root` for a task of `owner`, and converts its layers if they are new.
     pub fn open(config: &Config, root: HostRoot, owner: Owner) -> Result<Self> {
         let images = Images::open(config)?;
-        let origin = root.own_dir().filter(|_| root.is_writable()).map(Origin::of).transpose()?;
+        let own_dir = owner.docker_dir.as_deref().or(root.own_dir().filter(|_| root.is_writable()));
+        let origin = own_dir.map(Origin::of).transpose()?;
         let key =
             origin.as_ref().map_or_else(|| digest_name(&(&owner.namespace, &owner.id, &root)), Origin::key);
         let dir = config.root.join(converted::CONTAINERS).join(key);
@@ -131,7 +135,7 @@ impl ConvertedRoot {
         }
         let image = match &earlier {
             Some(record) => record.image.clone(),
-            None => initialize(&images, &dir, &root, owner.is_docker)?,
+            None => initialize(&images, &dir, &root, owner.docker_dir.is_some())?,
         };
         let record = Record { owner, root, origin, image };
         if earlier.as_ref() != Some(&record) {
@@ -171,6 +175,21 @@ impl ConvertedRoot {
             Some(tree) if self.record.root.lowers().is_empty() => tree.try_clone(),
             _ => self.record.root.open_written_dir(),
         }
+    }
+
+    /// Makes the container's snapshotter report that the container uses about `bytes` of disk space.
+    ///
+    /// A snapshotter counts the blocks in the container's directory, so a file there reserves that many.
+    pub fn report_usage(&self, bytes: u64) -> io::Result<()> {
+        let dir = self.open_written_dir()?;
+        let path = path_of(&dir).join(USAGE_FILE);
+        // The image may have a symbolic link of this name, which must not be followed.
+        ignore_not_found(fs::remove_file(&path))?;
+        let file = File::create_new(path)?;
+        if bytes > 0 {
+            fallocate(&file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, bytes.cast_signed())?;
+        }
+        Ok(())
     }
 
     /// Writes the saved upper to the host's root filesystem, unless that has it already.

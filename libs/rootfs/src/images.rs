@@ -141,7 +141,13 @@ impl Images {
     }
 
     /// Returns the name of the blob of `dir`, which is converted unless that has been done before.
-    fn convert_cached(&self, dir: &Path, origin: Origin, fingerprint: Option<String>, drops_time: EntryFilter) -> Result<String> {
+    fn convert_cached(
+        &self,
+        dir: &Path,
+        origin: Origin,
+        fingerprint: Option<String>,
+        drops_time: EntryFilter,
+    ) -> Result<String> {
         let record = self.dir.join(LAYERS).join(origin.key());
         let cached = || {
             let layer = read_layer(&record).filter(|layer| layer.fingerprint == fingerprint)?;

@@ -16,6 +16,9 @@ use crate::delta::{is_dir, whiteout};
 /// The number that stands for the root directory. No inode has it.
 const ROOT: u64 = 0;
 
+/// A file of Smolder's own in the root directory, which the guest is never given.
+pub const USAGE_FILE: &str = ".smolder-usage";
+
 /// The inode number of an entry's directory, and the entry's name.
 type Key = (u64, Vec<u8>);
 
@@ -143,6 +146,9 @@ impl Source for HostWrites {
     }
 
     fn find(&mut self, name: &[u8]) -> io::Result<Option<Found>> {
+        if self.current_dir() == Some(ROOT) && name == USAGE_FILE.as_bytes() {
+            return Ok(None);
+        }
         let stamp = self.current_dir().and_then(|dir| self.stamps.0.get(&(dir, name.into())).copied());
         let found = self.tree.find(name)?;
         let version = self.tree.version();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use oci_spec::runtime::Spec;
 use serde::Deserialize;
@@ -17,6 +17,8 @@ const BUILT_IN_NETWORKS: [&str; 2] = ["bridge", "none"];
 /// A container that Docker has made.
 pub struct DockerContainer {
     pub name: String,
+    /// The directory in which Docker keeps the container's configuration.
+    pub dir: PathBuf,
     /// Whether the container was run with `--rm`.
     pub is_removed_at_exit: bool,
     /// How many interfaces the container will have. Docker 28 and later add them only between Create and Start.
@@ -65,6 +67,7 @@ impl DockerContainer {
             is_removed_at_exit: host_config.auto_remove,
             network_count: networks.len(),
             has_embedded_dns: networks.keys().any(|name| !BUILT_IN_NETWORKS.contains(&name.as_str())),
+            dir,
         }))
     }
 }

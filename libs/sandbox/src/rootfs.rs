@@ -80,7 +80,7 @@ impl Rootfs {
         let bundle = Path::new(&request.bundle);
         let open = || {
             let host_root = match &request.rootfs[..] {
-                [] if owner.is_docker => HostRoot::of_docker(&bundle.join(root.path())),
+                [] if owner.docker_dir.is_some() => HostRoot::of_docker(&bundle.join(root.path())),
                 [] => HostRoot::of_directory(&bundle.join(root.path()), root.readonly() != Some(true)),
                 mounts => HostRoot::of_mounts(mounts, bundle),
             };

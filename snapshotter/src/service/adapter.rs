@@ -28,6 +28,7 @@ use super::api::containerd::services::diff::v1::{ApplyRequest, ApplyResponse};
 use super::api::containerd::services::snapshots::v1::CommitSnapshotRequest;
 use super::call::RpcError;
 use super::diff::{Differ, NAMESPACE_HEADER};
+use super::diff_proxy::DiffProxy;
 use super::snapshots::SnapshotService;
 
 const COMMIT_PATH: &str = "/containerd.services.snapshots.v1.Snapshots/Commit";
@@ -50,10 +51,16 @@ pub async fn serve(listener: UnixListener, snapshots: SnapshotService, differ: D
     };
     Server::builder()
         .add_service(snapshots_router)
-        .add_service(DiffRouter { apply: ApplyMethod(Arc::new(differ)) })
+        .add_service(DiffRouter { apply: ApplyMethod::Differ(Arc::new(differ)) })
         .serve_with_incoming(connections(listener))
         .await?;
     Ok(())
+}
+
+/// Serves only the Diff service, through `proxy`.
+pub async fn serve_diff_proxy(listener: UnixListener, proxy: DiffProxy) -> anyhow::Result<()> {
+    let router = DiffRouter { apply: ApplyMethod::Proxy(Arc::new(proxy)) };
+    Ok(Server::builder().add_service(router).serve_with_incoming(connections(listener)).await?)
 }
 
 /// Returns the accepted connections. Errors are left out, since tonic 0.9 stops serving at the first one.
@@ -148,18 +155,24 @@ impl UnaryService<CommitSnapshotRequest> for CommitMethod {
 }
 
 #[derive(Clone)]
-struct ApplyMethod(Arc<Differ>);
+enum ApplyMethod {
+    Differ(Arc<Differ>),
+    Proxy(Arc<DiffProxy>),
+}
 
 impl UnaryService<ApplyRequest> for ApplyMethod {
     type Response = ApplyResponse;
     type Future = BoxFuture<Response<ApplyResponse>, Status>;
 
     fn call(&mut self, request: Request<ApplyRequest>) -> Self::Future {
-        let differ = Arc::clone(&self.0);
+        let method = self.clone();
         Box::pin(async move {
             let (metadata, _, request) = request.into_parts();
             let namespace = metadata.get(NAMESPACE_HEADER).and_then(|value| value.to_str().ok());
-            Ok(Response::new(differ.apply(namespace, request).await?))
+            Ok(Response::new(match method {
+                Self::Differ(differ) => differ.apply(namespace, request).await?,
+                Self::Proxy(proxy) => proxy.apply(namespace, request).await?,
+            }))
         })
     }
 }

@@ -78,10 +78,7 @@ impl Differ {
         namespace: Option<&str>,
         digest: String,
     ) -> Result<Streaming<ReadContentResponse>, Status> {
-        let namespace = namespace.and_then(|namespace| AsciiMetadataValue::try_from(namespace).ok());
-        let namespace = namespace.ok_or_else(|| Status::invalid_argument("no namespace"))?;
-        let mut request = Request::new(ReadContentRequest { digest });
-        request.metadata_mut().insert(NAMESPACE_HEADER, namespace);
+        let request = in_namespace(namespace, ReadContentRequest { digest })?;
         let channel = self.containerd.connect().await.map_err(|error| {
             Status::unavailable(format!("cannot reach containerd (is containerd_address right?): {error:?}"))
         })?;
@@ -89,8 +86,17 @@ impl Differ {
     }
 }
 
+/// Returns a request that carries containerd's namespace.
+pub fn in_namespace<T>(namespace: Option<&str>, message: T) -> Result<Request<T>, Status> {
+    let namespace = namespace.and_then(|namespace| AsciiMetadataValue::try_from(namespace).ok());
+    let namespace = namespace.ok_or_else(|| Status::invalid_argument("no namespace"))?;
+    let mut request = Request::new(message);
+    request.metadata_mut().insert(NAMESPACE_HEADER, namespace);
+    Ok(request)
+}
+
 /// Returns the directory to which writes through `mounts` go: an overlay's upper, or a bind mount's source.
-fn upper_dir(mounts: &[Mount]) -> Option<&Path> {
+pub fn upper_dir(mounts: &[Mount]) -> Option<&Path> {
     let [mount] = mounts else { return None };
     let upper = mount.options.iter().find_map(|option| option.strip_prefix("upperdir="));
     Some(Path::new(upper.unwrap_or(&mount.source)))

@@ -3,6 +3,7 @@
 mod adapter;
 mod call;
 mod diff;
+mod diff_proxy;
 mod filter;
 mod snapshots;
 
@@ -17,7 +18,9 @@ use std::sync::Arc;
 use smolder_config::Config;
 use tokio::net::UnixListener;
 
+pub use self::adapter::serve_diff_proxy;
 use self::diff::Differ;
+pub use self::diff_proxy::DiffProxy;
 use self::snapshots::SnapshotService;
 use crate::store::Store;
 

@@ -33,7 +33,7 @@ fn main() {
     let dir = std::env::args().nth(1).expect("usage: smolder-node DIR");
     // Remove the installer of an earlier build. It has the same name, so kubelet would not pull the new one.
     sh(
-        "ctr -n k8s.io images ls -q | { grep smolder-installer || true; } | xargs -r ctr -n k8s.io images rm; smolder uninstall",
+        "ctr -n k8s.io images ls -q | { grep -E 'smolder-installer|discarded' || true; } | xargs -r ctr -n k8s.io images rm; smolder uninstall",
     );
     // The installer replaces the configuration, and other suites count on the lab's.
     sh("cp /etc/smolder/config.toml /tmp/lab-config.toml");
@@ -41,7 +41,14 @@ fn main() {
     let (registry, _registry) = Registry::start(true);
     registry.add("library/busybox", &["1.37"], &[], json!({}));
     registry.add("library/other", &["latest"], &[entry(Regular, "which", 0o644, "other")], json!({}));
+    for tag in ["1", "2"] {
+        registry.add("library/discarded", &[tag], &[entry(Regular, "tag", 0o644, tag)], json!({}));
+    }
     add_installer(&registry);
+    // Kubelet asks logind to delay a shutdown.
+    let _logind = Undo("systemctl mask --now systemd-logind; rm -r /run/systemd/logind.conf.d".into());
+    sh("mkdir -p /run/systemd/logind.conf.d; printf '[Login]\nInhibitDelayMaxSec=60\n' > /run/systemd/logind.conf.d/lab.conf
+        systemctl unmask systemd-logind; systemctl start systemd-logind");
     let _kubelet = Undo(format!(
         "systemctl stop kubelet; crictl rmp -af; grep -o '/var/lib/kubelet/[^ ]*' /proc/mounts | xargs -r umount || true
         rm -rf /var/lib/kubelet /var/log/pods {dir}"

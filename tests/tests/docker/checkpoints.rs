@@ -25,7 +25,7 @@ fn clones_are_dockers_own_containers() {
 fn docker_sees_a_rollback() {
     let script = "idle; inside 'echo old > /f'; smolder checkpoint box old > /dev/null; inside 'echo new > /f; touch /g; rm /bin/vi'
         quietly pause box; quietly unpause box; smolder rollback box old > /dev/null; docker cp -q box:/f .; cat f
-        quietly stop box; docker export box | tar t | grep -xE 'f|g|bin/vi'";
+        quietly stop box; export_box; tar tf all.tar | grep -xE 'f|g|bin/vi'";
     assert_prints(script, "old\nbin/vi\nf");
 }
 

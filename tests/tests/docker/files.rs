@@ -19,7 +19,7 @@ scenarios! {
         later docker rmi $IMAGE; quietly commit --pause=false box $IMAGE; once 'cat /made'" => "new";
     diff: "idle; inside 'echo new > /made; rm /bin/vi; echo >> /etc/group'; changes() { docker diff box | grep -E 'made|vi|group|more|busybox' | sort; }
         changes; quietly stop box; changes | wc -l" => "A /made\nC /etc/group\nD /bin/vi\n3";
-    export: "idle; inside 'echo new > /made; rm /bin/vi'; docker export -o all.tar box; tar xOf all.tar made; tar tf all.tar | grep -xE 'bin/(vi|sh)|proc/.+'" => "new\nbin/sh";
+    export: "idle; inside 'echo new > /made; rm /bin/vi'; export_box; tar xOf all.tar made; tar tf all.tar | grep -xE 'bin/(vi|sh)|proc/.+'" => "new\nbin/sh";
     stop_and_start_keep_files: r#"idle
         inside 'mkdir /d; echo kept > /d/f; ln /d/f /d/g; chmod 4750 /d/f; chown 7 /d; rm /bin/vi; rm -r /home; ln -s d /home; truncate -s 1G /holes'
         quietly stop box; quietly start box

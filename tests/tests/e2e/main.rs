@@ -11,6 +11,7 @@ mod hooks;
 mod images;
 mod install;
 mod kernel;
+mod layouts;
 mod limits;
 mod logs;
 mod network;

@@ -38,42 +38,44 @@ fn push(list: &mut Value, item: Value) {
 // The lab has runc 1.1, which ignores these fields.
 #[test]
 fn a_process_gets_its_scheduler_io_priority_and_personality() {
-tidy(|| {
-    let script = "cut -d' ' -f19,41 /proc/self/stat; ionice -p $$; uname -m";
-    let (container, _root) = start_with(Runtime::Smolder, script, |spec| {
-        spec["process"]["scheduler"] = json!({"policy": "SCHED_BATCH", "nice": 7});
-        spec["process"]["ioPriority"] = json!({"class": "IOPRIO_CLASS_BE", "priority": 6});
-        spec["linux"]["personality"] = json!({"domain": "LINUX32"});
+    tidy(|| {
+        let script = "cut -d' ' -f19,41 /proc/self/stat; ionice -p $$; uname -m";
+        let (container, _root) = start_with(Runtime::Smolder, script, |spec| {
+            spec["process"]["scheduler"] = json!({"policy": "SCHED_BATCH", "nice": 7});
+            spec["process"]["ioPriority"] = json!({"class": "IOPRIO_CLASS_BE", "priority": 6});
+            spec["linux"]["personality"] = json!({"domain": "LINUX32"});
+        });
+        assert_eq!(container.log(), "7 3\nbest-effort: prio 6\ni686\nready\n");
+        assert_eq!(container.exec("cut -d' ' -f19,41 /proc/self/stat; uname -m").ok(), "7 3\ni686");
+        drop(container);
     });
-    assert_eq!(container.log(), "7 3\nbest-effort: prio 6\ni686\nready\n");
-    assert_eq!(container.exec("cut -d' ' -f19,41 /proc/self/stat; uname -m").ok(), "7 3\ni686");
-    drop(container);
-});
 }
 
 // The lab has runc 1.1, which has no time namespaces.
 #[test]
 fn a_time_namespace_has_its_offsets() {
-tidy(|| {
-    let script = "[ $(cut -d. -f1 /proc/uptime) -ge 1000000000 ] && echo later";
-    let (container, _root) = start_with(Runtime::Smolder, script, |spec| {
-        push(&mut spec["linux"]["namespaces"], json!({"type": "time"}));
-        spec["linux"]["timeOffsets"] = json!({"boottime": {"secs": 1_000_000_000}});
+    tidy(|| {
+        let script = "[ $(cut -d. -f1 /proc/uptime) -ge 1000000000 ] && echo later";
+        let (container, _root) = start_with(Runtime::Smolder, script, |spec| {
+            push(&mut spec["linux"]["namespaces"], json!({"type": "time"}));
+            spec["linux"]["timeOffsets"] = json!({"boottime": {"secs": 1_000_000_000}});
+        });
+        assert_eq!((container.log(), container.exec(script).ok()), ("later\nready\n".into(), "later".into()));
+        drop(container);
     });
-    assert_eq!((container.log(), container.exec(script).ok()), ("later\nready\n".into(), "later".into()));
-    drop(container);
-});
 }
 
 #[test]
 fn an_exec_starts_at_the_pid_limit() {
-tidy(|| {
-    let (container, _root) = start_with(Runtime::Smolder, ":", |spec| spec["linux"]["resources"]["pids"] = json!({"limit": 8}));
-    container.exec("for _ in 1 2 3 4 5 6; do sleep infinity > /dev/null 2>&1 & done").ok();
-    sh(&container.exec_command("-d", "exec sleep infinity"));
-    assert_eq!(container.exec("echo in").ok(), "in");
-    drop(container);
-});
+    tidy(|| {
+        let (container, _root) = start_with(Runtime::Smolder, ":", |spec| {
+            spec["linux"]["resources"]["pids"] = json!({"limit": 8})
+        });
+        container.exec("for _ in 1 2 3 4 5 6; do sleep infinity > /dev/null 2>&1 & done").ok();
+        sh(&container.exec_command("-d", "exec sleep infinity"));
+        assert_eq!(container.exec("echo in").ok(), "in");
+        drop(container);
+    });
 }
 
 under_both! {

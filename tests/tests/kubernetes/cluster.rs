@@ -26,6 +26,7 @@ fn config_files(dir: &str, api: u16, kubelet: u16) -> [(&'static str, String); 2
         "authentication": {"x509": {"clientCAFile": certificate}, "webhook": {"enabled": false}},
         "authorization": {"mode": "AlwaysAllow"},
         "cgroupDriver": "systemd", "makeIPTablesUtilChains": false, "resolvConf": "", "runtimeRequestTimeout": "5m",
+        "volumeStatsAggPeriod": "10s", "shutdownGracePeriod": "60s",
     });
     [("kubeconfig", kubeconfig.to_string()), ("kubelet.yaml", settings.to_string())]
 }

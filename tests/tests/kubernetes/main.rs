@@ -2,6 +2,7 @@
 //! `hack/test kubernetes [STEP...]` runs the first and the last step, and all or some of the others.
 
 mod cluster;
+mod node;
 mod pods;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -9,6 +10,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use self::cluster::{Cluster, on_node};
+use self::node::*;
 use self::pods::*;
 
 macro_rules! steps {
@@ -55,6 +57,12 @@ fn main() -> ExitCode {
         a_pod_rolls_back_and_others_of_its_namespace_start_from_it
         a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade
         a_sidecar_runs_on_and_a_restarted_container_must_pass_its_own_probe
+        pods_that_write_too_much_are_evicted
+        a_lower_memory_limit_never_leaves_a_guest_too_little_of_the_node
+        a_pod_that_would_bypass_its_mesh_is_refused
+        pods_start_on_a_node_that_discards_unpacked_layers
+        runc_pods_start_while_the_snapshotter_is_down
+        a_graceful_node_shutdown_lets_a_sleeping_pod_finish
         smolder_is_removed_once_its_pods_have_gone_and_leaves_nothing
     };
     let cluster = Cluster::start();

@@ -7,7 +7,7 @@ use smolder_tests::eventually;
 
 use crate::cluster::{Cluster, free_ports, on_node};
 
-fn inspect(pod: &str) -> Value {
+pub fn inspect(pod: &str) -> Value {
     serde_json::from_str(&on_node(&format!("smolder inspect --json default/{pod}"))).unwrap()
 }
 
@@ -33,7 +33,7 @@ pub fn the_examples_run_in_the_pods_cgroup(cluster: &Cluster) {
 }
 
 /// Kubelet's eviction manager reads the same summary, so an error here stops eviction on the whole node.
-fn assert_summary_has_container(cluster: &Cluster, name: &str) {
+pub fn assert_summary_has_container(cluster: &Cluster, name: &str) {
     eventually(&format!("kubelet's /stats/summary answers, and has the container {name}"), || {
         let outcome = cluster.try_sh("sleep 1; from_kubelet /stats/summary");
         let summary: Value = serde_json::from_str(&outcome.stdout).unwrap_or_default();

@@ -37,7 +37,7 @@ impl Bundle {
                     id: request.id.clone(),
                     name: spec::name(&spec, docker.as_ref()),
                     spec: serde_json::to_value(&spec).map_err(Error::invalid)?,
-                    is_docker: docker.is_some(),
+                    docker_dir: docker.as_ref().map(|docker| docker.dir.clone()),
                     borrows_root: request.rootfs.is_empty() && docker.is_none(),
                 };
                 Rootfs::convert(config, &request, root, owner)?

@@ -15,7 +15,8 @@ use super::privileges::Privileges;
 use super::process::Process;
 use super::table::ProcessTable;
 use super::upper::Upper;
-use crate::agent::AgentClient;
+use super::usage::UsageReport;
+use crate::agent::{AgentClient, GuestStats};
 use crate::env::Env;
 use crate::error::Result;
 use crate::host::Hooks;
@@ -43,6 +44,8 @@ pub struct Container {
     /// The socket on which the snapshotter asks for the upper to be saved. It is open until the container stops.
     pub save_requests: Option<UnixListener>,
     pub deadlines: Deadlines,
+    /// Only a pod container with an upper of its own has this. An upper on disk is shared by the whole pod.
+    usage: Option<UsageReport>,
     /// The request that is creating the container. It is taken when clients are told of the container.
     create_request: Option<Box<CreateRequest>>,
 }
@@ -98,8 +101,10 @@ impl Container {
         let init = Process::open(init_spec, stdio, bundle.task.clone(), agent.clone(), warnings).await?;
         spec.container.limits = None;
         spec.container.readonly_root |= bundle.rootfs.host_upper.is_none();
+        let has_own_upper = id != ContainerId::Sandbox && !vm_size.upper.is_on_disk;
         Ok(Self {
             agent,
+            usage: has_own_upper.then(|| UsageReport::new(&bundle.rootfs)),
             processes: ProcessTable::new(env, id, init),
             upper,
             limits,
@@ -117,6 +122,13 @@ impl Container {
             deadlines: Deadlines::default(),
             create_request: Some(bundle.request),
         })
+    }
+
+    pub(super) fn record_stats(&mut self, stats: GuestStats) {
+        if let Some(usage) = &mut self.usage {
+            usage.update(stats.upper_bytes.min(self.upper.size().size.0));
+        }
+        self.processes.record_stats(stats);
     }
 
     /// Has the guest mount the container's root.

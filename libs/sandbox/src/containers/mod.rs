@@ -12,6 +12,7 @@ mod privileges;
 mod process;
 mod table;
 mod upper;
+mod usage;
 mod whole;
 
 use std::collections::BTreeMap;
@@ -121,14 +122,14 @@ impl Containers {
     pub fn record_stats(&mut self, status: &StatusPublisher, id: &ContainerId, mut stats: GuestStats) {
         for container in self.living_mut().filter(|container| container.agent.container() != 0) {
             if let Some(stats) = stats.pod_containers.remove(&container.agent.container()) {
-                container.processes.record_stats(stats);
+                container.record_stats(stats);
             }
         }
         status.update(|status| {
             status.peak_scratch_bytes = stats.peak_scratch_bytes;
             status.peak_process_bytes = stats.peak_process_bytes;
         });
-        self[id].processes.record_stats(stats);
+        self[id].record_stats(stats);
     }
 
     /// Returns whether a process was exiting when the guest last reported its PIDs.

@@ -92,6 +92,15 @@ impl Cgroup {
         fs::read_to_string(self.path.with_file_name("memory.max")).ok()?.trim().parse().ok()
     }
 
+    /// Sets the parent cgroup's memory limit.
+    pub async fn set_memory_ceiling(&self, bytes: u64) -> Result<()> {
+        match &self.scope {
+            Some(scope) => scope.limit_slice_memory(bytes).await,
+            None => fs::write(self.path.with_file_name("memory.max"), bytes.to_string()),
+        }
+        .context("set the pod's memory limit")
+    }
+
     /// Returns the memory that is charged to the cgroup, or 0 if that cannot be read.
     pub fn memory_bytes(&self) -> u64 {
         let charged = fs::read_to_string(self.path.join("memory.current")).unwrap_or_default();

@@ -49,6 +49,13 @@ impl Scope {
         Command::new("systemctl").args(["stop", "--", &self.unit]).output().await.map(drop)
     }
 
+    /// Sets the slice's memory limit through systemd, which would undo a direct write at its next reload.
+    pub(super) async fn limit_slice_memory(&self, bytes: u64) -> io::Result<()> {
+        let arguments = ["set-property", "--runtime", "--", &self.slice, &format!("MemoryMax={bytes}")];
+        let output = Command::new("systemctl").args(arguments).output().await?;
+        if output.status.success() { Ok(()) } else { Err(error_from(&output.stderr)) }
+    }
+
     /// Creates the scope, and returns a process in it, because a scope lasts only while it has a process.
     ///
     /// The process is a `cat`, which exits when it is dropped and its stdin closes.
@@ -70,9 +77,12 @@ impl Scope {
         if stdin.write_u8(0).await.is_ok() && stdout.read_u8().await.is_ok() {
             return Ok(holder);
         }
-        let stderr = holder.wait_with_output().await?.stderr;
-        Err(io::Error::other(printable(String::from_utf8_lossy(&stderr).trim())))
+        Err(error_from(&holder.wait_with_output().await?.stderr))
     }
+}
+
+fn error_from(stderr: &[u8]) -> io::Error {
+    io::Error::other(printable(String::from_utf8_lossy(stderr).trim()))
 }
 
 #[cfg(test)]

@@ -29,7 +29,7 @@ use crate::env::Env;
 use crate::error::{Context, Error, Result};
 use crate::host::{Cgroup, CleanupRecord, Host, TEMPORARY_SNAPSHOT};
 use crate::id::ContainerId;
-use crate::network::Network;
+use crate::network::{Network, firewall};
 use crate::request::CreateRequest;
 use crate::shares::RootfsProxy;
 use crate::spec::{self, SandboxPlan};
@@ -101,7 +101,7 @@ async fn acquire(
         .upper_bytes
         .map(|bytes| config.resize_upper(&vm_size, Portion::Bytes(Size(bytes))));
     vm_size.upper = resized.and_then(Result::ok).unwrap_or(vm_size.upper);
-    let spec = Rc::new(sandbox_spec(config, &bundle, &plan));
+    let spec = Rc::new(sandbox_spec(config, &bundle, &cgroup, &plan));
     let bundle_dir = bundle.request.bundle.clone();
     let task_dir = bundle.task_dir();
 
@@ -155,7 +155,7 @@ async fn acquire(
     Ok((resources, Containers::new(container, plan.is_pod)))
 }
 
-fn sandbox_spec(config: Config, bundle: &Bundle, plan: &SandboxPlan) -> SandboxSpec {
+fn sandbox_spec(config: Config, bundle: &Bundle, cgroup: &Cgroup, plan: &SandboxPlan) -> SandboxSpec {
     let hostname = bundle.spec.hostname().clone().filter(|name| !name.is_empty());
     SandboxSpec {
         config,
@@ -171,6 +171,7 @@ fn sandbox_spec(config: Config, bundle: &Bundle, plan: &SandboxPlan) -> SandboxS
         pod_checkpoint: plan.settings.from.clone().filter(|_| plan.is_pod),
         storage: plan.settings.storage.clone(),
         scratch_bytes: plan.container.scratch.bytes,
+        first_memory_ceiling: cgroup.memory_ceiling(),
     }
 }
 
@@ -238,6 +239,9 @@ async fn open_origin(
 /// Runs the spec's hooks, which put the network interfaces in the namespace, and makes a tap for each interface.
 async fn prepare_network(resources: &mut HostResources, containers: &Containers) -> Result<()> {
     containers.sandbox().hooks.run_create_hooks(resources.host.placeholder.pid).await?;
+    if resources.spec.is_pod {
+        firewall::refuse_rules(&resources.host).await?;
+    }
     resources.network = Network::prepare(
         &resources.host,
         resources.spec.expected_nics,

@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::CWD;
-use rustix::mount::{MoveMountFlags, mount_bind, move_mount};
+use rustix::mount::{MountFlags, MoveMountFlags, mount_bind, mount_remount, move_mount};
 use smolder_rootfs::{ReaderWatch, top_mount_type};
 use smolder_store::mount::unmount;
 use smolder_store::request_save;
@@ -78,7 +78,7 @@ impl Freshness {
             return;
         };
         let source = self.bundle.join(PROXY_MOUNT_POINT);
-        match blocking(move || mount_bind(source, target)).await {
+        match blocking(move || bind_for_docker(&source, &target)).await {
             Ok(()) => self.state = State::Covered,
             Err(error) => {
                 tracing::error!("Docker may read stale files: cannot mount the guest's own for it: {error}")
@@ -105,6 +105,14 @@ impl Freshness {
             tracing::warn!("cannot unmount the guest's files: {error}");
         }
     }
+}
+
+/// Binds the rootfs proxy on `target`, where its symbolic links are followed as those of Docker's own mount are. Docker
+/// makes the mount its root directory before it follows any.
+fn bind_for_docker(source: &Path, target: &Path) -> io::Result<()> {
+    mount_bind(source, target)?;
+    let flags = MountFlags::BIND | MountFlags::NODEV | MountFlags::NOSUID | MountFlags::NOEXEC;
+    Ok(mount_remount(target, flags, "")?)
 }
 
 /// Has the shim save and write back the container's files. Returns false if the files on the host may be stale.

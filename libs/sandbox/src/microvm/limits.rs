@@ -27,6 +27,7 @@ pub async fn update(
         update = update.for_pod_container();
     }
     check_fits(&resources.vm_size, containers, id, &update)?;
+    check_ceiling(resources, containers, id, &update)?;
     containers[id].limits.update_host(&update);
     if *id == ContainerId::Sandbox {
         resources.host.cleanup.cgroup.limit(&update.host)?;
@@ -70,6 +71,43 @@ fn check_fits(vm_size: &VmSize, containers: &Containers, id: &ContainerId, updat
         )));
     }
     Ok(())
+}
+
+/// Once a pod container's memory limit has been lowered, kubelet lowers the limit of the pod's cgroup by as much. The
+/// guest keeps its size, so the host would kill the VM if that no longer fitted.
+fn check_ceiling(
+    resources: &HostResources,
+    containers: &Containers,
+    id: &ContainerId,
+    update: &Resources,
+) -> Result<()> {
+    let limits = containers[id].limits.memory().zip(update.memory).filter(|_| *id != ContainerId::Sandbox);
+    let decrease = limits.map_or(0, |(old, new)| old.saturating_sub(new));
+    let ceiling = resources.host.cleanup.cgroup.memory_ceiling().filter(|_| decrease > 0);
+    if ceiling.is_some_and(|ceiling| ceiling.saturating_sub(decrease) < needed_ceiling(resources)) {
+        return Err(Error::Invalid(format!(
+            "this pod's guest has {} and cannot shrink, so the lower memory limit needs a new pod",
+            Size(u64::from(resources.vm_size.memory_mib) * MIB)
+        )));
+    }
+    Ok(())
+}
+
+/// Raises the limit of the pod's cgroup again if kubelet has lowered it too far for the guest. Kubelet does that without
+/// asking when it restarts a container to resize it. The container's new limit still holds in the guest.
+pub async fn restore_ceiling(resources: &HostResources) -> Result<()> {
+    let cgroup = &resources.host.cleanup.cgroup;
+    let needed = needed_ceiling(resources);
+    if cgroup.memory_ceiling().is_some_and(|ceiling| ceiling < needed) {
+        tracing::warn!("the guest cannot shrink, so the pod's cgroup keeps a memory limit of {needed} bytes");
+        cgroup.set_memory_ceiling(needed).await?;
+    }
+    Ok(())
+}
+
+/// Returns the memory limit that the pod's cgroup must keep, which is never more than kubelet first gave it.
+fn needed_ceiling(resources: &HostResources) -> u64 {
+    resources.vm_size.min_ceiling().min(resources.spec.first_memory_ceiling.unwrap_or(u64::MAX))
 }
 
 /// Gives the upper a new size, unless `size` is empty, and has the guest use the space of disks that have grown.

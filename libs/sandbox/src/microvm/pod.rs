@@ -9,7 +9,7 @@ use smolder_proto::Setting;
 
 use super::resources::HostResources;
 use super::restore::install::boot_mounts;
-use super::{gates, shares};
+use super::{gates, limits, shares};
 use crate::containers::{Bundle, Container, Containers};
 use crate::error::{Context, Error, Result};
 use crate::host::{create_sandbox_dir, remove_tree};
@@ -79,6 +79,7 @@ pub async fn add(
     id: &ContainerId,
     mut container: Container,
 ) -> Result<()> {
+    limits::restore_ceiling(resources).await?;
     let slot = find_free_slot(resources, containers).await?;
     container.agent = resources.agent.for_container(slot);
     containers.insert(id.clone(), container);

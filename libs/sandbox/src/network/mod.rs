@@ -9,6 +9,7 @@
 //! suspended:  CNI's interface ---> standby tap (queues frames, and passes them to the NIC's tap at the wake)
 //! ```
 
+pub mod firewall;
 mod manager;
 mod netlink;
 mod probes;

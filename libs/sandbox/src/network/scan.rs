@@ -82,6 +82,12 @@ pub(super) fn interfaces(socket: &Socket, taps: &[u32]) -> io::Result<Vec<Interf
             let name = link.name.escape_ascii();
             return Err(io::Error::other(format!("{name} is not Ethernet, as a guest's NICs are")));
         }
+        if link.address.iter().all(|&byte| byte == 0) {
+            let name = link.name.escape_ascii();
+            return Err(io::Error::other(format!(
+                "{name} has no MAC address, which a guest's NIC needs; with Cilium, use the datapath mode veth"
+            )));
+        }
         interfaces.push(link);
     }
     Ok(interfaces)

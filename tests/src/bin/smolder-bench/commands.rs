@@ -44,5 +44,10 @@ pub fn images() -> Vec<Row> {
         Row::Ratio(name, times, Some(1.1))
     };
     let deep = against_busybox("ctr run with 127 layers", &busybox_of_127_layers().name);
-    vec![deep, against_busybox("ctr run with an image of 3 GiB", &large_busybox(3 << 10).name)]
+    // The first start converts the image's layers, and is not timed.
+    let runtimes = [Runtime::Smolder, Runtime::SmolderOn("overlayfs")];
+    run(runtimes[1], BUSYBOX);
+    let [times] = time_steps(ROUNDS, |side, _| run(runtimes[side], BUSYBOX));
+    let converted = Row::Ratio("ctr run on the overlayfs snapshotter", times, Some(1.1));
+    vec![deep, converted, against_busybox("ctr run with an image of 3 GiB", &large_busybox(3 << 10).name)]
 }

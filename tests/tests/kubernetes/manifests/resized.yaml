@@ -1,0 +1,27 @@
+apiVersion: v1
+kind: Pod
+metadata: {name: in-place}
+spec:
+  runtimeClassName: smolder
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: 0
+  containers:
+    - name: c
+      image: busybox:1.37
+      command: [sh, -c, "trap exit TERM; sleep infinity & wait"]
+      resources: {requests: {memory: 16Mi}, limits: {memory: 256Mi}}
+      resizePolicy: [{resourceName: memory, restartPolicy: NotRequired}]
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: restarted}
+spec:
+  runtimeClassName: smolder
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: 0
+  containers:
+    - name: c
+      image: busybox:1.37
+      command: [sh, -c, "trap exit TERM; sleep infinity & wait"]
+      resources: {requests: {memory: 16Mi}, limits: {memory: 256Mi}}
+      resizePolicy: [{resourceName: memory, restartPolicy: RestartContainer}]
