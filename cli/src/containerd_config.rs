@@ -13,7 +13,7 @@ use toml_edit::{Array, DocumentMut};
 
 use crate::containerd_layout::{Layout, Manager, RANCHER_DROP_INS};
 use crate::drop_in;
-use crate::installation::Installation;
+use crate::installation::{Installation, SHIM};
 use crate::system::{self, HostChanges};
 
 /// What `install` starts from on a host where containerd has no configuration file.
@@ -122,6 +122,12 @@ impl ContainerdConfig {
     /// Returns the directory that containerd itself adds to its PATH, and in which it therefore finds a shim.
     pub fn opt_bin_dir(&self) -> Result<Option<PathBuf>> {
         Ok(drop_in::opt_dir(&self.effective()?).map(|opt| Path::new(opt).join("bin")))
+    }
+
+    /// Removes the link to the shim from [`Self::opt_bin_dir`], if there is one.
+    pub fn remove_shim_link(&self, changes: &mut HostChanges) -> Result<()> {
+        let Ok(Some(directory)) = self.opt_bin_dir() else { return Ok(()) };
+        changes.link(&directory.join(SHIM), None).map(drop)
     }
 
     /// Returns the operator's own configuration, by taking any earlier drop-in away for a moment.

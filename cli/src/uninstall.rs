@@ -11,7 +11,7 @@ use smolder_node::Error;
 use smolder_store::layout::{converted, snapshot, store};
 
 use crate::containerd_config::ContainerdConfig;
-use crate::installation::{Installation, PROGRAMS, SHIM};
+use crate::installation::{Installation, PROGRAMS};
 use crate::system::{self, HostChanges};
 use crate::units::{self, Unit};
 
@@ -26,7 +26,8 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
         return Err(Error::FailedPrecondition(message).into());
     }
 
-    smolder_rootfs::collect(&config, true)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(smolder_node::tidy_converted(&config))?;
     let converted = entries(&config.root.join(converted::CONTAINERS)).len();
     if converted > 0 {
         let message = format!(
@@ -62,10 +63,8 @@ fn remove_programs(
     containerd: &ContainerdConfig,
     changes: &mut HostChanges,
 ) -> Result<()> {
-    if installation.unusual_shim().is_some()
-        && let Ok(Some(directory)) = containerd.opt_bin_dir()
-    {
-        changes.link(&directory.join(SHIM), None)?;
+    if installation.unusual_shim().is_some() {
+        containerd.remove_shim_link(changes)?;
     }
     for program in PROGRAMS {
         changes.remove(&installation.program(program))?;

@@ -54,6 +54,11 @@ fn main() -> Result<()> {
     };
     let store = Store::open(&config).with_context(|| format!("cannot open {}", config.root.display()))?;
 
+    // At a boot, containerd and Docker wait for this, so they never read what a power cut has left out of date.
+    match smolder_rootfs::write_back_stopped(&config) {
+        Ok(failures) => failures.iter().for_each(|failure| tracing::error!("{failure}")),
+        Err(error) => tracing::error!(%error, "cannot list the containers of other snapshotters"),
+    }
     let collector_config = config.clone();
     std::thread::spawn(move || {
         let Err(error) = smolder_rootfs::collect_on_every_removal(&collector_config);

@@ -49,18 +49,20 @@ pub fn run(
     if manage_services && units::DIFF_SOCKET.is_outdated(&installation, layout) {
         units::remove_diff_proxy(&installation.config, true, changes)?;
     }
-    let mut replaced = Replaced {
-        snapshotter: has_new_links || written.contains(&installation.program(SNAPSHOTTER)),
-        units: false,
-        containerd_config: containerd.configure(&installation, changes)?,
-    };
-    let restorer = containerd.has_import()?.then_some(units::IMPORT_RESTORER);
-    for unit in [units::SNAPSHOTTER, units::SHUTDOWN, units::DIFF_SOCKET, units::DIFF_PROXY]
-        .into_iter()
-        .chain(restorer)
-    {
-        replaced.units |= unit.write(&installation, layout, changes)?;
+    let mut has_new_units = false;
+    for unit in [units::SNAPSHOTTER, units::SHUTDOWN, units::DIFF_SOCKET, units::DIFF_PROXY] {
+        has_new_units |= unit.write(&installation, layout, changes)?;
     }
+    // The proxy's socket must exist before containerd's configuration names it.
+    if manage_services {
+        services::enable(has_new_units, changes)?;
+    }
+    let replaced = Replaced {
+        snapshotter: has_new_units || has_new_links || written.contains(&installation.program(SNAPSHOTTER)),
+        containerd_config: containerd.configure(&installation, changes)?,
+        containerd_unit: containerd.has_import()?
+            && units::IMPORT_RESTORER.write(&installation, layout, changes)?,
+    };
     if manage_services {
         services::restart(&replaced, layout, changes)?;
     }
@@ -82,6 +84,9 @@ fn write_links(
     containerd: &ContainerdConfig,
     changes: &mut HostChanges,
 ) -> Result<bool> {
+    if installation.prefix != smolder_config::installation::prefix() {
+        containerd.remove_shim_link(changes)?;
+    }
     if let Some(shim) = installation.unusual_shim()
         && let Some(link) = containerd.opt_bin_dir()?.map(|dir| dir.join(SHIM)).filter(|link| *link != shim)
         && let Err(error) = changes.link(&link, Some(&shim))

@@ -8,28 +8,32 @@ use crate::units::{DIFF_PROXY, DIFF_SOCKET, SHUTDOWN, SNAPSHOTTER};
 
 /// Which of the files that the services depend on have been replaced.
 pub struct Replaced {
-    /// The snapshotter's program, or a default of its configuration.
+    /// The snapshotter's program, its unit, or a default of its configuration.
     pub snapshotter: bool,
-    pub units: bool,
     pub containerd_config: bool,
+    pub containerd_unit: bool,
+}
+
+/// Enables the units, and starts the two that are never restarted. Stopping the one pauses every sandbox, and the other refuses
+/// to stop.
+pub fn enable(has_new_units: bool, changes: &mut HostChanges) -> Result<()> {
+    if has_new_units || !SHUTDOWN.is_enabled_and_active() || !DIFF_SOCKET.is_enabled_and_active() {
+        changes.systemctl(&["enable", "--now", SHUTDOWN.name, DIFF_SOCKET.name])?;
+    }
+    if has_new_units || !unit_is(SNAPSHOTTER.name, "is-enabled") {
+        changes.systemctl(&["enable", SNAPSHOTTER.name])?;
+    }
+    Ok(())
 }
 
 pub fn restart(replaced: &Replaced, layout: &Layout, changes: &mut HostChanges) -> Result<()> {
-    // Neither of these is ever restarted. Stopping the first pauses every sandbox, and the second refuses to stop.
-    if replaced.units || !SHUTDOWN.is_enabled_and_active() || !DIFF_SOCKET.is_enabled_and_active() {
-        changes.systemctl(&["enable", "--now", SHUTDOWN.name, DIFF_SOCKET.name])?;
+    if replaced.containerd_unit {
+        changes.systemctl(&["daemon-reload"])?;
     }
-    if replaced.units || !unit_is(SNAPSHOTTER.name, "is-enabled") {
-        changes.systemctl(&["enable", SNAPSHOTTER.name])?;
-    }
-    if replaced.snapshotter || replaced.units {
+    if replaced.snapshotter {
         changes.systemctl(&["try-restart", DIFF_PROXY.name])?;
     }
-    if replaced.snapshotter
-        || replaced.units
-        || replaced.containerd_config
-        || !unit_is(SNAPSHOTTER.name, "is-active")
-    {
+    if replaced.snapshotter || replaced.containerd_config || !unit_is(SNAPSHOTTER.name, "is-active") {
         changes.systemctl(&["restart", SNAPSHOTTER.name])?;
     }
     // A restart of containerd, k3s or RKE2 does not disturb running containers.

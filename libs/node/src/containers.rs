@@ -1,12 +1,13 @@
 //! Finds the containers that have run under Smolder, whether or not they have a task now.
 
+use std::io;
 use std::path::PathBuf;
 
 use serde_json::Value;
 use smolder_config::Config;
 use smolder_config::names::SNAPSHOTTER;
 use smolder_containerd::Client;
-use smolder_rootfs::Record;
+use smolder_rootfs::{ConvertedRoot, Record};
 
 use crate::error::Result;
 use crate::key::DOCKER_NAMESPACE;
@@ -68,4 +69,22 @@ pub(crate) async fn list(config: &Config, namespace: &str) -> Result<Vec<KnownCo
         });
     }
     Ok(known)
+}
+
+/// Finishes the write-backs that are due, and removes what was kept for removed containers and images of other snapshotters.
+/// Returns a message for each container whose files on the host are still out of date.
+pub async fn tidy_converted(config: &Config) -> Result<Vec<String>> {
+    let failures = smolder_rootfs::write_back_stopped(config)?;
+    for (dir, record) in
+        Record::list(config)?.into_iter().filter(|(_, record)| record.needs_containerd_check())
+    {
+        if Client::new(config, &record.owner.namespace)?.container(&record.owner.id).await?.is_none()
+            && let Some(root) = ConvertedRoot::open_stopped(config, &dir).map_err(io::Error::from)?
+            && root.write_back().is_ok()
+        {
+            root.remove()?;
+        }
+    }
+    smolder_rootfs::collect(config, true)?;
+    Ok(failures)
 }

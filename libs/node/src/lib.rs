@@ -36,6 +36,7 @@ mod warning;
 
 pub use tonic::Code;
 
+pub use self::containers::tidy_converted;
 pub use self::control::Connection;
 pub use self::error::{Error, Result, code_name, io_code, require_root};
 pub use self::key::{Component, Key};

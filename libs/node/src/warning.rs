@@ -31,6 +31,8 @@ pub enum Warning {
     DotGitNotInPatch(usize),
     /// A patch does not have the content of this file.
     TooLargeForPatch(PathBuf),
+    /// A stopped container's changes could not be written to its root filesystem. The text says which and why.
+    NotWrittenBack(String),
     /// A checkpoint was not pruned, because containers start from it.
     CheckpointKept {
         /// The checkpoint's name.
@@ -101,6 +103,7 @@ impl fmt::Display for Warning {
                 "{} is too large for a patch, so `git apply` will refuse this one; leave the file out with --exclude",
                 escape_path(path)
             ),
+            Self::NotWrittenBack(message) => write!(f, "{}", crate::text::escape_name(message.as_bytes())),
             Self::CheckpointKept { checkpoint, containers } => write!(
                 f,
                 "the checkpoint {checkpoint} is kept, because it is the smolder.from of {}; `smolder forget` \

@@ -11,9 +11,11 @@ use smolder_config::Config;
 use smolder_store::layout::converted;
 use smolder_store::lock_dir;
 
-use crate::container::{self, Record};
+use crate::container::{self, ConvertedRoot, Record};
+use crate::error::Result;
 use crate::images::{Images, entries};
 use crate::origin::Origin;
+use crate::write_back::Written;
 
 /// A removal has several steps, and containerd removes many directories at once. One collection serves them all.
 const SETTLING_TIME: Duration = Duration::from_millis(200);
@@ -32,6 +34,25 @@ pub fn collect(config: &Config, waits: bool) -> io::Result<()> {
         return Ok(());
     }
     collect_locked(config, &Images::with_lock(config, lock)).map(drop)
+}
+
+/// Finishes the write-back of each stopped container whose task could not do it, as after a power cut or on a full disk.
+/// Returns a message for each container whose files on the host are still out of date.
+pub fn write_back_stopped(config: &Config) -> io::Result<Vec<String>> {
+    let write_back = |dir: &Path| -> Result<()> {
+        if Written::load(dir)?.is_current()? {
+            return Ok(());
+        }
+        ConvertedRoot::open_stopped(config, dir)?.map_or(Ok(()), |root| root.write_back())
+    };
+    let failures = Record::list(config)?.into_iter().filter_map(|(dir, Record { owner, .. })| {
+        let error = write_back(&dir).err()?;
+        Some(format!(
+            "the host's copy of the files of {:?} is out of date: {error}",
+            owner.name.unwrap_or(owner.id)
+        ))
+    });
+    Ok(failures.collect())
 }
 
 /// Collects whenever a directory that something was made from is removed. Returns only if that has become impossible.

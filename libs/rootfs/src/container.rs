@@ -5,7 +5,6 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
-use nix::fcntl::{FallocateFlags, fallocate};
 use serde::{Deserialize, Serialize};
 use smolder_config::Config;
 use smolder_store::layout::snapshot::{DISK, LOWER, SANDBOXES, SUSPEND_RECORD, UPPER_DISK};
@@ -14,10 +13,9 @@ use smolder_store::{StorageConfig, ignore_not_found, sync_dirs, write_atomically
 use smolder_upper::{Source, remove_tree};
 
 use crate::error::{Error, Result};
-use crate::host_root::{HostRoot, path_of};
+use crate::host_root::HostRoot;
 use crate::images::{self, Images, entries};
 use crate::origin::{Origin, digest_name};
-use crate::stamps::USAGE_FILE;
 use crate::write_back::Written;
 
 const RECORD: &str = "container.json";
@@ -60,6 +58,8 @@ pub struct ConvertedRoot {
     /// The root directory of a tree that needs no mounting. It is held open because a mount may cover its path.
     tree: Option<File>,
     _lock: File,
+    /// Keeps other containers' tasks from writing to a directory of the user's.
+    _tree_lock: Option<File>,
 }
 
 impl Record {
@@ -87,10 +87,9 @@ impl Record {
         Ok(records.filter(|(_, record)| !record.origin.as_ref().is_some_and(Origin::is_gone)).collect())
     }
 
-    /// Returns whether the directory `dir` was left by an earlier use of the root filesystem that is not to be continued.
-    fn is_of_other_run(&self, owner: &Owner, dir: &Path) -> bool {
-        (&self.owner.namespace, &self.owner.id) != (&owner.namespace, &owner.id)
-            || self.is_obsolete(dir).unwrap_or(false)
+    /// Returns whether the container may have been removed without Smolder being able to tell.
+    pub fn needs_containerd_check(&self) -> bool {
+        self.origin.is_none() || self.owner.borrows_root
     }
 
     /// Returns whether the container's directory `dir`, which no task is using, can be removed.
@@ -98,7 +97,7 @@ impl Record {
         match &self.origin {
             Some(origin) if origin.is_gone() => return Ok(true),
             Some(_) if !self.owner.borrows_root => return Ok(false),
-            // Nothing will show when this container is removed, so its directory stays only if it has the only copy of
+            // The removal of this container cannot be detected here, so its directory stays only if it has the only copy of
             // something.
             _ => {}
         }
@@ -116,23 +115,20 @@ impl ConvertedRoot {
         let images = Images::open(config)?;
         let own_dir = owner.docker_dir.as_deref().or(root.own_dir().filter(|_| root.is_writable()));
         let origin = own_dir.map(Origin::of).transpose()?;
-        let key =
-            origin.as_ref().map_or_else(|| digest_name(&(&owner.namespace, &owner.id, &root)), Origin::key);
+        let key = match &origin {
+            Some(origin) => digest_name(&(&owner.namespace, &owner.id, origin.key())),
+            None => digest_name(&(&owner.namespace, &owner.id, &root)),
+        };
         let dir = config.root.join(converted::CONTAINERS).join(key);
+        let in_use = || Error::InUse(root.own_dir().unwrap_or(&dir).into());
+        let tree_lock = own_dir
+            .filter(|_| owner.borrows_root)
+            .map(|tree| try_lock(File::open(tree)?)?.ok_or_else(in_use));
+        let tree_lock = tree_lock.transpose()?;
         DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
-        let lock = lock(&dir)?.ok_or_else(|| Error::InUse(root.own_dir().unwrap_or(&dir).into()))?;
+        let lock = lock(&dir)?.ok_or_else(in_use)?;
 
-        let mut earlier = Record::read(&dir)?;
-        if let Some(record) = earlier.take_if(|record| record.is_of_other_run(&owner, &dir)) {
-            Self::with_record(
-                &images,
-                dir.clone(),
-                Record { root: root.clone(), ..record },
-                lock.try_clone()?,
-            )?
-            .write_back()?;
-            fs::remove_file(dir.join(RECORD))?;
-        }
+        let earlier = Record::read(&dir)?.filter(|record| !record.is_obsolete(&dir).unwrap_or(false));
         let image = match &earlier {
             Some(record) => record.image.clone(),
             None => initialize(&images, &dir, &root, owner.docker_dir.is_some())?,
@@ -142,7 +138,7 @@ impl ConvertedRoot {
             write_atomically(&dir.join(RECORD), &serde_json::to_vec(&record).map_err(io::Error::from)?)?;
             sync_dirs(&dir.with_file_name(""), 1)?;
         }
-        Self::with_record(&images, dir, record, lock)
+        Ok(Self { _tree_lock: tree_lock, ..Self::with_record(&images, dir, record, lock)? })
     }
 
     /// Opens the directory `dir` of a container. Returns `None` if a task has it, or if it has been removed.
@@ -154,9 +150,13 @@ impl ConvertedRoot {
 
     fn with_record(images: &Images, dir: PathBuf, record: Record, lock: File) -> Result<Self> {
         images.mount(&record.image)?;
-        // Docker removes its mount point when the container stops.
-        let tree = record.root.path().and_then(|path| File::open(path).ok());
-        Ok(Self { dir, record, tree, _lock: lock })
+        let tree = record.root.open_in_place().ok().flatten();
+        Ok(Self { dir, record, tree, _lock: lock, _tree_lock: None })
+    }
+
+    /// Removes all that Smolder has kept for the container.
+    pub fn remove(self) -> io::Result<()> {
+        remove(&self.dir)
     }
 
     /// Returns the container's directory, which has the entries of one of Smolder's own containerd snapshots.
@@ -177,22 +177,7 @@ impl ConvertedRoot {
         }
     }
 
-    /// Makes the container's snapshotter report that the container uses about `bytes` of disk space.
-    ///
-    /// A snapshotter counts the blocks in the container's directory, so a file there reserves that many.
-    pub fn report_usage(&self, bytes: u64) -> io::Result<()> {
-        let dir = self.open_written_dir()?;
-        let path = path_of(&dir).join(USAGE_FILE);
-        // The image may have a symbolic link of this name, which must not be followed.
-        ignore_not_found(fs::remove_file(&path))?;
-        let file = File::create_new(path)?;
-        if bytes > 0 {
-            fallocate(&file, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, bytes.cast_signed())?;
-        }
-        Ok(())
-    }
-
-    /// Writes the saved upper to the host's root filesystem, unless that has it already.
+    /// Writes the saved upper to the host's root filesystem, unless the host's copy is current.
     pub fn write_back(&self) -> Result<()> {
         let written = Written::load(&self.dir)?;
         if !self.record.root.is_writable() || written.is_current()? {
@@ -217,7 +202,10 @@ impl ConvertedRoot {
 ///
 /// The lock is not on the directory itself, because each save locks that.
 pub(crate) fn lock(dir: &Path) -> io::Result<Option<File>> {
-    let file = File::create(dir.join(store::LOCK))?;
+    try_lock(File::create(dir.join(store::LOCK))?)
+}
+
+fn try_lock(file: File) -> io::Result<Option<File>> {
     match file.try_lock() {
         Ok(()) => Ok(Some(file)),
         Err(TryLockError::WouldBlock) => Ok(None),
@@ -233,6 +221,7 @@ pub(crate) fn remove(dir: &Path) -> io::Result<()> {
 
 /// Empties a container's directory, links the image of `root` into it, and returns the image's name.
 fn initialize(images: &Images, dir: &Path, root: &HostRoot, is_docker: bool) -> Result<String> {
+    ignore_not_found(fs::remove_file(dir.join(RECORD)))?;
     entries(dir)?.filter(|(name, _)| name != store::LOCK).try_for_each(|(_, path)| remove_tree(&path))?;
     // All of a plain directory becomes the image, so nothing in it is a write of the host's.
     if root.lowers().is_empty() && root.is_writable() {

@@ -125,10 +125,13 @@ impl Source for Delta {
 
     /// A directory was described when it was found.
     fn describe(&mut self, entry: &mut Entry) -> io::Result<()> {
-        match self.found_in.and_then(|index| self.sources[index].as_mut()) {
-            Some(source) if !is_dir(entry) => source.describe(entry),
-            _ => Ok(()),
+        if let Some(source) =
+            self.found_in.and_then(|index| self.sources[index].as_mut()).filter(|_| !is_dir(entry))
+        {
+            source.describe(entry)?;
         }
+        crate::xattrs::for_host(entry);
+        Ok(())
     }
 
     fn next_extent(&mut self) -> io::Result<Option<Extent>> {

@@ -6,11 +6,13 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use nix::mount::MsFlags;
+use rustix::fs::CWD;
+use rustix::mount::{OpenTreeFlags, open_tree};
 use serde::{Deserialize, Serialize};
 use smolder_store::mount::unmount;
 
 use crate::error::{Error, Result};
-use crate::mountinfo::MountTable;
+use crate::mountinfo::{MountTable, top_mount_type};
 
 /// The options of a mount that are not for its filesystem, or that must not outlast the mount as `volatile` would.
 const IGNORED_OPTIONS: [&str; 9] =
@@ -47,19 +49,21 @@ pub struct HostRoot {
 enum Access {
     /// The tree is at this path.
     Directory(PathBuf),
-    /// The tree must be mounted first. `mount_point` is an empty directory that can serve for that.
-    Mount { mount: Mount, mount_point: PathBuf },
+    /// The tree must be mounted first.
+    Mount(Mount),
+    /// Docker keeps the tree mounted on `path` while the container runs. At other times, it must be mounted first.
+    Docker { path: PathBuf, mount: Mount },
 }
 
 impl HostRoot {
-    /// Describes the mounts that containerd passes for a task with this OCI bundle.
-    pub fn of_mounts(mounts: &[Mount], bundle: &Path) -> Result<Self> {
+    /// Describes the mounts that containerd passes for a task.
+    pub fn of_mounts(mounts: &[Mount]) -> Result<Self> {
         let [mount] = mounts else { return Err(Error::Unsupported("a root filesystem of several mounts")) };
         let has = |wanted: &str| mount.options.iter().any(|option| option == wanted);
         if mount.kind == "bind" || has("bind") || has("rbind") {
             return Ok(Self { is_copy: true, ..Self::of_directory(mount.source.as_ref(), !has("ro"))? });
         }
-        let access = Access::Mount { mount: mount.clone(), mount_point: bundle.join("rootfs") };
+        let access = Access::Mount(mount.clone());
         if mount.kind == "overlay" {
             return Ok(Self::of_overlay(access, &mount.options, "/".as_ref()));
         }
@@ -69,7 +73,13 @@ impl HostRoot {
 
     /// Describes a plain directory, any of whose files may change from one task to the next.
     pub fn of_directory(path: &Path, is_writable: bool) -> Result<Self> {
-        let access = Access::Directory(path.canonicalize()?);
+        let path = path.canonicalize()?;
+        if MountTable::read()?.has_mount_beneath(&path) {
+            return Err(Error::Unsupported(
+                "a root filesystem with other mounts inside it; give those as bind mounts",
+            ));
+        }
+        let access = Access::Directory(path);
         Ok(Self { access, lowers: Vec::new(), upper: None, is_writable, is_copy: false })
     }
 
@@ -80,7 +90,16 @@ impl HostRoot {
             // If the options are long, Docker makes the paths relative to the directory that has all layers.
             Some(mounted) => {
                 let layers = path.ancestors().nth(2).unwrap_or(&path).to_owned();
-                Ok(Self::of_overlay(Access::Directory(path), &mounted.options, &layers))
+                let absolute = |option: &String| match option.split_once('=') {
+                    Some((name @ ("upperdir" | "workdir"), dir)) => {
+                        format!("{name}={}", layers.join(dir).display())
+                    }
+                    _ => option.clone(),
+                };
+                let options = mounted.options.iter().map(absolute).collect();
+                let mount =
+                    Mount { kind: mounted.fs_type, source: mounted.source, options, ..Mount::default() };
+                Ok(Self::of_overlay(Access::Docker { path, mount }, &mounted.options, &layers))
             }
             None => Self::of_directory(&path, true),
         }
@@ -111,31 +130,41 @@ impl HostRoot {
     /// Returns the directory that has the container's own files, and that is removed with the container. A filesystem
     /// on a block device has none.
     pub fn own_dir(&self) -> Option<&Path> {
+        if self.lowers.is_empty() { self.path() } else { self.upper.as_deref() }
+    }
+
+    /// Returns the path at which the host has the whole tree, if there is one.
+    pub fn path(&self) -> Option<&Path> {
         match &self.access {
-            _ if !self.lowers.is_empty() => self.upper.as_deref(),
-            Access::Directory(path) => Some(path),
-            Access::Mount { .. } => None,
+            Access::Directory(path) | Access::Docker { path, .. } => Some(path),
+            Access::Mount(_) => None,
         }
     }
 
-    /// Returns the path of the whole tree, if the tree needs no mounting.
-    pub fn path(&self) -> Option<&Path> {
-        match &self.access {
-            Access::Directory(path) => Some(path),
-            Access::Mount { .. } => None,
-        }
+    /// Opens the root directory of the whole tree, if the tree is at its path now. The result has none of the mounts inside the
+    /// tree, so nothing that a guest names can lead to another of the host's filesystems.
+    pub(crate) fn open_in_place(&self) -> io::Result<Option<File>> {
+        let path = match &self.access {
+            Access::Directory(path) => path,
+            Access::Docker { path, .. } if top_mount_type(path)?.as_deref() == Some("overlay") => path,
+            Access::Docker { .. } | Access::Mount(_) => return Ok(None),
+        };
+        let copy = open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+        let copy = File::from(copy);
+        File::open(path_of(&copy)).map(Some)
     }
 
     /// Opens the root directory of the whole tree. A mount that this makes lasts only as long as the result.
     pub(crate) fn open(&self) -> io::Result<File> {
-        match &self.access {
-            Access::Directory(path) => File::open(path),
-            Access::Mount { mount, mount_point } => {
-                fs::create_dir_all(mount_point)?;
-                self.mount(mount, mount_point)?;
-                let root = File::open(mount_point);
-                unmount(mount_point).and(root)
+        match (self.open_in_place()?, &self.access) {
+            (Some(tree), _) => Ok(tree),
+            (None, Access::Mount(mount) | Access::Docker { mount, .. }) => {
+                // The directory is removed with `remove_dir`, which cannot delete anything if the unmount has failed.
+                let mount_point = tempfile::tempdir_in("/run")?.keep();
+                let root = self.mount(mount, &mount_point).and_then(|()| File::open(&mount_point));
+                unmount(&mount_point).and(fs::remove_dir(&mount_point)).and(root)
             }
+            (None, Access::Directory(_)) => unreachable!("a directory is always in place"),
         }
     }
 

@@ -192,8 +192,7 @@ impl Images {
     fn write_blob(&self, dir: &Path, drops_time: EntryFilter) -> Result<NewBlob> {
         let normalize = |mut piece: Piece| {
             if let Some(piece::Kind::Entry(entry)) = &mut piece.kind {
-                // A label of the host's policy means nothing in a guest, and differs from one container to the next.
-                entry.xattrs.retain(|xattr| xattr.name != b"security.selinux");
+                crate::xattrs::for_guest(entry);
                 if drops_time(entry) {
                     (entry.mtime_seconds, entry.mtime_nanos) = (0, 0);
                 }

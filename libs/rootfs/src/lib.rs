@@ -22,11 +22,13 @@ mod stamps;
 #[cfg(test)]
 mod tests;
 mod write_back;
+mod xattrs;
 
-pub use self::collection::{collect, collect_on_every_removal};
+pub use self::collection::{collect, collect_on_every_removal, write_back_stopped};
 pub use self::container::{ConvertedRoot, Owner, Record};
 pub use self::error::Error;
 pub use self::host_root::{HostRoot, Mount};
 pub use self::images::Images;
 pub use self::mountinfo::top_mount_type;
 pub use self::readers::ReaderWatch;
+pub use self::stamps::USAGE_FILE;

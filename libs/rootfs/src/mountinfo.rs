@@ -20,6 +20,12 @@ impl MountTable {
         Ok(Self(String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned()))
     }
 
+    /// Returns whether anything is mounted inside `dir`, which must have no symbolic links in it.
+    pub fn has_mount_beneath(&self, dir: &Path) -> bool {
+        let mut mount_points = self.0.lines().filter_map(|line| line.split(' ').nth(4)).map(unescape);
+        mount_points.any(|path| Path::new(&path).parent().is_some_and(|parent| parent.starts_with(dir)))
+    }
+
     /// Returns the topmost mount on `mount_point`, which must have no symbolic links in it.
     pub fn find(&self, mount_point: &Path) -> Option<Mounted> {
         self.0.lines().rev().find_map(|line| {

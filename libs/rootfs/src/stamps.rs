@@ -77,8 +77,8 @@ impl Stamps {
         Ok(Self(stamps))
     }
 
-    /// Takes the stamps that an entry had `before` a write-back into account. An entry that another program had changed
-    /// since `earlier`, and that the write-back has not touched, keeps its earlier stamp and so still counts as changed.
+    /// Keeps the host's writes pending across a write-back. If an entry had changed between the stamps `earlier` and `before`, and
+    /// the write-back has not touched it since, it gets its earlier stamp again and so still counts as changed.
     pub fn keep_changes(&mut self, earlier: &Self, before: &Self) {
         for key in earlier.0.keys().chain(before.0.keys()) {
             if self.0.get(key) == before.0.get(key) {
@@ -170,7 +170,7 @@ impl Source for HostWrites {
             return Ok(());
         }
         self.tree.describe(entry)?;
-        entry.xattrs.retain(|xattr| xattr.name != b"security.selinux");
+        crate::xattrs::for_guest(entry);
         // The guest already has what is in a directory that was opaque before.
         entry.opaque &= self.found_dir.is_none();
         Ok(())

@@ -90,6 +90,28 @@ fn a_delta_turns_the_tree_of_any_upper_into_that_of_any_other() {
 }
 
 #[test]
+fn the_deltas_from_both_of_its_states_repair_a_write_back_that_was_cut_short() {
+    for seed in 0..200 {
+        let (mut rng, dir) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
+        let image = random_tree(dir.path(), "image", &mut rng, false);
+        let [first, cut, last] =
+            ["first", "cut", "last"].map(|name| random_tree(dir.path(), name, &mut rng, true));
+        let [host, expected] = ["host", "expected"].map(|name| copy(&image, name));
+        let delta = |old, new| Box::new(Delta::new(Some(source(old)), Some(source(new)), source(&image)));
+        apply(source(&last), &expected);
+        apply(source(&first), &host);
+        let mut applier = Applier::new(&host);
+        Pieces::new(vec![delta(&first, &cut)])
+            .take(rng.usize(..12))
+            .for_each(|piece| applier.apply(piece.unwrap()).unwrap());
+
+        apply(delta(&cut, &last), &host);
+        apply(delta(&first, &last), &host);
+        assert_eq!(listing(&host), listing(&expected), "seed {seed}");
+    }
+}
+
+#[test]
 fn a_delta_leaves_out_a_file_that_has_not_changed() {
     let dir = tempfile::tempdir().unwrap();
     let [image, upper] = ["image", "upper"].map(|name| dir.path().join(name));

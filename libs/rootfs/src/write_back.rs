@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! written           the commit that was written back, and the stamps after that
-//! written-COMMIT    a hard link to the journal that has this commit
+//! written-COMMIT    a hard link to the journal that has this commit, or one whose write-back did not finish
 //! writing           exists from before a write-back changes anything until it is durable
 //! ```
 
@@ -15,12 +15,13 @@ use std::path::{Path, PathBuf};
 
 use smolder_journal::{Journal, SavedUppers};
 use smolder_store::layout::snapshot::LOWER;
-use smolder_store::{ignore_not_found, write_atomically};
+use smolder_store::write_atomically;
 use smolder_upper::{Applier, DirSource, Pieces, Source};
 
 use crate::delta::Delta;
 use crate::error::Result;
 use crate::host_root::path_of;
+use crate::images::entries;
 use crate::stamps::{HostWrites, Stamps};
 
 const WRITTEN: &str = "written";
@@ -62,7 +63,7 @@ impl Written {
         self.dir.join(format!("{WRITTEN}-{commit}"))
     }
 
-    /// Returns whether a write-back has failed or was cut short, so that the stamps say nothing.
+    /// Returns whether a write-back has failed or was cut short, in which case its files cannot be told from the host's writes.
     fn is_incomplete(&self) -> bool {
         self.dir.join(WRITING).exists()
     }
@@ -90,25 +91,34 @@ impl Written {
     /// Writes the saved upper through `root`. The writes appear in `written_dir`.
     pub fn write_back(mut self, root: &File, written_dir: &File) -> Result<()> {
         let saved = self.link_last_commit()?;
-        let before = if self.is_incomplete() { None } else { Some(Stamps::take(&path_of(written_dir))?) };
+        let before = Stamps::take(&path_of(written_dir))?;
         File::create(self.dir.join(WRITING))?;
         File::open(&self.dir)?.sync_all()?;
 
-        let mut applier = Applier::new(&path_of(root));
-        for piece in Pieces::new(vec![Box::new(self.delta_to(&saved)?)]) {
-            applier.apply(piece?)?;
+        // An unfinished write-back has left each path as it was, or on its way to that commit's state. The changes from both
+        // states therefore cover every path that can be wrong.
+        let linked = self.linked_commits()?;
+        let unfinished = linked
+            .iter()
+            .map(|&commit| Some(commit))
+            .filter(|commit| ![self.commit, saved.commit()].contains(commit));
+        for old in unfinished.chain([self.commit]) {
+            let mut applier = Applier::new(&path_of(root));
+            for piece in Pieces::new(vec![Box::new(self.delta(old, &saved)?)]) {
+                applier.apply(piece?)?;
+            }
+            applier.finish()?;
         }
-        applier.finish()?;
         rustix::fs::syncfs(written_dir).map_err(io::Error::from)?;
 
         let mut stamps = Stamps::take(&path_of(written_dir))?;
-        before.inspect(|before| stamps.keep_changes(&self.stamps, before));
-        let earlier = std::mem::replace(&mut self.commit, saved.commit());
+        stamps.keep_changes(&self.stamps, &before);
+        self.commit = saved.commit();
         self.stamps = stamps;
         self.store()?;
         fs::remove_file(self.dir.join(WRITING))?;
-        if let Some(earlier) = earlier.filter(|&earlier| Some(earlier) != self.commit) {
-            ignore_not_found(fs::remove_file(self.journal_link(earlier)))?;
+        for commit in linked.into_iter().filter(|&commit| Some(commit) != self.commit) {
+            fs::remove_file(self.journal_link(commit))?;
         }
         Ok(File::open(&self.dir)?.sync_all()?)
     }
@@ -125,8 +135,14 @@ impl Written {
         Ok(saved)
     }
 
-    fn delta_to(&self, saved: &SavedUppers) -> Result<Delta> {
-        let old = match self.commit {
+    fn linked_commits(&self) -> io::Result<Vec<u64>> {
+        let commit_of = |name: String| name.strip_prefix(WRITTEN)?.strip_prefix('-')?.parse().ok();
+        Ok(entries(&self.dir)?.filter_map(|(name, _)| commit_of(name)).collect())
+    }
+
+    /// Returns the changes that lead from the commit `old`, or from the bare image, to `saved`.
+    fn delta(&self, old: Option<u64>, saved: &SavedUppers) -> Result<Delta> {
+        let old = match old {
             Some(commit) => {
                 SavedUppers::open_earlier(&self.dir, &self.journal_link(commit), commit)?.resolved_root()?
             }

@@ -82,7 +82,7 @@ impl Rootfs {
             let host_root = match &request.rootfs[..] {
                 [] if owner.docker_dir.is_some() => HostRoot::of_docker(&bundle.join(root.path())),
                 [] => HostRoot::of_directory(&bundle.join(root.path()), root.readonly() != Some(true)),
-                mounts => HostRoot::of_mounts(mounts, bundle),
+                mounts => HostRoot::of_mounts(mounts),
             };
             ConvertedRoot::open(config, host_root?, owner)
         };

@@ -43,9 +43,6 @@ pub mod snapshot {
     /// The entries of the staged directories' uppers that have been applied, and that the guest has yet to release. A
     /// checkpoint has the file under this name too.
     pub const APPLIED: &str = "applied";
-    /// The number of bytes in the upper of a pod's container, as the guest last reported it. Kubelet enforces its limits on
-    /// ephemeral storage by the snapshot's usage, which includes this.
-    pub const GUEST_USAGE: &str = "guest-usage";
     /// Why the shim could not save the upper of a task that has ended. The file is blank if it could.
     pub const SAVE_FAILURE: &str = "save-failure";
     /// A socket in a sandbox's directory. The shim saves the upper for whoever connects, and answers with

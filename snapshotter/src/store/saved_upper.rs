@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use smolder_journal::SavedUppers;
 use smolder_store::layout::snapshot::{
-    GUEST_USAGE, JOURNAL, SANDBOXES, SAVE_FAILURE, STALE_UPPER, UNSAVED, UPPER_DISK, UPPER_INDEX, blob_name,
+    JOURNAL, SANDBOXES, SAVE_FAILURE, STALE_UPPER, UNSAVED, UPPER_DISK, UPPER_INDEX, blob_name,
 };
 use smolder_store::{mount as host_mount, request_save};
 use smolder_upper::Source;
@@ -116,20 +116,17 @@ fn open_all(dir: &Path) -> Result<SavedUppers> {
     SavedUppers::open(dir).map_err(io::Error::from).context("read the saved upper in", dir)
 }
 
-/// Returns the bytes that the saved upper takes on disk, with those of the upper's own disk if it has one. For a pod's
-/// container, this is at least what the guest holds.
+/// Returns the bytes that the saved upper takes on disk, with those of the upper's own disk if it has one.
 pub fn disk_usage(dir: &Path) -> u64 {
     let bytes = |name| dir.join(name).metadata().map_or(0, |file| file.blocks() * 512);
-    let in_guest = std::fs::read_to_string(dir.join(GUEST_USAGE)).ok().and_then(|text| text.parse().ok());
-    (bytes(JOURNAL) + bytes(UPPER_INDEX) + bytes(&blob_name(0)) + bytes(UPPER_DISK))
-        .max(in_guest.unwrap_or(0))
+    bytes(JOURNAL) + bytes(UPPER_INDEX) + bytes(&blob_name(0)) + bytes(UPPER_DISK)
 }
 
 /// Unmounts and removes the saved upper.
 pub fn discard(dir: &Path) -> Result<()> {
     host_mount::unmount(&dir.join(MOUNT_POINT)).context("unmount the saved upper in", dir)?;
     let mounted = [MOUNT_POINT, MOUNTED, MOUNTED_VERSION, STALE_UPPER];
-    let saved = [JOURNAL, UPPER_INDEX, &blob_name(0), SAVE_FAILURE, UNSAVED, UPPER_DISK, GUEST_USAGE];
+    let saved = [JOURNAL, UPPER_INDEX, &blob_name(0), SAVE_FAILURE, UNSAVED, UPPER_DISK];
     for name in mounted.into_iter().chain(saved) {
         layout::delete(&dir.join(name))?;
     }

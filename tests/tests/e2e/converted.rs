@@ -133,6 +133,56 @@ fn a_directory_serves_as_a_root_and_gets_the_changes() {
 }
 
 #[test]
+fn a_directory_with_mounts_is_refused_and_each_of_its_containers_keeps_its_own_state() {
+    tidy(|| {
+        let [root, staged] = [(); 2].map(|()| tempfile::tempdir_in("/var/tmp").unwrap());
+        let (path, source) = (root.path().display(), staged.path().display());
+        sh(&format!("tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | tar xz -C {path}"));
+        let run = |flags: &str, id: &str, script: &str| {
+            try_sh(&format!(
+                "ctr run --runtime io.containerd.smolder.v2 {flags} --rootfs {path} {id} /bin/sh -c '{script}'"
+            ))
+        };
+        let first = Container::named();
+        let flags =
+            format!("--mount type=bind,src={source},dst=/src,options=rbind --annotation smolder.staged=/src");
+        run(&flags, &first.id, "echo work > /src/f").ok();
+        run("--rm", "second", "true").ok();
+        sh(&format!("smolder prune; smolder apply {}; test -s {source}/f", first.id));
+        drop(first);
+        sh("smolder prune");
+
+        let mounted = Undo(format!("umount {path}/home"));
+        sh(&format!("mount -t tmpfs none {path}/home"));
+        run("--rm", "third", "true").fails_with("other mounts inside it");
+        drop(mounted);
+    });
+}
+
+#[test]
+fn a_write_back_that_has_failed_is_finished_later_and_keeps_the_hosts_writes() {
+    tidy(|| {
+        let dir = tempfile::tempdir_in("/var/tmp").unwrap();
+        let root = dir.path().display();
+        let unmount = Undo(format!("umount -l {root}"));
+        sh(&format!(
+            "mount -t tmpfs -o size=8m none {root}; tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | tar xz -C {root}"
+        ));
+        let container = Container::named();
+        let script = "if [ -e /large ]; then rm /large; touch /small; elif [ -e /small ]; then cat /fix; else yes | head -c 9000000 > /large; fi";
+        let id = &container.id;
+        sh(&format!("ctr run --runtime io.containerd.smolder.v2 --rootfs {root} {id} /bin/sh -c '{script}'"));
+        assert!(try_sh("smolder prune").stderr.contains("is out of date"));
+        sh(&format!(
+            "ln -s /etc/group {root}/fix; ctr task start {id}; test -e {root}/small -a ! -e {root}/large"
+        ));
+        assert!(sh(&format!("ctr task start {id}")).starts_with("root:"));
+        drop((container, unmount));
+        sh("smolder prune");
+    });
+}
+
+#[test]
 fn layers_are_converted_once_and_go_with_their_images() {
     tidy(|| {
         let count = |name| list(format!("{ROOT}/converted/{name}")).len();

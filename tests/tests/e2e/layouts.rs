@@ -13,10 +13,15 @@ const EKS_CONFIG: &str = r#"version = 3
 discard_unpacked_layers = true
 "#;
 
+/// Returns a command that uninstalls Smolder, once containerd has collected the last container's snapshot.
+fn uninstall() -> String {
+    format!("until {BUNDLE}/smolder uninstall; do sleep 1; done")
+}
+
 /// Removes the lab's own installation, and leaves a bundle of it in `BUNDLE`. Dropping the result installs it again.
 fn uninstalled() -> Undo {
     sh(&format!("smolder bundle {BUNDLE} --kernel-root / --firecracker /opt/lab/firecracker"));
-    eventually("uninstall goes ahead", || try_sh(&format!("{BUNDLE}/smolder uninstall")).status == 0);
+    sh(&uninstall());
     Undo(format!(
         "rm -f /etc/containerd/config.toml; systemctl start containerd; {BUNDLE}/smolder install; rm -r {BUNDLE}"
     ))
@@ -62,7 +67,7 @@ END
 fn works_on_rancher(name: &str, programs: &str, unit: &str, prefix: &str) {
     let restore = uninstalled();
     let rancher = start_rancher(name, programs, unit);
-    let uninstall = Undo(format!("{BUNDLE}/smolder uninstall"));
+    let installed = Undo(uninstall());
     // This PATH shows that a bundle needs no other tool of the host's.
     sh(&format!(
         "mkdir {BUNDLE}/path; ln -s $(type -P systemctl modprobe) {BUNDLE}/path
@@ -77,7 +82,7 @@ fn works_on_rancher(name: &str, programs: &str, unit: &str, prefix: &str) {
         )),
         "ran"
     );
-    drop(uninstall);
+    drop(installed);
     assert_nothing_is_installed();
     drop((rancher, restore));
     await_snapshotter();
@@ -102,7 +107,7 @@ fn the_installation_survives_a_configuration_that_is_rewritten_as_on_eks() {
     rewrite();
     sh("systemctl restart containerd; smolder doctor");
     assert_eq!(Runtime::Smolder.run("", "echo ran").ok(), "ran");
-    eventually("uninstall goes ahead", || try_sh(&format!("{BUNDLE}/smolder uninstall")).status == 0);
+    sh(&uninstall());
     assert_nothing_is_installed();
     assert_eq!(std::fs::read_to_string("/etc/containerd/config.toml").unwrap(), EKS_CONFIG);
     drop(restore);

@@ -160,7 +160,8 @@ pub async fn prune(namespace: &Namespace<'_>, options: &PruneOptions) -> Result<
     }
     if !options.dry_run {
         store.checkpoints.remove_abandoned()?;
-        smolder_rootfs::collect(namespace.config(), true)?;
+        let failures = crate::tidy_converted(namespace.config()).await?;
+        pruned.warnings.extend(failures.into_iter().map(Warning::NotWrittenBack));
         store.release_images().await?;
     }
     Ok(pruned)

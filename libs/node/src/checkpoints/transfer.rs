@@ -133,7 +133,6 @@ fn convert(mounts: Vec<Mount>, cache: &Images) -> io::Result<PathBuf> {
         target,
         options,
     });
-    let mount_point = tempfile::tempdir()?;
-    let root = HostRoot::of_mounts(&mounts.collect::<Vec<_>>(), mount_point.path())?;
+    let root = HostRoot::of_mounts(&mounts.collect::<Vec<_>>())?;
     Ok(cache.disk(&cache.convert(&root, false)?))
 }

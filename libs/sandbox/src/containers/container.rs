@@ -45,7 +45,7 @@ pub struct Container {
     pub save_requests: Option<UnixListener>,
     pub deadlines: Deadlines,
     /// Only a pod container with an upper of its own has this. An upper on disk is shared by the whole pod.
-    usage: Option<UsageReport>,
+    pub usage: Option<UsageReport>,
     /// The request that is creating the container. It is taken when clients are told of the container.
     create_request: Option<Box<CreateRequest>>,
 }
@@ -101,10 +101,9 @@ impl Container {
         let init = Process::open(init_spec, stdio, bundle.task.clone(), agent.clone(), warnings).await?;
         spec.container.limits = None;
         spec.container.readonly_root |= bundle.rootfs.host_upper.is_none();
-        let has_own_upper = id != ContainerId::Sandbox && !vm_size.upper.is_on_disk;
         Ok(Self {
             agent,
-            usage: has_own_upper.then(|| UsageReport::new(&bundle.rootfs)),
+            usage: None,
             processes: ProcessTable::new(env, id, init),
             upper,
             limits,

@@ -28,6 +28,7 @@ pub(crate) use self::journal::SaveIf;
 pub(crate) use self::process::Process;
 pub(crate) use self::table::ClientActivity;
 pub use self::upper::Upper;
+pub(crate) use self::usage::UsageReport;
 use crate::agent::{AgentClient, GuestStats};
 use crate::error::{Error, Result};
 use crate::id::{ContainerId, ProcessId};

@@ -307,7 +307,7 @@ impl Upper {
         self.send_pieces(agent, ROOT_TREE, false, pieces).await?;
         self.save_all(agent).await?;
         self.discard_host_writes().await?;
-        // A later write-back removes only the files that an earlier one has written.
+        // This write-back records the imported files, so that deleting one in the guest later also removes it on the host.
         if let Err(error) = self.write_back().await {
             tracing::warn!("{error}");
         }

@@ -1,44 +1,69 @@
 //! Tells kubelet how much a pod's container has written, so that its limits on ephemeral storage hold.
 //!
-//! Kubelet asks the container's snapshotter, which cannot see the files in a guest.
+//! Kubelet cannot see the files in a guest. It counts the blocks in two directories of the host's: the container's directory
+//! in the node's default snapshotter, and that of the container's logs. So an empty file in one of those is given as many
+//! blocks as the guest's files take.
 
-use std::{fs, io};
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use rustix::fs::{FallocateFlags, fallocate};
 use smolder_config::MIB;
-use smolder_store::layout::snapshot::GUEST_USAGE;
+use smolder_rootfs::{ConvertedRoot, USAGE_FILE};
+use smolder_store::ignore_not_found;
+use smolder_store::layout::proc_fd_path;
 
 use crate::rootfs::{HostUpper, Rootfs};
 
-/// Passes the size of one container's upper on to the container's snapshotter.
+/// Passes the size of one container's upper on to kubelet.
 pub struct UsageReport {
-    rootfs: Rootfs,
+    place: Place,
     reported_bytes: u64,
 }
 
+#[derive(Clone)]
+enum Place {
+    Root(Arc<ConvertedRoot>),
+    /// containerd never asks Smolder's own snapshotter for a container's usage.
+    LogDir(PathBuf),
+}
+
 impl UsageReport {
-    pub(super) fn new(rootfs: &Rootfs) -> Self {
-        Self { rootfs: rootfs.clone(), reported_bytes: 0 }
+    /// Returns `None` if the container can write nothing, or if it has no directory that kubelet counts.
+    pub fn new(rootfs: &Rootfs, log_dir: Option<PathBuf>) -> Option<Self> {
+        let place = match rootfs.host_upper.as_ref()? {
+            HostUpper::Converted(root) => Place::Root(Arc::clone(root)),
+            HostUpper::Own(_) => Place::LogDir(log_dir.filter(|dir| dir.is_dir())?),
+        };
+        Some(Self { place, reported_bytes: 0 })
     }
 
     /// Reports `bytes` in the background, rounded down to whole MiB so that small changes cost nothing.
-    pub(super) fn update(&mut self, bytes: u64) {
+    pub fn update(&mut self, bytes: u64) {
         let bytes = bytes / MIB * MIB;
         if std::mem::replace(&mut self.reported_bytes, bytes) == bytes {
             return;
         }
-        let rootfs = self.rootfs.clone();
+        let place = self.place.clone();
         tokio::task::spawn_blocking(move || {
-            if let Err(error) = report(&rootfs, bytes) {
+            let dir = match place {
+                Place::Root(root) => root.open_written_dir(),
+                Place::LogDir(dir) => File::open(dir),
+            };
+            if let Err(error) = dir.and_then(|dir| reserve(proc_fd_path(&dir, USAGE_FILE).as_ref(), bytes)) {
                 tracing::warn!("cannot report the size of a container's files to kubelet: {error}");
             }
         });
     }
 }
 
-fn report(rootfs: &Rootfs, bytes: u64) -> io::Result<()> {
-    match &rootfs.host_upper {
-        Some(HostUpper::Own(_)) => fs::write(rootfs.snapshot_dir.join(GUEST_USAGE), bytes.to_string()),
-        Some(HostUpper::Converted(root)) => root.report_usage(bytes),
-        None => Ok(()),
+fn reserve(path: &Path, bytes: u64) -> io::Result<()> {
+    // An image may have a symbolic link of this name, which must not be followed.
+    ignore_not_found(fs::remove_file(path))?;
+    if bytes > 0 {
+        fallocate(File::create_new(path)?, FallocateFlags::KEEP_SIZE, 0, bytes)?;
     }
+    Ok(())
 }

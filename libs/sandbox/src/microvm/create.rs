@@ -171,6 +171,7 @@ fn sandbox_spec(config: Config, bundle: &Bundle, cgroup: &Cgroup, plan: &Sandbox
         pod_checkpoint: plan.settings.from.clone().filter(|_| plan.is_pod),
         storage: plan.settings.storage.clone(),
         scratch_bytes: plan.container.scratch.bytes,
+        log_dir: spec::pod::log_dir(&bundle.spec),
         first_memory_ceiling: cgroup.memory_ceiling(),
     }
 }

@@ -1,15 +1,18 @@
-//! Keeps programs on the host from taking the files in a converted root filesystem for current when they are not.
+//! Keeps programs on the host from reading stale files in a converted root filesystem.
 //!
 //! Most programs mount the root filesystem themselves, and a [`ReaderWatch`] holds them up until the guest's changes have
 //! been written back. Docker keeps one mount for as long as the container runs, and looks files up there without opening
 //! anything first. So the rootfs proxy *covers* that mount, except while the task is paused or has ended.
+//!
+//! The proxy follows no symbolic link there either. Docker checks a path and then uses it as root, and a guest could answer the
+//! two lookups differently.
 
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::CWD;
-use rustix::mount::{MountFlags, MoveMountFlags, mount_bind, mount_remount, move_mount};
+use rustix::mount::{MoveMountFlags, mount_bind, move_mount};
 use smolder_rootfs::{ReaderWatch, top_mount_type};
 use smolder_store::mount::unmount;
 use smolder_store::request_save;
@@ -78,7 +81,7 @@ impl Freshness {
             return;
         };
         let source = self.bundle.join(PROXY_MOUNT_POINT);
-        match blocking(move || bind_for_docker(&source, &target)).await {
+        match blocking(move || mount_bind(source, target)).await {
             Ok(()) => self.state = State::Covered,
             Err(error) => {
                 tracing::error!("Docker may read stale files: cannot mount the guest's own for it: {error}")
@@ -105,14 +108,6 @@ impl Freshness {
             tracing::warn!("cannot unmount the guest's files: {error}");
         }
     }
-}
-
-/// Binds the rootfs proxy on `target`, where its symbolic links are followed as those of Docker's own mount are. Docker
-/// makes the mount its root directory before it follows any.
-fn bind_for_docker(source: &Path, target: &Path) -> io::Result<()> {
-    mount_bind(source, target)?;
-    let flags = MountFlags::BIND | MountFlags::NODEV | MountFlags::NOSUID | MountFlags::NOEXEC;
-    Ok(mount_remount(target, flags, "")?)
 }
 
 /// Has the shim save and write back the container's files. Returns false if the files on the host may be stale.

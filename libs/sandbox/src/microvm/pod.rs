@@ -10,7 +10,7 @@ use smolder_proto::Setting;
 use super::resources::HostResources;
 use super::restore::install::boot_mounts;
 use super::{gates, limits, shares};
-use crate::containers::{Bundle, Container, Containers};
+use crate::containers::{Bundle, Container, Containers, UsageReport};
 use crate::error::{Context, Error, Result};
 use crate::host::{create_sandbox_dir, remove_tree};
 use crate::id::ContainerId;
@@ -47,6 +47,7 @@ pub fn open(
         let storage = sandbox.storage.clone();
         let pod = env.task.clone();
         let is_pod = sandbox.is_pod;
+        let pod_log_dir = sandbox.log_dir.clone();
         let read_and_check = move || {
             let bundle = Bundle::read(pod.namespace, request, &config)?;
             if !is_pod || spec::pod::sandbox_id(&bundle.spec) != Some(&pod.id) {
@@ -61,13 +62,18 @@ pub fn open(
                 bundle.rootfs.root,
                 &bundle.request.stdio,
             )?;
-            Ok((bundle, spec))
+            let log_dir =
+                pod_log_dir.zip(spec::pod::container_name(&bundle.spec)).map(|(pod, name)| pod.join(name));
+            let usage = UsageReport::new(&bundle.rootfs, log_dir).filter(|_| !vm_size.upper.is_on_disk);
+            Ok((bundle, spec, usage))
         };
-        let (bundle, mut spec) = blocking(read_and_check).await?;
+        let (bundle, mut spec, usage) = blocking(read_and_check).await?;
         spec.root.swap_bytes = swap_bytes;
         verify_image(&sandbox.config, &bundle.rootfs.image_disk, &bundle.rootfs.image_name()).await?;
         let id = ContainerId::Pod(bundle.task.id.clone());
-        Container::open(env, id, bundle, spec, agent, &sandbox.config, &vm_size).await
+        let mut container = Container::open(env, id, bundle, spec, agent, &sandbox.config, &vm_size).await?;
+        container.usage = usage;
+        Ok(container)
     }
 }
 
@@ -197,6 +203,9 @@ pub async fn release(
 ) {
     let container = &mut containers[id];
     container.save_requests = None;
+    if let Some(mut usage) = container.usage.take() {
+        usage.update(0);
+    }
     container.upper.note_failure("those of a pod's container end with it");
     let mut released = remove_tree(container.upper.task_dir());
     if let Some(server) = &mut resources.file_server {

@@ -41,6 +41,8 @@ pub struct SandboxSpec {
     pub storage: smolder_config::Storage,
     /// What the sandbox container's tmpfs mounts may hold together.
     pub scratch_bytes: u64,
+    /// The directory of a pod's logs.
+    pub log_dir: Option<PathBuf>,
     /// The memory limit that the parent of the sandbox's cgroup had at the start.
     pub first_memory_ceiling: Option<u64>,
 }

@@ -1,8 +1,8 @@
 //! Shows the container's files at `/proc/PID/root` of the task's PID, which is where `nerdctl cp` looks for them.
 //!
 //! The proxy is a FUSE filesystem whose server runs in the guest. It is mounted only for Docker. The guest decides what
-//! is in it. Therefore only root can use it, the kernel honours no device or set-ID bit in it and follows no symbolic
-//! link under `/proc`, and a request that the guest does not answer in time fails.
+//! is in it. Therefore only root can use it, the kernel follows no symbolic link in it and honours no device or
+//! set-ID bit, and a request that the guest does not answer in time fails.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;

@@ -38,6 +38,15 @@ pub fn kubernetes_namespace(spec: &Spec) -> Option<&str> {
     cri_annotation(spec, "sandbox-namespace").filter(|_| is_sandbox(spec))
 }
 
+/// Returns the directory of the pod's logs, in which each container has a directory with the container's name.
+pub fn log_dir(spec: &Spec) -> Option<PathBuf> {
+    cri_annotation(spec, "sandbox-log-directory").map(PathBuf::from).filter(|dir| dir.is_absolute())
+}
+
+pub fn container_name(spec: &Spec) -> Option<&str> {
+    cri_annotation(spec, "container-name").filter(|name| !name.contains(['/', '.']))
+}
+
 /// Returns the pod's name in the form `NAMESPACE/POD`.
 pub(super) fn name(spec: &Spec) -> Option<String> {
     Some(format!("{}/{}", cri_annotation(spec, "sandbox-namespace")?, cri_annotation(spec, "sandbox-name")?))
