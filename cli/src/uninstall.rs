@@ -31,7 +31,7 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
     let converted = entries(&config.root.join(converted::CONTAINERS)).len();
     if converted > 0 {
         let message = format!(
-            "{converted} containers of other snapshotters have files with Smolder; remove them first"
+            "{converted} containers of other snapshotters still use Smolder; remove them first"
         );
         return Err(Error::FailedPrecondition(message).into());
     }

@@ -14,5 +14,6 @@ macro_rules! scenarios {
 
 mod checkpoints;
 mod files;
+mod install;
 mod networks;
 mod processes;

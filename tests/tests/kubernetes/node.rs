@@ -37,7 +37,7 @@ pub fn a_lower_memory_limit_never_leaves_a_guest_too_little_of_the_node(cluster:
     cluster.sh(&format!(
         "apply resized; ready pod/in-place pod/restarted
         for pod in in-place restarted; do kubectl patch pod $pod --subresource resize --patch '{patch}'; done
-        await shows 'cannot shrink' kubectl describe pod in-place
+        await shows 'cannot shrink' field pod/in-place .status.conditions
         await shows 134217728 inside restarted c 'cat /sys/fs/cgroup/memory.max'"
     ));
     on_node("systemctl daemon-reload");
