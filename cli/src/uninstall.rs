@@ -30,9 +30,8 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
     runtime.block_on(smolder_node::tidy_converted(&config))?;
     let converted = entries(&config.root.join(converted::CONTAINERS)).len();
     if converted > 0 {
-        let message = format!(
-            "{converted} containers of other snapshotters still use Smolder; remove them first"
-        );
+        let message =
+            format!("{converted} containers of other snapshotters still use Smolder; remove them first");
         return Err(Error::FailedPrecondition(message).into());
     }
 

@@ -41,6 +41,15 @@ nerdctl() { client "$@"; }
 
 docker() { client "$@"; }
 
+# start_dockerd FLAG...: runs dockerd in the container `box`, and waits until it answers.
+# dockerd gives its containerd 15 s to start, which is little under emulation. So containerd's program is read beforehand,
+# and nothing else uses the CPU or puts the sandbox in standby until dockerd has got past that point.
+start_dockerd() {
+  NET=bridge start 'containerd --version; exec dockerd' --privileged "$@"
+  forced='' inside 'until [ -d /var/lib/docker/network ]; do sleep 5; done'
+  forced='' await inside 'docker info'
+}
+
 # Writes all.tar. Docker 26 never unmounts a container that it has exported, whichever runtime ran the container.
 export_box() {
   docker export -o all.tar box

@@ -1,8 +1,6 @@
 # shellcheck shell=bash disable=SC2016
 # dockerd starts with its defaults, builds an image, and runs a container with a published port.
-NET=bridge start 'exec dockerd' --privileged -p 8080:8080
-# dockerd gives its containerd 15 s to start, and forced standbys would use that time up.
-forced='' await inside 'test -S /run/docker.sock && docker info'
+start_dockerd -p 8080:8080
 inside 'docker info -f {{.Driver}}'
 #> overlay2
 inside 'mkdir /app; cd /app; cp /bin/busybox .
