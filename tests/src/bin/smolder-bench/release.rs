@@ -17,11 +17,12 @@ const SIDES: [&str; 2] = ["--runtime /opt/lab/release/shim", ""];
 /// No row may be slower than the release's by more than the lab's noise.
 const TARGET: Option<f64> = Some(1.05);
 
-/// Gives the release's shim a configuration of its own, whose initramfs has the release's guest agent.
+/// Gives the release's shim a configuration of its own, whose initramfs has the release's guest agent and its libraries.
 const SET_UP_RELEASE: &str = r#"
 cd /opt/lab/release; rm -rf tools root; mkdir tools root
 tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | tar xz -C tools
 (cd root; ../tools/bin/busybox cpio -id < /usr/local/lib/smolder/initramfs; cp ../smolder-agent init
+  cp -L --parents $(ldd init | grep -o '/[^ ]*') .
   find . | ../tools/bin/busybox cpio -oH newc > ../initramfs)
 (echo 'paths.initramfs = "/opt/lab/release/initramfs"'; cat /etc/smolder/config.toml) > config.toml
 printf '#!/bin/sh\nSMOLDER_CONFIG=%s/config.toml exec %s/containerd-shim-smolder-v2 "$@"\n' "$PWD" "$PWD" > shim
