@@ -120,7 +120,7 @@ fn runtime_handler(operator: &Table, installation: &Installation) -> Table {
 /// schema accepts the entry too.
 fn runtime_platform(operator: &Table) -> Table {
     // An entry also chooses the snapshotter for its handler's pulls. If the handler is to use the default snapshotter, the
-    // entry gets an unused name. It then only reports the path, which pods that already run on Smolder's snapshotter still need.
+    // entry gets an unused name. The entry then only tells kubelet the snapshotter's path, for pods that already use it.
     let name = if discards_layers(operator) { "smolder-snapshots" } else { "smolder" };
     let entry = toml! { platform = "linux/amd64" snapshotter = SNAPSHOTTER };
     toml! { runtime_platforms = (Table::from_iter([(name.into(), entry.into())])) }

@@ -27,7 +27,10 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
     }
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(smolder_node::tidy_converted(&config))?;
+    let failures = runtime.block_on(smolder_node::tidy_converted(&config))?;
+    if !failures.is_empty() {
+        return Err(Error::FailedPrecondition(failures.join("; ")).into());
+    }
     let converted = entries(&config.root.join(converted::CONTAINERS)).len();
     if converted > 0 {
         let message =

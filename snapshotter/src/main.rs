@@ -21,6 +21,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::service::DiffProxy;
 use crate::store::Store;
 
+/// This is half of the time that the systemd unit allows for the start.
+const MAX_WRITE_BACK_WAIT: std::time::Duration = std::time::Duration::from_secs(300);
+
 #[derive(Parser)]
 #[command(version, about)]
 struct Arguments {
@@ -54,22 +57,35 @@ fn main() -> Result<()> {
     };
     let store = Store::open(&config).with_context(|| format!("cannot open {}", config.root.display()))?;
 
-    // At a boot, containerd and Docker wait for this, so they never read what a power cut has left out of date.
-    match smolder_rootfs::write_back_stopped(&config) {
-        Ok(failures) => failures.iter().for_each(|failure| tracing::error!("{failure}")),
-        Err(error) => tracing::error!(%error, "cannot list the containers of other snapshotters"),
-    }
-    let collector_config = config.clone();
-    std::thread::spawn(move || {
-        let Err(error) = smolder_rootfs::collect_on_every_removal(&collector_config);
-        tracing::warn!(%error, "cannot watch for the removal of other snapshotters' images");
-    });
+    start_caring_for_converted_roots(config.clone());
 
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(serve_until_signal(store, &config));
     // Calls that are in progress are abandoned as in a crash, which the store is built to survive.
     runtime.shutdown_background();
     result
+}
+
+/// Finishes the write-backs that a power cut has left undone, and then collects converted images in the background.
+///
+/// At a boot, containerd and Docker wait for this function, so that they do not read out-of-date files. The wait is limited,
+/// because one slow or hung filesystem must not keep every container of the node from starting.
+fn start_caring_for_converted_roots(config: Config) {
+    let (done, written_back) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        match smolder_rootfs::write_back_stopped(&config) {
+            Ok(failures) => failures.iter().for_each(|failure| tracing::error!("{failure}")),
+            Err(error) => tracing::error!(%error, "cannot list the containers of other snapshotters"),
+        }
+        let _ = done.send(());
+        let Err(error) = smolder_rootfs::collect_on_every_removal(&config);
+        tracing::warn!(%error, "cannot watch for the removal of other snapshotters' images");
+    });
+    if written_back.recv_timeout(MAX_WRITE_BACK_WAIT).is_err() {
+        tracing::warn!(
+            "the files of stopped containers are still being written back, and are out of date until then"
+        );
+    }
 }
 
 fn run_diff_proxy(proxy: DiffProxy) -> Result<()> {

@@ -14,8 +14,8 @@ pub struct Replaced {
     pub containerd_unit: bool,
 }
 
-/// Enables the units, and starts the two that are never restarted. Stopping the one pauses every sandbox, and the other refuses
-/// to stop.
+/// Enables the units, and starts the two that are never restarted. Stopping the shutdown unit would pause every sandbox, and
+/// the diff socket refuses to stop.
 pub fn enable(has_new_units: bool, changes: &mut HostChanges) -> Result<()> {
     if has_new_units || !SHUTDOWN.is_enabled_and_active() || !DIFF_SOCKET.is_enabled_and_active() {
         changes.systemctl(&["enable", "--now", SHUTDOWN.name, DIFF_SOCKET.name])?;

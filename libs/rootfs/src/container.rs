@@ -87,7 +87,7 @@ impl Record {
         Ok(records.filter(|(_, record)| !record.origin.as_ref().is_some_and(Origin::is_gone)).collect())
     }
 
-    /// Returns whether the container may have been removed without Smolder being able to tell.
+    /// Returns whether only containerd knows if the container still exists.
     pub fn needs_containerd_check(&self) -> bool {
         self.origin.is_none() || self.owner.borrows_root
     }
@@ -125,6 +125,9 @@ impl ConvertedRoot {
             .filter(|_| owner.borrows_root)
             .map(|tree| try_lock(File::open(tree)?)?.ok_or_else(in_use));
         let tree_lock = tree_lock.transpose()?;
+        if let Some(origin) = origin.as_ref().filter(|_| owner.borrows_root) {
+            write_back_earlier_users(config, origin, &dir)?;
+        }
         DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
         let lock = lock(&dir)?.ok_or_else(in_use)?;
 
@@ -184,6 +187,11 @@ impl ConvertedRoot {
             return Ok(());
         }
         let root = self.tree.as_ref().map_or_else(|| self.record.root.open(), File::try_clone)?;
+        if let Some(origin) = self.record.origin.as_ref().filter(|_| self.record.owner.borrows_root)
+            && !origin.is(&root)?
+        {
+            return Err(Error::Replaced(origin.path().into()));
+        }
         written.write_back(&root, &self.open_written_dir()?)
     }
 
@@ -196,6 +204,24 @@ impl ConvertedRoot {
     pub fn accept_host_writes(&self) -> io::Result<()> {
         Written::load(&self.dir)?.accept(&self.open_written_dir()?)
     }
+}
+
+/// Finishes the write-backs of other containers that ran in the user's directory `origin`. If one were left for later, it
+/// would overwrite what the container in `own_dir` is about to write.
+fn write_back_earlier_users(config: &Config, origin: &Origin, own_dir: &Path) -> Result<()> {
+    for (dir, record) in Record::list(config)? {
+        if dir == own_dir || record.origin.as_ref() != Some(origin) {
+            continue;
+        }
+        let write_back = || {
+            if Written::load(&dir)?.is_current()? {
+                return Ok(());
+            }
+            ConvertedRoot::open_stopped(config, &dir)?.ok_or(Error::InUse(origin.path().into()))?.write_back()
+        };
+        write_back().map_err(|error| Error::EarlierChanges(record.owner.id, error.into()))?;
+    }
+    Ok(())
 }
 
 /// Locks a container's directory, or returns `None` if a task has it.

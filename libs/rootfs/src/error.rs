@@ -12,6 +12,12 @@ pub enum Error {
     /// Another task has the root filesystem.
     #[error("another sandbox is using the root filesystem {0:?}, and two guests cannot both write to it")]
     InUse(PathBuf),
+    /// The container's root directory is no longer at this path.
+    #[error("{0:?} is no longer the directory that the container ran in; mount that directory there again")]
+    Replaced(PathBuf),
+    /// An earlier container of the same root directory has changes that could not be written back.
+    #[error("the changes that {0:?} made to this root filesystem cannot be written back: {1}")]
+    EarlierChanges(String, Box<Error>),
     /// A layer could not be made from this directory.
     #[error("{0:?}: {1}")]
     Layer(PathBuf, smolder_erofs::Error),

@@ -1,5 +1,6 @@
 //! Recognises a directory or a file of the host's again, also after a reboot.
 
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -27,8 +28,11 @@ struct Inode {
 
 impl Inode {
     fn at(path: &Path) -> io::Result<Self> {
-        let metadata = path.metadata()?;
-        Ok(Self { path: path.into(), number: metadata.ino(), born_at: metadata.created().ok() })
+        Ok(Self::of(path, &path.metadata()?))
+    }
+
+    fn of(path: &Path, metadata: &Metadata) -> Self {
+        Self { path: path.into(), number: metadata.ino(), born_at: metadata.created().ok() }
     }
 
     /// Returns whether the path is known to name another inode or none.
@@ -57,6 +61,11 @@ impl Origin {
     /// Returns a file name that stands for this origin.
     pub fn key(&self) -> String {
         digest_name(&self.inode)
+    }
+
+    /// Returns whether `file` is this origin, and not something else that has taken its path.
+    pub fn is(&self, file: &File) -> io::Result<bool> {
+        Ok(Inode::of(self.path(), &file.metadata()?) == self.inode)
     }
 
     /// Returns whether the origin has been removed for good.

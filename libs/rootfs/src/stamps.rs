@@ -77,8 +77,8 @@ impl Stamps {
         Ok(Self(stamps))
     }
 
-    /// Keeps the host's writes pending across a write-back. If an entry had changed between the stamps `earlier` and `before`, and
-    /// the write-back has not touched it since, it gets its earlier stamp again and so still counts as changed.
+    /// Restores the old stamp of each entry that the host changed and this write-back left alone, so that the guest still gets
+    /// the change. `earlier` is from the end of the previous write-back, and `before` from the start of this one.
     pub fn keep_changes(&mut self, earlier: &Self, before: &Self) {
         for key in earlier.0.keys().chain(before.0.keys()) {
             if self.0.get(key) == before.0.get(key) {

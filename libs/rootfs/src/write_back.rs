@@ -23,6 +23,7 @@ use crate::error::Result;
 use crate::host_root::path_of;
 use crate::images::entries;
 use crate::stamps::{HostWrites, Stamps};
+use crate::xattrs;
 
 const WRITTEN: &str = "written";
 const WRITING: &str = "writing";
@@ -95,15 +96,14 @@ impl Written {
         File::create(self.dir.join(WRITING))?;
         File::open(&self.dir)?.sync_all()?;
 
-        // An unfinished write-back has left each path as it was, or on its way to that commit's state. The changes from both
-        // states therefore cover every path that can be wrong.
+        // An interrupted write-back leaves a mix of two commits. Applying the changes from each of them repairs every path.
         let linked = self.linked_commits()?;
         let unfinished = linked
             .iter()
             .map(|&commit| Some(commit))
             .filter(|commit| ![self.commit, saved.commit()].contains(commit));
         for old in unfinished.chain([self.commit]) {
-            let mut applier = Applier::new(&path_of(root));
+            let mut applier = Applier::new(&path_of(root)).preserving(xattrs::belongs_to_host);
             for piece in Pieces::new(vec![Box::new(self.delta(old, &saved)?)]) {
                 applier.apply(piece?)?;
             }

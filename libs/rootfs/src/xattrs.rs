@@ -35,6 +35,11 @@ pub fn for_host(entry: &mut Entry) {
     });
 }
 
+/// Returns whether an attribute on the host is one that no guest sets, such as a security label. A write-back leaves those alone.
+pub fn belongs_to_host(name: &[u8]) -> bool {
+    !name.starts_with(b"user.") && !KEPT.contains(&name)
+}
+
 /// Undoes the renaming, and drops the label of the host's policy, which means nothing in a guest.
 pub fn for_guest(entry: &mut Entry) {
     entry.xattrs.retain(|xattr| xattr.name != b"security.selinux");

@@ -36,6 +36,7 @@ pub struct Applier {
     /// The size that the extents have given `leaf` so far.
     written_size: u64,
     link_targets: LinkTargets,
+    is_preserved: fn(&[u8]) -> bool,
     xattr_buffer: Vec<u8>,
     restored: Vec<(u64, u64)>,
 }
@@ -51,6 +52,7 @@ impl Applier {
             leaf: None,
             written_size: 0,
             link_targets: LinkTargets::default(),
+            is_preserved: |_| false,
             xattr_buffer: vec![0; XATTR_BUFFER_BYTES],
             restored: Vec::new(),
         }
@@ -59,6 +61,12 @@ impl Applier {
     /// Creates an applier that fills the empty upper directory `upper`, which no mounted overlay may be using.
     pub fn for_upper(upper: &Path) -> Self {
         Self { is_upper: true, ..Self::new(upper) }
+    }
+
+    /// Keeps the extended attributes whose names `is_preserved` selects, where an existing inode has them.
+    #[must_use]
+    pub fn preserving(self, is_preserved: fn(&[u8]) -> bool) -> Self {
+        Self { is_preserved, ..self }
     }
 
     /// Applies the next piece of the stream.
@@ -168,7 +176,7 @@ impl Applier {
             if self.is_upper {
                 attributes::set_in_upper(inode, entry)
             } else {
-                attributes::replace_in_overlay(inode, entry, &mut self.xattr_buffer)
+                attributes::replace_in_overlay(inode, entry, self.is_preserved, &mut self.xattr_buffer)
             }
         };
         if let Some(leaf) = self.leaf.take() {

@@ -11,14 +11,19 @@ use smolder_proto::Entry;
 
 use crate::pinned::{OVERLAY_XATTR_PREFIX, Pinned};
 
-/// Replaces the attributes of an inode in an overlay. `xattr_buffer` is scratch space of 64 KiB.
-pub fn replace_in_overlay(inode: &Pinned, entry: &Entry, xattr_buffer: &mut [u8]) -> io::Result<()> {
+/// Replaces the attributes of an inode in an overlay, except for the extended attributes that `is_preserved` selects.
+/// `xattr_buffer` is scratch space of 64 KiB.
+pub fn replace_in_overlay(
+    inode: &Pinned,
+    entry: &Entry,
+    is_preserved: fn(&[u8]) -> bool,
+    xattr_buffer: &mut [u8],
+) -> io::Result<()> {
     let path = inode.path();
     // A change of owner clears set-ID bits and capabilities, so the owner is set first.
     set_owner(inode, entry)?;
     for old_name in inode.xattr_names(xattr_buffer)?.unwrap_or_default() {
-        // A host with SELinux gives every file a label, which cannot be removed.
-        if old_name != b"security.selinux" {
+        if !is_preserved(&old_name) {
             removexattr(&path, old_name)?;
         }
     }

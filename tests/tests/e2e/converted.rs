@@ -183,6 +183,39 @@ fn a_write_back_that_has_failed_is_finished_later_and_keeps_the_hosts_writes() {
 }
 
 #[test]
+fn a_pending_write_back_goes_only_to_its_own_directory_and_before_any_later_container() {
+    tidy(|| {
+        let dir = tempfile::tempdir_in("/var/tmp").unwrap();
+        let root = format!("{}/root", dir.path().display());
+        let mount = format!("mount -o loop {root}.img {root}");
+        let unmount = Undo(format!("umount -l {root}"));
+        sh(&format!(
+            "mkdir {root}; truncate -s 32M {root}.img; mkfs.ext4 -q {root}.img; {mount}
+            tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | tar xz -C {root}; fallocate -l 16M {root}/filler
+            python3 -c 'import os; os.setxattr(\"{root}\", \"trusted.mark\", b\"1\")'"
+        ));
+        let run = |id: &str, script: &str| {
+            try_sh(&format!(
+                "ctr run --runtime io.containerd.smolder.v2 --rootfs {root} {id} /bin/sh -c '{script}'"
+            ))
+        };
+        let [first, refused, later] = [(); 3].map(|()| Container::named());
+        run(&first.id, "echo first > /file; yes | head -c 16000000 > /large").ok();
+        run(&refused.id, "true").fails_with("cannot be written back");
+
+        sh(&format!("rm {root}/filler; umount {root}"));
+        assert!(try_sh("smolder prune").stderr.contains("is no longer the directory"));
+        assert_eq!(sh(&format!("ls {root}; {mount}")), "");
+        run(&later.id, "echo later >> /file").ok();
+        assert_eq!(sh(&format!("smolder prune >/dev/null; cat {root}/file")), "first\nlater");
+        sh(&format!("python3 -c 'import os; os.getxattr(\"{root}\", \"trusted.mark\")'"));
+        drop((first, refused, later));
+        sh("smolder prune");
+        drop(unmount);
+    });
+}
+
+#[test]
 fn layers_are_converted_once_and_go_with_their_images() {
     tidy(|| {
         let count = |name| list(format!("{ROOT}/converted/{name}")).len();

@@ -1,5 +1,7 @@
 //! The steps that show that kubelet's care for the node goes on while Smolder pods run.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use crate::cluster::{Cluster, on_node};
 use crate::pods::assert_summary_has_container;
 
@@ -82,9 +84,10 @@ pub fn runc_pods_start_while_the_snapshotter_is_down(cluster: &Cluster) {
     on_node("systemctl stop smolder-snapshotter smolder-diff.service");
     let outcome = cluster
         .try_sh("kubectl run unharmed --image discarded:2 --command sleep infinity; ready pod/unharmed");
-    assert_summary_has_container(cluster, "unharmed");
+    let summary = catch_unwind(AssertUnwindSafe(|| assert_summary_has_container(cluster, "unharmed")));
     on_node("systemctl start smolder-snapshotter");
     outcome.ok();
+    summary.unwrap();
     cluster.sh("kubectl delete pod unharmed --now");
 }
 

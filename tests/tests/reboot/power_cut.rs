@@ -13,6 +13,8 @@ const MODEL_LOG: &str = "/var/tmp/model.log";
 /// The file that lists the templates from before the power cut.
 const OLD_TEMPLATES: &str = "/var/tmp/templates";
 const SHARE: &str = "/var/tmp/share";
+/// The root filesystem of a container that uses no snapshotter.
+const PLAIN_ROOT: &str = "/var/tmp/plain-root";
 
 /// Returns the IDs of the sandboxes that are in standby at the power cut. `SUSPENDED=100` sets their number.
 fn suspended_ids() -> Vec<String> {
@@ -80,6 +82,12 @@ fn before() {
     model::start(&busy, 1, MODEL_LOG);
     model::await_sync(MODEL_LOG);
 
+    sh(&format!(
+        "mkdir {PLAIN_ROOT}; tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | tar xz -C {PLAIN_ROOT}
+        ctr run -d --null-io --runtime io.containerd.smolder.v2 --rootfs {PLAIN_ROOT} plain /bin/sleep 1000
+        ctr task exec --exec-id a plain sh -c 'echo synced > /f; sync'; test ! -e {PLAIN_ROOT}/f"
+    ));
+
     sh(&format!("ls -d {ROOT}/templates/* > {OLD_TEMPLATES}"));
 
     // The `sync` is for the files of containerd and nerdctl. The two standbys after it, one repeated and one
@@ -95,6 +103,9 @@ fn after() {
         std::fs::read_to_string("/proc/mounts").unwrap().contains("erofs"),
         "the image was not mounted again"
     );
+    assert_eq!(sh(&format!("cat {PLAIN_ROOT}/f")), "synced", "the boot has not written the files back");
+    drop(Container { id: "plain".into() });
+    sh(&format!("rm -r {PLAIN_ROOT}"));
     eventually("the restart policy has continued the container", || {
         try_sh("nerdctl exec returning true").status == 0
     });

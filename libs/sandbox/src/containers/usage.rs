@@ -1,8 +1,8 @@
 //! Tells kubelet how much a pod's container has written, so that its limits on ephemeral storage hold.
 //!
 //! Kubelet cannot see the files in a guest. It counts the blocks in two directories of the host's: the container's directory
-//! in the node's default snapshotter, and that of the container's logs. So an empty file in one of those is given as many
-//! blocks as the guest's files take.
+//! in the node's default snapshotter, and that of the container's logs. So Smolder preallocates a file in one of those
+//! directories, as large as the guest's files together.
 
 use std::fs::{self, File};
 use std::io;
