@@ -7,7 +7,7 @@
 # 3. The suites that need no lab run last, so that their tests do not have to compete with the labs.
 
 # The suites that need a lab to themselves, with the longest first. The default run has only the last three.
-FULL_RUN_SUITES=(overlayfs kubernetes upgrade reboot)
+FULL_RUN_SUITES=(containerd overlayfs kubernetes upgrade reboot)
 EXCLUSIVE_SUITES=(${FULL:+"${FULL_RUN_SUITES[@]}"} docker workloads ext4)
 
 run_all_suites() {
@@ -25,7 +25,7 @@ run_all_suites() {
   labs_up
   each_lab work_in_lab "${queue[@]}"
   for target in "${QUEUED_TARGETS[@]}"; do record_queued_target "$target" "${queue[@]}"; done
-  count_critest_specs
+  count_specs critest
   step "The labs were done after $(format_duration "$SECONDS")"
 
   # A failure to compile shows again in the suite that it belongs to.
@@ -55,7 +55,7 @@ build_everything() {
   job=$!
   at_exit "wait $job 2>/dev/null"
   need_package
-  build_test_programs "${QUEUED_TARGETS[@]}" docker workloads ${FULL:+kubernetes upgrade reboot}
+  build_test_programs "${QUEUED_TARGETS[@]}" docker workloads ${FULL:+containerd kubernetes upgrade reboot}
   [[ -z ${FULL:-} ]] || release_package >/dev/null
   wait "$job"
 }
@@ -68,6 +68,7 @@ fetch_lab_parts() {
   docker_tools >/dev/null
   workload_image web >/dev/null
   [[ -z ${FULL:-} ]] || cached kubernetes fetch_kubernetes >/dev/null
+  [[ -z ${FULL:-} ]] || containerd_tests >/dev/null
 }
 
 # Starts compiling what the lint and unit suites need, and adds the jobs' PIDs to `precompile_jobs`.

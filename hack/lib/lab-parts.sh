@@ -40,6 +40,23 @@ build_cri_tools() {
   go -C "$REPO/hack/tools/cri" test -c -vet=off -trimpath -ldflags='-s -w' -o "$1/critest" sigs.k8s.io/cri-tools/cmd/critest
 }
 
+# Prints the directory that holds containerd's client tests.
+containerd_tests() { cached client-tests build_containerd_tests "$REPO"/hack/tools/go.{mod,sum}; }
+
+# The tests' images cannot be configured, so the lab answers under the name of their registry, with this certificate.
+build_containerd_tests() {
+  local host
+  need_go
+  need_packages openssl
+  step "Building containerd's client tests (a minute or two, once)"
+  go -C "$REPO/hack/tools" test -c -vet=off -trimpath -ldflags='-s -w' -o "$1/client" \
+    github.com/containerd/containerd/v2/integration/client
+  host=$("$1/client" -test.short -test.list '^$' 2>&1 | grep -oP ' BusyBox:\K[^/]+')
+  echo "$host" >"$1/host"
+  openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 3650 -subj "/CN=$host" \
+    -addext "subjectAltName=DNS:$host" -keyout "$1/key" -out "$1/certificate" 2>/dev/null
+}
+
 # Prints the directory that holds Debian's dockerd, with its client and Compose.
 docker_tools() {
   need_packages mmdebstrap debian-archive-keyring
@@ -95,7 +112,7 @@ build_system() {
   local root=$1/root packages=(
     linux-image-cloud-amd64 systemd systemd-sysv udev dbus kmod openssh-server
     runc erofs-utils xfsprogs e2fsprogs python3 curl procps iproute2 iptables zstd
-    containernetworking-plugins docker-registry tini
+    containernetworking-plugins docker-registry tini lsof
   )
   step "Building the lab's Debian system (a minute or two, once)"
   as_root mmdebstrap --quiet --variant=apt --include="${packages[*]}" trixie "$root"

@@ -2,7 +2,7 @@
 # The suites of hack/test. Each is a function suite_NAME that takes the names of tests. Source lab-tests.sh first.
 
 # The targets of tests/ that need a lab. The unit suite runs every other test target of the workspace.
-LAB_TARGETS=("${QUEUED_TARGETS[@]}" docker workloads reboot kubernetes upgrade)
+LAB_TARGETS=("${QUEUED_TARGETS[@]}" docker containerd workloads reboot kubernetes upgrade)
 
 CLIPPY=(cargo clippy "${CARGO_FLAGS[@]}" --all-targets -- -D warnings)
 
@@ -112,13 +112,23 @@ suite_critest() {
   labs_up
   build_test_programs critest
   each_lab lab_install_cri_tools "$cri"
-  at_exit count_critest_specs
+  at_exit 'count_specs critest'
   list_tests critest "$@" | longest_first | run_queue xfs
 }
 
-# Prints how many of critest's specs had each outcome under runc and under Smolder.
-count_critest_specs() {
-  { grep -hos '^spec: [^:]*' "$TEST_DIR"/xfs/critest/*/log || true; } | sort | uniq -c
+# count_specs TARGET: prints how many tests of another project's suite had each outcome under runc and under Smolder.
+count_specs() {
+  { grep -hos '^spec: [^:]*' "$TEST_DIR/xfs/$1"/*/log || true; } | sort | uniq -c
+}
+
+suite_containerd() {
+  local tools
+  tools=$(containerd_tests)
+  build_test_programs containerd
+  labs_up
+  each_lab lab_copy containerd-tests "$tools"
+  at_exit 'count_specs containerd'
+  list_tests containerd "$@" | run_queue xfs
 }
 
 suite_ext4() {

@@ -92,6 +92,20 @@ impl Registry {
         (registry, undo)
     }
 
+    /// Also serves the images over TLS as `host`, for a client that cannot be given a mirror. `tls_dir` has the files
+    /// `certificate` and `key`. Dropping the [`Undo`] ends that.
+    pub fn serve_as(&self, host: &str, tls_dir: &str) -> Undo {
+        let undo = Undo("systemctl stop stand-ins-tls; sed -i '/# stand-ins$/d' /etc/hosts".into());
+        sh(&format!(
+            "echo '127.0.0.1 {host} # stand-ins' >> /etc/hosts
+            systemd-run --collect -qu stand-ins-tls -E REGISTRY_HTTP_ADDR=127.0.0.1:443 \
+                -E REGISTRY_HTTP_TLS_CERTIFICATE={tls_dir}/certificate -E REGISTRY_HTTP_TLS_KEY={tls_dir}/key \
+                docker-registry serve {STORE}/config.yml"
+        ));
+        eventually("the registry answers over TLS", || try_sh("curl -ksf https://127.0.0.1/v2/").status == 0);
+        undo
+    }
+
     /// Adds an image of busybox and `files`. `settings` go into the image's configuration, as `Cmd` does.
     pub fn add(&self, name: &str, tags: &[&str], files: &[Entry], mut settings: Value) {
         let top_layer = (!files.is_empty()).then(|| Layer::plain(&archive(files)));

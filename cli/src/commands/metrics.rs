@@ -65,6 +65,13 @@ impl Collector for SandboxCollector {
         encode_family(encoder, "sandbox_sleeps", "Times that it went into standby or was paused.", sleeps)?;
         let wakes = self.series(|stats| stats.wakes.map(ConstCounter::new));
         encode_family(encoder, "sandbox_wakes", "Times that it woke or was resumed.", wakes)?;
+        let denials = self.series(|stats| stats.network_denials.map(ConstCounter::new));
+        encode_family(
+            encoder,
+            "sandbox_network_denials",
+            "Packets and DNS queries that its network rules denied.",
+            denials,
+        )?;
 
         let mut phases = Vec::new();
         for sandbox in &self.0 {

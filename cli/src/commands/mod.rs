@@ -8,6 +8,7 @@ mod example;
 mod gates;
 mod log;
 mod metrics;
+mod network;
 mod sandboxes;
 mod serve;
 mod show;
@@ -34,6 +35,8 @@ pub enum Command {
     Changes(changes::Command),
     #[command(flatten)]
     Storage(storage::Command),
+    /// Show or change what a sandbox may reach on the network
+    Network(network::Arguments),
 }
 
 pub fn run(command: Command, namespace: &str, output: Output) -> Result<ExitCode> {
@@ -47,5 +50,6 @@ pub fn run(command: Command, namespace: &str, output: Output) -> Result<ExitCode
         Command::Checkpoints(command) => runtime.block_on(checkpoints::run(command, &namespace, output)),
         Command::Changes(command) => runtime.block_on(changes::run(command, &namespace, output)),
         Command::Storage(command) => runtime.block_on(storage::run(command, &namespace, output)),
+        Command::Network(arguments) => runtime.block_on(network::run(&arguments, &namespace, output)),
     }
 }

@@ -74,7 +74,7 @@ pub fn erofs() -> Finding {
 /// Checks for taps, which every guest has, and for the traffic control that joins a tap to a network.
 pub fn networking() -> Finding {
     let is_missing = |name: &&str| !Path::new("/sys/module").join(name).exists() && !can_load_module(name);
-    match ["tun", "sch_ingress", "cls_u32", "act_mirred"].into_iter().find(is_missing) {
+    match ["tun", "sch_ingress", "cls_u32", "cls_bpf", "act_mirred"].into_iter().find(is_missing) {
         None => ok("taps and traffic control are available"),
         Some(name) => fail(format!("the host's kernel has no {name}"), "install its modules"),
     }

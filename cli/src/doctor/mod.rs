@@ -4,6 +4,7 @@ mod containerd;
 mod finding;
 mod host;
 mod installation;
+mod isolation;
 mod kubernetes;
 mod trial;
 
@@ -77,6 +78,8 @@ fn run_checks(containerd: &ContainerdConfig, starts_sandbox: bool) -> Vec<Check>
         ("snapshotter", installation::snapshotter(config)),
         ("shutdown", installation::shutdown_unit()),
         ("containerd", containerd::check(containerd, &effective, config)),
+        ("isolation", isolation::host("/".as_ref())),
+        ("permissions", isolation::paths(config)),
     ]);
     if let Some(effective) = effective.ok().filter(|_| kubernetes::is_node()) {
         findings.push(("pod network", kubernetes::network(&effective)));

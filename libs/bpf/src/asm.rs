@@ -101,6 +101,10 @@ impl From<i32> for Operand {
 /// The width of a memory access.
 #[derive(Clone, Copy)]
 pub enum Size {
+    /// One byte.
+    U8 = 0x10,
+    /// Two bytes.
+    U16 = 0x08,
     /// Four bytes.
     U32 = 0x00,
     /// Eight bytes.
@@ -127,6 +131,10 @@ pub enum Helper {
     MapUpdateElem = 2,
     /// `bpf_get_current_comm(buffer, size)` copies the name of the current program.
     GetCurrentComm = 16,
+    /// `bpf_redirect(interface, flags)` returns the verdict that sends the frame out of another interface.
+    Redirect = 23,
+    /// `bpf_skb_load_bytes(context, offset, buffer, size)` copies bytes of the frame, and returns 0 if it could.
+    SkbLoadBytes = 26,
     /// `bpf_sk_release(socket)` drops the reference that a lookup took.
     SkRelease = 86,
     /// `bpf_map_push_elem(map, value, flags)` appends to a queue.

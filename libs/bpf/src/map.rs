@@ -10,6 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::syscall::{Command, bpf, bpf_create, fd_field, pointer_field, size_field};
 
 const BPF_MAP_TYPE_HASH: u32 = 1;
+const BPF_MAP_TYPE_LRU_HASH: u32 = 9;
 const BPF_MAP_TYPE_SOCKMAP: u32 = 15;
 const BPF_MAP_TYPE_QUEUE: u32 = 22;
 const BPF_F_NO_PREALLOC: u32 = 1;
@@ -39,6 +40,11 @@ impl<K: IntoBytes + Immutable, V: FromBytes + IntoBytes + Immutable> Map<K, V> {
     /// Creates a hash map that allocates memory only for the entries that it holds.
     pub fn hash(max_entries: u32) -> io::Result<Self> {
         Self::create(BPF_MAP_TYPE_HASH, max_entries, BPF_F_NO_PREALLOC)
+    }
+
+    /// Creates a hash map that drops its least recently used entries when it is full. All its memory is allocated at once.
+    pub fn lru_hash(max_entries: u32) -> io::Result<Self> {
+        Self::create(BPF_MAP_TYPE_LRU_HASH, max_entries, 0)
     }
 
     /// Creates an array of sockets. A socket is inserted by its file descriptor.

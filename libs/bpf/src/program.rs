@@ -17,6 +17,8 @@ const VERIFIER_LOG_BYTES: usize = 300;
 pub enum ProgramType {
     /// Decides whether a process of a cgroup may create or open a device.
     CgroupDevice,
+    /// Decides what becomes of a frame, as a filter of traffic control.
+    Classifier,
     /// Runs when a function of the kernel is entered.
     Fentry {
         /// The BTF ID of the function, from [`crate::Btf::function`].
@@ -35,6 +37,7 @@ impl ProgramType {
     /// Returns the value of `enum bpf_prog_type`.
     fn prog_type(self) -> u32 {
         match self {
+            Self::Classifier => 3,
             Self::CgroupDevice => 15,
             Self::Fentry { .. } => 26,
             Self::Lsm { .. } => 29,
@@ -45,6 +48,8 @@ impl ProgramType {
     /// Returns the value of `enum bpf_attach_type`.
     fn attach_type(self) -> u32 {
         match self {
+            // A classifier is attached through netlink, and has no attach type.
+            Self::Classifier => 0,
             Self::CgroupDevice => 6,
             Self::Fentry { .. } => 24,
             Self::Lsm { .. } => 27,
@@ -57,6 +62,12 @@ impl ProgramType {
 pub struct Program {
     fd: OwnedFd,
     program_type: ProgramType,
+}
+
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
 }
 
 impl Program {

@@ -11,6 +11,7 @@ use std::{fs, io};
 use serde::Deserialize;
 
 use crate::error::{ConfigError, SettingError};
+use crate::network::{NetworkConfig, NetworkRules};
 use crate::options::{Options, Schedule};
 use crate::sections::{Limits, Paths, Timeouts};
 use crate::sizing::{PodResources, SizingPolicy};
@@ -47,6 +48,8 @@ pub struct Config {
     pub defaults: Settings,
     /// The sets of settings that `smolder.profile` can name.
     pub profiles: BTreeMap<String, Settings>,
+    /// What every sandbox may reach.
+    pub network: NetworkConfig,
     /// The upper bounds for all sandboxes.
     pub limits: Limits,
     /// How long the shim waits for a guest or for Firecracker.
@@ -62,6 +65,8 @@ pub struct Settings {
     pub from: Option<String>,
     /// The volumes, drives and staged directories. Only annotations can give these.
     pub storage: Storage,
+    /// The network rules in the annotations.
+    pub network: NetworkRules,
 }
 
 impl Default for Config {
@@ -78,6 +83,7 @@ impl Default for Config {
             paths: Paths::default(),
             defaults: Settings::default(),
             profiles: BTreeMap::new(),
+            network: NetworkConfig::default(),
             limits: Limits::default(),
             timeouts: Timeouts::default(),
         }
@@ -203,6 +209,9 @@ impl Config {
         self.limits.check()?;
         self.timeouts.check()?;
         self.check_settings(&self.defaults).map_err(|error| format!("[defaults]: {error}"))?;
+        if !self.defaults.profile_network().is_empty() {
+            return Err("[defaults]: the network rules for every sandbox belong in [network]".into());
+        }
         for (name, profile) in &self.profiles {
             self.check_settings(profile).map_err(|error| format!("[profiles.{name}]: {error}"))?;
         }
@@ -272,6 +281,11 @@ impl Settings {
         Ok(settings)
     }
 
+    /// Returns the network rules of the profile.
+    pub fn profile_network(&self) -> NetworkRules {
+        self.options.network_rules()
+    }
+
     /// Checks a guest that has its size already, as a checkpoint's has, against the operator's limits.
     /// These settings can only narrow those limits.
     pub fn check_vm_size(&self, config: &Config, vm_size: &VmSize) -> Result<(), SettingError> {
@@ -280,10 +294,12 @@ impl Settings {
 
     /// Applies the annotation `smolder.NAME`. Returns false if there is no such annotation.
     fn set(&mut self, name: &str, text: &str) -> Result<bool, String> {
-        if name == "from" {
-            self.from = Some(text.trim().into());
-            return Ok(true);
+        match name {
+            "from" => self.from = Some(text.trim().into()),
+            "network.allow" => self.network.set_allow(text)?,
+            "network.deny" => self.network.deny = text.parse()?,
+            _ => return Ok(self.options.set(name, text)? || self.storage.set(name, text)?),
         }
-        Ok(self.options.set(name, text)? || self.storage.set(name, text)?)
+        Ok(true)
     }
 }

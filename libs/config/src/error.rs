@@ -20,8 +20,9 @@ pub enum SettingError {
     /// This key begins with `smolder.`, but is no known annotation.
     #[error(
         "unknown annotation {0:?}; the known ones are smolder.cpus, smolder.memory, smolder.upper, \
-         smolder.upper.size, smolder.upper.inodes, smolder.standby.after, smolder.standby.cpu, \
-         smolder.standby.timers, \
+         smolder.upper.size, smolder.upper.inodes, smolder.upper.memory, smolder.upper.sync, \
+         smolder.standby.after, smolder.standby.cpu, \
+         smolder.standby.timers, smolder.network.allow, smolder.network.deny, \
          smolder.ttl, smolder.from, smolder.swap, smolder.staged, smolder.volume.NAME, smolder.drive.NAME \
          and smolder.profile"
     )]

@@ -8,6 +8,8 @@ mod config;
 mod error;
 pub mod installation;
 pub mod names;
+mod network;
+mod network_rule;
 mod options;
 mod sections;
 mod sizing;
@@ -19,6 +21,8 @@ mod vm_size;
 
 pub use self::config::{Config, Settings};
 pub use self::error::{ConfigError, SettingError};
+pub use self::network::{NetworkConfig, NetworkRules, RuleList};
+pub use self::network_rule::{Destination, NetworkRule};
 pub use self::options::{Schedule, Timers};
 pub use self::sections::{Limits, Paths, Timeouts};
 pub use self::sizing::PodResources;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use crate::error::{SettingError, check_range};
+use crate::network::{NetworkRules, RuleList};
 use crate::units::{Delay, MIB, Percent, Portion, Size, Span};
 
 const MIN_DELAY: Span = Span(Duration::from_millis(100));
@@ -23,6 +24,15 @@ pub(crate) struct Options {
     standby: StandbyOptions,
     ttl: Option<Delay>,
     swap: Option<Portion>,
+    /// Only a profile has these. The rules in annotations are kept apart, because both sets of rules apply.
+    network: NetworkOptions,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct NetworkOptions {
+    allow: Option<RuleList>,
+    deny: Option<RuleList>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -108,7 +118,17 @@ impl Options {
     /// Returns the options of the profile `agent`, which exists without being configured.
     pub fn agent_profile() -> Self {
         let after = Some(Delay::After(Span(Duration::from_secs(15))));
-        Self { standby: StandbyOptions { after, ..StandbyOptions::default() }, ..Self::default() }
+        let deny = Some("host, neighbours, private".parse().expect("these rules are valid"));
+        Self {
+            standby: StandbyOptions { after, ..StandbyOptions::default() },
+            network: NetworkOptions { allow: None, deny },
+            ..Self::default()
+        }
+    }
+
+    pub fn network_rules(&self) -> NetworkRules {
+        let NetworkOptions { allow, deny } = self.network.clone();
+        NetworkRules { allow: allow.unwrap_or_default(), deny: deny.unwrap_or_default() }
     }
 
     /// Sets the option of the annotation `smolder.NAME`. Returns false if `name` is none of these options.
@@ -150,6 +170,10 @@ impl Options {
             },
             ttl: self.ttl.or(fallback.ttl),
             swap: self.swap.or(fallback.swap),
+            network: NetworkOptions {
+                allow: self.network.allow.clone().or_else(|| fallback.network.allow.clone()),
+                deny: self.network.deny.clone().or_else(|| fallback.network.deny.clone()),
+            },
         }
     }
 

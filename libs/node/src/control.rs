@@ -121,6 +121,16 @@ impl<'a> Connection<'a> {
         Ok(message(self.client.refusals(control::RefusalsRequest {}).await)?.refusals)
     }
 
+    /// Returns the network rules, and the latest of what they have denied.
+    pub async fn network(&mut self) -> Result<control::NetworkDescription> {
+        query(self.client.describe_network(control::DescribeNetworkRequest {})).await
+    }
+
+    /// Changes the sandbox's own network rules.
+    pub async fn change_network(&mut self, change: control::ChangeNetworkRequest) -> Result<()> {
+        self.client.change_network(change).await.map(drop).map_err(shim_error)
+    }
+
     pub(crate) async fn attach_drive(&mut self, drive: control::Attachment) -> Result<()> {
         self.client.attach(drive).await.map(drop).map_err(shim_error)
     }

@@ -66,6 +66,8 @@ pub struct Stats {
     pub sleeps: Option<u64>,
     /// How often the sandbox woke or was resumed.
     pub wakes: Option<u64>,
+    /// How many packets and DNS queries the network rules have denied.
+    pub network_denials: Option<u64>,
     /// The most recent wake.
     pub last_wake: Option<Wake>,
     /// Why the last sleep, wake or background save failed, or why Smolder ended the task.
@@ -271,6 +273,7 @@ impl From<Description> for Stats {
             deadline_unix_millis: description.deadline_unix_millis,
             sleeps: Some(description.sleeps),
             wakes: Some(description.wakes),
+            network_denials: description.network_denials,
             last_wake: description.last_wake.map(Wake::from),
             failure: non_empty(description.failure),
             checkpoint: non_empty(description.checkpoint),
@@ -354,7 +357,7 @@ mod tests {
             "checkpoint": null, "upper": "tmpfs", "swap_bytes": 0, "peak_scratch_bytes": null, "peak_process_bytes": null,
             "upper_memory_bytes": null, "spill_bytes": 0, "upper_sync_millis": null, "files_as_of_unix_millis": null,
             "suggested_memory_bytes": null, "gates": [], "volumes": [], "drives": [], "staged": [],
-            "unapplied": null, "awake_reason": null, "last_wake": last_wake,
+            "unapplied": null, "network_denials": null, "awake_reason": null, "last_wake": last_wake,
         });
         assert_eq!(json!(example("a", "")), expected);
 

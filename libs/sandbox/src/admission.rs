@@ -89,6 +89,7 @@ fn check(request: &Request, phase: Phase, process: Option<ProcessState>) -> Resu
         // Every other request needs a container that has been started, with these exceptions.
         (_, Running | Standby) => Ok(()),
         (Request::Checkpoint(_), Paused) | (Request::Storage(StorageRequest::SetGate(_)), Created) => Ok(()),
+        (Request::ChangeNetwork(_), Created | Phase::Pending | Pausing | Paused) => Ok(()),
         (Request::Storage(request), Created | Paused) if request.needs_no_guest() => Ok(()),
         (Request::Pause, _) => refuse("only a running container can be paused"),
         (_, Pausing | Paused) => refuse("the container is paused, and only resume wakes it"),

@@ -209,6 +209,9 @@ pub(crate) trait Backend: Sized + 'static {
         request: StorageRequest,
     ) -> Result<Response>;
 
+    /// Changes the sandbox's own network rules. This needs no guest.
+    async fn change_network(&mut self, change: crate::request::NetworkChange) -> Result<()>;
+
     /// Reads the kernel log of the suspended guest.
     async fn read_suspended_log(&mut self) -> Result<Vec<u8>>;
 }

@@ -45,6 +45,8 @@ pub enum Request {
     Resize(String),
     /// Reads or changes the container's files, gates or drives.
     Storage(StorageRequest),
+    /// Changes the sandbox's own network rules, without waking the guest.
+    ChangeNetwork(NetworkChange),
     /// Ends the sandbox's owner, once every task has been deleted.
     Shutdown,
 }
@@ -128,6 +130,17 @@ pub enum StorageRequest {
     AttachDrive(Attachment),
     /// Takes the drive with this name away from the container.
     DetachDrive(String),
+}
+
+/// A change to a sandbox's own network rules. Each list is text, as in the annotations.
+#[derive(Default)]
+pub struct NetworkChange {
+    /// Empties both lists first.
+    pub clears: bool,
+    /// Replaces the list of what is allowed.
+    pub allow: Option<String>,
+    /// Replaces the list of what is denied.
+    pub deny: Option<String>,
 }
 
 /// Which changes [`StorageRequest::ReadChanges`] reads.

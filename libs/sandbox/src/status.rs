@@ -16,6 +16,7 @@ use tokio::sync::watch;
 use crate::activity::{AwakeReason, WakeReason};
 use crate::host::Cgroup;
 use crate::id::{ContainerId, ProcessId};
+use crate::network::Egress;
 use crate::stdio::Stdio;
 use crate::vm::{Progress, SpillFile};
 
@@ -110,6 +111,8 @@ pub struct SandboxStatus {
     pub drives: Vec<Attachment>,
     /// The paths of the staged directories in the container.
     pub staged: Vec<PathBuf>,
+    /// The egress filter, which has the network rules and what they have denied.
+    pub egress: Option<Egress>,
     pub(crate) awake_reason: AwakeReason,
     pub(crate) dir: PathBuf,
     pub(crate) cgroup: Option<Cgroup>,

@@ -43,6 +43,8 @@ pub mod snapshot {
     /// The entries of the staged directories' uppers that have been applied, and that the guest has yet to release. A
     /// checkpoint has the file under this name too.
     pub const APPLIED: &str = "applied";
+    /// The name servers that the container was given for its first task, as the lines of a `resolv.conf`.
+    pub const RESOLVERS: &str = "resolvers";
     /// Why the shim could not save the upper of a task that has ended. The file is blank if it could.
     pub const SAVE_FAILURE: &str = "save-failure";
     /// A socket in a sandbox's directory. The shim saves the upper for whoever connects, and answers with

@@ -1,11 +1,11 @@
-//! `storage.json`, in a container's snapshot directory: the storage settings that are not in the
+//! `storage.json`, in a container's snapshot directory: the settings that are not in the
 //! container's spec, and that hold from one of its tasks to the next.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use smolder_config::Attachment;
+use smolder_config::{Attachment, NetworkRules};
 
 use crate::files::{read_json, write_json};
 
@@ -33,6 +33,12 @@ pub struct StorageConfig {
     pub upper_bytes: Option<u64>,
     /// The staged directories. They are stored for the times when the container has no task to ask.
     pub staged: Vec<Staged>,
+    /// The network rules, once `smolder network` has changed them. They then replace the annotations'.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkRules>,
+    /// The sets of network rules that a clone has from its checkpoint, in addition to its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inherited_network: Vec<NetworkRules>,
 }
 
 /// A rule for a path in the container, and for everything beneath that path.

@@ -128,6 +128,9 @@ pub struct GuestMetadata {
     /// The storage settings that have been applied to the guest.
     #[serde(rename = "fittings")]
     pub storage: StorageState,
+    /// The sandbox's sets of network rules, apart from the configuration's. A clone inherits them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub network: Vec<smolder_config::NetworkRules>,
 }
 
 /// The storage settings that can change while a guest runs, as they have been applied to the guest.

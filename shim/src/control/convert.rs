@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use smolder_config::{Attachment, MIB};
+use smolder_egress::{Denial, Filter, RuleSet};
 use smolder_proto::control::{self, CheckpointResponse, Description, ReadChangesRequest, State, Wakening};
 use smolder_sandbox::{
     Changes, ChangesQuery, CheckpointReport, Code, Error, Phase, SandboxStatus, TaskId, Tree, WakeInfo,
@@ -27,6 +28,30 @@ pub fn status(error: Error) -> Status {
 
 fn micros(duration: Duration) -> u64 {
     duration.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+/// Describes a sandbox's network rules, and what they have denied.
+pub fn network(filter: &Filter) -> control::NetworkDescription {
+    fn texts(items: &[impl ToString]) -> Vec<String> {
+        items.iter().map(ToString::to_string).collect()
+    }
+    let set = |RuleSet { source, rules }: &RuleSet| control::NetworkRuleSet {
+        source: source.to_string(),
+        allow: texts(&rules.allow),
+        deny: texts(&rules.deny),
+    };
+    let denial = |Denial { time, count, protocol, destination, reason }| {
+        let unix_millis = micros(time.duration_since(std::time::UNIX_EPOCH).unwrap_or_default()) / 1000;
+        control::NetworkDenial { unix_millis, count, protocol, destination, reason }
+    };
+    let policy = filter.policy();
+    control::NetworkDescription {
+        sets: policy.sets.iter().map(set).collect(),
+        metadata: texts(&policy.metadata),
+        allows_spoofing: policy.allows_spoofing,
+        resolvers: texts(filter.resolvers()),
+        denials: filter.log().entries().cloned().map(denial).collect(),
+    }
 }
 
 /// Describes a sandbox whose task has the PID `pid`.
@@ -54,6 +79,7 @@ pub fn description(task: &TaskId, pid: u32, sandbox: &SandboxStatus) -> Descript
         spill_bytes: sandbox.spill_bytes(),
         sleeps: sandbox.suspends,
         wakes: sandbox.wakes,
+        network_denials: sandbox.egress.as_ref().map(|egress| egress.lock().log().total()),
         last_wake: sandbox.last_wake.as_ref().map(wakening),
         failure: sandbox.failure.clone(),
         checkpoint: sandbox.checkpoint.clone(),

@@ -6,7 +6,8 @@ use smolder_proto::Gate;
 use smolder_proto::control::sandbox_server::Sandbox;
 use smolder_proto::control::*;
 use smolder_sandbox::{
-    CheckpointKind, Error, Handle, Phase, ProcessId, Request, Response, StatsScope, StorageRequest, TaskId,
+    CheckpointKind, Error, Handle, NetworkChange, Phase, ProcessId, Request, Response, StatsScope,
+    StorageRequest, TaskId,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -160,6 +161,16 @@ impl Sandbox for ControlService {
             Response::Denials(refusals) => Ok(RefusalsResponse { refusals }.into()),
             _ => Err(unexpected_response()),
         }
+    }
+
+    async fn describe_network(&self, _: Call<DescribeNetworkRequest>) -> Reply<NetworkDescription> {
+        let egress = self.sandbox.status().egress.clone().ok_or_else(|| status(Error::finished()))?;
+        Ok(convert::network(&egress.lock()).into())
+    }
+
+    async fn change_network(&self, call: Call<ChangeNetworkRequest>) -> Reply<ChangeNetworkResponse> {
+        let ChangeNetworkRequest { clear, allow, deny } = call.into_inner();
+        self.execute(Request::ChangeNetwork(NetworkChange { clears: clear, allow, deny })).await
     }
 
     async fn attach(&self, call: Call<Attachment>) -> Reply<AttachResponse> {

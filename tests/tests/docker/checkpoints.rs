@@ -44,3 +44,13 @@ fn a_killed_shim_leaves_docker_its_mount_and_the_files() {
         quietly start box; inside 'cat /dev/shm/f'";
     assert_prints(script, "137\nkept\nmemory");
 }
+
+#[test]
+fn network_rules_cover_dockers_name_server_and_follow_a_fork() {
+    let script = r#"later docker network rm named; quietly network create named; NET=named
+        NAME=peer start 'exec httpd -f' --network-alias alias --stop-signal KILL; idle --annotation smolder.network.deny=all
+        reach() { docker exec $1 sh -c 'for name in peer alias; do wget -qO- $name/etc/group 2>&1 | head -1; done'; }
+        smolder network box --allow peer > /dev/null; reach box
+        later docker rm -f twin; smolder fork box twin > /dev/null; reach twin"#;
+    assert_prints(script, &["root:x:0:\nwget: bad address 'alias'"; 2].join("\n"));
+}

@@ -99,3 +99,19 @@ fn annotations_size_the_guest_and_its_upper() {
         assert_eq!(defaults.ok(), "1\n4194304 4096 524288");
     });
 }
+
+#[test]
+fn the_host_limits_a_sandbox_by_its_guests_size_and_a_full_guest_stays_within_that() {
+    tidy(|| {
+        for cgroup in ["", "--cgroup system.slice:smolder:limited"] {
+            let container = Runtime::Smolder.idle(&format!("--annotation smolder.memory=128m {cgroup}"));
+            container.exec("head -c 100000000 /dev/zero > /f").ok();
+            container.cycle();
+            let files = "cat memory.max cpu.max pids.max; grep -w oom memory.events; grep -w max pids.events";
+            let limits = sh(&format!(
+                "systemctl daemon-reload; cd /sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep firecracker)/cgroup); {files}"
+            ));
+            assert_eq!(limits, format!("{}\n300000 100000\n67\noom 0\nmax 0", (3 * 128 + 512) << 20));
+        }
+    });
+}

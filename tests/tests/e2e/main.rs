@@ -6,6 +6,7 @@ mod continuation;
 mod control;
 mod converted;
 mod durability;
+mod egress;
 mod full_disk;
 mod hooks;
 mod images;

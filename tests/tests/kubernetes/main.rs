@@ -57,6 +57,7 @@ fn main() -> ExitCode {
         a_pod_rolls_back_and_others_of_its_namespace_start_from_it
         a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade
         a_sidecar_runs_on_and_a_restarted_container_must_pass_its_own_probe
+        a_pod_that_cannot_reach_its_node_still_answers_the_nodes_probes
         pods_that_write_too_much_are_evicted
         a_lower_memory_limit_never_leaves_a_guest_too_little_of_the_node
         a_pod_that_would_bypass_its_mesh_is_refused

@@ -233,3 +233,11 @@ pub fn a_sidecar_runs_on_and_a_restarted_container_must_pass_its_own_probe(clust
     );
     assert_eq!(restarted, "false\n0\nbroken");
 }
+
+pub fn a_pod_that_cannot_reach_its_node_still_answers_the_nodes_probes(cluster: &Cluster) {
+    let outcome =
+        cluster.try_sh("apply confined; ready pod/confined; inside confined c 'nc 10.8.0.1 22 < /dev/null'");
+    outcome.fails_with("Connection refused");
+    assert!(on_node("smolder network default/confined --log").contains("the profile denies host"));
+    cluster.sh("kubectl delete pod confined");
+}

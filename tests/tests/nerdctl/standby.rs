@@ -60,3 +60,13 @@ PY
         uniq log; flock -n log true || echo locked; inside "grep -c $old /proc/net/fib_trie || true""#;
     tidy(|| assert_eq!(smolder(script), "137\nbefore\nafter\nlocked\n0"));
 }
+
+#[test]
+fn under_network_rules_a_published_port_answers_and_the_guest_cannot_choose_a_trusted_name_server() {
+    let script = "NET=bridge start 'echo page > /tmp/index.html; exec httpd -f -h /tmp' -p 127.0.0.1:8080:80 --log-driver none \
+            --annotation smolder.network.deny=all,192.0.2.1 --dns 10.4.0.53
+        await curl -f 127.0.0.1:8080; smolder standby box; curl -sf 127.0.0.1:8080
+        inside 'nc 10.4.0.1 22 2>&1 | grep -o refused; echo nameserver 10.4.0.54 > /etc/resolv.conf'
+        quietly restart -t 0 box; smolder network box --json | grep -o '10.4.0.5.'";
+    tidy(|| assert_eq!(smolder(script), "page\nrefused\n10.4.0.53"));
+}

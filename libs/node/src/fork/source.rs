@@ -34,6 +34,8 @@ pub(super) fn annotate(annotations: &mut Value, checkpoint: &str, stats: &Stats)
         let is_replaced = |key: &str| {
             matches!(key, spec::FROM | "smolder.memory" | "smolder.upper.size")
                 || key.starts_with("smolder.drive.")
+                // The clone inherits the source's present network rules from the checkpoint.
+                || key.starts_with("smolder.network.")
         };
         annotations.retain(|key, _| !is_replaced(&spec::normalize_key(key)));
     }

@@ -10,11 +10,14 @@ use serde::{Deserialize, Serialize};
 use smolder_proto::Setting;
 use smolder_store::ignore_not_found;
 
+use super::ceilings::Ceilings;
 use super::scope::Scope;
 use crate::error::{Context, Error, Result};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 5] = ["cpu", "cpuset", "io", "memory", "pids"];
+/// The kernel's default period, within which `cpu.max` limits the CPU time.
+const CPU_PERIOD_MICROS: u64 = 100_000;
 /// How long killed processes may take to leave a cgroup.
 const KILL_TIMEOUT: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
 
@@ -85,6 +88,24 @@ impl Cgroup {
                 .context(format_args!("set {name} to {value:?}"))?;
         }
         Ok(())
+    }
+
+    /// Sets the cgroup's own limits on memory, CPU time and tasks.
+    pub(super) async fn set_ceilings(&self, ceilings: Ceilings) -> io::Result<()> {
+        if let Some(scope) = &self.scope {
+            return scope.set_ceilings(ceilings).await;
+        }
+        let limits = [
+            ("memory.max", ceilings.memory_bytes),
+            ("cpu.max", ceilings.cpus * CPU_PERIOD_MICROS),
+            ("pids.max", ceilings.tasks),
+        ];
+        // A cgroup has no files for a controller that the host lacks. `doctor` warns of that.
+        let mut present = limits
+            .into_iter()
+            .map(|(name, value)| (self.path.join(name), value))
+            .filter(|(path, _)| path.exists());
+        present.try_for_each(|(path, value)| fs::write(path, value.to_string()))
     }
 
     /// Returns the parent cgroup's memory limit, if any. For a pod, that is its containers' limits plus its overhead.

@@ -4,6 +4,7 @@
 //! [`Host`] owns these resources. [`CleanupRecord`] lists those that would outlast a killed shim, so that the
 //! shim's `delete` command can release them.
 
+mod ceilings;
 mod cgroup;
 mod child;
 mod cleanup;

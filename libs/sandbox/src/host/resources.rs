@@ -8,6 +8,7 @@ use std::path::Path;
 
 use smolder_firecracker::Jail;
 
+use super::ceilings::Ceilings;
 use super::child::{Child, Program};
 use super::cleanup::CleanupRecord;
 use super::dirs::{INSPECTION, JAIL, create_dir_under, create_sandbox_dir, remove_tree};
@@ -25,6 +26,8 @@ pub struct Host {
     pub uid: u32,
     /// The container's `oom_score_adj`, which each program that is spawned for the sandbox gets.
     oom_score_adj: Cell<i32>,
+    /// The limits that the cgroup was last given.
+    ceilings: Cell<Option<Ceilings>>,
 }
 
 impl Host {
@@ -47,7 +50,17 @@ impl Host {
         let placeholder = Child::spawn_placeholder(&cleanup.cgroup, network, root, uid)
             .await
             .context("start the task's process")?;
-        Ok(Self { cleanup, placeholder, uid, oom_score_adj: oom_score_adj.into() })
+        Ok(Self { cleanup, placeholder, uid, oom_score_adj: oom_score_adj.into(), ceilings: Cell::default() })
+    }
+
+    /// Limits the cgroup to what a guest of this size can need.
+    pub async fn limit_for(&self, size: &smolder_config::VmSize) -> Result<()> {
+        let ceilings = Ceilings::of(size);
+        if self.ceilings.get() != Some(ceilings) {
+            self.cleanup.cgroup.set_ceilings(ceilings).await.context("limit the sandbox's cgroup")?;
+            self.ceilings.set(Some(ceilings));
+        }
+        Ok(())
     }
 
     /// Changes the `oom_score_adj` of the programs that are spawned from now on.
@@ -65,7 +78,13 @@ impl Host {
         let root = File::open(&cleanup.dir).context(ACTION)?;
         let placeholder =
             Child::spawn_placeholder(&cleanup.cgroup, None, root.as_fd(), self.uid).await.context(ACTION)?;
-        Ok(Self { cleanup, placeholder, uid: self.uid, oom_score_adj: self.oom_score_adj.clone() })
+        Ok(Self {
+            cleanup,
+            placeholder,
+            uid: self.uid,
+            oom_score_adj: self.oom_score_adj.clone(),
+            ceilings: Cell::default(),
+        })
     }
 
     /// Ends the placeholder process and removes the directory of an inspection VM.

@@ -9,6 +9,7 @@ use smolder_config::names::SHUTDOWN_UNIT;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
+use super::ceilings::Ceilings;
 use crate::error::{Error, Result};
 use crate::text::printable;
 
@@ -51,9 +52,20 @@ impl Scope {
 
     /// Sets the slice's memory limit through systemd, which would undo a direct write at its next reload.
     pub(super) async fn limit_slice_memory(&self, bytes: u64) -> io::Result<()> {
-        let arguments = ["set-property", "--runtime", "--", &self.slice, &format!("MemoryMax={bytes}")];
-        let output = Command::new("systemctl").args(arguments).output().await?;
-        if output.status.success() { Ok(()) } else { Err(error_from(&output.stderr)) }
+        set_properties(&self.slice, &[format!("MemoryMax={bytes}")]).await
+    }
+
+    /// Sets the scope's own limits, also through systemd.
+    pub(super) async fn set_ceilings(
+        &self,
+        Ceilings { memory_bytes, cpus, tasks }: Ceilings,
+    ) -> io::Result<()> {
+        let properties = [
+            format!("MemoryMax={memory_bytes}"),
+            format!("CPUQuota={}%", cpus * 100),
+            format!("TasksMax={tasks}"),
+        ];
+        set_properties(&self.unit, &properties).await
     }
 
     /// Creates the scope, and returns a process in it, because a scope lasts only while it has a process.
@@ -79,6 +91,15 @@ impl Scope {
         }
         Err(error_from(&holder.wait_with_output().await?.stderr))
     }
+}
+
+async fn set_properties(unit: &str, properties: &[String]) -> io::Result<()> {
+    let output = Command::new("systemctl")
+        .args(["set-property", "--runtime", "--", unit])
+        .args(properties)
+        .output()
+        .await?;
+    if output.status.success() { Ok(()) } else { Err(error_from(&output.stderr)) }
 }
 
 fn error_from(stderr: &[u8]) -> io::Error {

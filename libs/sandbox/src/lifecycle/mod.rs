@@ -26,7 +26,7 @@ use crate::backend::Backend;
 use crate::containers::Container;
 use crate::error::Result;
 use crate::id::ContainerId;
-use crate::request::{CheckpointKind, CreateRequest, Response, StorageRequest};
+use crate::request::{CheckpointKind, CreateRequest, NetworkChange, Response, StorageRequest};
 use crate::standby::Observation;
 use crate::state::Parts;
 use crate::status::Phase;
@@ -50,6 +50,7 @@ pub(crate) enum Transition<B: Backend> {
     Resize(String),
     UpdateLimits(ContainerId, Box<LinuxResources>),
     Storage(StorageRequest),
+    ChangeNetwork(NetworkChange),
     ReadSuspendedLog,
     /// Saves a container's upper, and tells the snapshotter on this connection.
     Save(ContainerId, UnixStream),
@@ -77,6 +78,7 @@ impl<B: Backend> Transition<B> {
             Self::Resize(_) => "resize",
             Self::UpdateLimits(..) => "update",
             Self::Storage(_) => "storage",
+            Self::ChangeNetwork(_) => "network",
             Self::ReadSuspendedLog => "console",
             Self::Save(..) => "save",
             Self::StopContainer(..) | Self::Stop(_) => "stop",
@@ -112,6 +114,7 @@ impl<B: Backend> Transition<B> {
             Self::Resize(size) => serve::resize(parts, &size).await?,
             Self::UpdateLimits(container, limits) => serve::update_limits(parts, &container, &limits).await?,
             Self::Storage(request) => return serve::storage(parts, request).await,
+            Self::ChangeNetwork(change) => parts.state.resources()?.0.change_network(change).await?,
             Self::ReadSuspendedLog => return serve::read_suspended_log(parts).await.map(Response::Log),
             Self::Save(container, snapshotter) => {
                 save::save_for_snapshotter(parts, &container, snapshotter).await

@@ -21,7 +21,7 @@ use super::restore::install::prepare_mounts;
 use super::restore::plan::{check_container, check_disks, check_nics};
 use super::shares::{self, start_file_server};
 use super::source::CheckpointSource;
-use super::{checkpoint, gates};
+use super::{checkpoint, gates, network_rules};
 use crate::agent::AgentClient;
 use crate::backend::RestorePlan;
 use crate::containers::{Bundle, Container, Containers};
@@ -29,7 +29,7 @@ use crate::env::Env;
 use crate::error::{Context, Error, Result};
 use crate::host::{Cgroup, CleanupRecord, Host, TEMPORARY_SNAPSHOT};
 use crate::id::ContainerId;
-use crate::network::{Network, firewall};
+use crate::network::{Egress, Network, firewall, resolvers};
 use crate::request::CreateRequest;
 use crate::shares::RootfsProxy;
 use crate::spec::{self, SandboxPlan};
@@ -68,7 +68,7 @@ fn read_and_check(
     let config = Config::load().map_err(Error::invalid)?;
     let bundle = Bundle::read(namespace, request, &config)?;
     let cgroup = spec::cgroup(&bundle.spec, &bundle.unique_name())?;
-    let plan = spec::plan(
+    let mut plan = spec::plan(
         &bundle.spec,
         bundle.docker.as_ref(),
         &config,
@@ -76,10 +76,15 @@ fn read_and_check(
         bundle.rootfs.root,
         &bundle.request.stdio,
     )?;
+    network_rules::check_annotations(&config, &plan.settings)?;
     // Continuing a suspended guest is a wake, and not new work.
     if !bundle.task_dir().join(SUSPEND_RECORD).exists() {
         Reserve::new(&config).check_room_for_new_work().map_err(Error::Store)?;
     }
+    // A name server of the container's choice could point a domain that the operator allows at any address.
+    let trusts_container = !network_rules::operator_allows_domains(&config, &plan.settings);
+    plan.resolvers = resolvers::trusted(&config.network.resolvers, &bundle, trusts_container)
+        .context("record the container's name servers")?;
     Ok((config, bundle, cgroup, plan))
 }
 
@@ -101,6 +106,8 @@ async fn acquire(
         .upper_bytes
         .map(|bytes| config.resize_upper(&vm_size, Portion::Bytes(Size(bytes))));
     vm_size.upper = resized.and_then(Result::ok).unwrap_or(vm_size.upper);
+    let policy = network_rules::policy(&config, &plan.settings, storage.config.get());
+    let egress = Egress::new(policy, std::mem::take(&mut plan.resolvers));
     let spec = Rc::new(sandbox_spec(config, &bundle, &cgroup, &plan));
     let bundle_dir = bundle.request.bundle.clone();
     let task_dir = bundle.task_dir();
@@ -140,6 +147,7 @@ async fn acquire(
         vm_size,
         host: Rc::new(host),
         network: Network::default(),
+        egress,
         agent,
         agent_events,
         snapshot: Snapshot::new(task_dir, Reserve::new(&spec.config)),
@@ -169,7 +177,7 @@ fn sandbox_spec(config: Config, bundle: &Bundle, cgroup: &Cgroup, plan: &Sandbox
             .unwrap_or_else(|| bundle.task.id.chars().take(MAX_HOSTNAME_CHARACTERS).collect()),
         kubernetes_namespace: spec::pod::kubernetes_namespace(&bundle.spec).map(Into::into),
         pod_checkpoint: plan.settings.from.clone().filter(|_| plan.is_pod),
-        storage: plan.settings.storage.clone(),
+        settings: plan.settings.clone(),
         scratch_bytes: plan.container.scratch.bytes,
         log_dir: spec::pod::log_dir(&bundle.spec),
         first_memory_ceiling: cgroup.memory_ceiling(),
@@ -247,6 +255,7 @@ async fn prepare_network(resources: &mut HostResources, containers: &Containers)
         &resources.host,
         resources.spec.expected_nics,
         containers.sandbox().boot.container.relays_dns,
+        resources.egress.clone(),
     )
     .await?;
     Ok(())
@@ -273,6 +282,7 @@ async fn prepare_clone(
         .inherit_baseline(&mut storage.config, containers.sandbox(), &source.checkpoint.files)
         .await?;
     gates::inherit(resources, &source.record.metadata.storage.gates).await?;
+    network_rules::inherit(resources, &source.record.metadata.network).await?;
     resources.storage.disks.clone_from(&source.checkpoint.files).await?;
     resources.storage.disks.attach_volumes().await?;
     let CheckpointSource { name, record, checkpoint, .. } = source;
@@ -342,6 +352,7 @@ pub async fn finish(resources: &mut HostResources, containers: &mut Containers) 
     resources.storage.publish(&env.status);
     env.status.update(|status| {
         status.name.clone_from(&spec.name);
+        status.egress = Some(resources.egress.clone());
         status.is_pod = spec.is_pod;
         status.vm_size = Some(resources.vm_size);
         status.swap_bytes = container.boot.root.swap_bytes;

@@ -85,6 +85,7 @@ pub fn collect(resources: &HostResources, containers: &Containers) -> GuestMetad
         security,
         bind_mounts: resources.bind_mounts.clone(),
         storage: resources.storage.applied(),
+        network: resources.egress.heritable_rules(),
     }
 }
 

@@ -11,6 +11,7 @@ mod history;
 mod inspect;
 mod limits;
 mod metadata;
+mod network_rules;
 mod pod;
 mod port_forward;
 mod replace;
@@ -39,7 +40,8 @@ use crate::error::{Result, VmError};
 use crate::id::ContainerId;
 use crate::network::Traffic;
 use crate::request::{
-    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, Response, RollbackReport, StorageRequest,
+    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, NetworkChange, Response, RollbackReport,
+    StorageRequest,
 };
 use crate::spool::ChangeSpool;
 use crate::task::BoxFuture;
@@ -336,6 +338,10 @@ impl Backend for HostResources {
         };
         self.storage.publish(&self.env.status);
         response
+    }
+
+    async fn change_network(&mut self, change: NetworkChange) -> Result<()> {
+        network_rules::change(self, change).await
     }
 
     async fn read_suspended_log(&mut self) -> Result<Vec<u8>> {

@@ -44,7 +44,7 @@ pub fn open(
             ));
         }
         let config = sandbox.config.clone();
-        let storage = sandbox.storage.clone();
+        let storage = sandbox.settings.storage.clone();
         let pod = env.task.clone();
         let is_pod = sandbox.is_pod;
         let pod_log_dir = sandbox.log_dir.clone();

@@ -6,7 +6,7 @@ use super::resources::HostResources;
 use super::restore::plan::{self, Rollback};
 use super::shares::check_sources;
 use super::source::CheckpointSource;
-use super::{gates, suspend};
+use super::{gates, network_rules, suspend};
 use crate::containers::Containers;
 use crate::error::{Error, Result};
 use crate::request::RollbackReport;
@@ -41,6 +41,7 @@ pub async fn plan_rollback(
     verify_image(&resources.spec.config, &checkpoint.files.image_disk(slot), &image.disk).await?;
     if inherits_gates {
         gates::inherit(resources, &record.metadata.storage.gates).await?;
+        network_rules::inherit(resources, &record.metadata.network).await?;
         resources.storage.publish(&resources.env.status);
     }
     rollback.source.copy_spill_file(resources.spill_file().replacement()).await?;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use smolder_config::{Config, Schedule, StorageName, VmSize};
+use smolder_config::{Config, Schedule, Settings, StorageName, VmSize};
 use smolder_proto::request::Kind;
 use smolder_vm_snapshot::{CheckpointStore, Name};
 
@@ -15,7 +15,7 @@ use crate::containers::Containers;
 use crate::env::Env;
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::network::Network;
+use crate::network::{Egress, Network};
 use crate::shares::{FileServer, RootfsProxy};
 use crate::storage::Storage;
 use crate::vm::{DeviceMap, Snapshot, SpillFile, spill_bytes};
@@ -37,8 +37,8 @@ pub struct SandboxSpec {
     pub kubernetes_namespace: Option<String>,
     /// For a pod, the checkpoint that its only container starts from.
     pub pod_checkpoint: Option<String>,
-    /// The volumes, drives and staged directories that the annotations ask for.
-    pub storage: smolder_config::Storage,
+    /// What the annotations ask for.
+    pub settings: Settings,
     /// What the sandbox container's tmpfs mounts may hold together.
     pub scratch_bytes: u64,
     /// The directory of a pod's logs.
@@ -56,6 +56,7 @@ pub(crate) struct HostResources {
     pub(super) vm_size: VmSize,
     pub(super) host: Rc<Host>,
     pub(super) network: Network,
+    pub(super) egress: Egress,
     pub(super) agent: AgentClient,
     pub(super) agent_events: AgentEvents,
     pub(super) snapshot: Snapshot,

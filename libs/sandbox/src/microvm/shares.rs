@@ -64,7 +64,7 @@ async fn launch(
     state: Option<File>,
 ) -> Result<()> {
     let timeout = resources.spec.config.timeouts.snapshot.0;
-    let started = FileServer::start(shares, state, &resources.host, &resources.agent);
+    let started = FileServer::start(shares, state, &resources.host, &resources.agent, &resources.egress);
     resources.file_server = Some(with_timeout(timeout, "opening the bind mounts", started).await?);
     if resources.storage.config.get().gates.is_empty() {
         Ok(())

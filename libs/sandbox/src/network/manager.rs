@@ -8,12 +8,14 @@ use std::time::Duration;
 use smolder_netlink::Socket;
 use smolder_proto::Interface;
 
+use super::egress::Egress;
+use super::filtered_nic::FilteredNic;
 use super::probes::ProbeMonitor;
 use super::standby_tap::StandbyTap;
 use super::{redirect, scan};
 use crate::activity::Activity;
 use crate::error::{Context, Result};
-use crate::host::{Host, create_tap, open_tap};
+use crate::host::{Host, NetworkNamespace, create_tap, open_tap};
 use crate::task::blocking;
 
 /// The most NICs that a guest can have. Firecracker has about 17 slots for all devices.
@@ -33,6 +35,15 @@ pub struct Network {
     probes: Option<ProbeMonitor>,
     /// Whether a name server in the namespace sends queries of its own through the interfaces.
     has_resolver: bool,
+    filtering: Option<Filtering>,
+}
+
+/// The egress filter, with what is needed to attach it to NICs.
+#[derive(Clone)]
+struct Filtering {
+    egress: Egress,
+    namespace: NetworkNamespace,
+    nics: Arc<Mutex<Vec<FilteredNic>>>,
 }
 
 /// A guest's traffic on all of its NICs, without background traffic and probes.
@@ -64,7 +75,12 @@ impl Network {
     ///
     /// There are at least `expected_nics` taps, and at least one for the interface that `ctr --cni` adds before Start.
     /// `has_resolver` says that Docker runs a name server in the namespace.
-    pub async fn prepare(host: &Host, expected_nics: usize, has_resolver: bool) -> Result<Self> {
+    pub async fn prepare(
+        host: &Host,
+        expected_nics: usize,
+        has_resolver: bool,
+        egress: Egress,
+    ) -> Result<Self> {
         let uid = host.uid;
         let prepare = move || {
             let socket = Socket::open()?;
@@ -75,7 +91,15 @@ impl Network {
             Ok((socket, taps))
         };
         let (socket, taps) = host.in_network(prepare).await.context("create the guest's taps")?;
-        Ok(Self { socket: Some(Arc::new(Mutex::new(socket))), taps, has_resolver, ..Self::default() })
+        let namespace = host.network_namespace().context("create the guest's taps")?;
+        let filtering = Some(Filtering { egress, namespace, nics: Arc::default() });
+        Ok(Self {
+            socket: Some(Arc::new(Mutex::new(socket))),
+            taps,
+            has_resolver,
+            filtering,
+            ..Self::default()
+        })
     }
 
     /// Creates taps that are joined to nothing, for an inspection VM whose snapshot has `nic_count` NICs.
@@ -104,6 +128,35 @@ impl Network {
         }
     }
 
+    /// Like [`Self::with_socket`], but on a thread in the namespace, where `work` can create the egress filter's taps.
+    async fn with_filter<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Socket, &Egress, &mut Vec<FilteredNic>) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (socket, filtering) =
+            self.socket.clone().zip(self.filtering.clone()).ok_or(io::ErrorKind::NotConnected)?;
+        let Filtering { egress, namespace, nics } = filtering;
+        let runtime = tokio::runtime::Handle::current();
+        let run = move || {
+            let _runtime = runtime.enter();
+            let socket = socket.lock().expect("a panic aborts the process");
+            work(&socket, &egress, &mut nics.lock().expect("a panic aborts the process"))
+        };
+        namespace.run(run).await
+    }
+
+    /// Makes the joined NICs follow the egress filter's present policy. A NIC that is joined later does so from the start.
+    pub async fn enforce_policy(&self) -> Result<()> {
+        if self.joined.is_empty() {
+            return Ok(());
+        }
+        self.with_filter(|socket, egress, nics| {
+            nics.iter_mut().try_for_each(|nic| nic.enforce(socket, egress))
+        })
+        .await
+        .context("enforce the network rules")
+    }
+
     fn joined_nics(&self) -> Vec<JoinedNic> {
         let pairs = self.joined.iter().cloned().zip(&self.taps);
         pairs.enumerate().map(|(number, (interface, &tap))| JoinedNic { number, interface, tap }).collect()
@@ -127,7 +180,9 @@ impl Network {
         let (taps, has_resolver) = (self.taps.clone(), self.has_resolver);
         let joined: Vec<_> = self.joined.iter().map(|interface| interface.index).collect();
         let network = self
-            .with_socket(move |socket| join_new_interfaces(socket, &taps, &joined, has_resolver))
+            .with_filter(move |socket, egress, nics| {
+                join_new_interfaces(socket, &taps, &joined, has_resolver, egress, nics)
+            })
             .await
             .context("join the guest to its network")?;
         if let Some(network) = &network {
@@ -311,8 +366,11 @@ fn join_new_interfaces(
     taps: &[u32],
     joined: &[u32],
     has_resolver: bool,
+    egress: &Egress,
+    nics: &mut Vec<FilteredNic>,
 ) -> io::Result<Option<smolder_proto::Network>> {
-    let interfaces = scan::interfaces(socket, taps)?;
+    let own_links: Vec<_> = nics.iter().flat_map(FilteredNic::taps).chain(taps.iter().copied()).collect();
+    let interfaces = scan::interfaces(socket, &own_links)?;
     if interfaces.iter().map(|interface| &interface.index).eq(joined) {
         return Ok(None);
     }
@@ -320,7 +378,15 @@ fn join_new_interfaces(
         return Err(io::Error::other("only one interface can be added between Create and Start"));
     }
     let additions = scan::additions(socket, &interfaces)?;
-    for (interface, &tap) in interfaces.iter().zip(taps) {
+    egress.lock().set_addresses(scan::guest_addresses(socket, &interfaces)?);
+    nics.clear();
+    for (number, (interface, &tap)) in interfaces.iter().zip(taps).enumerate() {
+        redirect::prepare(socket, interface, tap)?;
+        // The rules are in force before the guest can send its first frame.
+        let mut nic = FilteredNic::new(number, interface.clone(), tap, has_resolver);
+        nic.enforce(socket, egress)
+            .map_err(|error| io::Error::other(format!("cannot enforce the network rules: {error}")))?;
+        nics.push(nic);
         redirect::connect(socket, interface, tap, has_resolver)?;
     }
     Ok(Some(smolder_proto::Network { interfaces, additions }))

@@ -8,16 +8,22 @@
 //! awake:      CNI's interface <--> NIC's tap <--> guest
 //! suspended:  CNI's interface ---> standby tap (queues frames, and passes them to the NIC's tap at the wake)
 //! ```
+//!
+//! The [egress filter](smolder_egress) sees each frame before those filters do.
 
+mod egress;
+mod filtered_nic;
 pub mod firewall;
 mod manager;
 mod netlink;
 mod probes;
 mod redirect;
+pub mod resolvers;
 mod scan;
 mod standby_tap;
 mod tc;
 #[cfg(test)]
 mod tests;
 
+pub use self::egress::Egress;
 pub use self::manager::{Network, Traffic, tap_name};

@@ -8,6 +8,7 @@ use std::io;
 use std::net::IpAddr;
 
 use netlink_packet_route::link::{AfSpecInet6, AfSpecUnspec, In6AddrGenMode, LinkAttribute};
+use smolder_egress::Programs;
 use smolder_netlink::Socket;
 use smolder_proto::Interface;
 
@@ -16,14 +17,15 @@ use super::tc::{self, Action, ByteMatch, Counter, Filters};
 
 /// The priorities of a link's filters. The kernel tries the lowest first.
 ///
-/// The filters for the node match only the node's TCP segments, and the filters of the other two priorities match
-/// every frame.
+/// The egress filter's program hands on each frame that it does not take. The filters for the node match only the node's TCP
+/// segments, and the filters of the other two priorities match every frame.
 #[derive(Clone, Copy)]
 enum Priority {
-    NodeSuspended = 1,
-    Suspended = 2,
-    NodeAwake = 3,
-    Awake = 4,
+    Program = 1,
+    NodeSuspended = 2,
+    Suspended = 3,
+    NodeAwake = 4,
+    Awake = 5,
 }
 
 impl Priority {
@@ -118,43 +120,87 @@ fn counter_index(link: u32) -> u32 {
     1 << 30 | link
 }
 
-/// Sets a tap up with this MTU, and gives it an ingress qdisc.
+/// Gives a tap an ingress qdisc, and sets it up with this MTU.
 fn set_up_tap(socket: &Socket, tap: u32, mtu: u32) -> io::Result<()> {
+    tc::add_ingress_qdisc(socket, tap)?;
+    bring_tap_up(socket, tap, mtu)
+}
+
+fn bring_tap_up(socket: &Socket, tap: u32, mtu: u32) -> io::Result<()> {
     // A tap without an IPv6 address of its own sends nothing to the guest. This fails on a host without IPv6.
     let no_address = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
     let _ = socket.set_link(tap, false, &[&encode(&LinkAttribute::AfSpecUnspec(vec![no_address]))]);
-    socket.set_link(tap, true, &[&encode(&LinkAttribute::Mtu(mtu))])?;
-    tc::add_ingress_qdisc(socket, tap)
+    socket.set_link(tap, true, &[&encode(&LinkAttribute::Mtu(mtu))])
 }
 
-/// Redirects every frame that arrives on the link `from` to the link `to`, and counts those that are traffic.
-fn forward(socket: &Socket, from: u32, to: u32, destination: &[ByteMatch]) -> io::Result<()> {
-    let counted = Action::CountedRedirect { to, counter: counter_index(from) };
+/// Lets `interface` and the tap of the guest's NIC have filters. The tap stays down, so the guest can send nothing yet.
+pub(super) fn prepare(socket: &Socket, interface: &Interface, tap: u32) -> io::Result<()> {
+    tc::add_ingress_qdisc(socket, tap)?;
+    tc::add_ingress_qdisc(socket, interface.index)
+}
+
+/// Redirects every frame that arrives on the link `from` to the link `to`. Those that are traffic are counted for `counted_as`.
+fn forward(
+    socket: &Socket,
+    from: u32,
+    to: u32,
+    destination: &[ByteMatch],
+    counted_as: u32,
+) -> io::Result<()> {
+    let counted = Action::CountedRedirect { to, counter: counter_index(counted_as) };
     classify(socket, Priority::Awake.on(from), destination, counted, &[Action::Redirect { to }])
 }
 
-/// Redirects all frames between `interface` and the tap of the guest's NIC, in both directions. With `has_resolver`, the
-/// answers to a name server in the namespace stay there.
+/// Redirects all frames between `interface` and the tap of the guest's NIC, in both directions, and sets the tap up.
+/// [`prepare`] must come first. With `has_resolver`, the answers to a name server in the namespace stay there.
 pub(super) fn connect(
     socket: &Socket,
     interface: &Interface,
     tap: u32,
     has_resolver: bool,
 ) -> io::Result<()> {
-    set_up_tap(socket, tap, interface.mtu)?;
-    tc::add_ingress_qdisc(socket, interface.index)?;
     if has_resolver {
         keep_resolver_answers(socket, interface, tap)?;
     }
-    forward(socket, interface.index, tap, &addressed_to(interface))?;
-    forward(socket, tap, interface.index, &[UNICAST])
+    forward(socket, interface.index, tap, &addressed_to(interface), interface.index)?;
+    forward(socket, tap, interface.index, &[UNICAST], tap)?;
+    bring_tap_up(socket, tap, interface.mtu)
 }
+
+/// Redirects the frames that are written to `filter_tap` as if they had passed the NIC's `tap`: those for the guest to the
+/// guest, and all others out of `interface`.
+pub(super) fn connect_filter_tap(
+    socket: &Socket,
+    interface: &Interface,
+    filter_tap: u32,
+    tap: u32,
+) -> io::Result<()> {
+    set_up_tap(socket, filter_tap, interface.mtu)?;
+    Priority::Awake.on(filter_tap).add(socket, &addressed_to(interface), &[Action::Redirect { to: tap }])?;
+    forward(socket, filter_tap, interface.index, &[UNICAST], tap)
+}
+
+/// Puts the egress filter's programs before all other filters of `interface` and of the NIC's `tap`.
+pub(super) fn set_programs(
+    socket: &Socket,
+    interface: &Interface,
+    tap: u32,
+    programs: &Programs,
+) -> io::Result<()> {
+    if let Some(incoming) = &programs.incoming {
+        Priority::Program.on(interface.index).set_program(socket, incoming)?;
+    }
+    Priority::Program.on(tap).set_program(socket, &programs.outgoing)
+}
+
+/// The lowest of the ports of [`reserve_resolver_ports`].
+pub(super) const FIRST_RESOLVER_PORT: u16 = 0xf000;
 
 /// Has the sockets of this thread's namespace use only the highest 4096 ports, which a guest does not use by default.
 ///
 /// Docker's name server forwards a query from the container's own address, so only the port tells its answer from the guest's.
 pub(super) fn reserve_resolver_ports() -> io::Result<()> {
-    std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "61440 65535")
+    std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", format!("{FIRST_RESOLVER_PORT} {}", u16::MAX))
 }
 
 /// Leaves the DNS answers for the ports of [`reserve_resolver_ports`] to the namespace's own stack. That stack needs its

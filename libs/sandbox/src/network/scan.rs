@@ -4,12 +4,13 @@ use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use netlink_packet_core::{DecodeError, Emitable, parse_ip};
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressHeader, AddressScope};
 use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkLayerType};
 use netlink_packet_route::neighbour::NeighbourHeader;
-use netlink_packet_route::route::{RouteFlags, RouteHeader, RouteProtocol};
+use netlink_packet_route::route::{RouteFlags, RouteHeader, RouteProtocol, RouteType};
 use netlink_packet_route::rule::RuleHeader;
 use smolder_netlink::Socket;
 use smolder_proto::{Interface, Netlink};
@@ -98,11 +99,37 @@ pub(super) fn global_addresses(socket: &Socket, index: u32) -> io::Result<Vec<Ip
     let mut addresses = dump(socket, libc::RTM_GETADDR, AddressHeader::parse)?;
     addresses
         .retain(|address| address.header.index == index && address.header.scope == AddressScope::Universe);
-    let local_ip = |address: &RawMessage<AddressHeader>| {
-        // On a point-to-point link, IFA_ADDRESS is the peer's address.
-        parse_ip(address.attribute(libc::IFA_LOCAL).or(address.attribute(libc::IFA_ADDRESS))?).ok()
-    };
     Ok(addresses.iter().filter_map(local_ip).collect())
+}
+
+fn local_ip(address: &RawMessage<AddressHeader>) -> Option<IpAddr> {
+    // On a point-to-point link, IFA_ADDRESS is the peer's address.
+    parse_ip(address.attribute(libc::IFA_LOCAL).or(address.attribute(libc::IFA_ADDRESS))?).ok()
+}
+
+/// Returns the addresses that the guest takes over, apart from the usual ones of the loopback. Each has its prefix's length.
+pub(super) fn guest_addresses(socket: &Socket, interfaces: &[Interface]) -> io::Result<Vec<IpNet>> {
+    let indexes: Vec<_> = interfaces.iter().map(|interface| interface.index).collect();
+    let with_prefix = |address: &RawMessage<AddressHeader>| {
+        IpNet::new(local_ip(address).filter(|ip| !ip.is_loopback())?, address.header.prefix_len).ok()
+    };
+    Ok(addresses(socket, &indexes)?.iter().filter_map(with_prefix).collect())
+}
+
+/// Returns whether the socket's namespace delivers packets for `address` to itself.
+pub(super) fn is_local(socket: &Socket, address: IpAddr) -> io::Result<bool> {
+    let (address_family, octets) = match address {
+        IpAddr::V4(address) => (AddressFamily::Inet, address.octets().to_vec()),
+        IpAddr::V6(address) => (AddressFamily::Inet6, address.octets().to_vec()),
+    };
+    let destination_prefix_length = IpNet::from(address).prefix_len();
+    let header = encode(&RouteHeader { address_family, destination_prefix_length, ..RouteHeader::default() });
+    match socket.get(libc::RTM_GETROUTE, &[&header, &smolder_netlink::attribute(libc::RTA_DST, &octets)]) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENETUNREACH | libc::EHOSTUNREACH)) => {
+            Ok(false)
+        }
+        reply => Ok(RouteHeader::parse(&reply?).map_err(io::Error::other)?.kind == RouteType::Local),
+    }
 }
 
 /// Returns the requests that give the guest the namespace's addresses, routes, permanent neighbours and routing

@@ -1,6 +1,7 @@
-//! The traffic-control requests that Smolder needs: an ingress qdisc, `u32` filters and `mirred` actions.
+//! The traffic-control requests that Smolder needs: an ingress qdisc, `u32` and `bpf` filters, and `mirred` actions.
 
 use std::io;
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use netlink_packet_core::Parseable;
@@ -10,7 +11,8 @@ use netlink_packet_route::tc::{
     TcHandle, TcHeader, TcMessage, TcMirror, TcMirrorActionType, TcOption, TcStats2, TcU32Key, TcU32Selector,
     TcU32SelectorFlags,
 };
-use smolder_netlink::{CREATE, Socket};
+use smolder_bpf::Program;
+use smolder_netlink::{CREATE, REPLACE, Socket, attribute};
 
 use super::netlink::encode;
 
@@ -133,6 +135,26 @@ impl Filters {
         let attributes = vec![TcAttribute::Kind(TcFilterU32::KIND.into()), TcAttribute::Options(options)];
         let message = TcMessage::from_parts(self.header(), attributes);
         socket.request(libc::RTM_NEWTFILTER, CREATE, &[&encode(&message)])
+    }
+
+    /// Makes `program` the only filter of this priority. An earlier program is replaced atomically.
+    pub(super) fn set_program(self, socket: &Socket, program: &Program) -> io::Result<()> {
+        const TCA_BPF_FD: u16 = 6;
+        const TCA_BPF_FLAGS: u16 = 8;
+        /// The program returns the verdict itself, and needs no action.
+        const TCA_BPF_FLAG_ACT_DIRECT: u32 = 1;
+
+        let header = TcHeader { handle: TcHandle { major: 0, minor: 1 }, ..self.header() };
+        let options = [
+            attribute(TCA_BPF_FD, &program.as_fd().as_raw_fd().to_ne_bytes()),
+            attribute(TCA_BPF_FLAGS, &TCA_BPF_FLAG_ACT_DIRECT.to_ne_bytes()),
+        ];
+        let message = encode(&TcMessage::from_parts(header, vec![TcAttribute::Kind("bpf".into())]));
+        socket.request(
+            libc::RTM_NEWTFILTER,
+            CREATE | REPLACE,
+            &[&message, &attribute(libc::TCA_OPTIONS, &options.concat())],
+        )
     }
 
     /// Removes the filters, if there are any.

@@ -124,6 +124,7 @@ fn assert_passes(frame: &[u8], from: &Tap, to: &Tap) {
 
 fn connect_guest(socket: &Socket, interface: &Interface) -> Tap {
     let guest = Tap::new(socket, "lower0");
+    redirect::prepare(socket, interface, guest.index).unwrap();
     redirect::connect(socket, interface, guest.index, false).unwrap();
     scan::await_running(socket, guest.index).unwrap();
     guest

@@ -54,6 +54,7 @@ pub(super) fn dispatch<B: Backend>(
         }
         (Request::Storage(StorageRequest::ReadChanges(query)), _) => return read_changes(scope, query),
         (Request::Storage(request), _) => Transition::Storage(request),
+        (Request::ChangeNetwork(change), _) => Transition::ChangeNetwork(change),
         (Request::Update(limits), _) => Transition::UpdateLimits(id, limits),
         (Request::Pause, _) => Transition::Pause,
         (Request::Resume, _) => Transition::Wake(WakeReason::Resume),

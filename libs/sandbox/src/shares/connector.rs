@@ -18,6 +18,7 @@ use super::control::ControlClient;
 use super::dns;
 use crate::agent::{AgentClient, ShareRequest};
 use crate::host::{Host, NetworkNamespace};
+use crate::network::Egress;
 
 /// The host allows more connections than the guest does, because a connection that the guest has closed lasts until its
 /// last bytes are delivered.
@@ -36,19 +37,26 @@ struct Connector {
     control: ControlClient,
     jail: Jail,
     network: NetworkNamespace,
+    egress: Egress,
     relays: JoinSet<()>,
     /// Each connection holds a receiver of this channel until all of the guest's output has been delivered.
     undelivered: watch::Sender<()>,
 }
 
 impl Connections {
-    pub fn spawn(host: &Host, agent: &AgentClient, control: ControlClient) -> io::Result<Self> {
+    pub fn spawn(
+        host: &Host,
+        agent: &AgentClient,
+        control: ControlClient,
+        egress: Egress,
+    ) -> io::Result<Self> {
         let undelivered = watch::Sender::new(());
         let connector = Connector {
             agent: agent.clone(),
             control,
             jail: host.jail(),
             network: host.network_namespace()?,
+            egress,
             relays: JoinSet::new(),
             undelivered: undelivered.clone(),
         };
@@ -96,7 +104,7 @@ impl Connector {
     fn ask_docker(&mut self, connection: SocketConnection) -> io::Result<()> {
         let (guest_end, server_end) = UnixStream::pair()?;
         let to_guest = self.agent.relay(connection.process, guest_end, self.undelivered.subscribe());
-        let to_server = dns::relay(self.network.clone(), connection.dns(), server_end);
+        let to_server = dns::relay(self.network.clone(), self.egress.clone(), connection.dns(), server_end);
         self.relays.spawn(async { drop(tokio::join!(to_guest, to_server)) });
         Ok(())
     }

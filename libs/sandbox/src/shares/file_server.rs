@@ -28,6 +28,7 @@ use super::table::ShareTable;
 use crate::agent::{AgentClient, Streams};
 use crate::error::{Context, Error, Result};
 use crate::host::{Child, Host, Program};
+use crate::network::Egress;
 use crate::spec::Share;
 use crate::task::{blocking, with_timeout};
 use crate::text::printable;
@@ -68,12 +69,13 @@ impl FileServer {
         saved_state: Option<File>,
         host: &Host,
         agent: &AgentClient,
+        egress: &Egress,
     ) -> Result<Self> {
         let spawned = spawn(&shares, saved_state, host).await;
         let (child, mut stderr, control, fuse) = spawned.context("start the file server")?;
         let control = ControlClient::new(control);
-        let connections =
-            Connections::spawn(host, agent, control.clone()).context("start the file server")?;
+        let connections = Connections::spawn(host, agent, control.clone(), egress.clone())
+            .context("start the file server")?;
         let (replies, requests) = fuse.into_split();
         let mut streams = agent.open_streams(SHARES, vec![(Stream::Stdout, Box::new(requests))]);
         streams.feed(replies);

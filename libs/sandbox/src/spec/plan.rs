@@ -34,6 +34,8 @@ pub struct SandboxPlan {
     pub network_namespace: Option<File>,
     /// How many network interfaces the client is known to add by the time of Start.
     pub expected_nics: usize,
+    /// The name servers whose answers are trusted. [`plan`] leaves this empty, because they are not in the spec.
+    pub resolvers: Vec<std::net::IpAddr>,
     /// The name that nerdctl, Docker or Kubernetes gave the sandbox, or else an empty string.
     pub name: String,
     /// The sandbox's `smolder.*` annotations.
@@ -109,6 +111,7 @@ pub fn plan(
         network_namespace: pod::open_network_namespace(spec)?,
         name: name(spec, docker).unwrap_or_default(),
         expected_nics: docker.map_or(0, |docker| docker.network_count),
+        resolvers: Vec::new(),
         settings,
         container,
     })

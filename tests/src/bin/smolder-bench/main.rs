@@ -12,6 +12,7 @@ mod pods;
 mod release;
 mod report;
 mod repository;
+mod rules;
 mod saves;
 mod standby;
 mod storage;
@@ -38,6 +39,7 @@ const TABLES: &[Table] = &[
     ("commands", "runc", commands::measure),
     ("images", "busybox", commands::images),
     ("throughput", "bare", throughput::measure),
+    ("rules", "no rules", rules::measure),
     ("standby", "bare", standby::measure),
     ("checkpoints", "bare", checkpoints::against_bare),
     ("release", "the release", release::measure),

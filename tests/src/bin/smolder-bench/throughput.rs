@@ -13,10 +13,10 @@ use crate::{Row, time_steps};
 const ROUNDS: usize = 7;
 const MIB: u64 = 32;
 /// A server that gives each connection a shell. The shell reads one command, and any data follows that line.
-const SERVER: &str = r#"exec nc -ll -p 7 -e sh -c 'read -r command; eval "$command"'"#;
+pub const SERVER: &str = r#"exec nc -ll -p 7 -e sh -c 'read -r command; eval "$command"'"#;
 
 /// Runs `command` through [`SERVER`] with `input` bytes on stdin, and returns how many bytes it printed.
-fn run_in_guest(address: &str, command: &str, input: u64) -> io::Result<u64> {
+pub fn run_in_guest(address: &str, command: &str, input: u64) -> io::Result<u64> {
     let mut shell = TcpStream::connect((address, 7))?;
     shell.write_all(format!("{command}\n").as_bytes())?;
     io::copy(&mut io::repeat(1).take(input), &mut io::BufWriter::with_capacity(1 << 20, &shell))?;

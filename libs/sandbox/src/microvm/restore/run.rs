@@ -105,6 +105,7 @@ async fn load(
     timings: &mut Timings,
 ) -> Result<Vm> {
     check_helpers(resources)?;
+    resources.host.limit_for(&resources.vm_size).await?;
     let spill = resources.spill_file();
     if let Some(bytes) = resources.spill_bytes() {
         spill.extend(bytes).context("make the spill file")?;

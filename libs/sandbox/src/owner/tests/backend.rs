@@ -370,6 +370,10 @@ impl Backend for FakeBackend {
         step().await.map(|()| Response::Done)
     }
 
+    async fn change_network(&mut self, _: crate::request::NetworkChange) -> Result<()> {
+        step().await
+    }
+
     async fn read_suspended_log(&mut self) -> Result<Vec<u8>> {
         assert_eq!(world(|world| world.vms), 0);
         step().await.map(|()| Vec::new())
