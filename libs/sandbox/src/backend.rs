@@ -82,6 +82,9 @@ pub(crate) trait Backend: Sized + 'static {
     /// Waits for the VMM to exit by itself, and returns a message that says how it ended.
     async fn guest_exited(guest: &mut Self::Guest) -> String;
 
+    /// Ends the process whose PID is the task's. A client that has been told of the task's exit expects that PID to be gone.
+    async fn end_placeholder(&mut self);
+
     /// Before a running guest is ended, writes out the disks that outlive its task, and delivers what it has sent to the
     /// host's sockets. A failure is only logged.
     async fn prepare_to_end(&mut self, guest: &mut Self::Guest);

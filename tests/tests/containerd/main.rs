@@ -16,9 +16,11 @@ use tar::EntryType::Regular;
 /// The directory that has the test program, and a certificate for the host from which it pulls its images.
 const TOOLS: &str = "/opt/lab/containerd-tests";
 /// Selects the tests that run a task. The others are about images and content, and some of those dial public registries.
-const TASK_TESTS: &str = "Container|Task|Process|Shim|DaemonRe(start|connects)|UserNamespaces|UIDNoGID|BindLowPort|Issue(4769|6429|9103|10589)";
-/// This test runs 100 execs that each print 7 MB through a terminal, which takes over 20 minutes in the lab even under runc.
-const TOO_SLOW: &str = "TestContainerExecLargeOutputWithTTY";
+/// The tests of the issues 9103 and 10589 need a special build of runc.
+const TASK_TESTS: &str = "Container|Task|Process|Shim|DaemonRe(start|connects)|UserNamespaces|UIDNoGID|BindLowPort|Issue(4769|6429)";
+/// The first runs 100 execs that each print 7 MB through a terminal, which takes about 15 minutes in the lab even under runc. The
+/// second deletes its container with the `runc` command, and leaves the task behind if that has no effect.
+const NOT_RUN: [&str; 2] = ["TestContainerExecLargeOutputWithTTY", "TestKillContainerDeletedByRunc"];
 const PARTS: usize = 4;
 
 macro_rules! parts {
@@ -59,9 +61,10 @@ fn compare(part: usize) {
         Regular,
         "etc/passwd",
         0o644,
-        "root:x:0:0::/:\nbin:x:2:2::/:\nwww-data:x:33:33::/:\nbackup:x:34:34::/:\n",
+        "root:x:0:0::/:\nbin:x:2:2::/:\nsys:x:3:3::/:\nwww-data:x:33:33::/:\nbackup:x:34:34::/:\n",
     );
-    let group = entry(Regular, "etc/group", 0o644, "root:x:0:\nbin:x:2:\nwww-data:x:33:\nbackup:x:34:\n");
+    let group =
+        entry(Regular, "etc/group", 0o644, "root:x:0:\nbin:x:2:\nsys:x:3:\nwww-data:x:33:\nbackup:x:34:\n");
     // The tests expect `nc` to exit on SIGTERM even as PID 1, which Debian's does not.
     let nc = script("bin/nc", r#"trap 'exit 143' TERM; busybox nc "$@" & wait $!"#);
     let files = [passwd, group, nc];
@@ -69,7 +72,8 @@ fn compare(part: usize) {
     registry.add("containerd/volume-ownership", &["2.1"], &files, json!({}));
 
     let all = sh(&format!("{TOOLS}/client -test.short -test.list '^Test.*({TASK_TESTS})' | grep ^Test"));
-    let tests: Vec<_> = all.lines().filter(|&name| name != TOO_SLOW).skip(part).step_by(PARTS).collect();
+    let tests: Vec<_> =
+        all.lines().filter(|name| !NOT_RUN.contains(name)).skip(part).step_by(PARTS).collect();
     let (under_runc, _) = run("io.containerd.runc.v2", &tests);
     let (under_smolder, output) = run("io.containerd.smolder.v2", &tests);
 

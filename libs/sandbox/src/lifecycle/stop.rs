@@ -88,6 +88,7 @@ async fn stop_processes<B: Backend>(parts: &mut Parts<B>, status: u32) {
         parts.containers[id].processes.stop_all(KILLED).await;
         log.succeeded();
     }
+    host.end_placeholder().await;
     parts.containers.sandbox_mut().processes.stop_all(status).await;
     parts.state = State::Stopped { unreleased: Some((host, guest)) };
 }

@@ -129,6 +129,10 @@ impl Backend for HostResources {
         guest.exited().await
     }
 
+    async fn end_placeholder(&mut self) {
+        self.host.placeholder.end().await;
+    }
+
     async fn prepare_to_end(&mut self, _: &mut Vm) {
         if let Some(server) = &self.file_server {
             server.drain_connections().await;

@@ -199,6 +199,8 @@ impl Backend for FakeBackend {
         "Firecracker crashed".into()
     }
 
+    async fn end_placeholder(&mut self) {}
+
     async fn prepare_to_end(&mut self, _: &mut FakeGuest) {
         delay().await;
     }
