@@ -121,8 +121,10 @@ count_specs() {
   { grep -hos '^spec: [^:]*' "$TEST_DIR/xfs/$1"/*/log || true; } | sort | uniq -c
 }
 
+# The test `timed` needs a quiet machine, so it runs only when it is named.
 suite_containerd() {
   local tools
+  (($#)) || set -- --skip timed
   tools=$(containerd_tests)
   build_test_programs containerd
   labs_up

@@ -21,10 +21,17 @@ const TASK_TESTS: &str = "Container|Task|Process|Shim|DaemonRe(start|connects)|U
 /// The first runs 100 execs that each print 7 MB through a terminal, which takes about 15 minutes in the lab even under runc. The
 /// second deletes its container with the `runc` command, and leaves the task behind if that has no effect.
 const NOT_RUN: [&str; 2] = ["TestContainerExecLargeOutputWithTTY", "TestKillContainerDeletedByRunc"];
+/// These allow 1 to 4 s for containerd or a process to start. The lab manages that only while its machine does nothing else.
+const TIMED: [&str; 4] = [
+    "TestContainerPids",
+    "TestDaemonReconnectsToShimIOPipesOnRestart",
+    "TestDaemonRestart",
+    "TestDaemonRestartWithRunningShim",
+];
 const PARTS: usize = 4;
 
 macro_rules! parts {
-    ($($name:ident: $index:literal,)*) => { $(#[test] fn $name() { compare($index); })* };
+    ($($name:ident: $index:literal,)*) => { $(#[test] fn $name() { compare(|untimed| untimed.into_iter().skip($index).step_by(PARTS).collect()); })* };
 }
 
 parts! {
@@ -32,6 +39,11 @@ parts! {
     second: 1,
     third: 2,
     fourth: 3,
+}
+
+#[test]
+fn timed() {
+    compare(|_| TIMED.into());
 }
 
 /// Runs the tests with this runtime. Returns whether each test passed, by its name, and the program's output.
@@ -53,8 +65,9 @@ fn run(runtime: &str, tests: &[&str]) -> (BTreeMap<String, bool>, String) {
     (results, stdout.into())
 }
 
-/// Runs one part under both runtimes, and asserts that they differ in exactly the tests of `skips.txt`.
-fn compare(part: usize) {
+/// Runs the tests that `choose` returns under both runtimes, and asserts that they differ in exactly the tests of `skips.txt`.
+/// `choose` is given all tests that are not timed.
+fn compare(choose: fn(Vec<&str>) -> Vec<&str>) {
     let (registry, _undo) = Registry::start(false);
     let _tls = registry.serve_as(&sh(&format!("cat {TOOLS}/host")), TOOLS);
     let passwd = entry(
@@ -72,8 +85,7 @@ fn compare(part: usize) {
     registry.add("containerd/volume-ownership", &["2.1"], &files, json!({}));
 
     let all = sh(&format!("{TOOLS}/client -test.short -test.list '^Test.*({TASK_TESTS})' | grep ^Test"));
-    let tests: Vec<_> =
-        all.lines().filter(|name| !NOT_RUN.contains(name)).skip(part).step_by(PARTS).collect();
+    let tests = choose(all.lines().filter(|name| !NOT_RUN.contains(name) && !TIMED.contains(name)).collect());
     let (under_runc, _) = run("io.containerd.runc.v2", &tests);
     let (under_smolder, output) = run("io.containerd.smolder.v2", &tests);
 
