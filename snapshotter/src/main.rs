@@ -57,7 +57,7 @@ fn main() -> Result<()> {
     };
     let store = Store::open(&config).with_context(|| format!("cannot open {}", config.root.display()))?;
 
-    start_caring_for_converted_roots(config.clone());
+    write_back_then_collect(config.clone());
 
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(serve_until_signal(store, &config));
@@ -70,7 +70,7 @@ fn main() -> Result<()> {
 ///
 /// At a boot, containerd and Docker wait for this function, so that they do not read out-of-date files. The wait is limited,
 /// because one slow or hung filesystem must not keep every container of the node from starting.
-fn start_caring_for_converted_roots(config: Config) {
+fn write_back_then_collect(config: Config) {
     let (done, written_back) = std::sync::mpsc::channel();
     std::thread::spawn(move || {
         match smolder_rootfs::write_back_stopped(&config) {

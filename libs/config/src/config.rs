@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use crate::error::{ConfigError, SettingError};
 use crate::network::{NetworkConfig, NetworkRules};
-use crate::options::{Options, Schedule};
+use crate::options::{Options, Schedule, UpperKind};
 use crate::sections::{Limits, Paths, Timeouts};
 use crate::sizing::{PodResources, SizingPolicy};
 use crate::storage::Storage;
@@ -171,6 +171,11 @@ impl Config {
         settings.options.or(&self.defaults.options).schedule()
     }
 
+    /// Returns the bytes per second to which each network interface of a sandbox is limited, if it has a limit.
+    pub fn network_rate(&self, settings: &Settings) -> Result<Option<u64>, SettingError> {
+        settings.options.or(&self.defaults.options).network_rate()
+    }
+
     /// Returns the bytes of swap that a guest of this size gets, which is 0 for no swap.
     pub fn swap(&self, settings: &Settings, vm_size: &VmSize) -> Result<u64, SettingError> {
         settings.options.or(&self.defaults.options).swap_bytes(vm_size.memory())
@@ -239,6 +244,7 @@ impl Config {
         let vm_size = self.vm_size(settings, None, None)?;
         self.swap(settings, &vm_size)?;
         self.schedule(settings)?;
+        self.network_rate(settings)?;
         Ok(())
     }
 }
@@ -279,6 +285,16 @@ impl Settings {
         }
         settings.options = settings.options.or(&profile);
         Ok(settings)
+    }
+
+    /// Chooses an upper on disk for a container that has block I/O limits, and fails if the settings ask for a tmpfs. Writes to a
+    /// tmpfs reach the host through background saves, which must keep up with the container and so cannot be limited.
+    pub fn keep_upper_on_disk_for_limits(&mut self) -> Result<(), SettingError> {
+        if self.options.upper.kind.replace(UpperKind::Disk) == Some(UpperKind::Tmpfs) {
+            let cause = "a container with block I/O limits must have its upper on disk";
+            return Err(SettingError::Malformed("smolder.upper".into(), cause.into()));
+        }
+        Ok(())
     }
 
     /// Returns the network rules of the profile.

@@ -22,7 +22,7 @@ pub enum SettingError {
         "unknown annotation {0:?}; the known ones are smolder.cpus, smolder.memory, smolder.upper, \
          smolder.upper.size, smolder.upper.inodes, smolder.upper.memory, smolder.upper.sync, \
          smolder.standby.after, smolder.standby.cpu, \
-         smolder.standby.timers, smolder.network.allow, smolder.network.deny, \
+         smolder.standby.timers, smolder.network.allow, smolder.network.deny, smolder.network.rate, \
          smolder.ttl, smolder.from, smolder.swap, smolder.staged, smolder.volume.NAME, smolder.drive.NAME \
          and smolder.profile"
     )]

@@ -12,6 +12,8 @@ const MIN_DELAY: Span = Span(Duration::from_millis(100));
 /// Ten years.
 const MAX_DELAY: Span = Span(Duration::from_secs(10 * 31_557_600));
 const DEFAULT_UPPER_SYNC: Delay = Delay::After(Span(Duration::from_secs(30)));
+const MIN_NETWORK_RATE: Size = Size(1 << 10);
+const MAX_NETWORK_RATE: Size = Size(1 << 40);
 const DEFAULT_IDLE_CPU_PERCENT: u8 = 5;
 
 /// The options from one source. An option that the source does not set is `None`.
@@ -24,15 +26,17 @@ pub(crate) struct Options {
     standby: StandbyOptions,
     ttl: Option<Delay>,
     swap: Option<Portion>,
-    /// Only a profile has these. The rules in annotations are kept apart, because both sets of rules apply.
     network: NetworkOptions,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct NetworkOptions {
+    /// Only a profile has rules here. The rules in annotations are kept apart, because both sets of rules apply.
     allow: Option<RuleList>,
     deny: Option<RuleList>,
+    /// The bytes per second of each interface, in each direction.
+    rate: Option<Size>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -121,13 +125,13 @@ impl Options {
         let deny = Some("host, neighbours, private".parse().expect("these rules are valid"));
         Self {
             standby: StandbyOptions { after, ..StandbyOptions::default() },
-            network: NetworkOptions { allow: None, deny },
+            network: NetworkOptions { allow: None, deny, rate: None },
             ..Self::default()
         }
     }
 
     pub fn network_rules(&self) -> NetworkRules {
-        let NetworkOptions { allow, deny } = self.network.clone();
+        let NetworkOptions { allow, deny, .. } = self.network.clone();
         NetworkRules { allow: allow.unwrap_or_default(), deny: deny.unwrap_or_default() }
     }
 
@@ -144,6 +148,7 @@ impl Options {
             "standby.after" => self.standby.after = Some(text.parse()?),
             "standby.cpu" => self.standby.cpu = Some(text.parse()?),
             "standby.timers" => self.standby.timers = Some(text.to_owned().try_into()?),
+            "network.rate" => self.network.rate = Some(text.parse()?),
             "ttl" => self.ttl = Some(text.parse()?),
             "swap" => self.swap = Some(text.parse()?),
             _ => return Ok(false),
@@ -151,7 +156,8 @@ impl Options {
         Ok(true)
     }
 
-    /// Returns these options, with each one that is not set taken from `fallback`.
+    /// Returns these options, with each one that is not set taken from `fallback`. Of two network rates, the lower
+    /// one holds, so that an annotation cannot raise the operator's.
     pub fn or(&self, fallback: &Self) -> Self {
         Self {
             cpus: self.cpus.or(fallback.cpus),
@@ -173,6 +179,7 @@ impl Options {
             network: NetworkOptions {
                 allow: self.network.allow.clone().or_else(|| fallback.network.allow.clone()),
                 deny: self.network.deny.clone().or_else(|| fallback.network.deny.clone()),
+                rate: self.network.rate.into_iter().chain(fallback.network.rate).min(),
             },
         }
     }
@@ -186,6 +193,12 @@ impl Options {
             ttl: check_delay("smolder.ttl", self.ttl)?,
             upper_sync: check_delay("smolder.upper.sync", self.upper.sync.or(Some(DEFAULT_UPPER_SYNC)))?,
         })
+    }
+
+    /// Returns the limit on each network interface in bytes per second, if there is one.
+    pub fn network_rate(&self) -> Result<Option<u64>, SettingError> {
+        let check = |rate| check_range("smolder.network.rate", rate, MIN_NETWORK_RATE, MAX_NETWORK_RATE);
+        Ok(self.network.rate.map(check).transpose()?.map(|rate| rate.0))
     }
 
     /// Returns the bytes of swap for a guest with this much `memory`, rounded down to a whole MiB.

@@ -63,6 +63,8 @@ pub struct Limits {
     pub image_entries: u32,
     /// The most templates that are kept. The least recently used is removed first.
     pub templates: u16,
+    /// The most that one import may unpack to.
+    pub import_size: Size,
     /// The most disk space that all checkpoints together may take.
     pub checkpoints: Option<Size>,
 }
@@ -99,6 +101,7 @@ impl Default for Limits {
             layer_size: Size(32 * GIB),
             image_entries: 2_000_000,
             templates: 16,
+            import_size: Size(128 * GIB),
             checkpoints: None,
         }
     }

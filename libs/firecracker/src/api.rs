@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 
 use crate::models::{
     BootSource, Drive, InstanceAction, MachineConfiguration, NetworkInterface, PartialDrive,
-    SnapshotCreateParams, SnapshotLoadParams, VmState, Vsock,
+    PartialNetworkInterface, RateLimiter, SnapshotCreateParams, SnapshotLoadParams, VmState, Vsock,
 };
 
 /// Firecracker is not trusted once a guest has run, so its responses are bounded.
@@ -103,8 +103,25 @@ impl Api {
 
     /// Has Firecracker open the file of the block device `name` again, and tell the guest its new size.
     pub async fn reopen_drive(&mut self, name: &str) -> Result<(), ApiError> {
-        let drive = PartialDrive { drive_id: name, path_on_host: name };
+        let drive = PartialDrive { drive_id: name, path_on_host: Some(name), rate_limiter: None };
         self.send(Method::PATCH, &format!("/drives/{name}"), drive, self.timeout).await
+    }
+
+    /// Replaces the rate limiter of the block device `name`. Reads and writes share that limiter.
+    pub async fn limit_drive(&mut self, name: &str, limiter: RateLimiter) -> Result<(), ApiError> {
+        let drive = PartialDrive { drive_id: name, path_on_host: None, rate_limiter: Some(limiter) };
+        self.send(Method::PATCH, &format!("/drives/{name}"), drive, self.timeout).await
+    }
+
+    /// Gives each direction of the NIC `name` a new rate limiter.
+    pub async fn limit_network_interface(
+        &mut self,
+        name: &str,
+        limiter: RateLimiter,
+    ) -> Result<(), ApiError> {
+        let nic =
+            PartialNetworkInterface { iface_id: name, rx_rate_limiter: limiter, tx_rate_limiter: limiter };
+        self.send(Method::PATCH, &format!("/network-interfaces/{name}"), nic, self.timeout).await
     }
 
     /// Pauses or resumes the vCPUs.

@@ -66,10 +66,38 @@ impl<'a> Drive<'a> {
     }
 }
 
+/// A change to a block device of a running VM. A field that is `None` stays as it is.
 #[derive(Serialize)]
 pub(crate) struct PartialDrive<'a> {
     pub drive_id: &'a str,
-    pub path_on_host: &'a str,
+    pub path_on_host: Option<&'a str>,
+    pub rate_limiter: Option<RateLimiter>,
+}
+
+/// A change to a NIC of a running VM.
+#[derive(Serialize)]
+pub(crate) struct PartialNetworkInterface<'a> {
+    pub iface_id: &'a str,
+    pub rx_rate_limiter: RateLimiter,
+    pub tx_rate_limiter: RateLimiter,
+}
+
+/// The limits on a device's rates. The default has no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct RateLimiter {
+    /// The limit on bytes.
+    pub bandwidth: TokenBucket,
+    /// The limit on requests or frames.
+    pub ops: TokenBucket,
+}
+
+/// A limit on one rate. The default has no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct TokenBucket {
+    /// How many tokens the bucket holds.
+    pub size: u64,
+    /// The milliseconds in which an empty bucket fills.
+    pub refill_time: u64,
 }
 
 /// A NIC of the guest.

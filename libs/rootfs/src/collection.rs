@@ -48,8 +48,9 @@ pub fn write_back_stopped(config: &Config) -> io::Result<Vec<String>> {
     let failures = Record::list(config)?.into_iter().filter_map(|(dir, Record { owner, .. })| {
         let error = write_back(&dir).err()?;
         Some(format!(
-            "the host's copy of the files of {:?} is out of date: {error}",
-            owner.name.unwrap_or(owner.id)
+            "the host's copy of the files of {:?} is out of date: {error}; Smolder's copy is in {}",
+            owner.name.unwrap_or(owner.id),
+            dir.display()
         ))
     });
     Ok(failures.collect())

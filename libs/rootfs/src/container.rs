@@ -125,8 +125,8 @@ impl ConvertedRoot {
             .filter(|_| owner.borrows_root)
             .map(|tree| try_lock(File::open(tree)?)?.ok_or_else(in_use));
         let tree_lock = tree_lock.transpose()?;
-        if let Some(origin) = origin.as_ref().filter(|_| owner.borrows_root) {
-            write_back_earlier_users(config, origin, &dir)?;
+        if let Some(tree) = root.own_dir().filter(|_| owner.borrows_root) {
+            write_back_earlier_users(config, &Origin::of(tree)?, &dir, root.is_writable())?;
         }
         DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
         let lock = lock(&dir)?.ok_or_else(in_use)?;
@@ -206,18 +206,27 @@ impl ConvertedRoot {
     }
 }
 
-/// Finishes the write-backs of other containers that ran in the user's directory `origin`. If one were left for later, it
-/// would overwrite what the container in `own_dir` is about to write.
-fn write_back_earlier_users(config: &Config, origin: &Origin, own_dir: &Path) -> Result<()> {
+/// Finishes the write-backs of other containers that ran in the user's directory `origin`. The container in `own_dir` would
+/// otherwise start with old files, and a write-back that ran later would overwrite its changes.
+fn write_back_earlier_users(
+    config: &Config,
+    origin: &Origin,
+    own_dir: &Path,
+    will_write: bool,
+) -> Result<()> {
     for (dir, record) in Record::list(config)? {
-        if dir == own_dir || record.origin.as_ref() != Some(origin) {
+        if dir == own_dir || !record.origin.as_ref().is_some_and(|other| other.is_same_inode(origin)) {
             continue;
         }
         let write_back = || {
             if Written::load(&dir)?.is_current()? {
                 return Ok(());
             }
-            ConvertedRoot::open_stopped(config, &dir)?.ok_or(Error::InUse(origin.path().into()))?.write_back()
+            match ConvertedRoot::open_stopped(config, &dir)? {
+                Some(stopped) => stopped.write_back(),
+                None if will_write => Err(Error::InUse(origin.path().into())),
+                None => Ok(()),
+            }
         };
         write_back().map_err(|error| Error::EarlierChanges(record.owner.id, error.into()))?;
     }

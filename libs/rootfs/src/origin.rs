@@ -68,6 +68,13 @@ impl Origin {
         Ok(Inode::of(self.path(), &file.metadata()?) == self.inode)
     }
 
+    /// Returns whether both origins are one directory, which bind mounts may show at several paths.
+    pub fn is_same_inode(&self, other: &Self) -> bool {
+        let device = |origin: &Self| origin.path().metadata().map(|metadata| metadata.dev()).ok();
+        (self.inode.number, self.inode.born_at) == (other.inode.number, other.inode.born_at)
+            && device(self) == device(other)
+    }
+
     /// Returns whether the origin has been removed for good.
     pub fn is_gone(&self) -> bool {
         self.inode.is_gone() && (self.is_in_memory || !self.filesystem_root.is_gone())

@@ -22,6 +22,7 @@ use crate::request::{
 use crate::spool::ChangeSpool;
 use crate::task::BoxFuture;
 use crate::time::Timings;
+use crate::vm::Limited;
 
 const MAX_DEFERRED_REQUESTS: usize = 4096;
 
@@ -76,13 +77,16 @@ pub(crate) trait Backend: Sized + 'static {
     /// Ends a guest that is about to be replaced, together with its file server.
     async fn discard_guest(&mut self, guest: Option<Self::Guest>) -> Result<()>;
 
+    /// Starts to limit the rates of these devices, and to lift the limits of the others.
+    fn limit_rates(guest: &Self::Guest, limited: Limited);
+
     /// Stops the guest at once, without waiting for its VMM to be gone.
     fn kill_guest(guest: &Self::Guest);
 
     /// Waits for the VMM to exit by itself, and returns a message that says how it ended.
     async fn guest_exited(guest: &mut Self::Guest) -> String;
 
-    /// Ends the process whose PID is the task's. A client that has been told of the task's exit expects that PID to be gone.
+    /// Ends the placeholder process. Clients expect the task's PID to be gone once its exit is reported.
     async fn end_placeholder(&mut self);
 
     /// Before a running guest is ended, writes out the disks that outlive its task, and delivers what it has sent to the

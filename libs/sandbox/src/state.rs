@@ -28,6 +28,7 @@ use crate::request::Response;
 use crate::standby::IdleTracker;
 use crate::status::Phase;
 use crate::task::BoxFuture;
+use crate::vm::Limited;
 
 pub(crate) enum State<B: Backend> {
     /// The sandbox has no task.
@@ -91,6 +92,13 @@ impl<B: Backend> State<B> {
 
     pub fn has_running_guest(&self) -> bool {
         matches!(self, Self::Created { .. } | Self::Running { .. })
+    }
+
+    /// If there is a running guest, starts to limit the rates of these devices, and to lift the limits of the others.
+    pub fn limit_rates(&self, limited: Limited) {
+        if let Self::Created { guest, .. } | Self::Running { guest, .. } = self {
+            B::limit_rates(guest, limited);
+        }
     }
 
     /// Moves the state out. The caller must put the next state in its place.

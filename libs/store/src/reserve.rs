@@ -84,8 +84,13 @@ impl Reserve {
     /// Fails with the reason if the disk is too full for new work. Unlike [`Self::check_room_for_new_work`], this
     /// neither fills the reserve nor waits for it. If the reserve is partly used, the space to refill it must be free too.
     pub fn check_free_space(&self) -> io::Result<()> {
+        self.check_free_space_for(0)
+    }
+
+    /// Does what [`Self::check_free_space`] would do after `bytes` more had been written.
+    pub fn check_free_space_for(&self, bytes: u64) -> io::Result<()> {
         let held = std::fs::metadata(self.root.join("reserve")).map_or(0, |file| file.len());
-        let needed = self.size.0.saturating_add(self.size.0.saturating_sub(held));
+        let needed = self.size.0.saturating_add(self.size.0.saturating_sub(held)).saturating_add(bytes);
         if self.free_bytes()? >= needed { Ok(()) } else { Err(self.no_room()) }
     }
 

@@ -112,9 +112,14 @@ pub enum CheckpointError {
         /// The configured limit.
         limit: Size,
     },
-    /// An export alone unpacks to more than this configured limit.
-    #[error("it unpacks to more than limits.checkpoints, which is {0}")]
-    ImportOverQuota(Size),
+    /// An export alone unpacks to more than a configured limit.
+    #[error("it unpacks to more than limits.{key}, which is {limit}")]
+    ImportOverQuota {
+        /// The limit's key in the section `[limits]`.
+        key: &'static str,
+        /// The limit's value.
+        limit: Size,
+    },
     /// The checkpoint to export is a pod's.
     #[error("a pod's checkpoint cannot be exported")]
     PodExport,
@@ -153,7 +158,7 @@ impl From<CheckpointError> for io::Error {
             InvalidName(_) | OtherNamespace(_) => ErrorKind::InvalidInput,
             NotFound(..) => ErrorKind::NotFound,
             AlreadyExists(_) => ErrorKind::AlreadyExists,
-            OverQuota { .. } | ImportOverQuota(_) => ErrorKind::QuotaExceeded,
+            OverQuota { .. } | ImportOverQuota { .. } => ErrorKind::QuotaExceeded,
             PodExport => ErrorKind::Unsupported,
         };
         Self::new(kind, error)

@@ -18,9 +18,12 @@ const TOOLS: &str = "/opt/lab/containerd-tests";
 /// Selects the tests that run a task. The others are about images and content, and some of those dial public registries.
 /// The tests of the issues 9103 and 10589 need a special build of runc.
 const TASK_TESTS: &str = "Container|Task|Process|Shim|DaemonRe(start|connects)|UserNamespaces|UIDNoGID|BindLowPort|Issue(4769|6429)";
-/// The first runs 100 execs that each print 7 MB through a terminal, which takes about 15 minutes in the lab even under runc. The
-/// second deletes its container with the `runc` command, and leaves the task behind if that has no effect.
-const NOT_RUN: [&str; 2] = ["TestContainerExecLargeOutputWithTTY", "TestKillContainerDeletedByRunc"];
+const NOT_RUN: [&str; 2] = [
+    // This runs 100 execs that each print 7 MB through a terminal, which takes about 15 minutes in the lab even under runc.
+    "TestContainerExecLargeOutputWithTTY",
+    // This deletes its container with the `runc` command, and leaves the task behind if that has no effect.
+    "TestKillContainerDeletedByRunc",
+];
 /// These allow 1 to 4 s for containerd or a process to start. The lab manages that only while its machine does nothing else.
 const TIMED: [&str; 4] = [
     "TestContainerPids",

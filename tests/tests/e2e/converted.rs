@@ -202,6 +202,10 @@ fn a_pending_write_back_goes_only_to_its_own_directory_and_before_any_later_cont
         let [first, refused, later] = [(); 3].map(|()| Container::named());
         run(&first.id, "echo first > /file; yes | head -c 16000000 > /large").ok();
         run(&refused.id, "true").fails_with("cannot be written back");
+        let read_only =
+            format!("ctr run --rm --read-only --runtime io.containerd.smolder.v2 --rootfs {root}");
+        try_sh(&format!("{read_only} {} /bin/true", container::unique("reader")))
+            .fails_with("cannot be written back");
 
         sh(&format!("rm {root}/filler; umount {root}"));
         assert!(try_sh("smolder prune").stderr.contains("is no longer the directory"));

@@ -17,6 +17,7 @@ mod flags;
 mod lifecycle;
 mod mounts;
 mod networks;
+mod rates;
 mod refusals;
 mod standby;
 mod storage;

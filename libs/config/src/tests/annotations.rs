@@ -106,3 +106,17 @@ fn a_bad_annotation_is_named() {
     }
     assert!(vm_size(&[("smolder.cpus", "1"), ("SMOLDER.cpus", "2")], None).is_err());
 }
+
+#[test]
+fn an_annotation_can_lower_the_operators_network_rate_and_cannot_raise_it() {
+    let config =
+        Config::parse("[defaults]\nnetwork.rate = \"8m\"\n[profiles.slow]\nnetwork.rate = \"4 MiB\"")
+            .unwrap();
+    let rate = |annotations: &[(&str, &str)]| {
+        config.network_rate(&Settings::from_annotations(&config, annotations.iter().copied()).unwrap())
+    };
+    assert_eq!(rate(&[("smolder.network.rate", "1g")]), Ok(Some(8 * MIB)));
+    assert_eq!(rate(&[("smolder.network.rate", "1g"), ("smolder.profile", "slow")]), Ok(Some(4 * MIB)));
+    assert_eq!(rate(&[("smolder.network.rate", "1M"), ("smolder.profile", "slow")]), Ok(Some(MIB)));
+    assert!(rate(&[("smolder.network.rate", "0")]).unwrap_err().to_string().contains("must be from 1 KiB"));
+}

@@ -36,7 +36,7 @@ use crate::spec::{self, SandboxPlan};
 use crate::status::Phase;
 use crate::storage::{Storage, verify_image};
 use crate::task::blocking;
-use crate::vm::Snapshot;
+use crate::vm::{Rates, Snapshot};
 
 const MAX_HOSTNAME_CHARACTERS: usize = 64;
 
@@ -165,8 +165,10 @@ async fn acquire(
 
 fn sandbox_spec(config: Config, bundle: &Bundle, cgroup: &Cgroup, plan: &SandboxPlan) -> SandboxSpec {
     let hostname = bundle.spec.hostname().clone().filter(|name| !name.is_empty());
+    let rates = Rates { disks: plan.container.resources.disk_rates, network: plan.network_rate };
     SandboxSpec {
         config,
+        rates,
         namespace: bundle.task.namespace.clone(),
         is_pod: plan.is_pod,
         has_containerd_snapshot: !bundle.request.rootfs.is_empty(),

@@ -26,6 +26,10 @@ pub async fn update(
     if *id != ContainerId::Sandbox {
         update = update.for_pod_container();
     }
+    // nerdctl sends unchanged limits again with each update, so only a different value is refused.
+    if update.disk_rates.has_limit() && update.disk_rates != resources.spec.rates.disks {
+        return Err(Error::Unsupported("changing the block I/O limits of a task that exists".into()));
+    }
     check_fits(&resources.vm_size, containers, id, &update)?;
     check_ceiling(resources, containers, id, &update)?;
     containers[id].limits.update_host(&update);

@@ -45,7 +45,7 @@ use crate::request::{
 };
 use crate::spool::ChangeSpool;
 use crate::task::BoxFuture;
-use crate::vm::Vm;
+use crate::vm::{Limited, Vm};
 
 impl Backend for HostResources {
     type Guest = Vm;
@@ -119,6 +119,10 @@ impl Backend for HostResources {
 
     async fn discard_guest(&mut self, guest: Option<Vm>) -> Result<()> {
         suspend::discard(self, guest).await
+    }
+
+    fn limit_rates(guest: &Vm, limited: Limited) {
+        guest.limit_rates(limited);
     }
 
     fn kill_guest(guest: &Vm) {

@@ -18,7 +18,7 @@ use crate::host::Host;
 use crate::network::{Egress, Network};
 use crate::shares::{FileServer, RootfsProxy};
 use crate::storage::Storage;
-use crate::vm::{DeviceMap, Snapshot, SpillFile, spill_bytes};
+use crate::vm::{DeviceMap, Rates, Snapshot, SpillFile, spill_bytes};
 
 /// What is fixed about a sandbox when it is created.
 pub struct SandboxSpec {
@@ -30,6 +30,7 @@ pub struct SandboxSpec {
     /// How many network interfaces the client is known to add by the time of Start.
     pub expected_nics: usize,
     pub schedule: Schedule,
+    pub rates: Rates,
     /// nerdctl's name for the container, or a pod's `NAMESPACE/NAME`. It is empty if there is no such name.
     pub name: String,
     /// The hostname that a guest is given when it comes from another sandbox's checkpoint.

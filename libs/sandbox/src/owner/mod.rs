@@ -51,7 +51,7 @@ use crate::standby::{self, Counters};
 use crate::state::{Parts, State, SuspendReason};
 use crate::status::{KILLED, Phase};
 use crate::task::sleep_until;
-use crate::vm::clock;
+use crate::vm::{Limited, clock};
 
 /// How long the owner waits after the last Delete if containerd has already asked for a shutdown. The delay lets
 /// the response to that Delete reach containerd before the shim exits.
@@ -333,7 +333,9 @@ impl<B: Backend> Sandbox<B> {
             containers: std::mem::take(&mut self.containers),
         };
         let job = job::instrument(transition.name(), async move {
+            parts.state.limit_rates(Limited::Network);
             let result = transition.run(&mut parts).await;
+            parts.state.limit_rates(Limited::All);
             (parts, result)
         });
         self.after_transition = after;
@@ -524,6 +526,8 @@ impl<B: Backend> Sandbox<B> {
         }
         self.cancel_slow_work();
         if self.state.has_running_guest() {
+            // A process cannot exit while it waits for a disk.
+            self.state.limit_rates(Limited::Network);
             self.ending =
                 Ending::Killing { deadline: processes::kill_init(self.containers.sandbox()), cause };
         } else {

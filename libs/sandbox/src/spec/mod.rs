@@ -6,6 +6,7 @@
 
 mod container;
 mod devices;
+mod disk_rates;
 mod guest_devices;
 mod isolation;
 mod mounts;
@@ -24,6 +25,7 @@ pub mod storage;
 mod tests;
 
 pub use self::container::ContainerSpec;
+pub use self::disk_rates::{DiskRates, Rate};
 pub use self::oci::read;
 pub use self::plan::{SandboxPlan, cgroup, name, plan, pod_container};
 pub use self::process::process;

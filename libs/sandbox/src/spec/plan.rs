@@ -28,6 +28,8 @@ pub struct SandboxPlan {
     pub vm_size: VmSize,
     /// When the sandbox goes into standby, and when it expires.
     pub schedule: Schedule,
+    /// The limit on each network interface, in bytes per second.
+    pub network_rate: Option<u64>,
     /// Whether the sandbox is a Kubernetes pod, to which more containers will be added.
     pub is_pod: bool,
     /// The network namespace that CNI has set up for a pod. Any other sandbox gets a new namespace.
@@ -68,6 +70,11 @@ pub fn plan(
     let mut settings = Settings::from_annotations(config, annotations).map_err(Error::invalid)?;
     settings.storage.qualify_names(pod::kubernetes_namespace(spec)).map_err(Error::Invalid)?;
     check_isolation(spec, linux, if is_pod { &[LinuxNamespaceType::Network] } else { &[] })?;
+    if is_pod {
+        refuse_disk_limits_in_pod(&resources)?;
+    } else if resources.disk_rates.has_limit() {
+        settings.keep_upper_on_disk_for_limits().map_err(Error::invalid)?;
+    }
 
     let vm_size = if is_pod {
         config.pod_vm_size(&settings, pod::resources(spec, memory_ceiling))
@@ -107,6 +114,7 @@ pub fn plan(
     Ok(SandboxPlan {
         vm_size,
         schedule,
+        network_rate: config.network_rate(&settings).map_err(Error::invalid)?,
         is_pod,
         network_namespace: pod::open_network_namespace(spec)?,
         name: name(spec, docker).unwrap_or_default(),
@@ -115,6 +123,11 @@ pub fn plan(
         settings,
         container,
     })
+}
+
+fn refuse_disk_limits_in_pod(resources: &Resources) -> Result<()> {
+    let feature = "block I/O limits in a pod, as its containers share the VM's disks";
+    oci::refuse_unsupported([(resources.disk_rates.has_limit(), feature)])
 }
 
 /// Returns the name that Docker, nerdctl or Kubernetes gave a sandbox.
@@ -135,6 +148,7 @@ pub fn pod_container(
     use LinuxNamespaceType::{Ipc, Network, Pid, Uts};
     let linux = oci::linux(spec)?;
     let resources = initial_resources(linux)?.for_pod_container();
+    refuse_disk_limits_in_pod(&resources)?;
     check_isolation(spec, linux, &[Network, Pid, Ipc, Uts])?;
     for kind in [Network, Ipc, Uts] {
         if pod::namespace_owner(spec, kind)?.and_then(&number_of) != Some(SANDBOX_CONTAINER) {

@@ -4,9 +4,10 @@
 //! CPU weights and CPU sets are set on the host, where the sandbox competes with other containers for the real
 //! CPUs.
 
-use oci_spec::runtime::{LinuxBlockIo, LinuxCpu, LinuxMemory, LinuxResources};
+use oci_spec::runtime::{LinuxCpu, LinuxMemory, LinuxResources};
 use smolder_proto::{Limits, Setting};
 
+use super::disk_rates::DiskRates;
 use super::oci::{is_set, refuse_unsupported};
 use crate::error::{Error, Result};
 
@@ -24,6 +25,8 @@ pub struct Resources {
     pub bandwidth: Bandwidth,
     /// The memory limit in bytes, if the spec sets one.
     pub memory: Option<u64>,
+    /// The limits that Firecracker enforces on the guest's disks.
+    pub disk_rates: DiskRates,
 }
 
 /// A CPU limit: a quota for each period, both in microseconds.
@@ -58,7 +61,6 @@ pub fn resources(spec: &LinuxResources, previous: Bandwidth) -> Result<Resources
     let memory = spec.memory().unwrap_or_default();
     let cpu = spec.cpu().clone().unwrap_or_default();
     refuse_unsupported([
-        (spec.block_io().as_ref().is_some_and(limits_block_io), "block I/O limits"),
         (
             spec.hugepage_limits().iter().flatten().any(|pages| pages.limit() > 0),
             "huge page limits, as the host's huge pages are outside the VM",
@@ -68,7 +70,8 @@ pub fn resources(spec: &LinuxResources, previous: Bandwidth) -> Result<Resources
         (is_set(&cpu.realtime_runtime()) || is_set(&cpu.realtime_period()), "real-time CPU limits"),
         (memory.disable_oom_killer() == Some(true), "turning the OOM killer off"),
     ])?;
-    let mut resources = Resources::default();
+    let disk_rates = spec.block_io().as_ref().map(DiskRates::of).transpose()?.unwrap_or_default();
+    let mut resources = Resources { disk_rates, ..Resources::default() };
     resources.add_memory(&memory);
     if let Some(limit) = requested_limit(spec.pids().map(|pids| pids.limit())) {
         resources.set_in_guest("pids.max", or_max(limit));
@@ -150,20 +153,6 @@ impl Resources {
         }
         Ok(())
     }
-}
-
-/// Docker sends zeros and empty lists for the limits that are not set.
-fn limits_block_io(spec: &LinuxBlockIo) -> bool {
-    let throttles = [
-        spec.throttle_read_bps_device(),
-        spec.throttle_write_bps_device(),
-        spec.throttle_read_iops_device(),
-        spec.throttle_write_iops_device(),
-    ];
-    is_set(&spec.weight())
-        || is_set(&spec.leaf_weight())
-        || is_set(spec.weight_device())
-        || throttles.into_iter().any(is_set)
 }
 
 /// Interprets a limit in a spec. Zero or no value changes nothing (`None`), and a negative value removes the limit

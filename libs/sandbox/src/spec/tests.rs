@@ -100,6 +100,15 @@ fn mount_options_split_into_flags_data_and_propagation() {
 }
 
 #[test]
+fn block_io_limits_put_the_upper_on_disk_and_the_lowest_holds() {
+    let devices = [0, 900, 300].map(|rate| json!({"major": 8, "minor": 0, "rate": rate}));
+    let plan = plan_with("linux/resources", json!({"blockIO": {"throttleWriteBpsDevice": devices}})).unwrap();
+    let rates = plan.container.resources.disk_rates;
+    assert!(plan.vm_size.upper.is_on_disk);
+    assert_eq!((rates.write.bytes, rates.write.requests, rates.read.bytes), (Some(300), None, None));
+}
+
+#[test]
 fn an_update_of_half_a_cpu_limit_keeps_the_other_half() {
     let mut bandwidth = Bandwidth::default();
     for (cpu, expected) in [

@@ -5,6 +5,7 @@ use smolder_firecracker::{Version, check_clock_advances};
 use smolder_vm_snapshot::files::{MEMORY, STATE};
 use tokio::net::UnixListener;
 
+use super::rates::Limited;
 use super::vmm::{Launch, Vmm};
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
@@ -63,6 +64,7 @@ async fn launch_and_load(
     let load = async {
         let listener = vmm.listen_for_agent()?;
         vmm.api().load_snapshot(params).await?;
+        vmm.throttle().set(Limited::Network).await?;
         Ok(listener)
     };
     match load.await {

@@ -20,6 +20,7 @@ use tokio::task::JoinSet;
 use super::clock::ClockTimer;
 use super::dirty_pages::DirtyPages;
 use super::load;
+use super::rates::{Limited, Rates};
 use super::snapshot::Snapshot;
 use super::spill::SpillFile;
 use super::vmm::{Launch, Vmm};
@@ -95,6 +96,7 @@ impl Vm {
     pub async fn restore(
         snapshot: &Snapshot,
         disks: &VmDisks,
+        rates: Rates,
         before_running: Option<BoxFuture<Result<()>>>,
         host: &Host,
         agent: &AgentClient,
@@ -124,6 +126,7 @@ impl Vm {
             programs: dir,
             files: &files,
             will_boot: false,
+            limiters: &rates.limiters(&manifest),
             api_timeout: agent.timeout(),
         };
         let clock_timer = Rc::new(ClockTimer::start().context("start a timer")?);
@@ -186,6 +189,11 @@ impl Vm {
     /// Waits for Firecracker to exit by itself, and returns a message that says how it ended.
     pub async fn exited(&mut self) -> String {
         format!("Firecracker {}", self.vmm.exited().await)
+    }
+
+    /// Starts to limit the rates of these devices, and to lift the limits of the others.
+    pub fn limit_rates(&self, limited: Limited) {
+        drop(self.vmm.throttle().set(limited));
     }
 
     /// Stops the guest at once. [`Self::end`] waits for the VMM to be gone.
@@ -311,6 +319,7 @@ impl Vm {
     }
 
     async fn write_snapshot(&mut self, context: &SnapshotContext<'_>) -> Result<()> {
+        self.vmm.throttle().set(Limited::Nothing).await?;
         let dir = context.snapshot.dir();
         let before = std::mem::replace(&mut self.dirty_pages, DirtyPages::Unknown);
         let diff = File::open(dir.path(DIFF)).context("begin the snapshot")?;
@@ -334,6 +343,7 @@ impl Vm {
 
     /// Resumes the vCPUs and accepts the agent's new connection. Even a failed snapshot resets the old connection.
     async fn resume(&mut self, listener: &UnixListener, agent: &AgentClient) -> Result<()> {
+        self.vmm.throttle().set(Limited::Network).await?;
         self.vmm.api().set_state(VmState::Resumed).await?;
         agent.attach(self.vmm.accept_agent(listener, agent.timeout()).await?);
         Ok(())

@@ -9,12 +9,15 @@ mod kernel_limits;
 mod load;
 mod machine;
 mod modules;
+mod rates;
 mod snapshot;
 mod spill;
 pub(crate) mod template;
+mod throttle;
 mod vmm;
 
 pub(crate) use self::devices::DeviceMap;
 pub(crate) use self::machine::{SnapshotContext, Vm, VmDisks};
+pub(crate) use self::rates::{Limited, Rates};
 pub(crate) use self::snapshot::{Progress, Snapshot};
 pub(crate) use self::spill::{SpillFile, spill_bytes};

@@ -199,6 +199,7 @@ async fn build(
         programs: &temporary,
         files: &files,
         will_boot: true,
+        limiters: &[],
         api_timeout: config.timeouts.boot.0,
     };
     let mut vmm = Vmm::launch(launch).await?;

@@ -7,12 +7,14 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use smolder_firecracker::models::{SnapshotCreateParams, SnapshotType};
+use smolder_firecracker::models::{RateLimiter, SnapshotCreateParams, SnapshotType};
 use smolder_firecracker::{Api, ApiError, Console, Jail};
 use smolder_vm_snapshot::files::{DIFF, FIRECRACKER, JAILER, STATE, SnapshotDir};
 use tokio::net::UnixListener;
 use tokio::net::unix::pipe;
 
+use super::rates::Device;
+use super::throttle::Throttle;
 use crate::agent::Connection;
 use crate::error::{Context, Error, Result};
 use crate::host::{Cgroup, Child, Host, Program, create_dir_under, remove_tree};
@@ -39,12 +41,15 @@ pub(super) struct Launch<'a> {
     pub files: &'a [(PathBuf, String)],
     /// Whether the process will boot a kernel, and not load a snapshot.
     pub will_boot: bool,
+    /// The devices that have a rate limit.
+    pub limiters: &'a [(Device, RateLimiter)],
     pub api_timeout: Duration,
 }
 
 /// A Firecracker process whose API is connected. Dropping it kills the process.
 pub(super) struct Vmm {
     api: Api,
+    throttle: Throttle,
     process: JailedProcess,
 }
 
@@ -59,10 +64,22 @@ impl Vmm {
     pub async fn launch(launch: Launch<'_>) -> Result<Self> {
         let jail = create_jail(launch.host, launch.files)?;
         let mut process = JailedProcess::spawn(&launch, jail).await.context("start the jailer")?;
-        let connected = tokio::time::timeout(LAUNCH_TIMEOUT, process.connect(launch.api_timeout)).await;
+        let connect = async {
+            let api = process.connect(launch.api_timeout).await?;
+            let throttle = match launch.limiters {
+                [] => Throttle::default(),
+                limiters => Throttle::start(
+                    process.connect(Duration::MAX).await?,
+                    limiters.into(),
+                    launch.api_timeout,
+                ),
+            };
+            Ok((api, throttle))
+        };
+        let connected = tokio::time::timeout(LAUNCH_TIMEOUT, connect).await;
         let timed_out = |_| Err(Error::Vmm(format!("it did not start within {LAUNCH_TIMEOUT:?}")));
         match connected.unwrap_or_else(timed_out) {
-            Ok(api) => Ok(Self { api, process }),
+            Ok((api, throttle)) => Ok(Self { api, throttle, process }),
             Err(error) => {
                 process.end().await;
                 Err(error)
@@ -72,6 +89,10 @@ impl Vmm {
 
     pub fn api(&mut self) -> &mut Api {
         &mut self.api
+    }
+
+    pub fn throttle(&self) -> &Throttle {
+        &self.throttle
     }
 
     pub fn pid(&self) -> u32 {

@@ -2,11 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use smolder_config::{Config, MIB, Size};
+use smolder_config::{Config, Limits, MIB};
 use smolder_firecracker::Version;
+use smolder_store::reserve::Reserve;
 
 use super::format::{damaged, read_first_line, read_part, read_run};
 use super::header::Header;
@@ -62,7 +63,8 @@ impl<R: Read> Reader<R> {
         let mut unpacker = Unpacker {
             frame: self.frame,
             dir: files.dir(),
-            quota: config.limits.checkpoints,
+            limits: &config.limits,
+            reserve: Reserve::new(config),
             stored_bytes: 0,
             max_page_bytes: page_bytes,
             page_bytes: 0,
@@ -70,7 +72,8 @@ impl<R: Read> Reader<R> {
         };
         unpacker.unpack_states()?;
         // The memory arrives as a diff file. That needs no sync, because its merge is synced.
-        unpacker.unpack_sparse_file(DIFF, manifest.memory_bytes())?;
+        let diff_bytes =
+            unpacker.unpack_sparse_file(DIFF, manifest.memory_bytes())?.metadata()?.blocks() * 512;
         for (index, length) in (0..).zip(writable_disk_bytes) {
             unpacker.unpack_sparse_file(&writable_disk_name(index), length)?.sync_all()?;
         }
@@ -87,6 +90,8 @@ impl<R: Read> Reader<R> {
         files.copy_programs(&config.paths)?;
         manifest.firecracker = Version::of(&config.paths.firecracker).map_err(io::Error::other)?;
         fs::hard_link(disk, files.path(DISK))?;
+        // The merge copies the diff file.
+        Reserve::new(config).check_free_space_for(diff_bytes)?;
         files.init_base(&manifest, map)?;
         // A task that took the checkpoint for its own would skip the checks that it makes of another's.
         record.guest.task.clear();
@@ -94,11 +99,12 @@ impl<R: Read> Reader<R> {
     }
 }
 
-/// Writes the parts after the header to files, within the bounds that the header and the quota set.
+/// Writes the parts after the header to files, within the bounds that the header and the configuration set.
 struct Unpacker<'a, F, P> {
     frame: F,
     dir: Dir<'a>,
-    quota: Option<Size>,
+    limits: &'a Limits,
+    reserve: Reserve,
     /// The bytes that have been written to files so far.
     stored_bytes: u64,
     max_page_bytes: u64,
@@ -136,6 +142,7 @@ impl<F: Read, P: FnMut(u64, u64)> Unpacker<'_, F, P> {
             if !is_valid {
                 return Err(damaged("a run of pages is out of place"));
             }
+            self.reserve.check_free_space()?;
             for (data_offset, data) in without_zero_pages(&pages, offset) {
                 self.charge(data.len())?;
                 file.write_all_at(data, data_offset)?;
@@ -154,13 +161,17 @@ impl<F: Read, P: FnMut(u64, u64)> Unpacker<'_, F, P> {
         Ok(())
     }
 
-    /// Counts bytes that are about to be written, and fails if they exceed the quota.
+    /// Counts bytes that are about to be written, and fails if they exceed a limit.
     fn charge(&mut self, bytes: usize) -> Result<(), CheckpointError> {
         self.stored_bytes += bytes as u64;
-        match self.quota {
-            Some(quota) if self.stored_bytes > quota.0 => Err(CheckpointError::ImportOverQuota(quota)),
-            _ => Ok(()),
+        for (key, limit) in
+            [("import_size", Some(self.limits.import_size)), ("checkpoints", self.limits.checkpoints)]
+        {
+            if let Some(limit) = limit.filter(|limit| self.stored_bytes > limit.0) {
+                return Err(CheckpointError::ImportOverQuota { key, limit });
+            }
         }
+        Ok(())
     }
 }
 

@@ -28,7 +28,7 @@ impl Host {
         fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
         fs::write(root.path().join("disk"), "").unwrap();
 
-        let mut config = Config::default();
+        let mut config = Config { root: root.path().into(), ..Config::default() };
         config.paths.firecracker = program.clone();
         config.paths.jailer = program;
         config.limits.checkpoints = Some(Size(4 * MIB));
@@ -114,4 +114,22 @@ fn an_import_stores_no_zeros_and_stays_within_the_limits() {
         let error = host.import(&export).map(drop).unwrap_err().to_string();
         assert!(error.contains(message) && !host.import_dir().exists(), "{error}");
     }
+}
+
+#[test]
+fn an_import_is_bounded_by_its_own_limit_and_by_the_reserve() {
+    let mut host = Host::new();
+    host.config.limits.checkpoints = None;
+    let export = host.export(GIB, b"", &vec![1; 3 << 20]);
+    for (import_size, reserve, message) in [
+        (5 * MIB, MIB, "limits.import_size, which is 5 MiB"),
+        (7 * MIB, u64::MAX, "No space left for new work"),
+    ] {
+        host.config.limits.import_size = Size(import_size);
+        host.config.reserve = Size(reserve);
+        let error = host.import(&export).map(drop).unwrap_err().to_string();
+        assert!(error.contains(message) && !host.import_dir().exists(), "{error}");
+    }
+    host.config.reserve = Size(MIB);
+    host.import(&export).unwrap();
 }

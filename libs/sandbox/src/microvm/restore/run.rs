@@ -114,8 +114,16 @@ async fn load(
         .is_used()
         .then(|| spend_snapshot(resources.snapshot.dir().clone(), Rc::clone(is_snapshot_spent)));
     let disks = VmDisks { writable: resources.storage.disks.paths(), spill };
-    let vm =
-        Vm::restore(&resources.snapshot, &disks, spend, &resources.host, &resources.agent, timings).await?;
+    let vm = Vm::restore(
+        &resources.snapshot,
+        &disks,
+        resources.spec.rates,
+        spend,
+        &resources.host,
+        &resources.agent,
+        timings,
+    )
+    .await?;
     let bound = async {
         check_helpers(resources)?;
         if let Identity::Rebind { request, must_save } = identity {

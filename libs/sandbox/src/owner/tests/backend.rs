@@ -192,6 +192,8 @@ impl Backend for FakeBackend {
         step().await
     }
 
+    fn limit_rates(_: &FakeGuest, _: crate::vm::Limited) {}
+
     fn kill_guest(_: &FakeGuest) {}
 
     async fn guest_exited(guest: &mut FakeGuest) -> String {
