@@ -56,6 +56,7 @@ fn main() -> ExitCode {
         what_is_outside_the_vm_is_refused_with_a_reason
         a_pod_rolls_back_and_others_of_its_namespace_start_from_it
         a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade
+        a_probe_that_is_under_way_at_a_standby_does_not_wake_the_pod
         a_sidecar_runs_on_and_a_restarted_container_must_pass_its_own_probe
         a_pod_that_cannot_reach_its_node_still_answers_the_nodes_probes
         pods_that_write_too_much_are_evicted

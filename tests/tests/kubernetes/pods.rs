@@ -222,6 +222,15 @@ pub fn a_pod_sleeps_under_probes_and_through_restarts_and_an_upgrade(cluster: &C
     assert_eq!(on_node("grep -c url:/stop /var/tmp/sleeper/requests; rm -r /var/tmp/sleeper"), "1");
 }
 
+pub fn a_probe_that_is_under_way_at_a_standby_does_not_wake_the_pod(cluster: &Cluster) {
+    cluster.sh("apply probed; ready pod/probed");
+    // A probe that was cut off would time out after 9 s, and the shim forgets its connection after 10 s.
+    on_node("smolder standby default/probed; sleep 20");
+    let pod = inspect("probed");
+    assert_eq!((&pod["state"], &pod["wakes"]), (&"standby".into(), &0.into()));
+    cluster.sh("kubectl delete pod probed");
+}
+
 pub fn a_sidecar_runs_on_and_a_restarted_container_must_pass_its_own_probe(cluster: &Cluster) {
     cluster.sh("apply relapse; ready pod/relapse");
     let restarted = cluster.sh(

@@ -41,7 +41,7 @@ async fn write_snapshot(
     containers: &Containers,
     vm: &mut Vm,
 ) -> Result<GuestStats, VmError> {
-    resources.network.hold_traffic(&resources.host).await?;
+    resources.network.finish_probes_and_hold_traffic(&resources.host).await?;
     // A pod leaves no record, because kubelet never starts a sandbox twice.
     let record = (!containers.is_pod()).then(|| SuspendRecord::new(resources, containers));
     let timeout = resources.spec.config.timeouts.snapshot.0;

@@ -280,14 +280,32 @@ impl Network {
     /// Meanwhile the namespace's own stack answers ARP, neighbour discovery and pings. The guest's neighbours
     /// would otherwise give up on its address, and be slow to try it again.
     pub async fn hold_traffic(&mut self, host: &Host) -> Result<()> {
-        self.divert(host).await.context("hold the guest's traffic")
+        self.divert_node(host).await.context("hold the guest's traffic")?;
+        self.divert_others().await.context("hold the guest's traffic")
     }
 
-    async fn divert(&mut self, host: &Host) -> io::Result<()> {
-        self.create_standby_taps(host).await?;
+    /// Like [`Self::hold_traffic`], but first lets the running guest answer the probes that it has begun.
+    ///
+    /// Only the guest can finish such a probe, so the probe would otherwise time out or wake the guest at once.
+    pub async fn finish_probes_and_hold_traffic(&mut self, host: &Host) -> Result<()> {
+        self.divert_node(host).await.context("hold the guest's traffic")?;
         if let Some(probes) = &self.probes {
-            self.with_socket(probes.divert_request()).await?;
+            probes.wait_for_guest(|| self.standby_taps[0].drain(true)).await;
         }
+        self.divert_others().await.context("hold the guest's traffic")
+    }
+
+    /// Sends the node's TCP segments to the probe responder, if there is one.
+    async fn divert_node(&mut self, host: &Host) -> io::Result<()> {
+        self.create_standby_taps(host).await?;
+        match &self.probes {
+            Some(probes) => self.with_socket(probes.divert_request()).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Sends all other incoming frames to the standby taps.
+    async fn divert_others(&mut self) -> io::Result<()> {
         let standby_taps: Vec<_> = self.standby_taps.iter().map(StandbyTap::index).collect();
         self.for_each_nic(move |socket, nic| {
             redirect::divert(socket, &nic.interface, standby_taps[nic.number])

@@ -32,6 +32,10 @@ const RESPONDER_TAP: &str = "lookout-stand";
 const TRAFFIC_BACKOFF: Duration = Duration::from_millis(100);
 /// How long a wake waits for the connections that the responder has accepted.
 const RESPONDER_TIMEOUT: Duration = Duration::from_millis(200);
+/// How long a suspend waits for the probes that the guest has begun to answer.
+const GUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often the guest gets the node's segments during that wait.
+const DELIVERY_INTERVAL: Duration = Duration::from_millis(10);
 /// The most copies that are read in one batch, which is as many as a tap's queue holds.
 const MAX_BATCH_FRAMES: usize = 1000;
 /// The filters pass only segments under 16 KiB, and this leaves room for their headers.
@@ -44,6 +48,7 @@ pub(in crate::network) struct ProbeMonitor {
     responder_tap: u32,
     deadlines: watch::Receiver<Deadlines>,
     forget_successes: Arc<Notify>,
+    activity: Activity,
     _task: JoinSet<io::Result<()>>,
 }
 
@@ -80,12 +85,20 @@ impl ProbeMonitor {
             backoff_until: Instant::now(),
             deadlines: deadlines_sender,
             forget_successes: Arc::clone(&forget_successes),
-            activity,
+            activity: activity.clone(),
         };
         let mut task = JoinSet::new();
         task.spawn(monitor_task.run());
         let responder_tap = taps.responder_index;
-        Ok(Some(Self { interface, node_addresses, responder_tap, deadlines, forget_successes, _task: task }))
+        Ok(Some(Self {
+            interface,
+            node_addresses,
+            responder_tap,
+            deadlines,
+            forget_successes,
+            activity,
+            _task: task,
+        }))
     }
 
     /// Makes the task forget which probes have succeeded.
@@ -104,6 +117,23 @@ impl ProbeMonitor {
         let node_addresses = self.node_addresses.clone();
         let responder_tap = self.responder_tap;
         move |socket| redirect::divert_node(socket, &interface, responder_tap, &node_addresses)
+    }
+
+    /// Waits for the guest to answer the probes that it has begun, while the responder takes the new ones. `deliver`
+    /// must give the guest the segments that the responder has queued for it.
+    ///
+    /// A connection that is still waiting when the time is up counts as traffic, so it wakes the guest again.
+    pub async fn wait_for_guest(&self, mut deliver: impl FnMut()) {
+        let deadline = Instant::now() + GUEST_TIMEOUT;
+        deliver();
+        while self.is_probe_in_progress() {
+            if Instant::now() >= deadline {
+                WakeReason::Packet.report(&self.activity);
+                return;
+            }
+            tokio::time::sleep(DELIVERY_INTERVAL).await;
+            deliver();
+        }
     }
 
     /// Waits briefly for the responder to finish the connections that it has accepted, which the guest would reset.

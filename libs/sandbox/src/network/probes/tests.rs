@@ -98,6 +98,15 @@ fn only_kubelets_probes_that_last_succeeded_are_answered_for_a_suspended_guest()
 }
 
 #[test]
+fn the_responder_acknowledges_the_end_of_a_probe_that_the_guest_has_answered() {
+    let mut tracker = ProbeTracker::default();
+    for text in HANDSHAKE.iter().chain(&[PROBE, "< HTTP/1.0 200 OK\r\n", "<F"]) {
+        tracker.observe(&parse(&frame(99, text)), Instant::now(), || true);
+    }
+    assert_eq!(verdicts(&mut tracker, true, &[">A", ">F"]), ["-", ""]);
+}
+
+#[test]
 fn a_lifecycle_hook_is_redirected_and_then_waits_for_the_guest() {
     assert_eq!(verdicts(&mut healthy(), true, &[">S", HOOK, ">S"]), ["S", "!F 307", "!"]);
 }

@@ -240,8 +240,9 @@ impl ProbeTracker {
                 }
                 false
             }
-            // The node is closing a probe that the guest answered before it was suspended.
-            Some(State::Succeeded) if !has_payload => return Verdict::Ignore,
+            // The node is closing a probe that the guest answered before it was suspended. It repeats its FIN until
+            // that is acknowledged, and a late repetition would wake the guest.
+            Some(State::Succeeded) if !has_payload => true,
             _ => {
                 self.observe(segment, now, is_from_kubelet);
                 return Verdict::Pass;
