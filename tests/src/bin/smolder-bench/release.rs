@@ -1,4 +1,4 @@
-//! The rows of `commands`, `standby` and `checkpoints`, with the last release as their baseline.
+//! Idle memory and the rows of `commands`, `standby` and `checkpoints`, with the last release as their baseline.
 //!
 //! Ratios from two runs differ by more than most changes do. So the release's shim and guest agent run in the same lab
 //! as the working tree's, and the two take turns. Both use the working tree's snapshotter.
@@ -8,13 +8,15 @@ use smolder_tests::host::{ROOT, with_checkpoints};
 use smolder_tests::{BUSYBOX, Container, Runtime, sh};
 
 use crate::checkpoints::{SMALL_GUEST, Writer, after_settling};
+use crate::footprint::{mib, total_pss};
 use crate::standby::{drop_from_page_cache, fill_page_cache};
 use crate::{Row, collect_times, seconds, time_steps};
 
 const ROUNDS: usize = 21;
+const IDLE_SANDBOXES: u32 = 20;
 /// The flags of `ctr run` that choose each side's shim.
 const SIDES: [&str; 2] = ["--runtime /opt/lab/release/shim", ""];
-/// No row may be slower than the release's by more than the lab's noise.
+/// No row may be worse than the release's by more than the lab's noise.
 const TARGET: Option<f64> = Some(1.05);
 
 /// Gives the release's shim a configuration of its own, whose initramfs has the release's guest agent and its libraries.
@@ -41,6 +43,17 @@ fn build_templates() {
     sh(&format!("mv {ROOT}/templates {ROOT}/release-templates"));
     build(1);
     sh(&format!("cd {ROOT}; mv release-templates/* templates; rmdir release-templates"));
+}
+
+fn idle_memory() -> Vec<Row> {
+    let [release, now] = SIDES.map(|side| {
+        let _containers: Vec<_> = (0..IDLE_SANDBOXES).map(|_| Runtime::Smolder.idle(side)).collect();
+        mib(total_pss()) / f64::from(IDLE_SANDBOXES)
+    });
+    vec![
+        Row::Amount("each of the release's 20 idle sandboxes, PSS in MiB", release, None),
+        Row::Amount("each of 20 idle sandboxes, PSS in MiB", now, TARGET.map(|ratio| ratio * release)),
+    ]
 }
 
 fn commands(containers: &[Container; 2]) -> Vec<Row> {
@@ -113,8 +126,9 @@ fn checkpoints() -> Vec<Row> {
 pub fn measure() -> Vec<Row> {
     sh(SET_UP_RELEASE);
     build_templates();
+    let mut rows = idle_memory();
     let containers = SIDES.map(|side| Runtime::Smolder.idle(side));
-    let mut rows = commands(&containers);
+    rows.extend(commands(&containers));
     rows.extend(standby(&containers));
     drop(containers);
     rows.extend(checkpoints());
