@@ -9,7 +9,8 @@ use smolder_tests::{Container, Runtime, sh};
 
 use crate::Row;
 
-const SANDBOXES: u32 = 20;
+/// How many idle sandboxes a figure for memory is the average of.
+pub const SANDBOXES: u32 = 20;
 const WRITTEN_MIB: u32 = 200;
 
 pub fn mib(bytes: u64) -> f64 {

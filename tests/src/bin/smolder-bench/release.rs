@@ -8,12 +8,11 @@ use smolder_tests::host::{ROOT, with_checkpoints};
 use smolder_tests::{BUSYBOX, Container, Runtime, sh};
 
 use crate::checkpoints::{SMALL_GUEST, Writer, after_settling};
-use crate::footprint::{mib, total_pss};
+use crate::footprint::{SANDBOXES, mib, total_pss};
 use crate::standby::{drop_from_page_cache, fill_page_cache};
 use crate::{Row, collect_times, seconds, time_steps};
 
 const ROUNDS: usize = 21;
-const IDLE_SANDBOXES: u32 = 20;
 /// The flags of `ctr run` that choose each side's shim.
 const SIDES: [&str; 2] = ["--runtime /opt/lab/release/shim", ""];
 /// No row may be worse than the release's by more than the lab's noise.
@@ -47,8 +46,8 @@ fn build_templates() {
 
 fn idle_memory() -> Vec<Row> {
     let [release, now] = SIDES.map(|side| {
-        let _containers: Vec<_> = (0..IDLE_SANDBOXES).map(|_| Runtime::Smolder.idle(side)).collect();
-        mib(total_pss()) / f64::from(IDLE_SANDBOXES)
+        let _containers: Vec<_> = (0..SANDBOXES).map(|_| Runtime::Smolder.idle(side)).collect();
+        mib(total_pss()) / f64::from(SANDBOXES)
     });
     vec![
         Row::Amount("each of the release's 20 idle sandboxes, PSS in MiB", release, None),
