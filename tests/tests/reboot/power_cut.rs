@@ -85,7 +85,7 @@ fn before() {
     sh(&format!(
         "mkdir {PLAIN_ROOT}; tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | tar xz -C {PLAIN_ROOT}
         ctr run -d --null-io --runtime io.containerd.smolder.v2 --rootfs {PLAIN_ROOT} plain /bin/sleep 1000
-        ctr task exec --exec-id a plain sh -c 'echo synced > /f; sync'; test ! -e {PLAIN_ROOT}/f"
+        ctr task exec --exec-id a plain /bin/sh -c 'echo synced > /f; /bin/sync'; test ! -e {PLAIN_ROOT}/f"
     ));
 
     sh(&format!("ls -d {ROOT}/templates/* > {OLD_TEMPLATES}"));
