@@ -11,8 +11,8 @@ lab_parts() {
   images=$(lab_images)
   firecracker=$(cached firecracker fetch_firecracker)
   qemu=$(cached qemu unpack_qemu)
-  tools=$(containerd_tools)
-  system=$(cached system build_system "${overlay[@]}" "$REPO/hack/lib/lab-import.sh" "$images"/*.tar "$tools/containerd")
+  if [[ ${LAB:-} == demo ]]; then tools=$(demo_tools); else tools=$(containerd_tools); fi
+  system=$(cached system build_system "${overlay[@]}" "$REPO/hack/lib/lab-import.sh" "$images"/*.tar "$REPO/hack/tools/go.mod")
 }
 
 # Prints the directory that holds the archives of the lab's container images.
@@ -28,6 +28,16 @@ build_go_tools() {
   need_go
   step "Building containerd and nerdctl (several minutes, once)"
   go -C "$REPO/hack/tools" build -trimpath -ldflags='-s -w' -o "$1/" tool
+}
+
+# Prints the directory that holds only ctr, and a containerd without the plugins that the demo does not need.
+demo_tools() { cached demo-tools build_demo_tools "$REPO"/hack/tools/go.{mod,sum}; }
+
+build_demo_tools() {
+  need_go
+  step "Building containerd (a few minutes, once)"
+  go -C "$REPO/hack/tools" build -tags no_cri,no_devmapper,no_tracing,no_zfs,nri_no_wasm -gcflags='all=-N -l -dwarf=false' \
+    -ldflags='-s -w' -o "$1/" github.com/containerd/containerd/v2/cmd/{containerd,ctr}
 }
 
 # Prints the directory that holds crictl and critest.
@@ -107,7 +117,8 @@ unpack_qemu() {
   as_root mmdebstrap --quiet --variant=extract --include=qemu-system-x86 --skip=setup/mknod trixie "$1"
 }
 
-# Builds the lab's kernel, initrd, SSH key, root disk, and an empty XFS disk for Smolder's state.
+# Builds the lab's kernel, initrd, SSH key, root disk, and an empty XFS disk for Smolder's state. The containerd in
+# `tools` imports the archives in `images`.
 build_system() {
   local root=$1/root packages=(
     linux-image-cloud-amd64 systemd systemd-sysv udev dbus kmod openssh-server
@@ -126,7 +137,7 @@ build_system() {
   # The lab needs none of these generators, and each program that runs at boot takes a second or two under emulation.
   as_root rm "$root"/usr/lib/systemd/system-generators/systemd-{gpt-auto,hibernate-resume,rc-local,run,ssh,system-update,sysv,tpm2}-generator
   as_root mkdir -p "$root/var/lib/smolder"
-  as_root unshare --mount --net "$REPO/hack/lib/lab-import.sh" "$root/var/lib/containerd" "$CACHE"/{tools,images}-*
+  as_root unshare --mount --net "$REPO/hack/lib/lab-import.sh" "$root/var/lib/containerd" "$tools" "$images"
   # systemd rebuilds its caches at boot if anything in /usr is newer than these two files.
   as_root touch "$root"/{etc,var}/.updated
   as_root install -o "$UID" -m 644 "$root"/boot/vmlinuz-* "$1/vmlinuz"
