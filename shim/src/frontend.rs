@@ -1,6 +1,7 @@
 //! Gives the sandbox what it needs from containerd and from the shim.
 
 use std::cell::RefCell;
+use std::time::SystemTime;
 
 use smolder_config::Config;
 use smolder_config::names::SNAPSHOTTER;
@@ -45,6 +46,13 @@ impl Frontend for ShimFrontend {
             let image = async { find_image(&client?, &container).await }.await.map_err(Error::invalid)?;
             image.ok_or_else(|| Error::invalid("containerd does not know its snapshot"))
         })
+    }
+
+    fn creation_time(&self, container: &str) -> FrontendCall<Option<SystemTime>> {
+        let client = Config::load().ok().and_then(|config| Client::new(&config, &self.task.namespace).ok());
+        let container = container.to_owned();
+        let look_up = async move { client?.container(&container).await.ok()??.created_at?.try_into().ok() };
+        Box::pin(async { Ok(look_up.await) })
     }
 
     fn lease_image(&self, config: &Config, image: &Image) -> FrontendCall<()> {

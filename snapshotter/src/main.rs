@@ -57,6 +57,10 @@ fn main() -> Result<()> {
     };
     let store = Store::open(&config).with_context(|| format!("cannot open {}", config.root.display()))?;
 
+    // After a boot, programs on the host would otherwise find a drive empty until a sandbox had used it.
+    for error in smolder_store::Drives::mount_all(&config) {
+        tracing::error!(%error, "cannot open a drive");
+    }
     write_back_then_collect(config.clone());
 
     let runtime = tokio::runtime::Runtime::new()?;

@@ -1,7 +1,8 @@
 //! The commands for checkpoints and forks.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -218,8 +219,11 @@ async fn import(
     any_kernel: bool,
 ) -> Result<String> {
     smolder_node::require_root()?;
-    let source: Box<dyn Read> =
-        if file == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(file)?) };
+    let source = if file == Path::new("-") {
+        io::stdin().as_fd().try_clone_to_owned()?.into()
+    } else {
+        File::open(file)?
+    };
     Ok(checkpoints::import(namespace, source, name, any_kernel, progress("imported")).await?)
 }
 

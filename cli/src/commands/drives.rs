@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::Subcommand;
 use smolder_config::StorageName;
 use smolder_node::Namespace;
-use smolder_node::drives::{self, DriveInfo};
+use smolder_node::drives::{self, DriveInfo, DriveSize};
 
 use crate::output::{Output, warn};
 use crate::table;
@@ -17,6 +17,9 @@ pub enum Command {
     Create {
         /// The drive's name, or NAMESPACE/NAME for the pods of a Kubernetes namespace
         name: StorageName,
+        /// The drive's size, such as 10g, or `unlimited`. That much of the disk is taken at once [default: 1g]
+        #[arg(long)]
+        size: Option<DriveSize>,
     },
     /// List the drives, each with the sandboxes on this host that use it
     Ls,
@@ -47,7 +50,7 @@ pub enum Command {
 
 pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) -> Result<ExitCode> {
     match command {
-        Command::Create { name } => drives::create(namespace, &name)?,
+        Command::Create { name, size } => drives::create(namespace, &name, size)?,
         Command::Rm { names } => {
             return Ok(output.errors(names.iter().filter_map(|name| drives::remove(namespace, name).err())));
         }
@@ -71,11 +74,12 @@ fn render(drives: &[DriveInfo]) -> Result<String> {
     let rows = drives.iter().map(|drive| {
         [
             drive.name.clone(),
+            drive.size_bytes.map_or("unlimited".into(), table::bytes),
             drive.sandboxes.len().to_string(),
             table::date(drive.created_unix_millis),
             drive.path.display().to_string(),
         ]
         .map(Some)
     });
-    table::with_titles(["NAME", "SANDBOXES", "CREATED", "ON THE HOST"], rows)
+    table::with_titles(["NAME", "SIZE", "SANDBOXES", "CREATED", "ON THE HOST"], rows)
 }

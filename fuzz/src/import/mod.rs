@@ -6,7 +6,7 @@ mod verify;
 
 use std::fs;
 use std::io;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use smolder_config::{Config, MIB, Size};
@@ -63,7 +63,7 @@ pub fn run(input: &[u8]) -> bool {
 }
 
 fn import(file: &[u8], config: &Config, disk: &Path) -> io::Result<Checkpoint> {
-    let reader = archive::Reader::open(file)?;
+    let reader = archive::Reader::open(file_with(file))?;
     let name = Name::within(None, &reader.header.name)?;
     if !reader.header.mismatches(config, Some(disk), false)?.is_empty() {
         return Err(io::ErrorKind::Unsupported.into());
@@ -73,4 +73,10 @@ fn import(file: &[u8], config: &Config, disk: &Path) -> io::Result<Checkpoint> {
     reader.unpack(&checkpoint, config, disk, |done, total| assert!(done <= total))?;
     store.commit(&mut checkpoint, &name)?;
     Ok(checkpoint)
+}
+
+fn file_with(bytes: &[u8]) -> fs::File {
+    let file = tempfile::tempfile().unwrap();
+    file.write_all_at(bytes, 0).unwrap();
+    file
 }

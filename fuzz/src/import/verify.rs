@@ -51,7 +51,7 @@ pub fn verify(checkpoint: Checkpoint, frame_contents: &[u8], config: &Config) {
     checkpoint.files.verify().unwrap();
     let mut exported = Vec::new();
     archive::write(checkpoint, "a", &mut exported, |_, _| {}).unwrap();
-    archive::Reader::open(&exported[..]).unwrap();
+    archive::Reader::open(super::file_with(&exported)).unwrap();
 }
 
 fn check_limits(checkpoint: &Checkpoint, config: &Config) {

@@ -6,3 +6,5 @@ pub const RUNTIME: &str = "io.containerd.smolder.v2";
 pub const SNAPSHOTTER: &str = "smolder";
 /// The systemd unit that puts the sandboxes to sleep when the host shuts down.
 pub const SHUTDOWN_UNIT: &str = "smolder-sandboxes.service";
+/// The containerd namespace in which Docker keeps its containers.
+pub const DOCKER_NAMESPACE: &str = "moby";

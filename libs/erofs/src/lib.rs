@@ -15,6 +15,7 @@
 #![deny(missing_docs)]
 
 mod acl;
+pub mod confined;
 mod data;
 mod data_devices;
 mod error;

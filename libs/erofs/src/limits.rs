@@ -1,12 +1,14 @@
 //! Bounds on what a hostile layer can make the host store or hold in memory.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::Error;
 
 /// The most memory that the names, link targets and extended attributes of a layer or an image may take.
 const MAX_METADATA_BYTES: usize = 512 << 20;
 
 /// The operator's limits on layers and images.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Limits {
     /// The maximum length of a layer's tar stream, and also of the sum of its files' sizes. In a layer that is
     /// made from an upper, holes do not count.

@@ -18,7 +18,7 @@ use crate::sparse_file::SparseFile;
 use crate::tree::{Content, Inherits, MAX_TAR_DEPTH, Node, NodeId, Tree};
 
 /// Facts about a blob that has been written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Summary {
     /// The number of inodes in the blob.
     pub inodes: u64,

@@ -363,6 +363,12 @@ impl OpenIn {
     }
 }
 
+/// Returns whether the body of a reply to a `LOOKUP` describes a symbolic link.
+pub fn is_symlink_entry(mut body: Body) -> bool {
+    body.take::<EntryOut>()
+        .is_ok_and(|entry| rustix::fs::FileType::from_raw_mode(entry.attr.mode).is_symlink())
+}
+
 /// The part of a message that has not been read yet. Reading past its end is `EINVAL`, like any other bad
 /// argument.
 #[derive(Clone, Copy)]

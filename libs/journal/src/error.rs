@@ -22,10 +22,13 @@ pub enum Error {
     Erofs(#[from] smolder_erofs::Error),
 }
 
+pub(crate) const NO_ROOT: Error = Error::Damaged("it lacks the container's root");
+
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::Io(error) => error,
+            Error::Erofs(error) => error.into(),
             error => Self::other(error),
         }
     }

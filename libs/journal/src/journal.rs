@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use rustix::rand::{GetRandomFlags, getrandom};
+use smolder_confine::{Access, Fd};
 use smolder_proto::change::Kind;
 use smolder_proto::{Change, Empty, Link, Listing};
 use smolder_store::layout::snapshot::{JOURNAL, UPPER_INDEX, blob_name};
@@ -98,21 +99,33 @@ impl Journal {
         if !is_due || free_bytes < live_bytes.saturating_add(SLACK_BYTES) {
             return Ok(());
         }
-        let tree = Tree::load(&file, &headers)?;
-        let mut transaction = self.begin(None, NO_LIMIT)?;
-        transaction.append(Change { inode: tree.root, kind: Some(Kind::Reset(Empty {})) })?;
-        for (number, inode) in tree.inodes {
-            let mut append = |kind| transaction.append(Change { inode: number, kind: Some(kind) });
-            append(Kind::Attributes(Box::new(inode.attributes)))?;
-            if !inode.children.is_empty() {
-                let links = inode.children.into_iter().map(|(name, inode)| Link { name, inode }).collect();
-                append(Kind::Listing(Listing { continues: false, links }))?;
-            }
-            inode.runs.iter().try_for_each(|run| transaction.copy(number, run, &file))?;
-        }
-        // The commit keeps its ID, so the guest's next changes still have their parent.
-        transaction.commit(last.id.get(), last.unix_millis.get())
+        let replacement = AtomicFile::create(&self.path)?;
+        let files = (Fd::from(file), Fd::of(replacement.file())?);
+        smolder_confine::run(Access::Files, files, |(journal, output)| {
+            Ok(compact(&journal, output.into())?)
+        })?;
+        Ok(replacement.commit()?)
     }
+}
+
+/// Writes a journal with only the last tree of `journal` to the empty file `output`.
+fn compact(journal: &File, output: File) -> Result<(), Error> {
+    let headers = read_headers(journal)?;
+    let last = headers.last().expect("a journal has a commit");
+    let tree = Tree::load(journal, &headers)?;
+    let mut transaction = Transaction::first_in(output, NO_LIMIT)?;
+    transaction.append(Change { inode: tree.root, kind: Some(Kind::Reset(Empty {})) })?;
+    for (number, inode) in tree.inodes {
+        let mut append = |kind| transaction.append(Change { inode: number, kind: Some(kind) });
+        append(Kind::Attributes(Box::new(inode.attributes)))?;
+        if !inode.children.is_empty() {
+            let links = inode.children.into_iter().map(|(name, inode)| Link { name, inode }).collect();
+            append(Kind::Listing(Listing { continues: false, links }))?;
+        }
+        inode.runs.iter().try_for_each(|run| transaction.copy(number, run, journal))?;
+    }
+    // The commit keeps its ID, so the guest's next changes still have their parent.
+    transaction.commit(last.id.get(), last.unix_millis.get())
 }
 
 /// Opens the journal at `path` and reads its headers, or returns `None` if there is no journal.

@@ -7,7 +7,8 @@
 //! An upper on disk keeps its own data. Its *index* is a journal with one commit, whose runs are blocks of that disk.
 //!
 //! The changes come from a guest, so none is trusted. Nothing is extracted, and what the changes can cost in disk
-//! space and in memory is bounded.
+//! space and in memory is bounded. A save only appends the changes. Whatever puts them together into a tree runs in a parser
+//! process, which has none of root's powers.
 #![deny(missing_docs)]
 
 mod error;
@@ -15,7 +16,9 @@ mod format;
 mod journal;
 mod runs;
 mod saved;
+mod saved_upper;
 mod source;
+mod stream;
 mod transaction;
 mod tree;
 mod whole;
@@ -24,5 +27,7 @@ pub use self::error::Error;
 pub use self::format::Usage;
 pub use self::journal::Journal;
 pub use self::saved::SavedUppers;
+pub use self::saved_upper::SavedUpper;
+pub use self::stream::{read_pieces, write_pieces};
 pub use self::transaction::Transaction;
 pub use self::whole::WholeSave;

@@ -1,25 +1,21 @@
-//! Reads the uppers that a containerd snapshot has stored.
+//! Finds the uppers that a containerd snapshot has stored.
 //!
 //! They are in the journal if there is one, or else in the upper's disk if that has an index. Otherwise each upper is
 //! an EROFS blob, as release 0.1.0 saved it.
 
-use std::cell::OnceCell;
-use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use smolder_erofs::{DataDevices, Replay};
+use smolder_confine::{Access, Fd};
 use smolder_store::layout::snapshot::{DISK, JOURNAL, LOWER, UPPER_DISK, UPPER_INDEX, blob_name};
-use smolder_upper::{Pieces, Resolver, Source};
+use smolder_upper::Pieces;
 
-use crate::error::Error;
-use crate::format::{BLOCK_BYTES, Header};
-use crate::source::TreeSource;
-use crate::tree::Tree;
+use crate::error::{Error, NO_ROOT};
+use crate::format::Header;
+use crate::saved_upper::{SavedUpper, Stored, StoredInJournal};
 
 /// The uppers of one containerd snapshot. Later commits to the journal do not change what this value reads.
 pub struct SavedUppers {
@@ -33,14 +29,13 @@ struct OpenJournal {
     /// For an index, the upper's disk.
     disk: Option<File>,
     headers: Vec<Header>,
-    loaded: OnceCell<Arc<(File, Tree)>>,
 }
 
 impl OpenJournal {
     fn open(dir: &Path) -> Result<Option<Self>, Error> {
         let open = |name, disk| {
             let opened = crate::journal::open(&dir.join(name), false)?;
-            Ok(opened.map(|(file, headers)| Self { file, disk, headers, loaded: OnceCell::new() }))
+            Ok(opened.map(|(file, headers)| Self { file, disk, headers }))
         };
         if let Some(journal) = open(JOURNAL, None)? {
             return Ok(Some(journal));
@@ -56,21 +51,8 @@ impl OpenJournal {
         self.disk.as_ref().unwrap_or(&self.file)
     }
 
-    fn data_blocks(&self) -> io::Result<u32> {
-        let Some(disk) = &self.disk else { return Ok(self.last().end_block.get()) };
-        Ok((disk.metadata()?.len() / BLOCK_BYTES).try_into().unwrap_or(u32::MAX))
-    }
-
     fn last(&self) -> &Header {
         self.headers.last().expect("a journal has a commit")
-    }
-
-    fn load(&self) -> Result<Arc<(File, Tree)>, Error> {
-        if let Some(loaded) = self.loaded.get() {
-            return Ok(Arc::clone(loaded));
-        }
-        let loaded = Arc::new((self.data().try_clone()?, Tree::load(&self.file, &self.headers)?));
-        Ok(Arc::clone(self.loaded.get_or_init(|| loaded)))
     }
 }
 
@@ -92,10 +74,7 @@ impl SavedUppers {
         let (file, mut headers) = crate::journal::open(link, false)?.ok_or(NO_ROOT)?;
         let position = headers.iter().position(|header| header.id == commit);
         headers.truncate(position.ok_or(Error::Damaged("it lacks an earlier commit"))? + 1);
-        Ok(Self {
-            dir: dir.into(),
-            journal: Some(OpenJournal { file, disk: None, headers, loaded: OnceCell::new() }),
-        })
+        Ok(Self { dir: dir.into(), journal: Some(OpenJournal { file, disk: None, headers }) })
     }
 
     /// Returns the ID of the last commit, or `None` if there is neither a journal nor an index.
@@ -125,61 +104,50 @@ impl SavedUppers {
         }
     }
 
-    /// Opens the upper of the overlay with this number, if it has been saved. Overlay 0 is the container's root,
+    /// Opens the upper of the overlay with this number, unless nothing has been saved. Overlay 0 is the container's root,
     /// whose upper may refer to the image.
-    pub fn source(&self, overlay: u32) -> Result<Option<Box<dyn Source>>, Error> {
-        let Some(journal) = &self.journal else {
-            return match File::open(self.dir.join(blob_name(overlay))) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-                blob => Ok(Some(Box::new(Replay::open(blob?)?))),
-            };
+    pub fn upper(&self, overlay: u32) -> io::Result<Option<SavedUpper>> {
+        let stored = match &self.journal {
+            Some(journal) => Stored::Journal(StoredInJournal {
+                journal: Fd::of(&journal.file)?,
+                disk: journal.disk.as_ref().map(Fd::of).transpose()?,
+                commits: journal.headers.len(),
+                overlay,
+            }),
+            None => match Fd::open(&self.dir.join(blob_name(overlay))) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+                blob => Stored::Blob(blob?),
+            },
         };
-        let loaded = journal.load()?;
-        let root = loaded.1.upper_root(overlay);
-        // A guest overwrites the data on an upper's disk, so an index cannot tell whether a file has changed.
-        let journal_id = Some(journal.file.metadata()?.ino()).filter(|_| journal.disk.is_none());
-        let source = root.map(|root| TreeSource::new(loaded, root, HashSet::new()).with_versions(journal_id));
-        Ok(source.map(|source| Box::new(source) as Box<dyn Source>))
+        Ok(Some(SavedUpper { stored, image: None }))
     }
 
-    /// Opens the root's upper, if it has been saved, with its references resolved. The image must be mounted.
-    pub fn resolved_root(&self) -> Result<Option<Box<dyn Source>>, Error> {
-        let Some(upper) = self.source(0)? else { return Ok(None) };
-        Ok(Some(Box::new(Resolver::new(upper, &self.dir.join(LOWER))?)))
+    /// Opens the root's upper so that its references are resolved, unless nothing has been saved. The image must be mounted.
+    pub fn resolved_root(&self) -> io::Result<Option<SavedUpper>> {
+        let Some(upper) = self.upper(0)? else { return Ok(None) };
+        Ok(Some(SavedUpper { image: Some(Fd::open(&self.dir.join(LOWER))?), ..upper }))
     }
 
     /// Writes an EROFS filesystem of [`Self::resolved_root`] to the empty file `output`. It is a view, and this returns
     /// the devices with which it must be mounted, in their order. Only a journal or an index can have a view.
     pub fn write_view(&self, output: &File) -> Result<Vec<File>, Error> {
-        let journal = self.journal.as_ref().ok_or(NO_ROOT)?;
-        let loaded = journal.load()?;
-        let mut devices = DataDevices::new(journal.data_blocks()?);
-        let mut placed = HashSet::new();
-        for (&number, inode) in loaded.1.inodes.iter().filter(|(_, inode)| !inode.attributes.is_metacopy) {
-            if devices.place(number, inode.attributes.size, &Vec::from_iter(inode.runs.iter())) {
-                placed.insert(number);
-            }
+        let mut devices = vec![self.journal.as_ref().ok_or(NO_ROOT)?.data().try_clone()?];
+        let arguments = (self.resolved_root()?.ok_or(NO_ROOT)?, Fd::of(output)?);
+        let uses_image = smolder_confine::run(Access::ReadDirectories, arguments, |(upper, output)| {
+            Ok(upper.write_view(&output)?)
+        })?;
+        if uses_image {
+            devices.push(File::open(self.dir.join(DISK))?);
         }
-        let root = loaded.1.upper_root(0).ok_or(NO_ROOT)?;
-        let upper = Resolver::new(Box::new(TreeSource::new(loaded, root, placed)), &self.dir.join(LOWER))?;
-        smolder_erofs::view_from_upper(
-            Pieces::new(vec![Box::new(upper.leave_data_in_image())]),
-            output,
-            &mut devices,
-        )?;
-
-        let mut files = vec![journal.data().try_clone()?];
-        if devices.uses_image() {
-            files.push(File::open(self.dir.join(DISK))?);
-        }
-        Ok(files)
+        Ok(devices)
     }
 
     /// Does what [`Self::write_view`] does, but copies the data, for a kernel that cannot mount a view.
-    pub fn write_copy(&self, output: &File) -> Result<(), Error> {
-        let pieces = Pieces::new(vec![self.resolved_root()?.ok_or(NO_ROOT)?]);
-        Ok(smolder_erofs::blob_from_upper(pieces, output).map(drop)?)
+    pub fn write_copy(&self, output: &File) -> io::Result<()> {
+        let arguments = (self.resolved_root()?.ok_or(NO_ROOT)?, Fd::of(output)?);
+        smolder_confine::run(Access::ReadDirectories, arguments, |(upper, output)| {
+            smolder_erofs::blob_from_upper(Pieces::new(vec![upper.source()?.ok_or(NO_ROOT)?]), &output)?;
+            Ok(())
+        })
     }
 }
-
-const NO_ROOT: Error = Error::Damaged("it lacks the container's root");

@@ -43,29 +43,28 @@ pub struct Transaction {
 impl Transaction {
     /// Begins the first commit of a new journal in `replacement`.
     pub(crate) fn first(replacement: AtomicFile, limit: Usage) -> io::Result<Self> {
-        let file = replacement.file().try_clone()?;
+        let mut transaction = Self::first_in(replacement.file().try_clone()?, limit)?;
+        transaction.replacement = Some(replacement);
+        Ok(transaction)
+    }
+
+    /// Begins the first commit of a new journal in the empty file `file`.
+    pub(crate) fn first_in(file: File, limit: Usage) -> io::Result<Self> {
         file.write_all_at(FORMAT_NAME, 0)?;
-        Ok(Self::new(file, Some(replacement), 0, FIRST_BLOCK, Usage::default(), limit))
+        Ok(Self::new(file, 0, FIRST_BLOCK, Usage::default(), limit))
     }
 
     /// Begins a commit after `last`, the journal's last commit, with changes that are relative to `parent`.
     pub(crate) fn after(file: File, last: &Header, parent: u64, limit: Usage) -> io::Result<Self> {
         // A crash may have left an unfinished commit.
         file.set_len(offset_of_block(last.end_block.get()))?;
-        Ok(Self::new(file, None, parent, last.end_block.get(), last.usage(), limit))
+        Ok(Self::new(file, parent, last.end_block.get(), last.usage(), limit))
     }
 
-    fn new(
-        file: File,
-        replacement: Option<AtomicFile>,
-        parent: u64,
-        header_block: u32,
-        usage: Usage,
-        limit: Usage,
-    ) -> Self {
+    fn new(file: File, parent: u64, header_block: u32, usage: Usage, limit: Usage) -> Self {
         Self {
             file,
-            replacement,
+            replacement: None,
             parent,
             header_block,
             next_block: header_block + 1,

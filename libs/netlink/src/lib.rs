@@ -80,6 +80,13 @@ impl Socket {
         Self::with_protocol(Some(rustix::net::netlink::NETFILTER))
     }
 
+    /// Joins the multicast group with this number, and returns a non-blocking descriptor from which its messages can be read.
+    pub fn subscribe(self, group: u32) -> io::Result<OwnedFd> {
+        rustix::net::bind(&self.0, &rustix::net::netlink::SocketAddrNetlink::new(0, 1 << (group - 1)))?;
+        rustix::io::ioctl_fionbio(&self.0, true)?;
+        Ok(self.0)
+    }
+
     fn with_protocol(protocol: Option<Protocol>) -> io::Result<Self> {
         Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
     }

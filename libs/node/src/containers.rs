@@ -5,12 +5,11 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 use smolder_config::Config;
-use smolder_config::names::SNAPSHOTTER;
+use smolder_config::names::{DOCKER_NAMESPACE, SNAPSHOTTER};
 use smolder_containerd::Client;
 use smolder_rootfs::{ConvertedRoot, Record};
 
 use crate::error::Result;
-use crate::key::DOCKER_NAMESPACE;
 use crate::key::Key;
 use crate::names::Named;
 use crate::spec;

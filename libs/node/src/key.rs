@@ -2,9 +2,6 @@
 
 use serde::Serialize;
 
-/// containerd's namespace for Docker's containers.
-pub(crate) const DOCKER_NAMESPACE: &str = "moby";
-
 /// A single path component: text that names one entry of a directory, and so cannot lead out of it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Component(String);

@@ -1,12 +1,13 @@
 //! One containerd namespace of the node, in which the names that users give are resolved.
 
 use smolder_config::Config;
+use smolder_config::names::DOCKER_NAMESPACE;
 use tokio::sync::OnceCell;
 
 use crate::containers::{self, KnownContainer};
 use crate::control::Connection;
 use crate::error::{Error, Result};
-use crate::key::{Component, DOCKER_NAMESPACE, Key};
+use crate::key::{Component, Key};
 use crate::names;
 use crate::node::Node;
 use crate::sandbox::{Sandbox, State};

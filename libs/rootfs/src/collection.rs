@@ -10,10 +10,11 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use smolder_config::Config;
 use smolder_store::layout::converted;
 use smolder_store::lock_dir;
+use smolder_store::reserve::Reserve;
 
 use crate::container::{self, ConvertedRoot, Record};
 use crate::error::Result;
-use crate::images::{Images, entries};
+use crate::images::{Images, Keep, entries};
 use crate::origin::Origin;
 use crate::write_back::Written;
 
@@ -24,6 +25,20 @@ const SETTLING_TIME: Duration = Duration::from_millis(200);
 ///
 /// Unless `waits` is set, this does nothing while a conversion or another collection is under way.
 pub fn collect(config: &Config, waits: bool) -> io::Result<()> {
+    collect_keeping(config, waits, Keep::AllUsable)
+}
+
+/// If the disk is too full for new work, removes the conversions that no container uses. Kubelet would not make room by removing
+/// images, if Smolder's `root` is on a filesystem that kubelet does not watch.
+pub(crate) fn make_room(config: &Config) -> io::Result<()> {
+    if Reserve::new(config).check_free_space().is_ok() {
+        Ok(())
+    } else {
+        collect_keeping(config, false, Keep::OnlyUsed)
+    }
+}
+
+fn collect_keeping(config: &Config, waits: bool, keep: Keep) -> io::Result<()> {
     if !config.root.join(converted::CONTAINERS).exists() {
         return Ok(());
     }
@@ -33,7 +48,7 @@ pub fn collect(config: &Config, waits: bool) -> io::Result<()> {
     } else if lock.try_lock().is_err() {
         return Ok(());
     }
-    collect_locked(config, &Images::with_lock(config, lock)).map(drop)
+    collect_locked(config, &Images::with_lock(config, lock), keep).map(drop)
 }
 
 /// Finishes the write-back of each stopped container whose task could not do it, as after a power cut or on a full disk.
@@ -43,7 +58,7 @@ pub fn write_back_stopped(config: &Config) -> io::Result<Vec<String>> {
         if Written::load(dir)?.is_current()? {
             return Ok(());
         }
-        ConvertedRoot::open_stopped(config, dir)?.map_or(Ok(()), |root| root.write_back())
+        ConvertedRoot::open_stopped(config, dir)?.map_or(Ok(()), |root| root.write_back_or_block_readers())
     };
     let failures = Record::list(config)?.into_iter().filter_map(|(dir, Record { owner, .. })| {
         let error = write_back(&dir).err()?;
@@ -65,10 +80,11 @@ pub fn collect_on_every_removal(config: &Config) -> io::Result<Infallible> {
     let mut watched = BTreeSet::new();
     loop {
         let lock = lock_dir(&config.root.join(converted::ALL))?;
-        let origins = collect_locked(config, &Images::with_lock(config, lock)).unwrap_or_else(|error| {
-            tracing::warn!(%error, "cannot remove unused converted images");
-            Vec::new()
-        });
+        let origins = collect_locked(config, &Images::with_lock(config, lock), Keep::AllUsable)
+            .unwrap_or_else(|error| {
+                tracing::warn!(%error, "cannot remove unused converted images");
+                Vec::new()
+            });
         let earlier = std::mem::take(&mut watched);
         let flags = AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVED_FROM;
         watched
@@ -90,7 +106,7 @@ fn parents_of(origin: &Origin) -> Vec<PathBuf> {
 }
 
 /// Returns the origins of what remains. A container's directory that cannot be judged is kept, and so is every image then.
-fn collect_locked(config: &Config, images: &Images) -> io::Result<Vec<Origin>> {
+fn collect_locked(config: &Config, images: &Images, keep: Keep) -> io::Result<Vec<Origin>> {
     let mut origins = Vec::new();
     let mut used_images = BTreeSet::new();
     for (_, dir) in entries(&config.root.join(converted::CONTAINERS))? {
@@ -104,6 +120,6 @@ fn collect_locked(config: &Config, images: &Images) -> io::Result<Vec<Origin>> {
             _ => container::remove(&dir)?,
         }
     }
-    origins.extend(images.collect(&used_images)?);
+    origins.extend(images.collect(&used_images, keep)?);
     Ok(origins)
 }

@@ -4,16 +4,20 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use smolder_config::Config;
 use smolder_store::layout::snapshot::{DISK, LOWER, SANDBOXES, SUSPEND_RECORD, UPPER_DISK};
 use smolder_store::layout::{converted, store};
 use smolder_store::{StorageConfig, ignore_not_found, sync_dirs, write_atomically};
-use smolder_upper::{Source, remove_tree};
+use smolder_upper::remove_tree;
 
+use crate::barrier::Barrier;
+use crate::collection;
 use crate::error::{Error, Result};
 use crate::host_root::HostRoot;
+use crate::host_writes::HostWrites;
 use crate::images::{self, Images, entries};
 use crate::origin::{Origin, digest_name};
 use crate::write_back::Written;
@@ -36,6 +40,8 @@ pub struct Owner {
     pub docker_dir: Option<PathBuf>,
     /// Whether the root filesystem is a directory of the user's, which outlives the container.
     pub borrows_root: bool,
+    /// When containerd created a container with such a directory, which tells it from an earlier container with the same ID.
+    pub created_at: Option<SystemTime>,
 }
 
 /// The description of a container's directory.
@@ -112,6 +118,7 @@ impl Record {
 impl ConvertedRoot {
     /// Prepares `root` for a task of `owner`, and converts its layers if they are new.
     pub fn open(config: &Config, root: HostRoot, owner: Owner) -> Result<Self> {
+        collection::make_room(config)?;
         let images = Images::open(config)?;
         let own_dir = owner.docker_dir.as_deref().or(root.own_dir().filter(|_| root.is_writable()));
         let origin = own_dir.map(Origin::of).transpose()?;
@@ -127,6 +134,7 @@ impl ConvertedRoot {
         let tree_lock = tree_lock.transpose()?;
         if let Some(tree) = root.own_dir().filter(|_| owner.borrows_root) {
             write_back_earlier_users(config, &Origin::of(tree)?, &dir, root.is_writable())?;
+            remove_namesake(config, &dir, &owner)?;
         }
         DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
         let lock = lock(&dir)?.ok_or_else(in_use)?;
@@ -140,6 +148,9 @@ impl ConvertedRoot {
         if earlier.as_ref() != Some(&record) {
             write_atomically(&dir.join(RECORD), &serde_json::to_vec(&record).map_err(io::Error::from)?)?;
             sync_dirs(&dir.with_file_name(""), 1)?;
+        }
+        if let Some(barrier) = record.root.barrier() {
+            barrier.lift().and_then(|()| barrier.prepare())?;
         }
         Ok(Self { _tree_lock: tree_lock, ..Self::with_record(&images, dir, record, lock)? })
     }
@@ -186,6 +197,7 @@ impl ConvertedRoot {
         if !self.record.root.is_writable() || written.is_current()? {
             return Ok(());
         }
+        self.record.root.barrier().as_ref().map(Barrier::lift).transpose()?;
         let root = self.tree.as_ref().map_or_else(|| self.record.root.open(), File::try_clone)?;
         if let Some(origin) = self.record.origin.as_ref().filter(|_| self.record.owner.borrows_root)
             && !origin.is(&root)?
@@ -195,8 +207,20 @@ impl ConvertedRoot {
         written.write_back(&root, &self.open_written_dir()?)
     }
 
+    /// Does what [`Self::write_back`] does, for a container that does not run. If that fails, other programs cannot read an overlay
+    /// until a write-back has succeeded or the container has started again.
+    pub fn write_back_or_block_readers(&self) -> Result<()> {
+        self.write_back().inspect_err(|_| {
+            if let Some(Err(error)) = self.record.root.barrier().as_ref().map(Barrier::set) {
+                tracing::error!(
+                    "cannot keep programs from reading the container's out-of-date files: {error}"
+                );
+            }
+        })
+    }
+
     /// Returns what other programs have written to the host's root filesystem, if there is anything that the guest lacks.
-    pub fn host_writes(&self) -> io::Result<Option<Box<dyn Source>>> {
+    pub fn host_writes(&self) -> io::Result<Option<HostWrites>> {
         Written::load(&self.dir)?.host_writes(&self.open_written_dir()?)
     }
 
@@ -229,6 +253,18 @@ fn write_back_earlier_users(
             }
         };
         write_back().map_err(|error| Error::EarlierChanges(record.owner.id, error.into()))?;
+    }
+    Ok(())
+}
+
+/// Removes what `dir` has kept for an earlier container that had the ID and the root directory of `owner`.
+fn remove_namesake(config: &Config, dir: &Path, owner: &Owner) -> Result<()> {
+    let earlier = Record::read(dir)?.and_then(|record| record.owner.created_at);
+    if earlier.zip(owner.created_at).is_some_and(|(earlier, own)| earlier != own)
+        && let Some(namesake) = ConvertedRoot::open_stopped(config, dir)?
+    {
+        namesake.write_back().map_err(|error| Error::EarlierChanges(owner.id.clone(), error.into()))?;
+        namesake.remove()?;
     }
     Ok(())
 }

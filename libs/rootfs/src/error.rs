@@ -20,10 +20,7 @@ pub enum Error {
     EarlierChanges(String, Box<Error>),
     /// A layer could not be made from this directory.
     #[error("{0:?}: {1}")]
-    Layer(PathBuf, smolder_erofs::Error),
-    /// The layers could not be merged.
-    #[error(transparent)]
-    Merge(#[from] smolder_erofs::Error),
+    Layer(PathBuf, io::Error),
     /// The saved upper could not be read.
     #[error(transparent)]
     Saved(#[from] smolder_journal::Error),

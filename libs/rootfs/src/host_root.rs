@@ -6,11 +6,10 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use nix::mount::MsFlags;
-use rustix::fs::CWD;
-use rustix::mount::{OpenTreeFlags, open_tree};
 use serde::{Deserialize, Serialize};
 use smolder_store::mount::unmount;
 
+use crate::barrier::Barrier;
 use crate::error::{Error, Result};
 use crate::mountinfo::{MountTable, top_mount_type};
 
@@ -133,6 +132,13 @@ impl HostRoot {
         if self.lowers.is_empty() { self.path() } else { self.upper.as_deref() }
     }
 
+    /// Returns the barrier that can keep other programs from reading the tree. Only a writable overlay has one.
+    pub(crate) fn barrier(&self) -> Option<Barrier> {
+        let (Access::Mount(mount) | Access::Docker { mount, .. }) = &self.access else { return None };
+        let work = mount.options.iter().find_map(|option| option.strip_prefix("workdir="))?;
+        Some(Barrier::new(self.upper.as_ref()?, work.as_ref()))
+    }
+
     /// Returns the path at which the host has the whole tree, if there is one.
     pub fn path(&self) -> Option<&Path> {
         match &self.access {
@@ -149,9 +155,7 @@ impl HostRoot {
             Access::Docker { path, .. } if top_mount_type(path)?.as_deref() == Some("overlay") => path,
             Access::Docker { .. } | Access::Mount(_) => return Ok(None),
         };
-        let copy = open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
-        let copy = File::from(copy);
-        File::open(path_of(&copy)).map(Some)
+        smolder_confine::detach(&File::open(path)?).map(Some)
     }
 
     /// Opens the root directory of the whole tree. A mount that this makes lasts only as long as the result.

@@ -16,16 +16,16 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use smolder_config::Config;
 use smolder_erofs::Limits;
-use smolder_proto::{Entry, Piece, piece};
 use smolder_store::layout::converted;
 use smolder_store::layout::store::{BLOBS, IMAGE_BLOBS, IMAGE_DISK, IMAGES, TEMPORARY};
 use smolder_store::reserve::Reserve;
 use smolder_store::{ignore_not_found, integrity, lock_dir, lock_dir_shared, mount, write_atomically};
-use smolder_upper::{Pieces, remove_contents, remove_tree};
+use smolder_upper::{remove_contents, remove_tree};
 use tempfile::NamedTempFile;
 
 use crate::error::{Error, Result};
 use crate::host_root::{HostRoot, path_of};
+use crate::layer::LayerKind;
 use crate::mountinfo::MountTable;
 use crate::origin::{Origin, digest_name};
 use crate::stamps;
@@ -33,8 +33,6 @@ use crate::stamps;
 const LAYERS: &str = "layers";
 /// The directory in an image's directory on which the disk is mounted.
 pub(crate) const MOUNT_POINT: &str = "fs";
-
-type EntryFilter = fn(&Entry) -> bool;
 
 /// The cache, which no collection can change while this value exists.
 pub struct Images {
@@ -53,6 +51,15 @@ struct Layer {
     /// For a directory whose files can change, a digest of their change times.
     fingerprint: Option<String>,
     blob: String,
+}
+
+/// Which conversions a collection keeps.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Keep {
+    /// All whose directories still exist.
+    AllUsable,
+    /// Only the disks of containers, and the layers of those disks. The others can be converted again.
+    OnlyUsed,
 }
 
 /// A blob that is written but not stored.
@@ -98,6 +105,16 @@ impl Images {
         self.dir.join(IMAGES).join(name)
     }
 
+    fn blobs_of(&self, name: &str) -> Option<Vec<String>> {
+        Some(
+            fs::read_to_string(self.image_dir(name).join(IMAGE_BLOBS))
+                .ok()?
+                .lines()
+                .map(Into::into)
+                .collect(),
+        )
+    }
+
     /// Makes sure that there is a disk of the image beneath `root`, and returns the image's name.
     ///
     /// With `has_init_layer`, the topmost lower directory is the one that Docker makes anew for each container.
@@ -112,11 +129,16 @@ impl Images {
         } else {
             let mounts = MountTable::read()?;
             for lower in lowers {
-                blobs.push(self.convert_cached(lower, origin_of_lower(lower, &mounts)?, None, is_root)?);
+                blobs.push(self.convert_cached(
+                    lower,
+                    origin_of_lower(lower, &mounts)?,
+                    None,
+                    LayerKind::Lower,
+                )?);
             }
         }
         // Without their times, the init layers of all containers are equal, and so the containers share one disk.
-        let init_blob = init_layer.map(|dir| self.write_blob(dir, |_| true)).transpose()?;
+        let init_blob = init_layer.map(|dir| self.write_blob(dir, LayerKind::DockerInit)).transpose()?;
         let name = digest_name(&(&blobs, init_blob.as_ref().map(|blob| blob.digest)));
         if !self.disk(&name).exists() {
             self.merge(&name, &blobs, init_blob)?;
@@ -127,16 +149,15 @@ impl Images {
     /// Converts a root filesystem that is not an overlay into one blob.
     fn convert_whole(&self, root: &HostRoot) -> Result<String> {
         let dir = root.open()?;
-        // Each directory of a copy has the time of the copying, which would give every container an image of its own.
-        let drops_time = if root.is_copy() { is_directory } else { is_root };
+        let kind = if root.is_copy() { LayerKind::Copy } else { LayerKind::Borrowed };
         match root.own_dir() {
             Some(path) => self.convert_cached(
                 &path_of(&dir),
                 Origin::of(path)?,
                 Some(stamps::fingerprint(&path_of(&dir))?),
-                drops_time,
+                kind,
             ),
-            None => self.store_blob(&path_of(&dir), drops_time),
+            None => self.store_blob(&path_of(&dir), LayerKind::Lower),
         }
     }
 
@@ -146,7 +167,7 @@ impl Images {
         dir: &Path,
         origin: Origin,
         fingerprint: Option<String>,
-        drops_time: EntryFilter,
+        kind: LayerKind,
     ) -> Result<String> {
         let record = self.dir.join(LAYERS).join(origin.key());
         let cached = || {
@@ -160,7 +181,7 @@ impl Images {
         if let Some(blob) = cached() {
             return Ok(blob);
         }
-        let layer = Layer { origin, fingerprint, blob: self.store_blob(dir, drops_time)? };
+        let layer = Layer { origin, fingerprint, blob: self.store_blob(dir, kind)? };
         write_atomically(&record, &serde_json::to_vec(&layer).map_err(io::Error::from)?)?;
         Ok(layer.blob)
     }
@@ -176,10 +197,10 @@ impl Images {
         self.dir.join(BLOBS).join(name)
     }
 
-    fn store_blob(&self, dir: &Path, drops_time: EntryFilter) -> Result<String> {
+    fn store_blob(&self, dir: &Path, kind: LayerKind) -> Result<String> {
         let started = Instant::now();
         self.reserve.check_room_for_new_work()?;
-        let NewBlob { file, digest } = self.write_blob(dir, drops_time)?;
+        let NewBlob { file, digest } = self.write_blob(dir, kind)?;
         let name = hex::encode(digest);
         if !self.blob(&name).exists() {
             integrity::publish(file, digest, &self.blob(&name))?;
@@ -188,20 +209,9 @@ impl Images {
         Ok(name)
     }
 
-    /// Converts `dir`. The entries that `drops_time` selects get the modification time 0.
-    fn write_blob(&self, dir: &Path, drops_time: EntryFilter) -> Result<NewBlob> {
-        let normalize = |mut piece: Piece| {
-            if let Some(piece::Kind::Entry(entry)) = &mut piece.kind {
-                crate::xattrs::for_guest(entry);
-                if drops_time(entry) {
-                    (entry.mtime_seconds, entry.mtime_nanos) = (0, 0);
-                }
-            }
-            piece
-        };
+    fn write_blob(&self, dir: &Path, kind: LayerKind) -> Result<NewBlob> {
         let file = NamedTempFile::new_in(self.dir.join(TEMPORARY))?;
-        let pieces = Pieces::open(&[dir])?.map(|piece| piece.map(normalize));
-        smolder_erofs::layer_from_upper(pieces, file.as_file(), self.limits)
+        kind.convert(dir, file.as_file(), self.limits)
             .map_err(|error| Error::Layer(dir.canonicalize().unwrap_or_default(), error))?;
         Ok(NewBlob { digest: smolder_sparse::Digest::default().of_file(file.as_file())?, file })
     }
@@ -219,7 +229,7 @@ impl Images {
         }
         files.extend(init_blob.map(|blob| blob.file.into_file()));
         let disk = NamedTempFile::new_in(self.dir.join(TEMPORARY))?;
-        smolder_erofs::disk_from_blobs(&files, disk.as_file(), self.limits)?;
+        smolder_erofs::confined::disk_from_blobs(files, disk.as_file(), self.limits)?;
         // Every jailed Firecracker reads the disk through a hard link, each under its own UID.
         disk.as_file().set_permissions(Permissions::from_mode(0o444))?;
         let digest = smolder_sparse::Digest::default().of_file(disk.as_file())?;
@@ -242,16 +252,21 @@ impl Images {
         }
     }
 
-    /// Removes the layers whose directories are gone, and the images that need one of those. An image that is in `used`
+    /// Removes the layers that `keep` does not cover, and the images that need one of those. An image that is in `used`
     /// stays, and every other one is unmounted. Returns the origins of the remaining layers.
     ///
     /// The cache's lock must be exclusive.
-    pub(crate) fn collect(&self, used: &BTreeSet<String>) -> io::Result<Vec<Origin>> {
+    pub(crate) fn collect(&self, used: &BTreeSet<String>, keep: Keep) -> io::Result<Vec<Origin>> {
         remove_contents(&self.dir.join(TEMPORARY))?;
         let mut origins = Vec::new();
         let mut blobs = BTreeSet::new();
+        let is_used = |blob: &str| {
+            used.iter().filter_map(|name| self.blobs_of(name)).flatten().any(|used| used == blob)
+        };
+        let is_kept =
+            |layer: &Layer| !layer.origin.is_gone() && (keep == Keep::AllUsable || is_used(&layer.blob));
         for (_, record) in entries(&self.dir.join(LAYERS))? {
-            match read_layer(&record).filter(|layer| !layer.origin.is_gone()) {
+            match read_layer(&record).filter(is_kept) {
                 Some(layer) => {
                     origins.push(layer.origin);
                     blobs.insert(layer.blob);
@@ -259,10 +274,9 @@ impl Images {
                 None => fs::remove_file(record)?,
             }
         }
-        for (_, dir) in entries(&self.dir.join(IMAGES))?.filter(|(name, _)| !used.contains(name)) {
+        for (name, dir) in entries(&self.dir.join(IMAGES))?.filter(|(name, _)| !used.contains(name)) {
             mount::unmount(&dir.join(MOUNT_POINT))?;
-            let needed = fs::read_to_string(dir.join(IMAGE_BLOBS));
-            if !needed.is_ok_and(|needed| needed.lines().all(|blob| blobs.contains(blob))) {
+            if !self.blobs_of(&name).is_some_and(|needed| needed.iter().all(|blob| blobs.contains(blob))) {
                 ignore_not_found(fs::remove_file(dir.join(IMAGE_DISK)))?;
                 remove_tree(&dir)?;
             }
@@ -272,15 +286,6 @@ impl Images {
         }
         Ok(origins)
     }
-}
-
-/// The time of a layer's root is that of its unpacking, and would keep equal layers from being one blob.
-fn is_root(entry: &Entry) -> bool {
-    entry.depth == 0
-}
-
-fn is_directory(entry: &Entry) -> bool {
-    entry.mode & nix::libc::S_IFMT == nix::libc::S_IFDIR
 }
 
 /// Returns the name and the path of each entry of `dir`.

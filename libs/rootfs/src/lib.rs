@@ -9,12 +9,15 @@
 //! it came from, and [`collect`] removes the items whose directories are gone. Every function here blocks.
 #![deny(missing_docs)]
 
+mod barrier;
 mod collection;
 mod container;
 mod delta;
 mod error;
 mod host_root;
+mod host_writes;
 mod images;
+mod layer;
 mod mountinfo;
 mod origin;
 mod readers;
@@ -28,7 +31,7 @@ pub use self::collection::{collect, collect_on_every_removal, write_back_stopped
 pub use self::container::{ConvertedRoot, Owner, Record};
 pub use self::error::Error;
 pub use self::host_root::{HostRoot, Mount};
+pub use self::host_writes::{HostWrites, USAGE_FILE};
 pub use self::images::Images;
 pub use self::mountinfo::top_mount_type;
 pub use self::readers::ReaderWatch;
-pub use self::stamps::USAGE_FILE;

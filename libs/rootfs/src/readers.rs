@@ -48,7 +48,7 @@ impl ReaderWatch {
     }
 }
 
-/// Lets this process's own opens go ahead, and passes all others to `readers`, until `stopped` ends.
+/// Lets the opens of this process and of its parser processes go ahead, and passes all others to `readers`, until `stopped` ends.
 fn receive(group: &Fanotify, stopped: &PipeReader, readers: &mpsc::Sender<FanotifyEvent>) -> io::Result<()> {
     loop {
         let mut fds = [stopped.as_fd(), group.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
@@ -62,7 +62,8 @@ fn receive(group: &Fanotify, stopped: &PipeReader, readers: &mpsc::Sender<Fanoti
             return Ok(());
         }
         for event in group.read_events().unwrap_or_default() {
-            if event.pid().cast_unsigned() == std::process::id() {
+            let pid = event.pid().cast_unsigned();
+            if pid == std::process::id() || smolder_confine::is_own_process(pid) {
                 respond(group, &event, Response::FAN_ALLOW);
             } else if let Err(mpsc::SendError(event)) = readers.send(event) {
                 respond(group, &event, Response::FAN_DENY);

@@ -8,16 +8,13 @@ use std::io;
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
-use smolder_proto::{Entry, Extent};
-use smolder_upper::{DirSource, Found, Source};
+use smolder_proto::Entry;
+use smolder_upper::{DirSource, Source};
 
-use crate::delta::{is_dir, whiteout};
+use crate::delta::is_dir;
 
 /// The number that stands for the root directory. No inode has it.
-const ROOT: u64 = 0;
-
-/// A file of Smolder's own in the root directory, which the guest is never given.
-pub const USAGE_FILE: &str = ".smolder-usage";
+pub const ROOT: u64 = 0;
 
 /// The inode number of an entry's directory, and the entry's name.
 type Key = (u64, Vec<u8>);
@@ -26,7 +23,7 @@ type Key = (u64, Vec<u8>);
 #[derive(Clone, Default, PartialEq)]
 pub struct Stamps(BTreeMap<Key, u128>);
 
-fn inode_of(version: u128) -> u64 {
+pub fn inode_of(version: u128) -> u64 {
     (version >> 64) as u64
 }
 
@@ -77,6 +74,17 @@ impl Stamps {
         Ok(Self(stamps))
     }
 
+    /// Returns the stamp of the entry `name` in the directory with the inode number `dir`.
+    pub fn get(&self, dir: u64, name: &[u8]) -> Option<u128> {
+        self.0.get(&(dir, name.into())).copied()
+    }
+
+    /// Returns the names that have stamps in the directory with the inode number `dir`.
+    pub fn names_in(&self, dir: u64) -> impl Iterator<Item = Vec<u8>> {
+        let entries = self.0.range((dir, Vec::new())..).take_while(move |((other, _), _)| *other == dir);
+        entries.map(|((_, name), _)| name.clone())
+    }
+
     /// Restores the old stamp of each entry that the host changed and this write-back left alone, so that the guest still gets
     /// the change. `earlier` is from the end of the previous write-back, and `before` from the start of this one.
     pub fn keep_changes(&mut self, earlier: &Self, before: &Self) {
@@ -110,93 +118,5 @@ impl Stamps {
             stamps.insert((u64::from_le_bytes(*dir), name.into()), u128::from_le_bytes(*version));
         }
         Some(Self(stamps))
-    }
-}
-
-/// The [`Source`] for an upper that has the changes to a tree since its stamps were taken.
-pub struct HostWrites {
-    tree: DirSource,
-    stamps: Stamps,
-    /// The directories from the root down to the current one. A directory that had no stamp is `None`.
-    dirs: Vec<Option<u64>>,
-    /// The directory that was found last, if it had a stamp.
-    found_dir: Option<u64>,
-    is_found_removed: bool,
-}
-
-impl HostWrites {
-    pub fn open(root: &Path, stamps: Stamps) -> io::Result<Self> {
-        Ok(Self {
-            tree: DirSource::open(root)?,
-            stamps,
-            dirs: Vec::new(),
-            found_dir: Some(ROOT),
-            is_found_removed: false,
-        })
-    }
-
-    fn current_dir(&self) -> Option<u64> {
-        self.dirs.last().copied().flatten()
-    }
-}
-
-impl Source for HostWrites {
-    fn find_root(&mut self) -> io::Result<Found> {
-        self.tree.find_root()
-    }
-
-    fn find(&mut self, name: &[u8]) -> io::Result<Option<Found>> {
-        if self.current_dir() == Some(ROOT) && name == USAGE_FILE.as_bytes() {
-            return Ok(None);
-        }
-        let stamp = self.current_dir().and_then(|dir| self.stamps.0.get(&(dir, name.into())).copied());
-        let found = self.tree.find(name)?;
-        let version = self.tree.version();
-        self.is_found_removed = found.is_none();
-        self.found_dir = version.map(inode_of).filter(|&inode| stamp.map(inode_of) == Some(inode));
-        Ok(match found {
-            None => stamp.map(|_| whiteout()),
-            Some(found) if !is_dir(&found.entry) && version == stamp => None,
-            // A directory that has taken the place of another has none of the other's entries.
-            Some(mut found) => {
-                found.entry.opaque = is_dir(&found.entry) && stamp.is_some() && self.found_dir.is_none();
-                Some(found)
-            }
-        })
-    }
-
-    fn describe(&mut self, entry: &mut Entry) -> io::Result<()> {
-        if self.is_found_removed {
-            return Ok(());
-        }
-        self.tree.describe(entry)?;
-        crate::xattrs::for_guest(entry);
-        // The guest already has what is in a directory that was opaque before.
-        entry.opaque &= self.found_dir.is_none();
-        Ok(())
-    }
-
-    fn next_extent(&mut self) -> io::Result<Option<Extent>> {
-        self.tree.next_extent()
-    }
-
-    fn enter(&mut self, name: &[u8]) {
-        self.tree.enter(name);
-        self.dirs.push(self.found_dir);
-    }
-
-    fn names(&mut self) -> io::Result<Vec<Vec<u8>>> {
-        let mut names = self.tree.names()?;
-        if let Some(dir) = self.current_dir() {
-            let stamped =
-                self.stamps.0.range((dir, Vec::new())..).take_while(|((other, _), _)| *other == dir);
-            names.extend(stamped.map(|((_, name), _)| name.clone()));
-        }
-        Ok(names)
-    }
-
-    fn leave(&mut self) -> io::Result<()> {
-        self.dirs.pop();
-        self.tree.leave()
     }
 }

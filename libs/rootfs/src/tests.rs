@@ -10,8 +10,9 @@ use rustix::fs::{CWD, FileType, Mode, XattrFlags, mknodat, setxattr};
 use smolder_upper::{Applier, DirSource, Pieces, Source, remove_tree};
 
 use crate::delta::Delta;
+use crate::host_writes::HostWrites;
 use crate::origin::Origin;
-use crate::stamps::{HostWrites, Stamps};
+use crate::stamps::Stamps;
 
 /// Fills `dir` with a random tree of few names. An upper also gets whiteouts and opaque directories.
 fn fill(dir: &Path, rng: &mut fastrand::Rng, depth: u32, is_upper: bool) {
@@ -122,6 +123,10 @@ fn a_delta_leaves_out_a_file_that_has_not_changed() {
     assert_eq!((count(None), count(Some(source(&upper)))), (3, 1));
 }
 
+fn host_writes(dir: &Path, stamps: &Stamps) -> Box<dyn Source> {
+    HostWrites::since(smolder_confine::Fd::open(dir).unwrap(), stamps).source().unwrap()
+}
+
 /// Change times advance only with the kernel's tick.
 fn await_next_tick() {
     std::thread::sleep(std::time::Duration::from_millis(11));
@@ -133,15 +138,14 @@ fn the_hosts_writes_bring_a_copy_up_to_date() {
         let (mut rng, dir) = (fastrand::Rng::with_seed(seed), tempfile::tempdir().unwrap());
         let host = random_tree(dir.path(), "host", &mut rng, false);
         let guest = copy(&host, "guest");
-        let mut bytes = Vec::new();
-        Stamps::take(&host).unwrap().encode(&mut bytes);
+        let stamps = Stamps::take(&host).unwrap();
         await_next_tick();
 
         apply(source(&random_tree(dir.path(), "writes", &mut rng, true)), &host);
         if rng.bool() && remove_tree(&host.join("b")).is_ok() {
             let _ = fs::rename(host.join("a"), host.join("b"));
         }
-        apply(Box::new(HostWrites::open(&host, Stamps::decode(&bytes).unwrap()).unwrap()), &guest);
+        apply(host_writes(&host, &stamps), &guest);
         assert_eq!(listing(&guest), listing(&host), "seed {seed}");
     }
 }
@@ -160,7 +164,7 @@ fn a_write_back_does_not_hide_the_hosts_writes() {
     let mut stamps = Stamps::take(host.path()).unwrap();
     stamps.keep_changes(&earlier, &before);
 
-    apply(Box::new(HostWrites::open(host.path(), stamps).unwrap()), guest.path());
+    apply(host_writes(host.path(), &stamps), guest.path());
     assert!(listing(guest.path()).keys().eq([Path::new("from-the-host")]));
 }
 

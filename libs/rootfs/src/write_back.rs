@@ -13,16 +13,19 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use smolder_journal::{Journal, SavedUppers};
+use serde::{Deserialize, Serialize};
+use smolder_confine::{Access, Fd};
+use smolder_journal::{Journal, SavedUpper, SavedUppers};
 use smolder_store::layout::snapshot::LOWER;
 use smolder_store::write_atomically;
-use smolder_upper::{Applier, DirSource, Pieces, Source};
+use smolder_upper::{Applier, DirSource, Pieces};
 
 use crate::delta::Delta;
 use crate::error::Result;
 use crate::host_root::path_of;
+use crate::host_writes::HostWrites;
 use crate::images::entries;
-use crate::stamps::{HostWrites, Stamps};
+use crate::stamps::Stamps;
 use crate::xattrs;
 
 const WRITTEN: &str = "written";
@@ -75,12 +78,11 @@ impl Written {
     }
 
     /// Returns what other programs have written to `written_dir`, if they have written anything.
-    pub fn host_writes(self, written_dir: &File) -> io::Result<Option<Box<dyn Source>>> {
-        let path = path_of(written_dir);
-        if self.is_incomplete() || Stamps::take(&path)? == self.stamps {
+    pub fn host_writes(self, written_dir: &File) -> io::Result<Option<HostWrites>> {
+        if self.is_incomplete() || Stamps::take(&path_of(written_dir))? == self.stamps {
             return Ok(None);
         }
-        Ok(Some(Box::new(HostWrites::open(&path, self.stamps)?)))
+        Ok(Some(HostWrites::since(Fd::of(written_dir)?, &self.stamps)))
     }
 
     /// Notes that nothing in `written_dir` is new to the guest.
@@ -102,13 +104,16 @@ impl Written {
             .iter()
             .map(|&commit| Some(commit))
             .filter(|commit| ![self.commit, saved.commit()].contains(commit));
-        for old in unfinished.chain([self.commit]) {
-            let mut applier = Applier::new(&path_of(root)).preserving(xattrs::belongs_to_host);
-            for piece in Pieces::new(vec![Box::new(self.delta(old, &saved)?)]) {
-                applier.apply(piece?)?;
-            }
-            applier.finish()?;
-        }
+        let changes = Changes {
+            old: unfinished
+                .chain([self.commit])
+                .map(|commit| self.upper_at(commit))
+                .collect::<Result<_>>()?,
+            new: saved.resolved_root()?,
+            image: Fd::open(&self.dir.join(LOWER))?,
+            root: Fd::of(root)?,
+        };
+        smolder_confine::run(Access::WriteDirectories, changes, Changes::apply)?;
         rustix::fs::syncfs(written_dir).map_err(io::Error::from)?;
 
         let mut stamps = Stamps::take(&path_of(written_dir))?;
@@ -140,14 +145,35 @@ impl Written {
         Ok(entries(&self.dir)?.filter_map(|(name, _)| commit_of(name)).collect())
     }
 
-    /// Returns the changes that lead from the commit `old`, or from the bare image, to `saved`.
-    fn delta(&self, old: Option<u64>, saved: &SavedUppers) -> Result<Delta> {
-        let old = match old {
-            Some(commit) => {
-                SavedUppers::open_earlier(&self.dir, &self.journal_link(commit), commit)?.resolved_root()?
+    /// Opens the root's upper as of a linked commit. With no commit, there is no upper.
+    fn upper_at(&self, commit: Option<u64>) -> Result<Option<SavedUpper>> {
+        let Some(commit) = commit else { return Ok(None) };
+        Ok(SavedUppers::open_earlier(&self.dir, &self.journal_link(commit), commit)?.resolved_root()?)
+    }
+}
+
+/// The part of a write-back that a parser process does.
+#[derive(Serialize, Deserialize)]
+struct Changes {
+    /// Each upper that `root` may show, wholly or in part. `None` stands for the bare image.
+    old: Vec<Option<SavedUpper>>,
+    new: Option<SavedUpper>,
+    image: Fd,
+    root: Fd,
+}
+
+impl Changes {
+    fn apply(self) -> io::Result<()> {
+        let source = |upper: &Option<SavedUpper>| upper.as_ref().map_or(Ok(None), SavedUpper::source);
+        for old in &self.old {
+            let delta =
+                Delta::new(source(old)?, source(&self.new)?, Box::new(DirSource::open(&self.image.path())?));
+            let mut applier = Applier::new(&self.root.path()).preserving(xattrs::belongs_to_host);
+            for piece in Pieces::new(vec![Box::new(delta)]) {
+                applier.apply(piece?)?;
             }
-            None => None,
-        };
-        Ok(Delta::new(old, saved.resolved_root()?, Box::new(DirSource::open(&self.dir.join(LOWER))?)))
+            applier.finish()?;
+        }
+        Ok(())
     }
 }

@@ -40,6 +40,11 @@ pub fn belongs_to_host(name: &[u8]) -> bool {
     !name.starts_with(b"user.") && !KEPT.contains(&name)
 }
 
+/// Drops the host's own `trusted.*` attributes. A write-back leaves those alone, so a guest could not remove them for good.
+pub fn hide_trusted(entry: &mut Entry) {
+    entry.xattrs.retain(|xattr| !xattr.name.starts_with(TRUSTED));
+}
+
 /// Undoes the renaming, and drops the label of the host's policy, which means nothing in a guest.
 pub fn for_guest(entry: &mut Entry) {
     entry.xattrs.retain(|xattr| xattr.name != b"security.selinux");

@@ -300,7 +300,7 @@ impl<B: Backend> GuestRef<'_, B> {
 /// Which of the optional events [`Backend::next_event`] reports.
 #[derive(Clone, Copy)]
 pub(crate) struct Interest {
-    /// Whether [`HostEvent::HelperExited`] is reported.
+    /// Whether [`HostEvent::HostFailed`] is reported.
     pub helpers: bool,
     /// Whether packets and forwarded connections are reported.
     pub network: bool,
@@ -310,8 +310,9 @@ pub(crate) enum HostEvent {
     Agent(AgentEvent),
     /// The VMM has exited, as the message says.
     VmmExited(String),
-    /// The placeholder process or the file server has exited, as the message says. The guest is unharmed.
-    HelperExited(String),
+    /// The sandbox cannot go on, as the message says, although its guest is unharmed. The placeholder process or the file server
+    /// has exited, or the pod has been given firewall rules that it would bypass.
+    HostFailed(String),
     /// A packet waits for the suspended guest.
     Packet,
     /// A client has connected to a forwarded port.

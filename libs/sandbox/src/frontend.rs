@@ -1,6 +1,7 @@
 //! What a sandbox needs from the program that runs it. The shim implements this with containerd's APIs.
 
 use std::pin::Pin;
+use std::time::SystemTime;
 
 use smolder_config::Config;
 use smolder_vm_snapshot::Image;
@@ -27,6 +28,9 @@ pub trait Frontend {
     /// Looks up the reference, the layers and the manifest of a container's image. A Create request says only where
     /// the image is mounted. The result's `disk` is left empty.
     fn describe_image(&self, config: &Config, container: &str) -> FrontendCall<Image>;
+
+    /// Looks up when a container was created. Returns `None` if the configured containerd cannot tell.
+    fn creation_time(&self, container: &str) -> FrontendCall<Option<SystemTime>>;
 
     /// Keeps an image from garbage collection, because a checkpoint needs it.
     fn lease_image(&self, config: &Config, image: &Image) -> FrontendCall<()>;

@@ -32,7 +32,7 @@ pub fn mkfs() -> Command {
 }
 
 /// Makes an ext4 filesystem in the file at `path`, with further `options` for `mkfs.ext4`.
-fn format(path: &Path, options: &[&str]) -> io::Result<()> {
+pub(crate) fn format(path: &Path, options: &[&str]) -> io::Result<()> {
     let output = mkfs()
         .args(["-qF", "-T", "default", "-b", "4096", "-m", "0"])
         .args(["-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1"])

@@ -33,6 +33,9 @@ pub enum StoreError {
     /// A volume or a drive of this name exists already.
     #[error("there is already a {0} {1}")]
     AlreadyExists(StorageKind, StorageName),
+    /// A drive with a size is on a network filesystem, so another host may have mounted its ext4.
+    #[error("a drive on a network filesystem can have no size; create it with `--size unlimited`")]
+    SizedDriveShared,
     /// A sandbox has the drive attached.
     #[error("the drive {0} is in use")]
     DriveInUse(StorageName),
@@ -42,14 +45,16 @@ pub enum StoreError {
     /// A suspended guest has the volume mounted, but the volume has had another holder or other data since.
     #[error("the volume {0} has been replaced or used by another sandbox since this sandbox went to sleep")]
     VolumeChanged(StorageName),
-    /// The size that was asked for a volume is too small or too large.
-    #[error("a volume's size must be from {min} to {max}, not {size}")]
-    VolumeSize {
+    /// The size that was asked for a volume or a drive is too small or too large.
+    #[error("a {kind}'s size must be from {min} to {max}, not {size}")]
+    Size {
+        /// Whether it is a volume or a drive.
+        kind: StorageKind,
         /// The size that was asked for.
         size: Size,
-        /// The smallest size that a volume can have.
+        /// The smallest size that it can have.
         min: Size,
-        /// The largest size that a volume can have.
+        /// The largest size that it can have.
         max: Size,
     },
     /// A volume, which has this size, was asked to become smaller.
@@ -82,7 +87,7 @@ impl From<StoreError> for io::Error {
             NotFound(..) => ErrorKind::NotFound,
             AlreadyExists(..) => ErrorKind::AlreadyExists,
             DriveInUse(_) | VolumeInUse(..) => ErrorKind::ResourceBusy,
-            VolumeSize { .. } | VolumeShrinks(..) => ErrorKind::InvalidInput,
+            Size { .. } | SizedDriveShared | VolumeShrinks(..) => ErrorKind::InvalidInput,
             Unreadable(..) | DigestUnreadable | DigestMismatch => ErrorKind::InvalidData,
             VolumeChanged(_) | MkfsMissing(_) | MkfsFailed(_) | DigestMissing => ErrorKind::Other,
         };

@@ -8,6 +8,7 @@
 mod atomic;
 mod collection;
 pub mod disk;
+mod drive_disk;
 mod drives;
 mod error;
 mod files;

@@ -1,10 +1,10 @@
-//! Loop devices, through which kernels before Linux 6.12 mount an EROFS file.
+//! Loop devices, through which the host mounts a drive's ext4, and kernels before Linux 6.12 an EROFS file.
 #![expect(unsafe_code, reason = "an ioctl has no safe form")]
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, loop_config};
 use nix::errno::Errno;
@@ -18,8 +18,19 @@ pub struct LoopDevice {
 nix::ioctl_none_bad!(get_free, LOOP_CTL_GET_FREE);
 nix::ioctl_write_ptr_bad!(configure, LOOP_CONFIGURE, loop_config);
 
-/// Attaches a free loop device to `backing`.
+/// Attaches a free loop device to `backing`, read-only.
 pub fn attach(backing: &File) -> io::Result<LoopDevice> {
+    attach_with(backing, File::options().read(true))
+}
+
+/// Attaches a free loop device to the file at `path`, so that writes to the device go to the file.
+pub fn attach_writable(path: &Path) -> io::Result<LoopDevice> {
+    let mut options = File::options();
+    options.read(true).write(true);
+    attach_with(&options.open(path)?, &options)
+}
+
+fn attach_with(backing: &File, options: &OpenOptions) -> io::Result<LoopDevice> {
     let control = File::open("/dev/loop-control")?;
     // SAFETY: `loop_config` holds only integers, for which zero is valid.
     let mut config: loop_config = unsafe { std::mem::zeroed() };
@@ -29,7 +40,7 @@ pub fn attach(backing: &File) -> io::Result<LoopDevice> {
         // SAFETY: `LOOP_CTL_GET_FREE` takes no argument.
         let number = unsafe { get_free(control.as_raw_fd()) }?;
         let path = PathBuf::from(format!("/dev/loop{number}"));
-        let device = File::open(&path)?;
+        let device = options.open(&path)?;
         // SAFETY: `LOOP_CONFIGURE` reads one `loop_config`.
         match unsafe { configure(device.as_raw_fd(), &raw const config) } {
             Ok(_) => return Ok(LoopDevice { path, _open: device }),

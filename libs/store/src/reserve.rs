@@ -9,8 +9,8 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
@@ -62,6 +62,12 @@ impl Reserve {
     pub fn free_bytes(&self) -> io::Result<u64> {
         let filesystem = statvfs(&self.root)?;
         Ok(filesystem.f_bavail * filesystem.f_frsize)
+    }
+
+    /// Returns whether `path` is on the store's filesystem.
+    pub fn shares_filesystem_with(&self, path: &Path) -> bool {
+        let device_of = |path: &Path| path.metadata().map(|metadata| metadata.dev()).ok();
+        device_of(path) == device_of(&self.root)
     }
 
     /// Makes the reserve whole, and fails with the reason if the disk is too full for new work.

@@ -51,7 +51,12 @@ fn boot_id() -> io::Result<String> {
 /// Checks the size of a volume, and returns it in bytes, rounded up to a whole MiB.
 fn disk_bytes(size: Size) -> Result<u64, StoreError> {
     if !(MIN_VOLUME_SIZE..=MAX_SIZE).contains(&size) {
-        return Err(StoreError::VolumeSize { size, min: MIN_VOLUME_SIZE, max: MAX_SIZE });
+        return Err(StoreError::Size {
+            kind: StorageKind::Volume,
+            size,
+            min: MIN_VOLUME_SIZE,
+            max: MAX_SIZE,
+        });
     }
     Ok(size.0.next_multiple_of(MIB))
 }

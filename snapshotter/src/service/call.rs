@@ -41,7 +41,6 @@ pub async fn call_store<T: Send + 'static>(
 }
 
 fn status_code(error: &Error) -> Code {
-    use smolder_erofs::Error::{Damaged, Write};
     match error {
         Error::NotFound(_) => Code::NotFound,
         Error::Exists(_) => Code::AlreadyExists,
@@ -49,9 +48,8 @@ fn status_code(error: &Error) -> Code {
         Error::WrongState(..) | Error::MissingParent { .. } | Error::Pinned(_) => Code::FailedPrecondition,
         Error::NoRoom(_) => Code::ResourceExhausted,
         Error::UpperLost(_) => Code::DataLoss,
-        Error::Locked | Error::BadRecord { .. } | Error::Io { .. } | Error::Layer(Damaged(_) | Write(_)) => {
-            Code::Internal
-        }
-        Error::Invalid(_) | Error::Layer(_) => Code::InvalidArgument,
+        Error::Invalid(_) => Code::InvalidArgument,
+        Error::Layer(error) if error.kind() == std::io::ErrorKind::InvalidData => Code::InvalidArgument,
+        Error::Locked | Error::BadRecord { .. } | Error::Io { .. } | Error::Layer(_) => Code::Internal,
     }
 }

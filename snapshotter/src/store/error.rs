@@ -28,8 +28,9 @@ pub enum Error {
     Locked,
     #[error("{path} is damaged, or from a later version of Smolder: {reason}")]
     BadRecord { path: PathBuf, reason: String },
+    /// A parser process could not make a blob or a disk.
     #[error(transparent)]
-    Layer(#[from] smolder_erofs::Error),
+    Layer(io::Error),
     #[error("cannot {action} {path}: {error}")]
     Io { action: &'static str, path: PathBuf, error: io::Error },
 }

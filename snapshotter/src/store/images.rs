@@ -13,7 +13,7 @@ use smolder_store::layout::store::{IMAGE_BLOBS, IMAGE_DISK};
 use smolder_store::mount as host_mount;
 
 use super::blobs::Blobs;
-use super::error::{Context, Result};
+use super::error::{Context, Error, Result};
 use super::keyed_mutex::KeyedMutex;
 use super::layout::{self, Layout};
 
@@ -76,7 +76,8 @@ impl Images {
 
         let disk = dir.join(IMAGE_DISK);
         let file = self.layout.create_temporary()?;
-        smolder_erofs::disk_from_blobs(&blobs.open(chain)?, file.as_file(), self.limits)?;
+        smolder_erofs::confined::disk_from_blobs(blobs.open(chain)?, file.as_file(), self.limits)
+            .map_err(Error::Layer)?;
         // Every jailed Firecracker reads the disk through a hard link, each under its own UID.
         file.as_file().set_permissions(Permissions::from_mode(0o444)).context("protect", &disk)?;
         let digest = layout::digest(&file)?;

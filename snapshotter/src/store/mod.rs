@@ -8,6 +8,7 @@
 //! a reboot, [`Store::open`] is therefore the whole recovery.
 
 mod blobs;
+mod commit;
 mod error;
 mod images;
 mod index;
@@ -32,7 +33,6 @@ use smolder_erofs::Limits;
 use smolder_store::layout::snapshot;
 use smolder_store::mount as host_mount;
 use smolder_store::reserve::Reserve;
-use smolder_upper::{DirSource, Pieces, Source};
 
 use self::blobs::{Blobs, NewBlob};
 pub use self::error::Error;
@@ -262,15 +262,15 @@ impl Store {
     }
 
     /// Converts a tar stream, compressed or not, to a blob, and makes that blob the layer of snapshot `key`.
-    pub fn apply(&self, key: &str, layer: impl Read + Send) -> Result<Unpacked> {
+    pub fn apply(&self, key: &str, layer: impl Read) -> Result<Unpacked> {
         let started = Instant::now();
         self.reserve.check_free_space().map_err(Error::NoRoom)?;
         let file = self.layout.create_temporary()?;
-        let unpacked = unpack::unpack(layer, file.as_file(), self.limits)?;
+        let unpacked = unpack::unpack(layer, file.as_file(), self.limits).map_err(Error::Layer)?;
         if unpacked.summary.has_lower_links {
             let mut chain = self.blobs.open(&self.ancestor_blobs(&self.stat(key)?)?)?;
             chain.push(file.reopen().context("open", file.path())?);
-            smolder_erofs::check_chain(&chain, self.limits)?;
+            smolder_erofs::confined::check_chain(chain, self.limits).map_err(Error::Layer)?;
         }
         let blob = NewBlob {
             name: format!("tar-{}", unpacked.diff_id),
@@ -374,14 +374,14 @@ impl Store {
             let reason = "has files that only its guest can read; start the container first";
             return Err(Error::WrongState(record.key.clone(), reason));
         }
-        let host_writes = DirSource::open(&host_upper).context("read the upper in", &dir)?;
-        let mut uppers: Vec<Box<dyn Source>> = vec![Box::new(host_writes)];
+        let mut saved = None;
         if let Some(parent) = &record.parent {
             let mount_image =
                 || self.images.mount(&parent.image, &self.blobs, || self.ancestor_blobs(record));
-            uppers.extend(saved_upper::open(&dir, mount_image)?);
+            saved = saved_upper::open(&dir, mount_image)?;
         }
-        let summary = smolder_erofs::layer_from_upper(Pieces::new(uppers), file.as_file(), self.limits)?;
+        let summary = commit::layer_from_uppers(&host_upper, saved, file.as_file(), self.limits)
+            .map_err(Error::Layer)?;
         let digest = layout::digest(&file)?;
         Ok(NewBlob { name: format!("dir-{}", hex::encode(digest)), file, digest, inodes: summary.inodes })
     }

@@ -7,12 +7,11 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use smolder_journal::SavedUppers;
+use smolder_journal::{SavedUpper, SavedUppers};
 use smolder_store::layout::snapshot::{
     JOURNAL, SANDBOXES, SAVE_FAILURE, STALE_UPPER, UNSAVED, UPPER_DISK, UPPER_INDEX, blob_name,
 };
 use smolder_store::{mount as host_mount, request_save};
-use smolder_upper::Source;
 
 use super::error::{Context, Error, Result};
 use super::layout;
@@ -103,13 +102,13 @@ pub fn stale_placeholder(dir: &Path) -> Result<PathBuf> {
 
 /// Opens the latest saved upper, if there is one. Unlike its mount, the result has all of the upper. The upper may
 /// refer to the image, so `mount_image` is called first.
-pub fn open(dir: &Path, mount_image: impl FnOnce() -> Result<()>) -> Result<Option<Box<dyn Source>>> {
+pub fn open(dir: &Path, mount_image: impl FnOnce() -> Result<()>) -> Result<Option<SavedUpper>> {
     let saved = open_all(dir)?;
     if saved.version().is_none() {
         return Ok(None);
     }
     mount_image()?;
-    saved.resolved_root().map_err(io::Error::from).context("read the saved upper in", dir)
+    saved.resolved_root().context("read the saved upper in", dir)
 }
 
 fn open_all(dir: &Path) -> Result<SavedUppers> {

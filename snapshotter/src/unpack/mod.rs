@@ -1,17 +1,20 @@
-//! Converts a layer, as a registry serves it, to a blob. One pass decompresses, hashes and writes the layer.
+//! Converts a layer, as a registry serves it, to a blob. A parser process decompresses, hashes and writes the layer in one pass.
 
 mod pipeline;
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, ErrorKind, Read};
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use smolder_confine::{Access, Fd};
 use smolder_erofs::{Error, Limits, Summary};
 
-/// The size of the buffer from which a decompressor reads.
+/// The size of the buffers through which the compressed layer is read.
 const INPUT_BUFFER_BYTES: usize = 128 << 10;
 
 /// What is known about a layer after it has become a blob.
+#[derive(Serialize, Deserialize)]
 pub struct Unpacked {
     /// The SHA-256 of the uncompressed tar stream in hex, which containerd checks against the image's diff
     /// ID.
@@ -37,7 +40,28 @@ pub fn supports(media_type: &str) -> bool {
 }
 
 /// Reads `layer` to its end, and writes its blob to the empty file `output`.
-pub fn unpack(layer: impl Read + Send, output: &File, limits: Limits) -> Result<Unpacked, Error> {
+pub fn unpack(layer: impl Read, output: &File, limits: Limits) -> io::Result<Unpacked> {
+    let (reader, mut writer) = smolder_confine::pipe()?;
+    let arguments = (Fd::from(reader), Fd::of(output)?, limits);
+    let parser = smolder_confine::start(Access::Files, arguments, |(layer, output, limits)| {
+        Ok(convert(&*layer, &output, limits)?)
+    })?;
+    // A parser that has failed closes the pipe, and its reply has the cause.
+    if let Err(error) = io::copy(&mut BufReader::with_capacity(INPUT_BUFFER_BYTES, layer), &mut writer)
+        && error.kind() != ErrorKind::BrokenPipe
+    {
+        return Err(Error::Read(error).into());
+    }
+    drop(writer);
+    let unpacked = parser.wait()?;
+    // The ID becomes a part of a file's name.
+    if unpacked.diff_id.len() != 64 || hex::decode(&unpacked.diff_id).is_err() {
+        return Err(io::Error::other("the parser process has returned a malformed digest"));
+    }
+    Ok(unpacked)
+}
+
+fn convert(layer: impl Read + Send, output: &File, limits: Limits) -> Result<Unpacked, Error> {
     let tar = decompress(layer).map_err(Error::Read)?;
 
     let mut tar_hasher = Sha256::new();

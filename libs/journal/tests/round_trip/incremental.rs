@@ -344,7 +344,10 @@ fn an_unfinished_commit_is_ignored_and_a_damaged_one_is_reported() {
 
     let journal = open_read_write(&saver.journal());
     journal.write_all_at(b"damage", journal.metadata().unwrap().len() - 4096).unwrap();
-    assert!(matches!(SavedUppers::open(&saver.dir).unwrap().source(0), Err(Error::Damaged(_))));
+    assert!(matches!(
+        SavedUppers::open(&saver.dir).unwrap().upper(0).unwrap().unwrap().source(),
+        Err(Error::Damaged(_))
+    ));
 }
 
 #[test]
@@ -368,7 +371,7 @@ fn a_compromised_guest_can_make_neither_a_cycle_nor_a_path_nor_too_much_data() {
         Err(Error::InvalidChange)
     ));
     transaction.commit(7, 0).unwrap();
-    let source = SavedUppers::open(dir.path()).unwrap().source(0).unwrap().unwrap();
+    let source = SavedUppers::open(dir.path()).unwrap().upper(0).unwrap().unwrap().source().unwrap().unwrap();
     let names: Vec<_> = crate::entries(Pieces::new(vec![source])).map(|entry| entry.name).collect();
     assert_eq!(names, [&b""[..], b"a"]);
 

@@ -158,7 +158,9 @@ fn a_saved_sparse_file_has_the_digest_that_it_had_in_the_guest() {
         let file = File::create(guest.root().join(name)).unwrap();
         (1..=20).for_each(|part| file.write_all_at(name.as_bytes(), size / 20 * part).unwrap());
     }
-    let saved = Pieces::new(vec![SavedUppers::open(&host.save(&guest)).unwrap().source(0).unwrap().unwrap()]);
+    let saved = Pieces::new(vec![
+        SavedUppers::open(&host.save(&guest)).unwrap().upper(0).unwrap().unwrap().source().unwrap().unwrap(),
+    ]);
     let selection = Selection { paths: vec![Vec::new()], largest_file: 0 };
     let files: Vec<_> = entries(saved.select(selection)).skip(1).collect();
     assert_eq!(files.len(), 3);

@@ -78,7 +78,14 @@ fn a_compromised_guest_can_neither_refer_to_the_host_nor_multiply_the_image() {
             });
         }
         save.commit(1, 0).unwrap();
-        let resolved = SavedUppers::open(&snapshot).unwrap().resolved_root().unwrap().unwrap();
+        let resolved = SavedUppers::open(&snapshot)
+            .unwrap()
+            .resolved_root()
+            .unwrap()
+            .unwrap()
+            .source()
+            .unwrap()
+            .unwrap();
         Pieces::new(vec![resolved]).find_map(Result::err).map(|error| error.to_string())
     };
     for (mode, redirect) in [(0o40755, "/wide"), (0o100_644, "file-1")] {

@@ -131,7 +131,7 @@ impl Host {
         fs::create_dir(guest.upper()).unwrap();
         let mut applier = Applier::for_upper(&guest.upper());
         let mut restored = Restored::default();
-        for piece in messages(Pieces::new(vec![saved.source(0).unwrap().unwrap()])).flatten() {
+        for piece in messages(saved.upper(0).unwrap().unwrap().pieces().unwrap()).flatten() {
             restored.note_piece(&piece);
             applier.apply(piece).unwrap();
         }
@@ -224,7 +224,7 @@ impl Guest {
 }
 
 /// Passes `pieces` through the encoding and the limits of the link, and returns the pieces of each message.
-fn messages(mut pieces: Pieces) -> impl Iterator<Item = Vec<Piece>> {
+fn messages(mut pieces: impl Iterator<Item = std::io::Result<Piece>>) -> impl Iterator<Item = Vec<Piece>> {
     std::iter::from_fn(move || {
         let response = Response { pieces: batch(&mut pieces).unwrap(), ..Response::default() };
         let reply = Reply { id: 1, result: Some(reply::Result::Response(Box::new(response))) };

@@ -6,16 +6,18 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use smolder_changes::narrow;
 use smolder_config::Config;
+use smolder_confine::{Access, Fd};
 use smolder_containerd::Client;
-use smolder_journal::SavedUppers;
+use smolder_journal::{SavedUpper, SavedUppers, read_pieces, write_pieces};
+use smolder_proto::Selection;
 use smolder_proto::control::{self, ReadChangesRequest};
-use smolder_proto::{Piece, Selection};
-use smolder_rootfs::ConvertedRoot;
+use smolder_rootfs::{ConvertedRoot, HostWrites};
 use smolder_store::StorageConfig;
 use smolder_store::layout::snapshot;
-use smolder_upper::{DirSource, Pieces, Source};
+use smolder_upper::Pieces;
 use tonic::Code;
 
 use super::tree::Tree;
@@ -107,7 +109,7 @@ async fn read_stopped(config: &Config, container: &KnownContainer, query: Query<
     let (snapshot_dir, host_writes) = match &container.files {
         Files::Snapshot(containerd, key) => {
             let (upper, image) = overlay_dirs(containerd, key).await?;
-            (Path::new(&image).with_file_name(""), Some(Box::new(DirSource::open(upper.as_ref())?) as _))
+            (Path::new(&image).with_file_name(""), Some(HostWrites::of_upper(upper.as_ref())?))
         }
         Files::Converted(dir) => (dir.clone(), converted_host_writes(config, dir)?),
     };
@@ -119,14 +121,8 @@ async fn read_stopped(config: &Config, container: &KnownContainer, query: Query<
         let mount_points = mount_points(container, &StorageConfig::load(&snapshot_dir)?);
         let base = snapshot_dir.join(snapshot::LOWER).to_string_lossy().into();
         let root = control::Tree { path: "/".into(), base, mount_points, ..Default::default() };
-        let uppers: Vec<_> =
-            host_writes.into_iter().chain(SavedUppers::open(&snapshot_dir)?.resolved_root()?).collect();
-        let selection = query.selection(&narrow(query.paths, "/".as_ref()));
-        trees.push(if uppers.is_empty() {
-            Tree::new(config, &root, query.paths)?
-        } else {
-            build_tree(config, &root, query, Pieces::new(uppers).select(selection))?
-        });
+        let saved = SavedUppers::open(&snapshot_dir)?.resolved_root()?;
+        trees.push(build_tree(config, &root, query, host_writes, saved)?);
     }
     trees.extend(read_saved(config, container, &snapshot_dir, query)?);
     Ok(trees)
@@ -154,18 +150,13 @@ pub(super) fn read_saved(
             mount_points: mount_points.clone(),
             ..Default::default()
         };
-        let selection = query.selection(&narrow(query.paths, &staged.path));
-        trees.push(match saved.source(number)? {
-            Some(saved) => build_tree(config, &header, query, Pieces::new(vec![saved]).select(selection))?,
-            // A task that crashed or never ran has saved no staged changes.
-            None => Tree::new(config, &header, query.paths)?,
-        });
+        trees.push(build_tree(config, &header, query, None, saved.upper(number)?)?);
     }
     Ok(trees)
 }
 
 /// Returns what programs on the host have written to a converted root filesystem since its task ended.
-fn converted_host_writes(config: &Config, dir: &Path) -> Result<Option<Box<dyn Source>>> {
+fn converted_host_writes(config: &Config, dir: &Path) -> Result<Option<HostWrites>> {
     if [snapshot::UNSAVED, snapshot::UPPER_DISK].iter().all(|name| dir.join(name).exists()) {
         return Err(Error::precondition(ONLY_THE_GUEST_CAN_READ));
     }
@@ -207,17 +198,45 @@ fn mount_points(container: &KnownContainer, storage: &StorageConfig) -> Vec<Vec<
     destinations.chain(annotated).chain(attached).map(|path| path.as_bytes().into()).collect()
 }
 
+/// Reads the tree that has `host_writes` over the `saved` upper. A task that crashed or never ran has saved none.
 fn build_tree(
     config: &Config,
     header: &control::Tree,
     query: Query<'_>,
-    pieces: impl Iterator<Item = io::Result<Piece>>,
+    host_writes: Option<HostWrites>,
+    saved: Option<SavedUpper>,
 ) -> Result<Tree> {
     let mut tree = Tree::new(config, header, query.paths)?;
     if tree.has_selection() {
-        for piece in pieces {
+        let Selection { paths, largest_file } = query.selection(&narrow(query.paths, header.path.as_ref()));
+        let uppers = StoredUppers { host_writes, saved, paths, largest_file };
+        for piece in
+            read_pieces(smolder_confine::stream(Access::ReadDirectories, uppers, StoredUppers::write)?)
+        {
             tree.push(piece?)?;
         }
     }
     Ok(tree)
+}
+
+/// The uppers of one tree and the [`Selection`] to read of them, as a parser process takes them.
+#[derive(Serialize, Deserialize)]
+struct StoredUppers {
+    host_writes: Option<HostWrites>,
+    saved: Option<SavedUpper>,
+    paths: Vec<Vec<u8>>,
+    largest_file: u64,
+}
+
+impl StoredUppers {
+    fn write((Self { host_writes, saved, paths, largest_file }, pipe): (Self, Fd)) -> io::Result<()> {
+        let mut uppers = Vec::from_iter(host_writes.as_ref().map(HostWrites::source).transpose()?);
+        if let Some(saved) = saved {
+            uppers.extend(saved.source()?);
+        }
+        if uppers.is_empty() {
+            return Ok(());
+        }
+        write_pieces(Pieces::new(uppers).select(Selection { paths, largest_file }), &pipe)
+    }
 }

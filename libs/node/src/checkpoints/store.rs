@@ -1,11 +1,11 @@
 //! The checkpoints of one containerd namespace, together with the containerd that keeps their images.
 
 use smolder_config::Config;
+use smolder_config::names::DOCKER_NAMESPACE;
 use smolder_containerd::{Client, Container};
 use smolder_vm_snapshot::{CheckpointStore, Name};
 
 use crate::error::{Context, Result, require_root};
-use crate::key::DOCKER_NAMESPACE;
 use crate::namespace::{KUBERNETES_NAMESPACE, Namespace};
 use crate::{containers, spec};
 

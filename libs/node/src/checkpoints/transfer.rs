@@ -3,7 +3,7 @@
 //! Both report their progress to a callback, as the bytes done and the bytes in all.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use smolder_containerd::{Client, Mount};
@@ -57,7 +57,7 @@ impl Export {
 /// that was made under another series of host kernel.
 pub async fn import(
     namespace: &Namespace<'_>,
-    source: impl Read,
+    source: File,
     name: Option<&str>,
     any_kernel: bool,
     progress: impl FnMut(u64, u64),

@@ -11,11 +11,12 @@ mod source;
 
 use serde_json::Value;
 use smolder_config::Config;
+use smolder_config::names::DOCKER_NAMESPACE;
 use smolder_containerd::Client;
 
 use self::source::Source;
 use crate::error::{Context, Error, Result, require_root};
-use crate::key::{DOCKER_NAMESPACE, Key};
+use crate::key::Key;
 use crate::locks::{LockSet, lock_file_path};
 use crate::namespace::Namespace;
 use crate::sandbox::{Sandbox, Stats};

@@ -1,6 +1,7 @@
 //! A Create request, together with the spec and the root filesystem that it refers to.
 
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use oci_spec::runtime::Spec;
 use smolder_config::Config;
@@ -23,8 +24,13 @@ pub struct Bundle {
 }
 
 impl Bundle {
-    /// Reads the bundle's spec and finds the root filesystem. This blocks.
-    pub fn read(namespace: String, request: Box<CreateRequest>, config: &Config) -> Result<Self> {
+    /// Reads the bundle's spec and finds the root filesystem. This blocks. `created_at` is for [`Owner::created_at`].
+    pub fn read(
+        namespace: String,
+        request: Box<CreateRequest>,
+        created_at: Option<SystemTime>,
+        config: &Config,
+    ) -> Result<Self> {
         let spec = spec::read(request.bundle.as_ref())?;
         let docker =
             if request.rootfs.is_empty() { DockerContainer::find(&request.id, &spec)? } else { None };
@@ -39,6 +45,7 @@ impl Bundle {
                     spec: serde_json::to_value(&spec).map_err(Error::invalid)?,
                     docker_dir: docker.as_ref().map(|docker| docker.dir.clone()),
                     borrows_root: request.rootfs.is_empty() && docker.is_none(),
+                    created_at,
                 };
                 Rootfs::convert(config, &request, root, owner)?
             }

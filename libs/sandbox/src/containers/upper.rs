@@ -18,7 +18,7 @@ use smolder_config::{Config, VmSize};
 use smolder_journal::{Journal, SavedUppers};
 use smolder_proto::request::Kind;
 use smolder_proto::{Piece, Root, Track, WriteUpper};
-use smolder_rootfs::ConvertedRoot;
+use smolder_rootfs::{ConvertedRoot, HostWrites};
 use smolder_store::layout::{proc_fd_path, snapshot};
 use smolder_store::reserve::Reserve;
 use smolder_upper::{Pieces, batch};
@@ -259,18 +259,18 @@ impl Upper {
     async fn restore_saved(&self, agent: &AgentClient) -> Result<u64> {
         let dir = self.snapshot_dir.clone();
         let trees = self.trees();
-        let open = move || -> Result<_, smolder_journal::Error> {
+        let open = move || -> io::Result<_> {
             let saved = SavedUppers::open(&dir)?;
-            Ok((saved.commit(), trees.map(|tree| saved.source(tree)).collect::<Result<Vec<_>, _>>()?))
+            Ok((saved.commit(), trees.map(|tree| saved.upper(tree)).collect::<io::Result<Vec<_>>>()?))
         };
-        let (commit, sources) = blocking(open).await.context("read the saved files")?;
+        let (commit, uppers) = blocking(open).await.context("read the saved files")?;
         // Deleting a directory of the host's from a staged directory takes an inode for each of its entries for a
         // moment, so an upper that was full may need more inodes to be restored than it had.
         self.fit_inode_limit(agent, 2 * self.size().inodes + u64::from(self.image_entries)).await?;
-        for (tree, source) in self.trees().zip(sources) {
-            if let Some(source) = source {
-                self.send_pieces(agent, tree, true, Pieces::new(vec![source])).await?;
-            }
+        for (tree, upper) in self.trees().zip(uppers) {
+            let Some(upper) = upper else { continue };
+            let pieces = blocking(move || upper.pieces()).await.context("read the saved files")?;
+            self.send_pieces(agent, tree, true, pieces).await?;
         }
         self.fit_inode_limit(agent, self.size().inodes).await?;
         Ok(commit.unwrap_or(0))
@@ -308,7 +308,7 @@ impl Upper {
         self.save_all(agent).await?;
         self.discard_host_writes().await?;
         // This write-back records the imported files, so that deleting one in the guest later also removes it on the host.
-        if let Err(error) = self.write_back().await {
+        if let Err(error) = self.write_back(false).await {
             tracing::warn!("{error}");
         }
         Ok(())
@@ -333,9 +333,9 @@ impl Upper {
     }
 
     /// Writes the saved files to a converted root filesystem. Smolder's own snapshotter shows them with no copy.
-    pub async fn write_back(&self) -> Result<()> {
+    pub async fn write_back(&self, has_ended: bool) -> Result<()> {
         let Some(root) = self.written_back_to().cloned() else { return Ok(()) };
-        blocking(move || root.write_back())
+        blocking(move || if has_ended { root.write_back_or_block_readers() } else { root.write_back() })
             .await
             .context("write the container's files back to its root filesystem")
     }
@@ -360,7 +360,7 @@ impl Upper {
             Some(HostUpper::Own(dir)) => HostUpper::own_writes(dir),
             Some(HostUpper::Converted(root)) if self.expects_host_writes.get() => {
                 let root = Arc::clone(root);
-                blocking(move || root.host_writes()).await
+                blocking(move || root.host_writes()?.as_ref().map(HostWrites::source).transpose()).await
             }
             _ => Ok(None),
         };
@@ -382,10 +382,14 @@ impl Upper {
             (pieces, source) = blocking(move || (batch(&mut source), source)).await;
             let pieces = pieces.context("read the snapshot")?;
             let is_last = pieces.is_empty();
+            if is_last && from_start {
+                return Ok(());
+            }
             let sent = match tree {
                 ROOT_TREE => agent.execute(Kind::WriteUpper(WriteUpper { pieces, is_restore })).await,
-                _ => agent.write_files(tree, std::mem::take(&mut from_start), pieces).await,
+                _ => agent.write_files(tree, from_start, pieces).await,
             };
+            from_start = false;
             sent.map_err(|error| match error {
                 Error::Guest(cause) => Error::Guest(format!(
                     "cannot give the guest the container's files: {cause} (if a file that was copied in is too \

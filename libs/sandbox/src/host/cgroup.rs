@@ -57,6 +57,32 @@ impl Cgroup {
         }
     }
 
+    /// Names the plain cgroup at this path from the root cgroup.
+    pub(super) fn at(relative: &Path) -> Self {
+        Self { path: Path::new(ROOT).join(relative), scope: None }
+    }
+
+    pub(super) fn exists(&self) -> bool {
+        self.path.exists()
+    }
+
+    /// Moves a process into the cgroup. Blocks.
+    pub(super) fn add_process(&self, pid: impl ToString) -> io::Result<()> {
+        fs::write(self.path.join("cgroup.procs"), pid.to_string())
+    }
+
+    /// Moves the cgroup's processes, if it exists, to `target`. Blocks.
+    pub(super) fn move_processes_to(&self, target: &Self) -> io::Result<()> {
+        let pids = match fs::read_to_string(self.path.join("cgroup.procs")) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+            pids => pids?,
+        };
+        pids.lines().try_for_each(|pid| match target.add_process(pid) {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => Ok(()),
+            moved => moved,
+        })
+    }
+
     /// Creates the cgroup.
     ///
     /// systemd removes an empty scope, so for a scope this returns a process that holds it. Keep that process

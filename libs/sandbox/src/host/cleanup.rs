@@ -10,6 +10,7 @@ use smolder_store::{ignore_not_found, write_atomically};
 
 use super::cgroup::Cgroup;
 use super::dirs::{INSPECTION, JAIL, TEMPORARY_SNAPSHOT, remove_tree};
+use super::shim_cgroup::ShimCgroup;
 use crate::error::{Context, Result};
 
 /// The name of the record in the bundle.
@@ -33,14 +34,19 @@ pub struct CleanupRecord {
     /// so the boot must not be slowed by the pod's own limits.
     #[serde(rename = "workshop")]
     template_cgroup: Option<Cgroup>,
+    /// The cgroup of the shim itself. A shim of release 0.1.0 has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) shim_cgroup: Option<ShimCgroup>,
 }
 
 impl CleanupRecord {
     /// Writes the record of a new sandbox to its `bundle`.
     pub fn record(bundle: &Path, dir: PathBuf, cgroup: Cgroup, is_pod: bool) -> Result<Self> {
-        let template_path = Path::new(TEMPLATE_CGROUPS).join(dir.file_name().unwrap_or_default());
-        let template_cgroup = is_pod.then(|| Cgroup::claim(&template_path)).transpose()?;
-        let record = Self { bundle: bundle.into(), dir, cgroup, template_cgroup };
+        let name = Path::new(dir.file_name().unwrap_or_default());
+        let template_cgroup =
+            is_pod.then(|| Cgroup::claim(&Path::new(TEMPLATE_CGROUPS).join(name))).transpose()?;
+        let shim_cgroup = Some(ShimCgroup::new(name)?);
+        let record = Self { bundle: bundle.into(), dir, cgroup, template_cgroup, shim_cgroup };
         let json = serde_json::to_vec(&record).context("write to the bundle")?;
         write_atomically(&bundle.join(RECORD_FILE), &json).context("write to the bundle")?;
         Ok(record)
@@ -97,6 +103,7 @@ impl CleanupRecord {
         // The template cgroup is removed even if the sandbox's cgroup cannot be.
         self.cgroup.destroy().and(self.remove_template_cgroup())?;
         self.clear_dir()?;
+        self.shim_cgroup.as_ref().map(ShimCgroup::remove).transpose()?;
         // The next container of this name may get the same cgroup, which a later `delete` must not kill.
         ignore_not_found(fs::remove_file(self.bundle.join(RECORD_FILE))).context("write to the bundle")
     }

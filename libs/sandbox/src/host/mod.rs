@@ -12,6 +12,7 @@ mod dirs;
 mod hooks;
 mod resources;
 mod scope;
+mod shim_cgroup;
 mod sys;
 mod thread;
 

@@ -12,6 +12,7 @@ use super::ceilings::Ceilings;
 use super::child::{Child, Program};
 use super::cleanup::CleanupRecord;
 use super::dirs::{INSPECTION, JAIL, create_dir_under, create_sandbox_dir, remove_tree};
+use super::shim_cgroup::PendingMove;
 use super::thread::NetworkNamespace;
 use crate::error::{Context, Result};
 use crate::task::blocking;
@@ -28,6 +29,7 @@ pub struct Host {
     oom_score_adj: Cell<i32>,
     /// The limits that the cgroup was last given.
     ceilings: Cell<Option<Ceilings>>,
+    shim_move: Cell<Option<PendingMove>>,
 }
 
 impl Host {
@@ -50,17 +52,35 @@ impl Host {
         let placeholder = Child::spawn_placeholder(&cleanup.cgroup, network, root, uid)
             .await
             .context("start the task's process")?;
-        Ok(Self { cleanup, placeholder, uid, oom_score_adj: oom_score_adj.into(), ceilings: Cell::default() })
+        Ok(Self {
+            cleanup,
+            placeholder,
+            uid,
+            oom_score_adj: oom_score_adj.into(),
+            ceilings: Cell::default(),
+            shim_move: Cell::default(),
+        })
     }
 
-    /// Limits the cgroup to what a guest of this size can need.
+    /// Limits the cgroups of the sandbox and of the shim to what a guest of this size can need.
     pub async fn limit_for(&self, size: &smolder_config::VmSize) -> Result<()> {
         let ceilings = Ceilings::of(size);
         if self.ceilings.get() != Some(ceilings) {
             self.cleanup.cgroup.set_ceilings(ceilings).await.context("limit the sandbox's cgroup")?;
             self.ceilings.set(Some(ceilings));
+            self.settle_shim_move().await;
+            self.shim_move.set(
+                self.cleanup.shim_cgroup.as_ref().map(|cgroup| cgroup.enter_soon(Ceilings::of_shim(size))),
+            );
         }
         Ok(())
+    }
+
+    /// Makes sure that the shim does not move into its cgroup after this has returned.
+    pub async fn settle_shim_move(&self) {
+        if let Some(pending) = self.shim_move.take() {
+            pending.settle().await;
+        }
     }
 
     /// Changes the `oom_score_adj` of the programs that are spawned from now on.
@@ -84,6 +104,7 @@ impl Host {
             uid: self.uid,
             oom_score_adj: self.oom_score_adj.clone(),
             ceilings: Cell::default(),
+            shim_move: Cell::default(),
         })
     }
 

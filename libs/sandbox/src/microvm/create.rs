@@ -7,7 +7,9 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::rc::Rc;
+use std::time::SystemTime;
 
+use smolder_config::names::DOCKER_NAMESPACE;
 use smolder_config::{Config, Portion, Settings, Size};
 use smolder_store::layout::snapshot::SUSPEND_RECORD;
 use smolder_store::reserve::Reserve;
@@ -29,7 +31,7 @@ use crate::env::Env;
 use crate::error::{Context, Error, Result};
 use crate::host::{Cgroup, CleanupRecord, Host, TEMPORARY_SNAPSHOT};
 use crate::id::ContainerId;
-use crate::network::{Egress, Network, firewall, resolvers};
+use crate::network::{Egress, FirewallWatch, Network, resolvers};
 use crate::request::CreateRequest;
 use crate::shares::RootfsProxy;
 use crate::spec::{self, SandboxPlan};
@@ -46,7 +48,11 @@ pub async fn create(
 ) -> Result<(HostResources, Containers, RestorePlan<HostResources>)> {
     let containerd_checkpoint = request.checkpoint.clone();
     let namespace = env.task.namespace.clone();
-    let (config, bundle, cgroup, plan) = blocking(move || read_and_check(namespace, request)).await?;
+    // Only a container whose root is a plain directory leaves no trace of its removal. Docker never gives an ID twice.
+    let has_plain_root = request.rootfs.is_empty() && namespace != DOCKER_NAMESPACE;
+    let created_at = if has_plain_root { env.frontend.creation_time(&request.id).await? } else { None };
+    let (config, bundle, cgroup, plan) =
+        blocking(move || read_and_check(namespace, request, created_at)).await?;
     let settings = plan.settings.clone();
     let (mut resources, mut containers) = acquire(env, config, bundle, cgroup, plan).await?;
     match prepare_guest(&mut resources, &mut containers, containerd_checkpoint.as_deref(), &settings).await {
@@ -64,9 +70,10 @@ pub async fn create(
 fn read_and_check(
     namespace: String,
     request: Box<CreateRequest>,
+    created_at: Option<SystemTime>,
 ) -> Result<(Config, Bundle, Cgroup, SandboxPlan)> {
     let config = Config::load().map_err(Error::invalid)?;
-    let bundle = Bundle::read(namespace, request, &config)?;
+    let bundle = Bundle::read(namespace, request, created_at, &config)?;
     let cgroup = spec::cgroup(&bundle.spec, &bundle.unique_name())?;
     let mut plan = spec::plan(
         &bundle.spec,
@@ -158,6 +165,7 @@ async fn acquire(
         rootfs_proxy,
         freshness,
         port_forwards: None,
+        firewall: None,
         spec,
     };
     Ok((resources, Containers::new(container, plan.is_pod)))
@@ -251,7 +259,7 @@ async fn open_origin(
 async fn prepare_network(resources: &mut HostResources, containers: &Containers) -> Result<()> {
     containers.sandbox().hooks.run_create_hooks(resources.host.placeholder.pid).await?;
     if resources.spec.is_pod {
-        firewall::refuse_rules(&resources.host).await?;
+        resources.firewall = Some(FirewallWatch::start(&resources.host).await?);
     }
     resources.network = Network::prepare(
         &resources.host,
@@ -381,10 +389,11 @@ pub async fn release(resources: HostResources, guest: Option<crate::vm::Vm>) {
         rootfs_proxy,
         port_forwards,
         freshness,
+        firewall,
         ..
     } = resources;
     freshness.end().await;
-    drop((network, storage, rootfs_proxy, port_forwards));
+    drop((network, storage, rootfs_proxy, port_forwards, firewall));
     let end_guest = async {
         if let Some(vm) = guest {
             vm.end().await;
@@ -396,6 +405,7 @@ pub async fn release(resources: HostResources, guest: Option<crate::vm::Vm>) {
         }
     };
     tokio::join!(end_guest, end_file_server, host.placeholder.end(), snapshot.wait_until_idle());
+    host.settle_shim_move().await;
     let cleanup = host.cleanup.clone();
     if let Err(error) = blocking(move || cleanup.release()).await {
         tracing::warn!("{error}; the shim's delete command will try again");

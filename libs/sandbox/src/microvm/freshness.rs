@@ -4,7 +4,7 @@
 //! been written back. Docker keeps one mount for as long as the container runs, and looks files up there without opening
 //! anything first. So the rootfs proxy *covers* that mount, except while the task is paused or has ended.
 //!
-//! The proxy follows no symbolic link there either. Docker checks a path and then uses it as root, and a guest could answer the
+//! The kernel follows no symbolic link through that cover either. Docker checks a path and then uses it as root, and a guest could answer the
 //! two lookups differently.
 
 use std::io;

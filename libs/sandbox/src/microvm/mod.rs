@@ -81,13 +81,15 @@ impl Backend for HostResources {
             let vmm_exit = async { Some(guest.as_mut()?.exited().await) };
             let file_server_exit = async { Some(self.file_server.as_mut()?.exited().await) };
             let port_forward = async { Some(self.port_forwards.as_mut()?.next_event().await) };
+            let firewall_rules = async { Some(self.firewall.as_mut()?.rules_added(is_running).await) };
             return tokio::select! {
                 event = self.agent_events.next() => HostEvent::Agent(event),
                 Some(report) = vmm_exit => HostEvent::VmmExited(report),
                 _ = self.host.placeholder.exited(), if interest.helpers => {
-                    HostEvent::HelperExited("the task's process was killed on the host".into())
+                    HostEvent::HostFailed("the task's process was killed on the host".into())
                 }
-                Some(report) = file_server_exit, if interest.helpers => HostEvent::HelperExited(report),
+                Some(report) = file_server_exit, if interest.helpers => HostEvent::HostFailed(report),
+                Some(report) = firewall_rules, if interest.helpers => HostEvent::HostFailed(report),
                 Some(()) = async { clock_check?.await.ok() }, if interest.network => HostEvent::ClockCheckDue,
                 Some(event) = port_forward, if interest.network => event,
                 () = self.network.packet_waiting(), if interest.network => {
@@ -175,7 +177,7 @@ impl Backend for HostResources {
 
     async fn write_back(&mut self, containers: &Containers, cause: SaveCause) -> Result<()> {
         let upper = &containers.sandbox().upper;
-        let written = upper.write_back().await;
+        let written = upper.write_back(cause == SaveCause::Exit).await;
         // After a pause whose write-back has failed, Docker gets errors from the rootfs proxy, and not stale files.
         if cause == SaveCause::Exit || (cause == SaveCause::Pause && written.is_ok()) {
             upper.expect_host_writes(true);

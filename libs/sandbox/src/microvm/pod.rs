@@ -49,7 +49,7 @@ pub fn open(
         let is_pod = sandbox.is_pod;
         let pod_log_dir = sandbox.log_dir.clone();
         let read_and_check = move || {
-            let bundle = Bundle::read(pod.namespace, request, &config)?;
+            let bundle = Bundle::read(pod.namespace, request, None, &config)?;
             if !is_pod || spec::pod::sandbox_id(&bundle.spec) != Some(&pod.id) {
                 return Err(Error::Unsupported("a second container in a sandbox that is not its pod".into()));
             }

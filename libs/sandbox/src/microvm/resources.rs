@@ -15,7 +15,7 @@ use crate::containers::Containers;
 use crate::env::Env;
 use crate::error::{Error, Result};
 use crate::host::Host;
-use crate::network::{Egress, Network};
+use crate::network::{Egress, FirewallWatch, Network};
 use crate::shares::{FileServer, RootfsProxy};
 use crate::storage::Storage;
 use crate::vm::{DeviceMap, Rates, Snapshot, SpillFile, spill_bytes};
@@ -72,6 +72,8 @@ pub(crate) struct HostResources {
     pub(super) freshness: Freshness,
     /// The listener and the connections of `kubectl port-forward`. Only a pod has them.
     pub(super) port_forwards: Option<PortForwards>,
+    /// What notices firewall rules in the network namespace. Only a pod has it.
+    pub(super) firewall: Option<FirewallWatch>,
 }
 
 impl SandboxSpec {

@@ -13,7 +13,7 @@
 
 mod egress;
 mod filtered_nic;
-pub mod firewall;
+mod firewall;
 mod manager;
 mod netlink;
 mod probes;
@@ -26,4 +26,5 @@ mod tc;
 mod tests;
 
 pub use self::egress::Egress;
+pub use self::firewall::FirewallWatch;
 pub use self::manager::{Network, Traffic, tap_name};

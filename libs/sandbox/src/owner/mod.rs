@@ -454,12 +454,12 @@ impl<B: Backend> Sandbox<B> {
                 self.schedule_stop(Stop::Disconnected(fault))
             }
             HostEvent::VmmExited(report) => self.schedule_stop(Stop::Lost(report)),
-            HostEvent::HelperExited(report) if self.state.has_running_guest() => {
+            HostEvent::HostFailed(report) if self.state.has_running_guest() => {
                 self.kill_because("failure", report)
             }
             // A shutdown of the host kills the placeholder process and the file server. A suspended guest must keep
             // its snapshot then, so the task is stopped without the kill that would discard the snapshot.
-            HostEvent::HelperExited(report) => self.schedule_stop(Stop::Lost(report)),
+            HostEvent::HostFailed(report) => self.schedule_stop(Stop::Lost(report)),
             HostEvent::Packet => self.schedule(Transition::WakeOnActivity(WakeReason::Packet)),
             HostEvent::ClockCheckDue if self.containers.agent().speaks_version_6() => {
                 let synchronized = clock::synchronize(self.containers.agent().clone());

@@ -7,6 +7,7 @@ mod connector;
 mod control;
 mod dns;
 mod file_server;
+mod link_policy;
 pub mod process;
 mod rootfs_proxy;
 mod table;

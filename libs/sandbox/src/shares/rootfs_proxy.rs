@@ -2,7 +2,7 @@
 //!
 //! The proxy is a FUSE filesystem whose server runs in the guest. It is mounted only for Docker. The guest decides what
 //! is in it. Therefore only root can use it, the kernel follows no symbolic link in it and honours no device or
-//! set-ID bit, and a request that the guest does not answer in time fails.
+//! set-ID bit, and a request that the guest does not answer in time fails. [`LinkPolicy`] has the one exception for links.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -24,6 +24,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
+use super::link_policy::LinkPolicy;
 use crate::activity::{Activity, WakeReason};
 use crate::agent::{AgentClient, Streams};
 use crate::host::awaitable;
@@ -54,8 +55,15 @@ struct Relay {
     timeout: Duration,
     activity: Activity,
     outgoing: Vec<u8>,
-    /// The deadline of each unanswered request, by its ID. The kernel's IDs rise, so the first is the oldest.
-    deadlines: BTreeMap<u64, Instant>,
+    links: LinkPolicy,
+    /// The unanswered requests, by their IDs. The kernel's IDs rise, so the first is the oldest.
+    unanswered: BTreeMap<u64, Unanswered>,
+}
+
+struct Unanswered {
+    deadline: Instant,
+    /// The calling thread, if the request is a lookup.
+    looked_up_by: Option<u32>,
 }
 
 fn connect(agent: &AgentClient) -> (Streams, Pipes) {
@@ -99,7 +107,8 @@ impl RootfsProxy {
             timeout: agent.timeout(),
             activity: agent.activity().clone(),
             outgoing: Vec::new(),
-            deadlines: BTreeMap::new(),
+            links: LinkPolicy::new(&root)?,
+            unanswered: BTreeMap::new(),
         };
         let mut task = JoinSet::new();
         task.spawn(async move {
@@ -134,7 +143,7 @@ impl Relay {
         loop {
             request.clear();
             let read_request = |device: &OwnedFd| Ok(rustix::io::read(device, spare_capacity(&mut request))?);
-            let next_deadline = self.deadlines.values().next().copied();
+            let next_deadline = self.unanswered.values().next().map(|request| request.deadline);
             tokio::select! {
                 // New pipes are taken first, because the old ones end at the same time.
                 biased;
@@ -151,11 +160,11 @@ impl Relay {
                         return Err(io::ErrorKind::UnexpectedEof.into());
                     }
                     while let Some(reply) = replies.take()? {
-                        self.forward_reply(reply)?;
+                        self.forward_reply(reply).await?;
                     }
                 }
                 () = sleep_until(next_deadline) => {
-                    if let Some((unique, _)) = self.deadlines.pop_first() {
+                    if let Some((unique, _)) = self.unanswered.pop_first() {
                         self.reply(unique, Err(Errno::TIMEDOUT));
                     }
                 }
@@ -169,16 +178,21 @@ impl Relay {
 
     fn fail_unanswered(&mut self) {
         self.outgoing.clear();
-        for unique in std::mem::take(&mut self.deadlines).into_keys() {
+        for unique in std::mem::take(&mut self.unanswered).into_keys() {
             self.reply(unique, Err(Errno::IO));
         }
     }
 
     /// Gives the kernel a reply to an unanswered request. Anything else that the guest sends is dropped, since a
     /// FUSE notification would have the host's kernel act at the guest's wish.
-    fn forward_reply(&mut self, reply: &[u8]) -> io::Result<()> {
-        let unique = Body(reply).take::<wire::Reply>()?.unique;
-        if self.deadlines.remove(&unique).is_some() && rustix::io::write(&self.device, reply).is_err() {
+    async fn forward_reply(&mut self, reply: &[u8]) -> io::Result<()> {
+        let mut body = Body(reply);
+        let unique = body.take::<wire::Reply>()?.unique;
+        let Some(request) = self.unanswered.remove(&unique) else { return Ok(()) };
+        if let Some(thread) = request.looked_up_by.filter(|_| wire::is_symlink_entry(body)) {
+            self.links.allow_if_confined(thread).await;
+        }
+        if rustix::io::write(&self.device, reply).is_err() {
             // The kernel has refused the reply, and its caller would otherwise wait for ever.
             self.reply(unique, Err(Errno::IO));
         }
@@ -187,7 +201,7 @@ impl Relay {
 
     fn forward_request(&mut self, message: &[u8], can_answer: bool) -> io::Result<()> {
         let mut body = Body(message);
-        let wire::Request { opcode, unique, .. } = body.take()?;
+        let wire::Request { opcode, unique, pid, .. } = body.take()?;
         let has_space = self.outgoing.len() < MAX_QUEUED_BYTES;
         match opcode {
             // INIT and ACCESS come with every mount. They are answered here, so that the guest need not start its
@@ -204,7 +218,9 @@ impl Relay {
             _ if has_space && can_answer => {
                 self.outgoing.extend(message);
                 WakeReason::Files.report(&self.activity);
-                self.deadlines.insert(unique, Instant::now() + self.timeout);
+                let looked_up_by = (opcode == op::LOOKUP).then_some(pid);
+                self.unanswered
+                    .insert(unique, Unanswered { deadline: Instant::now() + self.timeout, looked_up_by });
             }
             _ => self.reply(unique, Err(Errno::AGAIN)),
         }

@@ -6,17 +6,19 @@
 //! files, and is therefore unharmed when the template is removed. One lock covers building and removing templates, and
 //! using one takes no lock.
 //!
-//! If templates are not shared, each is built in its sandbox's directory and removed once it has been linked.
+//! Annotations choose a guest's size and disks, so any tenant can ask for new templates at will. Only the template of a guest with the
+//! default size may therefore push out one that is in use. If there is no room for another template, or if templates are not shared, it
+//! is built in its sandbox's directory without the lock, and removed once it has been linked.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
-use smolder_config::{Config, Paths, Timeouts, VmSize};
+use smolder_config::{Config, Paths, Settings, Timeouts, VmSize};
 use smolder_firecracker::models::{
     BootSource, Drive, MachineConfiguration, NetworkInterface, SnapshotType, VmState, Vsock,
 };
@@ -57,6 +59,8 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 reboot=k nowatchdog
 /// The size of the empty disks that a template boots with. No image is larger. A restored guest still believes in
 /// this size and reads only what its image has, so the real disk can replace the empty one with no resize.
 const PLACEHOLDER_BYTES: u64 = disk::MAX_BYTES;
+/// A template counts as in use for this long after a sandbox has started from it.
+const MIN_IDLE_TIME: Duration = Duration::from_secs(600);
 const READ_ONLY_PLACEHOLDER: &str = "placeholder";
 const WRITABLE_PLACEHOLDER: &str = "writable";
 const KERNEL: &str = "vmlinux";
@@ -74,11 +78,14 @@ pub async fn link(
     let setup = setup_digest(&config.paths)?;
     let limits = kernel_limits::of_host();
     let snapshot = SnapshotDir(host.cleanup.dir.clone());
-    if !config.share_templates {
+    let link_unshared = async || {
         let template = host.cleanup.dir.join("template");
-        build(config, size, devices, limits, host, &template).await?;
+        build(config, size, devices, limits.clone(), host, &template).await?;
         let linked = link_files(&template, &snapshot, image_disk).context("use the guest that has booted");
-        return linked.and(remove_tree(&template));
+        linked.and(remove_tree(&template))
+    };
+    if !config.share_templates {
+        return link_unshared().await;
     }
 
     let DeviceMap { nics, pod_slots, writable_disks, has_spill_file, .. } = devices;
@@ -99,19 +106,28 @@ pub async fn link(
     }
     create_private_dir(&templates)?;
     let lock = File::open(&templates).context("open the templates")?;
-    let _lock = blocking(move || lock.lock().map(|()| lock)).await.context("lock the templates")?;
+    let lock = blocking(move || lock.lock().map(|()| lock)).await.context("lock the templates")?;
     // Another sandbox may have built the template while this one waited for the lock.
     if link_if_valid() {
         return Ok(());
     }
-    evict(&templates, &setup, config.limits.templates.into())?;
-    build(config, size, devices, limits, host, &template).await?;
+    let default_size = config.vm_size(&Settings::default(), None, None).ok();
+    let is_default = writable_disks == 0
+        && default_size
+            .is_some_and(|default| (default.cpus, default.memory_mib) == (size.cpus, size.memory_mib));
+    let min_idle_time = if is_default { Duration::ZERO } else { MIN_IDLE_TIME };
+    remove_tree(&template)?;
+    if !make_room(&templates, &setup, config.limits.templates.into(), min_idle_time)? {
+        drop(lock);
+        return link_unshared().await;
+    }
+    build(config, size, devices, limits.clone(), host, &template).await?;
     link_files(&template, &snapshot, image_disk)
         .context(format_args!("use the template {}", template.display()))
 }
 
 fn link_files(template: &Path, snapshot: &SnapshotDir, image_disk: &Path) -> io::Result<()> {
-    // A template's modification time records its last use, for `evict`.
+    // A template's modification time records its last use, for `make_room`.
     let _ = File::open(template).and_then(|template| template.set_modified(SystemTime::now()));
     snapshot.link_from(&SnapshotDir(template.into()))?;
     snapshot.set_image_disk(0, image_disk).map(drop)
@@ -130,8 +146,9 @@ fn setup_digest(paths: &Paths) -> Result<String> {
     Ok(hex::encode(&hash.finalize()[..8]))
 }
 
-/// Removes the templates of other setups, and then the least recently used ones until one more fits under `limit`.
-fn evict(templates: &Path, setup: &str, limit: usize) -> Result<()> {
+/// Removes the templates of other setups, and then the least recently used ones until one more fits under `limit`. A template that has
+/// been used within `min_idle_time` stays. Returns whether one more fits.
+fn make_room(templates: &Path, setup: &str, limit: usize, min_idle_time: Duration) -> Result<bool> {
     let describe = |entry: fs::DirEntry| {
         let is_current = entry.file_name().to_string_lossy().starts_with(setup);
         Ok((is_current, entry.metadata()?.modified()?, entry.path()))
@@ -139,8 +156,14 @@ fn evict(templates: &Path, setup: &str, limit: usize) -> Result<()> {
     let list = || -> io::Result<Vec<_>> { fs::read_dir(templates)?.map(|entry| describe(entry?)).collect() };
     let mut all = list().context("list the templates")?;
     all.sort_unstable_by(|a, b| b.cmp(a));
-    let kept = all.iter().take_while(|(is_current, ..)| *is_current).count().min(limit - 1);
-    all[kept..].iter().try_for_each(|(.., path)| remove_tree(path))
+    let is_in_use = |used_at: &SystemTime| used_at.elapsed().is_ok_and(|idle_time| idle_time < min_idle_time);
+    let current = all.iter().take_while(|(is_current, ..)| *is_current);
+    let kept = current
+        .enumerate()
+        .take_while(|(index, (_, used_at, _))| index + 1 < limit || is_in_use(used_at))
+        .count();
+    all[kept..].iter().try_for_each(|(.., path)| remove_tree(path))?;
+    Ok(kept < limit)
 }
 
 /// Boots a guest and stores its snapshot at `template`. The work is done in the sandbox's directory, so that

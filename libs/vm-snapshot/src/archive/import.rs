@@ -6,6 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use smolder_config::{Config, Limits, MIB};
+use smolder_confine::{Access, Fd, Output};
 use smolder_firecracker::Version;
 use smolder_store::reserve::Reserve;
 
@@ -17,23 +18,32 @@ use crate::files::dir::{Dir, make_readonly};
 use crate::files::{DIFF, DISK, MODULES, SHARES, SPILL, STATE, writable_disk_name};
 use crate::memory::PAGE;
 
+const COPY_BUFFER_BYTES: usize = 256 << 10;
 const MAX_HEADER_BYTES: u64 = 8 * MIB;
 /// Firecracker loads no larger state.
 const MAX_VM_STATE_BYTES: u64 = 10_000_000;
 const MAX_SHARES_STATE_BYTES: u64 = 256 * MIB;
 
-/// An export whose header has been read.
-pub struct Reader<R> {
+/// An export whose header has been read. `F` is the rest of its frame, decompressed.
+pub struct Reader<F> {
     /// The header. An importer may change its record before it calls [`Self::unpack`].
     pub header: Header,
-    frame: zstd::Decoder<'static, BufReader<R>>,
+    frame: F,
 }
 
-impl<R: Read> Reader<R> {
-    /// Reads an export as far as the end of its header.
-    pub fn open(mut input: R) -> io::Result<Self> {
+impl Reader<Output> {
+    /// Reads an export as far as the end of its header. A parser process decompresses it.
+    pub fn open(mut input: File) -> io::Result<Self> {
         read_first_line(&mut input)?;
-        let mut frame = zstd::Decoder::new(input)?;
+        Self::from_frame(smolder_confine::stream(Access::Files, Fd::from(input), |(input, pipe)| {
+            let frame = zstd::Decoder::new(&*input)?;
+            io::copy(&mut BufReader::with_capacity(COPY_BUFFER_BYTES, frame), &mut &*pipe).map(drop)
+        })?)
+    }
+}
+
+impl<F: Read> Reader<F> {
+    fn from_frame(mut frame: F) -> io::Result<Self> {
         let header = Header::parse(&read_part(&mut frame, MAX_HEADER_BYTES)?)?;
         Ok(Self { header, frame })
     }

@@ -14,7 +14,7 @@
 //! Lengths and offsets are eight little-endian bytes.
 //!
 //! The [`Reader`] trusts none of this. An export names no path and brings no program for the host: Firecracker and the
-//! image are the host's own, and only confined processes parse the two states.
+//! image are the host's own, and only confined processes decompress the frame and parse the two states.
 
 mod export;
 mod format;

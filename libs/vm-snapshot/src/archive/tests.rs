@@ -76,7 +76,9 @@ impl Host {
 
     fn import(&self, export: &[u8]) -> io::Result<Checkpoint> {
         let disk = self.root.path().join("disk");
-        let reader = Reader::open(export)?;
+        let path = self.root.path().join("export");
+        fs::write(&path, export)?;
+        let reader = Reader::open(File::open(path)?)?;
         let checkpoint = Checkpoint::create_temporary(self.import_dir())?;
         let mismatches = reader.header.mismatches(&self.config, Some(&disk), false)?;
         if !mismatches.is_empty() {

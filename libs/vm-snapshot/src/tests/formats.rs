@@ -82,5 +82,7 @@ fn a_guest_agent_from_before_the_release_is_refused_as_too_old() {
     let mut frame = zstd::Encoder::new(b"smolder-export-1\n".to_vec(), 1).unwrap();
     frame.write_all(&(header.len() as u64).to_le_bytes()).unwrap();
     frame.write_all(header.as_bytes()).unwrap();
-    assert_too_old(Reader::open(&frame.finish().unwrap()[..]).map(drop));
+    let export = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&export, frame.finish().unwrap()).unwrap();
+    assert_too_old(Reader::open(export.reopen().unwrap()).map(drop));
 }

@@ -39,6 +39,10 @@ impl Frontend for Recorder {
         unreachable!("only the real backend asks about images")
     }
 
+    fn creation_time(&self, _: &str) -> FrontendCall<Option<std::time::SystemTime>> {
+        unreachable!("only the real backend asks about containers")
+    }
+
     fn lease_image(&self, _: &Config, _: &Image) -> FrontendCall<()> {
         unreachable!("only the real backend asks about images")
     }
