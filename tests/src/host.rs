@@ -54,9 +54,17 @@ fn is_image_cache(dir: &Path) -> bool {
 fn inventory() -> BTreeSet<String> {
     let mut resources = Vec::new();
     resources.extend(
-        ["firecracker", "jailer", "smolder-task", "smolder-files", "containerd-shim", "nerdctl"]
-            .into_iter()
-            .flat_map(processes),
+        [
+            "firecracker",
+            "jailer",
+            "smolder-task",
+            "smolder-files",
+            "smolder-parser",
+            "containerd-shim",
+            "nerdctl",
+        ]
+        .into_iter()
+        .flat_map(processes),
     );
     resources.extend(
         [
@@ -79,7 +87,8 @@ fn inventory() -> BTreeSet<String> {
         "/run/containerd/io.containerd.runtime.v2.task/default",
     ];
     resources.extend(dirs.into_iter().flat_map(list));
-    resources.extend(list("/sys/fs/cgroup/default").into_iter().filter(|path| path.is_dir()));
+    let cgroups = ["/sys/fs/cgroup/default", "/sys/fs/cgroup/smolder/shims"];
+    resources.extend(cgroups.into_iter().flat_map(list).filter(|path| path.is_dir()));
     resources.extend(list("/sys/block").into_iter().filter(|device| device.join("loop").exists()));
     let named = |dir, prefix: &'static str| {
         list(dir)

@@ -7,8 +7,10 @@ scenarios! {
         docker cp -q tree box:/tree; inside 'stat -c %a /tree/sub; echo more > /tree/new'
         docker cp -q box:/tree back; cat back/new; readlink back/link; cmp back/sub/big tree/sub/big"# => "750\nmore\nsub/big";
     cp_never_reaches_the_hosts_files: r#"echo host > secret; idle; inside "mkdir -p $PWD; echo guest > $PWD/secret; ln -s $PWD /link"
-        echo new > new; docker cp -q box:/link/secret got 2>/dev/null || :; grep -s host got || :; quietly pause box
-        docker cp -q box:/link/secret got; docker cp -q new box:/link/secret; quietly unpause box; cat got secret; inside "cat $PWD/secret""# => "guest\nhost\nnew";
+        echo new > new; docker cp -q box:/link/secret got; cat got; docker cp -q new box:/link/secret; quietly pause box
+        docker cp -q box:/link/secret got; quietly unpause box; cat got secret; inside "cat $PWD/secret""# => "guest\nnew\nhost\nnew";
+    cp_through_links: "idle; inside 'mkdir /usr; mv /home /usr; ln -s usr/home /home; echo in > /home/f; ln -s /home/f /root/up'
+        docker cp -q box:/home/f a; docker cp -qL box:/root/up b; docker cp -q box:/root/up c; cat a b; readlink c" => "in\nin\n/home/f";
     cp_while_paused: "idle; inside 'echo out > /out'; quietly pause box; docker cp -q box:/out .; echo in > in; docker cp -q in box:/in
         quietly unpause box; inside 'cat /in; echo later > /in'; quietly stop box; docker cp -q box:/in .; cat out in" => "in\nout\nlater";
     cp_before_the_start_and_while_stopped: r#"later docker rm box; echo in > in

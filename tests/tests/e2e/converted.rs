@@ -264,3 +264,100 @@ fn a_sandbox_runs_while_the_snapshotter_is_down() {
         host::await_snapshotter();
     });
 }
+
+#[test]
+fn a_directorys_container_inherits_nothing_from_a_removed_one_with_its_id() {
+    tidy(|| {
+        let [root, staged] = [(); 2].map(|()| tempfile::tempdir_in("/var/tmp").unwrap());
+        let (path, source) = (root.path().display(), staged.path().display());
+        sh(&format!("tar xOf /opt/lab/images/busybox.tar busybox.layer.gz | tar xz -C {path}"));
+        let flags =
+            format!("--mount type=bind,src={source},dst=/src,options=rbind --annotation smolder.staged=/src");
+        let script = "echo run | tee -a /runs >> /src/runs; wc -l < /runs; wc -l < /src/runs";
+        let run = format!(
+            "ctr run --runtime io.containerd.smolder.v2 {flags} --rootfs {path} twice /bin/sh -c '{script}'"
+        );
+        let remove = Undo("ctr container rm twice; smolder prune".into());
+        assert_eq!(sh(&format!("{run}; ctr task start twice")), "1\n1\n2\n2");
+        assert_eq!(sh(&format!("ctr container rm twice; {run}")), "3\n1");
+        drop(remove);
+    });
+}
+
+#[test]
+fn a_directorys_guest_has_only_the_trusted_attributes_that_it_can_remove() {
+    tidy(|| {
+        let dir = tempfile::tempdir_in("/var/tmp").unwrap();
+        let root = dir.path().display();
+        sh(&format!(
+            "for layer in base etc python; do tar xOf /opt/lab/images/python.tar $layer.layer.gz | tar xz -C {root}; done"
+        ));
+        rustix::fs::setxattr(
+            dir.path().join("etc/group"),
+            "trusted.host",
+            b"",
+            rustix::fs::XattrFlags::empty(),
+        )
+        .unwrap();
+        let run = |code: &str| {
+            let program = format!(
+                "/usr/bin/python3 -c 'from os import *; f = \"/etc/group\"; print(listxattr(f)); {code}'"
+            );
+            sh(&format!(
+                "ctr run --rm --privileged --runtime io.containerd.smolder.v2 --rootfs {root} plain {program}"
+            ))
+        };
+        assert_eq!(run(r#"setxattr(f, "trusted.own", b"")"#), "[]");
+        assert_eq!(run(r#"removexattr(f, "trusted.own")"#), "['trusted.own']");
+        let on_host = sh(&format!("python3 -c 'import os; print(os.listxattr(\"{root}/etc/group\"))'"));
+        assert_eq!(on_host, "['trusted.host']");
+    });
+}
+
+#[test]
+fn nothing_reads_an_overlay_whose_last_write_back_has_failed() {
+    tidy(|| {
+        let nerdctl = "nerdctl --snapshotter overlayfs";
+        let _remove = Undo("nerdctl rm -f stale; nerdctl rmi committed".into());
+        sh(&format!(
+            "{nerdctl} run -d --name stale --network none --stop-signal KILL --runtime io.containerd.smolder.v2 {BUSYBOX} sleep infinity
+            nerdctl exec stale sh -c 'echo old > /home/f'; nerdctl pause stale; nerdctl unpause stale"
+        ));
+        let upper =
+            sh("ctr snapshots mounts / $(nerdctl inspect -f '{{.ID}}' stale) | grep -oP 'upperdir=\\K[^,]+'");
+        let immutable = Undo(format!("chattr -i {upper}/home/f"));
+        sh(&format!(
+            "chattr +i {upper}/home/f; nerdctl exec stale sh -c 'echo new > /home/f'; nerdctl stop stale"
+        ));
+        try_sh(&format!("{nerdctl} commit stale committed")).fails_with("invalid argument");
+        assert_ne!(try_sh(&format!("{nerdctl} cp stale:/home/f /tmp/stale")).status, 0);
+        assert!(sh("smolder diff stale").contains("/home/f"));
+
+        drop(immutable);
+        sh(&format!("smolder prune; {nerdctl} commit stale committed"));
+        assert_eq!(
+            sh(&format!(
+                "{nerdctl} run --rm --network none committed sh -c 'cat /home/f; ls -A / | grep -c smolder || :'"
+            )),
+            "new\n0"
+        );
+    });
+}
+
+#[test]
+fn a_full_store_gives_up_the_conversions_that_no_container_uses() {
+    tidy(|| {
+        let images = || list(format!("{ROOT}/converted/images")).len();
+        let running = OVERLAYFS.idle("");
+        sh(&OVERLAYFS.command("", PYTHON, "true"));
+        collect_garbage();
+        let unused_bytes =
+            1024 * sh(&format!("du -s {ROOT}/converted/blobs | cut -f1")).parse::<u64>().unwrap();
+        assert!(images() > 1 && unused_bytes > 64 << 20);
+        let reserve = std::fs::metadata(format!("{ROOT}/reserve")).unwrap().len();
+        let _full = host::fill_disk(reserve - (16 << 20));
+        assert_eq!(OVERLAYFS.run("", "echo ran").ok(), "ran");
+        assert_eq!(images(), 1);
+        running.exec("cat /bin/busybox > /dev/null").ok();
+    });
+}

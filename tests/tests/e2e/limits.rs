@@ -112,6 +112,12 @@ fn the_host_limits_a_sandbox_by_its_guests_size_and_a_full_guest_stays_within_th
                 "systemctl daemon-reload; cd /sys/fs/cgroup$(cut -d: -f3 /proc/$(pgrep firecracker)/cgroup); {files}"
             ));
             assert_eq!(limits, format!("{}\n300000 100000\n67\noom 0\nmax 0", (3 * 128 + 512) << 20));
+
+            let own = format!("/smolder/shims/default+{}", container.id);
+            let shim = container.pids().shim_pid;
+            eventually("the shim has moved", || sh(&format!("cut -d: -f3 /proc/{shim}/cgroup")) == own);
+            let limits = sh(&format!("systemctl daemon-reload; cd /sys/fs/cgroup{own}; {files}"));
+            assert_eq!(limits, format!("{}\n200000 100000\n1024\noom 0\nmax 0", (2_u64 * 128 + 2048) << 20));
         }
     });
 }

@@ -151,3 +151,22 @@ fn without_shared_templates_each_guest_has_its_own_memory_and_its_own_boot() {
         assert_eq!(shares_memory_and_boot(), [false, false]);
     });
 }
+
+#[test]
+fn annotations_cannot_push_out_a_template_that_is_in_use() {
+    tidy(|| {
+        let templates = format!("{ROOT}/templates");
+        Runtime::Smolder.run("", "true").ok();
+        sh(&format!("rm -rf {templates}/*x201"));
+        let list_all = || sh(&format!("ls {templates}"));
+        let before = list_all();
+        let _limit = host::with_settings(&format!("limits.templates = {}", before.lines().count()));
+        let run_odd_size = || Runtime::Smolder.run("--annotation smolder.memory=201m", "echo ran").ok();
+
+        sh(&format!("touch {templates}/*"));
+        assert_eq!((run_odd_size(), list_all()), ("ran".into(), before.clone()));
+        sh(&format!("touch -d '11 minutes ago' {templates}/*"));
+        run_odd_size();
+        assert!(list_all().contains("x201") && list_all().lines().count() <= before.lines().count());
+    });
+}

@@ -166,3 +166,49 @@ fn a_fork_bomb_a_memory_hog_and_a_disk_filler_leave_the_neighbour_working() {
         assert_eq!(eval(&neighbour, "cat /f"), "3");
     });
 }
+
+#[test]
+fn a_guest_at_its_worst_on_every_channel_stays_within_its_ceilings() {
+    tidy(|| {
+        sh("smolder volume create data --size 16m; smolder drive create data --size 16m");
+        let _storage = Undo("smolder volume rm data; smolder drive rm data".into());
+        let _network = host::with_cni();
+        let neighbour = start_repl("");
+        let flags = "--privileged --cni --annotation smolder.memory=256m --annotation smolder.upper.size=16m \
+            --annotation smolder.volume.data=/v --annotation smolder.drive.data=/d --annotation smolder.network.deny=10.9.0.1";
+        // The first start builds a template, whose disk space must not count.
+        sh(&Runtime::Smolder.command(flags, PYTHON, "true"));
+        let free = || rustix::fs::statvfs(ROOT).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
+        let free_before = free();
+        let script = format!("exec python3 -c {}", shell::quote(include_str!("worst_guest.py")));
+        let hostile = Runtime::Smolder.start_in(PYTHON, flags, &script);
+
+        let drive = format!("{ROOT}/drives/default/data/files");
+        let mut rounds = 0;
+        let mut neighbour_works = || {
+            neighbour.cycle();
+            rounds += 1;
+            assert_eq!(eval(&neighbour, "n=$((n + 1)); echo $n > /f; cat /f"), rounds.to_string());
+        };
+        hostile.await_log("<memory>");
+        neighbour_works();
+        eventually("the drive has been filled", || rustix::fs::statvfs(&drive).unwrap().f_bavail < 256);
+        neighbour_works();
+        eventually("packets have been denied", || hostile.smolder("network --log").ok().contains("10.9.0.1"));
+        eventually("the console is flooded", || hostile.smolder("console").ok().contains("flood"));
+        eventually("the upper has been saved", || hostile.journal().exists());
+        neighbour_works();
+
+        assert_eq!(hostile.status(), "RUNNING");
+        let shim_cgroup = PathBuf::from(format!("/sys/fs/cgroup/smolder/shims/default+{}", hostile.id));
+        for (cgroup, max_bytes) in [(hostile.cgroup(), 266 << 20), (shim_cgroup, MAX_SHIM_KIB << 10)] {
+            let read = |file, name| read_counter(&cgroup.join(file), name);
+            assert!((1..max_bytes).contains(&read("memory.stat", "anon ")), "{cgroup:?}");
+            assert_eq!([read("memory.events", "oom "), read("pids.events", "max ")], [0; 2], "{cgroup:?}");
+        }
+        // The spill file can hold the upper and the guest's memory, and the journal four uppers. The volume is the rest.
+        assert!(free_before.saturating_sub(free()) < (16 + 256 + 4 * 16 + 16) << 20);
+        assert_removable(&hostile, "every flood at once");
+        neighbour_works();
+    });
+}

@@ -33,7 +33,7 @@ fn smolder_is_removed_once_its_pods_have_gone_and_leaves_nothing(cluster: &Clust
     cluster.sh("kubectl -n smolder-system rollout status daemonset/smolder-uninstall");
     let left = "pgrep -l 'firecracker|smolder' || true; pgrep -f '[c]ontainerd-shim-smolder' || true
         ls /usr/local/bin | grep smolder || true; ls /sys/fs/fuse/connections
-        find /run/smolder /var/lib/smolder/snapshots/*/sandboxes /sys/fs/cgroup/smolder/templates/*/ 2>/dev/null || true
+        find /run/smolder /var/lib/smolder/snapshots/*/sandboxes /sys/fs/cgroup/smolder/{templates,shims}/*/ 2>/dev/null || true
         grep erofs /proc/mounts || true; find /sys/fs/cgroup/kubepods.slice -name '*.scope' | wc -l; ls /run/netns | wc -l";
     // The two namespaces and the four scopes that remain belong to the bystander pod and the uninstaller's
     // pod.
@@ -62,6 +62,7 @@ fn main() -> ExitCode {
         pods_that_write_too_much_are_evicted
         a_lower_memory_limit_never_leaves_a_guest_too_little_of_the_node
         a_pod_that_would_bypass_its_mesh_is_refused
+        a_pod_that_joins_a_mesh_later_is_ended
         pods_start_on_a_node_that_discards_unpacked_layers
         runc_pods_start_while_the_snapshotter_is_down
         a_graceful_node_shutdown_lets_a_sleeping_pod_finish

@@ -65,6 +65,24 @@ pub fn a_pod_that_would_bypass_its_mesh_is_refused(cluster: &Cluster) {
     outcome.ok();
 }
 
+/// An ambient mesh adds its rules to a pod that already runs.
+pub fn a_pod_that_joins_a_mesh_later_is_ended(cluster: &Cluster) {
+    for iptables in ["iptables-nft", "iptables-legacy"] {
+        cluster.sh("apply meshed; ready pod/meshed");
+        let sandbox = on_node("crictl pods -q --name meshed --state ready");
+        let pid = on_node(&format!("ctr -n k8s.io task ls | awk '$1 == \"{sandbox}\" {{print $2}}'"));
+        on_node(&format!(
+            "nsenter -t {pid} -n {iptables} -t nat -A OUTPUT -p tcp -j REDIRECT --to-ports 15001"
+        ));
+        smolder_tests::eventually("the pod has been ended", || {
+            on_node(&format!("journalctl -u containerd | grep {sandbox} | grep -c 'firewall rules' || true; test ! -e /proc/{pid} || echo 0"))
+                .lines()
+                .all(|count| count != "0")
+        });
+        cluster.sh("kubectl delete pod meshed");
+    }
+}
+
 /// The setting stays on for the steps that follow.
 pub fn pods_start_on_a_node_that_discards_unpacked_layers(cluster: &Cluster) {
     cluster.sh("apply frugal; ready pod/frugal");

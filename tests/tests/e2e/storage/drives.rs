@@ -88,3 +88,27 @@ fn a_failed_detach_leaves_the_drive_attached_and_can_be_repeated() {
         container.exec("cat /d/f").fails_with("No such file");
     });
 }
+
+#[test]
+fn a_drive_holds_no_more_than_its_size_and_keeps_its_space_on_a_full_disk() {
+    test(|| {
+        try_sh("smolder drive create small --size 1m").fails_with("a drive's size must be from");
+        try_sh("smolder drive create vast --size 900g").fails_with("No space left");
+        sh("smolder drive create small --size 16M; smolder drive create plain --size unlimited");
+        let _drives = Undo("smolder drive rm small plain".into());
+        let drives = json("smolder drive ls --json");
+        let sizes = [0, 1, 2].map(|index| drives[index]["size_bytes"].as_u64());
+        assert_eq!(sizes, [Some(1 << 30), None, Some(16 << 20)]);
+
+        let container = Runtime::Smolder.idle("--annotation smolder.drive.small=/d --user 1000");
+        let full = host::fill_disk(0);
+        container.exec("ls -A /d | grep . && exit 1; yes | head -c 8000000 > /d/kept; sync /d/kept").ok();
+        container.exec("cat /dev/zero > /d/fill").fails_with("No space left");
+        drop((full, container));
+
+        let files = drives[2]["path"].as_str().unwrap();
+        sh(&format!("umount {files}; systemctl restart smolder-snapshotter"));
+        assert_eq!(sh(&format!("yes | head -c 8000000 | cmp - {files}/kept; ls {files}")), "fill\nkept");
+        host::await_snapshotter();
+    });
+}

@@ -5,4 +5,4 @@ spec:
   runtimeClassName: smolder
   automountServiceAccountToken: false
   terminationGracePeriodSeconds: 0
-  containers: [{name: c, image: "busybox:1.37"}]
+  containers: [{name: c, image: "busybox:1.37", command: [sleep, infinity]}]
