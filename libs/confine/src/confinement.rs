@@ -32,7 +32,7 @@ const FILE_CALLS: &[i64] = &[
     SYS_exit_group, SYS_futex, SYS_gettid, SYS_rseq, SYS_set_robust_list, SYS_rt_sigaction, SYS_rt_sigprocmask,
     SYS_sigaltstack, SYS_sched_getaffinity, SYS_sched_yield, SYS_restart_syscall, SYS_read, SYS_write, SYS_pread64,
     SYS_pwrite64, SYS_sendto, SYS_lseek, SYS_close, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_ftruncate, SYS_fdatasync,
-    SYS_copy_file_range, SYS_sync_file_range, SYS_fadvise64,
+    SYS_fallocate, SYS_copy_file_range, SYS_sync_file_range, SYS_fadvise64,
 ];
 const DIRECTORY_READING_CALLS: &[i64] = &[SYS_getdents64, SYS_readlinkat, SYS_getxattr, SYS_listxattr];
 #[rustfmt::skip]

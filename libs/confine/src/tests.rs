@@ -47,7 +47,8 @@ fn a_parser_can_do_only_what_its_access_allows() {
         fs::write(file, "").unwrap();
     }
     std::os::unix::fs::symlink(&outside, dir.join("link")).unwrap();
-    mknodat(CWD, dir.join("null"), FileType::CharacterDevice, Mode::all(), makedev(1, 3)).unwrap();
+    mknodat(CWD, dir.join("null"), FileType::CharacterDevice, Mode::from_raw_mode(0o666), makedev(1, 3))
+        .unwrap();
 
     let worked = ALL.map(|access| {
         run(access, (Fd::open(&dir).unwrap(), outside.display().to_string()), try_everything).unwrap()

@@ -66,7 +66,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let can_read = |options: &str| {
             let script =
-                format!("mkdir -p lower upper work m; mount -t overlay -o {options} none m; ls -l m");
+                format!("mkdir -p lower upper work m; mount -t overlay -o {options} none m; ls -lA m");
             Command::new("unshare")
                 .args(["-m", "sh", "-ec", &script])
                 .current_dir(&dir)

@@ -23,6 +23,16 @@ pub struct Layout {
     root: PathBuf,
 }
 
+/// Keeps other snapshotters out of the store until it is dropped.
+pub struct RootLock(File);
+
+impl Drop for RootLock {
+    /// Closing the file would not be enough, because a parser process that is just starting has a copy of every descriptor.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
 impl Layout {
     pub fn new(root: &Path) -> Self {
         Self { root: root.into() }
@@ -30,13 +40,13 @@ impl Layout {
 
     /// Creates the store's directories, and returns a file that keeps other snapshotters out while it is
     /// open.
-    pub fn create_and_lock(&self) -> Result<File> {
+    pub fn create_and_lock(&self) -> Result<RootLock> {
         for dir in store::DIRECTORIES.map(|name| self.root.join(name)) {
             DirBuilder::new().recursive(true).mode(0o700).create(&dir).context("create", &dir)?;
         }
         let lock = File::create(self.root.join(store::LOCK)).context("create the lock in", &self.root)?;
         lock.try_lock().or(Err(Error::Locked))?;
-        Ok(lock)
+        Ok(RootLock(lock))
     }
 
     pub fn temporary_dir(&self) -> PathBuf {

@@ -63,7 +63,7 @@ pub struct Store {
     images: Images,
     pins: Pins,
     /// Keeps a second snapshotter out of the root directory.
-    _root_lock: fs::File,
+    _root_lock: layout::RootLock,
 }
 
 /// How long the disk of an image stays after no snapshot mounts the image any more.
