@@ -36,6 +36,8 @@ pub struct Config {
     pub reserve: Size,
     /// Whether to refuse an image whose files have changed since they were made.
     pub verify: bool,
+    /// How new layers are stored.
+    pub compression: Compression,
     /// Whether sandboxes of one size start from one template. If not, each boots a guest of its own.
     pub share_templates: bool,
     /// The path of containerd's socket.
@@ -54,6 +56,28 @@ pub struct Config {
     pub limits: Limits,
     /// How long the shim waits for a guest or for Firecracker.
     pub timeouts: Timeouts,
+}
+
+/// The compression of the files in stored layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Compression {
+    /// The files are stored as they are.
+    None,
+    /// The files are compressed with LZ4.
+    Lz4,
+}
+
+impl TryFrom<String> for Compression {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.trim().to_lowercase().as_str() {
+            "none" => Ok(Self::None),
+            "lz4" => Ok(Self::Lz4),
+            _ => Err(format!("{text:?} is not \"none\" or \"lz4\"")),
+        }
+    }
 }
 
 /// What a sandbox's annotations ask for, or what a profile or the defaults give.
@@ -77,6 +101,7 @@ impl Default for Config {
             drives: None,
             reserve: Size(256 * MIB),
             verify: false,
+            compression: Compression::None,
             share_templates: true,
             containerd_address: crate::installation::containerd_address(),
             first_uid: 0x7000_0000,
@@ -142,6 +167,11 @@ impl Config {
     /// Returns the directory that holds drives, in one directory for each namespace.
     pub fn drives(&self) -> PathBuf {
         self.drives.clone().unwrap_or_else(|| self.root.join("drives"))
+    }
+
+    /// Returns the directory of the files that sandboxes lock in order to restore their guests in turn.
+    pub fn restore_slots(&self) -> PathBuf {
+        self.state.join("restores")
     }
 
     /// Sizes the guest of a container that has these resource limits, in whole CPUs and in bytes.

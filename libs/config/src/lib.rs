@@ -19,7 +19,7 @@ mod tests;
 mod units;
 mod vm_size;
 
-pub use self::config::{Config, Settings};
+pub use self::config::{Compression, Config, Settings};
 pub use self::error::{ConfigError, SettingError};
 pub use self::network::{NetworkConfig, NetworkRules, RuleList};
 pub use self::network_rule::{Destination, NetworkRule};

@@ -25,6 +25,13 @@ pub fn check_chain(blobs: Vec<File>, limits: Limits) -> io::Result<()> {
     })
 }
 
+/// Does what [`crate::compress_blob`] does.
+pub fn compress_blob(blob: &File, output: &File, limits: Limits) -> io::Result<()> {
+    smolder_confine::run(Access::Files, (Fd::of(blob)?, Fd::of(output)?, limits), |(blob, output, limits)| {
+        Ok(crate::compress_blob(&blob, &output, limits).map(drop)?)
+    })
+}
+
 fn convert<T, U: From<T>>(files: Vec<T>) -> Vec<U> {
     files.into_iter().map(U::from).collect()
 }

@@ -1,5 +1,5 @@
-//! The part of the EROFS on-disk format that Smolder writes: no compression, 4 KiB blocks, extended inodes,
-//! inline extended attributes, and chunks for sparse files.
+//! The part of the EROFS on-disk format that Smolder writes: 4 KiB blocks, extended inodes, inline extended
+//! attributes, chunks for sparse files, and optionally LZ4.
 //!
 //! Linux defines the format in `fs/erofs/erofs_fs.h`.
 
@@ -29,6 +29,8 @@ pub const FLAT_INLINE: u16 = 1 | 2 << 1;
 /// The superblock has a flag for such inodes, which Smolder leaves unset. Linux 5.15 and later read the inodes
 /// without it, and Linux 5.14 would refuse the whole filesystem instead of only these files.
 pub const CHUNK_BASED: u16 = 1 | 4 << 1;
+/// The [`Inode::format`] of a compressed file, whose index follows its extended attributes at the next multiple of 8 bytes.
+pub const COMPRESSED_FULL: u16 = 1 | 1 << 1;
 /// The [`Inode::format`] of a file that EROFS cannot express. Its highest bit is one that EROFS does not
 /// define, so the kernel answers a lookup of the file with `EOPNOTSUPP`, and never shows wrong contents.
 pub const UNREADABLE: u16 = FLAT_PLAIN | 1 << 15;
@@ -41,13 +43,13 @@ pub const CHUNK_ADDRESS_BYTES: u64 = 4;
 pub const NULL_ADDRESS: u32 = u32::MAX;
 
 // A volume name gives the version of Smolder's conventions on top of EROFS. Version 2 adds sparse files, any
-// depth of directories, and saved uppers of more than `MAX_BLOCKS`. A filesystem that needs none of those is
-// still written as version 1.
+// depth of directories, and saved uppers of more than `MAX_BLOCKS`. Version 3 adds compressed files. A filesystem is
+// written in the lowest version that has all it needs.
 
-/// The volume names of a blob, in versions 1 and 2.
-pub const BLOB_NAMES: [[u8; 16]; 2] = [*b"smolder-layer-1\0", *b"smolder-layer-2\0"];
-/// The volume names of a disk, in versions 1 and 2.
-pub const DISK_NAMES: [[u8; 16]; 2] = [*b"smolder-image-1\0", *b"smolder-image-2\0"];
+/// The volume names of a blob, in versions 1 to 3.
+pub const BLOB_NAMES: [[u8; 16]; 3] = [*b"smolder-layer-1\0", *b"smolder-layer-2\0", *b"smolder-layer-3\0"];
+/// The volume names of a disk, in versions 1 to 3.
+pub const DISK_NAMES: [[u8; 16]; 3] = [*b"smolder-image-1\0", *b"smolder-image-2\0", *b"smolder-image-3\0"];
 
 /// What a filesystem is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -107,7 +109,8 @@ pub fn decode_device(encoded: u32) -> u64 {
     rustix::fs::makedev(major, minor)
 }
 
-/// The beginning of `struct erofs_super_block`. The fields that follow are all zero.
+/// The beginning of `struct erofs_super_block`. The fields that follow are zero, unless there are
+/// [`Lz4Settings`] or further devices.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Superblock {
@@ -126,6 +129,38 @@ pub struct Superblock {
     pub volume_name: [u8; 16],
 }
 
+/// What follows [`Superblock`] in a filesystem with compressed files: the rest of `struct erofs_super_block`, and then
+/// `struct z_erofs_lz4_cfgs` after its length.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Lz4Settings {
+    incompatible_features: U32,
+    /// A bit for each algorithm that is used.
+    algorithms: U16,
+    rest_of_superblock: [u8; 42],
+    length: U16,
+    max_distance: U16,
+    max_stored_blocks: U16,
+    reserved: [u8; 10],
+}
+
+impl Lz4Settings {
+    /// `max_stored_blocks` is the most blocks that a compressed extent takes.
+    pub fn new(max_stored_blocks: u8) -> Self {
+        const ZERO_PADDING: u32 = 1;
+        const BIG_PHYSICAL_CLUSTERS: u32 = 2;
+        Self {
+            incompatible_features: (ZERO_PADDING | BIG_PHYSICAL_CLUSTERS).into(),
+            algorithms: 1.into(),
+            rest_of_superblock: [0; 42],
+            length: 14.into(),
+            max_distance: u16::MAX.into(),
+            max_stored_blocks: u16::from(max_stored_blocks).into(),
+            reserved: [0; 10],
+        }
+    }
+}
+
 /// An inode, as `struct erofs_inode_extended`.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -137,7 +172,7 @@ pub struct Inode {
     pub mode: U16,
     pub reserved: U16,
     pub size: U64,
-    /// The first block of the data, the logarithm of the blocks in a chunk, or the encoded number of a device.
+    /// The first block of the data, the logarithm of the blocks in a chunk, the blocks of a compressed file, or the encoded number of a device.
     pub block_or_device: U32,
     /// A number that is unique among the filesystem's inodes, for 32-bit `stat`.
     pub serial: U32,

@@ -253,7 +253,11 @@ fn takes_xattr(content: &Content, name: &[u8]) -> bool {
         _ if name.starts_with(b"user.") => {
             matches!(
                 content,
-                Content::Directory(_) | Content::File { .. } | Content::Sparse(_) | Content::LowerLink(_)
+                Content::Directory(_)
+                    | Content::File { .. }
+                    | Content::Sparse(_)
+                    | Content::Compressed(_)
+                    | Content::LowerLink(_)
             )
         }
         _ => name.starts_with(b"security."),

@@ -15,6 +15,8 @@
 #![deny(missing_docs)]
 
 mod acl;
+mod compress;
+mod compressed_file;
 pub mod confined;
 mod data;
 mod data_devices;
@@ -32,6 +34,7 @@ mod tar;
 mod tree;
 mod writer;
 
+pub use self::compress::compress_blob;
 pub use self::data::WriteObserver;
 pub use self::data_devices::DataDevices;
 pub use self::error::{EntryError, Error};

@@ -207,6 +207,7 @@ impl Merger {
 fn move_data(content: &mut Content, distance: u32) {
     match content {
         Content::File { size: 1.., block } => *block += distance,
+        Content::Compressed(file) => file.block += distance,
         Content::Sparse(file) => file.runs.iter_mut().for_each(|run| run.block += distance),
         _ => {}
     }

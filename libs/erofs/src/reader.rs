@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::acl;
+use crate::compressed_file::CompressedFile;
 use crate::error::Error;
 use crate::format::{self, BLOCK, BLOCK_BYTES, Dirent, Inode, SLOT, Superblock, XattrEntry, mode};
 use crate::limits::Budget;
@@ -49,7 +50,7 @@ fn read_superblock(file: &File) -> Result<Superblock, Error> {
         file.read_exact_at(superblock.as_mut_bytes(), format::SUPERBLOCK_OFFSET).map_err(Error::Read)?;
     }
     if superblock.magic != format::MAGIC || !format::BLOB_NAMES.contains(&superblock.volume_name) {
-        return Err(Error::Damaged("it is not in format smolder-layer-1 or smolder-layer-2"));
+        return Err(Error::Damaged("it is not in format smolder-layer-1, -2 or -3"));
     }
     let blocks = superblock.blocks.get();
     if length != u64::from(blocks) * BLOCK_BYTES || !(1..blocks).contains(&superblock.metadata_block.get()) {
@@ -146,6 +147,14 @@ impl MetadataArea {
                 return Some(ParsedInode::Directory { attributes, opaque, inherits, body });
             }
             (mode::FILE, Some(path)) => Content::LowerLink(path),
+            (mode::FILE, None) if inode.format == format::COMPRESSED_FULL => {
+                let index = inline_data.get(xattr_length % 8..)?;
+                Content::Compressed(CompressedFile::parse_index(
+                    inode.size.get(),
+                    index,
+                    self.metadata_block,
+                )?)
+            }
             (mode::FILE, None) => self.file_content(&inode, inline_data)?,
             (mode::SYMLINK, _) => {
                 let target = self.body(&inode, inline_data).filter(|target| !target.is_empty())?;

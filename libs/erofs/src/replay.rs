@@ -79,7 +79,9 @@ impl Replay {
             Content::BlockDevice(device) => (FileType::BlockDevice, 0, device),
             Content::Fifo => (FileType::Fifo, 0, 0),
             Content::Socket => (FileType::Socket, 0, 0),
-            Content::LowerLink(_) => return Err(io::Error::other("the blob was not made from an upper")),
+            Content::Compressed(_) | Content::LowerLink(_) => {
+                return Err(io::Error::other("the blob was not made from an upper"));
+            }
         };
         let entry = Entry {
             mode: file_type.as_raw_mode() | u32::from(node.attributes.permissions),

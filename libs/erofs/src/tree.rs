@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 
 use crate::acl;
+use crate::compressed_file::CompressedFile;
 use crate::error::EntryError;
 use crate::format::{ACCESS_ACL, DEFAULT_ACL, MARKER_XATTR_PREFIX};
 use crate::sparse_file::SparseFile;
@@ -73,6 +74,7 @@ pub enum Content {
         block: u32,
     },
     Sparse(SparseFile),
+    Compressed(CompressedFile),
     Symlink(Box<[u8]>),
     /// A character device, with its number as [`encode_device`](crate::format::encode_device) returns it.
     CharDevice(u32),
@@ -219,6 +221,7 @@ impl Node {
         let content = match &self.content {
             Content::Symlink(target) | Content::LowerLink(target) => target.len(),
             Content::Sparse(file) => file.heap_bytes(),
+            Content::Compressed(file) => file.index_bytes(),
             _ => 0,
         };
         content + self.attributes.xattr_heap_bytes()

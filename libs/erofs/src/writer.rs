@@ -2,8 +2,8 @@
 //!
 //! The metadata area holds the inodes, each followed by its extended attributes. The *body* of a directory or
 //! a symbolic link (its entries or its target) follows inline if it fits in the inode's block, and otherwise
-//! takes whole blocks after the last inode. The body of a sparse file is its table of chunks, which is always
-//! inline.
+//! takes whole blocks after the last inode. The body of a sparse file is its table of chunks, and that of a
+//! compressed file is its index. Those two are always inline.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -11,9 +11,12 @@ use std::os::unix::fs::FileExt;
 
 use zerocopy::IntoBytes;
 
+use crate::compressed_file::EXTENT_BLOCKS;
 use crate::data::{check_disk_size, end_block};
 use crate::error::Error;
-use crate::format::{self, BLOCK, BLOCK_BYTES, Dirent, Inode, SLOT, Superblock, Volume, XattrEntry, mode};
+use crate::format::{
+    self, BLOCK, BLOCK_BYTES, Dirent, Inode, Lz4Settings, SLOT, Superblock, Volume, XattrEntry, mode,
+};
 use crate::sparse_file::SparseFile;
 use crate::tree::{Content, Inherits, MAX_TAR_DEPTH, Node, NodeId, Tree};
 
@@ -56,8 +59,16 @@ pub fn write(tree: &Tree, output: &File, metadata_block: u32, volume: Volume) ->
     if volume != Volume::SavedUpper {
         check_disk_size(blocks)?;
     }
-    let [version_1, version_2] = if volume == Volume::Disk { format::DISK_NAMES } else { format::BLOB_NAMES };
-    let is_version_1 = blocks <= format::MAX_BLOCKS && layout.fits_version_1();
+    let [version_1, version_2, version_3] =
+        if volume == Volume::Disk { format::DISK_NAMES } else { format::BLOB_NAMES };
+    let is_compressed = layout.order.iter().any(|&id| matches!(tree[id].content, Content::Compressed(_)));
+    let volume_name = if is_compressed {
+        version_3
+    } else if blocks <= format::MAX_BLOCKS && layout.fits_version_1() {
+        version_1
+    } else {
+        version_2
+    };
     let inodes = layout.order.len() as u64;
     let superblock = Superblock {
         magic: format::MAGIC.into(),
@@ -66,11 +77,13 @@ pub fn write(tree: &Tree, output: &File, metadata_block: u32, volume: Volume) ->
         inodes: inodes.into(),
         blocks: blocks.into(),
         metadata_block: metadata_block.into(),
-        volume_name: if is_version_1 { version_1 } else { version_2 },
+        volume_name,
         ..Superblock::default()
     };
     output.write_all_at(&area, u64::from(metadata_block) * BLOCK_BYTES).map_err(Error::Write)?;
-    output.write_all_at(superblock.as_bytes(), format::SUPERBLOCK_OFFSET).map_err(Error::Write)?;
+    let lz4_settings = Lz4Settings::new(EXTENT_BLOCKS);
+    let header = [superblock.as_bytes(), if is_compressed { lz4_settings.as_bytes() } else { &[] }].concat();
+    output.write_all_at(&header, format::SUPERBLOCK_OFFSET).map_err(Error::Write)?;
     let has_lower_links = layout.order.iter().any(|&id| matches!(tree[id].content, Content::LowerLink(_)));
     Ok(Summary { inodes, has_lower_links })
 }
@@ -114,7 +127,7 @@ impl<'a> Layout<'a> {
         for &id in &self.order {
             let head_bytes = size_of::<Inode>() + encode_xattrs(&self.tree[id]).len();
             let body_bytes = self.body(id).len();
-            let is_table = matches!(self.tree[id].content, Content::Sparse(_));
+            let is_table = matches!(self.tree[id].content, Content::Sparse(_) | Content::Compressed(_));
             let is_inline = body_bytes > 0 && (is_table || head_bytes + body_bytes <= BLOCK);
             let length = if is_inline { head_bytes + body_bytes } else { head_bytes };
             let mut offset = self.inodes_end;
@@ -155,6 +168,7 @@ impl<'a> Layout<'a> {
                 Content::Sparse(SparseFile { size, chunk_bits, .. }) => {
                     (size, chunk_bits.unwrap_or(0).into())
                 }
+                Content::Compressed(ref file) => (file.size, file.total_blocks()),
                 Content::CharDevice(device) | Content::BlockDevice(device) => (0, device),
                 _ if placement.is_inline || body.is_empty() => (body.len() as u64, 0),
                 _ => {
@@ -183,6 +197,10 @@ impl<'a> Layout<'a> {
             Content::Directory(_) => Cow::Owned(self.encode_directory(id)),
             Content::Symlink(target) => Cow::Borrowed(target),
             Content::Sparse(file) => Cow::Owned(file.encode_table()),
+            Content::Compressed(file) => {
+                let padding = vec![0; encode_xattrs(&self.tree[id]).len() % 8];
+                Cow::Owned([padding, file.encode_index()].concat())
+            }
             _ => Cow::Borrowed(&[]),
         }
     }
@@ -237,6 +255,7 @@ fn inode_attributes(node: &Node, placement: Placement, xattr_bytes: usize) -> In
     let format = match node.content {
         Content::Sparse(SparseFile { chunk_bits: Some(_), .. }) => format::CHUNK_BASED,
         Content::Sparse(_) => format::UNREADABLE,
+        Content::Compressed(_) => format::COMPRESSED_FULL,
         _ if placement.is_inline => format::FLAT_INLINE,
         _ => format::FLAT_PLAIN,
     };
@@ -257,7 +276,9 @@ fn inode_attributes(node: &Node, placement: Placement, xattr_bytes: usize) -> In
 /// type.
 fn file_types(content: &Content) -> (u16, u8) {
     match content {
-        Content::File { .. } | Content::Sparse(_) | Content::LowerLink(_) => (mode::FILE, 1),
+        Content::File { .. } | Content::Sparse(_) | Content::Compressed(_) | Content::LowerLink(_) => {
+            (mode::FILE, 1)
+        }
         Content::Directory(_) => (mode::DIRECTORY, 2),
         Content::CharDevice(_) => (mode::CHAR, 3),
         Content::BlockDevice(_) => (mode::BLOCK, 4),

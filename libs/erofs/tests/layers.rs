@@ -310,3 +310,57 @@ fn a_truncated_blob_is_refused() {
     fixture.blobs[0].set_len(8192).unwrap();
     assert!(matches!(check_chain(&fixture.blobs, LIMITS), Err(Error::Damaged("its length is wrong"))));
 }
+
+/// Writes a file whose parts compress well, compress badly or are holes, in lengths around those of a block and of an extent.
+fn write_mixed_file(path: &std::path::Path, random: &mut fastrand::Rng) {
+    let file = File::create(path).unwrap();
+    let mut offset = 0;
+    for _ in 0..random.u8(..5) {
+        let length = random.choice([1, 4096, 8192, 65536, 200_000]).unwrap() + random.usize(..3) - 1;
+        let bytes = match random.u8(..4) {
+            0 => Vec::from_iter(std::iter::repeat_with(|| random.u8(..)).take(length)),
+            1 => Vec::new(),
+            _ => (0..).flat_map(|line| format!("line {}\n", line % 500).into_bytes()).take(length).collect(),
+        };
+        file.write_all_at(&bytes, offset).unwrap();
+        offset += length as u64;
+    }
+    file.set_len(offset).unwrap();
+    let value = vec![7; random.usize(..9)];
+    rustix::fs::fsetxattr(&file, "user.pad", &value, rustix::fs::XattrFlags::empty()).unwrap();
+}
+
+#[test]
+fn random_stacks_give_the_same_trees_with_lz4() {
+    for seed in 0..8 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let [mut plain, mut compressed] = [(); 2].map(|()| Fixture::new());
+        for layer in 0..3 {
+            let source = plain.path(&format!("source{layer}"));
+            fs::create_dir(&source).unwrap();
+            (0..25).for_each(|_| write_mixed_file(&source.join(random.u8(..50).to_string()), &mut random));
+            plain.sh(&format!(
+                "cd {source:?}; ln $(ls | head -1) link; yes | head -c 70000 > holes; truncate -s 9M holes"
+            ));
+            plain.add_blob(|blob| {
+                layer_from_upper(smolder_upper::Pieces::open(&[&source]).unwrap(), blob, LIMITS)
+            });
+            let blob = plain.blobs.last().unwrap();
+            if layer == seed % 4 {
+                compressed.blobs.push(blob.try_clone().unwrap());
+            } else {
+                compressed.add_blob(|output| smolder_erofs::compress_blob(blob, output, LIMITS));
+            }
+        }
+        let [(expected, plain_blocks), (found, compressed_blocks)] = [&plain, &compressed].map(|fixture| {
+            fixture.mount();
+            let script = "cd m; stat -c '%n %s %h' *; getfattr -d *; for f in *; do tail -c +70001 $f | sha1sum; done; sha1sum *";
+            (fixture.sh_text(script), fs::metadata(fixture.path("disk")).unwrap().blocks())
+        });
+        assert_eq!(found, expected, "seed {seed}");
+        assert!(
+            compressed_blocks < plain_blocks * 9 / 10,
+            "seed {seed}: {compressed_blocks} of {plain_blocks}"
+        );
+    }
+}

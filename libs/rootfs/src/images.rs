@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use smolder_config::Config;
+use smolder_config::{Compression, Config};
 use smolder_erofs::Limits;
 use smolder_store::layout::converted;
 use smolder_store::layout::store::{BLOBS, IMAGE_BLOBS, IMAGE_DISK, IMAGES, TEMPORARY};
@@ -39,6 +39,7 @@ pub struct Images {
     dir: PathBuf,
     limits: Limits,
     verifies: bool,
+    compression: Compression,
     reserve: Reserve,
     _lock: File,
 }
@@ -91,6 +92,7 @@ impl Images {
             dir: config.root.join(converted::ALL),
             limits: Limits { layer_bytes: config.limits.layer_size.0, entries: config.limits.image_entries },
             verifies: config.verify,
+            compression: config.compression,
             reserve: Reserve::new(config),
             _lock: lock,
         }
@@ -210,9 +212,14 @@ impl Images {
     }
 
     fn write_blob(&self, dir: &Path, kind: LayerKind) -> Result<NewBlob> {
-        let file = NamedTempFile::new_in(self.dir.join(TEMPORARY))?;
+        let mut file = NamedTempFile::new_in(self.dir.join(TEMPORARY))?;
         kind.convert(dir, file.as_file(), self.limits)
             .map_err(|error| Error::Layer(dir.canonicalize().unwrap_or_default(), error))?;
+        if self.compression == Compression::Lz4 && kind != LayerKind::DockerInit {
+            let compressed = NamedTempFile::new_in(self.dir.join(TEMPORARY))?;
+            smolder_erofs::confined::compress_blob(file.as_file(), compressed.as_file(), self.limits)?;
+            file = compressed;
+        }
         Ok(NewBlob { digest: smolder_sparse::Digest::default().of_file(file.as_file())?, file })
     }
 

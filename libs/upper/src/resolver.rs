@@ -10,7 +10,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::fs::FileType;
+use rustix::fs::{AtFlags, FileType, StatxAttributes, StatxFlags, statx};
 use smolder_proto::{Entry, Extent};
 
 use crate::disk_runs::DiskRuns;
@@ -219,6 +219,11 @@ pub fn is_whiteout(entry: &Entry) -> bool {
 
 /// Returns the block at which a file begins on its disk, if its first `size` bytes lie there in one run.
 fn first_block_of_whole(file: File, size: u64) -> Option<u32> {
+    // The kernel reports the place of compressed data as if it were the file's own bytes.
+    let status = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::empty()).ok()?;
+    if status.stx_attributes.contains(StatxAttributes::COMPRESSED) {
+        return None;
+    }
     let run = DiskRuns::new(file).next().ok()??;
     (run.file_block == 0 && u64::from(run.length) >= size.div_ceil(4096)).then_some(run.disk_block)
 }

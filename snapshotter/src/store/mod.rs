@@ -28,7 +28,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Instant, SystemTime};
 
-use smolder_config::{Config, Size};
+use smolder_config::{Compression, Config, Size};
 use smolder_erofs::Limits;
 use smolder_store::layout::snapshot;
 use smolder_store::mount as host_mount;
@@ -63,6 +63,7 @@ pub struct Store {
     images: Images,
     pins: Pins,
     /// Keeps a second snapshotter out of the root directory.
+    compression: Compression,
     _root_lock: layout::RootLock,
 }
 
@@ -94,6 +95,7 @@ impl Store {
             images: Images::new(layout.clone(), limits),
             layout,
             pins,
+            compression: config.compression,
             _root_lock: root_lock,
         });
         store.collect_garbage(&leftovers)?;
@@ -286,6 +288,23 @@ impl Store {
         Ok(unpacked)
     }
 
+    /// Returns `blob` in the form that the configuration asks for. A compressed blob has another name, and so has each image that
+    /// includes it, because a guest can run only on the very disk that it has mounted.
+    fn compress(&self, blob: NewBlob) -> Result<NewBlob> {
+        if self.compression == Compression::None {
+            return Ok(blob);
+        }
+        let file = self.layout.create_temporary()?;
+        smolder_erofs::confined::compress_blob(blob.file.as_file(), file.as_file(), self.limits)
+            .map_err(Error::Layer)?;
+        Ok(NewBlob {
+            name: format!("{}-lz4", blob.name),
+            digest: layout::digest(&file)?,
+            file,
+            inodes: blob.inodes,
+        })
+    }
+
     /// Stores `blob`, and moves snapshot `key` to the state that `next_state` makes from its present state
     /// and its new layer. `next_state` returns `None` if the snapshot cannot take a layer.
     fn attach_blob(
@@ -294,6 +313,7 @@ impl Store {
         blob: NewBlob,
         next_state: impl FnOnce(&State, Layer) -> Option<State>,
     ) -> Result<()> {
+        let blob = self.compress(blob)?;
         let path = self.layout.blob(&blob.name);
         let attached = self.blobs.insert(blob, |layer| {
             let mut index = self.index();

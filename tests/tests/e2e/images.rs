@@ -181,3 +181,36 @@ fn a_path_that_climbs_out_stays_inside_as_under_overlayfs() {
         assert!(!std::path::Path::new("/escaped").exists());
     });
 }
+
+#[test]
+fn a_compressed_image_runs_and_its_changed_files_reach_the_host_whole() {
+    tidy(|| {
+        let text = "a line that compresses well\n".repeat(9000);
+        // The smaller file is one compressed extent, which the kernel reports as it would an uncompressed file.
+        let files = [entry(Regular, "kept", 0o644, &text), entry(Regular, "moved", 0o644, &text[..60_000])];
+        let image = Image::new(Some(BUSYBOX), &[Layer::gzip(&archive(&files))]);
+        let known = blobs();
+        {
+            let _restart = Undo("systemctl restart smolder-snapshotter".into());
+            let _settings = host::with_settings("compression = 'LZ4'");
+            sh("systemctl restart smolder-snapshotter");
+            host::await_snapshotter();
+            image.import("smolder").ok();
+        }
+        host::await_snapshotter();
+        fsck_new_blobs(&known);
+        assert!(sh(&format!("du -k {ROOT}/blobs/*-lz4.erofs | cut -f1")).parse::<u32>().unwrap() < 100);
+
+        // A rename leaves the file's data in the image, from which the host's mount of the saved files must read it.
+        let container = Runtime::Smolder.start_in(&image.name, "", "exec sleep infinity");
+        container.exec("mv /moved /renamed").ok();
+        container.cycle();
+        let sums = container.exec("md5sum kept renamed").ok();
+        let mount = format!("ctr snapshots --snapshotter smolder mounts /mnt {}", container.id);
+        assert_eq!(
+            sh(&format!("eval \"$({mount})\"; trap 'cd /; umount /mnt' EXIT; cd /mnt; md5sum kept renamed")),
+            sums
+        );
+        assert!(sums.starts_with(&sh("yes a line that compresses well | head -9000 | md5sum | cut -c1-32")));
+    });
+}
