@@ -52,9 +52,12 @@ fn unexpected_response() -> Status {
 impl Sandbox for ControlService {
     type ReadChangesStream = ReceiverStream<Result<Changes, Status>>;
 
-    async fn describe(&self, _: Call<DescribeRequest>) -> Reply<Description> {
-        let _ =
-            tokio::time::timeout(REFRESH_TIMEOUT, self.call(Request::Refresh(StatsScope::AllMetrics))).await;
+    async fn describe(&self, call: Call<DescribeRequest>) -> Reply<Description> {
+        if !call.get_ref().last_known {
+            let _ =
+                tokio::time::timeout(REFRESH_TIMEOUT, self.call(Request::Refresh(StatsScope::AllMetrics)))
+                    .await;
+        }
         let pid = self.sandbox.process(&ProcessId::Init).map_err(status)?.borrow().pid;
         Ok(convert::description(&self.task, pid, &self.sandbox.status()).into())
     }

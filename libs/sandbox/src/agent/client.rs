@@ -19,9 +19,9 @@ use super::connection::Connection;
 use super::events::{AgentEvents, ShareRequest};
 use super::router;
 use super::streams::{Sink, Streams};
+use super::timeout::with_guest_timeout;
 use crate::activity::Activity;
 use crate::error::{Context, Error, Result};
-use crate::task::with_timeout;
 
 /// Sends requests about one of the guest's containers. All clones of a client share the link to the guest agent.
 #[derive(Clone)]
@@ -32,6 +32,8 @@ pub struct AgentClient {
     last_process_id: Arc<AtomicU32>,
     /// The protocol version of the guest agent that connected last.
     version: Arc<AtomicU32>,
+    /// The PID of the VMM whose guest agent connected last, or 0.
+    vmm_pid: Arc<AtomicU32>,
 }
 
 /// Whether a Wake request lets the containers run.
@@ -104,7 +106,14 @@ impl AgentClient {
     pub fn new(timeout: Duration, activity: Activity) -> (Self, AgentEvents) {
         let (link, events) = router::spawn(activity);
         (
-            Self { link, container: 0, timeout, last_process_id: Arc::default(), version: Arc::default() },
+            Self {
+                link,
+                container: 0,
+                timeout,
+                last_process_id: Arc::default(),
+                version: Arc::default(),
+                vmm_pid: Arc::default(),
+            },
             events,
         )
     }
@@ -154,6 +163,7 @@ impl AgentClient {
     /// Uses `connection` in place of the last one. The link stays quiesced until the next Wake request.
     pub fn attach(&self, connection: Connection) {
         self.version.store(connection.version, Ordering::Relaxed);
+        self.vmm_pid.store(connection.vmm_pid, Ordering::Relaxed);
         self.command(LinkCommand::Attach(connection));
     }
 
@@ -422,7 +432,12 @@ impl AgentClient {
         let (reply, response) = oneshot::channel();
         self.command(LinkCommand::Call(self.address(kind), reply));
         let lost = |_| Err(Error::Guest("the connection to the guest was lost".into()));
-        with_timeout(self.timeout, "the guest's answer", async move { response.await.unwrap_or_else(lost) })
+        with_guest_timeout(
+            self.vmm_pid.load(Ordering::Relaxed),
+            self.timeout,
+            "the guest's answer",
+            async move { response.await.unwrap_or_else(lost) },
+        )
     }
 
     fn command(&self, command: LinkCommand) {

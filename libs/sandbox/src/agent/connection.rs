@@ -15,6 +15,7 @@ pub struct Connection {
     pub(super) socket: UnixStream,
     pub(super) frames: Frames,
     pub(super) version: u32,
+    pub(super) vmm_pid: u32,
 }
 
 impl Connection {
@@ -30,7 +31,9 @@ impl Connection {
                     Ok(Some(Some(to_host::Kind::Hello(hello))))
                         if (MIN_VERSION..=smolder_proto::VERSION).contains(&hello.version) =>
                     {
-                        return Ok(Self { socket, frames, version: hello.version });
+                        let vmm_pid =
+                            socket.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or(0).cast_unsigned();
+                        return Ok(Self { socket, frames, version: hello.version, vmm_pid });
                     }
                     _ => {
                         return Err(Error::Guest(

@@ -16,9 +16,11 @@ mod router;
 mod streams;
 #[cfg(test)]
 pub(crate) mod tests;
+mod timeout;
 
 pub(crate) use self::client::{AgentClient, BakeReport, GuestStats, Thaw};
 pub(crate) use self::command::Positions;
 pub(crate) use self::connection::Connection;
 pub(crate) use self::events::{AgentEvent, AgentEvents, ShareRequest};
 pub(crate) use self::streams::{Sink, Streams};
+pub use self::timeout::with_guest_timeout;

@@ -19,8 +19,18 @@ impl Peer {
     /// Attaches a new connection to `agent`, which leaves the link quiesced.
     pub fn connect(agent: &AgentClient) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        agent.attach(Connection { socket: ours, frames: Frames::default(), version: smolder_proto::VERSION });
-        Self(Connection { socket: theirs, frames: Frames::default(), version: smolder_proto::VERSION })
+        agent.attach(Connection {
+            socket: ours,
+            frames: Frames::default(),
+            version: smolder_proto::VERSION,
+            vmm_pid: 0,
+        });
+        Self(Connection {
+            socket: theirs,
+            frames: Frames::default(),
+            version: smolder_proto::VERSION,
+            vmm_pid: 0,
+        })
     }
 
     fn attach(agent: &AgentClient) -> Self {

@@ -14,6 +14,7 @@ mod snapshot;
 mod spill;
 pub(crate) mod template;
 mod throttle;
+mod turn;
 mod vmm;
 
 pub(crate) use self::devices::DeviceMap;
@@ -21,3 +22,4 @@ pub(crate) use self::machine::{SnapshotContext, Vm, VmDisks};
 pub(crate) use self::rates::{Limited, Rates};
 pub(crate) use self::snapshot::{Progress, Snapshot};
 pub(crate) use self::spill::{SpillFile, spill_bytes};
+pub use self::turn::Turn;

@@ -15,10 +15,10 @@ use tokio::net::unix::pipe;
 
 use super::rates::Device;
 use super::throttle::Throttle;
-use crate::agent::Connection;
+use crate::agent::{Connection, with_guest_timeout};
 use crate::error::{Context, Error, Result};
 use crate::host::{Cgroup, Child, Host, Program, create_dir_under, remove_tree};
-use crate::task::{blocking, with_timeout};
+use crate::task::blocking;
 use crate::text::printable;
 
 /// The names in the jail under which Firecracker writes its next snapshot.
@@ -109,8 +109,10 @@ impl Vmm {
     }
 
     pub async fn accept_agent(&mut self, listener: &UnixListener, timeout: Duration) -> Result<Connection> {
+        let connection =
+            with_guest_timeout(self.pid(), timeout, "the guest's start", Connection::accept(listener));
         tokio::select! {
-            connection = with_timeout(timeout, "the guest's start", Connection::accept(listener)) => connection,
+            connection = connection => connection,
             report = self.exited() => Err(Error::Vmm(report)),
         }
     }
