@@ -27,7 +27,7 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
     }
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let failures = runtime.block_on(smolder_node::tidy_converted(&config))?;
+    let failures = runtime.block_on(smolder_node::tidy_converted(&config, false))?;
     if !failures.is_empty() {
         return Err(Error::FailedPrecondition(failures.join("; ")).into());
     }
@@ -93,6 +93,7 @@ fn remove_unit(unit: Unit, manage_services: bool, changes: &mut HostChanges) -> 
 /// are removed, because the operator may keep other things there.
 fn remove_empty_directories(config: &Config, has_images: bool, changes: &mut HostChanges) {
     remove_empty_namespaces(&config.control_sockets());
+    let _ = fs::remove_dir_all(config.restore_slots());
     let _ = fs::remove_file(smolder_node::lock_file_path(config));
     let stores = [
         ("checkpoints", config.checkpoints()),

@@ -77,7 +77,7 @@ fn main() -> Result<()> {
 fn write_back_then_collect(config: Config) {
     let (done, written_back) = std::sync::mpsc::channel();
     std::thread::spawn(move || {
-        match smolder_rootfs::write_back_stopped(&config) {
+        match smolder_rootfs::write_back_stopped(&config, false) {
             Ok(failures) => failures.iter().for_each(|failure| tracing::error!("{failure}")),
             Err(error) => tracing::error!(%error, "cannot list the containers of other snapshotters"),
         }

@@ -99,6 +99,9 @@ pub enum Command {
         /// Print the names of the checkpoints, and remove nothing
         #[arg(long)]
         dry_run: bool,
+        /// Let Docker start a container whose files still cannot be written back. Until then, `cp` and `commit` read old files
+        #[arg(long)]
+        allow_stale: bool,
     },
 }
 
@@ -134,8 +137,8 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
             let usage = usage::measure(namespace.node().config())?;
             output.render(&usage, || usage_table(&usage))?;
         }
-        Command::Prune { all, older_than, dry_run } => {
-            let options = PruneOptions { all, older_than: older_than.map(|age| age.0), dry_run };
+        Command::Prune { all, older_than, dry_run, allow_stale } => {
+            let options = PruneOptions { all, older_than: older_than.map(|age| age.0), dry_run, allow_stale };
             let pruned = checkpoints::prune(namespace, &options).await?;
             warn(&pruned.warnings);
             output.lines(&pruned.names, &pruned.names)?;

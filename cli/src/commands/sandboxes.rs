@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use smolder_node::Freshness;
 use smolder_node::changes::{count_unapplied, list_unapplied};
 use smolder_node::sandbox::Sandbox;
 use smolder_node::{Connection, Namespace};
@@ -78,8 +79,16 @@ pub struct Sandboxes {
 }
 
 impl Scope {
-    pub async fn list(&self, namespace: &Namespace<'_>) -> smolder_node::Result<Vec<Sandbox>> {
-        if self.all_namespaces { namespace.node().list(None).await } else { namespace.sandboxes().await }
+    pub async fn list(
+        &self,
+        namespace: &Namespace<'_>,
+        freshness: Freshness,
+    ) -> smolder_node::Result<Vec<Sandbox>> {
+        if self.all_namespaces {
+            namespace.node().list(None, freshness).await
+        } else {
+            namespace.sandboxes(freshness).await
+        }
     }
 }
 
@@ -87,9 +96,13 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
     let node = namespace.node();
     match command {
         Command::Ls { scope, quiet, unapplied } => {
-            let mut sandboxes =
-                if unapplied { list_unapplied(namespace).await? } else { scope.list(namespace).await? };
+            let mut sandboxes = if unapplied {
+                list_unapplied(namespace).await?
+            } else {
+                scope.list(namespace, Freshness::LastKnown).await?
+            };
             if !unapplied && !quiet {
+                node.refresh_if_few(&mut sandboxes).await?;
                 count_unapplied(node, &mut sandboxes).await;
             }
             if quiet {
@@ -128,7 +141,9 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
             output.text(&escape_log(&log))?;
         }
         Command::Metrics { listen: Some(address) } => serve::run(node, &address, output).await?,
-        Command::Metrics { listen: None } => output.text(&metrics::encode(node.list(None).await?)?)?,
+        Command::Metrics { listen: None } => {
+            output.text(&metrics::encode(node.list(None, Freshness::Current).await?)?)?
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -61,7 +61,12 @@ async fn respond<B>(node: &Node, request: Request<B>, output: Output) -> Respons
         not_allowed.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
         return not_allowed;
     }
-    match node.list(None).await.map_err(Into::into).and_then(metrics::encode) {
+    match node
+        .list(None, smolder_node::Freshness::Current)
+        .await
+        .map_err(Into::into)
+        .and_then(metrics::encode)
+    {
         Ok(text) => response(StatusCode::OK, text),
         Err(error) => {
             let text = format!("{error:#}\n");

@@ -60,7 +60,8 @@ pub async fn run(
             let cpu_percent = previous.get(&sandbox.key).and_then(|before| cpu_percent(before, &sandbox));
             Row { sandbox, cpu_percent }
         };
-        let mut rows: Vec<_> = scope.list(namespace).await?.into_iter().map(row).collect();
+        let mut rows: Vec<_> =
+            scope.list(namespace, smolder_node::Freshness::Current).await?.into_iter().map(row).collect();
         // The busiest come first, because a terminal shows only as many rows as fit.
         rows.sort_by(|a, b| b.cpu_percent.unwrap_or(0.0).total_cmp(&a.cpu_percent.unwrap_or(0.0)));
         output.render(&rows, || render(&rows, scope.all_namespaces, sample == 0))?;

@@ -28,7 +28,7 @@ const FIEMAP: u64 = 0xc020_660b;
 /// The system calls for memory, threads and open files.
 #[rustfmt::skip]
 const FILE_CALLS: &[i64] = &[
-    SYS_brk, SYS_mmap, SYS_mremap, SYS_munmap, SYS_mprotect, SYS_madvise, SYS_getrandom, SYS_clock_gettime, SYS_exit,
+    SYS_brk, SYS_mmap, SYS_mremap, SYS_munmap, SYS_mprotect, SYS_getrandom, SYS_clock_gettime, SYS_exit,
     SYS_exit_group, SYS_futex, SYS_gettid, SYS_rseq, SYS_set_robust_list, SYS_rt_sigaction, SYS_rt_sigprocmask,
     SYS_sigaltstack, SYS_sched_getaffinity, SYS_sched_yield, SYS_restart_syscall, SYS_read, SYS_write, SYS_pread64,
     SYS_pwrite64, SYS_sendto, SYS_lseek, SYS_close, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_ftruncate, SYS_fdatasync,
@@ -48,13 +48,14 @@ pub enum Access {
     Files,
     /// It may also read everything in the directories.
     ReadDirectories,
-    /// It may also change everything in the directories.
+    /// It may also change everything in the directories, but cannot write to the other files.
     WriteDirectories,
 }
 
 impl Access {
     fn capabilities(self) -> CapabilitySet {
-        // Without `SYS_ADMIN`, the kernel hides `trusted.*` attributes. The seccomp filter leaves the capability no other use.
+        // Without `SYS_ADMIN`, the kernel hides `trusted.*` attributes. The seccomp filter leaves the capability no use but for
+        // those attributes.
         let reading = CapabilitySet::DAC_READ_SEARCH | CapabilitySet::SYS_ADMIN;
         let writing = CapabilitySet::CHOWN
             | CapabilitySet::DAC_OVERRIDE
@@ -83,6 +84,8 @@ impl Access {
             SYS_fcntl,
             vec![rule(1, SeccompCmpOp::Eq, duplicate)?, rule(1, SeccompCmpOp::Eq, get_flags)?],
         );
+        // From this number on, advice needs `SYS_ADMIN` and takes pages of the host's memory out of use.
+        rules.insert(SYS_madvise, vec![rule(2, SeccompCmpOp::Lt, MADV_HWPOISON.cast_unsigned().into())?]);
         rules.insert(SYS_clone, vec![rule(0, SeccompCmpOp::MaskedEq(thread | NEW_NAMESPACES), thread)?]);
         if self >= Self::ReadDirectories {
             rules.extend(always(DIRECTORY_READING_CALLS));
@@ -92,7 +95,7 @@ impl Access {
         if self == Self::WriteDirectories {
             rules.extend(always(DIRECTORY_WRITING_CALLS));
         }
-        // With this error, the C library goes on from `clone3`, whose flags a filter cannot read, to `clone`.
+        // A filter cannot read the flags of `clone3`. This error makes the C library fall back to `clone`.
         let refusal = SeccompAction::Errno(ENOSYS.cast_unsigned());
         SeccompFilter::new(rules, refusal, SeccompAction::Allow, TargetArch::x86_64)?.try_into()
     }

@@ -32,7 +32,7 @@ impl Fd {
         File::open(path).map(Self)
     }
 
-    /// Returns a path that names the open directory.
+    /// Returns a path that names the open file or directory.
     pub fn path(&self) -> PathBuf {
         path_of(&self.0)
     }
@@ -95,17 +95,25 @@ pub(crate) fn decode<T: de::DeserializeOwned>(json: &[u8], files: Vec<File>) -> 
 /// Opens `dir` as the root of a detached mount. No path leads from there to the directory's parent or to a mount inside the
 /// directory, and no device can be opened.
 pub fn detach(dir: &File) -> io::Result<File> {
+    match detach_with(dir, libc::MOUNT_ATTR_NODEV) {
+        // The kernel does not copy a mount that is detached already.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput && is_own_parent(dir)? => dir.try_clone(),
+        detached => detached,
+    }
+}
+
+/// Puts a regular file on a read-only mount, so that not even `/proc/self/fd` can open it for writing. A directory stays as it is.
+pub(crate) fn protect(file: File) -> io::Result<File> {
+    if file.metadata()?.is_file() { detach_with(&file, libc::MOUNT_ATTR_RDONLY) } else { Ok(file) }
+}
+
+/// Opens `file` for reading, on a detached mount that has these attributes.
+fn detach_with(file: &File, attributes: u64) -> io::Result<File> {
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
-    match open_tree(dir, c"", flags) {
-        // The kernel does not copy a mount that is detached already.
-        Err(rustix::io::Errno::INVAL) if is_own_parent(dir)? => dir.try_clone(),
-        tree => {
-            let tree = tree?;
-            forbid_devices(&tree)?;
-            File::open(path_of(&tree))
-        }
-    }
+    let tree = open_tree(file, c"", flags)?;
+    set_attributes(&tree, attributes)?;
+    File::open(path_of(&tree))
 }
 
 fn is_own_parent(dir: &File) -> io::Result<bool> {
@@ -116,9 +124,8 @@ fn is_own_parent(dir: &File) -> io::Result<bool> {
     Ok(identify(".")? == identify("..")?)
 }
 
-fn forbid_devices(tree: &OwnedFd) -> io::Result<()> {
-    let attributes =
-        libc::mount_attr { attr_set: libc::MOUNT_ATTR_NODEV, attr_clr: 0, propagation: 0, userns_fd: 0 };
+fn set_attributes(tree: &OwnedFd, attr_set: u64) -> io::Result<()> {
+    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
     let size = size_of_val(&attributes);
     // SAFETY: the call reads the empty path, and one `mount_attr` of the stated size.
     Errno::result(unsafe {

@@ -85,7 +85,10 @@ fn own_processes() -> MutexGuard<'static, BTreeSet<u32>> {
 
 impl<T: DeserializeOwned> Process<T> {
     fn start(header: Header, arguments: impl Serialize) -> io::Result<Self> {
-        let (arguments, files) = fd::encode(&arguments)?;
+        let (arguments, mut files) = fd::encode(&arguments)?;
+        if header.access == Access::WriteDirectories {
+            files = files.into_iter().map(fd::protect).collect::<io::Result<_>>()?;
+        }
         let (socket, child_socket) = UnixStream::pair()?;
         let child = Command::new("/proc/self/exe")
             .arg0(OsStr::from_bytes(PROCESS_NAME.to_bytes()))

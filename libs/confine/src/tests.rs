@@ -12,12 +12,13 @@ use crate::*;
 const ALL: [Access; 3] = [Access::Files, Access::ReadDirectories, Access::WriteDirectories];
 
 /// Tries everything that a parser might, in the directory `dir`, and returns what has worked.
-fn try_everything((dir, outside): (Fd, String)) -> io::Result<String> {
+fn try_everything((dir, input, outside): (Fd, Fd, String)) -> io::Result<String> {
     let path = dir.path();
     let attempts = [
         ("read", fs::read(path.join("file")).is_ok()),
         ("write", fs::write(path.join("file"), "changed").is_ok()),
         ("remove", fs::remove_file(path.join("other")).is_ok()),
+        ("input", fs::write(input.path(), "changed").is_ok()),
         ("absolute", Path::new(&outside).exists()),
         ("parent", path.join("../outside").exists()),
         ("link", path.join("link").exists()),
@@ -51,7 +52,12 @@ fn a_parser_can_do_only_what_its_access_allows() {
         .unwrap();
 
     let worked = ALL.map(|access| {
-        run(access, (Fd::open(&dir).unwrap(), outside.display().to_string()), try_everything).unwrap()
+        run(
+            access,
+            (Fd::open(&dir).unwrap(), Fd::open(&outside).unwrap(), outside.display().to_string()),
+            try_everything,
+        )
+        .unwrap()
     });
     assert_eq!(worked, ["thread", "read thread", "read write remove thread"]);
 }

@@ -134,6 +134,9 @@ fn incoming(inputs: &Inputs<'_>, flows: &Flows) -> Vec<u8> {
             if answers_tap.is_some() {
                 divert_answers(code, inputs.nic.first_host_port);
             }
+            if !inputs.policy.allows_spoofing {
+                pass_unless_sent_to(code, inputs.nic.mac);
+            }
             record_inbound_flow(code, &ip, flows, inputs.knows_all_flows);
         });
     }
@@ -152,6 +155,15 @@ fn divert_answers(code: &mut Code, first_host_port: Option<u16>) {
     }
     code.asm.jump(code.divert);
     code.asm.bind(other);
+}
+
+/// Passes a broadcast, or a frame for another host, without recording its flow. Its sender has not asked the guest for an answer.
+fn pass_unless_sent_to(code: &mut Code, mac: [u8; 6]) {
+    let is_own = code.asm.new_label();
+    code.load_bytes(0, 6, SCRATCH, code.pass);
+    code.jump_if_one_of(SCRATCH, &[mac.into()], is_own);
+    code.asm.jump(code.pass);
+    code.asm.bind(is_own);
 }
 
 /// Records the flow of a SYN, of a ping, or of a datagram that is not the answer to one of the guest's.

@@ -71,9 +71,10 @@ pub(crate) async fn list(config: &Config, namespace: &str) -> Result<Vec<KnownCo
 }
 
 /// Finishes the write-backs that are due, and removes what was kept for removed containers and images of other snapshotters.
-/// Returns a message for each container whose files on the host are still out of date.
-pub async fn tidy_converted(config: &Config) -> Result<Vec<String>> {
-    let failures = smolder_rootfs::write_back_stopped(config)?;
+/// Returns a message for each container whose files on the host are still out of date. With `allows_stale`, other programs may read
+/// those files from now on.
+pub async fn tidy_converted(config: &Config, allows_stale: bool) -> Result<Vec<String>> {
+    let failures = smolder_rootfs::write_back_stopped(config, allows_stale)?;
     for (dir, record) in
         Record::list(config)?.into_iter().filter(|(_, record)| record.needs_containerd_check())
     {

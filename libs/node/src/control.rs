@@ -17,6 +17,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status, Streaming};
 
 use crate::error::{Error, Result};
+use crate::node::Freshness;
 
 /// The timeout of the calls that a shim answers without any work. Other calls have none, because a large guest
 /// takes long and the shim has timeouts of its own.
@@ -59,8 +60,11 @@ impl<'a> Connection<'a> {
         }
     }
 
-    pub(crate) async fn describe(&mut self) -> Result<Description> {
-        query(self.client.describe(control::DescribeRequest {})).await
+    pub(crate) async fn describe(&mut self, freshness: Freshness) -> Result<Description> {
+        query(
+            self.client.describe(control::DescribeRequest { last_known: freshness == Freshness::LastKnown }),
+        )
+        .await
     }
 
     /// Returns the log of the guest's kernel. The guest chooses its bytes.

@@ -11,6 +11,7 @@ use smolder_store::{Drives, Listed};
 
 use crate::error::{Context, Error, Result};
 use crate::namespace::Namespace;
+use crate::node::Freshness;
 use crate::sandbox::Sandbox;
 use crate::warning::Listing;
 
@@ -74,7 +75,7 @@ pub fn remove(namespace: &Namespace, name: &StorageName) -> Result<()> {
 
 /// Lists the namespace's drives.
 pub async fn list(namespace: &Namespace<'_>) -> Result<Listing<DriveInfo>> {
-    let sandboxes = namespace.node().list(Some(namespace.name())).await?;
+    let sandboxes = namespace.node().list(Some(namespace.name()), Freshness::LastKnown).await?;
     let drives = store(namespace).list()?;
     Ok(Listing::new(drives.into_iter().map(|Listed { name, found }| {
         let info = found.map(|drive| DriveInfo {

@@ -42,5 +42,5 @@ pub use self::error::{Error, Result, code_name, io_code, require_root};
 pub use self::key::{Component, Key};
 pub use self::locks::lock_file_path;
 pub use self::namespace::{DEFAULT_NAMESPACE, Namespace};
-pub use self::node::Node;
+pub use self::node::{Freshness, Node};
 pub use self::warning::{Listing, Warning};

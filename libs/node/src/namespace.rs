@@ -9,7 +9,7 @@ use crate::control::Connection;
 use crate::error::{Error, Result};
 use crate::key::{Component, Key};
 use crate::names;
-use crate::node::Node;
+use crate::node::{Freshness, Node};
 use crate::sandbox::{Sandbox, State};
 
 /// The namespace that containerd's clients use when they are given none.
@@ -60,11 +60,12 @@ impl<'a> Namespace<'a> {
     /// of its ID.
     pub async fn describe(&self, name: &str) -> Result<Sandbox> {
         if let Some(key) = Key::new(self.name.as_str(), name)
-            && let Some(sandbox) = self.node.describe(&key).await?
+            && let Some(sandbox) = self.node.describe(&key, Freshness::Current).await?
         {
             return Ok(sandbox);
         }
-        self.search(name).await
+        let found = self.search(name).await?;
+        Ok(self.node.describe(&found.key, Freshness::Current).await?.unwrap_or(found))
     }
 
     /// Connects to the shim of the sandbox that `name` means.
@@ -98,10 +99,10 @@ impl<'a> Namespace<'a> {
     }
 
     /// Lists the namespace's sandboxes, in order of namespace and ID.
-    pub async fn sandboxes(&self) -> Result<Vec<Sandbox>> {
+    pub async fn sandboxes(&self, freshness: Freshness) -> Result<Vec<Sandbox>> {
         let mut sandboxes = Vec::new();
         for name in self.searched_names() {
-            sandboxes.extend(self.node.list(Some(&name)).await?);
+            sandboxes.extend(self.node.list(Some(&name), freshness).await?);
         }
         Ok(sandboxes)
     }
@@ -127,14 +128,14 @@ impl<'a> Namespace<'a> {
         // Only a pod's name has a slash. Users do not think of a pod as being in a containerd namespace, so
         // all namespaces are searched.
         if name.contains('/') {
-            let mut pods = self.node.list(None).await?;
+            let mut pods = self.node.list(None, Freshness::LastKnown).await?;
             // Kubelet keeps a pod's stopped sandbox beside its new one.
             if pods.iter().any(|pod| pod.name.as_deref() == Some(name) && pod.state != State::Stopped) {
                 pods.retain(|pod| pod.state != State::Stopped);
             }
             return select(&pods, name, KUBERNETES_NAMESPACE);
         }
-        let sandboxes = self.sandboxes.get_or_try_init(|| self.sandboxes()).await?;
+        let sandboxes = self.sandboxes.get_or_try_init(|| self.sandboxes(Freshness::LastKnown)).await?;
         select(sandboxes, name, self.name.as_str())
     }
 }

@@ -17,12 +17,22 @@ use tokio::sync::Semaphore;
 use crate::control::Connection;
 use crate::error::{Error, Result, require_root};
 use crate::key::{Component, Key};
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, State};
 
 /// Each connection takes two descriptors, and a process usually has 1024.
 const MAX_CONNECTIONS: usize = 128;
 /// Suspends share the disk and each has a timeout, so with too many at once they would all fail.
 const MAX_CONCURRENT_SUSPENDS: usize = 8;
+const MAX_REFRESHED_GUESTS: usize = 8;
+
+/// Which statistics of a running guest are wanted.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Freshness {
+    /// The guest is asked for them.
+    Current,
+    /// The shim gives those that the guest last reported, if any.
+    LastKnown,
+}
 
 /// The sandboxes of this host, in all containerd namespaces.
 pub struct Node {
@@ -42,23 +52,40 @@ impl Node {
     }
 
     /// Lists the sandboxes of one namespace or of all, in order of namespace and ID, without waking any.
-    pub async fn list(&self, namespace: Option<&Component>) -> Result<Vec<Sandbox>> {
+    pub async fn list(&self, namespace: Option<&Component>, freshness: Freshness) -> Result<Vec<Sandbox>> {
         let mut keys = self.keys_with_sockets(namespace)?;
         let suspended = self.suspended(namespace)?;
         keys.extend(suspended.keys().cloned());
         let describe = async |key: Key| -> Result<Option<Sandbox>> {
             // A sandbox in standby has the same files as a stored one, and differs by having a live shim.
-            let live = self.describe(&key).await?;
+            let live = self.describe(&key, freshness).await?;
             Ok(live.or_else(|| suspended.contains_key(&key).then(|| Sandbox::stored(key))))
         };
         Ok(try_join_all(keys.into_iter().map(describe)).await?.into_iter().flatten().collect())
     }
 
+    /// Gives the running sandboxes of a listing their current statistics, unless so many run that asking them all would load the host.
+    pub async fn refresh_if_few(&self, sandboxes: &mut [Sandbox]) -> Result<()> {
+        let running = Vec::from_iter(
+            sandboxes.iter_mut().filter(|sandbox| matches!(sandbox.state, State::Created | State::Running)),
+        );
+        if running.len() > MAX_REFRESHED_GUESTS {
+            return Ok(());
+        }
+        let refresh = async |sandbox: &mut Sandbox| {
+            if let Some(current) = self.describe(&sandbox.key, Freshness::Current).await? {
+                *sandbox = current;
+            }
+            Ok(())
+        };
+        try_join_all(running.into_iter().map(refresh)).await.map(drop)
+    }
+
     /// Describes a sandbox, or returns `None` if it has no live shim.
-    pub async fn describe(&self, key: &Key) -> Result<Option<Sandbox>> {
+    pub async fn describe(&self, key: &Key, freshness: Freshness) -> Result<Option<Sandbox>> {
         let description = match self.open(key).await {
             Ok(None) => return Ok(None),
-            Ok(Some(mut connection)) => connection.describe().await,
+            Ok(Some(mut connection)) => connection.describe(freshness).await,
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                 return Err(cannot_open(&self.socket_path(key), error));
             }

@@ -38,18 +38,21 @@ impl Barrier {
 
     /// Makes the directories, so that [`Self::set`] needs no space.
     pub fn prepare(&self) -> io::Result<()> {
-        let [(incompat, _), (marker, _)] = &self.places;
-        fs::create_dir_all(incompat.join(MARKER))?;
+        let [(incompat, set_incompat), (marker, _)] = &self.places;
+        // Some kernels ignore an entry there whose name begins with a dot.
+        fs::create_dir_all(incompat.join("smolder"))?;
+        fs::create_dir_all(set_incompat.with_file_name(""))?;
         fs::create_dir_all(marker)?;
         Ok(setxattr(marker, "trusted.overlay.redirect", b"not/absolute", XattrFlags::empty())?)
     }
 
     pub fn set(&self) -> io::Result<()> {
-        self.places.iter().try_for_each(|(lifted, set)| ignore_not_found(fs::rename(lifted, set)))
+        let mut spares = self.places.iter().filter(|(lifted, _)| lifted.exists());
+        spares.try_for_each(|(lifted, set)| fs::rename(lifted, set))
     }
 
     pub fn lift(&self) -> io::Result<()> {
-        // A spare directory that is still there shows that whatever is in its other place is not Smolder's.
+        // If the spare directory still exists, Smolder has not moved it, and whatever is in its other place is not Smolder's.
         let mut moved = self.places.iter().filter(|(lifted, _)| !lifted.exists());
         moved.try_for_each(|(lifted, set)| ignore_not_found(fs::rename(set, lifted)))
     }

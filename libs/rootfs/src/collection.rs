@@ -12,7 +12,7 @@ use smolder_store::layout::converted;
 use smolder_store::lock_dir;
 use smolder_store::reserve::Reserve;
 
-use crate::container::{self, ConvertedRoot, Record};
+use crate::container::{self, ConvertedRoot, Owner, Record};
 use crate::error::Result;
 use crate::images::{Images, Keep, entries};
 use crate::origin::Origin;
@@ -52,23 +52,29 @@ fn collect_keeping(config: &Config, waits: bool, keep: Keep) -> io::Result<()> {
 }
 
 /// Finishes the write-back of each stopped container whose task could not do it, as after a power cut or on a full disk.
-/// Returns a message for each container whose files on the host are still out of date.
-pub fn write_back_stopped(config: &Config) -> io::Result<Vec<String>> {
-    let write_back = |dir: &Path| -> Result<()> {
+/// Returns a message for each container whose files on the host are still out of date. With `allows_stale`, other programs may read
+/// those files from now on.
+pub fn write_back_stopped(config: &Config, allows_stale: bool) -> io::Result<Vec<String>> {
+    let write_back = |dir: &Path, record: &Record| -> Result<()> {
         if Written::load(dir)?.is_current()? {
-            return Ok(());
+            return Ok(record.unblock_readers()?);
         }
-        ConvertedRoot::open_stopped(config, dir)?.map_or(Ok(()), |root| root.write_back_or_block_readers())
+        ConvertedRoot::open_stopped(config, dir)?.map_or(Ok(()), |root| root.write_back_without_task())
     };
-    let failures = Record::list(config)?.into_iter().filter_map(|(dir, Record { owner, .. })| {
-        let error = write_back(&dir).err()?;
-        Some(format!(
+    let mut failures = Vec::new();
+    for (dir, record) in Record::list(config)? {
+        let Err(error) = write_back(&dir, &record) else { continue };
+        if allows_stale {
+            record.unblock_readers()?;
+        }
+        let Owner { name, id, .. } = record.owner;
+        failures.push(format!(
             "the host's copy of the files of {:?} is out of date: {error}; Smolder's copy is in {}",
-            owner.name.unwrap_or(owner.id),
+            name.unwrap_or(id),
             dir.display()
-        ))
-    });
-    Ok(failures.collect())
+        ));
+    }
+    Ok(failures)
 }
 
 /// Collects whenever a directory that something was made from is removed. Returns only if that has become impossible.

@@ -40,7 +40,7 @@ pub struct Owner {
     pub docker_dir: Option<PathBuf>,
     /// Whether the root filesystem is a directory of the user's, which outlives the container.
     pub borrows_root: bool,
-    /// When containerd created a container with such a directory, which tells it from an earlier container with the same ID.
+    /// The creation time of a container with such a directory. It distinguishes containers that have had the same ID.
     pub created_at: Option<SystemTime>,
 }
 
@@ -91,6 +91,15 @@ impl Record {
         let records =
             entries(&containers)?.filter_map(|(_, dir)| Some((dir.clone(), Self::read(&dir).ok()??)));
         Ok(records.filter(|(_, record)| !record.origin.as_ref().is_some_and(Origin::is_gone)).collect())
+    }
+
+    fn block_readers(&self) -> io::Result<()> {
+        self.root.barrier().as_ref().map_or(Ok(()), Barrier::set)
+    }
+
+    /// Lets other programs mount and read the root filesystem again, whether or not its files are current.
+    pub(crate) fn unblock_readers(&self) -> io::Result<()> {
+        self.root.barrier().as_ref().map_or(Ok(()), Barrier::lift)
     }
 
     /// Returns whether only containerd knows if the container still exists.
@@ -193,30 +202,43 @@ impl ConvertedRoot {
 
     /// Writes the saved upper to the host's root filesystem, unless the host's copy is current.
     pub fn write_back(&self) -> Result<()> {
+        self.write_back_after(|| Ok(()))
+    }
+
+    /// Does what [`Self::write_back`] does, for a container whose task has just ended. If that fails, other programs cannot read an
+    /// overlay until a write-back has succeeded or the container has started again.
+    pub fn write_back_at_exit(&self) -> Result<()> {
+        self.write_back().inspect_err(|_| self.block_readers_or_log())
+    }
+
+    /// Does what [`Self::write_back_at_exit`] does, when no shim holds readers up. They are then blocked during the write-back too,
+    /// and stay blocked if this process is killed.
+    pub fn write_back_without_task(&self) -> Result<()> {
+        self.write_back_after(|| self.record.block_readers()).inspect_err(|_| self.block_readers_or_log())?;
+        Ok(self.record.unblock_readers()?)
+    }
+
+    /// Calls `before_writing` once the root filesystem is open, if there is anything to write.
+    fn write_back_after(&self, before_writing: impl FnOnce() -> io::Result<()>) -> Result<()> {
         let written = Written::load(&self.dir)?;
         if !self.record.root.is_writable() || written.is_current()? {
             return Ok(());
         }
-        self.record.root.barrier().as_ref().map(Barrier::lift).transpose()?;
+        self.record.unblock_readers()?;
         let root = self.tree.as_ref().map_or_else(|| self.record.root.open(), File::try_clone)?;
         if let Some(origin) = self.record.origin.as_ref().filter(|_| self.record.owner.borrows_root)
             && !origin.is(&root)?
         {
             return Err(Error::Replaced(origin.path().into()));
         }
+        before_writing()?;
         written.write_back(&root, &self.open_written_dir()?)
     }
 
-    /// Does what [`Self::write_back`] does, for a container that does not run. If that fails, other programs cannot read an overlay
-    /// until a write-back has succeeded or the container has started again.
-    pub fn write_back_or_block_readers(&self) -> Result<()> {
-        self.write_back().inspect_err(|_| {
-            if let Some(Err(error)) = self.record.root.barrier().as_ref().map(Barrier::set) {
-                tracing::error!(
-                    "cannot keep programs from reading the container's out-of-date files: {error}"
-                );
-            }
-        })
+    fn block_readers_or_log(&self) {
+        if let Err(error) = self.record.block_readers() {
+            tracing::error!("cannot keep programs from reading the container's out-of-date files: {error}");
+        }
     }
 
     /// Returns what other programs have written to the host's root filesystem, if there is anything that the guest lacks.

@@ -34,7 +34,7 @@ impl LayerKind {
             let pieces = Pieces::open(&[dir.path()])?.map(|piece| piece.map(|piece| kind.normalize(piece)));
             Ok(smolder_erofs::layer_from_upper(pieces, &output, limits).map(drop)?)
         };
-        // An image has no say in Docker's own layer, and a parser process would slow every start.
+        // Docker creates its layer itself, so that is not hostile input. A parser process for it would slow every start.
         if self == Self::DockerInit {
             convert(arguments)
         } else {

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 use smolder_proto::Entry;
 use smolder_upper::{DirSource, Source};
 
+use crate::barrier::MARKER;
 use crate::delta::is_dir;
 
 /// The number that stands for the root directory. No inode has it.
@@ -44,6 +45,9 @@ fn walk(root: &Path, mut visit: impl FnMut(Key, u128, &Entry)) -> io::Result<()>
             source.leave()?;
             continue;
         };
+        if dir == ROOT && name == MARKER.as_bytes() {
+            continue;
+        }
         let (Some(found), Some(version)) = (source.find(&name)?, source.version()) else { continue };
         if is_dir(&found.entry) {
             source.enter(&name);

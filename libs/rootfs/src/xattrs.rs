@@ -40,7 +40,8 @@ pub fn belongs_to_host(name: &[u8]) -> bool {
     !name.starts_with(b"user.") && !KEPT.contains(&name)
 }
 
-/// Drops the host's own `trusted.*` attributes. A write-back leaves those alone, so a guest could not remove them for good.
+/// Drops the host's own `trusted.*` attributes. A write-back never removes those, so they would come back after a guest had
+/// removed them.
 pub fn hide_trusted(entry: &mut Entry) {
     entry.xattrs.retain(|xattr| !xattr.name.starts_with(TRUSTED));
 }

@@ -41,7 +41,7 @@ pub fn release_converted_root(config: &Config, bundle: &Path) -> Result<()> {
             unmount_rootfs_proxy(bundle, Some(mount))?;
         }
         if let Some(root) = ConvertedRoot::open_stopped(config, &dir)? {
-            root.write_back_or_block_readers()?;
+            root.write_back_without_task()?;
         }
         smolder_rootfs::collect(config, false)
     };

@@ -27,7 +27,7 @@ pub fn is_local(dir: &Path) -> io::Result<bool> {
 
 /// Makes the filesystem in the drive's directory `dir`, durably.
 ///
-/// All of its space is allocated now. On a full disk, a write to a sparse file would fail after its writer had been told of success.
+/// All of its space is allocated now. With a sparse file, a full disk would lose writes that had already succeeded.
 pub fn create(dir: &Path, bytes: u64) -> io::Result<()> {
     let path = dir.join(DISK);
     let file = disk::create(&path, bytes)?;
@@ -54,19 +54,23 @@ pub fn mount_on(dir: &Path, files: &Path) -> io::Result<()> {
     if !is_local(dir)? {
         return Err(StoreError::SizedDriveShared.into());
     }
-    let device = loop_device::attach_writable(&dir.join(DISK))?;
+    let disk = File::options().read(true).write(true).open(dir.join(DISK))?;
+    // The loop device keeps this lock. It shows a mount that this process cannot see, and a second mount would corrupt the filesystem.
+    disk.try_lock().or(Err(StoreError::DriveMountedElsewhere))?;
+    let device = loop_device::attach_writable(&disk)?;
     // The kernel would initialize the inode tables by punching holes in the file. They read as zeros anyway.
-    mount(
+    Ok(mount(
         Some(&device.path),
         files,
         Some("ext4"),
         MsFlags::MS_NODEV | MsFlags::MS_NOSUID,
         Some("noinit_itable"),
-    )?;
-    // Only a filesystem that has never been mounted still has this empty directory.
-    if fs::remove_dir(files.join("lost+found")).is_ok() {
-        fs::set_permissions(files, Permissions::from_mode(0o777))?;
-        File::open(files)?.sync_all()?;
-    }
-    Ok(())
+    )?)
+}
+
+/// Makes the root of a new filesystem, which is mounted on `files`, empty and writable for every user.
+pub fn prepare_root(files: &Path) -> io::Result<()> {
+    fs::remove_dir(files.join("lost+found"))?;
+    fs::set_permissions(files, Permissions::from_mode(0o777))?;
+    File::open(files)?.sync_all()
 }

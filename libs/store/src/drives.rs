@@ -72,7 +72,8 @@ impl Drives {
             }
             drive_disk::create(dir, size.0)
         })?;
-        self.open(name).map(drop)
+        let drive = self.open(name)?;
+        if size.is_some() { drive_disk::prepare_root(&drive.files) } else { Ok(()) }
     }
 
     /// Returns whether other hosts may have these drives too. Two hosts cannot mount one ext4, so such drives can have no size.

@@ -36,6 +36,9 @@ pub enum StoreError {
     /// A drive with a size is on a network filesystem, so another host may have mounted its ext4.
     #[error("a drive on a network filesystem can have no size; create it with `--size unlimited`")]
     SizedDriveShared,
+    /// A drive's ext4 is mounted, but not where this process can see it.
+    #[error("the drive is mounted in another mount namespace, or was unmounted while it was in use")]
+    DriveMountedElsewhere,
     /// A sandbox has the drive attached.
     #[error("the drive {0} is in use")]
     DriveInUse(StorageName),
@@ -86,7 +89,7 @@ impl From<StoreError> for io::Error {
         let kind = match error {
             NotFound(..) => ErrorKind::NotFound,
             AlreadyExists(..) => ErrorKind::AlreadyExists,
-            DriveInUse(_) | VolumeInUse(..) => ErrorKind::ResourceBusy,
+            DriveInUse(_) | DriveMountedElsewhere | VolumeInUse(..) => ErrorKind::ResourceBusy,
             Size { .. } | SizedDriveShared | VolumeShrinks(..) => ErrorKind::InvalidInput,
             Unreadable(..) | DigestUnreadable | DigestMismatch => ErrorKind::InvalidData,
             VolumeChanged(_) | MkfsMissing(_) | MkfsFailed(_) | DigestMissing => ErrorKind::Other,

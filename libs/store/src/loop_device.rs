@@ -4,7 +4,7 @@
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, loop_config};
 use nix::errno::Errno;
@@ -23,11 +23,9 @@ pub fn attach(backing: &File) -> io::Result<LoopDevice> {
     attach_with(backing, File::options().read(true))
 }
 
-/// Attaches a free loop device to the file at `path`, so that writes to the device go to the file.
-pub fn attach_writable(path: &Path) -> io::Result<LoopDevice> {
-    let mut options = File::options();
-    options.read(true).write(true);
-    attach_with(&options.open(path)?, &options)
+/// Attaches a free loop device to `backing`, which must be open for writing too.
+pub fn attach_writable(backing: &File) -> io::Result<LoopDevice> {
+    attach_with(backing, File::options().read(true).write(true))
 }
 
 fn attach_with(backing: &File, options: &OpenOptions) -> io::Result<LoopDevice> {

@@ -21,7 +21,7 @@ fn smolder_describes_a_running_or_suspended_sandbox_and_never_wakes_it() {
         assert!(number("memory_bytes") > 3 << 20 && number("host_memory_bytes") > 1 << 20, "{awake}");
         let phases = awake["last_wake"]["phases"].as_array().unwrap();
         let names: Vec<_> = phases.iter().map(|phase| phase["name"].as_str().unwrap()).collect();
-        assert_eq!(names, ["prepare", "spawn", "load", "connect", "network", "thaw"]);
+        assert_eq!(names, ["queue", "prepare", "spawn", "load", "connect", "network", "thaw"]);
 
         let assert_console_has_the_log = || {
             let log = container.smolder("console").ok();

@@ -333,6 +333,12 @@ fn nothing_reads_an_overlay_whose_last_write_back_has_failed() {
         assert_ne!(try_sh(&format!("{nerdctl} cp stale:/home/f /tmp/stale")).status, 0);
         assert!(sh("smolder diff stale").contains("/home/f"));
 
+        assert!(try_sh("smolder prune").stderr.contains("is out of date"));
+        assert_ne!(try_sh(&format!("{nerdctl} cp stale:/home/f /tmp/stale")).status, 0);
+        sh(&format!(
+            "smolder prune --allow-stale; {nerdctl} cp stale:/home/f /tmp/stale; grep old /tmp/stale; rm /tmp/stale"
+        ));
+
         drop(immutable);
         sh(&format!("smolder prune; {nerdctl} commit stale committed"));
         assert_eq!(

@@ -19,6 +19,26 @@ while 'allowed' not in names:
         names.update(name.decode() for name in re.findall(b'<<([a-z6-]+)>>', frame))
 print(*sorted(names))";
 
+/// Answers one query with an address of its own choice, and prints what `one.test` then resolves to.
+const LYING_RESOLVER: &str = r"import socket, threading
+server = socket.socket(type=socket.SOCK_DGRAM)
+server.bind(('127.0.0.1', 53))
+def answer():
+    query, client = server.recvfrom(512)
+    record = bytes.fromhex('c00c00010001000000010004') + socket.inet_aton('10.99.0.53')
+    server.sendto(query[:2] + bytes.fromhex('81800001000100000000') + query[12:] + record, client)
+threading.Thread(target=answer).start()
+print(socket.gethostbyname('one.test'))";
+/// Sends datagrams without pause, to an address that will be denied. After a SIGUSR1, it sends them to an allowed one.
+const SENDER: &str = r"import signal, socket
+target = [b'<<denied>>', ('10.99.0.2', 9)]
+signal.signal(signal.SIGUSR1, lambda *_: target.__init__([b'<<allowed>>', ('10.99.0.1', 9)]))
+sender = socket.socket(type=socket.SOCK_DGRAM)
+print('sending', flush=True)
+while True:
+    try: sender.sendto(*target)
+    except OSError: pass";
+
 /// Gives `ctr --cni` a network, behind whose gateway `egress_servers.py` runs.
 fn with_servers() -> [Undo; 2] {
     let network = with_cni();
@@ -110,6 +130,37 @@ fn a_privileged_guest_reaches_only_what_is_allowed_at_the_start_after_a_wake_and
 }
 
 #[test]
+fn no_packet_passes_between_a_restore_and_its_rules() {
+    tidy(|| {
+        let _undo = (with_servers(), with_checkpoints());
+        let container =
+            Runtime::Smolder.start_in(PYTHON, &flags(&[]), &format!("exec python3 -S -c {}", quote(SENDER)));
+        container.await_log("sending");
+        container.checkpoint("unruled");
+        container.pause();
+        container.smolder("network --deny 10.99.0.2").ok();
+        let (id, clone) = (&container.id, Container::named());
+        let start_clone = format!(
+            "{} -d {} {PYTHON} {} true",
+            Runtime::Smolder.ctr_run(),
+            flags(&["from=unruled", "network.deny=10.99.0.2"]),
+            clone.id
+        );
+        let seen = sh(&format!(
+            "exec 3< <(python3 -c {}); read <&3
+            ctr task resume {id}; smolder rollback {id} unruled >&2; ctr task pause {id}; {start_clone}; sleep 2
+            ctr task kill -s USR1 {}; cat <&3",
+            quote(WITNESS),
+            clone.id
+        ));
+        assert_eq!(seen, "allowed");
+        assert!(
+            [&container, &clone].iter().all(|sandbox| sandbox.field("network_denials").as_u64() > Some(0))
+        );
+    });
+}
+
+#[test]
 fn by_default_a_guest_can_neither_spoof_nor_reach_a_metadata_address() {
     tidy(|| {
         let _servers = with_servers();
@@ -140,8 +191,20 @@ fn allowed_domains_resolve_and_nothing_else_does() {
             "!10.99.0.1/7 one.test/7 10.99.0.1/8 2001:db8:99::1/7 !two.test/7 !10.99.0.2/7",
         );
         assert_reaches(&container, "long.many.test/7 !long.many.test/8 !denied.many.test/7");
+        // The guest's own name server gives an allowed name another address, which must not become reachable.
+        let own_resolver = format!(
+            "umount /etc/resolv.conf; echo nameserver 127.0.0.1 > /etc/resolv.conf; python3 -S -c {}",
+            quote(LYING_RESOLVER)
+        );
+        assert_eq!(container.exec(&own_resolver).ok(), "10.99.0.53");
+        assert_reaches(&container, "!10.99.0.53/7");
         let log = container.smolder("network --log").ok();
-        assert!(log.contains("two.test") && log.contains("the sandbox denies 10.99.0.3"), "{log}");
+        assert!(
+            log.contains("10.99.0.53:7")
+                && log.contains("two.test")
+                && log.contains("the sandbox denies 10.99.0.3"),
+            "{log}"
+        );
         assert!(sh("smolder metrics").contains("smolder_sandbox_network_denials_total"));
     });
 }

@@ -71,6 +71,7 @@ pub fn a_pod_that_joins_a_mesh_later_is_ended(cluster: &Cluster) {
         cluster.sh("apply meshed; ready pod/meshed");
         let sandbox = on_node("crictl pods -q --name meshed --state ready");
         let pid = on_node(&format!("ctr -n k8s.io task ls | awk '$1 == \"{sandbox}\" {{print $2}}'"));
+        on_node(&format!("nsenter -t {pid} -n {iptables} -S; sleep 12; test -e /proc/{pid}"));
         on_node(&format!(
             "nsenter -t {pid} -n {iptables} -t nat -A OUTPUT -p tcp -j REDIRECT --to-ports 15001"
         ));

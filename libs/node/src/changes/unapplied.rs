@@ -17,7 +17,7 @@ use crate::containers::{self, KnownContainer};
 use crate::error::{Error, Result};
 use crate::key::Key;
 use crate::namespace::{Namespace, Target};
-use crate::node::Node;
+use crate::node::{Freshness, Node};
 use crate::sandbox::{Sandbox, State};
 use crate::spec;
 
@@ -54,7 +54,7 @@ pub async fn count_unapplied(node: &Node, sandboxes: &mut [Sandbox]) {
 
 /// Lists the namespace's sandboxes that have, or may have, unapplied changes. That includes containers with no task.
 pub async fn list_unapplied(namespace: &Namespace<'_>) -> Result<Vec<Sandbox>> {
-    let mut sandboxes = namespace.sandboxes().await?;
+    let mut sandboxes = namespace.sandboxes(Freshness::LastKnown).await?;
     for KnownContainer { key, name, spec, .. } in namespace.containers().await? {
         if sandboxes.iter().any(|sandbox| sandbox.key == key) {
             continue;

@@ -27,6 +27,8 @@ pub struct PruneOptions {
     pub older_than: Option<Duration>,
     /// Report the checkpoints, and remove nothing.
     pub dry_run: bool,
+    /// Let other programs use a container's root filesystem even if its write-back still fails.
+    pub allow_stale: bool,
 }
 
 /// The outcome of [`prune`].
@@ -160,7 +162,7 @@ pub async fn prune(namespace: &Namespace<'_>, options: &PruneOptions) -> Result<
     }
     if !options.dry_run {
         store.checkpoints.remove_abandoned()?;
-        let failures = crate::tidy_converted(namespace.config()).await?;
+        let failures = crate::tidy_converted(namespace.config(), options.allow_stale).await?;
         pruned.warnings.extend(failures.into_iter().map(Warning::NotWrittenBack));
         store.release_images().await?;
     }
@@ -214,7 +216,8 @@ mod tests {
     use super::*;
 
     const HOUR: Duration = Duration::from_secs(3600);
-    const DEFAULT: PruneOptions = PruneOptions { all: false, older_than: None, dry_run: false };
+    const DEFAULT: PruneOptions =
+        PruneOptions { all: false, older_than: None, dry_run: false, allow_stale: false };
     const ALL: PruneOptions = PruneOptions { all: true, ..DEFAULT };
 
     fn container(id: &str, annotations: Value) -> Container {

@@ -335,7 +335,7 @@ impl Upper {
     /// Writes the saved files to a converted root filesystem. Smolder's own snapshotter shows them with no copy.
     pub async fn write_back(&self, has_ended: bool) -> Result<()> {
         let Some(root) = self.written_back_to().cloned() else { return Ok(()) };
-        blocking(move || if has_ended { root.write_back_or_block_readers() } else { root.write_back() })
+        blocking(move || if has_ended { root.write_back_at_exit() } else { root.write_back() })
             .await
             .context("write the container's files back to its root filesystem")
     }

@@ -25,7 +25,7 @@ pub use self::dirs::{
 pub use self::hooks::Hooks;
 pub use self::resources::Host;
 pub use self::sys::{
-    awaitable, create_tap, enter_mount_namespace, new_mount_namespace, open_tap, pass_from_3,
-    set_mount_attributes,
+    awaitable, count_iptables_rules, create_tap, enter_mount_namespace, new_mount_namespace, open_tap,
+    pass_from_3, set_mount_attributes,
 };
 pub use self::thread::{NetworkNamespace, on_own_thread};

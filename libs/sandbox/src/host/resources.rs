@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
+use smolder_config::{Upper, VmSize};
 use smolder_firecracker::Jail;
 
 use super::ceilings::Ceilings;
@@ -62,16 +63,17 @@ impl Host {
         })
     }
 
-    /// Limits the cgroups of the sandbox and of the shim to what a guest of this size can need.
-    pub async fn limit_for(&self, size: &smolder_config::VmSize) -> Result<()> {
+    /// Limits the cgroups of the sandbox and of the shim to what a guest of this size can need. The shim's limits also allow for
+    /// `largest_upper`, since a running guest's upper can be resized.
+    pub async fn limit_for(&self, size: &VmSize, largest_upper: Upper) -> Result<()> {
         let ceilings = Ceilings::of(size);
         if self.ceilings.get() != Some(ceilings) {
             self.cleanup.cgroup.set_ceilings(ceilings).await.context("limit the sandbox's cgroup")?;
             self.ceilings.set(Some(ceilings));
             self.settle_shim_move().await;
-            self.shim_move.set(
-                self.cleanup.shim_cgroup.as_ref().map(|cgroup| cgroup.enter_soon(Ceilings::of_shim(size))),
-            );
+            self.shim_move.set(self.cleanup.shim_cgroup.as_ref().map(|cgroup| {
+                cgroup.enter_soon(Ceilings::of_shim(&VmSize { upper: largest_upper, ..*size }))
+            }));
         }
         Ok(())
     }

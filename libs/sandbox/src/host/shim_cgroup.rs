@@ -79,7 +79,7 @@ async fn enter(cgroup: Cgroup, ceilings: Ceilings) -> Result<()> {
 }
 
 impl PendingMove {
-    /// Gives the move up unless it has begun, and waits for it otherwise.
+    /// Cancels the move, or waits for it if it has begun.
     pub async fn settle(self) {
         drop(self.cancel);
         let _ = self.task.await;

@@ -196,6 +196,30 @@ pub fn create_tap(name: &str, uid: u32) -> io::Result<()> {
     Ok(())
 }
 
+/// Returns the number of rules in a table of the older iptables. `level` is the protocol of `socket`, IPv4 or IPv6.
+pub fn count_iptables_rules(socket: BorrowedFd, level: i32, table: &str) -> io::Result<u32> {
+    const IPT_SO_GET_INFO: i32 = 64;
+    /// The kernel's `struct ipt_getinfo`.
+    #[derive(Default)]
+    #[repr(C)]
+    struct TableInfo {
+        name: [u8; 32],
+        chains: u32,
+        chain_offsets: [u32; 10],
+        entries: u32,
+        bytes: u32,
+    }
+    let mut info = TableInfo::default();
+    info.name.iter_mut().take(31).zip(table.bytes()).for_each(|(slot, byte)| *slot = byte);
+    let mut length = size_of::<TableInfo>().try_into().expect("the structure is small");
+    // SAFETY: the call reads and writes one `ipt_getinfo` of the stated length.
+    Errno::result(unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, IPT_SO_GET_INFO, (&raw mut info).cast(), &raw mut length)
+    })?;
+    // Each built-in chain has an entry for its policy, and one more entry ends the table.
+    Ok(info.entries.saturating_sub(info.chains.count_ones() + 1))
+}
+
 /// Moves this thread into a new mount namespace, which receives the host's later mounts and propagates none back.
 pub fn new_mount_namespace() -> io::Result<()> {
     unshare(CloneFlags::CLONE_NEWNS)?;

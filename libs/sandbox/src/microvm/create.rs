@@ -48,7 +48,8 @@ pub async fn create(
 ) -> Result<(HostResources, Containers, RestorePlan<HostResources>)> {
     let containerd_checkpoint = request.checkpoint.clone();
     let namespace = env.task.namespace.clone();
-    // Only a container whose root is a plain directory leaves no trace of its removal. Docker never gives an ID twice.
+    // Smolder cannot see the removal of a `--rootfs` container, so it uses the creation time to detect a reused ID. Docker never
+    // reuses an ID.
     let has_plain_root = request.rootfs.is_empty() && namespace != DOCKER_NAMESPACE;
     let created_at = if has_plain_root { env.frontend.creation_time(&request.id).await? } else { None };
     let (config, bundle, cgroup, plan) =

@@ -4,17 +4,18 @@
 //! straight from its tap to the pod's interface and never meet those rules, so such a pod must not run. An ambient mesh
 //! adds its rules to pods that already run, and Smolder then ends the pod.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 use std::{fs, io};
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use smolder_netlink::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::time::Instant;
 
 use crate::error::{Context, Error, Result};
-use crate::host::{Host, awaitable};
+use crate::host::{Host, awaitable, count_iptables_rules};
 
 /// `NFT_MSG_GETRULE`, in the subsystem `NFNL_SUBSYS_NFTABLES`.
 const GET_RULE: u16 = 10 << 8 | 7;
@@ -27,10 +28,12 @@ const LEGACY_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 const BYPASSED_RULES: &str = "firewall rules that a CNI plugin has put in the pod's network namespace, since the guest's traffic \
     would bypass them; have the service mesh use an init container instead";
 
-/// Notices the rules of nftables, and the tables of the older iptables, in a sandbox's network namespace.
+/// Notices the rules of nftables and of the older iptables in a sandbox's network namespace.
 pub struct FirewallWatch {
     /// A process in the namespace.
     pid: u32,
+    /// An IPv4 socket and an IPv6 socket in the namespace, through which the older iptables are read. A kernel may lack IPv6.
+    legacy_sockets: [Option<OwnedFd>; 2],
     /// This is `None` if the kernel has no nftables.
     nftables: Option<Nftables>,
     next_legacy_check: Instant,
@@ -45,7 +48,12 @@ impl FirewallWatch {
     /// Fails if the namespace has rules already.
     pub async fn start(host: &Host) -> Result<Self> {
         const ACTION: &str = "read the pod's firewall rules";
-        let nftables = match host.in_network(open_nftables).await.context(ACTION)? {
+        let open = || {
+            let socket = |family| socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None).ok();
+            Ok((open_nftables()?, [AddressFamily::INET, AddressFamily::INET6].map(socket)))
+        };
+        let (nftables, legacy_sockets) = host.in_network(open).await.context(ACTION)?;
+        let nftables = match nftables {
             Some((queries, announcements)) => {
                 Some(Nftables { queries, announcements: awaitable(announcements).context(ACTION)? })
             }
@@ -53,6 +61,7 @@ impl FirewallWatch {
         };
         let watch = Self {
             pid: host.placeholder.pid,
+            legacy_sockets,
             nftables,
             next_legacy_check: Instant::now() + LEGACY_CHECK_INTERVAL,
         };
@@ -81,10 +90,17 @@ impl FirewallWatch {
     }
 
     fn has_rules(&self) -> io::Result<bool> {
-        let has_tables =
-            |list| fs::read(format!("/proc/{}/net/{list}", self.pid)).is_ok_and(|names| !names.is_empty());
-        if ["ip_tables_names", "ip6_tables_names"].into_iter().any(has_tables) {
-            return Ok(true);
+        let families = [("ip_tables_names", libc::IPPROTO_IP), ("ip6_tables_names", libc::IPPROTO_IPV6)];
+        for ((list, level), socket) in families.into_iter().zip(&self.legacy_sockets) {
+            let Some(socket) = socket else { continue };
+            // Merely listing a table's rules creates the table, so an empty table does not count.
+            for table in
+                fs::read_to_string(format!("/proc/{}/net/{list}", self.pid)).unwrap_or_default().lines()
+            {
+                if count_iptables_rules(socket.as_fd(), level, table)? > 0 {
+                    return Ok(true);
+                }
+            }
         }
         self.nftables.as_ref().map_or(Ok(false), |nftables| has_nftables_rules(&nftables.queries))
     }

@@ -1,6 +1,6 @@
 //! Decides who may follow the symbolic links in the rootfs proxy.
 //!
-//! A guest's link could lead to any of the host's files, so the proxy is mounted with `nosymfollow`. But for `docker cp`, Docker makes
+//! A guest's link could lead to any of the host's files, so the proxy is mounted with `nosymfollow`. `docker cp`, however, makes
 //! the container's files the root of a new mount namespace, and no link leads out of such a root. That namespace has its own copy of the
 //! mount, and only the copy loses the option.
 
@@ -39,7 +39,7 @@ impl LinkPolicy {
     }
 }
 
-/// This sends no request to the proxy, whose relay is waiting for the result.
+/// Returns a file's device. This must send no FUSE request, because the proxy's relay is waiting for this call.
 fn device_of(file: impl AsFd) -> io::Result<(u32, u32)> {
     let status = statx(file, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
     Ok((status.stx_dev_major, status.stx_dev_minor))

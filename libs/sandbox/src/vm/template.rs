@@ -7,8 +7,8 @@
 //! using one takes no lock.
 //!
 //! Annotations choose a guest's size and disks, so any tenant can ask for new templates at will. Only the template of a guest with the
-//! default size may therefore push out one that is in use. If there is no room for another template, or if templates are not shared, it
-//! is built in its sandbox's directory without the lock, and removed once it has been linked.
+//! default size may therefore push out one that is in use. If there is no room for another template, or if templates are not shared,
+//! the sandbox builds a private template in its own directory, and removes it once it has linked to it.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
@@ -63,6 +63,8 @@ const PLACEHOLDER_BYTES: u64 = disk::MAX_BYTES;
 const MIN_IDLE_TIME: Duration = Duration::from_secs(600);
 const READ_ONLY_PLACEHOLDER: &str = "placeholder";
 const WRITABLE_PLACEHOLDER: &str = "writable";
+/// The file whose lock makes the sandboxes that find no room for their templates boot one at a time.
+const UNSHARED_BOOT_LOCK: &str = "boot";
 const KERNEL: &str = "vmlinux";
 const INITRAMFS: &str = "initramfs";
 
@@ -119,6 +121,13 @@ pub async fn link(
     remove_tree(&template)?;
     if !make_room(&templates, &setup, config.limits.templates.into(), min_idle_time)? {
         drop(lock);
+        let dir = config.restore_slots();
+        let wait_for_others = move || -> io::Result<File> {
+            fs::create_dir_all(&dir)?;
+            let lock = File::create(dir.join(UNSHARED_BOOT_LOCK))?;
+            lock.lock().map(|()| lock)
+        };
+        let _lock = blocking(wait_for_others).await.context("wait for other boots")?;
         return link_unshared().await;
     }
     build(config, size, devices, limits.clone(), host, &template).await?;

@@ -6,6 +6,8 @@
 mod bare;
 mod checkpoints;
 mod commands;
+mod compression;
+mod crowds;
 mod figure;
 mod footprint;
 mod pods;
@@ -41,6 +43,8 @@ const TABLES: &[Table] = &[
     ("throughput", "bare", throughput::measure),
     ("rules", "no rules", rules::measure),
     ("standby", "bare", standby::measure),
+    ("crowds", "in turn", crowds::measure),
+    ("compression", "uncompressed", compression::measure),
     ("checkpoints", "bare", checkpoints::against_bare),
     ("release", "the release", release::measure),
     ("depth", "itself", checkpoints::against_itself),

@@ -108,7 +108,7 @@ fn a_drive_holds_no_more_than_its_size_and_keeps_its_space_on_a_full_disk() {
 
         let files = drives[2]["path"].as_str().unwrap();
         sh(&format!("umount {files}; systemctl restart smolder-snapshotter"));
-        assert_eq!(sh(&format!("yes | head -c 8000000 | cmp - {files}/kept; ls {files}")), "fill\nkept");
+        assert_eq!(sh(&format!("cmp <(yes | head -c 8000000) {files}/kept; ls {files}")), "fill\nkept");
         host::await_snapshotter();
     });
 }

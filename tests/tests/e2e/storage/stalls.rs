@@ -79,7 +79,7 @@ fn a_stalled_writer_holds_up_neither_exec_nor_stats() {
             // The channel has room again when the message has gone to the connection, and a later call on
             // that connection is answered only after the shim has received the message.
             drop(sender.reserve().await.unwrap());
-            api.describe(DescribeRequest {}).await.unwrap();
+            api.describe(DescribeRequest::default()).await.unwrap();
         });
         assert_exec_and_stats_answer(&container);
 

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
+use smolder_config::Portion;
 use smolder_proto::request::Kind;
 use smolder_proto::{Flush, Reattach, Request, Start, StreamBinding};
 use smolder_vm_snapshot::SnapshotDir;
@@ -18,7 +19,7 @@ use crate::shares::FileServer;
 use crate::storage::verify_image;
 use crate::task::{BoxFuture, blocking};
 use crate::time::Timings;
-use crate::vm::{Vm, VmDisks};
+use crate::vm::{Turn, Vm, VmDisks};
 
 /// Starts the VM. Every error ends the VM again. The error is recoverable if the containers cannot have run yet.
 pub async fn run(
@@ -28,6 +29,8 @@ pub async fn run(
     deferred: &mut Vec<Request>,
 ) -> Result<Restored<Vm>, VmError> {
     let mut timings = Timings::start();
+    let _turn = Turn::wait(&resources.spec.config, &resources.env.cancellation).await;
+    timings.end_step("queue");
     let has_host_writes = match identity {
         Identity::Fresh { .. } => false,
         Identity::Same | Identity::Rebind { .. } => check_containers(resources, containers).await?,
@@ -105,7 +108,10 @@ async fn load(
     timings: &mut Timings,
 ) -> Result<Vm> {
     check_helpers(resources)?;
-    resources.host.limit_for(&resources.vm_size).await?;
+    let config = &resources.spec.config;
+    let largest_upper =
+        config.resize_upper(&resources.vm_size, Portion::Bytes(config.limits.disk_upper_size));
+    resources.host.limit_for(&resources.vm_size, largest_upper.unwrap_or(resources.vm_size.upper)).await?;
     let spill = resources.spill_file();
     if let Some(bytes) = resources.spill_bytes() {
         spill.extend(bytes).context("make the spill file")?;

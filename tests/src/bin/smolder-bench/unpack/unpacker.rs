@@ -1,10 +1,10 @@
 //! The timed steps of unpacking one image, in a containerd of the benchmark's own.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use smolder_tests::daemons::{Daemons, Programs, quote_path};
-use smolder_tests::host::read_counter;
+use smolder_tests::host::{processes, read_counter};
 
 use super::images::Image;
 use crate::timing::seconds;
@@ -78,9 +78,26 @@ impl Unpacker {
         self.ctr("snapshots --snapshotter smolder usage -b | awk 'NR == 2 {print $3}'").parse().unwrap()
     }
 
-    /// Returns the snapshotter's peak resident memory, in MiB.
+    /// Unpacks the image with Smolder, and returns the peak resident memory of the snapshotter and its parser process together, in MiB.
     pub fn peak_mib(&self) -> f64 {
-        let status = PathBuf::from(format!("/proc/{}/status", self.daemons.snapshotter_pid()));
-        read_counter(&status, "VmHWM:") as f64 / 1024.0
+        let snapshotter = self.daemons.snapshotter_pid().to_string();
+        let peak_of = |process: &Path| read_counter(&process.join("status"), "VmHWM:");
+        let mut parser_kib = 0;
+        std::thread::scope(|scope| {
+            let unpack = scope.spawn(|| self.unpack("smolder"));
+            // A process's peak can be read only while the process lives.
+            while !unpack.is_finished() {
+                let is_own = |parser: &PathBuf| {
+                    read_counter(&parser.join("status"), "PPid:").to_string() == snapshotter
+                };
+                parser_kib = processes("smolder-parser")
+                    .into_iter()
+                    .filter(is_own)
+                    .map(|parser| peak_of(&parser))
+                    .fold(parser_kib, u64::max);
+            }
+        });
+        self.clear("smolder");
+        (parser_kib + peak_of(&Path::new("/proc").join(&snapshotter))) as f64 / 1024.0
     }
 }
