@@ -63,7 +63,7 @@ pub struct ConvertedRoot {
     record: Record,
     /// The root directory of a tree that needs no mounting. It is held open because a mount may cover its path.
     tree: Option<File>,
-    _lock: File,
+    lock: File,
     /// Keeps other containers' tasks from writing to a directory of the user's.
     _tree_lock: Option<File>,
 }
@@ -174,7 +174,7 @@ impl ConvertedRoot {
     fn with_record(images: &Images, dir: PathBuf, record: Record, lock: File) -> Result<Self> {
         images.mount(&record.image)?;
         let tree = record.root.open_in_place().ok().flatten();
-        Ok(Self { dir, record, tree, _lock: lock, _tree_lock: None })
+        Ok(Self { dir, record, tree, lock, _tree_lock: None })
     }
 
     /// Removes all that Smolder has kept for the container.
@@ -208,7 +208,11 @@ impl ConvertedRoot {
     /// Does what [`Self::write_back`] does, for a container whose task has just ended. If that fails, other programs cannot read an
     /// overlay until a write-back has succeeded or the container has started again.
     pub fn write_back_at_exit(&self) -> Result<()> {
-        self.write_back().inspect_err(|_| self.block_readers_or_log())
+        self.write_back().inspect_err(|_| {
+            self.block_readers_or_log();
+            // A client may leave the ended task undeleted for any length of time, and `smolder prune` must be able to try again.
+            let _ = self.lock.unlock();
+        })
     }
 
     /// Does what [`Self::write_back_at_exit`] does, when no shim holds readers up. They are then blocked during the write-back too,

@@ -20,14 +20,16 @@ while 'allowed' not in names:
 print(*sorted(names))";
 
 /// Answers one query with an address of its own choice, and prints what `one.test` then resolves to.
-const LYING_RESOLVER: &str = r"import socket, threading
+const LYING_RESOLVER: &str = r"import ctypes, pathlib, socket, threading
+ctypes.CDLL(None).umount(b'/etc/resolv.conf')
+pathlib.Path('/etc/resolv.conf').write_text('nameserver 127.0.0.1')
 server = socket.socket(type=socket.SOCK_DGRAM)
 server.bind(('127.0.0.1', 53))
 def answer():
     query, client = server.recvfrom(512)
     record = bytes.fromhex('c00c00010001000000010004') + socket.inet_aton('10.99.0.53')
     server.sendto(query[:2] + bytes.fromhex('81800001000100000000') + query[12:] + record, client)
-threading.Thread(target=answer).start()
+threading.Thread(target=answer, daemon=True).start()
 print(socket.gethostbyname('one.test'))";
 /// Sends datagrams without pause, to an address that will be denied. After a SIGUSR1, it sends them to an allowed one.
 const SENDER: &str = r"import signal, socket
@@ -193,7 +195,7 @@ fn allowed_domains_resolve_and_nothing_else_does() {
         assert_reaches(&container, "long.many.test/7 !long.many.test/8 !denied.many.test/7");
         // The guest's own name server gives an allowed name another address, which must not become reachable.
         let own_resolver = format!(
-            "umount /etc/resolv.conf; echo nameserver 127.0.0.1 > /etc/resolv.conf; python3 -S -c {}",
+            "python3 -S -c {}",
             quote(LYING_RESOLVER)
         );
         assert_eq!(container.exec(&own_resolver).ok(), "10.99.0.53");
