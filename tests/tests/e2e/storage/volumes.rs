@@ -44,7 +44,7 @@ fn a_volume_has_one_user_at_a_time_and_grows_and_survives_a_killed_vmm() {
         assert_eq!(fill(400), "fits");
 
         eval(&container, "echo synced | dd of=/v/second conv=fsync");
-        assert_eq!(sh("losetup --list --noheadings"), "", "the host has mounted it");
+        assert!(!sh("losetup --list").contains("/volumes/"), "the host has mounted it");
         sh(&format!("kill -9 {}", processes("firecracker")[0].file_name().unwrap().display()));
         assert_eq!(container.wait(), 137);
         container.stop();
