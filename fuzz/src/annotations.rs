@@ -104,7 +104,7 @@ fn check_oversized_clones_are_refused(settings: &Settings) {
     let upper = Upper { size: Size(MIB), inodes: 64, is_on_disk: false, memory: None };
     let too_many_inodes = Upper { inodes: 128 * 1024 + 1, ..upper };
     for (cpus, memory_mib, upper) in [(9, 128, upper), (1, 16 * 1024 + 1, upper), (1, 128, too_many_inodes)] {
-        let vm_size = VmSize { cpus, memory_mib, upper };
+        let vm_size = VmSize { cpus, memory_mib, memory_range: None, upper };
         assert!(settings.check_vm_size(&CONFIG, &vm_size).is_err(), "{vm_size:?} is allowed");
     }
 }

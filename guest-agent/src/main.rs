@@ -24,6 +24,7 @@ mod helper;
 mod kernel_limits;
 mod kmsg;
 mod memory;
+mod memory_blocks;
 mod modules;
 mod mountinfo;
 mod network;

@@ -44,25 +44,39 @@ pub fn read_meminfo<const N: usize>(keys: [&str; N]) -> io::Result<[u64; N]> {
     }))
 }
 
-/// The sizes of the kernel's caches.
+/// Returns how much memory is free.
+pub fn free_bytes() -> io::Result<u64> {
+    read_meminfo(["MemFree:"]).map(|[kib]| kib << 10)
+}
+
+/// Returns how much memory is in the balloon.
+pub fn balloon_bytes() -> io::Result<u64> {
+    let text = fs::read_to_string("/proc/vmstat")?;
+    let [inflated, deflated] = ["balloon_inflate ", "balloon_deflate "]
+        .map(|key| text.lines().find_map(|line| line.strip_prefix(key)?.parse().ok()).unwrap_or(0_u64));
+    Ok(inflated.saturating_sub(deflated) * 4096)
+}
+
+/// The sizes of the kernel's caches, and of its free memory.
 struct Caches {
     page_cache_kib: u64,
     /// The part of the page cache that processes have mapped.
     mapped_kib: u64,
     /// The cached dentries and inodes.
     slab_kib: u64,
+    free_kib: u64,
 }
 
 impl Caches {
     fn read() -> io::Result<Self> {
-        let [active_kib, inactive_kib, mapped_kib, slab_kib] =
-            read_meminfo(["Active(file):", "Inactive(file):", "Mapped:", "SReclaimable:"])?;
-        Ok(Self { page_cache_kib: active_kib + inactive_kib, mapped_kib, slab_kib })
+        let [active_kib, inactive_kib, mapped_kib, slab_kib, free_kib] =
+            read_meminfo(["Active(file):", "Inactive(file):", "Mapped:", "SReclaimable:", "MemFree:"])?;
+        Ok(Self { page_cache_kib: active_kib + inactive_kib, mapped_kib, slab_kib, free_kib })
     }
 }
 
-/// Shrinks the caches that are too large to keep in a snapshot.
-pub fn shrink_caches() -> io::Result<()> {
+/// Shrinks the caches that are too large to keep in a snapshot. Returns how many bytes are then free.
+pub fn shrink_caches() -> io::Result<u64> {
     let mut caches = Caches::read()?;
     let page_cache_limit_kib = (caches.mapped_kib + MAX_UNMAPPED_KIB).min(MAX_PAGE_CACHE_KIB);
     let is_slab_large = caches.slab_kib > MAX_SLAB_KIB;
@@ -79,8 +93,9 @@ pub fn shrink_caches() -> io::Result<()> {
         // This fails if the kernel reclaims less, as when pages are locked. That is harmless.
         let _ = reclaim(excess_kib << 10);
         fs::write(SWAPPINESS, swappiness)?;
+        return free_bytes();
     }
-    Ok(())
+    Ok(caches.free_kib << 10)
 }
 
 /// Has the kernel free `bytes` of the coldest memory. Fails if it frees less.

@@ -306,3 +306,18 @@ pub fn slew_clock(micros: i64) -> io::Result<()> {
     Errno::result(unsafe { libc::adjtimex(&raw mut request) })?;
     Ok(())
 }
+
+/// Calls `work`, and interrupts the system call that it waits in after `seconds`.
+pub fn with_alarm<T>(seconds: u32, work: impl FnOnce() -> T) -> io::Result<T> {
+    use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+    use nix::unistd::alarm;
+
+    extern "C" fn ignore(_: libc::c_int) {}
+    let interrupt = SigAction::new(SigHandler::Handler(ignore), SaFlags::empty(), SigSet::empty());
+    // SAFETY: the handler does nothing.
+    unsafe { sigaction(Signal::SIGALRM, &interrupt) }?;
+    alarm::set(seconds);
+    let result = work();
+    alarm::cancel();
+    Ok(result)
+}

@@ -252,7 +252,9 @@ impl Container {
             let cgroup = fs::read_to_string(process.join("cgroup")).unwrap_or_default();
             cgroup.trim_end().split('/').any(|component| component == self.id)
         };
-        processes("firecracker").into_iter().find(is_in_cgroup).expect("the container has a VMM")
+        // A VMM that waits for a rollback has no snapshot yet.
+        let mut vmms = processes("firecracker").into_iter().filter(|vmm| vmm.join("root/vmstate").exists());
+        vmms.find(is_in_cgroup).expect("the container has a VMM")
     }
 
     /// Kills the container's VMM, and removes the task that this ends.

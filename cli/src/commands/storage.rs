@@ -1,11 +1,11 @@
-//! The commands for gates, volumes, drives, the size of the upper, and the digests of images.
+//! The commands for gates, volumes, drives, the sizes of the memory and the upper, and the digests of images.
 
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::Subcommand;
+use clap::{ArgGroup, Subcommand};
 use serde_json::json;
-use smolder_config::Portion;
+use smolder_config::{Portion, Size};
 use smolder_node::Namespace;
 use smolder_node::verify::{self, FileCheck, FileState};
 
@@ -22,13 +22,17 @@ pub enum Command {
     /// Manage drives, which are directories that many sandboxes share at once
     #[command(subcommand)]
     Drive(drives::Command),
-    /// Change the size of a running sandbox's upper, which is its writable layer
+    /// Change the size of a running sandbox's memory, or of its upper, which is its writable layer
+    #[command(group = ArgGroup::new("sizes").args(["memory", "upper"]).required(true).multiple(true))]
     Resize {
         /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: String,
-        /// The new size, such as 2g, or a share of the guest's memory, such as 75%
+        /// The guest's new memory, such as 4g, up to its smolder.memory.max
+        #[arg(long, value_name = "SIZE", value_parser = |text: &str| text.parse::<Size>().map(|_| text.to_owned()))]
+        memory: Option<String>,
+        /// The upper's new size, such as 2g, or a share of the guest's memory, such as 75%
         #[arg(long, value_name = "SIZE", value_parser = |text: &str| text.parse::<Portion>().map(|_| text.to_owned()))]
-        upper: String,
+        upper: Option<String>,
     },
     /// Check every stored layer and image disk against the digest that was recorded when it was made
     Verify {
@@ -47,8 +51,8 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
         Command::Verify { record } => {
             print_checks(verify::verify(namespace.node().config(), record)?, output)
         }
-        Command::Resize { sandbox, upper } => {
-            let resize = async { namespace.connect(&sandbox).await?.resize_upper(&upper).await };
+        Command::Resize { sandbox, memory, upper } => {
+            let resize = async { namespace.connect(&sandbox).await?.resize(memory, upper).await };
             resize.await.with_context(|| format!("resize {sandbox}"))?;
             Ok(ExitCode::SUCCESS)
         }

@@ -11,8 +11,8 @@ use super::{debian, modules_disk};
 const REQUIRED_MODULES: [&str; 7] =
     ["virtio_mmio", "virtio_blk", "virtio_net", "fuse", "vmw_vsock_virtio_transport", "erofs", "overlay"];
 /// Modules that are loaded at boot if the kernel has them, so that even a guest with no room for the modules' disk has
-/// them. `bridge` and `veth` let a container make networks of its own, and `zram` is for swap.
-const OPTIONAL_MODULES: [&str; 3] = ["bridge", "veth", "zram"];
+/// them. `bridge` and `veth` let a container make networks of its own, `zram` is for swap, and `virtio_balloon` gives freed memory back.
+const OPTIONAL_MODULES: [&str; 4] = ["bridge", "veth", "zram", "virtio_balloon"];
 const ELF_MAGIC: &[u8] = b"\x7fELF";
 const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";

@@ -36,6 +36,8 @@ pub struct Guest {
     pub disks: Disks,
     pub spill: Option<Spill>,
     pub peaks: MemoryPeaks,
+    /// How much memory was free at the last Quiesce.
+    pub free_bytes_at_snapshot: u64,
     pub runtime: Runtime,
     pub saves: Saves,
     pub search: Search,
@@ -68,6 +70,7 @@ impl Guest {
             disks: Disks::default(),
             spill: None,
             peaks: MemoryPeaks::new(),
+            free_bytes_at_snapshot: 0,
             runtime: Runtime::default(),
             saves: Saves::default(),
             search: Search::default(),

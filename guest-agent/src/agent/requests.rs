@@ -5,15 +5,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use smolder_proto::request::Kind;
 use smolder_proto::{
-    Forget, FsRequest, Mount, Request, Response, Root, SHARES_DIR, Save, StreamBinding, Track, WriteUpper,
-    fs_request, save,
+    Forget, FsRequest, MemoryReport, Mount, Request, Response, Root, SHARES_DIR, Save, StreamBinding, Track,
+    WriteUpper, fs_request, save,
 };
 
 use super::{Guest, snapshots};
 use crate::dns::DnsRelay;
 use crate::shares::Shares;
 use crate::spill::Spill;
-use crate::{clock, container, disks, kernel_limits, memory, modules, sys};
+use crate::{clock, container, disks, kernel_limits, memory, memory_blocks, modules, sys};
 
 /// The failure of an exec that the shim forgot before the exec had started.
 pub const EXEC_CANCELLED: &str = "the exec was cancelled before it started";
@@ -85,8 +85,18 @@ pub fn serve(guest: &mut Guest, request: Request) -> Result<Option<Response>> {
         Kind::AdjustClock(adjust) => clock::adjust(adjust.nanos)?,
         Kind::ReadLog(_) => response.log = sys::read_kernel_log()?,
         Kind::ProbeMemory(_) => response.files = memory::probe(),
+        Kind::ReadMemory(_) => response.memory = Some(read_memory(guest)?),
+        Kind::SetOfflineMemory(offline) => memory_blocks::set_offline_count(offline.blocks.try_into()?)?,
     }
     Ok(Some(response))
+}
+
+fn read_memory(guest: &Guest) -> Result<MemoryReport> {
+    Ok(MemoryReport {
+        free_bytes: memory::free_bytes()?,
+        free_bytes_at_snapshot: guest.free_bytes_at_snapshot,
+        balloon_bytes: memory::balloon_bytes()?,
+    })
 }
 
 fn mount_root(guest: &mut Guest, number: u32, root: &Root) -> Result<()> {

@@ -39,6 +39,7 @@ pub fn freeze(guest: &mut Guest, request_id: u64) -> Result<()> {
 pub fn quiesce(guest: &mut Guest, files: &[String]) -> Result<Response> {
     guest.is_quiesced = true;
     if guest.runtime.containers.is_empty() {
+        guest.free_bytes_at_snapshot = memory::free_bytes()?;
         return Ok(Response::default());
     }
     for (_, process) in guest.runtime.processes.iter_mut() {
@@ -47,7 +48,7 @@ pub fn quiesce(guest: &mut Guest, files: &[String]) -> Result<Response> {
     guest.timeouts.find(|| guest.runtime.containers.pids());
     // The kernel drops only clean pages, so the dirty pages are written first.
     guest.disks.sync()?;
-    memory::shrink_caches().context("cannot drop the caches")?;
+    guest.free_bytes_at_snapshot = memory::shrink_caches().context("cannot drop the caches")?;
     guest.disks.freeze()?;
     requests::inspect(guest, 0, files, true)
 }

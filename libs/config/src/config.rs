@@ -313,6 +313,14 @@ impl Settings {
             }
             seen_keys.push(normal_key);
         }
+        if let Options { memory: Some(memory), memory_max: Some(max), .. } = settings.options
+            && max < memory
+        {
+            return Err(SettingError::Malformed(
+                "smolder.memory.max".into(),
+                format!("{max} is less than smolder.memory"),
+            ));
+        }
         settings.options = settings.options.or(&profile);
         Ok(settings)
     }

@@ -19,7 +19,7 @@ pub enum ConfigError {
 pub enum SettingError {
     /// This key begins with `smolder.`, but is no known annotation.
     #[error(
-        "unknown annotation {0:?}; the known ones are smolder.cpus, smolder.memory, smolder.upper, \
+        "unknown annotation {0:?}; the known ones are smolder.cpus, smolder.memory, smolder.memory.max, smolder.upper, \
          smolder.upper.size, smolder.upper.inodes, smolder.upper.memory, smolder.upper.sync, \
          smolder.standby.after, smolder.standby.cpu, \
          smolder.standby.timers, smolder.network.allow, smolder.network.deny, smolder.network.rate, \

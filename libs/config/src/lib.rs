@@ -7,6 +7,7 @@
 mod config;
 mod error;
 pub mod installation;
+mod memory_range;
 pub mod names;
 mod network;
 mod network_rule;
@@ -21,6 +22,7 @@ mod vm_size;
 
 pub use self::config::{Compression, Config, Settings};
 pub use self::error::{ConfigError, SettingError};
+pub use self::memory_range::{MEMORY_BLOCK_MIB, MemoryRange};
 pub use self::network::{NetworkConfig, NetworkRules, RuleList};
 pub use self::network_rule::{Destination, NetworkRule};
 pub use self::options::{Schedule, Timers};

@@ -22,6 +22,8 @@ const DEFAULT_IDLE_CPU_PERCENT: u8 = 5;
 pub(crate) struct Options {
     pub cpus: Option<u64>,
     pub memory: Option<Size>,
+    /// The annotation is `smolder.memory.max`. In TOML, `memory` cannot be both a size and a table.
+    pub memory_max: Option<Size>,
     pub upper: UpperOptions,
     standby: StandbyOptions,
     ttl: Option<Delay>,
@@ -140,6 +142,7 @@ impl Options {
         match name {
             "cpus" => self.cpus = Some(parse_count(text)?),
             "memory" => self.memory = Some(text.parse()?),
+            "memory.max" => self.memory_max = Some(text.parse()?),
             "upper" => self.upper.kind = Some(text.to_owned().try_into()?),
             "upper.size" => self.upper.size = Some(text.parse()?),
             "upper.inodes" => self.upper.inodes = Some(parse_count(text)?),
@@ -162,6 +165,7 @@ impl Options {
         Self {
             cpus: self.cpus.or(fallback.cpus),
             memory: self.memory.or(fallback.memory),
+            memory_max: self.memory_max.or(fallback.memory_max),
             upper: UpperOptions {
                 kind: self.upper.kind.or(fallback.upper.kind),
                 size: self.upper.size.or(fallback.upper.size),

@@ -4,12 +4,15 @@
 //! override the configured defaults. The result must be within the operator's limits.
 
 use crate::error::{SettingError, check_range};
+use crate::memory_range::MemoryRange;
 use crate::options::{Options, UpperKind, UpperOptions};
 use crate::sections::Limits;
 use crate::units::{GIB, MIB, Portion, Size};
 use crate::vm_size::{MIN_MEMORY, MIN_UPPER_INODES, MIN_UPPER_SIZE, TMPFS_INODE_BYTES, Upper, VmSize};
 
 const DEFAULT_MEMORY: Size = Size(2 * GIB);
+/// A guest can take offline only the memory blocks in which its kernel has nothing, and a smaller guest has too few others.
+const MIN_GROWING_MEMORY: Size = Size(320 * MIB);
 const DEFAULT_UPPER_SIZE: Size = Size(16 * GIB);
 
 /// What kubelet says of a pod's containers taken together, in whole CPUs and in bytes.
@@ -41,9 +44,11 @@ impl SizingPolicy<'_> {
     ) -> Result<VmSize, SettingError> {
         let cpus = self.cpus(options, cpu_limit)?;
         let memory = self.memory(options, memory_limit)?;
+        let memory_mib = memory.0.div_ceil(MIB).try_into().expect("limits.memory is at most 512 GiB");
         Ok(VmSize {
             cpus: cpus.try_into().expect("limits.cpus is a u8"),
-            memory_mib: memory.0.div_ceil(MIB).try_into().expect("limits.memory is at most 512 GiB"),
+            memory_mib,
+            memory_range: self.memory_range(options, memory_mib)?,
             upper: self.upper(&options.or(self.defaults).upper, memory, memory_limit)?,
         })
     }
@@ -51,7 +56,7 @@ impl SizingPolicy<'_> {
     /// Sizes the guest of a pod that asks for `options`.
     pub fn for_pod(&self, options: &Options, pod: PodResources) -> Result<VmSize, SettingError> {
         let mut options = options.clone();
-        options.memory = Some(self.pod_memory(options.memory, pod)?);
+        options.memory = Some(self.pod_memory(&options, pod)?);
         let requested_cpus = pod.cpu_request.min(self.limits.cpus.into());
         let cpus = requested_cpus.max(pod.cpu_limit.or(self.defaults.cpus).unwrap_or(1));
         self.for_container(&options, Some(cpus), pod.ceiling.and(pod.memory_limit))
@@ -69,6 +74,9 @@ impl SizingPolicy<'_> {
             None => limits.memory,
         };
         check_range("its memory", memory, MIN_MEMORY, max_memory)?;
+        let largest = Size(u64::from(vm_size.max_memory_mib()) * MIB);
+        let max_largest = options.memory_max.map_or(limits.memory, |asked| asked.min(limits.memory));
+        check_range("its smolder.memory.max", largest, MIN_MEMORY, max_largest.max(memory))?;
 
         let capacity = if vm_size.upper.is_on_disk { limits.disk_upper_size } else { memory };
         let max_size =
@@ -91,16 +99,41 @@ impl SizingPolicy<'_> {
     }
 
     fn memory(&self, options: &Options, memory_limit: Option<u64>) -> Result<Size, SettingError> {
+        let min_for_limit = self.memory_max(options).map_or(MIN_MEMORY, |max| MIN_GROWING_MEMORY.min(max));
         let (name, memory) = match (options.memory, memory_limit) {
             (Some(asked), _) => ("smolder.memory", asked),
-            (None, Some(limit)) => ("the guest for this memory limit", VmSize::memory_for_limit(limit)),
+            (None, Some(limit)) => {
+                ("the guest for this memory limit", VmSize::memory_for_limit(limit).max(min_for_limit))
+            }
             (None, None) => ("smolder.memory", self.default_memory()),
         };
         check_range(name, memory, MIN_MEMORY, self.limits.memory)
     }
 
-    fn pod_memory(&self, asked: Option<Size>, pod: PodResources) -> Result<Size, SettingError> {
-        let max_in_cgroup = pod.ceiling.map(max_memory_under);
+    /// Returns the sizes of a guest that starts with `memory_mib`. A guest that starts at or above its largest size cannot grow.
+    fn memory_range(&self, options: &Options, memory_mib: u32) -> Result<Option<MemoryRange>, SettingError> {
+        let Some(max) = self.memory_max(options) else { return Ok(None) };
+        let max = check_range("smolder.memory.max", max, MIN_MEMORY, self.limits.memory)?;
+        let range =
+            MemoryRange::new(memory_mib, (max.0 / MIB).try_into().expect("limits.memory is at most 512 GiB"));
+        let memory = Size(u64::from(memory_mib) * MIB);
+        if range.is_some() && options.memory_max.is_some() {
+            check_range("the memory of a guest with smolder.memory.max", memory, MIN_GROWING_MEMORY, max)?;
+        }
+        // A largest size in `[defaults]` does not apply to a guest that is too small to grow.
+        Ok(range.filter(|_| memory >= MIN_GROWING_MEMORY))
+    }
+
+    fn memory_max(&self, options: &Options) -> Option<Size> {
+        options.memory_max.or(self.defaults.memory_max)
+    }
+
+    fn pod_memory(&self, options: &Options, pod: PodResources) -> Result<Size, SettingError> {
+        let asked = options.memory;
+        // The host needs page tables for the memory that is added later. With room for those kept now, the guest can grow by as
+        // much as its limits do.
+        let page_tables = self.memory_max(options).map_or(0, |max| max.0 / 127);
+        let max_in_cgroup = pod.ceiling.map(|ceiling| max_memory_under(ceiling.saturating_sub(page_tables)));
         let for_limits = pod.memory_limit.map(VmSize::memory_for_limit);
         let memory = match (asked, max_in_cgroup) {
             (Some(asked), Some(max)) => {

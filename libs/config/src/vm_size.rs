@@ -1,6 +1,7 @@
 //! The size of a guest and of its upper, and what fits in a guest of a given size.
 
 use crate::error::{SettingError, check_range};
+use crate::memory_range::MemoryRange;
 use crate::units::{GIB, MIB, Size};
 
 pub(crate) const MIN_MEMORY: Size = Size(128 * MIB);
@@ -22,8 +23,10 @@ const FIXED_OVERHEAD: u64 = 96 * MIB;
 pub struct VmSize {
     /// The number of vCPUs.
     pub cpus: u8,
-    /// The size of the guest's memory.
+    /// The size of the guest's memory at present.
     pub memory_mib: u32,
+    /// The sizes that the guest's memory can be changed to, unless it is fixed.
+    pub memory_range: Option<MemoryRange>,
     /// The limits of the container's upper.
     pub upper: Upper,
 }
@@ -103,10 +106,26 @@ impl VmSize {
         Size(u64::from(self.memory_mib) * MIB)
     }
 
+    /// Returns the memory that Firecracker gives the guest. A compromised guest can use all of it, whatever its present size.
+    pub fn installed_mib(&self) -> u32 {
+        self.memory_range.map_or(self.memory_mib, MemoryRange::installed_mib)
+    }
+
+    /// Returns the size that the guest has at its start.
+    pub fn first_memory_mib(&self) -> u32 {
+        self.memory_range.map_or(self.memory_mib, MemoryRange::min_mib)
+    }
+
+    /// Returns the size up to which the guest can grow.
+    pub fn max_memory_mib(&self) -> u32 {
+        self.memory_range.map_or(self.memory_mib, MemoryRange::max_mib)
+    }
+
     /// Returns the most that the guest may spill, or `None` if its upper does not spill. The kernel cannot be kept
     /// from swapping out some pages of processes too, so there is room for those.
     pub fn spill_capacity(&self) -> Option<Size> {
-        self.upper.memory.map(|_| Size((self.upper.size.0 + self.memory().0).next_multiple_of(MIB)))
+        let memory = u64::from(self.max_memory_mib()) * MIB;
+        self.upper.memory.map(|_| Size((self.upper.size.0 + memory).next_multiple_of(MIB)))
     }
 
     /// Returns the highest memory limit that a container in this guest can reach. The guest keeps the rest:

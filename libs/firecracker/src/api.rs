@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use tokio::net::UnixStream;
 
 use crate::models::{
-    BootSource, Drive, InstanceAction, MachineConfiguration, NetworkInterface, PartialDrive,
-    PartialNetworkInterface, RateLimiter, SnapshotCreateParams, SnapshotLoadParams, VmState, Vsock,
+    Balloon, BalloonUpdate, BootSource, Drive, InstanceAction, MachineConfiguration, NetworkInterface,
+    PartialDrive, PartialNetworkInterface, RateLimiter, SnapshotCreateParams, SnapshotLoadParams, VmState,
+    Vsock,
 };
 
 /// Firecracker is not trusted once a guest has run, so its responses are bounded.
@@ -80,6 +81,16 @@ impl Api {
     /// Adds the vsock device to a VM that has not started.
     pub async fn put_vsock(&mut self, vsock: Vsock<'_>) -> Result<(), ApiError> {
         self.put("/vsock", vsock).await
+    }
+
+    /// Adds the balloon to a VM that has not started.
+    pub async fn put_balloon(&mut self, balloon: Balloon) -> Result<(), ApiError> {
+        self.put("/balloon", balloon).await
+    }
+
+    /// Asks the guest to inflate or deflate its balloon. This does not wait for the guest.
+    pub async fn resize_balloon(&mut self, amount_mib: u32) -> Result<(), ApiError> {
+        self.send(Method::PATCH, "/balloon", BalloonUpdate { amount_mib }, self.timeout).await
     }
 
     /// Boots the VM.

@@ -98,13 +98,21 @@ impl Jail {
         Err(ErrorKind::InvalidData.into())
     }
 
+    /// Returns whether Firecracker has made its API socket.
+    pub fn has_api_socket(&self) -> bool {
+        self.root.join(API_SOCKET).symlink_metadata().is_ok()
+    }
+
     /// Waits until a Firecracker process that has just been started opens its API socket, and connects to it.
     pub async fn connect_api(&self) -> io::Result<UnixStream> {
+        let root = File::open(&self.root)?;
+        if let Ok(socket) = UnixStream::connect(proc_fd_path(&root, API_SOCKET)).await {
+            return Ok(socket);
+        }
         let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)?;
         inotify.add_watch(&self.root, AddWatchFlags::IN_CREATE)?;
         // tokio's pipe type can wait for any descriptor that does not block.
         let mut creations = pipe::Receiver::from_owned_fd_unchecked(OwnedFd::from(inotify))?;
-        let root = File::open(&self.root)?;
         loop {
             match UnixStream::connect(proc_fd_path(&root, API_SOCKET)).await {
                 Err(error) if error.kind() == ErrorKind::NotFound => {

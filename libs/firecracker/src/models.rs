@@ -109,6 +109,20 @@ pub struct NetworkInterface<'a> {
     pub host_dev_name: &'a str,
 }
 
+/// The guest's balloon.
+#[derive(Serialize)]
+pub struct Balloon {
+    /// How much memory the guest is to put in the balloon.
+    pub amount_mib: u32,
+    /// Whether the guest takes memory out of the balloon before it kills a process for lack of memory.
+    pub deflate_on_oom: bool,
+}
+
+#[derive(Serialize)]
+pub(crate) struct BalloonUpdate {
+    pub amount_mib: u32,
+}
+
 /// The guest's vsock device.
 #[derive(Serialize)]
 pub struct Vsock<'a> {

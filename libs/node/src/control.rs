@@ -103,10 +103,12 @@ impl<'a> Connection<'a> {
         self.client.reset(control::ResetRequest {}).await.map(drop).map_err(shim_error)
     }
 
-    /// Changes the size of the upper to a size such as `2g`, or to a percentage of the guest's memory such as
-    /// `75%`.
-    pub async fn resize_upper(&mut self, size: &str) -> Result<()> {
-        self.client.resize(control::ResizeRequest { upper: size.into() }).await.map(drop).map_err(shim_error)
+    /// Changes the sizes of the guest's memory and of the upper, each to a size such as `2g`. The upper's size may also be a
+    /// percentage of the guest's memory, such as `75%`.
+    pub async fn resize(&mut self, memory: Option<String>, upper: Option<String>) -> Result<()> {
+        let request =
+            control::ResizeRequest { memory: memory.unwrap_or_default(), upper: upper.unwrap_or_default() };
+        self.client.resize(request).await.map(drop).map_err(shim_error)
     }
 
     /// Makes the guest use the current sizes of its volumes.

@@ -17,7 +17,8 @@ use crate::error::{Error, Result, VmError};
 use crate::id::ContainerId;
 use crate::network::Traffic;
 use crate::request::{
-    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, Response, RollbackReport, StorageRequest,
+    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, NewSizes, Response, RollbackReport,
+    StorageRequest,
 };
 use crate::spool::ChangeSpool;
 use crate::task::BoxFuture;
@@ -189,20 +190,21 @@ pub(crate) trait Backend: Sized + 'static {
     /// Does everything for a reset that can be done while the old guest is unharmed.
     async fn plan_reset(&mut self, containers: &Containers, guest: Option<&mut Self::Guest>) -> Result<()>;
 
+    /// Changes a container's resource limits, and the size of a guest that follows them.
     async fn update_limits(
         &mut self,
         containers: &mut Containers,
         id: &ContainerId,
         guest: GuestRef<'_, Self>,
         resources: &LinuxResources,
-    ) -> Result<()>;
+    ) -> Result<Resized>;
 
-    /// Gives the upper a new size, unless `size` is empty, and has the guest use the space of disks that have grown.
+    /// Gives the memory and the upper their new sizes, and has the guest use the space of disks that have grown.
     async fn resize(
         &mut self,
         containers: &mut Containers,
         guest: &mut Self::Guest,
-        size: &str,
+        sizes: &NewSizes,
     ) -> Result<Resized>;
 
     /// Reads changes from a checkpoint, or from the running guest without freezing it.
@@ -334,11 +336,11 @@ pub(crate) enum SaveCause {
     Exit,
 }
 
-/// The outcome of [`Backend::resize`].
+/// The outcome of [`Backend::resize`] and [`Backend::update_limits`].
 #[derive(PartialEq)]
 pub(crate) enum Resized {
     Done,
-    /// A disk's file has grown. Firecracker reads the size of a mounted disk only when it starts, so the guest must
-    /// be suspended and woken, and the resize must then be repeated.
+    /// The guest must be suspended and woken, and a resize with no new sizes must follow. Only a new Firecracker process sees that a
+    /// mounted disk has grown, and only a new one lacks the pages of memory that the guest has given up.
     NeedsRestore,
 }

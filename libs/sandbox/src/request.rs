@@ -12,6 +12,15 @@ use crate::spool::ChangeSpool;
 use crate::status::ProcessStatus;
 use crate::stdio::Stdio;
 
+/// The sizes that a client asks for, as it has written them. An empty text leaves that size as it is.
+#[derive(Default)]
+pub struct NewSizes {
+    /// The guest's memory.
+    pub memory: String,
+    /// The upper's size limit.
+    pub upper: String,
+}
+
 /// A request about one of a sandbox's containers. Requests about the whole sandbox go to its sandbox container.
 pub enum Request {
     /// Creates the container's task. For the sandbox container, this also creates the sandbox.
@@ -41,8 +50,8 @@ pub enum Request {
     Rollback(String),
     /// Runs the task's command afresh, in a new guest with an empty upper.
     Reset,
-    /// Gives the upper this size, unless the text is empty, and has the guest use the space of volumes that have grown.
-    Resize(String),
+    /// Gives the memory and the upper these sizes, and has the guest use the space of volumes that have grown.
+    Resize(NewSizes),
     /// Reads or changes the container's files, gates or drives.
     Storage(StorageRequest),
     /// Changes the sandbox's own network rules, without waking the guest.

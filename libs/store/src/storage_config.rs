@@ -31,6 +31,9 @@ pub struct StorageConfig {
     pub drives: Option<Vec<Attachment>>,
     /// The upper's size, once it has been resized. This size then replaces the annotations'.
     pub upper_bytes: Option<u64>,
+    /// The size of the guest's memory, while it is larger than the size that the annotations give it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u32>,
     /// The staged directories. They are stored for the times when the container has no task to ask.
     pub staged: Vec<Staged>,
     /// The network rules, once `smolder network` has changed them. They then replace the annotations'.

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use smolder_config::{MIB, VmSize};
+use smolder_config::{MIB, MemoryRange, Size, Upper, VmSize};
 use smolder_firecracker::Version;
 
 use crate::cpu::Cpu;
@@ -42,8 +42,11 @@ pub struct Manifest {
     pub(crate) host_cpu_flags: BTreeSet<String>,
     /// The number of vCPUs.
     pub cpus: u8,
-    /// The size of the guest's memory.
+    /// The memory that Firecracker gives the guest.
     pub memory_mib: u32,
+    /// The size that the guest's memory starts with, if it can grow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    first_memory_mib: Option<u32>,
     /// The number of NICs.
     #[serde(rename = "cards")]
     pub nics: usize,
@@ -59,6 +62,9 @@ pub struct Manifest {
     /// Whether the last disk holds the kernel's modules.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_modules: bool,
+    /// Whether the guest has a balloon.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_balloon: bool,
 }
 
 /// The one field that is read of a manifest before the others, which a manifest that is too old may lack.
@@ -91,7 +97,7 @@ impl Manifest {
         [pod_slots, writable_disks]: [u32; 2],
     ) -> io::Result<Self> {
         let firecracker = Version::of(firecracker).map_err(io::Error::other)?;
-        if firecracker.corrupts_diffs(vm_size.memory_mib) {
+        if firecracker.corrupts_diffs(vm_size.installed_mib()) {
             return Err(Incompatibility::CorruptsDiffs(firecracker).into());
         }
         let cpu = Cpu::of_host()?;
@@ -103,13 +109,24 @@ impl Manifest {
             host_cpu: cpu.model,
             host_cpu_flags: cpu.flags,
             cpus: vm_size.cpus,
-            memory_mib: vm_size.memory_mib,
+            memory_mib: vm_size.installed_mib(),
+            first_memory_mib: vm_size.memory_range.map(MemoryRange::min_mib),
             nics,
             pod_slots,
             writable_disks,
             has_spill_file: vm_size.upper.memory.is_some(),
             has_modules: false,
+            has_balloon: false,
         })
+    }
+
+    /// Returns the size of a guest of this machine that has this upper. `memory_mib` is what its record says of its present memory.
+    pub fn vm_size(&self, memory_mib: Option<u32>, upper: Upper) -> VmSize {
+        let memory_range =
+            self.first_memory_mib.and_then(|first| MemoryRange::of_installed(first, self.memory_mib));
+        let recorded = Size(u64::from(memory_mib.unwrap_or(0)) * MIB);
+        let memory_mib = memory_range.and_then(|range| range.round_up(recorded)).unwrap_or(self.memory_mib);
+        VmSize { cpus: self.cpus, memory_mib, memory_range, upper }
     }
 
     /// Returns the size of the guest's memory, which is also the length of the memory file.

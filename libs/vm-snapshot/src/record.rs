@@ -85,6 +85,9 @@ pub struct Guest {
     /// The PID, in the guest, of the sandbox container's init process.
     #[serde(rename = "first_guest_pid")]
     pub init_guest_pid: u32,
+    /// The size of the guest's memory, if that can change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u32>,
     /// The upper's limit on bytes.
     pub upper_bytes: u64,
     /// The upper's limit on inodes.
@@ -202,6 +205,6 @@ impl Record {
             is_on_disk: self.guest.upper_is_on_disk,
             memory: self.guest.upper_memory_bytes.map(Size),
         };
-        VmSize { cpus: manifest.cpus, memory_mib: manifest.memory_mib, upper }
+        manifest.vm_size(self.guest.memory_mib, upper)
     }
 }

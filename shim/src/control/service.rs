@@ -6,7 +6,7 @@ use smolder_proto::Gate;
 use smolder_proto::control::sandbox_server::Sandbox;
 use smolder_proto::control::*;
 use smolder_sandbox::{
-    CheckpointKind, Error, Handle, NetworkChange, Phase, ProcessId, Request, Response, StatsScope,
+    CheckpointKind, Error, Handle, NetworkChange, NewSizes, Phase, ProcessId, Request, Response, StatsScope,
     StorageRequest, TaskId,
 };
 use tokio::sync::mpsc;
@@ -149,7 +149,8 @@ impl Sandbox for ControlService {
     }
 
     async fn resize(&self, call: Call<ResizeRequest>) -> Reply<ResizeResponse> {
-        self.execute(Request::Resize(call.into_inner().upper)).await
+        let ResizeRequest { upper, memory } = call.into_inner();
+        self.execute(Request::Resize(NewSizes { memory, upper })).await
     }
 
     async fn set_gate(&self, call: Call<Gate>) -> Reply<Gate> {

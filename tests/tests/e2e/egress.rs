@@ -194,10 +194,7 @@ fn allowed_domains_resolve_and_nothing_else_does() {
         );
         assert_reaches(&container, "long.many.test/7 !long.many.test/8 !denied.many.test/7");
         // The guest's own name server gives an allowed name another address, which must not become reachable.
-        let own_resolver = format!(
-            "python3 -S -c {}",
-            quote(LYING_RESOLVER)
-        );
+        let own_resolver = format!("python3 -S -c {}", quote(LYING_RESOLVER));
         assert_eq!(container.exec(&own_resolver).ok(), "10.99.0.53");
         assert_reaches(&container, "!10.99.0.53/7");
         let log = container.smolder("network --log").ok();

@@ -211,6 +211,8 @@ fn a_compressed_image_runs_and_its_changed_files_reach_the_host_whole() {
             sh(&format!("eval \"$({mount})\"; trap 'cd /; umount /mnt' EXIT; cd /mnt; md5sum kept renamed")),
             sums
         );
-        assert!(sums.starts_with(&sh("md5sum < <(yes a line that compresses well | head -9000) | cut -c1-32")));
+        assert!(
+            sums.starts_with(&sh("md5sum < <(yes a line that compresses well | head -9000) | cut -c1-32"))
+        );
     });
 }

@@ -15,6 +15,7 @@ mod kernel;
 mod layouts;
 mod limits;
 mod logs;
+mod memory;
 mod network;
 mod pause;
 mod recovery;

@@ -61,6 +61,7 @@ fn main() -> ExitCode {
         a_pod_that_cannot_reach_its_node_still_answers_the_nodes_probes
         pods_that_write_too_much_are_evicted
         a_lower_memory_limit_never_leaves_a_guest_too_little_of_the_node
+        a_pods_guest_grows_and_shrinks_with_its_limit
         a_pod_that_would_bypass_its_mesh_is_refused
         a_pod_that_joins_a_mesh_later_is_ended
         pods_start_on_a_node_that_discards_unpacked_layers

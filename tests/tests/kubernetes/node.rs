@@ -52,6 +52,31 @@ pub fn a_lower_memory_limit_never_leaves_a_guest_too_little_of_the_node(cluster:
     cluster.sh("kubectl delete --wait=false pod in-place restarted");
 }
 
+pub fn a_pods_guest_grows_and_shrinks_with_its_limit(cluster: &Cluster) {
+    let guest_mib = || crate::pods::inspect("elastic")["guest_memory_bytes"].as_u64().unwrap() >> 20;
+    let resize = |mib: u64| {
+        let patch = format!(
+            r#"{{"spec": {{"containers": [{{"name": "c", "resources": {{"limits": {{"memory": "{mib}Mi"}}}}}}]}}}}"#
+        );
+        cluster.sh(&format!(
+            "kubectl patch pod elastic --subresource resize --patch '{patch}'
+            await shows {mib}Mi field pod/elastic '.status.containerStatuses[0].resources.limits.memory'"
+        ));
+    };
+    cluster.sh("apply elastic; ready pod/elastic; inside elastic c 'echo kept > /file'");
+    let first_mib = guest_mib();
+    resize(512);
+    assert_eq!(guest_mib(), first_mib + 256);
+    cluster.sh("inside elastic c 'dd if=/dev/zero of=/dev/null bs=400M count=1'");
+    resize(256);
+    assert_eq!(guest_mib(), first_mib);
+    assert_eq!(
+        cluster.sh("inside elastic c 'cat /file /sys/fs/cgroup/memory.max'"),
+        format!("kept\n{}", 256 << 20)
+    );
+    cluster.sh("kubectl delete --wait=false pod elastic");
+}
+
 pub fn a_pod_that_would_bypass_its_mesh_is_refused(cluster: &Cluster) {
     on_node(&format!(
         r#"install /dev/stdin /opt/cni/bin/mesh <<< {}; cp {NETWORK} /tmp/network

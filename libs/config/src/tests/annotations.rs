@@ -12,7 +12,10 @@ fn vm_size(annotations: &[(&str, &str)], memory_limit: Option<u64>) -> Result<Vm
 #[test]
 fn the_default_upper_spills_beyond_half_of_the_guest_or_of_its_limit() {
     let upper = Upper { size: Size(16 * GIB), inodes: 524_288, is_on_disk: false, memory: Some(Size(GIB)) };
-    assert_eq!(vm_size(&[("other.tool", "x")], None), Ok(VmSize { cpus: 2, memory_mib: 2048, upper }));
+    assert_eq!(
+        vm_size(&[("other.tool", "x")], None),
+        Ok(VmSize { cpus: 2, memory_mib: 2048, memory_range: None, upper })
+    );
     assert_eq!(vm_size(&[], Some(64 * MIB)).unwrap().upper.memory, Some(Size(32 * MIB)));
 }
 
@@ -119,4 +122,20 @@ fn an_annotation_can_lower_the_operators_network_rate_and_cannot_raise_it() {
     assert_eq!(rate(&[("smolder.network.rate", "1g"), ("smolder.profile", "slow")]), Ok(Some(4 * MIB)));
     assert_eq!(rate(&[("smolder.network.rate", "1M"), ("smolder.profile", "slow")]), Ok(Some(MIB)));
     assert!(rate(&[("smolder.network.rate", "0")]).unwrap_err().to_string().contains("must be from 1 KiB"));
+}
+
+#[test]
+fn a_guest_can_grow_up_to_its_largest_size_within_the_operators_limit() {
+    let sizes = |memory, max| {
+        let vm_size = vm_size(&[("smolder.memory", memory), ("smolder.memory.max", max)], None);
+        vm_size.map(|size| (size.memory_mib, size.max_memory_mib())).map_err(|error| error.to_string())
+    };
+    assert_eq!(sizes("512m", "2g"), Ok((512, 2048)));
+    assert_eq!(sizes("512m", "700m"), Ok((512, 640)));
+    assert_eq!(sizes("512m", "512m"), Ok((512, 512)));
+    for (memory, max) in [("1g", "512m"), ("1g", "33g"), ("256m", "1g")] {
+        assert!(sizes(memory, max).unwrap_err().contains("smolder.memory.max"), "{memory} to {max}");
+    }
+    // A limit that `update` has raised can call for a guest beyond the largest size at the next start.
+    assert_eq!(vm_size(&[("smolder.memory.max", "1200m")], Some(GIB)).unwrap().memory_range, None);
 }

@@ -302,6 +302,11 @@ impl AgentClient {
         Ok(Duration::from_nanos(self.call(Kind::ReadClock(Empty {})).await?.unix_nanos))
     }
 
+    /// Returns how much of the guest's memory is free, and how much is in its balloon.
+    pub async fn read_memory(&self) -> Result<proto::MemoryReport> {
+        Ok(self.call(Kind::ReadMemory(Empty {})).await?.memory.unwrap_or_default())
+    }
+
     /// Returns the guest kernel's log, without the priority (such as `<6>`) at the start of each line.
     pub async fn kernel_log(&self) -> Result<Vec<u8>> {
         const MAX_BYTES: usize = 1 << 20;

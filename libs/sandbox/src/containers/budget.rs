@@ -32,7 +32,7 @@ fn metadata_bytes(size: &VmSize) -> u64 {
 }
 
 fn memory_bytes(size: &VmSize) -> u64 {
-    u64::from(size.memory_mib) * MIB
+    u64::from(size.installed_mib()) * MIB
 }
 
 /// The number of bytes that a stream of pieces may still contain.

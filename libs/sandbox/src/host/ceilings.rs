@@ -28,7 +28,7 @@ impl Ceilings {
     /// runs from, and for those of the snapshot that is being written. Three threads for each vCPU leave room for two inspection VMs.
     pub(super) fn of(size: &VmSize) -> Self {
         Self {
-            memory_bytes: 3 * u64::from(size.memory_mib) * MIB + FIXED_MEMORY,
+            memory_bytes: 3 * u64::from(size.installed_mib()) * MIB + FIXED_MEMORY,
             cpus: u64::from(size.cpus) + HELPER_CPUS,
             tasks: 3 * u64::from(size.cpus) + HELPER_TASKS,
         }
@@ -39,7 +39,7 @@ impl Ceilings {
     pub(super) fn of_shim(size: &VmSize) -> Self {
         let disk_inodes = if size.upper.is_on_disk { size.upper.inodes } else { 0 };
         Self {
-            memory_bytes: 2 * u64::from(size.memory_mib) * MIB
+            memory_bytes: 2 * u64::from(size.installed_mib()) * MIB
                 + disk_inodes * INODE_BYTES
                 + FIXED_SHIM_MEMORY,
             cpus: 2,

@@ -148,10 +148,14 @@ impl Cgroup {
         .context("set the pod's memory limit")
     }
 
-    /// Returns the memory that is charged to the cgroup, or 0 if that cannot be read.
+    /// Returns the memory that the cgroup's processes use, or 0 if that cannot be read.
+    ///
+    /// This leaves out the cached pages that no process has mapped. Those are copies of pages that the guest also has in its own memory.
     pub fn memory_bytes(&self) -> u64 {
-        let charged = fs::read_to_string(self.path.join("memory.current")).unwrap_or_default();
-        charged.trim().parse().unwrap_or(0)
+        let stat = fs::read_to_string(self.path.join("memory.stat")).unwrap_or_default();
+        let counters = stat.lines().filter_map(|line| line.split_once(' '));
+        let used = counters.filter(|(name, _)| matches!(*name, "anon" | "file_mapped" | "kernel" | "sock"));
+        used.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum()
     }
 
     /// Opens the cgroup's directory, for `clone3`.

@@ -11,6 +11,8 @@ use crate::error::{Context, Result};
 
 /// The subdirectory of the sandbox's directory that holds the VMM's jail.
 pub const JAIL: &str = "jail";
+/// The subdirectory of the sandbox's directory that holds the jail of a VMM which waits for a rollback.
+pub(super) const SUCCESSOR_JAIL: &str = "next-jail";
 /// The subdirectory of the sandbox's directory in which a template or a checkpoint is written.
 pub const TEMPORARY_SNAPSHOT: &str = "draft";
 /// The subdirectory of the sandbox's directory for an inspection VM, which is restored only to be read.

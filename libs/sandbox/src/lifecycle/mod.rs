@@ -26,7 +26,7 @@ use crate::backend::Backend;
 use crate::containers::Container;
 use crate::error::Result;
 use crate::id::ContainerId;
-use crate::request::{CheckpointKind, CreateRequest, NetworkChange, Response, StorageRequest};
+use crate::request::{CheckpointKind, CreateRequest, NetworkChange, NewSizes, Response, StorageRequest};
 use crate::standby::Observation;
 use crate::state::Parts;
 use crate::status::Phase;
@@ -47,7 +47,7 @@ pub(crate) enum Transition<B: Backend> {
     Checkpoint(CheckpointKind),
     Rollback(String, B::Checkpoint),
     Reset,
-    Resize(String),
+    Resize(NewSizes),
     UpdateLimits(ContainerId, Box<LinuxResources>),
     Storage(StorageRequest),
     ChangeNetwork(NetworkChange),
@@ -111,7 +111,7 @@ impl<B: Backend> Transition<B> {
                 return replace::roll_back(parts, &name, checkpoint).await.map(Response::Rollback);
             }
             Self::Reset => replace::reset(parts).await?,
-            Self::Resize(size) => serve::resize(parts, &size).await?,
+            Self::Resize(sizes) => serve::resize(parts, &sizes).await?,
             Self::UpdateLimits(container, limits) => serve::update_limits(parts, &container, &limits).await?,
             Self::Storage(request) => return serve::storage(parts, request).await,
             Self::ChangeNetwork(change) => parts.state.resources()?.0.change_network(change).await?,

@@ -7,7 +7,7 @@ use crate::activity::WakeReason;
 use crate::backend::{Backend, Resized};
 use crate::error::{Error, Result};
 use crate::id::ContainerId;
-use crate::request::{Response, StorageRequest};
+use crate::request::{NewSizes, Response, StorageRequest};
 use crate::state::Parts;
 
 pub(super) async fn update_limits<B: Backend>(
@@ -16,7 +16,9 @@ pub(super) async fn update_limits<B: Backend>(
     resources: &LinuxResources,
 ) -> Result<()> {
     let (host, guest) = parts.state.resources()?;
-    parts.env.cancellation.run(host.update_limits(&mut parts.containers, container, guest, resources)).await
+    let updated = host.update_limits(&mut parts.containers, container, guest, resources);
+    let resized = parts.env.cancellation.run(updated).await?;
+    finish_resize(parts, resized).await
 }
 
 pub(super) async fn storage<B: Backend>(parts: &mut Parts<B>, request: StorageRequest) -> Result<Response> {
@@ -35,17 +37,22 @@ pub(super) async fn read_suspended_log<B: Backend>(parts: &mut Parts<B>) -> Resu
     parts.env.cancellation.run(host.read_suspended_log()).await
 }
 
-pub(super) async fn resize<B: Backend>(parts: &mut Parts<B>, size: &str) -> Result<()> {
-    if resize_running(parts, size).await? == Resized::NeedsRestore {
-        suspend::suspend_briefly(parts, "resize", "grow its disks").await?;
+pub(super) async fn resize<B: Backend>(parts: &mut Parts<B>, sizes: &NewSizes) -> Result<()> {
+    let resized = resize_running(parts, sizes).await?;
+    finish_resize(parts, resized).await
+}
+
+async fn finish_resize<B: Backend>(parts: &mut Parts<B>, resized: Resized) -> Result<()> {
+    if resized == Resized::NeedsRestore {
+        suspend::suspend_briefly(parts, "resize", "finish the resize").await?;
         suspend::wake(parts, WakeReason::Request).await?;
-        resize_running(parts, "").await?;
+        resize_running(parts, &NewSizes::default()).await?;
     }
     Ok(())
 }
 
-async fn resize_running<B: Backend>(parts: &mut Parts<B>, size: &str) -> Result<Resized> {
+async fn resize_running<B: Backend>(parts: &mut Parts<B>, sizes: &NewSizes) -> Result<Resized> {
     let (host, mut guest) = parts.state.resources()?;
     let guest = guest.running().ok_or_else(Error::finished)?;
-    parts.env.cancellation.run(host.resize(&mut parts.containers, guest, size)).await
+    parts.env.cancellation.run(host.resize(&mut parts.containers, guest, sizes)).await
 }

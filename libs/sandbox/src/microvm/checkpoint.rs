@@ -443,6 +443,7 @@ fn record(
         running: workload.processes.running().map(|process| process.guest_id()).collect(),
         users: workload.privileges.exec_users(),
         init_guest_pid: containers.sandbox().processes.init().guest_pid(),
+        memory_mib: resources.vm_size.memory_range.map(|_| resources.vm_size.memory_mib),
         upper_bytes: upper.size.0,
         upper_inodes: upper.inodes,
         upper_is_on_disk: upper.is_on_disk,

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::time::SystemTime;
 
 use smolder_config::names::DOCKER_NAMESPACE;
-use smolder_config::{Config, Portion, Settings, Size};
+use smolder_config::{Config, MIB, Portion, Settings, Size};
 use smolder_store::layout::snapshot::SUSPEND_RECORD;
 use smolder_store::reserve::Reserve;
 
@@ -38,7 +38,7 @@ use crate::spec::{self, SandboxPlan};
 use crate::status::Phase;
 use crate::storage::{Storage, verify_image};
 use crate::task::blocking;
-use crate::vm::{Rates, Snapshot};
+use crate::vm::{Rates, Snapshot, Successor};
 
 const MAX_HOSTNAME_CHARACTERS: usize = 64;
 
@@ -107,7 +107,10 @@ async fn acquire(
     plan.container.container.proxies_only_root = freshness.covers_mount();
     let storage = Storage::open(&config, &bundle, &plan).await?;
     let mut vm_size = plan.vm_size;
-    // The upper keeps a size that `smolder resize` has given it, if the configuration still allows that size.
+    // The memory and the upper keep the sizes that they have been given, if the configuration still allows those sizes.
+    let grown = vm_size.memory_range.zip(storage.config.get().memory_mib);
+    let grown_mib = grown.and_then(|(range, mib)| range.round_up(Size(u64::from(mib) * MIB)));
+    vm_size.memory_mib = grown_mib.unwrap_or(vm_size.memory_mib);
     let resized = storage
         .config
         .get()
@@ -159,6 +162,7 @@ async fn acquire(
         agent,
         agent_events,
         snapshot: Snapshot::new(task_dir, Reserve::new(&spec.config)),
+        successor: Successor::default(),
         history: History::new(env.status.clone()),
         storage,
         bind_mounts: container.shares.iter().map(|(_, share)| share.destination.clone()).collect(),
@@ -385,6 +389,7 @@ pub async fn release(resources: HostResources, guest: Option<crate::vm::Vm>) {
         host,
         network,
         snapshot,
+        mut successor,
         storage,
         file_server,
         rootfs_proxy,
@@ -405,7 +410,13 @@ pub async fn release(resources: HostResources, guest: Option<crate::vm::Vm>) {
             server.end().await;
         }
     };
-    tokio::join!(end_guest, end_file_server, host.placeholder.end(), snapshot.wait_until_idle());
+    tokio::join!(
+        end_guest,
+        successor.end(&host),
+        end_file_server,
+        host.placeholder.end(),
+        snapshot.wait_until_idle()
+    );
     host.settle_shim_move().await;
     let cleanup = host.cleanup.clone();
     if let Err(error) = blocking(move || cleanup.release()).await {

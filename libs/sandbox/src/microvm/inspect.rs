@@ -18,7 +18,7 @@ use crate::host::Host;
 use crate::network::Network;
 use crate::task::blocking;
 use crate::time::Timings;
-use crate::vm::{Rates, Snapshot, SnapshotContext, SpillFile, Vm, VmDisks};
+use crate::vm::{RestoreOptions, Snapshot, SnapshotContext, SpillFile, Vm, VmDisks};
 
 /// Which of a sandbox's inspection jails is used. Each holds one VM at a time.
 #[derive(Clone, Copy)]
@@ -67,7 +67,8 @@ impl Inspection {
             let disks = blocking(move || prepare_disks(&source, &manifest, disks, &scratch));
             let disks = disks.await.context("copy the guest's disks")?;
             Network::create_dummy_taps(&jail, nics).await?;
-            Vm::restore(snapshot, &disks, Rates::default(), None, &jail, &agent, &mut Timings::start()).await
+            Vm::restore(snapshot, &disks, RestoreOptions::default(), &jail, &agent, &mut Timings::start())
+                .await
         };
         match restored.await {
             Ok(vm) => Ok(Self { jail, vm, agent }),

@@ -1,27 +1,29 @@
-//! Changes a container's resource limits and the size of its upper, within the guest that it has.
+//! Changes a container's resource limits and the size of its upper, and has a guest that can grow follow those limits.
 
 use oci_spec::runtime::LinuxResources;
 use smolder_config::{MIB, Size, VmSize};
 use smolder_proto::Root;
 use smolder_proto::request::Kind;
 
+use super::memory;
 use super::pod::apply_host_limits;
 use super::resources::HostResources;
 use super::restore::run::grow_filesystems;
 use crate::backend::{GuestRef, Resized};
-use crate::containers::Containers;
+use crate::containers::{Container, Containers};
 use crate::error::{Error, Result};
 use crate::id::ContainerId;
+use crate::request::NewSizes;
 use crate::spec::{self, Resources, scratch};
 use crate::vm::{Vm, spill_bytes};
 
 pub async fn update(
-    resources: &HostResources,
+    resources: &mut HostResources,
     containers: &mut Containers,
     id: &ContainerId,
     mut guest: GuestRef<'_, HostResources>,
     requested: &LinuxResources,
-) -> Result<()> {
+) -> Result<Resized> {
     let mut update = spec::resources(requested, containers[id].limits.bandwidth())?;
     if *id != ContainerId::Sandbox {
         update = update.for_pod_container();
@@ -30,8 +32,16 @@ pub async fn update(
     if update.disk_rates.has_limit() && update.disk_rates != resources.spec.rates.disks {
         return Err(Error::Unsupported("changing the block I/O limits of a task that exists".into()));
     }
-    check_fits(&resources.vm_size, containers, id, &update)?;
-    check_ceiling(resources, containers, id, &update)?;
+    let ceiling = ceiling_after(resources, containers, id, &update);
+    let mut vm_size = size_after(&resources.vm_size, containers, id, &update, ceiling);
+    if guest.running().is_none() {
+        vm_size.memory_mib = vm_size.memory_mib.max(resources.vm_size.memory_mib);
+    }
+    check_fits(&vm_size, containers, id, &update)?;
+    if lowers_limit(containers, id, &update) {
+        check_ceiling(resources, &vm_size, ceiling)?;
+    }
+    let resized = follow_limits(resources, containers, &mut guest, vm_size, ceiling).await?;
     containers[id].limits.update_host(&update);
     if *id == ContainerId::Sandbox {
         resources.host.cleanup.cgroup.limit(&update.host)?;
@@ -41,7 +51,62 @@ pub async fn update(
     }
     guest.execute(&containers[id].agent, Kind::Update(update.guest.clone())).await?;
     containers[id].limits.update_guest(&update);
-    Ok(())
+    Ok(resized)
+}
+
+fn lowers_limit(containers: &Containers, id: &ContainerId, update: &Resources) -> bool {
+    containers[id].limits.memory().zip(update.memory).is_some_and(|(old, new)| new < old)
+}
+
+/// Returns the limit that the pod's cgroup will have after the update. Kubelet raises that limit before it raises a container's, and
+/// lowers it after it has lowered a container's.
+fn ceiling_after(
+    resources: &HostResources,
+    containers: &Containers,
+    id: &ContainerId,
+    update: &Resources,
+) -> Option<u64> {
+    let decrease =
+        containers[id].limits.memory().zip(update.memory).map_or(0, |(old, new)| old.saturating_sub(new));
+    memory::pod_ceiling(resources).map(|ceiling| ceiling.saturating_sub(decrease))
+}
+
+/// Returns the size that the guest is to have after the update. A higher limit never shrinks it, and a lower limit never grows it.
+fn size_after(
+    present: &VmSize,
+    containers: &Containers,
+    id: &ContainerId,
+    update: &Resources,
+    ceiling: Option<u64>,
+) -> VmSize {
+    let old = containers[id].limits.memory();
+    let Some(new) = update.memory.filter(|&new| Some(new) != old) else { return *present };
+    let limits = memory::total_limits(containers).saturating_sub(old.unwrap_or(0)).saturating_add(new);
+    let needed = memory::size_for_limits(present, limits, ceiling);
+    let is_smaller = needed.memory_mib < present.memory_mib;
+    if is_smaller == lowers_limit(containers, id, update) { needed } else { *present }
+}
+
+/// Gives the guest the size for its new limits. A guest that has too much in use to shrink keeps its size, unless it would then exceed
+/// the `ceiling` of its pod.
+async fn follow_limits(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+    guest: &mut GuestRef<'_, HostResources>,
+    vm_size: VmSize,
+    ceiling: Option<u64>,
+) -> Result<Resized> {
+    if vm_size == resources.vm_size {
+        return Ok(Resized::Done);
+    }
+    let resized = match memory::set_size(resources, containers, guest, vm_size.memory_mib).await {
+        Err(error @ Error::Invalid(_)) if ceiling.is_none() => {
+            tracing::warn!("{error}");
+            Resized::Done
+        }
+        resized => resized?,
+    };
+    memory::store_size(resources).await.map(|()| resized)
 }
 
 /// A limit that grows must fit the guest by itself, and together with the limits of the pod's other containers.
@@ -68,8 +133,8 @@ fn check_fits(vm_size: &VmSize, containers: &Containers, id: &ContainerId, updat
         || all_memory > Some(u64::from(vm_size.memory_mib) * MIB)
     {
         return Err(Error::Invalid(format!(
-            "this guest has room for {} CPUs and {}, and cannot grow; \
-             create the container with smolder.cpus or smolder.memory to leave room",
+            "this guest has room for {} CPUs and {}, and cannot grow beyond that; \
+             create the container with smolder.cpus or smolder.memory.max to leave room",
             vm_size.cpus,
             vm_size.container_memory()
         )));
@@ -77,59 +142,85 @@ fn check_fits(vm_size: &VmSize, containers: &Containers, id: &ContainerId, updat
     Ok(())
 }
 
-/// Once a pod container's memory limit has been lowered, kubelet lowers the limit of the pod's cgroup by as much. The
-/// guest keeps its size, so the host would kill the VM if that no longer fitted.
-fn check_ceiling(
-    resources: &HostResources,
-    containers: &Containers,
-    id: &ContainerId,
-    update: &Resources,
-) -> Result<()> {
-    let limits = containers[id].limits.memory().zip(update.memory).filter(|_| *id != ContainerId::Sandbox);
-    let decrease = limits.map_or(0, |(old, new)| old.saturating_sub(new));
-    let ceiling = resources.host.cleanup.cgroup.memory_ceiling().filter(|_| decrease > 0);
-    if ceiling.is_some_and(|ceiling| ceiling.saturating_sub(decrease) < needed_ceiling(resources)) {
+/// Fails if the host would kill a guest of this size once kubelet has lowered the limit of the pod's cgroup to `ceiling`.
+fn check_ceiling(resources: &HostResources, vm_size: &VmSize, ceiling: Option<u64>) -> Result<()> {
+    if ceiling.is_some_and(|ceiling| ceiling < needed_ceiling(resources, vm_size)) {
         return Err(Error::Invalid(format!(
-            "this pod's guest has {} and cannot shrink, so the lower memory limit needs a new pod",
-            Size(u64::from(resources.vm_size.memory_mib) * MIB)
+            "this pod's guest cannot shrink below {}, so the lower memory limit needs a new pod",
+            Size(u64::from(vm_size.memory_mib) * MIB)
         )));
     }
     Ok(())
 }
 
-/// Raises the limit of the pod's cgroup again if kubelet has lowered it too far for the guest. Kubelet does that without
-/// asking when it restarts a container to resize it. The container's new limit still holds in the guest.
-pub async fn restore_ceiling(resources: &HostResources) -> Result<()> {
-    let cgroup = &resources.host.cleanup.cgroup;
-    let needed = needed_ceiling(resources);
-    if cgroup.memory_ceiling().is_some_and(|ceiling| ceiling < needed) {
-        tracing::warn!("the guest cannot shrink, so the pod's cgroup keeps a memory limit of {needed} bytes");
-        cgroup.set_memory_ceiling(needed).await?;
+/// Makes the guest and the pod's cgroup fit each other before `new` joins the pod. Kubelet changes the cgroup's limit without asking when
+/// it restarts a container to resize it.
+///
+/// The guest grows if it can. If the cgroup's limit has become too low for the guest, it is raised again, and the container's new limit
+/// holds only in the guest.
+pub async fn fit_new_container(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+    vm: &mut Vm,
+    new: &Container,
+) -> Result<()> {
+    let ceiling = memory::pod_ceiling(resources);
+    let limits = memory::total_limits(containers).saturating_add(new.limits.memory().unwrap_or(0));
+    let needed_mib = memory::size_for_limits(&resources.vm_size, limits, ceiling).memory_mib;
+    if needed_mib > resources.vm_size.memory_mib {
+        memory::set_size(resources, containers, &mut GuestRef::Running(vm), needed_mib).await?;
+    }
+    let needed = needed_ceiling(resources, &resources.vm_size);
+    if ceiling.is_some_and(|ceiling| ceiling < needed) {
+        tracing::warn!(
+            "the guest keeps its size, so the pod's cgroup keeps a memory limit of {needed} bytes"
+        );
+        resources.host.cleanup.cgroup.set_memory_ceiling(needed).await?;
     }
     Ok(())
 }
 
-/// Returns the memory limit that the pod's cgroup must keep, which is never more than kubelet first gave it.
-fn needed_ceiling(resources: &HostResources) -> u64 {
-    resources.vm_size.min_ceiling().min(resources.spec.first_memory_ceiling.unwrap_or(u64::MAX))
+/// Returns the memory limit that the pod's cgroup must keep. Unless the guest has grown, that is never more than kubelet first gave it.
+fn needed_ceiling(resources: &HostResources, vm_size: &VmSize) -> u64 {
+    let has_grown = vm_size.memory_mib > vm_size.first_memory_mib();
+    vm_size.min_ceiling().min(resources.spec.first_memory_ceiling.filter(|_| !has_grown).unwrap_or(u64::MAX))
 }
 
-/// Gives the upper a new size, unless `size` is empty, and has the guest use the space of disks that have grown.
+/// Gives the memory and the upper their new sizes, and has the guest use the space of disks that have grown.
 pub async fn resize(
     resources: &mut HostResources,
     containers: &mut Containers,
-    vm: &Vm,
-    size: &str,
+    vm: &mut Vm,
+    sizes: &NewSizes,
 ) -> Result<Resized> {
-    if !size.is_empty() {
-        resize_upper(resources, containers, size).await?;
+    let mut resized = Resized::Done;
+    if !sizes.memory.is_empty() {
+        let memory_mib = memory::parse_size(resources, &sizes.memory)?;
+        check_holds_limit(containers, &resources.vm_size, memory_mib)?;
+        resized = memory::set_size(resources, containers, &mut GuestRef::Running(vm), memory_mib).await?;
+        memory::store_size(resources).await?;
     }
-    if resources.storage.disks.file_sizes()? != vm.writable_disk_bytes()
+    if !sizes.upper.is_empty() {
+        resize_upper(resources, containers, &sizes.upper).await?;
+    }
+    if resized == Resized::NeedsRestore
+        || resources.storage.disks.file_sizes()? != vm.writable_disk_bytes()
         || resources.spill_bytes() > vm.spill_bytes()
     {
         return Ok(Resized::NeedsRestore);
     }
     grow_filesystems(resources, vm).await.map(|()| Resized::Done)
+}
+
+/// Refuses to shrink a guest so far that its container could no longer reach its memory limit.
+fn check_holds_limit(containers: &Containers, present: &VmSize, memory_mib: u32) -> Result<()> {
+    let limit = Size(memory::total_limits(containers));
+    if memory_mib < present.memory_mib && (VmSize { memory_mib, ..*present }).container_memory() < limit {
+        return Err(Error::Invalid(format!(
+            "a guest of {memory_mib} MiB has no room for its memory limit of {limit}"
+        )));
+    }
+    Ok(())
 }
 
 async fn resize_upper(resources: &mut HostResources, containers: &mut Containers, size: &str) -> Result<()> {

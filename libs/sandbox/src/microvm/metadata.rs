@@ -23,6 +23,8 @@ pub struct SuspendRecord {
     #[serde(rename = "first_guest_pid")]
     pub init_guest_pid: u32,
     pub last_process_id: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    memory_mib: Option<u32>,
     upper_bytes: u64,
     upper_inodes: u64,
     pub upper_is_on_disk: bool,
@@ -41,6 +43,7 @@ impl SuspendRecord {
             format: Format::V1,
             init_guest_pid: containers.sandbox().processes.init().guest_pid(),
             last_process_id: resources.agent.last_process_id(),
+            memory_mib: resources.vm_size.memory_range.map(|_| resources.vm_size.memory_mib),
             upper_bytes: upper.size.0,
             upper_inodes: upper.inodes,
             upper_is_on_disk: upper.is_on_disk,
@@ -58,7 +61,7 @@ impl SuspendRecord {
             is_on_disk: self.upper_is_on_disk,
             memory: self.upper_memory_bytes.map(Size),
         };
-        VmSize { cpus: manifest.cpus, memory_mib: manifest.memory_mib, upper }
+        manifest.vm_size(self.memory_mib, upper)
     }
 }
 

@@ -10,6 +10,7 @@ mod gates;
 mod history;
 mod inspect;
 mod limits;
+mod memory;
 mod metadata;
 mod network_rules;
 mod pod;
@@ -40,8 +41,8 @@ use crate::error::{Result, VmError};
 use crate::id::ContainerId;
 use crate::network::Traffic;
 use crate::request::{
-    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, NetworkChange, Response, RollbackReport,
-    StorageRequest,
+    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, NetworkChange, NewSizes, Response,
+    RollbackReport, StorageRequest,
 };
 use crate::spool::ChangeSpool;
 use crate::task::BoxFuture;
@@ -111,8 +112,14 @@ impl Backend for HostResources {
         positions: Positions,
         deferred: &mut Vec<smolder_proto::Request>,
     ) -> Result<Restored<Vm>, VmError> {
+        let is_rollback = matches!(plan, RestorePlan::Rollback(_));
         let identity = restore::install::install(self, containers, plan, positions, deferred).await;
-        restore::run::run(self, containers, identity.map_err(VmError::Fatal)?, deferred).await
+        let restored =
+            restore::run::run(self, containers, identity.map_err(VmError::Fatal)?, deferred).await?;
+        if is_rollback {
+            self.successor.prepare(&self.host, self.snapshot.dir());
+        }
+        Ok(restored)
     }
 
     async fn suspend(&mut self, containers: &mut Containers, guest: Vm) -> Result<(), (Vm, VmError)> {
@@ -277,7 +284,11 @@ impl Backend for HostResources {
         guest: Option<&mut Vm>,
         capture: Capture,
     ) -> Result<CheckpointReport> {
-        checkpoint::commit(self, containers, guest.is_some(), capture).await
+        let report = checkpoint::commit(self, containers, guest.is_some(), capture).await?;
+        if guest.is_some() {
+            self.successor.prepare(&self.host, self.snapshot.dir());
+        }
+        Ok(report)
     }
 
     fn open_checkpoint(&self, containers: &Containers, name: &str) -> BoxFuture<Result<CheckpointSource>> {
@@ -304,12 +315,17 @@ impl Backend for HostResources {
         id: &ContainerId,
         guest: GuestRef<'_, Self>,
         resources: &LinuxResources,
-    ) -> Result<()> {
+    ) -> Result<Resized> {
         limits::update(self, containers, id, guest, resources).await
     }
 
-    async fn resize(&mut self, containers: &mut Containers, guest: &mut Vm, size: &str) -> Result<Resized> {
-        limits::resize(self, containers, guest, size).await
+    async fn resize(
+        &mut self,
+        containers: &mut Containers,
+        guest: &mut Vm,
+        sizes: &NewSizes,
+    ) -> Result<Resized> {
+        limits::resize(self, containers, guest, sizes).await
     }
 
     fn read_changes(&self, containers: &Containers, query: ChangesQuery) -> BoxFuture<Result<ChangeSpool>> {

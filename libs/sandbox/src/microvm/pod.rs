@@ -85,7 +85,7 @@ pub async fn add(
     id: &ContainerId,
     mut container: Container,
 ) -> Result<()> {
-    limits::restore_ceiling(resources).await?;
+    limits::fit_new_container(resources, containers, vm, &container).await?;
     let slot = find_free_slot(resources, containers).await?;
     container.agent = resources.agent.for_container(slot);
     containers.insert(id.clone(), container);

@@ -18,7 +18,7 @@ use crate::host::Host;
 use crate::network::{Egress, FirewallWatch, Network};
 use crate::shares::{FileServer, RootfsProxy};
 use crate::storage::Storage;
-use crate::vm::{DeviceMap, Rates, Snapshot, SpillFile, spill_bytes};
+use crate::vm::{DeviceMap, Rates, Snapshot, SpillFile, Successor, spill_bytes};
 
 /// What is fixed about a sandbox when it is created.
 pub struct SandboxSpec {
@@ -61,6 +61,7 @@ pub(crate) struct HostResources {
     pub(super) agent: AgentClient,
     pub(super) agent_events: AgentEvents,
     pub(super) snapshot: Snapshot,
+    pub(super) successor: Successor,
     pub(super) history: History,
     pub(super) storage: Storage,
     /// The destinations of the sandbox container's bind mounts, in the order in which the guest numbers their shares.
@@ -94,12 +95,7 @@ impl SandboxSpec {
 
 impl HostResources {
     pub(super) fn devices(&self) -> DeviceMap {
-        DeviceMap::new(
-            self.network.nic_count(),
-            self.spec.is_pod,
-            self.storage.disks.count(),
-            self.vm_size.upper.memory.is_some(),
-        )
+        DeviceMap::new(self.network.nic_count(), self.spec.is_pod, self.storage.disks.count(), &self.vm_size)
     }
 
     pub(super) fn spill_file(&self) -> SpillFile {

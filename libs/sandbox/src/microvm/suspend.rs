@@ -22,7 +22,7 @@ pub async fn suspend(
     containers.forget_departed_users().await;
     match write_snapshot(resources, containers, &mut vm).await {
         Ok(stats) => {
-            vm.end().await;
+            tokio::join!(vm.end(), resources.successor.end(&resources.host));
             resources.snapshot.compact().await;
             containers.record_stats(&resources.env.status, &ContainerId::Sandbox, stats);
             Ok(())

@@ -65,7 +65,7 @@ pub(super) fn dispatch<B: Backend>(
         }
         (Request::Checkpoint(kind), _) => Transition::Checkpoint(kind),
         (Request::Reset, _) => Transition::Reset,
-        (Request::Resize(size), _) => Transition::Resize(size),
+        (Request::Resize(sizes), _) => Transition::Resize(sizes),
         (Request::Refresh(wanted), _) => return Ok(refresh(&scope, wanted)),
         (Request::ReadLog, _) => return Ok(read_log(&scope)),
         (Request::Shutdown, _) => return Ok(Step::Shutdown),

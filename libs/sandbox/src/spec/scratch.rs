@@ -94,7 +94,7 @@ mod tests {
     #[test]
     fn mounts_with_no_size_leave_room_for_processes_in_the_smallest_usual_guest() {
         let upper = smolder_config::Upper::new(Size(16 * MIB), None, Size(256 * MIB)).unwrap();
-        let vm_size = VmSize { cpus: 1, memory_mib: 256, upper };
+        let vm_size = VmSize { cpus: 1, memory_mib: 256, memory_range: None, upper };
         let tmpfs = |(destination, data): (&str, &str)| Mount {
             r#type: "tmpfs".into(),
             destination: destination.into(),

@@ -1,5 +1,7 @@
 //! The devices that a guest has. They are fixed when its template boots.
 
+use smolder_config::VmSize;
+
 /// Firecracker has interrupts for 17 devices. The vsock device and the first image disk take two of them.
 const MAX_FURTHER_DEVICES: u32 = 15;
 pub(super) const MAX_POD_SLOTS: u32 = 12;
@@ -18,19 +20,25 @@ pub struct DeviceMap {
     pub has_spill_file: bool,
     /// Only a guest whose NICs and other disks take every interrupt lacks the disk of kernel modules.
     pub has_modules: bool,
+    /// The balloon gets an interrupt if one is left. A pod gives up one of its slots for the balloon only if its memory can grow.
+    pub has_balloon: bool,
 }
 
 impl DeviceMap {
-    pub fn new(nics: usize, is_pod: bool, writable_disks: u32, has_spill_file: bool) -> Self {
+    pub fn new(nics: usize, is_pod: bool, writable_disks: u32, size: &VmSize) -> Self {
+        let has_spill_file = size.upper.memory.is_some();
         let free = (MAX_FURTHER_DEVICES - u32::from(has_spill_file))
             .saturating_sub(nics.try_into().unwrap_or(u32::MAX))
             .saturating_sub(writable_disks);
+        let reserved = 1 + u32::from(size.memory_range.is_some());
+        let pod_slots = if is_pod { free.saturating_sub(reserved).min(MAX_POD_SLOTS) } else { 0 };
         Self {
             nics,
-            pod_slots: if is_pod { free.saturating_sub(1).min(MAX_POD_SLOTS) } else { 0 },
+            pod_slots,
             writable_disks,
             has_spill_file,
             has_modules: free > 0,
+            has_balloon: free > pod_slots + 1,
         }
     }
 

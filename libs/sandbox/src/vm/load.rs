@@ -6,7 +6,7 @@ use smolder_vm_snapshot::files::{MEMORY, STATE};
 use tokio::net::UnixListener;
 
 use super::rates::Limited;
-use super::vmm::{Launch, Vmm};
+use super::vmm::{JailedProcess, Launch, Vmm};
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
 use crate::task::BoxFuture;
@@ -16,6 +16,7 @@ use crate::time::Timings;
 /// first instruction.
 pub(super) async fn load(
     launch: Launch<'_>,
+    started: Option<JailedProcess>,
     version: Version,
     before_running: Option<BoxFuture<Result<()>>>,
     agent: &AgentClient,
@@ -27,11 +28,11 @@ pub(super) async fn load(
     };
     let advances_clock = version.has_clock_realtime() && check_clock_advances().is_ok();
     let (mut vmm, listener) =
-        match launch_and_load(launch, params().advancing_clock(advances_clock), timings).await {
+        match launch_and_load(launch, started, params().advancing_clock(advances_clock), timings).await {
             // Firecracker refuses to advance the clock of a snapshot whose host could not record its own time. The error
             // has no code that gives this cause, so the snapshot is loaded again without advancing the clock.
             Err(error) if advances_clock => {
-                let loaded = launch_and_load(launch, params(), timings).await?;
+                let loaded = launch_and_load(launch, None, params(), timings).await?;
                 tracing::warn!("the guest's timers are late by the length of its sleep: {error}");
                 loaded
             }
@@ -56,10 +57,11 @@ pub(super) async fn load(
 /// Returns the VMM, and the listener to which its guest agent will connect.
 async fn launch_and_load(
     launch: Launch<'_>,
+    started: Option<JailedProcess>,
     params: SnapshotLoadParams<'_>,
     timings: &mut Timings,
 ) -> Result<(Vmm, UnixListener)> {
-    let mut vmm = Vmm::launch(launch).await?;
+    let mut vmm = Vmm::launch(launch, started).await?;
     timings.end_step("spawn");
     let load = async {
         let listener = vmm.listen_for_agent()?;

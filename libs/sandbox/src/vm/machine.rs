@@ -17,12 +17,14 @@ use tokio::net::UnixListener;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
+use super::balloon::{Balloon, Hold};
 use super::clock::ClockTimer;
 use super::dirty_pages::DirtyPages;
 use super::load;
 use super::rates::{Limited, Rates};
 use super::snapshot::Snapshot;
 use super::spill::SpillFile;
+use super::successor::Successor;
 use super::vmm::{Launch, Vmm};
 use crate::agent::{AgentClient, GuestStats, Thaw};
 use crate::error::{Context, Error, Result, VmError};
@@ -44,6 +46,16 @@ pub struct Vm {
     dirty_pages: DirtyPages,
     working_set: WorkingSetRecorder,
     clock_timer: Rc<ClockTimer>,
+    balloon: Balloon,
+}
+
+/// What only a sandbox's own VM has at a restore. The default is for an inspection VM.
+#[derive(Default)]
+pub struct RestoreOptions<'a> {
+    pub rates: Rates,
+    /// This runs when the snapshot has been loaded, before the guest can write to its spill file.
+    pub before_running: Option<BoxFuture<Result<()>>>,
+    pub successor: Option<&'a mut Successor>,
 }
 
 /// The disks that a VM writes to.
@@ -90,14 +102,11 @@ impl WorkingSetRecorder {
 impl Vm {
     /// Starts a VMM in `host`'s jail and loads `snapshot` into it.
     ///
-    /// `before_running` runs when the snapshot has been loaded, before the guest can write to its spill file.
-    ///
     /// The guest is connected to `agent` when this returns. Its containers stay frozen until a Wake request.
     pub async fn restore(
         snapshot: &Snapshot,
         disks: &VmDisks,
-        rates: Rates,
-        before_running: Option<BoxFuture<Result<()>>>,
+        RestoreOptions { rates, before_running, successor }: RestoreOptions<'_>,
         host: &Host,
         agent: &AgentClient,
         timings: &mut Timings,
@@ -127,10 +136,15 @@ impl Vm {
             files: &files,
             will_boot: false,
             limiters: &rates.limiters(&manifest),
+            has_balloon: manifest.has_balloon,
             api_timeout: agent.timeout(),
         };
         let clock_timer = Rc::new(ClockTimer::start().context("start a timer")?);
-        let vmm = load::load(launch, manifest.firecracker, before_running, agent, timings).await?;
+        let started = match successor {
+            Some(successor) => successor.take(host, dir).await,
+            None => None,
+        };
+        let vmm = load::load(launch, started, manifest.firecracker, before_running, agent, timings).await?;
 
         Ok(Self {
             working_set: WorkingSetRecorder::start(vmm.pid(), memory),
@@ -141,7 +155,15 @@ impl Vm {
             spill_bytes,
             dirty_pages: DirtyPages::Tracked,
             clock_timer,
+            balloon: Balloon::default(),
         })
+    }
+
+    /// From now on, gives the memory that the guest frees back to the host, if the guest has a balloon.
+    pub fn start_balloon(&mut self, agent: &AgentClient) {
+        if let Some(api) = self.vmm.take_balloon_api() {
+            self.balloon = Balloon::start(api, agent.clone(), self.vmm.pid());
+        }
     }
 
     pub fn firecracker(&self) -> Version {
@@ -203,6 +225,7 @@ impl Vm {
 
     /// Kills the VMM, waits for it, and removes its jail.
     pub async fn end(self) {
+        drop(self.balloon);
         self.vmm.end().await;
     }
 
@@ -218,7 +241,7 @@ impl Vm {
         save: impl Future<Output = ()>,
         record: impl Future<Output = Result<Option<Vec<u8>>>>,
     ) -> Result<GuestStats, VmError> {
-        self.prepare_outputs(&mut context).await?;
+        let _hold = self.prepare_snapshot(&mut context).await?;
         let (stats, listener) = self.freeze_and_pause(context.agent, cgroup_files, save).await?;
         let Err(error) = self.write_and_commit(&mut context, record).await else { return Ok(stats) };
         if let Err(fault) = self.resume(&listener, context.agent).await {
@@ -234,7 +257,7 @@ impl Vm {
         mut context: SnapshotContext<'_>,
         while_paused: impl Future<Output = Result<()>>,
     ) -> Result<Duration, VmError> {
-        self.prepare_outputs(&mut context).await?;
+        let _hold = self.prepare_snapshot(&mut context).await?;
         let stopped_at = Instant::now();
         let (_, listener) = self.freeze_and_pause(context.agent, &[], async {}).await?;
         let (written, other_work) = tokio::join!(self.write_snapshot(&context), while_paused);
@@ -251,19 +274,22 @@ impl Vm {
 
     /// Writes a snapshot of a guest that has not thawed since it was restored. The caller ends the VM next.
     pub async fn snapshot_frozen(&mut self, mut context: SnapshotContext<'_>) -> Result<()> {
-        self.prepare_outputs(&mut context).await?;
+        let _hold = self.prepare_snapshot(&mut context).await?;
         self.vmm.api().set_state(VmState::Paused).await?;
         self.write_snapshot(&context).await
     }
 
-    async fn prepare_outputs(&mut self, context: &mut SnapshotContext<'_>) -> Result<()> {
+    /// Empties the balloon, and makes the files for a snapshot. The caller keeps the result until the snapshot is over.
+    async fn prepare_snapshot(&mut self, context: &mut SnapshotContext<'_>) -> Result<Hold> {
+        let hold = self.balloon.hold().await?;
         if !context.snapshot.prepare_write().await? {
             self.dirty_pages = DirtyPages::Unknown;
         }
         let dir = context.snapshot.dir();
         let keeps_diff = self.dirty_pages == DirtyPages::PartlyInDiffFile;
         dir.create_outputs(context.host.uid, keeps_diff).context("begin the snapshot")?;
-        self.vmm.link_outputs(dir).inspect_err(|_| self.vmm.unlink_outputs())
+        self.vmm.link_outputs(dir).inspect_err(|_| self.vmm.unlink_outputs())?;
+        Ok(hold)
     }
 
     /// Freezes the containers, quiesces the link and pauses the vCPUs. Returns the guest's statistics, and the listener

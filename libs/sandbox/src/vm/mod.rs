@@ -2,6 +2,7 @@
 //!
 //! Only a template is ever booted. Every other VM is loaded from a [`Snapshot`].
 
+mod balloon;
 pub mod clock;
 mod devices;
 mod dirty_pages;
@@ -12,14 +13,16 @@ mod modules;
 mod rates;
 mod snapshot;
 mod spill;
+mod successor;
 pub(crate) mod template;
 mod throttle;
 mod turn;
 mod vmm;
 
 pub(crate) use self::devices::DeviceMap;
-pub(crate) use self::machine::{SnapshotContext, Vm, VmDisks};
+pub(crate) use self::machine::{RestoreOptions, SnapshotContext, Vm, VmDisks};
 pub(crate) use self::rates::{Limited, Rates};
 pub(crate) use self::snapshot::{Progress, Snapshot};
 pub(crate) use self::spill::{SpillFile, spill_bytes};
+pub(crate) use self::successor::Successor;
 pub use self::turn::Turn;

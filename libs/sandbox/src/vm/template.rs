@@ -18,13 +18,13 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
-use smolder_config::{Config, Paths, Settings, Timeouts, VmSize};
+use smolder_config::{Config, MIB, Paths, Settings, Timeouts, VmSize};
 use smolder_firecracker::models::{
-    BootSource, Drive, MachineConfiguration, NetworkInterface, SnapshotType, VmState, Vsock,
+    Balloon, BootSource, Drive, MachineConfiguration, NetworkInterface, SnapshotType, VmState, Vsock,
 };
 use smolder_firecracker::{Api, ApiError, Jail};
 use smolder_proto::request::Kind;
-use smolder_proto::{EnableSpill, KernelLimits, MountModules};
+use smolder_proto::{EnableSpill, KernelLimits, MountModules, SetOfflineMemory};
 use smolder_store::{disk, ignore_not_found};
 use smolder_vm_snapshot::files::{DIFF, MODULES, SPILL, image_disk_name, writable_disk_name};
 use smolder_vm_snapshot::memory::PageMap;
@@ -35,7 +35,7 @@ use super::vmm::{Launch, Vmm};
 use super::{kernel_limits, modules};
 use crate::activity::Activity;
 use crate::agent::AgentClient;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::host::{Host, TEMPORARY_SNAPSHOT, create_dir_under, create_private_dir, remove_tree};
 use crate::network::tap_name;
 use crate::task::blocking;
@@ -93,10 +93,12 @@ pub async fn link(
     let DeviceMap { nics, pod_slots, writable_disks, has_spill_file, .. } = devices;
     let limits_digest = hex::encode(&Sha256::digest(format!("{limits:?}"))[..4]);
     let spill = if has_spill_file { "s" } else { "" };
+    let growth = size.memory_range.map(|range| format!("to{}", range.max_mib())).unwrap_or_default();
     let templates = config.root.join("templates");
     let template = templates.join(format!(
-        "{setup}{limits_digest}-{nics}-{pod_slots}-{writable_disks}{spill}-{}x{}",
-        size.cpus, size.memory_mib
+        "{setup}{limits_digest}-{nics}-{pod_slots}-{writable_disks}{spill}-{}x{}{growth}",
+        size.cpus,
+        size.first_memory_mib()
     ));
     // On a filesystem that cannot keep memory marked as verified, each restore checks every page instead.
     let link_if_valid = || {
@@ -114,9 +116,9 @@ pub async fn link(
         return Ok(());
     }
     let default_size = config.vm_size(&Settings::default(), None, None).ok();
-    let is_default = writable_disks == 0
-        && default_size
-            .is_some_and(|default| (default.cpus, default.memory_mib) == (size.cpus, size.memory_mib));
+    let shape = |size: &VmSize| (size.cpus, size.first_memory_mib(), size.memory_range);
+    let is_default =
+        writable_disks == 0 && default_size.is_some_and(|default| shape(&default) == shape(size));
     let min_idle_time = if is_default { Duration::ZERO } else { MIN_IDLE_TIME };
     remove_tree(&template)?;
     if !make_room(&templates, &setup, config.limits.templates.into(), min_idle_time)? {
@@ -200,6 +202,7 @@ async fn build(
             let mut manifest = Manifest::new(&paths.firecracker, &size, devices.nics, disks)
                 .context("begin the template")?;
             manifest.has_modules = devices.has_modules;
+            manifest.has_balloon = devices.has_balloon;
             if devices.has_modules {
                 modules::link(&paths.modules, &root, &temporary.path(MODULES))
                     .context("copy the modules of the guest's kernel")?;
@@ -232,9 +235,10 @@ async fn build(
         files: &files,
         will_boot: true,
         limiters: &[],
+        has_balloon: false,
         api_timeout: config.timeouts.boot.0,
     };
-    let mut vmm = Vmm::launch(launch).await?;
+    let mut vmm = Vmm::launch(launch, None).await?;
     let memory_info =
         match boot_and_snapshot(&mut vmm, size, devices, limits, &temporary, &config.timeouts).await {
             Ok(memory_info) => memory_info,
@@ -244,8 +248,10 @@ async fn build(
     host.cleanup.remove_template_cgroup()?;
 
     let template = template.to_owned();
+    let offline_bytes = u64::from(size.max_memory_mib() - size.first_memory_mib()) * MIB;
     let publish = move || {
-        let page_map = PageMap::from_vmcoreinfo(&File::open(temporary.path(DIFF))?, &memory_info);
+        let page_map =
+            PageMap::from_vmcoreinfo(&File::open(temporary.path(DIFF))?, &memory_info, offline_bytes);
         let page_map =
             page_map.inspect_err(|cause| tracing::warn!("snapshots will hold freed pages: {cause}"));
         temporary.init_base(&manifest, page_map.unwrap_or_default())?;
@@ -292,6 +298,17 @@ async fn boot_and_snapshot(
     for request in set_up.into_iter().flatten() {
         agent.with_timeout(timeouts.boot.0).execute(request).await?;
     }
+    if let Some(range) = size.memory_range {
+        let offline = SetOfflineMemory { blocks: range.offline_blocks(range.min_mib()) };
+        agent.with_timeout(timeouts.boot.0).execute(Kind::SetOfflineMemory(offline)).await.map_err(
+            |error| {
+                Error::Invalid(format!(
+                    "a guest of {} MiB cannot have this smolder.memory.max: {error}",
+                    range.min_mib()
+                ))
+            },
+        )?;
+    }
     let memory_info = agent.probe_memory().await?;
     agent.quiesce(&[]).await?;
     vmm.link_outputs(snapshot)?;
@@ -319,13 +336,16 @@ async fn configure_and_start(api: &mut Api, size: &VmSize, devices: DeviceMap) -
     }
     let machine = MachineConfiguration {
         vcpu_count: size.cpus,
-        mem_size_mib: size.memory_mib,
+        mem_size_mib: size.installed_mib(),
         track_dirty_pages: true,
     };
     api.put_machine_configuration(machine).await?;
     let kernel =
         BootSource { kernel_image_path: KERNEL, initrd_path: INITRAMFS, boot_args: KERNEL_ARGUMENTS };
     api.put_boot_source(kernel).await?;
+    if devices.has_balloon {
+        api.put_balloon(Balloon { amount_mib: 0, deflate_on_oom: true }).await?;
+    }
     api.put_vsock(Vsock { guest_cid: 3, uds_path: Jail::VSOCK }).await?;
     api.start_instance().await
 }

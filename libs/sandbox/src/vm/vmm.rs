@@ -43,6 +43,8 @@ pub(super) struct Launch<'a> {
     pub will_boot: bool,
     /// The devices that have a rate limit.
     pub limiters: &'a [(Device, RateLimiter)],
+    /// Whether the balloon needs a connection to the API of its own.
+    pub has_balloon: bool,
     pub api_timeout: Duration,
 }
 
@@ -50,21 +52,32 @@ pub(super) struct Launch<'a> {
 pub(super) struct Vmm {
     api: Api,
     throttle: Throttle,
+    balloon_api: Option<Api>,
     process: JailedProcess,
 }
 
-struct JailedProcess {
+/// A Firecracker process in its jail. Dropping it kills the process.
+pub(super) struct JailedProcess {
     child: Child,
     console: Console,
     jail: Jail,
 }
 
 impl Vmm {
-    /// Starts Firecracker under its jailer, with no VM yet.
-    pub async fn launch(launch: Launch<'_>) -> Result<Self> {
-        let jail = create_jail(launch.host, launch.files)?;
-        let mut process = JailedProcess::spawn(&launch, jail).await.context("start the jailer")?;
+    /// Starts Firecracker under its jailer, with no VM yet, unless it has been `started` already.
+    pub async fn launch(launch: Launch<'_>, started: Option<JailedProcess>) -> Result<Self> {
+        let Launch { host, cgroup, programs, will_boot, .. } = launch;
+        let mut process = match started {
+            Some(process) => process,
+            None => JailedProcess::start(host, host.jail(), cgroup, programs, will_boot).await?,
+        };
         let connect = async {
+            for (file, name) in launch.files {
+                process
+                    .jail
+                    .link(file, name)
+                    .context(format_args!("link {} into the jail", file.display()))?;
+            }
             let api = process.connect(launch.api_timeout).await?;
             let throttle = match launch.limiters {
                 [] => Throttle::default(),
@@ -74,12 +87,14 @@ impl Vmm {
                     launch.api_timeout,
                 ),
             };
-            Ok((api, throttle))
+            let balloon_api =
+                if launch.has_balloon { Some(process.connect(Duration::MAX).await?) } else { None };
+            Ok((api, throttle, balloon_api))
         };
         let connected = tokio::time::timeout(LAUNCH_TIMEOUT, connect).await;
         let timed_out = |_| Err(Error::Vmm(format!("it did not start within {LAUNCH_TIMEOUT:?}")));
         match connected.unwrap_or_else(timed_out) {
-            Ok((api, throttle)) => Ok(Self { api, throttle, process }),
+            Ok((api, throttle, balloon_api)) => Ok(Self { api, throttle, balloon_api, process }),
             Err(error) => {
                 process.end().await;
                 Err(error)
@@ -93,6 +108,10 @@ impl Vmm {
 
     pub fn throttle(&self) -> &Throttle {
         &self.throttle
+    }
+
+    pub fn take_balloon_api(&mut self) -> Option<Api> {
+        self.balloon_api.take()
     }
 
     pub fn pid(&self) -> u32 {
@@ -177,17 +196,6 @@ impl Vmm {
     }
 }
 
-fn create_jail(host: &Host, files: &[(PathBuf, String)]) -> Result<Jail> {
-    let dir = &host.cleanup.dir;
-    let jail = host.jail();
-    remove_tree(jail.base())?;
-    create_dir_under(dir, jail.root().strip_prefix(dir).expect("the jail is in that directory"))?;
-    for (file, name) in files {
-        jail.link(file, name).context(format_args!("link {} into the jail", file.display()))?;
-    }
-    Ok(jail)
-}
-
 async fn exit_report(child: &Child, console: &mut Console) -> String {
     let status = child.exited().await;
     let tail = printable(&console.tail().await);
@@ -195,19 +203,39 @@ async fn exit_report(child: &Child, console: &mut Console) -> String {
 }
 
 impl JailedProcess {
-    async fn spawn(launch: &Launch<'_>, jail: Jail) -> io::Result<Self> {
+    /// Makes `jail` anew, and runs the jailer and Firecracker of the snapshot `programs` in it.
+    pub async fn start(
+        host: &Host,
+        jail: Jail,
+        cgroup: &Cgroup,
+        programs: &SnapshotDir,
+        will_boot: bool,
+    ) -> Result<Self> {
+        let dir = &host.cleanup.dir;
+        remove_tree(jail.base())?;
+        create_dir_under(dir, jail.root().strip_prefix(dir).expect("the jail is in that directory"))?;
+        Self::spawn(host, jail, cgroup, programs, will_boot).await.context("start the jailer")
+    }
+
+    async fn spawn(
+        host: &Host,
+        jail: Jail,
+        cgroup: &Cgroup,
+        programs: &SnapshotDir,
+        will_boot: bool,
+    ) -> io::Result<Self> {
         let (output, console) = pipe::pipe()?;
         let output = output.into_blocking_fd()?;
         let no_input = File::open("/dev/null")?;
-        let argv = jail.argv(&launch.programs.path(JAILER), &launch.programs.path(FIRECRACKER));
+        let argv = jail.argv(&programs.path(JAILER), &programs.path(FIRECRACKER));
         let argv: Vec<&OsStr> = argv.iter().map(AsRef::as_ref).collect();
         let program = Program {
             argv: &argv,
             streams: [no_input.as_fd(), output.as_fd(), output.as_fd()],
-            cgroup: launch.cgroup,
-            has_huge_pages: launch.will_boot,
+            cgroup,
+            has_huge_pages: will_boot,
         };
-        let child = launch.host.spawn(program).await?;
+        let child = host.spawn(program).await?;
         Ok(Self { child, console: Console::follow(console), jail })
     }
 
@@ -222,7 +250,19 @@ impl JailedProcess {
         }
     }
 
-    async fn end(self) {
+    /// Returns whether Firecracker is running, and has opened its API.
+    pub fn is_ready(&self) -> bool {
+        self.child.is_alive() && self.jail.has_api_socket()
+    }
+
+    /// Moves the jail to the place of `jail`, which must not exist. The process must be ready, since the jailer goes by the old path.
+    pub fn move_to(&mut self, jail: Jail) -> io::Result<()> {
+        std::fs::rename(self.jail.base(), jail.base())?;
+        self.jail = jail;
+        Ok(())
+    }
+
+    pub async fn end(self) {
         self.child.end().await;
         // A jail that cannot be removed here is removed with the sandbox's directory.
         if let Err(error) = blocking(move || remove_tree(self.jail.base())).await {

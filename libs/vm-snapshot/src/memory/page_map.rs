@@ -3,6 +3,8 @@
 //! Linux keeps a `struct page` for each page. In the first page of each free run, its buddy allocator sets
 //! a marker and the run's order. Reading those from the snapshot, as crash dump tools do, takes none of the
 //! guest's time and cannot race with the guest. A guest that forges them loses only its own memory.
+//!
+//! The memory that a guest has offline counts as free too. The kernel records that for each *section* of 128 MiB.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -10,10 +12,10 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::blocks::{BLOCK_PAGES, PageFlags, pages_to_bytes};
-use super::vmcoreinfo::GuestKernel;
+use super::vmcoreinfo::{GuestKernel, SECTION_BLOCKS, SECTION_IS_ONLINE};
 
 /// How far the free memory that a new map finds may be from what the guest reported. The pages on the
 /// per-CPU lists, and what the guest did after its report, come to less.
@@ -38,6 +40,9 @@ pub struct PageMap {
     order_offset: u8,
     /// For each block, the offset of its `struct page`s in the memory file, if they are contiguous there.
     blocks: Vec<Option<u64>>,
+    /// For each section, the offset of its flags in the memory file. This is empty unless the guest takes memory offline.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    sections: Vec<u64>,
     /// Whether the guest is known to have booted with `init_on_free=0`. Release 0.1.0 left that choice to
     /// the guest's kernel, and ignores this field.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -49,11 +54,16 @@ impl PageMap {
     /// the contents of the guest's `/proc/iomem`, `/proc/meminfo` and `/sys/kernel/vmcoreinfo`.
     ///
     /// The map is checked against the kernel's own count of free memory, so a kernel that keeps its pages in
-    /// another way is refused and not misread.
-    pub fn from_vmcoreinfo(memory: &File, files: &BTreeMap<String, String>) -> Result<Self, String> {
-        let map = Self::locate(memory, files).ok_or("the guest's kernel does not describe its memory")?;
+    /// another way is refused and not misread. `offline_bytes` is how much memory the guest has offline.
+    pub fn from_vmcoreinfo(
+        memory: &File,
+        files: &BTreeMap<String, String>,
+        offline_bytes: u64,
+    ) -> Result<Self, String> {
+        let map = Self::locate(memory, files, offline_bytes > 0)
+            .ok_or("the guest's kernel does not describe its memory")?;
         let found = map.free_bytes(memory).map_err(|error| error.to_string())?;
-        let reported = reported_free_bytes(files).unwrap_or(0);
+        let reported = reported_free_bytes(files).unwrap_or(0) + offline_bytes;
         if reported.abs_diff(found) > MAX_FREE_DIFFERENCE {
             return Err(format!(
                 "the guest's kernel has {reported} bytes free, and its records show {found}"
@@ -77,8 +87,17 @@ impl PageMap {
     pub(super) fn free_pages(
         &self,
         block: u64,
-        read: impl FnOnce(&mut [u8], u64) -> io::Result<()>,
+        read: impl Fn(&mut [u8], u64) -> io::Result<()>,
     ) -> io::Result<PageFlags> {
+        if let Some(&offset) =
+            usize::try_from(block / SECTION_BLOCKS).ok().and_then(|section| self.sections.get(section))
+        {
+            let mut flags = 0_u64;
+            read(flags.as_mut_bytes(), offset)?;
+            if flags & SECTION_IS_ONLINE == 0 {
+                return Ok([true; BLOCK_PAGES]);
+            }
+        }
         let mut free = [false; BLOCK_PAGES];
         let Some(&Some(offset)) = usize::try_from(block).ok().and_then(|block| self.blocks.get(block)) else {
             return Ok(free);
@@ -117,7 +136,7 @@ impl PageMap {
         Ok(pages_to_bytes(pages))
     }
 
-    fn locate(memory: &File, files: &BTreeMap<String, String>) -> Option<Self> {
+    fn locate(memory: &File, files: &BTreeMap<String, String>, has_offline_memory: bool) -> Option<Self> {
         let kernel =
             GuestKernel::new(memory, files.get("/proc/iomem")?, files.get("/sys/kernel/vmcoreinfo")?)?;
         let struct_bytes = kernel.value("SIZE(page)")?;
@@ -127,6 +146,7 @@ impl PageMap {
             buddy_marker: kernel.value("NUMBER(PAGE_BUDDY_MAPCOUNT_VALUE)")?,
             order_offset: kernel.value("OFFSET(page.private)")?,
             blocks: kernel.page_struct_offsets(struct_bytes.into())?,
+            sections: if has_offline_memory { kernel.section_offsets()? } else { Vec::new() },
             is_init_on_free_off: true,
         })
     }

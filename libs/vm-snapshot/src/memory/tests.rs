@@ -192,7 +192,7 @@ fn the_page_map_is_found_through_the_note_and_the_page_tables() {
     }
     let text = format!(
         "SYMBOL(init_top_pgt)={:x}\nNUMBER(phys_base)=-4096\nSYMBOL(mem_section)={:x}\n\
-         OFFSET(mem_section.section_mem_map)=8\nSIZE(page)={STRUCT_BYTES}\n\
+         SIZE(mem_section)=16\nOFFSET(mem_section.section_mem_map)=8\nSIZE(page)={STRUCT_BYTES}\n\
          OFFSET(page._mapcount)={MARKER_OFFSET}\nOFFSET(page.private)={ORDER_OFFSET}\n\
          NUMBER(PAGE_BUDDY_MAPCOUNT_VALUE)={BUDDY_MARKER}\n",
         0xffff_ffff_8000_0000 + top_table + 4096,
@@ -208,7 +208,7 @@ fn the_page_map_is_found_through_the_note_and_the_page_tables() {
             ("/proc/meminfo".into(), format!("MemFree: {free_kib} kB\n")),
             ("/sys/kernel/vmcoreinfo".into(), format!("{note:#x} 1024\n")),
         ]);
-        PageMap::from_vmcoreinfo(&memory, &files).map(|map| serde_json::to_value(map).unwrap())
+        PageMap::from_vmcoreinfo(&memory, &files, 0).map(|map| serde_json::to_value(map).unwrap())
     };
     assert_eq!(probe(4096), Ok(page_map_json()));
     assert!(probe(32 << 10).unwrap_err().ends_with("its records show 4194304"));

@@ -20,6 +20,11 @@ const KERNEL_TEXT: u64 = 0xffff_ffff_8000_0000;
 const NOTE_HEADER_BYTES: u64 = 24;
 /// The low bits of `mem_section.section_mem_map`, which hold flags.
 const SECTION_FLAGS: u64 = 63;
+/// The flag of a section whose memory is online.
+pub const SECTION_IS_ONLINE: u64 = 1 << 2;
+const SECTION_BYTES: u64 = 128 << 20;
+/// The number of blocks in a section.
+pub const SECTION_BLOCKS: u64 = SECTION_BYTES / BLOCK;
 
 /// A guest's kernel, as its memory file shows it.
 pub struct GuestKernel<'a> {
@@ -77,7 +82,7 @@ impl<'a> GuestKernel<'a> {
     /// Returns, for each block of the memory file, the offset in that file of the block's `struct page`s.
     /// A block has no offset if its structures are not contiguous there.
     pub fn page_struct_offsets(&self, struct_bytes: u64) -> Option<Vec<Option<u64>>> {
-        if !self.memory.is_block_aligned() {
+        if !self.memory.is_aligned(BLOCK) {
             return None;
         }
         let tables = self.page_tables()?;
@@ -89,6 +94,33 @@ impl<'a> GuestKernel<'a> {
         };
         let blocks = self.memory.regions.iter().flat_map(|region| region.clone().step_by(to_index(BLOCK)));
         Some(blocks.map(offset_for_block).collect())
+    }
+
+    /// Returns, for each section of the memory file, the offset in that file of the section's flags.
+    pub fn section_offsets(&self) -> Option<Vec<u64>> {
+        if !self.memory.is_aligned(SECTION_BYTES) {
+            return None;
+        }
+        let tables = self.page_tables()?;
+        let offset_of_flags = |address| {
+            let flags = self.section_map_address(&tables, address / SECTION_BYTES)?;
+            self.memory.file_offset(flags)
+        };
+        let sections =
+            self.memory.regions.iter().flat_map(|region| region.clone().step_by(to_index(SECTION_BYTES)));
+        sections.map(offset_of_flags).collect()
+    }
+
+    /// Returns the physical address of a section's `section_mem_map`. The kernel has an array of pointers, each to a page of sections.
+    fn section_map_address(&self, tables: &PageTables, section: u64) -> Option<u64> {
+        let physical = |address| Some(self.memory.translate(tables, address)?.physical);
+        let struct_bytes: u64 = self.value("SIZE(mem_section)")?;
+        let per_page = PAGE.checked_div(struct_bytes)?;
+        let page = self
+            .memory
+            .read_word(physical(self.symbol("mem_section")? + section.checked_div(per_page)? * 8)?)?;
+        let field_offset: u8 = self.value("OFFSET(mem_section.section_mem_map)")?;
+        physical(page + section % per_page * struct_bytes + u64::from(field_offset))
     }
 
     fn symbol(&self, name: &str) -> Option<u64> {
@@ -105,10 +137,7 @@ impl<'a> GuestKernel<'a> {
 
     /// Returns the virtual address of the one array that holds the `struct page`s of all pages.
     fn page_struct_array(&self, tables: &PageTables) -> Option<u64> {
-        let read_pointer = |address| self.memory.read_word(self.memory.translate(tables, address)?.physical);
-        let first_section = read_pointer(self.symbol("mem_section")?)?;
-        let field_offset: u8 = self.value("OFFSET(mem_section.section_mem_map)")?;
-        Some(read_pointer(first_section + u64::from(field_offset))? & !SECTION_FLAGS)
+        Some(self.memory.read_word(self.section_map_address(tables, 0)?)? & !SECTION_FLAGS)
     }
 }
 
@@ -128,10 +157,10 @@ impl<'a> PhysicalMemory<'a> {
         Some(Self { file, regions })
     }
 
-    /// Returns whether each block of the file is also an aligned block of physical memory.
-    fn is_block_aligned(&self) -> bool {
+    /// Returns whether each aligned part of the file that has this size is also aligned in physical memory.
+    fn is_aligned(&self, bytes: u64) -> bool {
         self.regions.split_last().is_some_and(|(last, others)| {
-            last.start % BLOCK == 0 && others.iter().all(|region| region.end % BLOCK == 0)
+            last.start % bytes == 0 && others.iter().all(|region| region.end % bytes == 0)
         })
     }
 

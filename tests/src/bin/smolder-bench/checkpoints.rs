@@ -111,7 +111,7 @@ pub fn against_bare() -> Vec<Row> {
             _ => 0.0,
         })
     });
-    vec![Row::Ratio("stop for a checkpoint", stop, Some(1.5)), Row::Ratio("rollback", rollback, Some(1.5))]
+    vec![Row::Ratio("stop for a checkpoint", stop, Some(1.25)), Row::Ratio("rollback", rollback, Some(1.0))]
 }
 
 /// Times a checkpoint and a rollback in each of two sandboxes, each at its own depth of checkpoints.

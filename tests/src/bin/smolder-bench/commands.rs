@@ -30,7 +30,7 @@ pub fn measure() -> Vec<Row> {
         sh(&format!("ctr task {}", verbs[step]));
     });
     vec![
-        Row::Ratio("ctr run --rm ... true", one, Some(1.25)),
+        Row::Ratio("ctr run --rm ... true", one, Some(1.0)),
         Row::Ratio("ten starts at once, per start", ten, Some(1.5)),
         Row::Ratio("ctr task exec ... true", exec, Some(1.25)),
         Row::Ratio("ctr task pause", pause, None),

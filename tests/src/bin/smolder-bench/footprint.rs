@@ -93,9 +93,22 @@ pub fn memory() -> Vec<Row> {
     sh(&containers.iter().map(|Container { id }| format!("smolder wake {id}\n")).collect::<String>());
     vec![
         Row::Amount("awake since its start, PSS in MiB", started, Some(25.0)),
-        Row::Amount("awake after standby, PSS in MiB", pss(), Some(25.0)),
+        Row::Amount("awake after standby, PSS in MiB", pss(), Some(14.0)),
         Row::Amount("asleep, PSS in MiB", asleep, None),
-        Row::Amount("asleep, with all that its cgroup is charged", asleep + charged, Some(4.0)),
+        Row::Amount("asleep, with all that its cgroup is charged", asleep + charged, Some(2.5)),
         Row::Amount("wake-ups of 20 sleeping sandboxes in a minute", wakeups as f64, Some(0.0)),
     ]
+}
+
+pub fn freeing() -> Vec<Row> {
+    const FREED_MIB: u32 = 300;
+    let container = Runtime::Smolder.idle("");
+    let host_mib = || mib(read_counter(&container.cgroup().join("memory.current"), ""));
+    container.exec("true").ok();
+    let before = host_mib();
+    container.exec(&format!("dd if=/dev/zero of=/dev/null bs={FREED_MIB}M count=1")).ok();
+    assert!(host_mib() > before + f64::from(FREED_MIB) * 0.9);
+    std::thread::sleep(Duration::from_secs(30));
+    let kept = (host_mib() - before) / f64::from(FREED_MIB);
+    vec![Row::Amount("part kept 30 s after a guest frees 300 MiB", kept, Some(0.1))]
 }

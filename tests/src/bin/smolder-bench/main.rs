@@ -43,6 +43,7 @@ const TABLES: &[Table] = &[
     ("throughput", "bare", throughput::measure),
     ("rules", "no rules", rules::measure),
     ("standby", "bare", standby::measure),
+    ("packets", "a bare wake", standby::packets),
     ("crowds", "in turn", crowds::measure),
     ("compression", "uncompressed", compression::measure),
     ("checkpoints", "bare", checkpoints::against_bare),
@@ -55,6 +56,7 @@ const TABLES: &[Table] = &[
     ("saves", "a small upper", saves::against_small_uppers),
     ("sizes", "", footprint::sizes),
     ("memory", "", footprint::memory),
+    ("freeing", "", footprint::freeing),
     ("pods", "", pods::measure),
     ("sleeps", "", footprint::sleeps),
 ];

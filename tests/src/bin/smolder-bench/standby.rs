@@ -1,12 +1,16 @@
 //! Pause and wake, against bare Firecracker on a copy of the same suspended guest.
 
 use std::fs::File;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use rustix::fs::{Advice, fadvise};
-use smolder_tests::Runtime;
+use smolder_tests::host::with_cni;
+use smolder_tests::{Runtime, eventually};
 
+use crate::throughput::{SERVER, run_in_guest};
 use crate::vmm::SnapshotCopy;
 use crate::{Row, time_steps};
 
@@ -52,8 +56,34 @@ pub fn measure() -> Vec<Row> {
         _ => {}
     });
     vec![
-        Row::Ratio("wake, both from disk", cold, Some(1.0)),
+        Row::Ratio("wake, both from disk", cold, Some(0.7)),
         Row::Ratio("wake, both from the page cache", warm, Some(1.0)),
         Row::Ratio("pause", pause, Some(2.0)),
     ]
+}
+
+/// Times a byte's way to a sleeping server and back, against a bare wake. Both snapshots are read from disk.
+pub fn packets() -> Vec<Row> {
+    const ADDRESS: &str = "10.9.0.2";
+    let _network = with_cni();
+    let container = Runtime::Smolder.start("--cni", SERVER);
+    eventually("the guest listens", || run_in_guest(ADDRESS, "true", 0).is_ok());
+    let copy = SnapshotCopy::of(&container);
+    container.resume();
+    let mut connection = TcpStream::connect((ADDRESS, 7)).unwrap();
+    connection.write_all(b"exec cat\n").unwrap();
+    let mut echo = || connection.write_all(b"?").and_then(|()| connection.read_exact(&mut [0])).unwrap();
+    echo();
+
+    let mut bare = None;
+    let [_, _, reply, _, _] = time_steps(ROUNDS, |side, step| match (side, step) {
+        (0, 0) => drop_from_page_cache("memory"),
+        (1, 0) => _ = container.snapshot_bytes(),
+        (0, 2) => bare = Some(copy.restore()),
+        (1, 2) => echo(),
+        (0, 4) => bare = None,
+        (_, 1 | 3) => std::thread::sleep(SETTLE_TIME),
+        _ => {}
+    });
+    vec![Row::Ratio("a packet to a sleeping server until its reply", reply, Some(1.5))]
 }

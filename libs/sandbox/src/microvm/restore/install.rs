@@ -10,10 +10,10 @@ use crate::agent::Positions;
 use crate::backend::RestorePlan;
 use crate::containers::{Container, Containers};
 use crate::error::{Context, Result};
-use crate::microvm::metadata;
 use crate::microvm::resources::HostResources;
 use crate::microvm::shares::{self, start_file_server};
 use crate::microvm::source::CheckpointSource;
+use crate::microvm::{memory, metadata};
 use crate::spec;
 use crate::vm::template;
 
@@ -75,6 +75,8 @@ pub async fn install(
         }
     };
     if kind != RestoreKind::Recover {
+        deferred.extend(grow_for_limits(resources, containers));
+        memory::store_size(resources).await?;
         deferred.extend(reapply_limits(containers.workload()?.1));
     }
     let request = Reattach {
@@ -204,6 +206,21 @@ async fn rebind_processes(container: &mut Container, guest: Guest, kind: Restore
     let running = container.processes.running().map(|process| process.guest_id());
     processes.extend(running.filter(|id| kept.contains(id)).map(|id| (id, id)));
     processes
+}
+
+/// Returns the request that makes a checkpoint's guest large enough for the task's memory limits, if it is too small and can grow.
+fn grow_for_limits(resources: &mut HostResources, containers: &mut Containers) -> Option<Request> {
+    let range = resources.vm_size.memory_range?;
+    let needed = memory::size_for_limits(
+        &resources.vm_size,
+        memory::total_limits(containers),
+        memory::pod_ceiling(resources),
+    );
+    if needed.memory_mib <= resources.vm_size.memory_mib {
+        return None;
+    }
+    resources.set_vm_size(containers, needed);
+    Some(resources.agent.address(memory::request(range, needed.memory_mib)))
 }
 
 /// Returns the requests that give a checkpoint's guest the task's limits and terminal sizes, which are not rolled back.

@@ -1,5 +1,6 @@
 //! Decides whether a snapshot fits a sandbox. This module has no side effects.
 
+use smolder_config::VmSize;
 use smolder_vm_snapshot::{Manifest, PodContainer, Record};
 
 use crate::containers::{Container, Containers};
@@ -78,6 +79,15 @@ fn restore_kind(
         return Err(Error::finished());
     }
     let guest = &source.record.guest;
+    let needed = source.record.vm_size(&source.manifest);
+    let present = resources.vm_size;
+    // A pod's cgroup on the host has room only for the guest's present size.
+    if containers.is_pod() && needed.memory_range.is_some() && needed.memory_mib > present.memory_mib {
+        return Err(source.incompatible(format_args!(
+            "its guest has {} MiB, so raise the pod's memory limits first",
+            needed.memory_mib
+        )));
+    }
     let is_same_container =
         guest.pod_container.as_ref().is_none_or(|recorded| recorded.init_process_id == init.guest_id());
     if guest.task == resources.history.task() && is_same_container {
@@ -85,23 +95,27 @@ fn restore_kind(
     }
     check_container(containers, workload, source)?;
     check_nics(resources, &source.manifest).map_err(|error| source.incompatible(error))?;
-    let needed = source.record.vm_size(&source.manifest);
-    let present = resources.vm_size;
     if needed.cpus > present.cpus
         || needed.memory_mib > present.memory_mib
+        || needed.max_memory_mib() > present.max_memory_mib()
         || needed.upper.size > present.upper.size
     {
         return Err(source.incompatible(format_args!(
-            "its guest has {} vCPUs, {} MiB and an upper of {}, and this one only {}, {} MiB and {}",
+            "its guest has {} vCPUs, {} and an upper of {}, and this one only {}, {} and {}",
             needed.cpus,
-            needed.memory_mib,
+            describe_memory(&needed),
             needed.upper.size,
             present.cpus,
-            present.memory_mib,
+            describe_memory(&present),
             present.upper.size
         )));
     }
     Ok(RestoreKind::Clone)
+}
+
+fn describe_memory(size: &VmSize) -> String {
+    let growth = size.memory_range.map(|range| format!(" that can grow to {} MiB", range.max_mib()));
+    format!("{} MiB{}", size.memory_mib, growth.unwrap_or_default())
 }
 
 /// Checks that `workload` may go on from a checkpoint of another container: it must have the same image and bind

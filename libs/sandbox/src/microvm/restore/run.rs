@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-use smolder_config::Portion;
+use smolder_config::{Portion, VmSize};
 use smolder_proto::request::Kind;
 use smolder_proto::{Flush, Reattach, Request, Start, StreamBinding};
 use smolder_vm_snapshot::SnapshotDir;
@@ -14,12 +14,12 @@ use crate::backend::Restored;
 use crate::containers::{Containers, SaveIf};
 use crate::error::{Context, Error, Result, VmError};
 use crate::microvm::resources::HostResources;
-use crate::microvm::{changes, drives, gates};
+use crate::microvm::{changes, drives, gates, memory};
 use crate::shares::FileServer;
 use crate::storage::verify_image;
 use crate::task::{BoxFuture, blocking};
 use crate::time::Timings;
-use crate::vm::{Turn, Vm, VmDisks};
+use crate::vm::{RestoreOptions, Turn, Vm, VmDisks};
 
 /// Starts the VM. Every error ends the VM again. The error is recoverable if the containers cannot have run yet.
 pub async fn run(
@@ -48,7 +48,8 @@ pub async fn run(
     if has_host_writes && let Err(error) = resources.network.set_link_up(true).await {
         tracing::error!("{error}");
     }
-    let vm = frozen.map_err(if is_snapshot_spent.get() { VmError::Fatal } else { VmError::Recoverable })?;
+    let mut vm =
+        frozen.map_err(if is_snapshot_spent.get() { VmError::Fatal } else { VmError::Recoverable })?;
     let upper = &containers.sandbox().upper;
     resources.env.status.update(|status| {
         status.console = Some(vm.console());
@@ -66,6 +67,7 @@ pub async fn run(
         Ok(late) => {
             containers.living().for_each(|(_, container)| container.upper.expect_host_writes(false));
             resources.freshness.cover().await;
+            vm.start_balloon(&resources.agent);
             Ok(Restored { guest: vm, timings, late })
         }
         Err(error) => {
@@ -120,16 +122,13 @@ async fn load(
         .is_used()
         .then(|| spend_snapshot(resources.snapshot.dir().clone(), Rc::clone(is_snapshot_spent)));
     let disks = VmDisks { writable: resources.storage.disks.paths(), spill };
-    let vm = Vm::restore(
-        &resources.snapshot,
-        &disks,
-        resources.spec.rates,
-        spend,
-        &resources.host,
-        &resources.agent,
-        timings,
-    )
-    .await?;
+    let options = RestoreOptions {
+        rates: resources.spec.rates,
+        before_running: spend,
+        successor: Some(&mut resources.successor),
+    };
+    let vm =
+        Vm::restore(&resources.snapshot, &disks, options, &resources.host, &resources.agent, timings).await?;
     let bound = async {
         check_helpers(resources)?;
         if let Identity::Rebind { request, must_save } = identity {
@@ -276,6 +275,10 @@ async fn create_container(
     reset: Option<StreamBinding>,
 ) -> Result<()> {
     resources.agent.wake(Vec::new(), Thaw::Now).await?;
+    let VmSize { memory_mib, memory_range, .. } = resources.vm_size;
+    if let Some(range) = memory_range.filter(|range| memory_mib > range.min_mib()) {
+        resources.with_file_timeout(&resources.agent).execute(memory::request(range, memory_mib)).await?;
+    }
     rejoin_network(resources).await?;
     resources.network.release_traffic().await;
     let container = containers.sandbox();

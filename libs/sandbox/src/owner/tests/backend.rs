@@ -339,12 +339,17 @@ impl Backend for FakeBackend {
         _: &ContainerId,
         _: GuestRef<'_, Self>,
         _: &LinuxResources,
-    ) -> Result<()> {
-        step().await
+    ) -> Result<Resized> {
+        step().await.map(|()| Resized::Done)
     }
 
-    async fn resize(&mut self, _: &mut Containers, _: &mut FakeGuest, size: &str) -> Result<Resized> {
-        step().await.map(|()| if size.is_empty() { Resized::Done } else { Resized::NeedsRestore })
+    async fn resize(
+        &mut self,
+        _: &mut Containers,
+        _: &mut FakeGuest,
+        sizes: &crate::NewSizes,
+    ) -> Result<Resized> {
+        step().await.map(|()| if sizes.upper.is_empty() { Resized::Done } else { Resized::NeedsRestore })
     }
 
     fn read_changes(&self, _: &Containers, query: ChangesQuery) -> BoxFuture<Result<ChangeSpool>> {

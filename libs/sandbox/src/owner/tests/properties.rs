@@ -67,7 +67,7 @@ impl Run {
             41 => Request::Checkpoint(CheckpointKind::Baked(String::new())),
             42 => Request::Rollback("any".into()),
             43 => Request::Reset,
-            44 => Request::Resize("1g".into()),
+            44 => Request::Resize(crate::NewSizes { upper: "1g".into(), ..Default::default() }),
             45 => Request::Update(Box::default()),
             46 => Request::Storage(StorageRequest::DetachDrive("any".into())),
             _ => Request::Storage(StorageRequest::ReadChanges(query)),

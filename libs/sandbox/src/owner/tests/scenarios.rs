@@ -173,7 +173,8 @@ fn a_read_of_changes_is_finished_although_the_init_process_exits_meanwhile() {
 #[test]
 fn the_first_metrics_wait_for_a_transition_because_no_earlier_ones_are_known() {
     with_running_sandbox(async |sandbox| {
-        let resizing = call(&sandbox, Request::Resize("64m".into()));
+        let resizing =
+            call(&sandbox, Request::Resize(crate::NewSizes { upper: "64m".into(), ..Default::default() }));
         call(&sandbox, Request::Refresh(StatsScope::Metrics)).await.unwrap();
         assert!(sandbox.container_status(|container| !container.cgroup_files.is_empty()).unwrap());
         resizing.await.unwrap();

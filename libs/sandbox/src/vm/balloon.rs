@@ -1,0 +1,222 @@
+//! Gives the memory that a running guest has freed back to the host.
+//!
+//! The host keeps each page that a guest has touched, even once the guest has freed it. So if the guest's free memory and its VMM's
+//! memory have grown in sum, the guest has free pages that the host still keeps. A task then inflates the guest's balloon, which makes
+//! Firecracker discard the pages in it, and deflates the balloon again at once. Linux hands out the most recently freed pages first, so
+//! the balloon gets the right ones. The balloon is empty at all other times.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::time::Duration;
+
+use smolder_config::MIB;
+use smolder_firecracker::Api;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep};
+
+use crate::agent::AgentClient;
+use crate::error::{Context, Error, Result};
+use crate::task::{blocking, with_timeout};
+
+/// Memory is given back once two checks in a row have found it free, so a program that soon needs it again keeps it.
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// Less memory than this is not worth giving back.
+const MIN_FREED_BYTES: u64 = 24 * MIB;
+/// The balloon leaves the guest this much free memory.
+const MIN_FREE_BYTES: u64 = 32 * MIB;
+/// The balloon grows in steps of this size, for as long as each step gives memory back.
+const STEP_MIB: u32 = 16;
+const STEP_BYTES: u64 = STEP_MIB as u64 * MIB;
+/// Firecracker has no event for a balloon that has reached its size, so the guest is asked at this interval.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const STEP_TIMEOUT: Duration = Duration::from_secs(5);
+/// Firecracker makes a new mapping for each run of pages that it discards, which adds up to two mappings for each page of a step. It must
+/// never reach the kernel's limit, because it needs further mappings for its own memory.
+const MIN_SPARE_MAPPINGS: u64 = 2 * STEP_BYTES / 4096 + 4096;
+
+/// The handle of the task that works the balloon. Dropping it ends the task. The default is for a VM without a balloon.
+#[derive(Default)]
+pub(super) struct Balloon {
+    holds: Option<mpsc::UnboundedSender<HoldRequest>>,
+    timeout: Duration,
+    _task: JoinSet<()>,
+}
+
+/// Keeps the balloon empty, and the task from asking the guest anything, until this is dropped.
+pub(super) struct Hold {
+    _release: oneshot::Sender<()>,
+}
+
+struct HoldRequest {
+    granted: oneshot::Sender<()>,
+    released: oneshot::Receiver<()>,
+}
+
+struct Worker {
+    api: Api,
+    agent: AgentClient,
+    vmm_pid: u32,
+    /// The size that the balloon was last told to have.
+    target_mib: u32,
+    /// The lowest sum of the guest's free memory and the VMM's memory since the balloon was last used.
+    baseline: Option<u64>,
+    checks: Interval,
+    /// How many checks in a row have found freed memory.
+    findings: u8,
+}
+
+impl Balloon {
+    /// Starts the task. `api` must have no timeout, because a request that timed out could leave the balloon inflated.
+    pub fn start(api: Api, agent: AgentClient, vmm_pid: u32) -> Self {
+        let (holds, requests) = mpsc::unbounded_channel();
+        let timeout = agent.timeout();
+        let mut task = JoinSet::new();
+        task.spawn(async move {
+            let mut checks = interval_at(Instant::now() + CHECK_INTERVAL, CHECK_INTERVAL);
+            checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            let worker = Worker { api, agent, vmm_pid, target_mib: 0, baseline: None, checks, findings: 0 };
+            if let Err(error) = worker.run(requests).await {
+                tracing::warn!("the guest keeps its freed memory until it next sleeps: {error}");
+            }
+        });
+        Self { holds: Some(holds), timeout, _task: task }
+    }
+
+    /// Tells the balloon to empty. A snapshot must wait for this, because its guest would otherwise keep the balloon inflated.
+    pub async fn hold(&self) -> Result<Hold> {
+        let (granted, grant) = oneshot::channel();
+        let (release, released) = oneshot::channel();
+        // If the task has ended, or never ran, the request is dropped and the wait ends at once.
+        let request = HoldRequest { granted, released };
+        drop(self.holds.as_ref().map(move |holds| holds.send(request)));
+        let wait = async { grant.await.or(Ok(())) };
+        with_timeout(self.timeout, "emptying the balloon", wait).await?;
+        Ok(Hold { _release: release })
+    }
+}
+
+/// The requests for a hold. The worker gives up each of its waits as soon as one arrives.
+type Requests = mpsc::UnboundedReceiver<HoldRequest>;
+
+/// Why the worker has stopped looking for freed memory.
+enum Interruption {
+    Hold(HoldRequest),
+    /// The guest has not answered, which may be because it is busy.
+    NoAnswer,
+    Failure(Error),
+}
+
+impl From<Error> for Interruption {
+    fn from(error: Error) -> Self {
+        if matches!(error, Error::Timeout(..)) { Self::NoAnswer } else { Self::Failure(error) }
+    }
+}
+
+async fn unless_held<T>(requests: &mut Requests, work: impl Future<Output = T>) -> Result<T, Interruption> {
+    tokio::select! {
+        biased;
+        Some(request) = requests.recv() => Err(Interruption::Hold(request)),
+        output = work => Ok(output),
+    }
+}
+
+impl Worker {
+    async fn run(mut self, mut requests: Requests) -> Result<()> {
+        loop {
+            let outcome = self.give_back_once(&mut requests).await;
+            self.set_target(0).await?;
+            match outcome {
+                Ok(()) | Err(Interruption::NoAnswer) => {}
+                Err(Interruption::Hold(HoldRequest { granted, released })) => {
+                    let _ = granted.send(());
+                    let _ = released.await;
+                }
+                Err(Interruption::Failure(error)) => return Err(error),
+            }
+        }
+    }
+
+    /// Waits until the guest has freed memory, and then inflates the balloon.
+    async fn give_back_once(&mut self, requests: &mut Requests) -> Result<(), Interruption> {
+        while self.findings < 2 {
+            unless_held(requests, self.checks.tick()).await?;
+            let has_freed = unless_held(requests, self.has_freed_memory()).await??;
+            self.findings = if has_freed { self.findings + 1 } else { 0 };
+        }
+        self.findings = 0;
+        let began_at = Instant::now();
+        let vmm_bytes_before = self.vmm_bytes()?;
+        while self.inflate_one_step(requests).await? {}
+        let guest = unless_held(requests, self.agent.read_memory()).await??;
+        let vmm_bytes = self.vmm_bytes()?;
+        self.baseline = Some(vmm_bytes.saturating_add(guest.free_bytes).saturating_add(guest.balloon_bytes));
+        let bytes = vmm_bytes_before.saturating_sub(vmm_bytes);
+        tracing::debug!(bytes, duration = ?began_at.elapsed(), "gave freed memory back");
+        Ok(())
+    }
+
+    async fn has_freed_memory(&mut self) -> Result<bool> {
+        let vmm_bytes = self.vmm_bytes()?;
+        if vmm_bytes < MIN_FREED_BYTES {
+            return Ok(false);
+        }
+        let guest = self.agent.read_memory().await?;
+        let sum = vmm_bytes.saturating_add(guest.free_bytes).saturating_add(guest.balloon_bytes);
+        // A VMM that has just loaded a snapshot has next to no memory of its own.
+        let baseline = self.baseline.unwrap_or(guest.free_bytes_at_snapshot).min(sum);
+        self.baseline = Some(baseline);
+        Ok(sum - baseline >= MIN_FREED_BYTES)
+    }
+
+    /// Returns whether the step has given memory back, so that another is worth trying.
+    async fn inflate_one_step(&mut self, requests: &mut Requests) -> Result<bool, Interruption> {
+        let pid = self.vmm_pid;
+        let spare_mappings =
+            blocking(move || spare_mappings(pid)).await.context("count Firecracker's mappings")?;
+        let guest = unless_held(requests, self.agent.read_memory()).await??;
+        if spare_mappings < MIN_SPARE_MAPPINGS || guest.free_bytes < MIN_FREE_BYTES + STEP_BYTES {
+            return Ok(false);
+        }
+        let vmm_bytes_before = self.vmm_bytes()?;
+        self.set_target(self.target_mib + STEP_MIB).await?;
+        let deadline = Instant::now() + STEP_TIMEOUT;
+        loop {
+            unless_held(requests, sleep(POLL_INTERVAL)).await?;
+            let guest = unless_held(requests, self.agent.read_memory()).await??;
+            if guest.balloon_bytes >= u64::from(self.target_mib) * MIB {
+                return Ok(vmm_bytes_before.saturating_sub(self.vmm_bytes()?) >= STEP_BYTES / 8);
+            }
+            if Instant::now() > deadline {
+                return Ok(false);
+            }
+        }
+    }
+
+    async fn set_target(&mut self, mib: u32) -> Result<()> {
+        if mib != self.target_mib {
+            self.api.resize_balloon(mib).await?;
+            self.target_mib = mib;
+        }
+        Ok(())
+    }
+
+    /// Returns the VMM's anonymous memory, which has every page that the guest has written since it was restored.
+    fn vmm_bytes(&self) -> Result<u64> {
+        let status =
+            fs::read_to_string(format!("/proc/{}/status", self.vmm_pid)).context("measure Firecracker")?;
+        let kib = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
+        Ok(kib.unwrap_or(0_u64) << 10)
+    }
+}
+
+/// Returns how many more mappings the kernel allows a process to make.
+fn spare_mappings(pid: u32) -> io::Result<u64> {
+    let limit: u64 =
+        fs::read_to_string("/proc/sys/vm/max_map_count")?.trim().parse().map_err(io::Error::other)?;
+    let mut lines = BufReader::with_capacity(1 << 16, File::open(format!("/proc/{pid}/maps"))?).split(b'\n');
+    let mappings = lines.try_fold(0, |count, line| line.map(|_| count + 1))?;
+    Ok(limit.saturating_sub(mappings))
+}

@@ -1,0 +1,131 @@
+//! Memory that a guest gives back by freeing it or by sleeping, and guests that grow and shrink.
+
+use smolder_tests::host::{read_counter, with_checkpoints};
+use smolder_tests::*;
+
+const GROWING: &str = "--annotation smolder.memory=384m --annotation smolder.memory.max=1g --annotation smolder.upper.memory=100%";
+/// Writes 64 MiB that no other guest has to the file `/kept`, and prints their digest.
+const WRITE: &str =
+    "head -c 1m /dev/urandom > /seed; for n in $(seq 64); do cat /seed; done > /kept; md5sum < /kept";
+const CHECK: &str = "md5sum < /kept";
+
+/// Returns the guest's size as Smolder reports it, and as far as the guest's kernel has it, in MiB.
+fn sizes(container: &Container) -> (u64, u64) {
+    let total_kib: u64 = container.exec("awk '/MemTotal/ {print $2}' /proc/meminfo").ok().parse().unwrap();
+    (container.field("guest_memory_bytes").as_u64().unwrap() >> 20, total_kib >> 10)
+}
+
+fn anonymous_mib(container: &Container) -> u64 {
+    read_counter(&container.cgroup().join("memory.stat"), "anon ") >> 20
+}
+
+#[test]
+fn a_running_guest_gives_freed_memory_back_and_keeps_the_rest() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let container = Runtime::Smolder.idle("--annotation smolder.memory=512m");
+        let digest = container.exec(WRITE).ok();
+        let before = anonymous_mib(&container);
+        container.exec("dd if=/dev/zero of=/freed bs=1M count=100 2>&1").ok();
+        assert!(anonymous_mib(&container) > before + 90);
+        container.checkpoint("full");
+        // The checkpoint has left a copy of the same pages in the page cache.
+        assert!(container.field("host_memory_bytes").as_u64().unwrap() >> 20 < before + 180);
+
+        container.exec("rm /freed").ok();
+        eventually("the host has the memory back", || anonymous_mib(&container) < before + 10);
+        container.cycle();
+        assert_eq!(container.exec(CHECK).ok(), digest);
+        let balloon =
+            "awk '/balloon_inflate/ {n += $2} /balloon_deflate/ {n -= $2} END {print n}' /proc/vmstat";
+        eventually("the balloon is empty", || container.exec(balloon).ok() == "0");
+        container.roll_back("full").ok();
+        assert_eq!(
+            container.exec(&format!("{CHECK}; wc -c < /freed")).ok(),
+            format!("{digest}\n{}", 100 << 20)
+        );
+    });
+}
+
+#[test]
+fn a_guest_grows_and_shrinks_and_its_size_follows_it() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let container = Runtime::Smolder.idle(GROWING);
+        let (first, first_total) = sizes(&container);
+        assert_eq!(first, 384);
+        container.smolder("resize --memory 2g").fails_with("from 384 MiB to 1 GiB");
+        container.smolder("resize --memory 600m").ok();
+        let grown = (640, first_total + 256);
+        assert_eq!(sizes(&container), grown);
+
+        // The guest fills the added memory first, so a smaller guest has to move these pages.
+        let digest = container.exec(WRITE).ok();
+        container.checkpoint("grown");
+        container.smolder("resize --memory 384m").ok();
+        assert_eq!((sizes(&container), container.exec(CHECK).ok()), ((first, first_total), digest.clone()));
+        assert!(container.snapshot_bytes() >> 20 < 100, "the snapshot has the pages of offline memory");
+
+        container.roll_back("grown").ok();
+        assert_eq!((sizes(&container), container.exec(CHECK).ok()), (grown, digest.clone()));
+        let clone = Runtime::Smolder.idle("--annotation smolder.from=grown");
+        clone.smolder("resize --memory 1g").ok();
+        assert_eq!(sizes(&clone), (1024, first_total + 640));
+
+        container.exec("rm /kept").ok();
+        container.stop();
+        container.start_again();
+        assert_eq!(sizes(&container), grown);
+    });
+}
+
+#[test]
+fn a_guest_that_cannot_take_a_size_keeps_its_own() {
+    tidy(|| {
+        Runtime::Smolder.idle("").smolder("resize --memory 3g").fails_with("smolder.memory.max");
+        let container = Runtime::Smolder.idle(GROWING);
+        container.smolder("resize --memory 640m").ok();
+        let grown = sizes(&container);
+        container.exec("dd if=/dev/zero of=/large bs=1M count=330 2>&1").ok();
+        container.smolder("resize --memory 384m").fails_with("too much of its memory is in use");
+        assert_eq!(sizes(&container), grown);
+        assert_eq!(container.exec("wc -c < /large").ok(), (330 << 20).to_string());
+    });
+}
+
+#[test]
+fn a_guest_follows_its_memory_limit() {
+    tidy(|| {
+        let _container = host::Undo("nerdctl rm -f follows".into());
+        let run = "nerdctl run -d --name follows --net none --snapshotter smolder --runtime io.containerd.smolder.v2";
+        sh(&format!("{run} -m 256m --annotation smolder.memory.max=1g {BUSYBOX} sleep infinity"));
+        let update = |limit: &str| {
+            sh(&format!(
+                "nerdctl update -m {limit} --memory-swap {limit} follows > /dev/null; nerdctl exec follows cat /sys/fs/cgroup/memory.max
+                smolder inspect --json follows | grep -o 'guest_memory_bytes\": *[0-9]*' | grep -o '[0-9]*$'"
+            ))
+        };
+        assert_eq!(update("700m"), format!("{}\n{}", 700 << 20, 896 << 20));
+        try_sh("smolder resize follows --memory 512m").fails_with("no room for its memory limit");
+        try_sh("nerdctl update -m 1g --memory-swap 1g follows").fails_with("cannot grow");
+        assert_eq!(update("300m"), format!("{}\n{}", 300 << 20, 512 << 20));
+    });
+}
+
+#[test]
+fn five_hundred_sandboxes_sleep_at_once_and_each_wakes_with_its_own_data() {
+    tidy(|| {
+        let put_to_sleep = |number: usize| {
+            let container =
+                Runtime::Smolder.start("", &format!("echo {number} > /own; echo ready; exec sleep infinity"));
+            container.await_log("ready");
+            container.smolder("standby").ok();
+            container
+        };
+        let containers: Vec<_> = (0..500).map(put_to_sleep).collect();
+        assert_eq!(host::processes("firecracker").len(), 0);
+        for (number, container) in containers.into_iter().enumerate() {
+            assert_eq!(container.exec("cat /own").ok(), number.to_string());
+        }
+    });
+}
