@@ -13,10 +13,10 @@ const BLOCKS: &str = "/sys/devices/system/memory";
 const BLOCK_KIB: u64 = 128 << 10;
 /// The memory that must stay available after a block has gone offline.
 const MIN_AVAILABLE_KIB: u64 = 32 << 10;
-/// The kernel tries for ever to move a page that is pinned, so each block gets only this long.
+/// The kernel retries for ever to move a pinned page, so taking a block offline times out.
 const OFFLINE_TIMEOUT_SECONDS: u32 = 20;
 
-/// Takes blocks online or offline until `count` of them are offline. After a failure, as many are offline as before.
+/// Takes blocks online or offline until `count` of them are offline. If too few can go offline, none does.
 pub fn set_offline_count(count: usize) -> Result<()> {
     let (offline, mut online) = list().context("this guest's kernel cannot take memory offline")?;
     if let Some(surplus) = offline.get(count..) {

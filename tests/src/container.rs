@@ -257,6 +257,13 @@ impl Container {
         vmms.find(is_in_cgroup).expect("the container has a VMM")
     }
 
+    /// Waits for the VMM that is started for the next rollback, and returns its directory in `/proc`.
+    pub fn await_successor(&self) -> PathBuf {
+        let socket = PathBuf::from(self.sandbox_dir()).join("next-jail/firecracker/vm/root/api");
+        eventually("a VMM waits for a rollback", || socket.exists());
+        processes("firecracker").into_iter().find(|vmm| !vmm.join("root/vmstate").exists()).unwrap()
+    }
+
     /// Kills the container's VMM, and removes the task that this ends.
     pub fn crash(&self) {
         signal(&self.vmm(), Signal::KILL);

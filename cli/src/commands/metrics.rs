@@ -45,7 +45,7 @@ impl Collector for SandboxCollector {
         gauge("sandbox_memory_bytes", "Memory that the container uses in its guest.", |stats| {
             stats.memory_bytes
         })?;
-        gauge("sandbox_host_memory_bytes", "Memory charged to it on the host.", |stats| {
+        gauge("sandbox_host_memory_bytes", "Memory that it uses on the host.", |stats| {
             stats.host_memory_bytes
         })?;
         gauge("sandbox_upper_bytes", "Space used in its upper.", |stats| stats.upper_bytes)?;

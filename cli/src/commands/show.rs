@@ -68,6 +68,7 @@ pub fn details(Sandbox { key, name, state, stats, unreachable_reason, .. }: &San
         ("PID", stats.pid.map(u64::from).map(count)),
         ("vCPUs", stats.cpus.map(u64::from).map(count)),
         ("Guest memory", stats.guest_memory_bytes.map(bytes)),
+        ("Can grow to", stats.guest_memory_max_bytes.map(bytes)),
         ("Memory", stats.memory_bytes.map(bytes)),
         ("Host memory", stats.host_memory_bytes.map(bytes)),
         ("CPU time", stats.cpu_micros.map(micros)),

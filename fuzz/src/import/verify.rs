@@ -60,7 +60,11 @@ fn check_limits(checkpoint: &Checkpoint, config: &Config) {
     let manifest = files.manifest().unwrap();
     assert!(guest.task.is_empty() && guest.pod_container.is_none() && manifest.pod_slots == 0);
     assert!((1..=config.limits.cpus).contains(&manifest.cpus));
-    assert!((128 * MIB..=config.limits.memory.0).contains(&manifest.memory_bytes()));
+    let largest = u64::from(checkpoint.record().unwrap().vm_size(&manifest).max_memory_mib()) * MIB;
+    assert!(
+        (128 * MIB..=config.limits.memory.0).contains(&largest)
+            && manifest.memory_bytes() <= largest + largest / 64
+    );
 
     let allocated_bytes = |name: &String| files.path(name).metadata().unwrap().blocks() * 512;
     let total: u64 = sorted_names(&files.0).iter().filter(|name| *name != "disk").map(allocated_bytes).sum();

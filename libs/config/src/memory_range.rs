@@ -6,8 +6,11 @@ use crate::units::{MIB, Size};
 
 /// The size of the memory blocks that Linux takes online and offline.
 pub const MEMORY_BLOCK_MIB: u32 = 128;
-/// The guest's kernel needs up to this much for the page structures of each block, even while the block is offline.
-const BLOCK_OVERHEAD_MIB: u32 = MEMORY_BLOCK_MIB / 32;
+/// The size of a block's page structures, which the guest's kernel keeps even while the block is offline.
+const BLOCK_OVERHEAD_MIB: u32 = MEMORY_BLOCK_MIB / 64;
+/// The smallest size that a guest which can grow may start with. The kernel cannot take a block offline that holds its own data, and in
+/// a smaller guest too many blocks hold such data.
+pub(crate) const MIN_GROWING_MIB: u32 = 320;
 
 /// The sizes that a guest can have: the size that it starts with, plus any whole number of blocks up to a limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,16 +20,17 @@ pub struct MemoryRange {
 }
 
 impl MemoryRange {
-    /// Returns the sizes from `min_mib` that do not exceed `max_mib`, or `None` if not one block fits between the two.
+    /// Returns the sizes from `min_mib` that do not exceed `max_mib`, or `None` if such a guest cannot grow.
     pub fn new(min_mib: u32, max_mib: u32) -> Option<Self> {
         let blocks = max_mib.saturating_sub(min_mib) / MEMORY_BLOCK_MIB;
-        (blocks > 0).then_some(Self { min_mib, blocks })
+        (blocks > 0 && min_mib >= MIN_GROWING_MIB).then_some(Self { min_mib, blocks })
     }
 
-    /// Returns the range that begins at `min_mib`, and whose [`Self::installed_mib`] is `installed_mib`.
+    /// Returns the range that begins at `min_mib`, and whose [`Self::installed_mib`] is `installed_mib`, if there is one.
     pub fn of_installed(min_mib: u32, installed_mib: u32) -> Option<Self> {
         let blocks = installed_mib.saturating_sub(min_mib) / (MEMORY_BLOCK_MIB + BLOCK_OVERHEAD_MIB);
         Self::new(min_mib, min_mib + blocks * MEMORY_BLOCK_MIB)
+            .filter(|range| range.installed_mib() == installed_mib)
     }
 
     /// Returns the size that the guest starts with.
@@ -39,8 +43,8 @@ impl MemoryRange {
         self.min_mib + self.blocks * MEMORY_BLOCK_MIB
     }
 
-    /// Returns the memory that Firecracker gives the guest. It includes the blocks' overhead, so that the guest can use as much of its
-    /// first size as a guest that cannot grow.
+    /// Returns the memory that Firecracker gives the guest. This adds room for the page structures of each block, so that those take
+    /// nothing from the guest's first size.
     pub fn installed_mib(self) -> u32 {
         self.max_mib() + self.blocks * BLOCK_OVERHEAD_MIB
     }
@@ -48,6 +52,11 @@ impl MemoryRange {
     /// Returns how many blocks are offline in a guest of this size.
     pub fn offline_blocks(self, size_mib: u32) -> u32 {
         self.max_mib().saturating_sub(size_mib) / MEMORY_BLOCK_MIB
+    }
+
+    /// Returns the memory that a guest of this size has in use for the page structures of the blocks that it has grown by.
+    pub(crate) fn overhead_mib(self, size_mib: u32) -> u32 {
+        (self.blocks - self.offline_blocks(size_mib).min(self.blocks)) * BLOCK_OVERHEAD_MIB
     }
 
     /// Returns the sizes in MiB, from the smallest to the largest.
@@ -74,6 +83,8 @@ mod tests {
         assert_eq!([368, 752, 1008].map(|mib| range.offline_blocks(mib)), [5, 2, 0]);
         assert_eq!([0, 369, 1009].map(|mib| range.round_up(Size(mib * MIB))), [Some(368), Some(496), None]);
         assert_eq!(MemoryRange::of_installed(368, range.installed_mib()), Some(range));
-        assert_eq!(MemoryRange::of_installed(u32::MAX, 128), None);
+        for (min_mib, installed_mib) in [(u32::MAX, 128), (1, 521), (368, range.installed_mib() + 1)] {
+            assert_eq!(MemoryRange::of_installed(min_mib, installed_mib), None);
+        }
     }
 }

@@ -4,15 +4,14 @@
 //! override the configured defaults. The result must be within the operator's limits.
 
 use crate::error::{SettingError, check_range};
-use crate::memory_range::MemoryRange;
+use crate::memory_range::{MIN_GROWING_MIB, MemoryRange};
 use crate::options::{Options, UpperKind, UpperOptions};
 use crate::sections::Limits;
 use crate::units::{GIB, MIB, Portion, Size};
 use crate::vm_size::{MIN_MEMORY, MIN_UPPER_INODES, MIN_UPPER_SIZE, TMPFS_INODE_BYTES, Upper, VmSize};
 
 const DEFAULT_MEMORY: Size = Size(2 * GIB);
-/// A guest can take offline only the memory blocks in which its kernel has nothing, and a smaller guest has too few others.
-const MIN_GROWING_MEMORY: Size = Size(320 * MIB);
+const MIN_GROWING_MEMORY: Size = Size(MIN_GROWING_MIB as u64 * MIB);
 const DEFAULT_UPPER_SIZE: Size = Size(16 * GIB);
 
 /// What kubelet says of a pod's containers taken together, in whole CPUs and in bytes.
@@ -73,10 +72,17 @@ impl SizingPolicy<'_> {
             Some(asked) => Size(asked.min(limits.memory).0.next_multiple_of(MIB)),
             None => limits.memory,
         };
-        check_range("its memory", memory, MIN_MEMORY, max_memory)?;
-        let largest = Size(u64::from(vm_size.max_memory_mib()) * MIB);
-        let max_largest = options.memory_max.map_or(limits.memory, |asked| asked.min(limits.memory));
-        check_range("its smolder.memory.max", largest, MIN_MEMORY, max_largest.max(memory))?;
+        check_range("its memory", Size(u64::from(vm_size.first_memory_mib()) * MIB), MIN_MEMORY, max_memory)?;
+        if let Some(range) = vm_size.memory_range {
+            let default = self.defaults.memory_max.unwrap_or(max_memory).max(max_memory);
+            let allowed = options.memory_max.unwrap_or(default).min(limits.memory);
+            check_range(
+                "its smolder.memory.max",
+                Size(u64::from(range.max_mib()) * MIB),
+                MIN_MEMORY,
+                allowed,
+            )?;
+        }
 
         let capacity = if vm_size.upper.is_on_disk { limits.disk_upper_size } else { memory };
         let max_size =
@@ -99,12 +105,9 @@ impl SizingPolicy<'_> {
     }
 
     fn memory(&self, options: &Options, memory_limit: Option<u64>) -> Result<Size, SettingError> {
-        let min_for_limit = self.memory_max(options).map_or(MIN_MEMORY, |max| MIN_GROWING_MEMORY.min(max));
         let (name, memory) = match (options.memory, memory_limit) {
             (Some(asked), _) => ("smolder.memory", asked),
-            (None, Some(limit)) => {
-                ("the guest for this memory limit", VmSize::memory_for_limit(limit).max(min_for_limit))
-            }
+            (None, Some(limit)) => ("the guest for this memory limit", self.memory_for_limit(options, limit)),
             (None, None) => ("smolder.memory", self.default_memory()),
         };
         check_range(name, memory, MIN_MEMORY, self.limits.memory)
@@ -114,14 +117,27 @@ impl SizingPolicy<'_> {
     fn memory_range(&self, options: &Options, memory_mib: u32) -> Result<Option<MemoryRange>, SettingError> {
         let Some(max) = self.memory_max(options) else { return Ok(None) };
         let max = check_range("smolder.memory.max", max, MIN_MEMORY, self.limits.memory)?;
-        let range =
-            MemoryRange::new(memory_mib, (max.0 / MIB).try_into().expect("limits.memory is at most 512 GiB"));
         let memory = Size(u64::from(memory_mib) * MIB);
-        if range.is_some() && options.memory_max.is_some() {
-            check_range("the memory of a guest with smolder.memory.max", memory, MIN_GROWING_MEMORY, max)?;
+        // A largest size in `[defaults]` is no reason to refuse a guest that is too small to grow.
+        if options.memory_max > Some(memory) {
+            check_range(
+                "the memory of a guest with smolder.memory.max",
+                memory,
+                MIN_GROWING_MEMORY,
+                self.limits.memory,
+            )?;
         }
-        // A largest size in `[defaults]` does not apply to a guest that is too small to grow.
-        Ok(range.filter(|_| memory >= MIN_GROWING_MEMORY))
+        Ok(MemoryRange::new(memory_mib, (max.0 / MIB).try_into().expect("limits.memory is at most 512 GiB")))
+    }
+
+    /// Returns the memory for a container with this limit. If `smolder.memory.max` has room for the limit, the result is large enough
+    /// for the guest to grow, and does not exceed that size.
+    fn memory_for_limit(&self, options: &Options, limit: u64) -> Size {
+        let memory = VmSize::memory_for_limit(limit);
+        match self.memory_max(options).filter(|&max| max >= VmSize::least_memory_for_limit(limit)) {
+            Some(max) => memory.max(MIN_GROWING_MEMORY).min(max),
+            None => memory,
+        }
     }
 
     fn memory_max(&self, options: &Options) -> Option<Size> {
@@ -130,10 +146,7 @@ impl SizingPolicy<'_> {
 
     fn pod_memory(&self, options: &Options, pod: PodResources) -> Result<Size, SettingError> {
         let asked = options.memory;
-        // The host needs page tables for the memory that is added later. With room for those kept now, the guest can grow by as
-        // much as its limits do.
-        let page_tables = self.memory_max(options).map_or(0, |max| max.0 / 127);
-        let max_in_cgroup = pod.ceiling.map(|ceiling| max_memory_under(ceiling.saturating_sub(page_tables)));
+        let max_in_cgroup = pod.ceiling.map(|ceiling| first_memory_under(ceiling, self.memory_max(options)));
         let for_limits = pod.memory_limit.map(VmSize::memory_for_limit);
         let memory = match (asked, max_in_cgroup) {
             (Some(asked), Some(max)) => {
@@ -189,8 +202,20 @@ const HOST_OVERHEAD: u64 = 12 * MIB;
 impl VmSize {
     /// Returns the lowest limit of a cgroup on the host in which this guest can use all of its memory.
     pub fn min_ceiling(&self) -> u64 {
-        ((self.memory().0 + HOST_OVERHEAD) * 128 / 127).next_multiple_of(4096)
+        let growth_overhead = self.memory_range.map_or(0, |range| range.overhead_mib(self.memory_mib));
+        ((self.memory().0 + u64::from(growth_overhead) * MIB + HOST_OVERHEAD) * 128 / 127)
+            .next_multiple_of(4096)
     }
+}
+
+/// Returns the largest size with which a guest that may grow to `max` can start in a cgroup with the limit `ceiling`.
+///
+/// Added memory needs page structures in the guest and page tables on the host, which come to 1/42 of it. Room for those is set aside
+/// from the start, so that the guest can later grow by as much as the cgroup's limit does.
+fn first_memory_under(ceiling: u64, max: Option<Size>) -> Size {
+    let fixed = max_memory_under(ceiling);
+    let reserve = max.map_or(0, |max| max.0.saturating_sub(fixed.0) / 42);
+    max_memory_under(ceiling.saturating_sub(reserve)).max(fixed.min(MIN_GROWING_MEMORY))
 }
 
 /// Returns the largest guest that can use all of its memory in a cgroup with the limit `ceiling`, without

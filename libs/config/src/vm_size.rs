@@ -155,10 +155,14 @@ impl VmSize {
     /// Returns the memory of the smallest guest in which a container can reach `limit`. The sizes come in
     /// coarse steps, because each size needs a template of its own.
     pub(crate) fn memory_for_limit(limit: u64) -> Size {
-        let limit = limit.min(u64::MAX / 64).next_multiple_of(MIB);
-        // This is the inverse of `container_memory`.
-        let needed = (limit + FIXED_OVERHEAD) * 32 / 31 + 1;
+        let needed = Self::least_memory_for_limit(limit).0;
         let step = if needed <= GIB { 128 * MIB } else { 512 * MIB };
         Size(needed.next_multiple_of(step).max(256 * MIB))
+    }
+
+    /// This is the inverse of [`Self::container_memory`].
+    pub(crate) fn least_memory_for_limit(limit: u64) -> Size {
+        let limit = limit.min(u64::MAX / 64).next_multiple_of(MIB);
+        Size((limit + FIXED_OVERHEAD) * 32 / 31 + 1)
     }
 }

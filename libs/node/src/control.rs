@@ -106,6 +106,12 @@ impl<'a> Connection<'a> {
     /// Changes the sizes of the guest's memory and of the upper, each to a size such as `2g`. The upper's size may also be a
     /// percentage of the guest's memory, such as `75%`.
     pub async fn resize(&mut self, memory: Option<String>, upper: Option<String>) -> Result<()> {
+        // A shim of release 0.1.0 would ignore the size, and report success.
+        if memory.is_some() && self.describe(Freshness::LastKnown).await?.guest_memory_max_bytes.is_none() {
+            return Err(Error::FailedPrecondition(
+                "its memory is fixed, because it has no larger smolder.memory.max".into(),
+            ));
+        }
         let request =
             control::ResizeRequest { memory: memory.unwrap_or_default(), upper: upper.unwrap_or_default() };
         self.client.resize(request).await.map(drop).map_err(shim_error)

@@ -40,6 +40,10 @@ pub struct Stats {
     pub cpus: Option<u32>,
     /// The size of the guest's memory.
     pub guest_memory_bytes: Option<u64>,
+    /// The smallest size of the guest's memory, if that size can change.
+    pub guest_memory_min_bytes: Option<u64>,
+    /// The largest size of the guest's memory, if that size can change.
+    pub guest_memory_max_bytes: Option<u64>,
     /// The memory that the containers use in the guest.
     pub memory_bytes: Option<u64>,
     /// The CPU time that the containers have used in the guest.
@@ -52,7 +56,7 @@ pub struct Stats {
     pub upper_limit_bytes: Option<u64>,
     /// The most inodes that the upper can have.
     pub upper_limit_inodes: Option<u64>,
-    /// The memory that the host charges to the sandbox.
+    /// The memory that the sandbox uses on the host.
     pub host_memory_bytes: Option<u64>,
     /// The disk space that only the sandbox's VM snapshot holds.
     pub snapshot_bytes: Option<u64>,
@@ -260,6 +264,8 @@ impl From<Description> for Stats {
             pid: Some(description.pid),
             cpus: Some(description.cpus),
             guest_memory_bytes: Some(description.guest_memory_bytes),
+            guest_memory_min_bytes: description.guest_memory_min_bytes,
+            guest_memory_max_bytes: description.guest_memory_max_bytes,
             memory_bytes: Some(description.memory_bytes),
             cpu_micros: Some(description.cpu_micros),
             upper_bytes: Some(description.upper_bytes),
@@ -350,7 +356,8 @@ mod tests {
             json!({"cause": "packet", "at_unix_millis": 7, "total_micros": 2000, "phases": phases});
         let expected = json!({
             "namespace": "default", "id": "a", "name": null, "state": "standby", "pid": 0, "cpus": 0,
-            "guest_memory_bytes": 0, "memory_bytes": 3 << 20, "cpu_micros": 2_500_000,
+            "guest_memory_bytes": 0, "guest_memory_min_bytes": null, "guest_memory_max_bytes": null,
+            "memory_bytes": 3 << 20, "cpu_micros": 2_500_000,
             "upper_bytes": 0, "upper_inodes": 0, "upper_limit_bytes": 1 << 30, "upper_limit_inodes": 0,
             "host_memory_bytes": 0, "snapshot_bytes": null, "standby_after_millis": null,
             "deadline_unix_millis": null, "sleeps": 0, "wakes": 2, "failure": null,

@@ -340,7 +340,7 @@ pub(crate) enum SaveCause {
 #[derive(PartialEq)]
 pub(crate) enum Resized {
     Done,
-    /// The guest must be suspended and woken, and a resize with no new sizes must follow. Only a new Firecracker process sees that a
-    /// mounted disk has grown, and only a new one lacks the pages of memory that the guest has given up.
+    /// The guest must be suspended and woken, and a resize with no new sizes must follow. A new Firecracker process is needed to see that
+    /// a mounted disk has grown, and to release the memory that the guest has taken offline.
     NeedsRestore,
 }

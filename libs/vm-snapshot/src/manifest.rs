@@ -120,7 +120,7 @@ impl Manifest {
         })
     }
 
-    /// Returns the size of a guest of this machine that has this upper. `memory_mib` is what its record says of its present memory.
+    /// Returns the guest's size. `memory_mib` is its present memory, from the record of a checkpoint or a suspend.
     pub fn vm_size(&self, memory_mib: Option<u32>, upper: Upper) -> VmSize {
         let memory_range =
             self.first_memory_mib.and_then(|first| MemoryRange::of_installed(first, self.memory_mib));

@@ -95,6 +95,8 @@ pub fn description(task: &TaskId, pid: u32, sandbox: &SandboxStatus) -> Descript
     if let Some(size) = sandbox.vm_size {
         description.cpus = size.cpus.into();
         description.guest_memory_bytes = u64::from(size.memory_mib) * MIB;
+        description.guest_memory_min_bytes = size.memory_range.map(|range| u64::from(range.min_mib()) * MIB);
+        description.guest_memory_max_bytes = size.memory_range.map(|range| u64::from(range.max_mib()) * MIB);
         description.upper_limit_bytes = size.upper.size.0;
         description.upper_limit_inodes = size.upper.inodes;
         description.upper_is_on_disk = size.upper.is_on_disk;

@@ -27,13 +27,14 @@ fn a_running_guest_gives_freed_memory_back_and_keeps_the_rest() {
         let digest = container.exec(WRITE).ok();
         let before = anonymous_mib(&container);
         container.exec("dd if=/dev/zero of=/freed bs=1M count=100 2>&1").ok();
-        assert!(anonymous_mib(&container) > before + 90);
+        let full = anonymous_mib(&container);
+        assert!(full > before + 90);
         container.checkpoint("full");
         // The checkpoint has left a copy of the same pages in the page cache.
         assert!(container.field("host_memory_bytes").as_u64().unwrap() >> 20 < before + 180);
 
         container.exec("rm /freed").ok();
-        eventually("the host has the memory back", || anonymous_mib(&container) < before + 10);
+        eventually("the host has the memory back", || anonymous_mib(&container) < full - 85);
         container.cycle();
         assert_eq!(container.exec(CHECK).ok(), digest);
         let balloon =
@@ -72,10 +73,22 @@ fn a_guest_grows_and_shrinks_and_its_size_follows_it() {
         clone.smolder("resize --memory 1g").ok();
         assert_eq!(sizes(&clone), (1024, first_total + 640));
 
+        drop(clone);
+        sh("smolder export grown /var/tmp/grown; smolder import /var/tmp/grown imported; rm /var/tmp/grown");
+        container.roll_back("imported").ok();
+        assert_eq!((sizes(&container), container.exec(CHECK).ok()), (grown, digest));
+
         container.exec("rm /kept").ok();
         container.stop();
         container.start_again();
         assert_eq!(sizes(&container), grown);
+        container.smolder("reset").ok();
+        assert_eq!(sizes(&container), grown);
+        let fork = Container { id: container.smolder("fork").ok() };
+        fork.smolder("resize --memory 384m").ok();
+        fork.stop();
+        fork.start_again();
+        assert_eq!(sizes(&fork), (first, first_total));
     });
 }
 
@@ -109,6 +122,32 @@ fn a_guest_follows_its_memory_limit() {
         try_sh("smolder resize follows --memory 512m").fails_with("no room for its memory limit");
         try_sh("nerdctl update -m 1g --memory-swap 1g follows").fails_with("cannot grow");
         assert_eq!(update("300m"), format!("{}\n{}", 300 << 20, 512 << 20));
+    });
+}
+
+#[test]
+fn a_guest_whose_limit_was_raised_during_a_pause_grows_when_it_next_runs() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let container = Runtime::Smolder.idle(GROWING);
+        let (_, first_total) = sizes(&container);
+        container.pause();
+        let limits = containerd_shim_protos::protobuf::well_known_types::any::Any {
+            type_url: "types.containerd.io/opencontainers/runtime-spec/1/LinuxResources".into(),
+            value: format!(r#"{{"memory": {{"limit": {}}}}}"#, 500 << 20).into(),
+            ..Default::default()
+        };
+        let update = containerd_shim_protos::api::UpdateTaskRequest {
+            id: container.id.clone(),
+            resources: Some(limits).into(),
+            ..Default::default()
+        };
+        container.shim().update(container::call_context(), &update).unwrap();
+        container.checkpoint("paused");
+        container.resume();
+        assert_eq!(sizes(&container), (640, first_total + 256));
+        let clone = Runtime::Smolder.idle("--annotation smolder.from=paused");
+        assert_eq!(sizes(&clone), (640, first_total + 256));
     });
 }
 

@@ -270,6 +270,7 @@ fn during_a_checkpoint() {
         let _checkpoints = with_checkpoints();
         let container = trial.start_container();
         container.checkpoint("earlier");
+        container.await_successor();
         let is_kept = trial.run(|| try_sh(&format!("smolder checkpoint {} cut", container.id)));
         trial.assert_intact_or_dead(&container, false);
         let is_there = is_kept || sh("smolder log --json").contains("\"cut\"");

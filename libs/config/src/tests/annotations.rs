@@ -136,6 +136,19 @@ fn a_guest_can_grow_up_to_its_largest_size_within_the_operators_limit() {
     for (memory, max) in [("1g", "512m"), ("1g", "33g"), ("256m", "1g")] {
         assert!(sizes(memory, max).unwrap_err().contains("smolder.memory.max"), "{memory} to {max}");
     }
-    // A limit that `update` has raised can call for a guest beyond the largest size at the next start.
-    assert_eq!(vm_size(&[("smolder.memory.max", "1200m")], Some(GIB)).unwrap().memory_range, None);
+    // A container is started again with the limit that `update` has raised.
+    assert_eq!(vm_size(&[("smolder.memory.max", "1200m")], Some(GIB)).unwrap().max_memory_mib(), 1200);
+}
+
+#[test]
+fn a_clone_may_grow_only_as_far_as_its_own_annotations_allow() {
+    let config = Config::default();
+    let growing = [("smolder.memory", "512m"), ("smolder.memory.max", "2g")];
+    let grown = VmSize { memory_mib: 1024, ..vm_size(&growing, None).unwrap() };
+    let fits = |annotations: &[(&str, &str)]| {
+        let settings = Settings::from_annotations(&config, annotations.iter().copied()).unwrap();
+        settings.check_vm_size(&config, &grown).is_ok()
+    };
+    assert!(fits(&[]) && fits(&growing) && fits(&[("smolder.memory", "2g")]));
+    assert!(!fits(&[("smolder.memory", "1g")]) && !fits(&[("smolder.memory.max", "1g")]));
 }

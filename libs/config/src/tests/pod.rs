@@ -48,3 +48,18 @@ fn annotations_stay_under_the_pods_ceiling_and_the_configured_limit() {
     assert!(vm_size(&memory("2g"), limited(GIB)).unwrap_err().contains("in a pod with these memory limits"));
     assert!(vm_size(&memory("17g"), PodResources::default()).unwrap_err().contains("to 16 GiB"));
 }
+
+#[test]
+fn a_pods_guest_can_grow_by_as_much_as_its_limit() {
+    let config = Config::parse("[defaults]\nmemory_max = \"4g\"").unwrap();
+    let first = config.pod_vm_size(&Settings::default(), limited(GIB)).unwrap();
+    for memory_mib in first.memory_range.unwrap().sizes() {
+        let growth = u64::from(memory_mib - first.memory_mib) * MIB;
+        assert!(
+            crate::VmSize { memory_mib, ..first }.min_ceiling() <= GIB + OVERHEAD + growth,
+            "{memory_mib}"
+        );
+    }
+    let small = config.pod_vm_size(&Settings::default(), limited(128 * MIB)).unwrap();
+    assert_eq!((small.memory_mib, small.memory_range), (240, None));
+}

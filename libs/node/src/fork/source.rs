@@ -32,14 +32,18 @@ pub(super) fn linux_spec(container: &Container) -> Result<Value> {
 pub(super) fn annotate(annotations: &mut Value, checkpoint: &str, stats: &Stats) {
     if let Some(annotations) = annotations.as_object_mut() {
         let is_replaced = |key: &str| {
-            matches!(key, spec::FROM | "smolder.memory" | "smolder.upper.size")
+            matches!(key, spec::FROM | "smolder.memory" | "smolder.memory.max" | "smolder.upper.size")
                 || key.starts_with("smolder.drive.")
                 // The clone inherits the source's present network rules from the checkpoint.
                 || key.starts_with("smolder.network.")
         };
         annotations.retain(|key, _| !is_replaced(&spec::normalize_key(key)));
     }
-    annotations["smolder.memory"] = json!(stats.guest_memory_bytes.unwrap_or_default().to_string());
+    let first_memory = stats.guest_memory_min_bytes.or(stats.guest_memory_bytes);
+    annotations["smolder.memory"] = json!(first_memory.unwrap_or_default().to_string());
+    if let Some(max) = stats.guest_memory_max_bytes {
+        annotations["smolder.memory.max"] = json!(max.to_string());
+    }
     annotations["smolder.upper.size"] = json!(stats.upper_limit_bytes.unwrap_or_default().to_string());
     for drive in stats.drives.iter().flatten() {
         let mount = format!("{}:{}", drive.path, if drive.readonly { "ro" } else { "rw" });

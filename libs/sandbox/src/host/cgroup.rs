@@ -16,6 +16,17 @@ use crate::error::{Context, Error, Result};
 
 const ROOT: &str = "/sys/fs/cgroup";
 const CONTROLLERS: [&str; 5] = ["cpu", "cpuset", "io", "memory", "pids"];
+/// The counters of `memory.stat` for the memory that a cgroup's processes use.
+const USED_MEMORY: [&str; 8] = [
+    "anon",
+    "file_mapped",
+    "kernel_stack",
+    "pagetables",
+    "sec_pagetables",
+    "slab_unreclaimable",
+    "vmalloc",
+    "sock",
+];
 /// The kernel's default period, within which `cpu.max` limits the CPU time.
 const CPU_PERIOD_MICROS: u64 = 100_000;
 /// How long killed processes may take to leave a cgroup.
@@ -154,7 +165,7 @@ impl Cgroup {
     pub fn memory_bytes(&self) -> u64 {
         let stat = fs::read_to_string(self.path.join("memory.stat")).unwrap_or_default();
         let counters = stat.lines().filter_map(|line| line.split_once(' '));
-        let used = counters.filter(|(name, _)| matches!(*name, "anon" | "file_mapped" | "kernel" | "sock"));
+        let used = counters.filter(|(name, _)| USED_MEMORY.contains(name));
         used.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum()
     }
 

@@ -16,6 +16,7 @@ use smolder_store::reserve::Reserve;
 
 use super::freshness::Freshness;
 use super::history::History;
+use super::memory::PendingCeiling;
 use super::metadata::{self, SuspendRecord};
 use super::port_forward::PortForwards;
 use super::resources::{HostResources, SandboxSpec};
@@ -156,6 +157,7 @@ async fn acquire(
     let resources = HostResources {
         env: env.clone(),
         vm_size,
+        pending_ceiling: PendingCeiling::default(),
         host: Rc::new(host),
         network: Network::default(),
         egress,

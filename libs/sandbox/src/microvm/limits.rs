@@ -32,7 +32,12 @@ pub async fn update(
     if update.disk_rates.has_limit() && update.disk_rates != resources.spec.rates.disks {
         return Err(Error::Unsupported("changing the block I/O limits of a task that exists".into()));
     }
-    let ceiling = ceiling_after(resources, containers, id, &update);
+    let pending_ceiling = resources.pending_ceiling.after(
+        memory::pod_ceiling(resources),
+        containers[id].limits.memory(),
+        update.memory,
+    );
+    let ceiling = pending_ceiling.get();
     let mut vm_size = size_after(&resources.vm_size, containers, id, &update, ceiling);
     if guest.running().is_none() {
         vm_size.memory_mib = vm_size.memory_mib.max(resources.vm_size.memory_mib);
@@ -41,7 +46,7 @@ pub async fn update(
     if lowers_limit(containers, id, &update) {
         check_ceiling(resources, &vm_size, ceiling)?;
     }
-    let resized = follow_limits(resources, containers, &mut guest, vm_size, ceiling).await?;
+    follow_limits(resources, containers, &mut guest, vm_size, ceiling).await?;
     containers[id].limits.update_host(&update);
     if *id == ContainerId::Sandbox {
         resources.host.cleanup.cgroup.limit(&update.host)?;
@@ -51,24 +56,12 @@ pub async fn update(
     }
     guest.execute(&containers[id].agent, Kind::Update(update.guest.clone())).await?;
     containers[id].limits.update_guest(&update);
-    Ok(resized)
+    resources.pending_ceiling = pending_ceiling;
+    Ok(if guest.running().is_some_and(|vm| vm.has_shrunk()) { Resized::NeedsRestore } else { Resized::Done })
 }
 
 fn lowers_limit(containers: &Containers, id: &ContainerId, update: &Resources) -> bool {
     containers[id].limits.memory().zip(update.memory).is_some_and(|(old, new)| new < old)
-}
-
-/// Returns the limit that the pod's cgroup will have after the update. Kubelet raises that limit before it raises a container's, and
-/// lowers it after it has lowered a container's.
-fn ceiling_after(
-    resources: &HostResources,
-    containers: &Containers,
-    id: &ContainerId,
-    update: &Resources,
-) -> Option<u64> {
-    let decrease =
-        containers[id].limits.memory().zip(update.memory).map_or(0, |(old, new)| old.saturating_sub(new));
-    memory::pod_ceiling(resources).map(|ceiling| ceiling.saturating_sub(decrease))
 }
 
 /// Returns the size that the guest is to have after the update. A higher limit never shrinks it, and a lower limit never grows it.
@@ -95,18 +88,15 @@ async fn follow_limits(
     guest: &mut GuestRef<'_, HostResources>,
     vm_size: VmSize,
     ceiling: Option<u64>,
-) -> Result<Resized> {
+) -> Result<()> {
     if vm_size == resources.vm_size {
-        return Ok(Resized::Done);
+        return Ok(());
     }
-    let resized = match memory::set_size(resources, containers, guest, vm_size.memory_mib).await {
-        Err(error @ Error::Invalid(_)) if ceiling.is_none() => {
-            tracing::warn!("{error}");
-            Resized::Done
-        }
+    match memory::set_size(resources, containers, guest, vm_size.memory_mib).await {
+        Err(error @ Error::Invalid(_)) if ceiling.is_none() => tracing::warn!("{error}"),
         resized => resized?,
-    };
-    memory::store_size(resources).await.map(|()| resized)
+    }
+    memory::store_size(resources).await
 }
 
 /// A limit that grows must fit the guest by itself, and together with the limits of the pod's other containers.
@@ -125,11 +115,13 @@ fn check_fits(vm_size: &VmSize, containers: &Containers, id: &ContainerId, updat
         .map(|own| others().filter_map(|other| other.bandwidth().millicpus()).fold(own, u64::saturating_add));
     let all_memory =
         memory.map(|own| others().filter_map(|other| other.memory()).fold(own, u64::saturating_add));
+    // A pod's guest that can grow does so by as much as its limits, so only their sum is checked.
+    let follows_limits = vm_size.memory_range.is_some() && *id != ContainerId::Sandbox;
     // The sum is compared with all of the guest's memory, and not only with the part that is meant for containers.
     // A pod's guest is sized for that sum, but leaves less for its kernel than the guest of a single container
     // does.
     if all_millicpus > Some(u64::from(vm_size.cpus) * 1000)
-        || memory.map(Size) > Some(vm_size.container_memory())
+        || (!follows_limits && memory.map(Size) > Some(vm_size.container_memory()))
         || all_memory > Some(u64::from(vm_size.memory_mib) * MIB)
     {
         return Err(Error::Invalid(format!(
@@ -193,17 +185,16 @@ pub async fn resize(
     vm: &mut Vm,
     sizes: &NewSizes,
 ) -> Result<Resized> {
-    let mut resized = Resized::Done;
     if !sizes.memory.is_empty() {
         let memory_mib = memory::parse_size(resources, &sizes.memory)?;
         check_holds_limit(containers, &resources.vm_size, memory_mib)?;
-        resized = memory::set_size(resources, containers, &mut GuestRef::Running(vm), memory_mib).await?;
+        memory::set_size(resources, containers, &mut GuestRef::Running(vm), memory_mib).await?;
         memory::store_size(resources).await?;
     }
     if !sizes.upper.is_empty() {
         resize_upper(resources, containers, &sizes.upper).await?;
     }
-    if resized == Resized::NeedsRestore
+    if vm.has_shrunk()
         || resources.storage.disks.file_sizes()? != vm.writable_disk_bytes()
         || resources.spill_bytes() > vm.spill_bytes()
     {

@@ -9,6 +9,7 @@ use smolder_vm_snapshot::{CheckpointStore, Name};
 
 use super::freshness::Freshness;
 use super::history::History;
+use super::memory::PendingCeiling;
 use super::port_forward::PortForwards;
 use crate::agent::{AgentClient, AgentEvents};
 use crate::containers::Containers;
@@ -55,6 +56,7 @@ pub(crate) struct HostResources {
     pub(super) spec: Rc<SandboxSpec>,
     /// The size of the present guest. A guest that has run before keeps its size, whatever the spec says.
     pub(super) vm_size: VmSize,
+    pub(super) pending_ceiling: PendingCeiling,
     pub(super) host: Rc<Host>,
     pub(super) network: Network,
     pub(super) egress: Egress,

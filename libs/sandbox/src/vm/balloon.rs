@@ -1,16 +1,21 @@
 //! Gives the memory that a running guest has freed back to the host.
 //!
-//! The host keeps each page that a guest has touched, even once the guest has freed it. So if the guest's free memory and its VMM's
-//! memory have grown in sum, the guest has free pages that the host still keeps. A task then inflates the guest's balloon, which makes
+//! The host keeps each page that a guest has touched. When the guest frees memory, its free memory rises and its VMM's memory does not
+//! fall, so a rise in the sum of the two is memory that the host keeps needlessly. A task then inflates the guest's balloon, which makes
 //! Firecracker discard the pages in it, and deflates the balloon again at once. Linux hands out the most recently freed pages first, so
 //! the balloon gets the right ones. The balloon is empty at all other times.
+//!
+//! The task also drops the pages of zeros that the host caches when a guest first writes to a hole of its memory file.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
+use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::fs::{Advice, fadvise};
 use smolder_config::MIB;
 use smolder_firecracker::Api;
+use smolder_proto::MemoryReport;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep};
@@ -25,12 +30,16 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const MIN_FREED_BYTES: u64 = 24 * MIB;
 /// The balloon leaves the guest this much free memory.
 const MIN_FREE_BYTES: u64 = 32 * MIB;
-/// The balloon grows in steps of this size, for as long as each step gives memory back.
+/// The balloon grows in steps of this size.
 const STEP_MIB: u32 = 16;
 const STEP_BYTES: u64 = STEP_MIB as u64 * MIB;
+/// The balloon stops growing after this many steps in a row that gave next to nothing back. The sum also rises when a guest rewrites
+/// pages of its snapshot, and no balloon can give those back.
+const MAX_POOR_STEPS: u32 = 3;
 /// Firecracker has no event for a balloon that has reached its size, so the guest is asked at this interval.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
+const DEFLATE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Firecracker makes a new mapping for each run of pages that it discards, which adds up to two mappings for each page of a step. It must
 /// never reach the kernel's limit, because it needs further mappings for its own memory.
 const MIN_SPARE_MAPPINGS: u64 = 2 * STEP_BYTES / 4096 + 4096;
@@ -44,7 +53,7 @@ pub(super) struct Balloon {
 }
 
 /// Keeps the balloon empty, and the task from asking the guest anything, until this is dropped.
-pub(super) struct Hold {
+pub struct Hold {
     _release: oneshot::Sender<()>,
 }
 
@@ -57,25 +66,46 @@ struct Worker {
     api: Api,
     agent: AgentClient,
     vmm_pid: u32,
+    /// The memory file that the VMM has mapped.
+    memory: Arc<File>,
+    /// The VMM's memory when the cached zeros were last dropped, or its lowest since then.
+    vmm_bytes_at_drop: u64,
     /// The size that the balloon was last told to have.
     target_mib: u32,
-    /// The lowest sum of the guest's free memory and the VMM's memory since the balloon was last used.
+    /// The lowest [`Sample::sum`] since the balloon was last used.
     baseline: Option<u64>,
     checks: Interval,
     /// How many checks in a row have found freed memory.
     findings: u8,
 }
 
+#[derive(Clone, Copy)]
+struct Sample {
+    guest: MemoryReport,
+    /// The sum of the VMM's memory and the guest's free memory, in which the balloon counts as free.
+    sum: u64,
+}
+
 impl Balloon {
     /// Starts the task. `api` must have no timeout, because a request that timed out could leave the balloon inflated.
-    pub fn start(api: Api, agent: AgentClient, vmm_pid: u32) -> Self {
+    pub fn start(api: Api, agent: AgentClient, vmm_pid: u32, memory: Arc<File>) -> Self {
         let (holds, requests) = mpsc::unbounded_channel();
         let timeout = agent.timeout();
         let mut task = JoinSet::new();
         task.spawn(async move {
             let mut checks = interval_at(Instant::now() + CHECK_INTERVAL, CHECK_INTERVAL);
             checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-            let worker = Worker { api, agent, vmm_pid, target_mib: 0, baseline: None, checks, findings: 0 };
+            let worker = Worker {
+                api,
+                agent,
+                vmm_pid,
+                memory,
+                vmm_bytes_at_drop: 0,
+                target_mib: 0,
+                baseline: None,
+                checks,
+                findings: 0,
+            };
             if let Err(error) = worker.run(requests).await {
                 tracing::warn!("the guest keeps its freed memory until it next sleeps: {error}");
             }
@@ -91,7 +121,7 @@ impl Balloon {
         let request = HoldRequest { granted, released };
         drop(self.holds.as_ref().map(move |holds| holds.send(request)));
         let wait = async { grant.await.or(Ok(())) };
-        with_timeout(self.timeout, "emptying the balloon", wait).await?;
+        with_timeout(self.timeout + DEFLATE_TIMEOUT, "emptying the balloon", wait).await?;
         Ok(Hold { _release: release })
     }
 }
@@ -102,7 +132,7 @@ type Requests = mpsc::UnboundedReceiver<HoldRequest>;
 /// Why the worker has stopped looking for freed memory.
 enum Interruption {
     Hold(HoldRequest),
-    /// The guest has not answered, which may be because it is busy.
+    /// The guest has not answered or has not filled the balloon in time, which may be because it is busy.
     NoAnswer,
     Failure(Error),
 }
@@ -125,7 +155,7 @@ impl Worker {
     async fn run(mut self, mut requests: Requests) -> Result<()> {
         loop {
             let outcome = self.give_back_once(&mut requests).await;
-            self.set_target(0).await?;
+            self.deflate().await?;
             match outcome {
                 Ok(()) | Err(Interruption::NoAnswer) => {}
                 Err(Interruption::Hold(HoldRequest { granted, released })) => {
@@ -141,63 +171,99 @@ impl Worker {
     async fn give_back_once(&mut self, requests: &mut Requests) -> Result<(), Interruption> {
         while self.findings < 2 {
             unless_held(requests, self.checks.tick()).await?;
+            unless_held(requests, self.drop_cached_zeros()).await??;
             let has_freed = unless_held(requests, self.has_freed_memory()).await??;
             self.findings = if has_freed { self.findings + 1 } else { 0 };
         }
         self.findings = 0;
         let began_at = Instant::now();
-        let vmm_bytes_before = self.vmm_bytes()?;
-        while self.inflate_one_step(requests).await? {}
-        let guest = unless_held(requests, self.agent.read_memory()).await??;
-        let vmm_bytes = self.vmm_bytes()?;
-        self.baseline = Some(vmm_bytes.saturating_add(guest.free_bytes).saturating_add(guest.balloon_bytes));
-        let bytes = vmm_bytes_before.saturating_sub(vmm_bytes);
+        let before = unless_held(requests, self.measure()).await??;
+        let mut latest = before;
+        let mut poor_steps = 0;
+        while poor_steps < MAX_POOR_STEPS
+            && latest.sum > self.baseline.unwrap_or(0).saturating_add(STEP_BYTES / 2)
+            && self.has_room_for_step(latest).await?
+        {
+            let next = self.inflate_one_step(requests).await?;
+            poor_steps =
+                if latest.sum.saturating_sub(next.sum) < STEP_BYTES / 8 { poor_steps + 1 } else { 0 };
+            latest = next;
+        }
+        // What the balloon could not reach is no reason to try again, but what the guest has freed meanwhile is.
+        self.baseline = Some(latest.sum.min(before.sum));
+        let bytes = before.sum.saturating_sub(latest.sum);
         tracing::debug!(bytes, duration = ?began_at.elapsed(), "gave freed memory back");
         Ok(())
     }
 
-    async fn has_freed_memory(&mut self) -> Result<bool> {
+    /// Drops the cached holes of the memory file, if the guest has written much since that was last done.
+    async fn drop_cached_zeros(&mut self) -> Result<()> {
         let vmm_bytes = self.vmm_bytes()?;
-        if vmm_bytes < MIN_FREED_BYTES {
+        self.vmm_bytes_at_drop = self.vmm_bytes_at_drop.min(vmm_bytes);
+        if vmm_bytes >= self.vmm_bytes_at_drop + MIN_FREED_BYTES {
+            self.vmm_bytes_at_drop = vmm_bytes;
+            let memory = Arc::clone(&self.memory);
+            blocking(move || drop_cached_holes(&memory))
+                .await
+                .context("drop the cached holes of the memory file")?;
+        }
+        Ok(())
+    }
+
+    async fn has_freed_memory(&mut self) -> Result<bool> {
+        if self.vmm_bytes()? < MIN_FREED_BYTES {
             return Ok(false);
         }
-        let guest = self.agent.read_memory().await?;
-        let sum = vmm_bytes.saturating_add(guest.free_bytes).saturating_add(guest.balloon_bytes);
+        let Sample { guest, sum } = self.measure().await?;
         // A VMM that has just loaded a snapshot has next to no memory of its own.
         let baseline = self.baseline.unwrap_or(guest.free_bytes_at_snapshot).min(sum);
         self.baseline = Some(baseline);
         Ok(sum - baseline >= MIN_FREED_BYTES)
     }
 
-    /// Returns whether the step has given memory back, so that another is worth trying.
-    async fn inflate_one_step(&mut self, requests: &mut Requests) -> Result<bool, Interruption> {
+    async fn measure(&self) -> Result<Sample> {
+        let guest = self.agent.read_memory().await?;
+        let sum = self.vmm_bytes()?.saturating_add(guest.free_bytes).saturating_add(guest.balloon_bytes);
+        Ok(Sample { guest, sum })
+    }
+
+    async fn has_room_for_step(&self, sample: Sample) -> Result<bool> {
         let pid = self.vmm_pid;
         let spare_mappings =
             blocking(move || spare_mappings(pid)).await.context("count Firecracker's mappings")?;
-        let guest = unless_held(requests, self.agent.read_memory()).await??;
-        if spare_mappings < MIN_SPARE_MAPPINGS || guest.free_bytes < MIN_FREE_BYTES + STEP_BYTES {
-            return Ok(false);
-        }
-        let vmm_bytes_before = self.vmm_bytes()?;
+        Ok(spare_mappings >= MIN_SPARE_MAPPINGS && sample.guest.free_bytes >= MIN_FREE_BYTES + STEP_BYTES)
+    }
+
+    async fn inflate_one_step(&mut self, requests: &mut Requests) -> Result<Sample, Interruption> {
         self.set_target(self.target_mib + STEP_MIB).await?;
         let deadline = Instant::now() + STEP_TIMEOUT;
-        loop {
+        while Instant::now() < deadline {
             unless_held(requests, sleep(POLL_INTERVAL)).await?;
-            let guest = unless_held(requests, self.agent.read_memory()).await??;
-            if guest.balloon_bytes >= u64::from(self.target_mib) * MIB {
-                return Ok(vmm_bytes_before.saturating_sub(self.vmm_bytes()?) >= STEP_BYTES / 8);
-            }
-            if Instant::now() > deadline {
-                return Ok(false);
+            let sample = unless_held(requests, self.measure()).await??;
+            if sample.guest.balloon_bytes >= u64::from(self.target_mib) * MIB {
+                return Ok(sample);
             }
         }
+        Err(Interruption::NoAnswer)
+    }
+
+    /// Empties the balloon. The wait for the guest is short, because it only keeps the balloon's pages out of a snapshot.
+    async fn deflate(&mut self) -> Result<()> {
+        if self.target_mib > 0 {
+            self.set_target(0).await?;
+            let emptied = async {
+                while self.agent.read_memory().await.is_ok_and(|guest| guest.balloon_bytes > 0) {
+                    sleep(POLL_INTERVAL).await;
+                }
+            };
+            let _ = tokio::time::timeout(DEFLATE_TIMEOUT, emptied).await;
+        }
+        Ok(())
     }
 
     async fn set_target(&mut self, mib: u32) -> Result<()> {
-        if mib != self.target_mib {
-            self.api.resize_balloon(mib).await?;
-            self.target_mib = mib;
-        }
+        self.api.resize_balloon(mib).await?;
+        self.target_mib = mib;
         Ok(())
     }
 
@@ -210,6 +276,20 @@ impl Worker {
             .find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
         Ok(kib.unwrap_or(0_u64) << 10)
     }
+}
+
+fn drop_cached_holes(file: &File) -> io::Result<()> {
+    const MIN_HOLE_BYTES: u64 = 256 << 10;
+    let length = file.metadata()?.len();
+    let mut hole_start = 0;
+    for extent in smolder_sparse::extents(file, 0..length).chain([Ok(length..length)]) {
+        let extent = extent?;
+        if extent.start - hole_start >= MIN_HOLE_BYTES {
+            fadvise(file, hole_start, (extent.start - hole_start).try_into().ok(), Advice::DontNeed)?;
+        }
+        hole_start = extent.end;
+    }
+    Ok(())
 }
 
 /// Returns how many more mappings the kernel allows a process to make.

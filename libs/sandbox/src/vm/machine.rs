@@ -40,6 +40,8 @@ const WORKING_SET_WINDOW: Duration = Duration::from_secs(2);
 pub struct Vm {
     vmm: Vmm,
     firecracker: Version,
+    /// The memory file that Firecracker has mapped.
+    memory: Arc<File>,
     memory_bytes: u64,
     writable_disk_bytes: Vec<u64>,
     spill_bytes: Option<u64>,
@@ -47,9 +49,11 @@ pub struct Vm {
     working_set: WorkingSetRecorder,
     clock_timer: Rc<ClockTimer>,
     balloon: Balloon,
+    /// Whether the guest has taken memory offline, whose pages this VMM still has.
+    has_shrunk: bool,
 }
 
-/// What only a sandbox's own VM has at a restore. The default is for an inspection VM.
+/// The options for restoring a sandbox's own VM. An inspection VM uses the default.
 #[derive(Default)]
 pub struct RestoreOptions<'a> {
     pub rates: Rates,
@@ -80,13 +84,13 @@ struct WorkingSetRecorder {
 }
 
 impl WorkingSetRecorder {
-    fn start(vmm_pid: u32, memory: PathBuf) -> Self {
+    fn start(vmm_pid: u32, memory: Arc<File>) -> Self {
         let record_now = Arc::new(Notify::new());
         let notified = Arc::clone(&record_now);
         let mut task = JoinSet::new();
         task.spawn(async move {
             let _ = tokio::time::timeout(WORKING_SET_WINDOW, notified.notified()).await;
-            blocking(move || working_set::record(vmm_pid, &File::open(memory)?)).await
+            blocking(move || working_set::record(vmm_pid, &memory)).await
         });
         Self { task, record_now }
     }
@@ -119,6 +123,7 @@ impl Vm {
 
         let memory = dir.memory_path();
         let mut files = vec![(dir.path(STATE), STATE.into()), (memory.clone(), MEMORY.into())];
+        let memory = Arc::new(File::open(memory).context("read the snapshot")?);
         files.extend((0..=manifest.pod_slots).map(|slot| (dir.image_disk(slot), image_disk_name(slot))));
         files.extend(
             (0..).zip(&disks.writable).map(|(index, disk)| (disk.clone(), writable_disk_name(index))),
@@ -147,7 +152,8 @@ impl Vm {
         let vmm = load::load(launch, started, manifest.firecracker, before_running, agent, timings).await?;
 
         Ok(Self {
-            working_set: WorkingSetRecorder::start(vmm.pid(), memory),
+            working_set: WorkingSetRecorder::start(vmm.pid(), Arc::clone(&memory)),
+            memory,
             vmm,
             firecracker: manifest.firecracker,
             memory_bytes: manifest.memory_bytes(),
@@ -156,14 +162,28 @@ impl Vm {
             dirty_pages: DirtyPages::Tracked,
             clock_timer,
             balloon: Balloon::default(),
+            has_shrunk: false,
         })
     }
 
     /// From now on, gives the memory that the guest frees back to the host, if the guest has a balloon.
     pub fn start_balloon(&mut self, agent: &AgentClient) {
         if let Some(api) = self.vmm.take_balloon_api() {
-            self.balloon = Balloon::start(api, agent.clone(), self.vmm.pid());
+            self.balloon = Balloon::start(api, agent.clone(), self.vmm.pid(), Arc::clone(&self.memory));
         }
+    }
+
+    /// Has the guest empty its balloon, which stays empty until the result is dropped.
+    pub async fn hold_balloon(&self) -> Result<Hold> {
+        self.balloon.hold().await
+    }
+
+    pub fn note_shrink(&mut self) {
+        self.has_shrunk = true;
+    }
+
+    pub fn has_shrunk(&self) -> bool {
+        self.has_shrunk
     }
 
     pub fn firecracker(&self) -> Version {
@@ -279,7 +299,7 @@ impl Vm {
         self.write_snapshot(&context).await
     }
 
-    /// Empties the balloon, and makes the files for a snapshot. The caller keeps the result until the snapshot is over.
+    /// Has the guest empty its balloon, and makes the files for a snapshot. The caller keeps the result until the snapshot is over.
     async fn prepare_snapshot(&mut self, context: &mut SnapshotContext<'_>) -> Result<Hold> {
         let hold = self.balloon.hold().await?;
         if !context.snapshot.prepare_write().await? {

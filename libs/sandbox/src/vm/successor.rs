@@ -58,7 +58,7 @@ impl Successor {
         }
     }
 
-    /// Returns the process if it has started, and otherwise gives its start up.
+    /// Returns the process if it has started. Otherwise cancels the start.
     async fn stop_waiting(&mut self, host: &Host) -> Option<(JailedProcess, u64)> {
         self.start.abort_all();
         let started = self.start.join_next().await?.ok().and_then(Result::ok);

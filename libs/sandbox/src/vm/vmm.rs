@@ -255,7 +255,8 @@ impl JailedProcess {
         self.child.is_alive() && self.jail.has_api_socket()
     }
 
-    /// Moves the jail to the place of `jail`, which must not exist. The process must be ready, since the jailer goes by the old path.
+    /// Moves the jail to the place of `jail`, which must not exist. Firecracker must be ready, because the jailer uses the old path
+    /// until then.
     pub fn move_to(&mut self, jail: Jail) -> io::Result<()> {
         std::fs::rename(self.jail.base(), jail.base())?;
         self.jail = jail;

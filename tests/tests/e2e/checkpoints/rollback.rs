@@ -47,29 +47,24 @@ fn a_vmm_waits_for_the_next_rollback_only_while_the_sandbox_runs() {
         let _checkpoints = with_checkpoints();
         let container = start_repl("");
         let vmms = || host::processes("firecracker");
-        let await_successor = || {
-            let jail = format!("{}/next-jail/firecracker/vm/root", container.sandbox_dir());
-            eventually("a VMM waits", || std::path::Path::new(&jail).join("api").exists());
-            vmms().into_iter().find(|vmm| !vmm.join("root/vmstate").exists()).unwrap()
-        };
         eval(&container, "n=1");
         assert_eq!(vmms().len(), 1);
         container.checkpoint("one");
-        let successor = await_successor();
+        let successor = container.await_successor();
         eval(&container, "n=2");
         container.roll_back("one").ok();
         assert!(successor.join("root/vmstate").exists());
         assert_eq!(eval(&container, "echo $n; n=3"), "1");
 
-        host::signal(&await_successor(), rustix::process::Signal::KILL);
+        host::signal(&container.await_successor(), rustix::process::Signal::KILL);
         container.roll_back("one").ok();
         assert_eq!(eval(&container, "echo $n"), "1");
-        await_successor();
+        container.await_successor();
         container.pause();
         assert_eq!(vmms().len(), 0);
         container.resume();
         container.checkpoint("two");
-        await_successor();
+        container.await_successor();
         container.kill_shim();
     });
 }

@@ -1,6 +1,7 @@
 //! Puts the snapshot that a guest is to be restored from in the sandbox's directory, and brings what the host holds for
 //! the guest into line with that snapshot.
 
+use smolder_config::VmSize;
 use smolder_proto::request::Kind;
 use smolder_proto::{Mount, Reattach, Request, Resize, StreamBinding};
 use smolder_vm_snapshot::{Guest, GuestMetadata};
@@ -208,19 +209,17 @@ async fn rebind_processes(container: &mut Container, guest: Guest, kind: Restore
     processes
 }
 
-/// Returns the request that makes a checkpoint's guest large enough for the task's memory limits, if it is too small and can grow.
+/// If a checkpoint's guest can grow, returns the request that gives it its recorded size, or a larger one that the task's limits need.
+///
+/// A guest that was paused at its checkpoint may have yet to grow to the recorded size.
 fn grow_for_limits(resources: &mut HostResources, containers: &mut Containers) -> Option<Request> {
-    let range = resources.vm_size.memory_range?;
-    let needed = memory::size_for_limits(
-        &resources.vm_size,
-        memory::total_limits(containers),
-        memory::pod_ceiling(resources),
-    );
-    if needed.memory_mib <= resources.vm_size.memory_mib {
-        return None;
-    }
-    resources.set_vm_size(containers, needed);
-    Some(resources.agent.address(memory::request(range, needed.memory_mib)))
+    let recorded = resources.vm_size;
+    let range = recorded.memory_range?;
+    let needed =
+        memory::size_for_limits(&recorded, memory::total_limits(containers), memory::pod_ceiling(resources));
+    let memory_mib = needed.memory_mib.max(recorded.memory_mib);
+    resources.set_vm_size(containers, VmSize { memory_mib, ..recorded });
+    Some(resources.agent.address(memory::request(range, memory_mib)))
 }
 
 /// Returns the requests that give a checkpoint's guest the task's limits and terminal sizes, which are not rolled back.
