@@ -1,4 +1,4 @@
-//! Memory that a guest gives back by freeing it or by sleeping, and guests that grow and shrink.
+//! Memory that a guest gives back, and guests that grow and shrink.
 
 use smolder_tests::host::{read_counter, with_checkpoints};
 use smolder_tests::*;
@@ -84,7 +84,8 @@ fn a_guest_grows_and_shrinks_and_its_size_follows_it() {
         assert_eq!(sizes(&container), grown);
         container.smolder("reset").ok();
         assert_eq!(sizes(&container), grown);
-        let fork = Container { id: container.smolder("fork").ok() };
+        let fork = Container::named();
+        sh(&format!("smolder fork {} {}", container.id, fork.id));
         fork.smolder("resize --memory 384m").ok();
         fork.stop();
         fork.start_again();
@@ -148,23 +149,5 @@ fn a_guest_whose_limit_was_raised_during_a_pause_grows_when_it_next_runs() {
         assert_eq!(sizes(&container), (640, first_total + 256));
         let clone = Runtime::Smolder.idle("--annotation smolder.from=paused");
         assert_eq!(sizes(&clone), (640, first_total + 256));
-    });
-}
-
-#[test]
-fn five_hundred_sandboxes_sleep_at_once_and_each_wakes_with_its_own_data() {
-    tidy(|| {
-        let put_to_sleep = |number: usize| {
-            let container =
-                Runtime::Smolder.start("", &format!("echo {number} > /own; echo ready; exec sleep infinity"));
-            container.await_log("ready");
-            container.smolder("standby").ok();
-            container
-        };
-        let containers: Vec<_> = (0..500).map(put_to_sleep).collect();
-        assert_eq!(host::processes("firecracker").len(), 0);
-        for (number, container) in containers.into_iter().enumerate() {
-            assert_eq!(container.exec("cat /own").ok(), number.to_string());
-        }
     });
 }

@@ -33,9 +33,9 @@ const MIN_FREE_BYTES: u64 = 32 * MIB;
 /// The balloon grows in steps of this size.
 const STEP_MIB: u32 = 16;
 const STEP_BYTES: u64 = STEP_MIB as u64 * MIB;
-/// The balloon stops growing after this many steps in a row that gave next to nothing back. The sum also rises when a guest rewrites
-/// pages of its snapshot, and no balloon can give those back.
-const MAX_POOR_STEPS: u32 = 3;
+/// The balloon gives up if none of this many first steps gives memory back. The sum also rises when a guest rewrites pages of its
+/// snapshot, and no balloon can give those back.
+const MAX_FIRST_STEPS: u32 = 3;
 /// Firecracker has no event for a balloon that has reached its size, so the guest is asked at this interval.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const STEP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -68,7 +68,7 @@ struct Worker {
     vmm_pid: u32,
     /// The memory file that the VMM has mapped.
     memory: Arc<File>,
-    /// The VMM's memory when the cached zeros were last dropped, or its lowest since then.
+    /// The VMM's memory when the cached zeros were last dropped.
     vmm_bytes_at_drop: u64,
     /// The size that the balloon was last told to have.
     target_mib: u32,
@@ -171,24 +171,17 @@ impl Worker {
     async fn give_back_once(&mut self, requests: &mut Requests) -> Result<(), Interruption> {
         while self.findings < 2 {
             unless_held(requests, self.checks.tick()).await?;
-            unless_held(requests, self.drop_cached_zeros()).await??;
+            if self.has_written_much()? {
+                unless_held(requests, self.drop_cached_zeros()).await??;
+            }
             let has_freed = unless_held(requests, self.has_freed_memory()).await??;
             self.findings = if has_freed { self.findings + 1 } else { 0 };
         }
         self.findings = 0;
         let began_at = Instant::now();
         let before = unless_held(requests, self.measure()).await??;
-        let mut latest = before;
-        let mut poor_steps = 0;
-        while poor_steps < MAX_POOR_STEPS
-            && latest.sum > self.baseline.unwrap_or(0).saturating_add(STEP_BYTES / 2)
-            && self.has_room_for_step(latest).await?
-        {
-            let next = self.inflate_one_step(requests).await?;
-            poor_steps =
-                if latest.sum.saturating_sub(next.sum) < STEP_BYTES / 8 { poor_steps + 1 } else { 0 };
-            latest = next;
-        }
+        let latest = self.inflate(before, requests).await?;
+        unless_held(requests, self.drop_cached_zeros()).await??;
         // What the balloon could not reach is no reason to try again, but what the guest has freed meanwhile is.
         self.baseline = Some(latest.sum.min(before.sum));
         let bytes = before.sum.saturating_sub(latest.sum);
@@ -196,18 +189,28 @@ impl Worker {
         Ok(())
     }
 
-    /// Drops the cached holes of the memory file, if the guest has written much since that was last done.
-    async fn drop_cached_zeros(&mut self) -> Result<()> {
-        let vmm_bytes = self.vmm_bytes()?;
-        self.vmm_bytes_at_drop = self.vmm_bytes_at_drop.min(vmm_bytes);
-        if vmm_bytes >= self.vmm_bytes_at_drop + MIN_FREED_BYTES {
-            self.vmm_bytes_at_drop = vmm_bytes;
-            let memory = Arc::clone(&self.memory);
-            blocking(move || drop_cached_holes(&memory))
-                .await
-                .context("drop the cached holes of the memory file")?;
+    /// Inflates the balloon until it gives nothing more back. Returns the last sample.
+    async fn inflate(&mut self, mut latest: Sample, requests: &mut Requests) -> Result<Sample, Interruption> {
+        let goal = self.baseline.unwrap_or(0).saturating_add(STEP_BYTES / 2);
+        let mut tries = MAX_FIRST_STEPS;
+        while tries > 0 && latest.sum > goal && self.has_room_for_step(latest).await? {
+            let next = self.inflate_one_step(requests).await?;
+            let has_given_back = latest.sum.saturating_sub(next.sum) >= STEP_BYTES / 8;
+            tries = if has_given_back { 1 } else { tries - 1 };
+            latest = next;
         }
-        Ok(())
+        Ok(latest)
+    }
+
+    /// Returns whether the guest has written enough since the cached zeros were last dropped to drop them again.
+    fn has_written_much(&self) -> Result<bool> {
+        Ok(self.vmm_bytes()? >= self.vmm_bytes_at_drop + MIN_FREED_BYTES)
+    }
+
+    async fn drop_cached_zeros(&mut self) -> Result<()> {
+        self.vmm_bytes_at_drop = self.vmm_bytes()?;
+        let memory = Arc::clone(&self.memory);
+        blocking(move || drop_cached_holes(&memory)).await.context("drop the cached holes of the memory file")
     }
 
     async fn has_freed_memory(&mut self) -> Result<bool> {
