@@ -4,6 +4,8 @@ use std::fs;
 use std::pin::pin;
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use crate::error::{Error, Result};
 
 /// Most answers come sooner than this, and for those the host's load is not read at all.
@@ -31,17 +33,18 @@ async fn with_stretching_timeout<T>(
 ) -> Option<T> {
     let mut work = pin!(work);
     let mut next_wait = limit.min(QUICK_ANSWER);
-    let mut waited = Duration::ZERO;
+    let start = Instant::now();
     let mut first_delay = None;
     while !next_wait.is_zero() {
         if let Ok(result) = tokio::time::timeout(next_wait, &mut work).await {
             return Some(result);
         }
-        waited += next_wait;
         let delay = delay();
         let excused = delay.saturating_sub(*first_delay.get_or_insert(delay));
-        next_wait =
-            limit.saturating_add(excused).min(limit.saturating_mul(MAX_STRETCH)).saturating_sub(waited);
+        next_wait = limit
+            .saturating_add(excused)
+            .min(limit.saturating_mul(MAX_STRETCH))
+            .saturating_sub(start.elapsed());
     }
     None
 }
@@ -57,8 +60,6 @@ fn longest_wait_for_cpu(pid: u32) -> Duration {
 
 #[cfg(test)]
 mod tests {
-    use tokio::time::Instant;
-
     use super::*;
 
     #[tokio::test(start_paused = true)]
