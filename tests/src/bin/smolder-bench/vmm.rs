@@ -51,7 +51,7 @@ impl SnapshotCopy {
         container.await_snapshot();
         let _cleanup = Undo(format!("rm -r {dir}; ip link del lower0"));
         sh(&format!(
-            "mkdir {dir}; cd {}; cp firecracker vmstate memory disk spill manifest.json {dir}; sync; ip tuntap add lower0 mode tap",
+            "mkdir {dir}; cd {}; cp firecracker vmstate memory disk spill modules manifest.json {dir}; sync; ip tuntap add lower0 mode tap",
             container.sandbox_dir()
         ));
         std::env::set_current_dir(&dir).unwrap();
