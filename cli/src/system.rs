@@ -19,6 +19,13 @@ pub fn unit_is(unit: &str, query: &str) -> bool {
     run(Command::new("systemctl").args([query, unit])).is_ok()
 }
 
+/// Loads Smolder's configuration, for a command that uses the files under `root`.
+pub fn load_config_and_mount_root() -> anyhow::Result<Config> {
+    let config = load_config()?;
+    smolder_store::backing::mount(&config).context("cannot mount the backing file")?;
+    Ok(config)
+}
+
 /// Loads Smolder's configuration. The error has a code for `--json`.
 pub fn load_config() -> Result<Config, Error> {
     Config::load().map_err(|error| Error::FailedPrecondition(format!("{:#}", anyhow::Error::from(error))))

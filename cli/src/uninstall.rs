@@ -4,10 +4,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
-use smolder_config::Config;
+use anyhow::{Context, Result};
 use smolder_config::installation::{CONTAINERD_ADDRESS_LINK, PREFIX_LINK};
+use smolder_config::{Config, MIB};
 use smolder_node::Error;
+use smolder_store::backing::BackingFile;
 use smolder_store::layout::{converted, snapshot, store};
 
 use crate::containerd_config::ContainerdConfig;
@@ -15,9 +16,12 @@ use crate::installation::{Installation, PROGRAMS};
 use crate::system::{self, HostChanges};
 use crate::units::{self, Unit};
 
+/// The free space that stays in a backing file, so that the operator can still work with its files.
+const KEPT_FREE_BYTES: u64 = 64 * MIB;
+
 pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut HostChanges) -> Result<()> {
     smolder_node::require_root()?;
-    let config = system::load_config()?;
+    let config = system::load_config_and_mount_root()?;
     let snapshots = entries(&config.root.join(snapshot::ALL));
     let in_use = snapshots.iter().filter(|path| path.join(snapshot::LOWER).exists()).count();
     if in_use > 0 {
@@ -49,14 +53,31 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
         changes.systemctl(&["try-restart", &containerd.layout.unit])?;
     }
     units::remove_diff_proxy(&config, manage_services, changes)?;
-    for unit in [units::SHUTDOWN, units::SNAPSHOTTER] {
+    for unit in [units::TEMPLATE, units::SHUTDOWN, units::SNAPSHOTTER] {
         remove_unit(unit, manage_services, changes)?;
     }
     remove_programs(&Installation::current(config.clone()), containerd, changes)?;
-    changes.remove(&config.root.join("templates"))?;
-    changes.remove(&config.root.join(store::MODULES))?;
-    changes.remove(&config.root.join(converted::ALL))?;
+    for cache in [store::TEMPLATES, store::TEMPLATE_BUILD, store::MODULES, store::RESERVE, converted::ALL] {
+        changes.remove(&config.root.join(cache))?;
+    }
     remove_empty_directories(&config, !snapshots.is_empty(), changes);
+    release_backing_file(&config, changes)?;
+    let _ = fs::remove_dir(&config.state);
+    let _ = fs::remove_dir(&config.root);
+    Ok(())
+}
+
+/// Removes the backing file if it holds no data, and otherwise gives its free space back to the host.
+fn release_backing_file(config: &Config, changes: &mut HostChanges) -> Result<()> {
+    let Some(file) = BackingFile::open(&config.root, &config.state)? else { return Ok(()) };
+    let root = config.root.display();
+    if file.is_empty()? {
+        file.remove(config).context("cannot remove the backing file")?;
+        changes.record(format!("removed the backing file of {root}"));
+    } else {
+        file.shrink_to_free(KEPT_FREE_BYTES)?;
+        changes.record(format!("kept the backing file that is mounted on {root}"));
+    }
     Ok(())
 }
 
@@ -106,7 +127,6 @@ fn remove_empty_directories(config: &Config, has_images: bool, changes: &mut Hos
             changes.record(format!("kept the {kind} in {}", directory.display()));
         }
     }
-    let _ = fs::remove_dir(&config.state);
     if has_images {
         changes.record(format!(
             "kept the images in {}; a later install finds them again",
@@ -118,7 +138,6 @@ fn remove_empty_directories(config: &Config, has_images: bool, changes: &mut Hos
     for directory in store::DIRECTORIES {
         let _ = fs::remove_dir(config.root.join(directory));
     }
-    let _ = fs::remove_dir(&config.root);
 }
 
 /// Removes the empty subdirectories of `directory`, and then `directory` itself if that leaves it empty.

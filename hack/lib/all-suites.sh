@@ -65,6 +65,7 @@ fetch_lab_parts() {
   flock 9
   lab_parts
   cri_tools >/dev/null
+  erofs_tools >/dev/null
   docker_tools >/dev/null
   workload_image web >/dev/null
   [[ -z ${FULL:-} ]] || cached kubernetes fetch_kubernetes >/dev/null

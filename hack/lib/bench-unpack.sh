@@ -7,26 +7,9 @@ bench_unpack_env() {
   local tools unpackers layers
   need_packages mmdebstrap debian-archive-keyring
   tools=$(containerd_tools)
-  unpackers=$(cached unpackers fetch_unpackers)
+  unpackers=$(erofs_tools)
   layers=$(cached layers build_debian_layers)
   UNPACK_ENV=("PATH=$tools:$unpackers/bin:$PATH" "SMOLDER_BENCH_LAYERS=$layers")
-}
-
-# Fetches Debian 13's mkfs.erofs and igzip, with wrappers that run each on its own libraries. containerd's EROFS differ
-# needs a recent mkfs.erofs.
-fetch_unpackers() {
-  local program
-  step "Fetching mkfs.erofs and igzip"
-  as_root mmdebstrap --quiet --variant=extract --include=erofs-utils,isal --skip=setup/mknod trixie "$1/root"
-  mkdir "$1/bin"
-  for program in mkfs.erofs igzip; do
-    install /dev/stdin "$1/bin/$program" <<'SH'
-#!/bin/sh
-usr=${0%/*}/../root/usr
-libraries=$usr/lib/x86_64-linux-gnu
-exec "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$usr/bin/${0##*/}" "$@"
-SH
-  done
 }
 
 # Builds two layers. debian-1.tar.gz is a system of about 300 MB, and debian-10.tar.gz holds ten copies of that system.

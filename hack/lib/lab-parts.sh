@@ -21,6 +21,29 @@ lab_images() {
   cached images build_images "$REPO/hack/lib/lab-images.sh"
 }
 
+# Prints the directory whose `bin` has Debian 13's mkfs.erofs, fsck.erofs and igzip. This machine's own may be too old for
+# containerd's EROFS differ, and for Smolder's compressed layers.
+erofs_tools() {
+  need_packages mmdebstrap debian-archive-keyring
+  cached erofs-tools fetch_erofs_tools
+}
+
+# Each program gets a wrapper that runs it on its own libraries.
+fetch_erofs_tools() {
+  local program
+  step "Fetching erofs-utils and igzip"
+  as_root mmdebstrap --quiet --variant=extract --include=erofs-utils,isal --skip=setup/mknod trixie "$1/root"
+  mkdir "$1/bin"
+  for program in mkfs.erofs fsck.erofs igzip; do
+    install /dev/stdin "$1/bin/$program" <<'SH'
+#!/bin/sh
+usr=${0%/*}/../root/usr
+libraries=$usr/lib/x86_64-linux-gnu
+exec "$libraries/ld-linux-x86-64.so.2" --library-path "$libraries" "$usr/bin/${0##*/}" "$@"
+SH
+  done
+}
+
 # Prints the directory that holds containerd, its runc shim, ctr and nerdctl.
 containerd_tools() { cached tools build_go_tools "$REPO"/hack/tools/go.{mod,sum}; }
 

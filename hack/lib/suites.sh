@@ -39,8 +39,10 @@ need_containerd() {
 }
 
 suite_unit() {
-  local targets
-  need_packages erofs-utils attr acl libcap2-bin e2fsprogs xfsprogs git
+  local targets tools
+  need_packages attr acl libcap2-bin e2fsprogs xfsprogs git
+  tools=$(erofs_tools)
+  export SMOLDER_FSCK_EROFS=$tools/bin/fsck.erofs
   need_snapshotter
   need_containerd
   targets=$(unit_target_flags)

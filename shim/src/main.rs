@@ -30,8 +30,21 @@ fn main() {
                 std::process::exit(1);
             }
         }
+        Some("build-template") => {
+            if let Err(error) = build_template() {
+                eprintln!("{error}");
+                std::process::exit(1);
+            }
+        }
         _ => serve_containerd(),
     }
+}
+
+/// `smolder-template.service` runs this.
+#[tokio::main(flavor = "current_thread")]
+async fn build_template() -> Result<(), Box<dyn std::error::Error>> {
+    let config = smolder_config::Config::load()?;
+    Ok(tokio::task::LocalSet::new().run_until(smolder_sandbox::build_default_template(&config)).await?)
 }
 
 #[tokio::main(flavor = "current_thread")]

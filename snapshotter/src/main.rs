@@ -1,5 +1,6 @@
 //! `smolder-snapshotter` serves containerd's Snapshots and Diff services on one Unix socket.
 
+mod root;
 mod service;
 mod store;
 mod unpack;
@@ -43,18 +44,24 @@ enum Command {
         /// The snapshotter's socket
         socket: PathBuf,
     },
+    /// Move `root` into a backing file if it has no reflinks, and exit
+    PrepareRoot,
 }
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     tracing_subscriber::fmt().with_writer(io::stderr).without_time().with_target(false).init();
-    if let Some(Command::DiffProxy { root, socket }) = arguments.command {
-        return run_diff_proxy(DiffProxy::new(&root, &socket)?);
+    if let Some(Command::DiffProxy { root, socket }) = &arguments.command {
+        return run_diff_proxy(DiffProxy::new(root, socket)?);
     }
     let config = match arguments.config {
         Some(path) => Config::read(&path)?,
         None => Config::load()?,
     };
+    if let Some(Command::PrepareRoot) = arguments.command {
+        return root::prepare(&config);
+    }
+    root::mount(&config)?;
     let store = Store::open(&config).with_context(|| format!("cannot open {}", config.root.display()))?;
 
     // After a boot, programs on the host would otherwise find a drive empty until a sandbox had used it.

@@ -48,6 +48,17 @@ pub struct Programs {
     pub containerd: PathBuf,
 }
 
+/// How the daemons differ from their defaults.
+#[derive(Default)]
+pub struct Options<'a> {
+    /// The variables that are added to containerd's environment.
+    pub containerd_env: &'a [(&'a str, &'a str)],
+    /// The lines that are added to the snapshotter's configuration.
+    pub settings: &'a str,
+    /// Whether `prepare-root` runs before the snapshotter, as it does under systemd.
+    pub prepares_root: bool,
+}
+
 /// A running containerd and snapshotter. Dropping this kills both and removes their files.
 pub struct Daemons {
     // The fields are dropped in this order, so the directory goes last.
@@ -58,13 +69,16 @@ pub struct Daemons {
 }
 
 impl Daemons {
-    /// Starts both daemons and waits until they listen. `containerd_env` is added to containerd's environment.
-    pub fn start(programs: &Programs, containerd_env: &[(&str, &str)]) -> Self {
+    /// Starts both daemons and waits until they listen.
+    pub fn start(programs: &Programs, options: &Options) -> Self {
         let dir = TempDir::new().unwrap();
         let root = dir.path();
-        let snapshotter = Daemon::start(&programs.snapshotter, SMOLDER_CONFIG, &[], root);
+        let config = [SMOLDER_CONFIG, options.settings].concat();
+        let prelude = if options.prepares_root { r#""$@" prepare-root"# } else { "" };
+        let snapshotter = Daemon::start(&programs.snapshotter, &config, &[], prelude, root);
         let snapshotter = snapshotter.await_socket(&root.join("run-smolder/snapshotter.sock"));
-        let containerd = Daemon::start(&programs.containerd, CONTAINERD_CONFIG, containerd_env, root);
+        let containerd =
+            Daemon::start(&programs.containerd, CONTAINERD_CONFIG, options.containerd_env, "", root);
         let containerd = containerd.await_socket(&root.join("containerd.sock"));
         Self { _containerd: containerd, snapshotter, dir, ctr: programs.containerd.with_file_name("ctr") }
     }
@@ -81,9 +95,16 @@ impl Daemons {
         self.ctr("leases rm --sync collect").ok();
     }
 
-    /// Returns the snapshotter's `root` directory.
+    /// Returns the snapshotter's `root` directory, as its own mount namespace has it.
     pub fn store(&self) -> PathBuf {
-        self.dir.path().join("smolder")
+        format!("/proc/{}/root{}/smolder", self.snapshotter_pid(), self.dir.path().display()).into()
+    }
+
+    /// Syncs the filesystems of both daemons.
+    pub fn sync(&self) {
+        for dir in [&self.store(), self.dir.path()] {
+            rustix::fs::syncfs(File::open(dir).unwrap()).unwrap();
+        }
     }
 
     /// Returns the snapshotter's PID.
@@ -104,17 +125,19 @@ struct Daemon {
 }
 
 impl Daemon {
-    /// Starts `program` with its configuration and its log in `dir`.
+    /// Starts `program` with its configuration and its log in `dir`. The shell runs `prelude` first, with the daemon's command as its
+    /// arguments.
     ///
     /// The daemon has a parent-death signal and a mount namespace of its own, so neither the process nor its
     /// mounts outlive the calling thread, however that thread ends.
-    fn start(program: &Path, config: &str, env: &[(&str, &str)], dir: &Path) -> Self {
+    fn start(program: &Path, config: &str, env: &[(&str, &str)], prelude: &str, dir: &Path) -> Self {
         let stem = dir.join(program.file_name().unwrap());
         let config_path = stem.with_extension("toml");
         let log = stem.with_extension("log");
         fs::write(&config_path, config.replace('@', dir.to_str().unwrap())).unwrap();
         let mut command = Command::new("setpriv");
-        command.args(["--pdeathsig", "KILL", "unshare", "--mount"]).arg(program);
+        command.args(["--pdeathsig", "KILL", "unshare", "--mount"]);
+        command.args(["sh", "-ec", &format!("{prelude}\nexec \"$@\""), "sh"]).arg(program);
         command.arg("--config").arg(config_path).envs(env.iter().copied());
         let process = command.stderr(File::create(&log).unwrap()).spawn().unwrap();
         Self { process, log }

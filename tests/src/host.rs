@@ -175,11 +175,30 @@ pub fn with_short_guest_timeout() -> Undo {
     undo
 }
 
-/// Gives all free space under [`ROOT`] to the file `filler`.
+/// A script that undoes [`take_all_space`].
+pub const FREE_ALL_SPACE: &str = "rm -f /var/filler /var/lib/smolder/filler";
+
+/// Gives all free space under [`ROOT`] to the file `filler`. If `ROOT` has a backing file, this also takes the space into which that
+/// file could grow.
 ///
 /// This function starts no process, so the disk is full before the next step of an operation that is under
 /// way.
 pub fn take_all_space() {
+    /// This is less than a backing file leaves to other programs.
+    const LEFT_ON_HOST_BYTES: u64 = 128 << 20;
+    if Path::new("/run/smolder/root.xfs").exists() {
+        // Holding the balloon file's lock keeps the backing file from being resized meanwhile.
+        let balloon = fs::File::open(format!("{ROOT}/balloon")).unwrap();
+        balloon.lock().unwrap();
+        let host = rustix::fs::statvfs("/var").unwrap();
+        let bytes = host.f_bavail * host.f_frsize - LEFT_ON_HOST_BYTES;
+        fallocate(fs::File::create("/var/filler").unwrap(), FallocateFlags::empty(), 0, bytes).unwrap();
+        return fill_root();
+    }
+    fill_root();
+}
+
+fn fill_root() {
     let filler = fs::File::create(format!("{ROOT}/filler")).unwrap();
     let mut length = 0;
     let disk = rustix::fs::statvfs(ROOT).unwrap();
@@ -198,7 +217,7 @@ pub fn take_all_space() {
 pub fn fill_disk(margin: u64) -> Undo {
     sh("sync");
     take_all_space();
-    let undo = Undo(format!("rm {ROOT}/filler"));
+    let undo = Undo(FREE_ALL_SPACE.into());
     sh(&format!("truncate -s -{margin} {ROOT}/filler; sync"));
     undo
 }

@@ -40,7 +40,7 @@ pub enum Command {
 }
 
 pub fn run(command: Command, namespace: &str, output: Output) -> Result<ExitCode> {
-    let node = Node::new(system::load_config()?);
+    let node = Node::new(system::load_config_and_mount_root()?);
     // The namespace is checked here and not by clap, so that a stray CONTAINERD_NAMESPACE cannot stop `install`
     // or `doctor`.
     let namespace = Namespace::new(&node, namespace)?;

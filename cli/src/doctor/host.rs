@@ -7,7 +7,9 @@ use std::path::Path;
 use std::process::Command;
 
 use rustix::fs::{StatVfsMountFlags, ioctl_ficlone};
+use smolder_config::Config;
 use smolder_firecracker::Version;
+use smolder_store::backing::{self, BackingFile, Obstacle};
 
 use super::finding::{Finding, fail, ok, warn};
 use crate::system;
@@ -134,7 +136,8 @@ fn create_vm() -> io::Result<()> {
 }
 
 /// Checks the filesystem that holds Smolder's `root`, or will hold it.
-pub fn storage(root: &Path) -> Finding {
+pub fn storage(config: &Config) -> Finding {
+    let root = &config.root;
     let existing = root.ancestors().find(|directory| directory.exists()).unwrap_or(root);
     let shown = root.display();
     let forbidden = StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
@@ -151,12 +154,27 @@ pub fn storage(root: &Path) -> Finding {
             ),
             "put it on XFS or Btrfs, with blocks of 4 KiB and no extent size hint",
         ),
+        Ok(true) if BackingFile::open(root, &config.state).is_ok_and(|file| file.is_some()) => {
+            ok(format!("{shown} has reflinks, through a backing file"))
+        }
         Ok(true) => ok(format!("{shown} has reflinks")),
         Ok(false) => warn(
             format!("{shown} has no reflinks, so an image's disk and each pause copy their data"),
-            "put it on XFS or Btrfs",
+            how_to_get_reflinks(config),
         ),
         Err(error) => fail(format!("cannot write in {shown}: {error}"), "run it with sudo, or make room"),
+    }
+}
+
+fn how_to_get_reflinks(config: &Config) -> String {
+    match backing::find_obstacle(config) {
+        Ok(Some(Obstacle::InUse)) => "reboot the host, which moves it into a backing file".into(),
+        Ok(Some(obstacle)) => {
+            format!("put it on XFS or Btrfs. It can get no backing file, because {obstacle}")
+        }
+        Ok(None) | Err(_) => {
+            "restart smolder-snapshotter, which moves it into a backing file or logs why it cannot".into()
+        }
     }
 }
 

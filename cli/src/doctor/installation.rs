@@ -55,7 +55,7 @@ fn file_with_magic_at(path: &Path, offset: u64, magic: &[u8], kind: &str) -> Fin
 }
 
 pub fn mkfs() -> Finding {
-    match system::run(smolder_store::disk::mkfs().arg("-V")) {
+    match system::run(smolder_store::disk::mkfs_command("mkfs.ext4").arg("-V")) {
         Ok(_) => ok("installed"),
         Err(_) => warn("volumes and uppers on disk cannot be made without it", "install e2fsprogs"),
     }

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use smolder_config::Config;
+use smolder_store::backing::BackingFile;
 use toml::{Table, Value};
 
 use super::finding::{Finding, ok, warn};
@@ -41,7 +42,9 @@ pub fn storage(effective: &Table, config: &Config) -> Finding {
     let device = |path: &Path| path.metadata().ok().map(|metadata| metadata.dev());
     let mut watched = effective.get("root").and_then(Value::as_str).into_iter().chain([KUBELET_ROOT]);
     let root = config.root.display();
-    if watched.any(|path| device(path.as_ref()) == device(&config.root)) {
+    let backing_file = BackingFile::open(&config.root, &config.state).ok().flatten();
+    let root_device = backing_file.map_or_else(|| device(&config.root), |file| file.host_device().ok());
+    if watched.any(|path| device(path.as_ref()) == root_device) {
         return ok(format!("kubelet watches the filesystem of {root}"));
     }
     warn(

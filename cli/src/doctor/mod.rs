@@ -54,7 +54,7 @@ fn check_host(config: &Config) -> Vec<(&'static str, Finding)> {
         ("networking", host::networking()),
         ("kvm", host::kvm()),
         ("clock", host::clock()),
-        ("storage", host::storage(&config.root)),
+        ("storage", host::storage(config)),
     ]
 }
 

@@ -50,7 +50,8 @@ pub fn run(
         units::remove_diff_proxy(&installation.config, true, changes)?;
     }
     let mut has_new_units = false;
-    for unit in [units::SNAPSHOTTER, units::SHUTDOWN, units::DIFF_SOCKET, units::DIFF_PROXY] {
+    for unit in [units::SNAPSHOTTER, units::SHUTDOWN, units::TEMPLATE, units::DIFF_SOCKET, units::DIFF_PROXY]
+    {
         has_new_units |= unit.write(&installation, layout, changes)?;
     }
     // The proxy's socket must exist before containerd's configuration names it.
@@ -65,6 +66,9 @@ pub fn run(
     };
     if manage_services {
         services::restart(&replaced, layout, changes)?;
+        if has_new_units || !written.is_empty() {
+            services::build_template(changes);
+        }
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::containerd_layout::Layout;
 use crate::system::{HostChanges, unit_is};
-use crate::units::{DIFF_PROXY, DIFF_SOCKET, SHUTDOWN, SNAPSHOTTER};
+use crate::units::{DIFF_PROXY, DIFF_SOCKET, SHUTDOWN, SNAPSHOTTER, TEMPLATE};
 
 /// Which of the files that the services depend on have been replaced.
 pub struct Replaced {
@@ -21,7 +21,7 @@ pub fn enable(has_new_units: bool, changes: &mut HostChanges) -> Result<()> {
         changes.systemctl(&["enable", "--now", SHUTDOWN.name, DIFF_SOCKET.name])?;
     }
     if has_new_units || !unit_is(SNAPSHOTTER.name, "is-enabled") {
-        changes.systemctl(&["enable", SNAPSHOTTER.name])?;
+        changes.systemctl(&["enable", SNAPSHOTTER.name, TEMPLATE.name])?;
     }
     Ok(())
 }
@@ -41,4 +41,14 @@ pub fn restart(replaced: &Replaced, layout: &Layout, changes: &mut HostChanges) 
         changes.systemctl(&["restart", &layout.unit])?;
     }
     Ok(())
+}
+
+/// Builds the default template. The first container would otherwise do so, so a failure is only a warning.
+pub fn build_template(changes: &mut HostChanges) {
+    if changes.systemctl(&["restart", TEMPLATE.name]).is_err() {
+        eprintln!(
+            "smolder: warning: cannot build the default template; see `journalctl -u {}`",
+            TEMPLATE.name
+        );
+    }
 }

@@ -34,6 +34,8 @@ pub struct Config {
     pub drives: Option<PathBuf>,
     /// The disk space under `root` that is set aside for merges, wakes and the saves at a task's end.
     pub reserve: Size,
+    /// Whether to move `root` into a file with an XFS filesystem, if its own filesystem has no reflinks.
+    pub backing_file: bool,
     /// Whether to refuse an image whose files have changed since they were made.
     pub verify: bool,
     /// How new layers are stored.
@@ -100,6 +102,7 @@ impl Default for Config {
             state: "/run/smolder".into(),
             drives: None,
             reserve: Size(256 * MIB),
+            backing_file: true,
             verify: false,
             compression: Compression::None,
             share_templates: true,

@@ -8,12 +8,14 @@ use crate::compressed_file::{CompressedFile, EXTENT_BYTES};
 use crate::data::DataWriter;
 use crate::error::Error;
 use crate::format::{BLOCK, BLOCK_BYTES, Volume};
+use crate::fragment::Fragment;
 use crate::limits::{Budget, Limits};
 use crate::reader;
-use crate::tree::Content;
+use crate::tree::{Content, Tree};
 use crate::writer::{self, Summary};
 
-/// Writes `blob`, which must not be compressed, to the empty file `output` with its files compressed by LZ4.
+/// Writes `blob`, which must not be compressed, to the empty file `output` with its files compressed by LZ4, and its
+/// small files packed together.
 pub fn compress_blob(blob: &File, output: &File, limits: Limits) -> Result<Summary, Error> {
     let mut tree = reader::read_layer(blob, &mut Budget::new(limits))?.tree;
     let mut copier = Copier {
@@ -22,7 +24,12 @@ pub fn compress_blob(blob: &File, output: &File, limits: Limits) -> Result<Summa
         extent: vec![0; EXTENT_BYTES],
         compressed: vec![0; lz4_flex::block::get_maximum_output_size(EXTENT_BYTES)],
     };
-    for id in Vec::from_iter(tree.nodes().map(|(id, _)| id)) {
+    let ids = Vec::from_iter(tree.nodes().map(|(id, _)| id));
+    if tree.nodes().any(|(_, node)| matches!(node.content, Content::Compressed(_) | Content::Fragment(_))) {
+        return Err(Error::Damaged("it is compressed already"));
+    }
+    copier.pack_small_files(&mut tree)?;
+    for id in ids {
         match &mut tree[id].content {
             &mut Content::File { size: size @ 1.., block } => {
                 tree[id].content = copier.store_file(block, size)?
@@ -32,7 +39,6 @@ pub fn compress_blob(blob: &File, output: &File, limits: Limits) -> Result<Summa
                     run.block = copier.copy(run.block, u64::from(run.length) * BLOCK_BYTES)?;
                 }
             }
-            Content::Compressed(_) => return Err(Error::Damaged("it is compressed already")),
             _ => {}
         }
     }
@@ -48,6 +54,25 @@ struct Copier<'a> {
 }
 
 impl Copier<'_> {
+    /// Stores the tree's small files as fragments, one directly after another.
+    fn pack_small_files(&mut self, tree: &mut Tree) -> Result<(), Error> {
+        let small_files = tree.nodes().filter_map(|(id, node)| match node.content {
+            Content::File { size, block } if Fragment::suits(size) => Some((id, size, block)),
+            _ => None,
+        });
+        let small_files = Vec::from_iter(small_files);
+        let (_, base) = self.data.allocate(small_files.iter().map(|&(_, size, _)| size).sum())?;
+        let mut position = 0;
+        for (id, size, block) in small_files {
+            let data = &mut self.extent[..usize::try_from(size).expect("the file is small")];
+            self.blob.read_exact_at(data, u64::from(block) * BLOCK_BYTES).map_err(Error::Read)?;
+            self.data.fill(base, position..position + size, &mut &*data)?;
+            tree[id].content = Content::Fragment(Fragment { size, offset: base + position });
+            position += size;
+        }
+        Ok(())
+    }
+
     /// Stores the file whose data begins at `block`, and returns its content in the new blob.
     fn store_file(&mut self, block: u32, size: u64) -> Result<Content, Error> {
         let start = u64::from(block) * BLOCK_BYTES;

@@ -29,7 +29,7 @@ pub const FLAT_INLINE: u16 = 1 | 2 << 1;
 /// The superblock has a flag for such inodes, which Smolder leaves unset. Linux 5.15 and later read the inodes
 /// without it, and Linux 5.14 would refuse the whole filesystem instead of only these files.
 pub const CHUNK_BASED: u16 = 1 | 4 << 1;
-/// The [`Inode::format`] of a compressed file, whose index follows its extended attributes at the next multiple of 8 bytes.
+/// The [`Inode::format`] of a compressed file or a fragment, whose index or header follows its extended attributes at the next multiple of 8 bytes.
 pub const COMPRESSED_FULL: u16 = 1 | 1 << 1;
 /// The [`Inode::format`] of a file that EROFS cannot express. Its highest bit is one that EROFS does not
 /// define, so the kernel answers a lookup of the file with `EOPNOTSUPP`, and never shows wrong contents.
@@ -43,7 +43,7 @@ pub const CHUNK_ADDRESS_BYTES: u64 = 4;
 pub const NULL_ADDRESS: u32 = u32::MAX;
 
 // A volume name gives the version of Smolder's conventions on top of EROFS. Version 2 adds sparse files, any
-// depth of directories, and saved uppers of more than `MAX_BLOCKS`. Version 3 adds compressed files. A filesystem is
+// depth of directories, and saved uppers of more than `MAX_BLOCKS`. Version 3 adds compressed files and fragments. A filesystem is
 // written in the lowest version that has all it needs.
 
 /// The volume names of a blob, in versions 1 to 3.
@@ -137,7 +137,9 @@ pub struct Lz4Settings {
     incompatible_features: U32,
     /// A bit for each algorithm that is used.
     algorithms: U16,
-    rest_of_superblock: [u8; 42],
+    unused: [u8; 10],
+    packed_nid: U64,
+    rest_of_superblock: [u8; 24],
     length: U16,
     max_distance: U16,
     max_stored_blocks: U16,
@@ -145,14 +147,20 @@ pub struct Lz4Settings {
 }
 
 impl Lz4Settings {
-    /// `max_stored_blocks` is the most blocks that a compressed extent takes.
-    pub fn new(max_stored_blocks: u8) -> Self {
+    /// `max_stored_blocks` is the most blocks that a compressed extent takes. `packed_nid` is the packed inode, if there is one.
+    pub fn new(max_stored_blocks: u8, packed_nid: Option<u64>) -> Self {
         const ZERO_PADDING: u32 = 1;
         const BIG_PHYSICAL_CLUSTERS: u32 = 2;
+        const FRAGMENTS: u32 = 0x20;
         Self {
-            incompatible_features: (ZERO_PADDING | BIG_PHYSICAL_CLUSTERS).into(),
+            incompatible_features: (ZERO_PADDING
+                | BIG_PHYSICAL_CLUSTERS
+                | packed_nid.map_or(0, |_| FRAGMENTS))
+            .into(),
             algorithms: 1.into(),
-            rest_of_superblock: [0; 42],
+            unused: [0; 10],
+            packed_nid: packed_nid.unwrap_or(0).into(),
+            rest_of_superblock: [0; 24],
             length: 14.into(),
             max_distance: u16::MAX.into(),
             max_stored_blocks: u16::from(max_stored_blocks).into(),

@@ -257,6 +257,7 @@ fn takes_xattr(content: &Content, name: &[u8]) -> bool {
                     | Content::File { .. }
                     | Content::Sparse(_)
                     | Content::Compressed(_)
+                    | Content::Fragment(_)
                     | Content::LowerLink(_)
             )
         }

@@ -23,6 +23,7 @@ mod data_devices;
 mod error;
 mod file_writer;
 mod format;
+mod fragment;
 mod from_tar;
 mod from_upper;
 mod limits;

@@ -208,6 +208,7 @@ fn move_data(content: &mut Content, distance: u32) {
     match content {
         Content::File { size: 1.., block } => *block += distance,
         Content::Compressed(file) => file.block += distance,
+        Content::Fragment(fragment) => fragment.offset += u64::from(distance) * BLOCK_BYTES,
         Content::Sparse(file) => file.runs.iter_mut().for_each(|run| run.block += distance),
         _ => {}
     }

@@ -13,6 +13,7 @@ use crate::acl;
 use crate::compressed_file::CompressedFile;
 use crate::error::Error;
 use crate::format::{self, BLOCK, BLOCK_BYTES, Dirent, Inode, SLOT, Superblock, XattrEntry, mode};
+use crate::fragment::Fragment;
 use crate::limits::Budget;
 use crate::sparse_file::SparseFile;
 use crate::tree::{Attributes, Content, Inherits, Node, Time, Tree, Xattrs};
@@ -149,11 +150,13 @@ impl MetadataArea {
             (mode::FILE, Some(path)) => Content::LowerLink(path),
             (mode::FILE, None) if inode.format == format::COMPRESSED_FULL => {
                 let index = inline_data.get(xattr_length % 8..)?;
-                Content::Compressed(CompressedFile::parse_index(
-                    inode.size.get(),
-                    index,
-                    self.metadata_block,
-                )?)
+                let size = inode.size.get();
+                match Fragment::parse_header(size, index, self.metadata_block) {
+                    Some(fragment) => Content::Fragment(fragment),
+                    None => {
+                        Content::Compressed(CompressedFile::parse_index(size, index, self.metadata_block)?)
+                    }
+                }
             }
             (mode::FILE, None) => self.file_content(&inode, inline_data)?,
             (mode::SYMLINK, _) => {

@@ -79,7 +79,7 @@ impl Replay {
             Content::BlockDevice(device) => (FileType::BlockDevice, 0, device),
             Content::Fifo => (FileType::Fifo, 0, 0),
             Content::Socket => (FileType::Socket, 0, 0),
-            Content::Compressed(_) | Content::LowerLink(_) => {
+            Content::Compressed(_) | Content::Fragment(_) | Content::LowerLink(_) => {
                 return Err(io::Error::other("the blob was not made from an upper"));
             }
         };

@@ -9,6 +9,7 @@ use crate::acl;
 use crate::compressed_file::CompressedFile;
 use crate::error::EntryError;
 use crate::format::{ACCESS_ACL, DEFAULT_ACL, MARKER_XATTR_PREFIX};
+use crate::fragment::Fragment;
 use crate::sparse_file::SparseFile;
 
 pub const MAX_PATH_BYTES: usize = 4096;
@@ -75,6 +76,7 @@ pub enum Content {
     },
     Sparse(SparseFile),
     Compressed(CompressedFile),
+    Fragment(Fragment),
     Symlink(Box<[u8]>),
     /// A character device, with its number as [`encode_device`](crate::format::encode_device) returns it.
     CharDevice(u32),

@@ -3,7 +3,7 @@
 //! The metadata area holds the inodes, each followed by its extended attributes. The *body* of a directory or
 //! a symbolic link (its entries or its target) follows inline if it fits in the inode's block, and otherwise
 //! takes whole blocks after the last inode. The body of a sparse file is its table of chunks, and that of a
-//! compressed file is its index. Those two are always inline.
+//! compressed file is its index. Those two are always inline, as is the header of a fragment.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -47,6 +47,8 @@ struct Layout<'a> {
     order: Vec<NodeId>,
     /// The placement of each node, by the node's index.
     placements: Vec<Placement>,
+    /// The offset of the packed inode, if any file is a fragment.
+    packed_inode: Option<usize>,
     /// The offset that follows the last inode.
     inodes_end: usize,
 }
@@ -61,7 +63,8 @@ pub fn write(tree: &Tree, output: &File, metadata_block: u32, volume: Volume) ->
     }
     let [version_1, version_2, version_3] =
         if volume == Volume::Disk { format::DISK_NAMES } else { format::BLOB_NAMES };
-    let is_compressed = layout.order.iter().any(|&id| matches!(tree[id].content, Content::Compressed(_)));
+    let is_compressed = layout.packed_inode.is_some()
+        || layout.order.iter().any(|&id| matches!(tree[id].content, Content::Compressed(_)));
     let volume_name = if is_compressed {
         version_3
     } else if blocks <= format::MAX_BLOCKS && layout.fits_version_1() {
@@ -81,7 +84,8 @@ pub fn write(tree: &Tree, output: &File, metadata_block: u32, volume: Volume) ->
         ..Superblock::default()
     };
     output.write_all_at(&area, u64::from(metadata_block) * BLOCK_BYTES).map_err(Error::Write)?;
-    let lz4_settings = Lz4Settings::new(EXTENT_BLOCKS);
+    let lz4_settings =
+        Lz4Settings::new(EXTENT_BLOCKS, layout.packed_inode.map(|offset| (offset / SLOT) as u64));
     let header = [superblock.as_bytes(), if is_compressed { lz4_settings.as_bytes() } else { &[] }].concat();
     output.write_all_at(&header, format::SUPERBLOCK_OFFSET).map_err(Error::Write)?;
     let has_lower_links = layout.order.iter().any(|&id| matches!(tree[id].content, Content::LowerLink(_)));
@@ -94,11 +98,17 @@ impl<'a> Layout<'a> {
             tree,
             order: vec![Tree::ROOT],
             placements: vec![Placement::default(); tree.nodes().len()],
+            packed_inode: None,
             // Slot 0 stays empty, since libc takes a directory entry with inode number 0 for a deleted one.
             inodes_end: SLOT,
         };
         layout.collect_nodes();
         layout.assign_offsets();
+        if layout.order.iter().any(|&id| matches!(tree[id].content, Content::Fragment(_))) {
+            let offset = layout.inodes_end.next_multiple_of(size_of::<Inode>());
+            layout.packed_inode = Some(offset);
+            layout.inodes_end = offset + size_of::<Inode>();
+        }
         layout
     }
 
@@ -127,7 +137,10 @@ impl<'a> Layout<'a> {
         for &id in &self.order {
             let head_bytes = size_of::<Inode>() + encode_xattrs(&self.tree[id]).len();
             let body_bytes = self.body(id).len();
-            let is_table = matches!(self.tree[id].content, Content::Sparse(_) | Content::Compressed(_));
+            let is_table = matches!(
+                self.tree[id].content,
+                Content::Sparse(_) | Content::Compressed(_) | Content::Fragment(_)
+            );
             let is_inline = body_bytes > 0 && (is_table || head_bytes + body_bytes <= BLOCK);
             let length = if is_inline { head_bytes + body_bytes } else { head_bytes };
             let mut offset = self.inodes_end;
@@ -169,6 +182,7 @@ impl<'a> Layout<'a> {
                     (size, chunk_bits.unwrap_or(0).into())
                 }
                 Content::Compressed(ref file) => (file.size, file.total_blocks()),
+                Content::Fragment(fragment) => (fragment.size, 0),
                 Content::CharDevice(device) | Content::BlockDevice(device) => (0, device),
                 _ if placement.is_inline || body.is_empty() => (body.len() as u64, 0),
                 _ => {
@@ -188,19 +202,28 @@ impl<'a> Layout<'a> {
             let bytes = [inode.as_bytes(), &xattrs, inline_body].concat();
             area[placement.offset..][..bytes.len()].copy_from_slice(&bytes);
         }
+        if let Some(offset) = self.packed_inode {
+            let inode = Inode {
+                format: format::FLAT_PLAIN.into(),
+                mode: mode::FILE.into(),
+                size: (u64::from(metadata_block) * BLOCK_BYTES).into(),
+                link_count: 1.into(),
+                ..Inode::default()
+            };
+            area[offset..][..size_of::<Inode>()].copy_from_slice(inode.as_bytes());
+        }
         Ok(area)
     }
 
     /// Returns the body of a node. The length of a body is right even before the offsets are assigned.
     fn body(&self, id: NodeId) -> Cow<'a, [u8]> {
+        let aligned = |bytes: &[u8]| [&vec![0; encode_xattrs(&self.tree[id]).len() % 8], bytes].concat();
         match &self.tree[id].content {
             Content::Directory(_) => Cow::Owned(self.encode_directory(id)),
             Content::Symlink(target) => Cow::Borrowed(target),
             Content::Sparse(file) => Cow::Owned(file.encode_table()),
-            Content::Compressed(file) => {
-                let padding = vec![0; encode_xattrs(&self.tree[id]).len() % 8];
-                Cow::Owned([padding, file.encode_index()].concat())
-            }
+            Content::Compressed(file) => Cow::Owned(aligned(&file.encode_index())),
+            Content::Fragment(fragment) => Cow::Owned(aligned(&fragment.encode_header())),
             _ => Cow::Borrowed(&[]),
         }
     }
@@ -255,7 +278,7 @@ fn inode_attributes(node: &Node, placement: Placement, xattr_bytes: usize) -> In
     let format = match node.content {
         Content::Sparse(SparseFile { chunk_bits: Some(_), .. }) => format::CHUNK_BASED,
         Content::Sparse(_) => format::UNREADABLE,
-        Content::Compressed(_) => format::COMPRESSED_FULL,
+        Content::Compressed(_) | Content::Fragment(_) => format::COMPRESSED_FULL,
         _ if placement.is_inline => format::FLAT_INLINE,
         _ => format::FLAT_PLAIN,
     };
@@ -276,9 +299,11 @@ fn inode_attributes(node: &Node, placement: Placement, xattr_bytes: usize) -> In
 /// type.
 fn file_types(content: &Content) -> (u16, u8) {
     match content {
-        Content::File { .. } | Content::Sparse(_) | Content::Compressed(_) | Content::LowerLink(_) => {
-            (mode::FILE, 1)
-        }
+        Content::File { .. }
+        | Content::Sparse(_)
+        | Content::Compressed(_)
+        | Content::Fragment(_)
+        | Content::LowerLink(_) => (mode::FILE, 1),
         Content::Directory(_) => (mode::DIRECTORY, 2),
         Content::CharDevice(_) => (mode::CHAR, 3),
         Content::BlockDevice(_) => (mode::BLOCK, 4),

@@ -46,7 +46,7 @@ impl Fixture {
         let name = format!("blob{}", self.blobs.len());
         let blob = File::create_new(self.path(&name)).unwrap();
         write(&blob).unwrap();
-        self.sh(&format!("fsck.erofs --extract {name}"));
+        self.sh(&format!("${{SMOLDER_FSCK_EROFS:-fsck.erofs}} --extract {name}"));
         self.blobs.push(blob);
         self
     }
@@ -58,7 +58,9 @@ impl Fixture {
     /// Merges the chain into a disk, and mounts the disk on the directory `m`.
     fn mount(&self) {
         disk_from_blobs(&self.blobs, &File::create_new(self.path("disk")).unwrap(), LIMITS).unwrap();
-        self.sh("fsck.erofs --extract disk && mkdir m && mount -t erofs -o ro,loop disk m");
+        self.sh(
+            "${SMOLDER_FSCK_EROFS:-fsck.erofs} --extract disk && mkdir m && mount -t erofs -o ro,loop disk m",
+        );
     }
 }
 
@@ -363,4 +365,21 @@ fn random_stacks_give_the_same_trees_with_lz4() {
             "seed {seed}: {compressed_blocks} of {plain_blocks}"
         );
     }
+}
+
+#[test]
+fn small_files_share_blocks_in_a_compressed_blob() {
+    let [mut plain, mut compressed] = [(); 2].map(|()| Fixture::new());
+    let contents: Vec<_> = (0..2000).map(|n| (format!("f{n}"), n.to_string().repeat(n % 400 + 1))).collect();
+    for layer in contents.chunks(1000) {
+        plain.add_layer(&tar(&Vec::from_iter(layer.iter().map(|(name, text)| (Regular, &**name, &**text)))));
+        compressed
+            .add_blob(|output| smolder_erofs::compress_blob(plain.blobs.last().unwrap(), output, LIMITS));
+    }
+    compressed.mount();
+    for (name, text) in &contents {
+        assert_eq!(&fs::read_to_string(compressed.path("m").join(name)).unwrap(), text);
+    }
+    let data_bytes: usize = contents.iter().map(|(_, text)| text.len()).sum();
+    assert!(fs::metadata(compressed.path("disk")).unwrap().len() < data_bytes as u64 + 2000 * 150);
 }

@@ -43,7 +43,7 @@ impl Fixture {
         let blob = File::create(self.0.path().join(format!("{name}.erofs"))).unwrap();
         blob_from_upper(self.pieces(uppers), &blob).unwrap();
         self.sh(&format!(
-            "fsck.erofs {name}.erofs; mkdir {name}; mount -t erofs -o ro,loop {name}.erofs {name}"
+            "${{SMOLDER_FSCK_EROFS:-fsck.erofs}} {name}.erofs; mkdir {name}; mount -t erofs -o ro,loop {name}.erofs {name}"
         ));
     }
 

@@ -10,6 +10,7 @@ use serde::Serialize;
 use smolder_config::Config;
 use smolder_sparse::UsageCounter;
 use smolder_store::layout::{converted, snapshot, store};
+use smolder_store::reserve::Reserve;
 
 use crate::error::{Context, Result, require_root};
 
@@ -28,7 +29,7 @@ pub struct DiskUsage {
     pub volume_bytes: u64,
     /// The space of containers' files and VM snapshots.
     pub container_bytes: u64,
-    /// The space that is left on the filesystem.
+    /// The space that is left for all of these.
     pub free_bytes: u64,
 }
 
@@ -36,9 +37,8 @@ pub struct DiskUsage {
 pub fn measure(config: &Config) -> Result<DiskUsage> {
     require_root()?;
     let root = &config.root;
-    let filesystem = rustix::fs::statvfs(root)
-        .map_err(io::Error::from)
-        .context(format_args!("cannot open {}", root.display()))?;
+    let free_bytes =
+        Reserve::new(config).free_bytes().context(format_args!("cannot open {}", root.display()))?;
     let device = root.metadata()?.dev();
     let mut counter = UsageCounter::default();
     let mut add = |directory: PathBuf| add_tree(&directory, device, &mut counter);
@@ -52,10 +52,10 @@ pub fn measure(config: &Config) -> Result<DiskUsage> {
         image_bytes,
         checkpoint_bytes: add(config.checkpoints())?,
         checkpoint_limit_bytes: config.limits.checkpoints.map(|limit| limit.0),
-        template_bytes: add(root.join("templates"))?,
+        template_bytes: add(root.join(store::TEMPLATES))?,
         volume_bytes: add(config.volumes())?,
         container_bytes: add(root.join(snapshot::ALL))? + add(root.join(converted::CONTAINERS))?,
-        free_bytes: filesystem.f_bavail * filesystem.f_frsize,
+        free_bytes,
     })
 }
 

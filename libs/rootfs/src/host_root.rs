@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use smolder_store::mount::unmount;
 
 use crate::barrier::Barrier;
+use smolder_store::mount_table::{MountTable, top_mount_type};
+
 use crate::error::{Error, Result};
-use crate::mountinfo::{MountTable, top_mount_type};
 
 /// The options of a mount that are not for its filesystem, or that must not outlast the mount as `volatile` would.
 const IGNORED_OPTIONS: [&str; 9] =

@@ -18,6 +18,7 @@ use smolder_config::{Compression, Config};
 use smolder_erofs::Limits;
 use smolder_store::layout::converted;
 use smolder_store::layout::store::{BLOBS, IMAGE_BLOBS, IMAGE_DISK, IMAGES, TEMPORARY};
+use smolder_store::mount_table::MountTable;
 use smolder_store::reserve::Reserve;
 use smolder_store::{ignore_not_found, integrity, lock_dir, lock_dir_shared, mount, write_atomically};
 use smolder_upper::{remove_contents, remove_tree};
@@ -26,7 +27,6 @@ use tempfile::NamedTempFile;
 use crate::error::{Error, Result};
 use crate::host_root::{HostRoot, path_of};
 use crate::layer::LayerKind;
-use crate::mountinfo::MountTable;
 use crate::origin::{Origin, digest_name};
 use crate::stamps;
 

@@ -23,29 +23,35 @@ pub fn create(path: &Path, bytes: u64) -> io::Result<File> {
     Ok(file)
 }
 
-/// Returns a command that runs `mkfs.ext4`, with no arguments yet.
-pub fn mkfs() -> Command {
-    let mut command = Command::new("mkfs.ext4");
+/// Returns a command that runs a program such as `mkfs.ext4`, with no arguments yet.
+pub fn mkfs_command(program: &str) -> Command {
+    let mut command = Command::new(program);
     // A shim inherits containerd's PATH, which may lack the sbin directories.
     command.env("PATH", "/usr/local/sbin:/usr/sbin:/sbin:/usr/bin:/bin");
     command
 }
 
-/// Makes an ext4 filesystem in the file at `path`, with further `options` for `mkfs.ext4`.
-pub(crate) fn format(path: &Path, options: &[&str]) -> io::Result<()> {
-    let output = mkfs()
-        .args(["-qF", "-T", "default", "-b", "4096", "-m", "0"])
-        .args(["-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1"])
-        .args(options)
-        .arg("--")
-        .arg(path)
-        .output()
-        .map_err(StoreError::MkfsMissing)?;
+/// Runs `program`, which comes with `package`, to make a filesystem at `path`.
+pub(crate) fn run_mkfs(
+    program: &'static str,
+    package: &'static str,
+    options: &[&str],
+    path: &Path,
+) -> io::Result<()> {
+    let output = mkfs_command(program).args(options).arg("--").arg(path).output();
+    let output = output.map_err(|cause| StoreError::MkfsMissing { program, package, cause })?;
     if !output.status.success() {
         let stderr = String::from_utf8_lossy(&output.stderr);
-        return Err(StoreError::MkfsFailed(stderr.trim().into()).into());
+        return Err(StoreError::MkfsFailed(program, stderr.trim().into()).into());
     }
     Ok(())
+}
+
+/// Makes an ext4 filesystem in the file at `path`, with further `options` for `mkfs.ext4`.
+pub(crate) fn format(path: &Path, options: &[&str]) -> io::Result<()> {
+    let layout = ["-qF", "-T", "default", "-b", "4096", "-m", "0"];
+    let laziness = ["-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1"];
+    run_mkfs("mkfs.ext4", "e2fsprogs", &[&layout[..], &laziness, options].concat(), path)
 }
 
 /// Creates and formats the disk of a volume, durably.

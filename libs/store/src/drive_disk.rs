@@ -15,7 +15,7 @@ use crate::reserve::allocate;
 use crate::{disk, lock_dir, loop_device};
 
 /// The file in a drive's directory that holds the filesystem.
-const DISK: &str = "disk.ext4";
+pub const DISK: &str = "disk.ext4";
 /// The magic numbers of ext4, XFS, Btrfs, ZFS, F2FS, tmpfs and overlayfs.
 const LOCAL_FILESYSTEMS: [i64; 7] =
     [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0xf2f5_2010, 0x0102_1994, 0x794c_7630];

@@ -66,12 +66,22 @@ pub enum StoreError {
     /// The JSON file of this name does not parse.
     #[error("{0} is damaged, or of a later release: {1}")]
     Unreadable(&'static str, serde_json::Error),
-    /// `mkfs.ext4` could not be started.
-    #[error("cannot run mkfs.ext4; install e2fsprogs: {0}")]
-    MkfsMissing(io::Error),
-    /// `mkfs.ext4` failed, and printed this.
-    #[error("mkfs.ext4: {0}")]
-    MkfsFailed(String),
+    /// A program that makes filesystems could not be started.
+    #[error("cannot run {program}; install {package}: {cause}")]
+    MkfsMissing {
+        /// The program's name.
+        program: &'static str,
+        /// The package that has the program.
+        package: &'static str,
+        /// Why it could not be started.
+        cause: io::Error,
+    },
+    /// This program failed to make a filesystem, and printed this.
+    #[error("{0}: {1}")]
+    MkfsFailed(&'static str, String),
+    /// The backing file is mounted, but not where this process can see it.
+    #[error("the backing file is mounted in another mount namespace, or was unmounted while it was in use")]
+    BackingFileMountedElsewhere,
     /// The attribute that holds a file's digest does not parse.
     #[error("its record is damaged, or of a later release")]
     DigestUnreadable,
@@ -89,10 +99,12 @@ impl From<StoreError> for io::Error {
         let kind = match error {
             NotFound(..) => ErrorKind::NotFound,
             AlreadyExists(..) => ErrorKind::AlreadyExists,
-            DriveInUse(_) | DriveMountedElsewhere | VolumeInUse(..) => ErrorKind::ResourceBusy,
+            DriveInUse(_) | DriveMountedElsewhere | BackingFileMountedElsewhere | VolumeInUse(..) => {
+                ErrorKind::ResourceBusy
+            }
             Size { .. } | SizedDriveShared | VolumeShrinks(..) => ErrorKind::InvalidInput,
             Unreadable(..) | DigestUnreadable | DigestMismatch => ErrorKind::InvalidData,
-            VolumeChanged(_) | MkfsMissing(_) | MkfsFailed(_) | DigestMissing => ErrorKind::Other,
+            VolumeChanged(_) | MkfsMissing { .. } | MkfsFailed(..) | DigestMissing => ErrorKind::Other,
         };
         Self::new(kind, error)
     }

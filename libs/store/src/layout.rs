@@ -56,6 +56,8 @@ pub mod snapshot {
     /// A file that is in a sandbox's directory while the sandbox is suspended. If the container is started
     /// while the file is there, the suspended guest is resumed.
     pub const SUSPEND_RECORD: &str = "asleep.json";
+    /// A file in a sandbox's directory that holds the disk space for a large merge, until that merge is done.
+    pub const MERGE_RESERVATION: &str = "reservation";
 }
 
 /// The entries of `root` that more than one program uses.
@@ -74,8 +76,30 @@ pub mod store {
     pub const TEMPORARY: &str = "tmp";
     /// The file that the running snapshotter keeps locked.
     pub const LOCK: &str = "lock";
+    /// The directory that holds a directory for each template.
+    pub const TEMPLATES: &str = "templates";
+    /// The directory in which the default template is built ahead of the first container.
+    pub const TEMPLATE_BUILD: &str = "template-build";
+    /// The file that holds the [reserve](crate::reserve).
+    pub const RESERVE: &str = "reserve";
     /// The directories that the snapshotter creates.
     pub const DIRECTORIES: [&str; 4] = [BLOBS, IMAGES, super::snapshot::ALL, TEMPORARY];
+    /// Every entry that Smolder creates directly under `root`, other than the backing file and temporary files.
+    pub const ENTRIES: [&str; 13] = [
+        BLOBS,
+        IMAGES,
+        super::snapshot::ALL,
+        TEMPORARY,
+        MODULES,
+        LOCK,
+        TEMPLATES,
+        TEMPLATE_BUILD,
+        RESERVE,
+        super::converted::ALL,
+        "checkpoints",
+        "volumes",
+        "drives",
+    ];
 }
 
 /// The directories under `root` for root filesystems that do not come from Smolder's snapshotter.

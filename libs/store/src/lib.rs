@@ -2,10 +2,12 @@
 //!
 //! This crate has the [`layout`] of the store, the one atomic write ([`AtomicFile`]), the digests of
 //! layers and images ([`integrity`]), and the storage that outlives a task: [`Volumes`], [`Drives`] and a
-//! container's [`StorageConfig`]. Every function here blocks.
+//! container's [`StorageConfig`]. It also has the [`backing`] file, which holds the store on a filesystem
+//! without reflinks. Every function here blocks.
 #![deny(missing_docs)]
 
 mod atomic;
+pub mod backing;
 mod collection;
 pub mod disk;
 mod drive_disk;
@@ -16,6 +18,7 @@ pub mod integrity;
 pub mod layout;
 mod loop_device;
 pub mod mount;
+pub mod mount_table;
 pub mod reserve;
 mod save_request;
 mod storage_config;

@@ -6,6 +6,8 @@
 //!
 //! Releasing the reserve takes an exclusive `flock` on its file. Other work that allocates much takes a shared one, so
 //! that it does not use the space that has just been released.
+//!
+//! If `root` is in a [backing file](crate::backing), the checks here first grow that file as far as they need.
 
 use std::fs::File;
 use std::io;
@@ -16,6 +18,9 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 use smolder_config::{Config, MIB, Size};
 
+use crate::backing::BackingFile;
+use crate::layout::store::RESERVE;
+
 /// The space that is left free when a released reserve is taken back, for the small files of other programs. On ext4,
 /// up to 16 MiB of it is for the filesystem's own use.
 const MARGIN_BYTES: u64 = 24 * MIB;
@@ -24,6 +29,7 @@ const MARGIN_BYTES: u64 = 24 * MIB;
 #[derive(Clone)]
 pub struct Reserve {
     root: PathBuf,
+    state: PathBuf,
     size: Size,
 }
 
@@ -50,7 +56,7 @@ pub fn allocate(file: &File, bytes: u64) -> io::Result<()> {
 impl Reserve {
     /// Returns the reserve of the store that `config` names.
     pub fn new(config: &Config) -> Self {
-        Self { root: config.root.clone(), size: config.reserve }
+        Self { root: config.root.clone(), state: config.state.clone(), size: config.reserve }
     }
 
     /// Returns the configured size.
@@ -58,10 +64,33 @@ impl Reserve {
         self.size.0
     }
 
-    /// Returns the free space of the store's filesystem, without the reserve.
+    /// Returns the space that is left for the store's files, without the reserve. This includes what a backing file can grow by.
     pub fn free_bytes(&self) -> io::Result<u64> {
+        let spare_bytes = self.backing_file()?.map_or(Ok(0), |backing| backing.spare_bytes())?;
+        Ok(self.filesystem_free_bytes()? + spare_bytes)
+    }
+
+    /// Returns whether `bytes` can be written now, without the reserve and without a backing file's growth.
+    pub fn has_room(&self, bytes: u64) -> bool {
+        self.filesystem_free_bytes().is_ok_and(|free_bytes| free_bytes >= bytes)
+    }
+
+    /// Grows the backing file, if there is one and it is too small for `bytes` more. Returns whether `bytes` can be written now.
+    pub fn make_room(&self, bytes: u64) -> io::Result<bool> {
+        if self.filesystem_free_bytes()? >= bytes {
+            return Ok(true);
+        }
+        self.backing_file()?.map(|backing| backing.grow_to_free(bytes)).transpose()?;
+        Ok(self.has_room(bytes))
+    }
+
+    fn filesystem_free_bytes(&self) -> io::Result<u64> {
         let filesystem = statvfs(&self.root)?;
         Ok(filesystem.f_bavail * filesystem.f_frsize)
+    }
+
+    fn backing_file(&self) -> io::Result<Option<BackingFile>> {
+        BackingFile::open(&self.root, &self.state)
     }
 
     /// Returns whether `path` is on the store's filesystem.
@@ -76,9 +105,10 @@ impl Reserve {
             let file = self.open()?;
             if file.metadata()?.len() != self.size.0 {
                 file.lock()?;
+                self.make_room(self.size.0.saturating_mul(2))?;
                 self.fill(&file)?;
             }
-            Ok(file.metadata()?.len() == self.size.0 && self.free_bytes()? >= self.size.0)
+            Ok(file.metadata()?.len() == self.size.0 && self.make_room(self.size.0)?)
         };
         match check() {
             Ok(true) => Ok(()),
@@ -95,9 +125,9 @@ impl Reserve {
 
     /// Does what [`Self::check_free_space`] would do after `bytes` more had been written.
     pub fn check_free_space_for(&self, bytes: u64) -> io::Result<()> {
-        let held = std::fs::metadata(self.root.join("reserve")).map_or(0, |file| file.len());
+        let held = std::fs::metadata(self.root.join(RESERVE)).map_or(0, |file| file.len());
         let needed = self.size.0.saturating_add(self.size.0.saturating_sub(held)).saturating_add(bytes);
-        if self.free_bytes()? >= needed { Ok(()) } else { Err(self.no_room()) }
+        if self.free_bytes()? >= needed && self.make_room(needed)? { Ok(()) } else { Err(self.no_room()) }
     }
 
     fn no_room(&self) -> io::Error {
@@ -134,7 +164,7 @@ impl Reserve {
     }
 
     fn open(&self) -> io::Result<File> {
-        File::options().write(true).create(true).truncate(false).mode(0o600).open(self.root.join("reserve"))
+        File::options().write(true).create(true).truncate(false).mode(0o600).open(self.root.join(RESERVE))
     }
 
     /// Brings the locked `file` as near to the reserve's size as the free space allows.

@@ -186,8 +186,12 @@ fn a_path_that_climbs_out_stays_inside_as_under_overlayfs() {
 fn a_compressed_image_runs_and_its_changed_files_reach_the_host_whole() {
     tidy(|| {
         let text = "a line that compresses well\n".repeat(9000);
-        // The smaller file is one compressed extent, which the kernel reports as it would an uncompressed file.
-        let files = [entry(Regular, "kept", 0o644, &text), entry(Regular, "moved", 0o644, &text[..60_000])];
+        // The file `moved` is one compressed extent, which the kernel reports as it would an uncompressed file.
+        let files = [
+            entry(Regular, "kept", 0o644, &text),
+            entry(Regular, "moved", 0o644, &text[..60_000]),
+            entry(Regular, "small", 0o644, &text[..700]),
+        ];
         let image = Image::new(Some(BUSYBOX), &[Layer::gzip(&archive(&files))]);
         let known = blobs();
         {
@@ -203,12 +207,14 @@ fn a_compressed_image_runs_and_its_changed_files_reach_the_host_whole() {
 
         // A rename leaves the file's data in the image, from which the host's mount of the saved files must read it.
         let container = Runtime::Smolder.start_in(&image.name, "", "exec sleep infinity");
-        container.exec("mv /moved /renamed").ok();
+        container.exec("mv /moved /renamed; mv /small /packed; head -c 700 kept | cmp - packed").ok();
         container.cycle();
-        let sums = container.exec("md5sum kept renamed").ok();
+        let sums = container.exec("md5sum kept renamed packed").ok();
         let mount = format!("ctr snapshots --snapshotter smolder mounts /mnt {}", container.id);
         assert_eq!(
-            sh(&format!("eval \"$({mount})\"; trap 'cd /; umount /mnt' EXIT; cd /mnt; md5sum kept renamed")),
+            sh(&format!(
+                "eval \"$({mount})\"; trap 'cd /; umount /mnt' EXIT; cd /mnt; md5sum kept renamed packed"
+            )),
             sums
         );
         assert!(

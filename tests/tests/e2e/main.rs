@@ -1,10 +1,12 @@
 //! End-to-end tests. `hack/test e2e` runs them in the lab.
 
+mod backing_file;
 mod checkpoints;
 mod confinement;
 mod continuation;
 mod control;
 mod converted;
+mod density;
 mod durability;
 mod egress;
 mod full_disk;

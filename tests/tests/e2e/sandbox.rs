@@ -170,3 +170,21 @@ fn annotations_cannot_push_out_a_template_that_is_in_use() {
         assert!(list_all().contains("x201") && list_all().lines().count() <= before.lines().count());
     });
 }
+
+#[test]
+fn the_default_template_is_ready_before_the_first_container() {
+    tidy(|| {
+        let templates = || sh(&format!("ls {ROOT}/templates"));
+        sh(&format!("rm -rf {ROOT}/templates/*-1-0-0s-1x2048"));
+        let before = templates();
+        assert_eq!(sh("systemctl is-enabled smolder-template; systemctl start smolder-template"), "enabled");
+        let built = templates();
+        assert_ne!(built, before);
+        assert_eq!(Runtime::Smolder.run("", "echo runs").ok(), "runs");
+        assert_eq!(templates(), built);
+        assert_eq!(
+            sh(&format!("shopt -s nullglob; echo {ROOT}/template-* /sys/fs/cgroup/smolder/templates/*/")),
+            ""
+        );
+    });
+}

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::process::Signal;
-use smolder_tests::host::{ROOT, await_snapshotter, list, processes, signal, take_all_space};
+use smolder_tests::host::{FREE_ALL_SPACE, ROOT, await_snapshotter, list, processes, signal, take_all_space};
 use smolder_tests::{Outcome, sh};
 
 /// How long to watch after an operation has answered, since a merge or a garbage collection may follow.
@@ -95,7 +95,7 @@ impl Fault {
         match self {
             Self::Snapshotter => sh("systemctl start smolder-snapshotter"),
             Self::Containerd => sh("systemctl start containerd"),
-            Self::FullDisk => sh(&format!("rm -f {ROOT}/filler; sync")),
+            Self::FullDisk => sh(&format!("{FREE_ALL_SPACE}; sync")),
             Self::Shim | Self::Vmm | Self::FileServer => return,
         };
         await_snapshotter();

@@ -7,7 +7,7 @@ mod layers;
 
 use std::path::PathBuf;
 
-use smolder_tests::daemons::{Daemons, Programs};
+use smolder_tests::daemons::{Daemons, Options, Programs};
 
 fn start_daemons() -> Daemons {
     let path = |variable: &str| {
@@ -18,5 +18,5 @@ fn start_daemons() -> Daemons {
         snapshotter: path("SMOLDER_SNAPSHOTTER"),
         containerd: path("SMOLDER_CONTAINERD_DIR").join("containerd"),
     };
-    Daemons::start(&programs, &[])
+    Daemons::start(&programs, &Options::default())
 }

@@ -75,6 +75,7 @@ fn read_and_check(
     created_at: Option<SystemTime>,
 ) -> Result<(Config, Bundle, Cgroup, SandboxPlan)> {
     let config = Config::load().map_err(Error::invalid)?;
+    smolder_store::backing::mount(&config).context("mount the backing file")?;
     let bundle = Bundle::read(namespace, request, created_at, &config)?;
     let cgroup = spec::cgroup(&bundle.spec, &bundle.unique_name())?;
     let mut plan = spec::plan(

@@ -13,8 +13,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::CWD;
 use rustix::mount::{MoveMountFlags, mount_bind, move_mount};
-use smolder_rootfs::{ReaderWatch, top_mount_type};
+use smolder_rootfs::ReaderWatch;
 use smolder_store::mount::unmount;
+use smolder_store::mount_table::top_mount_type;
 use smolder_store::request_save;
 
 use crate::containers::{Bundle, Upper};

@@ -20,6 +20,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep};
 
+use super::vmm::anonymous_bytes;
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
 use crate::task::{blocking, with_timeout};
@@ -204,17 +205,17 @@ impl Worker {
 
     /// Returns whether the guest has written enough since the cached zeros were last dropped to drop them again.
     fn has_written_much(&self) -> Result<bool> {
-        Ok(self.vmm_bytes()? >= self.vmm_bytes_at_drop + MIN_FREED_BYTES)
+        Ok(anonymous_bytes(self.vmm_pid)? >= self.vmm_bytes_at_drop + MIN_FREED_BYTES)
     }
 
     async fn drop_cached_zeros(&mut self) -> Result<()> {
-        self.vmm_bytes_at_drop = self.vmm_bytes()?;
+        self.vmm_bytes_at_drop = anonymous_bytes(self.vmm_pid)?;
         let memory = Arc::clone(&self.memory);
         blocking(move || drop_cached_holes(&memory)).await.context("drop the cached holes of the memory file")
     }
 
     async fn has_freed_memory(&mut self) -> Result<bool> {
-        if self.vmm_bytes()? < MIN_FREED_BYTES {
+        if anonymous_bytes(self.vmm_pid)? < MIN_FREED_BYTES {
             return Ok(false);
         }
         let Sample { guest, sum } = self.measure().await?;
@@ -226,7 +227,9 @@ impl Worker {
 
     async fn measure(&self) -> Result<Sample> {
         let guest = self.agent.read_memory().await?;
-        let sum = self.vmm_bytes()?.saturating_add(guest.free_bytes).saturating_add(guest.balloon_bytes);
+        let sum = anonymous_bytes(self.vmm_pid)?
+            .saturating_add(guest.free_bytes)
+            .saturating_add(guest.balloon_bytes);
         Ok(Sample { guest, sum })
     }
 
@@ -268,16 +271,6 @@ impl Worker {
         self.api.resize_balloon(mib).await?;
         self.target_mib = mib;
         Ok(())
-    }
-
-    /// Returns the VMM's anonymous memory, which has every page that the guest has written since it was restored.
-    fn vmm_bytes(&self) -> Result<u64> {
-        let status =
-            fs::read_to_string(format!("/proc/{}/status", self.vmm_pid)).context("measure Firecracker")?;
-        let kib = status
-            .lines()
-            .find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
-        Ok(kib.unwrap_or(0_u64) << 10)
     }
 }
 

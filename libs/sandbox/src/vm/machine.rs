@@ -25,7 +25,7 @@ use super::rates::{Limited, Rates};
 use super::snapshot::Snapshot;
 use super::spill::SpillFile;
 use super::successor::Successor;
-use super::vmm::{Launch, Vmm};
+use super::vmm::{Launch, Vmm, anonymous_bytes};
 use crate::agent::{AgentClient, GuestStats, Thaw};
 use crate::error::{Context, Error, Result, VmError};
 use crate::host::Host;
@@ -305,6 +305,10 @@ impl Vm {
         if !context.snapshot.prepare_write().await? {
             self.dirty_pages = DirtyPages::Unknown;
         }
+        // Firecracker can write faster than a backing file grows by itself. The snapshot may fit even if this finds no room.
+        let is_whole = self.dirty_pages == DirtyPages::Unknown;
+        let most_bytes = if is_whole { self.memory_bytes } else { anonymous_bytes(self.vmm.pid())? };
+        context.snapshot.make_room(most_bytes).await;
         let dir = context.snapshot.dir();
         let keeps_diff = self.dirty_pages == DirtyPages::PartlyInDiffFile;
         dir.create_outputs(context.host.uid, keeps_diff).context("begin the snapshot")?;

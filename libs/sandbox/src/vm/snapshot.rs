@@ -152,9 +152,21 @@ impl Snapshot {
     pub(super) async fn make_room_for_jail(&self) -> Option<Released> {
         /// A jail has its own copy of Firecracker.
         const JAIL_BYTES: u64 = 32 << 20;
-        self.reserve.free_bytes().ok().filter(|&free| free < JAIL_BYTES)?;
+        if self.make_room(JAIL_BYTES).await {
+            return None;
+        }
         let reserve = self.reserve.clone();
         blocking(move || reserve.release()).await.ok()
+    }
+
+    /// Grows the store's backing file if that is needed, and returns whether `bytes` can be written.
+    pub(super) async fn make_room(&self, bytes: u64) -> bool {
+        if self.reserve.has_room(bytes) {
+            return true;
+        }
+        let reserve = self.reserve.clone();
+        let made = blocking(move || reserve.make_room(bytes)).await;
+        made.inspect_err(|error| tracing::warn!("cannot make room on the disk: {error}")).unwrap_or(false)
     }
 
     /// Waits until a new snapshot can be written, and returns whether a diff snapshot is enough.

@@ -25,6 +25,7 @@ use smolder_firecracker::models::{
 use smolder_firecracker::{Api, ApiError, Jail};
 use smolder_proto::request::Kind;
 use smolder_proto::{EnableSpill, KernelLimits, MountModules, SetOfflineMemory};
+use smolder_store::layout::store::TEMPLATES;
 use smolder_store::{disk, ignore_not_found};
 use smolder_vm_snapshot::files::{DIFF, MODULES, SPILL, image_disk_name, writable_disk_name};
 use smolder_vm_snapshot::memory::PageMap;
@@ -94,7 +95,7 @@ pub async fn link(
     let limits_digest = hex::encode(&Sha256::digest(format!("{limits:?}"))[..4]);
     let spill = if has_spill_file { "s" } else { "" };
     let growth = size.memory_range.map(|range| format!("to{}", range.max_mib())).unwrap_or_default();
-    let templates = config.root.join("templates");
+    let templates = config.root.join(TEMPLATES);
     let template = templates.join(format!(
         "{setup}{limits_digest}-{nics}-{pod_slots}-{writable_disks}{spill}-{}x{}{growth}",
         size.cpus,

@@ -196,6 +196,15 @@ impl Vmm {
     }
 }
 
+/// Returns the anonymous memory of the VMM with this PID, which has every page that the guest has written since it was restored.
+pub(super) fn anonymous_bytes(pid: u32) -> Result<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).context("measure Firecracker")?;
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok());
+    Ok(kib.unwrap_or(0_u64) << 10)
+}
+
 async fn exit_report(child: &Child, console: &mut Console) -> String {
     let status = child.exited().await;
     let tail = printable(&console.tail().await);

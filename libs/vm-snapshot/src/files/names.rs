@@ -1,5 +1,7 @@
 //! The names of the files in a snapshot's directory. Released snapshots have these names, so none may change.
 
+pub use smolder_store::layout::snapshot::MERGE_RESERVATION;
+
 /// The state of the vCPUs and the devices, as Firecracker writes it.
 pub const STATE: &str = "vmstate";
 /// The diff file: a sparse file of the pages that the guest changed since it was last restored.
@@ -37,8 +39,6 @@ pub const BASE_MEMORY: &str = "template-memory";
 pub const BASE_CHECKSUMS: &str = "template-sums";
 /// A link to a new base, just before it is renamed over the old one.
 pub const NEW_BASE: &str = "template.new";
-/// A file that holds the disk space for a large merge, until that merge is done.
-pub const MERGE_RESERVATION: &str = "reservation";
 /// The suspend record, until it is committed.
 pub const NEW_SUSPEND_RECORD: &str = "asleep.json.new";
 

@@ -34,7 +34,7 @@ pub fn reserve_for_merge(dir: Dir, reserve: &Reserve) -> io::Result<()> {
     let needed = layers::allocated_bytes(dir, &layers::list(dir))
         + dir.allocated_bytes(DIFF)
         + dir.allocated_bytes(BASE_MEMORY);
-    if reserve.free_bytes()? < needed {
+    if !reserve.make_room(needed)? {
         return Err(Errno::NOSPC.into());
     }
     if needed <= reserve.bytes() / 2 {

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde_json::Value;
 use smolder_tests::host::{list, processes, read_counter};
-use smolder_tests::image::large_busybox;
+use smolder_tests::image::{Image, Layer, large_busybox};
+use smolder_tests::layers::{archive, entry};
 use smolder_tests::{Container, Runtime, sh};
 
 use crate::Row;
@@ -28,7 +30,7 @@ pub fn sizes() -> Vec<Row> {
     let read = after("cat /large > /dev/null");
     let written = after(&format!("dd if=/dev/urandom of=/file bs=1M count={WRITTEN_MIB}"));
     vec![
-        Row::Amount("idle, MiB", idle, Some(16.0)),
+        Row::Amount("idle, MiB", idle, Some(8.0)),
         Row::Amount("after reading 100 MiB of the image, MiB", read, Some(32.0)),
         Row::Amount(
             "growth by writing 200 MiB, per MiB",
@@ -36,7 +38,25 @@ pub fn sizes() -> Vec<Row> {
             Some(1.1),
         ),
         Row::Amount("after deleting that again, MiB", after("rm /file"), None),
+        Row::Amount("five images on a base of 20 MiB, MiB", five_images(), Some(24.0)),
     ]
+}
+
+/// Returns the disk space of five images that share a base, in MiB, while each has a containerd snapshot.
+fn five_images() -> f64 {
+    let image_bytes = || sh("smolder df --json").parse::<Value>().unwrap()["image_bytes"].as_u64().unwrap();
+    let layer = |text: &str| Layer::zstd(&archive(&[entry(tar::EntryType::Regular, "file", 0o644, text)]));
+    let base = "x".repeat(20 << 20);
+    let before = image_bytes();
+    let in_use = |number: u32| {
+        let image = Image::new(None, &[layer(&base), layer(&number.to_string())]);
+        image.import("smolder").ok();
+        let container = Container::named();
+        sh(&format!("ctr containers create --snapshotter smolder {} {} true", image.name, container.id));
+        (container, image)
+    };
+    let _images: Vec<_> = (0..5).map(in_use).collect();
+    mib(image_bytes() - before)
 }
 
 pub fn sleeps() -> Vec<Row> {

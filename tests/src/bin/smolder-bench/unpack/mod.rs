@@ -18,17 +18,27 @@ const TENFOLD_ROUNDS: usize = 3;
 
 pub fn measure() -> Vec<Row> {
     let mut rows = Vec::new();
-    let kinds =
-        [("Small files", Image::small_files as fn(u32) -> Image, 100_000), ("Debian", Image::debian, 1)];
-    for (name, make, size) in kinds {
+    let kinds = [
+        ("Small files", Image::small_files as fn(u32) -> Image, 100_000, 0.7),
+        ("Debian", Image::debian, 1, 0.5),
+    ];
+    for (name, make, size, first_snapshot_target) in kinds {
         let image = make(size);
-        rows.extend(against_containerd(name, &image));
+        rows.extend(against_containerd(name, &image, first_snapshot_target));
+        rows.extend(sizes(name, &image));
         rows.extend(against_itself(name, [image, make(10 * size)]));
     }
     rows
 }
 
-fn against_containerd(name: &str, image: &Image) -> [Row; 6] {
+fn sizes(name: &str, image: &Image) -> [Row; 2] {
+    [("its blob, MB", ""), ("its blob with LZ4, MB", "compression = 'lz4'")].map(|(what, settings)| {
+        let unpacker = Unpacker::start_with_settings(image, Inflater::BuiltIn, settings);
+        Row::Amount(title(name, what), unpacker.blob_megabytes(), None)
+    })
+}
+
+fn against_containerd(name: &str, image: &Image, first_snapshot_target: f64) -> [Row; 6] {
     let [plain, tuned] =
         [Inflater::BuiltIn, Inflater::Igzip].map(|inflater| Unpacker::start(image, inflater));
     let sides = [(&plain, "overlayfs"), (&plain, "erofs"), (&tuned, "erofs"), (&plain, "smolder")];
@@ -52,7 +62,7 @@ fn against_containerd(name: &str, image: &Image) -> [Row; 6] {
         ("against overlayfs", &unpacked, 0, None),
         ("against erofs", &unpacked, 1, None),
         ("against erofs with igzip", &unpacked, 2, None),
-        ("with a first snapshot", &prepared, faster(&prepared), None),
+        ("with a first snapshot", &prepared, faster(&prepared), Some(first_snapshot_target)),
         ("with that and a sync", &synced, faster(&synced), None),
     ]
     .map(|(what, times, baseline, target)| {

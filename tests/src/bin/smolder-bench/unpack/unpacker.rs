@@ -1,9 +1,10 @@
 //! The timed steps of unpacking one image, in a containerd of the benchmark's own.
 
-use std::fs::{self, File};
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use smolder_tests::daemons::{Daemons, Programs, quote_path};
+use smolder_tests::daemons::{Daemons, Options, Programs, quote_path};
 use smolder_tests::host::{processes, read_counter};
 
 use super::images::Image;
@@ -28,13 +29,19 @@ pub struct Unpacker {
 impl Unpacker {
     /// Starts the daemons, and imports `image` without unpacking it.
     pub fn start(image: &Image, inflater: Inflater) -> Self {
+        Self::start_with_settings(image, inflater, "")
+    }
+
+    /// Does what [`Self::start`] does, with more lines in the snapshotter's configuration.
+    pub fn start_with_settings(image: &Image, inflater: Inflater, settings: &str) -> Self {
         let programs = Programs {
             snapshotter: std::env::current_exe().unwrap().with_file_name("smolder-snapshotter"),
             containerd: "containerd".into(),
         };
         let no_igzip = (inflater != Inflater::Igzip).to_string();
         let env = [("CONTAINERD_DISABLE_PIGZ", "true"), ("CONTAINERD_DISABLE_IGZIP", &no_igzip)];
-        let daemons = Daemons::start(&programs, &env);
+        let daemons =
+            Daemons::start(&programs, &Options { containerd_env: &env, settings, prepares_root: true });
         daemons.ctr(&format!("images import --local --no-unpack {}", quote_path(image.archive.path()))).ok();
         let manifest = daemons.ctr("images ls | awk 'NR == 2 {print $3}'").ok();
         let unpacker = Self { daemons, manifest, snapshot: image.diff_id.clone() };
@@ -58,9 +65,9 @@ impl Unpacker {
         seconds(|| drop(self.ctr(&command)))
     }
 
-    /// Syncs the daemons' filesystem, and returns the seconds that it took.
+    /// Syncs the daemons' filesystems, and returns the seconds that it took.
     pub fn sync(&self) -> f64 {
-        seconds(|| rustix::fs::syncfs(File::open(self.daemons.store()).unwrap()).unwrap())
+        seconds(|| self.daemons.sync())
     }
 
     /// Removes all that a round has made, so that the next round can neither use it nor wait for it.
@@ -71,6 +78,13 @@ impl Unpacker {
         self.daemons.collect_garbage();
         assert_eq!(fs::read_dir(self.daemons.store().join("blobs")).unwrap().count(), 0);
         self.sync();
+    }
+
+    /// Unpacks the image with Smolder, and returns the disk space of its blob in MB.
+    pub fn blob_megabytes(&self) -> f64 {
+        self.unpack("smolder");
+        let blobs = fs::read_dir(self.daemons.store().join("blobs")).unwrap();
+        blobs.map(|blob| blob.unwrap().metadata().unwrap().blocks() * 512).sum::<u64>() as f64 / 1e6
     }
 
     /// Returns the number of inodes in the image, as Smolder has unpacked it.

@@ -6,7 +6,9 @@ use std::path::Path;
 
 /// The filesystem that is mounted on a path.
 pub struct Mounted {
+    /// The filesystem's type.
     pub fs_type: String,
+    /// The device, or any other name that the mount was given.
     pub source: String,
     /// The filesystem's own options.
     pub options: Vec<String>,
@@ -16,6 +18,7 @@ pub struct Mounted {
 pub struct MountTable(String);
 
 impl MountTable {
+    /// Reads the table.
     pub fn read() -> io::Result<Self> {
         Ok(Self(String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned()))
     }
