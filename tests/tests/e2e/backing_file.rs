@@ -55,7 +55,7 @@ fn a_sleeper_a_checkpoint_a_volume_and_a_drive_on_ext4_move_into_a_backing_file(
 
     // A reboot ends the shim and takes the mounts away.
     container.kill_shim();
-    sh(&format!("systemctl stop smolder-snapshotter; umount {ROOT}/images/*/fs"));
+    sh(&format!("systemctl stop smolder-snapshotter; findmnt -lno TARGET | grep ^{ROOT}/ | xargs umount"));
     restart_snapshotter();
     assert_eq!(filesystem(), "xfs");
     assert_eq!(sh("ls -A /var/tmp/root; smolder verify"), "root.xfs\n2 of 2 files are sound");

@@ -20,7 +20,7 @@ const FILES: &str = "mkdir -p root/snapshots/1/rw root/drives; chmod 711 root; c
     echo text > rw/program; chown 7:8 rw/program; chmod 4750 rw/program; setcap cap_net_raw=p rw/program; setfacl -dm u:9:r rw
     fallocate -l 8M ../../drives/disk.ext4; touch -d '2001-02-03 04:05:06.789' layer rw";
 const DESCRIBE: &str = "cd root; stat -c %a .; find snapshots drives -type d -printf '%p %m %U:%G %T@\\n' -o -printf '%p %y %m %U:%G %n %s %b %T@ %l\\n' | sort
-    getfattr -hdm- snapshots/1/layer snapshots/1/rw snapshots/1/rw/program; cat snapshots/1/rw/program";
+    getfattr -hdm 'user|security|system|overlay' snapshots/1/layer snapshots/1/rw snapshots/1/rw/program; cat snapshots/1/rw/program";
 
 /// A `root` on an ext4 filesystem of its own.
 struct Host {
