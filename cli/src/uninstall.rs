@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use smolder_config::installation::{CONTAINERD_ADDRESS_LINK, PREFIX_LINK};
 use smolder_config::{Config, MIB};
 use smolder_node::Error;
-use smolder_store::backing::BackingFile;
+use smolder_store::backing::{self, BackingFile};
 use smolder_store::layout::{converted, snapshot, store};
 
 use crate::containerd_config::ContainerdConfig;
@@ -115,6 +115,7 @@ fn remove_unit(unit: Unit, manage_services: bool, changes: &mut HostChanges) -> 
 fn remove_empty_directories(config: &Config, has_images: bool, changes: &mut HostChanges) {
     remove_empty_namespaces(&config.control_sockets());
     let _ = fs::remove_dir_all(config.restore_slots());
+    let _ = fs::remove_dir_all(backing::claims_dir(&config.state));
     let _ = fs::remove_file(smolder_node::lock_file_path(config));
     let stores = [
         ("checkpoints", config.checkpoints()),

@@ -43,8 +43,12 @@ fn main() {
 /// `smolder-template.service` runs this.
 #[tokio::main(flavor = "current_thread")]
 async fn build_template() -> Result<(), Box<dyn std::error::Error>> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).without_time().with_target(false).init();
+    let unit = std::env::args().nth(2).ok_or("build-template needs the name of containerd's unit")?;
     let config = smolder_config::Config::load()?;
-    Ok(tokio::task::LocalSet::new().run_until(smolder_sandbox::build_default_template(&config)).await?)
+    Ok(tokio::task::LocalSet::new()
+        .run_until(smolder_sandbox::build_default_template(&config, &unit))
+        .await?)
 }
 
 #[tokio::main(flavor = "current_thread")]

@@ -30,8 +30,14 @@ pub fn prepare(config: &Config) -> Result<()> {
 pub fn mount(config: &Config) -> Result<()> {
     backing::mount(config).context("cannot mount the backing file")?;
     let opened = BackingFile::open(&config.root, &config.state).context("cannot open the backing file")?;
+    if backing::is_unreachable(config) {
+        tracing::error!(
+            "the backing file cannot grow, because its mount under `state` is gone; reboot the host"
+        );
+    }
     let Some(file) = opened else { return Ok(()) };
     let report = |error| tracing::error!(%error, "cannot resize the backing file");
+    // The thread repairs the file too, and tries until that works. This call only keeps the first writes from going to holes.
     file.repair().unwrap_or_else(report);
     let root = config.root.clone();
     std::thread::spawn(move || {

@@ -9,7 +9,7 @@ use std::process::Command;
 use rustix::fs::{StatVfsMountFlags, ioctl_ficlone};
 use smolder_config::Config;
 use smolder_firecracker::Version;
-use smolder_store::backing::{self, BackingFile, Obstacle};
+use smolder_store::backing::{self, BackingFile};
 
 use super::finding::{Finding, fail, ok, warn};
 use crate::system;
@@ -147,6 +147,18 @@ pub fn storage(config: &Config) -> Finding {
             "remount it, or set `root`",
         );
     }
+    if backing::is_waiting_for_mount(root) {
+        return fail(
+            format!("the backing file that holds the data of {shown} is not mounted"),
+            "restart smolder-snapshotter, and see its log if the file stays unmounted",
+        );
+    }
+    if backing::is_unreachable(config) {
+        return fail(
+            format!("the backing file of {shown} cannot grow, because its mount under `state` is gone"),
+            "reboot the host",
+        );
+    }
     match has_reflinks(existing) {
         Ok(_) if smolder_sparse::has_exact_holes(existing).is_ok_and(|is_exact| !is_exact) => warn(
             format!(
@@ -167,14 +179,14 @@ pub fn storage(config: &Config) -> Finding {
 }
 
 fn how_to_get_reflinks(config: &Config) -> String {
+    let root = config.root.display();
     match backing::find_obstacle(config) {
-        Ok(Some(Obstacle::InUse)) => "reboot the host, which moves it into a backing file".into(),
         Ok(Some(obstacle)) => {
-            format!("put it on XFS or Btrfs. It can get no backing file, because {obstacle}")
+            format!("put {root} on XFS or Btrfs. It can get no backing file, because {obstacle}")
         }
-        Ok(None) | Err(_) => {
-            "restart smolder-snapshotter, which moves it into a backing file or logs why it cannot".into()
-        }
+        Ok(None) | Err(_) => format!(
+            "reboot the host. smolder-snapshotter then moves {root} into a backing file, or logs why it cannot"
+        ),
     }
 }
 

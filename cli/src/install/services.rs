@@ -43,7 +43,7 @@ pub fn restart(replaced: &Replaced, layout: &Layout, changes: &mut HostChanges) 
     Ok(())
 }
 
-/// Builds the default template. The first container would otherwise do so, so a failure is only a warning.
+/// Builds the default template. A failure is only a warning, because the first container builds the template if it is missing.
 pub fn build_template(changes: &mut HostChanges) {
     if changes.systemctl(&["restart", TEMPLATE.name]).is_err() {
         eprintln!(

@@ -216,6 +216,7 @@ impl Images {
         kind.convert(dir, file.as_file(), self.limits)
             .map_err(|error| Error::Layer(dir.canonicalize().unwrap_or_default(), error))?;
         if self.compression == Compression::Lz4 && kind != LayerKind::DockerInit {
+            smolder_store::kernel::check_compression()?;
             let compressed = NamedTempFile::new_in(self.dir.join(TEMPORARY))?;
             smolder_erofs::confined::compress_blob(file.as_file(), compressed.as_file(), self.limits)?;
             file = compressed;

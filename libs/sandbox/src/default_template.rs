@@ -10,18 +10,20 @@ use crate::cleanup::release_leftovers;
 use crate::error::{Context, Error, Result};
 use crate::host::{Cgroup, CleanupRecord, Host, create_private_dir, remove_tree};
 use crate::network::Network;
-use crate::vm::{DeviceMap, template};
+use crate::vm::{DeviceMap, kernel_limits, template};
 
-/// A sandbox's cgroups for templates have a `+` in their names, so none of them can be this one.
+/// This cannot clash with a pod's template cgroup, whose name always contains a `+`.
 const CGROUP: &str = "smolder/templates/default";
 /// Every guest has at least this many NICs, and most have no more.
 const NICS: usize = 1;
 
-/// Builds the default template, unless it exists or templates are not shared.
-pub async fn build_default_template(config: &Config) -> Result<()> {
+/// Builds the default template, unless it exists or templates are not shared. `containerd_unit` is the systemd unit from
+/// which shims inherit their resource limits.
+pub async fn build_default_template(config: &Config, containerd_unit: &str) -> Result<()> {
     if !config.share_templates {
         return Ok(());
     }
+    kernel_limits::adopt_from_unit(containerd_unit).context("take over the limits of containerd")?;
     smolder_store::backing::mount(config).context("mount the backing file")?;
     let size = config.vm_size(&Settings::default(), None, None).map_err(Error::invalid)?;
     // This directory serves as both the bundle and the containerd snapshot of a sandbox that has no container.

@@ -82,6 +82,9 @@ pub enum StoreError {
     /// The backing file is mounted, but not where this process can see it.
     #[error("the backing file is mounted in another mount namespace, or was unmounted while it was in use")]
     BackingFileMountedElsewhere,
+    /// Mounting the backing file would hide another mount.
+    #[error("another filesystem is mounted inside `root`, where the backing file would hide it; unmount it")]
+    MountBeneathBackingFile,
     /// The attribute that holds a file's digest does not parse.
     #[error("its record is damaged, or of a later release")]
     DigestUnreadable,
@@ -99,9 +102,11 @@ impl From<StoreError> for io::Error {
         let kind = match error {
             NotFound(..) => ErrorKind::NotFound,
             AlreadyExists(..) => ErrorKind::AlreadyExists,
-            DriveInUse(_) | DriveMountedElsewhere | BackingFileMountedElsewhere | VolumeInUse(..) => {
-                ErrorKind::ResourceBusy
-            }
+            DriveInUse(_)
+            | DriveMountedElsewhere
+            | BackingFileMountedElsewhere
+            | MountBeneathBackingFile
+            | VolumeInUse(..) => ErrorKind::ResourceBusy,
             Size { .. } | SizedDriveShared | VolumeShrinks(..) => ErrorKind::InvalidInput,
             Unreadable(..) | DigestUnreadable | DigestMismatch => ErrorKind::InvalidData,
             VolumeChanged(_) | MkfsMissing { .. } | MkfsFailed(..) | DigestMissing => ErrorKind::Other,

@@ -15,6 +15,7 @@ mod drives;
 mod error;
 mod files;
 pub mod integrity;
+pub mod kernel;
 pub mod layout;
 mod loop_device;
 pub mod mount;

@@ -33,7 +33,7 @@ nix::ioctl_none_bad!(set_capacity, LOOP_SET_CAPACITY);
 impl LoopDevice {
     /// Opens the device with this number, if it is a loop device that is attached to `backing`.
     pub fn open_if_attached(number: u64, backing: &File) -> io::Result<Option<Self>> {
-        if major(number) != LOOP_MAJOR {
+        if !is_loop_device(number) {
             return Ok(None);
         }
         let in_sysfs = fs::read_link(format!("/sys/dev/block/{LOOP_MAJOR}:{}", minor(number)))?;
@@ -55,11 +55,16 @@ impl LoopDevice {
         Ok(())
     }
 
-    /// Keeps `fstrim` from punching holes in the device's file.
+    /// Keeps `fstrim` from punching holes in the device's file. Kernels before Linux 5.19 ignore this.
     fn refuse_discards(&self) -> io::Result<()> {
         let name = self.path.file_name().unwrap_or_default();
         fs::write(Path::new("/sys/block").join(name).join("queue/discard_max_bytes"), "0")
     }
+}
+
+/// Returns whether the device with this number is a loop device.
+pub fn is_loop_device(number: u64) -> bool {
+    major(number) == LOOP_MAJOR
 }
 
 /// Attaches a free loop device to `backing`, read-only.
@@ -67,13 +72,12 @@ pub fn attach(backing: &File) -> io::Result<LoopDevice> {
     attach_with(backing, File::options().read(true), |_| {})
 }
 
-/// Attaches a free loop device to `backing`, which must be open for writing too. The file keeps all of its disk space.
+/// Attaches a free loop device to `backing`, which must be open for writing too.
 pub fn attach_writable(backing: &File) -> io::Result<LoopDevice> {
-    let device = attach_with(backing, File::options().read(true).write(true), |_| {})?;
-    device.refuse_discards().map(|()| device)
+    attach_with(backing, File::options().read(true).write(true), |_| {})
 }
 
-/// Does what [`attach_writable`] does, but keeps `backing` out of the page cache, where its data would be a second time.
+/// Does what [`attach_writable`] does, but with direct I/O, so that the data is not cached twice, and without discards.
 pub fn attach_direct(backing: &File) -> io::Result<LoopDevice> {
     let device = attach_with(backing, File::options().read(true).write(true), |config| {
         config.block_size = DIRECT_BLOCK_BYTES;

@@ -1,8 +1,8 @@
-//! Looks up a mount point in this process's mount table.
+//! Looks up a mount point in a process's mount table.
 
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// The filesystem that is mounted on a path.
 pub struct Mounted {
@@ -14,19 +14,56 @@ pub struct Mounted {
     pub options: Vec<String>,
 }
 
+/// Where a file is, whatever mounts lead to it.
+pub struct Origin {
+    /// The filesystem's device, as `MAJOR:MINOR`.
+    device: String,
+    /// The path from the top of that filesystem.
+    path: PathBuf,
+}
+
 /// The mount table at one moment.
 pub struct MountTable(String);
 
 impl MountTable {
-    /// Reads the table.
+    /// Reads this process's table.
     pub fn read() -> io::Result<Self> {
-        Ok(Self(String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?).into_owned()))
+        Self::read_of("/proc/self".as_ref())
+    }
+
+    /// Reads the table of the process that has this directory in `/proc`.
+    pub fn read_of(process: &Path) -> io::Result<Self> {
+        Ok(Self(String::from_utf8_lossy(&fs::read(process.join("mountinfo"))?).into_owned()))
+    }
+
+    /// Returns the origin of `path`, which must have no symbolic links in it.
+    pub fn origin_of(&self, path: &Path) -> Option<Origin> {
+        let above = self.mounts().filter(|(_, mount_point)| path.starts_with(mount_point));
+        let (top, mount_point) = above.max_by_key(|(_, mount_point)| mount_point.components().count())?;
+        Some(Origin { path: top.path.join(path.strip_prefix(mount_point).ok()?), ..top })
+    }
+
+    /// Returns whether a file or a directory inside the directory at `origin` is mounted anywhere.
+    pub fn has_mount_of_part(&self, origin: &Origin) -> bool {
+        self.mounts().any(|(top, _)| {
+            top.device == origin.device
+                && top.path.parent().is_some_and(|parent| parent.starts_with(&origin.path))
+        })
+    }
+
+    /// Returns what each mount shows, and its mount point.
+    fn mounts(&self) -> impl Iterator<Item = (Origin, PathBuf)> {
+        self.0.lines().filter_map(|line| {
+            let mut fields = line.split(' ').skip(2);
+            let top = Origin { device: fields.next()?.into(), path: unescape(fields.next()?).into() };
+            Some((top, unescape(fields.next()?).into()))
+        })
     }
 
     /// Returns whether anything is mounted inside `dir`, which must have no symbolic links in it.
     pub fn has_mount_beneath(&self, dir: &Path) -> bool {
-        let mut mount_points = self.0.lines().filter_map(|line| line.split(' ').nth(4)).map(unescape);
-        mount_points.any(|path| Path::new(&path).parent().is_some_and(|parent| parent.starts_with(dir)))
+        self.mounts()
+            .any(|(_, mount_point)| mount_point.parent().is_some_and(|parent| parent.starts_with(dir)))
     }
 
     /// Returns the topmost mount on `mount_point`, which must have no symbolic links in it.

@@ -18,7 +18,7 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 use smolder_config::{Config, MIB, Size};
 
-use crate::backing::BackingFile;
+use crate::backing::{BackingFile, Claim};
 use crate::layout::store::RESERVE;
 
 /// The space that is left free when a released reserve is taken back, for the small files of other programs. On ext4,
@@ -70,7 +70,7 @@ impl Reserve {
         Ok(self.filesystem_free_bytes()? + spare_bytes)
     }
 
-    /// Returns whether `bytes` can be written now, without the reserve and without a backing file's growth.
+    /// Returns whether the filesystem has `bytes` free now. The reserve and a backing file's possible growth do not count.
     pub fn has_room(&self, bytes: u64) -> bool {
         self.filesystem_free_bytes().is_ok_and(|free_bytes| free_bytes >= bytes)
     }
@@ -82,6 +82,11 @@ impl Reserve {
         }
         self.backing_file()?.map(|backing| backing.grow_to_free(bytes)).transpose()?;
         Ok(self.has_room(bytes))
+    }
+
+    /// Makes room for a write of up to `bytes`, beside the writes that other programs have claimed room for. Only a backing file needs this.
+    pub fn claim(&self, bytes: u64) -> io::Result<Option<Claim>> {
+        self.backing_file()?.map(|backing| backing.claim(bytes, self.size.0)).transpose()
     }
 
     fn filesystem_free_bytes(&self) -> io::Result<u64> {

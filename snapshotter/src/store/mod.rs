@@ -294,6 +294,7 @@ impl Store {
         if self.compression == Compression::None {
             return Ok(blob);
         }
+        smolder_store::kernel::check_compression().map_err(Error::Layer)?;
         let file = self.layout.create_temporary()?;
         smolder_erofs::confined::compress_blob(blob.file.as_file(), file.as_file(), self.limits)
             .map_err(Error::Layer)?;

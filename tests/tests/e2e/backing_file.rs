@@ -37,7 +37,7 @@ fn a_sleeper_a_checkpoint_a_volume_and_a_drive_on_ext4_move_into_a_backing_file(
     let _ext4 = on_ext4();
     await_snapshotter();
     sh("ctr images import --snapshotter smolder /opt/lab/images/busybox.tar
-        smolder volume create data --size 16m; smolder drive create team --size unlimited");
+        smolder volume create data --size 16m; smolder drive create team --size 16m");
     let container =
         Runtime::Smolder.idle("--annotation smolder.volume.data=/v --annotation smolder.drive.team=/d");
     let write =
@@ -51,7 +51,7 @@ fn a_sleeper_a_checkpoint_a_volume_and_a_drive_on_ext4_move_into_a_backing_file(
     drop(turned_off);
     restart_snapshotter();
     assert_eq!(filesystem(), "ext4");
-    assert!(try_sh("smolder doctor").stdout.contains("reboot the host, which moves it into a backing file"));
+    assert!(try_sh("smolder doctor").stdout.contains("reboot the host. smolder-snapshotter then moves"));
 
     // A reboot ends the shim and takes the mounts away.
     container.kill_shim();

@@ -175,8 +175,13 @@ fn annotations_cannot_push_out_a_template_that_is_in_use() {
 fn the_default_template_is_ready_before_the_first_container() {
     tidy(|| {
         let templates = || sh(&format!("ls {ROOT}/templates"));
-        sh(&format!("rm -rf {ROOT}/templates/*-1-0-0s-1x2048"));
         let before = templates();
+        let drop_in = "/run/systemd/system/containerd.service.d";
+        let restart = "systemctl daemon-reload; systemctl restart containerd";
+        let _restore = host::Undo(format!("rm -r {drop_in}; {restart}"));
+        sh(&format!(
+            "mkdir -p {drop_in}; printf '[Service]\\nLimitNPROC=infinity\\nLimitMSGQUEUE=%s:infinity' $((900000 + RANDOM)) > {drop_in}/limits.conf; {restart}"
+        ));
         assert_eq!(sh("systemctl is-enabled smolder-template; systemctl start smolder-template"), "enabled");
         let built = templates();
         assert_ne!(built, before);

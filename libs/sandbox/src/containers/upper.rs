@@ -222,7 +222,11 @@ impl Upper {
             saved => return saved,
         };
         let reserve = self.reserve.clone();
-        let _released = blocking(move || reserve.release()).await.map_err(|_| error)?;
+        let most_bytes = self.size().size.0;
+        // A backing file does not grow by itself while the snapshotter is stopped.
+        let make_room = move || (reserve.claim(most_bytes), reserve.release());
+        let (_claim, released) = blocking(make_room).await;
+        let _released = released.map_err(|_| error)?;
         self.save_finally(agent).await
     }
 

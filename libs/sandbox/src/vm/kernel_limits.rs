@@ -1,9 +1,11 @@
 //! Reads the kernel limits that a container would have under runc, for a guest to raise its own to.
 
 use std::fs;
+use std::io;
 use std::path::Path;
+use std::process::Command;
 
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, getrlimit, setrlimit};
 use smolder_proto::{KernelLimits, Rlimit, Setting};
 
 /// The sysctls that a kernel sizes by its memory or its CPUs, and those that operators raise for their workloads.
@@ -54,8 +56,14 @@ const CONNTRACK_MAX: &str = "net/netfilter/nf_conntrack_max";
 const MIN_CONNTRACK_MAX: u64 = 262_144;
 
 /// The resource limits that a container inherits from its shim, unless its spec sets them.
-const RESOURCES: [Resource; 5] =
-    [Resource::Nofile, Resource::Nproc, Resource::Sigpending, Resource::Memlock, Resource::Msgqueue];
+/// Each has its name in a systemd unit beside it.
+const RESOURCES: [(Resource, &str); 5] = [
+    (Resource::Nofile, "LimitNOFILE"),
+    (Resource::Nproc, "LimitNPROC"),
+    (Resource::Sigpending, "LimitSIGPENDING"),
+    (Resource::Memlock, "LimitMEMLOCK"),
+    (Resource::Msgqueue, "LimitMSGQUEUE"),
+];
 
 /// Returns the host's limits. A sysctl that the host's kernel lacks is left out.
 pub fn of_host() -> KernelLimits {
@@ -63,7 +71,28 @@ pub fn of_host() -> KernelLimits {
     let conntrack_max = conntrack_max.unwrap_or(0).max(MIN_CONNTRACK_MAX);
     let mut sysctls: Vec<_> = SYSCTLS.into_iter().filter_map(read_sysctl).collect();
     sysctls.push(Setting { name: CONNTRACK_MAX.into(), value: conntrack_max.to_string() });
-    KernelLimits { sysctls, rlimits: RESOURCES.map(read_rlimit).into() }
+    KernelLimits { sysctls, rlimits: RESOURCES.map(|(resource, _)| read_rlimit(resource)).into() }
+}
+
+/// Gives this process the resource limits that a shim gets from a containerd in the systemd unit `unit`.
+///
+/// containerd's own process does not show them, because Go raises its limit on open files and lowers it again for its children.
+pub fn adopt_from_unit(unit: &str) -> io::Result<()> {
+    let output = Command::new("systemctl").args(["show", "--", unit]).output()?;
+    let properties = String::from_utf8_lossy(&output.stdout);
+    let max_open_files = read_sysctl("fs/nr_open").and_then(|sysctl| sysctl.value.parse::<u64>().ok());
+    for (resource, name) in RESOURCES {
+        let [current, maximum] = ["Soft=", "="].map(|suffix| {
+            let value = properties.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(suffix))?;
+            // The value `infinity` becomes `None`. For open files, systemd takes the kernel's maximum instead.
+            let ceiling = max_open_files.filter(|_| resource == Resource::Nofile);
+            Some(value.parse().ok().into_iter().chain(ceiling).min())
+        });
+        if let (Some(current), Some(maximum)) = (current, maximum) {
+            setrlimit(resource, rustix::process::Rlimit { current, maximum })?;
+        }
+    }
+    Ok(())
 }
 
 fn read_sysctl(name: &str) -> Option<Setting> {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use smolder_firecracker::models::VmState;
 use smolder_firecracker::{Console, Version};
+use smolder_store::backing::Claim;
 use smolder_vm_snapshot::files::{DIFF, MEMORY, MODULES, SPILL, STATE, image_disk_name, writable_disk_name};
 use smolder_vm_snapshot::memory::working_set;
 use tokio::net::UnixListener;
@@ -300,20 +301,19 @@ impl Vm {
     }
 
     /// Has the guest empty its balloon, and makes the files for a snapshot. The caller keeps the result until the snapshot is over.
-    async fn prepare_snapshot(&mut self, context: &mut SnapshotContext<'_>) -> Result<Hold> {
+    async fn prepare_snapshot(&mut self, context: &mut SnapshotContext<'_>) -> Result<(Hold, Option<Claim>)> {
         let hold = self.balloon.hold().await?;
         if !context.snapshot.prepare_write().await? {
             self.dirty_pages = DirtyPages::Unknown;
         }
-        // Firecracker can write faster than a backing file grows by itself. The snapshot may fit even if this finds no room.
         let is_whole = self.dirty_pages == DirtyPages::Unknown;
         let most_bytes = if is_whole { self.memory_bytes } else { anonymous_bytes(self.vmm.pid())? };
-        context.snapshot.make_room(most_bytes).await;
+        let claim = context.snapshot.claim_room(most_bytes).await;
         let dir = context.snapshot.dir();
         let keeps_diff = self.dirty_pages == DirtyPages::PartlyInDiffFile;
         dir.create_outputs(context.host.uid, keeps_diff).context("begin the snapshot")?;
         self.vmm.link_outputs(dir).inspect_err(|_| self.vmm.unlink_outputs())?;
-        Ok(hold)
+        Ok((hold, claim))
     }
 
     /// Freezes the containers, quiesces the link and pauses the vCPUs. Returns the guest's statistics, and the listener

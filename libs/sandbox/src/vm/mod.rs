@@ -6,7 +6,7 @@ mod balloon;
 pub mod clock;
 mod devices;
 mod dirty_pages;
-mod kernel_limits;
+pub(crate) mod kernel_limits;
 mod load;
 mod machine;
 mod modules;

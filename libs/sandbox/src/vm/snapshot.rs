@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{Advice, fadvise};
 use smolder_sparse::unshared_bytes;
+use smolder_store::backing::Claim;
 use smolder_store::layout::snapshot::SUSPEND_RECORD;
 use smolder_store::reserve::{Released, Reserve};
 use smolder_vm_snapshot::files::STATE;
@@ -152,21 +153,29 @@ impl Snapshot {
     pub(super) async fn make_room_for_jail(&self) -> Option<Released> {
         /// A jail has its own copy of Firecracker.
         const JAIL_BYTES: u64 = 32 << 20;
-        if self.make_room(JAIL_BYTES).await {
+        if self.reserve.has_room(JAIL_BYTES) {
             return None;
         }
         let reserve = self.reserve.clone();
-        blocking(move || reserve.release()).await.ok()
+        blocking(
+            move || {
+                if reserve.make_room(JAIL_BYTES).unwrap_or(false) { None } else { reserve.release().ok() }
+            },
+        )
+        .await
     }
 
-    /// Grows the store's backing file if that is needed, and returns whether `bytes` can be written.
-    pub(super) async fn make_room(&self, bytes: u64) -> bool {
-        if self.reserve.has_room(bytes) {
-            return true;
+    /// Has the store's backing file grow for a snapshot of up to `bytes`, because Firecracker can write faster than the snapshotter
+    /// grows that file. A failure is only logged, since the snapshot may be smaller.
+    pub(super) async fn claim_room(&self, bytes: u64) -> Option<Claim> {
+        /// Many snapshots of this size fit at once in the space that a backing file keeps free.
+        const SMALL_BYTES: u64 = 64 << 20;
+        if bytes <= SMALL_BYTES && self.reserve.has_room(4 * SMALL_BYTES) {
+            return None;
         }
         let reserve = self.reserve.clone();
-        let made = blocking(move || reserve.make_room(bytes)).await;
-        made.inspect_err(|error| tracing::warn!("cannot make room on the disk: {error}")).unwrap_or(false)
+        let claim = blocking(move || reserve.claim(bytes)).await;
+        claim.inspect_err(|error| tracing::warn!("cannot make room for the snapshot: {error}")).ok()?
     }
 
     /// Waits until a new snapshot can be written, and returns whether a diff snapshot is enough.

@@ -18,11 +18,12 @@ use rustix::fs::{
 use super::file::allocate;
 use crate::drive_disk;
 use crate::layout::snapshot::MERGE_RESERVATION;
+use crate::layout::store::RESERVE;
 
 /// The most that Linux allows for the value of an extended attribute, and for a file's list of them.
 const MAX_XATTR_BYTES: usize = 64 << 10;
-/// The names of the files whose holes hold disk space that has been set aside.
-const PREALLOCATED: [&str; 2] = [drive_disk::DISK, MERGE_RESERVATION];
+/// The names of the files that are preallocated with `fallocate`. Their copies must be preallocated too.
+const PREALLOCATED: [&str; 3] = [drive_disk::DISK, MERGE_RESERVATION, RESERVE];
 
 /// Copies trees, and keeps the hard links among all of them.
 #[derive(Default)]

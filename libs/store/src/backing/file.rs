@@ -4,7 +4,8 @@
 //! loses a write that has succeeded. XFS cannot shrink, so it gives space back through the *balloon file*, which takes
 //! free blocks and never writes to them. Only those blocks are holes in the backing file.
 //!
-//! A crash between any two steps here can waste space until [`BackingFile::repair`], but leaves no other hole.
+//! After a crash, some of the balloon file's blocks may take the host's space until [`BackingFile::repair`] runs. A crash never
+//! leaves a hole under a block that XFS can use.
 
 use std::fs::{self, File};
 use std::io;
@@ -17,13 +18,14 @@ use rustix::mount::UnmountFlags;
 use smolder_config::{Config, MIB};
 use smolder_sparse::{merge_ranges, next_physical_extents};
 
+use super::claims::{self, Claim};
 use super::{NAME, bound_path, lock_mounts, xfs};
 use crate::layout::proc_fd_path;
 use crate::loop_device::LoopDevice;
 use crate::mount::unmount;
 use crate::reserve::is_disk_full;
 
-const BALLOON: &str = "balloon";
+pub(super) const BALLOON: &str = "balloon";
 /// The filesystem grows by a multiple of this, as long as the host has that much space.
 pub(super) const STEP_BYTES: u64 = 256 * MIB;
 /// The backing file leaves this much of the host's filesystem to other programs, such as containerd.
@@ -35,6 +37,7 @@ pub struct BackingFile {
     device: LoopDevice,
     root: File,
     balloon_path: PathBuf,
+    claims_dir: PathBuf,
 }
 
 /// Returns the free space of the filesystem that holds `file`.
@@ -71,7 +74,13 @@ impl BackingFile {
         let root = File::open(root)?;
         // The bind mount remains if someone unmounts `root`, or mounts something else there.
         let device = LoopDevice::open_if_attached(root.metadata()?.dev(), &file)?;
-        Ok(device.map(|device| Self { file, device, root, balloon_path }))
+        Ok(device.map(|device| Self {
+            file,
+            device,
+            root,
+            balloon_path,
+            claims_dir: claims::claims_dir(state),
+        }))
     }
 
     /// Returns the device number of the host's filesystem.
@@ -101,7 +110,19 @@ impl BackingFile {
         }
     }
 
-    /// Gives the host all of the filesystem's free space but `bytes`.
+    /// Returns the space that all programs have claimed.
+    pub fn claimed_bytes(&self) -> u64 {
+        claims::total_bytes(&self.claims_dir)
+    }
+
+    /// Claims `bytes`, and grows the filesystem until it has room for all claims and for `margin_bytes` more.
+    pub fn claim(&self, bytes: u64, margin_bytes: u64) -> io::Result<Claim> {
+        let claim = Claim::new(&self.claims_dir, bytes)?;
+        self.grow_to_free(self.claimed_bytes().saturating_add(margin_bytes))?;
+        Ok(claim)
+    }
+
+    /// Returns free space to the host until only `bytes` are free.
     pub fn shrink_to_free(&self, bytes: u64) -> io::Result<()> {
         let balloon = self.lock_balloon()?;
         let start = balloon.metadata()?.len();
@@ -116,6 +137,8 @@ impl BackingFile {
     /// Makes the file's holes match the balloon file again. They can differ after a crash, or if the file has been copied.
     pub fn repair(&self) -> io::Result<()> {
         let balloon = self.lock_balloon()?;
+        // An interrupted allocation leaves blocks past the file's end.
+        balloon.set_len(balloon.metadata()?.len())?;
         self.punch_holes(&balloon, 0)?;
         let length = self.file.metadata()?.len();
         let mut start = 0;
@@ -153,7 +176,7 @@ impl BackingFile {
 
     /// Punches the blocks that the balloon file has after `start` out of the backing file.
     fn punch_holes(&self, balloon: &File, start: u64) -> io::Result<()> {
-        // Until the balloon file is durable, a crash could return its blocks to the free space or to a deleted file.
+        // Without this sync, a crash could undo the allocation, and XFS would then use blocks that are holes.
         balloon.sync_all()?;
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         for range in device_ranges(balloon, start)? {
@@ -192,7 +215,7 @@ pub(super) fn device_ranges(file: &File, start: u64) -> io::Result<Vec<Range<u64
         let extents = next_physical_extents(file, position)?;
         let Some(last) = extents.last() else { return Ok(merge_ranges(ranges)) };
         position = last.offset + last.bytes();
-        // Any other extent is data that someone has written to the file, and may have no place on the device yet.
+        // Extents with data are skipped. They exist only if someone has written to the balloon file.
         for extent in extents.iter().filter(|extent| extent.is_unwritten()) {
             ranges.push(extent.range.start + start.saturating_sub(extent.offset)..extent.range.end);
         }

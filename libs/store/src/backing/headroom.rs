@@ -13,14 +13,15 @@ use smolder_config::MIB;
 
 use super::file::{BackingFile, STEP_BYTES};
 
-/// The free space that the filesystem keeps. On a host that is nearly full, it keeps only half of all that is left.
+/// The free space that the filesystem keeps. If the host is nearly full, the target is half of the free space in both filesystems
+/// together.
 pub(super) const HEADROOM_BYTES: u64 = 2048 * MIB;
 /// The free space is checked at most this often.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
-/// How long space stays free before the host gets it back. The work for which the space was made has begun by then.
+/// How long surplus space stays before the host gets it back. Files that come and go then cause no resizing.
 const SHRINK_DELAY: Duration = Duration::from_secs(20);
 
-/// Resizes the filesystem as files are written and deleted. `report` gets each failure to do so, which is tried again later.
+/// Repairs the file, and then resizes the filesystem as files are written and deleted. `report` gets each failure to do so, which is tried again later.
 pub fn keep_headroom(
     backing: &BackingFile,
     root: &Path,
@@ -29,8 +30,11 @@ pub fn keep_headroom(
     let changes = watch(root)?;
     let mut surplus_since = None;
     let mut has_changed = false;
+    let mut is_repaired = false;
     loop {
-        let is_settled = resize(backing, &mut surplus_since).unwrap_or_else(|error| {
+        let repaired = if is_repaired { Ok(()) } else { backing.repair() };
+        is_repaired = repaired.is_ok();
+        let is_settled = repaired.and(resize(backing, &mut surplus_since)).unwrap_or_else(|error| {
             report(error);
             std::thread::sleep(SHRINK_DELAY);
             false
@@ -46,7 +50,7 @@ pub fn keep_headroom(
 fn resize(backing: &BackingFile, surplus_since: &mut Option<Instant>) -> io::Result<bool> {
     let free_bytes = backing.free_bytes()?;
     let wanted_bytes = HEADROOM_BYTES.min(free_bytes.midpoint(backing.spare_bytes()?));
-    if free_bytes > wanted_bytes + 2 * STEP_BYTES {
+    if free_bytes > wanted_bytes + 2 * STEP_BYTES && backing.claimed_bytes() == 0 {
         if surplus_since.get_or_insert_with(Instant::now).elapsed() >= SHRINK_DELAY {
             backing.shrink_to_free(wanted_bytes + STEP_BYTES)?;
             *surplus_since = None;
@@ -57,7 +61,7 @@ fn resize(backing: &BackingFile, surplus_since: &mut Option<Instant>) -> io::Res
     if free_bytes < wanted_bytes {
         backing.grow_to_free(wanted_bytes)?;
     }
-    Ok(free_bytes >= HEADROOM_BYTES)
+    Ok((HEADROOM_BYTES..=HEADROOM_BYTES + 2 * STEP_BYTES).contains(&free_bytes))
 }
 
 fn watch(root: &Path) -> io::Result<Fanotify> {

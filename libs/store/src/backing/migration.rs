@@ -4,7 +4,7 @@
 //!
 //! | Name | The files that count | What the next program does |
 //! |---|---|---|
-//! | `root.xfs.tmp` | The originals | It uses the originals. The next migration starts again |
+//! | `root.xfs.tmp` | The originals | It removes the read-only mount that kept it out, and uses the originals. The next migration starts again |
 //! | `root.xfs.copied` | The copies | It removes the originals, and renames the backing file |
 //! | `root.xfs` | The copies | It mounts the backing file |
 
@@ -22,13 +22,13 @@ use smolder_config::{Config, Size};
 use super::copy::{Copier, copy_attributes};
 use super::file::{allocate, growth_for, spare_bytes};
 use super::headroom::HEADROOM_BYTES;
-use super::users::is_root_in_use;
+use super::users::{has_bind_mounts, is_root_in_use};
 use super::{COPIED, NAME, TEMPORARY, attach, lock_mounts, mount, mount_device, xfs};
 use crate::layout::{proc_fd_path, store};
 use crate::loop_device::LoopDevice;
 use crate::mount::unmount;
 use crate::mount_table::MountTable;
-use crate::{disk, ignore_not_found, integrity, sync_dirs};
+use crate::{disk, ignore_not_found, integrity, kernel, sync_dirs};
 
 /// The source of the read-only mount that keeps other programs out of `root` during a migration.
 const COVER: &str = "smolder-migration";
@@ -44,6 +44,9 @@ pub enum Obstacle {
     /// Only ext4 and XFS are known to write in place, to blocks that have been allocated beforehand.
     #[error("its filesystem is neither ext4 nor XFS")]
     OtherFilesystem,
+    /// Older kernels cannot keep `fstrim` from punching holes in the backing file.
+    #[error("a backing file needs Linux 5.19 or later")]
+    OldKernel,
     /// The operator has chosen fs-verity, which XFS lacks.
     #[error("its filesystem has fs-verity, which a backing file would lack")]
     Verity,
@@ -61,42 +64,52 @@ pub enum Obstacle {
     NoRoom(Size),
 }
 
-/// Returns what keeps the existing directory `root`, which has no reflinks, from getting a backing file now.
+/// Returns what would keep the existing directory `root`, which has no reflinks, from getting a backing file if nothing used it.
 pub fn find_obstacle(config: &Config) -> io::Result<Option<Obstacle>> {
+    find_lasting_obstacle(config)?.map_or_else(|| check_room(&config.root), |obstacle| Ok(Some(obstacle)))
+}
+
+fn find_lasting_obstacle(config: &Config) -> io::Result<Option<Obstacle>> {
     let root = &config.root;
-    let obstacle = if !config.backing_file {
-        Obstacle::TurnedOff
+    Ok(if !config.backing_file {
+        Some(Obstacle::TurnedOff)
     } else if ![EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC].contains(&rustix::fs::statfs(root)?.f_type) {
-        Obstacle::OtherFilesystem
+        Some(Obstacle::OtherFilesystem)
+    } else if !kernel::is_at_least([5, 19]) {
+        Some(Obstacle::OldKernel)
     } else if integrity::enable_verity(&tempfile::NamedTempFile::new_in(root)?.into_temp_path())? {
-        Obstacle::Verity
-    } else if let Some(name) = originals(root)?.into_iter().find(|name| !is_smolders(name)) {
-        Obstacle::OtherEntry(name)
+        Some(Obstacle::Verity)
     } else if disk::mkfs_command(xfs::MKFS).arg("-V").output().is_err() {
-        Obstacle::NoMkfs
-    } else if is_root_in_use(config)? {
-        Obstacle::InUse
+        Some(Obstacle::NoMkfs)
     } else {
-        let bytes = first_size(root)?;
-        return Ok((spare_bytes(&File::open(root)?)? < bytes).then_some(Obstacle::NoRoom(Size(bytes))));
-    };
-    Ok(Some(obstacle))
+        originals(root)?.into_iter().find(|name| !is_smolders(name)).map(Obstacle::OtherEntry)
+    })
+}
+
+fn check_room(root: &Path) -> io::Result<Option<Obstacle>> {
+    let bytes = first_size(root)?;
+    Ok((spare_bytes(&File::open(root)?)? < bytes).then_some(Obstacle::NoRoom(Size(bytes))))
 }
 
 /// Moves `root` into a backing file, unless it has reflinks already. `begin` is called before the copying, which can take long.
 ///
-/// If this returns an obstacle or fails, `root` still has all of its files.
+/// If this returns an obstacle or fails, no file is lost, and [`mount`] makes `root` usable.
 pub fn migrate(config: &Config, begin: impl FnOnce()) -> io::Result<Option<Obstacle>> {
     let root = &config.root;
     DirBuilder::new().recursive(true).mode(0o700).create(root)?;
-    uncover_after_crash(config)?;
     mount(config)?;
     let _lock = lock_mounts(config)?;
     if smolder_sparse::shares_blocks(root)? {
         return Ok(None);
     }
     ignore_not_found(fs::remove_file(root.join(TEMPORARY)))?;
-    if let Some(obstacle) = find_obstacle(config)? {
+    if let Some(obstacle) = find_lasting_obstacle(config)? {
+        return Ok(Some(obstacle));
+    }
+    if is_root_in_use(config)? || has_bind_mounts(root)? {
+        return Ok(Some(Obstacle::InUse));
+    }
+    if let Some(obstacle) = check_room(root)? {
         return Ok(Some(obstacle));
     }
 
@@ -119,7 +132,8 @@ pub fn migrate(config: &Config, begin: impl FnOnce()) -> io::Result<Option<Obsta
 pub(super) fn remove_originals(dir: &Path) -> io::Result<()> {
     sync_dirs(dir, 1)?;
     for path in originals(dir)?.iter().map(|name| dir.join(name)) {
-        if path.symlink_metadata()?.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
+        // An original that cannot be removed only wastes space, and must not keep the copies from being mounted.
+        let _ = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
     }
     fs::rename(dir.join(COPIED), dir.join(NAME))?;
     sync_dirs(dir, 1)
@@ -134,7 +148,7 @@ fn copy_into_new_file(dir: &Path) -> io::Result<LoopDevice> {
     xfs::format(&device.path)?;
     let mounted = xfs::mount_detached(&device.path)?;
     let target = PathBuf::from(proc_fd_path(&mounted, "."));
-    // A sync reports only the failed writes since its file was opened.
+    // This is opened before the copying, because `syncfs` reports only the errors that occur after the open.
     let to_sync = File::open(&target)?;
     let mut copier = Copier::default();
     for name in originals(dir)? {
@@ -162,22 +176,23 @@ fn is_smolders(name: &OsStr) -> bool {
 fn first_size(dir: &Path) -> io::Result<u64> {
     /// This allows for a file's inode and its directory entry.
     const BYTES_PER_NAME: u64 = 1024;
+    let device = dir.metadata()?.dev();
     let mut counted = HashSet::new();
     let mut bytes = HEADROOM_BYTES;
     for name in originals(dir)? {
-        for entry in walkdir::WalkDir::new(dir.join(name)).follow_root_links(false) {
+        for entry in walkdir::WalkDir::new(dir.join(name)).follow_root_links(false).same_file_system(true) {
             let metadata = entry?.metadata()?;
-            let is_first_name = metadata.nlink() == 1 || counted.insert(metadata.ino());
-            bytes += BYTES_PER_NAME + if is_first_name { metadata.blocks() * 512 } else { 0 };
+            let is_counted =
+                metadata.dev() == device && (metadata.nlink() == 1 || counted.insert(metadata.ino()));
+            bytes += BYTES_PER_NAME + if is_counted { metadata.blocks() * 512 } else { 0 };
         }
     }
     Ok(growth_for(bytes))
 }
 
 /// Removes the cover that a killed migration has left on `root`.
-fn uncover_after_crash(config: &Config) -> io::Result<()> {
-    let _lock = lock_mounts(config)?;
-    let root = config.root.canonicalize()?;
+pub(super) fn uncover_after_crash(root: &Path) -> io::Result<()> {
+    let root = root.canonicalize()?;
     let is_covered = MountTable::read()?.find(&root).is_some_and(|mounted| mounted.source == COVER);
     if is_covered { unmount(&root) } else { Ok(()) }
 }

@@ -7,8 +7,9 @@
 //! |---|---|
 //! | `migration` | Makes the backing file, and moves the files of `root` into it |
 //! | `file` | Grows the filesystem, and gives its free space back to the host |
-//! | `headroom` | Decides when to do either |
+//! | `headroom`, `claims` | Decide how much free space the filesystem needs |
 
+mod claims;
 mod copy;
 mod file;
 mod headroom;
@@ -18,47 +19,65 @@ mod xfs;
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::mount::{MountFlags, mount_bind};
 use smolder_config::Config;
 
+pub use self::claims::{Claim, claims_dir};
 pub use self::file::BackingFile;
 pub use self::headroom::keep_headroom;
 pub use self::migration::{Obstacle, find_obstacle, migrate};
 use crate::error::StoreError;
 use crate::loop_device::{self, LoopDevice};
 use crate::mount::unmount;
+use crate::mount_table::MountTable;
 use crate::{ignore_not_found, lock_dir};
 
 /// The backing file's name, both under `root` and under `state`.
 const NAME: &str = "root.xfs";
-/// The backing file's name once it has a durable copy of all files, until the originals have been removed.
+/// The backing file's name after the copy is durable and before the originals are removed.
 const COPIED: &str = "root.xfs.copied";
 /// The backing file's name while files are being copied into it.
 const TEMPORARY: &str = "root.xfs.tmp";
 
 /// Mounts the backing file over `root`, if `root` has one that is not mounted. A program must call this before it
-/// writes under `root`, or the mount would later hide what the program wrote.
+/// writes under `root`, or the mount would later hide what the program wrote. This waits for a migration that is under way.
 pub fn mount(config: &Config) -> io::Result<()> {
-    if !is_waiting_for_mount(&config.root) {
+    // A migration covers `root` with a read-only mount. It removes the cover only after it has given the file its name.
+    let is_read_only =
+        statvfs(&config.root).is_ok_and(|root| root.f_flag.contains(StatVfsMountFlags::RDONLY));
+    if !is_read_only && !is_waiting_for_mount(&config.root) {
         return Ok(());
     }
     let _lock = lock_mounts(config)?;
+    migration::uncover_after_crash(&config.root)?;
+    if !is_waiting_for_mount(&config.root) {
+        return Ok(());
+    }
+    if MountTable::read()?.has_mount_beneath(&config.root.canonicalize()?) {
+        return Err(StoreError::MountBeneathBackingFile.into());
+    }
     if config.root.join(COPIED).exists() {
         migration::remove_originals(&config.root)?;
     }
-    let file = match File::options().read(true).write(true).open(config.root.join(NAME)) {
-        // Another program has mounted the file while this one waited for the lock.
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        file => file?,
-    };
+    let file = File::options().read(true).write(true).open(config.root.join(NAME))?;
     mount_device(config, &attach(&file)?)
 }
 
-fn is_waiting_for_mount(root: &Path) -> bool {
-    // The order matters, because the first name can be renamed to the second at any moment.
+/// Returns whether `root` is mounted from a backing file that cannot grow, because its bind mount under `state` is gone.
+pub fn is_unreachable(config: &Config) -> bool {
+    let is_on_loop_device = config.root.metadata().is_ok_and(|root| loop_device::is_loop_device(root.dev()));
+    is_on_loop_device
+        && config.root.join(file::BALLOON).exists()
+        && BackingFile::open(&config.root, &config.state).is_ok_and(|file| file.is_none())
+}
+
+/// Returns whether `root` has a backing file that is not mounted.
+pub fn is_waiting_for_mount(root: &Path) -> bool {
+    // `COPIED` is renamed to `NAME`, so checking in the other order could miss both.
     [COPIED, NAME].iter().any(|name| root.join(name).exists())
 }
 

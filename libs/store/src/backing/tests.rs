@@ -18,8 +18,8 @@ const FILES: &str = "mkdir -p root/snapshots/1/rw root/drives; chmod 711 root; c
     head -c 8192 /dev/zero | dd of=layer bs=4096 seek=5 status=none; truncate -s 1M layer; setfattr -n user.smolder.sound -v x layer
     ln layer ../../drives/link; ln -s /nowhere lower; mknod rw/whiteout c 0 0; mkfifo rw/fifo; setfattr -n trusted.overlay.opaque -v y rw
     echo text > rw/program; chown 7:8 rw/program; chmod 4750 rw/program; setcap cap_net_raw=p rw/program; setfacl -dm u:9:r rw
-    fallocate -l 8M ../../drives/disk.ext4; touch -d '2001-02-03 04:05:06.789' layer rw";
-const DESCRIBE: &str = "cd root; stat -c %a .; find snapshots drives -type d -printf '%p %m %U:%G %T@\\n' -o -printf '%p %y %m %U:%G %n %s %b %T@ %l\\n' | sort
+    fallocate -l 8M ../../drives/disk.ext4; fallocate -l 4M ../../reserve; touch -d '2001-02-03 04:05:06.789' layer rw";
+const DESCRIBE: &str = "cd root; stat -c %a .; find snapshots drives reserve -type d -printf '%p %m %U:%G %T@\\n' -o -printf '%p %y %m %U:%G %n %s %b %T@ %l\\n' | sort
     getfattr -hdm 'user|security|system|overlay' snapshots/1/layer snapshots/1/rw snapshots/1/rw/program; cat snapshots/1/rw/program";
 
 /// A `root` on an ext4 filesystem of its own.
@@ -72,7 +72,7 @@ impl Host {
 
     /// Leaves the backing file as a reboot would.
     fn unmount(&self) {
-        self.sh("umount root ../state/root.xfs; flock root/root.xfs true");
+        self.sh("umount -l root ../state/root.xfs; flock root/root.xfs true");
     }
 
     /// Fills the host's filesystem, and checks that the backing file's filesystem can still write to every free block.
@@ -145,9 +145,15 @@ fn a_migration_keeps_every_file_as_it_was_and_lasts_through_a_reboot() {
     host.unmount();
     assert_eq!(host.sh("ls -A root"), "root.xfs\n");
     assert!(BackingFile::open(&host.config.root, &host.config.state).unwrap().is_none());
+    host.sh("mkdir root/volumes; mount -t tmpfs x root/volumes");
+    assert!(mount(&host.config).unwrap_err().to_string().contains("would hide it"));
+    host.sh("umount root/volumes");
     mount(&host.config).unwrap();
     assert_eq!(host.migrate(), None);
     assert_eq!(host.sh(DESCRIBE), before);
+    assert!(!is_unreachable(&host.config));
+    host.sh("touch root/balloon; umount -l ../state/root.xfs");
+    assert!(is_unreachable(&host.config));
 }
 
 #[test]
@@ -156,6 +162,8 @@ fn a_migration_that_was_killed_at_any_stage_is_finished_by_the_next() {
     host.sh(FILES);
     let before = host.sh(DESCRIBE);
     host.sh("echo half > root/root.xfs.tmp; mount -t tmpfs -o ro smolder-migration root");
+    mount(&host.config).unwrap();
+    assert_eq!(host.sh(DESCRIBE), before);
     assert_eq!(host.migrate(), None);
     assert_eq!(host.sh(DESCRIBE), before);
 
@@ -175,6 +183,7 @@ fn a_root_that_cannot_be_moved_stays_as_it_is() {
     for (script, undo, obstacle) in [
         ("touch root/notes", "rm root/notes", Obstacle::OtherEntry("notes".into())),
         ("mount -t tmpfs x root/drives", "umount root/drives", Obstacle::InUse),
+        ("mkdir bound; mount --bind root/drives bound", "umount bound", Obstacle::InUse),
         ("mkdir -p ../state/sandboxes/default/a.sock", "rm -r ../state/sandboxes", Obstacle::InUse),
         ("fallocate -l 2G filler", "rm filler", Obstacle::NoRoom(smolder_config::Size(2304 * MIB))),
     ] {
@@ -191,7 +200,7 @@ fn a_root_that_cannot_be_moved_stays_as_it_is() {
     assert_eq!(migrate(&host.config, take_the_space).unwrap_err().kind(), io::ErrorKind::StorageFull);
     host.config.backing_file = false;
     assert_eq!(host.migrate(), Some(Obstacle::TurnedOff));
-    assert_eq!(host.sh("ls -A root"), "drives\nsnapshots\n");
+    assert_eq!(host.sh("ls -A root"), "drives\nreserve\nsnapshots\n");
     assert_eq!(host.sh(DESCRIBE), before);
 }
 
@@ -226,6 +235,10 @@ fn the_reserve_grows_the_file_as_far_as_the_host_has_room() {
     let host = Host::migrated(8);
     let reserve = Reserve::new(&host.config);
     assert!(reserve.free_bytes().unwrap() > 7 * GIB);
+    let claims = [(); 2].map(|()| reserve.claim(2 * GIB).unwrap());
+    assert!(reserve.has_room(4 * GIB));
+    drop(claims);
+    assert_eq!(host.file().claimed_bytes(), 0);
     assert!(!reserve.has_room(5 * GIB));
     reserve.check_free_space_for(5 * GIB).unwrap();
     host.sh("fallocate -l 5G root/large");
@@ -260,6 +273,8 @@ fn a_file_that_is_mounted_out_of_sight_is_not_mounted_again() {
     eventually(|| mount(&host.config).is_ok());
     let file = host.file();
     assert!(file.is_empty().unwrap());
-    file.remove(&host.config).unwrap();
+    drop(file);
+    // A process that another test is starting has a copy of every descriptor for a moment.
+    eventually(|| host.file().remove(&host.config).is_ok());
     assert_eq!(host.sh("ls -A root ../state"), "../state:\n\nroot:\n");
 }
