@@ -40,24 +40,31 @@ pub fn measure() -> Vec<Row> {
     // A suspended sandbox has nothing in the page cache. Both sides are timed in that state, and then with
     // their memory file cached.
     let mut bare = None;
-    let [_, cold, _, pause, _, _, warm, _] = time_steps(ROUNDS, |side, step| match (side, step) {
-        (_, 0) => {
-            container.await_snapshot();
-            drop_from_page_cache(&memories[side]);
-            std::thread::sleep(SETTLE_TIME);
-        }
-        (0, 1 | 6) => bare = Some(copy.restore()),
-        (1, 1 | 6) => container.resume(),
-        (0, 3) => bare.as_mut().unwrap().snapshot(),
-        (1, 3 | 7) => container.pause(),
-        (0, 4 | 7) => bare = None,
-        (_, 5) => fill_page_cache(&memories[side]),
-        (_, 2) | (1, 4) => std::thread::sleep(SETTLE_TIME),
-        _ => {}
-    });
+    let [_, cold, _, pause, _, _, warm, _, _, [reread, _], _] =
+        time_steps(ROUNDS, |side, step| match (side, step) {
+            (_, 0) => {
+                container.await_snapshot();
+                drop_from_page_cache(&memories[side]);
+                std::thread::sleep(SETTLE_TIME);
+            }
+            (0, 1 | 6 | 9) => bare = Some(copy.restore()),
+            (1, 1 | 6) => container.resume(),
+            (0, 3) => bare.as_mut().unwrap().snapshot(),
+            (1, 3 | 7) => container.pause(),
+            (0, 4 | 7 | 10) => bare = None,
+            (_, 5) => fill_page_cache(&memories[side]),
+            // Smolder's file leaves the page cache at each pause, and is read into new pages. This does the same to the bare file.
+            (0, 8) => {
+                drop_from_page_cache(&memories[side]);
+                fill_page_cache(&memories[side]);
+            }
+            (_, 2) | (1, 4) => std::thread::sleep(SETTLE_TIME),
+            _ => {}
+        });
     vec![
         Row::Ratio("wake, both from disk", cold, Some(0.7)),
-        Row::Ratio("wake, both from the page cache", warm, Some(1.0)),
+        Row::Ratio("wake, both from the page cache", warm.clone(), Some(1.0)),
+        Row::Ratio("the same, both read into new pages", [reread, warm[1].clone()], None),
         Row::Ratio("pause", pause, Some(2.0)),
     ]
 }
