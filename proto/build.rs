@@ -1,4 +1,4 @@
-//! Generates the Rust types of both protocols, and the table that the decode limits use.
+//! Generates the Rust types of the protocols, and the table that the decode limits use.
 
 #[path = "src/decode_limits/nesting.rs"]
 mod nesting;
@@ -21,6 +21,7 @@ const BOXED_FIELDS: [&str; 5] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=agent.proto");
+    println!("cargo::rerun-if-changed=commands.proto");
     println!("cargo::rerun-if-changed=control.proto");
     #[cfg(feature = "control")]
     tonic_prost_build::configure()
@@ -34,6 +35,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     for field in BOXED_FIELDS {
         config.boxed(field);
     }
+    config.compile_fds(protox::compile(["commands.proto"], ["."])?)?;
     Ok(config.compile_fds(descriptors)?)
 }
 

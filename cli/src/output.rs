@@ -76,7 +76,8 @@ impl Output {
 fn code_of(error: &anyhow::Error) -> Code {
     let code = error.chain().find_map(|cause| {
         let node_code = cause.downcast_ref().map(smolder_node::Error::code);
-        node_code.or_else(|| cause.downcast_ref().map(smolder_node::io_code))
+        let api_code = cause.downcast_ref().map(smolder_api::Error::code);
+        node_code.or(api_code).or_else(|| cause.downcast_ref().map(smolder_node::io_code))
     });
     code.unwrap_or(Code::Unknown)
 }

@@ -53,8 +53,11 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
         changes.systemctl(&["try-restart", &containerd.layout.unit])?;
     }
     units::remove_diff_proxy(&config, manage_services, changes)?;
-    for unit in [units::TEMPLATE, units::SHUTDOWN, units::SNAPSHOTTER] {
+    for unit in [units::SERVE, units::TEMPLATE, units::SHUTDOWN, units::SNAPSHOTTER] {
         remove_unit(unit, manage_services, changes)?;
+    }
+    if smolder_node::api_network::remove_firewall_rules()? {
+        changes.record("removed the firewall rules of `smolder serve`".to_owned());
     }
     remove_programs(&Installation::current(config.clone()), containerd, changes)?;
     for cache in [store::TEMPLATES, store::TEMPLATE_BUILD, store::MODULES, store::RESERVE, converted::ALL] {
@@ -115,10 +118,12 @@ fn remove_unit(unit: Unit, manage_services: bool, changes: &mut HostChanges) -> 
 fn remove_empty_directories(config: &Config, has_images: bool, changes: &mut HostChanges) {
     remove_empty_namespaces(&config.control_sockets());
     let _ = fs::remove_dir_all(config.restore_slots());
+    let _ = fs::remove_dir_all(config.addresses());
     let _ = fs::remove_dir_all(backing::claims_dir(&config.state));
     let _ = fs::remove_file(smolder_node::lock_file_path(config));
     let stores = [
         ("checkpoints", config.checkpoints()),
+        ("keys", config.keys()),
         ("volumes", config.volumes()),
         ("drives", config.root.join("drives")),
     ];

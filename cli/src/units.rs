@@ -30,6 +30,8 @@ pub const SHUTDOWN: Unit =
     Unit { name: SHUTDOWN_UNIT, text: include_str!("../../deploy/smolder-sandboxes.service") };
 pub const TEMPLATE: Unit =
     Unit { name: "smolder-template.service", text: include_str!("../../deploy/smolder-template.service") };
+pub const SERVE: Unit =
+    Unit { name: "smolder-serve.service", text: include_str!("../../deploy/smolder-serve.service") };
 pub const DIFF_SOCKET: Unit =
     Unit { name: "smolder-diff.socket", text: include_str!("../../deploy/smolder-diff.socket") };
 pub const DIFF_PROXY: Unit =

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::process::Pid;
 use smolder_bpf::{Program, ProgramType};
-use smolder_proto::{FsRequest, Response, Root};
+use smolder_proto::{FsRequest, Process, Response, Root};
 
 use crate::cgroup::Cgroup;
 use crate::child::Inherited;
@@ -27,6 +27,8 @@ pub struct Container {
     sync_interval: Duration,
     /// The ID of the init process, from Create on.
     init_id: Option<u32>,
+    /// The spec of the init process, whose user, privileges and environment the command server gets.
+    init_spec: Option<Process>,
     /// The exit status of the init process, once it has exited.
     exit_status: Option<u32>,
     /// The mount namespace that the container was created with, even if its processes move to another.
@@ -51,6 +53,7 @@ impl Container {
             proxies_only_root: false,
             sync_interval: Duration::ZERO,
             init_id: None,
+            init_spec: None,
             exit_status: None,
             mount_namespace: None,
             fs_worker: None,
@@ -72,6 +75,7 @@ impl Container {
         self.proxies_only_root = spec.proxies_only_root;
         self.sync_interval = Duration::from_millis(spec.sync_millis);
         self.init_id = Some(init_id);
+        self.init_spec.clone_from(&spec.init);
         Ok(())
     }
 
@@ -106,6 +110,10 @@ impl Container {
 
     pub fn init_id(&self) -> Option<u32> {
         self.init_id
+    }
+
+    pub fn init_spec(&self) -> Option<&Process> {
+        self.init_spec.as_ref()
     }
 
     pub fn exit_status(&self) -> Option<u32> {

@@ -37,6 +37,8 @@ pub struct Process {
 enum Kind {
     Init,
     Exec,
+    /// The command server, which the shim does not know.
+    CommandServer,
     /// A forwarded connection, a connection to a socket of the host's, or the rootfs proxy.
     Socket,
 }
@@ -49,6 +51,10 @@ enum State {
     },
     /// The init process is ready, and waits for Start.
     Created {
+        channel: Channel,
+    },
+    /// The command server is ready for connections.
+    Serving {
         channel: Channel,
     },
     Running,
@@ -77,9 +83,11 @@ impl Process {
     ) -> Result<Self> {
         let kind = match role {
             Role::Init(_) => Kind::Init,
+            Role::Exec { is_command_server: true, .. } => Kind::CommandServer,
             Role::Exec { .. } => Kind::Exec,
         };
         let mut process = Self::new(spec.id, kind, container);
+        process.container.take_if(|_| kind == Kind::CommandServer);
         let stdio = [
             process.open_stream(spec, Stream::Stdin)?,
             process.open_stream(spec, Stream::Stdout)?,
@@ -152,6 +160,18 @@ impl Process {
         self.kind == Kind::Exec
     }
 
+    /// Returns the channel for new connections, if this is the command server.
+    pub fn command_channel(&self) -> Option<&Channel> {
+        match &self.state {
+            State::Creating { channel, .. } | State::Serving { channel }
+                if self.kind == Kind::CommandServer =>
+            {
+                Some(channel)
+            }
+            _ => None,
+        }
+    }
+
     pub fn is_socket(&self) -> bool {
         self.kind == Kind::Socket
     }
@@ -210,8 +230,10 @@ impl Process {
             Ok(Report::Ready(terminal)) => terminal.map_or(Ok(()), |terminal| self.attach_terminal(terminal)),
             Err(error) => Err(error),
         };
-        if self.kind == Kind::Init && outcome.is_ok() {
-            self.state = State::Created { channel };
+        match self.kind {
+            Kind::Init if outcome.is_ok() => self.state = State::Created { channel },
+            Kind::CommandServer if outcome.is_ok() => self.state = State::Serving { channel },
+            _ => {}
         }
         Ok(Some((request_id, outcome)))
     }
@@ -279,7 +301,7 @@ impl Process {
         self.disown();
         Ok(match std::mem::replace(&mut self.state, State::Running) {
             State::Creating { request_id, .. } => Some(request_id),
-            State::Created { .. } | State::Running => None,
+            State::Created { .. } | State::Serving { .. } | State::Running => None,
         })
     }
 

@@ -7,6 +7,7 @@ use smolder_proto::{
     MAX_SOCKET_CONNECTIONS, Position, ROOTFS_PROXY, SOCKET_CONNECTIONS, Stream, StreamBinding,
 };
 
+use crate::child::Channel;
 use crate::error::Gone;
 use crate::process::Process;
 
@@ -55,6 +56,11 @@ impl ProcessTable {
     /// Returns whether there is a forwarded connection, or a connection to a socket of the host's.
     pub fn has_connection(&self) -> bool {
         self.processes.values().any(|process| process.is_socket() && process.pid().is_none())
+    }
+
+    /// Returns the channel to the command server, if that is running.
+    pub fn command_channel(&self) -> Option<&Channel> {
+        self.processes.values().find_map(Process::command_channel)
     }
 
     /// Returns the ID for another connection to a socket of the host's, or `None` if there are too many.

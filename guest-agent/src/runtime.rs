@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
 use anyhow::{Context, Result, bail};
 use rustix::event::PollFlags;
@@ -22,6 +23,9 @@ use crate::error::Gone;
 use crate::process::{Process, ProcessEvent};
 use crate::process_table::ProcessTable;
 use crate::{bake, kmsg, network, rootfs_proxy, sys};
+
+/// The process ID of a new command server. Neither the shim nor a connection gets this ID.
+const COMMAND_SERVER: u32 = smolder_proto::SOCKET_CONNECTIONS.end;
 
 /// The guest's containers and processes. Each table keeps its own invariants, and the methods here combine the two.
 #[derive(Default)]
@@ -62,14 +66,41 @@ impl Runtime {
     }
 
     pub fn exec(&mut self, request_id: u64, number: u32, spec: &smolder_proto::Process) -> Result<()> {
+        self.spawn_exec(request_id, number, spec, false)
+    }
+
+    fn spawn_exec(
+        &mut self,
+        request_id: u64,
+        number: u32,
+        spec: &smolder_proto::Process,
+        is_command_server: bool,
+    ) -> Result<()> {
         let init = self.init_of(number)?.pidfd().context(Gone)?;
         let container = self.containers.get(number)?;
-        let role = Role::Exec { init, inherited: container.inherited() };
+        let role = Role::Exec { init, inherited: container.inherited(), is_command_server };
         let nested = container.cgroup().open_for_exec(self.init_of(number)?.pid().context(Gone)?)?;
         let cgroup = nested.as_ref().map_or(container.cgroup().as_fd(), AsFd::as_fd);
         let process = Process::spawn(request_id, number, spec, role, cgroup)?;
         self.processes.insert(process);
         Ok(())
+    }
+
+    /// Connects the streams of `process` to container 0's command server. Returns `None` if the server had to be
+    /// started, and its report on its set-up then answers the request.
+    pub fn dial_commands(&mut self, request_id: u64, process: u32) -> Result<Option<Response>> {
+        let was_running = self.processes.command_channel().is_some();
+        if !was_running {
+            let init = self.containers.get(0)?.init_spec().context(Gone)?.clone();
+            let spec =
+                smolder_proto::Process { id: COMMAND_SERVER, terminal: None, streams: Vec::new(), ..init };
+            self.spawn_exec(request_id, 0, &spec, true)?;
+        }
+        let (ours, theirs) = UnixStream::pair()?;
+        let channel = self.processes.command_channel().context(Gone)?;
+        channel.send_connection(theirs.as_fd()).context("the command server takes no connection")?;
+        self.processes.insert(Process::from_socket(process, None, ours.into())?);
+        Ok(was_running.then(Response::default))
     }
 
     pub fn signal(&mut self, number: u32, Signal { process, signal, all }: Signal) -> Result<()> {

@@ -97,6 +97,12 @@ pub fn restore_sigpipe() {
     let _ = unsafe { nix::sys::signal::signal(Signal::SIGPIPE, SigHandler::SigDfl) };
 }
 
+/// Undoes [`restore_sigpipe`], for a child that runs no program.
+pub fn ignore_sigpipe() {
+    // SAFETY: an ignored signal runs no handler. The call fails only for an invalid signal.
+    let _ = unsafe { nix::sys::signal::signal(Signal::SIGPIPE, SigHandler::SigIgn) };
+}
+
 /// Sends a signal by its number. The `Signal` type of nix cannot name the real-time signals.
 pub fn kill(pid: Pid, signal: i32) -> io::Result<()> {
     // SAFETY: `kill` touches no memory.

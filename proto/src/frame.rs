@@ -2,15 +2,17 @@
 
 use prost::Message;
 
-use crate::ToHost;
 use crate::decode_limits::count_fields;
 use crate::flow_control::MAX_DATA_BYTES;
+use crate::{ToHost, commands};
 
 /// The longest message. It equals containerd's own limit on a call, and so on a spec.
 const MAX_FRAME_BYTES: usize = 4 << 20;
 /// The most strings and nested messages in a guest's message. The largest honest message, a batch of an
 /// upper's pieces, has about 80,000.
 const MAX_FIELDS: usize = 1 << 17;
+/// The longest event of a command server. Its length also bounds the number of its parts.
+pub const MAX_EVENT_BYTES: usize = 2 * MAX_FIELDS;
 
 /// Why a message could not be encoded or decoded.
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +67,14 @@ impl Frames {
         let Some(body) = self.take_body()? else { return Ok(None) };
         count_fields(body, MAX_FIELDS).ok_or(FrameError::TooManyFields)?;
         Ok(Some(ToHost::decode(body)?))
+    }
+
+    /// Takes the next event from a guest's command server. Returns `None` until the whole event has arrived.
+    pub fn take_event(&mut self) -> Result<Option<commands::Event>, FrameError> {
+        match self.take_body()? {
+            Some(body) if body.len() > MAX_EVENT_BYTES => Err(FrameError::TooManyFields),
+            body => Ok(body.map(Message::decode).transpose()?),
+        }
     }
 
     fn take_body(&mut self) -> Result<Option<&[u8]>, FrameError> {

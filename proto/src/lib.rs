@@ -1,4 +1,5 @@
-//! The protocol between the shim and the guest agent, which `agent.proto` describes, and the control API.
+//! The protocol between the shim and the guest agent, which `agent.proto` describes, the command server's
+//! protocol, and the control API.
 #![deny(missing_docs)]
 
 mod decode_limits;
@@ -10,6 +11,12 @@ mod agent {
     include!(concat!(env!("OUT_DIR"), "/smolder.agent.v1.rs"));
 }
 
+/// The command server's protocol, which `commands.proto` describes.
+#[allow(missing_docs, reason = "generated")]
+pub mod commands {
+    include!(concat!(env!("OUT_DIR"), "/smolder.commands.v1.rs"));
+}
+
 /// The control API, which `control.proto` describes.
 #[cfg(feature = "control")]
 #[allow(clippy::all, missing_docs, reason = "generated")]
@@ -19,7 +26,7 @@ pub mod control {
 
 pub use self::agent::*;
 pub use self::flow_control::{EXIT_RESERVE, FlowControl, MAX_DATA_BYTES, QUIESCE_RESERVE, WINDOW, allowance};
-pub use self::frame::{FrameError, Frames, encode};
+pub use self::frame::{FrameError, Frames, MAX_EVENT_BYTES, encode};
 
 /// The version of the agent protocol, which the guest agent states in [`Hello`].
 pub const VERSION: u32 = 6;
@@ -36,6 +43,11 @@ pub const ROOTFS_PROXY: u32 = u32::MAX - 1;
 pub const SOCKET_CONNECTIONS: std::ops::Range<u32> = 0x8000_0000..0xc000_0000;
 /// The most such connections that a guest has open at once.
 pub const MAX_SOCKET_CONNECTIONS: usize = 256;
+/// The program name for which the guest agent runs its own init in the container, so that the image needs no program
+/// that keeps the container alive. The arguments are the addresses of the container's name servers.
+pub const BUILT_IN_INIT: &str = "/dev/smolder-init";
+/// The environment variable of a container that names the command server's default user.
+pub const DEFAULT_USER_VARIABLE: &str = "SMOLDER_USER";
 /// The directory in the guest that has its kernel's modules, as `/lib/modules` has on a host.
 pub const MODULES_DIR: &str = "/modules";
 

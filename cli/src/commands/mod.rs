@@ -6,8 +6,10 @@ mod drives;
 #[cfg(test)]
 mod example;
 mod gates;
+mod keys;
 mod log;
 mod metrics;
+mod metrics_server;
 mod network;
 mod sandboxes;
 mod serve;
@@ -37,6 +39,14 @@ pub enum Command {
     Storage(storage::Command),
     /// Show or change what a sandbox may reach on the network
     Network(network::Arguments),
+    /// Serve the HTTP API, which E2B's SDKs can use
+    Serve(serve::Arguments),
+    /// Make, list and remove the keys of the HTTP API
+    #[command(subcommand)]
+    Key(keys::Command),
+    /// Add or remove the network of a sandbox of the HTTP API, as an OCI hook
+    #[command(hide = true)]
+    NetworkHook,
 }
 
 pub fn run(command: Command, namespace: &str, output: Output) -> Result<ExitCode> {
@@ -51,5 +61,11 @@ pub fn run(command: Command, namespace: &str, output: Output) -> Result<ExitCode
         Command::Changes(command) => runtime.block_on(changes::run(command, &namespace, output)),
         Command::Storage(command) => runtime.block_on(storage::run(command, &namespace, output)),
         Command::Network(arguments) => runtime.block_on(network::run(&arguments, &namespace, output)),
+        Command::Serve(arguments) => serve::run(arguments, node.config().clone()),
+        Command::Key(command) => keys::run(command, &namespace, output),
+        Command::NetworkHook => {
+            smolder_node::api_network::run_hook(node.config(), namespace.name().as_str(), std::io::stdin())?;
+            Ok(ExitCode::SUCCESS)
+        }
     }
 }

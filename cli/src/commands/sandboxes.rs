@@ -11,7 +11,7 @@ use smolder_node::changes::{count_unapplied, list_unapplied};
 use smolder_node::sandbox::Sandbox;
 use smolder_node::{Connection, Namespace};
 
-use super::{metrics, serve, show, top};
+use super::{metrics, metrics_server, show, top};
 use crate::output::{Output, escape_log};
 
 #[derive(Subcommand)]
@@ -140,7 +140,7 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
             let log = log.await.with_context(|| format!("console {sandbox}"))?;
             output.text(&escape_log(&log))?;
         }
-        Command::Metrics { listen: Some(address) } => serve::run(node, &address, output).await?,
+        Command::Metrics { listen: Some(address) } => metrics_server::run(node, &address, output).await?,
         Command::Metrics { listen: None } => {
             output.text(&metrics::encode(node.list(None, Freshness::Current).await?)?)?
         }

@@ -50,8 +50,14 @@ pub fn run(
         units::remove_diff_proxy(&installation.config, true, changes)?;
     }
     let mut has_new_units = false;
-    for unit in [units::SNAPSHOTTER, units::SHUTDOWN, units::TEMPLATE, units::DIFF_SOCKET, units::DIFF_PROXY]
-    {
+    for unit in [
+        units::SNAPSHOTTER,
+        units::SHUTDOWN,
+        units::TEMPLATE,
+        units::SERVE,
+        units::DIFF_SOCKET,
+        units::DIFF_PROXY,
+    ] {
         has_new_units |= unit.write(&installation, layout, changes)?;
     }
     // The proxy's socket must exist before containerd's configuration names it.
@@ -60,6 +66,7 @@ pub fn run(
     }
     let replaced = Replaced {
         snapshotter: has_new_units || has_new_links || written.contains(&installation.program(SNAPSHOTTER)),
+        server: has_new_units || has_new_links || written.contains(&installation.program("smolder")),
         containerd_config: containerd.configure(&installation, changes)?,
         containerd_unit: containerd.has_import()?
             && units::IMPORT_RESTORER.write(&installation, layout, changes)?,

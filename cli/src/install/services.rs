@@ -4,12 +4,14 @@ use anyhow::Result;
 
 use crate::containerd_layout::Layout;
 use crate::system::{HostChanges, unit_is};
-use crate::units::{DIFF_PROXY, DIFF_SOCKET, SHUTDOWN, SNAPSHOTTER, TEMPLATE};
+use crate::units::{DIFF_PROXY, DIFF_SOCKET, SERVE, SHUTDOWN, SNAPSHOTTER, TEMPLATE};
 
 /// Which of the files that the services depend on have been replaced.
 pub struct Replaced {
     /// The snapshotter's program, its unit, or a default of its configuration.
     pub snapshotter: bool,
+    /// The program of `smolder serve`, its unit, or a default of its configuration.
+    pub server: bool,
     pub containerd_config: bool,
     pub containerd_unit: bool,
 }
@@ -39,6 +41,9 @@ pub fn restart(replaced: &Replaced, layout: &Layout, changes: &mut HostChanges) 
     // A restart of containerd, k3s or RKE2 does not disturb running containers.
     if replaced.containerd_config {
         changes.systemctl(&["restart", &layout.unit])?;
+    }
+    if replaced.server && unit_is(SERVE.name, "is-active") {
+        changes.systemctl(&["restart", SERVE.name])?;
     }
     Ok(())
 }

@@ -26,6 +26,7 @@ pub fn serve(guest: &mut Guest, request: Request) -> Result<Option<Response>> {
     match request.kind.context("this guest's agent is too old for the request")? {
         Kind::Create(spec) => return create(guest, request.id, number, &spec).map(|()| None),
         Kind::Exec(spec) => return guest.runtime.exec(request.id, number, &spec).map(|()| None),
+        Kind::DialCommands(dial) => return guest.runtime.dial_commands(request.id, dial.process),
         Kind::Freeze(_) => return snapshots::freeze(guest, request.id).map(|()| None),
         Kind::FsRequest(FsRequest { kind: Some(fs_request::Kind::Stage(stage)), .. }) => {
             let signal = guest.mount_shares()?.listen_for_changes();

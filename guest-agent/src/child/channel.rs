@@ -1,4 +1,5 @@
-//! The socket on which a child reports how its set-up went, and on which an init process waits for Start.
+//! The socket on which a child reports how its set-up went, on which an init process waits for Start, and
+//! on which the command server gets its connections.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -17,6 +18,8 @@ const READY: &[u8] = b"\0";
 const SYNC_LISTENER: &[u8] = b"\x01";
 /// The agent's signal to an init process to run its program.
 const START: &[u8] = b"\0";
+/// The message that carries a connection for the command server.
+const CONNECTION: &[u8] = b"\0";
 const MAX_REPORT_BYTES: usize = 4096;
 
 /// What a child has sent during its set-up.
@@ -57,12 +60,17 @@ impl Channel {
         self.send_descriptor(SYNC_LISTENER, listener.as_fd())
     }
 
+    /// In the agent: passes a connection to the command server. Fails if too many wait for the server.
+    pub fn send_connection(&self, socket: BorrowedFd) -> Result<()> {
+        self.send_descriptor(CONNECTION, socket)
+    }
+
     fn send_descriptor(&self, message: &[u8], fd: BorrowedFd) -> Result<()> {
         let rights = [fd];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&rights));
-        sendmsg(self, &[IoSlice::new(message)], &mut control, SendFlags::empty())?;
+        sendmsg(self, &[IoSlice::new(message)], &mut control, SendFlags::DONTWAIT)?;
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! A container's process between its fork and its `execve`. The steps are in the same order as runc's.
 
+mod built_in;
 mod channel;
 mod copy_up;
 mod credentials;
@@ -22,7 +23,7 @@ use rustix::thread::{
     LinkNameSpaceType, ThreadNameSpaceType as Namespace, move_into_link_name_space,
     move_into_thread_name_spaces,
 };
-use smolder_proto::{Container, Process, Seccomp};
+use smolder_proto::{BUILT_IN_INIT, Container, Process, Seccomp};
 
 pub use self::channel::{Channel, Report};
 pub use self::credentials::resource_by_number;
@@ -40,8 +41,16 @@ const EXEC_FAILED: i32 = 255;
 pub enum Role<'a> {
     /// The init process, which creates the container's namespaces and mounts, and then waits for Start.
     Init(Init<'a>),
-    /// An exec, which joins the namespaces of the process with the pidfd `init`.
-    Exec { init: BorrowedFd<'a>, inherited: &'a Inherited },
+    /// An exec, which joins the namespaces of the process with the pidfd `init`. The command server is set up as an exec
+    /// is, but runs no program.
+    Exec { init: BorrowedFd<'a>, inherited: &'a Inherited, is_command_server: bool },
+}
+
+/// What a process does once it has been set up.
+enum Task {
+    Program(Program),
+    BuiltInInit,
+    CommandServer,
 }
 
 /// The settings of a container that apply to its execs as well as to its init process.
@@ -114,7 +123,7 @@ impl<'a> Role<'a> {
         let (pidfd, namespaces) = match self {
             Self::Init(Init { sandbox_container: None, .. }) => return Ok(()),
             Self::Init(Init { sandbox_container: Some(pidfd), .. }) => (pidfd, ipc_and_uts),
-            Self::Exec { init, inherited } => {
+            Self::Exec { init, inherited, .. } => {
                 let mut namespaces = ipc_and_uts | Namespace::MOUNT | Namespace::CONTROL_GROUP;
                 if inherited.has_time_namespace {
                     namespaces |= Namespace::from_bits_retain(LinkNameSpaceType::Time as u32);
@@ -147,7 +156,7 @@ pub fn fork(spec: &Process, role: Role, stdio: [OwnedFd; 3], cgroup: BorrowedFd)
     }
     let moved = if must_move { cgroup::enter(cgroup) } else { Ok(()) };
     let status = match moved.and_then(|()| set_up(spec, role, stdio, &child_end)) {
-        Ok(program) => run(&program, spec, role, &child_end),
+        Ok(task) => run(&task, spec, role, &child_end),
         Err(error) => {
             child_end.report_failure(&error);
             SETUP_FAILED
@@ -180,7 +189,9 @@ fn fork_into_namespaces(role: Role, cgroup: BorrowedFd) -> Result<Option<Child>>
 }
 
 /// In the child: does everything that can fail the Create or Exec request, and then reports success.
-fn set_up(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) -> Result<Program> {
+fn set_up(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) -> Result<Task> {
+    let is_built_in_init =
+        role.is_init() && spec.args.first().is_some_and(|program| program == BUILT_IN_INIT);
     if spec.oom_score_adj != 0 {
         fs::write("/proc/self/oom_score_adj", spec.oom_score_adj.to_string())
             .context("cannot set oomScoreAdj")?;
@@ -201,6 +212,9 @@ fn set_up(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) ->
 
     if let Role::Init(init) = role {
         mounts::enter_rootfs(init.rootfs, init.container, spec)?;
+        if is_built_in_init {
+            built_in::mount_network_files(init.container, &spec.args[1..])?;
+        }
     }
     let terminal = match &spec.terminal {
         Some(size) => Some(terminal::open(size, spec.uid, role.is_init()).context("cannot open a terminal")?),
@@ -219,9 +233,13 @@ fn set_up(spec: &Process, role: Role, stdio: [OwnedFd; 3], channel: &Channel) ->
     if !entered_as_root {
         env::set_current_dir(&spec.cwd).with_context(|| format!("cannot enter {:?}", spec.cwd))?;
     }
-    let program = Program::find(&spec.args, env)?;
+    let task = match role {
+        Role::Exec { is_command_server: true, .. } => Task::CommandServer,
+        _ if is_built_in_init => Task::BuiltInInit,
+        _ => Task::Program(Program::find(&spec.args, env)?),
+    };
     channel.report_ready(terminal)?;
-    Ok(program)
+    Ok(task)
 }
 
 /// A time namespace's offsets can be set only while no process is in it, so the fork cannot create it.
@@ -256,15 +274,22 @@ fn drop_privileges(spec: &Process, role: Role) -> Result<()> {
     credentials::switch_user(spec)
 }
 
-/// In the child: runs the program, after Start if this is an init process. Returns an exit status on failure.
+/// In the child: does the task, after Start if this is an init process. Returns an exit status, unless a program
+/// has replaced the process.
 ///
 /// The shim has already been told of success, so the reason for a failure goes to stderr, as with runc.
-fn run(program: &Program, spec: &Process, role: Role, channel: &Channel) -> i32 {
+fn run(task: &Task, spec: &Process, role: Role, channel: &Channel) -> i32 {
     if role.is_init() && !channel.wait_for_start() {
         return SETUP_FAILED;
     }
     let confined = if spec.no_new_privileges { role.load_seccomp() } else { Ok(()) };
-    let Err(error) = confined.and_then(|()| program.exec());
-    let _ = rustix::io::write(rustix::stdio::stderr(), format!("{error:#}\n").as_bytes());
-    EXEC_FAILED
+    let outcome = confined.and_then(|()| match task {
+        Task::Program(program) => program.exec().map(|never| match never {}),
+        Task::BuiltInInit => built_in::run_init(),
+        Task::CommandServer => built_in::run_command_server(spec, channel),
+    });
+    outcome.unwrap_or_else(|error| {
+        let _ = rustix::io::write(rustix::stdio::stderr(), format!("{error:#}\n").as_bytes());
+        EXEC_FAILED
+    })
 }

@@ -14,6 +14,7 @@ use crate::error::{ConfigError, SettingError};
 use crate::network::{NetworkConfig, NetworkRules};
 use crate::options::{Options, Schedule, UpperKind};
 use crate::sections::{Limits, Paths, Timeouts};
+use crate::serve::ServeConfig;
 use crate::sizing::{PodResources, SizingPolicy};
 use crate::storage::Storage;
 use crate::units::{MIB, Portion, Size};
@@ -58,6 +59,8 @@ pub struct Config {
     pub limits: Limits,
     /// How long the shim waits for a guest or for Firecracker.
     pub timeouts: Timeouts,
+    /// The settings of the HTTP API.
+    pub serve: ServeConfig,
 }
 
 /// The compression of the files in stored layers.
@@ -114,6 +117,7 @@ impl Default for Config {
             network: NetworkConfig::default(),
             limits: Limits::default(),
             timeouts: Timeouts::default(),
+            serve: ServeConfig::default(),
         }
     }
 }
@@ -170,6 +174,16 @@ impl Config {
     /// Returns the directory that holds drives, in one directory for each namespace.
     pub fn drives(&self) -> PathBuf {
         self.drives.clone().unwrap_or_else(|| self.root.join("drives"))
+    }
+
+    /// Returns the directory that holds the hashes of the HTTP API's keys.
+    pub fn keys(&self) -> PathBuf {
+        self.root.join("keys")
+    }
+
+    /// Returns the directory in which CNI records the addresses of the HTTP API's sandboxes.
+    pub fn addresses(&self) -> PathBuf {
+        self.state.join("addresses")
     }
 
     /// Returns the directory of the files that sandboxes lock in order to restore their guests in turn.

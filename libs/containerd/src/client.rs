@@ -9,11 +9,13 @@ use std::time::{Duration, SystemTime};
 use containerd_client::services::v1::containers_client::ContainersClient;
 use containerd_client::services::v1::images_client::ImagesClient;
 use containerd_client::services::v1::leases_client::LeasesClient;
+use containerd_client::services::v1::namespaces_client::NamespacesClient;
 use containerd_client::services::v1::snapshots::snapshots_client::SnapshotsClient;
 use containerd_client::services::v1::tasks_client::TasksClient;
 use containerd_client::services::v1::{self as api, Container, snapshots};
 use containerd_client::types::Mount;
-use prost_types::FieldMask;
+use containerd_client::types::v1::Status as TaskStatus;
+use prost_types::{Any, FieldMask};
 use smolder_config::Config;
 use smolder_config::names::SNAPSHOTTER;
 use tonic::metadata::{Ascii, MetadataValue};
@@ -21,6 +23,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Response, Status};
 
 use crate::error::{Error, Result};
+use crate::images::Images;
 
 const IMAGE_LEASE_PREFIX: &str = "smolder-checkpoints-";
 /// How long a temporary lease outlives a program that crashed while holding it.
@@ -56,6 +59,23 @@ impl Client {
         Self { snapshotter: snapshotter.into(), ..self.clone() }
     }
 
+    /// Returns a client for another namespace, on the same connection.
+    pub fn in_namespace(&self, namespace: &str) -> Result<Self> {
+        Ok(Self { namespace: namespace.parse().map_err(Error::invalid_argument)?, ..self.clone() })
+    }
+
+    /// Returns the names of all namespaces.
+    pub async fn namespaces(&self) -> Result<Vec<String>> {
+        let request = self.request(api::ListNamespacesRequest::default());
+        let response = NamespacesClient::new(self.channel.clone()).list(request).await?.into_inner();
+        Ok(response.namespaces.into_iter().map(|namespace| namespace.name).collect())
+    }
+
+    /// Returns the calls that fetch and read the namespace's images.
+    pub fn images(&self) -> Images<'_> {
+        Images::new(self, self.channel.clone())
+    }
+
     /// Returns the container with this ID, if there is one.
     pub async fn container(&self, id: &str) -> Result<Option<Container>> {
         let request = self.request(api::GetContainerRequest { id: id.into() });
@@ -83,7 +103,18 @@ impl Client {
 
     /// Replaces the stored spec of a container, and no other field.
     pub async fn update_spec(&self, container: Container) -> Result<()> {
-        let update_mask = Some(FieldMask { paths: vec!["spec".into()] });
+        self.update_field(container, "spec".into()).await
+    }
+
+    /// Replaces one stored extension of a container, and no other field.
+    pub async fn update_extension(&self, id: &str, name: &str, value: Any) -> Result<()> {
+        let container =
+            Container { id: id.into(), extensions: [(name.into(), value)].into(), ..Default::default() };
+        self.update_field(container, format!("extensions.{name}")).await
+    }
+
+    async fn update_field(&self, container: Container, path: String) -> Result<()> {
+        let update_mask = Some(FieldMask { paths: vec![path] });
         let request = self.request(api::UpdateContainerRequest { container: Some(container), update_mask });
         self.container_service().update(request).await?;
         Ok(())
@@ -147,6 +178,34 @@ impl Client {
         let request = self.request(api::StartRequest { container_id: id.into(), ..Default::default() });
         self.task_service().start(request).await?;
         Ok(())
+    }
+
+    /// Returns the status of a container's task, if it has one.
+    pub async fn task_status(&self, id: &str) -> Result<Option<TaskStatus>> {
+        let request = self.request(api::GetRequest { container_id: id.into(), ..Default::default() });
+        let response = found(self.task_service().get(request).await)?;
+        Ok(response.and_then(|response| Some(response.process?.status())))
+    }
+
+    /// Pauses a running task.
+    pub async fn pause_task(&self, id: &str) -> Result<()> {
+        self.task_service().pause(self.request(api::PauseTaskRequest { container_id: id.into() })).await?;
+        Ok(())
+    }
+
+    /// Resumes a paused task.
+    pub async fn resume_task(&self, id: &str) -> Result<()> {
+        self.task_service().resume(self.request(api::ResumeTaskRequest { container_id: id.into() })).await?;
+        Ok(())
+    }
+
+    /// Sends SIGKILL to a task, and waits for its exit. A task that has exited or is gone is no error.
+    pub async fn kill_task(&self, id: &str) -> Result<()> {
+        const SIGKILL: u32 = 9;
+        let kill = api::KillRequest { container_id: id.into(), signal: SIGKILL, ..Default::default() };
+        found(self.task_service().kill(self.request(kill)).await)?;
+        let wait = api::WaitRequest { container_id: id.into(), ..Default::default() };
+        found(self.task_service().wait(self.request(wait)).await).map(drop)
     }
 
     /// Deletes a task that is not running.
@@ -213,7 +272,7 @@ impl Client {
     }
 
     /// Wraps a message in a request that names the namespace and any lease.
-    fn request<T>(&self, message: T) -> Request<T> {
+    pub(crate) fn request<T>(&self, message: T) -> Request<T> {
         let mut request = Request::new(message);
         request.metadata_mut().insert("containerd-namespace", self.namespace.clone());
         if let Some(lease) = &self.lease {
@@ -244,7 +303,7 @@ fn image_lease_id(chain: &str) -> String {
 }
 
 /// Returns the message of a response, or `None` if containerd answered "not found".
-fn found<T>(outcome: std::result::Result<Response<T>, Status>) -> Result<Option<T>> {
+pub(crate) fn found<T>(outcome: std::result::Result<Response<T>, Status>) -> Result<Option<T>> {
     match outcome {
         Ok(response) => Ok(Some(response.into_inner())),
         Err(status) if status.code() == Code::NotFound => Ok(None),

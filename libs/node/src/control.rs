@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::num::NonZeroU16;
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use smolder_proto::control::{
 };
 use smolder_proto::{Access, Gate, Refusal};
 use smolder_store::layout::proc_fd_path;
+use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::SemaphorePermit;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Response, Status, Streaming};
@@ -141,6 +143,21 @@ impl<'a> Connection<'a> {
     /// Changes the sandbox's own network rules.
     pub async fn change_network(&mut self, change: control::ChangeNetworkRequest) -> Result<()> {
         self.client.change_network(change).await.map(drop).map_err(shim_error)
+    }
+
+    /// Opens a connection to a TCP port in the guest, or with no port to its command server. A sandbox in standby is woken.
+    pub async fn dial(&mut self, port: Option<NonZeroU16>) -> Result<UnixStream> {
+        let socket = format!("smolder-{}", smolder_vm_snapshot::random_id());
+        let listener = UnixListener::bind(format!("\0{socket}"))?;
+        let request = control::DialRequest { socket, port: port.map_or(0, NonZeroU16::get).into() };
+        self.client.dial(request).await.map_err(shim_error)?;
+        loop {
+            // The shim has connected by now, but any other user may have done so too.
+            let (stream, _) = listener.accept().await?;
+            if stream.peer_cred()?.uid() == 0 {
+                return Ok(stream);
+            }
+        }
     }
 
     pub(crate) async fn attach_drive(&mut self, drive: control::Attachment) -> Result<()> {

@@ -14,13 +14,16 @@
 // `json!` recurses once for each token of an object, and a test has one with every field of a sandbox.
 #![cfg_attr(test, recursion_limit = "256")]
 
+pub mod api_network;
 pub mod changes;
 pub mod checkpoints;
+mod cni;
 mod containers;
 mod control;
 pub mod drives;
 mod error;
 pub mod fork;
+pub mod images;
 mod key;
 mod locks;
 mod names;
@@ -28,6 +31,7 @@ mod namespace;
 mod node;
 pub mod sandbox;
 mod spec;
+pub mod tasks;
 pub mod text;
 pub mod usage;
 pub mod verify;

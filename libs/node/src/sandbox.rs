@@ -46,6 +46,9 @@ pub struct Stats {
     pub guest_memory_max_bytes: Option<u64>,
     /// The memory that the containers use in the guest.
     pub memory_bytes: Option<u64>,
+    /// The part of that memory which holds files.
+    #[serde(skip)]
+    pub file_memory_bytes: Option<u64>,
     /// The CPU time that the containers have used in the guest.
     pub cpu_micros: Option<u64>,
     /// The space used in the upper.
@@ -267,6 +270,7 @@ impl From<Description> for Stats {
             guest_memory_min_bytes: description.guest_memory_min_bytes,
             guest_memory_max_bytes: description.guest_memory_max_bytes,
             memory_bytes: Some(description.memory_bytes),
+            file_memory_bytes: Some(description.file_memory_bytes),
             cpu_micros: Some(description.cpu_micros),
             upper_bytes: Some(description.upper_bytes),
             upper_inodes: Some(description.upper_inodes),

@@ -139,6 +139,7 @@ fn wake_reason(request: &Request) -> Option<WakeReason> {
         }
         Request::Process(_, ProcessRequest::Kill { .. }) => Some(WakeReason::Signal),
         Request::Process(_, ProcessRequest::Resize { .. }) => Some(WakeReason::Input),
+        Request::Dial(_, target) => Some(target.wake_reason()),
         Request::Wake | Request::Update(_) | Request::Resize(_) => Some(WakeReason::Request),
         Request::Storage(request) if !request.needs_no_guest() => Some(WakeReason::Request),
         _ => None,

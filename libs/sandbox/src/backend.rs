@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use oci_spec::runtime::LinuxResources;
 use smolder_config::Schedule;
 use smolder_proto::request::Kind;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 
 use crate::agent::{AgentClient, AgentEvent, Positions};
 use crate::containers::{Container, Containers};
@@ -17,8 +17,8 @@ use crate::error::{Error, Result, VmError};
 use crate::id::ContainerId;
 use crate::network::Traffic;
 use crate::request::{
-    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, NewSizes, Response, RollbackReport,
-    StorageRequest,
+    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, DialTarget, NewSizes, Response,
+    RollbackReport, StorageRequest,
 };
 use crate::spool::ChangeSpool;
 use crate::task::BoxFuture;
@@ -126,6 +126,9 @@ pub(crate) trait Backend: Sized + 'static {
 
     /// Connects `client` to the port in the guest that it dialled. The future completes when the guest has answered.
     fn forward_port(&mut self, client: TcpStream) -> BoxFuture<()>;
+
+    /// Connects `client` to something in the running guest. The future has the guest's answer.
+    fn dial(&mut self, client: UnixStream, target: DialTarget) -> BoxFuture<Result<()>>;
 
     /// Reads a pod container's bundle and opens its outputs.
     fn open_container(

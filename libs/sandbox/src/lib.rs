@@ -86,8 +86,8 @@ pub use self::host_shutdown::prepare_for_host_shutdown;
 pub use self::id::{ContainerId, ProcessId, TaskId};
 pub use self::network::Egress;
 pub use self::request::{
-    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, NetworkChange, NewSizes, ProcessRequest,
-    Request, Response, RollbackReport, StatsScope, StorageRequest,
+    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, DialTarget, NetworkChange, NewSizes,
+    ProcessRequest, Request, Response, RollbackReport, StatsScope, StorageRequest,
 };
 pub use self::rootfs::Mount;
 pub use self::shares::process as file_server;

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use oci_spec::runtime::{LinuxResources, Process};
 use smolder_config::Attachment;
 use smolder_proto::{Gate, Refusal, Selection};
+use tokio::net::UnixStream;
 
+use crate::activity::WakeReason;
 use crate::id::ProcessId;
 use crate::rootfs::Mount;
 use crate::spool::ChangeSpool;
@@ -56,8 +58,19 @@ pub enum Request {
     Storage(StorageRequest),
     /// Changes the sandbox's own network rules, without waking the guest.
     ChangeNetwork(NetworkChange),
+    /// Joins a client's connection to something in the guest.
+    Dial(UnixStream, DialTarget),
     /// Ends the sandbox's owner, once every task has been deleted.
     Shutdown,
+}
+
+/// What a connection from the host leads to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum DialTarget {
+    /// A TCP port on the guest's loopback interface.
+    Port(u16),
+    /// The command server.
+    Commands,
 }
 
 /// The arguments of containerd's Create call.
@@ -221,6 +234,15 @@ impl Request {
     /// Returns whether this is SIGKILL to the container's init process, which ends the container in any state.
     pub(crate) fn kills_container(&self) -> bool {
         matches!(self, Self::Process(ProcessId::Init, ProcessRequest::Kill { signal: libc::SIGKILL, .. }))
+    }
+}
+
+impl DialTarget {
+    pub(crate) fn wake_reason(self) -> WakeReason {
+        match self {
+            Self::Port(_) => WakeReason::Packet,
+            Self::Commands => WakeReason::Request,
+        }
     }
 }
 

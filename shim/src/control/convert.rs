@@ -106,6 +106,7 @@ pub fn description(task: &TaskId, pid: u32, sandbox: &SandboxStatus) -> Descript
         let metrics = metrics::parse(&container.cgroup_files);
         for (sum, part) in [
             (&mut description.memory_bytes, metrics.memory.usage),
+            (&mut description.file_memory_bytes, metrics.memory.file),
             (&mut description.cpu_micros, metrics.cpu.usage_usec),
             (&mut description.upper_bytes, container.upper_bytes),
             (&mut description.upper_inodes, container.upper_inodes),

@@ -6,9 +6,10 @@ use smolder_proto::Gate;
 use smolder_proto::control::sandbox_server::Sandbox;
 use smolder_proto::control::*;
 use smolder_sandbox::{
-    CheckpointKind, Error, Handle, NetworkChange, NewSizes, Phase, ProcessId, Request, Response, StatsScope,
-    StorageRequest, TaskId,
+    CheckpointKind, DialTarget, Error, Handle, NetworkChange, NewSizes, Phase, ProcessId, Request, Response,
+    StatsScope, StorageRequest, TaskId,
 };
+use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
@@ -175,6 +176,21 @@ impl Sandbox for ControlService {
     async fn change_network(&self, call: Call<ChangeNetworkRequest>) -> Reply<ChangeNetworkResponse> {
         let ChangeNetworkRequest { clear, allow, deny } = call.into_inner();
         self.execute(Request::ChangeNetwork(NetworkChange { clears: clear, allow, deny })).await
+    }
+
+    async fn dial(&self, call: Call<DialRequest>) -> Reply<DialResponse> {
+        let DialRequest { socket, port } = call.into_inner();
+        let target = match u16::try_from(port) {
+            Ok(0) => DialTarget::Commands,
+            Ok(port) => DialTarget::Port(port),
+            Err(_) => return Err(Status::invalid_argument(format!("{port} is not a port"))),
+        };
+        let client = UnixStream::connect(format!("\0{socket}")).await?;
+        // Any user can listen on an abstract socket, and could take this one's name if the caller has died.
+        if client.peer_cred()?.uid() != 0 {
+            return Err(Status::permission_denied("the socket is not root's"));
+        }
+        self.execute(Request::Dial(client, target)).await
     }
 
     async fn attach(&self, call: Call<Attachment>) -> Reply<AttachResponse> {

@@ -2,6 +2,7 @@
 //! checkpoint store, since a checkpoint outlives its sandbox.
 
 mod log;
+mod lookup;
 mod prune;
 mod store;
 mod transfer;
@@ -10,7 +11,8 @@ use smolder_proto::control::CheckpointResponse;
 use smolder_vm_snapshot::Name;
 
 pub use self::log::{LogEntry, log};
-pub use self::prune::{Forgotten, PruneOptions, Pruned, forget, prune};
+pub use self::lookup::{Requirements, origins, requirements};
+pub use self::prune::{Forgotten, PruneOptions, Pruned, forget, prune, prune_after};
 pub use self::transfer::{Export, import};
 use crate::error::{Context, Result};
 use crate::namespace::Namespace;

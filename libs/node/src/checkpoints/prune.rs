@@ -169,6 +169,24 @@ pub async fn prune(namespace: &Namespace<'_>, options: &PruneOptions) -> Result<
     Ok(pruned)
 }
 
+/// Does what [`prune`] does by default, but only to the checkpoints that a removed container has made or started from.
+pub async fn prune_after(namespace: &Namespace<'_>, removed: &Container) -> Result<()> {
+    let store = Store::open(namespace.config(), namespace.name().as_str())?;
+    let sources = checkpoints_named_by(removed);
+    let mut candidates = list_candidates(namespace, &store)?;
+    candidates.retain(|candidate| candidate.sandbox == removed.id || sources.contains(&candidate.name));
+    if candidates.is_empty() {
+        return Ok(());
+    }
+    let references = References::new(&store.containers().await?);
+    for candidate in candidates {
+        if references.decide(&candidate, &PruneOptions::default()) == Decision::Remove {
+            smolder_store::ignore_not_found(store.checkpoints.remove(&candidate.name))?;
+        }
+    }
+    store.release_images().await
+}
+
 /// Removes the named checkpoints, whether or not they are in use. One failure stops no other removal.
 pub async fn forget(namespace: &Namespace<'_>, names: &[String]) -> Forgotten {
     let mut outcome = Forgotten::default();

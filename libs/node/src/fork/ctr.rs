@@ -4,8 +4,8 @@ use serde_json::json;
 use smolder_containerd::{Client, Container, Mount};
 use smolder_vm_snapshot::random_id;
 
-use super::cni::Attachment;
 use super::source::Source;
+use crate::cni::Network;
 use crate::error::{Error, Result};
 use crate::spec;
 
@@ -63,13 +63,15 @@ fn clone_record(source: &Source, id: &str) -> Container {
 
 async fn start_task(source: &Source, id: &str, mounts: Vec<Mount>) -> Result<()> {
     let pid = source.containerd.create_task(id, mounts).await?;
-    let mut network = None;
-    if source.container.extensions.contains_key(CNI_EXTENSION) {
-        network = Some(Attachment::add(format!("{}-{id}", source.namespace), pid)?);
+    let network =
+        source.container.extensions.contains_key(CNI_EXTENSION).then(Network::of_ctr).transpose()?;
+    let cni_id = format!("{}-{id}", source.namespace);
+    if let Some(network) = &network {
+        network.add(&cni_id, pid)?;
     }
     let started = source.containerd.start_task(id).await;
     if let (Err(_), Some(network)) = (&started, network) {
-        network.delete();
+        network.delete(&cni_id, Some(pid));
     }
     Ok(started?)
 }

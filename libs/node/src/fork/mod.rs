@@ -3,7 +3,6 @@
 //! A clone is an ordinary container with its source's spec and the annotation `smolder.from`. It is created in
 //! such a way that the client which created the source can manage the clone too.
 
-mod cni;
 mod ctr;
 mod docker;
 mod nerdctl;

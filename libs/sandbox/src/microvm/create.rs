@@ -172,6 +172,7 @@ async fn acquire(
         file_server: None,
         rootfs_proxy,
         freshness,
+        connections: Default::default(),
         port_forwards: None,
         firewall: None,
         spec,
@@ -396,13 +397,14 @@ pub async fn release(resources: HostResources, guest: Option<crate::vm::Vm>) {
         storage,
         file_server,
         rootfs_proxy,
+        connections,
         port_forwards,
         freshness,
         firewall,
         ..
     } = resources;
     freshness.end().await;
-    drop((network, storage, rootfs_proxy, port_forwards, firewall));
+    drop((network, storage, rootfs_proxy, connections, port_forwards, firewall));
     let end_guest = async {
         if let Some(vm) = guest {
             vm.end().await;

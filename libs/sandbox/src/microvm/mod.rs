@@ -3,6 +3,7 @@
 
 mod changes;
 mod checkpoint;
+mod connections;
 mod create;
 mod drives;
 mod freshness;
@@ -24,12 +25,11 @@ mod suspend;
 
 use oci_spec::runtime::LinuxResources;
 use smolder_config::Schedule;
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 
 use self::checkpoint::Capture;
 pub(crate) use self::freshness::unmount_all as unmount_rootfs_proxy;
 use self::inspect::inspect_suspended;
-use self::port_forward::PortForwards;
 pub(crate) use self::resources::HostResources;
 use self::restore::plan::Rollback;
 use self::source::CheckpointSource;
@@ -37,12 +37,12 @@ use crate::agent::{AgentClient, Positions};
 use crate::backend::{Backend, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveCause};
 use crate::containers::{Container, Containers, SaveIf};
 use crate::env::Env;
-use crate::error::{Result, VmError};
+use crate::error::{Error, Result, VmError};
 use crate::id::ContainerId;
 use crate::network::Traffic;
 use crate::request::{
-    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, NetworkChange, NewSizes, Response,
-    RollbackReport, StorageRequest,
+    ChangesQuery, CheckpointKind, CheckpointReport, CreateRequest, DialTarget, NetworkChange, NewSizes,
+    Response, RollbackReport, StorageRequest,
 };
 use crate::spool::ChangeSpool;
 use crate::task::BoxFuture;
@@ -81,7 +81,8 @@ impl Backend for HostResources {
             let clock_check = guest.as_ref().map(|vm| vm.clock_check_due());
             let vmm_exit = async { Some(guest.as_mut()?.exited().await) };
             let file_server_exit = async { Some(self.file_server.as_mut()?.exited().await) };
-            let port_forward = async { Some(self.port_forwards.as_mut()?.next_event().await) };
+            let connection_count = self.connections.count();
+            let port_forward = async { self.port_forwards.as_ref()?.accept(connection_count).await };
             let firewall_rules = async { Some(self.firewall.as_mut()?.rules_added(is_running).await) };
             return tokio::select! {
                 event = self.agent_events.next() => HostEvent::Agent(event),
@@ -92,7 +93,8 @@ impl Backend for HostResources {
                 Some(report) = file_server_exit, if interest.helpers => HostEvent::HostFailed(report),
                 Some(report) = firewall_rules, if interest.helpers => HostEvent::HostFailed(report),
                 Some(()) = async { clock_check?.await.ok() }, if interest.network => HostEvent::ClockCheckDue,
-                Some(event) = port_forward, if interest.network => event,
+                Some(client) = port_forward, if interest.network => HostEvent::Connection(client),
+                Some(process) = self.connections.next_closed(), if interest.network => HostEvent::ConnectionClosed(process),
                 () = self.network.packet_waiting(), if interest.network => {
                     if is_running {
                         // This packet was on its way to a standby tap when the guest woke.
@@ -127,6 +129,7 @@ impl Backend for HostResources {
     }
 
     async fn discard_guest(&mut self, guest: Option<Vm>) -> Result<()> {
+        self.connections.close_all();
         suspend::discard(self, guest).await
     }
 
@@ -212,7 +215,7 @@ impl Backend for HostResources {
     }
 
     fn forwarded_bytes(&self) -> u64 {
-        self.port_forwards.as_ref().map_or(0, PortForwards::output_bytes)
+        self.connections.output_bytes()
     }
 
     fn is_being_probed(&self) -> bool {
@@ -224,14 +227,21 @@ impl Backend for HostResources {
     }
 
     fn forward_port(&mut self, client: TcpStream) -> BoxFuture<()> {
-        let forwarded = self.port_forwards.as_mut().map(|forwards| forwards.forward(client, &self.agent));
+        let opened = port_forward::forward(client, &mut self.connections, &self.agent);
         Box::pin(async move {
-            match forwarded {
-                Some(Ok(answered)) => answered.await,
-                Some(Err(error)) => tracing::warn!("{error}"),
-                None => {}
+            if let Err(error) = async { opened?.await }.await {
+                tracing::warn!("cannot forward a port: {error}");
             }
         })
+    }
+
+    fn dial(&mut self, client: UnixStream, target: DialTarget) -> BoxFuture<Result<()>> {
+        let opened = if self.spec.is_pod && target == DialTarget::Commands {
+            Err(Error::Unsupported("the command server in a pod".into()))
+        } else {
+            self.connections.open(client, target, &self.agent)
+        };
+        Box::pin(async move { opened?.await })
     }
 
     fn open_container(

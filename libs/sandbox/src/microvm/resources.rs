@@ -7,6 +7,7 @@ use smolder_config::{Config, Schedule, Settings, StorageName, VmSize};
 use smolder_proto::request::Kind;
 use smolder_vm_snapshot::{CheckpointStore, Name};
 
+use super::connections::Connections;
 use super::freshness::Freshness;
 use super::history::History;
 use super::memory::PendingCeiling;
@@ -73,7 +74,8 @@ pub(crate) struct HostResources {
     pub(super) rootfs_proxy: RootfsProxy,
     /// What keeps programs on the host from reading stale files in a converted root filesystem.
     pub(super) freshness: Freshness,
-    /// The listener and the connections of `kubectl port-forward`. Only a pod has them.
+    pub(super) connections: Connections,
+    /// The listener for `kubectl port-forward`. Only a pod has it.
     pub(super) port_forwards: Option<PortForwards>,
     /// What notices firewall rules in the network namespace. Only a pod has it.
     pub(super) firewall: Option<FirewallWatch>,

@@ -1,25 +1,20 @@
 //! Finds the name servers whose answers the egress filter trusts.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::fs;
+use std::io;
 use std::net::IpAddr;
 use std::path::Path;
 
+use smolder_config::name_servers::{self, RESOLV_CONF};
 use smolder_store::layout::snapshot::RESOLVERS;
 
 use crate::containers::Bundle;
-
-const RESOLV_CONF: &str = "/etc/resolv.conf";
-/// The file in which systemd-resolved lists the name servers behind its own, which containers are given instead.
-const UPSTREAM_RESOLV_CONF: &str = "/run/systemd/resolve/resolv.conf";
-const MAX_FILE_BYTES: u64 = 64 << 10;
 
 /// Returns the `configured` name servers, the host's, and with `trusts_container` also the container's. This blocks.
 pub fn trusted(configured: &[IpAddr], bundle: &Bundle, trusts_container: bool) -> io::Result<Vec<IpAddr>> {
     let mut servers = of_container(bundle)?;
     servers.retain(|_| trusts_container);
-    servers
-        .extend([RESOLV_CONF, UPSTREAM_RESOLV_CONF].into_iter().flat_map(|file| name_servers(file.as_ref())));
+    servers.extend(name_servers::of_host());
     servers.extend(configured);
     servers.retain(|server| !server.is_loopback());
     servers.sort_unstable();
@@ -38,7 +33,7 @@ fn of_container(bundle: &Bundle) -> io::Result<Vec<IpAddr>> {
         return Ok(Vec::new());
     };
     if mount.options().iter().flatten().any(|option| option == "ro") {
-        return Ok(name_servers(source));
+        return Ok(name_servers::in_file(source));
     }
     // What Smolder keeps for a `--rootfs` container does not last from one task to the next.
     let can_record = !bundle.request.rootfs.is_empty() || bundle.docker.is_some();
@@ -49,20 +44,11 @@ fn of_container(bundle: &Bundle) -> io::Result<Vec<IpAddr>> {
     if !record.exists() {
         fs::write(
             &record,
-            name_servers(source).iter().map(|server| format!("nameserver {server}\n")).collect::<String>(),
+            name_servers::in_file(source)
+                .iter()
+                .map(|server| format!("nameserver {server}\n"))
+                .collect::<String>(),
         )?;
     }
-    Ok(name_servers(&record))
-}
-
-/// A file that is missing, or is not a regular file, lists no name server.
-fn name_servers(path: &Path) -> Vec<IpAddr> {
-    let mut bytes = Vec::new();
-    if path.is_file() {
-        let _ = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes));
-    }
-    let address = |line: &str| {
-        line.strip_prefix("nameserver")?.split_whitespace().next()?.split('%').next()?.parse().ok()
-    };
-    String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').lines().filter_map(address).collect()
+    Ok(name_servers::in_file(&record))
 }

@@ -68,6 +68,10 @@ pub(super) fn dispatch<B: Backend>(
         (Request::Resize(sizes), _) => Transition::Resize(sizes),
         (Request::Refresh(wanted), _) => return Ok(refresh(&scope, wanted)),
         (Request::ReadLog, _) => return Ok(read_log(&scope)),
+        (Request::Dial(client, target), _) => {
+            target.wake_reason().report(&scope.env.activity);
+            return Ok(processes::reply_when("dial", scope.state.resources()?.0.dial(client, target)));
+        }
         (Request::Shutdown, _) => return Ok(Step::Shutdown),
     };
     Ok(Step::Transition(transition))

@@ -192,7 +192,7 @@ pub(super) fn report_exit<B: Backend>(
 }
 
 /// Makes a job of one request to the agent.
-fn reply_when<B: Backend>(
+pub(super) fn reply_when<B: Backend>(
     name: &'static str,
     answered: impl Future<Output = Result<()>> + 'static,
 ) -> Step<B> {

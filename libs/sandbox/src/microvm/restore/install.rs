@@ -181,9 +181,6 @@ async fn install_checkpoint(
         .inherit(record.metadata.security.privileges.clone(), &record.guest.users);
     metadata::load(resources, record.metadata, name);
     resources.rootfs_proxy.reconnect(&resources.agent);
-    if let Some(port_forwards) = &mut resources.port_forwards {
-        port_forwards.close_all();
-    }
 
     let sandbox_init = containers.sandbox().processes.init();
     sandbox_init.set_guest_pid(record.guest.init_guest_pid);

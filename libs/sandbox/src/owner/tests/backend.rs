@@ -259,6 +259,10 @@ impl Backend for FakeBackend {
         unreachable!("this backend reports no connections")
     }
 
+    fn dial(&mut self, _: tokio::net::UnixStream, _: crate::DialTarget) -> BoxFuture<Result<()>> {
+        unreachable!("no test dials")
+    }
+
     fn open_container(&self, _: &Containers, request: Box<CreateRequest>) -> BoxFuture<Result<Container>> {
         let id = ContainerId::Pod(request.id.clone());
         Box::pin(open_container(self.env.clone(), id, request, self.agent.clone()))

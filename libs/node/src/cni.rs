@@ -1,8 +1,8 @@
-//! Puts a task on the network that `ctr run --cni` would use: the first in CNI's directory, as `eth0`.
+//! Runs CNI plugins, which give a task its interface `eth0`.
 
 use std::fs;
 use std::io::{Seek, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
@@ -10,52 +10,67 @@ use serde_json::Value;
 use crate::error::{Context, Error, Result};
 
 const CONFIG_DIR: &str = "/etc/cni/net.d";
-const PLUGIN_DIR: &str = "/opt/cni/bin";
+/// The directory that containerd's clients take plugins from.
+pub(crate) const PLUGIN_DIR: &str = "/opt/cni/bin";
 
-/// A task's attachment to a CNI network.
-pub(super) struct Attachment {
-    container_id: String,
-    pid: u32,
+/// A CNI network.
+pub(crate) struct Network {
+    plugin_dir: PathBuf,
     /// The configuration for each plugin, in order.
     plugins: Vec<Value>,
 }
 
-impl Attachment {
-    /// Runs each plugin's `ADD` in the network namespace of `pid`. If one fails, all are undone.
-    pub fn add(container_id: String, pid: u32) -> Result<Self> {
+impl Network {
+    pub fn new(plugin_dir: &Path, plugins: Vec<Value>) -> Self {
+        Self { plugin_dir: plugin_dir.into(), plugins }
+    }
+
+    /// Returns the network that `ctr run --cni` would use, which is the first in CNI's directory.
+    pub fn of_ctr() -> Result<Self> {
         let plugins =
             read_plugins().context(format_args!("cannot read the first network in {CONFIG_DIR}"))?;
-        let attachment = Self { container_id, pid, plugins };
+        Ok(Self::new(PLUGIN_DIR.as_ref(), plugins))
+    }
+
+    /// Runs each plugin's `ADD` in the network namespace of `pid`. If one fails, all are undone.
+    pub fn add(&self, container_id: &str, pid: u32) -> Result<()> {
         let mut previous_result = None;
-        for mut plugin in attachment.plugins.clone() {
+        for mut plugin in self.plugins.clone() {
             if let Some(result) = previous_result {
                 plugin["prevResult"] = result;
             }
-            previous_result =
-                Some(attachment.run_plugin("ADD", &plugin).inspect_err(|_| attachment.delete())?);
+            let added = self.run_plugin("ADD", &plugin, container_id, Some(pid));
+            previous_result = Some(added.inspect_err(|_| self.delete(container_id, Some(pid)))?);
         }
-        Ok(attachment)
+        Ok(())
     }
 
-    /// Runs each plugin's `DEL`, in reverse order, whether or not the others succeed.
-    pub fn delete(&self) {
+    /// Runs each plugin's `DEL`, in reverse order, whether or not the others succeed. `pid` is `None` if the network
+    /// namespace is gone.
+    pub fn delete(&self, container_id: &str, pid: Option<u32>) {
         for plugin in self.plugins.iter().rev() {
-            let _ = self.run_plugin("DEL", plugin);
+            let _ = self.run_plugin("DEL", plugin, container_id, pid);
         }
     }
 
-    fn run_plugin(&self, command: &str, plugin: &Value) -> Result<Value> {
+    fn run_plugin(
+        &self,
+        command: &str,
+        plugin: &Value,
+        container_id: &str,
+        pid: Option<u32>,
+    ) -> Result<Value> {
         let program = plugin["type"].as_str().filter(|program| !program.contains('/'));
         let program = program.ok_or_else(|| Error::precondition("a CNI plugin has no type"))?;
         let mut input = tempfile::tempfile()?;
         write!(input, "{plugin}")?;
         input.rewind()?;
-        let output = Command::new(Path::new(PLUGIN_DIR).join(program))
+        let output = Command::new(self.plugin_dir.join(program))
             .env("CNI_COMMAND", command)
-            .env("CNI_CONTAINERID", &self.container_id)
+            .env("CNI_CONTAINERID", container_id)
             .env("CNI_IFNAME", "eth0")
-            .env("CNI_PATH", PLUGIN_DIR)
-            .env("CNI_NETNS", format!("/proc/{}/ns/net", self.pid))
+            .env("CNI_PATH", &self.plugin_dir)
+            .env("CNI_NETNS", pid.map(|pid| format!("/proc/{pid}/ns/net")).unwrap_or_default())
             .stdin(input)
             .output()
             .context(format_args!("cannot run the CNI plugin {program}"))?;
