@@ -14,6 +14,7 @@ use smolder_sandbox::{
     CheckpointKind, ContainerId, Error, Handle, Phase, ProcessId, ProcessRequest, ProcessState,
     ProcessStatus, Request, Response, StatsScope, Stdio, client_pid,
 };
+use tokio::task::AbortHandle;
 
 use super::convert::{any, create_request, exit_fields, from_json, process_id, status};
 use super::events::EventPublisher;
@@ -23,6 +24,7 @@ use crate::metrics;
 /// containerd treats a shim as leaked if Pids takes five seconds. containerd also collects a node's statistics one
 /// task after another, so one slow answer delays them all.
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(3);
+const BUNDLE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_SIGNAL: i32 = 64;
 
 pub struct TaskService {
@@ -30,11 +32,23 @@ pub struct TaskService {
     id: String,
     sandbox: Handle,
     events: EventPublisher,
+    /// Runs until the first Create.
+    bundle_watch: AbortHandle,
+}
+
+/// Shuts the shim down if containerd deletes the bundle, which is the working directory. When a client leaves while
+/// the shim starts, containerd does that without ever connecting.
+async fn shut_down_without_bundle(sandbox: Handle) {
+    while std::env::current_dir().is_ok() {
+        tokio::time::sleep(BUNDLE_CHECK_INTERVAL).await;
+    }
+    let _ = sandbox.call(Request::Shutdown).await;
 }
 
 impl TaskService {
     pub fn new(id: String, sandbox: Handle, events: EventPublisher) -> Self {
-        Self { id, sandbox, events }
+        let bundle_watch = tokio::spawn(shut_down_without_bundle(sandbox.clone())).abort_handle();
+        Self { id, sandbox, events, bundle_watch }
     }
 
     fn container(&self, id: &str) -> Handle {
@@ -74,6 +88,7 @@ impl TaskService {
 #[async_trait::async_trait]
 impl Task for TaskService {
     async fn create(&self, _: &Context, request: CreateTaskRequest) -> Result<CreateTaskResponse> {
+        self.bundle_watch.abort();
         let id = request.id.clone();
         let created = self.container(&id).call(Request::Create(Box::new(create_request(request))));
         // containerd takes an unimplemented Create for a sign of an older Task API. It would try again with that API,

@@ -100,6 +100,27 @@ fn an_interrupted_start_leaves_nothing_behind() {
     }
 }
 
+/// The wrapper starts the shim and never reports its address, so containerd is still waiting when the client dies.
+#[test]
+fn a_shim_that_containerd_never_connects_to_ends() {
+    tidy(|| {
+        let container = Container::named();
+        let _wrapper = host::Undo("rm -f /opt/lab/slow-shim /run/shim-started".into());
+        sh(&format!(
+            r#"cat > /opt/lab/slow-shim <<'SCRIPT'
+#!/bin/sh
+case "$*" in *start) ;; *) exec containerd-shim-smolder-v2 "$@" ;; esac
+containerd-shim-smolder-v2 "$@" >/dev/null && touch /run/shim-started && exec sleep 1000
+SCRIPT
+            chmod +x /opt/lab/slow-shim
+            ctr run -d --snapshotter smolder --runtime /opt/lab/slow-shim {BUSYBOX} {} true &
+            until [ -e /run/shim-started ]; do kill -0 $!; sleep .1; done; kill -KILL $!"#,
+            container.id
+        ));
+        eventually("the shim has ended", || processes("containerd-shim").is_empty());
+    });
+}
+
 #[test]
 fn sigkill_does_not_wait_in_line_for_a_guest_that_has_stopped_answering() {
     tidy(|| {
