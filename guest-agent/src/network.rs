@@ -4,19 +4,22 @@
 //! MAC address of its counterpart on the host, so the containers never see an unused NIC.
 
 use std::fs::{self, File};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use libc::{IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_NET_NS_FD, IFLA_NET_NS_PID, IFLA_NEW_IFINDEX};
 use nix::sched::{CloneFlags, setns, unshare};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
 use smolder_netlink::{APPEND, CREATE, REPLACE, Socket, attribute};
 
 const LOOPBACK_INDEX: u32 = 1;
 const AGENT_PID: u32 = 1;
-/// The timeout of a connection to the loopback. The answer is immediate unless the server's backlog is full.
-const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long the guest agent waits for the answer to a connection on the loopback. That answer is immediate unless the
+/// server's backlog is full.
+const CONNECT_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
 /// The containers' network namespace, and the initial namespace outside it.
 pub struct Network {
@@ -102,10 +105,21 @@ fn interface_index(nic: u32) -> Option<u32> {
 
 /// Connects to a TCP port on 127.0.0.1, or else on ::1. If both fail, returns the first error.
 pub fn connect_to_loopback(port: u16) -> Result<OwnedFd> {
-    let connect =
-        |address: IpAddr| TcpStream::connect_timeout(&SocketAddr::new(address, port), CONNECT_TIMEOUT);
-    let stream = connect(Ipv4Addr::LOCALHOST.into())
-        .or_else(|error| connect(Ipv6Addr::LOCALHOST.into()).or(Err(error)))?;
-    stream.set_nodelay(true)?;
-    Ok(stream.into())
+    let connect = |family, address: IpAddr| start_connection(family, SocketAddr::new(address, port));
+    let socket = connect(AddressFamily::INET, Ipv4Addr::LOCALHOST.into())
+        .or_else(|error| connect(AddressFamily::INET6, Ipv6Addr::LOCALHOST.into()).or(Err(error)));
+    Ok(socket.map_err(std::io::Error::from)?)
+}
+
+/// Fails if the connection is refused. If the server's backlog is full, the socket is returned while it still connects.
+fn start_connection(family: AddressFamily, address: SocketAddr) -> rustix::io::Result<OwnedFd> {
+    let socket = socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    match rustix::net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => {}
+        Err(error) => return Err(error),
+    }
+    retry_on_intr(|| poll(&mut [PollFd::new(&socket, PollFlags::OUT)], Some(&CONNECT_WAIT)))?;
+    sockopt::socket_error(&socket)??;
+    Ok(socket)
 }

@@ -86,8 +86,8 @@ impl Runtime {
         Ok(())
     }
 
-    /// Connects the streams of `process` to container 0's command server. Returns `None` if the server had to be
-    /// started, and its report on its set-up then answers the request.
+    /// Connects the streams of `process` to container 0's command server. Returns `None` if the server has just been
+    /// started. Its set-up report then answers the request.
     pub fn dial_commands(&mut self, request_id: u64, process: u32) -> Result<Option<Response>> {
         let was_running = self.processes.command_channel().is_some();
         if !was_running {

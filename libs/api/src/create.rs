@@ -47,8 +47,9 @@ pub async fn resolve(tenant: &Tenant, template: &str, wanted: WantedSize) -> Res
         return Ok((origin, size));
     }
     let size = size_for_image(tenant, wanted)?;
-    let image =
-        find_image(tenant, name, aliased.is_some()).await?.ok_or_else(|| no_such_template(template))?;
+    // An alias without these characters may be meant for a checkpoint, and must not fetch a stranger's image of that name.
+    let may_always_pull = aliased.is_some() && name.contains(['/', ':', '@']);
+    let image = find_image(tenant, name, may_always_pull).await?.ok_or_else(|| no_such_template(template))?;
     Ok((Origin { image, checkpoint: None }, size))
 }
 
@@ -70,17 +71,17 @@ pub async fn create(tenant: &Tenant, origin: &Origin, mut record: Record) -> Res
     let server = sandboxes.server();
     let namespace = &tenant.key.grant.namespace;
     record.secret = tokens::random_hex::<16>();
-    record.state = State::Running;
+    record.state = State::Creating;
     record.started_unix_millis = now_millis();
     record.end_unix_millis = millis_after(record.started_unix_millis, record.timeout_seconds);
     let container = spec::container(server.config(), namespace, &record, origin)?;
 
-    let lock = server.index.lock_sandbox(namespace, &record.id).await;
-    if let Some(existing) = sandboxes.find(&record.id).await? {
+    let (lock, existing) = sandboxes.lock_new(&record.id).await?;
+    if let Some(existing) = existing {
         return Ok(existing);
     }
     reserve(tenant, &record).await?;
-    // The container comes before its snapshot, so that a crash leaves nothing that has no record to expire by.
+    // The container is created first, because its record lets the next server clean up after a crash.
     if let Err(error) = sandboxes.containerd().create_container(container.clone()).await {
         server.index.remove(&record.id);
         return Err(error.into());
@@ -167,7 +168,7 @@ fn check_size(tenant: &Tenant, size: SandboxSize) -> Result<SandboxSize> {
 }
 
 /// The operator has chosen the image behind an alias, so that image may always be pulled.
-async fn find_image(tenant: &Tenant, name: &str, is_aliased: bool) -> Result<Option<Image>> {
+async fn find_image(tenant: &Tenant, name: &str, may_always_pull: bool) -> Result<Option<Image>> {
     let containerd = tenant.sandboxes.containerd();
     let Some(reference) = images::normalize(name) else { return Ok(None) };
     for candidate in [&*reference, name] {
@@ -176,7 +177,7 @@ async fn find_image(tenant: &Tenant, name: &str, is_aliased: bool) -> Result<Opt
         }
     }
     let allowed = &tenant.sandboxes.server().config().serve.pull;
-    if !is_aliased && !allowed.iter().any(|prefix| is_beneath(&reference, prefix)) {
+    if !may_always_pull && !allowed.iter().any(|prefix| is_beneath(&reference, prefix)) {
         return Ok(None);
     }
     tracing::info!(namespace = tenant.key.grant.namespace, reference, "pulling");

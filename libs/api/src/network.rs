@@ -7,6 +7,7 @@ use serde_json::Value;
 use smolder_config::NetworkRule;
 
 use crate::error::{Error, Result};
+use crate::record::check_size;
 
 /// E2B's name for all traffic. Smolder's rule of this text would leave IPv6 out.
 const ALL_TRAFFIC: &str = "0.0.0.0/0";
@@ -41,6 +42,7 @@ impl Network {
     ///
     /// In E2B, `allowOut` only makes exceptions to `denyOut`, whereas Smolder's list `allow` denies everything else.
     pub fn rules(&self) -> Result<Rules> {
+        check_size("network", self)?;
         self.refuse_unsupported()?;
         let allow = parse(&self.allow_out)?;
         let deny = parse(&self.deny_out)?;

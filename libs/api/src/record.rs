@@ -5,11 +5,14 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use smolder_containerd::{Any, Container};
 
+use crate::error::{Error, Result};
 use crate::network::Network;
 use crate::time::millis_after;
 
 /// The name of the extension.
 pub const EXTENSION: &str = "smolder.api";
+/// The most bytes in each field whose contents a client chooses. Every request reads the whole record.
+const MAX_FIELD_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub enum Format {
@@ -40,6 +43,9 @@ pub struct Record {
     pub auto_resume: bool,
     /// For how long the sandbox is kept while it is paused. `None` means for ever.
     pub retention_seconds: Option<u32>,
+    /// The checkpoints that forks of this sandbox have made. The next fork removes those whose clones are gone.
+    #[serde(default)]
+    pub fork_checkpoints: Vec<String>,
     pub state: State,
 }
 
@@ -62,13 +68,23 @@ pub enum PauseMode {
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
+    /// The sandbox has not been given to its client yet. If the server dies meanwhile, the next server removes it.
     #[default]
+    Creating,
     Running,
     Paused {
         since_unix_millis: u64,
     },
     /// The sandbox is being removed. If the server dies meanwhile, the next server finishes the removal.
     Killed,
+}
+
+/// Refuses a value that is too large for a record. `name` is the client's name for it.
+pub fn check_size(name: &str, value: &impl Serialize) -> Result<()> {
+    if serde_json::to_vec(value).map_err(Error::invalid)?.len() > MAX_FIELD_BYTES {
+        return Err(Error::invalid(format_args!("{name} is larger than 64 KiB")));
+    }
+    Ok(())
 }
 
 impl PauseMode {
@@ -95,6 +111,11 @@ impl Record {
         }
     }
 
+    /// Returns whether clients can see the sandbox.
+    pub fn is_live(&self) -> bool {
+        matches!(self.state, State::Running | State::Paused { .. })
+    }
+
     pub fn is_paused(&self) -> bool {
         matches!(self.state, State::Paused { .. })
     }
@@ -102,7 +123,7 @@ impl Record {
     /// Returns when the server must next pause or remove the sandbox.
     pub fn due_unix_millis(&self) -> Option<u64> {
         match self.state {
-            State::Running => Some(self.end_unix_millis),
+            State::Creating | State::Running => Some(self.end_unix_millis),
             State::Paused { since_unix_millis } => {
                 Some(millis_after(since_unix_millis, self.retention_seconds?))
             }

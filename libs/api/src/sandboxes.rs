@@ -1,6 +1,6 @@
 //! The API's sandboxes in one namespace, and the changes of their state.
 //!
-//! A change holds the sandbox's lock, and writes the record at the step that leaves a crash harmless.
+//! Each change holds the sandbox's lock. Its steps are ordered so that the next server can finish it after a crash.
 
 use std::num::NonZeroU16;
 use std::ops::Deref;
@@ -10,7 +10,7 @@ use smolder_containerd::{Client, Container, TaskStatus};
 use smolder_node::{Code, Connection, Key, Namespace, checkpoints, tasks};
 use tokio::net::UnixStream;
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit};
+use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Error, Result};
 use crate::record::{EXTENSION, PauseMode, Record, State};
@@ -77,7 +77,7 @@ impl Sandboxes {
     }
 
     pub fn namespace(&self) -> Result<Namespace<'_>> {
-        Ok(Namespace::new(&self.server.node, &self.namespace)?)
+        Ok(Namespace::new(&self.quota.node, &self.namespace)?)
     }
 
     /// Runs `work` on a thread of its own, since the node's operations may block. The work goes on if the client leaves.
@@ -85,7 +85,16 @@ impl Sandboxes {
         &self,
         work: impl AsyncFnOnce(Self) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let permit = self.quota.operations.clone().acquire_owned().await;
+        self.detach_within(&self.quota.operations, work).await
+    }
+
+    /// Does [`Self::detach`] once `limit` has a free permit.
+    pub async fn detach_within<T: Send + 'static>(
+        &self,
+        limit: &Arc<Semaphore>,
+        work: impl AsyncFnOnce(Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let permit = limit.clone().acquire_owned().await;
         let sandboxes = self.clone();
         let outcome = tokio::task::spawn_blocking(move || {
             let _permit = permit;
@@ -94,19 +103,19 @@ impl Sandboxes {
         outcome.await.map_err(|error| Error::new(Code::Internal, error))?
     }
 
-    /// Returns the records of the namespace, those of killed sandboxes included.
+    /// Returns the records of the namespace, whatever their states.
     pub async fn records(&self) -> Result<Vec<Record>> {
         Ok(self.containerd.containers().await?.iter().filter_map(Record::of).collect())
     }
 
-    /// Returns the record of a sandbox that has not been killed.
+    /// Returns the record of a sandbox that clients can see.
     pub async fn find(&self, id: &str) -> Result<Option<Record>> {
-        Ok(self.read(id).await?.map(|(_, record)| record).filter(|record| record.state != State::Killed))
+        Ok(self.read(id).await?.map(|(_, record)| record).filter(Record::is_live))
     }
 
-    /// Locks a sandbox that has not been killed.
+    /// Locks a sandbox that clients can see.
     pub async fn lock(&self, id: &str) -> Result<Locked<'_>> {
-        self.lock_any(id).await?.filter(|sandbox| sandbox.state != State::Killed).ok_or_else(|| not_found(id))
+        self.lock_any(id).await?.filter(|sandbox| sandbox.is_live()).ok_or_else(|| not_found(id))
     }
 
     /// Locks a sandbox in any state. One that has been removed by other means is dropped from the index.
@@ -119,6 +128,20 @@ impl Sandboxes {
             return Ok(None);
         };
         Ok(Some(self.adopt(container, record, lock)))
+    }
+
+    /// Locks the ID of a sandbox that is about to be created. Whatever an interrupted creation or removal has left under that
+    /// ID is removed. If a sandbox has the ID, its record is returned too.
+    pub async fn lock_new(&self, id: &str) -> Result<(OwnedMutexGuard<()>, Option<Record>)> {
+        loop {
+            let lock = self.server.index.lock_sandbox(&self.namespace, id).await;
+            match self.read(id).await? {
+                Some((container, record)) if !record.is_live() => {
+                    self.adopt(container, record, lock).kill("interruption").await?
+                }
+                found => return Ok((lock, found.map(|(_, record)| record))),
+            }
+        }
     }
 
     /// Wraps a container whose lock the caller has taken.
@@ -158,7 +181,7 @@ impl Sandboxes {
     /// Connects to a sandbox's shim.
     pub async fn shim(&self, id: &str) -> Result<Connection<'_>> {
         let key = Key::new(&self.namespace, id).ok_or_else(|| not_found(id))?;
-        self.server
+        self.quota
             .node
             .connect(&key)
             .await?
@@ -208,7 +231,7 @@ impl Locked<'_> {
         let end = millis_after(now_millis(), timeout_seconds);
         if self.is_paused() {
             tracing::info!(namespace = self.sandboxes.namespace, id = self.id, "resumed");
-        } else if end <= self.end_unix_millis {
+        } else if self.state == State::Running && end <= self.end_unix_millis {
             return Ok(());
         }
         self.update(|record| (record.state, record.end_unix_millis) = (State::Running, end)).await

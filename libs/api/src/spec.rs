@@ -13,7 +13,7 @@ use smolder_containerd::{Any, Container, Runtime};
 use smolder_node::images::Image;
 use smolder_proto::{BUILT_IN_INIT, DEFAULT_USER_VARIABLE};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::record::{EXTENSION, Record};
 
 /// The profile that has the network rules and the idle time of every sandbox.
@@ -22,6 +22,8 @@ const SPEC_TYPE: &str = "types.containerd.io/opencontainers/runtime-spec/1/Spec"
 /// All sandboxes have one hostname, so that a clone's `/etc/hosts` stays true.
 const HOSTNAME: &str = "sandbox";
 const DEFAULT_PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// A container of more than 4 MiB could be stored but not read, and would break every listing of its namespace.
+const MAX_SPEC_BYTES: usize = 1 << 20;
 const HOOK_TIMEOUT_SECONDS: u32 = 120;
 const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE FSETID FOWNER MKNOD NET_RAW SETGID SETUID SETFCAP SETPCAP \
     NET_BIND_SERVICE SYS_CHROOT KILL AUDIT_WRITE";
@@ -71,11 +73,15 @@ pub fn container(config: &Config, namespace: &str, record: &Record, origin: &Ori
             "readonlyPaths": READONLY_PATHS,
         },
     });
+    let spec = spec.to_string();
+    if spec.len() > MAX_SPEC_BYTES {
+        return Err(Error::invalid("the image's configuration is larger than 1 MiB"));
+    }
     Ok(Container {
         id: record.id.clone(),
         image: origin.image.reference.clone(),
         runtime: Some(Runtime { name: RUNTIME.into(), options: None }),
-        spec: Some(Any { type_url: SPEC_TYPE.into(), value: spec.to_string().into() }),
+        spec: Some(Any { type_url: SPEC_TYPE.into(), value: spec.into() }),
         snapshotter: origin.image.snapshotter.clone(),
         snapshot_key: record.id.clone(),
         extensions: [(EXTENSION.into(), record.to_extension())].into(),

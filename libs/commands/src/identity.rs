@@ -27,8 +27,8 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// Finds the user that a request names. The default is the image's user, or else `user`, or else the server's own.
-    /// In an image without the account `user`, that name means the default too.
+    /// Finds the user that a request names. The default is the image's `USER`, then the account `user`, then the server's own.
+    /// A request for `user` gets the default if that account is missing.
     pub fn new(name: &str, defaults: &Defaults) -> Result<Self> {
         let accounts = Accounts::read();
         let own_uid = rustix::process::geteuid();

@@ -134,7 +134,7 @@ fn enter_session_as(command: &mut Command, user: &User, has_terminal: bool) {
     let uid = Uid::from_raw(user.uid);
     let gid = Gid::from_raw(user.gid);
     let groups: Vec<_> = user.groups.iter().map(|&gid| Gid::from_raw(gid)).collect();
-    // A server that is not root can run commands only as itself, which the pipe's or terminal's owner has shown.
+    // A server that is not root cannot set groups. The earlier `fchown` has failed if the user is not the server's own.
     let is_root = rustix::process::geteuid().is_root();
     let enter = move || {
         rustix::process::setsid()?;

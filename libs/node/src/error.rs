@@ -70,6 +70,9 @@ pub enum Error {
     /// The sandbox, the checkpoint or the host is not in a state that allows the operation.
     #[error("{0}")]
     FailedPrecondition(String),
+    /// The operation will be possible in a moment.
+    #[error("{0}; try again")]
+    Unavailable(String),
     /// A shim refused a request, or did not answer it.
     #[error("{message}")]
     Shim {
@@ -117,6 +120,7 @@ impl Error {
                 Code::FailedPrecondition
             }
             Self::AlreadyExists(_) => Code::AlreadyExists,
+            Self::Unavailable(_) => Code::Unavailable,
             Self::Shim { code, .. } => *code,
             Self::Program(_) | Self::Saved(_) | Self::Json(_) => Code::Unknown,
             Self::Containerd(error) => error.code(),

@@ -5,7 +5,7 @@
 use smolder_containerd::{Client, Container, TaskStatus};
 use tonic::Code;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Makes the task run. A sandbox that is stored on disk continues where it slept.
 pub async fn run(containerd: &Client, container: &Container) -> Result<()> {
@@ -19,7 +19,7 @@ pub async fn run(containerd: &Client, container: &Container) -> Result<()> {
     }
     let mounts =
         containerd.with_snapshotter(&container.snapshotter).snapshot_mounts(&container.snapshot_key).await?;
-    containerd.create_task(id, mounts).await?;
+    containerd.create_task(id, mounts).await.map_err(explain_create_error)?;
     Ok(containerd.start_task(id).await?)
 }
 
@@ -43,6 +43,15 @@ pub async fn remove(containerd: &Client, container: &Container) -> Result<()> {
     let snapshotter = containerd.with_snapshotter(&container.snapshotter);
     ignore_not_found(snapshotter.remove_snapshot(&container.snapshot_key).await)?;
     ignore_not_found(containerd.delete_container(&container.id).await)
+}
+
+/// containerd keeps the bundle of an interrupted Create until that shim has ended, and has no error code for this case.
+fn explain_create_error(error: smolder_containerd::Error) -> Error {
+    let message = error.to_string();
+    if message.contains("mkdir ") && message.ends_with("file exists") {
+        return Error::Unavailable("containerd is still cleaning up after an interrupted start".into());
+    }
+    error.into()
 }
 
 fn ignore_not_found(outcome: smolder_containerd::Result<()>) -> Result<()> {

@@ -15,7 +15,7 @@ use super::guest::Guest;
 use crate::error::{Error, Result};
 use crate::keys::ID_DIGITS;
 use crate::query::{Query, header};
-use crate::record::{Record, State};
+use crate::record::Record;
 use crate::sandboxes::Sandboxes;
 use crate::server::Server;
 use crate::time::now_millis;
@@ -47,7 +47,7 @@ async fn by_token(server: &Arc<Server>, id: &str, text: &str) -> Result<(Sandbox
     if are_equal(text, &token(Scope::Access, &key, &record)) { Ok((sandboxes, record)) } else { Err(wrong()) }
 }
 
-/// A signature names no key, and perhaps no sandbox, so each that it could be of is tried.
+/// A signature names no key and may name no sandbox, so every key is tried with each candidate sandbox.
 async fn by_signature(
     server: &Arc<Server>,
     id: Option<&str>,
@@ -55,22 +55,28 @@ async fn by_signature(
     method: &Method,
     query: &Query,
 ) -> Result<(Sandboxes, Record)> {
-    let expiry = query.parse::<i64>("signature_expiration")?;
+    let expiry = query.parse::<i64>("signature_expiration").map_err(|error| refusal(&error.to_string()))?;
     if expiry.is_some_and(|expiry| i128::from(expiry) < i128::from(now_millis() / 1000)) {
         return Err(refusal("signature is already expired"));
     }
-    let _turn = server.signature_search.acquire().await;
-    for key in server.keys.list()? {
-        let sandboxes = Sandboxes::new(server, &key.grant.namespace)?;
+    let mut keys = server.keys.list()?;
+    keys.sort_by(|a, b| a.grant.namespace.cmp(&b.grant.namespace));
+    let mut _turn = None;
+    match id.map(|id| server.index.namespace_of(id)) {
+        Some(namespace) => keys.retain(|key| Some(&key.grant.namespace) == namespace.as_ref()),
+        None => _turn = Some(server.signature_search.acquire().await),
+    }
+    for keys in keys.chunk_by(|a, b| a.grant.namespace == b.grant.namespace) {
+        let sandboxes = Sandboxes::new(server, &keys[0].grant.namespace)?;
         let records = match id {
             Some(id) => Vec::from_iter(sandboxes.find(id).await?),
             None => sandboxes.records().await?,
         };
-        let is_signed =
-            |record: &Record| are_equal(signature, &sign(&token(Scope::Access, &key, record), method, query));
-        if let Some(record) =
-            records.into_iter().filter(|record| record.state != State::Killed).find(is_signed)
-        {
+        let is_signed = |record: &Record| {
+            keys.iter()
+                .any(|key| are_equal(signature, &sign(&token(Scope::Access, key, record), method, query)))
+        };
+        if let Some(record) = records.into_iter().filter(Record::is_live).find(is_signed) {
             return Ok((sandboxes, record));
         }
     }

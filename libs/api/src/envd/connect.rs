@@ -119,8 +119,8 @@ pub fn events(call: Call, headers: &HeaderMap, keepalive: &Value, translate: Tra
     stream_response(Body::from_stream(stream::unfold(Some(call), next).map(Ok::<_, Infallible>)))
 }
 
-/// A stream reports its failure in its last envelope. A wrong token gets its HTTP status anyway, which clients also
-/// understand, so that the connection is closed.
+/// A stream reports its failure in its last envelope. A wrong token gets HTTP 401 even in a stream, so that the
+/// router closes the connection.
 pub fn failure(error: &Error, is_streaming: bool) -> Response {
     if is_streaming && error.code() != smolder_node::Code::Unauthenticated {
         return stream_response(end_with(error).into());

@@ -71,12 +71,12 @@ impl Guest {
 }
 
 impl Call {
-    /// If the server has given the request up, the error says why.
+    /// If the command server has given the request up, the error says why.
     pub async fn send(&mut self, message: &impl Message) -> Result<()> {
         let mut frame = Vec::new();
         smolder_proto::encode(message, &mut frame).map_err(Error::invalid)?;
         let (mut reader, mut writer) = self.tunnel.stream.split();
-        // The server answers only once it has the whole request, unless it has failed. It then reads no more.
+        // The command server answers only once it has the whole request, unless it has failed. It then reads no more.
         let is_sent = tokio::select! {
             biased;
             written = writer.write_all(&frame) => written.is_ok(),

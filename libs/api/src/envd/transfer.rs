@@ -75,8 +75,8 @@ struct Upload {
 impl Upload {
     /// Writes each part that is named `file`. With a `path`, there may be only one such part.
     async fn write_parts(&self, path: Option<&str>, pieces: Pieces, boundary: String) -> Result<Vec<Value>> {
-        // The parser would hold a part's headers in memory however long they are. So this counts what it has taken since
-        // it last gave anything out.
+        // The parser buffers a part's headers without limit. `held` counts the bytes that it has read since it last
+        // yielded a file's contents.
         let held = Arc::new(AtomicUsize::new(0));
         let counter = held.clone();
         let pieces = pieces.map(move |piece| {
@@ -128,12 +128,13 @@ impl Upload {
     }
 }
 
-/// Makes a stream wait after each piece. The multipart parser takes all pieces that are ready before it gives any out, and
-/// a decompressor can have a great many ready.
-fn one_at_a_time<S: Stream>(pieces: S) -> impl Stream<Item = S::Item> {
-    pieces.then(async |piece| {
+/// Makes a stream wait before each piece and before its end. The multipart parser takes all pieces that are ready before it
+/// gives any out, and a decompressor can have a great many ready. The parser also fails if the end arrives together with the
+/// first boundary.
+fn one_at_a_time<S: Stream + Unpin>(pieces: S) -> impl Stream<Item = S::Item> {
+    stream::unfold(pieces, async |mut pieces| {
         tokio::task::yield_now().await;
-        piece
+        Some((pieces.next().await?, pieces))
     })
 }
 

@@ -16,14 +16,11 @@ use crate::create::{self, WantedSize};
 use crate::error::{Error, Result};
 use crate::network::{Network, Rules, has_content};
 use crate::query::header;
-use crate::record::{PauseMode, Record};
+use crate::record::{PauseMode, Record, check_size};
 use crate::sandboxes::DEFAULT_TIMEOUT_SECONDS;
 use crate::tenant::Tenant;
 use crate::time::{millis_after, now_millis};
 use crate::tokens;
-
-/// The most bytes in a sandbox's metadata, and in its environment. Every request reads the record that holds them.
-const MAX_MAP_BYTES: usize = 64 << 10;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -98,11 +95,14 @@ impl NewSandbox {
         network.allow_internet_access = self.allow_internet_access.or(network.allow_internet_access);
         network.allow_public_traffic.get_or_insert(has_public_ports);
         network.rules()?;
-        let env = check_size("envVars", self.env_vars)?;
+        let metadata = self.metadata.unwrap_or_default();
+        check_size("metadata", &metadata)?;
+        let env = self.env_vars.unwrap_or_default();
+        check_size("envVars", &env)?;
         crate::envd::check_env(&env)?;
         Ok(Record {
             template: self.template,
-            metadata: check_size("metadata", self.metadata)?,
+            metadata,
             env,
             network,
             timeout_seconds: self.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS),
@@ -113,14 +113,6 @@ impl NewSandbox {
             ..Record::default()
         })
     }
-}
-
-fn check_size(name: &str, map: Option<BTreeMap<String, String>>) -> Result<BTreeMap<String, String>> {
-    let map = map.unwrap_or_default();
-    if serde_json::json!(map).to_string().len() > MAX_MAP_BYTES {
-        return Err(Error::invalid(format_args!("{name} is larger than 64 KiB")));
-    }
-    Ok(map)
 }
 
 pub async fn create(

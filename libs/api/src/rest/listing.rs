@@ -15,7 +15,7 @@ use time::format_description::well_known::Rfc3339;
 use super::views;
 use crate::error::{Error, Result};
 use crate::query::Query;
-use crate::record::{Record, State};
+use crate::record::Record;
 use crate::sandboxes::not_found;
 use crate::tenant::Tenant;
 
@@ -94,7 +94,7 @@ fn filter(query: &Query) -> Result<impl Fn(&Record) -> bool> {
     let started_after =
         started_after.map_err(|error| Error::invalid(format_args!("startedAfter is not a time: {error}")))?;
     Ok(move |record: &Record| {
-        record.state != State::Killed
+        record.is_live()
             && metadata.iter().all(|(key, value)| record.metadata.get(key) == Some(value))
             && query.get("template").is_none_or(|template| template == record.template)
             && started_after.is_none_or(|time| {

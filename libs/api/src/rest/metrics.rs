@@ -25,7 +25,7 @@ pub async fn get(tenant: Tenant, Path(id): Path<String>, query: Query) -> Result
     let start = query.parse::<u64>("start")?.unwrap_or(0).saturating_sub(RANGE_SLACK_SECONDS);
     let end = query.parse::<u64>("end")?.unwrap_or(now).saturating_add(RANGE_SLACK_SECONDS);
     let key = Key::new(&tenant.key.grant.namespace, &id).ok_or_else(|| not_found(&id))?;
-    let node = &tenant.sandboxes.server().node;
+    let node = &tenant.sandboxes.quota().node;
     let first = node.describe(&key, Freshness::Current).await?.filter(|_| (start..=end).contains(&now));
     let Some(first) = first.filter(|first| matches!(first.state, State::Running | State::Standby)) else {
         return Ok(Json(Vec::new()));

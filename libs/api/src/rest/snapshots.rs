@@ -14,7 +14,7 @@ use crate::body::JsonBody;
 use crate::error::{Error, Result};
 use crate::query::Query;
 use crate::record::Record;
-use crate::sandboxes::DEFAULT_TIMEOUT_SECONDS;
+use crate::sandboxes::{DEFAULT_TIMEOUT_SECONDS, Locked};
 use crate::tenant::Tenant;
 use crate::{create, tokens};
 
@@ -80,15 +80,21 @@ pub async fn fork(
     }
     let work = async move |tenant: Tenant| {
         // The lock keeps the source, and so its unnamed checkpoint, until the clones name that checkpoint.
-        let source = tenant.sandboxes.lock(&id).await?;
-        let checkpoint = verbs::make_checkpoint(&tenant, &source, None).await?.name;
+        let mut source = tenant.sandboxes.lock(&id).await?;
+        let checkpoint = checkpoint_for_fork(&tenant, &mut source).await?;
         let resolved = create::resolve_checkpoint(&tenant, &checkpoint).await?;
         let (origin, size) =
             resolved.ok_or_else(|| Error::new(Code::Aborted, "the fork's checkpoint has been removed"))?;
         let timeout_seconds = request.timeout.unwrap_or(DEFAULT_TIMEOUT_SECONDS);
         let mut results = Vec::new();
         for _ in 0..count {
-            let record = Record { id: tokens::random_hex::<16>(), size, timeout_seconds, ..source.clone() };
+            let record = Record {
+                id: tokens::random_hex::<16>(),
+                size,
+                timeout_seconds,
+                fork_checkpoints: Vec::new(),
+                ..source.clone()
+            };
             results.push(match create::create(&tenant, &origin, record).await {
                 Ok(record) => json!({"sandbox": views::detail(&tenant, &record, false)}),
                 Err(error) => json!({"error": error.to_rest()}),
@@ -97,6 +103,19 @@ pub async fn fork(
         Ok((StatusCode::CREATED, Json(results)))
     };
     tenant.detach(work).await
+}
+
+/// Makes a fork's checkpoint, and removes those of earlier forks whose clones are gone. E2B's clients cannot see these
+/// checkpoints, so they would otherwise pile up until the key's limit.
+async fn checkpoint_for_fork(tenant: &Tenant, source: &mut Locked<'_>) -> Result<String> {
+    let mut names = Vec::new();
+    if !source.fork_checkpoints.is_empty() {
+        names = checkpoints::remove_unused(&tenant.sandboxes.namespace()?, &source.fork_checkpoints).await?;
+    }
+    let name = verbs::make_checkpoint(tenant, source, None).await?.name;
+    names.push(name.clone());
+    source.update(|record| record.fork_checkpoints = names).await?;
+    Ok(name)
 }
 
 fn view(name: &str) -> Value {

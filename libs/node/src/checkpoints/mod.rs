@@ -12,7 +12,7 @@ use smolder_vm_snapshot::Name;
 
 pub use self::log::{LogEntry, log};
 pub use self::lookup::{Requirements, origins, requirements};
-pub use self::prune::{Forgotten, PruneOptions, Pruned, forget, prune, prune_after};
+pub use self::prune::{Forgotten, PruneOptions, Pruned, forget, prune, prune_after, remove_unused};
 pub use self::transfer::{Export, import};
 use crate::error::{Context, Result};
 use crate::namespace::Namespace;

@@ -187,6 +187,23 @@ pub async fn prune_after(namespace: &Namespace<'_>, removed: &Container) -> Resu
     store.release_images().await
 }
 
+/// Removes those of the checkpoints `names` that no container starts from, and returns the names of the others.
+pub async fn remove_unused(namespace: &Namespace<'_>, names: &[String]) -> Result<Vec<String>> {
+    let store = Store::open(namespace.config(), namespace.name().as_str())?;
+    let references = References::new(&store.containers().await?);
+    let mut used = Vec::new();
+    for text in names {
+        let name = Name::within(None, text)?;
+        if references.clones.contains_key(&name) {
+            used.push(text.clone());
+        } else {
+            smolder_store::ignore_not_found(store.checkpoints.remove(&name))?;
+        }
+    }
+    store.release_images().await?;
+    Ok(used)
+}
+
 /// Removes the named checkpoints, whether or not they are in use. One failure stops no other removal.
 pub async fn forget(namespace: &Namespace<'_>, names: &[String]) -> Forgotten {
     let mut outcome = Forgotten::default();

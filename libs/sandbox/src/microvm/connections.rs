@@ -102,7 +102,7 @@ impl Connections {
     }
 }
 
-/// Completes some time after a Unix socket's client has stopped sending for good. A guest that neither reads nor writes would otherwise
+/// Completes `LINGER` after a Unix client has shut down its sending side. A guest that neither reads nor writes would otherwise
 /// keep the connection open for ever. The result is `None` for a TCP socket, which has no such event.
 fn abandonment<C: AsFd>(client: &C) -> impl Future<Output = Option<()>> + use<C> {
     let is_unix = rustix::net::sockopt::socket_domain(client) == Ok(rustix::net::AddressFamily::UNIX);
