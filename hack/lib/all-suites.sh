@@ -6,9 +6,9 @@
 #    Meanwhile clippy and the unit tests are compiled with the CPU time that the labs leave unused.
 # 3. The suites that need no lab run last, so that their tests do not have to compete with the labs.
 
-# The suites that need a lab to themselves, with the longest first. The default run has only the last three.
+# The suites that need a lab to themselves, with the longest first. The default run has only the last four.
 FULL_RUN_SUITES=(containerd overlayfs kubernetes upgrade reboot)
-EXCLUSIVE_SUITES=(${FULL:+"${FULL_RUN_SUITES[@]}"} docker workloads ext4)
+EXCLUSIVE_SUITES=(${FULL:+"${FULL_RUN_SUITES[@]}"} sdk docker workloads ext4)
 
 run_all_suites() {
   local selected queue suite target precompile_jobs=()
@@ -67,6 +67,7 @@ fetch_lab_parts() {
   cri_tools >/dev/null
   erofs_tools >/dev/null
   docker_tools >/dev/null
+  sdk_tools >/dev/null
   workload_image web >/dev/null
   [[ -z ${FULL:-} ]] || cached kubernetes fetch_kubernetes >/dev/null
   [[ -z ${FULL:-} ]] || containerd_tests >/dev/null

@@ -17,6 +17,16 @@ lab_ssh() { ssh -F "$LAB_DIR/ssh_config" "$@"; }
 # lab_run SCRIPT: runs a script with bash as root. The script is quoted so that the login shell does not expand it.
 lab_run() { lab_ssh -T lab "exec bash -c ${1@Q}"; }
 
+free_port() { python3 -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])'; }
+
+# lab_forward PORT: prints a port on this machine's loopback that leads to PORT on the lab's, while the lab is in use.
+lab_forward() {
+  local port
+  port=$(free_port)
+  lab_ssh -O forward -L "127.0.0.1:$port:127.0.0.1:$1" lab
+  echo "$port"
+}
+
 # Tests whether this machine can accelerate the lab. Without the CPU flag, a /dev/kvm emulates far slower than QEMU.
 has_nested_kvm() {
   grep -qwE 'vmx|svm' /proc/cpuinfo && [[ -w /dev/kvm ]] && grep -qsx '[Y1]' /sys/module/kvm_*/parameters/nested
@@ -64,7 +74,7 @@ lab_start() {
   done
   truncate -s 4G "$LAB_DIR/inbox"
   disks+=(-drive "file=$LAB_DIR/inbox,if=virtio,format=raw,readonly=on")
-  port=$(python3 -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])')
+  port=$(free_port)
   cp "$1/key" "$LAB_DIR/key"
   cat >"$LAB_DIR/ssh_config" <<CONFIG
 Host lab

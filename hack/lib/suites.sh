@@ -7,6 +7,7 @@ LAB_TARGETS=("${QUEUED_TARGETS[@]}" docker containerd workloads reboot kubernete
 CLIPPY=(cargo clippy "${CARGO_FLAGS[@]}" --all-targets -- -D warnings)
 
 suite_lint() {
+  local tools
   need_packages shellcheck
   need_go
   cargo fmt --check
@@ -14,6 +15,10 @@ suite_lint() {
   shellcheck .cargo/protoc .ci/run hack/{bench,demo,fuzz,install,lab,package,test} hack/lib/*.sh tests/{src,tests/*}/*.sh deploy/*/*.sh
   "$(go -C hack/tools env GOROOT)/bin/gofmt" -d hack/tools | (! grep .)
   go -C hack/tools vet -trimpath ./snapshotsuite
+  tools=$(sdk_tools)
+  "$tools/current/bin/ruff" format --no-cache --diff
+  "$tools/current/bin/ruff" check --no-cache
+  (cd sdk/python && PYTHONPATH=$tools/current "$tools/conda/bin/python3" -m mypy --cache-dir "$CACHE/mypy" src)
 }
 
 # Prints cargo's flags for every test target that needs no lab.
@@ -163,7 +168,23 @@ suite_workloads() {
   run_queue xfs <<<"$tests"
 }
 
-# The three suites below use only the first lab.
+# The four suites below use only the first lab.
+
+# The clients run on this machine, and reach the lab's server through SSH. A test name is an expression for pytest's -k.
+suite_sdk() {
+  local LABS=${LABS%% *} tools key port status=0
+  need_packages git
+  tools=$(sdk_tools)
+  labs_up
+  rm -f "$CACHE/lab$LABS/fresh"
+  key=$(in_lab "$LABS" lab_exec hack/lib/lab-serve.sh on)
+  port=$(in_lab "$LABS" lab_forward 7480)
+  PATH=$tools/conda/bin:$PATH PYTHONPATH=$tools/current:$REPO/sdk/python/src PYTHONDONTWRITEBYTECODE=1 SDK_TOOLS=$tools \
+    LAB_SSH_CONFIG=$CACHE/lab$LABS/ssh_config E2B_API_KEY=$key E2B_API_URL=http://127.0.0.1:$port \
+    E2B_SANDBOX_URL=http://127.0.0.1:$port python3 -m pytest tests/sdk ${1:+-k "$*"} || status=$?
+  in_lab "$LABS" lab_exec hack/lib/lab-serve.sh off
+  return "$status"
+}
 
 suite_kubernetes() {
   local cri kubernetes lab=${LABS%% *} status=0

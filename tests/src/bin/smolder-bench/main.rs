@@ -3,6 +3,7 @@
 //! `hack/bench` runs `measure` where Smolder is installed, and pipes the results, one line of JSON each, into
 //! `report`.
 
+mod api;
 mod bare;
 mod checkpoints;
 mod commands;
@@ -39,6 +40,7 @@ type Table = (&'static str, &'static str, fn() -> Vec<Row>);
 const TABLES: &[Table] = &[
     ("unpack", "containerd", unpack::measure),
     ("commands", "runc", commands::measure),
+    ("api", "nerdctl, ctr", api::measure),
     ("images", "busybox", commands::images),
     ("throughput", "bare", throughput::measure),
     ("rules", "no rules", rules::measure),
