@@ -54,7 +54,7 @@ paths:
     parameters: [{$ref: "#/components/parameters/id"}]
     get:
       operationId: diff
-      summary: Lists the paths that the sandbox has added, changed and deleted, without waking it.
+      summary: Lists the paths that the sandbox has added, changed and deleted. A sandbox in standby is not woken.
       parameters:
         - {name: path, in: query, description: Only the changes under these absolute paths., schema: {type: array, items: {type: string}}}
         - {name: since, in: query, description: The checkpoint to compare with in place of the image., schema: {type: string}}
