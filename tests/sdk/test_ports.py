@@ -64,8 +64,10 @@ def test_an_upgraded_connection_carries_bytes_both_ways(box):
 
 def test_another_address_than_loopback_needs_tls():
     assert "unencrypted" in sh("! timeout 60 smolder serve --listen 0.0.0.0:7481 2>&1")
-    openssl = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost -keyout -"
-    pem = subprocess.check_output([*openssl.split(), "-config", "/dev/null"], text=True)
+    # The lab's clock may be behind this machine's, so the certificate has been valid for a long time.
+    openssl = """openssl req -config /dev/null -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout -
+        -subj /CN=localhost -addext subjectAltName=DNS:localhost -not_before 20200101000000Z"""
+    pem = subprocess.check_output(openssl.split(), text=True)
     status = sh(f"""cd $(mktemp -d); trap 'kill $!; rm -r $PWD' EXIT
         echo '{pem}' > pem
         smolder serve --listen 0.0.0.0:7481 --tls-certificate pem --tls-key pem &>log &
