@@ -85,7 +85,7 @@ pub mod store {
     /// The directories that the snapshotter creates.
     pub const DIRECTORIES: [&str; 4] = [BLOBS, IMAGES, super::snapshot::ALL, TEMPORARY];
     /// Every entry that Smolder creates directly under `root`, other than the backing file and temporary files.
-    pub const ENTRIES: [&str; 13] = [
+    pub const ENTRIES: [&str; 14] = [
         BLOBS,
         IMAGES,
         super::snapshot::ALL,
@@ -99,6 +99,7 @@ pub mod store {
         "checkpoints",
         "volumes",
         "drives",
+        "keys",
     ];
 }
 

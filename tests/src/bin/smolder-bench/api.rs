@@ -23,6 +23,8 @@ impl Client {
         let mut python = Command::new("python3");
         python.args(["-c", include_str!("api.py")]).stdin(Stdio::piped()).stdout(Stdio::piped());
         python.env("E2B_API_KEY", sh("cat /opt/lab/api-key")).env("PYTHONPATH", "/opt/lab/sdk");
+        // The SDK needs a root certificate even for plain HTTP, and the lab has none.
+        python.env("SSL_CERT_FILE", "/opt/lab/sdk/certifi/cacert.pem");
         Self(python.env("E2B_API_URL", URL).env("E2B_SANDBOX_URL", URL).spawn().unwrap())
     }
 
