@@ -108,10 +108,12 @@ install_conda() {
   need_packages python3-pip
   python3 -m pip install --quiet --root-user-action ignore --only-binary=:all: --target "$1/python" py-rattler==0.30.0
   PYTHONPATH=$1/python python3 - "$@" <<'PYTHON'
-import asyncio, pathlib, sys, rattler
+import asyncio, os, pathlib, sys, rattler
 directory, specs = pathlib.Path(sys.argv[1]), sys.argv[2:]
 records = asyncio.run(rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect()))
 asyncio.run(rattler.install(records, directory / "conda", cache_dir=directory / "downloads", show_progress=False))
+# One of the library's threads can crash the interpreter while that shuts down, so the shutdown is skipped.
+os._exit(0)
 PYTHON
   rm -r "$1"/{python,downloads}
 }
