@@ -62,14 +62,68 @@ impl Contents {
     }
 }
 
+/// Takes the contents of an export, in order.
+pub trait Sink {
+    /// Takes the first three parts of the frame: the header and the two states. The runs that follow have at most
+    /// `page_bytes` in all.
+    fn head(&mut self, bytes: &[u8], page_bytes: u64) -> io::Result<()>;
+    /// Takes the next run of pages of the current file.
+    fn run(&mut self, offset: u64, pages: &[u8]) -> io::Result<()>;
+    /// Ends the current file. The first file is the guest's memory, and the disks follow.
+    fn end_file(&mut self) -> io::Result<()>;
+}
+
+/// Writes the frame of an export.
+struct FrameSink<W, P> {
+    frame: W,
+    progress: P,
+    done_bytes: u64,
+    page_bytes: u64,
+}
+
+impl<W: Write, P: FnMut(u64, u64)> Sink for FrameSink<W, P> {
+    fn head(&mut self, bytes: &[u8], page_bytes: u64) -> io::Result<()> {
+        self.page_bytes = page_bytes;
+        self.frame.write_all(bytes)
+    }
+
+    fn run(&mut self, offset: u64, pages: &[u8]) -> io::Result<()> {
+        self.done_bytes += pages.len() as u64;
+        (self.progress)(self.done_bytes, self.page_bytes);
+        write_run(&mut self.frame, offset, pages)
+    }
+
+    fn end_file(&mut self) -> io::Result<()> {
+        end_runs(&mut self.frame)
+    }
+}
+
 /// Writes `checkpoint` to `output` as an export that bears the name `name`. `progress` is told how many
 /// bytes of pages have been written, and how many there are at the most.
 pub fn write(
     checkpoint: Checkpoint,
     name: &str,
     mut output: impl Write,
-    mut progress: impl FnMut(u64, u64),
+    progress: impl FnMut(u64, u64),
 ) -> io::Result<()> {
+    let contents = Contents::take(checkpoint)?;
+    write_first_line(&mut output)?;
+    let mut frame = zstd::Encoder::new(output, 1)?;
+    frame.include_checksum(true)?;
+    send_contents(
+        contents,
+        name,
+        &mut FrameSink { frame: &mut frame, progress, done_bytes: 0, page_bytes: 0 },
+    )?;
+    frame.finish()?.flush()
+}
+
+/// Passes an export's uncompressed contents to `sink`.
+pub fn send(checkpoint: Checkpoint, name: &str, sink: &mut dyn Sink) -> io::Result<()> {
+    send_contents(Contents::take(checkpoint)?, name, sink)
+}
+
+fn send_contents(contents: Contents, name: &str, sink: &mut dyn Sink) -> io::Result<()> {
     let Contents {
         record,
         manifest,
@@ -81,7 +135,7 @@ pub fn write(
         writable_disks,
         spill,
         modules,
-    } = Contents::take(checkpoint)?;
+    } = contents;
     let disks: Vec<_> = writable_disks.iter().chain(&spill).chain(&modules).collect();
     let length = |disk: &File| disk.metadata().map(|metadata| metadata.len());
     let mut header = Header {
@@ -102,30 +156,22 @@ pub fn write(
         })?;
     }
 
-    write_first_line(&mut output)?;
-    let mut frame = zstd::Encoder::new(output, 1)?;
-    frame.include_checksum(true)?;
+    let mut head = Vec::new();
     for part in [&serde_json::to_vec(&header)?, &vm_state, &shares_state] {
-        write_part(&mut frame, part)?;
+        write_part(&mut head, part)?;
     }
-
-    let mut done_bytes = 0;
-    let mut write_pages = |frame: &mut zstd::Encoder<_>, offset: u64, pages: &[u8]| {
-        done_bytes += pages.len() as u64;
-        progress(done_bytes, header.page_bytes);
-        write_run(frame, offset, pages)
-    };
-    memory.read(header.manifest.memory_bytes(), |offset, pages| write_pages(&mut frame, offset, pages))?;
-    end_runs(&mut frame)?;
+    sink.head(&head, header.page_bytes)?;
+    memory.read(header.manifest.memory_bytes(), |offset, pages| sink.run(offset, pages))?;
+    sink.end_file()?;
     for disk in &disks {
         for_each_run(disk, |run| {
             let mut pages = vec![0; usize::try_from(run.end - run.start).expect("a run is at most 1 MiB")];
             disk.read_exact_at(&mut pages, run.start)?;
-            write_pages(&mut frame, run.start, &pages)
+            sink.run(run.start, &pages)
         })?;
-        end_runs(&mut frame)?;
+        sink.end_file()?;
     }
-    frame.finish()?.flush()
+    Ok(())
 }
 
 /// Calls `visit` for each range in which a disk has data, in runs of whole pages that each fit one part.

@@ -43,7 +43,8 @@ impl Reader<Output> {
 }
 
 impl<F: Read> Reader<F> {
-    fn from_frame(mut frame: F) -> io::Result<Self> {
+    /// Reads the header from a frame that is not compressed.
+    pub fn from_frame(mut frame: F) -> io::Result<Self> {
         let header = Header::parse(&read_part(&mut frame, MAX_HEADER_BYTES)?)?;
         Ok(Self { header, frame })
     }
@@ -187,7 +188,7 @@ impl<F: Read, P: FnMut(u64, u64)> Unpacker<'_, F, P> {
 
 /// Returns the parts of a run that are not pages of zeros, each with its offset. Zeros compress to almost
 /// nothing, so a small export could otherwise fill the disk. The holes of a new file read as zeros anyway.
-fn without_zero_pages(pages: &[u8], offset: u64) -> impl Iterator<Item = (u64, &[u8])> {
+pub fn without_zero_pages(pages: &[u8], offset: u64) -> impl Iterator<Item = (u64, &[u8])> {
     let is_zero = |page: &[u8; 4096]| *page == [0; 4096];
     let (pages, _) = pages.as_chunks();
     let mut next_offset = offset;

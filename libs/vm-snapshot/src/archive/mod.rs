@@ -23,6 +23,7 @@ mod import;
 #[cfg(test)]
 mod tests;
 
-pub use self::export::write;
+pub use self::export::{Sink, send, write};
+pub use self::format::{end_runs, write_run};
 pub use self::header::Header;
-pub use self::import::Reader;
+pub use self::import::{Reader, without_zero_pages};
