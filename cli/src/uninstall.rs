@@ -60,7 +60,14 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
         changes.record("removed the firewall rules of `smolder serve`".to_owned());
     }
     remove_programs(&Installation::current(config.clone()), containerd, changes)?;
-    for cache in [store::TEMPLATES, store::TEMPLATE_BUILD, store::MODULES, store::RESERVE, converted::ALL] {
+    for cache in [
+        store::TEMPLATES,
+        store::TEMPLATE_BUILD,
+        store::MODULES,
+        store::RESERVE,
+        store::PULLS,
+        converted::ALL,
+    ] {
         changes.remove(&config.root.join(cache))?;
     }
     remove_empty_directories(&config, !snapshots.is_empty(), changes);

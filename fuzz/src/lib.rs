@@ -9,6 +9,7 @@ mod annotations;
 mod files;
 mod import;
 mod layers;
+mod manifest;
 mod recipe;
 
 /// One fuzz target.
@@ -27,6 +28,7 @@ impl Target {
             "files" => Self { run: files::run, seeds: files::seeds },
             "import" => Self { run: import::run, seeds: import::seeds },
             "layers" => Self { run: layers::run, seeds: layers::seeds },
+            "manifest" => Self { run: manifest::run, seeds: manifest::seeds },
             _ => return None,
         })
     }
@@ -86,5 +88,10 @@ mod tests {
     #[test]
     fn layers() {
         exercise("layers", 200);
+    }
+
+    #[test]
+    fn manifest() {
+        exercise("manifest", 500);
     }
 }

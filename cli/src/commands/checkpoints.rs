@@ -13,7 +13,7 @@ use smolder_config::Span;
 use smolder_node::checkpoints::{self, Export, PruneOptions};
 use smolder_node::{Error, Namespace, usage};
 
-use super::log;
+use super::{log, remote};
 use crate::output::{Output, notice, warn};
 use crate::table;
 
@@ -62,12 +62,34 @@ pub enum Command {
     Log {
         /// The sandbox's ID, its nerdctl or Docker name, a pod's NAMESPACE/POD, or a prefix of its ID
         sandbox: Option<String>,
+        /// List the namespace's checkpoints in the bucket
+        #[arg(long, conflicts_with = "sandbox")]
+        remote: bool,
     },
     /// Remove checkpoints. Later checkpoints and running clones are not affected
     Forget {
         /// The names of the checkpoints
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
+        /// Remove them from the bucket, and not from this host
+        #[arg(long)]
+        remote: bool,
+    },
+    /// Store a checkpoint in the configured bucket
+    Push {
+        /// The checkpoint's name
+        name: String,
+    },
+    /// Check that a checkpoint in the configured bucket fits this host, and add it to the namespace
+    Pull {
+        /// The checkpoint's name in the bucket
+        name: String,
+        /// The checkpoint's name on this host, if that is to differ
+        #[arg(value_name = "NEW")]
+        local_name: Option<String>,
+        /// Accept a checkpoint that was made under another series of host kernel
+        #[arg(long)]
+        any_kernel: bool,
     },
     /// Write a checkpoint to one file, which another host can import
     Export {
@@ -102,6 +124,9 @@ pub enum Command {
         /// Let Docker start a container whose files still cannot be written back. Until then, `cp` and `commit` read old files
         #[arg(long)]
         allow_stale: bool,
+        /// Only delete the namespace's chunks in the bucket that no checkpoint uses
+        #[arg(long, conflicts_with_all = ["all", "older_than", "dry_run", "allow_stale"])]
+        remote: bool,
     },
 }
 
@@ -113,12 +138,19 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
         Command::Bake { sandbox, name } => bake(namespace, &sandbox, &name, output).await?,
         Command::Rollback { sandbox, name } => roll_back(namespace, &sandbox, &name, output).await?,
         Command::Fork { sandbox, clones } => return fork(namespace, &sandbox, &clones, output).await,
-        Command::Log { sandbox } => {
+        Command::Push { name } => remote::push(namespace, &name, output).await?,
+        Command::Pull { name, local_name, any_kernel } => {
+            remote::pull(namespace, &name, local_name.as_ref().unwrap_or(&name), any_kernel, output).await?
+        }
+        Command::Log { remote: true, .. } => return remote::log(namespace, output).await,
+        Command::Forget { names, remote: true } => return remote::forget(namespace, &names, output).await,
+        Command::Prune { remote: true, .. } => remote::prune(namespace, output).await?,
+        Command::Log { sandbox, remote: false } => {
             let listing = checkpoints::log(namespace, sandbox.as_deref()).await?;
             warn(&listing.warnings);
             output.render(&listing.items, || log::render(&listing.items))?;
         }
-        Command::Forget { names } => {
+        Command::Forget { names, remote: false } => {
             let forgotten = checkpoints::forget(namespace, &names).await;
             warn(&forgotten.warnings);
             return Ok(output.errors(forgotten.errors));
@@ -137,7 +169,7 @@ pub async fn run(command: Command, namespace: &Namespace<'_>, output: Output) ->
             let usage = usage::measure(namespace.node().config())?;
             output.render(&usage, || usage_table(&usage))?;
         }
-        Command::Prune { all, older_than, dry_run, allow_stale } => {
+        Command::Prune { all, older_than, dry_run, allow_stale, remote: false } => {
             let options = PruneOptions { all, older_than: older_than.map(|age| age.0), dry_run, allow_stale };
             let pruned = checkpoints::prune(namespace, &options).await?;
             warn(&pruned.warnings);
@@ -232,7 +264,7 @@ async fn import(
 
 /// Returns a callback that shows progress on stderr. A terminal gets one line that is overwritten, and anything
 /// else gets a line for each quarter.
-fn progress(verb: &'static str) -> impl FnMut(u64, u64) {
+pub fn progress(verb: &'static str) -> impl FnMut(u64, u64) {
     let is_terminal = io::stderr().is_terminal();
     let mut last_step = None;
     move |done, total| {

@@ -11,6 +11,7 @@ mod log;
 mod metrics;
 mod metrics_server;
 mod network;
+mod remote;
 mod sandboxes;
 mod serve;
 mod show;

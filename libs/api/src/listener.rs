@@ -92,7 +92,7 @@ fn tls_acceptor(config: &ServeConfig) -> Result<Option<TlsAcceptor>> {
     let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
     let chain = chain.map_err(|error| unreadable(certificate, error))?;
     let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
-    #[expect(deprecated, reason = "the other provider adds post-quantum key exchange, and a large C library")]
+    #[expect(deprecated, reason = "aws-lc-rs adds post-quantum key exchange, and a large C library")]
     let provider = ring::default_provider();
     let tls = ServerConfig::builder_with_provider(provider.into())
         .with_safe_default_protocol_versions()

@@ -13,6 +13,7 @@ use serde::Deserialize;
 use crate::error::{ConfigError, SettingError};
 use crate::network::{NetworkConfig, NetworkRules};
 use crate::options::{Options, Schedule, UpperKind};
+use crate::remote::RemoteConfig;
 use crate::sections::{Limits, Paths, Timeouts};
 use crate::serve::ServeConfig;
 use crate::sizing::{PodResources, SizingPolicy};
@@ -61,6 +62,8 @@ pub struct Config {
     pub timeouts: Timeouts,
     /// The settings of the HTTP API.
     pub serve: ServeConfig,
+    /// The bucket for checkpoints, if there is one.
+    pub remote: Option<RemoteConfig>,
 }
 
 /// The compression of the files in stored layers.
@@ -118,6 +121,7 @@ impl Default for Config {
             limits: Limits::default(),
             timeouts: Timeouts::default(),
             serve: ServeConfig::default(),
+            remote: None,
         }
     }
 }

@@ -80,12 +80,14 @@ pub mod store {
     pub const TEMPLATES: &str = "templates";
     /// The directory in which the default template is built ahead of the first container.
     pub const TEMPLATE_BUILD: &str = "template-build";
+    /// The directory that holds a directory of downloaded chunks for each unfinished pull.
+    pub const PULLS: &str = "pulls";
     /// The file that holds the [reserve](crate::reserve).
     pub const RESERVE: &str = "reserve";
     /// The directories that the snapshotter creates.
     pub const DIRECTORIES: [&str; 4] = [BLOBS, IMAGES, super::snapshot::ALL, TEMPORARY];
     /// Every entry that Smolder creates directly under `root`, other than the backing file and temporary files.
-    pub const ENTRIES: [&str; 14] = [
+    pub const ENTRIES: [&str; 15] = [
         BLOBS,
         IMAGES,
         super::snapshot::ALL,
@@ -95,6 +97,7 @@ pub mod store {
         TEMPLATES,
         TEMPLATE_BUILD,
         RESERVE,
+        PULLS,
         super::converted::ALL,
         "checkpoints",
         "volumes",

@@ -4,6 +4,7 @@
 mod log;
 mod lookup;
 mod prune;
+pub mod remote;
 mod store;
 mod transfer;
 

@@ -3,7 +3,7 @@
 //! Both report their progress to a callback, as the bytes done and the bytes in all.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use smolder_containerd::{Client, Mount};
@@ -12,7 +12,7 @@ use smolder_store::layout::snapshot;
 use smolder_vm_snapshot::{Checkpoint, Image, Name, archive, random_id};
 
 use super::store::{Store, namespace_of};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, require_root};
 use crate::namespace::Namespace;
 
 /// A checkpoint that is open for export.
@@ -62,9 +62,21 @@ pub async fn import(
     any_kernel: bool,
     progress: impl FnMut(u64, u64),
 ) -> Result<String> {
+    require_root()?;
+    import_from(namespace, archive::Reader::open(source)?, name, any_kernel, async { Ok(()) }, progress).await
+}
+
+/// Does [`import`] for a reader that has its header. `fetch_rest` runs once the header is known to fit this host.
+pub(super) async fn import_from(
+    namespace: &Namespace<'_>,
+    mut reader: archive::Reader<impl Read>,
+    name: Option<&str>,
+    any_kernel: bool,
+    fetch_rest: impl Future<Output = io::Result<()>>,
+    progress: impl FnMut(u64, u64),
+) -> Result<String> {
     let config = namespace.config();
     let Store { checkpoints, containerd, .. } = Store::open(config, namespace.name().as_str())?;
-    let mut reader = archive::Reader::open(source)?;
     if name.is_none() && reader.header.name.is_empty() {
         return Err(Error::InvalidArgument("the exported checkpoint has no name, so give it one".into()));
     }
@@ -97,6 +109,7 @@ pub async fn import(
 
     let mut temporary = checkpoints.create_temporary()?;
     checkpoints.check_quota(&temporary, reader.header.page_bytes)?;
+    fetch_rest.await?;
     reader.unpack(&temporary, config, &disk, progress)?;
     let _lock = checkpoints.lock()?;
     if !chain.is_empty() {

@@ -1,0 +1,89 @@
+//! Garbage collection: deletes the chunks that no checkpoint of a repository uses.
+
+use std::collections::HashSet;
+use std::io;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::ObjectMeta;
+use serde::Serialize;
+
+use crate::codec::Id;
+use crate::error::Error;
+use crate::lock::Lock;
+use crate::manifest::index_entries;
+use crate::repository::{CHECKPOINTS, CHUNKS, CONCURRENCY, Repository};
+
+/// S3 deletes at most this many objects in one request.
+const BATCH: usize = 1000;
+
+/// What a collection has deleted.
+#[derive(Debug, Default, PartialEq, Serialize)]
+pub struct Collected {
+    /// The number of chunks.
+    pub chunks: u64,
+    /// Their size, as they were stored.
+    pub bytes: u64,
+}
+
+/// Returns `None`, and deletes nothing, if a push or another collection is under way. If a manifest or an index cannot be
+/// read, this fails before it deletes anything.
+pub async fn collect(repository: &Repository) -> io::Result<Option<Collected>> {
+    let Some(mut lock) = Lock::for_collection(repository).await? else { return Ok(None) };
+    let work = async {
+        let used = used_chunks(repository, &mut lock).await?;
+        delete_others(repository, &mut lock, &used).await
+    };
+    let outcome = work.await;
+    lock.release().await;
+    Ok(Some(outcome?))
+}
+
+async fn used_chunks(repository: &Repository, lock: &mut Lock<'_>) -> Result<HashSet<Id>, Error> {
+    let mut used = HashSet::new();
+    let mut indexes = HashSet::new();
+    let read_manifest =
+        async |object: ObjectMeta| repository.manifest(object.location.filename().unwrap_or_default()).await;
+    let mut manifests =
+        repository.objects(CHECKPOINTS).map_ok(read_manifest).try_buffer_unordered(CONCURRENCY);
+    while let Some(manifest) = manifests.try_next().await? {
+        // A checkpoint may have been removed since the listing.
+        let manifest = manifest.unwrap_or_default();
+        indexes.extend(manifest.indexes());
+        used.extend(manifest.indexes().chain(manifest.head.iter().copied()));
+        lock.renew_if_due().await?;
+    }
+    let read_index = async |id| repository.decode_chunk(id, &repository.download_chunk(id).await?);
+    let mut indexes = stream::iter(indexes).map(read_index).buffer_unordered(CONCURRENCY);
+    while let Some(index) = indexes.try_next().await? {
+        used.extend(index_entries(&index).into_iter().map(|(_, id)| id));
+        lock.renew_if_due().await?;
+    }
+    Ok(used)
+}
+
+async fn delete_others(
+    repository: &Repository,
+    lock: &mut Lock<'_>,
+    used: &HashSet<Id>,
+) -> Result<Collected, Error> {
+    let id_of = |object: &ObjectMeta| hex::FromHex::from_hex(object.location.filename()?).ok().map(Id);
+    // The repository of another prefix may lie beneath this one, so the whole key must be that of a chunk.
+    let is_unused = |object: &ObjectMeta| {
+        id_of(object).is_some_and(|id| !used.contains(&id) && object.location == repository.chunk_key(id))
+    };
+    let mut collected = Collected::default();
+    let mut pages = repository.objects(CHUNKS).try_chunks(BATCH);
+    while let Some(mut objects) = pages.try_next().await.map_err(|failure| failure.1)? {
+        objects.retain(is_unused);
+        lock.renew_if_due().await?;
+        collected.chunks += objects.len() as u64;
+        collected.bytes += objects.iter().map(|object| object.size).sum::<u64>();
+        let keys = stream::iter(objects).map(|object| Ok(object.location));
+        repository.store().delete_stream(keys.boxed()).try_collect::<Vec<_>>().await?;
+        lock.renew_if_due().await.map_err(|error| match error {
+            Error::LockLost => Error::LockLostWhileDeleting,
+            error => error,
+        })?;
+    }
+    Ok(collected)
+}

@@ -1,0 +1,72 @@
+//! The errors of a repository. They travel inside `io::Error`, whose kind says what sort of failure each is.
+
+use std::io::{self, ErrorKind};
+
+/// Why an operation on a repository failed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// `[remote]`, the key or the AWS settings cannot be used.
+    #[error("{0}")]
+    Settings(String),
+    /// The repository has no such checkpoint.
+    #[error("the bucket has no checkpoint {0:?} in this namespace; see `smolder log --remote`")]
+    NotFound(String),
+    /// Another checkpoint has the name.
+    #[error(
+        "the bucket has another checkpoint named {0:?}, or another host's copy of this one; remove it with `smolder forget --remote`"
+    )]
+    AlreadyExists(String),
+    /// An object is missing, or is not what its key says.
+    #[error("the bucket's object {key} {problem}")]
+    Damaged {
+        /// The object's key.
+        key: String,
+        /// What is wrong with it.
+        problem: &'static str,
+    },
+    /// The checkpoint is larger than an import may be.
+    #[error("the checkpoint is larger than limits.import_size")]
+    TooLarge,
+    /// This host has stalled for so long that another has removed its lock.
+    #[error("the lock in the bucket has expired; try again")]
+    LockLost,
+    /// A collection has stalled between the check of its lock and a deletion.
+    #[error("the lock in the bucket expired during a deletion; push again whatever was pushed meanwhile")]
+    LockLostWhileDeleting,
+    /// An object is encrypted with another key than this host's, or only one of the two has a key.
+    #[error("the bucket's object {key} {problem}")]
+    OtherKey {
+        /// The object's key.
+        key: String,
+        /// How it differs.
+        problem: &'static str,
+    },
+    /// A request to the store failed.
+    #[error("{0}")]
+    Store(#[from] object_store::Error),
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use object_store::Error::{PermissionDenied, Unauthenticated};
+        let kind = match &error {
+            Error::Settings(_) => ErrorKind::InvalidInput,
+            Error::NotFound(_) => ErrorKind::NotFound,
+            Error::AlreadyExists(_) => ErrorKind::AlreadyExists,
+            Error::Damaged { .. } | Error::OtherKey { .. } => ErrorKind::InvalidData,
+            Error::TooLarge => ErrorKind::QuotaExceeded,
+            Error::LockLost | Error::LockLostWhileDeleting => ErrorKind::TimedOut,
+            Error::Store(PermissionDenied { .. } | Unauthenticated { .. }) => ErrorKind::PermissionDenied,
+            Error::Store(_) => ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// Returns `None` if the object of a request does not exist.
+pub fn found<T>(outcome: object_store::Result<T>) -> Result<Option<T>, Error> {
+    match outcome {
+        Err(object_store::Error::NotFound { .. }) => Ok(None),
+        outcome => Ok(Some(outcome?)),
+    }
+}
