@@ -30,7 +30,7 @@ run_all_suites() {
 
   # A failure to compile shows again in the suite that it belongs to.
   wait "${precompile_jobs[@]}" || true
-  for suite in lint unit snapshotter; do run_suite "$suite"; done
+  for suite in ${FULL:+remote} lint unit snapshotter; do run_suite "$suite"; done
   print_results
 }
 
@@ -68,6 +68,7 @@ fetch_lab_parts() {
   erofs_tools >/dev/null
   docker_tools >/dev/null
   sdk_tools >/dev/null
+  need_minio
   workload_image web >/dev/null
   [[ -z ${FULL:-} ]] || cached kubernetes fetch_kubernetes >/dev/null
   [[ -z ${FULL:-} ]] || containerd_tests >/dev/null
@@ -158,7 +159,7 @@ print_results() {
   while read -r suite result seconds; do
     printf '  %-12s %-7s %7s\n' "$suite" "$result" "$(format_duration "$seconds")"
   done <"$TEST_DIR/results"
-  [[ ${FULL:-} ]] || printf '  %-12s runs only with FULL=1, or when named\n' "${FULL_RUN_SUITES[@]}"
+  [[ ${FULL:-} ]] || printf '  %-12s runs only with FULL=1, or when named\n' "${FULL_RUN_SUITES[@]}" remote
 
   for suite in "${EXCLUSIVE_SUITES[@]}"; do
     grep -q "^$suite " "$TEST_DIR/results" || die "the suite $suite did not run"

@@ -125,6 +125,11 @@ fetch_kubernetes() {
   cp "$1/conda/bin/kubelet" "$1/node"
 }
 
+fetch_minio() {
+  step "Fetching MinIO, an S3 server"
+  install_conda "$1" minio-server=2025.01.20.14.49.07
+}
+
 # Prints the directory that `fetch_sdk_tools` fills.
 sdk_tools() { cached sdk fetch_sdk_tools "$REPO"/tests/sdk/{requirements*.txt,package*.json}; }
 

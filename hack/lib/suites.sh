@@ -2,7 +2,7 @@
 # The suites of hack/test. Each is a function suite_NAME that takes the names of tests. Source lab-tests.sh first.
 
 # The targets of tests/ that need a lab. The unit suite runs every other test target of the workspace.
-LAB_TARGETS=("${QUEUED_TARGETS[@]}" docker containerd workloads reboot kubernetes upgrade)
+LAB_TARGETS=("${QUEUED_TARGETS[@]}" docker containerd workloads reboot kubernetes upgrade remote)
 
 CLIPPY=(cargo clippy "${CARGO_FLAGS[@]}" --all-targets -- -D warnings)
 
@@ -43,6 +43,12 @@ need_containerd() {
   export SMOLDER_CONTAINERD_DIR
 }
 
+# Fetches an S3 server, and exports its path for the tests that run it on this machine.
+need_minio() {
+  SMOLDER_MINIO=$(cached minio fetch_minio)/conda/bin/minio
+  export SMOLDER_MINIO
+}
+
 suite_unit() {
   local targets tools
   need_packages attr acl libcap2-bin e2fsprogs xfsprogs git
@@ -50,6 +56,7 @@ suite_unit() {
   export SMOLDER_FSCK_EROFS=$tools/bin/fsck.erofs
   need_snapshotter
   need_containerd
+  need_minio
   targets=$(unit_target_flags)
   # shellcheck disable=SC2086 # The flags are separate words.
   cargo test "${CARGO_FLAGS[@]}" $targets --no-fail-fast -- "$@"
@@ -166,6 +173,15 @@ suite_workloads() {
   labs_up
   each_lab lab_copy workloads "${images[@]}"
   run_queue xfs <<<"$tests"
+}
+
+# The tests run on this machine, and use the labs 1 and 2 as two hosts.
+suite_remote() {
+  local LABS='1 2' labs_are_up=''
+  need_minio
+  build_test_programs remote
+  labs_up
+  "$TEST_DIR/programs/remote" --test-threads=1 --nocapture "$@"
 }
 
 # The four suites below use only the first lab.
