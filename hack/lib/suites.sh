@@ -177,6 +177,7 @@ suite_workloads() {
 
 # The tests run on this machine, and use the labs 1 and 2 as two hosts.
 suite_remote() {
+  # shellcheck disable=SC2034 # `labs_up` reads both. A run of all suites may have brought up only one lab.
   local LABS='1 2' labs_are_up=''
   need_minio
   build_test_programs remote
