@@ -9,7 +9,7 @@ use smolder_api::keys::{Grant, Keys};
 use smolder_config::Size;
 use smolder_node::Namespace;
 
-use crate::output::{Output, notice};
+use crate::output::{Output, warn};
 use crate::table;
 
 #[derive(Subcommand)]
@@ -76,9 +76,9 @@ fn create(keys: &Keys, new: NewKey, namespace: &str, output: Output) -> Result<(
     })?;
     if let Some(other) = sharing {
         let other = other.grant.name;
-        notice(format_args!(
-            "warning: this key shares its sandboxes with the key {other}; -n gives a key its own namespace"
-        ));
+        warn([format!(
+            "this key shares its sandboxes with the key {other}; -n gives a key its own namespace"
+        )]);
     }
     output.lines(&json!({"name": new.name, "namespace": namespace, "key": text}), [&text])
 }

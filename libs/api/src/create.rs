@@ -133,7 +133,7 @@ async fn reserve(tenant: &Tenant, record: &Record) -> Result<()> {
     Err(Error::new(Code::ResourceExhausted, message))
 }
 
-/// Without a wish from the client, a sandbox has the host's default size, or the key's limit if that is less.
+/// Unless the client asks for a size, a sandbox has the host's default size, or the key's limit if that is less.
 fn size_for_image(tenant: &Tenant, wanted: WantedSize) -> Result<SandboxSize> {
     let config = tenant.sandboxes.server().config();
     let grant = &tenant.key.grant;
@@ -167,7 +167,7 @@ fn check_size(tenant: &Tenant, size: SandboxSize) -> Result<SandboxSize> {
     Err(Error::invalid(format_args!("this key's sandboxes can have at most {limit}")))
 }
 
-/// The operator has chosen the image behind an alias, so that image may always be pulled.
+/// Finds an image in the namespace. A missing one is pulled if `may_always_pull` is true or `serve.pull` allows it.
 async fn find_image(tenant: &Tenant, name: &str, may_always_pull: bool) -> Result<Option<Image>> {
     let containerd = tenant.sandboxes.containerd();
     let Some(reference) = images::normalize(name) else { return Ok(None) };

@@ -19,7 +19,7 @@ use crate::tokens;
 /// E2B's SDKs have required this prefix, and lower-case hexadecimal digits after it.
 const PREFIX: &str = "e2b_";
 /// How many digits of a key's hash are its ID.
-pub(crate) const ID_DIGITS: usize = 16;
+const ID_DIGITS: usize = 16;
 /// containerd's limit on the length of a namespace's name.
 const MAX_NAME_BYTES: usize = 76;
 
@@ -131,7 +131,12 @@ impl Keys {
         Ok(self.find_by_id(&hash[..ID_DIGITS])?.filter(|key| tokens::are_equal(&key.hash, &hash)))
     }
 
-    pub(crate) fn find_by_id(&self, id: &str) -> io::Result<Option<Key>> {
+    /// Finds the key whose ID begins a token. The caller must still check the token.
+    pub(crate) fn find_by_token(&self, token: &str) -> io::Result<Option<Key>> {
+        self.find_by_id(token.get(..ID_DIGITS).unwrap_or_default())
+    }
+
+    fn find_by_id(&self, id: &str) -> io::Result<Option<Key>> {
         if id.bytes().all(|byte| byte.is_ascii_hexdigit()) { read(&self.path(id)) } else { Ok(None) }
     }
 

@@ -13,7 +13,6 @@ use smolder_node::Code;
 
 use crate::envd::TOKEN_HEADER;
 use crate::error::{Error, Result};
-use crate::keys::ID_DIGITS;
 use crate::query::header;
 use crate::record::Record;
 use crate::router::{ID_HEADER, PORT_HEADER, Target};
@@ -75,7 +74,7 @@ async fn authorize(
     let sandboxes = Sandboxes::new(server, &namespace)?;
     let record = sandboxes.find(&target.id).await?.ok_or_else(refusal)?;
     let is_token = |scope, text: &str| -> Result<bool> {
-        let key = server.keys.find_by_id(text.get(..ID_DIGITS).unwrap_or_default())?;
+        let key = server.keys.find_by_token(text)?;
         Ok(key.is_some_and(|key| are_equal(text, &token(scope, &key, &record))))
     };
 

@@ -44,7 +44,6 @@ pub struct Record {
     /// For how long the sandbox is kept while it is paused. `None` means for ever.
     pub retention_seconds: Option<u32>,
     /// The checkpoints that forks of this sandbox have made. The next fork removes those whose clones are gone.
-    #[serde(default)]
     pub fork_checkpoints: Vec<String>,
     pub state: State,
 }

@@ -13,7 +13,6 @@ use smolder_node::Code;
 use super::FILES_PATH;
 use super::guest::Guest;
 use crate::error::{Error, Result};
-use crate::keys::ID_DIGITS;
 use crate::query::{Query, header};
 use crate::record::Record;
 use crate::sandboxes::Sandboxes;
@@ -41,7 +40,7 @@ pub async fn authorize(server: &Arc<Server>, id: Option<&str>, head: &Parts) -> 
 /// A token leads only to the namespace of its key, so it reveals nothing about other namespaces' sandboxes.
 async fn by_token(server: &Arc<Server>, id: &str, text: &str) -> Result<(Sandboxes, Record)> {
     let wrong = || refusal("the sandbox's access token is wrong, or its key has been removed");
-    let key = server.keys.find_by_id(text.get(..ID_DIGITS).unwrap_or_default())?.ok_or_else(wrong)?;
+    let key = server.keys.find_by_token(text)?.ok_or_else(wrong)?;
     let sandboxes = Sandboxes::new(server, &key.grant.namespace)?;
     let record = sandboxes.find(id).await?.ok_or_else(Error::sandbox_is_gone)?;
     if are_equal(text, &token(Scope::Access, &key, &record)) { Ok((sandboxes, record)) } else { Err(wrong()) }

@@ -94,9 +94,8 @@ pub async fn bake(
 
 pub async fn log(tenant: Tenant, Path(id): Path<String>) -> Result<Json<Vec<LogEntry>>> {
     let work = async move |tenant: Tenant| {
-        let sandbox = tenant.sandboxes.lock(&id).await?;
         // Only the shim knows the current checkpoint.
-        sandbox.ensure_shim().await?;
+        let _sandbox = lock_with_shim(&tenant, &id).await?;
         Ok(Json(checkpoints::log(&tenant.sandboxes.namespace()?, Some(&id)).await?.items))
     };
     tenant.detach(work).await
@@ -131,8 +130,7 @@ pub async fn diff(tenant: Tenant, Path(id): Path<String>, query: Query) -> Resul
     let paths = parse_paths(query.all("path"))?;
     let detail = if query.parse("patch")? == Some(true) { Detail::PatchPerPath } else { Detail::Size };
     let work = async move |tenant: Tenant| {
-        let sandbox = tenant.sandboxes.lock(&id).await?;
-        sandbox.ensure_shim().await?;
+        let _sandbox = lock_with_shim(&tenant, &id).await?;
         let scope = Scope { paths: &paths, ..Scope::default() };
         let options = DiffOptions {
             scope,
@@ -176,8 +174,7 @@ pub async fn undo(
 
 pub async fn gates(tenant: Tenant, Path(id): Path<String>) -> Result<Json<Vec<Gate>>> {
     let work = async move |tenant: Tenant| {
-        let sandbox = tenant.sandboxes.lock(&id).await?;
-        sandbox.ensure_shim().await?;
+        let _sandbox = lock_with_shim(&tenant, &id).await?;
         Ok(Json(tenant.sandboxes.namespace()?.describe(&id).await?.stats.gates.unwrap_or_default()))
     };
     tenant.detach(work).await
@@ -202,8 +199,7 @@ pub async fn set_gate(
 
 pub async fn standby(tenant: Tenant, Path(id): Path<String>) -> Result<StatusCode> {
     let work = async move |tenant: Tenant| {
-        let sandbox = tenant.sandboxes.lock(&id).await?;
-        sandbox.ensure_shim().await?;
+        let _sandbox = lock_with_shim(&tenant, &id).await?;
         Ok(tenant.sandboxes.shim(&id).await?.standby().await?)
     };
     tenant.detach(work).await.map(no_content)
@@ -219,6 +215,12 @@ pub async fn wake(
         Ok(tenant.sandboxes.shim(&id).await?.wake(request.hint).await?)
     };
     tenant.detach(work).await.map(no_content)
+}
+
+async fn lock_with_shim<'a>(tenant: &'a Tenant, id: &str) -> Result<Locked<'a>> {
+    let sandbox = tenant.sandboxes.lock(id).await?;
+    sandbox.ensure_shim().await?;
+    Ok(sandbox)
 }
 
 async fn lock_running<'a>(tenant: &'a Tenant, id: &str) -> Result<Locked<'a>> {

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use smolder_config::{Size, Upper, VmSize};
+use smolder_config::VmSize;
 use smolder_vm_snapshot::{CheckpointStore, Image, Name, Origin};
 
 use crate::error::Result;
@@ -30,14 +30,7 @@ pub fn requirements(namespace: &Namespace, name: &str) -> Result<Option<Requirem
         opened => opened?,
     };
     let record = checkpoint.record()?;
-    let guest = &record.guest;
-    let upper = Upper {
-        size: Size(guest.upper_bytes),
-        inodes: guest.upper_inodes,
-        is_on_disk: guest.upper_is_on_disk,
-        memory: guest.upper_memory_bytes.map(Size),
-    };
-    let size = checkpoint.files.manifest()?.vm_size(guest.memory_mib, upper);
+    let size = record.vm_size(&checkpoint.files.manifest()?);
     Ok(Some(Requirements { image: record.image, size }))
 }
 
