@@ -30,8 +30,13 @@ pub enum Error {
     /// This host has stalled for so long that another has removed its lock.
     #[error("the lock in the bucket has expired; try again")]
     LockLost,
-    /// A collection has stalled between the check of its lock and a deletion.
-    #[error("the lock in the bucket expired during a deletion; push again whatever was pushed meanwhile")]
+    /// A collection has died or stalled with the lock of this key.
+    #[error(
+        "a prune has not renewed its lock; once you are sure that its process has ended, delete the bucket's object {0}"
+    )]
+    StaleCollection(String),
+    /// The operator has deleted the lock of a collection that was still running.
+    #[error("the lock in the bucket was removed during a deletion; push again whatever was pushed meanwhile")]
     LockLostWhileDeleting,
     /// An object is encrypted with another key than this host's, or only one of the two has a key.
     #[error("the bucket's object {key} {problem}")]
@@ -56,6 +61,7 @@ impl From<Error> for io::Error {
             Error::Damaged { .. } | Error::OtherKey { .. } => ErrorKind::InvalidData,
             Error::TooLarge => ErrorKind::QuotaExceeded,
             Error::LockLost | Error::LockLostWhileDeleting => ErrorKind::TimedOut,
+            Error::StaleCollection(_) => ErrorKind::ResourceBusy,
             Error::Store(PermissionDenied { .. } | Unauthenticated { .. }) => ErrorKind::PermissionDenied,
             Error::Store(_) => ErrorKind::Other,
         };

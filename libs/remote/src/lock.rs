@@ -3,9 +3,12 @@
 //! Each side writes its own lock and then lists all locks. S3 shows a finished write to every later listing, so at least
 //! one side sees the other. A push then waits, and a collection gives way. Pushes do not exclude each other.
 //!
-//! The lock of a host that has died expires, by the store's clock, and whoever finds it then deletes it. A live holder
-//! renews its lock under a new key, and so notices if the old one has been deleted. Each new key sorts after the old one,
-//! so a listing that runs meanwhile sees at least one of the two.
+//! A holder renews its lock under a new key, and so notices if the old one has been deleted. Each new key sorts after the
+//! old one, so a listing that runs meanwhile sees at least one of the two.
+//!
+//! A lock that has not been renewed for a while, by the store's clock, is stale. Whoever finds a push's stale lock deletes
+//! it, and that push then fails. Only the operator may delete a collection's stale lock, because a collection that has
+//! merely stalled could still send a deletion.
 
 use std::time::{Duration, SystemTime};
 
@@ -17,7 +20,7 @@ use crate::error::{Error, found};
 use crate::repository::Repository;
 
 const LOCKS: &str = "locks";
-/// How long a lock lasts after its last renewal.
+/// How long after its last renewal a lock becomes stale.
 pub const LIFETIME: Duration = if cfg!(test) { Duration::from_secs(15) } else { Duration::from_secs(300) };
 const RENEWALS_PER_LIFETIME: u32 = 10;
 /// S3 has no way to wait for a change, so a push looks this often for the end of a collection.
@@ -25,7 +28,7 @@ const WAIT_INTERVAL: Duration = Duration::from_secs(1);
 const PUSH: &str = "push";
 const COLLECTION: &str = "collection";
 
-/// A lock in the bucket. Dropping this value leaves the lock there until it expires.
+/// A lock in the bucket. Dropping this value leaves the lock there.
 pub struct Lock<'a> {
     repository: &'a Repository,
     /// The start of the lock's key, which no renewal changes.
@@ -38,9 +41,9 @@ impl<'a> Lock<'a> {
     /// Waits until no collection is under way.
     pub async fn for_push(repository: &'a Repository) -> Result<Self, Error> {
         let mut lock = Self::write(repository, PUSH).await?;
-        while lock.sees_other(COLLECTION).await? {
-            tokio::time::sleep(WAIT_INTERVAL).await;
-            lock.renew_if_due().await?;
+        if let Err(error) = lock.wait_for_collections().await {
+            lock.release().await;
+            return Err(error);
         }
         Ok(lock)
     }
@@ -48,11 +51,12 @@ impl<'a> Lock<'a> {
     /// Returns `None` if a push or another collection is under way.
     pub async fn for_collection(repository: &'a Repository) -> Result<Option<Self>, Error> {
         let lock = Self::write(repository, COLLECTION).await?;
-        if !lock.sees_other("").await? {
+        let is_busy = lock.sees_other("").await;
+        if let Ok(false) = is_busy {
             return Ok(Some(lock));
         }
         lock.release().await;
-        Ok(None)
+        is_busy.map(|_| None)
     }
 
     pub async fn renew_if_due(&mut self) -> Result<(), Error> {
@@ -69,12 +73,12 @@ impl<'a> Lock<'a> {
         self.renewed = SystemTime::now();
         self.repository.store().put(&self.key(), "".into()).await?;
         found(self.repository.store().head(&old).await)?.ok_or(Error::LockLost)?;
-        // An old key that stays only expires later.
+        // An old key that stays is later handled as any stale lock is.
         let _ = self.repository.delete(&old).await;
         Ok(())
     }
 
-    /// A failure is ignored, since the lock then expires.
+    /// A failure is ignored, since the lock then becomes stale.
     pub async fn release(self) {
         let _ = self.repository.delete(&self.key()).await;
     }
@@ -86,11 +90,19 @@ impl<'a> Lock<'a> {
         Ok(lock)
     }
 
+    async fn wait_for_collections(&mut self) -> Result<(), Error> {
+        while self.sees_other(COLLECTION).await? {
+            tokio::time::sleep(WAIT_INTERVAL).await;
+            self.renew_if_due().await?;
+        }
+        Ok(())
+    }
+
     fn key(&self) -> Path {
         self.repository.key(LOCKS, &format!("{}-{:012}", self.owner, self.renewals))
     }
 
-    /// Deletes the expired locks, and returns whether another owner has a lock whose key begins with `kind`.
+    /// Deletes the stale locks of pushes, and returns whether another owner has a lock whose key begins with `kind`.
     async fn sees_other(&self, kind: &str) -> Result<bool, Error> {
         loop {
             let mut locks: Vec<_> = self.repository.objects(LOCKS).try_collect().await?;
@@ -104,6 +116,10 @@ impl<'a> Lock<'a> {
             let age =
                 |modified| own.last_modified.signed_duration_since(modified).to_std().unwrap_or_default();
             let expired: Vec<_> = locks.iter().filter(|lock| age(lock.last_modified) > LIFETIME).collect();
+            let is_collection = |key: &Path| key.filename().is_some_and(|name| name.starts_with(COLLECTION));
+            if let Some(lock) = expired.iter().find(|lock| is_collection(&lock.location)) {
+                return Err(Error::StaleCollection(lock.location.to_string()));
+            }
             if expired.is_empty() {
                 let mut names = locks.iter().filter_map(|lock| lock.location.filename());
                 return Ok(names.any(|name| name.starts_with(kind) && !name.starts_with(&self.owner)));

@@ -130,3 +130,18 @@ async fn a_lock_expires_and_its_stalled_holder_notices() {
     assert!(collect(&repository).await.unwrap().is_some());
     assert!(matches!(stalled.renew_if_due().await, Err(Error::LockLost)));
 }
+
+#[tokio::test]
+async fn no_push_passes_a_stalled_collection() {
+    let (server, model) = (Server::start(), Model::random(&mut seeded(), 1));
+    let repository = server.repository("t", None);
+    let stalled = Lock::for_collection(&repository).await.unwrap().unwrap();
+    tokio::time::sleep(LIFETIME + Duration::from_secs(1)).await;
+    let error = model.push(&repository, "a").await.unwrap_err();
+    assert!(error.to_string().contains("t/locks/collection-"), "{error}");
+    assert_eq!(collect(&repository).await.unwrap_err().kind(), ErrorKind::ResourceBusy);
+    assert!(chunk_keys(&repository).await.is_empty());
+    stalled.release().await;
+    model.push(&repository, "a").await.unwrap();
+    assert!(collect(&repository).await.unwrap().is_some());
+}
