@@ -76,3 +76,20 @@ def test_a_bad_command_or_path_is_refused(box):
     with pytest.raises((AuthenticationException, SandboxException), match="stranger"):
         box.commands.run("true", user="stranger")
     assert out(box, "echo alive") == "alive"
+
+
+def test_an_upload_that_breaks_off_leaves_the_old_file(box):
+    box.commands.run("echo old contents > /tmp/kept; ln /tmp/kept /tmp/link")
+    head = (
+        f"POST /files?path=/tmp/kept HTTP/1.1\r\nE2b-Sandbox-Id: {box.sandbox_id}\r\n"
+        f"X-Access-Token: {box._envd_access_token}\r\nContent-Length: {8 << 20}\r\n\r\n"
+    )
+    with socket.create_connection(("127.0.0.1", httpx.URL(lab.URL).port), timeout=60) as client:
+        client.sendall(head.encode() + b"x" * (2 << 20))
+        lab.eventually(lambda: int(out(box, "df -k / | awk 'NR == 2 {print $3}'")) > 1024)
+    assert box.files.read("/tmp/kept") == "old contents\n"
+    for text in ["new", "newer and longer than before", ""]:
+        box.files.write("/tmp/kept", text)
+        assert box.files.read("/tmp/link") == text
+    box.files.write("/etc/hosts", "127.0.0.1 localhost\n")
+    assert box.files.read("/etc/hosts") == "127.0.0.1 localhost\n"

@@ -3,7 +3,7 @@
 //! As in E2B, the work is done with the server's own privileges. The request's user only owns what is created.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write as _};
+use std::io::{self, ErrorKind, Read, Seek, Write as _};
 use std::os::unix::fs::{chown, fchown};
 use std::path::Path;
 
@@ -97,27 +97,42 @@ impl FileRequest<'_> {
         }
     }
 
-    /// Writes a file in place, so that it keeps its owner, its mode and its links. A new file is removed again if the
-    /// write fails.
+    /// Writes a file in place, so that it keeps its owner, its mode and its links. If the upload breaks off, a new file is
+    /// removed again, and an existing file keeps its contents.
     pub fn write(&mut self, request: &Write) -> Result<()> {
         let path = self.identity.resolve(&request.path);
         let action = format!("write {path:?}");
         self.create_parent(&path)?;
-        // An existing file keeps its contents until the first of the new ones have arrived.
         let first = self.next_chunk().context(&action)?;
         let is_new = fs::symlink_metadata(&path).is_err();
-        let file =
-            open_regular_file(&path, OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC).context(&action)?;
+        let file = open_regular_file(&path, OFlags::WRONLY | OFlags::CREATE).context(&action)?;
         let User { uid, gid, .. } = self.identity.user;
         let owned = if is_new && !is_own(uid) { fchown(&file, Some(uid), Some(gid)) } else { Ok(()) };
         let written = owned
-            .and_then(|()| self.copy_chunks(first, &file))
+            .and_then(|()| self.replace_contents(first, &file, &path))
             .and_then(|()| entry::replace_metadata(&file, &path, &request.metadata));
         if written.is_err() && is_new {
             let _ = fs::remove_file(&path);
         }
         written.context(&action)?;
         self.send_entry(&path)
+    }
+
+    /// A file that has contents is changed only when the whole upload has arrived in an unnamed file beside it, and when
+    /// there is space for the upload in the file itself.
+    fn replace_contents(&mut self, first: Vec<u8>, mut file: &File, path: &Path) -> io::Result<()> {
+        if file.metadata()?.len() == 0 {
+            return self.copy_chunks(first, file);
+        }
+        let mut upload = tempfile::tempfile_in(path.parent().unwrap_or(path))?;
+        self.copy_chunks(first, &upload)?;
+        let length = upload.stream_position()?;
+        if length > 0 {
+            rustix::fs::fallocate(file, rustix::fs::FallocateFlags::KEEP_SIZE, 0, length)?;
+        }
+        upload.rewind()?;
+        io::copy(&mut upload, &mut file)?;
+        file.set_len(length)
     }
 
     fn copy_chunks(&mut self, mut chunk: Vec<u8>, mut file: &File) -> io::Result<()> {
