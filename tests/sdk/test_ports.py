@@ -74,3 +74,10 @@ def test_another_address_than_loopback_needs_tls():
         curl -s --retry 30 --retry-connrefused --retry-delay 1 --cacert pem -H 'X-API-Key: {lab.KEY}' \\
           -o body -w '%{{http_code}}' https://localhost:7481/sandboxes""")
     assert status == "200"
+
+
+def test_a_proxy_for_tls_allows_plain_http_and_the_openapi_document_is_served():
+    first_line = sh(f"""smolder serve --listen 0.0.0.0:7482 --behind-tls-proxy &>/dev/null & trap 'kill $!' EXIT
+        curl -fs --retry 30 --retry-connrefused --retry-delay 1 -H 'X-API-Key: {lab.KEY}' \\
+          127.0.0.1:7482/smolder/openapi.yaml | sed -n 1p""")
+    assert first_line == "openapi: 3.1.0"
