@@ -4,16 +4,18 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 
 use smolder_confine::{Access, Fd};
 
 use crate::limits::Limits;
 
 /// Does what [`crate::disk_from_blobs`] does.
-pub fn disk_from_blobs(blobs: Vec<File>, output: &File, limits: Limits) -> io::Result<()> {
+pub fn disk_from_blobs(blobs: &[File], output: &File, limits: Limits) -> io::Result<Vec<Range<u64>>> {
+    let blobs = blobs.iter().map(Fd::of).collect::<io::Result<Vec<_>>>()?;
     smolder_confine::run(
         Access::Files,
-        (convert::<_, Fd>(blobs), Fd::of(output)?, limits),
+        (blobs, Fd::of(output)?, limits),
         |(blobs, output, limits)| Ok(crate::disk_from_blobs(&convert(blobs), &output, limits)?),
     )
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::ops::Range;
 
 use crate::data::{check_disk_size, end_block};
 use crate::error::{EntryError, Error};
@@ -12,16 +13,20 @@ use crate::tree::{Attributes, Content, Inherits, NodeId, Tree, WHITEOUT};
 use crate::{acl, from_tar, writer};
 
 /// Writes the disk for `blobs`, which come lowest first, to the empty file `output` on the blobs' filesystem.
-pub fn disk_from_blobs(blobs: &[File], output: &File, limits: Limits) -> Result<(), Error> {
+/// Returns, for each blob, the range of the disk that holds its data.
+pub fn disk_from_blobs(blobs: &[File], output: &File, limits: Limits) -> Result<Vec<Range<u64>>, Error> {
     let merger = Merger::merge(blobs, limits)?;
     let mut output_offset = BLOCK_BYTES;
+    let mut areas = Vec::new();
     for (file, blob) in blobs.iter().zip(&merger.layers) {
         let data = BLOCK_BYTES..u64::from(blob.metadata_block) * BLOCK_BYTES;
         smolder_sparse::copy_range(file, data.clone(), output, output_offset).map_err(Error::Write)?;
-        output_offset += data.end - data.start;
+        let end = output_offset + data.end - data.start;
+        areas.push(output_offset..end);
+        output_offset = end;
     }
     writer::write(&merger.tree, output, merger.next_block, Volume::Disk)?;
-    Ok(())
+    Ok(areas)
 }
 
 /// Checks that `blobs` can be merged. This fails as [`disk_from_blobs`] would, but writes nothing.

@@ -237,7 +237,7 @@ impl Images {
         }
         files.extend(init_blob.map(|blob| blob.file.into_file()));
         let disk = NamedTempFile::new_in(self.dir.join(TEMPORARY))?;
-        smolder_erofs::confined::disk_from_blobs(files, disk.as_file(), self.limits)?;
+        smolder_erofs::confined::disk_from_blobs(&files, disk.as_file(), self.limits)?;
         // Every jailed Firecracker reads the disk through a hard link, each under its own UID.
         disk.as_file().set_permissions(Permissions::from_mode(0o444))?;
         let digest = smolder_sparse::Digest::default().of_file(disk.as_file())?;

@@ -31,6 +31,14 @@ pub fn digest(file: &File, range: Range<u64>) -> io::Result<[u8; 32]> {
     digest_and_visit_extents(file, range, drop)
 }
 
+/// Returns the digest that a file would have if it held only a block of zeros and then a copy of `range`.
+pub fn digest_after_first_block(file: &File, range: Range<u64>) -> io::Result<[u8; 32]> {
+    let base = range.start.checked_sub(BLOCK_BYTES).ok_or(io::ErrorKind::InvalidInput)?;
+    let mut digest = Digest::default();
+    digest.add_range(file, base, range, drop)?;
+    Ok(digest.finish())
+}
+
 /// Does what [`digest`] does, and passes each extent in `range` to `visit` on the way.
 pub fn digest_and_visit_extents(
     file: &File,
@@ -43,6 +51,11 @@ pub fn digest_and_visit_extents(
 }
 
 impl Digest {
+    /// Returns the offset at which the added blocks end, and the digest of those blocks.
+    pub fn so_far(&self) -> (u64, [u8; 32]) {
+        (self.end, self.hasher.clone().finalize().into())
+    }
+
     /// Adds whole blocks as they are written at `offset`. Calls must come in the order of their offsets, and
     /// any gap between two calls must stay zeros in the file.
     pub fn add(&mut self, offset: u64, blocks: &[u8]) {

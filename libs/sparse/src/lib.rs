@@ -13,7 +13,7 @@ mod sys;
 mod usage;
 
 pub use self::copy::{copy, copy_range, shares_blocks};
-pub use self::digest::{Digest, digest, digest_and_visit_extents};
+pub use self::digest::{Digest, digest, digest_after_first_block, digest_and_visit_extents};
 pub use self::extents::extents;
 pub use self::holes::has_exact_holes;
 pub use self::ranges::merge_ranges;

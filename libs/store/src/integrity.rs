@@ -7,6 +7,7 @@
 
 use std::fs::{File, Metadata};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -16,11 +17,15 @@ use rustix::io::Errno;
 use smolder_sparse::Digest;
 
 use crate::error::StoreError;
+use crate::seal::Seal;
 
 /// The attribute that holds the record: `FORMAT DIGEST+LENGTH STAMP`.
 const ATTRIBUTE: &str = "user.smolder.seal";
 /// The first word of a record whose digest is that of [`Digest::of_file`].
 const FORMAT: &str = "smolder-seal-1";
+/// The first word of a record that ends with the parts of its [`Seal`], each as the word `START-END`.
+const FORMAT_WITH_PARTS: &str = "smolder-seal-2";
+const MAX_RECORD_BYTES: usize = 4096;
 /// Takes the place of the stamp in the record of a file that failed a check. It equals no real stamp.
 const FAILED_STAMP: &str = "changed";
 
@@ -71,8 +76,22 @@ fn encode_stamp(file: &File) -> io::Result<String> {
     Ok(Stamp::of(&file.metadata()?).encode('+'))
 }
 
-fn write_record(file: &File, digest: &str, stamp: &str) -> rustix::io::Result<()> {
-    fsetxattr(file, ATTRIBUTE, format!("{FORMAT} {digest} {stamp}").as_bytes(), XattrFlags::empty())
+fn write_record(file: &File, digest: &str, stamp: &str, parts: &[Range<u64>]) -> rustix::io::Result<()> {
+    let format = if parts.is_empty() { FORMAT } else { FORMAT_WITH_PARTS };
+    let mut words = vec![format!("{format} {digest} {stamp}")];
+    words.extend(parts.iter().map(|part| format!("{}-{}", part.start, part.end)));
+    fsetxattr(file, ATTRIBUTE, words.join(" ").as_bytes(), XattrFlags::empty())
+}
+
+/// Returns a record's digest, stamp and parts.
+fn parse_record(record: &str) -> Option<(&str, &str, Vec<Range<u64>>)> {
+    let mut words = record.split(' ');
+    words.next().filter(|format| [FORMAT, FORMAT_WITH_PARTS].contains(format))?;
+    let parse_part = |word: &str| {
+        let (start, end) = word.split_once('-')?;
+        Some(start.parse().ok()?..end.parse().ok()?)
+    };
+    Some((words.next()?, words.next()?, words.map(parse_part).collect::<Option<_>>()?))
 }
 
 /// Records the digest of a file that will not be written again. On a filesystem without extended
@@ -82,8 +101,9 @@ pub fn record(file: &File) -> io::Result<()> {
 }
 
 /// Does what [`record`] does, for a writer that has computed the digest already.
-pub fn record_known(file: &File, digest: [u8; 32]) -> io::Result<()> {
-    match write_record(file, &encode_digest(file, digest)?, &encode_stamp(file)?) {
+pub fn record_known(file: &File, seal: impl Into<Seal>) -> io::Result<()> {
+    let Seal { digest, parts } = seal.into();
+    match write_record(file, &encode_digest(file, digest)?, &encode_stamp(file)?, &parts) {
         Err(Errno::OPNOTSUPP) => Ok(()),
         written => Ok(written?),
     }
@@ -111,34 +131,34 @@ pub fn enable_verity(path: &Path) -> io::Result<bool> {
 /// Checks a file against its recorded digest. The record is updated with the result, so a later quick
 /// check finds what a whole check has found.
 pub fn check(file: &File, depth: Depth) -> io::Result<Finding> {
-    let mut buffer = [0; 256];
+    let mut buffer = [0; MAX_RECORD_BYTES];
     let length = match fgetxattr(file, ATTRIBUTE, &mut buffer) {
         Err(Errno::NODATA | Errno::OPNOTSUPP) => return Ok(Finding::Unrecorded),
         length => length?,
     };
     let record = String::from_utf8_lossy(&buffer[..length]);
-    let [FORMAT, recorded_digest, recorded_stamp] = record.split(' ').collect::<Vec<_>>()[..] else {
-        return Err(StoreError::DigestUnreadable.into());
-    };
+    let (recorded_digest, recorded_stamp, parts) = parse_record(&record).ok_or(StoreError::DigestUnreadable)?;
     let stamp = encode_stamp(file)?;
     if depth == Depth::Quick && recorded_stamp == stamp {
         return Ok(Finding::Valid);
     }
 
-    let is_valid = matches_digest(file, recorded_digest)?;
+    let is_valid = matches_digest(file, recorded_digest, &parts)?;
     let new_stamp = if is_valid { &stamp } else { FAILED_STAMP };
     if new_stamp != recorded_stamp {
-        write_record(file, recorded_digest, new_stamp)?;
+        write_record(file, recorded_digest, new_stamp, &parts)?;
     }
     Ok(if is_valid { Finding::Valid } else { Finding::Changed })
 }
 
 /// Reads the whole file, and returns whether it has the digest `expected`.
-fn matches_digest(file: &File, expected: &str) -> io::Result<bool> {
-    match Digest::default().of_file(file) {
+fn matches_digest(file: &File, expected: &str, parts: &[Range<u64>]) -> io::Result<bool> {
+    match Seal::read(file, parts.into()) {
+        // The file has become too short for its parts.
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(false),
         // fs-verity reports changed data as EIO.
         Err(error) if Errno::from_io_error(&error) == Some(Errno::IO) => Ok(false),
-        digest => Ok(encode_digest(file, digest?)? == expected),
+        seal => Ok(encode_digest(file, seal?.digest)? == expected),
     }
 }
 
@@ -155,8 +175,8 @@ pub fn require(file: &File) -> io::Result<()> {
 ///
 /// An [`AtomicFile`](crate::AtomicFile) cannot do this. A blob's name is known only after the blob is written, and
 /// fs-verity can be enabled only after the file is closed, which must happen before the rename.
-pub fn publish(file: tempfile::NamedTempFile, digest: [u8; 32], path: &Path) -> io::Result<()> {
-    record_known(file.as_file(), digest)?;
+pub fn publish(file: tempfile::NamedTempFile, seal: impl Into<Seal>, path: &Path) -> io::Result<()> {
+    record_known(file.as_file(), seal)?;
     file.as_file().sync_all()?;
     let temporary = file.into_temp_path();
     if enable_verity(&temporary)? {

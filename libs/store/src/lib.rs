@@ -22,6 +22,7 @@ pub mod mount;
 pub mod mount_table;
 pub mod reserve;
 mod save_request;
+mod seal;
 mod storage_config;
 mod volumes;
 
@@ -31,5 +32,6 @@ pub use self::drives::{Drive, Drives};
 pub use self::error::{StorageKind, StoreError};
 pub use self::files::{ignore_not_found, lock_dir, lock_dir_shared, sync_dirs};
 pub use self::save_request::request_save;
+pub use self::seal::Seal;
 pub use self::storage_config::{Access, Gate, Staged, StorageConfig};
 pub use self::volumes::{MIN_VOLUME_SIZE, Volume, Volumes};

@@ -36,6 +36,10 @@ impl Blobs {
         Self { layout, verify, locks: KeyedMutex::default() }
     }
 
+    pub fn are_verified(&self) -> bool {
+        self.verify
+    }
+
     /// Stores `blob` unless an equal blob exists, and calls `save_record` while the blob cannot be removed.
     pub fn insert(&self, blob: NewBlob, save_record: impl FnOnce(Layer) -> Result<()>) -> Result<()> {
         let path = self.layout.blob(&blob.name);

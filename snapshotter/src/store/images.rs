@@ -11,6 +11,7 @@ use std::time::Instant;
 use smolder_erofs::Limits;
 use smolder_store::layout::store::{IMAGE_BLOBS, IMAGE_DISK};
 use smolder_store::mount as host_mount;
+use smolder_store::Seal;
 
 use super::blobs::Blobs;
 use super::error::{Context, Error, Result};
@@ -76,12 +77,15 @@ impl Images {
 
         let disk = dir.join(IMAGE_DISK);
         let file = self.layout.create_temporary()?;
-        smolder_erofs::confined::disk_from_blobs(blobs.open(chain)?, file.as_file(), self.limits)
+        let files = blobs.open(chain)?;
+        let areas = smolder_erofs::confined::disk_from_blobs(&files, file.as_file(), self.limits)
             .map_err(Error::Layer)?;
         // Every jailed Firecracker reads the disk through a hard link, each under its own UID.
         file.as_file().set_permissions(Permissions::from_mode(0o444)).context("protect", &disk)?;
-        let digest = layout::digest(&file)?;
-        layout::publish(file, digest, &disk)?;
+        // A pod's shim of release 0.1.0 verifies each new disk, and can read only a seal that has no parts.
+        let areas = if blobs.are_verified() { &[] } else { &areas[..] };
+        let seal = Seal::of_disk(file.as_file(), &files, areas).context("read", file.path())?;
+        layout::publish(file, seal, &disk)?;
         tracing::info!(image = name, layers = chain.len(), duration = ?started.elapsed(), "built a disk");
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use smolder_store::layout::{snapshot, store};
-use smolder_store::{AtomicFile, ignore_not_found, integrity};
+use smolder_store::{AtomicFile, Seal, ignore_not_found, integrity};
 use tempfile::NamedTempFile;
 
 use super::error::{Context, Error, Result};
@@ -152,14 +152,14 @@ pub fn delete(path: &Path) -> Result<()> {
     ignore_not_found(smolder_upper::remove_tree(path)).context("remove", path)
 }
 
-/// Reads a finished blob or disk, and returns the digest that [`publish`] takes.
+/// Reads a finished blob, and returns the digest that [`publish`] takes.
 pub fn digest(file: &NamedTempFile) -> Result<[u8; 32]> {
     smolder_sparse::Digest::default().of_file(file.as_file()).context("read", file.path())
 }
 
 /// Stores a finished blob or disk at `path`.
-pub fn publish(file: NamedTempFile, digest: [u8; 32], path: &Path) -> Result<()> {
-    integrity::publish(file, digest, path).context("write", path)
+pub fn publish(file: NamedTempFile, seal: impl Into<Seal>, path: &Path) -> Result<()> {
+    integrity::publish(file, seal, path).context("write", path)
 }
 
 /// Makes a file or a directory durable.

@@ -274,6 +274,7 @@ impl Store {
             chain.push(file.reopen().context("open", file.path())?);
             smolder_erofs::confined::check_chain(chain, self.limits).map_err(Error::Layer)?;
         }
+        smolder_store::Seal::note_data(file.as_file(), unpacked.data_digest);
         let blob = NewBlob {
             name: format!("tar-{}", unpacked.diff_id),
             file,

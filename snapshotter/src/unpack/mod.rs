@@ -23,6 +23,8 @@ pub struct Unpacked {
     pub tar_bytes: u64,
     /// The digest of the blob, which is recorded so that later damage can be found.
     pub blob_digest: [u8; 32],
+    /// Where the blob's data ends, and the digest of that data alone.
+    pub data_digest: (u64, [u8; 32]),
     pub summary: Summary,
 }
 
@@ -80,8 +82,9 @@ fn convert(layer: impl Read + Send, output: &File, limits: Limits) -> Result<Unp
     let write_blob = |tar| smolder_erofs::blob_from_tar_observed(tar, output, limits, Some(&mut on_write));
     let summary = pipeline::run(tar, hash_tar, write_blob)?;
 
+    let data_digest = blob_hasher.so_far();
     let blob_digest = blob_hasher.of_file(output).map_err(Error::Write)?;
-    Ok(Unpacked { diff_id: hex::encode(tar_hasher.finalize()), tar_bytes, blob_digest, summary })
+    Ok(Unpacked { diff_id: hex::encode(tar_hasher.finalize()), tar_bytes, blob_digest, data_digest, summary })
 }
 
 /// Returns the tar stream in `layer`. Images often misstate their compression, so the first bytes decide, as
