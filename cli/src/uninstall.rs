@@ -53,7 +53,9 @@ pub fn run(containerd: &ContainerdConfig, manage_services: bool, changes: &mut H
         changes.systemctl(&["try-restart", &containerd.layout.unit])?;
     }
     units::remove_diff_proxy(&config, manage_services, changes)?;
-    for unit in [units::SERVE, units::TEMPLATE, units::SHUTDOWN, units::SNAPSHOTTER] {
+    for unit in
+        [units::TIDY_TIMER, units::TIDY, units::SERVE, units::TEMPLATE, units::SHUTDOWN, units::SNAPSHOTTER]
+    {
         remove_unit(unit, manage_services, changes)?;
     }
     if smolder_node::api_network::remove_firewall_rules()? {
@@ -130,6 +132,8 @@ fn remove_empty_directories(config: &Config, has_images: bool, changes: &mut Hos
     let _ = fs::remove_file(smolder_node::lock_file_path(config));
     let stores = [
         ("checkpoints", config.checkpoints()),
+        ("pod states", config.root.join(store::STATES)),
+        ("records of memory in the bucket", config.root.join(store::OFFLOADED)),
         ("keys", config.keys()),
         ("volumes", config.volumes()),
         ("drives", config.root.join("drives")),

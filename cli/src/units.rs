@@ -30,6 +30,10 @@ pub const SHUTDOWN: Unit =
     Unit { name: SHUTDOWN_UNIT, text: include_str!("../../deploy/smolder-sandboxes.service") };
 pub const TEMPLATE: Unit =
     Unit { name: "smolder-template.service", text: include_str!("../../deploy/smolder-template.service") };
+pub const TIDY: Unit =
+    Unit { name: "smolder-tidy.service", text: include_str!("../../deploy/smolder-tidy.service") };
+pub const TIDY_TIMER: Unit =
+    Unit { name: "smolder-tidy.timer", text: include_str!("../../deploy/smolder-tidy.timer") };
 pub const SERVE: Unit =
     Unit { name: "smolder-serve.service", text: include_str!("../../deploy/smolder-serve.service") };
 pub const DIFF_SOCKET: Unit =

@@ -31,6 +31,8 @@ pub struct Container {
     init_spec: Option<Process>,
     /// The exit status of the init process, once it has exited.
     exit_status: Option<u32>,
+    /// Whether the container stays frozen when the others thaw.
+    is_held: bool,
     /// The mount namespace that the container was created with, even if its processes move to another.
     mount_namespace: Option<File>,
     /// The filesystem worker, which the first [`FsRequest`] starts.
@@ -55,6 +57,7 @@ impl Container {
             init_id: None,
             init_spec: None,
             exit_status: None,
+            is_held: false,
             mount_namespace: None,
             fs_worker: None,
         })
@@ -118,6 +121,21 @@ impl Container {
 
     pub fn exit_status(&self) -> Option<u32> {
         self.exit_status
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.is_held
+    }
+
+    /// Freezes the container until [`Self::release`].
+    pub fn hold(&mut self) -> Result<()> {
+        self.is_held = true;
+        self.cgroup.freeze()
+    }
+
+    pub fn release(&mut self) -> Result<()> {
+        self.is_held = false;
+        self.cgroup.thaw()
     }
 
     /// Returns whether the OOM killer has killed a process of the container since the last call.

@@ -94,7 +94,11 @@ impl ContainerTable {
         Ok(are_frozen)
     }
 
+    /// Thaws every container that is not held.
     pub fn thaw(&self) -> Result<()> {
-        self.containers.values().try_for_each(|container| container.cgroup().thaw())
+        self.containers
+            .values()
+            .filter(|container| !container.is_held())
+            .try_for_each(|container| container.cgroup().thaw())
     }
 }

@@ -29,10 +29,13 @@ pub fn tune() -> io::Result<()> {
     drop_all_caches()
 }
 
-/// Returns the files from which the host learns how to find the guest's free pages, by their paths.
+/// Returns the files from which the host learns how to find the guest's free pages, and which CPU the guest sees, by their paths.
 pub fn probe() -> BTreeMap<String, String> {
     let read = |path: &str| Some((path.to_owned(), fs::read_to_string(path).ok()?));
-    ["/proc/iomem", "/proc/meminfo", "/sys/kernel/vmcoreinfo"].into_iter().filter_map(read).collect()
+    ["/proc/cpuinfo", "/proc/iomem", "/proc/meminfo", "/sys/kernel/vmcoreinfo"]
+        .into_iter()
+        .filter_map(read)
+        .collect()
 }
 
 /// Returns the values of `keys` in `/proc/meminfo`, in KiB. A key includes its colon. A missing key gives 0.

@@ -53,6 +53,14 @@ impl ProcessTable {
         self.processes.remove(&id);
     }
 
+    /// Gives a living process the ID and the streams of `binding`.
+    pub fn rebind(&mut self, id: u32, binding: &StreamBinding) -> Result<()> {
+        self.living(id)?.rebind(binding.renumbered, &binding.streams);
+        let process = self.processes.remove(&id);
+        process.into_iter().for_each(|process| self.insert(process));
+        Ok(())
+    }
+
     /// Returns whether there is a forwarded connection, or a connection to a socket of the host's.
     pub fn has_connection(&self) -> bool {
         self.processes.values().any(|process| process.is_socket() && process.pid().is_none())

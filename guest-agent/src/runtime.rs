@@ -61,8 +61,27 @@ impl Runtime {
     }
 
     pub fn start(&mut self, number: u32) -> Result<()> {
-        let id = self.containers.get(number)?.init_id().context(Gone)?;
-        self.processes.living(id)?.start()
+        let container = self.containers.get_mut(number)?;
+        if container.is_held() {
+            return container.release();
+        }
+        self.processes.living(container.init_id().context(Gone)?)?.start()
+    }
+
+    /// Keeps a container frozen, and sends the output that its processes have written.
+    pub fn hold(&mut self, number: u32, outbox: &mut Outbox) -> Result<()> {
+        self.containers.get_mut(number)?.hold()?;
+        let mut processes =
+            self.processes.iter_mut().filter(|(_, process)| process.container() == Some(number));
+        processes.try_for_each(|(_, process)| process.pump_outputs(outbox, EXIT_RESERVE))
+    }
+
+    /// Hands the init process of a held container to a new task. Fails with [`Gone`] if that process has exited.
+    pub fn adopt(&mut self, number: u32, binding: &StreamBinding) -> Result<()> {
+        let container = self.containers.get_mut(number)?;
+        self.processes.rebind(container.init_id().context(Gone)?, binding)?;
+        container.reattach(binding.renumbered);
+        Ok(())
     }
 
     pub fn exec(&mut self, request_id: u64, number: u32, spec: &smolder_proto::Process) -> Result<()> {

@@ -15,8 +15,10 @@ mod remote;
 mod sandboxes;
 mod serve;
 mod show;
+mod states;
 mod storage;
 mod top;
+mod transfer;
 mod volumes;
 
 use std::process::ExitCode;
@@ -40,6 +42,17 @@ pub enum Command {
     Storage(storage::Command),
     /// Show or change what a sandbox may reach on the network
     Network(network::Arguments),
+    /// List, remove and release the states of pods that have smolder.resume
+    #[command(subcommand)]
+    State(states::Command),
+    /// Push the pod states that a failure has left unsent, and delete expired states and the bucket's memory of removed sandboxes
+    Tidy,
+    /// Use the bucket for a shim
+    #[command(hide = true)]
+    Transfer {
+        /// The job, in JSON
+        job: String,
+    },
     /// Serve the HTTP API, which E2B's SDKs can use
     Serve(serve::Arguments),
     /// Make, list and remove the keys of the HTTP API
@@ -62,6 +75,11 @@ pub fn run(command: Command, namespace: &str, output: Output) -> Result<ExitCode
         Command::Changes(command) => runtime.block_on(changes::run(command, &namespace, output)),
         Command::Storage(command) => runtime.block_on(storage::run(command, &namespace, output)),
         Command::Network(arguments) => runtime.block_on(network::run(&arguments, &namespace, output)),
+        Command::State(command) => runtime.block_on(states::run(command, node.config(), output)),
+        Command::Tidy => runtime.block_on(states::tidy(node.config(), output)),
+        Command::Transfer { job } => {
+            runtime.block_on(transfer::run(&job, node.config())).map(|()| ExitCode::SUCCESS)
+        }
         Command::Serve(arguments) => serve::run(arguments, node.config().clone()),
         Command::Key(command) => keys::run(command, &namespace, output),
         Command::NetworkHook => {

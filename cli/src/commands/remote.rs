@@ -30,8 +30,8 @@ pub async fn pull(
 ) -> Result<()> {
     let work =
         async { Remote::open(namespace)?.pull(name, local_name, any_kernel, progress("pulled")).await };
-    work.await.with_context(|| format!("cannot pull {name}"))?;
-    output.lines(&json!({"name": local_name}), [local_name])
+    let local_name = work.await.with_context(|| format!("cannot pull {name}"))?;
+    output.lines(&json!({"name": local_name}), [&local_name])
 }
 
 pub async fn log(namespace: &Namespace<'_>, output: Output) -> Result<ExitCode> {
@@ -47,7 +47,7 @@ pub async fn forget(namespace: &Namespace<'_>, names: &[String], output: Output)
         errors.extend(remote.forget(name).await.err());
     }
     if errors.len() < names.len() {
-        let cause = match remote.collect().await {
+        let cause = match remote.collect(names).await {
             Ok(collected) => collected.is_none().then(|| BUSY.to_owned()),
             Err(error) => Some(error.to_string()),
         };
@@ -58,7 +58,7 @@ pub async fn forget(namespace: &Namespace<'_>, names: &[String], output: Output)
 
 pub async fn prune(namespace: &Namespace<'_>, output: Output) -> Result<()> {
     let collected =
-        Remote::open(namespace)?.collect().await?.ok_or_else(|| Error::Unavailable(BUSY.into()))?;
+        Remote::open(namespace)?.collect(&[]).await?.ok_or_else(|| Error::Unavailable(BUSY.into()))?;
     output.lines(
         &collected,
         [format!("deleted {} chunks, {}", collected.chunks, table::bytes(collected.bytes))],

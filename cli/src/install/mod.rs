@@ -54,6 +54,8 @@ pub fn run(
         units::SNAPSHOTTER,
         units::SHUTDOWN,
         units::TEMPLATE,
+        units::TIDY,
+        units::TIDY_TIMER,
         units::SERVE,
         units::DIFF_SOCKET,
         units::DIFF_PROXY,

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::containerd_layout::Layout;
 use crate::system::{HostChanges, unit_is};
-use crate::units::{DIFF_PROXY, DIFF_SOCKET, SERVE, SHUTDOWN, SNAPSHOTTER, TEMPLATE};
+use crate::units::{DIFF_PROXY, DIFF_SOCKET, SERVE, SHUTDOWN, SNAPSHOTTER, TEMPLATE, TIDY_TIMER, Unit};
 
 /// Which of the files that the services depend on have been replaced.
 pub struct Replaced {
@@ -16,11 +16,11 @@ pub struct Replaced {
     pub containerd_unit: bool,
 }
 
-/// Enables the units, and starts the two that are never restarted. Stopping the shutdown unit would pause every sandbox, and
+/// Enables the units, and starts those that are never restarted. Stopping the shutdown unit would pause every sandbox, and
 /// the diff socket refuses to stop.
 pub fn enable(has_new_units: bool, changes: &mut HostChanges) -> Result<()> {
-    if has_new_units || !SHUTDOWN.is_enabled_and_active() || !DIFF_SOCKET.is_enabled_and_active() {
-        changes.systemctl(&["enable", "--now", SHUTDOWN.name, DIFF_SOCKET.name])?;
+    if has_new_units || ![SHUTDOWN, DIFF_SOCKET, TIDY_TIMER].into_iter().all(Unit::is_enabled_and_active) {
+        changes.systemctl(&["enable", "--now", SHUTDOWN.name, DIFF_SOCKET.name, TIDY_TIMER.name])?;
     }
     if has_new_units || !unit_is(SNAPSHOTTER.name, "is-enabled") {
         changes.systemctl(&["enable", SNAPSHOTTER.name, TEMPLATE.name])?;

@@ -77,7 +77,7 @@ impl Client {
         file.rewind().unwrap();
         file.read_to_end(&mut state).unwrap();
         forge(&mut state, forgery);
-        let restored = Session::restore(tree::open_share(), String::new(), memory_file(&state));
+        let restored = Session::restore(tree::open_share(), String::new(), memory_file(&state), &[]);
         assert!(restored.is_ok() || forgery.len() > 2, "a server's own state is refused");
         let mut client = Self::connect(restored.ok()?);
         client.set_rules();

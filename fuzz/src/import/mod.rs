@@ -70,7 +70,7 @@ fn import(file: &[u8], config: &Config, disk: &Path) -> io::Result<Checkpoint> {
     }
     let store = CheckpointStore::new(config, "default");
     let mut checkpoint = store.create_temporary()?;
-    reader.unpack(&checkpoint, config, disk, |done, total| assert!(done <= total))?;
+    reader.unpack(&checkpoint, config, Some(disk), |done, total| assert!(done <= total))?;
     store.commit(&mut checkpoint, &name)?;
     Ok(checkpoint)
 }

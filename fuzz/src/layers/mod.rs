@@ -40,7 +40,7 @@ pub fn run(input: &[u8]) -> bool {
     assert_eq!(built.is_ok(), check_chain(&blobs, LIMITS).is_ok());
     match built {
         Err(Error::Entry { .. } | Error::TooManyEntries(_)) => return false,
-        built => built.unwrap(),
+        built => drop(built.unwrap()),
     }
     let has_known_data = !image.is_malformed && blobs.len() == image.tars.len();
     check_disk(&disk, has_known_data.then_some(&image), LIMITS);

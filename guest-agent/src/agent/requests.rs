@@ -42,6 +42,8 @@ pub fn serve(guest: &mut Guest, request: Request) -> Result<Option<Response>> {
             return snapshots::find_pending_work(guest, request.id, find).map(|()| None);
         }
         Kind::Start(_) => guest.runtime.start(number)?,
+        Kind::Hold(_) => guest.use_pipes(|runtime, outbox| runtime.hold(number, outbox))??,
+        Kind::Adopt(binding) => guest.runtime.adopt(number, &binding)?,
         Kind::Signal(signal) => guest.runtime.signal(number, signal)?,
         Kind::Resize(size) => guest.runtime.processes.living(size.process)?.resize_terminal(&size)?,
         Kind::BindStreams(StreamBinding { process, streams, .. }) => {

@@ -10,10 +10,11 @@ use std::{fs, io};
 
 use serde::Deserialize;
 
+use crate::cpu_template::CpuTemplate;
 use crate::error::{ConfigError, SettingError};
 use crate::network::{NetworkConfig, NetworkRules};
 use crate::options::{Options, Schedule, UpperKind};
-use crate::remote::RemoteConfig;
+use crate::remote::{RemoteConfig, ResumeConfig};
 use crate::sections::{Limits, Paths, Timeouts};
 use crate::serve::ServeConfig;
 use crate::sizing::{PodResources, SizingPolicy};
@@ -44,6 +45,8 @@ pub struct Config {
     pub compression: Compression,
     /// Whether sandboxes of one size start from one template. If not, each boots a guest of its own.
     pub share_templates: bool,
+    /// The CPU template of new guests, if they have one.
+    pub cpu_template: Option<CpuTemplate>,
     /// The path of containerd's socket.
     pub containerd_address: PathBuf,
     /// The start of the UIDs and GIDs of sandboxes. A sandbox's are this number plus its shim's PID.
@@ -64,6 +67,8 @@ pub struct Config {
     pub serve: ServeConfig,
     /// The bucket for checkpoints, if there is one.
     pub remote: Option<RemoteConfig>,
+    /// The settings for pods that have `smolder.resume`.
+    pub resume: ResumeConfig,
 }
 
 /// The compression of the files in stored layers.
@@ -95,6 +100,8 @@ pub struct Settings {
     options: Options,
     /// The checkpoint to start from. Only an annotation can give this.
     pub from: Option<String>,
+    /// The name under which a pod's state is kept for the next pod. Only an annotation can give this.
+    pub resume: Option<String>,
     /// The volumes, drives and staged directories. Only annotations can give these.
     pub storage: Storage,
     /// The network rules in the annotations.
@@ -112,6 +119,7 @@ impl Default for Config {
             verify: false,
             compression: Compression::None,
             share_templates: true,
+            cpu_template: None,
             containerd_address: crate::installation::containerd_address(),
             first_uid: 0x7000_0000,
             paths: Paths::default(),
@@ -122,6 +130,7 @@ impl Default for Config {
             timeouts: Timeouts::default(),
             serve: ServeConfig::default(),
             remote: None,
+            resume: ResumeConfig::default(),
         }
     }
 }
@@ -371,6 +380,7 @@ impl Settings {
     fn set(&mut self, name: &str, text: &str) -> Result<bool, String> {
         match name {
             "from" => self.from = Some(text.trim().into()),
+            "resume" => self.resume = Some(text.trim().into()),
             "network.allow" => self.network.set_allow(text)?,
             "network.deny" => self.network.deny = text.parse()?,
             _ => return Ok(self.options.set(name, text)? || self.storage.set(name, text)?),

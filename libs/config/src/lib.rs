@@ -5,6 +5,7 @@
 #![deny(missing_docs)]
 
 mod config;
+mod cpu_template;
 mod error;
 pub mod installation;
 mod memory_range;
@@ -24,12 +25,13 @@ mod units;
 mod vm_size;
 
 pub use self::config::{Compression, Config, Settings};
+pub use self::cpu_template::CpuTemplate;
 pub use self::error::{ConfigError, SettingError};
 pub use self::memory_range::{MEMORY_BLOCK_MIB, MemoryRange};
 pub use self::network::{NetworkConfig, NetworkRules, RuleList};
 pub use self::network_rule::{Destination, NetworkRule};
 pub use self::options::{Schedule, Timers};
-pub use self::remote::RemoteConfig;
+pub use self::remote::{RemoteConfig, ResumeConfig};
 pub use self::sections::{Limits, Paths, Timeouts};
 pub use self::serve::ServeConfig;
 pub use self::sizing::PodResources;

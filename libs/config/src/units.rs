@@ -136,11 +136,21 @@ impl fmt::Display for Span {
 }
 
 /// The time after which something happens. `never` overrides a delay that a profile or the defaults give.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Scalar")]
 pub(crate) enum Delay {
     After(Span),
+    #[default]
     Never,
+}
+
+impl Delay {
+    pub fn duration(self) -> Option<Duration> {
+        match self {
+            Self::After(span) => Some(span.0),
+            Self::Never => None,
+        }
+    }
 }
 
 impl FromStr for Delay {

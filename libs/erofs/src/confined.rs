@@ -13,11 +13,9 @@ use crate::limits::Limits;
 /// Does what [`crate::disk_from_blobs`] does.
 pub fn disk_from_blobs(blobs: &[File], output: &File, limits: Limits) -> io::Result<Vec<Range<u64>>> {
     let blobs = blobs.iter().map(Fd::of).collect::<io::Result<Vec<_>>>()?;
-    smolder_confine::run(
-        Access::Files,
-        (blobs, Fd::of(output)?, limits),
-        |(blobs, output, limits)| Ok(crate::disk_from_blobs(&convert(blobs), &output, limits)?),
-    )
+    smolder_confine::run(Access::Files, (blobs, Fd::of(output)?, limits), |(blobs, output, limits)| {
+        Ok(crate::disk_from_blobs(&convert(blobs), &output, limits)?)
+    })
 }
 
 /// Does what [`crate::check_chain`] does.

@@ -59,8 +59,16 @@ impl Api {
     }
 
     /// Sets the vCPUs and memory of a VM that has not started.
-    pub async fn put_machine_configuration(&mut self, machine: MachineConfiguration) -> Result<(), ApiError> {
+    pub async fn put_machine_configuration(
+        &mut self,
+        machine: MachineConfiguration<'_>,
+    ) -> Result<(), ApiError> {
         self.put("/machine-config", machine).await
+    }
+
+    /// Gives a VM that has not started a custom CPU template. This must follow [`Self::put_machine_configuration`].
+    pub async fn put_cpu_template(&mut self, template: &serde_json::Value) -> Result<(), ApiError> {
+        self.put("/cpu-config", template).await
     }
 
     /// Sets the kernel of a VM that has not started.

@@ -7,10 +7,12 @@ mod clock;
 mod console;
 mod jail;
 pub mod models;
+mod uffd;
 mod version;
 
 pub use self::api::{Api, ApiError};
 pub use self::clock::{ClockLimitation, check_clock_advances};
 pub use self::console::Console;
 pub use self::jail::Jail;
+pub use self::uffd::GuestMemory;
 pub use self::version::{Version, VersionError};

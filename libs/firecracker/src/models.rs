@@ -7,7 +7,10 @@ use crate::Version;
 
 /// The guest's vCPUs and memory.
 #[derive(Serialize)]
-pub struct MachineConfiguration {
+pub struct MachineConfiguration<'a> {
+    /// The name of a built-in CPU template.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_template: Option<&'a str>,
     /// The number of vCPUs.
     pub vcpu_count: u8,
     /// The size of the guest's memory.
@@ -181,11 +184,13 @@ pub struct SnapshotLoadParams<'a> {
 }
 
 /// Where a restored guest's memory comes from.
-#[derive(Serialize)]
+#[derive(Clone, Copy, Serialize)]
 #[serde(tag = "backend_type", content = "backend_path")]
 pub enum MemoryBackend<'a> {
     /// Firecracker maps this file privately.
     File(&'a str),
+    /// The process that listens on this socket gives Firecracker each page when it is first touched.
+    Uffd(&'a str),
 }
 
 /// The field that turns dirty page tracking on was renamed, and Firecracker refuses fields that it does not know.

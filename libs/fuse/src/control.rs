@@ -35,6 +35,8 @@ pub enum Kind {
     AddDirect,
     /// Connect the file, which is a Unix socket, to a socket that the client has looked up.
     Connect(Caller),
+    /// Restore the saved records that have waited for the share with this number. The file is not used.
+    RestoreShare(u64),
 }
 
 /// A user who connects to a socket.
@@ -61,6 +63,7 @@ impl Kind {
             Self::Withdraw => [4, 0, 0, 0],
             Self::AddDirect => [5, 0, 0, 0],
             Self::Connect(Caller { node, uid, gid }) => [6, node, uid.into(), gid.into()],
+            Self::RestoreShare(number) => [7, number, 0, 0],
         }
     }
 
@@ -75,6 +78,7 @@ impl Kind {
             [6, node, uid, gid] => {
                 Self::Connect(Caller { node, uid: uid.try_into().ok()?, gid: gid.try_into().ok()? })
             }
+            [7, number, ..] => Self::RestoreShare(number),
             _ => return None,
         })
     }

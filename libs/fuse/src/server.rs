@@ -19,6 +19,7 @@ use crate::locks::Locks;
 use crate::mappings::{Mappings, Others};
 use crate::nodes::{Nodes, clear_setid, fd_path};
 use crate::notice::Notice;
+use crate::state::Postponed;
 use crate::wire::{
     self, Body, EntryOut, FOPEN_CACHE_DIR, FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, FlushIn, LockIn, MknodIn,
     NO_HANDLE, OpenIn, OpenOut, ROOT, ReadWriteIn, Request, SetattrIn, encode, fattr, feature, flag, op,
@@ -45,6 +46,7 @@ pub struct Server {
     pub mappings: Mappings,
     pub gates: Enforcer,
     pub cache: Cache,
+    pub postponed: Postponed,
     /// Whether `trusted.*` attributes keep their names. Otherwise [they are stored under other names](trusted_xattr).
     pub has_real_trusted_xattrs: bool,
 }
@@ -102,6 +104,14 @@ impl Server {
     pub fn reset_cache(&mut self) {
         let (cache, tables) = self.cache_and_tables();
         cache.reset(&tables);
+    }
+
+    /// Has a client that caches check the nodes that have been restored since it connected.
+    pub fn recheck_restored(&mut self) {
+        let (cache, tables) = self.cache_and_tables();
+        if cache.is_enabled() {
+            cache.enable(&tables, true);
+        }
     }
 
     /// Tries again for the locks that requests wait for, and replies to each request whose wait is over.
@@ -169,6 +179,7 @@ impl Server {
     }
 
     fn forget_lookups(&mut self, node: u64, lookups: u64) {
+        self.postponed.forget(node, lookups);
         self.nodes.forget(node, lookups);
         if self.nodes.get(node).is_err() {
             self.cache.remove(node);

@@ -87,8 +87,12 @@ impl Session {
 
     /// Makes a session that continues from the state in `saved`. The server that saved the state must have
     /// ended, or it would still hold the client's locks.
-    pub fn restore(root: OwnedFd, label: String, saved: File) -> io::Result<Self> {
+    ///
+    /// The records of the shares with the numbers `postponed` wait for [`Kind::RestoreShare`].
+    pub fn restore(root: OwnedFd, label: String, saved: File, postponed: &[usize]) -> io::Result<Self> {
         let mut session = Self::new(root, label)?;
+        session.server.postponed =
+            state::Postponed::new(postponed.iter().map(|number| number.to_string().into()));
         state::restore(&mut session.server, &session.label, saved)?;
         Ok(session)
     }
@@ -199,6 +203,9 @@ impl Session {
                 Ok(sockets::connect(&self.server.nodes, &self.server.gates, caller, &file)?)
             }
             Kind::Save => state::save(&mut self.server, &self.label, file),
+            Kind::RestoreShare(number) => {
+                state::restore_share(&mut self.server, number.to_string().as_bytes())
+            }
             Kind::SetRules => {
                 let mut rules = Vec::new();
                 file.read_to_end(&mut rules)?;

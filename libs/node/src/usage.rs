@@ -27,7 +27,7 @@ pub struct DiskUsage {
     pub template_bytes: u64,
     /// The space of volumes.
     pub volume_bytes: u64,
-    /// The space of containers' files and VM snapshots.
+    /// The space of containers' files and VM snapshots, and of pod states.
     pub container_bytes: u64,
     /// The space that is left for all of these.
     pub free_bytes: u64,
@@ -54,7 +54,9 @@ pub fn measure(config: &Config) -> Result<DiskUsage> {
         checkpoint_limit_bytes: config.limits.checkpoints.map(|limit| limit.0),
         template_bytes: add(root.join(store::TEMPLATES))?,
         volume_bytes: add(config.volumes())?,
-        container_bytes: add(root.join(snapshot::ALL))? + add(root.join(converted::CONTAINERS))?,
+        container_bytes: add(root.join(snapshot::ALL))?
+            + add(root.join(converted::CONTAINERS))?
+            + add(root.join(store::STATES))?,
         free_bytes,
     })
 }

@@ -29,16 +29,31 @@ pub struct Collected {
 /// read, this fails before it deletes anything.
 pub async fn collect(repository: &Repository) -> io::Result<Option<Collected>> {
     let Some(mut lock) = Lock::for_collection(repository).await? else { return Ok(None) };
-    let work = async {
-        let used = used_chunks(repository, &mut lock).await?;
-        delete_others(repository, &mut lock, &used).await
-    };
-    let outcome = work.await;
+    let outcome = sweep(repository, async || lock.renew_if_due().await).await;
     lock.release().await;
     Ok(Some(outcome?))
 }
 
-async fn used_chunks(repository: &Repository, lock: &mut Lock<'_>) -> Result<HashSet<Id>, Error> {
+/// Deletes all but the checkpoint `name` from a repository. This takes no lock, so the caller must be the only writer.
+pub async fn retain_only(repository: &Repository, name: &str) -> io::Result<()> {
+    let kept = repository.key(CHECKPOINTS, name);
+    let manifests: Vec<_> = repository.objects(CHECKPOINTS).try_collect().await?;
+    for manifest in manifests.iter().filter(|manifest| manifest.location != kept) {
+        repository.delete(&manifest.location).await?;
+    }
+    Ok(sweep(repository, async || Ok(())).await.map(drop)?)
+}
+
+/// Renews the caller's lock if that is due.
+trait Renewal: AsyncFnMut() -> Result<(), Error> {}
+impl<F: AsyncFnMut() -> Result<(), Error>> Renewal for F {}
+
+async fn sweep(repository: &Repository, mut renew: impl Renewal) -> Result<Collected, Error> {
+    let used = used_chunks(repository, &mut renew).await?;
+    delete_others(repository, &mut renew, &used).await
+}
+
+async fn used_chunks(repository: &Repository, renew: &mut impl Renewal) -> Result<HashSet<Id>, Error> {
     let mut used = HashSet::new();
     let mut indexes = HashSet::new();
     let read_manifest =
@@ -50,20 +65,20 @@ async fn used_chunks(repository: &Repository, lock: &mut Lock<'_>) -> Result<Has
         let manifest = manifest.unwrap_or_default();
         indexes.extend(manifest.indexes());
         used.extend(manifest.indexes().chain(manifest.head.iter().copied()));
-        lock.renew_if_due().await?;
+        renew().await?;
     }
     let read_index = async |id| repository.decode_chunk(id, &repository.download_chunk(id).await?);
     let mut indexes = stream::iter(indexes).map(read_index).buffer_unordered(CONCURRENCY);
     while let Some(index) = indexes.try_next().await? {
         used.extend(index_entries(&index).into_iter().map(|(_, id)| id));
-        lock.renew_if_due().await?;
+        renew().await?;
     }
     Ok(used)
 }
 
 async fn delete_others(
     repository: &Repository,
-    lock: &mut Lock<'_>,
+    renew: &mut impl Renewal,
     used: &HashSet<Id>,
 ) -> Result<Collected, Error> {
     let id_of = |object: &ObjectMeta| hex::FromHex::from_hex(object.location.filename()?).ok().map(Id);
@@ -75,12 +90,12 @@ async fn delete_others(
     let mut pages = repository.objects(CHUNKS).try_chunks(BATCH);
     while let Some(mut objects) = pages.try_next().await.map_err(|failure| failure.1)? {
         objects.retain(is_unused);
-        lock.renew_if_due().await?;
+        renew().await?;
         collected.chunks += objects.len() as u64;
         collected.bytes += objects.iter().map(|object| object.size).sum::<u64>();
         let keys = stream::iter(objects).map(|object| Ok(object.location));
         repository.store().delete_stream(keys.boxed()).try_collect::<Vec<_>>().await?;
-        lock.renew_if_due().await.map_err(|error| match error {
+        renew().await.map_err(|error| match error {
             Error::LockLost => Error::LockLostWhileDeleting,
             error => error,
         })?;

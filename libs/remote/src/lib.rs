@@ -7,17 +7,28 @@
 //! | `chunks/ID` | 64 KiB of a checkpoint, compressed. The ID is a digest of those bytes |
 //! | `checkpoints/NAME` | A checkpoint's manifest, which names its chunks. It is written last, and never replaced |
 //! | `locks/KIND-...` | An empty object for each push and each garbage collection that is under way |
+//! | `working-sets/NAME` | Which chunks of a checkpoint's memory its clones have needed first |
+//! | `claims/NAMESPACE/NAME` | Which pod owns a pod state. See [`Claims`] |
+//! | `saved/NAMESPACE/NAME` | An empty object for each pod state that has no owner, by which old states are found |
+//! | `states/NAMESPACE/NAME/` | A repository for one pod state |
+//! | `sleepers/ID/` | A repository for the memory of one sleeping sandbox |
+//! | `pods/NAMESPACE/` | A repository for the checkpoints of one Kubernetes namespace |
+//!
+//! A pod state and a sleeper each have a repository of their own, with a single writer. Their space is therefore freed without a
+//! garbage collection, which on a busy fleet would never find a moment with no push.
 //!
 //! A checkpoint has the contents of an [export](smolder_vm_snapshot::archive). Nothing in the bucket is trusted: a pull
 //! checks each object against its ID, and then hands the contents to the reader of exports.
 #![deny(missing_docs)]
 
 mod chunker;
+mod claims;
 mod codec;
 mod collect;
 mod error;
 mod lock;
 mod manifest;
+mod pages;
 mod pull;
 mod push;
 mod repository;
@@ -25,9 +36,11 @@ mod s3;
 #[cfg(test)]
 mod tests;
 
-pub use self::collect::{Collected, collect};
+pub use self::claims::{Claim, Claims, Owner, SavedState};
+pub use self::collect::{Collected, collect, retain_only};
 pub use self::error::Error;
-pub use self::manifest::Summary;
+pub use self::manifest::{CHUNK_BYTES, Summary};
+pub use self::pages::Pages;
 pub use self::pull::Pull;
 pub use self::push::{Pushed, push};
 pub use self::repository::Repository;

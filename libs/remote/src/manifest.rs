@@ -10,15 +10,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::codec::{ID_BYTES, Id};
 
-/// A guest changes pages all over its memory, so larger chunks would make a child's push much larger.
+/// The size of a chunk. A guest changes pages all over its memory, so larger chunks would make a child's push much larger.
 pub const CHUNK_BYTES: usize = 64 << 10;
 /// How much of a file one index covers.
 pub const INDEXED_BYTES: u64 = (CHUNK_BYTES / ID_BYTES * CHUNK_BYTES) as u64;
 pub const MAX_MANIFEST_BYTES: usize = 4 << 20;
 /// An export's head is shorter than this.
 const MAX_HEAD_BYTES: usize = 288 << 20;
-/// An export has at most this many files: the memory, 17 writable disks, the spill file and the modules.
-const MAX_FILES: usize = 20;
+/// An export has fewer files than this. Most of those can only be the archives of a pod state.
+const MAX_FILES: usize = 128;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 enum Format {

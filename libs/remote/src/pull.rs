@@ -2,30 +2,32 @@
 //!
 //! The chunks are kept in a directory as they arrive, so an interrupted pull goes on where it stopped.
 
+use std::collections::BTreeMap;
 use std::fs;
-use std::io::{self, Cursor, Read};
+use std::io::{self, Cursor, Read, Write};
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use smolder_vm_snapshot::archive::{end_runs, without_zero_pages, write_run};
 
 use crate::codec::Id;
 use crate::error::Error;
-use crate::manifest::{CHUNK_BYTES, INDEXED_BYTES, Manifest, index_entries};
+use crate::manifest::{CHUNK_BYTES, INDEXED_BYTES, Manifest, Summary, index_entries};
 use crate::repository::{CONCURRENCY, Repository};
 
 type Items<T> = Box<dyn Iterator<Item = io::Result<T>>>;
 
 /// A checkpoint whose manifest and head have been fetched.
+#[derive(Clone)]
 pub struct Pull {
-    manifest: Manifest,
-    downloads: Rc<Downloads>,
+    pub(crate) manifest: Manifest,
+    pub(crate) downloads: Arc<Downloads>,
 }
 
 /// The directory of fetched chunks. Each is checked whenever it is read.
-struct Downloads {
-    repository: Repository,
+pub struct Downloads {
+    pub repository: Repository,
     dir: PathBuf,
 }
 
@@ -36,12 +38,27 @@ struct Frame {
 }
 
 impl Pull {
-    /// Fetches enough of a checkpoint for its header to be read. The caller must have `dir` to itself.
+    /// Fetches enough of a checkpoint for its header to be read. Other pulls may share `dir`.
     pub async fn start(repository: &Repository, name: &str, dir: PathBuf) -> io::Result<Self> {
         let manifest = repository.manifest(name).await?.ok_or_else(|| Error::NotFound(name.into()))?;
-        let downloads = Rc::new(Downloads { repository: repository.clone(), dir });
+        let downloads = Arc::new(Downloads { repository: repository.clone(), dir });
         downloads.fetch_all(manifest.head.iter().copied().map(Ok), || Ok(())).await?;
         Ok(Self { manifest, downloads })
+    }
+
+    /// Leaves out the runs of the file at this position in the frame.
+    pub fn omit(&mut self, file: usize) {
+        self.manifest.files.iter_mut().skip(file).take(1).for_each(BTreeMap::clear);
+    }
+
+    /// Returns the same pull with another client of the same repository, for use under another async runtime.
+    pub fn with_repository(self, repository: Repository) -> Self {
+        Self { downloads: Arc::new(Downloads { repository, dir: self.downloads.dir.clone() }), ..self }
+    }
+
+    /// Returns what a listing shows of the checkpoint.
+    pub fn summary(&self) -> &Summary {
+        &self.manifest.summary
     }
 
     /// Fetches the rest, unless that is more than `max_bytes`. After each chunk, `proceed` receives the bytes fetched and the
@@ -97,7 +114,7 @@ impl Pull {
     }
 
     /// Returns the offset and the ID of each chunk of a file. Each index is read only when it is reached.
-    fn chunks_of(&self, file: usize) -> Items<(u64, Id)> {
+    pub(crate) fn chunks_of(&self, file: usize) -> Items<(u64, Id)> {
         let downloads = self.downloads.clone();
         Box::new(self.manifest.files[file].clone().into_iter().flat_map(move |(position, index)| {
             let start = u64::from(position) * INDEXED_BYTES;
@@ -116,7 +133,7 @@ impl Downloads {
         Ok(self.repository.decode_chunk(id, &fs::read(self.dir.join(id.to_string()))?)?)
     }
 
-    async fn fetch_all(
+    pub async fn fetch_all(
         &self,
         ids: impl Iterator<Item = io::Result<Id>>,
         mut after_each: impl FnMut() -> io::Result<()>,
@@ -129,14 +146,18 @@ impl Downloads {
         Ok(())
     }
 
-    /// A file needs no sync, because one that a crash has damaged is fetched again.
-    async fn fetch(&self, id: Id) -> io::Result<()> {
-        if self.read(id).is_ok() {
-            return Ok(());
+    /// Returns a chunk's contents. Its file needs no sync, because one that a crash has damaged is fetched again.
+    pub async fn fetch(&self, id: Id) -> io::Result<Vec<u8>> {
+        if let Ok(contents) = self.read(id) {
+            return Ok(contents);
         }
         let object = self.repository.download_chunk(id).await?;
-        self.repository.decode_chunk(id, &object)?;
-        fs::write(self.dir.join(id.to_string()), object)
+        let contents = self.repository.decode_chunk(id, &object)?;
+        // Another pull may be reading the file, so it is replaced and not overwritten.
+        let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
+        file.write_all(&object)?;
+        file.persist(self.dir.join(id.to_string()))?;
+        Ok(contents)
     }
 }
 

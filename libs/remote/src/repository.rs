@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, UpdateVersion};
+use serde::Serialize;
 use smolder_config::RemoteConfig;
 
 use crate::codec::{Codec, DAMAGED, Id, Key, max_object_bytes};
@@ -18,14 +19,19 @@ use crate::s3;
 pub const CONCURRENCY: usize = 16;
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const CHUNKS: &str = "chunks";
+pub const WORKING_SETS: &str = "working-sets";
+const PODS: &str = "pods";
+const SLEEPERS: &str = "sleepers";
 
 /// The checkpoints of one tenant in a bucket.
 #[derive(Clone)]
 pub struct Repository {
     store: Arc<dyn ObjectStore>,
     prefix: Path,
+    /// The repository's path beneath the configured prefix, from which its keys are derived.
+    tenant: String,
+    key: Option<Key>,
     codec: Codec,
-    manifest_codec: Codec,
 }
 
 impl Repository {
@@ -41,9 +47,40 @@ impl Repository {
         Self {
             store,
             prefix: prefix.join(tenant),
+            tenant: tenant.into(),
+            key: key.copied(),
             codec: Codec::new(key, tenant, CHUNKS),
-            manifest_codec: Codec::new(key, tenant, CHECKPOINTS),
         }
+    }
+
+    /// Returns the repository for the checkpoints of a Kubernetes namespace.
+    pub fn of_pods(&self, namespace: &str) -> Self {
+        self.child(PODS, namespace)
+    }
+
+    /// Returns the Kubernetes namespaces that have a repository.
+    pub async fn pod_namespaces(&self) -> io::Result<Vec<String>> {
+        let pods = self.prefix.clone().join(PODS);
+        let listing = self.store.list_with_delimiter(Some(&pods)).await.map_err(Error::Store)?;
+        Ok(listing.common_prefixes.iter().filter_map(Path::filename).map(Into::into).collect())
+    }
+
+    /// Returns the repository for the memory of one sleeping sandbox.
+    pub fn of_sleeper(&self, id: &str) -> Self {
+        self.child(SLEEPERS, id)
+    }
+
+    /// Deletes the whole repository. Nobody else may be writing to it.
+    pub async fn purge(&self) -> io::Result<()> {
+        let keys = self.store.list(Some(&self.prefix)).map_ok(|object| object.location);
+        let deleted = self.store.delete_stream(keys.boxed()).try_for_each(async |_| Ok(())).await;
+        Ok(deleted.map_err(Error::Store)?)
+    }
+
+    pub(crate) fn child(&self, directory: &str, name: &str) -> Self {
+        let tenant = format!("{}/{directory}/{name}", self.tenant);
+        let codec = Codec::new(self.key.as_ref(), &tenant, CHUNKS);
+        Self { prefix: self.key(directory, name), tenant, codec, ..self.clone() }
     }
 
     /// Returns each checkpoint's summary, or why its manifest cannot be read, in order of name.
@@ -65,6 +102,7 @@ impl Repository {
         let key = self.key(CHECKPOINTS, name);
         // S3 reports success for the deletion of an object that does not exist.
         found(self.store.head(&key).await)?.ok_or_else(|| Error::NotFound(name.into()))?;
+        self.delete(&self.key(WORKING_SETS, name)).await?;
         Ok(self.delete(&key).await?)
     }
 
@@ -77,7 +115,7 @@ impl Repository {
     }
 
     pub(crate) fn key(&self, directory: &str, name: &str) -> Path {
-        self.prefix.clone().join(directory).join(name)
+        name.split('/').fold(self.prefix.clone().join(directory), Path::join)
     }
 
     pub(crate) fn chunk_key(&self, id: Id) -> Path {
@@ -96,41 +134,64 @@ impl Repository {
         found(self.store.delete(key).await).map(drop)
     }
 
-    /// A manifest's object begins with its ID, since its key is the checkpoint's name.
     pub(crate) async fn manifest(&self, name: &str) -> Result<Option<Manifest>, Error> {
-        let key = self.key(CHECKPOINTS, name);
-        let Some(object) = self.download(&key, MAX_MANIFEST_BYTES).await? else { return Ok(None) };
-        let (id, object) = object.split_first_chunk().ok_or_else(|| damaged(&key, DAMAGED))?;
-        let json =
-            self.manifest_codec.decode(Id(*id), object, MAX_MANIFEST_BYTES).map_err(
-                |problem| match problem {
-                    DAMAGED => damaged(&key, problem),
-                    problem => Error::OtherKey { key: key.to_string(), problem },
-                },
-            )?;
+        let Some((json, _)) = self.get_document(CHECKPOINTS, name).await? else { return Ok(None) };
         let problem = "is not this checkpoint's manifest, or is that of a later release";
-        Manifest::parse(&json, name).map(Some).ok_or_else(|| damaged(&key, problem))
+        Manifest::parse(&json, name).map(Some).ok_or_else(|| damaged(&self.key(CHECKPOINTS, name), problem))
     }
 
     /// Returns false, and writes nothing, if a manifest of this name exists.
     pub(crate) async fn create_manifest(&self, manifest: &Manifest) -> Result<bool, Error> {
-        let json = serde_json::to_vec(manifest).expect("a manifest can be serialized");
+        self.put_document(CHECKPOINTS, &manifest.summary.name, manifest, PutMode::Create).await
+    }
+
+    /// Returns the JSON and the version of a *document*: an object whose key is a name. It begins with its ID.
+    pub(crate) async fn get_document(
+        &self,
+        directory: &str,
+        name: &str,
+    ) -> Result<Option<(Vec<u8>, UpdateVersion)>, Error> {
+        let key = self.key(directory, name);
+        let Some((object, version)) = self.download(&key, MAX_MANIFEST_BYTES).await? else { return Ok(None) };
+        let (id, object) = object.split_first_chunk().ok_or_else(|| damaged(&key, DAMAGED))?;
+        match self.document_codec(directory).decode(Id(*id), object, MAX_MANIFEST_BYTES) {
+            Ok(json) => Ok(Some((json, version))),
+            Err(DAMAGED) => Err(damaged(&key, DAMAGED)),
+            Err(problem) => Err(Error::OtherKey { key: key.to_string(), problem }),
+        }
+    }
+
+    /// Returns false, and writes nothing, if the condition in `mode` does not hold.
+    pub(crate) async fn put_document(
+        &self,
+        directory: &str,
+        name: &str,
+        document: &impl Serialize,
+        mode: PutMode,
+    ) -> Result<bool, Error> {
+        let json = serde_json::to_vec(document).expect("a document can be serialized");
         if json.len() > MAX_MANIFEST_BYTES {
             return Err(Error::TooLarge);
         }
-        let id = self.manifest_codec.id(&json);
-        let object = [&id.0[..], &self.manifest_codec.encode(id, &json)].concat();
-        let key = self.key(CHECKPOINTS, &manifest.summary.name);
-        match self.store.put_opts(&key, object.into(), PutMode::Create.into()).await {
-            Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
+        let codec = self.document_codec(directory);
+        let id = codec.id(&json);
+        let object = [&id.0[..], &codec.encode(id, &json)].concat();
+        match self.store.put_opts(&self.key(directory, name), object.into(), mode.into()).await {
+            Err(object_store::Error::AlreadyExists { .. } | object_store::Error::Precondition { .. }) => {
+                Ok(false)
+            }
             written => Ok(written.map(|_| true)?),
         }
+    }
+
+    fn document_codec(&self, directory: &str) -> Codec {
+        Codec::new(self.key.as_ref(), &self.tenant, directory)
     }
 
     /// Returns a chunk's object, which has not been checked.
     pub(crate) async fn download_chunk(&self, id: Id) -> Result<Vec<u8>, Error> {
         let key = self.chunk_key(id);
-        self.download(&key, CHUNK_BYTES).await?.ok_or_else(|| damaged(&key, "is missing"))
+        Ok(self.download(&key, CHUNK_BYTES).await?.ok_or_else(|| damaged(&key, "is missing"))?.0)
     }
 
     /// Checks a chunk's object, and returns its contents.
@@ -142,8 +203,13 @@ impl Repository {
     }
 
     /// Fails if the object is too long to hold `max_bytes` of contents.
-    async fn download(&self, key: &Path, max_bytes: usize) -> Result<Option<Vec<u8>>, Error> {
+    async fn download(
+        &self,
+        key: &Path,
+        max_bytes: usize,
+    ) -> Result<Option<(Vec<u8>, UpdateVersion)>, Error> {
         let Some(response) = found(self.store.get(key).await)? else { return Ok(None) };
+        let version = UpdateVersion { e_tag: response.meta.e_tag.clone(), version: None };
         let mut pieces = response.into_stream();
         let mut object = Vec::new();
         while let Some(piece) = pieces.next().await {
@@ -152,11 +218,11 @@ impl Repository {
                 return Err(damaged(key, DAMAGED));
             }
         }
-        Ok(Some(object))
+        Ok(Some((object, version)))
     }
 }
 
-fn damaged(key: &Path, problem: &'static str) -> Error {
+pub fn damaged(key: &Path, problem: &'static str) -> Error {
     Error::Damaged { key: key.to_string(), problem }
 }
 

@@ -67,6 +67,8 @@ pub(crate) enum AwakeReason {
     Stopping,
     /// A process holds the sandbox awake.
     Hold,
+    /// Part of the guest's memory is still only in the bucket.
+    Paging,
     /// Something has happened that would also wake a sleeping sandbox.
     Activity(WakeReason),
 }
@@ -80,6 +82,7 @@ impl AwakeReason {
             Self::Output => "output",
             Self::Stopping => "stopping",
             Self::Hold => "hold",
+            Self::Paging => "paging",
             Self::Activity(reason) => reason.name(),
         }
     }

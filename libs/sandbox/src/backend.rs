@@ -4,6 +4,7 @@
 //! backend, in `microvm`. The lifecycle's property tests supply another, so that they need no VM.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use oci_spec::runtime::LinuxResources;
 use smolder_config::Schedule;
@@ -121,6 +122,9 @@ pub(crate) trait Backend: Sized + 'static {
     /// Returns whether one of kubelet's probes is under way, which a suspend would cut off.
     fn is_being_probed(&self) -> bool;
 
+    /// Returns whether part of the guest's memory is still only in the bucket, so that a suspend would have to wait.
+    fn is_paging(&self) -> bool;
+
     /// Drops the packets that wait for a suspended guest, so that they cause no further attempt to wake it.
     fn drop_held_packets(&mut self);
 
@@ -147,13 +151,25 @@ pub(crate) trait Backend: Sized + 'static {
         container: Container,
     ) -> Result<()>;
 
-    /// Releases what a pod container holds on the host.
+    /// Releases what a pod container holds on the host. A held container keeps what it needs in order to go on.
     async fn release_container(
         &mut self,
         containers: &mut Containers,
         id: &ContainerId,
         guest: Option<&mut Self::Guest>,
     );
+
+    /// Does what must come just before a pod container's processes run.
+    async fn prepare_start(&mut self, containers: &mut Containers, id: &ContainerId) -> Result<()>;
+
+    /// If the pod must leave a new pod state when it stops, returns for how long a failed save is tried again.
+    fn time_to_save_state(&self) -> Option<Duration>;
+
+    /// Stores the suspended guest durably on this node, as the pod state for the next pod.
+    async fn save_state(&mut self, containers: &Containers) -> Result<()>;
+
+    /// Pushes the pod state to the bucket, and lets another pod take its name. A failure is only logged.
+    async fn release_state(&mut self);
 
     /// Returns the name of the checkpoint that a pod's only container starts from, if there is one.
     fn pod_checkpoint(&self) -> Option<&str>;

@@ -9,8 +9,12 @@ use crate::status::ProcessState;
 /// Pauses the sandbox, so that its container's next task continues it. If the guest cannot be suspended, the task is
 /// killed, which saves its files, and the error says so.
 ///
-/// A pod is left alone, because kubelet never starts a pod's containers again.
+/// Kubelet never starts a pod's containers again. So a pod with `smolder.resume` is stopped, which saves its state, and any other pod
+/// is left alone.
 pub async fn prepare_for_host_shutdown(sandbox: &Handle) -> Result<()> {
+    if sandbox.status().is_resumable {
+        kill_and_wait(sandbox).await;
+    }
     if sandbox.status().is_pod {
         return Ok(());
     }

@@ -32,6 +32,7 @@
 //! | `containers` | Containers, their processes and their uppers |
 //! | `request`, `status`, `frontend` | The types that clients see |
 //! | `vm`, `shares` | Firecracker, snapshots and templates; the file server and the rootfs proxy |
+//! | `bucket` | The processes that use the bucket for the sandbox |
 //! | `network`, `spec`, `stdio` | Taps and filters; the translation of the OCI spec; FIFOs and loggers |
 //! | `agent`, `host` | The link to the guest agent; cgroups, helper processes and hooks |
 #![deny(missing_docs)]
@@ -40,6 +41,7 @@ mod activity;
 mod admission;
 mod agent;
 mod backend;
+mod bucket;
 mod change_writer;
 mod cleanup;
 mod containers;

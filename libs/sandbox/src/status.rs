@@ -77,6 +77,8 @@ pub struct SandboxStatus {
     pub name: String,
     /// Whether the sandbox is a Kubernetes pod.
     pub is_pod: bool,
+    /// Whether the sandbox is a pod with `smolder.resume`.
+    pub(crate) is_resumable: bool,
     /// The size of the guest and its upper.
     pub vm_size: Option<VmSize>,
     /// The size of the guest's compressed swap.

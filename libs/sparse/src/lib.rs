@@ -18,4 +18,4 @@ pub use self::extents::extents;
 pub use self::holes::has_exact_holes;
 pub use self::ranges::merge_ranges;
 pub use self::sys::{PhysicalExtent, copy_on_write_by_page, next_physical_extents, write_behind};
-pub use self::usage::{UsageCounter, unshared_bytes};
+pub use self::usage::{UsageCounter, unshared_bytes, unshared_ranges};

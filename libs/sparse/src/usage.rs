@@ -19,6 +19,14 @@ pub fn unshared_bytes(file: &File) -> io::Result<u64> {
     }
 }
 
+/// Returns the ranges of `file` whose blocks [`unshared_bytes`] counts.
+pub fn unshared_ranges(file: &File) -> io::Result<Vec<Range<u64>>> {
+    let Some(extents) = physical_extents(file) else { return crate::extents(file, 0..u64::MAX).collect() };
+    let length = file.metadata()?.len();
+    let unshared = extents.iter().filter(|extent| !extent.is_shared() && extent.offset < length);
+    Ok(crate::merge_ranges(unshared.map(|extent| extent.offset..length.min(extent.offset + extent.bytes()))))
+}
+
 /// Counts each block of one filesystem once, however many files and hard links share the block.
 #[derive(Default)]
 pub struct UsageCounter {

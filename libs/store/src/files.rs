@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 
 use serde::Serialize;
@@ -25,6 +25,19 @@ pub fn lock_dir_shared(dir: &Path) -> io::Result<File> {
     lock.lock_shared()?;
     check_still_at(dir, &lock)?;
     Ok(lock)
+}
+
+/// Creates `dir` for its owner alone unless it exists, and locks it with `lock`. The lock's holder may remove the directory.
+pub fn create_locked(dir: &Path, lock: impl Fn(&File) -> io::Result<()>) -> io::Result<File> {
+    loop {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+        let locked = File::open(dir)
+            .and_then(|file| lock(&file).and_then(|()| check_still_at(dir, &file)).map(|()| file));
+        match locked {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            locked => return locked,
+        }
+    }
 }
 
 /// Fails with `NotFound` unless `path` still names the `locked` file. While the caller waited for the

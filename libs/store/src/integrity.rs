@@ -137,7 +137,8 @@ pub fn check(file: &File, depth: Depth) -> io::Result<Finding> {
         length => length?,
     };
     let record = String::from_utf8_lossy(&buffer[..length]);
-    let (recorded_digest, recorded_stamp, parts) = parse_record(&record).ok_or(StoreError::DigestUnreadable)?;
+    let (recorded_digest, recorded_stamp, parts) =
+        parse_record(&record).ok_or(StoreError::DigestUnreadable)?;
     let stamp = encode_stamp(file)?;
     if depth == Depth::Quick && recorded_stamp == stamp {
         return Ok(Finding::Valid);

@@ -82,12 +82,16 @@ pub mod store {
     pub const TEMPLATE_BUILD: &str = "template-build";
     /// The directory that holds a directory of downloaded chunks for each unfinished pull.
     pub const PULLS: &str = "pulls";
+    /// The directory that holds a directory for each name in `smolder.resume`.
+    pub const STATES: &str = "states";
+    /// The directory that holds a file for each sleeping sandbox whose memory has gone to the bucket.
+    pub const OFFLOADED: &str = "offloaded";
     /// The file that holds the [reserve](crate::reserve).
     pub const RESERVE: &str = "reserve";
     /// The directories that the snapshotter creates.
     pub const DIRECTORIES: [&str; 4] = [BLOBS, IMAGES, super::snapshot::ALL, TEMPORARY];
     /// Every entry that Smolder creates directly under `root`, other than the backing file and temporary files.
-    pub const ENTRIES: [&str; 15] = [
+    pub const ENTRIES: [&str; 17] = [
         BLOBS,
         IMAGES,
         super::snapshot::ALL,
@@ -98,6 +102,8 @@ pub mod store {
         TEMPLATE_BUILD,
         RESERVE,
         PULLS,
+        STATES,
+        OFFLOADED,
         super::converted::ALL,
         "checkpoints",
         "volumes",

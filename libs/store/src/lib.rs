@@ -30,7 +30,7 @@ pub use self::atomic::{AtomicFile, write_atomically};
 pub use self::collection::Listed;
 pub use self::drives::{Drive, Drives};
 pub use self::error::{StorageKind, StoreError};
-pub use self::files::{ignore_not_found, lock_dir, lock_dir_shared, sync_dirs};
+pub use self::files::{create_locked, ignore_not_found, lock_dir, lock_dir_shared, sync_dirs};
 pub use self::save_request::request_save;
 pub use self::seal::Seal;
 pub use self::storage_config::{Access, Gate, Staged, StorageConfig};

@@ -10,6 +10,7 @@
 #![deny(missing_docs)]
 
 mod applier;
+pub mod archive;
 mod attributes;
 mod batch;
 mod dir_source;

@@ -14,13 +14,14 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use smolder_store::{ignore_not_found, lock_dir, lock_dir_shared};
 
 use crate::error::Incompatibility;
 use crate::files::checksum_list::{self, ChecksumList};
 use crate::files::dir::Dir;
-use crate::files::names::CHECKPOINT_RECORD;
+use crate::files::names::{CACHED, CHECKPOINT_RECORD};
 use crate::files::{SnapshotDir, layers, merge, stamps};
 use crate::record::Record;
 
@@ -42,6 +43,12 @@ impl Checkpoint {
     pub fn create_temporary(dir: PathBuf) -> io::Result<Self> {
         ignore_not_found(fs::remove_dir_all(&dir))?;
         fs::DirBuilder::new().mode(0o700).create(&dir)?;
+        let lock = lock_dir(&dir)?;
+        Ok(Self { files: SnapshotDir(dir), is_temporary: true, is_shared: false, _dir_lock: lock })
+    }
+
+    /// Takes over the temporary checkpoint that another process has left in `dir`, after its [`Self::persist`].
+    pub fn take_temporary(dir: PathBuf) -> io::Result<Self> {
         let lock = lock_dir(&dir)?;
         Ok(Self { files: SnapshotDir(dir), is_temporary: true, is_shared: false, _dir_lock: lock })
     }
@@ -90,8 +97,14 @@ impl Checkpoint {
         self.merge_unless_loadable()
     }
 
+    /// Notes that a clone has used the checkpoint, so that the cache removes others first. This does nothing to a checkpoint that
+    /// is not in the cache.
+    pub fn note_use(&self) {
+        let _ = File::open(self.files.path(CACHED)).and_then(|marker| marker.set_modified(SystemTime::now()));
+    }
+
     /// Keeps the directory when this value is dropped.
-    pub(crate) fn persist(&mut self) {
+    pub fn persist(&mut self) {
         self.is_temporary = false;
     }
 

@@ -30,7 +30,8 @@ impl Cpu {
         Ok(Self::parse(&fs::read_to_string("/proc/cpuinfo")?))
     }
 
-    fn parse(cpuinfo: &str) -> Self {
+    /// Describes the CPU of which `cpuinfo` is the file `/proc/cpuinfo`.
+    pub fn parse(cpuinfo: &str) -> Self {
         let field = |name: &str| {
             let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
             fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())

@@ -120,9 +120,9 @@ pub enum CheckpointError {
         /// The limit's value.
         limit: Size,
     },
-    /// The checkpoint to export is a pod's.
-    #[error("a pod's checkpoint cannot be exported")]
-    PodExport,
+    /// The pod state of this name is locked.
+    #[error("the state {0} is in use on this node, by another pod or by a `smolder` command")]
+    StateInUse(String),
 }
 
 impl Damage {
@@ -159,7 +159,7 @@ impl From<CheckpointError> for io::Error {
             NotFound(..) => ErrorKind::NotFound,
             AlreadyExists(_) => ErrorKind::AlreadyExists,
             OverQuota { .. } | ImportOverQuota { .. } => ErrorKind::QuotaExceeded,
-            PodExport => ErrorKind::Unsupported,
+            StateInUse(_) => ErrorKind::ResourceBusy,
         };
         Self::new(kind, error)
     }

@@ -9,6 +9,8 @@
 //! | [`memory`] | The guest's memory file, its checksums and its free pages |
 //! | [`Checkpoint`], [`CheckpointStore`] | Snapshots that are kept under a name, and their locks |
 //! | [`archive`] | A checkpoint as one file, for another host |
+//! | [`PodState`], [`StateDir`] | What a pod with `smolder.resume` leaves for the next pod |
+//! | [`offload`], [`transfer`] | Moving a sleeper's memory to the bucket; the jobs that a shim gives to `smolder` |
 //!
 //! Functions return [`std::io::Error`]. One that is no system call's holds a [`Damage`], an
 //! [`Incompatibility`] or a [`CheckpointError`].
@@ -22,11 +24,16 @@ pub mod files;
 mod lineage;
 mod manifest;
 pub mod memory;
+pub mod modules;
 mod name;
+pub mod offload;
+mod pod_state;
 mod record;
+mod state_dir;
 mod store;
 #[cfg(test)]
 mod tests;
+pub mod transfer;
 
 pub use self::checkpoint::Checkpoint;
 pub use self::error::{CheckpointError, Damage, Incompatibility};
@@ -34,7 +41,9 @@ pub use self::files::SnapshotDir;
 pub use self::lineage::{Lineage, random_id};
 pub use self::manifest::{MIN_SPILL_BYTES, Manifest};
 pub use self::name::Name;
+pub use self::pod_state::{HeldContainer, PodState};
 pub use self::record::{
     Guest, GuestMetadata, Image, Origin, PodContainer, Record, SecurityContext, StorageState,
 };
+pub use self::state_dir::{LocalClaim, StateDir};
 pub use self::store::CheckpointStore;

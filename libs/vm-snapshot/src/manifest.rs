@@ -40,6 +40,10 @@ pub struct Manifest {
     /// this field.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) host_cpu_flags: BTreeSet<String>,
+    /// Whether the guest booted with a CPU template. Its `host_cpu_flags` are then only those that the guest was shown, and it
+    /// may run on another model of the same vendor.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    has_cpu_template: bool,
     /// The number of vCPUs.
     pub cpus: u8,
     /// The memory that Firecracker gives the guest.
@@ -108,6 +112,7 @@ impl Manifest {
             host_kernel: host_kernel(),
             host_cpu: cpu.model,
             host_cpu_flags: cpu.flags,
+            has_cpu_template: false,
             cpus: vm_size.cpus,
             memory_mib: vm_size.installed_mib(),
             first_memory_mib: vm_size.memory_range.map(MemoryRange::min_mib),
@@ -118,6 +123,19 @@ impl Manifest {
             has_modules: false,
             has_balloon: false,
         })
+    }
+
+    /// Records that the guest has booted with a CPU template. `cpuinfo` is its `/proc/cpuinfo`, from before any container ran.
+    pub fn note_cpu_template(&mut self, cpuinfo: &str) {
+        let shown = Cpu::parse(cpuinfo).flags;
+        self.host_cpu_flags.retain(|flag| shown.contains(flag));
+        self.has_cpu_template = true;
+    }
+
+    /// Returns whether the guest can run on this model of CPU, provided that the CPU has the guest's flags.
+    pub(crate) fn fits_cpu_model(&self, model: &str) -> bool {
+        let has_same_vendor = self.host_cpu.split('/').next() == model.split('/').next();
+        self.host_cpu == model || (self.has_cpu_template && has_same_vendor)
     }
 
     /// Returns the guest's size. `memory_mib` is its present memory, from the record of a checkpoint or a suspend.
@@ -138,7 +156,7 @@ impl Manifest {
     /// another CPU, and the guest would then use instructions that the CPU may lack.
     pub fn check_host(&self) -> io::Result<()> {
         let cpu = Cpu::of_host()?;
-        if self.host_cpu != cpu.model {
+        if !self.fits_cpu_model(&cpu.model) {
             return Err(Incompatibility::Cpu { snapshot: self.host_cpu.clone(), host: cpu.model }.into());
         }
         if let Some(missing) = cpu.missing_flags(&self.host_cpu_flags) {

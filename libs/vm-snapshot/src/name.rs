@@ -48,8 +48,13 @@ impl Name {
         }
     }
 
+    /// Returns the name without its Kubernetes namespace.
+    pub fn local(&self) -> &str {
+        &self.local
+    }
+
     /// Returns the name of the checkpoint's directory, which has a plus sign in place of the slash.
-    pub(crate) fn to_dir_name(&self) -> String {
+    pub fn to_dir_name(&self) -> String {
         self.to_string().replace('/', "+")
     }
 

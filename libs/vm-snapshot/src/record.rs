@@ -9,6 +9,7 @@ use smolder_store::Gate;
 
 use crate::lineage::Lineage;
 use crate::manifest::Manifest;
+use crate::pod_state::PodState;
 
 /// The most privileges, or restrictions, that one message names.
 const MAX_LISTED: usize = 6;
@@ -100,6 +101,21 @@ pub struct Guest {
     /// The pod's one container, if the checkpoint is a pod's.
     #[serde(rename = "member")]
     pub pod_container: Option<PodContainer>,
+    /// The pod's containers, if the checkpoint is a pod state.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_state: Option<PodState>,
+}
+
+impl Guest {
+    /// Returns whether the guest is a pod's.
+    pub fn is_pod(&self) -> bool {
+        self.pod_container.is_some() || self.pod_state.is_some()
+    }
+
+    /// Returns the number of the disk that holds the record's image.
+    pub fn image_slot(&self) -> u32 {
+        self.pod_container.as_ref().map_or(0, |container| container.number)
+    }
 }
 
 /// The container in a pod's checkpoint.

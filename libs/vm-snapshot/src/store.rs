@@ -6,6 +6,7 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
@@ -16,7 +17,7 @@ use smolder_store::{ignore_not_found, lock_dir, sync_dirs};
 
 use crate::checkpoint::{Checkpoint, read_record};
 use crate::error::CheckpointError;
-use crate::files::DISK;
+use crate::files::{CACHED, DISK};
 use crate::lineage::random_id;
 use crate::name::Name;
 use crate::record::Record;
@@ -132,8 +133,28 @@ impl CheckpointStore {
     /// Removes a checkpoint, after waiting for everyone who has it open. The sandboxes and checkpoints that
     /// descend from it have their own links to all that they need.
     pub fn remove(&self, name: &Name) -> io::Result<()> {
+        self.remove_if(name, |_| true)
+    }
+
+    /// Does what [`Self::remove`] does, if the checkpoint is still one of [`Self::cached`].
+    pub fn remove_if_cached(&self, name: &Name) -> io::Result<()> {
+        self.remove_if(name, |dir| dir.join(CACHED).exists())
+    }
+
+    /// Lists the checkpoints that were fetched only because a clone needed them, each with the time of its last use.
+    pub fn cached(&self) -> io::Result<Vec<(Name, SystemTime)>> {
+        let describe = |dir: &PathBuf| {
+            Some((Name::from_dir_name(dir.file_name()?)?, dir.join(CACHED).metadata().ok()?.modified().ok()?))
+        };
+        Ok(entries(&self.dir)?.iter().filter_map(describe).collect())
+    }
+
+    fn remove_if(&self, name: &Name, is_unwanted: impl Fn(&Path) -> bool) -> io::Result<()> {
         let dir = self.path(name);
         let _lock = lock_dir(&dir).map_err(|error| self.explain_not_found(name, error))?;
+        if !is_unwanted(&dir) {
+            return Ok(());
+        }
         let temporary = self.temporary_path();
         fs::rename(&dir, &temporary)?;
         sync_dirs(&self.dir, 1)?;
@@ -182,7 +203,7 @@ fn name_starts_with(path: &Path, prefix: &str) -> bool {
 }
 
 /// Lists a directory. One that does not exist has no entries.
-fn entries(dir: &Path) -> io::Result<Vec<PathBuf>> {
+pub(crate) fn entries(dir: &Path) -> io::Result<Vec<PathBuf>> {
     match fs::read_dir(dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         entries => entries?.map(|entry| Ok(entry?.path())).collect(),

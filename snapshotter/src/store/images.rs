@@ -9,9 +9,9 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use smolder_erofs::Limits;
+use smolder_store::Seal;
 use smolder_store::layout::store::{IMAGE_BLOBS, IMAGE_DISK};
 use smolder_store::mount as host_mount;
-use smolder_store::Seal;
 
 use super::blobs::Blobs;
 use super::error::{Context, Error, Result};

@@ -1,7 +1,7 @@
 //! The format `smolder-shares-2`.
 //!
 //! A file is the line `smolder-shares-2`, a [`Header`], records that each follow a [`tag`], and a checksum of
-//! all that. Nodes come before handles, and handles before locks. A list is its length and then its items.
+//! all that. A node comes before its handles, and those come before its locks. A list is its length and then its items.
 //! Numbers are in the host's byte order, as the guest's memory is.
 //!
 //! `smolder-shares-1` is read too. It has no [`SavedDatabase`], and [`SavedHandle::is_unmappable`] is always 0.
@@ -143,6 +143,15 @@ impl<'a> Reader<'a> {
             return Err(StateError::Damaged("its checksum is wrong"));
         }
         Ok(Self(records))
+    }
+
+    /// Reads records that an earlier reader has checked.
+    pub fn of_records(records: &'a [u8]) -> Self {
+        Self(records)
+    }
+
+    pub fn unread(&self) -> &'a [u8] {
+        self.0
     }
 
     /// Reads the tag of the next record. Returns `None` after the last record.

@@ -6,8 +6,10 @@
 
 mod databases;
 mod format;
+mod postponed;
 mod restore;
 mod save;
 
-pub use self::restore::restore;
+pub use self::postponed::Postponed;
+pub use self::restore::{restore, restore_share};
 pub use self::save::save;

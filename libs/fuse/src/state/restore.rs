@@ -10,7 +10,7 @@ use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use super::databases::Databases;
-use super::format::{Header, Reader, SavedHandle, SavedNode, SavedOwner, tag};
+use super::format::{Header, Reader, SavedDatabase, SavedHandle, SavedNode, SavedOwner, tag};
 use crate::error::StateError;
 use crate::handles::{Handle, is_read_write, open_flags};
 use crate::mappings::Others;
@@ -29,16 +29,56 @@ pub fn restore(server: &mut Server, label: &str, mut file: File) -> io::Result<(
 
     let mut reader = Reader::new(&bytes)?;
     restore_header(server, label, &mut reader)?;
+    restore_records(server, Databases::default(), reader)
+}
+
+/// Restores the records that have waited for the share of this name.
+pub fn restore_share(server: &mut Server, share: &[u8]) -> io::Result<()> {
+    let records = server.postponed.take(share);
     let mut databases = Databases::default();
-    while let Some(tag) = reader.read_tag() {
+    for (node, path) in records.nodes.into_values() {
+        restore_node(server, &mut databases, node, &path)?;
+    }
+    restore_records(server, databases, Reader::of_records(&records.others))?;
+    server.recheck_restored();
+    Ok(())
+}
+
+fn restore_records(server: &mut Server, mut databases: Databases, mut reader: Reader) -> io::Result<()> {
+    loop {
+        let start = reader.unread();
+        let Some(tag) = reader.read_tag() else { break };
+        let mut waits = |node, reader: &Reader| {
+            server.postponed.keep_other(node, &start[..start.len() - reader.unread().len()])
+        };
         match tag {
-            tag::NODE => restore_node(server, &mut databases, reader.read()?, &reader.read_list()?)?,
-            tag::HANDLE => restore_handle(server, reader.read()?)?,
-            tag::OWNER => {
-                let owner = reader.read()?;
-                restore_locks(server, &mut databases, owner, &reader.read_list()?, &reader.read_list()?)?;
+            tag::NODE => {
+                let node = reader.read()?;
+                let path = reader.read_list()?;
+                if !server.postponed.keep_node(node, &path) {
+                    restore_node(server, &mut databases, node, &path)?;
+                }
             }
-            tag::DATABASE => databases.check_unchanged(&server.nodes, reader.read()?)?,
+            tag::HANDLE => {
+                let handle: SavedHandle = reader.read()?;
+                if !waits(handle.node, &reader) {
+                    restore_handle(server, handle)?;
+                }
+            }
+            tag::OWNER => {
+                let owner: SavedOwner = reader.read()?;
+                let handles = reader.read_list()?;
+                let ranges = reader.read_list()?;
+                if !waits(owner.node, &reader) {
+                    restore_locks(server, &mut databases, owner, &handles, &ranges)?;
+                }
+            }
+            tag::DATABASE => {
+                let database: SavedDatabase = reader.read()?;
+                if !waits(database.wal_index, &reader) {
+                    databases.check_unchanged(&server.nodes, database)?;
+                }
+            }
             _ => return Err(StateError::Damaged("a record is of no known kind").into()),
         }
     }

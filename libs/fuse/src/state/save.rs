@@ -32,6 +32,7 @@ pub fn save(server: &mut Server, label: &str, mut file: File) -> io::Result<()> 
     for database in server.locks.wal_indexes().filter_map(|node| databases::describe(&server.nodes, node)) {
         writer.write_record(tag::DATABASE, &database)?;
     }
+    server.postponed.save(&mut writer)?;
     writer.finish()
 }
 

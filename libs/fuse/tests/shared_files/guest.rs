@@ -110,7 +110,7 @@ impl Guest {
         let mut server = self.server.lock().unwrap();
         server.end();
         let result = meanwhile();
-        let session = Session::restore(open_parent(&self.share), String::new(), state).unwrap();
+        let session = Session::restore(open_parent(&self.share), String::new(), state, &[]).unwrap();
         *server = Server::start(session, &self.relay);
         server.socket.write_all(&self.relay.client.lock().unwrap().restart().unwrap()).unwrap();
         result

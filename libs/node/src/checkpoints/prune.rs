@@ -162,7 +162,7 @@ pub async fn prune(namespace: &Namespace<'_>, options: &PruneOptions) -> Result<
     }
     if !options.dry_run {
         store.checkpoints.remove_abandoned()?;
-        super::remote::remove_abandoned_pulls(namespace.config())?;
+        super::remote::remove_unused_chunks(namespace.config())?;
         let failures = crate::tidy_converted(namespace.config(), options.allow_stale).await?;
         pruned.warnings.extend(failures.into_iter().map(Warning::NotWrittenBack));
         store.release_images().await?;

@@ -6,10 +6,12 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
+use smolder_config::Config;
 use smolder_containerd::{Client, Mount};
 use smolder_rootfs::{HostRoot, Images};
 use smolder_store::layout::snapshot;
-use smolder_vm_snapshot::{Checkpoint, Image, Name, archive, random_id};
+use smolder_vm_snapshot::archive::{self, Header};
+use smolder_vm_snapshot::{Checkpoint, CheckpointStore, Image, Name, random_id};
 
 use super::store::{Store, namespace_of};
 use crate::error::{Error, Result, require_root};
@@ -63,60 +65,109 @@ pub async fn import(
     progress: impl FnMut(u64, u64),
 ) -> Result<String> {
     require_root()?;
-    import_from(namespace, archive::Reader::open(source)?, name, any_kernel, async { Ok(()) }, progress).await
+    let config = namespace.config();
+    let reader = archive::Reader::open(source)?;
+    let name = name_for(&reader.header, name)?;
+    let import = Import::check(config, namespace_of(namespace, &name), &reader.header, any_kernel).await?;
+    import.checkpoints().check_free(&name)?;
+    let temporary = import.create_temporary(&reader.header)?;
+    reader.header.share_modules(&temporary, config)?;
+    import.unpack(reader, &temporary, progress)?;
+    import.commit(temporary, &name).await?;
+    Ok(name.to_string())
 }
 
-/// Does [`import`] for a reader that has its header. `fetch_rest` runs once the header is known to fit this host.
-pub(super) async fn import_from(
-    namespace: &Namespace<'_>,
-    mut reader: archive::Reader<impl Read>,
-    name: Option<&str>,
-    any_kernel: bool,
-    fetch_rest: impl Future<Output = io::Result<()>>,
-    progress: impl FnMut(u64, u64),
-) -> Result<String> {
-    let config = namespace.config();
-    let Store { checkpoints, containerd, .. } = Store::open(config, namespace.name().as_str())?;
-    if name.is_none() && reader.header.name.is_empty() {
+/// Returns the name under which a checkpoint is kept. A pod's checkpoint stays in its Kubernetes namespace, unless `wanted` has one.
+pub(super) fn name_for(header: &Header, wanted: Option<&str>) -> Result<Name> {
+    if wanted.is_none() && header.name.is_empty() {
         return Err(Error::InvalidArgument("the exported checkpoint has no name, so give it one".into()));
     }
-    let name = Name::within(None, name.unwrap_or(&reader.header.name))?;
-    checkpoints.check_free(&name)?;
-
-    let image = reader.header.record.image.clone();
-    let chain = &image.chain;
-    let containerd = containerd.with_snapshotter(image.snapshotter());
-    // No collection can remove a converted image while the cache is open.
-    let cache = Images::open(config)?;
-    let disk = if chain.is_empty() {
-        let is_name = !image.disk.is_empty() && image.disk.bytes().all(|byte| byte.is_ascii_hexdigit());
-        Some(cache.disk(&image.disk)).filter(|disk| is_name && disk.exists())
-    } else {
-        containerd.under_lease(&random_id(), async |leased| find_disk(leased, &image, &cache).await).await??
-    };
-    let mismatches = reader.header.mismatches(config, disk.as_deref(), any_kernel)?;
-    if !mismatches.is_empty() {
-        return Err(Error::FailedPrecondition(mismatches.join("; ")));
+    let text = wanted.unwrap_or(&header.name);
+    if !header.record.guest.is_pod() {
+        return Ok(Name::within(None, text)?);
     }
-    let disk = disk.expect("a missing disk is a mismatch");
+    let kubernetes = Name::parse(text)?.kubernetes.or(Name::parse(&header.name)?.kubernetes);
+    let kubernetes =
+        kubernetes.ok_or_else(|| Error::InvalidArgument("name a pod's checkpoint NAMESPACE/NAME".into()))?;
+    Ok(Name::within(Some(&kubernetes), text)?)
+}
 
-    let record = &mut reader.header.record;
-    let target =
-        if chain.is_empty() { None } else { containerd.image_target(&record.image.reference).await? };
-    record.image.disk = disk.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into();
-    record.image.target = target.clone();
-    record.origin.is_unnamed = false;
+/// An import whose header fits this host.
+pub(super) struct Import<'a> {
+    config: &'a Config,
+    store: Store,
+    /// The checkpoint's image, with the names that this host has for it.
+    image: Image,
+    disk: PathBuf,
+    /// No collection can remove a converted image while the cache is open.
+    _converted: Images,
+}
 
-    let mut temporary = checkpoints.create_temporary()?;
-    checkpoints.check_quota(&temporary, reader.header.page_bytes)?;
-    fetch_rest.await?;
-    reader.unpack(&temporary, config, &disk, progress)?;
-    let _lock = checkpoints.lock()?;
-    if !chain.is_empty() {
-        containerd.lease_image(chain, target.as_deref()).await?;
+impl<'a> Import<'a> {
+    /// Fails with each reason why this host cannot load the checkpoint.
+    pub async fn check(
+        config: &'a Config,
+        namespace: &str,
+        header: &Header,
+        any_kernel: bool,
+    ) -> Result<Self> {
+        if header.record.guest.pod_state.is_some() {
+            return Err(Error::precondition("it is a pod state, and not a checkpoint"));
+        }
+        let store = Store::open(config, namespace)?;
+        let mut image = header.record.image.clone();
+        let containerd = store.containerd.with_snapshotter(image.snapshotter());
+        let converted = Images::open(config)?;
+        let disk = if image.chain.is_empty() {
+            let is_name = !image.disk.is_empty() && image.disk.bytes().all(|byte| byte.is_ascii_hexdigit());
+            Some(converted.disk(&image.disk)).filter(|disk| is_name && disk.exists())
+        } else {
+            containerd
+                .under_lease(&random_id(), async |leased| find_disk(leased, &image, &converted).await)
+                .await??
+        };
+        let mismatches = header.mismatches(config, disk.as_deref(), any_kernel)?;
+        if !mismatches.is_empty() {
+            return Err(Error::FailedPrecondition(mismatches.join("; ")));
+        }
+        let disk = disk.expect("a missing disk is a mismatch");
+        image.target =
+            if image.chain.is_empty() { None } else { containerd.image_target(&image.reference).await? };
+        image.disk = disk.parent().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into();
+        Ok(Self { config, store, image, disk, _converted: converted })
     }
-    checkpoints.commit(&mut temporary, &name)?;
-    Ok(name.to_string())
+
+    pub fn checkpoints(&self) -> &CheckpointStore {
+        &self.store.checkpoints
+    }
+
+    /// Creates the checkpoint's directory in the store, unless the checkpoint would exceed the quota.
+    pub fn create_temporary(&self, header: &Header) -> io::Result<Checkpoint> {
+        let temporary = self.checkpoints().create_temporary()?;
+        self.checkpoints().check_quota(&temporary, header.page_bytes).map(|()| temporary)
+    }
+
+    pub fn unpack(
+        &self,
+        mut reader: archive::Reader<impl Read>,
+        temporary: &Checkpoint,
+        progress: impl FnMut(u64, u64),
+    ) -> io::Result<()> {
+        reader.header.record.image = self.image.clone();
+        reader.header.record.origin.is_unnamed = false;
+        reader.unpack(temporary, self.config, Some(&self.disk), progress)
+    }
+
+    /// Keeps the image, and gives the unpacked checkpoint its name.
+    pub async fn commit(&self, mut temporary: Checkpoint, name: &Name) -> Result<()> {
+        let Image { chain, target, .. } = &self.image;
+        let _lock = self.checkpoints().lock()?;
+        if !chain.is_empty() {
+            let containerd = self.store.containerd.with_snapshotter(self.image.snapshotter());
+            containerd.lease_image(chain, target.as_deref()).await?;
+        }
+        Ok(self.checkpoints().commit(&mut temporary, name)?)
+    }
 }
 
 /// Returns the disk of `image`, or `None` if this host lacks the image.

@@ -85,8 +85,10 @@ impl Server {
             path
         });
         let endpoint = Some(format!("http://{}", self.proxy));
-        let config =
-            RemoteConfig { url: "s3://bucket/a/b".into(), endpoint, key_file, timeout: Span(timeout) };
+        let mut config = RemoteConfig::new("s3://bucket/a/b".into());
+        config.endpoint = endpoint;
+        config.key_file = key_file;
+        config.timeout = Span(timeout);
         let env =
             [("AWS_ACCESS_KEY_ID", SECRET), ("AWS_SECRET_ACCESS_KEY", SECRET), ("HOME", "/nonexistent")];
         Repository::open(

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -12,7 +12,7 @@ use smolder_proto::{
     self as proto, Empty, Piece, Request, Response, Root, Selection, Stream, fs_request, save,
 };
 use tokio::net::UnixStream;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use super::command::{Link, LinkCommand, Positions};
 use super::connection::Connection;
@@ -34,6 +34,13 @@ pub struct AgentClient {
     version: Arc<AtomicU32>,
     /// The PID of the VMM whose guest agent connected last, or 0.
     vmm_pid: Arc<AtomicU32>,
+    /// What is added to the timeout of each request, for as long as a [`TimeoutExtension`] exists.
+    extension: watch::Sender<Weak<Duration>>,
+}
+
+/// Lengthens the timeouts of a guest's requests until it is dropped.
+pub struct TimeoutExtension {
+    _length: Arc<Duration>,
 }
 
 /// Whether a Wake request lets the containers run.
@@ -113,6 +120,7 @@ impl AgentClient {
                 last_process_id: Arc::default(),
                 version: Arc::default(),
                 vmm_pid: Arc::default(),
+                extension: watch::Sender::default(),
             },
             events,
         )
@@ -134,6 +142,19 @@ impl AgentClient {
 
     pub fn timeout(&self) -> Duration {
         self.timeout
+    }
+
+    /// Gives the guest this much more time for each request, from every client of the link.
+    pub fn extend_timeouts(&self, length: Duration) -> TimeoutExtension {
+        let length = Arc::new(length);
+        self.extension.send_replace(Arc::downgrade(&length));
+        TimeoutExtension { _length: length }
+    }
+
+    /// Returns how long the guest has for a request that is sent now.
+    pub fn extended_timeout(&self) -> Duration {
+        self.timeout
+            .saturating_add(self.extension.borrow().upgrade().map_or(Duration::ZERO, |length| *length))
     }
 
     /// Returns the record to which the streams report that they need the guest.
@@ -439,7 +460,7 @@ impl AgentClient {
         let lost = |_| Err(Error::Guest("the connection to the guest was lost".into()));
         with_guest_timeout(
             self.vmm_pid.load(Ordering::Relaxed),
-            self.timeout,
+            self.extended_timeout(),
             "the guest's answer",
             async move { response.await.unwrap_or_else(lost) },
         )

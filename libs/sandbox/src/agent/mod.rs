@@ -18,7 +18,7 @@ mod streams;
 pub(crate) mod tests;
 mod timeout;
 
-pub(crate) use self::client::{AgentClient, BakeReport, GuestStats, Thaw};
+pub(crate) use self::client::{AgentClient, BakeReport, GuestStats, Thaw, TimeoutExtension};
 pub(crate) use self::command::Positions;
 pub(crate) use self::connection::Connection;
 pub(crate) use self::events::{AgentEvent, AgentEvents, ShareRequest};

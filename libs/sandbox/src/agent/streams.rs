@@ -76,6 +76,15 @@ impl Streams {
             .spawn(self.endpoint.clone().copy_input(source, self.route.input_delivered.subscribe()));
     }
 
+    /// Returns the positions at which the outputs begin.
+    pub fn first_positions(&self) -> Vec<smolder_proto::Position> {
+        let start_of = |(stream, _): &(Stream, _)| smolder_proto::Position {
+            stream: (*stream).into(),
+            ..Default::default()
+        };
+        self.route.outputs.iter().map(start_of).collect()
+    }
+
     pub fn stop_feeding(&mut self) {
         self.input_task.abort_all();
     }

@@ -22,7 +22,7 @@ use crate::error::Result;
 use crate::host::Hooks;
 use crate::id::ContainerId;
 use crate::request::CreateRequest;
-use crate::spec::{ContainerSpec, Share};
+use crate::spec::{self, ContainerSpec, Share};
 use crate::status::ProcessState;
 use crate::time::unix_millis;
 use crate::vm::spill_bytes;
@@ -44,6 +44,10 @@ pub struct Container {
     /// The socket on which the snapshotter asks for the upper to be saved. It is open until the container stops.
     pub save_requests: Option<UnixListener>,
     pub deadlines: Deadlines,
+    /// A pod container's name in the pod's manifest.
+    pub name: String,
+    /// Whether the guest keeps the container frozen, and must keep it when this task ends.
+    pub is_held: bool,
     /// Only a pod container with an upper of its own has this. An upper on disk is shared by the whole pod.
     pub usage: Option<UsageReport>,
     /// The request that is creating the container. It is taken when clients are told of the container.
@@ -109,7 +113,11 @@ impl Container {
             limits,
             privileges: Privileges::new(spec.security),
             hooks: Hooks::of(&bundle.spec, &bundle.task.id, bundle.request.bundle.as_ref()),
-            image: Image { disk: bundle.rootfs.image_name(), ..Image::default() },
+            image: Image {
+                disk: bundle.rootfs.image_name(),
+                reference: spec::pod::image_name(&bundle.spec).unwrap_or_default().into(),
+                ..Image::default()
+            },
             shares: spec.shares.into_iter().enumerate().collect(),
             boot: BootSpec {
                 root: spec.root,
@@ -119,6 +127,8 @@ impl Container {
             },
             save_requests: None,
             deadlines: Deadlines::default(),
+            name: spec::pod::container_name(&bundle.spec).unwrap_or_default().into(),
+            is_held: false,
             create_request: Some(bundle.request),
         })
     }

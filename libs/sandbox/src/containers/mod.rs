@@ -38,11 +38,21 @@ use crate::status::StatusPublisher;
 pub(crate) struct Containers {
     all: BTreeMap<ContainerId, Container>,
     is_pod: bool,
+    is_resumable: bool,
 }
 
 impl Containers {
     pub fn new(sandbox: Container, is_pod: bool) -> Self {
-        Self { all: [(ContainerId::Sandbox, sandbox)].into(), is_pod }
+        Self { all: [(ContainerId::Sandbox, sandbox)].into(), is_pod, is_resumable: false }
+    }
+
+    /// Returns whether this is a pod with `smolder.resume`, whose containers are held where others would be stopped.
+    pub fn is_resumable(&self) -> bool {
+        self.is_resumable
+    }
+
+    pub fn mark_resumable(&mut self) {
+        self.is_resumable = true;
     }
 
     pub fn is_empty(&self) -> bool {
@@ -110,6 +120,11 @@ impl Containers {
             [only] => Ok(only),
             _ => Err(Error::WrongState("this is for pods in which exactly one container runs")),
         }
+    }
+
+    /// Returns the [`Self::workload`], or the sandbox container of a pod that has none.
+    pub fn workload_or_sandbox(&self) -> &Container {
+        self.workload().map_or(self.sandbox(), |(_, workload)| workload)
     }
 
     /// Finds a process by the ID that the guest has for it.

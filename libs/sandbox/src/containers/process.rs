@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use smolder_proto::{Resize, Stream};
+use smolder_proto::{Resize, Stream, StreamBinding};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
@@ -116,6 +116,11 @@ impl Process {
         let size = Resize { process: self.spec.id, columns: columns.into(), rows: rows.into() };
         self.spec.terminal = self.spec.terminal.and(Some(size));
         size
+    }
+
+    /// Returns the binding that connects a process which already runs in the guest to this one's streams.
+    pub fn stream_binding(&self) -> StreamBinding {
+        StreamBinding { process: 0, renumbered: self.guest_id(), streams: self.streams.first_positions() }
     }
 
     pub fn open_stdin(&self) -> Result<Option<Stdin>> {

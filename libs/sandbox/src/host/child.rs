@@ -112,6 +112,14 @@ impl Child {
         let _ = pidfd_send_signal(self.pidfd(), Signal::KILL);
     }
 
+    /// Returns a function that does [`Self::kill`], for a task that cannot borrow this value.
+    pub fn killer(&self) -> io::Result<impl FnOnce() + use<>> {
+        let pidfd = self.pidfd().try_clone_to_owned()?;
+        Ok(move || {
+            let _ = pidfd_send_signal(pidfd, Signal::KILL);
+        })
+    }
+
     /// Kills the process, waits for it to exit, and reaps it.
     pub async fn end(&self) {
         self.kill();

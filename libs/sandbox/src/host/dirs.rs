@@ -15,6 +15,8 @@ pub const JAIL: &str = "jail";
 pub(super) const SUCCESSOR_JAIL: &str = "next-jail";
 /// The subdirectory of the sandbox's directory in which a template or a checkpoint is written.
 pub const TEMPORARY_SNAPSHOT: &str = "draft";
+/// The subdirectory of the sandbox's directory that holds a directory for each pager.
+pub const PAGERS: &str = "pagers";
 /// The subdirectory of the sandbox's directory for an inspection VM, which is restored only to be read.
 pub(super) const INSPECTION: &str = "annex";
 

@@ -59,7 +59,9 @@ pub(super) async fn start<B: Backend>(
 ) -> Result<()> {
     let cause = match (&parts.state, &checkpoint) {
         (State::Pending { plan: RestorePlan::Recover, .. }, _) => "recovery",
+        (State::Pending { .. }, _) if parts.containers.is_resumable() => "state",
         (State::Pending { .. }, _) | (_, Some(_)) => "clone",
+        _ if parts.containers[id].is_held => "state",
         _ => "request",
     };
     let log = Operation::begin("start", cause).container(id);
@@ -92,6 +94,7 @@ async fn start_init<B: Backend>(
         (ContainerId::Pod(_), Some(checkpoint)) => replace::start_from(parts, checkpoint).await,
         (ContainerId::Pod(_), None) => {
             WakeReason::Exec.report(&parts.env.activity);
+            parts.state.resources()?.0.prepare_start(&mut parts.containers, id).await?;
             start_in_guest(&parts.containers[id]).await
         }
     };

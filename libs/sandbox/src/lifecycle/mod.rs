@@ -12,6 +12,7 @@ mod create;
 mod pod;
 mod replace;
 mod restore;
+mod resume;
 mod save;
 mod serve;
 mod stop;
@@ -57,6 +58,8 @@ pub(crate) enum Transition<B: Backend> {
     AddContainer(ContainerId, Box<Container>),
     /// Stops a pod container, whose init process has exited with this status.
     StopContainer(ContainerId, u32),
+    /// Freezes a pod container for the next pod, and reports this exit status for it.
+    HoldContainer(ContainerId, u32),
     Stop(Stop),
     /// Releases the resources of a sandbox that has stopped.
     Release,
@@ -81,7 +84,7 @@ impl<B: Backend> Transition<B> {
             Self::ChangeNetwork(_) => "network",
             Self::ReadSuspendedLog => "console",
             Self::Save(..) => "save",
-            Self::StopContainer(..) | Self::Stop(_) => "stop",
+            Self::StopContainer(..) | Self::HoldContainer(..) | Self::Stop(_) => "stop",
             Self::Release => "release",
             Self::Delete(_) => "delete",
         }
@@ -121,6 +124,7 @@ impl<B: Backend> Transition<B> {
             }
             Self::AddContainer(id, container) => pod::add_container(parts, &id, *container).await?,
             Self::StopContainer(id, status) => pod::stop_container(parts, &id, status).await,
+            Self::HoldContainer(id, status) => resume::hold_container(parts, &id, status).await,
             Self::Stop(cause) => stop::stop(parts, cause).await,
             Self::Release => stop::release(parts).await,
             Self::Delete(container) => stop::delete(parts, &container).await,

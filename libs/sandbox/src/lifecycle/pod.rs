@@ -1,7 +1,7 @@
 //! Adds and stops the containers of a pod.
 //!
 //! The VM goes on whatever becomes of a pod container. Kubernetes never starts a container twice, so a pod
-//! container's files are not saved when it stops.
+//! container's files are not saved when it stops. [`resume`](super::resume) has the exception.
 
 use smolder_proto::Remove;
 use smolder_proto::request::Kind;
@@ -51,10 +51,12 @@ pub(super) async fn stop_container<B: Backend>(parts: &mut Parts<B>, id: &Contai
     log.exit_status(status).succeeded();
 }
 
-/// Has the guest forget the container, and releases what the container holds on the host.
-async fn release<B: Backend>(parts: &mut Parts<B>, id: &ContainerId) {
+/// Has the guest forget the container, unless it is held, and releases what the container has on the host.
+pub(super) async fn release<B: Backend>(parts: &mut Parts<B>, id: &ContainerId) {
     if let Ok((host, mut guest)) = parts.state.resources() {
-        guest.send(&parts.containers[id].agent, Kind::Remove(Remove {}));
+        if !parts.containers[id].is_held {
+            guest.send(&parts.containers[id].agent, Kind::Remove(Remove {}));
+        }
         host.release_container(&mut parts.containers, id, guest.running()).await;
     }
 }

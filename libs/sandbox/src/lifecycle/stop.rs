@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::{pod, save};
+use super::{pod, resume, save};
 use crate::backend::{Backend, SaveCause};
 use crate::error::Error;
 use crate::id::ContainerId;
@@ -34,6 +34,10 @@ pub(super) async fn stop<B: Backend>(parts: &mut Parts<B>, cause: Stop) {
     let failure = match (cause, guest.running()) {
         (Stop::Exit { status, cause }, _) => {
             let log = Operation::begin("exit", cause).exit_status(status);
+            // A pod cannot go on without its sandbox container, and `smolder.ttl` is meant to end it for good.
+            if parts.containers.is_resumable() && !matches!(cause, "process" | "ttl") {
+                Box::pin(resume::save_state(parts)).await;
+            }
             save_files(parts).await;
             stop_processes(parts, status).await;
             return log.succeeded();
@@ -88,6 +92,8 @@ async fn stop_processes<B: Backend>(parts: &mut Parts<B>, status: u32) {
         parts.containers[id].processes.stop_all(KILLED).await;
         log.succeeded();
     }
+    // Kubernetes starts the next pod once it has heard of this one's exit.
+    host.release_state().await;
     host.end_placeholder().await;
     parts.containers.sandbox_mut().processes.stop_all(status).await;
     parts.state = State::Stopped { unreleased: Some((host, guest)) };

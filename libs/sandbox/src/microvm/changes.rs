@@ -141,7 +141,7 @@ pub fn read_concurrently(
         }
         let container = record.guest.pod_container.as_ref().map_or(0, |container| container.number);
         let disks = InspectedDisks::Disposable { upper_is_on_disk: record.guest.upper_is_on_disk };
-        let snapshot = Snapshot::new(source.checkpoint.files.0.clone(), Reserve::new(&spec.config));
+        let snapshot = Snapshot::new(source.checkpoint.files.0.clone(), Reserve::new(&spec.config), None);
         let inspection =
             Inspection::start(&host, InspectionJail::Checkpoint, &snapshot, disks, &spec.config.timeouts)
                 .await?;

@@ -16,10 +16,10 @@ use smolder_vm_snapshot::{
 };
 
 use super::inspect::{InspectedDisks, Inspection, InspectionJail};
-use super::metadata;
 use super::resources::HostResources;
 use super::source::ARCHIVE;
 use super::suspend::release_traffic_after_snapshot;
+use super::{metadata, resume};
 use crate::agent::{AgentClient, BakeReport};
 use crate::containers::Containers;
 use crate::error::{Context, Error, Result, VmError};
@@ -60,6 +60,7 @@ pub fn refuse_volumes_for_containerd(resources: &HostResources) -> Result<()> {
 
 /// Refuses a checkpoint that cannot be made.
 pub fn check(resources: &HostResources, containers: &Containers, kind: &CheckpointKind) -> Result<()> {
+    resume::refuse_while_holding(resources)?;
     let (_, workload) = containers.workload()?;
     if !workload.processes.init().is_running() {
         return Err(Error::WrongState("the container is not running"));
@@ -115,6 +116,8 @@ pub async fn capture(
     let destination = destination(resources, kind)?;
     let reserve = resources.snapshot.reserve().clone();
     blocking(move || reserve.check_room_for_new_work()).await.map_err(Error::Store)?;
+    resources.finish_paging().await?;
+    resources.fetch_offloaded().await?;
     let is_suspended = vm.is_none();
     if !is_suspended {
         containers.forget_departed_users().await;
@@ -183,7 +186,7 @@ async fn add_layer(
 }
 
 /// Lets a checkpoint share the suspended guest's memory, and copies the guest's disks.
-async fn share_suspended(resources: &mut HostResources, checkpoint: &Checkpoint) -> Result<()> {
+pub async fn share_suspended(resources: &mut HostResources, checkpoint: &Checkpoint) -> Result<()> {
     resources.snapshot.share_as_base().await?;
     resources.storage.disks.copy_to(checkpoint.files.clone()).await?;
     copy_spill_file(resources.spill_file(), checkpoint).await?;
@@ -206,7 +209,7 @@ async fn copy_spill_file(spill: SpillFile, checkpoint: &Checkpoint) -> Result<()
 }
 
 /// Syncs the checkpoint's disks, and links the sandbox's snapshot and baseline into it.
-async fn link_snapshot(resources: &HostResources, checkpoint: Checkpoint) -> Result<Checkpoint> {
+pub async fn link_snapshot(resources: &HostResources, checkpoint: Checkpoint) -> Result<Checkpoint> {
     let snapshot = resources.snapshot.dir().clone();
     let disks = resources.storage.disks.count();
     let baseline = resources.storage.staged.baseline().to_owned();
@@ -248,7 +251,7 @@ async fn amend(
         spill.extend(2 * bytes).context("grow the spill file")?;
     }
     let timeouts = &resources.spec.config.timeouts;
-    let mut snapshot = Snapshot::new(checkpoint.files.0.clone(), resources.snapshot.reserve().clone());
+    let mut snapshot = Snapshot::new(checkpoint.files.0.clone(), resources.snapshot.reserve().clone(), None);
     let mut inspection = Inspection::start(
         &resources.host,
         InspectionJail::Transition,
@@ -339,14 +342,14 @@ pub async fn commit(
         // An archive needs the image's names only for messages, so a failure to look them up does not matter.
         Destination::Archive(dir) => {
             let record =
-                record(resources, containers, resources.history.next_off_branch(), Origin::default())?;
+                record(resources, containers, resources.history.next_off_branch(), Origin::default());
             return write_archive(resources, is_running, checkpoint, record, dir).await.map(|()| report);
         }
     };
     let history = &resources.history;
     let lineage = if is_baked { history.next_off_branch() } else { history.next_on_branch() };
     let record =
-        record(resources, containers, lineage.clone(), Origin { is_unnamed, is_baked, ..Origin::default() })?;
+        record(resources, containers, lineage.clone(), Origin { is_unnamed, is_baked, ..Origin::default() });
     report.name = name.to_string();
 
     // While the store is locked, no `prune` can release the image's lease before this checkpoint has its name.
@@ -423,15 +426,16 @@ async fn describe_image(resources: &HostResources, containers: &mut Containers) 
     Ok(())
 }
 
-fn record(
+/// Describes the guest. For a pod in which no container runs, the record has the sandbox container's image.
+pub fn record(
     resources: &HostResources,
     containers: &Containers,
     lineage: Lineage,
     origin: Origin,
-) -> Result<Record> {
-    let (_, workload) = containers.workload()?;
+) -> Record {
+    let workload = containers.workload_or_sandbox();
     let init = workload.processes.init();
-    let pod_container = containers.is_pod().then(|| PodContainer {
+    let pod_container = (workload.agent.container() > 0).then(|| PodContainer {
         number: workload.agent.container(),
         init_process_id: init.guest_id(),
         init_guest_pid: init.guest_pid(),
@@ -449,6 +453,7 @@ fn record(
         upper_is_on_disk: upper.is_on_disk,
         upper_memory_bytes: upper.memory.map(|memory| memory.0),
         pod_container,
+        pod_state: None,
     };
     let origin = Origin {
         unix_millis: unix_millis(SystemTime::now()),
@@ -458,5 +463,5 @@ fn record(
     };
     let mut metadata = metadata::collect(resources, containers);
     metadata.lineage = lineage;
-    Ok(Record::new(origin, workload.image.clone(), guest, metadata))
+    Record::new(origin, workload.image.clone(), guest, metadata)
 }

@@ -24,9 +24,10 @@ use super::restore::install::prepare_mounts;
 use super::restore::plan::{check_container, check_disks, check_nics};
 use super::shares::{self, start_file_server};
 use super::source::CheckpointSource;
-use super::{checkpoint, gates, network_rules};
+use super::{checkpoint, gates, network_rules, resume};
 use crate::agent::AgentClient;
 use crate::backend::RestorePlan;
+use crate::bucket::Bucket;
 use crate::containers::{Bundle, Container, Containers};
 use crate::env::Env;
 use crate::error::{Context, Error, Result};
@@ -105,6 +106,7 @@ async fn acquire(
     cgroup: Cgroup,
     mut plan: SandboxPlan,
 ) -> Result<(HostResources, Containers)> {
+    let bucket = Bucket::open(&config, &bundle.task.namespace)?;
     let freshness = Freshness::new(&bundle);
     plan.container.container.proxies_only_root = freshness.covers_mount();
     let storage = Storage::open(&config, &bundle, &plan).await?;
@@ -121,7 +123,7 @@ async fn acquire(
     vm_size.upper = resized.and_then(Result::ok).unwrap_or(vm_size.upper);
     let policy = network_rules::policy(&config, &plan.settings, storage.config.get());
     let egress = Egress::new(policy, std::mem::take(&mut plan.resolvers));
-    let spec = Rc::new(sandbox_spec(config, &bundle, &cgroup, &plan));
+    let spec = Rc::new(sandbox_spec(config, bucket, &bundle, &cgroup, &plan));
     let bundle_dir = bundle.request.bundle.clone();
     let task_dir = bundle.task_dir();
 
@@ -164,7 +166,7 @@ async fn acquire(
         egress,
         agent,
         agent_events,
-        snapshot: Snapshot::new(task_dir, Reserve::new(&spec.config)),
+        snapshot: Snapshot::new(task_dir, Reserve::new(&spec.config), spec.bucket.clone()),
         successor: Successor::default(),
         history: History::new(env.status.clone()),
         storage,
@@ -175,16 +177,24 @@ async fn acquire(
         connections: Default::default(),
         port_forwards: None,
         firewall: None,
+        resume: None,
         spec,
     };
     Ok((resources, Containers::new(container, plan.is_pod)))
 }
 
-fn sandbox_spec(config: Config, bundle: &Bundle, cgroup: &Cgroup, plan: &SandboxPlan) -> SandboxSpec {
+fn sandbox_spec(
+    config: Config,
+    bucket: Option<Bucket>,
+    bundle: &Bundle,
+    cgroup: &Cgroup,
+    plan: &SandboxPlan,
+) -> SandboxSpec {
     let hostname = bundle.spec.hostname().clone().filter(|name| !name.is_empty());
     let rates = Rates { disks: plan.container.resources.disk_rates, network: plan.network_rate };
     SandboxSpec {
         config,
+        bucket,
         rates,
         namespace: bundle.task.namespace.clone(),
         is_pod: plan.is_pod,
@@ -198,12 +208,13 @@ fn sandbox_spec(config: Config, bundle: &Bundle, cgroup: &Cgroup, plan: &Sandbox
         pod_checkpoint: plan.settings.from.clone().filter(|_| plan.is_pod),
         settings: plan.settings.clone(),
         scratch_bytes: plan.container.scratch.bytes,
+        pod_uid: spec::pod::uid(&bundle.spec).map(Into::into),
         log_dir: spec::pod::log_dir(&bundle.spec),
         first_memory_ceiling: cgroup.memory_ceiling(),
     }
 }
 
-/// Chooses between a checkpoint, the container's own suspended guest and a template, and prepares the host for it.
+/// Chooses between a checkpoint, a pod state, the container's own suspended guest and a template, and prepares the host for it.
 async fn prepare_guest(
     resources: &mut HostResources,
     containers: &mut Containers,
@@ -218,7 +229,12 @@ async fn prepare_guest(
     verify_image(&resources.spec.config, &container.boot.image_disk, &container.image.disk).await?;
 
     if let Some(source) = open_origin(resources, container, containerd_checkpoint, settings).await? {
+        check_container(containers, container, &source)?;
         prepare_clone(resources, containers, source, settings).await?;
+        Ok(RestorePlan::Clone)
+    } else if let Some(state) = resume::open_state(resources, containers).await? {
+        let prepared = prepare_clone(resources, containers, state, settings).await;
+        prepared.map_err(|error| resume::explain(resources, error))?;
         Ok(RestorePlan::Clone)
     } else if resources.host.cleanup.has_suspended_vm() {
         prepare_recovery(resources, containers).await?;
@@ -261,7 +277,10 @@ async fn open_origin(
         || container.upper.has_been_saved()
         || container.upper.is_kept_on_disk()
         || resources.storage.disks.has_used_own_volumes();
-    if has_run { Ok(None) } else { CheckpointSource::open(&resources.spec, name).await.map(Some) }
+    if has_run {
+        return Ok(None);
+    }
+    CheckpointSource::open_origin(&resources.spec, name, &resources.host.cleanup.dir).await.map(Some)
 }
 
 /// Runs the spec's hooks, which put the network interfaces in the namespace, and makes a tap for each interface.
@@ -286,14 +305,13 @@ async fn prepare_clone(
     source: CheckpointSource,
     settings: &Settings,
 ) -> Result<()> {
-    check_container(containers, containers.sandbox(), &source)?;
     let vm_size = source.record.vm_size(&source.manifest);
     settings.check_vm_size(&resources.spec.config, &vm_size).map_err(|error| source.incompatible(error))?;
     prepare_network(resources, containers).await?;
     check_nics(resources, &source.manifest).map_err(|error| source.incompatible(error))?;
     check_disks(resources, &source)?;
 
-    resources.snapshot.link_from(&source.checkpoint).await?;
+    resources.snapshot.link_from(&source.checkpoint, source.pager.clone()).await?;
     source.copy_spill_file(resources.spill_file()).await?;
     let storage = &mut resources.storage;
     storage
@@ -373,6 +391,7 @@ pub async fn finish(resources: &mut HostResources, containers: &mut Containers) 
         status.name.clone_from(&spec.name);
         status.egress = Some(resources.egress.clone());
         status.is_pod = spec.is_pod;
+        status.is_resumable = spec.settings.resume.is_some();
         status.vm_size = Some(resources.vm_size);
         status.swap_bytes = container.boot.root.swap_bytes;
         status.standby_after = spec.schedule.standby_after;
@@ -401,6 +420,8 @@ pub async fn release(resources: HostResources, guest: Option<crate::vm::Vm>) {
         port_forwards,
         freshness,
         firewall,
+        resume,
+        spec,
         ..
     } = resources;
     freshness.end().await;
@@ -422,9 +443,16 @@ pub async fn release(resources: HostResources, guest: Option<crate::vm::Vm>) {
         host.placeholder.end(),
         snapshot.wait_until_idle()
     );
+    if let Some(resume) = resume {
+        resume.name.release().await;
+    }
+    let offloaded = snapshot.offloader().id().ok().flatten();
     host.settle_shim_move().await;
     let cleanup = host.cleanup.clone();
     if let Err(error) = blocking(move || cleanup.release()).await {
         tracing::warn!("{error}; the shim's delete command will try again");
+    }
+    if let Some((bucket, id)) = spec.bucket.as_ref().zip(offloaded) {
+        bucket.discard(id);
     }
 }

@@ -17,6 +17,11 @@ pub async fn attach(
     containers: &Containers,
     attachment: Attachment,
 ) -> Result<()> {
+    if containers.is_resumable() {
+        return Err(Error::Unsupported(
+            "a drive in a pod with smolder.resume, as the drive stays on its node".into(),
+        ));
+    }
     let attachment = Attachment { name: resources.spec.storage_name(&attachment.name)?, ..attachment };
     resources.storage.drives.check_addable(&attachment)?;
     let drive = OpenDrive::open(&resources.spec.config, &resources.spec.namespace, attachment).await?;

@@ -145,6 +145,7 @@ pub async fn inspect_suspended_with<T>(
     work: impl AsyncFnOnce(&AgentClient) -> Result<T>,
 ) -> Result<T> {
     let HostResources { host, snapshot, spec, .. } = resources;
+    snapshot.offloader().fetch().await?;
     let inspection =
         Inspection::start(host, InspectionJail::Transition, snapshot, disks, &spec.config.timeouts).await?;
     let result = work(inspection.agent()).await;

@@ -80,7 +80,7 @@ pub fn allowed_by_specs(containers: &Containers, workload: &Container) -> Securi
 
 /// Describes the present guest.
 pub fn collect(resources: &HostResources, containers: &Containers) -> GuestMetadata {
-    let workload = containers.workload().map_or(containers.sandbox(), |(_, workload)| workload);
+    let workload = containers.workload_or_sandbox();
     let mut security = allowed_by_specs(containers, workload);
     security.privileges.extend(workload.privileges.beyond_spec());
     GuestMetadata {

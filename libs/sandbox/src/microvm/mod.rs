@@ -19,9 +19,12 @@ mod port_forward;
 mod replace;
 mod resources;
 mod restore;
+mod resume;
 mod shares;
 mod source;
 mod suspend;
+
+use std::time::Duration;
 
 use oci_spec::runtime::LinuxResources;
 use smolder_config::Schedule;
@@ -116,8 +119,10 @@ impl Backend for HostResources {
     ) -> Result<Restored<Vm>, VmError> {
         let is_rollback = matches!(plan, RestorePlan::Rollback(_));
         let identity = restore::install::install(self, containers, plan, positions, deferred).await;
-        let restored =
-            restore::run::run(self, containers, identity.map_err(VmError::Fatal)?, deferred).await?;
+        let restored = restore::run::run(self, containers, identity.map_err(VmError::Fatal)?, deferred).await;
+        // A guest whose pager has ended fails in whatever it was doing, and only the pager knows why.
+        let pager_failure = || self.snapshot.pager()?.failure().map(VmError::Fatal);
+        let restored = restored.map_err(|error| pager_failure().unwrap_or(error))?;
         if is_rollback {
             self.successor.prepare(&self.host, self.snapshot.dir());
         }
@@ -222,6 +227,10 @@ impl Backend for HostResources {
         self.network.is_being_probed()
     }
 
+    fn is_paging(&self) -> bool {
+        self.snapshot.pager().is_some_and(|pager| pager.memory().is_none())
+    }
+
     fn drop_held_packets(&mut self) {
         self.network.drain_standby_taps(false);
     }
@@ -269,6 +278,24 @@ impl Backend for HostResources {
         guest: Option<&mut Vm>,
     ) {
         pod::release(self, containers, id, guest.as_deref()).await;
+    }
+
+    async fn prepare_start(&mut self, containers: &mut Containers, id: &ContainerId) -> Result<()> {
+        resume::prepare_start(self, containers, id).await
+    }
+
+    fn time_to_save_state(&self) -> Option<Duration> {
+        self.resume.as_ref().filter(|resume| resume.has_run()).map(|_| self.spec.config.timeouts.snapshot.0)
+    }
+
+    async fn save_state(&mut self, containers: &Containers) -> Result<()> {
+        resume::save(self, containers).await
+    }
+
+    async fn release_state(&mut self) {
+        if let Some(resume) = self.resume.take() {
+            resume.name.release().await;
+        }
     }
 
     fn pod_checkpoint(&self) -> Option<&str> {

@@ -9,7 +9,7 @@ use smolder_proto::Setting;
 
 use super::resources::HostResources;
 use super::restore::install::boot_mounts;
-use super::{gates, limits, shares};
+use super::{gates, limits, resume, shares};
 use crate::containers::{Bundle, Container, Containers, UsageReport};
 use crate::error::{Context, Error, Result};
 use crate::host::{create_sandbox_dir, remove_tree};
@@ -77,7 +77,7 @@ pub fn open(
     }
 }
 
-/// Creates an opened container in the guest, and lets clients see it.
+/// Creates an opened container in the guest, or has it adopt a container of the pod's state, and lets clients see it.
 pub async fn add(
     resources: &mut HostResources,
     containers: &mut Containers,
@@ -86,17 +86,15 @@ pub async fn add(
     mut container: Container,
 ) -> Result<()> {
     limits::fit_new_container(resources, containers, vm, &container).await?;
-    let slot = find_free_slot(resources, containers).await?;
-    container.agent = resources.agent.for_container(slot);
+    resume::prepare_create(resources, vm, &mut container).await?;
+    if !container.is_held {
+        container.agent = resources.agent.for_container(find_free_slot(resources, containers).await?);
+    }
     containers.insert(id.clone(), container);
     resources.network.reset_probes();
 
-    containers[id].hooks.run_create_hooks(resources.host.placeholder.pid).await?;
-    add_shares(resources, containers, id).await?;
-    stage_dirs(resources, containers, id).await?;
     let container = &mut containers[id];
-    container.boot.root.disk_bytes =
-        vm.insert_image(&resources.snapshot, slot, &container.boot.image_disk).await?;
+    container.hooks.run_create_hooks(resources.host.placeholder.pid).await?;
     create_sandbox_dir(container.upper.task_dir())?;
     container.save_requests = Some(container.upper.listen_for_snapshotter()?);
     apply_host_limits(
@@ -104,16 +102,32 @@ pub async fn add(
         containers.living_pod_containers().map(|(_, other)| other).collect(),
         Some(vm),
     )?;
+    if !containers[id].is_held {
+        create_in_guest(resources, containers, vm, id).await?;
+    }
+    let container = &mut containers[id];
+    container.upper.expect_host_writes(false);
+    let pid = client_pid(container.processes.init().guest_pid());
+    container.publish(pid);
+    Ok(())
+}
 
-    let container = &containers[id];
+async fn create_in_guest(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+    vm: &mut Vm,
+    id: &ContainerId,
+) -> Result<()> {
+    add_shares(resources, containers, id).await?;
+    stage_dirs(resources, containers, id).await?;
+    let container = &mut containers[id];
+    container.boot.root.disk_bytes =
+        vm.insert_image(&resources.snapshot, container.agent.container(), &container.boot.image_disk).await?;
     container.mount_root().await?;
     container.create_in_guest(boot_mounts(resources, container)?).await?;
-    container.upper.expect_host_writes(false);
     if !resources.storage.config.get().gates.is_empty() {
         gates::apply(resources, containers).await?;
     }
-    let pid = client_pid(container.processes.init().guest_pid());
-    containers[id].publish(pid);
     Ok(())
 }
 
@@ -208,7 +222,9 @@ pub async fn release(
     }
     container.upper.note_failure("those of a pod's container end with it");
     let mut released = remove_tree(container.upper.task_dir());
-    if let Some(server) = &mut resources.file_server {
+    let keeps_shares =
+        container.is_held && resources.resume.as_mut().is_some_and(|resume| resume.held.hold(container));
+    if let Some(server) = resources.file_server.as_mut().filter(|_| !keeps_shares) {
         released = released.and(server.remove_shares_of(container.agent.container()).await);
     }
     if let Err(error) = released {

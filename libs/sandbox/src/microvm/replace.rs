@@ -6,7 +6,7 @@ use super::resources::HostResources;
 use super::restore::plan::{self, Rollback};
 use super::shares::check_sources;
 use super::source::CheckpointSource;
-use super::{gates, network_rules, suspend};
+use super::{gates, network_rules, resume, suspend};
 use crate::containers::Containers;
 use crate::error::{Error, Result};
 use crate::request::RollbackReport;
@@ -20,9 +20,14 @@ pub fn open_checkpoint(
 ) -> impl Future<Output = Result<CheckpointSource>> + use<> {
     let spec = Rc::clone(&resources.spec);
     let name = name.to_owned();
+    let dir = resources.host.cleanup.dir.clone();
     let sources_checked = check_sources(containers, spec.config.timeouts.guest.0);
     async move {
-        let source = CheckpointSource::open(&spec, &name).await?;
+        let source = if spec.settings.from.as_ref() == Some(&name) {
+            CheckpointSource::open_origin(&spec, &name, &dir).await?
+        } else {
+            CheckpointSource::open(&spec, &name).await?
+        };
         sources_checked.await.map(|()| source)
     }
 }
@@ -34,6 +39,7 @@ pub async fn plan_rollback(
     source: CheckpointSource,
     inherits_gates: bool,
 ) -> Result<(Rollback, RollbackReport)> {
+    resume::refuse_while_holding(resources)?;
     let rollback = plan::plan_rollback(resources, containers, source)?;
     let CheckpointSource { checkpoint, record, .. } = &rollback.source;
     let slot = record.guest.pod_container.as_ref().map_or(0, |container| container.number);

@@ -12,7 +12,9 @@ use super::freshness::Freshness;
 use super::history::History;
 use super::memory::PendingCeiling;
 use super::port_forward::PortForwards;
+use super::resume::Resume;
 use crate::agent::{AgentClient, AgentEvents};
+use crate::bucket::Bucket;
 use crate::containers::Containers;
 use crate::env::Env;
 use crate::error::{Error, Result};
@@ -26,6 +28,7 @@ use crate::vm::{DeviceMap, Rates, Snapshot, SpillFile, Successor, spill_bytes};
 pub struct SandboxSpec {
     pub config: Config,
     pub namespace: String,
+    pub bucket: Option<Bucket>,
     pub is_pod: bool,
     /// Whether containerd has passed the mounts of a snapshot. Otherwise the root filesystem is the spec's `root.path`.
     pub has_containerd_snapshot: bool,
@@ -44,6 +47,8 @@ pub struct SandboxSpec {
     pub settings: Settings,
     /// What the sandbox container's tmpfs mounts may hold together.
     pub scratch_bytes: u64,
+    /// The UID of the pod's Kubernetes object.
+    pub pod_uid: Option<String>,
     /// The directory of a pod's logs.
     pub log_dir: Option<PathBuf>,
     /// The memory limit that the parent of the sandbox's cgroup had at the start.
@@ -79,6 +84,8 @@ pub(crate) struct HostResources {
     pub(super) port_forwards: Option<PortForwards>,
     /// What notices firewall rules in the network namespace. Only a pod has it.
     pub(super) firewall: Option<FirewallWatch>,
+    /// Only a pod with `smolder.resume` has this.
+    pub(super) resume: Option<Resume>,
 }
 
 impl SandboxSpec {
@@ -119,6 +126,24 @@ impl HostResources {
         self.vm_size = size;
         containers.living_mut().for_each(|container| container.upper.set_size(&size));
         self.env.status.update(|status| status.vm_size = Some(size));
+    }
+
+    /// Waits for the rest of a clone's memory, without which no snapshot can be written. A kill gives the wait up.
+    pub(super) async fn finish_paging(&mut self) -> Result<()> {
+        match self.snapshot.pager() {
+            Some(_) => self.env.cancellation.run(self.snapshot.finish_paging()).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Brings a sleeper's memory back from the bucket, if it is there. A kill gives the wait up.
+    pub(super) async fn fetch_offloaded(&self) -> Result<()> {
+        let offloader = self.snapshot.offloader();
+        offloader.stop().await;
+        match offloader.id()? {
+            Some(_) => self.env.cancellation.run(offloader.fetch()).await,
+            None => Ok(()),
+        }
     }
 
     /// Sends the guest its network configuration, if there is one to send.

@@ -42,7 +42,9 @@ pub async fn start_file_server(
     let pod_containers = containers.living_pod_containers();
     removable
         .extend(pod_containers.map(|(_, container)| (container.agent.container(), container.shares.clone())));
-    let shares = ShareSet { fixed, removable };
+    let (postponed, next_number) =
+        resources.resume.as_ref().map(|resume| resume.held.postponed_shares()).unwrap_or_default();
+    let shares = ShareSet { fixed, removable, postponed, next_number };
     launch(resources, containers, shares, state).await
 }
 

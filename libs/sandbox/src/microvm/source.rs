@@ -4,11 +4,14 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use smolder_vm_snapshot::{Checkpoint, Manifest, Record, archive};
 
 use super::resources::SandboxSpec;
-use crate::error::{Context, Error, Result};
+use crate::bucket::Pager;
+use crate::error::{Code, Context, Error, Result};
+use crate::log::Operation;
 use crate::task::blocking;
 use crate::text::printable;
 use crate::vm::SpillFile;
@@ -18,11 +21,13 @@ pub const ARCHIVE: &str = "checkpoint.smolder";
 
 /// A checkpoint that can be loaded. It cannot be removed until this is dropped, but others can use it meanwhile.
 pub(crate) struct CheckpointSource {
-    /// This is empty for a checkpoint that containerd passed to Create.
+    /// This is empty for a checkpoint that containerd passed to Create, and for a pod state.
     pub(super) name: String,
     pub(super) checkpoint: Checkpoint,
     pub(super) record: Record,
     pub(super) manifest: Manifest,
+    /// If this is set, `checkpoint` has no memory, and this pager serves the memory from the bucket.
+    pub(super) pager: Option<Arc<Pager>>,
 }
 
 impl CheckpointSource {
@@ -35,6 +40,23 @@ impl CheckpointSource {
             loaded.map_err(|error| io::Error::other(format!("cannot use the checkpoint {name}: {error}")))
         };
         blocking(open).await.map_err(Error::Store)
+    }
+
+    /// Opens the checkpoint of `smolder.from`. If this host lacks it, it is paged in from the bucket under `sandbox_dir`.
+    pub(super) async fn open_origin(spec: &SandboxSpec, name: &str, sandbox_dir: &Path) -> Result<Self> {
+        let (absence, bucket) = match (Self::open(spec, name).await, &spec.bucket) {
+            (Err(absence), Some(bucket)) if absence.code() == Code::NotFound => (absence, bucket),
+            (opened, _) => return opened.inspect(|source| source.checkpoint.note_use()),
+        };
+        let name = spec.checkpoint_name(name)?.to_string();
+        let log = Operation::begin("fetch", "clone").checkpoint(&name);
+        let pager = log.end(Pager::start(bucket, name.clone(), sandbox_dir).await).map_err(|cause| {
+            Error::NotFound(format!("{absence}, and it cannot be fetched from the bucket: {cause}"))
+        })?;
+        let partial = Checkpoint::take_temporary(pager.partial_checkpoint());
+        let source =
+            partial.and_then(|partial| Self::read(name, partial)).context("read the fetched checkpoint")?;
+        Ok(Self { pager: Some(Arc::new(pager)), ..source })
     }
 
     /// Unpacks containerd's checkpoint in `dir` to the directory `temporary`, for the image with this disk.
@@ -60,7 +82,7 @@ impl CheckpointSource {
                 return Err(io::Error::other(mismatches.join("; ")));
             }
             let checkpoint = Checkpoint::create_temporary(temporary)?;
-            reader.unpack(&checkpoint, &config, &image_disk, |_, _| {})?;
+            reader.unpack(&checkpoint, &config, Some(&image_disk), |_, _| {})?;
             Self::load(String::new(), checkpoint)
         };
         let unpacked =
@@ -81,15 +103,23 @@ impl CheckpointSource {
 
     /// Returns the error for a checkpoint that does not fit. `cause` may quote an imported record, so it is escaped.
     pub(super) fn incompatible(&self, cause: impl Display) -> Error {
+        if self.name.is_empty() && self.record.guest.pod_state.is_some() {
+            return Error::Invalid(printable(&cause.to_string()));
+        }
         let name = if self.name.is_empty() { String::new() } else { format!(" {}", self.name) };
         Error::Invalid(printable(&format!("the checkpoint{name} does not fit this container: {cause}")))
     }
 
-    fn load(name: String, checkpoint: Checkpoint) -> io::Result<Self> {
+    /// Reads a checkpoint that has its memory, and makes it loadable. This blocks.
+    pub(super) fn load(name: String, checkpoint: Checkpoint) -> io::Result<Self> {
+        let source = Self::read(name, checkpoint)?;
+        source.checkpoint.make_loadable().map(|()| source)
+    }
+
+    fn read(name: String, checkpoint: Checkpoint) -> io::Result<Self> {
         let record = checkpoint.record()?;
         let manifest = checkpoint.files.manifest()?;
         manifest.check_host()?;
-        checkpoint.make_loadable()?;
-        Ok(Self { name, checkpoint, record, manifest })
+        Ok(Self { name, checkpoint, record, manifest, pager: None })
     }
 }

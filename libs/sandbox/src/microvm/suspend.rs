@@ -41,6 +41,7 @@ async fn write_snapshot(
     containers: &Containers,
     vm: &mut Vm,
 ) -> Result<GuestStats, VmError> {
+    resources.finish_paging().await?;
     resources.network.finish_probes_and_hold_traffic(&resources.host).await?;
     // A pod leaves no record, because kubelet never starts a sandbox twice.
     let record = (!containers.is_pod()).then(|| SuspendRecord::new(resources, containers));

@@ -32,6 +32,9 @@ pub(super) fn dispatch<B: Backend>(
     prepared: Option<Prepared<B>>,
 ) -> Result<Step<B>> {
     let id = scope.id.clone();
+    if let Some(status) = exit_status_of_hold(scope.containers, &id, &request) {
+        return Ok(Step::Transition(Transition::HoldContainer(id, status)));
+    }
     let transition = match (request, prepared) {
         (Request::Process(process, request), prepared) => {
             return process_step(scope, process, request, prepared);
@@ -75,6 +78,21 @@ pub(super) fn dispatch<B: Backend>(
         (Request::Shutdown, _) => return Ok(Step::Shutdown),
     };
     Ok(Step::Transition(transition))
+}
+
+/// If `request` stops a container of a pod with `smolder.resume`, returns the exit status that the signal would have caused.
+///
+/// An image may name any signal as its stop signal, and Kubernetes sends a container no other signals.
+pub(super) fn exit_status_of_hold(
+    containers: &Containers,
+    id: &ContainerId,
+    request: &Request,
+) -> Option<u32> {
+    let Request::Process(ProcessId::Init, ProcessRequest::Kill { signal: signal @ 1..=64, .. }) = request
+    else {
+        return None;
+    };
+    (containers.is_resumable() && *id != ContainerId::Sandbox).then(|| 128 + signal.cast_unsigned())
 }
 
 fn process_step<B: Backend>(

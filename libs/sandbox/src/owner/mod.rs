@@ -291,7 +291,8 @@ impl<B: Backend> Sandbox<B> {
             init: state_of(&ProcessId::Init),
             process: state_of(request.process()),
         };
-        admit(container, request, target)
+        let wake = admit(container, request, target)?;
+        Ok(wake.filter(|_| dispatch::exit_status_of_hold(&self.containers, container, request).is_none()))
     }
 
     fn scope<'a>(&'a mut self, id: &'a ContainerId) -> Scope<'a, B> {
@@ -525,7 +526,8 @@ impl<B: Backend> Sandbox<B> {
             return;
         }
         self.cancel_slow_work();
-        if self.state.has_running_guest() {
+        // The guest of a pod with `smolder.resume` is saved with its sandbox container alive.
+        if self.state.has_running_guest() && !self.containers.is_resumable() {
             // A process cannot exit while it waits for a disk.
             self.state.limit_rates(Limited::Network);
             self.ending =

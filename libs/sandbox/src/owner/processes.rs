@@ -124,7 +124,7 @@ pub(super) fn kill_init(container: &Container) -> Instant {
         signal: libc::SIGKILL,
         all: false,
     }));
-    Instant::now() + container.agent.timeout()
+    Instant::now() + container.agent.extended_timeout()
 }
 
 pub(super) fn resize<B: Backend>(

@@ -44,6 +44,10 @@ pub struct ShareSet {
     /// The shares that can be removed later: drives, and the bind mounts of a pod's containers. Each item is a
     /// container's number in the guest, and shares that it uses with their numbers.
     pub removable: Vec<(u32, Vec<(usize, Share)>)>,
+    /// The numbers of the shares that the guest has mounted, and that [`FileServer::mount_postponed`] will provide.
+    pub postponed: Vec<usize>,
+    /// No new share gets a number below this one.
+    pub next_number: usize,
 }
 
 /// A file server that is ready. Dropping it kills the process.
@@ -84,7 +88,8 @@ impl FileServer {
         if line != "\n" {
             return Err(Error::Invalid(format!("cannot share the bind mounts: {}", printable(line.trim()))));
         }
-        let mut table = ShareTable::new(child.pid, shares.fixed.len()).context("find the file server")?;
+        let mut table = ShareTable::new(child.pid, shares.fixed.len().max(shares.next_number))
+            .context("find the file server")?;
         for (user, shares) in &shares.removable {
             for (number, share) in shares {
                 table.register(*number, share, *user).await.context("share its volumes")?;
@@ -131,6 +136,24 @@ impl FileServer {
         let added =
             async { self.table.add(share, user).await.context(format_args!("share {:?}", share.source)) };
         with_timeout(self.timeout, "opening a bind mount's source", added).await
+    }
+
+    /// Offers a share to the container with the number `user`, under the number by which the guest already knows the share.
+    pub async fn mount_postponed(&mut self, number: usize, share: &Share, user: u32) -> Result<()> {
+        let added = async {
+            self.table.add_as(number, share, user).await.context(format_args!("share {:?}", share.source))
+        };
+        with_timeout(self.timeout, "opening a bind mount's source", added).await
+    }
+
+    /// Has the server reopen the files that the guest has open in a share, after [`Self::mount_postponed`].
+    pub async fn restore_postponed(&mut self, number: usize) -> Result<()> {
+        self.exchange(Kind::RestoreShare(number as u64), &[], "restore the open files").await.map(drop)
+    }
+
+    /// Returns a number above that of every share which the guest has had.
+    pub fn next_share_number(&self) -> usize {
+        self.table.next_number()
     }
 
     /// Removes the shares that only the container with the number `user` has been using.
@@ -208,7 +231,7 @@ async fn spawn(
     // While these copies are open, the write below would not notice that the server has died.
     drop(child_fds);
     let removable: Vec<_> = shares.removable.iter().flat_map(|(_, shares)| shares).collect();
-    let listing = serde_json::to_vec(&(&shares.fixed, removable, host.uid))?;
+    let listing = serde_json::to_vec(&(&shares.fixed, removable, &shares.postponed, host.uid))?;
     control::send(&control, Kind::Start { settings_bytes: listing.len() as u64 }, saved_state.as_ref())
         .await?;
     control.write_all(&listing).await?;

@@ -56,7 +56,7 @@ const FCNTL_COMMANDS: [i32; 6] = [
 /// Serves the shares until the guest's socket closes. The process must have no other threads.
 pub fn run() -> Result<()> {
     let control = File::from(io::stdin().as_fd().try_clone_to_owned().context("take the control socket")?);
-    let ((fixed, removable, uid), saved_state) =
+    let ((fixed, removable, postponed, uid), saved_state) =
         receive_listing(&control).context("read the list of shares")?;
     let socket = File::from(io::stdout().as_fd().try_clone_to_owned().context("take the FUSE socket")?);
     raise_open_file_limit()?;
@@ -77,7 +77,7 @@ pub fn run() -> Result<()> {
     let destinations: Vec<_> = fixed.iter().map(|share| &share.destination).collect();
     let label = serde_json::to_string(&destinations).map_err(Error::invalid)?;
     let session = match saved_state {
-        Some(state) => Session::restore(root, label, state).context("restore the open files")?,
+        Some(state) => Session::restore(root, label, state, &postponed).context("restore the open files")?,
         None => Session::new(root, label).context("open the shares")?,
     };
     let session = session.with_watches(uid, unwatched(&fixed), mount_table);
@@ -106,8 +106,8 @@ fn unwatched(fixed: &[Share]) -> Vec<CString> {
     numbers.filter_map(|(number, _)| CString::new(number.to_string()).ok()).collect()
 }
 
-/// The fixed shares in order, the removable shares with their numbers, and the sandbox's UID.
-type Listing = (Vec<Share>, Vec<(usize, Share)>, u32);
+/// The fixed shares in order, the removable shares with their numbers, the numbers of the postponed shares, and the sandbox's UID.
+type Listing = (Vec<Share>, Vec<(usize, Share)>, Vec<usize>, u32);
 
 /// Reads the first control message, which carries the saved state, if any, and the length of the JSON that follows.
 fn receive_listing(control: &File) -> io::Result<(Listing, Option<File>)> {

@@ -51,12 +51,12 @@ impl ShareKey {
 }
 
 impl ShareTable {
-    /// Makes an empty table for a server that is ready, and whose first `fixed_shares` numbers are taken.
-    pub fn new(server_pid: u32, fixed_shares: usize) -> io::Result<Self> {
+    /// Makes an empty table for a server that is ready, and whose numbers below `next_number` are taken.
+    pub fn new(server_pid: u32, next_number: usize) -> io::Result<Self> {
         Ok(Self {
             mount_namespace: File::open(format!("/proc/{server_pid}/ns/mnt"))?,
             entries: BTreeMap::new(),
-            next_number: fixed_shares,
+            next_number,
         })
     }
 
@@ -71,23 +71,37 @@ impl ShareTable {
 
     /// Gives `user` a share, which is mounted unless an equal one is, and returns the share's number.
     pub async fn add(&mut self, share: &Share, user: u32) -> io::Result<usize> {
-        let share = share.clone();
-        let opened = blocking(move || -> io::Result<_> {
-            let mount = process::clone_mount(&share)?;
-            Ok((ShareKey::new(&share, &mount.metadata()?), mount))
-        });
-        let (key, mount) = opened.await?;
+        let (key, mount) = open(share).await?;
         if let Some((&number, entry)) = self.entries.iter_mut().find(|(_, entry)| entry.key == key) {
             entry.users.push(user);
             return Ok(number);
         }
         let number = self.next_number;
         self.next_number += 1;
+        self.attach(number, Entry { key, users: vec![user] }, mount).await.map(|()| number)
+    }
+
+    /// Gives `user` a share under a number that is taken. This fails if another share is mounted under that number.
+    pub async fn add_as(&mut self, number: usize, share: &Share, user: u32) -> io::Result<()> {
+        let (key, mount) = open(share).await?;
+        match self.entries.get_mut(&number) {
+            Some(entry) if entry.key == key => entry.users.push(user),
+            Some(_) => return Err(io::Error::other("the last pod had one volume where this pod has two")),
+            None => self.attach(number, Entry { key, users: vec![user] }, mount).await?,
+        }
+        Ok(())
+    }
+
+    pub fn next_number(&self) -> usize {
+        self.next_number
+    }
+
+    async fn attach(&mut self, number: usize, entry: Entry, mount: File) -> io::Result<()> {
         let name = PathBuf::from(number.to_string());
         self.in_server_namespace(move || process::attach_mount(&mount, &Path::new("/").join(&name), &name))
             .await?;
-        self.entries.insert(number, Entry { key, users: vec![user] });
-        Ok(number)
+        self.entries.insert(number, entry);
+        Ok(())
     }
 
     /// Takes one share away from `user`, or all of its shares, and unmounts those that no container uses any more.
@@ -125,6 +139,16 @@ impl ShareTable {
         })
         .await
     }
+}
+
+/// Returns the share's key, and a detached mount of its source.
+async fn open(share: &Share) -> io::Result<(ShareKey, File)> {
+    let share = share.clone();
+    blocking(move || {
+        let mount = process::clone_mount(&share)?;
+        Ok((ShareKey::new(&share, &mount.metadata()?), mount))
+    })
+    .await
 }
 
 fn remove_mount(name: &str) -> io::Result<()> {

@@ -69,6 +69,7 @@ pub fn plan(
     let annotations = spec.annotations().iter().flatten().map(|(key, value)| (key.as_str(), value.as_str()));
     let mut settings = Settings::from_annotations(config, annotations).map_err(Error::invalid)?;
     settings.storage.qualify_names(pod::kubernetes_namespace(spec)).map_err(Error::Invalid)?;
+    check_resume(&settings, is_pod)?;
     check_isolation(spec, linux, if is_pod { &[LinuxNamespaceType::Network] } else { &[] })?;
     if is_pod {
         refuse_disk_limits_in_pod(&resources)?;
@@ -123,6 +124,23 @@ pub fn plan(
         settings,
         container,
     })
+}
+
+/// Refuses `smolder.resume` where a pod state could not hold all that the sandbox has.
+fn check_resume(settings: &Settings, is_pod: bool) -> Result<()> {
+    if settings.resume.is_none() {
+        return Ok(());
+    }
+    let Storage { volumes, drives, staged } = &settings.storage;
+    oci::refuse_unsupported([
+        (!is_pod, "smolder.resume outside a Kubernetes pod"),
+        (settings.from.is_some(), "smolder.resume together with smolder.from"),
+        (
+            !volumes.is_empty() || !drives.is_empty(),
+            "smolder.resume with a volume or a drive of Smolder's, which stay on their node",
+        ),
+        (!staged.is_empty(), "smolder.resume together with smolder.staged"),
+    ])
 }
 
 fn refuse_disk_limits_in_pod(resources: &Resources) -> Result<()> {

@@ -47,6 +47,27 @@ pub fn container_name(spec: &Spec) -> Option<&str> {
     cri_annotation(spec, "container-name").filter(|name| !name.contains(['/', '.']))
 }
 
+/// Returns the name by which a pod container's manifest refers to its image.
+pub fn image_name(spec: &Spec) -> Option<&str> {
+    cri_annotation(spec, "image-name")
+}
+
+/// Returns the UID of the pod's Kubernetes object.
+pub fn uid(spec: &Spec) -> Option<&str> {
+    cri_annotation(spec, "sandbox-uid")
+}
+
+/// Returns the directory of the emptyDirs of the pod with this UID, if `source` is one of kubelet's files for that pod.
+pub fn empty_dirs_beside(source: &Path, uid: &str) -> Option<PathBuf> {
+    let pod = source.ancestors().filter(|dir| dir.file_name() == Some(uid.as_ref())).last()?;
+    Some(pod.join("volumes").join(EMPTY_DIR_PLUGIN))
+}
+
+/// Returns whether `source` holds a `VOLUME` of an image. containerd keeps such a volume at `CRI/containers/ID/volumes/NAME`.
+pub fn is_image_volume(source: &Path) -> bool {
+    source.ancestors().nth(3).is_some_and(|dir| dir.ends_with("io.containerd.grpc.v1.cri/containers"))
+}
+
 /// Returns the pod's name in the form `NAMESPACE/POD`.
 pub(super) fn name(spec: &Spec) -> Option<String> {
     Some(format!("{}/{}", cri_annotation(spec, "sandbox-namespace")?, cri_annotation(spec, "sandbox-name")?))
@@ -99,10 +120,7 @@ pub(super) fn namespace_owner(spec: &Spec, kind: LinuxNamespaceType) -> Result<O
 
 /// Returns whether the directory `source` is deleted with the pod: an emptyDir, a subPath of one, or an image's `VOLUME`.
 pub(super) fn is_deleted_with_pod(source: &Path, spec: &Spec) -> bool {
-    // containerd keeps an image's volume at `CRI/containers/ID/volumes/NAME`.
-    let is_image_volume =
-        source.ancestors().nth(3).is_some_and(|dir| dir.ends_with("io.containerd.grpc.v1.cri/containers"));
-    is_image_volume || pod_volume_root(source, spec).is_some_and(|root| root.is_dir())
+    is_image_volume(source) || pod_volume_root(source, spec).is_some_and(|root| root.is_dir())
 }
 
 /// What the source of a bind mount is, which decides how the guest gets it.
@@ -115,7 +133,7 @@ pub(super) enum BindSource {
     EmptyDir,
     /// One of the pod's tmpfs mounts on the host, which a tmpfs in the guest replaces.
     Tmpfs {
-        /// `DEVICE/PATH`: the host's device number identifies the tmpfs, and the path is a subPath in it.
+        /// `NAME/PATH`: the name is the same in every pod that has the volume, and the path is a subPath in the tmpfs.
         source: String,
         /// The mount options of the guest's tmpfs.
         options: String,
@@ -143,8 +161,10 @@ pub(super) fn classify_source(source: &Path, spec: &Spec, max_size: Size) -> Res
         host_size => host_size.min(max_size.0),
     };
     let mode = metadata.mode() & 0o7777;
+    let is_empty_dir = root.parent().is_some_and(|plugin| plugin.ends_with(EMPTY_DIR_PLUGIN));
+    let prefix = if is_empty_dir { "empty-dir-" } else { "" };
     Ok(BindSource::Tmpfs {
-        source: format!("{}/{sub_path}", metadata.dev()),
+        source: format!("{prefix}{}/{sub_path}", root.file_name().unwrap_or_default().display()),
         options: format!("size={size},mode={mode:o},uid={},gid={}", metadata.uid(), metadata.gid()),
     })
 }

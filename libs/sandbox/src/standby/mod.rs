@@ -68,7 +68,10 @@ pub(crate) fn observe<B: Backend>(
     if is_idle && is_stopping {
         tracker.keep_awake(AwakeReason::Stopping, sample.at);
     }
-    (is_idle && !host.is_being_probed() && !is_stopping).then_some(observation)
+    if is_idle && host.is_paging() {
+        tracker.keep_awake(AwakeReason::Paging, sample.at);
+    }
+    (is_idle && !host.is_being_probed() && !host.is_paging() && !is_stopping).then_some(observation)
 }
 
 /// Waits briefly until a container that has just had activity is idle, before a standby that a client asked for.

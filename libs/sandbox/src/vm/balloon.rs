@@ -67,8 +67,8 @@ struct Worker {
     api: Api,
     agent: AgentClient,
     vmm_pid: u32,
-    /// The memory file that the VMM has mapped.
-    memory: Arc<File>,
+    /// The memory file that the VMM has mapped, if it has mapped one.
+    memory: Option<Arc<File>>,
     /// The VMM's memory when the cached zeros were last dropped.
     vmm_bytes_at_drop: u64,
     /// The size that the balloon was last told to have.
@@ -89,7 +89,7 @@ struct Sample {
 
 impl Balloon {
     /// Starts the task. `api` must have no timeout, because a request that timed out could leave the balloon inflated.
-    pub fn start(api: Api, agent: AgentClient, vmm_pid: u32, memory: Arc<File>) -> Self {
+    pub fn start(api: Api, agent: AgentClient, vmm_pid: u32, memory: Option<Arc<File>>) -> Self {
         let (holds, requests) = mpsc::unbounded_channel();
         let timeout = agent.timeout();
         let mut task = JoinSet::new();
@@ -210,7 +210,7 @@ impl Worker {
 
     async fn drop_cached_zeros(&mut self) -> Result<()> {
         self.vmm_bytes_at_drop = anonymous_bytes(self.vmm_pid)?;
-        let memory = Arc::clone(&self.memory);
+        let Some(memory) = self.memory.clone() else { return Ok(()) };
         blocking(move || drop_cached_holes(&memory)).await.context("drop the cached holes of the memory file")
     }
 

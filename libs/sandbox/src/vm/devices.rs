@@ -4,7 +4,7 @@ use smolder_config::VmSize;
 
 /// Firecracker has interrupts for 17 devices. The vsock device and the first image disk take two of them.
 const MAX_FURTHER_DEVICES: u32 = 15;
-pub(super) const MAX_POD_SLOTS: u32 = 12;
+pub(crate) const MAX_POD_SLOTS: u32 = 12;
 
 /// The numbers of a guest's devices, besides its vsock device and the disk of its first image.
 ///

@@ -2,7 +2,7 @@
 
 use smolder_firecracker::models::{MemoryBackend, SnapshotLoadParams, VmState};
 use smolder_firecracker::{Version, check_clock_advances};
-use smolder_vm_snapshot::files::{MEMORY, STATE};
+use smolder_vm_snapshot::files::STATE;
 use tokio::net::UnixListener;
 
 use super::rates::Limited;
@@ -17,15 +17,12 @@ use crate::time::Timings;
 pub(super) async fn load(
     launch: Launch<'_>,
     started: Option<JailedProcess>,
-    version: Version,
+    (version, memory): (Version, MemoryBackend<'_>),
     before_running: Option<BoxFuture<Result<()>>>,
     agent: &AgentClient,
     timings: &mut Timings,
 ) -> Result<Vmm> {
-    let params = || {
-        SnapshotLoadParams::new(version, STATE, MemoryBackend::File(MEMORY))
-            .resuming(before_running.is_none())
-    };
+    let params = || SnapshotLoadParams::new(version, STATE, memory).resuming(before_running.is_none());
     let advances_clock = version.has_clock_realtime() && check_clock_advances().is_ok();
     let (mut vmm, listener) =
         match launch_and_load(launch, started, params().advancing_clock(advances_clock), timings).await {
@@ -44,7 +41,7 @@ pub(super) async fn load(
             vmm.api().set_state(VmState::Resumed).await?;
         }
         timings.end_step("load");
-        vmm.accept_agent(&listener, agent.timeout()).await
+        vmm.accept_agent(&listener, agent.extended_timeout()).await
     };
     match connect.await {
         Ok(connection) => agent.attach(connection),

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use smolder_firecracker::models::VmState;
+use smolder_firecracker::models::{MemoryBackend, VmState};
 use smolder_firecracker::{Console, Version};
 use smolder_store::backing::Claim;
 use smolder_vm_snapshot::files::{DIFF, MEMORY, MODULES, SPILL, STATE, image_disk_name, writable_disk_name};
@@ -22,6 +22,7 @@ use super::balloon::{Balloon, Hold};
 use super::clock::ClockTimer;
 use super::dirty_pages::DirtyPages;
 use super::load;
+use super::paging::Paging;
 use super::rates::{Limited, Rates};
 use super::snapshot::Snapshot;
 use super::spill::SpillFile;
@@ -41,8 +42,9 @@ const WORKING_SET_WINDOW: Duration = Duration::from_secs(2);
 pub struct Vm {
     vmm: Vmm,
     firecracker: Version,
-    /// The memory file that Firecracker has mapped.
-    memory: Arc<File>,
+    /// The memory file that Firecracker has mapped, unless the memory comes from a pager.
+    memory: Option<Arc<File>>,
+    paging: Option<Paging>,
     memory_bytes: u64,
     writable_disk_bytes: Vec<u64>,
     spill_bytes: Option<u64>,
@@ -79,6 +81,7 @@ pub struct SnapshotContext<'a> {
     pub timeout: Duration,
 }
 
+#[derive(Default)]
 struct WorkingSetRecorder {
     task: JoinSet<io::Result<Vec<Range<u64>>>>,
     record_now: Arc<Notify>,
@@ -122,9 +125,15 @@ impl Vm {
         let manifest = dir.check_page_map().and_then(|()| dir.manifest()).context("read the snapshot")?;
         timings.end_step("prepare");
 
-        let memory = dir.memory_path();
-        let mut files = vec![(dir.path(STATE), STATE.into()), (memory.clone(), MEMORY.into())];
-        let memory = Arc::new(File::open(memory).context("read the snapshot")?);
+        let mut paging = snapshot.pager().map(|pager| Paging::begin(Arc::clone(pager), agent));
+        let (memory_path, memory, backend) = match snapshot.pager() {
+            Some(pager) => (pager.socket(), None, MemoryBackend::Uffd(MEMORY)),
+            None => {
+                let file = File::open(dir.memory_path()).context("read the snapshot")?;
+                (dir.memory_path(), Some(Arc::new(file)), MemoryBackend::File(MEMORY))
+            }
+        };
+        let mut files = vec![(dir.path(STATE), STATE.into()), (memory_path, MEMORY.into())];
         files.extend((0..=manifest.pod_slots).map(|slot| (dir.image_disk(slot), image_disk_name(slot))));
         files.extend(
             (0..).zip(&disks.writable).map(|(index, disk)| (disk.clone(), writable_disk_name(index))),
@@ -143,18 +152,27 @@ impl Vm {
             will_boot: false,
             limiters: &rates.limiters(&manifest),
             has_balloon: manifest.has_balloon,
-            api_timeout: agent.timeout(),
+            api_timeout: agent.extended_timeout(),
         };
         let clock_timer = Rc::new(ClockTimer::start().context("start a timer")?);
         let started = match successor {
             Some(successor) => successor.take(host, dir).await,
             None => None,
         };
-        let vmm = load::load(launch, started, manifest.firecracker, before_running, agent, timings).await?;
+        let load =
+            load::load(launch, started, (manifest.firecracker, backend), before_running, agent, timings);
+        let vmm = match &mut paging {
+            Some(paging) => paging.watch(load).await?,
+            None => load.await?,
+        };
 
         Ok(Self {
-            working_set: WorkingSetRecorder::start(vmm.pid(), Arc::clone(&memory)),
+            working_set: memory
+                .clone()
+                .map(|memory| WorkingSetRecorder::start(vmm.pid(), memory))
+                .unwrap_or_default(),
             memory,
+            paging,
             vmm,
             firecracker: manifest.firecracker,
             memory_bytes: manifest.memory_bytes(),
@@ -170,7 +188,7 @@ impl Vm {
     /// From now on, gives the memory that the guest frees back to the host, if the guest has a balloon.
     pub fn start_balloon(&mut self, agent: &AgentClient) {
         if let Some(api) = self.vmm.take_balloon_api() {
-            self.balloon = Balloon::start(api, agent.clone(), self.vmm.pid(), Arc::clone(&self.memory));
+            self.balloon = Balloon::start(api, agent.clone(), self.vmm.pid(), self.memory.clone());
         }
     }
 
@@ -231,7 +249,9 @@ impl Vm {
 
     /// Waits for Firecracker to exit by itself, and returns a message that says how it ended.
     pub async fn exited(&mut self) -> String {
-        format!("Firecracker {}", self.vmm.exited().await)
+        let report = self.vmm.exited().await;
+        let pager_failure = self.paging.as_ref().and_then(Paging::failure);
+        pager_failure.map_or_else(|| format!("Firecracker {report}"), |failure| failure.to_string())
     }
 
     /// Starts to limit the rates of these devices, and to lift the limits of the others.

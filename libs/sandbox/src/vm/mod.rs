@@ -4,12 +4,13 @@
 
 mod balloon;
 pub mod clock;
+mod cpu_template;
 mod devices;
 mod dirty_pages;
 pub(crate) mod kernel_limits;
 mod load;
 mod machine;
-mod modules;
+mod paging;
 mod rates;
 mod snapshot;
 mod spill;
@@ -19,7 +20,7 @@ mod throttle;
 mod turn;
 mod vmm;
 
-pub(crate) use self::devices::DeviceMap;
+pub(crate) use self::devices::{DeviceMap, MAX_POD_SLOTS};
 pub(crate) use self::machine::{RestoreOptions, SnapshotContext, Vm, VmDisks};
 pub(crate) use self::rates::{Limited, Rates};
 pub(crate) use self::snapshot::{Progress, Snapshot};

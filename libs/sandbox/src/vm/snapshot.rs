@@ -3,6 +3,9 @@
 //! After a suspend, a thread *compacts* the snapshot: it merges the diff file into the memory file, punches out the
 //! pages that the guest had freed, syncs, and drops the files from the page cache. A wake that comes meanwhile waits
 //! only for the merge. After a checkpoint, a thread merges the checkpoint while the guest runs on.
+//!
+//! With a bucket, a snapshot may lack its memory for a while. A clone's memory may still be arriving through a [`Pager`], and a long
+//! sleeper's memory may have been moved away by the [`Offloader`].
 
 use std::fs::File;
 use std::io;
@@ -17,11 +20,12 @@ use smolder_store::backing::Claim;
 use smolder_store::layout::snapshot::SUSPEND_RECORD;
 use smolder_store::reserve::{Released, Reserve};
 use smolder_vm_snapshot::files::STATE;
-use smolder_vm_snapshot::memory::working_set;
+use smolder_vm_snapshot::memory::{Memory, working_set};
 use smolder_vm_snapshot::{Checkpoint, SnapshotDir};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
+use crate::bucket::{Bucket, Offloader, Pager};
 use crate::error::{Context, Result};
 use crate::task::blocking;
 
@@ -35,6 +39,9 @@ pub struct Snapshot {
     /// Something is waiting for the compaction, which therefore skips its optional steps.
     is_awaited: Arc<AtomicBool>,
     invalidation: Option<JoinHandle<io::Result<()>>>,
+    /// This is set while the snapshot has no memory file.
+    pager: Option<Arc<Pager>>,
+    offloader: Offloader,
 }
 
 /// How far the background work on a snapshot has got.
@@ -53,6 +60,19 @@ pub enum Progress {
     Failed(String),
 }
 
+impl Progress {
+    fn is_under_way(&self) -> bool {
+        matches!(self, Self::Merging | Self::Syncing)
+    }
+}
+
+/// Returns the disk space that a merged snapshot shares with no other file.
+fn own_bytes(dir: &SnapshotDir, memory: &Memory) -> io::Result<u64> {
+    Ok(dir.path(STATE).metadata()?.len()
+        + unshared_bytes(&memory.pages)?
+        + unshared_bytes(&memory.checksums)?)
+}
+
 fn compact(
     dir: &SnapshotDir,
     reserve: &Reserve,
@@ -68,9 +88,8 @@ fn compact(
     })?;
     progress.send_replace(Progress::Syncing);
     dir.commit_merge(&memory)?;
-    let mut bytes = dir.path(STATE).metadata()?.len();
+    let bytes = own_bytes(dir, &memory)?;
     for file in [&memory.pages, &memory.checksums] {
-        bytes += unshared_bytes(file)?;
         if !is_awaited() {
             fadvise(file, 0, None, Advice::DontNeed)?;
         }
@@ -98,8 +117,11 @@ fn merge_and_rebase(dir: &SnapshotDir, checkpoint: &Checkpoint) -> io::Result<()
 }
 
 impl Snapshot {
-    pub fn new(path: PathBuf, reserve: Reserve) -> Self {
+    /// With a `bucket`, the snapshot can be offloaded.
+    pub fn new(path: PathBuf, reserve: Reserve, bucket: Option<Bucket>) -> Self {
         Self {
+            pager: None,
+            offloader: Offloader::new(bucket, SnapshotDir(path.clone())),
             dir: SnapshotDir(path),
             reserve,
             working_set: Arc::default(),
@@ -129,17 +151,50 @@ impl Snapshot {
     pub async fn compact(&self) {
         self.wait_until_idle().await;
         self.spawn_compaction(false);
+        let mut progress = self.progress();
+        let compacted = async move { drop(progress.wait_for(|progress| !progress.is_under_way()).await) };
+        let dir = self.dir.clone();
+        let progress = self.progress.clone();
+        self.offloader.schedule(compacted, move || {
+            progress.send_modify(|progress| {
+                if let Progress::Compacted { bytes } = progress {
+                    *bytes = dir.memory().and_then(|memory| own_bytes(&dir, &memory)).unwrap_or(*bytes);
+                }
+            });
+        });
+    }
+
+    pub fn offloader(&self) -> &Offloader {
+        &self.offloader
+    }
+
+    /// Returns the pager, while the snapshot has no memory file.
+    pub fn pager(&self) -> Option<&Arc<Pager>> {
+        self.pager.as_ref()
+    }
+
+    /// Waits for the rest of the memory that a pager is fetching, and makes that memory the snapshot's base.
+    pub async fn finish_paging(&mut self) -> Result<()> {
+        if let Some(pager) = &self.pager {
+            self.dir.rebase(&pager.finish().await?).context("link to the checkpoint")?;
+        }
+        self.pager = None;
+        Ok(())
     }
 
     /// Waits for the background work to end, and returns whether it has left the memory file valid.
     pub async fn wait_until_idle(&self) -> bool {
         self.is_awaited.store(true, Ordering::Relaxed);
-        let progress = self.wait_for(|progress| !matches!(progress, Progress::Merging | Progress::Syncing));
+        self.offloader.stop().await;
+        let progress = self.wait_for(|progress| !progress.is_under_way());
         !matches!(progress.await, Progress::Failed(_))
     }
 
     /// Waits until the snapshot can be loaded, and begins to read the guest's working set into the page cache.
     pub(super) async fn prepare_load(&self) -> Result<()> {
+        if self.pager.is_some() {
+            return Ok(());
+        }
         self.wait_until_loadable().await?;
         if !self.working_set.is_empty() {
             let memory = self.dir.memory_path();
@@ -180,6 +235,7 @@ impl Snapshot {
 
     /// Waits until a new snapshot can be written, and returns whether a diff snapshot is enough.
     pub(super) async fn prepare_write(&mut self) -> Result<bool> {
+        self.finish_paging().await?;
         // Without this wait, a power cut could leave the last suspend record beside half of the next snapshot.
         self.wait_for_invalidation().await?;
         let is_valid = self.wait_until_idle().await;
@@ -193,6 +249,7 @@ impl Snapshot {
 
     /// Checks every page against its checksum. This is for a snapshot that another process has left or written to.
     pub async fn verify(&self) -> Result<()> {
+        self.offloader.fetch().await?;
         let dir = self.dir.clone();
         let reserve = self.reserve.clone();
         let verified = blocking(move || {
@@ -204,10 +261,15 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Replaces the snapshot with links to a loadable checkpoint. No VMM may be using the snapshot.
-    pub async fn link_from(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+    /// Replaces the snapshot with links to a checkpoint, which is loadable or whose memory comes from `pager`. No VMM may be using
+    /// the snapshot.
+    pub async fn link_from(&mut self, checkpoint: &Checkpoint, pager: Option<Arc<Pager>>) -> Result<()> {
         self.discard().await?;
-        self.dir.link_from(&checkpoint.files).context("link to the checkpoint")
+        let link =
+            if pager.is_some() { SnapshotDir::link_all_but_memory_from } else { SnapshotDir::link_from };
+        link(&self.dir, &checkpoint.files).context("link to the checkpoint")?;
+        self.pager = pager;
+        Ok(())
     }
 
     /// Gives the snapshot up durably, so that another can be linked in its place.
@@ -217,6 +279,8 @@ impl Snapshot {
             self.wait_for_invalidation().await?;
         }
         self.wait_until_idle().await;
+        self.offloader.abandon()?;
+        self.pager = None;
         self.progress.send_replace(Progress::Shared);
         Ok(())
     }
@@ -273,6 +337,7 @@ impl Snapshot {
 
     async fn wait_until_loadable(&self) -> Result<()> {
         self.is_awaited.store(true, Ordering::Relaxed);
+        self.offloader.fetch().await?;
         if matches!(*self.progress.borrow(), Progress::Failed(_)) {
             self.spawn_compaction(true);
         }

@@ -1,7 +1,7 @@
 //! Templates: snapshots of guests that have just booted, from which sandboxes start.
 //!
 //! The templates are a cache in `templates/SETUP-NICS-SLOTS-DISKS-CPUSxMEMORY`. SETUP is a digest of the kernel, the
-//! guest agent, Firecracker and this boot of the host, so a change to any of them leads to new templates. SETUP ends
+//! guest agent, Firecracker, the CPU template and this boot of the host, so a change to any of them leads to new templates. SETUP ends
 //! with a digest of the host's kernel limits, which a template's guest has taken over. A sandbox links to its template's
 //! files, and is therefore unharmed when the template is removed. One lock covers building and removing templates, and
 //! using one takes no lock.
@@ -29,11 +29,12 @@ use smolder_store::layout::store::TEMPLATES;
 use smolder_store::{disk, ignore_not_found};
 use smolder_vm_snapshot::files::{DIFF, MODULES, SPILL, image_disk_name, writable_disk_name};
 use smolder_vm_snapshot::memory::PageMap;
-use smolder_vm_snapshot::{MIN_SPILL_BYTES, Manifest, SnapshotDir};
+use smolder_vm_snapshot::{MIN_SPILL_BYTES, Manifest, SnapshotDir, modules};
 
+use super::cpu_template::CpuTemplate;
 use super::devices::DeviceMap;
+use super::kernel_limits;
 use super::vmm::{Launch, Vmm};
-use super::{kernel_limits, modules};
 use crate::activity::Activity;
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
@@ -69,6 +70,15 @@ const UNSHARED_BOOT_LOCK: &str = "boot";
 const KERNEL: &str = "vmlinux";
 const INITRAMFS: &str = "initramfs";
 
+/// What a template's guest boots with.
+#[derive(Clone, Copy)]
+struct Machine<'a> {
+    size: &'a VmSize,
+    devices: DeviceMap,
+    limits: &'a KernelLimits,
+    cpu_template: &'a CpuTemplate,
+}
+
 /// Links the template for this size and these devices into the sandbox's directory, with `image_disk` as its first
 /// disk. The template is built first if it does not exist or is damaged.
 pub async fn link(
@@ -78,12 +88,14 @@ pub async fn link(
     image_disk: &Path,
     host: &Host,
 ) -> Result<()> {
-    let setup = setup_digest(&config.paths)?;
+    let cpu_template = CpuTemplate::load(config)?;
+    let setup = setup_digest(&config.paths, &cpu_template)?;
     let limits = kernel_limits::of_host();
+    let machine = Machine { size, devices, limits: &limits, cpu_template: &cpu_template };
     let snapshot = SnapshotDir(host.cleanup.dir.clone());
     let link_unshared = async || {
         let template = host.cleanup.dir.join("template");
-        build(config, size, devices, limits.clone(), host, &template).await?;
+        build(config, machine, host, &template).await?;
         let linked = link_files(&template, &snapshot, image_disk).context("use the guest that has booted");
         linked.and(remove_tree(&template))
     };
@@ -133,7 +145,7 @@ pub async fn link(
         let _lock = blocking(wait_for_others).await.context("wait for other boots")?;
         return link_unshared().await;
     }
-    build(config, size, devices, limits.clone(), host, &template).await?;
+    build(config, machine, host, &template).await?;
     link_files(&template, &snapshot, image_disk)
         .context(format_args!("use the template {}", template.display()))
 }
@@ -145,10 +157,11 @@ fn link_files(template: &Path, snapshot: &SnapshotDir, image_disk: &Path) -> io:
     snapshot.set_image_disk(0, image_disk).map(drop)
 }
 
-fn setup_digest(paths: &Paths) -> Result<String> {
+fn setup_digest(paths: &Paths, cpu_template: &CpuTemplate) -> Result<String> {
     let boot_id = fs::read("/proc/sys/kernel/random/boot_id").context("read the host's boot ID")?;
     let mut hash = Sha256::new_with_prefix(boot_id)
         .chain_update(KERNEL_ARGUMENTS)
+        .chain_update(format!("{cpu_template:?}"))
         .chain_update(env!("CARGO_PKG_VERSION"));
     for path in [&paths.firecracker, &paths.jailer, &paths.kernel, &paths.initramfs, &paths.modules] {
         let file =
@@ -180,14 +193,8 @@ fn make_room(templates: &Path, setup: &str, limit: usize, min_idle_time: Duratio
 
 /// Boots a guest and stores its snapshot at `template`. The work is done in the sandbox's directory, so that
 /// whatever a crash leaves is cleaned up with the sandbox.
-async fn build(
-    config: &Config,
-    size: &VmSize,
-    devices: DeviceMap,
-    limits: KernelLimits,
-    host: &Host,
-    template: &Path,
-) -> Result<()> {
+async fn build(config: &Config, machine: Machine<'_>, host: &Host, template: &Path) -> Result<()> {
+    let Machine { size, devices, .. } = machine;
     let temporary = SnapshotDir(host.cleanup.dir.join(TEMPORARY_SNAPSHOT));
     let boot_dir = host.cleanup.dir.join("boot");
     create_dir_under(&host.cleanup.dir, TEMPORARY_SNAPSHOT)?;
@@ -214,7 +221,7 @@ async fn build(
             Ok(manifest)
         }
     };
-    let manifest = blocking(prepare).await?;
+    let mut manifest = blocking(prepare).await?;
 
     let mut files = Vec::from([KERNEL, INITRAMFS].map(|name| (boot_dir.join(name), name.to_owned())));
     for slot in 0..=devices.pod_slots {
@@ -240,13 +247,18 @@ async fn build(
         api_timeout: config.timeouts.boot.0,
     };
     let mut vmm = Vmm::launch(launch, None).await?;
-    let memory_info =
-        match boot_and_snapshot(&mut vmm, size, devices, limits, &temporary, &config.timeouts).await {
-            Ok(memory_info) => memory_info,
-            Err(error) => return Err(vmm.end_after(error).await),
-        };
+    let memory_info = match boot_and_snapshot(&mut vmm, machine, &temporary, &config.timeouts).await {
+        Ok(memory_info) => memory_info,
+        Err(error) => return Err(vmm.end_after(error).await),
+    };
     vmm.end().await;
     host.cleanup.remove_template_cgroup()?;
+    if config.cpu_template.is_some() {
+        let cpuinfo = memory_info
+            .get("/proc/cpuinfo")
+            .ok_or_else(|| Error::Guest("the guest did not describe its CPU".into()))?;
+        manifest.note_cpu_template(cpuinfo);
+    }
 
     let template = template.to_owned();
     let offline_bytes = u64::from(size.max_memory_mib() - size.first_memory_mib()) * MIB;
@@ -278,23 +290,22 @@ fn copy_boot_files(paths: &Paths, snapshot: &SnapshotDir, boot_dir: &Path, uid: 
     snapshot.copy_programs(paths)
 }
 
-/// Returns the files in which the guest kernel describes its memory.
+/// Returns the files in which the guest kernel describes its memory and its CPU.
 async fn boot_and_snapshot(
     vmm: &mut Vmm,
-    size: &VmSize,
-    devices: DeviceMap,
-    limits: KernelLimits,
+    machine: Machine<'_>,
     snapshot: &SnapshotDir,
     timeouts: &Timeouts,
 ) -> Result<BTreeMap<String, String>> {
+    let Machine { size, devices, limits, .. } = machine;
     let (agent, _events) = AgentClient::new(timeouts.guest.0, Activity::default());
     let listener = vmm.listen_for_agent()?;
-    configure_and_start(vmm.api(), size, devices).await?;
+    configure_and_start(vmm.api(), machine).await?;
     agent.attach(vmm.accept_agent(&listener, timeouts.boot.0).await?);
     let set_up = [
         devices.spill_disk().map(|disk| Kind::EnableSpill(EnableSpill { disk, bytes: MIN_SPILL_BYTES })),
         devices.modules_disk().map(|disk| Kind::MountModules(MountModules { disk })),
-        Some(Kind::RaiseLimits(limits)),
+        Some(Kind::RaiseLimits(limits.clone())),
     ];
     for request in set_up.into_iter().flatten() {
         agent.with_timeout(timeouts.boot.0).execute(request).await?;
@@ -319,7 +330,8 @@ async fn boot_and_snapshot(
     Ok(memory_info)
 }
 
-async fn configure_and_start(api: &mut Api, size: &VmSize, devices: DeviceMap) -> Result<(), ApiError> {
+async fn configure_and_start(api: &mut Api, machine: Machine<'_>) -> Result<(), ApiError> {
+    let Machine { size, devices, cpu_template, .. } = machine;
     for name in (0..=devices.pod_slots).map(image_disk_name) {
         api.put_drive(Drive::read_only(&name)).await?;
     }
@@ -335,12 +347,16 @@ async fn configure_and_start(api: &mut Api, size: &VmSize, devices: DeviceMap) -
     for name in (0..devices.nics).map(tap_name) {
         api.put_network_interface(NetworkInterface { iface_id: &name, host_dev_name: &name }).await?;
     }
-    let machine = MachineConfiguration {
+    let configuration = MachineConfiguration {
+        cpu_template: cpu_template.static_name(),
         vcpu_count: size.cpus,
         mem_size_mib: size.installed_mib(),
         track_dirty_pages: true,
     };
-    api.put_machine_configuration(machine).await?;
+    api.put_machine_configuration(configuration).await?;
+    if let CpuTemplate::Custom(template) = cpu_template {
+        api.put_cpu_template(template).await?;
+    }
     let kernel =
         BootSource { kernel_image_path: KERNEL, initrd_path: INITRAMFS, boot_args: KERNEL_ARGUMENTS };
     api.put_boot_source(kernel).await?;

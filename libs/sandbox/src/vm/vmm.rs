@@ -177,6 +177,11 @@ impl Vmm {
         self.process.child.kill();
     }
 
+    /// Returns a function that kills the process.
+    pub fn killer(&self) -> Result<impl FnOnce() + use<>> {
+        self.process.child.killer().context("watch Firecracker")
+    }
+
     /// Ends the process after `error`. An error that does not give its own cause gets the console's last lines.
     pub async fn end_after(mut self, error: Error) -> Error {
         self.kill();

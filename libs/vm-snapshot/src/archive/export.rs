@@ -8,8 +8,7 @@ use std::os::unix::fs::FileExt;
 use super::format::{MAX_RUN_BYTES, end_runs, write_first_line, write_part, write_run};
 use super::header::{Header, disk_sha256};
 use crate::checkpoint::Checkpoint;
-use crate::error::CheckpointError;
-use crate::files::{MODULES, SHARES, SPILL, STATE, state};
+use crate::files::{DISK, MODULES, SHARES, SPILL, STATE, archive_name, state};
 use crate::manifest::Manifest;
 use crate::memory::{Memory, PAGE, PageMap};
 use crate::record::Record;
@@ -26,19 +25,27 @@ struct Contents {
     writable_disks: Vec<File>,
     spill: Option<File>,
     modules: Option<File>,
+    pod_files: Vec<File>,
 }
 
 impl Contents {
     /// Takes the contents of a checkpoint and releases its lock, so that a slow reader of the export delays
     /// nobody.
     fn take(checkpoint: Checkpoint) -> io::Result<Self> {
-        let record = checkpoint.record()?;
-        if record.guest.pod_container.is_some() {
-            return Err(CheckpointError::PodExport.into());
-        }
+        let mut record = checkpoint.record()?;
         checkpoint.make_loadable()?;
 
         let files = &checkpoint.files;
+        let mut pod_file_names = Vec::from_iter(record.guest.is_pod().then(|| DISK.to_owned()));
+        if let Some(state) = &mut record.guest.pod_state {
+            pod_file_names.extend((0..state.archives).map(archive_name));
+            for container in
+                state.containers.iter_mut().filter(|container| container.absent_disk_sha256.is_none())
+            {
+                container.absent_disk_sha256 =
+                    Some(disk_sha256(&File::open(files.image_disk(container.number))?)?);
+            }
+        }
         let manifest = files.manifest()?;
         let shares_state = match fs::read(files.path(SHARES)) {
             Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
@@ -49,13 +56,17 @@ impl Contents {
             .collect::<io::Result<_>>()?;
         Ok(Self {
             modules: manifest.has_modules.then(|| File::open(files.path(MODULES))).transpose()?,
+            pod_files: pod_file_names
+                .iter()
+                .map(|name| File::open(files.path(name)))
+                .collect::<io::Result<_>>()?,
+            image_disk: File::open(files.image_disk(record.guest.image_slot()))?,
             record,
             manifest,
             map: state::page_map(files.dir())?,
             vm_state: fs::read(files.path(STATE))?,
             shares_state,
             memory: files.memory()?,
-            image_disk: File::open(files.image_disk(0))?,
             writable_disks,
             spill: files.path(SPILL).exists().then(|| File::open(files.path(SPILL))).transpose()?,
         })
@@ -135,26 +146,25 @@ fn send_contents(contents: Contents, name: &str, sink: &mut dyn Sink) -> io::Res
         writable_disks,
         spill,
         modules,
+        pod_files,
     } = contents;
-    let disks: Vec<_> = writable_disks.iter().chain(&spill).chain(&modules).collect();
+    let disks: Vec<_> = writable_disks.iter().chain(&spill).chain(&modules).chain(&pod_files).collect();
     let length = |disk: &File| disk.metadata().map(|metadata| metadata.len());
     let mut header = Header {
         name: name.into(),
         record,
         manifest,
         map,
-        disk_sha256: disk_sha256(image_disk)?,
+        disk_sha256: disk_sha256(&image_disk)?,
         page_bytes: memory.held_bytes()?,
         writable_disk_bytes: writable_disks.iter().map(length).collect::<io::Result<_>>()?,
         spill_bytes: spill.as_ref().map(length).transpose()?,
         modules_bytes: modules.as_ref().map(length).transpose()?,
+        modules_sha256: modules.as_ref().map(disk_sha256).transpose()?,
+        pod_file_bytes: pod_files.iter().map(length).collect::<io::Result<_>>()?,
     };
-    for disk in &disks {
-        for_each_run(disk, |run| {
-            header.page_bytes += run.end - run.start;
-            Ok(())
-        })?;
-    }
+    let data = disks.iter().copied().map(data_ranges).collect::<io::Result<Vec<_>>>()?;
+    header.page_bytes += data.iter().flatten().map(|range| range.end - range.start).sum::<u64>();
 
     let mut head = Vec::new();
     for part in [&serde_json::to_vec(&header)?, &vm_state, &shares_state] {
@@ -163,27 +173,27 @@ fn send_contents(contents: Contents, name: &str, sink: &mut dyn Sink) -> io::Res
     sink.head(&head, header.page_bytes)?;
     memory.read(header.manifest.memory_bytes(), |offset, pages| sink.run(offset, pages))?;
     sink.end_file()?;
-    for disk in &disks {
-        for_each_run(disk, |run| {
-            let mut pages = vec![0; usize::try_from(run.end - run.start).expect("a run is at most 1 MiB")];
-            disk.read_exact_at(&mut pages, run.start)?;
-            sink.run(run.start, &pages)
-        })?;
-        sink.end_file()?;
-    }
-    Ok(())
+    disks.iter().zip(&data).try_for_each(|(disk, ranges)| send_ranges(disk, ranges, sink))
 }
 
-/// Calls `visit` for each range in which a disk has data, in runs of whole pages that each fit one part.
-fn for_each_run(disk: &File, mut visit: impl FnMut(Range<u64>) -> io::Result<()>) -> io::Result<()> {
-    for extent in smolder_sparse::extents(disk, 0..u64::MAX) {
-        let extent = extent?;
-        let end = extent.end.next_multiple_of(PAGE);
-        let mut start = extent.start / PAGE * PAGE;
-        while start < end {
-            visit(start..end.min(start + MAX_RUN_BYTES))?;
-            start += MAX_RUN_BYTES;
+/// Returns the ranges of whole pages in which a disk has data.
+fn data_ranges(disk: &File) -> io::Result<Vec<Range<u64>>> {
+    let to_pages = |extent: Range<u64>| extent.start / PAGE * PAGE..extent.end.next_multiple_of(PAGE);
+    let extents = smolder_sparse::extents(disk, 0..u64::MAX).collect::<io::Result<Vec<_>>>()?;
+    Ok(smolder_sparse::merge_ranges(extents.into_iter().map(to_pages)))
+}
+
+/// Passes `ranges` of `file` to `sink` as one file, in runs that each fit one part.
+pub fn send_ranges(file: &File, ranges: &[Range<u64>], sink: &mut dyn Sink) -> io::Result<()> {
+    for range in ranges {
+        let mut start = range.start;
+        while start < range.end {
+            let length = MAX_RUN_BYTES.min(range.end - start);
+            let mut pages = vec![0; usize::try_from(length).expect("a run is at most 1 MiB")];
+            file.read_exact_at(&mut pages, start)?;
+            sink.run(start, &pages)?;
+            start += length;
         }
     }
-    Ok(())
+    sink.end_file()
 }

@@ -1,5 +1,6 @@
 //! The header of an export, and the checks that need nothing but the header.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
@@ -10,10 +11,13 @@ use smolder_config::{Config, Settings, Size};
 use smolder_firecracker::Version;
 
 use super::format::damaged;
+use crate::checkpoint::Checkpoint;
 use crate::cpu::Cpu;
 use crate::error::Incompatibility;
+use crate::files::MODULES;
 use crate::manifest::{MIN_SPILL_BYTES, Manifest, ManifestVersion, host_kernel};
 use crate::memory::PageMap;
+use crate::pod_state::PodState;
 use crate::record::Record;
 
 /// The most devices that a guest can have. Firecracker has no interrupts for more.
@@ -40,9 +44,16 @@ pub struct Header {
     /// The length of the spill file, if the checkpoint has one. Its runs follow those of the writable disks.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) spill_bytes: Option<u64>,
-    /// The length of the disk of kernel modules, if the guest has one. Its runs come last.
+    /// The length of the disk of kernel modules, if the guest has one. Its runs follow those of the spill file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) modules_bytes: Option<u64>,
+    /// The digest of the disk of kernel modules, by which an importer knows that it has that disk already.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) modules_sha256: Option<String>,
+    /// For a pod, the length of the sandbox container's image disk, and then that of each archive. The export holds that disk
+    /// because users do not choose its image, which differs from node to node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) pod_file_bytes: Vec<u64>,
 }
 
 /// The one field that is read of a header before the others, which a header that is too old may lack.
@@ -65,9 +76,9 @@ impl Header {
     fn is_in_range(&self) -> bool {
         let manifest = &self.manifest;
         let disks = &self.writable_disk_bytes;
-        let all_disks = || disks.iter().chain(&self.spill_bytes).chain(&self.modules_bytes);
-        manifest.pod_slots == 0
-            && self.record.guest.pod_container.is_none()
+        let all_disks =
+            || disks.iter().chain(&self.spill_bytes).chain(&self.modules_bytes).chain(&self.pod_file_bytes);
+        self.has_valid_pod()
             && manifest.nics <= MAX_DEVICES
             && disks.len() == manifest.writable_disks as usize
             && disks.len() <= MAX_DEVICES
@@ -76,6 +87,45 @@ impl Header {
             // The checks of the disks come first, so that their sum cannot overflow.
             && all_disks().all(|&bytes| bytes <= smolder_store::disk::MAX_BYTES)
             && self.page_bytes <= manifest.memory_bytes() + all_disks().sum::<u64>()
+    }
+
+    fn has_valid_pod(&self) -> bool {
+        let guest = &self.record.guest;
+        let slots = self.manifest.pod_slots;
+        let (numbers, archives) = match (&guest.pod_container, &guest.pod_state) {
+            (None, None) => return slots == 0 && self.pod_file_bytes.is_empty(),
+            (Some(container), None) => (vec![container.number], 0),
+            (None, Some(state)) => {
+                (state.containers.iter().map(|container| container.number).collect(), state.archives)
+            }
+            (Some(_), Some(_)) => return false,
+        };
+        slots as usize <= MAX_DEVICES
+            && numbers.iter().all(|number| (1..=slots).contains(number))
+            && BTreeSet::from_iter(&numbers).len() == numbers.len()
+            && archives <= PodState::MAX_ARCHIVES
+            && self.pod_file_bytes.len() == 1 + archives as usize
+    }
+
+    /// Returns the size of the guest's memory.
+    pub fn memory_bytes(&self) -> u64 {
+        self.manifest.memory_bytes()
+    }
+
+    /// Links this host's disk of kernel modules into `temporary` if it equals the checkpoint's. The result is then the position of
+    /// that disk among the frame's files, and [`Reader::unpack`](super::Reader::unpack) does not need its runs.
+    pub fn share_modules(&self, temporary: &Checkpoint, config: &Config) -> io::Result<Option<usize>> {
+        let Some(wanted) = self.modules_sha256.as_ref().filter(|_| self.manifest.has_modules) else {
+            return Ok(None);
+        };
+        let link = temporary.files.path(MODULES);
+        if crate::modules::link(&config.paths.modules, &config.root, &link).is_err() {
+            return Ok(None);
+        }
+        if disk_sha256(&File::open(&link)?)? != *wanted {
+            return std::fs::remove_file(link).map(|()| None);
+        }
+        Ok(Some(1 + self.writable_disk_bytes.len() + usize::from(self.spill_bytes.is_some())))
     }
 
     /// Returns each reason why this host cannot load the checkpoint. `disk` is the host's own disk of the
@@ -87,7 +137,10 @@ impl Header {
         any_kernel: bool,
     ) -> io::Result<Vec<String>> {
         let mut found = self.host_mismatches(config, any_kernel)?;
-        found.extend(self.image_mismatch(disk)?);
+        // The images of a pod state are checked as the next pod's containers are created.
+        if self.record.guest.pod_state.is_none() {
+            found.extend(self.image_mismatch(disk)?);
+        }
         found.extend(self.exceeded_limits(config));
         Ok(found)
     }
@@ -98,7 +151,7 @@ impl Header {
         let mut found = Vec::new();
 
         let cpu = Cpu::of_host()?;
-        if manifest.host_cpu != cpu.model {
+        if !manifest.fits_cpu_model(&cpu.model) {
             found.push(format!(
                 "it needs the CPU model {:.60?}, and this host has {:?}",
                 manifest.host_cpu, cpu.model
@@ -138,7 +191,7 @@ impl Header {
                 image.snapshotter().escape_debug()
             )));
         };
-        let differs = disk_sha256(File::open(disk)?)? != self.disk_sha256;
+        let differs = disk_sha256(&File::open(disk)?)? != self.disk_sha256;
         Ok(differs.then(|| format!("its image {:.200?} differs from this host's", image.reference)))
     }
 
@@ -166,8 +219,8 @@ impl Header {
     }
 }
 
-/// Returns the SHA-256 of an image disk, in hexadecimal.
-pub fn disk_sha256(disk: File) -> io::Result<String> {
+/// Returns the SHA-256 of a disk that has just been opened, in hexadecimal.
+pub fn disk_sha256(disk: &File) -> io::Result<String> {
     let mut reader = BufReader::with_capacity(1 << 18, disk);
     let mut hash = Sha256::new();
     while let bytes @ [_, ..] = reader.fill_buf()? {

@@ -1,6 +1,6 @@
 //! Reads an export, which is not trusted, into a temporary checkpoint.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -8,6 +8,7 @@ use std::path::Path;
 use smolder_config::{Config, Limits, MIB};
 use smolder_confine::{Access, Fd, Output};
 use smolder_firecracker::Version;
+use smolder_store::integrity;
 use smolder_store::reserve::Reserve;
 
 use super::format::{damaged, read_first_line, read_part, read_run};
@@ -15,8 +16,11 @@ use super::header::Header;
 use crate::checkpoint::Checkpoint;
 use crate::error::CheckpointError;
 use crate::files::dir::{Dir, make_readonly};
-use crate::files::{DIFF, DISK, MODULES, SHARES, SPILL, STATE, writable_disk_name};
+use crate::files::{
+    DIFF, DISK, MODULES, SHARES, SPILL, STATE, archive_name, image_disk_name, writable_disk_name,
+};
 use crate::memory::PAGE;
+use crate::record::Guest;
 
 const COPY_BUFFER_BYTES: usize = 256 << 10;
 const MAX_HEADER_BYTES: u64 = 8 * MIB;
@@ -52,12 +56,12 @@ impl<F: Read> Reader<F> {
     /// Reads the rest of the export into `temporary`, which is loadable only if this succeeds.
     ///
     /// The caller must have found no [`Header::mismatches`]. `disk` is the host's disk of the checkpoint's
-    /// image. `progress` is told how many bytes of pages have been read, and how many there are at the most.
+    /// image, which only a pod state does without. `progress` is told how many bytes of pages have been read, and how many there are at the most.
     pub fn unpack(
         self,
         temporary: &Checkpoint,
         config: &Config,
-        disk: &Path,
+        disk: Option<&Path>,
         progress: impl FnMut(u64, u64),
     ) -> io::Result<()> {
         let Header {
@@ -68,6 +72,7 @@ impl<F: Read> Reader<F> {
             writable_disk_bytes,
             spill_bytes,
             modules_bytes,
+            pod_file_bytes,
             ..
         } = self.header;
         let files = &temporary.files;
@@ -92,15 +97,21 @@ impl<F: Read> Reader<F> {
             unpacker.unpack_sparse_file(SPILL, length)?.sync_all()?;
         }
         if let Some(length) = modules_bytes {
-            let modules = unpacker.unpack_sparse_file(MODULES, length)?;
-            make_readonly(&modules)?;
-            modules.sync_all()?;
+            if files.dir().has(MODULES) {
+                unpacker.read_runs(length, |_, _, _| Ok(()))?;
+            } else {
+                unpacker.unpack_readonly_file(MODULES, length)?;
+            }
+        }
+        let pod_file_names = [DISK.to_owned()].into_iter().chain((0..).map(archive_name));
+        for (name, length) in pod_file_names.zip(pod_file_bytes) {
+            unpacker.unpack_readonly_file(&name, length)?;
         }
         unpacker.finish()?;
 
         files.copy_programs(&config.paths)?;
         manifest.firecracker = Version::of(&config.paths.firecracker).map_err(io::Error::other)?;
-        fs::hard_link(disk, files.path(DISK))?;
+        link_image_disks(files.dir(), &record.guest, manifest.pod_slots, disk)?;
         // The merge copies the diff file.
         Reserve::new(config).check_free_space_for(diff_bytes)?;
         files.init_base(&manifest, map)?;
@@ -108,6 +119,21 @@ impl<F: Read> Reader<F> {
         record.guest.task.clear();
         temporary.write_record(&record)
     }
+}
+
+/// Links the host's `disk` into the slot of the record's image. A pod's other slots get empty files, so that the guest cannot
+/// read another image's bytes from them.
+fn link_image_disks(dir: Dir, guest: &Guest, pod_slots: u32, disk: Option<&Path>) -> io::Result<()> {
+    if guest.is_pod() {
+        integrity::record(&dir.open(DISK)?)?;
+    }
+    for slot in 1..=pod_slots {
+        make_readonly(&dir.create(&image_disk_name(slot))?)?;
+    }
+    if guest.pod_state.is_some() {
+        return Ok(());
+    }
+    dir.link(disk.ok_or(io::ErrorKind::InvalidInput)?, &image_disk_name(guest.image_slot()))
 }
 
 /// Writes the parts after the header to files, within the bounds that the header and the configuration set.
@@ -141,6 +167,29 @@ impl<F: Read, P: FnMut(u64, u64)> Unpacker<'_, F, P> {
     fn unpack_sparse_file(&mut self, name: &str, length: u64) -> io::Result<File> {
         let file = self.dir.create(name)?;
         file.set_len(length)?;
+        self.read_runs(length, |unpacker, offset, pages| {
+            unpacker.reserve.check_free_space()?;
+            for (data_offset, data) in without_zero_pages(pages, offset) {
+                unpacker.charge(data.len())?;
+                file.write_all_at(data, data_offset)?;
+            }
+            Ok(())
+        })?;
+        Ok(file)
+    }
+
+    fn unpack_readonly_file(&mut self, name: &str, length: u64) -> io::Result<()> {
+        let file = self.unpack_sparse_file(name, length)?;
+        make_readonly(&file)?;
+        file.sync_all()
+    }
+
+    /// Checks each run in the next list, which is for a file of this length, and passes it to `take` with its offset.
+    fn read_runs(
+        &mut self,
+        length: u64,
+        take: impl Fn(&mut Self, u64, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         let mut previous_end = 0;
         while let Some((offset, pages)) = read_run(&mut self.frame)? {
             let run_bytes = pages.len() as u64;
@@ -153,15 +202,11 @@ impl<F: Read, P: FnMut(u64, u64)> Unpacker<'_, F, P> {
             if !is_valid {
                 return Err(damaged("a run of pages is out of place"));
             }
-            self.reserve.check_free_space()?;
-            for (data_offset, data) in without_zero_pages(&pages, offset) {
-                self.charge(data.len())?;
-                file.write_all_at(data, data_offset)?;
-            }
+            take(self, offset, &pages)?;
             previous_end = offset + run_bytes;
             (self.progress)(self.page_bytes, self.max_page_bytes);
         }
-        Ok(file)
+        Ok(())
     }
 
     /// Reads to the end of the frame, which is where zstd verifies the frame's checksum.

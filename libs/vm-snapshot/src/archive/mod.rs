@@ -9,7 +9,8 @@
 //! 4. the runs of pages in the guest's memory in ascending order, each followed by its offset, and then an
 //!    empty part;
 //! 5. the runs of each writable disk, in the same way;
-//! 6. the runs of the spill file and then of the disk of kernel modules, if the header gives their lengths.
+//! 6. the runs of the spill file and then of the disk of kernel modules, if the header gives their lengths;
+//! 7. for a pod, the runs of the sandbox container's image disk, and then those of each archive of a directory.
 //!
 //! Lengths and offsets are eight little-endian bytes.
 //!
@@ -23,7 +24,9 @@ mod import;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use self::export::send_ranges;
 pub use self::export::{Sink, send, write};
+pub(crate) use self::format::read_run;
 pub use self::format::{end_runs, write_run};
-pub use self::header::Header;
+pub use self::header::{Header, disk_sha256};
 pub use self::import::{Reader, without_zero_pages};

@@ -50,6 +50,8 @@ impl Host {
         let header = Header {
             spill_bytes: None,
             modules_bytes: None,
+            modules_sha256: None,
+            pod_file_bytes: Vec::new(),
             name: String::new(),
             record,
             manifest: Manifest::new(&self.config.paths.firecracker, &vm_size, 1, [0, 1]).unwrap(),
@@ -84,7 +86,7 @@ impl Host {
         if !mismatches.is_empty() {
             return Err(io::Error::other(mismatches.join("; ")));
         }
-        reader.unpack(&checkpoint, &self.config, &disk, |_, _| {})?;
+        reader.unpack(&checkpoint, &self.config, Some(&disk), |_, _| {})?;
         Ok(checkpoint)
     }
 }

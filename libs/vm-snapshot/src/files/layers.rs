@@ -59,12 +59,17 @@ pub fn remove_own_memory(dir: Dir) -> io::Result<()> {
 
 /// Replaces the snapshot in `dir` by links to the merged snapshot `source`, whose memory becomes the base.
 pub fn link_from(dir: Dir, source: Dir) -> io::Result<()> {
-    for name in [MEMORY, CHECKSUMS, DIFF] {
+    link_without_memory(dir, source)?;
+    link_base(dir, source)
+}
+
+/// Replaces the snapshot in `dir` by links to all of `source` but its memory.
+pub fn link_without_memory(dir: Dir, source: Dir) -> io::Result<()> {
+    for name in [MEMORY, CHECKSUMS, DIFF, BASE_MEMORY, BASE_CHECKSUMS] {
         dir.remove(name)?;
     }
     link_all_but_memory(dir, source)?;
-    remove_all(dir)?;
-    link_base(dir, source)
+    remove_all(dir)
 }
 
 /// Turns the snapshot's own memory file, if it has one, into its base.

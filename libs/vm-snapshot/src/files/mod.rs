@@ -36,8 +36,8 @@ use smolder_store::reserve::Reserve;
 
 use self::dir::Dir;
 pub use self::names::{
-    DIFF, DISK, FIRECRACKER, JAILER, MEMORY, MODULES, SHARES, SPILL, STATE, image_disk_name,
-    writable_disk_name,
+    CACHED, DIFF, DISK, FIRECRACKER, JAILER, MEMORY, MODULES, SHARES, SPILL, STATE, archive_name,
+    image_disk_name, writable_disk_name,
 };
 use crate::manifest::Manifest;
 use crate::memory::{Memory, PageMap};
@@ -166,6 +166,22 @@ impl SnapshotDir {
     /// No VMM may be using this snapshot.
     pub fn link_from(&self, source: &Self) -> io::Result<()> {
         layers::link_from(self.dir(), source.dir())
+    }
+
+    /// Does what [`Self::link_from`] does, but leaves this snapshot with no memory. It cannot be merged, or loaded from a file,
+    /// before [`Self::rebase`].
+    pub fn link_all_but_memory_from(&self, source: &Self) -> io::Result<()> {
+        layers::link_without_memory(self.dir(), source.dir())
+    }
+
+    /// Links the snapshot's own memory file and its checksums into `dir`, which can then be given to [`Self::rebase`].
+    pub fn link_memory_into(&self, dir: &Self) -> io::Result<()> {
+        names::OWN_AND_BASE.into_iter().try_for_each(|(own, _)| dir.dir().link(&self.path(own), own))
+    }
+
+    /// Removes the snapshot's own memory file and its checksums.
+    pub fn remove_memory(&self) -> io::Result<()> {
+        layers::remove_own_memory(self.dir())
     }
 
     /// Turns the snapshot's own memory into a base, which is never written again, so that

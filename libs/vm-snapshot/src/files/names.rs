@@ -32,6 +32,8 @@ pub const CHECKSUM_LIST: &str = "checksums.json";
 pub const NEW_CHECKSUM_LIST: &str = "checksums.json.new";
 /// The description of a checkpoint.
 pub const CHECKPOINT_RECORD: &str = "checkpoint.json";
+/// Marks a checkpoint that was fetched only because a clone needed it. The file's time is that of the checkpoint's last use.
+pub const CACHED: &str = "cached";
 /// A hard link to the base: the memory file of the template or the checkpoint that the guest was restored
 /// from. A snapshot has this link until its own memory file is durable.
 pub const BASE_MEMORY: &str = "template-memory";
@@ -55,6 +57,11 @@ pub fn image_disk_name(index: u32) -> String {
 /// never share these files, and the snapshot's owner copies them itself.
 pub fn writable_disk_name(index: u32) -> String {
     format!("store{index}")
+}
+
+/// Returns the name of a pod state's archive of a directory.
+pub fn archive_name(number: u32) -> String {
+    format!("directory{number}")
 }
 
 /// Returns the name of a layer. Layer 0 lies directly over the base.

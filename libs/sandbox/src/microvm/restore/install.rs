@@ -78,10 +78,14 @@ pub async fn install(
     if kind != RestoreKind::Recover {
         deferred.extend(grow_for_limits(resources, containers));
         memory::store_size(resources).await?;
-        deferred.extend(reapply_limits(containers.workload()?.1));
+        deferred.extend(reapply_limits(containers.workload_or_sandbox()));
+    }
+    let mut processes: Vec<_> = processes.into_iter().map(bind).collect();
+    if let Some(resume) = &mut resources.resume {
+        processes.extend(resume.held.rebind(&resources.agent, deferred)?);
     }
     let request = Reattach {
-        processes: processes.into_iter().map(bind).collect(),
+        processes,
         sync_millis: containers.sandbox().upper.sync_millis(),
         room_bytes: containers.sandbox().upper.room_bytes(),
         needs_save,
@@ -152,7 +156,7 @@ async fn install_checkpoint(
     Rollback { source, kind, workload, shares }: Rollback,
 ) -> Result<Vec<(u32, u32)>> {
     containers[&workload].shares = shares;
-    resources.snapshot.link_from(&source.checkpoint).await?;
+    resources.snapshot.link_from(&source.checkpoint, source.pager.clone()).await?;
     resources.spill_file().install_replacement().context("put the checkpoint's spill file in place")?;
     let storage = &mut resources.storage;
     storage.disks.install_replacements().await?;
@@ -165,7 +169,7 @@ async fn install_checkpoint(
             storage.staged.keep_for_pod(&containers[&workload]);
         }
     }
-    let CheckpointSource { name, record, manifest, checkpoint } = source;
+    let CheckpointSource { name, record, manifest, checkpoint, .. } = source;
     drop(checkpoint);
 
     let vm_size = record.vm_size(&manifest);

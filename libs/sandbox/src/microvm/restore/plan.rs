@@ -1,7 +1,9 @@
 //! Decides whether a snapshot fits a sandbox. This module has no side effects.
 
+use std::path::PathBuf;
+
 use smolder_config::VmSize;
-use smolder_vm_snapshot::{Manifest, PodContainer, Record};
+use smolder_vm_snapshot::{Manifest, Record};
 
 use crate::containers::{Container, Containers};
 use crate::error::{Error, Result};
@@ -48,7 +50,7 @@ pub fn plan_rollback(
         return Err(source.incompatible("it has other staged directories"));
     }
     let shares = match &source.record.guest.pod_container {
-        Some(recorded) => renumber_shares(&workload.shares, recorded)
+        Some(recorded) => renumber_shares(&workload.shares, &recorded.shares)
             .ok_or_else(|| source.incompatible("it has one volume where this container has two"))?,
         None => workload.shares.clone(),
     };
@@ -95,6 +97,13 @@ fn restore_kind(
     }
     check_container(containers, workload, source)?;
     check_nics(resources, &source.manifest).map_err(|error| source.incompatible(error))?;
+    check_size(resources, source).map(|()| RestoreKind::Clone)
+}
+
+/// Checks that the checkpoint's guest is no larger than the one that the sandbox was given.
+pub fn check_size(resources: &HostResources, source: &CheckpointSource) -> Result<()> {
+    let needed = source.record.vm_size(&source.manifest);
+    let present = resources.vm_size;
     if needed.cpus > present.cpus
         || needed.memory_mib > present.memory_mib
         || needed.max_memory_mib() > present.max_memory_mib()
@@ -110,7 +119,7 @@ fn restore_kind(
             present.upper.size
         )));
     }
-    Ok(RestoreKind::Clone)
+    Ok(())
 }
 
 fn describe_memory(size: &VmSize) -> String {
@@ -125,13 +134,26 @@ pub fn check_container(
     workload: &Container,
     source: &CheckpointSource,
 ) -> Result<()> {
-    let Record { image, guest, metadata, .. } = &source.record;
+    let Record { image, guest, .. } = &source.record;
+    if guest.pod_state.is_some() {
+        return Err(source.incompatible("it is a pod state, which only smolder.resume continues"));
+    }
     if guest.pod_container.is_some() != containers.is_pod() {
         return Err(source.incompatible("a pod's checkpoints are for pods, and only those are"));
     }
     if image.disk != workload.image.disk {
         return Err(source.incompatible(format_args!("it is of another image, {:.200?}", image.reference)));
     }
+    check_security_and_mounts(containers, workload, source)
+}
+
+/// Checks that `workload` has the checkpoint's bind mounts, and that its spec allows all that the checkpoint's processes have.
+pub fn check_security_and_mounts(
+    containers: &Containers,
+    workload: &Container,
+    source: &CheckpointSource,
+) -> Result<()> {
+    let metadata = &source.record.metadata;
     let incompatibilities = metadata.security.incompatibilities(&allowed_by_specs(containers, workload));
     if !incompatibilities.is_empty() {
         return Err(source.incompatible(incompatibilities.join("; ")));
@@ -157,9 +179,12 @@ pub fn check_disks(resources: &HostResources, source: &CheckpointSource) -> Resu
 
 /// Gives a pod container's shares the numbers that a checkpoint's guest has for their destinations. Returns `None` if a
 /// destination is missing, or if that guest has one share for two destinations whose sources now differ.
-fn renumber_shares(shares: &[(usize, Share)], recorded: &PodContainer) -> Option<Vec<(usize, Share)>> {
+pub fn renumber_shares(
+    shares: &[(usize, Share)],
+    recorded: &[(PathBuf, usize)],
+) -> Option<Vec<(usize, Share)>> {
     let mut renumbered: Vec<(usize, Share)> = Vec::new();
-    for (destination, number) in &recorded.shares {
+    for (destination, number) in recorded {
         let (_, share) = shares.iter().find(|(_, share)| share.destination == *destination)?;
         let differs = |other: &Share| other.source != share.source || other.readonly != share.readonly;
         if renumbered.iter().any(|(other_number, other)| other_number == number && differs(other)) {

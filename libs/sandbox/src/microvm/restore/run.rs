@@ -29,6 +29,7 @@ pub async fn run(
     deferred: &mut Vec<Request>,
 ) -> Result<Restored<Vm>, VmError> {
     let mut timings = Timings::start();
+    resources.fetch_offloaded().await?;
     let _turn = Turn::wait(&resources.spec.config, &resources.env.cancellation).await;
     timings.end_step("queue");
     let has_host_writes = match identity {

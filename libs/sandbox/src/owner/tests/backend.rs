@@ -289,6 +289,24 @@ impl Backend for FakeBackend {
         delay().await;
     }
 
+    fn is_paging(&self) -> bool {
+        false
+    }
+
+    async fn prepare_start(&mut self, _: &mut Containers, _: &ContainerId) -> Result<()> {
+        Ok(())
+    }
+
+    fn time_to_save_state(&self) -> Option<std::time::Duration> {
+        None
+    }
+
+    async fn save_state(&mut self, _: &Containers) -> Result<()> {
+        unreachable!("a pod of this backend never has a state to save")
+    }
+
+    async fn release_state(&mut self) {}
+
     fn pod_checkpoint(&self) -> Option<&str> {
         None
     }

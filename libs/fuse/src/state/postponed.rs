@@ -1,0 +1,80 @@
+//! The saved records of the shares that a restored server does not have yet.
+//!
+//! A pod's shares arrive one container at a time. A container stays frozen until its shares are there, so its records can wait.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::{self, Write};
+
+use super::format::{SavedNode, Writer, tag};
+
+/// The records that wait, by the names of their shares in the served directory.
+#[derive(Default)]
+pub struct Postponed {
+    shares: BTreeMap<Vec<u8>, Records>,
+    /// The share of each node that waits.
+    share_of: HashMap<u64, Vec<u8>>,
+}
+
+/// The records of one share.
+#[derive(Default)]
+pub struct Records {
+    /// The nodes by their IDs, each with its path.
+    pub nodes: HashMap<u64, (SavedNode, Vec<u8>)>,
+    /// The handles, locks and databases, as the state had them.
+    pub others: Vec<u8>,
+}
+
+impl Postponed {
+    pub fn new(shares: impl IntoIterator<Item = Vec<u8>>) -> Self {
+        Self {
+            shares: shares.into_iter().map(|name| (name, Records::default())).collect(),
+            share_of: HashMap::new(),
+        }
+    }
+
+    /// Keeps a node if its share is to come later, and returns whether it has.
+    pub fn keep_node(&mut self, node: SavedNode, path: &[u8]) -> bool {
+        let share = path.split(|&byte| byte == b'/').next().unwrap_or_default();
+        let Some(records) = self.shares.get_mut(share) else { return false };
+        self.share_of.insert(node.id, share.into());
+        records.nodes.insert(node.id, (node, path.into()));
+        true
+    }
+
+    /// Keeps another record if it is about a node that waits, and returns whether it has.
+    pub fn keep_other(&mut self, node: u64, record: &[u8]) -> bool {
+        self.records_of(node).map(|records| records.others.extend(record)).is_some()
+    }
+
+    /// Takes lookups off a node that waits, because the client has forgotten those.
+    pub fn forget(&mut self, node: u64, lookups: u64) {
+        let Some(records) = self.records_of(node) else { return };
+        let Some((saved, _)) = records.nodes.get_mut(&node) else { return };
+        saved.lookups = saved.lookups.saturating_sub(lookups);
+        if saved.lookups == 0 {
+            records.nodes.remove(&node);
+        }
+    }
+
+    /// Removes and returns the records of a share.
+    pub fn take(&mut self, share: &[u8]) -> Records {
+        self.share_of.retain(|_, name| name != share);
+        self.shares.remove(share).unwrap_or_default()
+    }
+
+    /// Adds all records to a new state, so that they outlast this server too.
+    pub fn save(&self, writer: &mut Writer<impl Write>) -> io::Result<()> {
+        for records in self.shares.values() {
+            for (node, path) in records.nodes.values() {
+                writer.write_record(tag::NODE, node)?;
+                writer.write_list(path)?;
+            }
+            writer.write(&records.others[..])?;
+        }
+        Ok(())
+    }
+
+    fn records_of(&mut self, node: u64) -> Option<&mut Records> {
+        self.shares.get_mut(self.share_of.get(&node)?)
+    }
+}

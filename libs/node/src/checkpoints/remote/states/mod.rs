@@ -1,0 +1,163 @@
+//! The states of pods that have `smolder.resume`. A shim saves and continues a state, and these operations do the rest.
+
+mod claim;
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+
+use serde::Serialize;
+use smolder_config::Config;
+use smolder_vm_snapshot::{Name, StateDir};
+
+use self::claim::{Ownership, local_state, open_claims};
+use crate::error::{Error, Result, require_root};
+
+/// The owner's name in a claim that a command holds for a moment.
+const COMMAND: &str = "(a smolder command)";
+
+/// What is known of one name.
+#[derive(Default, Serialize)]
+pub struct StateInfo {
+    /// The name, as `NAMESPACE/NAME`.
+    pub name: String,
+    /// When the latest state was saved, if there is one.
+    pub saved_unix_millis: Option<u64>,
+    /// Whether this node has that state.
+    pub on_node: bool,
+    /// Whether the bucket has that state.
+    pub in_bucket: bool,
+    /// The pod that owns the name in the bucket.
+    pub pod: Option<String>,
+    /// That pod's node.
+    pub node: Option<String>,
+}
+
+fn state_dir(config: &Config, name: &str) -> Result<StateDir> {
+    require_root()?;
+    let name = Name::parse(name)?;
+    if name.kubernetes.is_none() {
+        return Err(Error::InvalidArgument(format!("a state's name is NAMESPACE/NAME, and not {name}")));
+    }
+    Ok(StateDir::new(config, name))
+}
+
+/// Does [`Job::Claim`](super::transfer::Job::Claim).
+pub async fn claim(config: &Config, name: &str, pod: &str) -> Result<()> {
+    let dir = state_dir(config, name)?;
+    let mut ownership = Ownership::take(config, &dir, pod).await?;
+    ownership.expire().await?;
+    ownership.fetch().await
+}
+
+/// Does [`Job::Release`](super::transfer::Job::Release). Returns false if this node did not own the name.
+pub async fn push_and_release(config: &Config, name: &str) -> Result<bool> {
+    let dir = state_dir(config, name)?;
+    let Some(ownership) = Ownership::find(config, &dir).await? else { return Ok(false) };
+    ownership.release().await.map(|()| true)
+}
+
+/// Lists the names that have a state on this node, or a state or an owner in the bucket.
+pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
+    require_root()?;
+    let mut all = BTreeMap::new();
+    let claims = if config.remote.is_some() { open_claims(config)?.list().await? } else { Vec::new() };
+    for claim in claims {
+        let (pod, node) = claim.owner.map(|owner| (owner.pod, owner.node)).unzip();
+        let saved_unix_millis = claim.state.map(|state| state.unix_millis);
+        let in_bucket = saved_unix_millis.is_some();
+        all.insert(
+            claim.name.clone(),
+            StateInfo { name: claim.name, saved_unix_millis, on_node: false, in_bucket, pod, node },
+        );
+    }
+    for dir in StateDir::all(config)? {
+        let Some(saved) = local_state(&dir)?.map(|state| state.unix_millis) else { continue };
+        let name = dir.name().to_string();
+        let info = all.entry(name.clone()).or_insert(StateInfo { name, ..StateInfo::default() });
+        info.on_node = Some(saved) >= info.saved_unix_millis;
+        info.in_bucket &= Some(saved) <= info.saved_unix_millis;
+        info.saved_unix_millis = info.saved_unix_millis.max(Some(saved));
+    }
+    Ok(all.into_values().collect())
+}
+
+/// Deletes a state from this node and from the bucket, so that the next pod starts afresh. This fails while a pod has the name.
+pub async fn remove(config: &Config, name: &str) -> Result<()> {
+    let dir = state_dir(config, name)?;
+    let _lock = dir.lock()?;
+    let stored = if config.remote.is_some() { Some(open_claims(config)?.get(name).await?) } else { None };
+    let is_stored = stored.is_some_and(|claim| claim.owner.is_some() || claim.state.is_some());
+    // A state whose record cannot be read can still be removed.
+    let is_local = !matches!(dir.record(), Ok(None));
+    if is_stored {
+        let mut ownership = Ownership::take(config, &dir, COMMAND).await?;
+        dir.remove_state()?;
+        ownership.replace_stored(None).await?;
+        ownership.release().await?;
+    }
+    dir.remove()?;
+    if is_stored || is_local { Ok(()) } else { Err(Error::NotFound(format!("there is no state {name}"))) }
+}
+
+/// Takes a name from an owner whose node is gone. The next pod continues the last state that was pushed.
+pub async fn release(config: &Config, name: &str) -> Result<()> {
+    let dir = state_dir(config, name)?;
+    let claims = open_claims(config)?;
+    let _lock = dir.lock()?;
+    if push_and_release(config, name).await? {
+        return Ok(());
+    }
+    let owner = claims.get(name).await?.owner;
+    let owner = owner.ok_or_else(|| Error::NotFound(format!("no pod has the state {name}")))?;
+    Ok(claims.release(name, &owner.token).await?)
+}
+
+/// Finishes what crashes have left undone, and removes the states that have expired. Returns the failures.
+pub async fn tidy(config: &Config) -> Result<Vec<Error>> {
+    require_root()?;
+    let mut dirs = StateDir::all(config)?.into_iter().map(|dir| (dir, false)).collect::<Vec<_>>();
+    let mut errors = Vec::new();
+    if let Some(age) = config.resume.expire_after().filter(|_| config.remote.is_some()) {
+        match open_claims(config)?.released_before(age).await {
+            Ok(names) => {
+                dirs.extend(names.iter().filter_map(|name| Some((state_dir(config, name).ok()?, true))))
+            }
+            Err(error) => errors.push(error.into()),
+        }
+    }
+    for (dir, is_old_in_bucket) in dirs {
+        errors.extend(
+            tidy_one(config, &dir, is_old_in_bucket).await.err().map(|error| error.context(dir.name())),
+        );
+    }
+    Ok(errors)
+}
+
+async fn tidy_one(config: &Config, dir: &StateDir, is_old_in_bucket: bool) -> Result<()> {
+    let _lock = match dir.lock() {
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => return Ok(()),
+        locked => locked?,
+    };
+    if local_state(dir)?.is_some_and(|state| config.resume.has_expired(state.unix_millis)) {
+        dir.remove_state()?;
+    }
+    let ownership = match config.remote {
+        None => None,
+        Some(_) if is_old_in_bucket => match Ownership::take(config, dir, COMMAND).await {
+            // A pod or another node has taken the name since the listing.
+            Err(Error::FailedPrecondition(_)) => None,
+            taken => Some(taken?),
+        },
+        Some(_) => Ownership::find(config, dir).await?,
+    };
+    if let Some(mut ownership) = ownership {
+        ownership.expire().await?;
+        ownership.release().await?;
+    }
+    // Once a confirmed claim has been given up, the bucket decides, and this node's state is at best a copy.
+    let is_in_bucket = config.remote.is_some() && dir.claim()?.is_some_and(|claim| claim.is_confirmed);
+    if is_in_bucket || dir.record()?.is_none() {
+        dir.remove()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! Ends a pod that has `smolder.resume` in such a way that the next pod can continue it.
+//!
+//! Kubelet stops a pod's containers one at a time, and then its sandbox. Each container is therefore *held*: the guest keeps it
+//! frozen, and containerd is told that it has exited. When the sandbox stops, the whole guest is saved as a *pod state*.
+
+use std::time::Duration;
+
+use smolder_proto::Empty;
+use smolder_proto::request::Kind;
+use tokio::time::Instant;
+
+use super::{pod, suspend};
+use crate::backend::{Backend, GuestRef};
+use crate::error::Result;
+use crate::id::ContainerId;
+use crate::log::Operation;
+use crate::state::Parts;
+use crate::status::KILLED;
+
+/// How long to wait before a failed save is tried again.
+const RETRY_DELAY: Duration = Duration::from_secs(5);
+
+/// Holds a pod container, and reports `status` as its exit. A container that is not running is stopped in the usual way.
+pub(super) async fn hold_container<B: Backend>(parts: &mut Parts<B>, id: &ContainerId, status: u32) {
+    let is_running =
+        parts.containers.get(id).is_some_and(|container| container.processes.init().is_running());
+    let Some((_, guest)) = parts.state.resources().ok().filter(|_| is_running) else {
+        return pod::stop_container(parts, id, status).await;
+    };
+    let log = Operation::begin("hold", "kill").container(id).exit_status(status);
+    let container = &mut parts.containers[id];
+    let hold = || Kind::Hold(Empty {});
+    match guest {
+        GuestRef::Running(_) => {
+            // The container is frozen first, so that its last output reaches its log before its exit is reported.
+            let held = container.agent.while_frozen(async { container.agent.execute(hold()).await }).await;
+            if let Err(error) = held {
+                tracing::warn!("the container is slow to freeze: {error}");
+                container.agent.send(hold());
+            }
+        }
+        mut suspended @ GuestRef::Suspended(_) => suspended.send(&container.agent, hold()),
+    }
+    container.is_held = true;
+    pod::release(parts, id).await;
+    parts.containers[id].processes.stop_all(status).await;
+    log.succeeded();
+}
+
+/// Holds the containers that still run, and saves the pod state. The sandbox is then suspended, unless that has failed.
+pub(super) async fn save_state<B: Backend>(parts: &mut Parts<B>) {
+    let living: Vec<_> = parts.containers.living_pod_containers().map(|(id, _)| id.clone()).collect();
+    for id in &living {
+        hold_container(parts, id, KILLED).await;
+    }
+    let Some(time) = parts.state.resources().ok().and_then(|(host, _)| host.time_to_save_state()) else {
+        return;
+    };
+    // The guest is the only copy of the pod's work, so the operator gets some time to mend a fault such as a full disk.
+    let deadline = Instant::now() + time;
+    while Operation::begin("save-state", "kill").end(suspend_and_save(parts).await).is_err() {
+        if parts.state.resources().is_err() || Instant::now() + RETRY_DELAY > deadline {
+            return tracing::error!("the pod's state is lost, so the next pod starts afresh");
+        }
+        tokio::time::sleep(RETRY_DELAY).await;
+    }
+}
+
+async fn suspend_and_save<B: Backend>(parts: &mut Parts<B>) -> Result<()> {
+    if parts.state.has_running_guest() {
+        suspend::suspend_briefly(parts, "stop", "save the pod's state").await?;
+    }
+    parts.state.resources()?.0.save_state(&parts.containers).await
+}

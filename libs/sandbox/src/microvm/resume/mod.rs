@@ -1,0 +1,137 @@
+//! Lets a pod with `smolder.resume` continue the pod state that the last pod of its name has left, and leave the next one.
+//!
+//! | When | What happens |
+//! |---|---|
+//! | The sandbox is created | It claims the name, and restores the state's guest with every container held |
+//! | The first container is created | The emptyDirs get their files back |
+//! | A container is created | It *adopts* the held container of its name, if there is one |
+//! | An adopted container starts | The state is *spent*, so that no other pod can continue it, and the container thaws |
+//! | A container is told to stop | It is held |
+//! | The sandbox stops | The guest and the directories become the new state, and the name is released |
+//!
+//! Until the state is spent, a failure leaves it as it was for another pod.
+
+mod adopt;
+mod directories;
+mod held;
+mod name;
+
+use std::io;
+
+use smolder_vm_snapshot::{Origin, PodState};
+
+pub use self::adopt::{prepare_create, prepare_start};
+use self::directories::{ArchiveWriter, EmptyDirs};
+use self::held::HeldContainers;
+use self::name::ClaimedName;
+use super::checkpoint;
+use super::resources::HostResources;
+use super::restore::plan::{check_security_and_mounts, check_size};
+use super::source::CheckpointSource;
+use crate::containers::Containers;
+use crate::error::{Context, Error, Result};
+use crate::task::blocking;
+use crate::text::printable;
+
+/// What a pod with `smolder.resume` has beyond other pods.
+pub struct Resume {
+    pub name: ClaimedName,
+    pub held: HeldContainers,
+    empty_dirs: EmptyDirs,
+    /// Whether the guest has gone beyond the state that it came from, if it came from one.
+    is_spent: bool,
+}
+
+impl Resume {
+    /// Returns whether the pod has done work that only a new state would keep.
+    pub fn has_run(&self) -> bool {
+        self.is_spent || self.held.has_own()
+    }
+}
+
+/// Claims the pod's name, if it has `smolder.resume`. Returns the state that the pod is to continue, if there is one.
+pub async fn open_state(
+    resources: &mut HostResources,
+    containers: &mut Containers,
+) -> Result<Option<CheckpointSource>> {
+    let Some(annotation) = &resources.spec.settings.resume else { return Ok(None) };
+    containers.mark_resumable();
+    let name = ClaimedName::lock(&resources.spec, annotation).await?;
+    resources.resume = Some(Resume {
+        name,
+        held: HeldContainers::default(),
+        empty_dirs: EmptyDirs::default(),
+        is_spent: false,
+    });
+    let resume = resources.resume.as_ref().expect("it has just been set");
+    resources.env.cancellation.run(resume.name.claim(&resources.spec)).await?;
+    load_state(resources, containers).await.map_err(|error| explain(resources, error))
+}
+
+async fn load_state(
+    resources: &mut HostResources,
+    containers: &Containers,
+) -> Result<Option<CheckpointSource>> {
+    let dir = resources.resume.as_ref().expect("the name has been claimed").name.dir().clone();
+    let load = move || -> io::Result<_> {
+        let Some(record) = dir.record()? else { return Ok(None) };
+        let state = record.guest.pod_state.ok_or_else(|| io::Error::other("it is not a pod state"))?;
+        let source = CheckpointSource::load(String::new(), dir.open()?)?;
+        let files = &source.checkpoint.files;
+        Ok(Some((HeldContainers::load(&state, files)?, EmptyDirs::load(&state, files)?, source)))
+    };
+    let Some((held, empty_dirs, source)) = blocking(load).await.map_err(Error::Store)? else {
+        return Ok(None);
+    };
+    check_security_and_mounts(containers, containers.sandbox(), &source)?;
+    check_size(resources, &source)?;
+    let resume = resources.resume.as_mut().expect("the name has been claimed");
+    resume.held = held;
+    resume.empty_dirs = empty_dirs;
+    Ok(Some(source))
+}
+
+/// Returns the error for a pod that cannot continue its state because of `cause`, which may quote the state's record.
+pub fn explain(resources: &HostResources, cause: Error) -> Error {
+    let Some(resume) = &resources.resume else { return cause };
+    let name = resume.name.dir().name();
+    Error::Invalid(printable(&format!(
+        "cannot continue the state {name}: {cause}; the state is kept, and `smolder state rm {name}` deletes it"
+    )))
+}
+
+/// Refuses a checkpoint or a rollback while the guest has a container without a task.
+pub fn refuse_while_holding(resources: &HostResources) -> Result<()> {
+    if resources.resume.as_ref().is_some_and(|resume| !resume.held.is_empty()) {
+        return Err(Error::WrongState("the pod holds a stopped container for smolder.resume"));
+    }
+    Ok(())
+}
+
+/// Stores the suspended guest and the pod's directories as this node's state of the pod's name.
+pub async fn save(resources: &mut HostResources, containers: &Containers) -> Result<()> {
+    let Some(dir) = resources.resume.as_ref().map(|resume| resume.name.dir().clone()) else { return Ok(()) };
+    let temporary = {
+        let dir = dir.clone();
+        blocking(move || dir.create_temporary()).await.context("begin the pod's state")?
+    };
+    checkpoint::share_suspended(resources, &temporary).await?;
+    let temporary = checkpoint::link_snapshot(resources, temporary).await?;
+
+    let resume = resources.resume.as_ref().expect("it was there above");
+    let mut archives = ArchiveWriter::new(temporary.files.clone());
+    let state = PodState {
+        containers: resume.held.save(&mut archives).await?,
+        empty_dirs: resume.empty_dirs.save(&mut archives).await?,
+        archives: archives.count(),
+        next_share: resources.file_server.as_ref().map_or(0, |server| server.next_share_number()),
+    };
+    let mut record =
+        checkpoint::record(resources, containers, resources.history.next_on_branch(), Origin::default());
+    record.guest.pod_state = Some(state);
+    // The next pod's annotations replace this pod's. Only the rules that a command has set go on.
+    let stored = resources.storage.config.get();
+    record.metadata.network = stored.inherited_network.iter().chain(&stored.network).cloned().collect();
+    let commit = move || temporary.write_record(&record).and_then(|()| dir.commit(temporary));
+    blocking(commit).await.context("store the pod's state")
+}

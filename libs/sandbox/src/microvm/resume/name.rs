@@ -1,0 +1,77 @@
+//! A pod's exclusive hold on the name in its `smolder.resume`.
+
+use std::fs::File;
+
+use smolder_vm_snapshot::StateDir;
+use smolder_vm_snapshot::transfer::Job;
+
+use crate::bucket::Bucket;
+use crate::error::{Context, Error, Result};
+use crate::log::Operation;
+use crate::microvm::resources::SandboxSpec;
+use crate::task::blocking;
+
+/// In the annotation, this text stands for the pod's own name.
+const POD_NAME: &str = "$(POD_NAME)";
+
+/// A name that no other pod on this node can take. After [`Self::claim`], no pod on another node can either.
+pub struct ClaimedName {
+    dir: StateDir,
+    bucket: Option<Bucket>,
+    _lock: File,
+}
+
+impl ClaimedName {
+    /// Locks the name that `annotation` gives.
+    pub async fn lock(spec: &SandboxSpec, annotation: &str) -> Result<Self> {
+        let name = spec.checkpoint_name(&annotation.replace(POD_NAME, pod_name(spec)));
+        let dir = StateDir::new(
+            &spec.config,
+            name.map_err(|error| Error::Invalid(format!("smolder.resume: {error}")))?,
+        );
+        let bucket = spec.bucket.clone();
+        let lock = move || Ok(Self { _lock: dir.lock()?, dir, bucket });
+        blocking(lock).await.map_err(Error::Store)
+    }
+
+    pub fn dir(&self) -> &StateDir {
+        &self.dir
+    }
+
+    /// Takes the name in the bucket. Afterwards the directory has the name's latest state, unless there is none or it has expired.
+    pub async fn claim(&self, spec: &SandboxSpec) -> Result<()> {
+        let dir = self.dir.clone();
+        let settings = spec.config.resume.clone();
+        let remove_expired = move || match dir.record() {
+            Ok(Some(record)) if settings.has_expired(record.origin.unix_millis) => dir.remove_state(),
+            _ => Ok(()),
+        };
+        blocking(remove_expired).await.context("remove an expired state")?;
+
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let name = self.dir.name().to_string();
+        let log = Operation::begin("claim", "request").checkpoint(&name);
+        let claimed = bucket.run(&Job::Claim { name: name.clone(), pod: pod_name(spec).into() }).await;
+        log.end(claimed).map_err(|cause| Error::Transition(format!("cannot take the state {name}: {cause}")))
+    }
+
+    /// Makes sure, durably, that no other pod continues the state.
+    pub async fn spend(&self) -> Result<()> {
+        let dir = self.dir.clone();
+        blocking(move || dir.spend()).await.context("mark the pod's state as used")
+    }
+
+    /// Pushes the directory's state, and lets any pod take the name. After a failure, only a pod on this node can take the name,
+    /// until `smolder tidy` has pushed the state.
+    pub async fn release(self) {
+        if let Some(bucket) = &self.bucket {
+            let name = self.dir.name().to_string();
+            let log = Operation::begin("push-state", "stop").checkpoint(&name);
+            let _ = log.end(bucket.run(&Job::Release(name)).await);
+        }
+    }
+}
+
+fn pod_name(spec: &SandboxSpec) -> &str {
+    spec.name.rsplit('/').next().unwrap_or_default()
+}

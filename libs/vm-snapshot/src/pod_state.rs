@@ -1,0 +1,48 @@
+//! The part of a record that describes a *pod state*: the checkpoint that a pod with `smolder.resume` leaves when it is deleted.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::record::{Image, SecurityContext};
+
+/// The containers and the directories of a pod state.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct PodState {
+    /// The containers that were running.
+    pub containers: Vec<HeldContainer>,
+    /// The name of each emptyDir on the node's disk, and the number of the archive of its files.
+    pub empty_dirs: Vec<(String, u32)>,
+    /// How many archives of directories the state has.
+    pub archives: u32,
+    /// A number above that of every share which the guest has had.
+    pub next_share: usize,
+}
+
+impl PodState {
+    /// The most archives in one state.
+    pub const MAX_ARCHIVES: u32 = 100;
+}
+
+/// A container that is frozen in its guest, and has no task.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct HeldContainer {
+    /// The container's name in the pod's manifest.
+    pub name: String,
+    /// The number by which the guest agent knows the container. It is also the number of its image disk.
+    pub number: u32,
+    /// The ID by which the guest agent knows the container's init process.
+    pub init_process_id: u32,
+    /// The PID, in the guest, of the container's init process.
+    pub init_guest_pid: u32,
+    /// The container's image.
+    pub image: Image,
+    /// If the snapshot has an empty file in place of the container's image disk, the digest of the real disk.
+    pub absent_disk_sha256: Option<String>,
+    /// What the container's processes were started with.
+    pub security: SecurityContext,
+    /// The destination of each bind mount, and the number of the share that is mounted there.
+    pub shares: Vec<(PathBuf, usize)>,
+    /// The path of each `VOLUME` of the image, and the number of the archive of its files.
+    pub image_volumes: Vec<(PathBuf, u32)>,
+}

@@ -1,0 +1,153 @@
+//! What one node has under one name of `smolder.resume`, at `states/NAMESPACE+NAME`.
+//!
+//! | Entry | Holds |
+//! |---|---|
+//! | `state/` | The pod state, as a checkpoint. It is removed before any of its containers runs again |
+//! | `claim.json` | This node's side of the claim in the bucket, if there is a bucket |
+//!
+//! The shim of the pod that has the name keeps the directory locked. That keeps a second pod on this node from taking the name.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+use serde::{Deserialize, Serialize};
+use smolder_config::Config;
+use smolder_store::layout::store::STATES;
+use smolder_store::{create_locked, ignore_not_found, sync_dirs, write_atomically};
+
+use crate::checkpoint::{Checkpoint, read_record};
+use crate::error::CheckpointError;
+use crate::name::Name;
+use crate::record::Record;
+use crate::store::entries;
+
+const STATE: &str = "state";
+const TEMPORARY: &str = "state.new";
+const CLAIM: &str = "claim.json";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+enum Format {
+    #[default]
+    #[serde(rename = "smolder-claim-1")]
+    V1,
+}
+
+/// What a node knows of its own claim to a name in the bucket.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct LocalClaim {
+    format: Format,
+    /// The random text by which the bucket's claim names this node as its owner.
+    pub token: String,
+    /// Whether the bucket's claim has been seen to have the token.
+    pub is_confirmed: bool,
+    /// Whether a pod has continued the state that the bucket has, so that no other pod may.
+    pub is_spent: bool,
+}
+
+impl LocalClaim {
+    /// Makes a claim that the bucket does not know yet.
+    pub fn new(token: String) -> Self {
+        Self { token, ..Self::default() }
+    }
+}
+
+/// The directory of one name. Only the holder of [`Self::lock`] may change it.
+#[derive(Clone)]
+pub struct StateDir {
+    name: Name,
+    path: PathBuf,
+}
+
+impl StateDir {
+    /// Names the directory, which need not exist.
+    pub fn new(config: &Config, name: Name) -> Self {
+        Self { path: config.root.join(STATES).join(name.to_dir_name()), name }
+    }
+
+    /// Lists this node's directories.
+    pub fn all(config: &Config) -> io::Result<Vec<Self>> {
+        let dirs = entries(&config.root.join(STATES))?;
+        let names = dirs.iter().filter_map(|dir| Name::from_dir_name(dir.file_name()?));
+        Ok(names.map(|name| Self::new(config, name)).collect())
+    }
+
+    /// Returns the name.
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// Creates and locks the directory, or fails with `ResourceBusy`.
+    pub fn lock(&self) -> io::Result<File> {
+        let locked = create_locked(&self.path, |dir| Ok(dir.try_lock()?));
+        locked.map_err(|error| match error.kind() {
+            ErrorKind::WouldBlock => CheckpointError::StateInUse(self.name.to_string()).into(),
+            _ => error,
+        })
+    }
+
+    /// Reads the state's record, if there is a state.
+    pub fn record(&self) -> io::Result<Option<Record>> {
+        let path = self.path.join(STATE);
+        path.try_exists()?.then(|| read_record(&path)).transpose()
+    }
+
+    /// Opens the state, which must exist.
+    pub fn open(&self) -> io::Result<Checkpoint> {
+        Checkpoint::open(self.path.join(STATE))
+    }
+
+    /// Creates an empty checkpoint for [`Self::commit`].
+    pub fn create_temporary(&self) -> io::Result<Checkpoint> {
+        Checkpoint::create_temporary(self.path.join(TEMPORARY))
+    }
+
+    /// Makes `temporary` the state, durably, in place of any earlier one. Its files must have been synced.
+    pub fn commit(&self, temporary: Checkpoint) -> io::Result<()> {
+        let path = self.path.join(STATE);
+        temporary.files.sync_dir()?;
+        let flags = if path.try_exists()? { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE };
+        renameat_with(CWD, &temporary.files.0, CWD, path, flags)?;
+        // Dropping `temporary` removes the earlier state, which now has its path.
+        sync_dirs(&self.path, 3)
+    }
+
+    /// Removes the state durably, if there is one.
+    pub fn remove_state(&self) -> io::Result<()> {
+        let temporary = self.path.join(TEMPORARY);
+        ignore_not_found(fs::remove_dir_all(&temporary))?;
+        ignore_not_found(fs::rename(self.path.join(STATE), &temporary))?;
+        sync_dirs(&self.path, 1)?;
+        ignore_not_found(fs::remove_dir_all(temporary))
+    }
+
+    /// Records durably that a pod is about to continue the state.
+    pub fn spend(&self) -> io::Result<()> {
+        if let Some(mut claim) = self.claim()? {
+            claim.is_spent = true;
+            self.set_claim(&claim)?;
+        }
+        self.remove_state()
+    }
+
+    /// Reads this node's side of the claim, if it has one.
+    pub fn claim(&self) -> io::Result<Option<LocalClaim>> {
+        match fs::read(self.path.join(CLAIM)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            json => Ok(Some(serde_json::from_slice(&json?)?)),
+        }
+    }
+
+    /// Stores this node's side of the claim durably.
+    pub fn set_claim(&self, claim: &LocalClaim) -> io::Result<()> {
+        write_atomically(&self.path.join(CLAIM), &serde_json::to_vec(claim)?)?;
+        sync_dirs(&self.path, 3)
+    }
+
+    /// Removes the directory with all that it holds.
+    pub fn remove(&self) -> io::Result<()> {
+        self.remove_state()?;
+        fs::remove_dir_all(&self.path)
+    }
+}
