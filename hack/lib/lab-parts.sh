@@ -204,3 +204,9 @@ build_images() {
   as_root "$REPO/hack/lib/lab-images.sh" "$1/debian" "$1"
   as_root rm -rf --one-file-system "$1/debian"
 }
+
+# Fetches an S3 server, and exports its path for the tests that run it on this machine.
+need_minio() {
+  SMOLDER_MINIO=$(cached minio fetch_minio)/conda/bin/minio
+  export SMOLDER_MINIO
+}

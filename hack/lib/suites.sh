@@ -43,12 +43,6 @@ need_containerd() {
   export SMOLDER_CONTAINERD_DIR
 }
 
-# Fetches an S3 server, and exports its path for the tests that run it on this machine.
-need_minio() {
-  SMOLDER_MINIO=$(cached minio fetch_minio)/conda/bin/minio
-  export SMOLDER_MINIO
-}
-
 suite_unit() {
   local targets tools
   need_packages attr acl libcap2-bin e2fsprogs xfsprogs git
@@ -175,13 +169,26 @@ suite_workloads() {
   run_queue xfs <<<"$tests"
 }
 
+# Gives each lab the programs of a Kubernetes node, and puts those of the control plane on the PATH.
+need_kubernetes() {
+  local cri kubernetes lab
+  need_packages openssl curl
+  cri=$(cri_tools)
+  kubernetes=$(cached kubernetes fetch_kubernetes)
+  for lab in $LABS; do rm -f "$CACHE/lab$lab/fresh"; done
+  each_lab lab_install_cri_tools "$cri"
+  each_lab lab_copy kubernetes "$kubernetes/node"
+  PATH=$kubernetes/conda/bin:$PATH
+}
+
 # The tests run on this machine, and use the labs 1 and 2 as two hosts.
 suite_remote() {
-  # shellcheck disable=SC2034 # `labs_up` reads both. A run of all suites may have brought up only one lab.
-  local LABS='1 2' labs_are_up=''
+  # shellcheck disable=SC2034 # `labs_up` reads the second. A run of all suites may have brought up only one lab.
+  local LABS='1 2' labs_are_up='' PATH=$PATH
   need_minio
   build_test_programs remote
   labs_up
+  need_kubernetes
   "$TEST_DIR/programs/remote" --test-threads=1 --nocapture "$@"
 }
 
@@ -204,20 +211,23 @@ suite_sdk() {
 }
 
 suite_kubernetes() {
-  local cri kubernetes lab=${LABS%% *} status=0
-  need_packages openssl curl
-  cri=$(cri_tools)
-  kubernetes=$(cached kubernetes fetch_kubernetes)
-  LABS=$lab labs_up
+  local LABS=${LABS%% *} PATH=$PATH status=0
+  labs_up
   build_test_programs kubernetes
-  rm -f "$CACHE/lab$lab/fresh"
-  in_lab "$lab" lab_install_cri_tools "$cri"
-  in_lab "$lab" lab_copy kubernetes "$kubernetes/node"
-  PATH=$kubernetes/conda/bin:$PATH LAB_SSH_CONFIG=$CACHE/lab$lab/ssh_config "$TEST_DIR/programs/kubernetes" "$@" ||
-    status=$?
+  need_kubernetes
+  LAB_SSH_CONFIG=$CACHE/lab$LABS/ssh_config "$TEST_DIR/programs/kubernetes" "$@" || status=$?
   # The suite's last step uninstalls Smolder. A run of all suites replaces the whole lab next.
-  [[ ${is_running_all_suites:-} ]] || in_lab "$lab" lab_up
+  [[ ${is_running_all_suites:-} ]] || in_lab "$LABS" lab_up
   return "$status"
+}
+
+reboot_with_a_pod() {
+  local cri
+  cri=$(cri_tools)
+  each_lab lab_install_cri_tools "$cri"
+  list_tests reboot pods::before | run_queue xfs
+  each_lab lab_reboot_with 'systemctl reboot'
+  list_tests reboot pods::after | run_queue xfs
 }
 
 # The tests count everything that is on the machine, so they need a fresh lab.
@@ -233,6 +243,7 @@ suite_reboot() {
   # This resets the machine with no shutdown, as a power cut would.
   each_lab lab_reboot_with 'echo b >/proc/sysrq-trigger'
   list_tests reboot power_cut::after | run_queue xfs
+  reboot_with_a_pod
   each_lab lab_stop_boot_services
 }
 

@@ -5,11 +5,14 @@
 
 #![deny(missing_docs)]
 
+pub mod cluster;
 pub mod container;
 pub mod cri;
 pub mod daemons;
+pub mod fleet;
 pub mod host;
 pub mod image;
+pub mod lab;
 pub mod layers;
 pub mod model;
 pub mod repl;

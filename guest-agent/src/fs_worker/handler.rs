@@ -1,11 +1,12 @@
 //! The code that runs in the filesystem worker. `agent.proto` describes each request.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Mode, OFlags, openat};
@@ -19,6 +20,7 @@ use smolder_upper::{Applier, DirSource, Pieces, Resolver, Source};
 use super::Requests;
 use crate::child::mounts;
 use crate::gates::{Enforcer, RuleSet};
+use crate::memory;
 use crate::mountinfo::MountTable;
 use crate::overlay::{Overlay, image_path};
 
@@ -58,6 +60,7 @@ impl Handler {
         let mut response = Response::default();
         match kind.context("this guest's agent is too old for the request")? {
             Kind::FlushStaged(_) => crate::staged::flush_all(),
+            Kind::FlushShares(_) => flush_shares()?,
             Kind::Release(applied) => {
                 // This call returns only when the guest's cache of the shares has all that the apply has written.
                 rustix::fs::statfs(SHARES_DIR)?;
@@ -195,4 +198,20 @@ fn resolve_gate_path(path: &str, mounts: &MountTable) -> Result<PathBuf> {
 
 fn into_bytes(path: PathBuf) -> Vec<u8> {
     path.into_os_string().into_vec()
+}
+
+/// Writes the shares' dirty pages to the host. FUSE's `syncfs` does not wait for the host's answers, and only the kernel's counters
+/// show when they have all come.
+fn flush_shares() -> Result<()> {
+    const TIMEOUT: Duration = Duration::from_secs(60);
+    match File::open(SHARES_DIR) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        shares => rustix::fs::syncfs(shares?)?,
+    }
+    let began = Instant::now();
+    while memory::read_meminfo(["Writeback:", "WritebackTmp:"])? != [0, 0] {
+        ensure!(began.elapsed() < TIMEOUT, "the host has not taken the mapped pages of the bind mounts");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(())
 }

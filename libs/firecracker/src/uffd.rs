@@ -21,7 +21,7 @@ const PAGE_BYTES: u64 = 4096;
 const MAX_HANDSHAKE_BYTES: usize = 16 << 10;
 /// The first byte of a `struct uffd_msg` that reports a fault.
 const EVENT_PAGEFAULT: u8 = 0x12;
-/// The kernel refuses to fill pages until the balloon's last removal has finished, and has no event for the end of that.
+/// How long to wait before a retry. The kernel refuses to fill pages while the balloon is removing some, and reports no end of that.
 const REMOVAL_DELAY: Duration = Duration::from_millis(1);
 
 mod ioctl {

@@ -17,7 +17,7 @@ use crate::repository::{CONCURRENCY, Repository, damaged};
 const CLAIMS: &str = "claims";
 const SAVED: &str = "saved";
 const STATES: &str = "states";
-/// Each failed write means that another has succeeded, so only a server that ignores conditions fails this often.
+/// A conditional write fails only when another writer has won, so this many failures mean that the server is faulty.
 const MAX_ATTEMPTS: usize = 20;
 
 /// Who owns a name, and what is saved under it.
@@ -73,6 +73,11 @@ impl Claims {
         Ok(self.read(name).await?.0)
     }
 
+    /// Returns whether any pod has ever taken `name` in this repository.
+    pub async fn has_been_used(&self, name: &str) -> io::Result<bool> {
+        Ok(matches!(self.read(name).await?.1, PutMode::Update(_)))
+    }
+
     /// Makes `owner` the claim's owner unless the claim has another, and returns the claim as it then is.
     pub async fn take(&self, name: &str, owner: &Owner) -> io::Result<Claim> {
         let take = |claim: &mut Claim| {
@@ -125,7 +130,7 @@ impl Claims {
         Ok(self.0.objects(SAVED).try_filter_map(name_if_old).try_collect().await?)
     }
 
-    /// Applies `change` to the latest claim, and returns the result. If a reply is lost, `change` is applied to its own result.
+    /// Applies `change` to the latest claim, and returns the result. `change` must be idempotent, because a write whose reply is lost is repeated.
     async fn update(&self, name: &str, change: impl Fn(&mut Claim)) -> Result<Claim, Error> {
         for _ in 0..MAX_ATTEMPTS {
             let (old, condition) = self.read(name).await?;

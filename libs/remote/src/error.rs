@@ -47,8 +47,24 @@ pub enum Error {
         problem: &'static str,
     },
     /// A request to the store failed.
-    #[error("{0}")]
-    Store(#[from] object_store::Error),
+    #[error("{}", with_root_cause(.0))]
+    Store(object_store::Error),
+}
+
+/// The client's message repeats most of its causes, but not the last one, such as a refused connection.
+fn with_root_cause(error: &object_store::Error) -> String {
+    let message = error.to_string();
+    let causes = std::iter::successors(std::error::Error::source(error), |cause| cause.source());
+    match causes.last().map(ToString::to_string).filter(|cause| !message.contains(cause)) {
+        Some(cause) => format!("{message}: {cause}"),
+        None => message,
+    }
+}
+
+impl From<object_store::Error> for Error {
+    fn from(error: object_store::Error) -> Self {
+        Self::Store(error)
+    }
 }
 
 impl From<Error> for io::Error {

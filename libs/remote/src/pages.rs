@@ -54,11 +54,13 @@ impl Pages {
 
     /// Returns the verified contents of a chunk that is not zeros.
     pub async fn read(&self, offset: u64) -> io::Result<Vec<u8>> {
-        self.pull.downloads.fetch(*self.chunks.get(&offset).ok_or(io::ErrorKind::InvalidInput)?).await
+        let id = *self.chunks.get(&offset).ok_or(io::ErrorKind::InvalidInput)?;
+        // A full disk must not cost the guest its page.
+        Ok(self.pull.downloads.fetch_and_try_to_store(id).await?.0)
     }
 
-    /// Stores the chunks that a clone has touched, in the order of their first use, as the checkpoint's working set. The bucket's set
-    /// stays unless this one is clearly larger, as it is if the earlier clone was ended during its start.
+    /// Stores the chunks that a clone has touched as the checkpoint's working set. This replaces the bucket's set only if the new one is
+    /// a quarter larger, which repairs a set from a clone that ended early.
     pub async fn record_working_set(&self, touched: &[u64]) -> io::Result<()> {
         let offsets: BTreeSet<_> = touched.iter().take(MAX_WORKING_SET).collect();
         if offsets.len() > self.recorded_chunks + self.recorded_chunks / 4 {

@@ -146,18 +146,27 @@ impl Downloads {
         Ok(())
     }
 
-    /// Returns a chunk's contents. Its file needs no sync, because one that a crash has damaged is fetched again.
-    pub async fn fetch(&self, id: Id) -> io::Result<Vec<u8>> {
+    /// Returns a chunk's contents, once the directory has the chunk.
+    async fn fetch(&self, id: Id) -> io::Result<Vec<u8>> {
+        let (contents, stored) = self.fetch_and_try_to_store(id).await?;
+        stored.map(|()| contents)
+    }
+
+    /// Returns a chunk's contents, and the outcome of storing the chunk in the directory.
+    pub async fn fetch_and_try_to_store(&self, id: Id) -> io::Result<(Vec<u8>, io::Result<()>)> {
         if let Ok(contents) = self.read(id) {
-            return Ok(contents);
+            return Ok((contents, Ok(())));
         }
         let object = self.repository.download_chunk(id).await?;
-        let contents = self.repository.decode_chunk(id, &object)?;
+        Ok((self.repository.decode_chunk(id, &object)?, self.store(id, &object)))
+    }
+
+    /// The file needs no sync, because one that a crash has damaged is fetched again.
+    fn store(&self, id: Id, object: &[u8]) -> io::Result<()> {
         // Another pull may be reading the file, so it is replaced and not overwritten.
         let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
-        file.write_all(&object)?;
-        file.persist(self.dir.join(id.to_string()))?;
-        Ok(contents)
+        file.write_all(object)?;
+        Ok(file.persist(self.dir.join(id.to_string())).map(drop)?)
     }
 }
 

@@ -1,6 +1,15 @@
 //! Makes the client of an S3 bucket, with the settings and the credentials that the AWS tools would use.
 //!
 //! The environment comes first, then the profile in `~/.aws`, and then the role of the container or of the instance.
+//!
+//! The repository relies on these parts of Amazon's documented API:
+//!
+//! | Subject | What S3 does | What follows |
+//! |---|---|---|
+//! | Conditional writes | A PUT whose `If-None-Match` or `If-Match` does not hold gets 412. One that races with another write can get 409 | The client repeats a 409. After a 412, the caller reads the object again |
+//! | Paging | A listing has at most 1000 keys in each reply | The client follows the continuation token |
+//! | Retries | A busy prefix answers 503 | The client repeats the request with a growing delay, until `remote.timeout` |
+//! | Part sizes | One PUT takes up to 5 GB | No object is much larger than 4 MiB, so there are no multipart uploads |
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;

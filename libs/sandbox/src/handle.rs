@@ -92,6 +92,11 @@ impl Handle {
         Ok(ChangeWriter::new(&dir, &self.status().vm_size.ok_or_else(Error::finished)?.upper))
     }
 
+    /// Returns a receiver of each change to the sandbox's status.
+    pub(crate) fn subscribe(&self) -> watch::Receiver<SandboxStatus> {
+        self.status.clone()
+    }
+
     /// Returns the sandbox's status. The sandbox cannot update its status while the result is held, so the caller
     /// must drop the result soon.
     pub fn status(&self) -> watch::Ref<'_, SandboxStatus> {

@@ -1,10 +1,14 @@
 //! Makes a sandbox safe from a shutdown of the host, which is about to kill all of its processes.
 
+use std::time::Duration;
+
 use crate::error::{Error, Result};
 use crate::handle::Handle;
 use crate::id::ProcessId;
 use crate::request::{ProcessRequest, Request};
 use crate::status::ProcessState;
+
+const PUSH_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Pauses the sandbox, so that its container's next task continues it. If the guest cannot be suspended, the task is
 /// killed, which saves its files, and the error says so.
@@ -13,7 +17,7 @@ use crate::status::ProcessState;
 /// is left alone.
 pub async fn prepare_for_host_shutdown(sandbox: &Handle) -> Result<()> {
     if sandbox.status().is_resumable {
-        kill_and_wait(sandbox).await;
+        save_pod(sandbox).await;
     }
     if sandbox.status().is_pod {
         return Ok(());
@@ -27,6 +31,18 @@ pub async fn prepare_for_host_shutdown(sandbox: &Handle) -> Result<()> {
                 "the task was stopped, because it could not be put to sleep: {error}"
             )))
         }
+    }
+}
+
+/// Stops a pod, and waits until its state is on the node's disk. The push gets only a short time, because the network may be gone.
+async fn save_pod(sandbox: &Handle) {
+    let push_timeout = async {
+        let _ = sandbox.subscribe().wait_for(|status| status.has_saved_state).await;
+        tokio::time::sleep(PUSH_TIMEOUT).await;
+    };
+    tokio::select! {
+        () = kill_and_wait(sandbox) => {}
+        () = push_timeout => {}
     }
 }
 

@@ -25,6 +25,8 @@ pub struct Applier {
     root: PathBuf,
     /// Whether the tree is an upper that began empty. Otherwise it is an overlay.
     is_upper: bool,
+    /// Whether a whiteout is created like any other entry. Otherwise it deletes its name from the overlay.
+    creates_whiteouts: bool,
     /// The directories from the root down to the latest entry, once the root's entry has come.
     dirs: Option<DirStack>,
     /// The entries of `dirs`, and then that of `leaf`. An inode gets its attributes only after everything
@@ -47,6 +49,7 @@ impl Applier {
         Self {
             root: root.into(),
             is_upper: false,
+            creates_whiteouts: false,
             dirs: None,
             open: Vec::new(),
             leaf: None,
@@ -61,6 +64,11 @@ impl Applier {
     /// Creates an applier that fills the empty upper directory `upper`, which no mounted overlay may be using.
     pub fn for_upper(upper: &Path) -> Self {
         Self { is_upper: true, ..Self::new(upper) }
+    }
+
+    /// Creates an applier for a plain directory, which may have files already.
+    pub(crate) fn for_directory(dir: &Path) -> Self {
+        Self { creates_whiteouts: true, ..Self::new(dir) }
     }
 
     /// Keeps the extended attributes whose names `is_preserved` selects, where an existing inode has them.
@@ -129,7 +137,7 @@ impl Applier {
         let parent = current_dir(dirs)?;
         if !self.is_upper {
             let reused = reuse_or_remove(parent, entry)?;
-            if reused.is_some() || is_whiteout(entry) {
+            if reused.is_some() || (is_whiteout(entry) && !self.creates_whiteouts) {
                 return Ok(reused);
             }
         }

@@ -12,6 +12,7 @@ use smolder_proto::{Entry, Piece, piece};
 
 use crate::applier::Applier;
 use crate::pieces::Pieces;
+use crate::resolver::is_whiteout;
 
 const FORMAT: &[u8; 20] = b"smolder-directory-1\n";
 /// No piece of a real directory is nearly as large.
@@ -23,11 +24,15 @@ fn belongs_to_node(xattr: &[u8]) -> bool {
     !OWNERS_XATTRS.iter().any(|prefix| xattr.starts_with(prefix))
 }
 
-/// Writes the archive of `dir`.
+/// Writes the archive of `dir`. Devices are left out, since only the node can have made them, and no container can open them.
 pub fn write(dir: &Path, mut output: impl Write) -> io::Result<()> {
     output.write_all(FORMAT)?;
     for piece in Pieces::open(&[dir])? {
-        let bytes = piece?.encode_to_vec();
+        let piece = piece?;
+        if matches!(&piece.kind, Some(piece::Kind::Entry(entry)) if is_device(entry)) {
+            continue;
+        }
+        let bytes = piece.encode_to_vec();
         output.write_all(&u32::try_from(bytes.len()).map_err(io::Error::other)?.to_le_bytes())?;
         output.write_all(&bytes)?;
     }
@@ -42,7 +47,7 @@ pub fn extract(mut input: impl Read, dir: &Path) -> io::Result<()> {
     if format != *FORMAT {
         return Err(damaged());
     }
-    let mut applier = Applier::new(dir).preserving(belongs_to_node);
+    let mut applier = Applier::for_directory(dir).preserving(belongs_to_node);
     let mut depths = 0..1;
     while let Some(mut piece) = read_piece(&mut input)? {
         match &mut piece.kind {
@@ -64,8 +69,14 @@ pub fn extract(mut input: impl Read, dir: &Path) -> io::Result<()> {
 
 fn is_valid(entry: &Entry, kind: FileType) -> bool {
     let is_name = !matches!(&entry.name[..], b"" | b"." | b"..") && !entry.name.contains(&b'/');
-    let is_device = matches!(kind, FileType::BlockDevice | FileType::CharacterDevice | FileType::Unknown);
-    if entry.depth == 0 { kind.is_dir() } else { is_name && !is_device }
+    if entry.depth == 0 { kind.is_dir() } else { is_name && !is_device(entry) }
+}
+
+/// A whiteout does not count, because a container makes those when it keeps an overlay's upper in the directory.
+fn is_device(entry: &Entry) -> bool {
+    let kind = FileType::from_raw_mode(entry.mode);
+    matches!(kind, FileType::BlockDevice | FileType::CharacterDevice | FileType::Unknown)
+        && !is_whiteout(entry)
 }
 
 fn read_piece(input: &mut impl Read) -> io::Result<Option<Piece>> {
@@ -107,11 +118,14 @@ mod tests {
         fs::hard_link(source.join("a/b/.wh.file"), source.join("link")).unwrap();
         symlink("/etc/passwd", source.join("symlink")).unwrap();
         UnixListener::bind(source.join("socket")).unwrap();
+        rustix::fs::mknodat(rustix::fs::CWD, source.join("whiteout"), FileType::CharacterDevice, 0.into(), 0)
+            .unwrap();
         fs::create_dir(target.join("a")).unwrap();
         let inode = target.join("a").metadata().unwrap().ino();
 
         extract(&archive(source)[..], target).unwrap();
         assert!(archive(target) == archive(source));
+        assert!(target.join("whiteout").exists());
         assert_eq!(target.join("a").metadata().unwrap().ino(), inode);
     }
 

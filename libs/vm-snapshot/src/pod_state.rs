@@ -43,6 +43,8 @@ pub struct HeldContainer {
     pub security: SecurityContext,
     /// The destination of each bind mount, and the number of the share that is mounted there.
     pub shares: Vec<(PathBuf, usize)>,
+    /// The name of each emptyDir that is mounted whole, and the number of its share.
+    pub empty_dir_shares: Vec<(String, usize)>,
     /// The path of each `VOLUME` of the image, and the number of the archive of its files.
     pub image_volumes: Vec<(PathBuf, u32)>,
 }

@@ -42,6 +42,8 @@ pub struct LocalClaim {
     pub token: String,
     /// Whether the bucket's claim has been seen to have the token.
     pub is_confirmed: bool,
+    /// Whether this node has given the claim up since, with its state in the bucket.
+    pub is_released: bool,
     /// Whether a pod has continued the state that the bucket has, so that no other pod may.
     pub is_spent: bool,
 }

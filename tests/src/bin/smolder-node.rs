@@ -1,15 +1,25 @@
-//! `smolder-node DIR` runs in the lab, and makes it a Kubernetes node without Smolder until stdin ends.
-//!
-//! The directory has kubelet's `kubeconfig`, `kubelet.yaml` and certificate.
+//! `smolder-node` runs in the lab, and makes it a Kubernetes node until stdin ends.
 
 use std::io::Read;
 
+use clap::Parser;
 use serde_json::json;
 use smolder_tests::cri::Registry;
 use smolder_tests::host::{Undo, list};
 use smolder_tests::layers::entry;
 use smolder_tests::sh;
 use tar::EntryType::{Regular, Symlink};
+
+#[derive(Parser)]
+struct Arguments {
+    /// The directory with kubelet's `kubeconfig`, `kubelet.yaml` and certificate
+    dir: String,
+    /// The node's name
+    name: String,
+    /// Uninstall Smolder, and offer its installer's image
+    #[arg(long)]
+    without_smolder: bool,
+}
 
 /// Adds the installer's image to the registry, with the lab's Firecracker and kernel. The layout is that of
 /// `deploy/installer/Containerfile`.
@@ -30,11 +40,14 @@ fn add_installer(registry: &Registry) {
 }
 
 fn main() {
-    let dir = std::env::args().nth(1).expect("usage: smolder-node DIR");
+    let Arguments { dir, name, without_smolder } = Arguments::parse();
     // Remove the installer of an earlier build. It has the same name, so kubelet would not pull the new one.
     sh(
-        "ctr -n k8s.io images ls -q | { grep -E 'smolder-installer|discarded' || true; } | xargs -r ctr -n k8s.io images rm; smolder uninstall",
+        "ctr -n k8s.io images ls -q | { grep -E 'smolder-installer|discarded' || true; } | xargs -r ctr -n k8s.io images rm",
     );
+    if without_smolder {
+        sh("smolder uninstall");
+    }
     // The installer replaces the configuration, and other suites count on the lab's.
     sh("cp /etc/smolder/config.toml /tmp/lab-config.toml");
     let _config = Undo("mv /tmp/lab-config.toml /etc/smolder/config.toml".into());
@@ -44,7 +57,15 @@ fn main() {
     for tag in ["1", "2"] {
         registry.add("library/discarded", &[tag], &[entry(Regular, "tag", 0o644, tag)], json!({}));
     }
-    add_installer(&registry);
+    registry.add(
+        "library/stateful",
+        &["1"],
+        &[entry(Regular, "seeded/seed", 0o644, "seed")],
+        json!({"Volumes": {"/seeded": {}}}),
+    );
+    if without_smolder {
+        add_installer(&registry);
+    }
     // Kubelet asks logind to delay a shutdown.
     let _logind = Undo("systemctl mask --now systemd-logind; rm -r /run/systemd/logind.conf.d".into());
     sh("mkdir -p /run/systemd/logind.conf.d; printf '[Login]\nInhibitDelayMaxSec=60\n' > /run/systemd/logind.conf.d/lab.conf
@@ -54,7 +75,7 @@ fn main() {
         rm -rf /var/lib/kubelet /var/log/pods {dir}"
     ));
     sh(&format!(
-        "systemd-run --collect -qu kubelet -p Restart=always -p RestartSec=2 -E GOGC=400 /opt/lab/kubernetes/kubelet --hostname-override localhost \
+        "systemd-run --collect -qu kubelet -p Restart=always -p RestartSec=2 -E GOGC=400 /opt/lab/kubernetes/kubelet --hostname-override {name} \
             --node-ip 10.0.2.15 --kubeconfig {dir}/kubeconfig --config {dir}/kubelet.yaml"
     ));
     std::io::stdin().read_to_end(&mut Vec::new()).unwrap();

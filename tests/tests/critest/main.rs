@@ -5,6 +5,7 @@
 
 mod images;
 mod orders;
+mod resume;
 mod storage;
 
 use std::collections::BTreeMap;

@@ -1,6 +1,6 @@
 //! What a container may expect of its kernel: modules, devices, inode numbers, cgroups and limits.
 
-use smolder_tests::host::{Undo, with_checkpoints};
+use smolder_tests::host::{Undo, with_checkpoints, with_settings};
 use smolder_tests::*;
 
 /// Makes two interfaces, each of which needs a module that a guest does not boot with.
@@ -130,5 +130,33 @@ fn a_guest_keeps_its_own_modules_through_an_upgrade_and_an_export() {
         sh("smolder export plain /tmp/plain; smolder prune --all; smolder import /tmp/plain; rm /tmp/plain");
         let clone = Runtime::Smolder.idle("--cap-add CAP_NET_ADMIN --annotation smolder.from=plain");
         assert_eq!(clone.exec(USES_MODULES).ok(), "loaded");
+    });
+}
+
+#[test]
+fn a_cpu_template_hides_a_feature_from_a_guest_and_from_its_checkpoints() {
+    tidy(|| {
+        let count = "grep -cw popcnt /proc/cpuinfo || true";
+        assert_eq!(Runtime::Smolder.run("", count).ok(), "1");
+
+        // The feature is bit 23. The file has a byte-order mark and CRLF, as from an editor on Windows.
+        let bitmap = format!("0b{}0{}", "x".repeat(8), "x".repeat(23));
+        let modifier = serde_json::json!({"leaf": "0x1", "subleaf": "0x0", "flags": 0, "modifiers": [{"register": "ecx", "bitmap": bitmap}]});
+        let _file = Undo("rm /tmp/cpu.json".into());
+        std::fs::write("/tmp/cpu.json", format!("\u{feff}{{\"cpuid_modifiers\": [{modifier}]}}\r\n"))
+            .unwrap();
+        let _settings = with_settings(r#"cpu_template = "/tmp/cpu.json""#);
+        let _checkpoints = with_checkpoints();
+        let container = Runtime::Smolder.idle("");
+        container.checkpoint("masked");
+        container.roll_back("masked").ok();
+        assert_eq!(container.exec(count).ok(), "0");
+        let manifest = sh("cat /var/lib/smolder/checkpoints/default/masked/manifest.json");
+        assert!(
+            manifest.contains("has_cpu_template")
+                && manifest.contains("sse4_2")
+                && !manifest.contains("popcnt"),
+            "{manifest}"
+        );
     });
 }

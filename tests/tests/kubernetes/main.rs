@@ -1,7 +1,6 @@
 //! What a user of kubectl sees, on one cluster from Smolder's installation to its removal.
 //! `hack/test kubernetes [STEP...]` runs the first and the last step, and all or some of the others.
 
-mod cluster;
 mod node;
 mod pods;
 
@@ -9,12 +8,20 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use self::cluster::{Cluster, on_node};
+use smolder_tests::cluster::{Cluster, Smolder};
+use smolder_tests::lab::Lab;
+
 use self::node::*;
 use self::pods::*;
 
 macro_rules! steps {
     ($($step:ident)*) => { [$((stringify!($step), $step as fn(&Cluster))),*] };
+}
+
+/// Runs `script` in the lab, and returns its output.
+#[track_caller]
+fn on_node(script: &str) -> String {
+    Lab::chosen().sh(script)
 }
 
 fn smolder_installs_beside_a_running_pod(cluster: &Cluster) {
@@ -69,7 +76,7 @@ fn main() -> ExitCode {
         a_graceful_node_shutdown_lets_a_sleeping_pod_finish
         smolder_is_removed_once_its_pods_have_gone_and_leaves_nothing
     };
-    let cluster = Cluster::start();
+    let cluster = Cluster::start(env!("CARGO_BIN_EXE_smolder-node"), &[Lab::chosen()], Smolder::Absent);
     let wanted = Vec::from_iter(std::env::args().skip(1));
     let mut status = ExitCode::SUCCESS;
     for (name, step) in steps {

@@ -2,7 +2,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::cluster::{Cluster, on_node};
+use smolder_tests::cluster::Cluster;
+
+use crate::on_node;
 use crate::pods::assert_summary_has_container;
 
 /// A CNI plugin that redirects the pod's traffic, as those of Istio and Linkerd do.

@@ -5,7 +5,9 @@ use std::time::Duration;
 use serde_json::Value;
 use smolder_tests::eventually;
 
-use crate::cluster::{Cluster, free_ports, on_node};
+use smolder_tests::cluster::{Cluster, free_ports};
+
+use crate::on_node;
 
 pub fn inspect(pod: &str) -> Value {
     serde_json::from_str(&on_node(&format!("smolder inspect --json default/{pod}"))).unwrap()

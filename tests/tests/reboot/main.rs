@@ -1,5 +1,6 @@
 //! Tests in two halves, `before` and `after`. `hack/test reboot` reboots the lab between the halves of each.
 
+mod pods;
 mod power_cut;
 mod shutdown;
 

@@ -1,7 +1,9 @@
 //! Tests against a real S3 server. `SEED` chooses the pages, and the requests at which the faults strike.
 
+mod claims;
 mod faults;
 mod model;
+mod pages;
 mod server;
 
 use std::io::ErrorKind;

@@ -389,6 +389,11 @@ impl AgentClient {
         self.fs_request(fs_request::Kind::Stage(proto::Stage { tree, share })).await.map(drop)
     }
 
+    /// Has the guest write what has been stored to mappings of the shares' files to the host.
+    pub async fn flush_shares(&self) -> Result<()> {
+        self.fs_request(fs_request::Kind::FlushShares(proto::Empty {})).await.map(drop)
+    }
+
     /// Brings the uppers of the staged directories up to date with what has been stored to mappings. In a guest of
     /// release 0.1.0, they always are.
     pub async fn flush_staged(&self) -> Result<()> {

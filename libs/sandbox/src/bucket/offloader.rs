@@ -28,8 +28,8 @@ impl Offloader {
         Self { bucket, dir, stop: watch::Sender::new(()) }
     }
 
-    /// Offloads the snapshot after the configured time, and not before `compacted` is done. Then calls `on_offloaded`. Nothing may
-    /// use the snapshot before [`Self::stop`].
+    /// Offloads the snapshot after the configured time, and not before `compacted` is done. Then calls `on_offloaded`. The caller
+    /// must call [`Self::stop`] before it uses the snapshot again.
     pub fn schedule(
         &self,
         compacted: impl Future<Output = ()> + 'static,

@@ -29,7 +29,9 @@ struct State {
     is_ready: bool,
     /// Whether all of the memory is on this host.
     is_complete: bool,
-    /// Why the last attempt to fetch the rest has failed.
+    /// How many attempts to fetch the rest have failed.
+    delays: u64,
+    /// Why the last of those attempts has failed.
     delay: Option<String>,
     /// Why the process has ended.
     failure: Option<String>,
@@ -69,10 +71,11 @@ impl Pager {
         self.state.borrow().is_complete.then(|| SnapshotDir(self.dir.clone()))
     }
 
-    /// Has the pager fetch the rest now, and returns [`Self::memory`]. This fails once an attempt to fetch the rest has failed.
+    /// Has the pager fetch the rest now, and returns [`Self::memory`]. This fails if the pager's next attempt does.
     pub async fn finish(&self) -> Result<SnapshotDir> {
         self.hurry.notify_one();
-        self.wait_for(|state| state.is_complete || state.delay.is_some()).await;
+        let earlier_delays = self.state.borrow().delays;
+        self.wait_for(|state| state.is_complete || state.delays > earlier_delays).await;
         self.memory().ok_or_else(|| {
             let state = self.state.borrow();
             let cause = state.failure.as_ref().or(state.delay.as_ref()).cloned().unwrap_or_default();
@@ -126,7 +129,10 @@ async fn follow(mut transfer: Transfer, state: watch::Sender<State>, hurry: Arc<
             Ok(Report::Delayed(cause)) => {
                 let cause = printable(&cause);
                 tracing::warn!("cannot fetch the rest of the checkpoint yet: {cause}");
-                state.send_modify(|state| state.delay = Some(cause));
+                state.send_modify(|state| {
+                    state.delays += 1;
+                    state.delay = Some(cause);
+                });
             }
             Ok(Report::Complete) => {
                 tracing::info!("the whole checkpoint has arrived from the bucket");

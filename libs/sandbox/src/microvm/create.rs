@@ -7,7 +7,7 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::rc::Rc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use smolder_config::names::DOCKER_NAMESPACE;
 use smolder_config::{Config, MIB, Portion, Settings, Size};
@@ -157,6 +157,8 @@ async fn acquire(
         Ok(host) => host,
         Err(error) => return blocking(move || cleanup.release()).await.and(Err(error)),
     };
+    // A pod with `smolder.resume` must be able to save its state while the bucket is down, so its memory stays on the node.
+    let offload_bucket = spec.bucket.clone().filter(|_| spec.settings.resume.is_none());
     let resources = HostResources {
         env: env.clone(),
         vm_size,
@@ -166,7 +168,7 @@ async fn acquire(
         egress,
         agent,
         agent_events,
-        snapshot: Snapshot::new(task_dir, Reserve::new(&spec.config), spec.bucket.clone()),
+        snapshot: Snapshot::new(task_dir, Reserve::new(&spec.config), offload_bucket),
         successor: Successor::default(),
         history: History::new(env.status.clone()),
         storage,
@@ -444,7 +446,7 @@ pub async fn release(resources: HostResources, guest: Option<crate::vm::Vm>) {
         snapshot.wait_until_idle()
     );
     if let Some(resume) = resume {
-        resume.name.release().await;
+        resume.name.release(Duration::ZERO).await;
     }
     let offloaded = snapshot.offloader().id().ok().flatten();
     host.settle_shim_move().await;

@@ -117,9 +117,13 @@ impl Backend for HostResources {
         positions: Positions,
         deferred: &mut Vec<smolder_proto::Request>,
     ) -> Result<Restored<Vm>, VmError> {
+        let is_wake = matches!(plan, RestorePlan::Wake);
         let is_rollback = matches!(plan, RestorePlan::Rollback(_));
         let identity = restore::install::install(self, containers, plan, positions, deferred).await;
         let restored = restore::run::run(self, containers, identity.map_err(VmError::Fatal)?, deferred).await;
+        if is_wake && matches!(restored, Err(VmError::Recoverable(_))) {
+            self.snapshot.schedule_offload();
+        }
         // A guest whose pager has ended fails in whatever it was doing, and only the pager knows why.
         let pager_failure = || self.snapshot.pager()?.failure().map(VmError::Fatal);
         let restored = restored.map_err(|error| pager_failure().unwrap_or(error))?;
@@ -293,9 +297,7 @@ impl Backend for HostResources {
     }
 
     async fn release_state(&mut self) {
-        if let Some(resume) = self.resume.take() {
-            resume.name.release().await;
-        }
+        resume::release(self).await;
     }
 
     fn pod_checkpoint(&self) -> Option<&str> {

@@ -44,14 +44,16 @@ impl CheckpointSource {
 
     /// Opens the checkpoint of `smolder.from`. If this host lacks it, it is paged in from the bucket under `sandbox_dir`.
     pub(super) async fn open_origin(spec: &SandboxSpec, name: &str, sandbox_dir: &Path) -> Result<Self> {
-        let (absence, bucket) = match (Self::open(spec, name).await, &spec.bucket) {
-            (Err(absence), Some(bucket)) if absence.code() == Code::NotFound => (absence, bucket),
+        let bucket = match (Self::open(spec, name).await, &spec.bucket) {
+            (Err(absence), Some(bucket)) if absence.code() == Code::NotFound => bucket,
             (opened, _) => return opened.inspect(|source| source.checkpoint.note_use()),
         };
         let name = spec.checkpoint_name(name)?.to_string();
         let log = Operation::begin("fetch", "clone").checkpoint(&name);
         let pager = log.end(Pager::start(bucket, name.clone(), sandbox_dir).await).map_err(|cause| {
-            Error::NotFound(format!("{absence}, and it cannot be fetched from the bucket: {cause}"))
+            Error::NotFound(format!(
+                "the checkpoint {name} is not on this host, and cannot be fetched from the bucket: {cause}"
+            ))
         })?;
         let partial = Checkpoint::take_temporary(pager.partial_checkpoint());
         let source =

@@ -56,8 +56,16 @@ async fn write_snapshot(
     };
     // A wake invalidates the snapshot, so the files are saved now. If that fails, the sandbox sleeps anyway, and the
     // guest asks for another save when it wakes.
-    let save = async {
-        if let Some(writer) = containers.sandbox().upper.journal_writer(&resources.agent) {
+    let save = async |may_have_changes: bool| {
+        // The next pod's guest runs for a while before it has its shares, and could not write their dirty pages back then.
+        if containers.is_resumable()
+            && let Err(error) = resources.agent.with_timeout(timeout).flush_shares().await
+        {
+            tracing::error!("what was stored to mappings of its volumes' files may be lost: {error}");
+        }
+        if let Some(writer) =
+            containers.sandbox().upper.journal_writer(&resources.agent).filter(|_| may_have_changes)
+        {
             let log = Operation::begin("save", "sleep");
             match writer.save(&resources.agent, SaveIf::Changed).await {
                 Ok(false) => {}

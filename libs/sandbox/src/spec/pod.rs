@@ -12,6 +12,7 @@ use oci_spec::runtime::Spec;
 use smolder_config::{PodResources, Size};
 
 use super::oci::{Namespace, annotation, namespace};
+use super::share::Share;
 use crate::error::{Context, Error, Result};
 
 /// The name of the directory in which kubelet keeps a pod's emptyDir volumes.
@@ -61,6 +62,13 @@ pub fn uid(spec: &Spec) -> Option<&str> {
 pub fn empty_dirs_beside(source: &Path, uid: &str) -> Option<PathBuf> {
     let pod = source.ancestors().filter(|dir| dir.file_name() == Some(uid.as_ref())).last()?;
     Some(pod.join("volumes").join(EMPTY_DIR_PLUGIN))
+}
+
+/// Returns the name of the emptyDir that `share` has as a whole, if the share has the usual options.
+pub fn empty_dir_name(share: &Share) -> Option<&str> {
+    let is_usual =
+        share.source.parent()?.ends_with(EMPTY_DIR_PLUGIN) && !share.follows_host && !share.readonly;
+    share.source.file_name()?.to_str().filter(|_| is_usual)
 }
 
 /// Returns whether `source` holds a `VOLUME` of an image. containerd keeps such a volume at `CRI/containers/ID/volumes/NAME`.

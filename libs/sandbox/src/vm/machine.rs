@@ -272,14 +272,14 @@ impl Vm {
 
     /// Freezes the guest and writes a durable snapshot. The VM is left paused, for the caller to end.
     ///
-    /// `save` runs once the containers are frozen, if their uppers may have changes that are not saved. `record` runs
+    /// `save` runs once the containers are frozen, and is told whether their uppers may have unsaved changes. `record` runs
     /// once the VM is paused. It returns the suspend record, with which a later task can continue
     /// the guest, or `None` if no later task will. Returns the guest's last statistics, with `cgroup_files`.
     pub async fn suspend(
         &mut self,
         mut context: SnapshotContext<'_>,
         cgroup_files: &[&str],
-        save: impl Future<Output = ()>,
+        save: impl AsyncFnOnce(bool),
         record: impl Future<Output = Result<Option<Vec<u8>>>>,
     ) -> Result<GuestStats, VmError> {
         let _hold = self.prepare_snapshot(&mut context).await?;
@@ -300,7 +300,7 @@ impl Vm {
     ) -> Result<Duration, VmError> {
         let _hold = self.prepare_snapshot(&mut context).await?;
         let stopped_at = Instant::now();
-        let (_, listener) = self.freeze_and_pause(context.agent, &[], async {}).await?;
+        let (_, listener) = self.freeze_and_pause(context.agent, &[], async |_| {}).await?;
         let (written, other_work) = tokio::join!(self.write_snapshot(&context), while_paused);
         self.resume(&listener, context.agent).await.map_err(VmError::Fatal)?;
         drop(listener);
@@ -342,12 +342,10 @@ impl Vm {
         &mut self,
         agent: &AgentClient,
         cgroup_files: &[&str],
-        save: impl Future<Output = ()>,
+        save: impl AsyncFnOnce(bool),
     ) -> Result<(GuestStats, UnixListener), VmError> {
         let quiesced = async {
-            if agent.freeze().await? {
-                save.await;
-            }
+            save(agent.freeze().await?).await;
             // The port opens only now, because a running container could connect in the agent's place.
             let listener = self.vmm.listen_for_agent()?;
             Ok((agent.quiesce(cgroup_files).await?, listener))

@@ -151,6 +151,11 @@ impl Snapshot {
     pub async fn compact(&self) {
         self.wait_until_idle().await;
         self.spawn_compaction(false);
+        self.schedule_offload();
+    }
+
+    /// Has the snapshot offloaded after the configured time, unless it is used before. No VMM may be using the snapshot.
+    pub fn schedule_offload(&self) {
         let mut progress = self.progress();
         let compacted = async move { drop(progress.wait_for(|progress| !progress.is_under_way()).await) };
         let dir = self.dir.clone();

@@ -56,7 +56,8 @@ impl<F: Read> Reader<F> {
     /// Reads the rest of the export into `temporary`, which is loadable only if this succeeds.
     ///
     /// The caller must have found no [`Header::mismatches`]. `disk` is the host's disk of the checkpoint's
-    /// image, which only a pod state does without. `progress` is told how many bytes of pages have been read, and how many there are at the most.
+    /// image, and is `None` only for a pod state.
+    /// `progress` is told how many bytes of pages have been read, and how many there are at the most.
     pub fn unpack(
         self,
         temporary: &Checkpoint,

@@ -13,6 +13,7 @@ mod figure;
 mod footprint;
 mod pods;
 mod release;
+mod remote;
 mod report;
 mod repository;
 mod rules;
@@ -52,6 +53,7 @@ const TABLES: &[Table] = &[
     ("release", "the release", release::measure),
     ("depth", "itself", checkpoints::against_itself),
     ("clones", "a start", checkpoints::clones),
+    ("remote", "a pull", remote::measure),
     ("storage", "tmpfs", storage::measure),
     ("repository", "the upper", repository::measure),
     ("syncing", "sync=never", saves::against_never),

@@ -97,13 +97,12 @@ fn restore_kind(
     }
     check_container(containers, workload, source)?;
     check_nics(resources, &source.manifest).map_err(|error| source.incompatible(error))?;
-    check_size(resources, source).map(|()| RestoreKind::Clone)
+    check_size(resources.vm_size, source).map(|()| RestoreKind::Clone)
 }
 
-/// Checks that the checkpoint's guest is no larger than the one that the sandbox was given.
-pub fn check_size(resources: &HostResources, source: &CheckpointSource) -> Result<()> {
+/// Checks that the checkpoint's guest is no larger than `present`, the size that the sandbox may have.
+pub fn check_size(present: VmSize, source: &CheckpointSource) -> Result<()> {
     let needed = source.record.vm_size(&source.manifest);
-    let present = resources.vm_size;
     if needed.cpus > present.cpus
         || needed.memory_mib > present.memory_mib
         || needed.max_memory_mib() > present.max_memory_mib()

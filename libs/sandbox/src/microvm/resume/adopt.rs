@@ -36,10 +36,27 @@ pub async fn prepare_create(
     let held = resume.held.get_mut(&container.name).cloned();
     restored.map_err(|error| explain(resources, error))?;
     check_directory_count(resources, container).await?;
-    let Some(Held { record, is_own, .. }) = held else { return Ok(()) };
-    // Kubelet replaces a container within its pod in order to restart it, as after a failed liveness probe.
-    if is_own || !adopt(resources, vm, container, &record).await.map_err(|error| explain(resources, error))? {
+    if let Some(Held { record, is_own, .. }) = held {
+        // If this pod has held the container itself, kubelet is restarting it, so it starts afresh.
+        if !is_own
+            && adopt(resources, vm, container, &record).await.map_err(|error| explain(resources, error))?
+        {
+            return Ok(());
+        }
         discard(resources, record.number).await?;
+    }
+    mount_empty_dirs(resources, container).await
+}
+
+/// Mounts a new container's emptyDirs under the numbers that the waiting containers have for them. The new container then gets the
+/// same shares, without which sockets and FIFOs would not work between the two. The pod itself keeps those shares from now on.
+async fn mount_empty_dirs(resources: &mut HostResources, container: &Container) -> Result<()> {
+    let (Some(resume), Some(server)) = (&resources.resume, &mut resources.file_server) else { return Ok(()) };
+    for (_, share) in &container.shares {
+        if let Some(number) = resume.held.number_of_empty_dir(share) {
+            server.mount_postponed(number, share, 0).await?;
+            server.restore_postponed(number).await?;
+        }
     }
     Ok(())
 }

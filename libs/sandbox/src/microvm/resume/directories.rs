@@ -23,7 +23,7 @@ const PAGE_BYTES: u64 = 4096;
 /// Where the files of one directory are.
 #[derive(Clone)]
 pub enum Contents {
-    /// They are in this archive of the state that the pod came from. The file outlasts that state.
+    /// They are in this archive of the state that the pod came from. The open file stays readable after that state is removed.
     Archive(Arc<File>),
     Directory(PathBuf),
 }

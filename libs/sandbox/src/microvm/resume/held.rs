@@ -11,7 +11,7 @@ use super::directories::{ArchiveWriter, Contents};
 use crate::agent::AgentClient;
 use crate::containers::Container;
 use crate::error::Result;
-use crate::spec;
+use crate::spec::{self, Share};
 
 /// No real pod has had nearly as many shares.
 const MAX_SHARE_NUMBER: usize = 1 << 32;
@@ -26,7 +26,7 @@ pub struct HeldContainers {
 /// One held container.
 #[derive(Clone)]
 pub struct Held {
-    /// The record's `image_volumes` are not used.
+    /// `record.image_volumes` is ignored, and the field below replaces it.
     pub record: HeldContainer,
     /// The path of each `VOLUME` of the image, and its files.
     pub image_volumes: Vec<(PathBuf, Contents)>,
@@ -66,6 +66,15 @@ impl HeldContainers {
         self.all.iter().any(|held| !held.is_own)
     }
 
+    /// If `share` is an emptyDir that a waiting container has mounted, returns the number that the guest has for it.
+    pub fn number_of_empty_dir(&self, share: &Share) -> Option<usize> {
+        let name = spec::pod::empty_dir_name(share)?;
+        let waiting = self.all.iter().filter(|held| !held.is_own);
+        let (_, number) =
+            waiting.flat_map(|held| &held.record.empty_dir_shares).find(|(other, _)| other == name)?;
+        Some(*number).filter(|number| *number < self.next_share)
+    }
+
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Held> {
         self.all.iter_mut().find(|held| held.record.name == name)
     }
@@ -97,6 +106,11 @@ impl HeldContainers {
                 .iter()
                 .map(|(number, share)| (share.destination.clone(), *number))
                 .collect(),
+            empty_dir_shares: container
+                .shares
+                .iter()
+                .filter_map(|(number, share)| Some((spec::pod::empty_dir_name(share)?.into(), *number)))
+                .collect(),
             image_volumes: Vec::new(),
         };
         let shares = container.shares.iter().map(|(_, share)| share);
@@ -113,8 +127,7 @@ impl HeldContainers {
         (shares.map(|(_, number)| *number).collect(), self.next_share)
     }
 
-    /// Returns the bindings that keep the containers in a guest which a new task takes over, and adds the requests that keep them
-    /// frozen to `deferred`.
+    /// Returns a binding for each container, so that Reattach does not remove it. Also adds a Hold for each to `deferred`.
     pub fn rebind(&mut self, agent: &AgentClient, deferred: &mut Vec<Request>) -> Result<Vec<StreamBinding>> {
         let mut bindings = Vec::new();
         for Held { record, .. } in &mut self.all {

@@ -17,17 +17,19 @@ mod held;
 mod name;
 
 use std::io;
+use std::time::Duration;
 
+use smolder_config::VmSize;
 use smolder_vm_snapshot::{Origin, PodState};
 
 pub use self::adopt::{prepare_create, prepare_start};
 use self::directories::{ArchiveWriter, EmptyDirs};
 use self::held::HeldContainers;
 use self::name::ClaimedName;
-use super::checkpoint;
 use super::resources::HostResources;
 use super::restore::plan::{check_security_and_mounts, check_size};
 use super::source::CheckpointSource;
+use super::{checkpoint, memory};
 use crate::containers::Containers;
 use crate::error::{Context, Error, Result};
 use crate::task::blocking;
@@ -38,7 +40,7 @@ pub struct Resume {
     pub name: ClaimedName,
     pub held: HeldContainers,
     empty_dirs: EmptyDirs,
-    /// Whether the guest has gone beyond the state that it came from, if it came from one.
+    /// Whether the name's last state has been marked as used. This is also set when the first container of a pod with no state starts.
     is_spent: bool,
 }
 
@@ -84,7 +86,13 @@ async fn load_state(
         return Ok(None);
     };
     check_security_and_mounts(containers, containers.sandbox(), &source)?;
-    check_size(resources, &source)?;
+    // The last pod may have grown its memory and resized its upper, as this pod could too.
+    let largest = memory::size_for_limits(&resources.vm_size, u64::MAX, memory::pod_ceiling(resources));
+    let memory_mib = largest.memory_mib.max(resources.vm_size.memory_mib);
+    check_size(
+        VmSize { memory_mib, upper: source.record.vm_size(&source.manifest).upper, ..largest },
+        &source,
+    )?;
     let resume = resources.resume.as_mut().expect("the name has been claimed");
     resume.held = held;
     resume.empty_dirs = empty_dirs;
@@ -133,5 +141,14 @@ pub async fn save(resources: &mut HostResources, containers: &Containers) -> Res
     let stored = resources.storage.config.get();
     record.metadata.network = stored.inherited_network.iter().chain(&stored.network).cloned().collect();
     let commit = move || temporary.write_record(&record).and_then(|()| dir.commit(temporary));
-    blocking(commit).await.context("store the pod's state")
+    blocking(commit).await.context("store the pod's state")?;
+    resources.env.status.update(|status| status.has_saved_state = true);
+    Ok(())
+}
+
+/// Lets the next pod take the name. A new state's push is tried for some time, because the node may be deleted once its pods have gone.
+pub async fn release(resources: &mut HostResources) {
+    let Some(resume) = resources.resume.take() else { return };
+    let patience = if resume.has_run() { resources.spec.config.timeouts.snapshot.0 } else { Duration::ZERO };
+    resume.name.release(patience).await;
 }

@@ -1,9 +1,11 @@
 //! A pod's exclusive hold on the name in its `smolder.resume`.
 
 use std::fs::File;
+use std::time::Duration;
 
 use smolder_vm_snapshot::StateDir;
 use smolder_vm_snapshot::transfer::Job;
+use tokio::time::Instant;
 
 use crate::bucket::Bucket;
 use crate::error::{Context, Error, Result};
@@ -13,6 +15,8 @@ use crate::task::blocking;
 
 /// In the annotation, this text stands for the pod's own name.
 const POD_NAME: &str = "$(POD_NAME)";
+/// How long to wait before a failed push is tried again.
+const RETRY_DELAY: Duration = Duration::from_secs(5);
 
 /// A name that no other pod on this node can take. After [`Self::claim`], no pod on another node can either.
 pub struct ClaimedName {
@@ -61,13 +65,20 @@ impl ClaimedName {
         blocking(move || dir.spend()).await.context("mark the pod's state as used")
     }
 
-    /// Pushes the directory's state, and lets any pod take the name. After a failure, only a pod on this node can take the name,
-    /// until `smolder tidy` has pushed the state.
-    pub async fn release(self) {
-        if let Some(bucket) = &self.bucket {
-            let name = self.dir.name().to_string();
+    /// Pushes the directory's state, and lets any pod take the name. If that still fails after `patience`, only a pod on this node can
+    /// take the name, until `smolder tidy` has pushed the state.
+    pub async fn release(self, patience: Duration) {
+        let Some(bucket) = &self.bucket else { return };
+        let name = self.dir.name().to_string();
+        let deadline = Instant::now() + patience;
+        loop {
             let log = Operation::begin("push-state", "stop").checkpoint(&name);
-            let _ = log.end(bucket.run(&Job::Release(name)).await);
+            if log.end(bucket.run(&Job::Release(name.clone())).await).is_ok()
+                || Instant::now() + RETRY_DELAY > deadline
+            {
+                return;
+            }
+            tokio::time::sleep(RETRY_DELAY).await;
         }
     }
 }

@@ -45,6 +45,8 @@ impl<'a> Ownership<'a> {
         let was_owner = before.is_owned_by(&local.token);
         if !was_owner {
             refuse_if_owned(&before)?;
+            // Claims are never deleted, so a missing one means that the configuration now names another bucket.
+            local.is_confirmed &= local.is_released || claims.has_been_used(&name).await?;
             remove_outdated_state(dir, &local, &before)?;
             local.is_spent = false;
             dir.set_claim(&local)?;
@@ -58,15 +60,22 @@ impl<'a> Ownership<'a> {
             remove_outdated_state(dir, &local, &claim)?;
         }
         local.is_confirmed = true;
+        local.is_released = false;
         dir.set_claim(&local)?;
         Ok(Self { config, claims, dir, name, local, stored: claim.state })
     }
 
-    /// Returns the ownership that an earlier [`Self::take`] has got, unless it has been given up or taken away since.
+    /// Returns the ownership that an earlier [`Self::take`] has got, unless it has been given up or taken away since. If this node has
+    /// a state that was never pushed and whose name is new to the bucket, the claim is taken now.
     pub async fn find(config: &'a Config, dir: &'a StateDir) -> Result<Option<Self>> {
-        let Some(local) = dir.claim()? else { return Ok(None) };
+        let local = dir.claim()?;
         let claims = open_claims(config)?;
         let name = dir.name().to_string();
+        let is_unsent = dir.record()?.is_some() && !local.as_ref().is_some_and(|local| local.is_released);
+        if is_unsent && !claims.has_been_used(&name).await? {
+            return Self::take(config, dir, super::COMMAND).await.map(Some);
+        }
+        let Some(local) = local else { return Ok(None) };
         let claim = claims.get(&name).await?;
         let is_owner = claim.is_owned_by(&local.token);
         Ok(is_owner.then_some(Self { config, claims, dir, name, local, stored: claim.state }))
@@ -128,7 +137,9 @@ impl<'a> Ownership<'a> {
         if new.is_some() || self.local.is_spent {
             self.replace_stored(state).await?;
         }
-        Ok(self.claims.release(&self.name, &self.local.token).await?)
+        self.claims.release(&self.name, &self.local.token).await?;
+        self.local.is_released = true;
+        Ok(self.dir.set_claim(&self.local)?)
     }
 }
 
@@ -140,7 +151,7 @@ fn refuse_if_owned(claim: &Claim) -> Result<()> {
     )))
 }
 
-/// Removes this node's state if the name has moved on while this node did not own it. A state from before the bucket was
+/// Removes this node's state if another node has replaced or used it since. A state from before the bucket was
 /// configured stays, if the bucket has none.
 fn remove_outdated_state(dir: &StateDir, local: &LocalClaim, claim: &Claim) -> Result<()> {
     if (local.is_confirmed || claim.state.is_some()) && local_state(dir)? != claim.state {

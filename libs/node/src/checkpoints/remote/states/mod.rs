@@ -154,7 +154,7 @@ async fn tidy_one(config: &Config, dir: &StateDir, is_old_in_bucket: bool) -> Re
         ownership.expire().await?;
         ownership.release().await?;
     }
-    // Once a confirmed claim has been given up, the bucket decides, and this node's state is at best a copy.
+    // This node no longer has the claim, so the bucket has the valid state, and the local copy can go.
     let is_in_bucket = config.remote.is_some() && dir.claim()?.is_some_and(|claim| claim.is_confirmed);
     if is_in_bucket || dir.record()?.is_none() {
         dir.remove()?;

@@ -2,7 +2,7 @@
 # What every script of the Kubernetes tests begins with.
 export KUBECONFIG=$PWD/kubeconfig KUBECACHEDIR=$PWD/cache
 
-# apply NAME: one of the manifests beside this file.
+# apply NAME: one of the Kubernetes suite's manifests.
 apply() { kubectl apply -f "${REPO:?}/tests/tests/kubernetes/manifests/$1.yaml" >/dev/null; }
 
 ready() { kubectl wait --for condition=Ready --timeout 280s "$@" >/dev/null; }

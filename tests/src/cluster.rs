@@ -1,13 +1,26 @@
-//! A cluster of one node. The control plane runs on the development machine, where it is fast, and kubelet
-//! runs in the lab. They reach each other's loopback through the lab's SSH connection.
+//! A Kubernetes cluster. The control plane runs on the development machine, where it is fast, and each lab
+//! runs a kubelet. They reach each other's loopback through the labs' SSH connections.
 
 use std::fs::{self, File};
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 
-use smolder_tests::shell::quote;
-use smolder_tests::*;
 use tempfile::TempDir;
+
+use crate::lab::Lab;
+use crate::shell::{Outcome, eventually, quote, sh, try_sh};
+
+/// The names of the nodes. The API server reaches each kubelet under its node's name.
+pub const NODE_NAMES: [&str; 2] = ["localhost", "127.0.0.1"];
+
+/// Whether a cluster's nodes have Smolder when they join.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Smolder {
+    /// They keep the lab's installation.
+    Installed,
+    /// The lab's installation is removed first.
+    Absent,
+}
 
 /// Returns the configuration files, which are the same on both machines. One certificate serves every server
 /// and client.
@@ -31,10 +44,10 @@ fn config_files(dir: &str, api: u16, kubelet: u16) -> [(&'static str, String); 2
     [("kubeconfig", kubeconfig.to_string()), ("kubelet.yaml", settings.to_string())]
 }
 
-/// The control plane's servers and the node. Dropping this stops them all.
+/// The control plane's servers and the nodes. Dropping this stops them all.
 pub struct Cluster {
-    pub dir: TempDir,
-    node: Option<Child>,
+    dir: TempDir,
+    nodes: Vec<Child>,
     servers: Vec<Child>,
 }
 
@@ -43,41 +56,29 @@ pub fn free_ports<const N: usize>() -> [u16; N] {
     [(); N].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).map(|held| held.local_addr().unwrap().port())
 }
 
-fn ssh() -> String {
-    format!("ssh -F {}", quote(&std::env::var("LAB_SSH_CONFIG").expect("use hack/test kubernetes")))
-}
-
-fn lab_command(script: &str) -> String {
-    format!("{} lab {}", ssh(), quote(&format!("exec bash -euo pipefail -c {}", quote(script))))
-}
-
-/// Runs `script` in the lab, and returns its output.
-#[track_caller]
-pub fn on_node(script: &str) -> String {
-    sh(&lab_command(script))
-}
-
 impl Cluster {
-    /// Starts the cluster, and waits until the node is ready.
-    pub fn start() -> Self {
-        let mut cluster = Self { dir: TempDir::new().unwrap(), node: None, servers: Vec::new() };
+    /// Starts a cluster with a node in each of `labs`, and waits until the nodes are ready. `node_program` is `smolder-node`.
+    pub fn start(node_program: &str, labs: &[Lab], smolder: Smolder) -> Self {
+        let mut cluster = Self { dir: TempDir::new().unwrap(), nodes: Vec::new(), servers: Vec::new() };
         let dir = cluster.dir.path().display().to_string();
-        let [etcd, peers, api, kubelet] = free_ports();
+        let [etcd, peers, api, kubelets @ ..] = free_ports::<{ 3 + NODE_NAMES.len() }>();
         sh(&format!(
             "cd {dir}; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out certificate \
                 -subj /O=system:masters/CN=lab -addext subjectAltName=IP:127.0.0.1,DNS:localhost"
         ));
-        for (name, text) in config_files(&dir, api, kubelet) {
-            fs::write(format!("{dir}/{name}"), text).unwrap();
+        let flag = if smolder == Smolder::Absent { "--without-smolder" } else { "" };
+        for ((lab, name), kubelet) in labs.iter().zip(NODE_NAMES).zip(kubelets) {
+            for (file, text) in config_files(&dir, api, kubelet) {
+                fs::write(format!("{dir}/{file}"), text).unwrap();
+            }
+            sh(&format!("tar cC {dir} . | {}", lab.command(&format!("mkdir {dir}; tar xC {dir}"))));
+            sh(&format!("{} < {}", lab.command("install /dev/stdin /opt/lab/node"), quote(node_program)));
+            // The node gets an SSH connection of its own, so that its forwarded ports close when it ends.
+            let ports = format!("-S none -R {api}:127.0.0.1:{api} -L {kubelet}:127.0.0.1:{kubelet}");
+            let mut node = Command::new("bash");
+            node.args(["-c", &format!("exec {} {ports} lab /opt/lab/node {dir} {name} {flag}", lab.ssh())]);
+            cluster.nodes.push(node.stdin(Stdio::piped()).spawn().unwrap());
         }
-        sh(&format!("tar cC {dir} . | {}", lab_command(&format!("mkdir {dir}; tar xC {dir}"))));
-        let node = std::fs::canonicalize(env!("CARGO_BIN_EXE_smolder-node")).unwrap();
-        sh(&format!("{} < {node:?}", lab_command("install /dev/stdin /opt/lab/node")));
-        // The node gets an SSH connection of its own, so that its forwarded ports close when it ends.
-        let ports = format!("-S none -R {api}:127.0.0.1:{api} -L {kubelet}:127.0.0.1:{kubelet}");
-        let mut node = Command::new("bash");
-        node.args(["-c", &format!("exec {} {ports} lab /opt/lab/node {dir}", ssh())]);
-        cluster.node = Some(node.stdin(Stdio::piped()).spawn().unwrap());
 
         let etcd = format!("http://127.0.0.1:{etcd}");
         cluster.serve(&format!(
@@ -96,10 +97,12 @@ impl Cluster {
         cluster.serve(&format!(
             "kube-controller-manager {shared} --root-ca-file certificate --service-account-private-key-file key --node-monitor-grace-period 10m"
         ));
-        eventually("the node is ready", || {
-            assert!(cluster.node.as_mut().unwrap().try_wait().unwrap().is_none(), "the node's set-up failed");
-            cluster.try_sh("sleep 1; ready node/localhost").status == 0
-        });
+        for (index, name) in NODE_NAMES.into_iter().enumerate().take(labs.len()) {
+            eventually("the node is ready", || {
+                assert!(cluster.nodes[index].try_wait().unwrap().is_none(), "the node's set-up failed");
+                cluster.try_sh(&format!("sleep 1; ready node/{name}")).status == 0
+            });
+        }
         cluster
     }
 
@@ -112,11 +115,11 @@ impl Cluster {
         self.servers.push(server.spawn().unwrap());
     }
 
-    /// Runs `script` on the development machine, after `prelude.sh`.
+    /// Runs `script` on the development machine, after `kubectl.sh`.
     pub fn try_sh(&self, script: &str) -> Outcome {
         let dir = self.dir.path();
         let repository = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-        let prelude = include_str!("prelude.sh");
+        let prelude = include_str!("kubectl.sh");
         try_sh(&format!("cd {dir:?}; REPO={}\n{prelude}\n{script}", quote(repository)))
     }
 
@@ -131,8 +134,9 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        // `wait` closes the node's stdin, which tells the node to clean up and end.
-        let _ = self.node.as_mut().map(Child::wait);
+        // The end of its stdin tells a node to clean up and end.
+        self.nodes.iter_mut().for_each(|node| drop(node.stdin.take()));
+        self.nodes.iter_mut().for_each(|node| drop(node.wait()));
         for server in &mut self.servers {
             let _ = server.kill().and_then(|()| server.wait());
         }

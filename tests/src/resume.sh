@@ -1,0 +1,38 @@
+# shellcheck shell=bash
+# Runs pods with `smolder.resume` through crictl. Each has an emptyDir on /data, in the place where kubelet would have it.
+mkdir -p /var/tmp/pods && cd /var/tmp/pods || exit
+crictl() { command crictl -t 5m "$@"; }
+smolder() { command smolder -n k8s.io "$@"; }
+
+# pod NAME: starts a pod, and sets `pod`. The variables `annotation`, `memory` and `more` can change its annotations.
+pod() {
+  local resume='"smolder.resume": "agent"'
+  mkdir -p "$1/volumes/kubernetes.io~empty-dir/data"
+  cat >"$1/pod.json" <<JSON
+{"metadata": {"name": "$1", "namespace": "team", "uid": "$1"}, "log_directory": "$PWD/$1",
+ "annotations": {${annotation:-$resume}, "smolder.memory": "${memory:-256m}"${more:+, $more}},
+ "linux": {"cgroup_parent": "/resume", "security_context": {"namespace_options": {"pid": 1}}}}
+JSON
+  pod=$(crictl runp --runtime smolder "$1/pod.json") && pod_dir=$PWD/$1
+}
+
+# start NAME: starts a container that counts in its memory, and in a file that it keeps open. This sets `last`. The variables
+# `image` and `command` can change the container.
+start() {
+  local counter=${command:-"exec 3>> /data/$1; mkfifo /in /out; while read _ < /in; do n=\$((n + 1)); echo count \$n; echo \$n >&3; echo \$n > /out; done"}
+  cat >container.json <<JSON
+{"metadata": {"name": "$1"}, "image": {"image": "localhost/${image:-busybox}:lab"}, "command": ["sh", "-c", "$counter"],
+ "mounts": [{"host_path": "$pod_dir/volumes/kubernetes.io~empty-dir/data", "container_path": "/data"}],
+ "envs": [{"key": "NAME", "value": "$1"}], "log_path": "$1.log", "linux": {"security_context": {"namespace_options": {"pid": 1}}}}
+JSON
+  last=$(crictl create --no-pull "$pod" container.json "$pod_dir/pod.json") && crictl start "$last" >/dev/null
+}
+
+# count CONTAINER: prints the container's next number, and then the numbers in its file.
+# shellcheck disable=SC2016 # The container's shell expands these.
+count() { crictl exec "$1" sh -c 'until [ -p /out ]; do sleep .1; done; echo > /in; echo $(cat /out /data/$NAME)'; }
+
+remove() { crictl rmp -f "$pod" >/dev/null && rm -r "$pod_dir"; }
+
+# refusal PATTERN COMMAND...: prints the pattern if the command's output has it.
+refusal() { { "${@:2}" 2>&1 || true; } | grep -om1 "$1" | sed -n 1p; }

@@ -1,0 +1,127 @@
+//! A pod with `smolder.resume`, on a cluster with two real kubelets.
+
+use std::time::Duration;
+
+use smolder_test_s3::Fault;
+use smolder_tests::cluster::{Cluster, NODE_NAMES, Smolder};
+use smolder_tests::eventually;
+
+use crate::{seeded, two_hosts};
+
+const MANIFEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/remote/counter.yaml");
+
+/// Has the pod count, and checks that both its counters and all its files have reached `count` on the node with this index.
+#[track_caller]
+fn assert_counts_to(cluster: &Cluster, count: usize, node: usize) {
+    cluster.sh("await kubectl get pod/counter-0; ready pod/counter-0");
+    let seen = cluster.sh("field pod/counter-0 .spec.nodeName
+        inside counter-0 app 'until [ -p /in ]; do sleep .2; done; echo > /in; cat /out
+            for file in /disk/log /seeded/log /log; do echo $(cat $file); done; cat /seeded/seed; echo
+            test -s /var/run/secrets/kubernetes.io/serviceaccount/token; grep -c $(hostname -i) /etc/hosts'
+        kubectl logs counter-0 -c app");
+    let numbers = Vec::from_iter((1..=count).map(|number| number.to_string())).join(" ");
+    assert_eq!(
+        seen,
+        format!("{}\n{count}0\n{numbers}\n{numbers}\n{numbers}\nseed\n1\ncount {count}", NODE_NAMES[node])
+    );
+}
+
+/// Drains the node with this index, so that its pod moves to the other node.
+fn drain(cluster: &Cluster, node: usize) {
+    cluster.sh(&format!(
+        "kubectl uncordon {}; kubectl drain {} --delete-emptydir-data",
+        NODE_NAMES[1 - node],
+        NODE_NAMES[node]
+    ));
+}
+
+fn await_event(cluster: &Cluster, pod: &str, pattern: &str) {
+    cluster.sh(&format!("await shows '{pattern}' kubectl events --for pod/{pod}"));
+}
+
+#[test]
+fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
+    let (fleet, mut random) = (two_hosts(), seeded());
+    for host in &fleet.hosts {
+        host.configure(r#"timeout = "15s""#);
+        host.sh(r#"sed -i '/^.timeouts.$/a snapshot = "30s"' /etc/smolder/config.toml"#);
+    }
+    let labs = fleet.hosts.each_ref().map(|host| host.0.clone());
+    let cluster = Cluster::start(env!("CARGO_BIN_EXE_smolder-node"), &labs, Smolder::Installed);
+    cluster.sh(&format!(
+        "kubectl label nodes --all smolder=enabled; kubectl apply -f $REPO/deploy/runtimeclass.yaml; kubectl cordon {}
+        await kubectl get serviceaccount default; kubectl apply -f {MANIFEST}",
+        NODE_NAMES[1]
+    ));
+    assert_counts_to(&cluster, 1, 0);
+
+    fleet.server.plan(None);
+    let began = std::time::Instant::now();
+    drain(&cluster, 0);
+    println!("seen: the drain took {:?}", began.elapsed());
+    assert_counts_to(&cluster, 2, 1);
+    println!("seen: a drain made {:?}", fleet.server.traffic());
+    assert_eq!(cluster.sh("inside counter-0 app 'cat /disk/inits'"), "init\ninit");
+
+    let overrides =
+        format!(r#"{{"spec": {{"runtimeClassName": "smolder", "nodeName": "{}"}}}}"#, NODE_NAMES[0]);
+    cluster.sh(&format!("kubectl run twin --image busybox:1.37 --annotations smolder.resume=counter-0 --overrides '{overrides}'"));
+    await_event(&cluster, "twin", "counter-0.*still has it");
+    cluster.sh("kubectl delete pod twin");
+
+    // The store fails while a sleeping pod is pushed. The old node keeps the state, and no pod starts before it has been pushed.
+    fleet.hosts[1].sh("smolder -n k8s.io standby default/counter-0");
+    fleet.server.plan(Some((Fault::CutOff, random.usize(1..100))));
+    drain(&cluster, 1);
+    fleet.server.plan(None);
+    await_event(&cluster, "counter-0", "still has it");
+    fleet.hosts[1].sh("smolder tidy");
+    assert_counts_to(&cluster, 3, 0);
+
+    // Each side is killed during a transfer, and then the store throttles and alters its replies.
+    let kill_during_transfer = |host: usize, pattern: &str, step: usize| {
+        eventually("a transfer has begun", || {
+            fleet.hosts[host].try_sh("pgrep -f '^smolder transfer'").status == 0
+        });
+        fleet.server.plan(Some((Fault::Delay(Duration::from_millis(200)), 1)));
+        eventually("the transfer has got far enough", || fleet.server.traffic().requests >= step);
+        fleet.hosts[host].sh(&format!("pkill -9 -f '^{pattern}'"));
+    };
+    let move_from = |node: usize| {
+        fleet.server.plan(Some((Fault::Delay(Duration::from_millis(200)), 1)));
+        let [from, to] = [NODE_NAMES[node], NODE_NAMES[1 - node]];
+        cluster.sh(&format!(
+            "kubectl cordon {from}; kubectl uncordon {to}; kubectl delete --wait=false pod/counter-0"
+        ));
+    };
+    move_from(0);
+    kill_during_transfer(0, "smolder transfer", random.usize(1..100));
+    fleet.server.plan(None);
+    kill_during_transfer(1, "smolder transfer", random.usize(1..100));
+    fleet.server.plan(Some((Fault::Alter, 1)));
+    await_event(&cluster, "counter-0", "is damaged");
+    fleet.server.plan(Some((Fault::Throttle, 600)));
+    assert_counts_to(&cluster, 4, 1);
+
+    move_from(1);
+    kill_during_transfer(1, "[^ ]*containerd-shim-smolder-v2 ", random.usize(1..100));
+    fleet.server.plan(Some((Fault::Truncate, random.usize(1..100))));
+    fleet.hosts[1].sh("is_pushed() { smolder tidy; [[ ! -e /var/lib/smolder/states/default+counter-0 ]]; }; await is_pushed");
+    cluster.sh(&format!("await shows {} field pod/counter-0 .spec.nodeName", NODE_NAMES[0]));
+    assert_counts_to(&cluster, 5, 0);
+
+    let set_image = |image| cluster.sh(&format!("kubectl set image statefulset/counter app={image}"));
+    set_image("other");
+    await_event(&cluster, "counter-0", "ran another image.*stateful:1");
+    set_image("stateful:1");
+    cluster.sh("await shows stateful field pod/counter-0 .spec.containers[0].image");
+    assert_counts_to(&cluster, 6, 0);
+
+    cluster.sh("kubectl delete --cascade=foreground statefulset/counter");
+    assert_eq!(fleet.hosts[1].sh("smolder state ls | awk 'NR > 1 {print $1}'"), "default/counter-0");
+    fleet.hosts[1].configure("[resume]\nexpire_after = \"1s\"");
+    eventually("the state has expired", || {
+        fleet.hosts[1].sh("smolder tidy; smolder state ls --json") == "[]"
+    });
+    assert_eq!(fleet.server.count("fleet/k8s.io/states/default"), 0);
+}

@@ -1,0 +1,86 @@
+//! Clones that start before their checkpoint has arrived.
+
+use smolder_test_s3::Fault;
+use smolder_tests::BUSYBOX;
+use smolder_tests::fleet::Host;
+
+use crate::{COUNTER, seeded, two_hosts};
+
+/// Prints the next number and the digest of a file, both from the guest's memory.
+const ASK: &str = "'echo > /in; echo $(cat /out) $(md5sum < /random)'";
+
+/// Pushes the checkpoint `warm`, and returns the digest that its clones must print.
+fn push_warm(host: &Host) -> String {
+    host.sh(&format!(
+        "run {BUSYBOX} box sh -c '{COUNTER}'; inside box 'head -c 8000000 /dev/urandom > /random'"
+    ));
+    let answer = host.sh(&format!("inside box {ASK}"));
+    host.sh("smolder checkpoint box warm; remove box; smolder push warm");
+    answer.strip_prefix("1 ").unwrap().into()
+}
+
+fn clone(id: &str) -> String {
+    format!("run --annotation smolder.from=warm {BUSYBOX} {id}")
+}
+
+#[test]
+fn a_clone_starts_from_the_bucket_and_needs_it_no_more_once_all_has_arrived() {
+    let fleet = two_hosts();
+    let [one, two] = &fleet.hosts;
+    let digest = push_warm(one);
+    two.try_sh(&format!("run --annotation smolder.from=absent {BUSYBOX} absent"))
+        .fails_with("cannot be fetched from the bucket");
+
+    fleet.server.plan(None);
+    two.sh(&format!("{} & {}; wait $!", clone("first"), clone("second")));
+    assert_eq!(two.sh(&format!("inside first {ASK}")), format!("2 {digest}"));
+    two.sh("smolder checkpoint first child; smolder standby second; smolder log | grep -q warm");
+    let chunks = fleet.server.count("fleet/default/chunks");
+    let traffic = fleet.server.plan(Some((Fault::CutOff, 1)));
+    assert!(traffic.requests < chunks * 3 / 2, "two clones made {traffic:?} for {chunks} chunks");
+
+    assert_eq!(two.sh(&format!("inside first {ASK}")), format!("3 {digest}"));
+    assert_eq!(two.sh(&format!("smolder rollback first child; inside first {ASK}")), format!("3 {digest}"));
+    assert_eq!(two.sh(&format!("inside second {ASK}")), format!("2 {digest}"));
+    assert_eq!(two.sh(&format!("{}; inside third {ASK}", clone("third"))), format!("2 {digest}"));
+    assert_eq!(fleet.server.traffic().requests, 0);
+}
+
+#[test]
+fn a_failing_store_ends_a_clone_with_the_reason_and_never_gives_it_wrong_memory() {
+    let (fleet, mut random) = (two_hosts(), seeded());
+    let [one, two] = &fleet.hosts;
+    let digest = push_warm(one);
+    two.configure(r#"timeout = "15s""#);
+    // No checkpoint fits in this cache, so each clone needs the bucket again.
+    two.configure(r#"cache_size = "1m""#);
+    let start_and_ask = format!("{}; inside box {ASK}", clone("box"));
+    let clean_up = "remove box; smolder prune";
+
+    // A start takes about twenty requests before the guest runs, and the guest then needs hundreds.
+    for (fault, steps) in
+        [(Fault::CutOff, 1..8), (Fault::CutOff, 40..200), (Fault::Alter, 1..8), (Fault::Alter, 40..200)]
+    {
+        let step = random.usize(steps);
+        fleet.server.plan(Some((fault, step)));
+        let outcome = two.try_sh(&start_and_ask);
+        assert!(outcome.status != 0 && outcome.stdout.is_empty(), "{fault:?} at {step}: {outcome:?}");
+        let reason = outcome.stderr + &two.try_sh("field box failure").stdout;
+        println!("seen: {fault:?} at {step}: {reason}");
+        assert!(reason.contains("be fetched") && reason.contains("fleet/default/"), "{fault:?} at {step}");
+        fleet.server.plan(None);
+        two.sh(clean_up);
+    }
+
+    fleet.server.plan(Some((Fault::Truncate, random.usize(40..200))));
+    assert_eq!(two.sh(&start_and_ask), format!("2 {digest}"));
+    two.sh("pkill -9 -f '^smolder transfer'");
+    assert!(two.sh("until field box failure | grep .; do sleep .5; done").contains("be fetched"));
+    two.sh(clean_up);
+
+    fleet.server.plan(Some((Fault::Throttle, random.usize(1..200))));
+    assert_eq!(two.sh(&start_and_ask), format!("2 {digest}"));
+    fleet.server.plan(None);
+    assert_eq!(two.sh(&format!("smolder standby box; inside box {ASK}")), format!("3 {digest}"));
+    assert_eq!(two.sh("smolder log --json; ls /var/lib/smolder/pulls"), "[]");
+}

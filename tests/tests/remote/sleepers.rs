@@ -1,0 +1,51 @@
+//! Sleeping sandboxes whose memory moves to the bucket.
+
+use smolder_test_s3::Fault;
+use smolder_tests::fleet::Fleet;
+use smolder_tests::lab::Lab;
+use smolder_tests::{BUSYBOX, eventually};
+
+use crate::seeded;
+
+/// Puts the sandbox `box` to sleep, and waits until its snapshot has left the disk.
+const OFFLOAD: &str = "smolder standby box; is_small() { bytes=$(field box snapshot_bytes); [[ $bytes == [1-9]* ]] && ((bytes < 2000000)); }; await is_small";
+const REQUEST: &str = "curl -sf -m 200 127.0.0.1:8080/file | md5sum";
+
+#[test]
+fn a_long_sleeper_leaves_the_disk_and_wakes_on_a_packet() {
+    let (fleet, mut random) = (Fleet::start([Lab::numbered(1)]), seeded());
+    let [host] = &fleet.hosts;
+    host.configure(r#"offload_after = "2s""#);
+    host.configure(r#"timeout = "15s""#);
+    let digest = host.sh(&format!(
+        "nerdctl --snapshotter smolder run -d --runtime io.containerd.smolder.v2 --name box -p 127.0.0.1:8080:80 {BUSYBOX} \
+            sh -c 'head -c 4000000 /dev/urandom > /dev/shm/file; exec httpd -f -h /dev/shm' > /dev/null
+        await curl -sfI 127.0.0.1:8080/file; {REQUEST}"
+    ));
+    host.sh(OFFLOAD);
+    assert_eq!(fleet.server.count("fleet/default/sleepers"), 1);
+    assert_eq!(host.sh(REQUEST), digest);
+    eventually("the bucket's copy is deleted", || fleet.server.count("fleet/default/sleepers") == 0);
+
+    // A wake cancels an offload that is under way.
+    fleet.server.plan(Some((Fault::Delay(std::time::Duration::from_millis(500)), 1)));
+    host.sh("smolder standby box");
+    let step = random.usize(1..40);
+    eventually("the offload has begun", || fleet.server.traffic().requests >= step);
+    assert_eq!(host.sh(REQUEST), digest);
+
+    fleet.server.plan(None);
+    host.sh(OFFLOAD);
+    for fault in [Fault::CutOff, Fault::Alter] {
+        fleet.server.plan(Some((fault, random.usize(1..20))));
+        host.try_sh("smolder wake box").fails_with("its memory is in the bucket");
+        assert_eq!(host.sh("field box state"), "standby");
+    }
+
+    // The container's next task finds the memory too.
+    fleet.server.plan(None);
+    host.sh("pkill -9 -f '^[^ ]*containerd-shim-smolder-v2 .*-namespace'; is_stored() { smolder ls | grep stored; }; await is_stored");
+    assert_eq!(host.sh(&format!("await nerdctl start box; {REQUEST}")), digest);
+    host.sh(&format!("{OFFLOAD}; nerdctl rm -f box; smolder tidy"));
+    eventually("the bucket is empty", || fleet.server.count("fleet/default/sleepers") == 0);
+}
