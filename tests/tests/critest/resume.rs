@@ -51,8 +51,8 @@ fn a_mapped_file_a_fifo_and_a_grown_guest_go_on() {
         command="python3 -c 'import mmap, os; file = os.open(b\\\"/data/map\\\", os.O_RDWR | os.O_CREAT); os.ftruncate(file, 2); \
             page = mmap.mmap(file, 2); os.mkfifo(b\\\"/data/fifo\\\"); page[0] = 97; page[1:] = open(b\\\"/data/fifo\\\").read(1).encode(); page.flush()'"
         pod one; start app; until crictl exec $last test -p /data/fifo 2> /dev/null; do sleep .2; done
-        smolder resize team/one --memory 640m; smolder standby team/one; head -c 1 one/volumes/*/data/map; echo; remove
+        crictl update --memory 600000000 $last > /dev/null; smolder standby team/one; head -c 1 one/volumes/*/data/map; echo; remove
         pod two; command='printf b > /data/fifo; sleep infinity' start new; start app
-        until [[ $(tr -d '\0' < two/volumes/*/data/map) == ab ]]; do sleep .2; done; echo mapped"#;
-    assert_eq!(on_a_node(script), "a\nmapped");
+        until [[ $(tr -d '\0' < two/volumes/*/data/map) == ab ]]; do sleep .2; done; smolder inspect --json team/two | grep -oP 'guest_memory_bytes":\K\d+'"#;
+    assert_eq!(on_a_node(script), format!("a\n{}", 768 << 20));
 }

@@ -1,7 +1,6 @@
 //! One result, as `hack/bench --json` gives it.
 
 use serde::{Deserialize, Serialize};
-use smolder_tests::sh;
 
 use crate::timing::Times;
 
@@ -50,7 +49,8 @@ pub struct Seconds {
 }
 
 impl Machine {
-    pub fn detect() -> Self {
+    /// Finds the kind of the machine on which `sh` runs its scripts.
+    pub fn detect(sh: impl FnOnce(&str) -> String) -> Self {
         // systemd-detect-virt says `qemu` only when QEMU emulates the CPU, and exits with 1 on hardware.
         match &*sh("systemd-detect-virt --vm || [ $? = 1 ]") {
             "none" => Self::Hardware,

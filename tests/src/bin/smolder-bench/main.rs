@@ -31,6 +31,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
+use smolder_tests::lab::Lab;
+use smolder_tests::sh;
 
 use self::figure::{Figure, Machine, Row};
 use self::timing::{collect_times, seconds, time_steps};
@@ -80,8 +82,10 @@ enum Command {
 }
 
 fn measure(wanted: &[String]) {
-    let machine = Machine::detect();
     for (table, against, rows) in TABLES.iter().filter(|table| wanted.iter().any(|name| name == table.0)) {
+        // The table `remote` is measured from outside the lab in which Smolder runs.
+        let machine =
+            Machine::detect(|script| if *table == "remote" { Lab::chosen().sh(script) } else { sh(script) });
         for row in rows() {
             println!("{}", serde_json::json!(Figure::new(machine, table, against, row)));
         }

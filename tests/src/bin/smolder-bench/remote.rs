@@ -19,7 +19,8 @@ import os, sys
 noise = os.urandom(1 << 20)
 heap = bytearray(256 << 20)
 for page in range(1 << 16):
-    heap[page << 12 : (page << 12) + 2048] = noise[page * 15 : page * 15 + 2048]
+    start = page * 2053 % (len(noise) - 2048)
+    heap[page << 12 : (page << 12) + 2048] = noise[start : start + 2048]
 for line in sys.stdin:
     if line.strip() == \"write\":
         heap[: 1 << 20] = os.urandom(1 << 20)
@@ -42,9 +43,13 @@ fn ask(line: &str) -> String {
 
 /// Runs a `smolder` command, and returns its peak memory in MiB.
 fn peak_mib(host: &Host, arguments: &str) -> f64 {
-    let measure = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); \
-        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";
-    mib(host.sh(&format!("python3 -c '{measure}' smolder {arguments}")).parse::<u64>().unwrap() << 10)
+    // Python comes afterwards, because a child of Python's would begin with Python's own peak.
+    let measure = "import resource; print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)";
+    mib(host
+        .sh(&format!("smolder {arguments} > /dev/null; exec python3 -c '{measure}'"))
+        .parse::<u64>()
+        .unwrap()
+        << 10)
 }
 
 fn size(bytes: usize) -> f64 {
@@ -61,7 +66,9 @@ pub fn measure() -> Vec<Row> {
     let mut rows = sleeper(&fleet);
 
     host.sh(&format!("run {BUSYBOX} box sleep infinity; smolder checkpoint box small; remove box"));
+    fleet.server.plan(None);
     let small_push = peak_mib(host, "push small");
+    let small = fleet.server.plan(None);
     host.sh("smolder forget small");
     let small_pull = peak_mib(host, "pull small");
     host.sh("smolder forget small; smolder forget --remote small");
@@ -74,7 +81,10 @@ pub fn measure() -> Vec<Row> {
     host.sh("smolder push child; smolder forget warm child");
     let child = fleet.server.plan(None);
 
-    let (times, fetched, large_pull) = first_replies(&fleet);
+    let large_pull = peak_mib(host, "pull warm");
+    host.sh("smolder forget warm");
+
+    let (times, fetched) = first_replies(&fleet);
     let [first, later, pulled] = fetched.map(|traffic| size(traffic.fetched_bytes));
     rows.extend([
         Row::Amount("a push of the Python checkpoint, MiB", size(whole.sent_bytes), None),
@@ -86,6 +96,11 @@ pub fn measure() -> Vec<Row> {
         Row::Amount("fetched before the first reply, % of a pull", 100.0 * later / pulled, Some(15.0)),
         Row::Amount("  its requests", count(fetched[1].requests), None),
         Row::Amount("the same with no working set, % of a pull", 100.0 * first / pulled, Some(15.0)),
+        Row::Amount(
+            "a large checkpoint's chunks, times a small one's",
+            count(whole.writes) / count(small.writes),
+            None,
+        ),
         Row::Amount("peak memory of a small push, MiB", small_push, None),
         Row::Amount("peak memory of a large push, MiB", large_push, Some(1.25 * small_push)),
         Row::Amount("peak memory of a small pull, MiB", small_pull, None),
@@ -96,29 +111,24 @@ pub fn measure() -> Vec<Row> {
 }
 
 /// Times the first reply after a pull, and without one. Also returns the traffic of the first clone ever, of a later clone and of a
-/// pull, and the peak memory of a pull.
-fn first_replies(fleet: &Fleet<1>) -> ([Times; 2], [Traffic; 3], f64) {
+/// pull.
+fn first_replies(fleet: &Fleet<1>) -> ([Times; 2], [Traffic; 3]) {
     let [host] = &fleet.hosts;
     let start = start_and_ask("--annotation smolder.from=warm");
-    let run = |prepare: &mut dyn FnMut()| {
+    let run = |prepare: &str| {
         fleet.server.plan(Some((Fault::Delay(LATENCY), 1)));
-        let time = seconds(|| {
-            prepare();
-            host.sh(&start);
-        });
+        let time = seconds(|| drop(host.sh(&format!("{prepare}\n{start}"))));
         let traffic = fleet.server.traffic();
         host.sh(
             "remove box; while pgrep -f '^smolder transfer'; do sleep .2; done; smolder prune --all; sync",
         );
         (time, traffic)
     };
-    let (_, first) = run(&mut || {});
-    let mut peak = 0.0;
-    let rounds: Vec<_> =
-        (0..ROUNDS).map(|_| [run(&mut || peak = peak_mib(host, "pull warm")), run(&mut || {})]).collect();
+    let (_, first) = run("");
+    let rounds: Vec<_> = (0..ROUNDS).map(|_| ["smolder pull warm", ""].map(run)).collect();
     let times = [0, 1].map(|side| Times::new(rounds.iter().map(|round| round[side].0).collect()));
     let [(_, pulled), (_, later)] = rounds[ROUNDS - 1];
-    (times, [first, later, pulled], peak)
+    (times, [first, later, pulled])
 }
 
 /// Measures what an idle busybox sandbox sends when it is offloaded, and fetches when it wakes.
