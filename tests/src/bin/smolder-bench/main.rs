@@ -56,6 +56,7 @@ const TABLES: &[Table] = &[
     ("depth", "itself", checkpoints::against_itself),
     ("clones", "a start", checkpoints::clones),
     ("remote", "a pull", remote::measure),
+    ("transfers", "", remote::transfers),
     ("storage", "tmpfs", storage::measure),
     ("repository", "the upper", repository::measure),
     ("syncing", "sync=never", saves::against_never),
@@ -83,9 +84,10 @@ enum Command {
 
 fn measure(wanted: &[String]) {
     for (table, against, rows) in TABLES.iter().filter(|table| wanted.iter().any(|name| name == table.0)) {
-        // The table `remote` is measured from outside the lab in which Smolder runs.
-        let machine =
-            Machine::detect(|script| if *table == "remote" { Lab::chosen().sh(script) } else { sh(script) });
+        // These two tables are measured from outside the lab in which Smolder runs.
+        let machine = Machine::detect(|script| {
+            if matches!(*table, "remote" | "transfers") { Lab::chosen().sh(script) } else { sh(script) }
+        });
         for row in rows() {
             println!("{}", serde_json::json!(Figure::new(machine, table, against, row)));
         }

@@ -12,6 +12,8 @@ use crate::timing::Times;
 use crate::{Row, seconds};
 
 const ROUNDS: usize = 3;
+/// Memory counts as flat if it grows by no more than this factor.
+const MAX_GROWTH: f64 = 1.25;
 const LATENCY: Duration = Duration::from_millis(20);
 /// Fills 256 MiB with pages that all differ and are half zeros, and then answers each line. The line `write` changes 1 MiB.
 const PROGRAM: &str = "
@@ -65,24 +67,13 @@ pub fn measure() -> Vec<Row> {
     let [host] = &fleet.hosts;
     let mut rows = sleeper(&fleet);
 
-    host.sh(&format!("run {BUSYBOX} box sleep infinity; smolder checkpoint box small; remove box"));
-    fleet.server.plan(None);
-    let small_push = peak_mib(host, "push small");
-    let small = fleet.server.plan(None);
-    host.sh("smolder forget small");
-    let small_pull = peak_mib(host, "pull small");
-    host.sh("smolder forget small; smolder forget --remote small");
-
     host.sh(&format!("{}; smolder checkpoint box warm", start_and_ask("")));
     host.sh(&format!("{}; smolder checkpoint box child; remove box", ask("write")));
     fleet.server.plan(None);
-    let large_push = peak_mib(host, "push warm");
+    host.sh("smolder push warm");
     let whole = fleet.server.plan(None);
     host.sh("smolder push child; smolder forget warm child");
     let child = fleet.server.plan(None);
-
-    let large_pull = peak_mib(host, "pull warm");
-    host.sh("smolder forget warm");
 
     let (times, fetched) = first_replies(&fleet);
     let [first, later, pulled] = fetched.map(|traffic| size(traffic.fetched_bytes));
@@ -96,18 +87,43 @@ pub fn measure() -> Vec<Row> {
         Row::Amount("fetched before the first reply, % of a pull", 100.0 * later / pulled, Some(15.0)),
         Row::Amount("  its requests", count(fetched[1].requests), None),
         Row::Amount("the same with no working set, % of a pull", 100.0 * first / pulled, Some(15.0)),
-        Row::Amount(
-            "a large checkpoint's chunks, times a small one's",
-            count(whole.writes) / count(small.writes),
-            None,
-        ),
-        Row::Amount("peak memory of a small push, MiB", small_push, None),
-        Row::Amount("peak memory of a large push, MiB", large_push, Some(1.25 * small_push)),
-        Row::Amount("peak memory of a small pull, MiB", small_pull, None),
-        Row::Amount("peak memory of a large pull, MiB", large_pull, Some(1.25 * small_pull)),
         Row::Ratio("first reply, with 20 ms for each request", times, Some(0.3)),
     ]);
     rows
+}
+
+/// Measures the peak memory of a push and a pull, for an idle busybox and for a checkpoint with ten times as many chunks.
+pub fn transfers() -> Vec<Row> {
+    let fleet = Fleet::start([Lab::chosen()]);
+    let [host] = &fleet.hosts;
+    // Each chunk of the heap differs from the others in its first bytes.
+    let fill = |chunks: usize| {
+        format!(
+            "import time\nheap = bytearray([1]) * ({chunks} << 16)\nfor n in range({chunks}): heap[n << 16 : (n << 16) + 4] = n.to_bytes(4)\n\
+            open(\"/full\", \"w\"); time.sleep(1e6)"
+        )
+    };
+    let transfer = |start: &str| {
+        host.sh(&format!("{start}; smolder checkpoint box a; remove box"));
+        let push = peak_mib(host, "push a");
+        let chunks = fleet.server.count("fleet/default/chunks");
+        host.sh("smolder forget a");
+        let pull = peak_mib(host, "pull a");
+        host.sh("smolder forget a; smolder forget --remote a");
+        (chunks, push, pull)
+    };
+    let (few, small_push, small_pull) = transfer(&format!("run {BUSYBOX} box sleep infinity"));
+    let (many, large_push, large_pull) = transfer(&format!(
+        "run {PYTHON} box python3 -c '{}'; inside box 'until [ -e /full ]; do sleep 2; done'",
+        fill(9 * few)
+    ));
+    vec![
+        Row::Amount("the large checkpoint's chunks, times the small's", count(many) / count(few), None),
+        Row::Amount("peak memory of the small push, MiB", small_push, None),
+        Row::Amount("peak memory of the large push, MiB", large_push, Some(MAX_GROWTH * small_push)),
+        Row::Amount("peak memory of the small pull, MiB", small_pull, None),
+        Row::Amount("peak memory of the large pull, MiB", large_pull, Some(MAX_GROWTH * small_pull)),
+    ]
 }
 
 /// Times the first reply after a pull, and without one. Also returns the traffic of the first clone ever, of a later clone and of a
