@@ -204,14 +204,14 @@ fn into_bytes(path: PathBuf) -> Vec<u8> {
 /// show when they have all come.
 fn flush_shares() -> Result<()> {
     const TIMEOUT: Duration = Duration::from_secs(60);
-    match File::open(SHARES_DIR) {
+    let synced = match File::open(SHARES_DIR) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        shares => rustix::fs::syncfs(shares?)?,
-    }
+        shares => rustix::fs::syncfs(shares?),
+    };
     let began = Instant::now();
     while memory::read_meminfo(["Writeback:", "WritebackTmp:"])? != [0, 0] {
         ensure!(began.elapsed() < TIMEOUT, "the host has not taken the mapped pages of the bind mounts");
         std::thread::sleep(Duration::from_millis(5));
     }
-    Ok(())
+    Ok(synced?)
 }

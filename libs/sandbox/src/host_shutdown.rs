@@ -37,7 +37,7 @@ pub async fn prepare_for_host_shutdown(sandbox: &Handle) -> Result<()> {
 /// Stops a pod, and waits until its state is on the node's disk. The push gets only a short time, because the network may be gone.
 async fn save_pod(sandbox: &Handle) {
     let push_timeout = async {
-        let _ = sandbox.subscribe().wait_for(|status| status.has_saved_state).await;
+        let _ = sandbox.subscribe().wait_for(|status| status.is_releasing_state).await;
         tokio::time::sleep(PUSH_TIMEOUT).await;
     };
     tokio::select! {

@@ -79,8 +79,8 @@ pub struct SandboxStatus {
     pub is_pod: bool,
     /// Whether the sandbox is a pod with `smolder.resume`.
     pub(crate) is_resumable: bool,
-    /// Whether such a pod's state is durable on this node.
-    pub(crate) has_saved_state: bool,
+    /// Whether such a pod has done all that it can on this node, and only waits for the bucket.
+    pub(crate) is_releasing_state: bool,
     /// The size of the guest and its upper.
     pub vm_size: Option<VmSize>,
     /// The size of the guest's compressed swap.

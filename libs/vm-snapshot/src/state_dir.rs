@@ -42,7 +42,7 @@ pub struct LocalClaim {
     pub token: String,
     /// Whether the bucket's claim has been seen to have the token.
     pub is_confirmed: bool,
-    /// Whether this node has given the claim up since, with its state in the bucket.
+    /// Whether this node has pushed its state, and has begun to release the claim.
     pub is_released: bool,
     /// Whether a pod has continued the state that the bucket has, so that no other pod may.
     pub is_spent: bool,
@@ -145,6 +145,13 @@ impl StateDir {
     pub fn set_claim(&self, claim: &LocalClaim) -> io::Result<()> {
         write_atomically(&self.path.join(CLAIM), &serde_json::to_vec(claim)?)?;
         sync_dirs(&self.path, 3)
+    }
+
+    /// Records that the name is used without a bucket, so that what the bucket has does not count as newer.
+    pub fn detach_from_bucket(&self) -> io::Result<()> {
+        self.claim()?.map_or(Ok(()), |claim| {
+            self.set_claim(&LocalClaim { is_confirmed: false, is_released: false, ..claim })
+        })
     }
 
     /// Removes the directory with all that it holds.

@@ -1,14 +1,22 @@
-//! A pod with `smolder.resume`, on a cluster with two real kubelets.
+//! Pods that move between nodes, on a cluster with two real kubelets.
 
 use std::time::Duration;
 
 use smolder_test_s3::Fault;
 use smolder_tests::cluster::{Cluster, NODE_NAMES, Smolder};
 use smolder_tests::eventually;
+use smolder_tests::fleet::Fleet;
 
-use crate::{seeded, two_hosts};
+use crate::{COUNTER, seeded, two_hosts};
 
 const MANIFEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/remote/counter.yaml");
+
+fn start_cluster(fleet: &Fleet<2>) -> Cluster {
+    let labs = fleet.hosts.each_ref().map(|host| host.0.clone());
+    let cluster = Cluster::start(env!("CARGO_BIN_EXE_smolder-node"), &labs, Smolder::Installed);
+    cluster.sh("kubectl label nodes --all smolder=enabled; kubectl apply -f $REPO/deploy/runtimeclass.yaml; await kubectl get serviceaccount default");
+    cluster
+}
 
 /// Has the pod count, and checks that both its counters and all its files have reached `count` on the node with this index.
 #[track_caller]
@@ -46,13 +54,8 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
         host.configure(r#"timeout = "15s""#);
         host.sh(r#"sed -i '/^.timeouts.$/a snapshot = "30s"' /etc/smolder/config.toml"#);
     }
-    let labs = fleet.hosts.each_ref().map(|host| host.0.clone());
-    let cluster = Cluster::start(env!("CARGO_BIN_EXE_smolder-node"), &labs, Smolder::Installed);
-    cluster.sh(&format!(
-        "kubectl label nodes --all smolder=enabled; kubectl apply -f $REPO/deploy/runtimeclass.yaml; kubectl cordon {}
-        await kubectl get serviceaccount default; kubectl apply -f {MANIFEST}",
-        NODE_NAMES[1]
-    ));
+    let cluster = start_cluster(&fleet);
+    cluster.sh(&format!("kubectl cordon {}; kubectl apply -f {MANIFEST}", NODE_NAMES[1]));
     assert_counts_to(&cluster, 1, 0);
 
     fleet.server.plan(None);
@@ -124,4 +127,41 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
         fleet.hosts[1].sh("smolder tidy; smolder state ls --json") == "[]"
     });
     assert_eq!(fleet.server.count("fleet/k8s.io/states/default"), 0);
+}
+
+#[test]
+fn a_pod_starts_from_a_pushed_checkpoint_and_a_state_survives_a_change_of_bucket() {
+    let fleet = two_hosts();
+    let cluster = start_cluster(&fleet);
+    let run = |name: &str, node: usize, annotation: &str| {
+        let overrides =
+            format!(r#"{{"spec": {{"runtimeClassName": "smolder", "nodeName": "{}"}}}}"#, NODE_NAMES[node]);
+        cluster.sh(&format!(
+            "kubectl run {name} --image busybox:1.37 --annotations smolder.memory=256m --annotations {annotation} \
+                --overrides '{overrides}' -- sh -c '{COUNTER}'; ready pod/{name}"
+        ));
+    };
+    let count = |name: &str| {
+        cluster
+            .sh(&format!("inside {name} {name} 'until [ -p /out ]; do sleep .2; done; echo > /in; cat /out'"))
+    };
+
+    run("agent", 0, "smolder.resume=agent");
+    assert_eq!(count("agent"), "1");
+    fleet.hosts[0].sh("smolder -n k8s.io checkpoint default/agent warm; smolder -n k8s.io push default/warm");
+    run("clone", 1, "smolder.from=warm");
+    assert_eq!(count("clone"), "2");
+    assert_eq!(fleet.hosts[1].sh("smolder -n k8s.io log --remote | awk 'NR > 1 {print $1}'"), "default/warm");
+
+    assert_eq!(count("agent"), "2");
+    for host in &fleet.hosts {
+        host.sh("sed -i s,bucket/fleet,bucket/other, /etc/smolder/config.toml");
+    }
+    cluster.sh("kubectl delete pod agent");
+    fleet.hosts[0].sh("smolder tidy");
+    run("agent", 1, "smolder.resume=agent");
+    assert_eq!(count("agent"), "3");
+    for host in &fleet.hosts {
+        host.sh("smolder -n k8s.io prune --all");
+    }
 }

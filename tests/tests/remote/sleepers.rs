@@ -42,8 +42,8 @@ fn a_long_sleeper_leaves_the_disk_and_wakes_on_a_packet() {
         assert_eq!(host.sh("field box state"), "standby");
     }
 
-    // The container's next task finds the memory too.
-    fleet.server.plan(None);
+    // The container's next task finds the memory too, and a reply that breaks off only delays it.
+    fleet.server.plan(Some((Fault::Truncate, random.usize(1..40))));
     host.sh("pkill -9 -f '^[^ ]*containerd-shim-smolder-v2 .*-namespace'; is_stored() { smolder ls | grep stored; }; await is_stored");
     assert_eq!(host.sh(&format!("await nerdctl start box; {REQUEST}")), digest);
     host.sh(&format!("{OFFLOAD}; nerdctl rm -f box; smolder tidy"));

@@ -54,15 +54,15 @@ async fn write_snapshot(
         }
         serde_json::to_vec(&record).map(Some).context("describe the snapshot")
     };
-    // A wake invalidates the snapshot, so the files are saved now. If that fails, the sandbox sleeps anyway, and the
-    // guest asks for another save when it wakes.
     let save = async |may_have_changes: bool| {
-        // The next pod's guest runs for a while before it has its shares, and could not write their dirty pages back then.
+        // Dirty pages are written now, because the next pod's guest starts without its shares.
         if containers.is_resumable()
             && let Err(error) = resources.agent.with_timeout(timeout).flush_shares().await
         {
             tracing::error!("what was stored to mappings of its volumes' files may be lost: {error}");
         }
+        // A wake invalidates the snapshot, so the files are saved now. If that fails, the sandbox sleeps anyway, and the
+        // guest asks for another save when it wakes.
         if let Some(writer) =
             containers.sandbox().upper.journal_writer(&resources.agent).filter(|_| may_have_changes)
         {

@@ -48,8 +48,8 @@ pub async fn prepare_create(
     mount_empty_dirs(resources, container).await
 }
 
-/// Mounts a new container's emptyDirs under the numbers that the waiting containers have for them. The new container then gets the
-/// same shares, without which sockets and FIFOs would not work between the two. The pod itself keeps those shares from now on.
+/// Gives a new container the same emptyDir shares as the waiting containers have, so that sockets, FIFOs and locks work between them.
+/// The sandbox container, whose number is 0, keeps those shares mounted.
 async fn mount_empty_dirs(resources: &mut HostResources, container: &Container) -> Result<()> {
     let (Some(resume), Some(server)) = (&resources.resume, &mut resources.file_server) else { return Ok(()) };
     for (_, share) in &container.shares {

@@ -86,7 +86,7 @@ async fn load_state(
         return Ok(None);
     };
     check_security_and_mounts(containers, containers.sandbox(), &source)?;
-    // The last pod may have grown its memory and resized its upper, as this pod could too.
+    // The guest is compared with the largest size that this pod could grow to. Its upper keeps any size that it has been given.
     let largest = memory::size_for_limits(&resources.vm_size, u64::MAX, memory::pod_ceiling(resources));
     let memory_mib = largest.memory_mib.max(resources.vm_size.memory_mib);
     check_size(
@@ -141,14 +141,13 @@ pub async fn save(resources: &mut HostResources, containers: &Containers) -> Res
     let stored = resources.storage.config.get();
     record.metadata.network = stored.inherited_network.iter().chain(&stored.network).cloned().collect();
     let commit = move || temporary.write_record(&record).and_then(|()| dir.commit(temporary));
-    blocking(commit).await.context("store the pod's state")?;
-    resources.env.status.update(|status| status.has_saved_state = true);
-    Ok(())
+    blocking(commit).await.context("store the pod's state")
 }
 
-/// Lets the next pod take the name. A new state's push is tried for some time, because the node may be deleted once its pods have gone.
+/// Lets the next pod take the name. A failed push is tried again, because a drained node may be deleted soon.
 pub async fn release(resources: &mut HostResources) {
     let Some(resume) = resources.resume.take() else { return };
+    resources.env.status.update(|status| status.is_releasing_state = true);
     let patience = if resume.has_run() { resources.spec.config.timeouts.snapshot.0 } else { Duration::ZERO };
     resume.name.release(patience).await;
 }

@@ -52,7 +52,10 @@ impl ClaimedName {
         };
         blocking(remove_expired).await.context("remove an expired state")?;
 
-        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let Some(bucket) = &self.bucket else {
+            let dir = self.dir.clone();
+            return blocking(move || dir.detach_from_bucket()).await.context("take the pod's state");
+        };
         let name = self.dir.name().to_string();
         let log = Operation::begin("claim", "request").checkpoint(&name);
         let claimed = bucket.run(&Job::Claim { name: name.clone(), pod: pod_name(spec).into() }).await;

@@ -45,7 +45,7 @@ impl<'a> Ownership<'a> {
         let was_owner = before.is_owned_by(&local.token);
         if !was_owner {
             refuse_if_owned(&before)?;
-            // Claims are never deleted, so a missing one means that the configuration now names another bucket.
+            // If the bucket has never seen the name, `remote.url` has changed. A state that was never pushed must then stay.
             local.is_confirmed &= local.is_released || claims.has_been_used(&name).await?;
             remove_outdated_state(dir, &local, &before)?;
             local.is_spent = false;
@@ -137,9 +137,9 @@ impl<'a> Ownership<'a> {
         if new.is_some() || self.local.is_spent {
             self.replace_stored(state).await?;
         }
-        self.claims.release(&self.name, &self.local.token).await?;
         self.local.is_released = true;
-        Ok(self.dir.set_claim(&self.local)?)
+        self.dir.set_claim(&self.local)?;
+        Ok(self.claims.release(&self.name, &self.local.token).await?)
     }
 }
 
@@ -151,10 +151,12 @@ fn refuse_if_owned(claim: &Claim) -> Result<()> {
     )))
 }
 
-/// Removes this node's state if another node has replaced or used it since. A state from before the bucket was
-/// configured stays, if the bucket has none.
+/// Removes this node's state if another node has replaced or used it since. A state from before the bucket was configured stays,
+/// unless the bucket has a newer one.
 fn remove_outdated_state(dir: &StateDir, local: &LocalClaim, claim: &Claim) -> Result<()> {
-    if (local.is_confirmed || claim.state.is_some()) && local_state(dir)? != claim.state {
+    let own = local_state(dir)?;
+    let time = |state: &Option<SavedState>| state.as_ref().map(|state| state.unix_millis);
+    if own != claim.state && (local.is_confirmed || time(&claim.state) > time(&own)) {
         dir.remove_state()?;
     }
     Ok(())

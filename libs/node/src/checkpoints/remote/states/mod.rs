@@ -154,8 +154,8 @@ async fn tidy_one(config: &Config, dir: &StateDir, is_old_in_bucket: bool) -> Re
         ownership.expire().await?;
         ownership.release().await?;
     }
-    // This node no longer has the claim, so the bucket has the valid state, and the local copy can go.
-    let is_in_bucket = config.remote.is_some() && dir.claim()?.is_some_and(|claim| claim.is_confirmed);
+    // After this node has released the claim, the bucket has the valid state, so the local copy can go.
+    let is_in_bucket = config.remote.is_some() && dir.claim()?.is_some_and(|claim| claim.is_released);
     if is_in_bucket || dir.record()?.is_none() {
         dir.remove()?;
     }
