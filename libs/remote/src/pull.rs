@@ -146,10 +146,10 @@ impl Downloads {
         Ok(())
     }
 
-    /// Returns a chunk's contents, once the directory has the chunk.
-    async fn fetch(&self, id: Id) -> io::Result<Vec<u8>> {
-        let (contents, stored) = self.fetch_and_try_to_store(id).await?;
-        stored.map(|()| contents)
+    /// Makes sure that the directory has the chunk.
+    async fn fetch(&self, id: Id) -> io::Result<()> {
+        let (_, stored) = self.fetch_and_try_to_store(id).await?;
+        stored
     }
 
     /// Returns a chunk's contents, and the outcome of storing the chunk in the directory.

@@ -30,7 +30,7 @@ impl Cpu {
         Ok(Self::parse(&fs::read_to_string("/proc/cpuinfo")?))
     }
 
-    /// Describes the CPU of which `cpuinfo` is the file `/proc/cpuinfo`.
+    /// Describes a CPU from the text of `/proc/cpuinfo`.
     pub fn parse(cpuinfo: &str) -> Self {
         let field = |name: &str| {
             let mut fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));

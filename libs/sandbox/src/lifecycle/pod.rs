@@ -1,7 +1,8 @@
 //! Adds and stops the containers of a pod.
 //!
 //! The VM goes on whatever becomes of a pod container. Kubernetes never starts a container twice, so a pod
-//! container's files are not saved when it stops. [`resume`](super::resume) has the exception.
+//! container's files are not saved when it stops. The exception is a pod with `smolder.resume`, which
+//! [`resume`](super::resume) handles.
 
 use smolder_proto::Remove;
 use smolder_proto::request::Kind;

@@ -100,7 +100,7 @@ fn destination(resources: &HostResources, kind: &CheckpointKind) -> Result<Desti
 }
 
 fn generate_name(resources: &HostResources) -> String {
-    match resources.spec.name.rsplit('/').next().unwrap_or_default() {
+    match resources.spec.short_name() {
         "" => format!("{:.12}-{:.8}", resources.env.task.id, random_id()),
         name => format!("{name:.60}-{:.8}", random_id()),
     }

@@ -89,6 +89,11 @@ pub(crate) struct HostResources {
 }
 
 impl SandboxSpec {
+    /// Returns the sandbox's name, without the Kubernetes namespace that a pod's name begins with.
+    pub fn short_name(&self) -> &str {
+        self.name.rsplit('/').next().unwrap_or_default()
+    }
+
     pub fn checkpoint_store(&self) -> CheckpointStore {
         CheckpointStore::new(&self.config, &self.namespace)
     }

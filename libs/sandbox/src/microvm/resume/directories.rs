@@ -10,15 +10,13 @@ use std::sync::Arc;
 use smolder_confine::{Access, Fd};
 use smolder_upper::archive;
 use smolder_vm_snapshot::files::archive_name;
+use smolder_vm_snapshot::memory::PAGE;
 use smolder_vm_snapshot::{PodState, SnapshotDir};
 
 use crate::containers::Container;
 use crate::error::{Context, Error, Result};
 use crate::spec;
 use crate::task::blocking;
-
-/// An export holds files in pages of this size.
-const PAGE_BYTES: u64 = 4096;
 
 /// Where the files of one directory are.
 #[derive(Clone)]
@@ -64,7 +62,8 @@ impl Contents {
                 )?;
             }
         }
-        output.set_len(output.metadata()?.len().next_multiple_of(PAGE_BYTES))?;
+        // An export holds files in whole pages.
+        output.set_len(output.metadata()?.len().next_multiple_of(PAGE))?;
         output.sync_all()
     }
 }

@@ -13,7 +13,7 @@ use crate::containers::Container;
 use crate::error::Result;
 use crate::spec::{self, Share};
 
-/// No real pod has had nearly as many shares.
+/// The limit on share numbers in a saved state. It is far above what a real pod reaches.
 const MAX_SHARE_NUMBER: usize = 1 << 32;
 
 #[derive(Default)]

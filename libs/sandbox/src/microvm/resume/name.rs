@@ -28,7 +28,7 @@ pub struct ClaimedName {
 impl ClaimedName {
     /// Locks the name that `annotation` gives.
     pub async fn lock(spec: &SandboxSpec, annotation: &str) -> Result<Self> {
-        let name = spec.checkpoint_name(&annotation.replace(POD_NAME, pod_name(spec)));
+        let name = spec.checkpoint_name(&annotation.replace(POD_NAME, spec.short_name()));
         let dir = StateDir::new(
             &spec.config,
             name.map_err(|error| Error::Invalid(format!("smolder.resume: {error}")))?,
@@ -58,7 +58,7 @@ impl ClaimedName {
         };
         let name = self.dir.name().to_string();
         let log = Operation::begin("claim", "request").checkpoint(&name);
-        let claimed = bucket.run(&Job::Claim { name: name.clone(), pod: pod_name(spec).into() }).await;
+        let claimed = bucket.run(&Job::Claim { name: name.clone(), pod: spec.short_name().into() }).await;
         log.end(claimed).map_err(|cause| Error::Transition(format!("cannot take the state {name}: {cause}")))
     }
 
@@ -84,8 +84,4 @@ impl ClaimedName {
             tokio::time::sleep(RETRY_DELAY).await;
         }
     }
-}
-
-fn pod_name(spec: &SandboxSpec) -> &str {
-    spec.name.rsplit('/').next().unwrap_or_default()
 }

@@ -30,7 +30,8 @@ pub struct Fill {
 }
 
 impl Fill {
-    /// Starts a thread, since unpacking blocks and faults must not wait for that. The pull begins at a message to the result.
+    /// Starts a thread for the pull, because unpacking blocks and page faults must not wait for it. The pull begins when
+    /// the caller sends a message on the returned channel.
     pub fn spawn(self, memory: Arc<OnceLock<File>>, report: fn(Report)) -> mpsc::Sender<()> {
         let (start, started) = mpsc::channel();
         std::thread::spawn(move || {
