@@ -247,7 +247,7 @@ impl Container {
     }
 
     /// Returns the directory in `/proc` of the container's VMM.
-    fn vmm(&self) -> PathBuf {
+    pub fn vmm(&self) -> PathBuf {
         let is_in_cgroup = |process: &PathBuf| {
             let cgroup = fs::read_to_string(process.join("cgroup")).unwrap_or_default();
             cgroup.trim_end().split('/').any(|component| component == self.id)

@@ -16,7 +16,7 @@ pub fn start(container: &Container, seed: u64, log: &str) {
 /// Returns the steps and the rows of each line in `log` that begins with `word`.
 pub fn reports(log: &str, word: &str) -> Vec<[u64; 2]> {
     let text = std::fs::read_to_string(log).unwrap_or_default();
-    assert!(!text.contains("Traceback"), "{text}");
+    assert!(!text.contains("Error"), "{text}");
     let parse = |line: &str| {
         let (steps, rows) = line.strip_prefix(word)?.strip_suffix('\n')?.trim().split_once(' ')?;
         Some([steps.parse().ok()?, rows.parse().ok()?])

@@ -22,8 +22,7 @@ pub fn load_sync_filter() -> Result<Listener> {
     const X32_BIT: u32 = 0x4000_0000;
     const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
     const JUMP_IF_EQUAL: u32 = BPF_JMP | BPF_JEQ | BPF_K;
-    // Each row is an operation, how many rows to skip if a comparison holds and if it does not, and an operand.
-    let program: [(u32, u32, u32, u32); _] = [
+    let program = [
         (LOAD, 0, 0, ARCH_OFFSET),
         (JUMP_IF_EQUAL, 4, 0, AUDIT_ARCH_I386),
         // `sync` and `syncfs` on x86-64 and x32.
@@ -38,9 +37,7 @@ pub fn load_sync_filter() -> Result<Listener> {
         (BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_ALLOW),
         (BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_USER_NOTIF),
     ];
-    let words =
-        program.map(|(code, if_true, if_false, operand)| [code | if_true << 16 | if_false << 24, operand]);
-    Listener::load(zerocopy::IntoBytes::as_bytes(&words)).context("cannot intercept sync")
+    Listener::load(&program).context("cannot intercept sync")
 }
 
 /// A held call: the key of its listener, and its ID there.

@@ -4,6 +4,10 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+/// A filter that is written by hand. Each row is an operation, how many rows to skip if a comparison holds and if it does not, and an
+/// operand.
+pub type Filter = [(u32, u32, u32, u32)];
+
 /// Confines the calling thread with `filter`. `flags` are the kernel's `SECCOMP_FILTER_FLAG_*`.
 pub fn load(filter: &[u8], flags: u32) -> io::Result<()> {
     set_filter(filter, flags.into()).map(drop)
@@ -44,11 +48,15 @@ impl AsFd for Listener {
 impl Listener {
     /// Gives the calling thread `filter`. Once a call has been received, only SIGKILL ends its wait. The filter
     /// does not turn on the kernel's defences against speculative execution, as a confining filter may.
-    pub fn load(filter: &[u8]) -> io::Result<Self> {
+    pub fn load(filter: &Filter) -> io::Result<Self> {
+        let encode = |&(code, if_true, if_false, operand): &(u32, u32, u32, u32)| {
+            [code | if_true << 16 | if_false << 24, operand].map(u32::to_ne_bytes)
+        };
+        let filter: Vec<u8> = filter.iter().flat_map(encode).flatten().collect();
         let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER
             | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
             | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
-        let fd = set_filter(filter, flags)?;
+        let fd = set_filter(&filter, flags)?;
         // SAFETY: with `NEW_LISTENER`, the result is a new descriptor.
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
     }

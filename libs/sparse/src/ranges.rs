@@ -15,3 +15,12 @@ pub fn merge_ranges(ranges: impl IntoIterator<Item = Range<u64>>) -> Vec<Range<u
     });
     merged
 }
+
+/// Returns the parts of the `sorted` ranges that lie in `within`.
+pub fn overlaps(sorted: &[Range<u64>], within: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let first = sorted.partition_point(|range| range.end <= within.start);
+    sorted[first..]
+        .iter()
+        .take_while(move |range| range.start < within.end)
+        .map(move |range| range.start.max(within.start)..range.end.min(within.end))
+}

@@ -50,6 +50,7 @@ pub enum Depth {
 }
 
 /// A file's length and modification time. While these stay the same, nothing has written to the file.
+#[derive(Clone, Copy, PartialEq)]
 pub struct Stamp {
     bytes: u64,
     seconds: i64,

@@ -151,3 +151,44 @@ fn a_guest_whose_limit_was_raised_during_a_pause_grows_when_it_next_runs() {
         assert_eq!(sizes(&clone), (640, first_total + 256));
     });
 }
+
+/// Returns the inode number of the file from which the container's VMM has mapped the guest's memory.
+fn mapped_inode(container: &Container) -> String {
+    sh(&format!("awk '/memory/ {{print $5; exit}}' {}/maps", container.vmm().display()))
+}
+
+#[test]
+fn a_guest_that_has_slept_shares_its_origins_memory_while_it_has_changed_little() {
+    tidy(|| {
+        let _checkpoints = with_checkpoints();
+        let container = Runtime::Smolder.idle("--annotation smolder.memory=512m");
+        let template = mapped_inode(&container);
+        let append = "head -c 1m /dev/urandom >> /kept; md5sum < /kept";
+        for round in 0..3 {
+            let digest = container.exec(append).ok();
+            if round == 1 {
+                container.checkpoint("awake");
+                container.exec("dd if=/dev/zero of=/freed bs=1M count=40 2>&1; rm /freed").ok();
+            }
+            container.cycle();
+            assert_eq!((mapped_inode(&container), container.exec(CHECK).ok()), (template.clone(), digest));
+        }
+        let digest =
+            container.exec("dd if=/dev/zero bs=1M count=30 >> /kept 2> /dev/null; md5sum < /kept").ok();
+        container.cycle();
+        assert_ne!(mapped_inode(&container), template);
+        assert_eq!(container.exec(CHECK).ok(), digest);
+
+        // After a rollback the origin is the checkpoint, which the guest can do without.
+        container.roll_back("awake").ok();
+        let checkpoint = mapped_inode(&container);
+        let digest = container.exec(append).ok();
+        container.cycle();
+        assert_eq!(mapped_inode(&container), checkpoint);
+        container.pause();
+        sh("smolder forget awake");
+        container.resume();
+        assert_ne!(mapped_inode(&container), checkpoint);
+        assert_eq!(container.exec(CHECK).ok(), digest);
+    });
+}

@@ -7,6 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use rustix::process::{Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
+use smolder_bpf::seccomp::{Filter, Listener};
 use tokio::io::AsyncReadExt;
 use tokio::io::unix::AsyncFd;
 use tokio::net::unix::pipe;
@@ -18,6 +19,8 @@ use super::sys::{self, Exec, Forked};
 pub struct Child {
     /// The process's ID on the host.
     pub pid: u32,
+    /// This receives the system calls that the program's filter holds, if the program has a filter.
+    pub listener: Option<Listener>,
     pidfd: AsyncFd<OwnedFd>,
 }
 
@@ -32,6 +35,8 @@ pub struct Program<'a> {
     /// Whether the program may use transparent huge pages. They speed up a guest's boot, but at other times
     /// they only make each thread's stack take 2 MiB.
     pub has_huge_pages: bool,
+    /// A seccomp filter that holds some of the program's system calls for [`Child::listener`].
+    pub filter: Option<&'a Filter>,
 }
 
 impl Child {
@@ -48,10 +53,26 @@ impl Child {
             oom_score_adj,
             has_huge_pages: program.has_huge_pages,
         };
-        Self::fork_and_await_setup(|error_pipe| {
-            sys::fork_program(program.cgroup.open()?.as_fd(), &exec, error_pipe)
-        })
-        .await
+        let cgroup = program.cgroup.open()?;
+        let mut listener = None;
+        let fork = |error_pipe: BorrowedFd| {
+            let fork = || sys::fork_program(cgroup.as_fd(), &exec, error_pipe);
+            let Some(filter) = program.filter else { return fork() };
+            // A thread can never drop its filter, so a new thread takes the filter, passes it on to the child, and ends.
+            let fork_with_filter = || {
+                listener = Some(Listener::load(filter)?);
+                fork()
+            };
+            std::thread::scope(|scope| {
+                std::thread::Builder::new()
+                    .spawn_scoped(scope, fork_with_filter)?
+                    .join()
+                    .expect("a panic aborts the shim")
+            })
+        };
+        let mut child = Self::fork_and_await_setup(fork).await?;
+        child.listener = listener;
+        Ok(child)
     }
 
     /// Starts the placeholder process, whose PID containerd reports as the task's.
@@ -76,7 +97,7 @@ impl Child {
         let (writer, mut reader) = pipe::pipe()?;
         let Forked { pid, pidfd } = fork(writer.as_fd())?;
         drop(writer);
-        let child = Self { pid, pidfd: sys::awaitable(pidfd)? };
+        let child = Self { pid, listener: None, pidfd: sys::awaitable(pidfd)? };
         let mut report = Vec::new();
         reader.read_to_end(&mut report).await?;
         match report.try_into() {

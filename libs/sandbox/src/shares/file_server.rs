@@ -226,6 +226,7 @@ async fn spawn(
         streams: child_fds.each_ref().map(OwnedFd::as_fd),
         cgroup: &host.cleanup.cgroup,
         has_huge_pages: false,
+        filter: None,
     };
     let child = host.spawn(program).await?;
     // While these copies are open, the write below would not notice that the server has died.

@@ -219,7 +219,7 @@ impl Worker {
             return Ok(false);
         }
         let Sample { guest, sum } = self.measure().await?;
-        // A VMM that has just loaded a snapshot has next to no memory of its own.
+        // A VMM that has just loaded a snapshot has little memory of its own.
         let baseline = self.baseline.unwrap_or(guest.free_bytes_at_snapshot).min(sum);
         self.baseline = Some(baseline);
         Ok(sum - baseline >= MIN_FREED_BYTES)

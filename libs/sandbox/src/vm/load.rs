@@ -6,35 +6,54 @@ use smolder_vm_snapshot::files::STATE;
 use tokio::net::UnixListener;
 
 use super::rates::Limited;
-use super::vmm::{JailedProcess, Launch, Vmm};
+use super::vmm::{JailedProcess, Launch, Purpose, SHARED_MEMORY, Vmm};
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
 use crate::task::BoxFuture;
 use crate::time::Timings;
 
-/// Returns a VMM whose guest runs and is connected to `agent`. `before_running` runs between the load and the guest's
-/// first instruction.
+/// A VMM whose guest runs.
+pub(super) struct Loaded {
+    pub vmm: Vmm,
+    /// Whether the VMM has mapped the shared memory, and not the snapshot's own.
+    pub is_shared: bool,
+}
+
+/// Returns once the guest is connected to `agent`. `before_running` runs between the load and the guest's first instruction. If shared
+/// memory cannot be loaded, this loads `memory` instead.
 pub(super) async fn load(
     launch: Launch<'_>,
-    started: Option<JailedProcess>,
+    mut started: Option<JailedProcess>,
     (version, memory): (Version, MemoryBackend<'_>),
     before_running: Option<BoxFuture<Result<()>>>,
     agent: &AgentClient,
     timings: &mut Timings,
-) -> Result<Vmm> {
-    let params = || SnapshotLoadParams::new(version, STATE, memory).resuming(before_running.is_none());
+) -> Result<Loaded> {
+    let resumes = before_running.is_none();
+    let mut attempt = async |purpose, advances_clock| {
+        let is_shared = matches!(purpose, Purpose::LoadShared(_));
+        let memory = if is_shared { MemoryBackend::File(SHARED_MEMORY) } else { memory };
+        let params = SnapshotLoadParams::new(version, STATE, memory).resuming(resumes);
+        let launch = Launch { purpose, ..launch };
+        let loaded = launch_and_load(launch, started.take(), params.advancing_clock(advances_clock), timings);
+        loaded.await.map(|(vmm, listener)| (vmm, listener, is_shared))
+    };
     let advances_clock = version.has_clock_realtime() && check_clock_advances().is_ok();
-    let (mut vmm, listener) =
-        match launch_and_load(launch, started, params().advancing_clock(advances_clock), timings).await {
-            // Firecracker refuses to advance the clock of a snapshot whose host could not record its own time. The error
-            // has no code that gives this cause, so the snapshot is loaded again without advancing the clock.
-            Err(error) if advances_clock => {
-                let loaded = launch_and_load(launch, None, params(), timings).await?;
-                tracing::warn!("the guest's timers are late by the length of its sleep: {error}");
-                loaded
-            }
-            loaded => loaded?,
-        };
+    let mut loaded = attempt(launch.purpose, advances_clock).await;
+    if let (Err(error), Purpose::LoadShared(_)) = (&loaded, launch.purpose) {
+        tracing::warn!("the guest wakes without sharing its unchanged memory: {error}");
+        loaded = attempt(Purpose::Load, advances_clock).await;
+    }
+    let (mut vmm, listener, is_shared) = match loaded {
+        // Firecracker refuses to advance the clock of a snapshot whose host could not record its own time. The error
+        // has no code that gives this cause, so the snapshot is loaded again without advancing the clock.
+        Err(error) if advances_clock => {
+            let loaded = attempt(Purpose::Load, false).await?;
+            tracing::warn!("the guest's timers are late by the length of its sleep: {error}");
+            loaded
+        }
+        loaded => loaded?,
+    };
     let connect = async {
         if let Some(before_running) = before_running {
             before_running.await?;
@@ -48,7 +67,7 @@ pub(super) async fn load(
         Err(error) => return Err(explain(vmm, launch, error).await),
     }
     timings.end_step("connect");
-    Ok(vmm)
+    Ok(Loaded { vmm, is_shared })
 }
 
 /// Returns the VMM, and the listener to which its guest agent will connect.
@@ -62,7 +81,7 @@ async fn launch_and_load(
     timings.end_step("spawn");
     let load = async {
         let listener = vmm.listen_for_agent()?;
-        vmm.api().load_snapshot(params).await?;
+        vmm.load_snapshot(params, launch.purpose).await?;
         vmm.throttle().set(Limited::Network).await?;
         Ok(listener)
     };

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::ops::Range;
 use std::os::unix::fs::chown;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -13,30 +12,25 @@ use smolder_firecracker::models::{MemoryBackend, VmState};
 use smolder_firecracker::{Console, Version};
 use smolder_store::backing::Claim;
 use smolder_vm_snapshot::files::{DIFF, MEMORY, MODULES, SPILL, STATE, image_disk_name, writable_disk_name};
-use smolder_vm_snapshot::memory::working_set;
 use tokio::net::UnixListener;
-use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use super::balloon::{Balloon, Hold};
 use super::clock::ClockTimer;
 use super::dirty_pages::DirtyPages;
-use super::load;
+use super::load::{self, Loaded};
 use super::paging::Paging;
 use super::rates::{Limited, Rates};
 use super::snapshot::Snapshot;
 use super::spill::SpillFile;
 use super::successor::Successor;
-use super::vmm::{Launch, Vmm, anonymous_bytes};
+use super::vmm::{Launch, Purpose, Vmm, anonymous_bytes};
+use super::working_set::{WORKING_SET_WINDOW, WorkingSetRecorder};
 use crate::agent::{AgentClient, GuestStats, Thaw};
 use crate::error::{Context, Error, Result, VmError};
 use crate::host::Host;
 use crate::task::{BoxFuture, blocking};
 use crate::time::Timings;
-
-/// The pages that a guest touches within this time after a restore are its working set. They are read ahead when
-/// the guest is next restored.
-const WORKING_SET_WINDOW: Duration = Duration::from_secs(2);
 
 /// A running Firecracker VM. Dropping it kills the VMM.
 pub struct Vm {
@@ -44,6 +38,8 @@ pub struct Vm {
     firecracker: Version,
     /// The memory file that Firecracker has mapped, unless the memory comes from a pager.
     memory: Option<Arc<File>>,
+    /// This task drops the snapshot's own memory file from the page cache, if Firecracker has mapped another.
+    _eviction: Option<JoinSet<()>>,
     paging: Option<Paging>,
     memory_bytes: u64,
     writable_disk_bytes: Vec<u64>,
@@ -81,32 +77,6 @@ pub struct SnapshotContext<'a> {
     pub timeout: Duration,
 }
 
-#[derive(Default)]
-struct WorkingSetRecorder {
-    task: JoinSet<io::Result<Vec<Range<u64>>>>,
-    record_now: Arc<Notify>,
-}
-
-impl WorkingSetRecorder {
-    fn start(vmm_pid: u32, memory: Arc<File>) -> Self {
-        let record_now = Arc::new(Notify::new());
-        let notified = Arc::clone(&record_now);
-        let mut task = JoinSet::new();
-        task.spawn(async move {
-            let _ = tokio::time::timeout(WORKING_SET_WINDOW, notified.notified()).await;
-            blocking(move || working_set::record(vmm_pid, &memory)).await
-        });
-        Self { task, record_now }
-    }
-
-    /// Returns the working set, which is recorded now if its time window has not passed yet.
-    fn take(&mut self) -> impl Future<Output = Option<Vec<Range<u64>>>> + use<> {
-        self.record_now.notify_one();
-        let mut task = std::mem::take(&mut self.task);
-        async move { task.join_next().await?.ok()?.ok() }
-    }
-}
-
 impl Vm {
     /// Starts a VMM in `host`'s jail and loads `snapshot` into it.
     ///
@@ -119,7 +89,7 @@ impl Vm {
         agent: &AgentClient,
         timings: &mut Timings,
     ) -> Result<Self> {
-        snapshot.prepare_load().await?;
+        let shared = snapshot.prepare_load().await?;
         let _room = snapshot.make_room_for_jail().await;
         let dir = snapshot.dir();
         let manifest = dir.check_page_map().and_then(|()| dir.manifest()).context("read the snapshot")?;
@@ -144,27 +114,31 @@ impl Vm {
         let grant = |disks: &[PathBuf]| grant_disks(disks, host.uid).context("give Firecracker its disks");
         let writable_disk_bytes = grant(&disks.writable)?;
         let spill_bytes = grant(spill.as_slice())?.pop();
+        let started = match successor {
+            Some(successor) => successor.take(host, dir).await,
+            None => None,
+        };
+        // A successor has been started without the filter that sharing needs.
+        let shared = shared.filter(|_| started.is_none());
         let launch = Launch {
             host,
             cgroup: &host.cleanup.cgroup,
             programs: dir,
             files: &files,
-            will_boot: false,
+            purpose: shared.as_ref().map_or(Purpose::Load, Purpose::LoadShared),
             limiters: &rates.limiters(&manifest),
             has_balloon: manifest.has_balloon,
             api_timeout: agent.extended_timeout(),
         };
         let clock_timer = Rc::new(ClockTimer::start().context("start a timer")?);
-        let started = match successor {
-            Some(successor) => successor.take(host, dir).await,
-            None => None,
-        };
         let load =
             load::load(launch, started, (manifest.firecracker, backend), before_running, agent, timings);
-        let vmm = match &mut paging {
+        let Loaded { vmm, is_shared } = match &mut paging {
             Some(paging) => paging.watch(load).await?,
             None => load.await?,
         };
+        let shared = shared.filter(|_| is_shared);
+        let memory = shared.as_ref().map(|shared| Arc::clone(shared.origin_file())).or(memory);
 
         Ok(Self {
             working_set: memory
@@ -172,6 +146,7 @@ impl Vm {
                 .map(|memory| WorkingSetRecorder::start(vmm.pid(), memory))
                 .unwrap_or_default(),
             memory,
+            _eviction: shared.map(|shared| shared.evict_own_file_after(WORKING_SET_WINDOW)),
             paging,
             vmm,
             firecracker: manifest.firecracker,
@@ -308,7 +283,7 @@ impl Vm {
         let stopped_for = stopped_at.elapsed();
         self.vmm.unlink_outputs();
         written.and(other_work).and(thawed)?;
-        context.snapshot.push_layer()?;
+        context.snapshot.push_layer().await?;
         self.dirty_pages = DirtyPages::Tracked;
         Ok(stopped_for)
     }

@@ -12,6 +12,7 @@ mod load;
 mod machine;
 mod paging;
 mod rates;
+mod shared_memory;
 mod snapshot;
 mod spill;
 mod successor;
@@ -19,6 +20,7 @@ pub(crate) mod template;
 mod throttle;
 mod turn;
 mod vmm;
+mod working_set;
 
 pub(crate) use self::devices::{DeviceMap, MAX_POD_SLOTS};
 pub(crate) use self::machine::{RestoreOptions, SnapshotContext, Vm, VmDisks};

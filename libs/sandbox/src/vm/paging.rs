@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use super::vmm::Vmm;
+use super::load::Loaded;
 use crate::agent::{AgentClient, TimeoutExtension};
 use crate::bucket::Pager;
 use crate::error::{Error, Result};
@@ -28,13 +28,13 @@ impl Paging {
     }
 
     /// Returns the VMM that `load` starts, unless the pager ends first. That VMM is killed as soon as the pager ends.
-    pub async fn watch(&mut self, load: impl Future<Output = Result<Vmm>>) -> Result<Vmm> {
-        let vmm = tokio::select! {
+    pub async fn watch(&mut self, load: impl Future<Output = Result<Loaded>>) -> Result<Loaded> {
+        let loaded = tokio::select! {
             biased;
             failure = self.pager.ended() => return Err(failure),
             loaded = load => loaded?,
         };
-        let kill = vmm.killer()?;
+        let kill = loaded.vmm.killer()?;
         let pager = Arc::clone(&self.pager);
         let extension = self.extension.take();
         self.task.spawn(async move {
@@ -43,7 +43,7 @@ impl Paging {
             pager.ended().await;
             kill();
         });
-        Ok(vmm)
+        Ok(loaded)
     }
 
     /// Returns why the pager has ended, if it has.

@@ -25,6 +25,7 @@ use smolder_vm_snapshot::{Checkpoint, SnapshotDir};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
+use super::shared_memory::{Origin, SharedMemory};
 use crate::bucket::{Bucket, Offloader, Pager};
 use crate::error::{Context, Result};
 use crate::task::blocking;
@@ -35,6 +36,8 @@ pub struct Snapshot {
     reserve: Reserve,
     /// The ranges of its memory that the guest touched just after it was last restored.
     working_set: Arc<[Range<u64>]>,
+    /// This is `None` if the guest cannot share memory with its origin. A compaction takes it out until the snapshot can be loaded.
+    origin: watch::Sender<Option<Origin>>,
     progress: watch::Sender<Progress>,
     /// Something is waiting for the compaction, which therefore skips its optional steps.
     is_awaited: Arc<AtomicBool>,
@@ -76,16 +79,19 @@ fn own_bytes(dir: &SnapshotDir, memory: &Memory) -> io::Result<u64> {
 fn compact(
     dir: &SnapshotDir,
     reserve: &Reserve,
+    origin: &watch::Sender<Option<Origin>>,
     progress: &watch::Sender<Progress>,
     is_awaited: impl Fn() -> bool,
 ) -> io::Result<Progress> {
     if dir.is_unchanged() {
         return Ok(Progress::Shared);
     }
+    let with_diff = origin.send_replace(None).and_then(|origin| origin.with_diff(dir));
     let memory = dir.with_room_to_merge(reserve, || {
         let memory = dir.merge()?;
         memory.punch_free_pages(&is_awaited).map(|()| memory)
     })?;
+    origin.send_replace(with_diff.and_then(|origin| origin.after_merge(&memory)));
     progress.send_replace(Progress::Syncing);
     dir.commit_merge(&memory)?;
     let bytes = own_bytes(dir, &memory)?;
@@ -125,6 +131,7 @@ impl Snapshot {
             dir: SnapshotDir(path),
             reserve,
             working_set: Arc::default(),
+            origin: watch::Sender::new(None),
             progress: watch::Sender::new(Progress::Shared),
             is_awaited: Arc::default(),
             invalidation: None,
@@ -195,18 +202,27 @@ impl Snapshot {
         !matches!(progress.await, Progress::Failed(_))
     }
 
-    /// Waits until the snapshot can be loaded, and begins to read the guest's working set into the page cache.
-    pub(super) async fn prepare_load(&self) -> Result<()> {
+    /// Notes that the snapshot has just been linked to `source`, with which the guest can share memory after a sleep.
+    pub fn set_origin(&self, source: &SnapshotDir) {
+        self.origin.send_replace(Origin::new(source, &self.dir));
+    }
+
+    /// Waits until the snapshot can be loaded, and begins to read the guest's working set into the page cache. Returns the memory that
+    /// the guest can share, if there is any.
+    pub(super) async fn prepare_load(&self) -> Result<Option<SharedMemory>> {
         if self.pager.is_some() {
-            return Ok(());
+            return Ok(None);
         }
         self.wait_until_loadable().await?;
+        let shared = self.origin.borrow().clone().and_then(|origin| origin.open(&self.dir));
+        shared.iter().for_each(SharedMemory::read_ahead);
         if !self.working_set.is_empty() {
-            let memory = self.dir.memory_path();
+            let memory =
+                shared.as_ref().map_or_else(|| self.dir.memory_path(), |shared| shared.origin_path().into());
             let ranges = Arc::clone(&self.working_set);
             tokio::task::spawn_blocking(move || working_set::read_ahead(&File::open(memory)?, &ranges));
         }
-        Ok(())
+        Ok(shared)
     }
 
     /// Releases the store's reserve until the result is dropped, if the disk is too full for a new jail.
@@ -247,6 +263,7 @@ impl Snapshot {
         if self.dir.has_exact_holes().context("begin the snapshot")? {
             return Ok(is_valid);
         }
+        self.origin.send_replace(None);
         let dir = self.dir.clone();
         blocking(move || dir.reset_base()).await.context("begin the snapshot")?;
         Ok(false)
@@ -273,6 +290,7 @@ impl Snapshot {
         let link =
             if pager.is_some() { SnapshotDir::link_all_but_memory_from } else { SnapshotDir::link_from };
         link(&self.dir, &checkpoint.files).context("link to the checkpoint")?;
+        self.set_origin(&checkpoint.files);
         self.pager = pager;
         Ok(())
     }
@@ -285,6 +303,7 @@ impl Snapshot {
         }
         self.wait_until_idle().await;
         self.offloader.abandon()?;
+        self.origin.send_replace(None);
         self.pager = None;
         self.progress.send_replace(Progress::Shared);
         Ok(())
@@ -292,7 +311,10 @@ impl Snapshot {
 
     /// Turns the diff file of a guest that keeps running into a *memory layer*: a file of changed pages that lies
     /// over the memory file until the two are merged.
-    pub(super) fn push_layer(&self) -> Result<()> {
+    pub(super) async fn push_layer(&self) -> Result<()> {
+        let origin = self.origin.send_replace(None);
+        let dir = self.dir.clone();
+        self.origin.send_replace(blocking(move || origin?.with_diff(&dir)).await);
         self.dir.push_layer().context("store the checkpoint")?;
         self.progress.send_replace(Progress::Shared);
         Ok(())
@@ -363,9 +385,11 @@ impl Snapshot {
         let dir = self.dir.clone();
         let progress = self.progress.clone();
         let reserve = self.reserve.clone();
+        let origin = self.origin.clone();
         let is_awaited = Arc::clone(&self.is_awaited);
         tokio::task::spawn_blocking(move || {
-            let compacted = compact(&dir, &reserve, &progress, || is_awaited.load(Ordering::Relaxed));
+            let compacted =
+                compact(&dir, &reserve, &origin, &progress, || is_awaited.load(Ordering::Relaxed));
             progress.send_replace(compacted.unwrap_or_else(|error| {
                 tracing::error!("cannot finish the snapshot: {error}");
                 Progress::Failed(error.to_string())

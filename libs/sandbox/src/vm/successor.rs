@@ -9,7 +9,7 @@ use std::time::Duration;
 use smolder_vm_snapshot::files::{FIRECRACKER, SnapshotDir};
 use tokio::task::JoinSet;
 
-use super::vmm::JailedProcess;
+use super::vmm::{JailedProcess, Purpose};
 use crate::error::{Context, Result};
 use crate::host::{Host, remove_tree};
 
@@ -34,8 +34,13 @@ impl Successor {
         self.start.spawn_local(async move {
             tokio::time::sleep(START_DELAY).await;
             let program = program_inode(&snapshot)?;
-            let process =
-                JailedProcess::start(&host, host.successor_jail(), &host.cleanup.cgroup, &snapshot, false);
+            let process = JailedProcess::start(
+                &host,
+                host.successor_jail(),
+                &host.cleanup.cgroup,
+                &snapshot,
+                Purpose::Load,
+            );
             Ok((process.await?, program))
         });
     }

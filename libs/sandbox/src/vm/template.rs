@@ -34,7 +34,7 @@ use smolder_vm_snapshot::{MIN_SPILL_BYTES, Manifest, SnapshotDir, modules};
 use super::cpu_template::CpuTemplate;
 use super::devices::DeviceMap;
 use super::kernel_limits;
-use super::vmm::{Launch, Vmm};
+use super::vmm::{Launch, Purpose, Vmm};
 use crate::activity::Activity;
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
@@ -80,14 +80,14 @@ struct Machine<'a> {
 }
 
 /// Links the template for this size and these devices into the sandbox's directory, with `image_disk` as its first
-/// disk. The template is built first if it does not exist or is damaged.
+/// disk. The template is built first if it does not exist or is damaged. Returns the template, unless it was for this sandbox alone.
 pub async fn link(
     config: &Config,
     size: &VmSize,
     devices: DeviceMap,
     image_disk: &Path,
     host: &Host,
-) -> Result<()> {
+) -> Result<Option<SnapshotDir>> {
     let cpu_template = CpuTemplate::load(config)?;
     let setup = setup_digest(&config.paths, &cpu_template)?;
     let limits = kernel_limits::of_host();
@@ -97,7 +97,7 @@ pub async fn link(
         let template = host.cleanup.dir.join("template");
         build(config, machine, host, &template).await?;
         let linked = link_files(&template, &snapshot, image_disk).context("use the guest that has booted");
-        linked.and(remove_tree(&template))
+        linked.and(remove_tree(&template)).map(|()| None)
     };
     if !config.share_templates {
         return link_unshared().await;
@@ -119,14 +119,14 @@ pub async fn link(
             && (snapshot.is_verified() || !snapshot.can_stay_verified())
     };
     if link_if_valid() {
-        return Ok(());
+        return Ok(Some(SnapshotDir(template)));
     }
     create_private_dir(&templates)?;
     let lock = File::open(&templates).context("open the templates")?;
     let lock = blocking(move || lock.lock().map(|()| lock)).await.context("lock the templates")?;
     // Another sandbox may have built the template while this one waited for the lock.
     if link_if_valid() {
-        return Ok(());
+        return Ok(Some(SnapshotDir(template)));
     }
     let default_size = config.vm_size(&Settings::default(), None, None).ok();
     let shape = |size: &VmSize| (size.cpus, size.first_memory_mib(), size.memory_range);
@@ -147,7 +147,8 @@ pub async fn link(
     }
     build(config, machine, host, &template).await?;
     link_files(&template, &snapshot, image_disk)
-        .context(format_args!("use the template {}", template.display()))
+        .context(format_args!("use the template {}", template.display()))?;
+    Ok(Some(SnapshotDir(template)))
 }
 
 fn link_files(template: &Path, snapshot: &SnapshotDir, image_disk: &Path) -> io::Result<()> {
@@ -241,7 +242,7 @@ async fn build(config: &Config, machine: Machine<'_>, host: &Host, template: &Pa
         cgroup: host.cleanup.create_template_cgroup().await?,
         programs: &temporary,
         files: &files,
-        will_boot: true,
+        purpose: Purpose::Boot,
         limiters: &[],
         has_balloon: false,
         api_timeout: config.timeouts.boot.0,

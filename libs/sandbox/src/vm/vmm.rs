@@ -7,13 +7,14 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use smolder_firecracker::models::{RateLimiter, SnapshotCreateParams, SnapshotType};
+use smolder_firecracker::models::{RateLimiter, SnapshotCreateParams, SnapshotLoadParams, SnapshotType};
 use smolder_firecracker::{Api, ApiError, Console, Jail};
 use smolder_vm_snapshot::files::{DIFF, FIRECRACKER, JAILER, STATE, SnapshotDir};
 use tokio::net::UnixListener;
 use tokio::net::unix::pipe;
 
 use super::rates::Device;
+use super::shared_memory::SharedMemory;
 use super::throttle::Throttle;
 use crate::agent::{Connection, with_guest_timeout};
 use crate::error::{Context, Error, Result};
@@ -24,6 +25,8 @@ use crate::text::printable;
 /// The names in the jail under which Firecracker writes its next snapshot.
 const NEXT_STATE: &str = "next-vmstate";
 const NEXT_MEMORY: &str = "next-memory";
+/// The name in the jail of the memory file that the guest shares with others.
+pub(super) const SHARED_MEMORY: &str = "shared-memory";
 
 /// How long Firecracker may take to open its API socket. This need not be configurable, since Firecracker opens
 /// its API before it does anything that could be slow.
@@ -39,13 +42,21 @@ pub(super) struct Launch<'a> {
     /// The files to link into the jail, each with its name there. A snapshot records these names, so they are the
     /// same in every jail.
     pub files: &'a [(PathBuf, String)],
-    /// Whether the process will boot a kernel, and not load a snapshot.
-    pub will_boot: bool,
+    pub purpose: Purpose<'a>,
     /// The devices that have a rate limit.
     pub limiters: &'a [(Device, RateLimiter)],
     /// Whether the balloon needs a connection to the API of its own.
     pub has_balloon: bool,
     pub api_timeout: Duration,
+}
+
+/// Where a Firecracker process will get its guest from.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose<'a> {
+    Boot,
+    Load,
+    /// The process will load a snapshot whose memory is mostly that of another.
+    LoadShared(&'a SharedMemory),
 }
 
 /// A Firecracker process whose API is connected. Dropping it kills the process.
@@ -66,10 +77,10 @@ pub(super) struct JailedProcess {
 impl Vmm {
     /// Starts Firecracker under its jailer, with no VM yet, unless it has been `started` already.
     pub async fn launch(launch: Launch<'_>, started: Option<JailedProcess>) -> Result<Self> {
-        let Launch { host, cgroup, programs, will_boot, .. } = launch;
+        let Launch { host, cgroup, programs, purpose, .. } = launch;
         let mut process = match started {
             Some(process) => process,
-            None => JailedProcess::start(host, host.jail(), cgroup, programs, will_boot).await?,
+            None => JailedProcess::start(host, host.jail(), cgroup, programs, purpose).await?,
         };
         let connect = async {
             for (file, name) in launch.files {
@@ -104,6 +115,25 @@ impl Vmm {
 
     pub fn api(&mut self) -> &mut Api {
         &mut self.api
+    }
+
+    /// Loads a snapshot, for the `purpose` with which the process was launched.
+    pub async fn load_snapshot(
+        &mut self,
+        params: SnapshotLoadParams<'_>,
+        purpose: Purpose<'_>,
+    ) -> Result<()> {
+        let Purpose::LoadShared(shared) = purpose else { return Ok(self.api.load_snapshot(params).await?) };
+        let child = &mut self.process.child;
+        let listener = child.listener.take().expect("the process was started with a filter");
+        self.process
+            .jail
+            .link(shared.origin_path(), SHARED_MEMORY)
+            .context("link the shared memory into the jail")?;
+        let copy =
+            async { shared.copy_changed_pages(child.pid, listener).await.context("copy the changed pages") };
+        let load = async { Ok(self.api.load_snapshot(params).await?) };
+        tokio::try_join!(copy, load).map(drop)
     }
 
     pub fn throttle(&self) -> &Throttle {
@@ -223,12 +253,12 @@ impl JailedProcess {
         jail: Jail,
         cgroup: &Cgroup,
         programs: &SnapshotDir,
-        will_boot: bool,
+        purpose: Purpose<'_>,
     ) -> Result<Self> {
         let dir = &host.cleanup.dir;
         remove_tree(jail.base())?;
         create_dir_under(dir, jail.root().strip_prefix(dir).expect("the jail is in that directory"))?;
-        Self::spawn(host, jail, cgroup, programs, will_boot).await.context("start the jailer")
+        Self::spawn(host, jail, cgroup, programs, purpose).await.context("start the jailer")
     }
 
     async fn spawn(
@@ -236,7 +266,7 @@ impl JailedProcess {
         jail: Jail,
         cgroup: &Cgroup,
         programs: &SnapshotDir,
-        will_boot: bool,
+        purpose: Purpose<'_>,
     ) -> io::Result<Self> {
         let (output, console) = pipe::pipe()?;
         let output = output.into_blocking_fd()?;
@@ -247,7 +277,8 @@ impl JailedProcess {
             argv: &argv,
             streams: [no_input.as_fd(), output.as_fd(), output.as_fd()],
             cgroup,
-            has_huge_pages: will_boot,
+            has_huge_pages: matches!(purpose, Purpose::Boot),
+            filter: matches!(purpose, Purpose::LoadShared(_)).then_some(SharedMemory::FILTER),
         };
         let child = host.spawn(program).await?;
         Ok(Self { child, console: Console::follow(console), jail })

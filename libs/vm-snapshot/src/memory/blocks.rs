@@ -1,5 +1,6 @@
 //! Arithmetic on pages, and on the blocks of pages in which a memory file is processed.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 /// The size of a guest's page, in bytes.
@@ -23,6 +24,11 @@ pub fn pages_to_bytes(pages: usize) -> u64 {
 /// Returns the offset, in the memory file, of a page of a block.
 pub fn page_offset(block: u64, page: usize) -> u64 {
     block * BLOCK + pages_to_bytes(page)
+}
+
+/// Returns the blocks that any of these ranges of the memory file lies in.
+pub fn blocks_of(ranges: &[Range<u64>]) -> BTreeSet<u64> {
+    ranges.iter().flat_map(|range| range.start / BLOCK..range.end.div_ceil(BLOCK)).collect()
 }
 
 /// Converts a distance that is known to be small, such as one within a block, to an index.

@@ -4,17 +4,17 @@
 //! Repeating an update gives the same result, so a caller that keeps the diff file until [`Memory::sync`]
 //! has returned survives a crash.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{FallocateFlags, fallocate};
+use smolder_sparse::overlaps;
 use zerocopy::IntoBytes;
 
 use super::blocks::{
-    BLOCK, BLOCK_PAGES, PAGE, PAGE_BYTES, PageFlags, page_offset, pages_to_bytes, runs, to_index,
+    BLOCK, BLOCK_PAGES, PAGE, PAGE_BYTES, PageFlags, blocks_of, page_offset, pages_to_bytes, runs, to_index,
 };
 use super::page_map::PageMap;
 use crate::error::Damage;
@@ -45,15 +45,6 @@ fn page_checksum(page: &[u8], offset: u64) -> u32 {
 /// Returns the length of the checksums' file for a guest with this much memory.
 fn checksums_length(memory_bytes: u64) -> u64 {
     memory_bytes.div_ceil(BLOCK) * PAGE
-}
-
-/// Returns the parts of the `sorted` ranges that lie in `within`.
-fn overlaps(sorted: &[Range<u64>], within: Range<u64>) -> impl Iterator<Item = Range<u64>> {
-    let first = sorted.partition_point(|range| range.end <= within.start);
-    sorted[first..]
-        .iter()
-        .take_while(move |range| range.start < within.end)
-        .map(move |range| range.start.max(within.start)..range.end.min(within.end))
 }
 
 /// Flags the pages of `block` that the sorted `extents` touch.
@@ -94,11 +85,9 @@ impl Memory {
             }
             Ok(())
         };
-        let blocks: BTreeSet<_> =
-            extents.iter().flat_map(|extent| extent.start / BLOCK..extent.end.div_ceil(BLOCK)).collect();
 
         let mut buffer = vec![0; MAX_BATCH_PAGES * PAGE_BYTES];
-        for block in blocks {
+        for block in blocks_of(&extents) {
             let free = self.map.free_pages(block, read_merged)?;
             let changed = pages_touched(block, &extents);
             let old_checksums = self.read_checksums(block)?;
@@ -165,6 +154,11 @@ impl Memory {
         Ok(())
     }
 
+    /// Returns whether the guest can depend on the zeros that a freed page reads as.
+    pub(super) fn may_need_zeroed_free_pages(&self) -> bool {
+        self.map.may_need_zeroed_free_pages()
+    }
+
     /// Makes the pages and their checksums durable.
     pub fn sync(&self) -> io::Result<()> {
         self.pages.sync_data()?;
@@ -221,7 +215,7 @@ impl Memory {
         Ok(blocks)
     }
 
-    fn free_pages(&self, block: u64) -> io::Result<PageFlags> {
+    pub(super) fn free_pages(&self, block: u64) -> io::Result<PageFlags> {
         self.map.free_pages(block, |bytes, offset| self.pages.read_exact_at(bytes, offset))
     }
 

@@ -10,7 +10,7 @@ use serde_json::json;
 use zerocopy::IntoBytes;
 
 use super::blocks::{BLOCK, BLOCK_PAGES, PAGE, PAGE_BYTES, pages_to_bytes, to_index};
-use super::{Memory, PageMap, working_set};
+use super::{ChangedPages, Memory, PageMap, working_set};
 
 const BYTES: u64 = 3 * BLOCK;
 const PAGES: usize = 3 * BLOCK_PAGES;
@@ -110,6 +110,50 @@ fn pages_in_use_are_kept_and_free_ones_punched_even_if_work_is_interrupted_or_re
     let allocated = extents.flat_map(|extent| extent.unwrap().step_by(PAGE_BYTES));
     assert_eq!(allocated.filter(|&offset| guest.free[to_index(offset / PAGE)]).count(), 0);
     assert!(guest.free.iter().filter(|&&is_free| is_free).count() > 1000);
+}
+
+/// Maps `file` as Firecracker does, for as long as this process lives, and returns the address.
+#[expect(unsafe_code)]
+fn map_privately(file: &File) -> u64 {
+    use rustix::mm::{MapFlags, ProtFlags, mmap};
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel chooses an unused address, and no reference to the mapping is ever made.
+    unsafe { mmap(std::ptr::null_mut(), to_index(BYTES), access, MapFlags::PRIVATE, file, 0) }.unwrap() as u64
+}
+
+#[test]
+fn the_changed_pages_turn_the_original_memory_into_the_present_one() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut guest = Guest::new();
+    (0..300).for_each(|_| guest.step(&mut random));
+    let memory = blank_memory();
+    memory.merge(&guest.take_diff()).unwrap();
+    let first_bytes = stored_bytes(&memory);
+    let mut changed = ChangedPages::default();
+    for round in 0..12 {
+        (0..20).for_each(|_| guest.step(&mut random));
+        let diff = guest.take_diff();
+        changed.add(&diff).unwrap();
+        memory.merge(&diff).unwrap();
+        // A page of zeros that is in use may be a hole too, as it is after a fetch from the bucket.
+        memory.punch_free_pages(|| false).and_then(|()| memory.punch_zero_pages()).unwrap();
+        changed.remove_freed(&memory).unwrap();
+        let pages_in_use = guest.free.iter().filter(|&&is_free| !is_free).count();
+        assert!(changed.bytes() < pages_to_bytes(pages_in_use));
+
+        let original = tempfile::tempfile().unwrap();
+        original.write_all_at(&first_bytes, 0).unwrap();
+        let copy = || changed.copy_into_process(&memory.pages, std::process::id(), &original);
+        assert!(copy().is_err(), "the file is not mapped yet");
+        let address = map_privately(&original);
+        copy().unwrap();
+        assert!(copy().is_err(), "the first copy has touched the mapping");
+
+        let mut mapped = vec![0; to_index(BYTES)];
+        File::open("/proc/self/mem").unwrap().read_exact_at(&mut mapped, address).unwrap();
+        let mut pages = mapped.chunks(PAGE_BYTES).zip(guest.bytes.chunks(PAGE_BYTES)).zip(&guest.free);
+        assert!(pages.all(|((mapped, expected), &is_free)| is_free || mapped == expected), "round {round}");
+    }
 }
 
 /// A kernel with `init_on_free` zeroes a page when it frees it, and hands the page out without another write.

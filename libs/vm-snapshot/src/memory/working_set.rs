@@ -1,74 +1,48 @@
 //! The working set: the pages that a guest used after it last woke, and is likely to use after its next wake.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 
 use rustix::fs::{Advice, fadvise};
 use zerocopy::IntoBytes;
 
 use super::blocks::{BLOCK, BLOCK_PAGES, PAGE, pages_to_bytes, runs, to_index};
+use super::mapping::Mapping;
 
 /// The size of the largest working set. Reading more ahead would delay the pages that the guest waits for.
 const MAX_BYTES: u64 = 64 << 20;
 /// The most pages in one range. The kernel may cut advice short at its read-ahead size, usually this many.
-const MAX_RUN_PAGES: usize = 32;
+pub(super) const MAX_RUN_PAGES: usize = 32;
 /// The bit, in an entry of `/proc/PID/pagemap`, that says that the page is in the process's page tables.
 const PRESENT: u64 = 1 << 63;
 
-/// A part of a file that a process has mapped.
-struct Mapping {
-    /// The address at which the part begins in the process.
-    address: u64,
-    offsets: Range<u64>,
-}
+/// Returns the parts of `window`, at most a block of the mapped file, that the process has faulted in.
+fn present_ranges(mapping: &Mapping, pagemap: &File, window: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+    let mut entries = [0_u64; BLOCK_PAGES];
+    let pages = to_index((window.end - window.start) / PAGE);
+    let first_page = mapping.address_of(window.start) / PAGE;
+    pagemap.read_exact_at(entries[..pages].as_mut_bytes(), first_page * 8)?;
 
-impl Mapping {
-    /// Parses a line of `/proc/PID/maps`, if that line maps the file with this inode number.
-    fn parse(line: &str, inode: u64) -> Option<Self> {
-        let [addresses, _, offset, _, mapped_inode, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        if mapped_inode.parse() != Ok(inode) {
-            return None;
-        }
-        let parse_hex = |text| u64::from_str_radix(text, 16).ok();
-        let (start, end) = addresses.split_once('-')?;
-        let address = parse_hex(start)?;
-        let length = parse_hex(end)? - address;
-        let offset = parse_hex(offset)?;
-        Some(Self { address, offsets: offset..offset + length })
-    }
-
-    /// Returns the parts of `window`, at most a block of the file, that the process has faulted in.
-    fn present_ranges(&self, pagemap: &File, window: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        let mut entries = [0_u64; BLOCK_PAGES];
-        let pages = to_index((window.end - window.start) / PAGE);
-        let first_page = (self.address + window.start - self.offsets.start) / PAGE;
-        pagemap.read_exact_at(entries[..pages].as_mut_bytes(), first_page * 8)?;
-
-        let offset_of = |page| window.start + pages_to_bytes(page);
-        let present = runs(MAX_RUN_PAGES, |page| entries[page] & PRESENT != 0);
-        Ok(present.into_iter().map(|run| offset_of(run.start)..offset_of(run.end)).collect())
-    }
+    let offset_of = |page| window.start + pages_to_bytes(page);
+    let present = runs(MAX_RUN_PAGES, |page| entries[page] & PRESENT != 0);
+    Ok(present.into_iter().map(|run| offset_of(run.start)..offset_of(run.end)).collect())
 }
 
 /// Returns the ranges of the file `memory` that the process `pid` has faulted in, up to a total of 64 MiB.
 pub fn record(pid: u32, memory: &File) -> io::Result<Vec<Range<u64>>> {
-    let inode = memory.metadata()?.ino();
     let pagemap = File::open(format!("/proc/{pid}/pagemap"))?;
-    let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
 
     let mut working_set = Vec::new();
     let mut total_bytes = 0;
-    for mapping in maps.lines().filter_map(|line| Mapping::parse(line, inode)) {
+    for mapping in Mapping::all(pid, memory)? {
         // Most of a memory file is holes, which need no reading. So this goes from one extent to the next.
         let mut position = mapping.offsets.start;
         while let Some(extent) = smolder_sparse::extents(memory, position..mapping.offsets.end).next() {
             let start = extent?.start / PAGE * PAGE;
             position = (start + BLOCK).min(mapping.offsets.end);
-            for range in mapping.present_ranges(&pagemap, start..position)? {
+            for range in present_ranges(&mapping, &pagemap, start..position)? {
                 total_bytes += range.end - range.start;
                 if total_bytes > MAX_BYTES {
                     return Ok(working_set);

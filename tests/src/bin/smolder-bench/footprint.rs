@@ -104,9 +104,12 @@ pub fn memory() -> Vec<Row> {
     let started = pss();
     containers.iter().for_each(|container| drop(container.smolder("standby").ok()));
     let asleep = pss();
-    let charged = each(
-        containers.iter().map(|container| read_counter(&container.cgroup().join("memory.current"), "")).sum(),
-    );
+    // The anonymous memory in a sandbox's cgroup is that of its processes, whose PSS has it already.
+    let charged_beyond_pss = |container: &Container| {
+        let cgroup = container.cgroup();
+        read_counter(&cgroup.join("memory.current"), "") - read_counter(&cgroup.join("memory.stat"), "anon ")
+    };
+    let charged = each(containers.iter().map(charged_beyond_pss).sum());
     let before = switches();
     std::thread::sleep(Duration::from_secs(60));
     let wakeups = switches().abs_diff(before);

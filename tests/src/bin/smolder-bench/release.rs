@@ -9,7 +9,7 @@ use smolder_tests::{BUSYBOX, Container, Runtime, sh};
 
 use crate::checkpoints::{SMALL_GUEST, Writer, after_settling};
 use crate::footprint::{SANDBOXES, mib, total_pss};
-use crate::standby::{drop_from_page_cache, fill_page_cache};
+use crate::standby::{drop_from_page_cache, drop_templates_from_page_cache, fill_page_cache};
 use crate::{Row, collect_times, seconds, time_steps};
 
 const ROUNDS: usize = 21;
@@ -87,6 +87,9 @@ fn standby(containers: &[Container; 2]) -> Vec<Row> {
             0 | 2 => {
                 container.await_snapshot();
                 [drop_from_page_cache, fill_page_cache][step / 2](&memories[side]);
+                if step == 0 {
+                    drop_templates_from_page_cache();
+                }
                 seconds(|| container.resume())
             }
             _ => {

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use rustix::fs::{Advice, fadvise};
-use smolder_tests::host::with_cni;
+use smolder_tests::host::{ROOT, list, with_cni};
 use smolder_tests::{Runtime, eventually};
 
 use crate::throughput::{SERVER, run_in_guest};
@@ -32,39 +32,43 @@ pub fn drop_from_page_cache(path: &str) {
     fadvise(File::open(path).unwrap(), 0, None, Advice::DontNeed).unwrap();
 }
 
+/// A guest that has slept reads its unchanged pages from its template's memory file, so a wake from disk must not find that file cached.
+pub fn drop_templates_from_page_cache() {
+    for template in list(format!("{ROOT}/templates")) {
+        drop_from_page_cache(&format!("{}/memory", template.display()));
+    }
+}
+
 pub fn measure() -> Vec<Row> {
     let container = Runtime::Smolder.idle("");
     let copy = SnapshotCopy::of(&container);
     let memories = ["memory".into(), format!("{}/memory", container.sandbox_dir())];
 
-    // A suspended sandbox has nothing in the page cache. Both sides are timed in that state, and then with
-    // their memory file cached.
+    // Each side wakes three times in a round: with nothing cached, with all of its memory cached, and with only templates cached.
     let mut bare = None;
-    let [_, cold, _, pause, _, _, warm, _, _, [reread, _], _] =
+    let [_, cold, _, pause, _, _, warm, _, _, usual, _] =
         time_steps(ROUNDS, |side, step| match (side, step) {
-            (_, 0) => {
+            (_, 0 | 8) => {
                 container.await_snapshot();
                 drop_from_page_cache(&memories[side]);
+                if step == 0 {
+                    drop_templates_from_page_cache();
+                }
                 std::thread::sleep(SETTLE_TIME);
             }
             (0, 1 | 6 | 9) => bare = Some(copy.restore()),
-            (1, 1 | 6) => container.resume(),
+            (1, 1 | 6 | 9) => container.resume(),
             (0, 3) => bare.as_mut().unwrap().snapshot(),
-            (1, 3 | 7) => container.pause(),
+            (1, 3 | 7 | 10) => container.pause(),
             (0, 4 | 7 | 10) => bare = None,
             (_, 5) => fill_page_cache(&memories[side]),
-            // Smolder's file leaves the page cache at each pause, and is read into new pages. This does the same to the bare file.
-            (0, 8) => {
-                drop_from_page_cache(&memories[side]);
-                fill_page_cache(&memories[side]);
-            }
             (_, 2) | (1, 4) => std::thread::sleep(SETTLE_TIME),
             _ => {}
         });
     vec![
         Row::Ratio("wake, both from disk", cold, Some(0.7)),
-        Row::Ratio("wake, both from the page cache", warm.clone(), Some(1.0)),
-        Row::Ratio("the same, both read into new pages", [reread, warm[1].clone()], None),
+        Row::Ratio("the same, with the template in the page cache", usual, None),
+        Row::Ratio("wake, both from the page cache", warm, Some(1.0)),
         Row::Ratio("pause", pause, Some(2.0)),
     ]
 }
@@ -85,7 +89,10 @@ pub fn packets() -> Vec<Row> {
     let mut bare = None;
     let [_, _, reply, _, _] = time_steps(ROUNDS, |side, step| match (side, step) {
         (0, 0) => drop_from_page_cache("memory"),
-        (1, 0) => _ = container.snapshot_bytes(),
+        (1, 0) => {
+            container.snapshot_bytes();
+            drop_templates_from_page_cache();
+        }
         (0, 2) => bare = Some(copy.restore()),
         (1, 2) => echo(),
         (0, 4) => bare = None,

@@ -124,14 +124,17 @@ pub fn boot_mounts(resources: &HostResources, container: &Container) -> Result<V
 
 async fn link_template(resources: &HostResources, containers: &Containers) -> Result<()> {
     let image_disk = &containers.sandbox().boot.image_disk;
-    template::link(
+    let template = template::link(
         &resources.spec.config,
         &resources.vm_size,
         resources.devices(),
         image_disk,
         &resources.host,
-    )
-    .await
+    );
+    if let Some(template) = template.await? {
+        resources.snapshot.set_origin(&template);
+    }
+    Ok(())
 }
 
 async fn install_reset(resources: &mut HostResources, containers: &mut Containers) -> Result<()> {

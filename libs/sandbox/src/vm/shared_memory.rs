@@ -1,0 +1,148 @@
+//! Lets a guest that has slept share its unchanged pages with the template or the checkpoint that it started from, its *origin*.
+//!
+//! Firecracker maps a guest's memory from a single file, and two files share no page cache even if they share their blocks. So a guest
+//! that has changed only a few pages wakes from its origin's file, and the shim copies those pages into Firecracker's private mapping.
+//!
+//! The copy must come before Firecracker restores the devices, which read the guest's memory. Firecracker creates its KVM VM between
+//! the mapping and that restore, so a seccomp filter holds its `KVM_CREATE_VM` call until the copy is done.
+//!
+//! The sandbox's own memory file is always complete. If anything here fails, or the origin is gone, the guest wakes from that file.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+use rustix::fs::{Advice, fadvise};
+use smolder_bpf::seccomp::{Answer, Filter, Listener};
+use smolder_config::MIB;
+use smolder_store::integrity::Stamp;
+use smolder_vm_snapshot::SnapshotDir;
+use smolder_vm_snapshot::files::{DIFF, MEMORY};
+use smolder_vm_snapshot::memory::{ChangedPages, Memory};
+use tokio::task::JoinSet;
+
+use crate::host::awaitable;
+use crate::task::blocking;
+
+/// A guest that has changed more than this wakes from its own file. Beyond it, the copy costs more time and memory than sharing saves.
+const MAX_CHANGED_BYTES: u64 = 16 * MIB;
+
+/// The memory file that a guest started from, and the pages that the guest has changed since.
+#[derive(Clone)]
+pub struct Origin {
+    path: PathBuf,
+    /// The inode number and the stamp of that file, which show whether it has been replaced or written to.
+    identity: (u64, Stamp),
+    changed: ChangedPages,
+}
+
+/// The files with which one wake shares its origin's memory.
+pub struct SharedMemory {
+    origin: Origin,
+    origin_file: Arc<File>,
+    own_file: Arc<File>,
+}
+
+fn identity(file: &Metadata) -> (u64, Stamp) {
+    (file.ino(), Stamp::of(file))
+}
+
+impl Origin {
+    /// Describes `source`, to which `snapshot` has just been linked.
+    pub fn new(source: &SnapshotDir, snapshot: &SnapshotDir) -> Option<Self> {
+        let identity = identity(&snapshot.memory_path().metadata().ok()?);
+        Some(Self { path: source.path(MEMORY), identity, changed: ChangedPages::default() })
+    }
+
+    /// Adds the pages of the snapshot's diff file. Every diff file must pass through here before it is merged or becomes a layer.
+    pub fn with_diff(mut self, snapshot: &SnapshotDir) -> Option<Self> {
+        self.changed.add(&File::open(snapshot.path(DIFF)).ok()?).ok()?;
+        Some(self)
+    }
+
+    /// Leaves out the pages that the guest has freed. Returns `None` if too many remain.
+    pub fn after_merge(mut self, memory: &Memory) -> Option<Self> {
+        self.changed.remove_freed(memory).ok()?;
+        (self.changed.bytes() <= MAX_CHANGED_BYTES).then_some(self)
+    }
+
+    /// Opens the files for a wake of `snapshot`, unless the snapshot still has the origin's own file, or the origin has changed.
+    pub fn open(self, snapshot: &SnapshotDir) -> Option<SharedMemory> {
+        if !(1..=MAX_CHANGED_BYTES).contains(&self.changed.bytes()) {
+            return None;
+        }
+        let origin_file = File::open(&self.path).ok()?;
+        let own_file = File::open(snapshot.memory_path()).ok()?;
+        (identity(&origin_file.metadata().ok()?) == self.identity).then(|| SharedMemory {
+            origin: self,
+            origin_file: origin_file.into(),
+            own_file: own_file.into(),
+        })
+    }
+}
+
+impl SharedMemory {
+    /// The filter with which Firecracker must be started.
+    pub const FILTER: &Filter = {
+        const NUMBER_OFFSET: u32 = 0;
+        const SECOND_ARGUMENT_OFFSET: u32 = 24;
+        const KVM_CREATE_VM: u32 = 0xae01;
+        const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
+        const JUMP_IF_EQUAL: u32 = BPF_JMP | BPF_JEQ | BPF_K;
+        &[
+            (LOAD, 0, 0, NUMBER_OFFSET),
+            (JUMP_IF_EQUAL, 0, 2, syscalls::x86_64::Sysno::ioctl as u32),
+            (LOAD, 0, 0, SECOND_ARGUMENT_OFFSET),
+            (JUMP_IF_EQUAL, 1, 0, KVM_CREATE_VM),
+            (BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_ALLOW),
+            (BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_USER_NOTIF),
+        ]
+    };
+
+    /// Returns the path of the file that Firecracker is to map.
+    pub fn origin_path(&self) -> &Path {
+        &self.origin.path
+    }
+
+    pub fn origin_file(&self) -> &Arc<File> {
+        &self.origin_file
+    }
+
+    /// Begins to read the changed pages into the page cache.
+    pub fn read_ahead(&self) {
+        let changed = self.origin.changed.clone();
+        let own_file = Arc::clone(&self.own_file);
+        tokio::task::spawn_blocking(move || changed.read_ahead(&own_file));
+    }
+
+    /// Waits until Firecracker has mapped the origin's file, gives it the changed pages, and lets it go on. After a failure,
+    /// Firecracker cannot create its VM.
+    pub async fn copy_changed_pages(&self, vmm_pid: u32, listener: Listener) -> io::Result<()> {
+        let listener = awaitable(listener.0)?;
+        let has_exited = listener.readable().await?.ready().is_read_closed();
+        let listener = Listener(listener.into_inner());
+        let call = if has_exited { None } else { listener.receive() };
+        let call = call.ok_or_else(|| io::Error::other("Firecracker has exited"))?;
+
+        let changed = self.origin.changed.clone();
+        let [own_file, origin_file] = [&self.own_file, &self.origin_file].map(Arc::clone);
+        blocking(move || changed.copy_into_process(&own_file, vmm_pid, &origin_file)).await?;
+        listener.answer(call, Answer::Continue);
+        Ok(())
+    }
+
+    /// Starts a task that drops the sandbox's own file from the page cache, because Firecracker has a copy of the pages that were read.
+    /// The delay keeps that work out of the wake.
+    pub fn evict_own_file_after(self, delay: Duration) -> JoinSet<()> {
+        let mut task = JoinSet::new();
+        task.spawn(async move {
+            tokio::time::sleep(delay).await;
+            let _ = blocking(move || fadvise(&self.own_file, 0, None, Advice::DontNeed)).await;
+        });
+        task
+    }
+}
