@@ -49,7 +49,7 @@ pub fn run(json: &[u8]) -> bool {
         assert_eq!(repository.list().await.unwrap().len(), 1);
         let Ok(frame) = pull(&repository).await else { return false };
         // A collection keeps all that a sound checkpoint needs.
-        collect(&repository).await.unwrap().unwrap();
+        collect(&repository, || false).await.unwrap().unwrap();
         assert!(pull(&repository).await.unwrap() == frame);
         true
     })

@@ -36,3 +36,19 @@ remove() { crictl rmp -f "$pod" >/dev/null && rm -r "$pod_dir"; }
 
 # refusal PATTERN COMMAND...: prints the pattern if the command's output has it.
 refusal() { { "${@:2}" 2>&1 || true; } | grep -om1 "$1" | sed -n 1p; }
+
+# finish NAME COMMAND: runs a container to its end, and prints its exit status.
+finish() {
+  command=$2 start "$1"
+  until crictl ps -q --state exited --id "$last" | grep -q .; do sleep .2; done
+  crictl inspect -o go-template --template '{{.status.exitCode}}' "$last"
+}
+
+has_state() { [[ $(smolder state ls --json) != '[]' ]]; }
+
+# Kills the pod's shim, and removes what is left of the pod.
+crash() {
+  pkill -9 -f "^[^ ]*containerd-shim-smolder-v2 .*$pod"
+  until crictl pods -q --state notready --id "$pod" | grep -q .; do sleep .2; done
+  remove
+}

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::json;
 use smolder_node::checkpoints::remote::{Remote, Summary};
 use smolder_node::{Error, Namespace};
+use tokio::signal::unix::{SignalKind, signal};
 
 use super::checkpoints::progress;
 use crate::output::{Output, warn};
@@ -47,7 +48,7 @@ pub async fn forget(namespace: &Namespace<'_>, names: &[String], output: Output)
         errors.extend(remote.forget(name).await.err());
     }
     if errors.len() < names.len() {
-        let cause = match remote.collect(names).await {
+        let cause = match remote.collect(names, catch_interrupt()?).await {
             Ok(collected) => collected.is_none().then(|| BUSY.to_owned()),
             Err(error) => Some(error.to_string()),
         };
@@ -57,12 +58,27 @@ pub async fn forget(namespace: &Namespace<'_>, names: &[String], output: Output)
 }
 
 pub async fn prune(namespace: &Namespace<'_>, output: Output) -> Result<()> {
-    let collected =
-        Remote::open(namespace)?.collect(&[]).await?.ok_or_else(|| Error::Unavailable(BUSY.into()))?;
+    let collected = Remote::open(namespace)?
+        .collect(&[], catch_interrupt()?)
+        .await?
+        .ok_or_else(|| Error::Unavailable(BUSY.into()))?;
     output.lines(
         &collected,
         [format!("deleted {} chunks, {}", collected.chunks, table::bytes(collected.bytes))],
     )
+}
+
+/// Returns a function that tells whether SIGINT or SIGTERM has come. A prune that such a signal ended at once would leave its lock.
+fn catch_interrupt() -> Result<impl Fn() -> bool> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let caught = tokio::spawn(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    });
+    Ok(move || caught.is_finished())
 }
 
 fn render(summaries: &[Summary]) -> Result<String> {

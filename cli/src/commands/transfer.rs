@@ -23,6 +23,7 @@ pub async fn run(job: &str, config: &Config) -> Result<()> {
         Job::Page { namespace, name, dir } => {
             remote::page(config, &namespace, &name, &dir, input(), report).await?
         }
+        Job::Revalidate { namespace, name } => remote::revalidate(config, &namespace, &name).await?,
         Job::Offload { namespace, dir } => sleepers::offload(config, &namespace, &dir).await?,
         Job::Fetch { namespace, dir } => sleepers::fetch(config, &namespace, &dir).await?,
         Job::Discard(id) => sleepers::discard(config, &id).await?,

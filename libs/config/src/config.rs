@@ -102,6 +102,8 @@ pub struct Settings {
     pub from: Option<String>,
     /// The name under which a pod's state is kept for the next pod. Only an annotation can give this.
     pub resume: Option<String>,
+    /// The names of the containers that start afresh although the pod's state has them. Only an annotation can give these.
+    pub resume_except: Vec<String>,
     /// The volumes, drives and staged directories. Only annotations can give these.
     pub storage: Storage,
     /// The network rules in the annotations.
@@ -381,6 +383,9 @@ impl Settings {
         match name {
             "from" => self.from = Some(text.trim().into()),
             "resume" => self.resume = Some(text.trim().into()),
+            "resume.except" => {
+                self.resume_except = text.split(',').map(|name| name.trim().to_lowercase()).collect()
+            }
             "network.allow" => self.network.set_allow(text)?,
             "network.deny" => self.network.deny = text.parse()?,
             _ => return Ok(self.options.set(name, text)? || self.storage.set(name, text)?),

@@ -2,14 +2,16 @@
 
 use std::collections::HashSet;
 use std::io;
+use std::time::SystemTime;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectMeta;
 use serde::Serialize;
 
 use crate::codec::Id;
+use crate::deadline;
 use crate::error::Error;
-use crate::lock::Lock;
+use crate::lock::{LIFETIME, Lock};
 use crate::manifest::index_entries;
 use crate::repository::{CHECKPOINTS, CHUNKS, CONCURRENCY, Repository};
 
@@ -26,10 +28,19 @@ pub struct Collected {
 }
 
 /// Returns `None`, and deletes nothing, if a push or another collection is under way. If a manifest or an index cannot be
-/// read, this fails before it deletes anything.
-pub async fn collect(repository: &Repository) -> io::Result<Option<Collected>> {
+/// read, this fails before it deletes anything. It stops early, and releases its lock, once `is_interrupted` returns true.
+pub async fn collect(
+    repository: &Repository,
+    is_interrupted: impl Fn() -> bool,
+) -> io::Result<Option<Collected>> {
     let Some(mut lock) = Lock::for_collection(repository).await? else { return Ok(None) };
-    let outcome = sweep(repository, async || lock.renew_if_due().await).await;
+    let renew = async || {
+        if is_interrupted() {
+            return Err(Error::Interrupted);
+        }
+        lock.renew_if_due().await.map(|()| lock.stale_at())
+    };
+    let outcome = sweep(repository, renew).await;
     lock.release().await;
     Ok(Some(outcome?))
 }
@@ -41,12 +52,12 @@ pub async fn retain_only(repository: &Repository, name: &str) -> io::Result<()> 
     for manifest in manifests.iter().filter(|manifest| manifest.location != kept) {
         repository.delete(&manifest.location).await?;
     }
-    Ok(sweep(repository, async || Ok(())).await.map(drop)?)
+    Ok(sweep(repository, async || Ok(SystemTime::now() + LIFETIME)).await.map(drop)?)
 }
 
-/// Renews the caller's lock if that is due.
-trait Renewal: AsyncFnMut() -> Result<(), Error> {}
-impl<F: AsyncFnMut() -> Result<(), Error>> Renewal for F {}
+/// Renews the caller's lock if that is due, and returns until when a deletion may be sent.
+trait Renewal: AsyncFnMut() -> Result<SystemTime, Error> {}
+impl<F: AsyncFnMut() -> Result<SystemTime, Error>> Renewal for F {}
 
 async fn sweep(repository: &Repository, mut renew: impl Renewal) -> Result<Collected, Error> {
     let used = used_chunks(repository, &mut renew).await?;
@@ -90,15 +101,12 @@ async fn delete_others(
     let mut pages = repository.objects(CHUNKS).try_chunks(BATCH);
     while let Some(mut objects) = pages.try_next().await.map_err(|failure| failure.1)? {
         objects.retain(is_unused);
-        renew().await?;
+        let deadline = renew().await?;
         collected.chunks += objects.len() as u64;
         collected.bytes += objects.iter().map(|object| object.size).sum::<u64>();
         let keys = stream::iter(objects).map(|object| Ok(object.location));
-        repository.store().delete_stream(keys.boxed()).try_collect::<Vec<_>>().await?;
-        renew().await.map_err(|error| match error {
-            Error::LockLost => Error::LockLostWhileDeleting,
-            error => error,
-        })?;
+        deadline::until(deadline, repository.store().delete_stream(keys.boxed()).try_collect::<Vec<_>>())
+            .await?;
     }
     Ok(collected)
 }

@@ -30,14 +30,15 @@ pub enum Error {
     /// This host has stalled for so long that another has removed its lock.
     #[error("the lock in the bucket has expired; try again")]
     LockLost,
-    /// A collection has died or stalled with the lock of this key.
-    #[error(
-        "a prune has not renewed its lock; once you are sure that its process has ended, delete the bucket's object {0}"
-    )]
-    StaleCollection(String),
-    /// The operator has deleted the lock of a collection that was still running.
-    #[error("the lock in the bucket was removed during a deletion; push again whatever was pushed meanwhile")]
-    LockLostWhileDeleting,
+    /// A collection has died or stalled, and its last deletion could still take effect.
+    #[error("a prune was killed and has left its lock, which expires within {minutes} min; try again then")]
+    StaleCollection {
+        /// For how long that is so.
+        minutes: u64,
+    },
+    /// The user has stopped a collection.
+    #[error("it was interrupted")]
+    Interrupted,
     /// An object is encrypted with another key than this host's, or only one of the two has a key.
     #[error("the bucket's object {key} {problem}")]
     OtherKey {
@@ -76,8 +77,9 @@ impl From<Error> for io::Error {
             Error::AlreadyExists(_) => ErrorKind::AlreadyExists,
             Error::Damaged { .. } | Error::OtherKey { .. } => ErrorKind::InvalidData,
             Error::TooLarge => ErrorKind::QuotaExceeded,
-            Error::LockLost | Error::LockLostWhileDeleting => ErrorKind::TimedOut,
-            Error::StaleCollection(_) => ErrorKind::ResourceBusy,
+            Error::LockLost => ErrorKind::TimedOut,
+            Error::Interrupted => ErrorKind::Interrupted,
+            Error::StaleCollection { .. } => ErrorKind::ResourceBusy,
             Error::Store(PermissionDenied { .. } | Unauthenticated { .. }) => ErrorKind::PermissionDenied,
             Error::Store(_) => ErrorKind::Other,
         };

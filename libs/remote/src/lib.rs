@@ -25,6 +25,7 @@ mod chunker;
 mod claims;
 mod codec;
 mod collect;
+mod deadline;
 mod error;
 mod lock;
 mod manifest;

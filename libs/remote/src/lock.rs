@@ -7,8 +7,8 @@
 //! old one, so a listing that runs meanwhile sees at least one of the two.
 //!
 //! A lock that has not been renewed for a while, by the store's clock, is stale. Whoever finds a push's stale lock deletes
-//! it, and that push then fails. Only the operator may delete a collection's stale lock, because a collection that has
-//! merely stalled could still send a deletion.
+//! it, and that push then fails. A collection's stale lock is deleted only after [`SIGNATURE_LIFETIME`] more, because until then S3 could
+//! still carry out a deletion that the collection has sent. Pushes fail meanwhile.
 
 use std::time::{Duration, SystemTime};
 
@@ -16,6 +16,7 @@ use futures_util::TryStreamExt;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
+use crate::deadline::SIGNATURE_LIFETIME;
 use crate::error::{Error, found};
 use crate::repository::Repository;
 
@@ -57,6 +58,11 @@ impl<'a> Lock<'a> {
         }
         lock.release().await;
         is_busy.map(|_| None)
+    }
+
+    /// Returns when the lock becomes stale, unless it is renewed.
+    pub fn stale_at(&self) -> SystemTime {
+        self.renewed + LIFETIME
     }
 
     pub async fn renew_if_due(&mut self) -> Result<(), Error> {
@@ -102,7 +108,7 @@ impl<'a> Lock<'a> {
         self.repository.key(LOCKS, &format!("{}-{:012}", self.owner, self.renewals))
     }
 
-    /// Deletes the stale locks of pushes, and returns whether another owner has a lock whose key begins with `kind`.
+    /// Deletes the stale locks, and returns whether another owner has a lock whose key begins with `kind`.
     async fn sees_other(&self, kind: &str) -> Result<bool, Error> {
         loop {
             let mut locks: Vec<_> = self.repository.objects(LOCKS).try_collect().await?;
@@ -117,8 +123,11 @@ impl<'a> Lock<'a> {
                 |modified| own.last_modified.signed_duration_since(modified).to_std().unwrap_or_default();
             let expired: Vec<_> = locks.iter().filter(|lock| age(lock.last_modified) > LIFETIME).collect();
             let is_collection = |key: &Path| key.filename().is_some_and(|name| name.starts_with(COLLECTION));
-            if let Some(lock) = expired.iter().find(|lock| is_collection(&lock.location)) {
-                return Err(Error::StaleCollection(lock.location.to_string()));
+            let collections = expired.iter().filter(|lock| is_collection(&lock.location));
+            let waits = collections
+                .filter_map(|lock| (LIFETIME + SIGNATURE_LIFETIME).checked_sub(age(lock.last_modified)));
+            if let Some(wait) = waits.max() {
+                return Err(Error::StaleCollection { minutes: wait.as_secs() / 60 + 1 });
             }
             if expired.is_empty() {
                 let mut names = locks.iter().filter_map(|lock| lock.location.filename());

@@ -97,6 +97,11 @@ impl Repository {
         Ok(summaries.into_iter().flatten().collect())
     }
 
+    /// Returns a checkpoint's summary, if the repository has the checkpoint.
+    pub async fn summary(&self, name: &str) -> io::Result<Option<Summary>> {
+        Ok(self.manifest(name).await?.map(|manifest| manifest.summary))
+    }
+
     /// Removes a checkpoint. Its chunks stay until [`collect`](crate::collect) runs.
     pub async fn forget(&self, name: &str) -> io::Result<()> {
         let key = self.key(CHECKPOINTS, name);

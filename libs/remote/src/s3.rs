@@ -9,6 +9,7 @@
 //! | Conditional writes | A PUT whose `If-None-Match` or `If-Match` does not hold gets 412. One that races with another write can get 409 | The client repeats a 409. After a 412, the caller reads the object again |
 //! | Paging | A listing has at most 1000 keys in each reply | The client follows the continuation token |
 //! | Retries | A busy prefix answers 503 | The client repeats the request with a growing delay, until `remote.timeout` |
+//! | Signatures | A request whose time is more than 15 minutes from the server's gets 403 | A stalled collection's lock can be [removed in the end](crate::deadline) |
 //! | Part sizes | One PUT takes up to 5 GB | No object is much larger than 4 MiB, so there are no multipart uploads |
 
 use std::collections::BTreeMap;
@@ -21,6 +22,7 @@ use object_store::path::Path;
 use object_store::{ClientConfigKey, RetryConfig};
 use smolder_config::RemoteConfig;
 
+use crate::deadline;
 use crate::error::Error;
 
 type Variables = BTreeMap<String, String>;
@@ -53,6 +55,7 @@ pub fn open(config: &RemoteConfig, env: &Variables) -> Result<(AmazonS3, Path), 
     let builder = builder
         // Only an endpoint that the operator has written with `http://` is reached without TLS.
         .with_allow_http(true)
+        .with_http_connector(deadline::Connector)
         .with_config(
             Setting::Client(ClientConfigKey::Timeout),
             format!("{}ms", (timeout / ATTEMPTS_PER_TIMEOUT).as_millis()),

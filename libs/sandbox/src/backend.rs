@@ -162,11 +162,20 @@ pub(crate) trait Backend: Sized + 'static {
     /// Does what must come just before a pod container's processes run.
     async fn prepare_start(&mut self, containers: &mut Containers, id: &ContainerId) -> Result<()>;
 
+    /// Notes that a pod container has exited with 0.
+    fn note_success(&mut self, container: &Container);
+
     /// If the pod must leave a new pod state when it stops, returns for how long a failed save is tried again.
     fn time_to_save_state(&self) -> Option<Duration>;
 
     /// Stores the suspended guest durably on this node, as the pod state for the next pod.
     async fn save_state(&mut self, containers: &Containers) -> Result<()>;
+
+    /// Begins to store the guest in standby as a pod state, which the guest's next wake removes. A failure is only logged.
+    async fn save_standby_state(&mut self, containers: &Containers);
+
+    /// Removes the pod state that [`Self::save_standby_state`] has stored, if there is one.
+    async fn revoke_standby_state(&mut self) -> Result<()>;
 
     /// Pushes the pod state to the bucket, and lets another pod take its name. A failure is only logged.
     async fn release_state(&mut self);
@@ -323,11 +332,13 @@ impl<B: Backend> GuestRef<'_, B> {
 pub(crate) struct Interest {
     /// Whether [`HostEvent::HostFailed`] is reported.
     pub helpers: bool,
-    /// Whether packets and forwarded connections are reported.
+    /// Whether the events are reported that only an idle owner can take, such as packets and forwarded connections.
     pub network: bool,
 }
 
 pub(crate) enum HostEvent {
+    /// The snapshot of a pod in standby is ready for [`Backend::save_standby_state`].
+    StandbyStateDue,
     Agent(AgentEvent),
     /// The VMM has exited, as the message says.
     VmmExited(String),

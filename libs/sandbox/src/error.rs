@@ -44,6 +44,9 @@ pub enum Error {
     /// A change of state failed. The text gives the cause, and says what has become of the task.
     #[error("{0}")]
     Transition(String),
+    /// A change of state failed because the host's disk is full. The text is like that of [`Self::Transition`].
+    #[error("{0}")]
+    DiskFull(String),
     /// The named step did not finish within this time.
     #[error("{0} took more than {1:?} (see [timeouts] in the configuration)")]
     Timeout(&'static str, Duration),
@@ -82,6 +85,16 @@ impl Error {
         Self::Invalid(cause.to_string())
     }
 
+    /// Returns whether the host's disk was full. No text that a guest has chosen can make this true.
+    pub(crate) fn is_disk_full(&self) -> bool {
+        match self {
+            Self::Host(_, error) | Self::Store(error) => error.kind() == io::ErrorKind::StorageFull,
+            // Firecracker's errors have no codes.
+            Self::Vmm(text) => text.contains("No space left on device"),
+            other => matches!(other, Self::DiskFull(_)),
+        }
+    }
+
     /// Returns the class of this error.
     pub fn code(&self) -> Code {
         match self {
@@ -99,9 +112,12 @@ impl Error {
                 io::ErrorKind::QuotaExceeded | io::ErrorKind::StorageFull => Code::ResourceExhausted,
                 _ => Code::Unknown,
             },
-            Self::Host(..) | Self::Vmm(_) | Self::Guest(_) | Self::Transition(_) | Self::Timeout(..) => {
-                Code::Unknown
-            }
+            Self::Host(..)
+            | Self::Vmm(_)
+            | Self::Guest(_)
+            | Self::Transition(_)
+            | Self::DiskFull(_)
+            | Self::Timeout(..) => Code::Unknown,
         }
     }
 }

@@ -11,6 +11,9 @@ use crate::record::{Image, SecurityContext};
 pub struct PodState {
     /// The containers that were running.
     pub containers: Vec<HeldContainer>,
+    /// The init containers that have finished, and need not run again.
+    #[serde(default)]
+    pub init_containers: Vec<InitContainer>,
     /// The name of each emptyDir on the node's disk, and the number of the archive of its files.
     pub empty_dirs: Vec<(String, u32)>,
     /// How many archives of directories the state has.
@@ -22,6 +25,15 @@ pub struct PodState {
 impl PodState {
     /// The most archives in one state.
     pub const MAX_ARCHIVES: u32 = 100;
+}
+
+/// A container that exited with 0 before another container of its pod started.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct InitContainer {
+    /// The container's name in the pod's manifest.
+    pub name: String,
+    /// The name of its image's disk.
+    pub image_disk: String,
 }
 
 /// A container that is frozen in its guest, and has no task.

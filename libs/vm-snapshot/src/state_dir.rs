@@ -92,7 +92,11 @@ impl StateDir {
     /// Reads the state's record, if there is a state.
     pub fn record(&self) -> io::Result<Option<Record>> {
         let path = self.path.join(STATE);
-        path.try_exists()?.then(|| read_record(&path)).transpose()
+        match read_record(&path) {
+            // A reader that lacks the lock may have come just as the state was being spent, so the directory is checked afterwards.
+            Err(_) if !path.try_exists()? => Ok(None),
+            record => record.map(Some),
+        }
     }
 
     /// Opens the state, which must exist.

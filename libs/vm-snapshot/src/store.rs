@@ -141,6 +141,11 @@ impl CheckpointStore {
         self.remove_if(name, |dir| dir.join(CACHED).exists())
     }
 
+    /// Returns whether this checkpoint was fetched only because a clone needed it.
+    pub fn is_cached(&self, name: &Name) -> bool {
+        self.path(name).join(CACHED).exists()
+    }
+
     /// Lists the checkpoints that were fetched only because a clone needed them, each with the time of its last use.
     pub fn cached(&self) -> io::Result<Vec<(Name, SystemTime)>> {
         let describe = |dir: &PathBuf| {

@@ -28,6 +28,13 @@ pub enum Job {
         /// The pager's directory, which exists and is empty.
         dir: PathBuf,
     },
+    /// Remove a cached checkpoint if the bucket has another under its name.
+    Revalidate {
+        /// The containerd namespace.
+        namespace: String,
+        /// The checkpoint's name.
+        name: String,
+    },
     /// Move the memory of the sleeping sandbox in this directory to the bucket.
     Offload {
         /// The containerd namespace.

@@ -1,13 +1,17 @@
 //! Pods with `smolder.resume` on a node that has no bucket.
 
 use smolder_tests::cri::Registry;
-use smolder_tests::host::Undo;
+use smolder_tests::host::{Undo, fill_disk, with_settings};
 use smolder_tests::*;
 
 /// Runs `script` after [`cri::RESUME_PRELUDE`], removes all that it has made, and returns its output.
 fn on_a_node(script: &str) -> String {
     let _node = Registry::start(false);
     let _pods = Undo(cri::RESUME_CLEAN_UP.into());
+    run(script)
+}
+
+fn run(script: &str) -> String {
     sh(&format!("{}{script}", cri::RESUME_PRELUDE))
 }
 
@@ -55,4 +59,72 @@ fn a_mapped_file_a_fifo_and_a_grown_guest_go_on() {
         pod two; command='printf b > /data/fifo; sleep infinity' start new; start app
         until [[ $(tr -d '\0' < two/volumes/*/data/map) == ab ]]; do sleep .2; done; smolder inspect --json team/two | grep -oP 'guest_memory_bytes":\K\d+'"#;
     assert_eq!(on_a_node(script), format!("a\n{}", 768 << 20));
+}
+
+#[test]
+fn a_pod_in_standby_outlives_its_shim_and_one_that_has_woken_is_not_repeated() {
+    let script = r#"sleep_and_save() { smolder standby team/$1; until has_state; do sleep .2; done; }
+        pod one; start app; count $last; sleep_and_save one; count $last; sleep_and_save one; crash
+        pod two; start app; count $last; sleep_and_save two; count $last; crash
+        pod three; start app; count $last"#;
+    assert_eq!(on_a_node(script), "1 1\n2 1 2\n3 1 2 3\n4 1 2 3 4\n1 1");
+}
+
+#[test]
+fn an_init_container_runs_once_and_an_excepted_container_starts_afresh() {
+    let script = r#"init='flock /data/app echo init >> /data/inits'
+        pod one; finish init "$init"; start app; count $last; start old; count $last
+        command='exec 3< /data/app; flock 3; touch /data/locked; sleep infinity' start holder
+        until [[ -e $pod_dir/volumes/kubernetes.io~empty-dir/data/locked ]]; do sleep .2; done
+        finish job 'echo job >> /data/inits'; remove
+        more='"smolder.resume.except": "other, Old"' pod two; finish init "$init"; start app; count $last; start old; count $last; remove
+        pod three; finish init "$init"; finish job 'echo job >> /data/inits'; cat three/volumes/*/data/inits"#;
+    assert_eq!(on_a_node(script), "0\n1 1\n1 1\n0\n0\n2 1 2\n1 1 1\n0\n0\ninit\njob\njob");
+}
+
+#[test]
+fn a_deleted_file_a_connection_on_localhost_and_the_rules_of_a_pod_go_on() {
+    let script = r#"inside() { crictl exec $last sh -c "$1" 2>&1; }
+        command='echo kept > /data/f; exec 3<> /data/f; rm /data/f; mkfifo /in /out; nc -lp 7 -e cat & \
+            until nc 127.0.0.1 7 <> /in 1<> /out; do sleep .2; done'
+        ask='until [ -p /out ]; do sleep .2; done; echo $NAME > /in; head -1 /out; echo more >> /proc/1/fd/3; echo $(cat /proc/1/fd/3)'
+        pod one; start app; inside "$ask"; inside 'echo secret > /data/secret; sleep 1001 > /dev/null 2>&1 &'
+        inside 'exec sleep 1002' > /dev/null & until inside 'pgrep -f ^sleep.1002' > /dev/null; do sleep .2; done
+        smolder gate team/one /data/secret deny > /dev/null; smolder network team/one --deny 192.0.2.7 > /dev/null; remove; wait
+        pod two; start app; inside "$ask"; inside 'ps -o args | grep ^sleep.100'
+        refusal 'denied\|not permitted' inside 'cat /data/secret' | wc -l; refusal 192.0.2.7 smolder network team/two"#;
+    assert_eq!(on_a_node(script), "app\nkept more\napp\nkept more more\nsleep 1001\n1\n192.0.2.7");
+}
+
+#[test]
+fn a_save_waits_for_as_long_as_the_disk_is_full() {
+    let _node = Registry::start(false);
+    let _settings = with_settings("");
+    let _pods = Undo(cri::RESUME_CLEAN_UP.into());
+    sh(r#"sed -i '/^.timeouts.$/a snapshot = "15s"' /etc/smolder/config.toml"#);
+    assert_eq!(run("pod one; start app; count $last"), "1 1");
+    let full = fill_disk(0);
+    let failures =
+        "journalctl -u containerd --since -2min | grep 'save-state' | grep -c 'No space left' || true";
+    let earlier: u32 = sh(failures).parse().unwrap();
+    let stop = std::thread::spawn(|| run("crictl stopp $(crictl pods -q)"));
+    eventually("the save has failed for longer than its timeout", || {
+        sh(failures).parse::<u32>().unwrap() > earlier + 5
+    });
+    drop(full);
+    stop.join().unwrap();
+    assert_eq!(run("crictl rmp -a > /dev/null; pod two; start app; count $last"), "2 1 2");
+}
+
+#[test]
+fn the_timer_deletes_a_state_that_has_expired() {
+    let _settings = with_settings(r#"resume.expire_after = "5s""#);
+    let restart = "systemctl daemon-reload; systemctl restart smolder-tidy.timer";
+    let _timer = Undo(format!("rm -rf /run/systemd/system/smolder-tidy.timer.d; {restart}"));
+    let script = format!(
+        r#"pod one; start app; count $last; remove; has_state; mkdir /run/systemd/system/smolder-tidy.timer.d
+        printf '[Timer]\nOnUnitInactiveSec=2s\nOnActiveSec=2s\nAccuracySec=1s\n' > /run/systemd/system/smolder-tidy.timer.d/soon.conf
+        {restart}; while has_state; do sleep .5; done; pod two; start app; count $last"#
+    );
+    assert_eq!(on_a_node(&script), "1 1\n1 1");
 }

@@ -20,7 +20,7 @@ spec:
       initContainers:
         - name: init
           image: busybox:1.37
-          command: [sh, -c, "echo init >> /disk/inits"]
+          command: [sh, -c, "echo init >> /disk/events"]
           volumeMounts: &mounts
             - {name: disk, mountPath: /disk}
             - {name: memory, mountPath: /memory}
@@ -41,6 +41,10 @@ spec:
                 n=$((n + 1)); echo "count $n"; echo $n >&3; echo $n >&4; echo $n >&5
                 echo > /memory/in; cat /memory/out > /out
               done
+          lifecycle:
+            preStop:
+              exec:
+                command: [sh, -c, "echo stop >> /disk/events"]
           volumeMounts: *mounts
       volumes:
         - {name: disk, emptyDir: {}}

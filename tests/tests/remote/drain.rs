@@ -12,6 +12,10 @@ use crate::{COUNTER, seeded, two_hosts};
 const MANIFEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/remote/counter.yaml");
 
 fn start_cluster(fleet: &Fleet<2>) -> Cluster {
+    for host in &fleet.hosts {
+        host.configure(r#"timeout = "15s""#);
+        host.sh(r#"sed -i '/^.timeouts.$/a snapshot = "30s"' /etc/smolder/config.toml"#);
+    }
     let labs = fleet.hosts.each_ref().map(|host| host.0.clone());
     let cluster = Cluster::start(env!("CARGO_BIN_EXE_smolder-node"), &labs, Smolder::Installed);
     cluster.sh("kubectl label nodes --all smolder=enabled; kubectl apply -f $REPO/deploy/runtimeclass.yaml; await kubectl get serviceaccount default");
@@ -50,10 +54,6 @@ fn await_event(cluster: &Cluster, pod: &str, pattern: &str) {
 #[test]
 fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
     let (fleet, mut random) = (two_hosts(), seeded());
-    for host in &fleet.hosts {
-        host.configure(r#"timeout = "15s""#);
-        host.sh(r#"sed -i '/^.timeouts.$/a snapshot = "30s"' /etc/smolder/config.toml"#);
-    }
     let cluster = start_cluster(&fleet);
     cluster.sh(&format!("kubectl cordon {}; kubectl apply -f {MANIFEST}", NODE_NAMES[1]));
     assert_counts_to(&cluster, 1, 0);
@@ -64,7 +64,7 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
     println!("seen: the drain took {:?}", began.elapsed());
     assert_counts_to(&cluster, 2, 1);
     println!("seen: a drain made {:?}", fleet.server.traffic());
-    assert_eq!(cluster.sh("inside counter-0 app 'cat /disk/inits'"), "init\ninit");
+    assert_eq!(cluster.sh("inside counter-0 app 'cat /disk/events'"), "init\nstop");
 
     let overrides =
         format!(r#"{{"spec": {{"runtimeClassName": "smolder", "nodeName": "{}"}}}}"#, NODE_NAMES[0]);
@@ -130,7 +130,7 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
 }
 
 #[test]
-fn a_pod_starts_from_a_pushed_checkpoint_and_a_state_survives_a_change_of_bucket() {
+fn a_pod_starts_from_a_pushed_checkpoint_and_a_state_survives_a_change_of_bucket_and_a_lost_node() {
     let fleet = two_hosts();
     let cluster = start_cluster(&fleet);
     let run = |name: &str, node: usize, annotation: &str| {
@@ -161,6 +161,19 @@ fn a_pod_starts_from_a_pushed_checkpoint_and_a_state_survives_a_change_of_bucket
     fleet.hosts[0].sh("smolder tidy");
     run("agent", 1, "smolder.resume=agent");
     assert_eq!(count("agent"), "3");
+
+    // The second node cannot push, as if it were gone. The operator gives the name to the first node, and the second node's state loses.
+    fleet.server.plan(Some((Fault::CutOff, 1)));
+    cluster.sh("kubectl delete pod agent");
+    fleet.server.plan(None);
+    fleet.hosts[0].sh("smolder state release default/agent");
+    run("agent", 0, "smolder.resume=agent");
+    assert_eq!(count("agent"), "3");
+    assert_eq!(count("agent"), "4");
+    cluster.sh("kubectl delete pod agent");
+    fleet.hosts[1].sh("smolder tidy");
+    run("agent", 1, "smolder.resume=agent");
+    assert_eq!(count("agent"), "5");
     for host in &fleet.hosts {
         host.sh("smolder -n k8s.io prune --all");
     }

@@ -42,8 +42,39 @@ fn a_clone_starts_from_the_bucket_and_needs_it_no_more_once_all_has_arrived() {
     assert_eq!(two.sh(&format!("inside first {ASK}")), format!("3 {digest}"));
     assert_eq!(two.sh(&format!("smolder rollback first child; inside first {ASK}")), format!("3 {digest}"));
     assert_eq!(two.sh(&format!("inside second {ASK}")), format!("2 {digest}"));
-    assert_eq!(two.sh(&format!("{}; inside third {ASK}", clone("third"))), format!("2 {digest}"));
     assert_eq!(fleet.server.traffic().requests, 0);
+    assert_eq!(two.sh(&format!("{}; inside third {ASK}", clone("third"))), format!("2 {digest}"));
+}
+
+#[test]
+fn the_cache_follows_the_bucket_and_its_ceiling_and_a_shutdown_waits_for_a_clones_memory() {
+    let fleet = two_hosts();
+    let [one, two] = &fleet.hosts;
+    let digest = push_warm(one);
+    let cached = || two.sh("smolder log | awk 'NR > 1 {print $1}'");
+
+    two.sh(&clone("early"));
+    assert_eq!(cached(), "", "the checkpoint has arrived before the shutdown");
+    two.sh("smolder prepare-shutdown; pkill -9 -f '^[^ ]*containerd-shim-smolder-v2 .*-namespace'");
+    two.sh("await ctr task start -d --null-io early");
+    assert_eq!(two.sh(&format!("inside early {ASK}; remove early")), format!("2 {digest}"));
+    assert_eq!(cached(), "warm");
+
+    one.sh("smolder forget --remote warm; smolder forget warm");
+    let digest = push_warm(one);
+    let start_and_fill = |name: &str| {
+        let run = format!("run --annotation smolder.from={name} {BUSYBOX} box");
+        two.sh(&format!("{run}; inside box {ASK}; smolder standby box; remove box"))
+    };
+    assert_eq!(start_and_fill("warm"), format!("2 {digest}"));
+
+    // The cache now has room for one such checkpoint, and not for two.
+    let bytes: u64 =
+        two.sh("du -sB1 /var/lib/smolder/checkpoints/default/warm/memory | cut -f1").parse().unwrap();
+    two.configure(&format!(r#"cache_size = "{}""#, bytes * 7 / 4));
+    one.sh(&format!("{}; smolder checkpoint box other; remove box; smolder push other", clone("box")));
+    assert_eq!(start_and_fill("other"), format!("2 {digest}"));
+    assert_eq!(cached(), "other");
 }
 
 #[test]

@@ -49,3 +49,27 @@ fn a_long_sleeper_leaves_the_disk_and_wakes_on_a_packet() {
     host.sh(&format!("{OFFLOAD}; nerdctl rm -f box; smolder tidy"));
     eventually("the bucket is empty", || fleet.server.count("fleet/default/sleepers") == 0);
 }
+
+#[test]
+fn a_paused_sandbox_with_spilled_files_survives_a_killed_and_a_throttled_offload() {
+    let (fleet, mut random) = (Fleet::start([Lab::numbered(1)]), seeded());
+    let [host] = &fleet.hosts;
+    host.configure(r#"offload_after = "2s""#);
+    host.sh(&format!("run --annotation smolder.upper.memory=4m {BUSYBOX} box sleep infinity"));
+    let check = "inside box 'md5sum < /spilled'";
+    let digest = host.sh(&format!("inside box 'head -c 16000000 /dev/urandom > /spilled'; {check}"));
+
+    fleet.server.plan(Some((Fault::Delay(std::time::Duration::from_millis(500)), 1)));
+    host.sh("ctr task pause box");
+    let step = random.usize(1..200);
+    eventually("the offload has got far enough", || fleet.server.traffic().requests >= step);
+    host.sh("pkill -9 -f '^smolder transfer'");
+    fleet.server.plan(None);
+    assert_eq!(host.sh(&format!("ctr task resume box; {check}")), digest);
+
+    fleet.server.plan(Some((Fault::Throttle, random.usize(1..200))));
+    host.sh(&OFFLOAD.replace("smolder standby", "ctr task pause"));
+    let spill_kib = "du -k /var/lib/smolder/snapshots/*/sandboxes/default+box/spill | cut -f1";
+    eventually("the spilled files have left", || host.sh(spill_kib).parse::<u64>().unwrap() < 1000);
+    assert_eq!(host.sh(&format!("ctr task resume box; {check}")), digest);
+}

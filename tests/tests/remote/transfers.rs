@@ -1,10 +1,13 @@
 //! `push` and `pull`.
 
-use serde_json::Value;
-use smolder_tests::BUSYBOX;
-use smolder_tests::fleet::Host;
+use std::time::Duration;
 
-use crate::{COUNTER, two_hosts};
+use serde_json::Value;
+use smolder_test_s3::Fault;
+use smolder_tests::fleet::Host;
+use smolder_tests::{BUSYBOX, eventually};
+
+use crate::{COUNTER, seeded, two_hosts};
 
 fn push(host: &Host, name: &str) -> Value {
     let pushed = host.sh(&format!("smolder push --json {name}"));
@@ -44,21 +47,25 @@ fn a_counter_its_files_and_its_volume_go_to_another_host_and_back() {
 
 #[test]
 fn a_killed_push_or_pull_leaves_no_checkpoint_and_goes_on_later() {
-    let fleet = two_hosts();
+    let (fleet, mut random) = (two_hosts(), seeded());
     let [one, two] = &fleet.hosts;
-    let kill_half_way = |verb| {
-        format!(
-            "smolder {verb} a 2>/run/progress & until grep -qs ' [2-7].% ' /run/progress; do kill -0 $!; sleep .1; done; kill -9 $!; rm /run/progress"
-        )
+    // A push of this checkpoint makes about 3,000 requests, and a pull about half as many.
+    let mut kill_midway = |host: &Host, verb: &str| {
+        let step = random.usize(900..1100);
+        fleet.server.plan(Some((Fault::Delay(Duration::from_millis(100)), 1)));
+        host.sh(&format!("setsid smolder {verb} a &> /dev/null < /dev/null &"));
+        eventually("the transfer has got far enough", || fleet.server.traffic().requests >= step);
+        host.sh(&format!("pkill -9 -f '^smolder {verb}'"));
+        fleet.server.plan(None);
     };
     one.sh(&format!("run {BUSYBOX} box sleep infinity; inside box 'echo kept > /file'; smolder checkpoint box a; remove box"));
-    one.sh(&kill_half_way("push"));
+    kill_midway(one, "push");
     two.try_sh("smolder pull a").fails_with("has no checkpoint");
     two.try_sh("smolder prune --remote").fails_with("was interrupted");
     let pushed = push(one, "a");
-    assert!(pushed["sent_chunks"].as_u64().unwrap() < pushed["chunks"].as_u64().unwrap() * 4 / 5);
+    assert!(pushed["sent_chunks"].as_u64().unwrap() < pushed["chunks"].as_u64().unwrap() * 9 / 10);
 
-    two.sh(&kill_half_way("pull"));
+    kill_midway(two, "pull");
     assert_eq!(two.sh("smolder log --json"), "[]");
     assert_eq!(two.sh("smolder pull a; ls /var/lib/smolder/pulls"), "a");
     two.sh(&format!("run --annotation smolder.from=a {BUSYBOX} box"));

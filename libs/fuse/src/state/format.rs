@@ -4,12 +4,13 @@
 //! all that. A node comes before its handles, and those come before its locks. A list is its length and then its items.
 //! Numbers are in the host's byte order, as the guest's memory is.
 //!
-//! `smolder-shares-1` is read too. It has no [`SavedDatabase`], and [`SavedHandle::is_unmappable`] is always 0.
+//! `smolder-shares-1` is read too. It has no [`SavedDatabase`] and no deleted nodes, and [`SavedHandle::is_unmappable`] is always 0.
 
 use std::io::{self, BufWriter, Write};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::deleted::DeletedFile;
 use crate::error::StateError;
 use crate::wire::plain_structs;
 
@@ -27,6 +28,8 @@ pub mod tag {
     pub const HANDLE: u8 = 2;
     pub const OWNER: u8 = 3;
     pub const DATABASE: u8 = 4;
+    /// A node whose file has no name. The path that it last had is followed by its attributes and its contents.
+    pub const DELETED_NODE: u8 = 5;
 }
 
 plain_structs! {
@@ -80,6 +83,31 @@ plain_structs! {
         pub size: u64,
         pub seconds: i64,
         pub nanos: u64,
+    }
+}
+
+/// A node with all that follows it in a state.
+pub struct NodeRecord {
+    pub node: SavedNode,
+    pub path: Vec<u8>,
+    /// This is set if the node's file has no name.
+    pub deleted: Option<DeletedFile>,
+}
+
+impl NodeRecord {
+    pub fn write(&self, writer: &mut Writer<impl Write>) -> io::Result<()> {
+        writer
+            .write_record(if self.deleted.is_some() { tag::DELETED_NODE } else { tag::NODE }, &self.node)?;
+        writer.write_list(&self.path)?;
+        self.deleted.iter().try_for_each(|file| file.write(writer))
+    }
+
+    /// Reads the record that follows `tag`.
+    pub fn read(tag: u8, reader: &mut Reader) -> Result<Self, StateError> {
+        let node = reader.read()?;
+        let path = reader.read_list()?;
+        let deleted = (tag == tag::DELETED_NODE).then(|| DeletedFile::read(reader)).transpose()?;
+        Ok(Self { node, path, deleted })
     }
 }
 

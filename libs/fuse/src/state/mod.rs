@@ -5,6 +5,7 @@
 //! good, since its ID is never given out again.
 
 mod databases;
+mod deleted;
 mod format;
 mod postponed;
 mod restore;

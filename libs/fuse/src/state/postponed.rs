@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 
-use super::format::{SavedNode, Writer, tag};
+use super::format::{NodeRecord, Writer};
 
 /// The records that wait, by the names of their shares in the served directory.
 #[derive(Default)]
@@ -18,8 +18,8 @@ pub struct Postponed {
 /// The records of one share.
 #[derive(Default)]
 pub struct Records {
-    /// The nodes by their IDs, each with its path.
-    pub nodes: HashMap<u64, (SavedNode, Vec<u8>)>,
+    /// The nodes by their IDs.
+    pub nodes: HashMap<u64, NodeRecord>,
     /// The handles, locks and databases, as the state had them.
     pub others: Vec<u8>,
 }
@@ -32,13 +32,13 @@ impl Postponed {
         }
     }
 
-    /// Keeps a node if its share is to come later, and returns whether it has.
-    pub fn keep_node(&mut self, node: SavedNode, path: &[u8]) -> bool {
-        let share = path.split(|&byte| byte == b'/').next().unwrap_or_default();
-        let Some(records) = self.shares.get_mut(share) else { return false };
-        self.share_of.insert(node.id, share.into());
-        records.nodes.insert(node.id, (node, path.into()));
-        true
+    /// Keeps a node if its share is to come later, and gives it back otherwise.
+    pub fn keep_node(&mut self, record: NodeRecord) -> Option<NodeRecord> {
+        let share = record.path.split(|&byte| byte == b'/').next().unwrap_or_default();
+        let Some(records) = self.shares.get_mut(share) else { return Some(record) };
+        self.share_of.insert(record.node.id, share.into());
+        records.nodes.insert(record.node.id, record);
+        None
     }
 
     /// Keeps another record if it is about a node that waits, and returns whether it has.
@@ -49,7 +49,7 @@ impl Postponed {
     /// Takes lookups off a node that waits, because the client has forgotten those.
     pub fn forget(&mut self, node: u64, lookups: u64) {
         let Some(records) = self.records_of(node) else { return };
-        let Some((saved, _)) = records.nodes.get_mut(&node) else { return };
+        let Some(NodeRecord { node: saved, .. }) = records.nodes.get_mut(&node) else { return };
         saved.lookups = saved.lookups.saturating_sub(lookups);
         if saved.lookups == 0 {
             records.nodes.remove(&node);
@@ -65,10 +65,7 @@ impl Postponed {
     /// Adds all records to a new state, so that they outlast this server too.
     pub fn save(&self, writer: &mut Writer<impl Write>) -> io::Result<()> {
         for records in self.shares.values() {
-            for (node, path) in records.nodes.values() {
-                writer.write_record(tag::NODE, node)?;
-                writer.write_list(path)?;
-            }
+            records.nodes.values().try_for_each(|node| node.write(writer))?;
             writer.write(&records.others[..])?;
         }
         Ok(())

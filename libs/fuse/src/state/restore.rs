@@ -1,7 +1,7 @@
 //! Gives a new server a saved state.
 //!
 //! A node, a handle or a lock that cannot be restored fails by itself, when the client uses it. Only a bad
-//! file or a shortage of resources fails the whole restore. An import can bring the file, so it is not trusted.
+//! file or a shortage of resources, such as disk space, fails the whole restore. An import can bring the file, so it is not trusted.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -10,7 +10,7 @@ use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use super::databases::Databases;
-use super::format::{Header, Reader, SavedDatabase, SavedHandle, SavedNode, SavedOwner, tag};
+use super::format::{Header, NodeRecord, Reader, SavedDatabase, SavedHandle, SavedOwner, tag};
 use crate::error::StateError;
 use crate::handles::{Handle, is_read_write, open_flags};
 use crate::mappings::Others;
@@ -36,8 +36,8 @@ pub fn restore(server: &mut Server, label: &str, mut file: File) -> io::Result<(
 pub fn restore_share(server: &mut Server, share: &[u8]) -> io::Result<()> {
     let records = server.postponed.take(share);
     let mut databases = Databases::default();
-    for (node, path) in records.nodes.into_values() {
-        restore_node(server, &mut databases, node, &path)?;
+    for node in records.nodes.into_values() {
+        restore_node(server, &mut databases, node)?;
     }
     restore_records(server, databases, Reader::of_records(&records.others))?;
     server.recheck_restored();
@@ -52,11 +52,9 @@ fn restore_records(server: &mut Server, mut databases: Databases, mut reader: Re
             server.postponed.keep_other(node, &start[..start.len() - reader.unread().len()])
         };
         match tag {
-            tag::NODE => {
-                let node = reader.read()?;
-                let path = reader.read_list()?;
-                if !server.postponed.keep_node(node, &path) {
-                    restore_node(server, &mut databases, node, &path)?;
+            tag::NODE | tag::DELETED_NODE => {
+                if let Some(node) = server.postponed.keep_node(NodeRecord::read(tag, &mut reader)?) {
+                    restore_node(server, &mut databases, node)?;
                 }
             }
             tag::HANDLE => {
@@ -101,13 +99,9 @@ fn restore_header(server: &mut Server, label: &str, reader: &mut Reader) -> io::
     Ok(())
 }
 
-/// Restores a node, if `path` still leads to an inode of the saved type.
-fn restore_node(
-    server: &mut Server,
-    databases: &mut Databases,
-    saved: SavedNode,
-    path: &[u8],
-) -> io::Result<()> {
+/// Restores a node, if its path still leads to an inode of the saved type or if its contents have been saved.
+fn restore_node(server: &mut Server, databases: &mut Databases, record: NodeRecord) -> io::Result<()> {
+    let NodeRecord { node: saved, path, deleted } = record;
     if !(ROOT + 1..=server.nodes.last_id()).contains(&saved.id) {
         return Err(StateError::Damaged("a node is out of range").into());
     }
@@ -115,10 +109,14 @@ fn restore_node(
     if server.nodes.get(saved.id).is_ok() {
         return Err(StateError::Damaged("a node is there twice").into());
     }
-    databases.note_path(saved.id, path);
-    server.cache.note_restored(saved.id, path);
-    // `O_PATH` does not really open a file, so it waits for no FIFO, and it takes a final symbolic link as it is.
-    let found = server.nodes.open_path(path, OFlags::PATH);
+    let found = if let Some(file) = deleted {
+        file.create(&server.nodes, &path)?.ok_or(Errno::STALE)
+    } else {
+        databases.note_path(saved.id, &path);
+        server.cache.note_restored(saved.id, &path);
+        // `O_PATH` does not really open a file, so it waits for no FIFO, and it takes a final symbolic link as it is.
+        server.nodes.open_path(&path, OFlags::PATH)
+    };
     if let Some((mut node, _)) = unless_shortage(found.and_then(Node::new))?
         && node.kind == FileType::from_raw_mode(saved.kind)
     {

@@ -8,7 +8,8 @@ use std::os::fd::OwnedFd;
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use super::databases;
-use super::format::{Header, SavedHandle, SavedNode, SavedOwner, Writer, tag};
+use super::deleted::{DeletedFile, MAX_TOTAL_BYTES};
+use super::format::{Header, NodeRecord, SavedHandle, SavedNode, SavedOwner, Writer, tag};
 use crate::handles::is_read_write;
 use crate::locks::Locks;
 use crate::nodes::{Identity, current_path, possible_paths};
@@ -36,7 +37,7 @@ pub fn save(server: &mut Server, label: &str, mut file: File) -> io::Result<()> 
     writer.finish()
 }
 
-/// Saves each node that still has a path from the root.
+/// Saves each node that still has a path from the root, and each deleted file that is open.
 fn save_nodes(writer: &mut Writer<File>, server: &mut Server) -> io::Result<()> {
     // A file with several names may have lost its node's name, and still have one that it was opened by.
     let mut open_files = HashMap::<u64, Vec<&OwnedFd>>::new();
@@ -45,9 +46,21 @@ fn save_nodes(writer: &mut Writer<File>, server: &mut Server) -> io::Result<()> 
     }
 
     let root = Root::new(&server.nodes.get(ROOT)?.fd)?;
+    let mut spare_bytes = MAX_TOTAL_BYTES;
     for (id, node) in server.nodes.iter().filter(|&(id, _)| id != ROOT) {
         let mut fds = [&node.fd].into_iter().chain(open_files.get(&id).into_iter().flatten().copied());
-        let Some(path) = fds.find_map(|fd| root.path_to(fd, node.identity)) else { continue };
+        let (path, deleted) = match fds.find_map(|fd| root.path_to(fd, node.identity)) {
+            Some(path) => (path, None),
+            None if open_files.get(&id).is_some_and(|files| !files.is_empty()) => {
+                // The new file will not have the old name, so a gate on that name could no longer hide it.
+                let last_path =
+                    server.nodes.path(id).filter(|_| server.gates.allows_reading(&server.nodes, id));
+                let Some((path, file)) = last_path.zip(DeletedFile::of(node, spare_bytes)) else { continue };
+                spare_bytes -= file.bytes();
+                (path, Some(file))
+            }
+            None => continue,
+        };
         let Identity { device, inode, .. } = node.identity;
         let saved = SavedNode {
             id,
@@ -56,8 +69,7 @@ fn save_nodes(writer: &mut Writer<File>, server: &mut Server) -> io::Result<()> 
             device_index: server.inode_numbers.device_index(device),
             kind: node.kind.as_raw_mode(),
         };
-        writer.write_record(tag::NODE, &saved)?;
-        writer.write_list(&path)?;
+        NodeRecord { node: saved, path, deleted }.write(writer)?;
     }
     Ok(())
 }

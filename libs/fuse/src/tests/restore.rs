@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
 use super::fixture::{Fixture, OpenFile, with_checksum};
+use crate::gates::Access;
 use crate::inode_numbers::InodeNumbers;
 use crate::wire::{ROOT, SetattrIn, fattr, op};
 
@@ -47,6 +48,29 @@ fn a_renamed_directory_and_odd_names_are_found_again() {
     fixture.restart(|_| ());
     assert_eq!(files.map(|file| fixture.read(file, 0).unwrap()), ["odd"; 2]);
     assert_eq!((fixture.node("moved"), fixture.look_up(sub, b"\xff\n\xfe")), (sub, Ok(files[0].node)));
+}
+
+#[test]
+fn a_deleted_file_that_is_open_keeps_its_contents_unless_it_is_gated_or_too_large() {
+    let mut fixture = Fixture::new();
+    fs::create_dir(fixture.path("sub/gone")).unwrap();
+    let [kept, gated, large] = ["sub/gone/kept", "sub/gated", "sub/large"].map(|name| {
+        fs::write(fixture.path(name), "old").unwrap();
+        let file = fixture.open(name, O_RDWR);
+        fs::remove_file(fixture.path(name)).unwrap();
+        file
+    });
+    fs::remove_dir(fixture.path("sub/gone")).unwrap();
+    fixture.write(large, 64 << 20, 0, "x").unwrap();
+    fixture.set_rule("sub/gated", Access::Deny);
+    let inode = fixture.inode(kept.node);
+
+    fixture.restart(|_| ());
+    fixture.write(kept, 3, 0, " and new").unwrap();
+    fixture.restart(|_| ());
+    assert_eq!((fixture.read(kept, 0).unwrap(), fixture.inode(kept.node)), ("old and new".into(), inode));
+    assert_eq!([gated, large].map(|file| fixture.read(file, 0)), [Err(Errno::STALE), Err(Errno::STALE)]);
+    assert_eq!(fs::read_dir(fixture.path("sub")).unwrap().count(), 0);
 }
 
 #[test]

@@ -7,8 +7,8 @@ use object_store::ObjectStoreExt;
 
 use super::model::Model;
 use super::server::{Fault, Server};
-use super::{chunk_keys, get, seeded};
-use crate::collect;
+use super::{chunk_keys, collect, get, seeded};
+use crate::deadline::{self, SIGNATURE_LIFETIME};
 use crate::error::Error;
 use crate::lock::{LIFETIME, Lock};
 use crate::repository::CHECKPOINTS;
@@ -132,16 +132,27 @@ async fn a_lock_expires_and_its_stalled_holder_notices() {
 }
 
 #[tokio::test]
-async fn no_push_passes_a_stalled_collection() {
+async fn a_push_passes_a_stalled_collection_only_when_that_can_delete_no_more() {
     let (server, model) = (Server::start(), Model::random(&mut seeded(), 1));
     let repository = server.repository("t", None);
-    let stalled = Lock::for_collection(&repository).await.unwrap().unwrap();
+    let mut stalled = Lock::for_collection(&repository).await.unwrap().unwrap();
     tokio::time::sleep(LIFETIME + Duration::from_secs(1)).await;
-    let error = model.push(&repository, "a").await.unwrap_err();
-    assert!(error.to_string().contains("t/locks/collection-"), "{error}");
-    assert_eq!(collect(&repository).await.unwrap_err().kind(), ErrorKind::ResourceBusy);
+    assert_eq!(model.push(&repository, "a").await.unwrap_err().kind(), ErrorKind::ResourceBusy);
     assert!(chunk_keys(&repository).await.is_empty());
-    stalled.release().await;
+
+    tokio::time::sleep(SIGNATURE_LIFETIME).await;
     model.push(&repository, "a").await.unwrap();
+    let chunk = chunk_keys(&repository).await.remove(0);
+    deadline::until(stalled.stale_at(), repository.delete(&chunk)).await.unwrap_err();
+    assert!(matches!(stalled.renew_if_due().await, Err(Error::LockLost)));
+    model.check(&repository, "a").await.unwrap();
+}
+
+#[tokio::test]
+async fn an_interrupted_collection_leaves_no_lock() {
+    let (server, model) = (Server::start(), Model::random(&mut seeded(), 1));
+    let repository = server.repository("t", None);
+    model.push(&repository, "a").await.unwrap();
+    assert_eq!(crate::collect(&repository, || true).await.unwrap_err().kind(), ErrorKind::Interrupted);
     assert!(collect(&repository).await.unwrap().is_some());
 }

@@ -15,7 +15,11 @@ use object_store::path::Path;
 use self::model::{Model, PAGE, random_bytes};
 use self::server::Server;
 use crate::repository::CHUNKS;
-use crate::{Collected, Pull, Repository, collect};
+use crate::{Collected, Pull, Repository};
+
+async fn collect(repository: &Repository) -> std::io::Result<Option<Collected>> {
+    crate::collect(repository, || false).await
+}
 
 fn seeded() -> fastrand::Rng {
     fastrand::Rng::with_seed(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()))

@@ -50,6 +50,11 @@ impl Bucket {
         self.start(job)?.finish().await
     }
 
+    /// Does [`Job::Revalidate`].
+    pub async fn revalidate(&self, name: String) -> Result<()> {
+        self.run(&Job::Revalidate { namespace: self.namespace.clone(), name }).await
+    }
+
     /// Deletes offloaded memory from the bucket in the background. If that fails, `smolder tidy` deletes the memory later.
     pub fn discard(&self, id: String) {
         let command = self.command(&Job::Discard(id));

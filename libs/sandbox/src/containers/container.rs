@@ -48,6 +48,8 @@ pub struct Container {
     pub name: String,
     /// Whether the guest keeps the container frozen, and must keep it when this task ends.
     pub is_held: bool,
+    /// Whether this is an init container that has finished in an earlier pod, and so exits at once without running.
+    pub is_skipped: bool,
     /// Only a pod container with an upper of its own has this. An upper on disk is shared by the whole pod.
     pub usage: Option<UsageReport>,
     /// The request that is creating the container. It is taken when clients are told of the container.
@@ -129,6 +131,7 @@ impl Container {
             deadlines: Deadlines::default(),
             name: spec::pod::container_name(&bundle.spec).unwrap_or_default().into(),
             is_held: false,
+            is_skipped: false,
             create_request: Some(bundle.request),
         })
     }
@@ -175,6 +178,11 @@ impl Container {
         if let Some(request) = self.create_request.take() {
             self.processes.publish(request, pid);
         }
+    }
+
+    /// Returns the destination of each bind mount, with the number of its share.
+    pub fn share_numbers(&self) -> Vec<(PathBuf, usize)> {
+        self.shares.iter().map(|(number, share)| (share.destination.clone(), *number)).collect()
     }
 
     pub fn is_published(&self) -> bool {

@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use smolder_proto::request::Kind;
 use smolder_proto::{Signal, Start};
 
-use super::replace;
 use super::restore::{restore, wake_guest};
+use super::{pod, replace};
 use crate::activity::WakeReason;
 use crate::agent::Positions;
 use crate::backend::{Backend, RestorePlan, SuspendedVm};
@@ -61,11 +61,15 @@ pub(super) async fn start<B: Backend>(
         (State::Pending { plan: RestorePlan::Recover, .. }, _) => "recovery",
         (State::Pending { .. }, _) if parts.containers.is_resumable() => "state",
         (State::Pending { .. }, _) | (_, Some(_)) => "clone",
-        _ if parts.containers[id].is_held => "state",
+        _ if parts.containers[id].is_held || parts.containers[id].is_skipped => "state",
         _ => "request",
     };
     let log = Operation::begin("start", cause).container(id);
     log.end(start_init(parts, id, checkpoint).await)?;
+    if parts.containers[id].is_skipped {
+        pod::stop_container(parts, id, 0).await;
+        return Ok(());
+    }
     // A hook may look at the container, which must be shown as running by then.
     parts.env.status.update(|status| status.phase = parts.state.phase());
     // The container runs whether or not its hooks finish, so a kill that cuts them short is not an error.
@@ -92,6 +96,7 @@ async fn start_init<B: Backend>(
     let started = match (id, checkpoint) {
         (ContainerId::Sandbox, _) => start_sandbox(parts).await,
         (ContainerId::Pod(_), Some(checkpoint)) => replace::start_from(parts, checkpoint).await,
+        (ContainerId::Pod(_), None) if parts.containers[id].is_skipped => Ok(()),
         (ContainerId::Pod(_), None) => {
             WakeReason::Exec.report(&parts.env.activity);
             parts.state.resources()?.0.prepare_start(&mut parts.containers, id).await?;

@@ -60,6 +60,8 @@ pub(crate) enum Transition<B: Backend> {
     StopContainer(ContainerId, u32),
     /// Freezes a pod container for the next pod, and reports this exit status for it.
     HoldContainer(ContainerId, u32),
+    /// Stores a pod in standby, so that the next pod can continue it after a crash of the host.
+    SaveStandbyState,
     Stop(Stop),
     /// Releases the resources of a sandbox that has stopped.
     Release,
@@ -83,7 +85,7 @@ impl<B: Backend> Transition<B> {
             Self::Storage(_) => "storage",
             Self::ChangeNetwork(_) => "network",
             Self::ReadSuspendedLog => "console",
-            Self::Save(..) => "save",
+            Self::Save(..) | Self::SaveStandbyState => "save",
             Self::StopContainer(..) | Self::HoldContainer(..) | Self::Stop(_) => "stop",
             Self::Release => "release",
             Self::Delete(_) => "delete",
@@ -125,6 +127,7 @@ impl<B: Backend> Transition<B> {
             Self::AddContainer(id, container) => pod::add_container(parts, &id, *container).await?,
             Self::StopContainer(id, status) => pod::stop_container(parts, &id, status).await,
             Self::HoldContainer(id, status) => resume::hold_container(parts, &id, status).await,
+            Self::SaveStandbyState => resume::save_standby_state(parts).await,
             Self::Stop(cause) => stop::stop(parts, cause).await,
             Self::Release => stop::release(parts).await,
             Self::Delete(container) => stop::delete(parts, &container).await,

@@ -14,7 +14,7 @@ use crate::backend::{Backend, GuestRef};
 use crate::error::Result;
 use crate::id::ContainerId;
 use crate::log::Operation;
-use crate::state::Parts;
+use crate::state::{Parts, State};
 use crate::status::KILLED;
 
 /// How long to wait before a failed save is tried again.
@@ -47,6 +47,21 @@ pub(super) async fn hold_container<B: Backend>(parts: &mut Parts<B>, id: &Contai
     log.succeeded();
 }
 
+pub(super) async fn save_standby_state<B: Backend>(parts: &mut Parts<B>) {
+    if let State::Suspended { host, .. } = &mut parts.state {
+        host.save_standby_state(&parts.containers).await;
+    }
+}
+
+/// Makes sure that a pod which ends for good leaves no state.
+pub(super) async fn leave_no_state<B: Backend>(parts: &mut Parts<B>) {
+    if let Ok((host, _)) = parts.state.resources()
+        && let Err(error) = host.revoke_standby_state().await
+    {
+        tracing::error!("{error}");
+    }
+}
+
 /// Holds the containers that still run, and saves the pod state. The sandbox is then suspended, unless that has failed.
 pub(super) async fn save_state<B: Backend>(parts: &mut Parts<B>) {
     let living: Vec<_> = parts.containers.living_pod_containers().map(|(id, _)| id.clone()).collect();
@@ -56,14 +71,20 @@ pub(super) async fn save_state<B: Backend>(parts: &mut Parts<B>) {
     let Some(time) = parts.state.resources().ok().and_then(|(host, _)| host.time_to_save_state()) else {
         return;
     };
-    // The guest is the only copy of the pod's work, so the operator gets some time to mend a fault such as a full disk.
-    let deadline = Instant::now() + time;
-    while Operation::begin("save-state", "kill").end(suspend_and_save(parts).await).is_err() {
+    // The guest is the only copy of the pod's work, so the save waits for as long as the disk is full. Any other fault gets a limited
+    // time, because a guest could cause one in order to keep running.
+    let mut deadline = Instant::now() + time;
+    while let Err(error) = Operation::begin("save-state", "kill").end(suspend_and_save(parts).await) {
+        parts.env.status.update(|status| status.failure = format!("cannot save the pod's state: {error}"));
+        if error.is_disk_full() {
+            deadline = Instant::now() + time.max(2 * RETRY_DELAY);
+        }
         if parts.state.resources().is_err() || Instant::now() + RETRY_DELAY > deadline {
-            return tracing::error!("the pod's state is lost, so the next pod starts afresh");
+            return tracing::error!("giving up on saving the pod's state");
         }
         tokio::time::sleep(RETRY_DELAY).await;
     }
+    parts.env.status.update(|status| status.failure.clear());
 }
 
 async fn suspend_and_save<B: Backend>(parts: &mut Parts<B>) -> Result<()> {

@@ -35,7 +35,9 @@ pub(super) async fn stop<B: Backend>(parts: &mut Parts<B>, cause: Stop) {
         (Stop::Exit { status, cause }, _) => {
             let log = Operation::begin("exit", cause).exit_status(status);
             // A pod cannot go on without its sandbox container, and `smolder.ttl` is meant to end it for good.
-            if parts.containers.is_resumable() && !matches!(cause, "process" | "ttl") {
+            if matches!(cause, "process" | "ttl") {
+                resume::leave_no_state(parts).await;
+            } else if parts.containers.is_resumable() {
                 Box::pin(resume::save_state(parts)).await;
             }
             save_files(parts).await;

@@ -139,7 +139,7 @@ async fn suspend<B: Backend>(parts: &mut Parts<B>, reason: SuspendReason, action
         VmError::Recoverable(error) => {
             let failure = format!("cannot {action}, so the task is still running: {error}");
             parts.env.status.update(|status| status.failure.clone_from(&failure));
-            Err(Error::Transition(failure))
+            Err(if error.is_disk_full() { Error::DiskFull(failure) } else { Error::Transition(failure) })
         }
         VmError::Fatal(error) => Err(stop::abort(parts, action, error).await),
     }

@@ -21,7 +21,7 @@ use super::source::ARCHIVE;
 use super::suspend::release_traffic_after_snapshot;
 use super::{metadata, resume};
 use crate::agent::{AgentClient, BakeReport};
-use crate::containers::Containers;
+use crate::containers::{Container, Containers};
 use crate::error::{Context, Error, Result, VmError};
 use crate::host::{TEMPORARY_SNAPSHOT, create_private_dir};
 use crate::request::{CheckpointKind, CheckpointReport};
@@ -426,20 +426,24 @@ async fn describe_image(resources: &HostResources, containers: &mut Containers) 
     Ok(())
 }
 
-/// Describes the guest. For a pod in which no container runs, the record has the sandbox container's image.
-pub fn record(
+fn record(resources: &HostResources, containers: &Containers, lineage: Lineage, origin: Origin) -> Record {
+    record_for(resources, containers, containers.workload_or_sandbox(), lineage, origin)
+}
+
+/// Describes the guest, with `workload` as its container.
+pub fn record_for(
     resources: &HostResources,
     containers: &Containers,
+    workload: &Container,
     lineage: Lineage,
     origin: Origin,
 ) -> Record {
-    let workload = containers.workload_or_sandbox();
     let init = workload.processes.init();
     let pod_container = (workload.agent.container() > 0).then(|| PodContainer {
         number: workload.agent.container(),
         init_process_id: init.guest_id(),
         init_guest_pid: init.guest_pid(),
-        shares: workload.shares.iter().map(|(number, share)| (share.destination.clone(), *number)).collect(),
+        shares: workload.share_numbers(),
     });
     let upper = resources.vm_size.upper;
     let guest = Guest {
@@ -461,7 +465,7 @@ pub fn record(
         sandbox_name: resources.spec.name.clone(),
         ..origin
     };
-    let mut metadata = metadata::collect(resources, containers);
+    let mut metadata = metadata::collect(resources, containers, workload);
     metadata.lineage = lineage;
     Record::new(origin, workload.image.clone(), guest, metadata)
 }

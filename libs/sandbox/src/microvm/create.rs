@@ -274,12 +274,16 @@ async fn open_origin(
             .await
             .map(Some);
     }
-    let Some(name) = settings.from.as_ref().filter(|_| !resources.spec.is_pod) else { return Ok(None) };
+    let Some(name) = &settings.from else { return Ok(None) };
     let has_run = resources.host.cleanup.has_suspended_vm()
         || container.upper.has_been_saved()
         || container.upper.is_kept_on_disk()
         || resources.storage.disks.has_used_own_volumes();
     if has_run {
+        return Ok(None);
+    }
+    CheckpointSource::revalidate(&resources.spec, name).await?;
+    if resources.spec.is_pod {
         return Ok(None);
     }
     CheckpointSource::open_origin(&resources.spec, name, &resources.host.cleanup.dir).await.map(Some)

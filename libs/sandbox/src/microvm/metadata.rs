@@ -49,7 +49,7 @@ impl SuspendRecord {
             upper_is_on_disk: upper.is_on_disk,
             upper_memory_bytes: upper.memory.map(|memory| memory.0),
             deadline_unix_millis: containers.sandbox().deadlines.ttl_unix_millis,
-            metadata: collect(resources, containers),
+            metadata: collect(resources, containers, containers.workload_or_sandbox()),
             checkpoint: resources.history.checkpoint().into(),
         }
     }
@@ -79,8 +79,7 @@ pub fn allowed_by_specs(containers: &Containers, workload: &Container) -> Securi
 }
 
 /// Describes the present guest.
-pub fn collect(resources: &HostResources, containers: &Containers) -> GuestMetadata {
-    let workload = containers.workload_or_sandbox();
+pub fn collect(resources: &HostResources, containers: &Containers, workload: &Container) -> GuestMetadata {
     let mut security = allowed_by_specs(containers, workload);
     security.privileges.extend(workload.privileges.beyond_spec());
     GuestMetadata {

@@ -87,6 +87,13 @@ impl Backend for HostResources {
             let connection_count = self.connections.count();
             let port_forward = async { self.port_forwards.as_ref()?.accept(connection_count).await };
             let firewall_rules = async { Some(self.firewall.as_mut()?.rules_added(is_running).await) };
+            let compacted = self.snapshot.compacted();
+            let standby_save = async {
+                let resume = self.resume.as_mut().filter(|_| !is_running)?;
+                resume.standby_save.due().await;
+                compacted.await;
+                Some(())
+            };
             return tokio::select! {
                 event = self.agent_events.next() => HostEvent::Agent(event),
                 Some(report) = vmm_exit => HostEvent::VmmExited(report),
@@ -98,6 +105,7 @@ impl Backend for HostResources {
                 Some(()) = async { clock_check?.await.ok() }, if interest.network => HostEvent::ClockCheckDue,
                 Some(client) = port_forward, if interest.network => HostEvent::Connection(client),
                 Some(process) = self.connections.next_closed(), if interest.network => HostEvent::ConnectionClosed(process),
+                Some(()) = standby_save, if interest.network => HostEvent::StandbyStateDue,
                 () = self.network.packet_waiting(), if interest.network => {
                     if is_running {
                         // This packet was on its way to a standby tap when the guest woke.
@@ -119,10 +127,12 @@ impl Backend for HostResources {
     ) -> Result<Restored<Vm>, VmError> {
         let is_wake = matches!(plan, RestorePlan::Wake);
         let is_rollback = matches!(plan, RestorePlan::Rollback(_));
+        resume::revoke_standby_save(self).await?;
         let identity = restore::install::install(self, containers, plan, positions, deferred).await;
         let restored = restore::run::run(self, containers, identity.map_err(VmError::Fatal)?, deferred).await;
         if is_wake && matches!(restored, Err(VmError::Recoverable(_))) {
             self.snapshot.schedule_offload();
+            resume::request_standby_save(self);
         }
         // A guest whose pager has ended fails in whatever it was doing, and only the pager knows why.
         let pager_failure = || self.snapshot.pager()?.failure().map(VmError::Fatal);
@@ -288,12 +298,24 @@ impl Backend for HostResources {
         resume::prepare_start(self, containers, id).await
     }
 
+    fn note_success(&mut self, container: &Container) {
+        self.resume.iter_mut().for_each(|resume| resume.init_containers.note_success(container));
+    }
+
     fn time_to_save_state(&self) -> Option<Duration> {
         self.resume.as_ref().filter(|resume| resume.has_run()).map(|_| self.spec.config.timeouts.snapshot.0)
     }
 
     async fn save_state(&mut self, containers: &Containers) -> Result<()> {
         resume::save(self, containers).await
+    }
+
+    async fn save_standby_state(&mut self, containers: &Containers) {
+        resume::save_in_standby(self, containers).await;
+    }
+
+    async fn revoke_standby_state(&mut self) -> Result<()> {
+        resume::revoke_standby_save(self).await
     }
 
     async fn release_state(&mut self) {
@@ -391,7 +413,10 @@ impl Backend for HostResources {
                 changes::release_applied(self).await.map(done)
             }
             StorageRequest::ReleaseApplied => Ok(Response::Done),
-            StorageRequest::SetGate(gate) => gates::set(self, containers, gate).await.map(Response::Gate),
+            StorageRequest::SetGate(gate) => {
+                resume::request_standby_save(self);
+                gates::set(self, containers, gate).await.map(Response::Gate)
+            }
             StorageRequest::ListDenials => {
                 let collected = gates::collect_denials(self, containers, guest.is_some()).await;
                 collected.map(|()| Response::Denials(self.storage.denials.list()))
@@ -406,6 +431,7 @@ impl Backend for HostResources {
     }
 
     async fn change_network(&mut self, change: NetworkChange) -> Result<()> {
+        resume::request_standby_save(self);
         network_rules::change(self, change).await
     }
 

@@ -42,6 +42,18 @@ impl CheckpointSource {
         blocking(open).await.map_err(Error::Store)
     }
 
+    /// Keeps a new clone from starting from a cached checkpoint whose name has since been pushed with other contents.
+    pub(super) async fn revalidate(spec: &SandboxSpec, name: &str) -> Result<()> {
+        let name = spec.checkpoint_name(name)?;
+        let Some(bucket) = spec.bucket.as_ref().filter(|_| spec.checkpoint_store().is_cached(&name)) else {
+            return Ok(());
+        };
+        if let Err(error) = bucket.revalidate(name.to_string()).await {
+            tracing::warn!("the cached checkpoint {name} is used, and may be out of date: {error}");
+        }
+        Ok(())
+    }
+
     /// Opens the checkpoint of `smolder.from`. If this host lacks it, it is paged in from the bucket under `sandbox_dir`.
     pub(super) async fn open_origin(spec: &SandboxSpec, name: &str, sandbox_dir: &Path) -> Result<Self> {
         let bucket = match (Self::open(spec, name).await, &spec.bucket) {

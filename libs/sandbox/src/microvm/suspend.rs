@@ -6,6 +6,7 @@ use smolder_vm_snapshot::files::SHARES;
 
 use super::metadata::SuspendRecord;
 use super::resources::HostResources;
+use super::resume;
 use crate::agent::GuestStats;
 use crate::containers::{Containers, SaveIf};
 use crate::error::{Context, Result, VmError};
@@ -24,6 +25,7 @@ pub async fn suspend(
         Ok(stats) => {
             tokio::join!(vm.end(), resources.successor.end(&resources.host));
             resources.snapshot.compact().await;
+            resume::request_standby_save(resources);
             containers.record_stats(&resources.env.status, &ContainerId::Sandbox, stats);
             Ok(())
         }

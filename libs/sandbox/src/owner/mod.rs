@@ -461,6 +461,7 @@ impl<B: Backend> Sandbox<B> {
             // A shutdown of the host kills the placeholder process and the file server. A suspended guest must keep
             // its snapshot then, so the task is stopped without the kill that would discard the snapshot.
             HostEvent::HostFailed(report) => self.schedule_stop(Stop::Lost(report)),
+            HostEvent::StandbyStateDue => self.schedule(Transition::SaveStandbyState),
             HostEvent::Packet => self.schedule(Transition::WakeOnActivity(WakeReason::Packet)),
             HostEvent::ClockCheckDue if self.containers.agent().speaks_version_6() => {
                 let synchronized = clock::synchronize(self.containers.agent().clone());

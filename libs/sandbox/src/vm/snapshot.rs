@@ -163,17 +163,21 @@ impl Snapshot {
 
     /// Has the snapshot offloaded after the configured time, unless it is used before. No VMM may be using the snapshot.
     pub fn schedule_offload(&self) {
-        let mut progress = self.progress();
-        let compacted = async move { drop(progress.wait_for(|progress| !progress.is_under_way()).await) };
         let dir = self.dir.clone();
         let progress = self.progress.clone();
-        self.offloader.schedule(compacted, move || {
+        self.offloader.schedule(self.compacted(), move || {
             progress.send_modify(|progress| {
                 if let Progress::Compacted { bytes } = progress {
                     *bytes = dir.memory().and_then(|memory| own_bytes(&dir, &memory)).unwrap_or(*bytes);
                 }
             });
         });
+    }
+
+    /// Waits for the background work to end, without hurrying it.
+    pub fn compacted(&self) -> impl Future<Output = ()> + use<> {
+        let mut progress = self.progress();
+        async move { drop(progress.wait_for(|progress| !progress.is_under_way()).await) }
     }
 
     pub fn offloader(&self) -> &Offloader {

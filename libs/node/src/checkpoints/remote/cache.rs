@@ -123,11 +123,15 @@ async fn remove(config: &Config, entry: &Kind) -> Result<bool> {
     match entry {
         Kind::Chunks(dir) => Ok(remove_unless_locked(dir)?),
         Kind::Checkpoint { namespace, name } => {
-            let store = Store::open(config, namespace)?;
-            ignore_not_found(store.checkpoints.remove_if_cached(name))?;
-            store.release_images().await.map(|()| true)
+            remove_checkpoint(&Store::open(config, namespace)?, name).await.map(|()| true)
         }
     }
+}
+
+/// Removes a checkpoint if it is only in the cache.
+pub async fn remove_checkpoint(store: &Store, name: &Name) -> Result<()> {
+    ignore_not_found(store.checkpoints.remove_if_cached(name))?;
+    store.release_images().await
 }
 
 fn remove_unless_locked(dir: &Path) -> io::Result<bool> {

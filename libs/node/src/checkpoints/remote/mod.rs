@@ -15,6 +15,7 @@ pub mod states;
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::Duration;
 
 use smolder_config::{Config, RemoteConfig};
 pub use smolder_remote::{Collected, Pushed, Summary};
@@ -33,6 +34,9 @@ use super::store::{Store, namespace_of};
 use super::transfer::{Import, name_for};
 use crate::error::{Error, Result, require_root};
 use crate::namespace::{KUBERNETES_NAMESPACE, Namespace};
+
+/// A clone waits this long for the bucket's answer before it uses a cached checkpoint, which needs no bucket.
+const REVALIDATION_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A namespace's checkpoints in the bucket.
 pub struct Remote<'a> {
@@ -75,7 +79,10 @@ impl<'a> Remote<'a> {
                 ignore_not_found(std::fs::remove_file(cached.files.path(CACHED)))?;
                 cached.files.sync_dir()?;
             }
-            _ => {
+            other => {
+                // A cached checkpoint with other contents is out of date. It cannot be removed while it is open.
+                drop(other);
+                ignore_not_found(import.checkpoints().remove_if_cached(&local_name))?;
                 import.checkpoints().check_free(&local_name)?;
                 let temporary = import.create_temporary(&header)?;
                 import.unpack(
@@ -115,15 +122,20 @@ impl<'a> Remote<'a> {
     }
 
     /// Deletes the chunks that no checkpoint uses, in the repositories of the checkpoints `names`. With no names, those are all of the
-    /// namespace's repositories. Returns `None` if a push or another collection has kept it from running in one of them.
-    pub async fn collect(&self, names: &[String]) -> Result<Option<Collected>> {
+    /// namespace's repositories. Returns `None` if a push or another collection has kept it from running in one of them. This
+    /// stops early once `is_interrupted` returns true.
+    pub async fn collect(
+        &self,
+        names: &[String],
+        is_interrupted: impl Fn() -> bool,
+    ) -> Result<Option<Collected>> {
         let mut repositories = if names.is_empty() { self.repositories().await? } else { BTreeMap::new() };
         for name in names.iter().filter_map(|name| Name::parse(name).ok()) {
             repositories.insert(name.kubernetes.clone().unwrap_or_default(), self.repository_of(&name)?);
         }
         let mut total = Some(Collected::default());
         for repository in repositories.values() {
-            let collected = smolder_remote::collect(repository).await?;
+            let collected = smolder_remote::collect(repository, &is_interrupted).await?;
             total = total
                 .zip(collected)
                 .map(|(a, b)| Collected { chunks: a.chunks + b.chunks, bytes: a.bytes + b.bytes });
@@ -175,17 +187,36 @@ async fn push(
     name: &Name,
     progress: impl FnMut(u64, u64),
 ) -> Result<Pushed> {
+    let summary = summary_of(&checkpoint, stored_name)?;
+    let name = name.to_string();
+    let source = move |sink: &mut dyn archive::Sink| archive::send(checkpoint, &name, sink);
+    Ok(smolder_remote::push(repository, summary, source, progress).await?)
+}
+
+fn summary_of(checkpoint: &Checkpoint, stored_name: &str) -> io::Result<Summary> {
     let Record { origin, image, .. } = checkpoint.record()?;
-    let summary = Summary {
+    Ok(Summary {
         name: stored_name.into(),
         created_unix_millis: origin.unix_millis,
         sandbox: origin.sandbox,
         image: image.reference,
         baked: origin.is_baked,
-    };
-    let name = name.to_string();
-    let source = move |sink: &mut dyn archive::Sink| archive::send(checkpoint, &name, sink);
-    Ok(smolder_remote::push(repository, summary, source, progress).await?)
+    })
+}
+
+/// Does [`Job::Revalidate`](transfer::Job::Revalidate).
+pub async fn revalidate(config: &Config, namespace: &str, name: &str) -> Result<()> {
+    let name = Name::parse(name)?;
+    let repository = repository_of(config, namespace, &name)?;
+    let stored = tokio::time::timeout(REVALIDATION_TIMEOUT, repository.summary(name.local())).await;
+    let stored = stored.map_err(|_| Error::Unavailable("the bucket does not answer".into()))??;
+    let store = Store::open(config, namespace)?;
+    let cached = store.checkpoints.open(&name).and_then(|cached| summary_of(&cached, name.local()));
+    let identity = |summary: Summary| (summary.created_unix_millis, summary.sandbox);
+    if stored.zip(cached.ok()).is_some_and(|(stored, cached)| identity(stored) != identity(cached)) {
+        cache::remove_checkpoint(&store, &name).await?;
+    }
+    Ok(())
 }
 
 fn header_of(pull: &Pull) -> io::Result<Header> {

@@ -94,7 +94,7 @@ impl ArchiveWriter {
 }
 
 /// A pod's emptyDirs.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct EmptyDirs {
     /// The directory in which kubelet keeps them. Only the mounts of a container tell where that is.
     parent: Option<PathBuf>,

@@ -16,7 +16,7 @@ use crate::spec::{self, Share};
 /// The limit on share numbers in a saved state. It is far above what a real pod reaches.
 const MAX_SHARE_NUMBER: usize = 1 << 32;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct HeldContainers {
     all: Vec<Held>,
     /// A number above that of every share which the guest had in its last pod.
@@ -101,11 +101,7 @@ impl HeldContainers {
             image: container.image.clone(),
             absent_disk_sha256: None,
             security,
-            shares: container
-                .shares
-                .iter()
-                .map(|(number, share)| (share.destination.clone(), *number))
-                .collect(),
+            shares: container.share_numbers(),
             empty_dir_shares: container
                 .shares
                 .iter()

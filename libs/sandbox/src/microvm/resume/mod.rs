@@ -6,6 +6,7 @@
 //! | The first container is created | The emptyDirs get their files back |
 //! | A container is created | It *adopts* the held container of its name, if there is one |
 //! | An adopted container starts | The state is *spent*, so that no other pod can continue it, and the container thaws |
+//! | The pod goes into standby | The guest and the directories become a state on this node, which is spent at the wake |
 //! | A container is told to stop | It is held |
 //! | The sandbox stops | The guest and the directories become the new state, and the name is released |
 //!
@@ -14,24 +15,29 @@
 mod adopt;
 mod directories;
 mod held;
+mod init_containers;
 mod name;
+mod save;
 
 use std::io;
 use std::time::Duration;
 
 use smolder_config::VmSize;
-use smolder_vm_snapshot::{Origin, PodState};
+use smolder_vm_snapshot::PodState;
 
 pub use self::adopt::{prepare_create, prepare_start};
-use self::directories::{ArchiveWriter, EmptyDirs};
+use self::directories::EmptyDirs;
 use self::held::HeldContainers;
+use self::init_containers::InitContainers;
 use self::name::ClaimedName;
+use self::save::StandbySave;
+pub use self::save::{save, save_in_standby};
+use super::memory;
 use super::resources::HostResources;
 use super::restore::plan::{check_security_and_mounts, check_size};
 use super::source::CheckpointSource;
-use super::{checkpoint, memory};
 use crate::containers::Containers;
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::task::blocking;
 use crate::text::printable;
 
@@ -39,6 +45,8 @@ use crate::text::printable;
 pub struct Resume {
     pub name: ClaimedName,
     pub held: HeldContainers,
+    pub init_containers: InitContainers,
+    pub standby_save: StandbySave,
     empty_dirs: EmptyDirs,
     /// Whether the name's last state has been marked as used. This is also set when the first container of a pod with no state starts.
     is_spent: bool,
@@ -62,6 +70,8 @@ pub async fn open_state(
     resources.resume = Some(Resume {
         name,
         held: HeldContainers::default(),
+        init_containers: InitContainers::default(),
+        standby_save: StandbySave::default(),
         empty_dirs: EmptyDirs::default(),
         is_spent: false,
     });
@@ -75,14 +85,16 @@ async fn load_state(
     containers: &Containers,
 ) -> Result<Option<CheckpointSource>> {
     let dir = resources.resume.as_ref().expect("the name has been claimed").name.dir().clone();
+    let except = resources.spec.settings.resume_except.clone();
     let load = move || -> io::Result<_> {
         let Some(record) = dir.record()? else { return Ok(None) };
-        let state = record.guest.pod_state.ok_or_else(|| io::Error::other("it is not a pod state"))?;
+        let mut state = record.guest.pod_state.ok_or_else(|| io::Error::other("it is not a pod state"))?;
+        leave_out(&mut state, &except);
         let source = CheckpointSource::load(String::new(), dir.open()?)?;
         let files = &source.checkpoint.files;
-        Ok(Some((HeldContainers::load(&state, files)?, EmptyDirs::load(&state, files)?, source)))
+        Ok(Some((HeldContainers::load(&state, files)?, EmptyDirs::load(&state, files)?, state, source)))
     };
-    let Some((held, empty_dirs, source)) = blocking(load).await.map_err(Error::Store)? else {
+    let Some((held, empty_dirs, state, source)) = blocking(load).await.map_err(Error::Store)? else {
         return Ok(None);
     };
     check_security_and_mounts(containers, containers.sandbox(), &source)?;
@@ -96,7 +108,16 @@ async fn load_state(
     let resume = resources.resume.as_mut().expect("the name has been claimed");
     resume.held = held;
     resume.empty_dirs = empty_dirs;
+    resume.init_containers = InitContainers::new(state.init_containers);
     Ok(Some(source))
+}
+
+/// Makes the containers with these names start afresh. The guest ends any container that the shim does not bind to.
+fn leave_out(state: &mut PodState, names: &[String]) {
+    state.containers.retain(|container| !names.contains(&container.name));
+    // If no process goes on, as after a Job has completed, every container has to run.
+    let has_processes = !state.containers.is_empty();
+    state.init_containers.retain(|container| has_processes && !names.contains(&container.name));
 }
 
 /// Returns the error for a pod that cannot continue its state because of `cause`, which may quote the state's record.
@@ -116,37 +137,23 @@ pub fn refuse_while_holding(resources: &HostResources) -> Result<()> {
     Ok(())
 }
 
-/// Stores the suspended guest and the pod's directories as this node's state of the pod's name.
-pub async fn save(resources: &mut HostResources, containers: &Containers) -> Result<()> {
-    let Some(dir) = resources.resume.as_ref().map(|resume| resume.name.dir().clone()) else { return Ok(()) };
-    let temporary = {
-        let dir = dir.clone();
-        blocking(move || dir.create_temporary()).await.context("begin the pod's state")?
-    };
-    checkpoint::share_suspended(resources, &temporary).await?;
-    let temporary = checkpoint::link_snapshot(resources, temporary).await?;
+/// Asks for the state of a suspended pod to be saved, unless the pod has done no work yet.
+pub fn request_standby_save(resources: &mut HostResources) {
+    if let Some(resume) = resources.resume.as_mut().filter(|resume| resume.has_run()) {
+        resume.standby_save.request();
+    }
+}
 
-    let resume = resources.resume.as_ref().expect("it was there above");
-    let mut archives = ArchiveWriter::new(temporary.files.clone());
-    let state = PodState {
-        containers: resume.held.save(&mut archives).await?,
-        empty_dirs: resume.empty_dirs.save(&mut archives).await?,
-        archives: archives.count(),
-        next_share: resources.file_server.as_ref().map_or(0, |server| server.next_share_number()),
-    };
-    let mut record =
-        checkpoint::record(resources, containers, resources.history.next_on_branch(), Origin::default());
-    record.guest.pod_state = Some(state);
-    // The next pod's annotations replace this pod's. Only the rules that a command has set go on.
-    let stored = resources.storage.config.get();
-    record.metadata.network = stored.inherited_network.iter().chain(&stored.network).cloned().collect();
-    let commit = move || temporary.write_record(&record).and_then(|()| dir.commit(temporary));
-    blocking(commit).await.context("store the pod's state")
+/// Makes sure that no other pod continues what this pod has saved in standby, because its guest is about to run or to end for good.
+pub async fn revoke_standby_save(resources: &mut HostResources) -> Result<()> {
+    let Some(resume) = &mut resources.resume else { return Ok(()) };
+    resume.standby_save.revoke(&resume.name).await
 }
 
 /// Lets the next pod take the name. A failed push is tried again, because a drained node may be deleted soon.
 pub async fn release(resources: &mut HostResources) {
-    let Some(resume) = resources.resume.take() else { return };
+    let Some(mut resume) = resources.resume.take() else { return };
+    resume.standby_save.wait().await;
     resources.env.status.update(|status| status.is_releasing_state = true);
     let patience = if resume.has_run() { resources.spec.config.timeouts.snapshot.0 } else { Duration::ZERO };
     resume.name.release(patience).await;

@@ -305,6 +305,16 @@ impl Backend for FakeBackend {
         unreachable!("a pod of this backend never has a state to save")
     }
 
+    fn note_success(&mut self, _: &Container) {}
+
+    async fn save_standby_state(&mut self, _: &Containers) {
+        unreachable!("a pod of this backend never has a state to save")
+    }
+
+    async fn revoke_standby_state(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     async fn release_state(&mut self) {}
 
     fn pod_checkpoint(&self) -> Option<&str> {
