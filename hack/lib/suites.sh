@@ -227,6 +227,8 @@ reboot_with_a_pod() {
   each_lab lab_install_cri_tools "$cri"
   list_tests reboot pods::before | run_queue xfs
   each_lab lab_reboot_with 'systemctl reboot'
+  list_tests reboot pods::between | run_queue xfs
+  each_lab lab_reboot_with 'echo b >/proc/sysrq-trigger'
   list_tests reboot pods::after | run_queue xfs
 }
 

@@ -4,6 +4,7 @@ It prints "recovered STEP ROWS" if the files are exactly the model's after STEP 
 "synced STEP ROWS" after each sync. Any other state ends it with a traceback.
 """
 
+import copy
 import os
 import random
 import sqlite3
@@ -14,8 +15,11 @@ NAMES = [f"{ROOT}/{directory}/{name}" for directory in "ab" for name in range(6)
 Tree = dict[str, bytearray]
 
 
-def step(seed: str, number: int, tree: Tree, is_real: bool) -> None:
-    """Makes one change in the model, and with `is_real` on disk too, by a single system call."""
+def step(seed: str, number: int, tree: Tree, is_real: bool, is_short: bool = False) -> None:
+    """Makes one change in the model, and with `is_real` on disk too, by a single system call.
+
+    With `is_short`, a write stops at the end of its first page, as it can when the upper is full.
+    """
     chance = random.Random(f"{seed}-{number}")
     name, other, action = chance.choice(NAMES), chance.choice(NAMES), chance.random()
     if name not in tree:
@@ -24,11 +28,12 @@ def step(seed: str, number: int, tree: Tree, is_real: bool) -> None:
             os.mknod(name)
     elif action < 0.6:
         offset, data = chance.randrange(150_000), chance.randbytes(chance.randrange(1, 3000))
+        data = data[: 4096 - offset % 4096] if is_short else data
         tree[name].extend(bytes(max(0, offset - len(tree[name]))))
         tree[name][offset : offset + len(data)] = data
         if is_real:
             with open(name, "r+b") as file:
-                os.pwrite(file.fileno(), data, offset)
+                assert os.pwrite(file.fileno(), data, offset) == len(data), "the upper is full"
     elif action < 0.7:
         del tree[name][len(tree[name]) // 2 :]
         if is_real:
@@ -47,6 +52,17 @@ def step(seed: str, number: int, tree: Tree, is_real: bool) -> None:
             os.unlink(name)
 
 
+def differences(tree: Tree, found: dict[str, bytes]) -> list[str]:
+    """Describes each file that differs from the model, by its two lengths and the first and last offsets that differ."""
+    described = []
+    for name in NAMES:
+        wanted, actual = bytes(tree.get(name, b"")), found.get(name, b"")
+        offsets = [offset for offset, pair in enumerate(zip(wanted, actual)) if pair[0] != pair[1]]
+        if wanted != actual or (name in tree) != (name in found):
+            described.append(f"{name} has {len(actual)} of {len(wanted)} bytes, wrong at {offsets[:1] + offsets[-1:]}")
+    return described
+
+
 def recover(seed: str, counter: int) -> tuple[int, Tree]:
     """Returns the step after which the model equals the files. The counter may lag by one step."""
     found = {name: open(name, "rb").read() for name in NAMES if os.path.exists(name)}
@@ -54,9 +70,14 @@ def recover(seed: str, counter: int) -> tuple[int, Tree]:
     for number in range(count):
         step(seed, number, tree, False)
     if tree != found:
+        after_short_write, before = copy.deepcopy(tree), copy.deepcopy(tree)
+        step(seed, count, after_short_write, False, is_short=True)
         step(seed, count, tree, False)
+        if found == after_short_write != tree:
+            step(seed, count, before, True)
+            return count + 1, tree
         count += 1
-    assert tree == found, f"the files are those of no instant near step {count}"
+    assert tree == found, f"the files are those of no instant near step {count}: {differences(tree, found)}"
     return count, tree
 
 

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
-# Runs pods with `smolder.resume` through crictl. Each has an emptyDir on /data, in the place where kubelet would have it.
-mkdir -p /var/tmp/pods && cd /var/tmp/pods || exit
+# Runs pods with `smolder.resume` through crictl. Each has an emptyDir on /data, in the place where kubelet would have it,
+# and on /claim a directory that outlives the pod.
+mkdir -p /var/tmp/pods/claim && cd /var/tmp/pods || exit
 crictl() { command crictl -t 5m "$@"; }
 smolder() { command smolder -n k8s.io "$@"; }
 
@@ -22,7 +23,8 @@ start() {
   local counter=${command:-"exec 3>> /data/$1; mkfifo /in /out; while read _ < /in; do n=\$((n + 1)); echo count \$n; echo \$n >&3; echo \$n > /out; done"}
   cat >container.json <<JSON
 {"metadata": {"name": "$1"}, "image": {"image": "localhost/${image:-busybox}:lab"}, "command": ["sh", "-c", "$counter"],
- "mounts": [{"host_path": "$pod_dir/volumes/kubernetes.io~empty-dir/data", "container_path": "/data"}],
+ "mounts": [{"host_path": "$pod_dir/volumes/kubernetes.io~empty-dir/data", "container_path": "/data"},
+            {"host_path": "$PWD/claim", "container_path": "/claim"}],
  "envs": [{"key": "NAME", "value": "$1"}], "log_path": "$1.log", "linux": {"security_context": {"namespace_options": {"pid": 1}}}}
 JSON
   last=$(crictl create --no-pull "$pod" container.json "$pod_dir/pod.json") && crictl start "$last" >/dev/null
@@ -50,5 +52,6 @@ has_state() { [[ $(smolder state ls --json) != '[]' ]]; }
 crash() {
   pkill -9 -f "^[^ ]*containerd-shim-smolder-v2 .*$pod"
   until crictl pods -q --state notready --id "$pod" | grep -q .; do sleep .2; done
+  while crictl ps -q --pod "$pod" | grep -q .; do sleep .2; done
   remove
 }

@@ -68,7 +68,8 @@ pub async fn prune(namespace: &Namespace<'_>, output: Output) -> Result<()> {
     )
 }
 
-/// Returns a function that tells whether SIGINT or SIGTERM has come. A prune that such a signal ended at once would leave its lock.
+/// Returns a function that tells whether SIGINT or SIGTERM has come. Without this handler, the signal would end a prune before
+/// the prune had removed its lock.
 fn catch_interrupt() -> Result<impl Fn() -> bool> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;

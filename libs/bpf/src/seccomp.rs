@@ -4,8 +4,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-/// A filter that is written by hand. Each row is an operation, how many rows to skip if a comparison holds and if it does not, and an
-/// operand.
+/// A filter that is written by hand. Each row has an opcode, the jump if true, the jump if false, and an operand.
 pub type Filter = [(u32, u32, u32, u32)];
 
 /// Confines the calling thread with `filter`. `flags` are the kernel's `SECCOMP_FILTER_FLAG_*`.

@@ -214,7 +214,11 @@ impl Enforcer {
     /// of its meanings.
     fn forbidden_path(&self, nodes: &Nodes, target: &Target) -> Result<Option<PathBuf>> {
         let root = current_path(&nodes.get(ROOT)?.fd)?;
-        let reported = current_path(&nodes.get(target.node)?.fd)?;
+        let node = nodes.get(target.node)?;
+        let reported = match &node.former_path {
+            Some(path) => [&root[..], b"/", path].concat(),
+            None => current_path(&node.fd)?,
+        };
         for absolute in possible_paths(&reported) {
             let Ok(relative) = bytes_to_path(absolute).strip_prefix(bytes_to_path(&root)) else { continue };
             let path = match target.name {

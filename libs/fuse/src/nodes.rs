@@ -38,6 +38,8 @@ pub struct Node {
     pub identity: Identity,
     /// The number of lookups that the client has not forgotten yet.
     pub lookups: u64,
+    /// If the inode is a restored copy of a deleted file, this is the path from the root that the deleted file had.
+    pub former_path: Option<Box<[u8]>>,
 }
 
 /// The table of nodes, by the IDs that the client knows them by. No ID is ever used twice.
@@ -118,6 +120,7 @@ impl Node {
             kind: FileType::from_raw_mode(metadata.stx_mode.into()),
             identity: Identity::of(metadata),
             lookups: 1,
+            former_path: None,
         }
     }
 

@@ -41,7 +41,10 @@ pub async fn collect(
         lock.renew_if_due().await.map(|()| lock.stale_at())
     };
     let outcome = sweep(repository, renew).await;
-    lock.release().await;
+    // A deletion that got no answer may still take effect, so pushes must wait for the lock to expire.
+    if !matches!(outcome, Err(Error::Unanswered)) {
+        lock.release().await;
+    }
     Ok(Some(outcome?))
 }
 
@@ -55,7 +58,7 @@ pub async fn retain_only(repository: &Repository, name: &str) -> io::Result<()> 
     Ok(sweep(repository, async || Ok(SystemTime::now() + LIFETIME)).await.map(drop)?)
 }
 
-/// Renews the caller's lock if that is due, and returns until when a deletion may be sent.
+/// Renews the caller's lock if that is due, and returns the deadline for sending deletions.
 trait Renewal: AsyncFnMut() -> Result<SystemTime, Error> {}
 impl<F: AsyncFnMut() -> Result<SystemTime, Error>> Renewal for F {}
 

@@ -31,11 +31,16 @@ pub enum Error {
     #[error("the lock in the bucket has expired; try again")]
     LockLost,
     /// A collection has died or stalled, and its last deletion could still take effect.
-    #[error("a prune was killed and has left its lock, which expires within {minutes} min; try again then")]
+    #[error(
+        "a prune that was killed or cut off has left its lock, which expires within {minutes} min; try again then"
+    )]
     StaleCollection {
-        /// For how long that is so.
+        /// The minutes until the lock expires.
         minutes: u64,
     },
+    /// A deletion has been sent, and the server has not said what became of it.
+    #[error("the bucket has not answered a deletion")]
+    Unanswered,
     /// The user has stopped a collection.
     #[error("it was interrupted")]
     Interrupted,
@@ -77,7 +82,7 @@ impl From<Error> for io::Error {
             Error::AlreadyExists(_) => ErrorKind::AlreadyExists,
             Error::Damaged { .. } | Error::OtherKey { .. } => ErrorKind::InvalidData,
             Error::TooLarge => ErrorKind::QuotaExceeded,
-            Error::LockLost => ErrorKind::TimedOut,
+            Error::LockLost | Error::Unanswered => ErrorKind::TimedOut,
             Error::Interrupted => ErrorKind::Interrupted,
             Error::StaleCollection { .. } => ErrorKind::ResourceBusy,
             Error::Store(PermissionDenied { .. } | Unauthenticated { .. }) => ErrorKind::PermissionDenied,

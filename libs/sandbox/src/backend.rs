@@ -332,8 +332,8 @@ impl<B: Backend> GuestRef<'_, B> {
 pub(crate) struct Interest {
     /// Whether [`HostEvent::HostFailed`] is reported.
     pub helpers: bool,
-    /// Whether the events are reported that only an idle owner can take, such as packets and forwarded connections.
-    pub network: bool,
+    /// Whether to report the events that start new work, such as packets and forwarded connections.
+    pub new_work: bool,
 }
 
 pub(crate) enum HostEvent {

@@ -85,12 +85,19 @@ impl Error {
         Self::Invalid(cause.to_string())
     }
 
-    /// Returns whether the host's disk was full. No text that a guest has chosen can make this true.
+    /// Returns whether the host's disk was full. An error that a guest has reported never counts.
     pub(crate) fn is_disk_full(&self) -> bool {
+        // The errors of Firecracker, of the file server and of a merge arrive only as text.
+        let says_so = |text: &str| {
+            [libc::ENOSPC, libc::EDQUOT]
+                .into_iter()
+                .any(|code| text.contains(&io::Error::from_raw_os_error(code).to_string()))
+        };
         match self {
-            Self::Host(_, error) | Self::Store(error) => error.kind() == io::ErrorKind::StorageFull,
-            // Firecracker's errors have no codes.
-            Self::Vmm(text) => text.contains("No space left on device"),
+            Self::Host(_, error) | Self::Store(error) => {
+                error.kind() == io::ErrorKind::StorageFull || says_so(&error.to_string())
+            }
+            Self::Vmm(text) => says_so(text),
             other => matches!(other, Self::DiskFull(_)),
         }
     }

@@ -130,7 +130,7 @@ impl StateDir {
 
     /// Records durably that a pod is about to continue the state.
     pub fn spend(&self) -> io::Result<()> {
-        if let Some(mut claim) = self.claim()? {
+        if let Some(mut claim) = self.claim()?.filter(|claim| !claim.is_spent) {
             claim.is_spent = true;
             self.set_claim(&claim)?;
         }

@@ -72,32 +72,31 @@ fn a_pod_in_standby_outlives_its_shim_and_one_that_has_woken_is_not_repeated() {
 
 #[test]
 fn an_init_container_runs_once_and_an_excepted_container_starts_afresh() {
-    let script = r#"init='flock /data/app echo init >> /data/inits'
-        pod one; finish init "$init"; start app; count $last; start old; count $last
-        command='exec 3< /data/app; flock 3; touch /data/locked; sleep infinity' start holder
-        until [[ -e $pod_dir/volumes/kubernetes.io~empty-dir/data/locked ]]; do sleep .2; done
+    let script = r#"init='echo init >> /data/inits'
+        pod one; finish init "$init"; start app; count $last; start old; count $last; remove
+        more='"smolder.resume.except": "other, Old"' pod two; finish init "$init"; start app; count $last; start old; count $last
         finish job 'echo job >> /data/inits'; remove
-        more='"smolder.resume.except": "other, Old"' pod two; finish init "$init"; start app; count $last; start old; count $last; remove
-        pod three; finish init "$init"; finish job 'echo job >> /data/inits'; cat three/volumes/*/data/inits"#;
-    assert_eq!(on_a_node(script), "0\n1 1\n1 1\n0\n0\n2 1 2\n1 1 1\n0\n0\ninit\njob\njob");
+        pod three; finish init "$init"; cat three/volumes/*/data/inits"#;
+    assert_eq!(on_a_node(script), "0\n1 1\n1 1\n0\n2 1 2\n1 1 1\n0\n0\ninit\njob\ninit");
 }
 
 #[test]
 fn a_deleted_file_a_connection_on_localhost_and_the_rules_of_a_pod_go_on() {
     let script = r#"inside() { crictl exec $last sh -c "$1" 2>&1; }
-        command='echo kept > /data/f; exec 3<> /data/f; rm /data/f; mkfifo /in /out; nc -lp 7 -e cat & \
+        command='echo kept > /data/f; exec 3<> /data/f 4>> /claim/log; rm /data/f; mkfifo /in /out; nc -lp 7 -e cat & \
             until nc 127.0.0.1 7 <> /in 1<> /out; do sleep .2; done'
-        ask='until [ -p /out ]; do sleep .2; done; echo $NAME > /in; head -1 /out; echo more >> /proc/1/fd/3; echo $(cat /proc/1/fd/3)'
+        ask='until [ -p /out ]; do sleep .2; done; echo $NAME > /in; head -1 /out; echo more >> /proc/1/fd/3; echo $(cat /proc/1/fd/3)
+            echo line >> /proc/1/fd/4'
         pod one; start app; inside "$ask"; inside 'echo secret > /data/secret; sleep 1001 > /dev/null 2>&1 &'
-        inside 'exec sleep 1002' > /dev/null & until inside 'pgrep -f ^sleep.1002' > /dev/null; do sleep .2; done
+        inside 'exec sleep 1002' > /dev/null & until inside 'ps -o args | grep ^sleep.1002' > /dev/null; do sleep .2; done
         smolder gate team/one /data/secret deny > /dev/null; smolder network team/one --deny 192.0.2.7 > /dev/null; remove; wait
         pod two; start app; inside "$ask"; inside 'ps -o args | grep ^sleep.100'
-        refusal 'denied\|not permitted' inside 'cat /data/secret' | wc -l; refusal 192.0.2.7 smolder network team/two"#;
-    assert_eq!(on_a_node(script), "app\nkept more\napp\nkept more more\nsleep 1001\n1\n192.0.2.7");
+        refusal 'denied\|not permitted' inside 'cat /data/secret' | wc -l; refusal 192.0.2.7 smolder network team/two; wc -l < claim/log"#;
+    assert_eq!(on_a_node(script), "app\nkept more\napp\nkept more more\nsleep 1001\n1\n192.0.2.7\n2");
 }
 
 #[test]
-fn a_save_waits_for_as_long_as_the_disk_is_full() {
+fn a_save_on_a_full_disk_waits_for_room() {
     let _node = Registry::start(false);
     let _settings = with_settings("");
     let _pods = Undo(cri::RESUME_CLEAN_UP.into());

@@ -170,7 +170,9 @@ fn a_guest_that_has_slept_shares_its_origins_memory_while_it_has_changed_little(
                 container.checkpoint("awake");
                 container.exec("dd if=/dev/zero of=/freed bs=1M count=40 2>&1; rm /freed").ok();
             }
-            container.cycle();
+            container.pause();
+            container.smolder("diff").ok();
+            container.resume();
             assert_eq!((mapped_inode(&container), container.exec(CHECK).ok()), (template.clone(), digest));
         }
         let digest =

@@ -1,4 +1,4 @@
-//! A pod with `smolder.resume` that is running when its node shuts down.
+//! A pod with `smolder.resume` that is running when its node shuts down, and is then in standby at a power cut.
 
 use smolder_tests::cri::{RESUME_CLEAN_UP, RESUME_PRELUDE, Registry};
 use smolder_tests::host::Undo;
@@ -11,10 +11,23 @@ fn before() {
     assert_eq!(sh(&format!("{RESUME_PRELUDE} pod one; start app; count $last")), "1 1");
 }
 
+fn start_registry_again() -> (Registry, Undo) {
+    sh("sed -i '/# stand-ins$/d' /etc/containerd/config.toml");
+    Registry::start(false)
+}
+
+/// The `sync` is for containerd's files. The standby after it must be durable by itself.
+#[test]
+fn between() {
+    std::mem::forget(start_registry_again());
+    let script = "pod two; start app; sync; count $last; smolder standby team/two
+        until journalctl -b -u containerd | grep 'msg=save-state.*cause=standby' > /dev/null; do sleep .2; done";
+    assert_eq!(sh(&format!("{RESUME_PRELUDE} {script}")), "2 1 2");
+}
+
 #[test]
 fn after() {
-    sh("sed -i '/# stand-ins$/d' /etc/containerd/config.toml");
-    let _node = Registry::start(false);
+    let _node = start_registry_again();
     let _pods = Undo(RESUME_CLEAN_UP.into());
-    assert_eq!(sh(&format!("{RESUME_PRELUDE} pod two; start app; count $last")), "2 1 2");
+    assert_eq!(sh(&format!("{RESUME_PRELUDE} pod three; start app; count $last")), "3 1 2 3");
 }

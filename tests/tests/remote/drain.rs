@@ -174,6 +174,17 @@ fn a_pod_starts_from_a_pushed_checkpoint_and_a_state_survives_a_change_of_bucket
     fleet.hosts[1].sh("smolder tidy");
     run("agent", 1, "smolder.resume=agent");
     assert_eq!(count("agent"), "5");
+
+    // The shim of a pod in standby is killed. Kubelet's new sandbox for the same pod goes on, and so does a pod on the other node.
+    fleet.hosts[1].sh(
+        "smolder -n k8s.io standby default/agent; await test -e /var/lib/smolder/states/default+agent/state",
+    );
+    fleet.hosts[1].sh("pkill -9 -f '^[^ ]*containerd-shim-smolder-v2 '");
+    cluster.sh("await shows 1 field pod/agent .status.containerStatuses[0].restartCount; ready pod/agent");
+    assert_eq!(count("agent"), "6");
+    cluster.sh("kubectl delete pod agent");
+    run("agent", 0, "smolder.resume=agent");
+    assert_eq!(count("agent"), "7");
     for host in &fleet.hosts {
         host.sh("smolder -n k8s.io prune --all");
     }

@@ -7,12 +7,12 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
-use rustix::fs::{Mode, OFlags, open, openat};
+use rustix::fs::{Mode, OFlags, StatVfsMountFlags, fstatvfs, open, openat};
 use rustix::io::Errno;
 
 use super::format::{Reader, Writer};
 use crate::error::StateError;
-use crate::nodes::{Node, Nodes, fd_path, metadata, unless_shortage};
+use crate::nodes::{Node, Nodes, fd_path, metadata};
 use crate::wire::{SetattrIn, fattr};
 
 /// The most bytes of such files that one server saves. The handles of the files that do not fit become stale.
@@ -25,10 +25,14 @@ pub struct DeletedFile {
 }
 
 impl DeletedFile {
-    /// Reads a node's file, if it is a regular file with no name and has at most `max_bytes`.
+    /// Reads a node's file, if it is a regular file with no name and has at most `max_bytes`. A file on a read-only mount is left out,
+    /// because it could not be made again there.
     pub fn of(node: &Node, max_bytes: u64) -> Option<Self> {
         let metadata = metadata(&node.fd).ok()?;
         if !node.kind.is_file() || metadata.stx_nlink > 0 || metadata.stx_size > max_bytes {
+            return None;
+        }
+        if fstatvfs(&node.fd).ok()?.f_flag.contains(StatVfsMountFlags::RDONLY) {
             return None;
         }
         let mut contents = vec![0; metadata.stx_size.try_into().ok()?];
@@ -59,20 +63,16 @@ impl DeletedFile {
         Ok(Self { attributes: reader.read()?, contents: reader.read_list()? })
     }
 
-    /// Makes the file again, in the nearest directory above `last_path` that still exists. Returns an `O_PATH` descriptor, or `None` if
-    /// that directory cannot have the file, as in a read-only share.
-    pub fn create(&self, nodes: &Nodes, last_path: &[u8]) -> io::Result<Option<OwnedFd>> {
+    /// Makes the file again, in the nearest directory above `last_path` that still exists, and returns an `O_PATH` descriptor.
+    pub fn create(&self, nodes: &Nodes, last_path: &[u8]) -> Result<OwnedFd, Errno> {
         let slashes = last_path.iter().enumerate().rev().filter(|(_, byte)| **byte == b'/');
         let mut ancestors =
             slashes.map(|(index, _)| nodes.open_path(&last_path[..index], OFlags::PATH | OFlags::DIRECTORY));
-        let dir = ancestors.find(|dir| !matches!(dir, Err(Errno::NOENT))).unwrap_or(Err(Errno::NOENT));
-        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-        let Some(file) = unless_shortage(dir.and_then(|dir| openat(dir, c".", flags, Mode::empty())))? else {
-            return Ok(None);
-        };
-        let file = File::from(file);
-        file.write_all_at(&self.contents, 0)?;
+        let dir = ancestors.find(|dir| !matches!(dir, Err(Errno::NOENT))).unwrap_or(Err(Errno::NOENT))?;
+        let mut file =
+            File::from(openat(dir, c".", OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?);
+        file.write_all(&self.contents).or(Err(Errno::IO))?;
         let (node, _) = Node::new(open(fd_path(&file), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)?;
-        Ok(unless_shortage(node.set_attributes(&self.attributes))?.map(|()| node.fd))
+        node.set_attributes(&self.attributes).map(|()| node.fd)
     }
 }

@@ -1,7 +1,7 @@
 //! Gives a new server a saved state.
 //!
 //! A node, a handle or a lock that cannot be restored fails by itself, when the client uses it. Only a bad
-//! file or a shortage of resources, such as disk space, fails the whole restore. An import can bring the file, so it is not trusted.
+//! file or a shortage of resources fails the whole restore. An import can bring the file, so it is not trusted.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -109,8 +109,8 @@ fn restore_node(server: &mut Server, databases: &mut Databases, record: NodeReco
     if server.nodes.get(saved.id).is_ok() {
         return Err(StateError::Damaged("a node is there twice").into());
     }
-    let found = if let Some(file) = deleted {
-        file.create(&server.nodes, &path)?.ok_or(Errno::STALE)
+    let found = if let Some(file) = &deleted {
+        file.create(&server.nodes, &path)
     } else {
         databases.note_path(saved.id, &path);
         server.cache.note_restored(saved.id, &path);
@@ -123,6 +123,7 @@ fn restore_node(server: &mut Server, databases: &mut Databases, record: NodeReco
         let Identity { device, inode, .. } = node.identity;
         server.inode_numbers.restore(device, inode, saved.device_index, saved.client_number);
         node.lookups = saved.lookups;
+        node.former_path = deleted.map(|_| path.into());
         server.nodes.insert(saved.id, node);
     }
     Ok(())

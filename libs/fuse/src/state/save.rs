@@ -52,9 +52,9 @@ fn save_nodes(writer: &mut Writer<File>, server: &mut Server) -> io::Result<()> 
         let (path, deleted) = match fds.find_map(|fd| root.path_to(fd, node.identity)) {
             Some(path) => (path, None),
             None if open_files.get(&id).is_some_and(|files| !files.is_empty()) => {
-                // The new file will not have the old name, so a gate on that name could no longer hide it.
-                let last_path =
-                    server.nodes.path(id).filter(|_| server.gates.allows_reading(&server.nodes, id));
+                // A state can be exported, so it must not hold a file that a gate hides.
+                let last_path = node.former_path.as_deref().map(Vec::from).or_else(|| server.nodes.path(id));
+                let last_path = last_path.filter(|_| server.gates.allows_reading(&server.nodes, id));
                 let Some((path, file)) = last_path.zip(DeletedFile::of(node, spare_bytes)) else { continue };
                 spare_bytes -= file.bytes();
                 (path, Some(file))

@@ -71,6 +71,8 @@ fn a_deleted_file_that_is_open_keeps_its_contents_unless_it_is_gated_or_too_larg
     assert_eq!((fixture.read(kept, 0).unwrap(), fixture.inode(kept.node)), ("old and new".into(), inode));
     assert_eq!([gated, large].map(|file| fixture.read(file, 0)), [Err(Errno::STALE), Err(Errno::STALE)]);
     assert_eq!(fs::read_dir(fixture.path("sub")).unwrap().count(), 0);
+    fixture.set_rule("sub/gone/kept", Access::Deny);
+    assert_eq!(fixture.read(kept, 0), Err(Errno::ACCESS));
 }
 
 #[test]

@@ -149,6 +149,16 @@ async fn a_push_passes_a_stalled_collection_only_when_that_can_delete_no_more() 
 }
 
 #[tokio::test]
+async fn a_deletion_that_gets_no_answer_is_reported() {
+    let server = Server::start();
+    let repository = server.repository_with_timeout("t", None, Duration::from_secs(1));
+    let key = repository.key(CHECKPOINTS, "a");
+    server.plan(Some((Fault::Delay(Duration::from_secs(2)), 1)));
+    let deletion = deadline::until(std::time::SystemTime::now() + LIFETIME, repository.delete(&key));
+    assert!(matches!(deletion.await, Err(Error::Unanswered)));
+}
+
+#[tokio::test]
 async fn an_interrupted_collection_leaves_no_lock() {
     let (server, model) = (Server::start(), Model::random(&mut seeded(), 1));
     let repository = server.repository("t", None);

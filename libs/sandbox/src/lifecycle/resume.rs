@@ -17,8 +17,11 @@ use crate::log::Operation;
 use crate::state::{Parts, State};
 use crate::status::KILLED;
 
-/// How long to wait before a failed save is tried again.
-const RETRY_DELAY: Duration = Duration::from_secs(5);
+/// How long to wait before a failed save is tried again. The delay grows, because each attempt may fill the disk again.
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(5);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
+/// How long the operator has to make room on a full disk. The wait must end, because the pod's own emptyDirs may be what fills the disk.
+const FULL_DISK_PATIENCE: Duration = Duration::from_hours(24);
 
 /// Holds a pod container, and reports `status` as its exit. A container that is not running is stopped in the usual way.
 pub(super) async fn hold_container<B: Backend>(parts: &mut Parts<B>, id: &ContainerId, status: u32) {
@@ -71,18 +74,19 @@ pub(super) async fn save_state<B: Backend>(parts: &mut Parts<B>) {
     let Some(time) = parts.state.resources().ok().and_then(|(host, _)| host.time_to_save_state()) else {
         return;
     };
-    // The guest is the only copy of the pod's work, so the save waits for as long as the disk is full. Any other fault gets a limited
-    // time, because a guest could cause one in order to keep running.
-    let mut deadline = Instant::now() + time;
+    // The guest is the only copy of the pod's work, so a failed save is tried again.
+    let began_at = Instant::now();
+    let mut deadline = began_at + time;
     while let Err(error) = Operation::begin("save-state", "kill").end(suspend_and_save(parts).await) {
         parts.env.status.update(|status| status.failure = format!("cannot save the pod's state: {error}"));
-        if error.is_disk_full() {
-            deadline = Instant::now() + time.max(2 * RETRY_DELAY);
+        let retry_at = Instant::now() + (began_at.elapsed() / 10).clamp(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
+        if error.is_disk_full() && began_at.elapsed() < FULL_DISK_PATIENCE {
+            deadline = retry_at + time;
         }
-        if parts.state.resources().is_err() || Instant::now() + RETRY_DELAY > deadline {
+        if parts.state.resources().is_err() || retry_at > deadline {
             return tracing::error!("giving up on saving the pod's state");
         }
-        tokio::time::sleep(RETRY_DELAY).await;
+        tokio::time::sleep_until(retry_at).await;
     }
     parts.env.status.update(|status| status.failure.clear());
 }

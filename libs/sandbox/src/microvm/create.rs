@@ -282,7 +282,7 @@ async fn open_origin(
     if has_run {
         return Ok(None);
     }
-    CheckpointSource::revalidate(&resources.spec, name).await?;
+    resources.env.cancellation.run(CheckpointSource::revalidate(&resources.spec, name)).await?;
     if resources.spec.is_pod {
         return Ok(None);
     }

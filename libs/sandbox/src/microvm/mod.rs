@@ -102,11 +102,11 @@ impl Backend for HostResources {
                 }
                 Some(report) = file_server_exit, if interest.helpers => HostEvent::HostFailed(report),
                 Some(report) = firewall_rules, if interest.helpers => HostEvent::HostFailed(report),
-                Some(()) = async { clock_check?.await.ok() }, if interest.network => HostEvent::ClockCheckDue,
-                Some(client) = port_forward, if interest.network => HostEvent::Connection(client),
-                Some(process) = self.connections.next_closed(), if interest.network => HostEvent::ConnectionClosed(process),
-                Some(()) = standby_save, if interest.network => HostEvent::StandbyStateDue,
-                () = self.network.packet_waiting(), if interest.network => {
+                Some(()) = async { clock_check?.await.ok() }, if interest.new_work => HostEvent::ClockCheckDue,
+                Some(client) = port_forward, if interest.new_work => HostEvent::Connection(client),
+                Some(process) = self.connections.next_closed(), if interest.new_work => HostEvent::ConnectionClosed(process),
+                Some(()) = standby_save, if interest.new_work => HostEvent::StandbyStateDue,
+                () = self.network.packet_waiting(), if interest.new_work => {
                     if is_running {
                         // This packet was on its way to a standby tap when the guest woke.
                         self.network.drain_standby_taps(true);

@@ -76,7 +76,7 @@ pub(super) async fn next<B: Backend>(
     let pod_kill = pod_kills.min().filter(|_| is_free);
     let interest = Interest {
         helpers: !busy.is_killing,
-        network: is_free && matches!(phase, Phase::Running | Phase::Standby) && backoff_until.is_none(),
+        new_work: is_free && matches!(phase, Phase::Running | Phase::Standby) && backoff_until.is_none(),
     };
     tokio::select! {
         // The guest's own events come last, so that a guest which floods the host with them cannot hold off a timer.

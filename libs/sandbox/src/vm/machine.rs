@@ -38,7 +38,7 @@ pub struct Vm {
     firecracker: Version,
     /// The memory file that Firecracker has mapped, unless the memory comes from a pager.
     memory: Option<Arc<File>>,
-    /// This task drops the snapshot's own memory file from the page cache, if Firecracker has mapped another.
+    /// This task drops the snapshot's own memory file from the page cache, if Firecracker has mapped the origin's file instead.
     _eviction: Option<JoinSet<()>>,
     paging: Option<Paging>,
     memory_bytes: u64,
@@ -137,6 +137,9 @@ impl Vm {
             Some(paging) => paging.watch(load).await?,
             None => load.await?,
         };
+        if shared.is_some() && !is_shared {
+            snapshot.forget_origin();
+        }
         let shared = shared.filter(|_| is_shared);
         let memory = shared.as_ref().map(|shared| Arc::clone(shared.origin_file())).or(memory);
 

@@ -22,18 +22,18 @@ use smolder_config::MIB;
 use smolder_store::integrity::Stamp;
 use smolder_vm_snapshot::SnapshotDir;
 use smolder_vm_snapshot::files::{DIFF, MEMORY};
-use smolder_vm_snapshot::memory::{ChangedPages, Memory};
+use smolder_vm_snapshot::memory::{ChangedPages, Memory, ProcessMemory};
 use tokio::task::JoinSet;
 
 use crate::host::awaitable;
 use crate::task::blocking;
 
-/// A guest that has changed more than this wakes from its own file. Beyond it, the copy costs more time and memory than sharing saves.
+/// With more changed memory than this, copying costs more than sharing saves, so the guest wakes from its own file.
 const MAX_CHANGED_BYTES: u64 = 16 * MIB;
 
 /// The memory file that a guest started from, and the pages that the guest has changed since.
 #[derive(Clone)]
-pub struct Origin {
+pub struct OriginMemory {
     path: PathBuf,
     /// The inode number and the stamp of that file, which show whether it has been replaced or written to.
     identity: (u64, Stamp),
@@ -42,7 +42,7 @@ pub struct Origin {
 
 /// The files with which one wake shares its origin's memory.
 pub struct SharedMemory {
-    origin: Origin,
+    origin: OriginMemory,
     origin_file: Arc<File>,
     own_file: Arc<File>,
 }
@@ -51,16 +51,19 @@ fn identity(file: &Metadata) -> (u64, Stamp) {
     (file.ino(), Stamp::of(file))
 }
 
-impl Origin {
+impl OriginMemory {
     /// Describes `source`, to which `snapshot` has just been linked.
     pub fn new(source: &SnapshotDir, snapshot: &SnapshotDir) -> Option<Self> {
         let identity = identity(&snapshot.memory_path().metadata().ok()?);
         Some(Self { path: source.path(MEMORY), identity, changed: ChangedPages::default() })
     }
 
-    /// Adds the pages of the snapshot's diff file. Every diff file must pass through here before it is merged or becomes a layer.
+    /// Adds the pages of the snapshot's diff file, if it has one. Every diff file must pass through here before it is merged or becomes a layer.
     pub fn with_diff(mut self, snapshot: &SnapshotDir) -> Option<Self> {
-        self.changed.add(&File::open(snapshot.path(DIFF)).ok()?).ok()?;
+        match File::open(snapshot.path(DIFF)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            diff => self.changed.add(&diff.ok()?).ok()?,
+        }
         Some(self)
     }
 
@@ -70,7 +73,8 @@ impl Origin {
         (self.changed.bytes() <= MAX_CHANGED_BYTES).then_some(self)
     }
 
-    /// Opens the files for a wake of `snapshot`, unless the snapshot still has the origin's own file, or the origin has changed.
+    /// Opens the files for a wake of `snapshot`. Returns `None` if no pages or too many have changed, or if the origin's file has been
+    /// replaced or written to.
     pub fn open(self, snapshot: &SnapshotDir) -> Option<SharedMemory> {
         if !(1..=MAX_CHANGED_BYTES).contains(&self.changed.bytes()) {
             return None;
@@ -119,8 +123,8 @@ impl SharedMemory {
         tokio::task::spawn_blocking(move || changed.read_ahead(&own_file));
     }
 
-    /// Waits until Firecracker has mapped the origin's file, gives it the changed pages, and lets it go on. After a failure,
-    /// Firecracker cannot create its VM.
+    /// Waits until Firecracker has mapped the origin's file, copies the changed pages in, and lets `KVM_CREATE_VM` continue. If the
+    /// copy fails, that call fails too.
     pub async fn copy_changed_pages(&self, vmm_pid: u32, listener: Listener) -> io::Result<()> {
         let listener = awaitable(listener.0)?;
         let has_exited = listener.readable().await?.ready().is_read_closed();
@@ -130,7 +134,8 @@ impl SharedMemory {
 
         let changed = self.origin.changed.clone();
         let [own_file, origin_file] = [&self.own_file, &self.origin_file].map(Arc::clone);
-        blocking(move || changed.copy_into_process(&own_file, vmm_pid, &origin_file)).await?;
+        let vmm = ProcessMemory::open(vmm_pid)?;
+        blocking(move || changed.copy_into_process(&own_file, &vmm, &origin_file)).await?;
         listener.answer(call, Answer::Continue);
         Ok(())
     }

@@ -25,7 +25,7 @@ use smolder_vm_snapshot::{Checkpoint, SnapshotDir};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
-use super::shared_memory::{Origin, SharedMemory};
+use super::shared_memory::{OriginMemory, SharedMemory};
 use crate::bucket::{Bucket, Offloader, Pager};
 use crate::error::{Context, Result};
 use crate::task::blocking;
@@ -36,8 +36,8 @@ pub struct Snapshot {
     reserve: Reserve,
     /// The ranges of its memory that the guest touched just after it was last restored.
     working_set: Arc<[Range<u64>]>,
-    /// This is `None` if the guest cannot share memory with its origin. A compaction takes it out until the snapshot can be loaded.
-    origin: watch::Sender<Option<Origin>>,
+    /// This is `None` if the guest cannot share memory with its origin. It is also `None` during a merge, so a failed merge ends the sharing.
+    origin: watch::Sender<Option<OriginMemory>>,
     progress: watch::Sender<Progress>,
     /// Something is waiting for the compaction, which therefore skips its optional steps.
     is_awaited: Arc<AtomicBool>,
@@ -79,7 +79,7 @@ fn own_bytes(dir: &SnapshotDir, memory: &Memory) -> io::Result<u64> {
 fn compact(
     dir: &SnapshotDir,
     reserve: &Reserve,
-    origin: &watch::Sender<Option<Origin>>,
+    origin: &watch::Sender<Option<OriginMemory>>,
     progress: &watch::Sender<Progress>,
     is_awaited: impl Fn() -> bool,
 ) -> io::Result<Progress> {
@@ -208,7 +208,12 @@ impl Snapshot {
 
     /// Notes that the snapshot has just been linked to `source`, with which the guest can share memory after a sleep.
     pub fn set_origin(&self, source: &SnapshotDir) {
-        self.origin.send_replace(Origin::new(source, &self.dir));
+        self.origin.send_replace(OriginMemory::new(source, &self.dir));
+    }
+
+    /// Has the guest wake from its own memory file from now on.
+    pub(super) fn forget_origin(&self) {
+        self.origin.send_replace(None);
     }
 
     /// Waits until the snapshot can be loaded, and begins to read the guest's working set into the page cache. Returns the memory that
@@ -267,7 +272,7 @@ impl Snapshot {
         if self.dir.has_exact_holes().context("begin the snapshot")? {
             return Ok(is_valid);
         }
-        self.origin.send_replace(None);
+        self.forget_origin();
         let dir = self.dir.clone();
         blocking(move || dir.reset_base()).await.context("begin the snapshot")?;
         Ok(false)
@@ -307,7 +312,7 @@ impl Snapshot {
         }
         self.wait_until_idle().await;
         self.offloader.abandon()?;
-        self.origin.send_replace(None);
+        self.forget_origin();
         self.pager = None;
         self.progress.send_replace(Progress::Shared);
         Ok(())

@@ -80,7 +80,8 @@ struct Machine<'a> {
 }
 
 /// Links the template for this size and these devices into the sandbox's directory, with `image_disk` as its first
-/// disk. The template is built first if it does not exist or is damaged. Returns the template, unless it was for this sandbox alone.
+/// disk. The template is built first if it does not exist or is damaged. Returns the template's directory, or
+/// `None` for an unshared template, which has already been removed.
 pub async fn link(
     config: &Config,
     size: &VmSize,

@@ -55,7 +55,7 @@ pub(super) struct Launch<'a> {
 pub(super) enum Purpose<'a> {
     Boot,
     Load,
-    /// The process will load a snapshot whose memory is mostly that of another.
+    /// The process will map the memory file of the guest's origin, and receive the changed pages.
     LoadShared(&'a SharedMemory),
 }
 

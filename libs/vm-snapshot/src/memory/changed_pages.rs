@@ -1,12 +1,10 @@
 //! The pages in which a guest's memory differs from the memory file that the guest started from.
 
 use std::fs::File;
-use std::io::{self, IoSlice};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use nix::sys::uio::{RemoteIoVec, process_vm_writev};
-use nix::unistd::Pid;
 use smolder_sparse::{extents, merge_ranges, overlaps};
 
 use super::blocks::{BLOCK_PAGES, PAGE_BYTES, blocks_of, page_offset, runs, to_index};
@@ -20,6 +18,19 @@ const MAX_RUN_BYTES: usize = MAX_RUN_PAGES * PAGE_BYTES;
 /// A set of pages, as sorted ranges of offsets in the memory file.
 #[derive(Clone, Default)]
 pub struct ChangedPages(Vec<Range<u64>>);
+
+/// The memory of another process. A write to it can never reach a later process that has the same PID.
+pub struct ProcessMemory {
+    pid: u32,
+    file: File,
+}
+
+impl ProcessMemory {
+    /// Opens the memory of a process, which must not have been reaped.
+    pub fn open(pid: u32) -> io::Result<Self> {
+        Ok(Self { pid, file: File::options().write(true).open(format!("/proc/{pid}/mem"))? })
+    }
+}
 
 impl ChangedPages {
     /// Adds the pages of a diff file.
@@ -56,10 +67,15 @@ impl ChangedPages {
         working_set::read_ahead(memory, &self.short_runs(0..u64::MAX).collect::<Vec<_>>())
     }
 
-    /// Copies the pages from `memory` into the process `pid`, which has mapped all of `original` privately. This fails if the process
-    /// has touched that mapping, because the process may then have read an old page or written one that the copy would undo.
-    pub fn copy_into_process(&self, memory: &File, pid: u32, original: &File) -> io::Result<()> {
-        let mappings = Mapping::untouched(pid, original)?;
+    /// Copies the pages from `memory` into a process that has mapped all of `original` privately. This fails if the process has touched
+    /// that mapping: it may have read a stale page, or the copy could overwrite what it has written.
+    pub fn copy_into_process(
+        &self,
+        memory: &File,
+        process: &ProcessMemory,
+        original: &File,
+    ) -> io::Result<()> {
+        let mappings = Mapping::untouched(process.pid, original)?;
         let whole_file = 0..original.metadata()?.len();
         if !mappings_cover(&mappings, &whole_file) {
             return Err(io::Error::other("the guest's memory is not mapped yet, or has been used already"));
@@ -69,7 +85,7 @@ impl ChangedPages {
             for run in self.short_runs(mapping.offsets.clone()) {
                 let bytes = &mut buffer[..to_index(run.end - run.start)];
                 memory.read_exact_at(bytes, run.start)?;
-                write_to_process(pid, mapping.address_of(run.start), bytes)?;
+                process.file.write_all_at(bytes, mapping.address_of(run.start))?;
             }
         }
         Ok(())
@@ -86,10 +102,4 @@ impl ChangedPages {
 
 fn mappings_cover(mappings: &[Mapping], offsets: &Range<u64>) -> bool {
     merge_ranges(mappings.iter().map(|mapping| mapping.offsets.clone())).first() == Some(offsets)
-}
-
-fn write_to_process(pid: u32, address: u64, bytes: &[u8]) -> io::Result<()> {
-    let target = RemoteIoVec { base: address.try_into().map_err(io::Error::other)?, len: bytes.len() };
-    let written = process_vm_writev(Pid::from_raw(pid.cast_signed()), &[IoSlice::new(bytes)], &[target])?;
-    if written == bytes.len() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
 }

@@ -11,6 +11,6 @@ mod vmcoreinfo;
 pub mod working_set;
 
 pub use self::blocks::PAGE;
-pub use self::changed_pages::ChangedPages;
+pub use self::changed_pages::{ChangedPages, ProcessMemory};
 pub use self::file::Memory;
 pub use self::page_map::PageMap;

@@ -10,7 +10,7 @@ use serde_json::json;
 use zerocopy::IntoBytes;
 
 use super::blocks::{BLOCK, BLOCK_PAGES, PAGE, PAGE_BYTES, pages_to_bytes, to_index};
-use super::{ChangedPages, Memory, PageMap, working_set};
+use super::{ChangedPages, Memory, PageMap, ProcessMemory, working_set};
 
 const BYTES: u64 = 3 * BLOCK;
 const PAGES: usize = 3 * BLOCK_PAGES;
@@ -143,7 +143,8 @@ fn the_changed_pages_turn_the_original_memory_into_the_present_one() {
 
         let original = tempfile::tempfile().unwrap();
         original.write_all_at(&first_bytes, 0).unwrap();
-        let copy = || changed.copy_into_process(&memory.pages, std::process::id(), &original);
+        let process = ProcessMemory::open(std::process::id()).unwrap();
+        let copy = || changed.copy_into_process(&memory.pages, &process, &original);
         assert!(copy().is_err(), "the file is not mapped yet");
         let address = map_privately(&original);
         copy().unwrap();

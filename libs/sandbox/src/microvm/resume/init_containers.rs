@@ -10,7 +10,7 @@ use crate::containers::Container;
 
 #[derive(Default)]
 pub struct InitContainers {
-    /// The init containers of the pod's state that this pod has yet to create.
+    /// The init containers of the pod's state that this pod has yet to skip.
     to_skip: Vec<InitContainer>,
     /// The containers that have exited with 0 since the last start of any container.
     exited: Vec<InitContainer>,
@@ -29,8 +29,9 @@ impl InitContainers {
     /// Notes that a container is being created, and returns whether it has finished in an earlier pod, with the same image.
     pub fn note_create(&mut self, container: &Container) -> bool {
         let has_finished = self.to_skip.contains(&describe(container));
-        for list in [&mut self.to_skip, &mut self.exited, &mut self.finished] {
-            list.retain(|other| other.name != container.name);
+        // The record of such a container stays until its exit, because its creation may fail and be repeated.
+        if !has_finished {
+            self.forget(container);
         }
         has_finished
     }
@@ -41,12 +42,20 @@ impl InitContainers {
 
     /// Notes that a container has exited with 0.
     pub fn note_success(&mut self, container: &Container) {
+        self.forget(container);
         let list = if container.is_skipped { &mut self.finished } else { &mut self.exited };
         list.push(describe(container));
     }
 
-    /// Returns the records for a new pod state.
+    /// Returns the records for a new pod state. There are none once one of the pod's main containers has completed, as a Job's does,
+    /// because that container will run again and needs its init containers first.
     pub fn records(&self) -> Vec<InitContainer> {
-        [&self.to_skip[..], &self.finished].concat()
+        if self.exited.is_empty() { [&self.to_skip[..], &self.finished].concat() } else { Vec::new() }
+    }
+
+    fn forget(&mut self, container: &Container) {
+        for list in [&mut self.to_skip, &mut self.exited, &mut self.finished] {
+            list.retain(|other| other.name != container.name);
+        }
     }
 }

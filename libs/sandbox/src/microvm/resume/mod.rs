@@ -115,7 +115,7 @@ async fn load_state(
 /// Makes the containers with these names start afresh. The guest ends any container that the shim does not bind to.
 fn leave_out(state: &mut PodState, names: &[String]) {
     state.containers.retain(|container| !names.contains(&container.name));
-    // If no process goes on, as after a Job has completed, every container has to run.
+    // If no process goes on, the pod starts from the beginning.
     let has_processes = !state.containers.is_empty();
     state.init_containers.retain(|container| has_processes && !names.contains(&container.name));
 }
@@ -147,7 +147,12 @@ pub fn request_standby_save(resources: &mut HostResources) {
 /// Makes sure that no other pod continues what this pod has saved in standby, because its guest is about to run or to end for good.
 pub async fn revoke_standby_save(resources: &mut HostResources) -> Result<()> {
     let Some(resume) = &mut resources.resume else { return Ok(()) };
-    resume.standby_save.revoke(&resume.name).await
+    if resume.standby_save.cancel().await {
+        resume.is_spent = true;
+        resume.name.spend().await?;
+        resume.standby_save.note_spent();
+    }
+    Ok(())
 }
 
 /// Lets the next pod take the name. A failed push is tried again, because a drained node may be deleted soon.

@@ -10,9 +10,8 @@ use tokio::task::JoinSet;
 
 use super::directories::{ArchiveWriter, EmptyDirs};
 use super::held::HeldContainers;
-use super::name::ClaimedName;
 use crate::containers::Containers;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::log::Operation;
 use crate::microvm::checkpoint;
 use crate::microvm::resources::HostResources;
@@ -32,7 +31,7 @@ struct NewState {
 #[derive(Default)]
 pub struct StandbySave {
     is_due: bool,
-    /// Whether the guest has not run since the task began.
+    /// This is true from the start of a save until the guest wakes.
     is_current: Rc<Cell<bool>>,
     /// Whether a task has begun to commit its state, which must then be spent before the guest runs.
     is_stored: Rc<Cell<bool>>,
@@ -107,16 +106,18 @@ impl StandbySave {
         self.task.join_next().await;
     }
 
-    /// Makes sure that no pod continues the state of this standby.
-    pub async fn revoke(&mut self, name: &ClaimedName) -> Result<()> {
+    /// Gives up the save that is due or under way. Returns whether a state has been stored, which the caller must then spend.
+    pub async fn cancel(&mut self) -> bool {
         self.is_due = false;
         self.is_current.set(false);
         if self.is_stored.get() {
             self.wait().await;
-            name.spend().await?;
-            self.is_stored.set(false);
         }
-        Ok(())
+        self.is_stored.get()
+    }
+
+    pub fn note_spent(&self) {
+        self.is_stored.set(false);
     }
 }
 
@@ -127,10 +128,15 @@ pub async fn save(resources: &mut HostResources, containers: &Containers) -> Res
     state.commit().await
 }
 
-/// Begins to do what [`save`] does, for a pod that may wake again. A failure is only logged, because the pod still has its guest.
+/// Begins to do what [`save`] does, for a pod that may wake again. A failure is only reported, because the pod still has its guest.
 pub async fn save_in_standby(resources: &mut HostResources, containers: &Containers) {
     let log = Operation::begin("save-state", "standby");
-    let state = NewState::begin(resources, containers).await;
+    let reserve = resources.snapshot.reserve().clone();
+    let state = match blocking(move || reserve.check_free_space()).await {
+        Ok(()) => NewState::begin(resources, containers).await,
+        Err(error) => Err(Error::Store(error)),
+    };
+    let status = resources.env.status.clone();
     let save = &mut resources.resume.as_mut().expect("only a pod with smolder.resume is saved").standby_save;
     save.is_due = false;
     save.is_current.set(true);
@@ -149,7 +155,13 @@ pub async fn save_in_standby(resources: &mut HostResources, containers: &Contain
     save.task.spawn_local(async move {
         match finish.await {
             Ok(false) => {}
-            stored => drop(log.end(stored)),
+            Ok(true) => log.succeeded(),
+            Err(error) => {
+                status.update(|status| {
+                    status.failure = format!("cannot save the pod's state, so a crash would lose it: {error}")
+                });
+                let _ = log.end::<()>(Err(error));
+            }
         }
     });
 }

@@ -131,7 +131,7 @@ impl Backend for FakeBackend {
             event = self.agent_events.next() => HostEvent::Agent(event),
             Some(report) = async { Some(Self::guest_exited(guest?).await) } => HostEvent::VmmExited(report),
             () = helpers_killed.notified(), if interest.helpers => HostEvent::HostFailed("killed".into()),
-            () = packet.notified(), if interest.network && is_suspended => HostEvent::Packet,
+            () = packet.notified(), if interest.new_work && is_suspended => HostEvent::Packet,
         }
     }
 
