@@ -1,8 +1,11 @@
 """Sends hand-made frames from a guest's eth0 to the MAC address in its argument. Each frame ends with its own name."""
 
+import fcntl
 import socket
 import struct
 import sys
+import termios
+import time
 
 link = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
 link.bind(("eth0", 0))
@@ -69,3 +72,6 @@ FRAMES = {
 }
 for name, build in FRAMES.items():
     link.send(gateway_mac + (OTHER_MAC if name == "spoofed-mac" else own_mac) + build(f"<<{name}>>".encode()))
+    # The guest's queueing discipline reorders frames of different flows, so each must have left before the next is sent.
+    while any(fcntl.ioctl(link, termios.TIOCOUTQ, bytes(4))):
+        time.sleep(0.001)
