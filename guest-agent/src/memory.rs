@@ -76,14 +76,22 @@ impl Caches {
             read_meminfo(["Active(file):", "Inactive(file):", "Mapped:", "SReclaimable:", "MemFree:"])?;
         Ok(Self { page_cache_kib: active_kib + inactive_kib, mapped_kib, slab_kib, free_kib })
     }
+
+    fn is_page_cache_large(&self) -> bool {
+        self.page_cache_kib > (self.mapped_kib + MAX_UNMAPPED_KIB).min(MAX_PAGE_CACHE_KIB)
+    }
+}
+
+/// Does the part of [`shrink_caches`] that waits for no process, and is therefore safe while the containers run.
+pub fn drop_large_page_cache() -> io::Result<()> {
+    if Caches::read()?.is_page_cache_large() { fs::write(DROP_CACHES, DROP_PAGE_CACHE) } else { Ok(()) }
 }
 
 /// Shrinks the caches that are too large to keep in a snapshot. Returns how many bytes are then free.
 pub fn shrink_caches() -> io::Result<u64> {
     let mut caches = Caches::read()?;
-    let page_cache_limit_kib = (caches.mapped_kib + MAX_UNMAPPED_KIB).min(MAX_PAGE_CACHE_KIB);
     let is_slab_large = caches.slab_kib > MAX_SLAB_KIB;
-    if caches.page_cache_kib > page_cache_limit_kib || is_slab_large {
+    if caches.is_page_cache_large() || is_slab_large {
         fs::write(DROP_CACHES, if is_slab_large { DROP_PAGE_CACHE_AND_SLAB } else { DROP_PAGE_CACHE })?;
         caches = Caches::read()?;
     }

@@ -80,6 +80,7 @@ pub fn serve(guest: &mut Guest, request: Request) -> Result<Option<Response>> {
         Kind::Grow(grow) => guest.disks.grow(grow.disk, grow.bytes)?,
         Kind::Flush(_) => guest.disks.freeze()?,
 
+        Kind::DropPageCache(_) => memory::drop_large_page_cache().context("cannot drop the page cache")?,
         Kind::Quiesce(quiesce) => response = snapshots::quiesce(guest, &quiesce.files)?,
         Kind::Bake(_) => response = snapshots::bake(guest)?,
         Kind::Reattach(reattach) => snapshots::reattach(guest, &reattach)?,

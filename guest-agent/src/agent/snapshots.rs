@@ -50,7 +50,7 @@ pub fn quiesce(guest: &mut Guest, files: &[String]) -> Result<Response> {
     guest.disks.sync()?;
     guest.free_bytes_at_snapshot = memory::shrink_caches().context("cannot drop the caches")?;
     guest.disks.freeze()?;
-    requests::inspect(guest, 0, files, true)
+    if files.is_empty() { Ok(Response::default()) } else { requests::inspect(guest, 0, files, true) }
 }
 
 pub fn bake(guest: &mut Guest) -> Result<Response> {

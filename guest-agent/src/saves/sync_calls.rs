@@ -7,21 +7,18 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use anyhow::{Context, Result};
-use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+use libc::{BPF_ALU, BPF_AND, BPF_K};
 use rustix::event::PollFlags;
-use smolder_bpf::seccomp::{Answer, Listener};
+use smolder_bpf::seccomp::{Answer, JUMP_IF_EQUAL, LOAD, Listener, NUMBER_OFFSET, RETURN};
 
 /// The kernel's own `errno` for a call that is to be made again after a signal, whatever the signal's handler.
 const ERESTARTNOINTR: i32 = 513;
 
 /// Gives the calling process the filter, which its descendants inherit.
 pub fn load_sync_filter() -> Result<Listener> {
-    const NUMBER_OFFSET: u32 = 0;
     const ARCH_OFFSET: u32 = 4;
     const AUDIT_ARCH_I386: u32 = 0x4000_0003;
     const X32_BIT: u32 = 0x4000_0000;
-    const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
-    const JUMP_IF_EQUAL: u32 = BPF_JMP | BPF_JEQ | BPF_K;
     let program = [
         (LOAD, 0, 0, ARCH_OFFSET),
         (JUMP_IF_EQUAL, 4, 0, AUDIT_ARCH_I386),
@@ -34,8 +31,8 @@ pub fn load_sync_filter() -> Result<Listener> {
         (LOAD, 0, 0, NUMBER_OFFSET),
         (JUMP_IF_EQUAL, 2, 0, 36),
         (JUMP_IF_EQUAL, 1, 0, 344),
-        (BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_ALLOW),
-        (BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_USER_NOTIF),
+        (RETURN, 0, 0, libc::SECCOMP_RET_ALLOW),
+        (RETURN, 0, 0, libc::SECCOMP_RET_USER_NOTIF),
     ];
     Listener::load(&program).context("cannot intercept sync")
 }

@@ -4,8 +4,19 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+
 /// A filter that is written by hand. Each row has an opcode, the jump if true, the jump if false, and an operand.
 pub type Filter = [(u32, u32, u32, u32)];
+
+/// The opcode that loads the word at an offset of the kernel's `seccomp_data`.
+pub const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
+/// The opcode that compares the loaded word with the operand.
+pub const JUMP_IF_EQUAL: u32 = BPF_JMP | BPF_JEQ | BPF_K;
+/// The opcode that ends the filter with the operand as its verdict.
+pub const RETURN: u32 = BPF_RET | BPF_K;
+/// The offset of the system call's number in `seccomp_data`.
+pub const NUMBER_OFFSET: u32 = 0;
 
 /// Confines the calling thread with `filter`. `flags` are the kernel's `SECCOMP_FILTER_FLAG_*`.
 pub fn load(filter: &[u8], flags: u32) -> io::Result<()> {

@@ -1,7 +1,8 @@
 //! The control socket: a stream socket on which a server's owner sends it control messages.
 //!
 //! A message is a [`Kind`] and an open file, because a confined server cannot open files itself. The server
-//! answers each message with one line, which is empty unless the message has failed.
+//! answers each message with one line, which is empty unless the message has failed. The line then has the error's
+//! `errno` or 0, a space, and the error's text.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Write};
@@ -136,7 +137,8 @@ impl ControlSocket {
     /// Answers the last message, whose file must have been closed.
     pub(crate) fn answer(&mut self, result: &io::Result<()>) -> io::Result<()> {
         self.reserved_fd = self.socket.try_clone().ok();
-        let error = result.as_ref().err().map(io::Error::to_string).unwrap_or_default();
+        let describe = |error: &io::Error| format!("{} {error}", error.raw_os_error().unwrap_or(0));
+        let error = result.as_ref().err().map(describe).unwrap_or_default();
         self.socket.write_all(format!("{error}\n").as_bytes())
     }
 }

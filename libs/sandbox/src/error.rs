@@ -5,6 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use smolder_firecracker::ApiError;
+use smolder_store::reserve::is_disk_full;
 
 use crate::text::printable;
 
@@ -87,17 +88,12 @@ impl Error {
 
     /// Returns whether the host's disk was full. An error that a guest has reported never counts.
     pub(crate) fn is_disk_full(&self) -> bool {
-        // The errors of Firecracker, of the file server and of a merge arrive only as text.
-        let says_so = |text: &str| {
-            [libc::ENOSPC, libc::EDQUOT]
-                .into_iter()
-                .any(|code| text.contains(&io::Error::from_raw_os_error(code).to_string()))
-        };
         match self {
-            Self::Host(_, error) | Self::Store(error) => {
-                error.kind() == io::ErrorKind::StorageFull || says_so(&error.to_string())
-            }
-            Self::Vmm(text) => says_so(text),
+            Self::Host(_, error) | Self::Store(error) => is_disk_full(error),
+            // Firecracker's API reports an error only as text.
+            Self::Vmm(text) => [libc::ENOSPC, libc::EDQUOT]
+                .into_iter()
+                .any(|code| text.contains(&io::Error::from_raw_os_error(code).to_string())),
             other => matches!(other, Self::DiskFull(_)),
         }
     }

@@ -275,7 +275,15 @@ impl AgentClient {
         self.thaw().and(result)
     }
 
-    /// Prepares a frozen guest for a snapshot, and returns its statistics with the named cgroup files.
+    /// Has a running guest drop a large page cache, which [`Self::quiesce`] would otherwise do while the containers are frozen.
+    pub async fn drop_page_cache(&self) -> Result<()> {
+        if !self.speaks_version_6() {
+            return Ok(());
+        }
+        self.execute(Kind::DropPageCache(Empty {})).await
+    }
+
+    /// Prepares a frozen guest for a snapshot. If any cgroup files are named, this returns the guest's statistics with those files.
     pub async fn quiesce(&self, cgroup_files: &[&str]) -> Result<GuestStats> {
         self.call(Kind::Quiesce(proto::Quiesce { files: to_strings(cgroup_files) })).await.map(Into::into)
     }

@@ -92,14 +92,12 @@ pub async fn release_traffic_after_snapshot(resources: &mut HostResources, vm: &
     resources.network.release_traffic().await;
 }
 
-/// Ends a guest that is to be replaced, and holds its traffic for the next guest.
+/// Kills a guest that is to be replaced, and holds its traffic for the next guest.
 pub async fn discard(resources: &mut HostResources, guest: Option<Vm>) -> Result<()> {
     let was_running = guest.is_some();
-    let end_guest = async {
-        if let Some(vm) = guest {
-            vm.end().await;
-        }
-    };
+    if let Some(vm) = guest {
+        vm.give_way_to(&mut resources.successor);
+    }
     // The old file server holds the locks that the next one has to take.
     let end_file_server = async {
         if let Some(server) = resources.file_server.take() {
@@ -108,7 +106,7 @@ pub async fn discard(resources: &mut HostResources, guest: Option<Vm>) -> Result
     };
     let hold_traffic =
         async { if was_running { resources.network.hold_traffic(&resources.host).await } else { Ok(()) } };
-    let ((), (), held) = tokio::join!(end_guest, end_file_server, hold_traffic);
+    let ((), held) = tokio::join!(end_file_server, hold_traffic);
     held
 }
 

@@ -51,7 +51,11 @@ async fn call(socket: &mut BufReader<UnixStream>, kind: Kind, file: File) -> io:
     socket.take(MAX_LINE_BYTES).read_line(&mut line).await?;
     match line.strip_suffix('\n') {
         Some("") => Ok(()),
-        Some(error) => Err(io::Error::other(printable(error))),
+        Some(error) => {
+            let (errno, text) = error.split_once(' ').unwrap_or_default();
+            let kind = io::Error::from_raw_os_error(errno.parse().unwrap_or(0)).kind();
+            Err(io::Error::new(kind, printable(text)))
+        }
         None => Err(io::Error::other("the file server has ended")),
     }
 }

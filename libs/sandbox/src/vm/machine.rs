@@ -24,7 +24,7 @@ use super::rates::{Limited, Rates};
 use super::snapshot::Snapshot;
 use super::spill::SpillFile;
 use super::successor::Successor;
-use super::vmm::{Launch, Purpose, Vmm, anonymous_bytes};
+use super::vmm::{JailedProcess, Launch, Purpose, Vmm, anonymous_bytes};
 use super::working_set::{WORKING_SET_WINDOW, WorkingSetRecorder};
 use crate::agent::{AgentClient, GuestStats, Thaw};
 use crate::error::{Context, Error, Result, VmError};
@@ -89,6 +89,13 @@ impl Vm {
         agent: &AgentClient,
         timings: &mut Timings,
     ) -> Result<Self> {
+        let mut started = match successor {
+            Some(successor) => successor.take(host, snapshot.dir()).await,
+            None => None,
+        };
+        if started.is_none() {
+            started = start_during_merge(snapshot, host).await;
+        }
         let shared = snapshot.prepare_load().await?;
         let _room = snapshot.make_room_for_jail().await;
         let dir = snapshot.dir();
@@ -114,12 +121,7 @@ impl Vm {
         let grant = |disks: &[PathBuf]| grant_disks(disks, host.uid).context("give Firecracker its disks");
         let writable_disk_bytes = grant(&disks.writable)?;
         let spill_bytes = grant(spill.as_slice())?.pop();
-        let started = match successor {
-            Some(successor) => successor.take(host, dir).await,
-            None => None,
-        };
-        // A successor has been started without the filter that sharing needs.
-        let shared = shared.filter(|_| started.is_none());
+        let shared = shared.filter(|_| started.as_ref().is_none_or(JailedProcess::can_share_memory));
         let launch = Launch {
             host,
             cgroup: &host.cleanup.cgroup,
@@ -248,6 +250,12 @@ impl Vm {
         self.vmm.end().await;
     }
 
+    /// Kills the VMM, and leaves the wait for it to `successor`.
+    pub fn give_way_to(self, successor: &mut Successor) {
+        drop(self.balloon);
+        successor.follow(self.vmm.into_killed());
+    }
+
     /// Freezes the guest and writes a durable snapshot. The VM is left paused, for the caller to end.
     ///
     /// `save` runs once the containers are frozen, and is told whether their uppers may have unsaved changes. `record` runs
@@ -276,6 +284,7 @@ impl Vm {
         mut context: SnapshotContext<'_>,
         while_paused: impl Future<Output = Result<()>>,
     ) -> Result<Duration, VmError> {
+        context.agent.drop_page_cache().await?;
         let _hold = self.prepare_snapshot(&mut context).await?;
         let stopped_at = Instant::now();
         let (_, listener) = self.freeze_and_pause(context.agent, &[], async |_| {}).await?;
@@ -400,6 +409,14 @@ impl Vm {
         self.vmm.unlink_outputs();
         agent.thaw().map_or_else(VmError::Fatal, |()| VmError::Recoverable(cause))
     }
+}
+
+/// Starts a VMM if the snapshot is being merged, so that the start and the merge overlap. After a failure, the VMM is started as usual.
+async fn start_during_merge(snapshot: &Snapshot, host: &Host) -> Option<JailedProcess> {
+    if !snapshot.is_merging() || !snapshot.has_room_for_jail() {
+        return None;
+    }
+    JailedProcess::start(host, host.jail(), &host.cleanup.cgroup, snapshot.dir(), Purpose::LoadEither).await.ok()
 }
 
 /// Lets `uid` write to the disks, and returns their sizes.

@@ -15,9 +15,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
 use rustix::fs::{Advice, fadvise};
-use smolder_bpf::seccomp::{Answer, Filter, Listener};
+use smolder_bpf::seccomp::{Answer, Filter, JUMP_IF_EQUAL, LOAD, Listener, NUMBER_OFFSET, RETURN};
 use smolder_config::MIB;
 use smolder_store::integrity::Stamp;
 use smolder_vm_snapshot::SnapshotDir;
@@ -37,14 +36,21 @@ pub struct OriginMemory {
     path: PathBuf,
     /// The inode number and the stamp of that file, which show whether it has been replaced or written to.
     identity: (u64, Stamp),
-    changed: ChangedPages,
+    changed: Arc<ChangedPages>,
 }
 
 /// The files with which one wake shares its origin's memory.
 pub struct SharedMemory {
-    origin: OriginMemory,
+    origin_path: PathBuf,
     origin_file: Arc<File>,
     own_file: Arc<File>,
+    changed: Arc<ChangedPages>,
+}
+
+/// Firecracker's call of `KVM_CREATE_VM`, which waits. Dropping this makes the call fail.
+pub struct HeldCall {
+    listener: Listener,
+    id: u64,
 }
 
 fn identity(file: &Metadata) -> (u64, Stamp) {
@@ -55,34 +61,35 @@ impl OriginMemory {
     /// Describes `source`, to which `snapshot` has just been linked.
     pub fn new(source: &SnapshotDir, snapshot: &SnapshotDir) -> Option<Self> {
         let identity = identity(&snapshot.memory_path().metadata().ok()?);
-        Some(Self { path: source.path(MEMORY), identity, changed: ChangedPages::default() })
+        Some(Self { path: source.path(MEMORY), identity, changed: Arc::default() })
     }
 
     /// Adds the pages of the snapshot's diff file, if it has one. Every diff file must pass through here before it is merged or becomes a layer.
     pub fn with_diff(mut self, snapshot: &SnapshotDir) -> Option<Self> {
         match File::open(snapshot.path(DIFF)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            diff => self.changed.add(&diff.ok()?).ok()?,
+            diff => Arc::make_mut(&mut self.changed).add(&diff.ok()?).ok()?,
         }
         Some(self)
     }
 
     /// Leaves out the pages that the guest has freed. Returns `None` if too many remain.
     pub fn after_merge(mut self, memory: &Memory) -> Option<Self> {
-        self.changed.remove_freed(memory).ok()?;
+        Arc::make_mut(&mut self.changed).remove_freed(memory).ok()?;
         (self.changed.bytes() <= MAX_CHANGED_BYTES).then_some(self)
     }
 
     /// Opens the files for a wake of `snapshot`. Returns `None` if no pages or too many have changed, or if the origin's file has been
     /// replaced or written to.
-    pub fn open(self, snapshot: &SnapshotDir) -> Option<SharedMemory> {
+    pub fn open(&self, snapshot: &SnapshotDir) -> Option<SharedMemory> {
         if !(1..=MAX_CHANGED_BYTES).contains(&self.changed.bytes()) {
             return None;
         }
         let origin_file = File::open(&self.path).ok()?;
         let own_file = File::open(snapshot.memory_path()).ok()?;
         (identity(&origin_file.metadata().ok()?) == self.identity).then(|| SharedMemory {
-            origin: self,
+            origin_path: self.path.clone(),
+            changed: Arc::clone(&self.changed),
             origin_file: origin_file.into(),
             own_file: own_file.into(),
         })
@@ -90,26 +97,9 @@ impl OriginMemory {
 }
 
 impl SharedMemory {
-    /// The filter with which Firecracker must be started.
-    pub const FILTER: &Filter = {
-        const NUMBER_OFFSET: u32 = 0;
-        const SECOND_ARGUMENT_OFFSET: u32 = 24;
-        const KVM_CREATE_VM: u32 = 0xae01;
-        const LOAD: u32 = BPF_LD | BPF_W | BPF_ABS;
-        const JUMP_IF_EQUAL: u32 = BPF_JMP | BPF_JEQ | BPF_K;
-        &[
-            (LOAD, 0, 0, NUMBER_OFFSET),
-            (JUMP_IF_EQUAL, 0, 2, syscalls::x86_64::Sysno::ioctl as u32),
-            (LOAD, 0, 0, SECOND_ARGUMENT_OFFSET),
-            (JUMP_IF_EQUAL, 1, 0, KVM_CREATE_VM),
-            (BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_ALLOW),
-            (BPF_RET | BPF_K, 0, 0, libc::SECCOMP_RET_USER_NOTIF),
-        ]
-    };
-
     /// Returns the path of the file that Firecracker is to map.
     pub fn origin_path(&self) -> &Path {
-        &self.origin.path
+        &self.origin_path
     }
 
     pub fn origin_file(&self) -> &Arc<File> {
@@ -118,26 +108,17 @@ impl SharedMemory {
 
     /// Begins to read the changed pages into the page cache.
     pub fn read_ahead(&self) {
-        let changed = self.origin.changed.clone();
+        let changed = Arc::clone(&self.changed);
         let own_file = Arc::clone(&self.own_file);
         tokio::task::spawn_blocking(move || changed.read_ahead(&own_file));
     }
 
-    /// Waits until Firecracker has mapped the origin's file, copies the changed pages in, and lets `KVM_CREATE_VM` continue. If the
-    /// copy fails, that call fails too.
-    pub async fn copy_changed_pages(&self, vmm_pid: u32, listener: Listener) -> io::Result<()> {
-        let listener = awaitable(listener.0)?;
-        let has_exited = listener.readable().await?.ready().is_read_closed();
-        let listener = Listener(listener.into_inner());
-        let call = if has_exited { None } else { listener.receive() };
-        let call = call.ok_or_else(|| io::Error::other("Firecracker has exited"))?;
-
-        let changed = self.origin.changed.clone();
+    /// Copies the changed pages into a VMM that has mapped the origin's file, and that a [`HeldCall`] keeps from going on.
+    pub async fn copy_changed_pages(&self, vmm_pid: u32) -> io::Result<()> {
+        let changed = Arc::clone(&self.changed);
         let [own_file, origin_file] = [&self.own_file, &self.origin_file].map(Arc::clone);
         let vmm = ProcessMemory::open(vmm_pid)?;
-        blocking(move || changed.copy_into_process(&own_file, &vmm, &origin_file)).await?;
-        listener.answer(call, Answer::Continue);
-        Ok(())
+        blocking(move || changed.copy_into_process(&own_file, &vmm, &origin_file)).await
     }
 
     /// Starts a task that drops the sandbox's own file from the page cache, because Firecracker has a copy of the pages that were read.
@@ -149,5 +130,35 @@ impl SharedMemory {
             let _ = blocking(move || fadvise(&self.own_file, 0, None, Advice::DontNeed)).await;
         });
         task
+    }
+}
+
+impl HeldCall {
+    /// The filter with which Firecracker must be started.
+    pub const FILTER: &Filter = {
+        const SECOND_ARGUMENT_OFFSET: u32 = 24;
+        const KVM_CREATE_VM: u32 = 0xae01;
+        &[
+            (LOAD, 0, 0, NUMBER_OFFSET),
+            (JUMP_IF_EQUAL, 0, 2, syscalls::x86_64::Sysno::ioctl as u32),
+            (LOAD, 0, 0, SECOND_ARGUMENT_OFFSET),
+            (JUMP_IF_EQUAL, 1, 0, KVM_CREATE_VM),
+            (RETURN, 0, 0, libc::SECCOMP_RET_ALLOW),
+            (RETURN, 0, 0, libc::SECCOMP_RET_USER_NOTIF),
+        ]
+    };
+
+    /// Waits for the call, by which time Firecracker has mapped the guest's memory.
+    pub async fn receive(listener: Listener) -> io::Result<Self> {
+        let listener = awaitable(listener.0)?;
+        let has_exited = listener.readable().await?.ready().is_read_closed();
+        let listener = Listener(listener.into_inner());
+        let id = if has_exited { None } else { listener.receive() };
+        Ok(Self { id: id.ok_or_else(|| io::Error::other("Firecracker has exited"))?, listener })
+    }
+
+    /// Lets the kernel carry the call out.
+    pub fn release(self) {
+        self.listener.answer(self.id, Answer::Continue);
     }
 }

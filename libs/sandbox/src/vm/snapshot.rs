@@ -1,8 +1,8 @@
 //! A sandbox's VM snapshot, and the work on it that is done in the background.
 //!
 //! After a suspend, a thread *compacts* the snapshot: it merges the diff file into the memory file, punches out the
-//! pages that the guest had freed, syncs, and drops the files from the page cache. A wake that comes meanwhile waits
-//! only for the merge. After a checkpoint, a thread merges the checkpoint while the guest runs on.
+//! pages that the guest had freed, syncs, and drops the files from the page cache. A wake that comes meanwhile starts
+//! its VMM at once, and loads the snapshot as soon as it is merged. After a checkpoint, a thread merges the checkpoint while the guest runs on.
 //!
 //! With a bucket, a snapshot may lack its memory for a while. A clone's memory may still be arriving through a [`Pager`], and a long
 //! sleeper's memory may have been moved away by the [`Offloader`].
@@ -29,6 +29,9 @@ use super::shared_memory::{OriginMemory, SharedMemory};
 use crate::bucket::{Bucket, Offloader, Pager};
 use crate::error::{Context, Result};
 use crate::task::blocking;
+
+/// A jail has its own copy of Firecracker.
+const JAIL_BYTES: u64 = 32 << 20;
 
 /// The files of one VM snapshot, with the state of the background work on them.
 pub struct Snapshot {
@@ -60,7 +63,7 @@ pub enum Progress {
     Compacted {
         bytes: u64,
     },
-    Failed(String),
+    Failed(Arc<io::Error>),
 }
 
 impl Progress {
@@ -223,7 +226,7 @@ impl Snapshot {
             return Ok(None);
         }
         self.wait_until_loadable().await?;
-        let shared = self.origin.borrow().clone().and_then(|origin| origin.open(&self.dir));
+        let shared = self.origin.borrow().as_ref().and_then(|origin| origin.open(&self.dir));
         shared.iter().for_each(SharedMemory::read_ahead);
         if !self.working_set.is_empty() {
             let memory =
@@ -234,11 +237,17 @@ impl Snapshot {
         Ok(shared)
     }
 
+    pub(super) fn is_merging(&self) -> bool {
+        matches!(*self.progress.borrow(), Progress::Merging)
+    }
+
+    pub(super) fn has_room_for_jail(&self) -> bool {
+        self.reserve.has_room(JAIL_BYTES)
+    }
+
     /// Releases the store's reserve until the result is dropped, if the disk is too full for a new jail.
     pub(super) async fn make_room_for_jail(&self) -> Option<Released> {
-        /// A jail has its own copy of Firecracker.
-        const JAIL_BYTES: u64 = 32 << 20;
-        if self.reserve.has_room(JAIL_BYTES) {
+        if self.has_room_for_jail() {
             return None;
         }
         let reserve = self.reserve.clone();
@@ -335,7 +344,7 @@ impl Snapshot {
         if let Progress::Failed(cause) =
             self.wait_for(|progress| !matches!(progress, Progress::Syncing)).await
         {
-            return Err(io::Error::other(cause)).context("finish the snapshot");
+            return Err(io::Error::new(cause.kind(), cause)).context("finish the snapshot");
         }
         self.progress.send_replace(Progress::Shared);
         self.dir.share_as_base().context("store the checkpoint")
@@ -351,7 +360,7 @@ impl Snapshot {
             let rebased = merge_and_rebase(&dir, &checkpoint);
             drop(checkpoint);
             progress.send_replace(
-                rebased.map_or_else(|error| Progress::Failed(error.to_string()), |()| Progress::Shared),
+                rebased.map_or_else(|error| Progress::Failed(error.into()), |()| Progress::Shared),
             );
         });
     }
@@ -378,7 +387,7 @@ impl Snapshot {
             self.spawn_compaction(true);
         }
         match self.wait_for(|progress| !matches!(progress, Progress::Merging)).await {
-            Progress::Failed(cause) => Err(io::Error::other(cause)).context("finish the snapshot"),
+            Progress::Failed(cause) => Err(io::Error::new(cause.kind(), cause)).context("finish the snapshot"),
             Progress::Compacted { .. } | Progress::Shared if !self.dir.is_verified() => self.verify().await,
             _ => Ok(()),
         }
@@ -401,7 +410,7 @@ impl Snapshot {
                 compact(&dir, &reserve, &origin, &progress, || is_awaited.load(Ordering::Relaxed));
             progress.send_replace(compacted.unwrap_or_else(|error| {
                 tracing::error!("cannot finish the snapshot: {error}");
-                Progress::Failed(error.to_string())
+                Progress::Failed(error.into())
             }));
         });
     }

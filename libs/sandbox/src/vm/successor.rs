@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 
 use super::vmm::{JailedProcess, Purpose};
 use crate::error::{Context, Result};
-use crate::host::{Host, remove_tree};
+use crate::host::{Child, Host, remove_tree};
 
 /// The start waits this long, so that it does not slow the work which follows a checkpoint or a rollback.
 const START_DELAY: Duration = Duration::from_millis(500);
@@ -21,6 +21,8 @@ const START_DELAY: Duration = Duration::from_millis(500);
 pub struct Successor {
     /// The task's result is the process, and the inode of the Firecracker program that it runs.
     start: JoinSet<Result<(JailedProcess, u64)>>,
+    /// The killed VMM of a guest that is being replaced. It holds the sandbox's taps until it has exited.
+    predecessor: Option<Child>,
 }
 
 impl Successor {
@@ -45,8 +47,15 @@ impl Successor {
         });
     }
 
-    /// Returns the process if it can load `snapshot`, after moving its jail to the usual place. No other VMM of the sandbox may be running.
+    /// Has [`Self::take`] wait for a VMM that has been killed, so that the next guest can be prepared while that VMM exits. The old
+    /// jail is removed by the next start of a VMM, or by [`Self::end`].
+    pub(super) fn follow(&mut self, predecessor: Child) {
+        self.predecessor = Some(predecessor);
+    }
+
+    /// Returns the process if it can load `snapshot`, after moving its jail to the usual place. The sandbox has no other VMM afterwards.
     pub(super) async fn take(&mut self, host: &Host, snapshot: &SnapshotDir) -> Option<JailedProcess> {
+        self.await_predecessor().await;
         let (mut process, program) = self.stop_waiting(host).await?;
         let fits = process.is_ready() && program_inode(snapshot).is_ok_and(|needed| needed == program);
         if fits && process.move_to(host.jail()).is_ok() {
@@ -56,10 +65,19 @@ impl Successor {
         None
     }
 
-    /// Ends the process, and removes its jail.
+    /// Ends the process, and removes the jail in its place, which may be its predecessor's.
     pub async fn end(&mut self, host: &Host) {
+        self.await_predecessor().await;
         if let Some((process, _)) = self.stop_waiting(host).await {
             process.end().await;
+        }
+        // A jail that cannot be removed here is removed with the sandbox's directory.
+        let _ = remove_tree(host.successor_jail().base());
+    }
+
+    async fn await_predecessor(&mut self) {
+        if let Some(predecessor) = self.predecessor.take() {
+            predecessor.end().await;
         }
     }
 

@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use smolder_firecracker::models::{RateLimiter, SnapshotCreateParams, SnapshotLoadParams, SnapshotType};
 use smolder_firecracker::{Api, ApiError, Console, Jail};
 use smolder_vm_snapshot::files::{DIFF, FIRECRACKER, JAILER, STATE, SnapshotDir};
@@ -14,7 +15,7 @@ use tokio::net::UnixListener;
 use tokio::net::unix::pipe;
 
 use super::rates::Device;
-use super::shared_memory::SharedMemory;
+use super::shared_memory::{HeldCall, SharedMemory};
 use super::throttle::Throttle;
 use crate::agent::{Connection, with_guest_timeout};
 use crate::error::{Context, Error, Result};
@@ -57,6 +58,8 @@ pub(super) enum Purpose<'a> {
     Load,
     /// The process will map the memory file of the guest's origin, and receive the changed pages.
     LoadShared(&'a SharedMemory),
+    /// The process is started before the shim knows whether the guest can share memory, so it must be able to load in either way.
+    LoadEither,
 }
 
 /// A Firecracker process whose API is connected. Dropping it kills the process.
@@ -117,23 +120,29 @@ impl Vmm {
         &mut self.api
     }
 
-    /// Loads a snapshot, for the `purpose` with which the process was launched.
+    /// Loads a snapshot in the way that `purpose` names.
     pub async fn load_snapshot(
         &mut self,
         params: SnapshotLoadParams<'_>,
         purpose: Purpose<'_>,
     ) -> Result<()> {
-        let Purpose::LoadShared(shared) = purpose else { return Ok(self.api.load_snapshot(params).await?) };
-        let child = &mut self.process.child;
-        let listener = child.listener.take().expect("the process was started with a filter");
-        self.process
-            .jail
-            .link(shared.origin_path(), SHARED_MEMORY)
-            .context("link the shared memory into the jail")?;
-        let copy =
-            async { shared.copy_changed_pages(child.pid, listener).await.context("copy the changed pages") };
+        let JailedProcess { child, jail, .. } = &mut self.process;
+        let shared = if let Purpose::LoadShared(shared) = purpose { Some(shared) } else { None };
+        if let Some(shared) = shared {
+            assert!(child.listener.is_some(), "a VMM that shares memory is started with a filter");
+            jail.link(shared.origin_path(), SHARED_MEMORY).context("link the shared memory into the jail")?;
+        }
+        let fill_memory = async {
+            let Some(listener) = child.listener.take() else { return Ok(()) };
+            let call = HeldCall::receive(listener).await.context("load the snapshot")?;
+            if let Some(shared) = shared {
+                shared.copy_changed_pages(child.pid).await.context("copy the changed pages")?;
+            }
+            call.release();
+            Ok(())
+        };
         let load = async { Ok(self.api.load_snapshot(params).await?) };
-        tokio::try_join!(copy, load).map(drop)
+        tokio::try_join!(fill_memory, load).map(drop)
     }
 
     pub fn throttle(&self) -> &Throttle {
@@ -225,6 +234,12 @@ impl Vmm {
         }
     }
 
+    /// Kills the process, and returns it without waiting for it. Its jail stays.
+    pub fn into_killed(self) -> Child {
+        self.kill();
+        self.process.child
+    }
+
     /// Kills the process, waits for it, and removes its jail.
     pub async fn end(self) {
         self.process.end().await;
@@ -278,7 +293,7 @@ impl JailedProcess {
             streams: [no_input.as_fd(), output.as_fd(), output.as_fd()],
             cgroup,
             has_huge_pages: matches!(purpose, Purpose::Boot),
-            filter: matches!(purpose, Purpose::LoadShared(_)).then_some(SharedMemory::FILTER),
+            filter: matches!(purpose, Purpose::LoadShared(_) | Purpose::LoadEither).then_some(HeldCall::FILTER),
         };
         let child = host.spawn(program).await?;
         Ok(Self { child, console: Console::follow(console), jail })
@@ -300,10 +315,16 @@ impl JailedProcess {
         self.child.is_alive() && self.jail.has_api_socket()
     }
 
-    /// Moves the jail to the place of `jail`, which must not exist. Firecracker must be ready, because the jailer uses the old path
-    /// until then.
+    /// Returns whether the process can receive the changed pages of a guest that shares memory.
+    pub fn can_share_memory(&self) -> bool {
+        self.child.listener.is_some()
+    }
+
+    /// Moves the jail to the place of `jail`. If a jail is there already, the two change places. Firecracker must be ready, because the
+    /// jailer uses the old path until then.
     pub fn move_to(&mut self, jail: Jail) -> io::Result<()> {
-        std::fs::rename(self.jail.base(), jail.base())?;
+        let flags = if jail.base().exists() { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE };
+        renameat_with(CWD, self.jail.base(), CWD, jail.base(), flags)?;
         self.jail = jail;
         Ok(())
     }

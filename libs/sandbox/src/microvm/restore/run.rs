@@ -36,6 +36,13 @@ pub async fn run(
         Identity::Fresh { .. } => false,
         Identity::Same | Identity::Rebind { .. } => check_containers(resources, containers).await?,
     };
+    // The host does nothing between a rollback's Reattach and its Wake, so those two requests share one round trip.
+    let (identity, late_reattach) = match identity {
+        Identity::Rebind { request, must_save: false } if request.keeps_network && !has_host_writes => {
+            (Identity::Same, Some(request))
+        }
+        other => (other, None),
+    };
     // If the guest cannot be given the host's writes, it is ended and goes back to its snapshot. It must therefore
     // send no packet until it has them.
     if has_host_writes {
@@ -61,7 +68,12 @@ pub async fn run(
     let running = match identity {
         Identity::Fresh { reset } => create_container(resources, containers, &vm, reset).await.map(|()| None),
         Identity::Same | Identity::Rebind { .. } => {
-            resume(resources, containers, &vm, std::mem::take(deferred), &mut timings).await
+            let reattached = late_reattach.map(|request| resources.agent.execute(Kind::Reattach(request)));
+            let resumed = resume(resources, containers, &vm, std::mem::take(deferred), &mut timings).await;
+            match reattached {
+                Some(reattached) => reattached.await.and(resumed),
+                None => resumed,
+            }
         }
     };
     match running {
