@@ -46,7 +46,7 @@ finish() {
   crictl inspect -o go-template --template '{{.status.exitCode}}' "$last"
 }
 
-has_state() { [[ $(smolder state ls --json) != '[]' ]]; }
+has_state() { [[ $(smolder state ls --json) =~ \"saved_unix_millis\":\ *[0-9] ]]; }
 
 # Kills the pod's shim, and removes what is left of the pod.
 crash() {

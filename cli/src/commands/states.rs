@@ -21,6 +21,12 @@ pub enum Command {
         #[arg(required = true, value_name = "NAMESPACE/NAME")]
         names: Vec<String>,
     },
+    /// Go back to the last state of a pod that crashed on this node. The next pod continues that state, and may repeat work
+    Recover {
+        /// The name of the state
+        #[arg(value_name = "NAMESPACE/NAME")]
+        name: String,
+    },
     /// Take a state from a pod whose node is gone. The next pod continues what was last pushed
     Release {
         /// The name of the state
@@ -47,6 +53,9 @@ pub async fn run(command: Command, config: &Config, output: Output) -> Result<Ex
             }
             return Ok(output.errors(errors));
         }
+        Command::Recover { name } => {
+            states::recover(config, &name).await.with_context(|| format!("cannot recover {name}"))?;
+        }
         Command::Release { name } => {
             states::release(config, &name).await.with_context(|| format!("cannot release {name}"))?;
         }
@@ -71,7 +80,8 @@ fn render(states: &[StateInfo]) -> Result<String> {
             (!places.is_empty()).then(|| places.join(",")),
             state.pod.clone(),
             state.node.clone(),
+            state.recoverable_unix_millis.map(table::date),
         ]
     });
-    table::with_titles(["STATE", "SAVED", "WHERE", "POD", "NODE"], rows)
+    table::with_titles(["STATE", "SAVED", "WHERE", "POD", "NODE", "RECOVERABLE"], rows)
 }

@@ -50,10 +50,12 @@ fn memory_file(bytes: &[u8]) -> File {
     file
 }
 
-/// Overwrites a part of a saved state, and repairs its checksum. `forgery` is a 16-bit offset and the bytes.
+/// Overwrites a part of a saved state's records, and repairs their checksum. `forgery` is a 16-bit offset and the bytes.
 fn forge(state: &mut [u8], forgery: &[u8]) {
     let Ok((offset, bytes)) = u16::read_from_prefix(forgery) else { return };
-    let (contents, checksum) = state.split_last_chunk_mut().unwrap();
+    let layout = &state[b"smolder-shares-2\n".len()..];
+    let ([start, length], _) = <[usize; 2]>::read_from_prefix(layout).unwrap();
+    let (contents, checksum) = state[start..][..length].split_last_chunk_mut().unwrap();
     patch(contents, offset.into(), bytes);
     let fnv = |sum: u64, &byte: &u8| (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     *checksum = contents.iter().fold(0xcbf2_9ce4_8422_2325, fnv).to_ne_bytes();

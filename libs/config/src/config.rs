@@ -206,6 +206,11 @@ impl Config {
         self.state.join("restores")
     }
 
+    /// Returns the path of the file whose modification time says when the bucket last failed to answer a new clone.
+    pub fn bucket_outage_marker(&self) -> PathBuf {
+        self.state.join("bucket-outage")
+    }
+
     /// Sizes the guest of a container that has these resource limits, in whole CPUs and in bytes.
     pub fn vm_size(
         &self,

@@ -174,8 +174,11 @@ pub(crate) trait Backend: Sized + 'static {
     /// Begins to store the guest in standby as a pod state, which the guest's next wake removes. A failure is only logged.
     async fn save_standby_state(&mut self, containers: &Containers);
 
-    /// Removes the pod state that [`Self::save_standby_state`] has stored, if there is one.
+    /// Makes sure that no pod continues what [`Self::save_standby_state`] has stored, unless the operator recovers that state.
     async fn revoke_standby_state(&mut self) -> Result<()>;
+
+    /// Does what [`Self::revoke_standby_state`] does, and leaves nothing of this pod to recover.
+    async fn discard_state(&mut self) -> Result<()>;
 
     /// Pushes the pod state to the bucket, and lets another pod take its name. A failure is only logged.
     async fn release_state(&mut self);

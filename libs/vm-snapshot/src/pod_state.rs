@@ -25,15 +25,26 @@ pub struct PodState {
 impl PodState {
     /// The most archives in one state.
     pub const MAX_ARCHIVES: u32 = 100;
+
+    /// Keeps only the init containers after which one of [`Self::containers`] has started. Any other can run again, because every
+    /// container that goes on will have thawed before it.
+    pub fn drop_unneeded_init_containers(&mut self) {
+        let goes_on = |name: &String| self.containers.iter().any(|container| container.name == *name);
+        self.init_containers.retain(|init| init.followers.iter().any(goes_on));
+    }
 }
 
 /// A container that exited with 0 before another container of its pod started.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct InitContainer {
     /// The container's name in the pod's manifest.
     pub name: String,
-    /// The name of its image's disk.
-    pub image_disk: String,
+    /// The container's image.
+    pub image: Image,
+    /// The container's command and its arguments.
+    pub args: Vec<String>,
+    /// The names of the containers that first started after this one had finished.
+    pub followers: Vec<String>,
 }
 
 /// A container that is frozen in its guest, and has no task.

@@ -2,14 +2,16 @@
 //!
 //! | Entry | Holds |
 //! |---|---|
-//! | `state/` | The pod state, as a checkpoint. It is removed before any of its containers runs again |
+//! | `state/` | The pod state, as a checkpoint. It becomes `used/` before any of its containers runs again |
+//! | `used/` | The state that the present pod has continued. That pod's next save removes it |
+//! | `recoverable/` | A state that was used by a pod which then ended without a save. Only `smolder state recover` lets a pod continue it |
 //! | `claim.json` | This node's side of the claim in the bucket, if there is a bucket |
 //!
 //! The shim of the pod that has the name keeps the directory locked. That keeps a second pod on this node from taking the name.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde::{Deserialize, Serialize};
@@ -24,7 +26,10 @@ use crate::record::Record;
 use crate::store::entries;
 
 const STATE: &str = "state";
+const USED: &str = "used";
+const RECOVERABLE: &str = "recoverable";
 const TEMPORARY: &str = "state.new";
+const REMOVED: &str = "removed";
 const CLAIM: &str = "claim.json";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -91,12 +96,12 @@ impl StateDir {
 
     /// Reads the state's record, if there is a state.
     pub fn record(&self) -> io::Result<Option<Record>> {
-        let path = self.path.join(STATE);
-        match read_record(&path) {
-            // A reader that lacks the lock may have come just as the state was being spent, so the directory is checked afterwards.
-            Err(_) if !path.try_exists()? => Ok(None),
-            record => record.map(Some),
-        }
+        self.record_in(STATE)
+    }
+
+    /// Reads the record of the recoverable state, if there is one.
+    pub fn recoverable_record(&self) -> io::Result<Option<Record>> {
+        self.record_in(RECOVERABLE)
     }
 
     /// Opens the state, which must exist.
@@ -111,21 +116,38 @@ impl StateDir {
 
     /// Makes `temporary` the state, durably, in place of any earlier one. Its files must have been synced.
     pub fn commit(&self, temporary: Checkpoint) -> io::Result<()> {
-        let path = self.path.join(STATE);
         temporary.files.sync_dir()?;
-        let flags = if path.try_exists()? { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE };
-        renameat_with(CWD, &temporary.files.0, CWD, path, flags)?;
-        // Dropping `temporary` removes the earlier state, which now has its path.
-        sync_dirs(&self.path, 3)
+        // Dropping `temporary` removes the earlier state, which gets its path.
+        self.exchange_state_with(&temporary.files.0)?;
+        self.remove_used()
     }
 
     /// Removes the state durably, if there is one.
     pub fn remove_state(&self) -> io::Result<()> {
-        let temporary = self.path.join(TEMPORARY);
-        ignore_not_found(fs::remove_dir_all(&temporary))?;
-        ignore_not_found(fs::rename(self.path.join(STATE), &temporary))?;
-        sync_dirs(&self.path, 1)?;
-        ignore_not_found(fs::remove_dir_all(temporary))
+        self.remove_entry(STATE)
+    }
+
+    /// Removes the used state durably, if there is one.
+    pub fn remove_used(&self) -> io::Result<()> {
+        self.remove_entry(USED)
+    }
+
+    /// Removes the recoverable state durably, if there is one.
+    pub fn remove_recoverable(&self) -> io::Result<()> {
+        self.remove_entry(RECOVERABLE)
+    }
+
+    /// Makes the used state recoverable if its pod has left no newer state. No pod may be running under the name.
+    pub fn settle_used(&self) -> io::Result<()> {
+        if self.path.join(STATE).try_exists()? {
+            return self.remove_used();
+        }
+        self.move_entry(USED, RECOVERABLE)
+    }
+
+    /// Makes the recoverable state the one that the next pod continues. The present state, if there is one, becomes recoverable.
+    pub fn recover(&self) -> io::Result<()> {
+        self.exchange_state_with(&self.path.join(RECOVERABLE))
     }
 
     /// Records durably that a pod is about to continue the state.
@@ -134,7 +156,7 @@ impl StateDir {
             claim.is_spent = true;
             self.set_claim(&claim)?;
         }
-        self.remove_state()
+        self.move_entry(STATE, USED)
     }
 
     /// Reads this node's side of the claim, if it has one.
@@ -160,7 +182,45 @@ impl StateDir {
 
     /// Removes the directory with all that it holds.
     pub fn remove(&self) -> io::Result<()> {
-        self.remove_state()?;
+        [USED, RECOVERABLE, STATE].into_iter().try_for_each(|entry| self.remove_entry(entry))?;
         fs::remove_dir_all(&self.path)
+    }
+
+    fn record_in(&self, entry: &str) -> io::Result<Option<Record>> {
+        let path = self.path.join(entry);
+        match read_record(&path) {
+            // A reader that lacks the lock may have come just as the entry was being moved, so the directory is checked afterwards.
+            Err(_) if !path.try_exists()? => Ok(None),
+            record => record.map(Some),
+        }
+    }
+
+    /// Durably makes the directory at `path` the state. An earlier state moves to `path`.
+    fn exchange_state_with(&self, path: &Path) -> io::Result<()> {
+        let state = self.path.join(STATE);
+        let flags = if state.try_exists()? { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE };
+        renameat_with(CWD, path, CWD, state, flags)?;
+        sync_dirs(&self.path, 3)
+    }
+
+    /// If the entry `from` exists, durably puts it in the place of `to`.
+    fn move_entry(&self, from: &str, to: &str) -> io::Result<()> {
+        if self.path.join(from).try_exists()? {
+            self.remove_entry(to)?;
+            fs::rename(self.path.join(from), self.path.join(to))?;
+        }
+        sync_dirs(&self.path, 1)
+    }
+
+    /// Removes an entry durably. It is renamed first, so that a crash leaves no part of it.
+    fn remove_entry(&self, entry: &str) -> io::Result<()> {
+        if !self.path.join(entry).try_exists()? {
+            return Ok(());
+        }
+        let removed = self.path.join(REMOVED);
+        ignore_not_found(fs::remove_dir_all(&removed))?;
+        fs::rename(self.path.join(entry), &removed)?;
+        sync_dirs(&self.path, 1)?;
+        fs::remove_dir_all(removed)
     }
 }

@@ -62,12 +62,28 @@ fn a_mapped_file_a_fifo_and_a_grown_guest_go_on() {
 }
 
 #[test]
-fn a_pod_in_standby_outlives_its_shim_and_one_that_has_woken_is_not_repeated() {
+fn a_pod_in_standby_outlives_its_shim_and_one_that_has_woken_is_repeated_only_on_request() {
     let script = r#"sleep_and_save() { smolder standby team/$1; until has_state; do sleep .2; done; }
         pod one; start app; count $last; sleep_and_save one; count $last; sleep_and_save one; crash
         pod two; start app; count $last; sleep_and_save two; count $last; crash
-        pod three; start app; count $last"#;
-    assert_eq!(on_a_node(script), "1 1\n2 1 2\n3 1 2 3\n4 1 2 3 4\n1 1");
+        pod three; start app; count $last; refusal 'state recover team/agent' crictl logs $last
+        refusal 'is in use' smolder state recover team/agent; remove; smolder tidy; smolder state recover team/agent
+        pod four; start app; count $last; remove; smolder state recover team/agent
+        pod five; start app; count $last"#;
+    assert_eq!(
+        on_a_node(script),
+        "1 1\n2 1 2\n3 1 2 3\n4 1 2 3 4\n1 1\nstate recover team/agent\nis in use\n4 1 2 3 4\n2 1 2"
+    );
+}
+
+#[test]
+fn the_state_that_a_pod_has_continued_outlives_its_vm_but_not_its_ttl() {
+    let script = r#"await_end() { until crictl pods -q --state notready --id $pod | grep -q .; do sleep .2; done; remove; }
+        pod one; start app; count $last; remove; refusal 'no recoverable state' smolder state recover team/agent
+        pod two; start app; count $last; pkill -9 -x firecracker; await_end
+        smolder state ls --json | grep -c 'recoverable_unix_millis": *[0-9]'; smolder state recover team/agent
+        more='"smolder.ttl": "25s"' pod three; start app; count $last; await_end; smolder state ls --json"#;
+    assert_eq!(on_a_node(script), "1 1\nno recoverable state\n2 1 2\n1\n2 1 2\n[]");
 }
 
 #[test]
@@ -75,9 +91,14 @@ fn an_init_container_runs_once_and_an_excepted_container_starts_afresh() {
     let script = r#"init='echo init >> /data/inits'
         pod one; finish init "$init"; start app; count $last; start old; count $last; remove
         more='"smolder.resume.except": "other, Old"' pod two; finish init "$init"; start app; count $last; start old; count $last
-        finish job 'echo job >> /data/inits'; remove
-        pod three; finish init "$init"; cat three/volumes/*/data/inits"#;
-    assert_eq!(on_a_node(script), "0\n1 1\n1 1\n0\n2 1 2\n1 1 1\n0\n0\ninit\njob\ninit");
+        finish late 'echo late >> /data/inits'; finish job 'echo job >> /data/inits'; remove
+        pod three; refusal 'ran another image or command' start init; command=$init image=python refusal 'ran another image' start init
+        finish init "$init"; start app; finish late 'echo late >> /data/inits'; remove
+        more='"smolder.resume.except": "init"' pod four; finish init 'echo new >> /data/inits'; echo $(cat four/volumes/*/data/inits)"#;
+    assert_eq!(
+        on_a_node(script),
+        "0\n1 1\n1 1\n0\n2 1 2\n1 1 1\n0\n0\nran another image or command\nran another image\n0\n0\n0\ninit late job late new"
+    );
 }
 
 #[test]

@@ -185,6 +185,16 @@ fn a_pod_starts_from_a_pushed_checkpoint_and_a_state_survives_a_change_of_bucket
     cluster.sh("kubectl delete pod agent");
     run("agent", 0, "smolder.resume=agent");
     assert_eq!(count("agent"), "7");
+
+    // The VM of a pod that is awake is killed. The pod starts afresh, and the operator then has the other node go back to the last state.
+    fleet.hosts[0].sh("pkill -9 -x firecracker");
+    cluster.sh("await shows 1 field pod/agent .status.containerStatuses[0].restartCount; ready pod/agent");
+    assert_eq!(count("agent"), "1");
+    cluster
+        .sh("kubectl logs agent | grep -q 'smolder state recover default/agent'; kubectl delete pod agent");
+    fleet.hosts[0].sh("smolder tidy; smolder state recover default/agent");
+    run("agent", 1, "smolder.resume=agent");
+    assert_eq!(count("agent"), "7");
     for host in &fleet.hosts {
         host.sh("smolder -n k8s.io prune --all");
     }

@@ -1,8 +1,10 @@
 //! Clones that start before their checkpoint has arrived.
 
+use std::time::Duration;
+
 use smolder_test_s3::Fault;
-use smolder_tests::BUSYBOX;
 use smolder_tests::fleet::Host;
+use smolder_tests::{BUSYBOX, eventually};
 
 use crate::{COUNTER, seeded, two_hosts};
 
@@ -43,7 +45,14 @@ fn a_clone_starts_from_the_bucket_and_needs_it_no_more_once_all_has_arrived() {
     assert_eq!(two.sh(&format!("smolder rollback first child; inside first {ASK}")), format!("3 {digest}"));
     assert_eq!(two.sh(&format!("inside second {ASK}")), format!("2 {digest}"));
     assert_eq!(fleet.server.traffic().requests, 0);
-    assert_eq!(two.sh(&format!("{}; inside third {ASK}", clone("third"))), format!("2 {digest}"));
+    // The first new clone waits for the bucket until its timeout. The next one has no need to.
+    two.configure(r#"timeout = "15s""#);
+    for (id, cause) in [("third", "fleet/default/"), ("fourth", "still does not answer")] {
+        assert_eq!(two.sh(&format!("{}; inside {id} {ASK}", clone(id))), format!("2 {digest}"));
+        let warning = two.sh("journalctl -u containerd --since -2min | grep 'may be out of date' | tail -1");
+        assert!(warning.contains(cause), "{warning}");
+    }
+    two.sh("rm /run/smolder/bucket-outage");
 }
 
 #[test]
@@ -66,7 +75,14 @@ fn the_cache_follows_the_bucket_and_its_ceiling_and_a_shutdown_waits_for_a_clone
         let run = format!("run --annotation smolder.from={name} {BUSYBOX} box");
         two.sh(&format!("{run}; inside box {ASK}; smolder standby box; remove box"))
     };
-    assert_eq!(start_and_fill("warm"), format!("2 {digest}"));
+    // The bucket's first answer is slow, and the clone must still get the new checkpoint.
+    fleet.server.plan(Some((Fault::Delay(Duration::from_secs(8)), 1)));
+    std::thread::scope(|scope| {
+        let answer = scope.spawn(|| start_and_fill("warm"));
+        eventually("the bucket has been asked twice", || fleet.server.traffic().requests > 1);
+        fleet.server.plan(None);
+        assert_eq!(answer.join().unwrap(), format!("2 {digest}"));
+    });
 
     // The cache now has room for one such checkpoint, and not for two.
     let bytes: u64 =

@@ -71,3 +71,22 @@ fn a_killed_push_or_pull_leaves_no_checkpoint_and_goes_on_later() {
     two.sh(&format!("run --annotation smolder.from=a {BUSYBOX} box"));
     assert_eq!(two.sh("inside box 'cat /file'; remove box"), "kept");
 }
+
+#[test]
+fn a_prune_that_gets_sigterm_removes_its_lock() {
+    let fleet = two_hosts();
+    let [one, _] = &fleet.hosts;
+    one.sh(&format!(
+        "run {BUSYBOX} box sleep infinity; smolder checkpoint box a; remove box; smolder push a"
+    ));
+    fleet.server.plan(Some((Fault::Delay(Duration::from_secs(1)), 1)));
+    one.sh("setsid smolder forget --remote a &> /var/tmp/prune.log < /dev/null &");
+    eventually("the prune has its lock", || fleet.server.count("fleet/default/locks") > 0);
+    one.sh(
+        "pkill -TERM -f '^smolder forget'; while pgrep -f '^smolder forget' > /dev/null; do sleep .2; done",
+    );
+    fleet.server.plan(None);
+    assert!(one.sh("cat /var/tmp/prune.log; rm /var/tmp/prune.log").contains("interrupted"));
+    assert_eq!(fleet.server.count("fleet/default/locks"), 0);
+    assert_eq!(push(one, "a")["sent_chunks"], 0);
+}

@@ -1,42 +1,47 @@
-//! Saves the contents of the files that the client has open although they have no name, such as temporary files.
+//! Saves the files that the client has open although they have no name, such as temporary files.
 //!
-//! Such a file ends with the server that holds it open. A new server makes an unnamed file with the same contents.
+//! Such a file ends with the server that holds it open. A new server makes an unnamed file with the same contents on the same mount. If
+//! that mount is read-only, the new server keeps the file in its memory instead.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 
-use rustix::fs::{Mode, OFlags, StatVfsMountFlags, fstatvfs, open, openat};
+use rustix::fs::{
+    MemfdFlags, Mode, OFlags, SealFlags, StatVfsMountFlags, fcntl_add_seals, fcntl_get_seals, fstatvfs,
+    memfd_create, open, openat,
+};
 use rustix::io::Errno;
 
+use super::contents::Contents;
 use super::format::{Reader, Writer};
 use crate::error::StateError;
-use crate::nodes::{Node, Nodes, fd_path, metadata};
+use crate::nodes::{Node, Nodes, fd_path, metadata, unless_shortage};
 use crate::wire::{SetattrIn, fattr};
 
-/// The most bytes of such files that one server saves. The handles of the files that do not fit become stale.
-pub const MAX_TOTAL_BYTES: u64 = 64 << 20;
+/// The most bytes that a state has of files on read-only mounts, which take memory when they are restored. Only the host can have
+/// deleted such a file. Its handles become stale if it does not fit, as they do when the host deletes a file after the save.
+pub const MAX_READONLY_BYTES: u64 = 64 << 20;
 
 /// A file that has no name.
 pub struct DeletedFile {
     attributes: SetattrIn,
-    contents: Vec<u8>,
+    contents: Contents,
 }
 
 impl DeletedFile {
-    /// Reads a node's file, if it is a regular file with no name and has at most `max_bytes`. A file on a read-only mount is left out,
-    /// because it could not be made again there.
-    pub fn of(node: &Node, max_bytes: u64) -> Option<Self> {
-        let metadata = metadata(&node.fd).ok()?;
-        if !node.kind.is_file() || metadata.stx_nlink > 0 || metadata.stx_size > max_bytes {
-            return None;
+    /// Opens a node's file, if it is a regular file with no name. A read-only file must fit in `spare_readonly_bytes`, and is taken off them.
+    pub fn of(node: &Node, spare_readonly_bytes: &mut u64) -> io::Result<Option<Self>> {
+        let is_deleted = |metadata: &rustix::fs::Statx| node.kind.is_file() && metadata.stx_nlink == 0;
+        let Some(metadata) = metadata(&node.fd).ok().filter(is_deleted) else { return Ok(None) };
+        let Some(file) = unless_shortage(node.open(OFlags::RDONLY))? else { return Ok(None) };
+        let is_readonly = fstatvfs(&file)?.f_flag.contains(StatVfsMountFlags::RDONLY)
+            || fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::WRITE));
+        let contents = Contents::of(file.into(), metadata.stx_size)?;
+        if is_readonly {
+            let Some(rest) = spare_readonly_bytes.checked_sub(contents.bytes()) else { return Ok(None) };
+            *spare_readonly_bytes = rest;
         }
-        if fstatvfs(&node.fd).ok()?.f_flag.contains(StatVfsMountFlags::RDONLY) {
-            return None;
-        }
-        let mut contents = vec![0; metadata.stx_size.try_into().ok()?];
-        File::from(node.open(OFlags::RDONLY).ok()?).read_exact_at(&mut contents, 0).ok()?;
         let times = [metadata.stx_atime, metadata.stx_mtime, metadata.stx_ctime];
         let attributes = SetattrIn {
             valid: fattr::UID | fattr::GID | fattr::MODE | fattr::ATIME | fattr::MTIME,
@@ -47,32 +52,44 @@ impl DeletedFile {
             nanos: times.map(|time| time.tv_nsec),
             ..SetattrIn::default()
         };
-        Some(Self { attributes, contents })
+        Ok(Some(Self { attributes, contents }))
     }
 
-    pub fn bytes(&self) -> u64 {
-        self.contents.len() as u64
-    }
-
-    pub fn write(&self, writer: &mut Writer<impl Write>) -> io::Result<()> {
+    pub fn write(&self, writer: &mut Writer) -> io::Result<()> {
         writer.write(&self.attributes)?;
-        writer.write_list(&self.contents)
+        self.contents.write(writer)
     }
 
     pub fn read(reader: &mut Reader) -> Result<Self, StateError> {
-        Ok(Self { attributes: reader.read()?, contents: reader.read_list()? })
+        Ok(Self { attributes: reader.read()?, contents: Contents::read(reader)? })
     }
 
-    /// Makes the file again, in the nearest directory above `last_path` that still exists, and returns an `O_PATH` descriptor.
-    pub fn create(&self, nodes: &Nodes, last_path: &[u8]) -> Result<OwnedFd, Errno> {
-        let slashes = last_path.iter().enumerate().rev().filter(|(_, byte)| **byte == b'/');
-        let mut ancestors =
-            slashes.map(|(index, _)| nodes.open_path(&last_path[..index], OFlags::PATH | OFlags::DIRECTORY));
-        let dir = ancestors.find(|dir| !matches!(dir, Err(Errno::NOENT))).unwrap_or(Err(Errno::NOENT))?;
-        let mut file =
-            File::from(openat(dir, c".", OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?);
-        file.write_all(&self.contents).or(Err(Errno::IO))?;
-        let (node, _) = Node::new(open(fd_path(&file), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)?;
-        node.set_attributes(&self.attributes).map(|()| node.fd)
+    /// Makes the file again, and returns an `O_PATH` descriptor. The outer error means that the data cannot be copied, which must fail
+    /// the restore. The inner error means that the file has no place any more.
+    pub fn create(&self, nodes: &Nodes, last_path: &[u8]) -> io::Result<Result<OwnedFd, Errno>> {
+        let file = match create_unnamed(nodes, last_path) {
+            Ok(file) => self.contents.copy_to(&file).map(|()| file)?,
+            Err(Errno::ROFS) if self.contents.bytes() <= MAX_READONLY_BYTES => self.create_in_memory()?,
+            Err(error @ (Errno::NOSPC | Errno::DQUOT)) => return Err(error.into()),
+            Err(error) => return Ok(Err(error)),
+        };
+        let node = open(fd_path(&file), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).and_then(Node::new);
+        Ok(node.and_then(|(node, _)| node.set_attributes(&self.attributes).map(|()| node.fd)))
     }
+
+    fn create_in_memory(&self) -> io::Result<File> {
+        let file = memfd_create(c"deleted", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?.into();
+        self.contents.copy_to(&file)?;
+        fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK)?;
+        Ok(file)
+    }
+}
+
+/// Creates a file with no name in the nearest directory above `path` that still exists.
+fn create_unnamed(nodes: &Nodes, path: &[u8]) -> Result<File, Errno> {
+    let slashes = path.iter().enumerate().rev().filter(|(_, byte)| **byte == b'/');
+    let mut ancestors =
+        slashes.map(|(index, _)| nodes.open_path(&path[..index], OFlags::PATH | OFlags::DIRECTORY));
+    let dir = ancestors.find(|dir| !matches!(dir, Err(Errno::NOENT))).unwrap_or(Err(Errno::NOENT))?;
+    Ok(openat(dir, c".", OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?.into())
 }

@@ -1,12 +1,17 @@
 //! The format `smolder-shares-2`.
 //!
-//! A file is the line `smolder-shares-2`, a [`Header`], records that each follow a [`tag`], and a checksum of
-//! all that. A node comes before its handles, and those come before its locks. A list is its length and then its items.
-//! Numbers are in the host's byte order, as the guest's memory is.
+//! A file has the line `smolder-shares-2`, a [`Layout`], the data of the deleted files, and the records. The records are a [`Header`],
+//! items that each follow a [`tag`], and a checksum of all that. A node comes before its handles, and those come before its locks. A
+//! list is its length and then its items. Numbers are in the host's byte order, as the guest's memory is. A file that has data is
+//! padded to whole pages, so that an export can carry it as it does a disk.
 //!
-//! `smolder-shares-1` is read too. It has no [`SavedDatabase`] and no deleted nodes, and [`SavedHandle::is_unmappable`] is always 0.
+//! `smolder-shares-1` is read too. Its records follow its first line, which the checksum covers. It has no [`SavedDatabase`] and no
+//! deleted nodes, and [`SavedHandle::is_unmappable`] is always 0.
 
-use std::io::{self, BufWriter, Write};
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -14,10 +19,12 @@ use super::deleted::DeletedFile;
 use crate::error::StateError;
 use crate::wire::plain_structs;
 
-/// The first line is these two together.
-const MAGIC: &str = "smolder-shares-";
-const VERSION: &str = "2\n";
-const READABLE_VERSIONS: [&str; 2] = ["1\n", VERSION];
+const MAGIC: &[u8] = b"smolder-shares-";
+const FIRST_LINE: &[u8] = b"smolder-shares-2\n";
+const FIRST_LINE_OF_VERSION_1: &[u8] = b"smolder-shares-1\n";
+const DATA_OFFSET: u64 = (FIRST_LINE.len() + size_of::<Layout>()) as u64;
+const PAGE_BYTES: u64 = 4096;
+const CUT_SHORT: StateError = StateError::Damaged("it is cut short");
 
 const FNV_OFFSET_BASIS: u64 = 0xcbf2_9ce4_8422_2325;
 const FNV_PRIME: u64 = 0x100_0000_01b3;
@@ -28,11 +35,32 @@ pub mod tag {
     pub const HANDLE: u8 = 2;
     pub const OWNER: u8 = 3;
     pub const DATABASE: u8 = 4;
-    /// A node whose file has no name. The path that it last had is followed by its attributes and its contents.
+    /// A node whose file has no name. The path that it last had is followed by its attributes and its [`SavedContents`](super::SavedContents).
     pub const DELETED_NODE: u8 = 5;
 }
 
 plain_structs! {
+    /// Where the file has its records.
+    pub struct Layout {
+        pub records_offset: u64,
+        pub records_bytes: u64,
+    }
+
+    /// The size of a deleted file, and the XXH64 checksum of its data. The list of its extents follows.
+    pub struct SavedContents {
+        pub size: u64,
+        pub checksum: u64,
+    }
+
+    /// A part of a deleted file that is not a hole.
+    pub struct Extent {
+        /// The part's offset in the deleted file.
+        pub offset: u64,
+        pub bytes: u64,
+        /// The part's offset in the file that holds the data now.
+        pub position: u64,
+    }
+
     /// The highest IDs that have been given out. The label follows, as a list of bytes.
     pub struct Header {
         pub last_node: u64,
@@ -95,7 +123,7 @@ pub struct NodeRecord {
 }
 
 impl NodeRecord {
-    pub fn write(&self, writer: &mut Writer<impl Write>) -> io::Result<()> {
+    pub fn write(&self, writer: &mut Writer) -> io::Result<()> {
         writer
             .write_record(if self.deleted.is_some() { tag::DELETED_NODE } else { tag::NODE }, &self.node)?;
         writer.write_list(&self.path)?;
@@ -116,25 +144,31 @@ fn update_checksum(checksum: u64, bytes: &[u8]) -> u64 {
     bytes.iter().fold(checksum, |checksum, &byte| (checksum ^ u64::from(byte)).wrapping_mul(FNV_PRIME))
 }
 
-/// Writes a state, and keeps its checksum.
-pub struct Writer<W: Write> {
-    output: BufWriter<W>,
-    checksum: u64,
+/// Writes a state. The data goes to the file at once, and the records wait in memory until the end.
+pub struct Writer {
+    file: File,
+    data_end: u64,
+    records: Vec<u8>,
 }
 
-impl<W: Write> Writer<W> {
-    /// Writes the first line.
-    pub fn new(output: W) -> io::Result<Self> {
-        let mut writer =
-            Self { output: BufWriter::with_capacity(64 << 10, output), checksum: FNV_OFFSET_BASIS };
-        writer.write(MAGIC)?;
-        writer.write(VERSION)?;
-        Ok(writer)
+impl Writer {
+    /// Takes an empty file.
+    pub fn new(mut file: File) -> io::Result<Self> {
+        Ok(Self { data_end: file.seek(SeekFrom::Start(DATA_OFFSET))?, file, records: Vec::new() })
+    }
+
+    /// Returns the offset at which [`Self::write_data`] writes next.
+    pub fn data_end(&self) -> u64 {
+        self.data_end
+    }
+
+    pub fn write_data(&mut self, data: &[u8]) -> io::Result<()> {
+        self.data_end += data.len() as u64;
+        self.file.write_all(data)
     }
 
     pub fn write(&mut self, value: &(impl IntoBytes + Immutable + ?Sized)) -> io::Result<()> {
-        self.checksum = update_checksum(self.checksum, value.as_bytes());
-        self.output.write_all(value.as_bytes())
+        self.records.write_all(value.as_bytes())
     }
 
     pub fn write_record(&mut self, tag: u8, record: &(impl IntoBytes + Immutable)) -> io::Result<()> {
@@ -147,50 +181,91 @@ impl<W: Write> Writer<W> {
         self.write(items)
     }
 
-    /// Writes the checksum, and flushes the output.
+    /// Writes the records, and then the start of the file.
     pub fn finish(mut self) -> io::Result<()> {
-        self.output.write_all(self.checksum.as_bytes())?;
-        self.output.flush()
+        self.write(&update_checksum(FNV_OFFSET_BASIS, &self.records))?;
+        let layout = Layout { records_offset: self.data_end, records_bytes: self.records.len() as u64 };
+        self.file.write_all(&self.records)?;
+        if self.data_end > DATA_OFFSET {
+            self.file.set_len((layout.records_offset + layout.records_bytes).next_multiple_of(PAGE_BYTES))?;
+        }
+        self.file.rewind()?;
+        self.file.write_all(&[FIRST_LINE, layout.as_bytes()].concat())
     }
 }
 
-/// Reads a state. It holds the bytes that have not been read yet.
-pub struct Reader<'a>(&'a [u8]);
+/// A state whose records have been read and checked.
+pub struct SavedState {
+    records: Vec<u8>,
+    /// The file stays open only if it has data, because the restore may need every descriptor that the process can have.
+    data_file: Option<Arc<File>>,
+}
 
-impl<'a> Reader<'a> {
-    /// Checks the first line and the checksum of a whole file.
-    pub fn new(file: &'a [u8]) -> Result<Self, StateError> {
-        let (contents, checksum) = file.split_last_chunk().ok_or(StateError::Damaged("it is cut short"))?;
-        let after_magic =
-            contents.strip_prefix(MAGIC.as_bytes()).ok_or(StateError::Damaged("it has no header"))?;
-        let records = READABLE_VERSIONS
-            .iter()
-            .find_map(|version| after_magic.strip_prefix(version.as_bytes()))
-            .ok_or(StateError::UnknownVersion)?;
-        if update_checksum(FNV_OFFSET_BASIS, contents) != u64::from_ne_bytes(*checksum) {
-            return Err(StateError::Damaged("its checksum is wrong"));
+impl SavedState {
+    pub fn read(file: File) -> io::Result<Self> {
+        let length = file.metadata()?.len();
+        let read = |offset: u64, bytes: u64| -> io::Result<Vec<u8>> {
+            let fits = offset.checked_add(bytes).is_some_and(|end| end <= length);
+            let mut buffer = vec![0; usize::try_from(bytes).ok().filter(|_| fits).ok_or(CUT_SHORT)?];
+            file.read_exact_at(&mut buffer, offset).map(|()| buffer)
+        };
+        let start = read(0, DATA_OFFSET)?;
+        let (first_line, layout) = start.split_at(FIRST_LINE.len());
+        let (layout, checksum) = match first_line {
+            FIRST_LINE => (Layout::read_from_bytes(layout).or(Err(CUT_SHORT))?, FNV_OFFSET_BASIS),
+            FIRST_LINE_OF_VERSION_1 => {
+                let records_offset = first_line.len() as u64;
+                let layout = Layout { records_offset, records_bytes: length - records_offset };
+                (layout, update_checksum(FNV_OFFSET_BASIS, first_line))
+            }
+            line if line.starts_with(MAGIC) => return Err(StateError::UnknownVersion.into()),
+            _ => return Err(StateError::Damaged("it has no header").into()),
+        };
+
+        let mut records = read(layout.records_offset, layout.records_bytes)?;
+        let (checked, stored_checksum) = records.split_last_chunk().ok_or(CUT_SHORT)?;
+        if update_checksum(checksum, checked) != u64::from_ne_bytes(*stored_checksum) {
+            return Err(StateError::Damaged("its checksum is wrong").into());
         }
-        Ok(Self(records))
+        records.truncate(checked.len());
+        Ok(Self { records, data_file: (layout.records_offset > DATA_OFFSET).then(|| file.into()) })
     }
 
-    /// Reads records that an earlier reader has checked.
+    pub fn reader(&self) -> Reader<'_> {
+        Reader { unread: &self.records, data_file: self.data_file.clone() }
+    }
+}
+
+/// Reads the records of a state.
+pub struct Reader<'a> {
+    unread: &'a [u8],
+    data_file: Option<Arc<File>>,
+}
+
+impl<'a> Reader<'a> {
+    /// Reads records that an earlier reader has checked, and among which there is no node.
     pub fn of_records(records: &'a [u8]) -> Self {
-        Self(records)
+        Self { unread: records, data_file: None }
+    }
+
+    /// Returns the state's file, if that has data.
+    pub fn data_file(&self) -> Option<Arc<File>> {
+        self.data_file.clone()
     }
 
     pub fn unread(&self) -> &'a [u8] {
-        self.0
+        self.unread
     }
 
     /// Reads the tag of the next record. Returns `None` after the last record.
     pub fn read_tag(&mut self) -> Option<u8> {
-        self.0.split_off_first().copied()
+        self.unread.split_off_first().copied()
     }
 
     pub fn read<T: FromBytes>(&mut self) -> Result<T, StateError> {
         let (value, rest) =
-            T::read_from_prefix(self.0).or(Err(StateError::Damaged("a record is cut short")))?;
-        self.0 = rest;
+            T::read_from_prefix(self.unread).or(Err(StateError::Damaged("a record is cut short")))?;
+        self.unread = rest;
         Ok(value)
     }
 

@@ -4,6 +4,7 @@
 //! reboot. A node that is not found again is left out of the restored state. That makes the node stale for
 //! good, since its ID is never given out again.
 
+mod contents;
 mod databases;
 mod deleted;
 mod format;

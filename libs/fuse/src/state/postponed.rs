@@ -3,7 +3,7 @@
 //! A pod's shares arrive one container at a time. A container stays frozen until its shares are there, so its records can wait.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, Write};
+use std::io;
 
 use super::format::{NodeRecord, Writer};
 
@@ -63,7 +63,7 @@ impl Postponed {
     }
 
     /// Adds all records to a new state, so that they outlast this server too.
-    pub fn save(&self, writer: &mut Writer<impl Write>) -> io::Result<()> {
+    pub fn save(&self, writer: &mut Writer) -> io::Result<()> {
         for records in self.shares.values() {
             records.nodes.values().try_for_each(|node| node.write(writer))?;
             writer.write(&records.others[..])?;

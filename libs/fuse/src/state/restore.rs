@@ -1,16 +1,16 @@
 //! Gives a new server a saved state.
 //!
 //! A node, a handle or a lock that cannot be restored fails by itself, when the client uses it. Only a bad
-//! file or a shortage of resources fails the whole restore. An import can bring the file, so it is not trusted.
+//! file or a shortage of resources or of disk space fails the whole restore. An import can bring the file, so it is not trusted.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io;
 
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use super::databases::Databases;
-use super::format::{Header, NodeRecord, Reader, SavedDatabase, SavedHandle, SavedOwner, tag};
+use super::format::{Header, NodeRecord, Reader, SavedDatabase, SavedHandle, SavedOwner, SavedState, tag};
 use crate::error::StateError;
 use crate::handles::{Handle, is_read_write, open_flags};
 use crate::mappings::Others;
@@ -20,14 +20,9 @@ use crate::wal_index::ends_with_dms;
 use crate::wire::{FileLock, ROOT};
 
 /// Restores the state in `file` into a server that has only its root. `label` must be the saved one.
-pub fn restore(server: &mut Server, label: &str, mut file: File) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    file.rewind()?;
-    file.read_to_end(&mut bytes)?;
-    // The state may need every descriptor that the process can have.
-    drop(file);
-
-    let mut reader = Reader::new(&bytes)?;
+pub fn restore(server: &mut Server, label: &str, file: File) -> io::Result<()> {
+    let state = SavedState::read(file)?;
+    let mut reader = state.reader();
     restore_header(server, label, &mut reader)?;
     restore_records(server, Databases::default(), reader)
 }
@@ -110,7 +105,7 @@ fn restore_node(server: &mut Server, databases: &mut Databases, record: NodeReco
         return Err(StateError::Damaged("a node is there twice").into());
     }
     let found = if let Some(file) = &deleted {
-        file.create(&server.nodes, &path)
+        file.create(&server.nodes, &path)?
     } else {
         databases.note_path(saved.id, &path);
         server.cache.note_restored(saved.id, &path);

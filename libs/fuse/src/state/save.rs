@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io;
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use super::databases;
-use super::deleted::{DeletedFile, MAX_TOTAL_BYTES};
+use super::deleted::{DeletedFile, MAX_READONLY_BYTES};
 use super::format::{Header, NodeRecord, SavedHandle, SavedNode, SavedOwner, Writer, tag};
 use crate::handles::is_read_write;
 use crate::locks::Locks;
@@ -17,12 +17,11 @@ use crate::server::Server;
 use crate::wire::ROOT;
 
 /// Replaces the contents of `file` with the server's state. After a failure, the file reads as damaged.
-pub fn save(server: &mut Server, label: &str, mut file: File) -> io::Result<()> {
+pub fn save(server: &mut Server, label: &str, file: File) -> io::Result<()> {
     // An empty file is not truncated: ext4 flushes a file that was truncated to nothing when it is closed.
     if file.metadata()?.len() > 0 {
         file.set_len(0)?;
     }
-    file.rewind()?;
 
     let mut writer = Writer::new(file)?;
     writer.write(&Header { last_node: server.nodes.last_id(), last_handle: server.handles.last_id() })?;
@@ -38,7 +37,7 @@ pub fn save(server: &mut Server, label: &str, mut file: File) -> io::Result<()> 
 }
 
 /// Saves each node that still has a path from the root, and each deleted file that is open.
-fn save_nodes(writer: &mut Writer<File>, server: &mut Server) -> io::Result<()> {
+fn save_nodes(writer: &mut Writer, server: &mut Server) -> io::Result<()> {
     // A file with several names may have lost its node's name, and still have one that it was opened by.
     let mut open_files = HashMap::<u64, Vec<&OwnedFd>>::new();
     for (_, handle) in server.handles.iter() {
@@ -46,7 +45,7 @@ fn save_nodes(writer: &mut Writer<File>, server: &mut Server) -> io::Result<()> 
     }
 
     let root = Root::new(&server.nodes.get(ROOT)?.fd)?;
-    let mut spare_bytes = MAX_TOTAL_BYTES;
+    let mut spare_readonly_bytes = MAX_READONLY_BYTES;
     for (id, node) in server.nodes.iter().filter(|&(id, _)| id != ROOT) {
         let mut fds = [&node.fd].into_iter().chain(open_files.get(&id).into_iter().flatten().copied());
         let (path, deleted) = match fds.find_map(|fd| root.path_to(fd, node.identity)) {
@@ -54,9 +53,10 @@ fn save_nodes(writer: &mut Writer<File>, server: &mut Server) -> io::Result<()> 
             None if open_files.get(&id).is_some_and(|files| !files.is_empty()) => {
                 // A state can be exported, so it must not hold a file that a gate hides.
                 let last_path = node.former_path.as_deref().map(Vec::from).or_else(|| server.nodes.path(id));
-                let last_path = last_path.filter(|_| server.gates.allows_reading(&server.nodes, id));
-                let Some((path, file)) = last_path.zip(DeletedFile::of(node, spare_bytes)) else { continue };
-                spare_bytes -= file.bytes();
+                let Some(path) = last_path.filter(|_| server.gates.allows_reading(&server.nodes, id)) else {
+                    continue;
+                };
+                let Some(file) = DeletedFile::of(node, &mut spare_readonly_bytes)? else { continue };
                 (path, Some(file))
             }
             None => continue,
@@ -74,7 +74,7 @@ fn save_nodes(writer: &mut Writer<File>, server: &mut Server) -> io::Result<()> 
     Ok(())
 }
 
-fn save_handles(writer: &mut Writer<File>, server: &Server) -> io::Result<()> {
+fn save_handles(writer: &mut Writer, server: &Server) -> io::Result<()> {
     for (id, handle) in server.handles.iter() {
         let saved = SavedHandle {
             id,
@@ -89,7 +89,7 @@ fn save_handles(writer: &mut Writer<File>, server: &Server) -> io::Result<()> {
     Ok(())
 }
 
-fn save_locks(writer: &mut Writer<File>, locks: &Locks) -> io::Result<()> {
+fn save_locks(writer: &mut Writer, locks: &Locks) -> io::Result<()> {
     for (node, owner, owner_locks) in locks.iter() {
         writer.write_record(tag::OWNER, &SavedOwner { node, owner })?;
         writer.write_list(&owner_locks.handles)?;

@@ -7,7 +7,7 @@ use libc::{F_RDLCK, F_UNLCK, F_WRLCK, O_RDONLY, O_RDWR};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
-use super::fixture::{Fixture, OpenFile, with_checksum};
+use super::fixture::{Fixture, OpenFile, records_of, with_checksum};
 use crate::gates::Access;
 use crate::wire::{OpenIn, ROOT, ReadWriteIn, flag, op};
 
@@ -47,7 +47,8 @@ fn a_forged_state_cannot_move_a_node_from_under_its_handle() {
     let node = fixture.open("file", O_RDWR).node;
     let saved = fixture.save();
     let state = with_checksum(&[
-        &saved[..saved.len() - 8],
+        b"smolder-shares-1\n",
+        records_of(&saved),
         // This is a second record of the node, which says that the node is the directory `sub`.
         &[1],
         [node, 1, 0].as_bytes(),

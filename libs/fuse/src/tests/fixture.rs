@@ -42,6 +42,11 @@ pub fn with_checksum(parts: &[&[u8]]) -> Vec<u8> {
     state
 }
 
+/// Returns the records of a state that has no deleted files, without their checksum.
+pub fn records_of(state: &[u8]) -> &[u8] {
+    &state[b"smolder-shares-2\n".len() + 16..state.len() - 8]
+}
+
 fn server_of(dir: &Path) -> Server {
     Server::new(File::open(dir).unwrap().into()).unwrap()
 }

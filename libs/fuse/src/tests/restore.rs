@@ -10,7 +10,7 @@ use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::io::Errno;
 use zerocopy::IntoBytes;
 
-use super::fixture::{Fixture, OpenFile, with_checksum};
+use super::fixture::{Fixture, OpenFile, records_of, with_checksum};
 use crate::gates::Access;
 use crate::inode_numbers::InodeNumbers;
 use crate::wire::{ROOT, SetattrIn, fattr, op};
@@ -51,7 +51,7 @@ fn a_renamed_directory_and_odd_names_are_found_again() {
 }
 
 #[test]
-fn a_deleted_file_that_is_open_keeps_its_contents_unless_it_is_gated_or_too_large() {
+fn a_deleted_file_that_is_open_keeps_its_contents_unless_it_is_gated() {
     let mut fixture = Fixture::new();
     fs::create_dir(fixture.path("sub/gone")).unwrap();
     let [kept, gated, large] = ["sub/gone/kept", "sub/gated", "sub/large"].map(|name| {
@@ -61,7 +61,8 @@ fn a_deleted_file_that_is_open_keeps_its_contents_unless_it_is_gated_or_too_larg
         file
     });
     fs::remove_dir(fixture.path("sub/gone")).unwrap();
-    fixture.write(large, 64 << 20, 0, "x").unwrap();
+    fixture.write(large, 1 << 40, 0, "end").unwrap();
+    fixture.write(large, 1 << 20, 0, &"0123456789".repeat(100_000)).unwrap();
     fixture.set_rule("sub/gated", Access::Deny);
     let inode = fixture.inode(kept.node);
 
@@ -69,7 +70,16 @@ fn a_deleted_file_that_is_open_keeps_its_contents_unless_it_is_gated_or_too_larg
     fixture.write(kept, 3, 0, " and new").unwrap();
     fixture.restart(|_| ());
     assert_eq!((fixture.read(kept, 0).unwrap(), fixture.inode(kept.node)), ("old and new".into(), inode));
-    assert_eq!([gated, large].map(|file| fixture.read(file, 0)), [Err(Errno::STALE), Err(Errno::STALE)]);
+    assert_eq!(fixture.read(gated, 0), Err(Errno::STALE));
+    assert_eq!(fixture.read(large, 1 << 40).unwrap(), "end");
+    assert_eq!(fixture.read(large, (1 << 20) + 999_994).unwrap(), format!("456789{}", "\0".repeat(94)));
+
+    let mut saved = fixture.save();
+    assert!(saved.len() < 2 << 20 && saved.len().is_multiple_of(4096), "{} bytes", saved.len());
+    saved[500_000] ^= 1;
+    assert!(fixture.restore("/data", &saved).unwrap_err().to_string().contains("checksum of a deleted file"));
+    saved[500_000] ^= 1;
+    fixture.restore("/data", &saved).unwrap();
     assert_eq!(fs::read_dir(fixture.path("sub")).unwrap().count(), 0);
     fixture.set_rule("sub/gone/kept", Access::Deny);
     assert_eq!(fixture.read(kept, 0), Err(Errno::ACCESS));
@@ -273,5 +283,5 @@ fn the_released_format_is_restored_and_saved_again() {
         [F_UNLCK, F_WRLCK, F_WRLCK, F_UNLCK]
     );
     let records = &state[b"smolder-shares-1\n".len()..state.len() - 8];
-    assert_eq!(fixture.save(), with_checksum(&[b"smolder-shares-2\n", records]));
+    assert_eq!(records_of(&fixture.save()), records);
 }

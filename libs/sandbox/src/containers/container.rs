@@ -101,7 +101,7 @@ impl Container {
             config,
         );
         let crash = upper.time_of_files_after_crash().map(|time| report_crash(&env, time));
-        let warnings = crash.into_iter().chain(warning).collect();
+        let warnings = crash.into_iter().chain(warning).chain(spec.warning).collect();
         let init_spec = spec.container.init.take().unwrap_or_default();
         let stdio = bundle.request.stdio.clone();
         let init = Process::open(init_spec, stdio, bundle.task.clone(), agent.clone(), warnings).await?;

@@ -20,8 +20,6 @@ use crate::status::KILLED;
 /// How long to wait before a failed save is tried again. The delay grows, because each attempt may fill the disk again.
 const MIN_RETRY_DELAY: Duration = Duration::from_secs(5);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
-/// How long the operator has to make room on a full disk. The wait must end, because the pod's own emptyDirs may be what fills the disk.
-const FULL_DISK_PATIENCE: Duration = Duration::from_hours(24);
 
 /// Holds a pod container, and reports `status` as its exit. A container that is not running is stopped in the usual way.
 pub(super) async fn hold_container<B: Backend>(parts: &mut Parts<B>, id: &ContainerId, status: u32) {
@@ -56,11 +54,11 @@ pub(super) async fn save_standby_state<B: Backend>(parts: &mut Parts<B>) {
     }
 }
 
-/// Makes sure that a pod which ends for good leaves no state.
-pub(super) async fn leave_no_state<B: Backend>(parts: &mut Parts<B>) {
-    if let Ok((host, _)) = parts.state.resources()
-        && let Err(error) = host.revoke_standby_state().await
-    {
+/// Makes sure that no pod continues this one. If its `smolder.ttl` has run out, its last state cannot be recovered either.
+pub(super) async fn leave_no_state<B: Backend>(parts: &mut Parts<B>, has_expired: bool) {
+    let Ok((host, _)) = parts.state.resources() else { return };
+    let left = if has_expired { host.discard_state().await } else { host.revoke_standby_state().await };
+    if let Err(error) = left {
         tracing::error!("{error}");
     }
 }
@@ -74,13 +72,13 @@ pub(super) async fn save_state<B: Backend>(parts: &mut Parts<B>) {
     let Some(time) = parts.state.resources().ok().and_then(|(host, _)| host.time_to_save_state()) else {
         return;
     };
-    // The guest is the only copy of the pod's work, so a failed save is tried again.
+    // The guest is the only copy of the pod's work, so a failed save is tried again. On a full disk, that goes on until there is room.
     let began_at = Instant::now();
     let mut deadline = began_at + time;
     while let Err(error) = Operation::begin("save-state", "kill").end(suspend_and_save(parts).await) {
         parts.env.status.update(|status| status.failure = format!("cannot save the pod's state: {error}"));
         let retry_at = Instant::now() + (began_at.elapsed() / 10).clamp(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
-        if error.is_disk_full() && began_at.elapsed() < FULL_DISK_PATIENCE {
+        if error.is_disk_full() {
             deadline = retry_at + time;
         }
         if parts.state.resources().is_err() || retry_at > deadline {

@@ -36,7 +36,7 @@ pub(super) async fn stop<B: Backend>(parts: &mut Parts<B>, cause: Stop) {
             let log = Operation::begin("exit", cause).exit_status(status);
             // A pod cannot go on without its sandbox container, and `smolder.ttl` is meant to end it for good.
             if matches!(cause, "process" | "ttl") {
-                resume::leave_no_state(parts).await;
+                resume::leave_no_state(parts, cause == "ttl").await;
             } else if parts.containers.is_resumable() {
                 Box::pin(resume::save_state(parts)).await;
             }

@@ -321,6 +321,10 @@ impl Backend for HostResources {
         resume::revoke_standby_save(self).await
     }
 
+    async fn discard_state(&mut self) -> Result<()> {
+        resume::discard_state(self).await
+    }
+
     async fn release_state(&mut self) {
         resume::release(self).await;
     }

@@ -32,6 +32,7 @@ pub fn open(
     let agent = resources.agent.clone();
     let vm_size = resources.vm_size;
     let swap_bytes = containers.sandbox().boot.root.swap_bytes;
+    let warning = resources.resume.as_ref().and_then(|resume| resume.warning.clone());
     // A spec names the containers whose namespaces it joins by the PIDs of their tasks.
     let numbers_by_pid: BTreeMap<_, _> = containers
         .living()
@@ -69,6 +70,7 @@ pub fn open(
         };
         let (bundle, mut spec, usage) = blocking(read_and_check).await?;
         spec.root.swap_bytes = swap_bytes;
+        spec.warning = warning;
         verify_image(&sandbox.config, &bundle.rootfs.image_disk, &bundle.rootfs.image_name()).await?;
         let id = ContainerId::Pod(bundle.task.id.clone());
         let mut container = Container::open(env, id, bundle, spec, agent, &sandbox.config, &vm_size).await?;

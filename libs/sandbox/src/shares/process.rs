@@ -41,10 +41,12 @@ const SYSCALLS: &str = "read write poll ppoll close open openat openat2 statx fs
     utimensat mkdirat mknodat symlinkat linkat unlinkat renameat2 pread64 pwritev2 lseek getdents64 fsync \
     fdatasync fallocate flock getxattr setxattr listxattr removexattr umask setresuid setresgid \
     inotify_init1 inotify_add_watch inotify_rm_watch \
-    connect recvmsg brk mmap mremap munmap madvise getrandom clock_gettime sigaltstack restart_syscall exit_group";
+    connect recvmsg memfd_create brk mmap mremap munmap madvise getrandom clock_gettime sigaltstack restart_syscall exit_group";
 
 /// The allowed `fcntl` commands. Some others would let the server choose a process for the kernel to signal.
-const FCNTL_COMMANDS: [i32; 6] = [
+const FCNTL_COMMANDS: [i32; 8] = [
+    libc::F_ADD_SEALS,
+    libc::F_GET_SEALS,
     libc::F_GETFD,
     libc::F_GETFL,
     libc::F_SETFL,

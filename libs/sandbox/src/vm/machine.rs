@@ -416,7 +416,9 @@ async fn start_during_merge(snapshot: &Snapshot, host: &Host) -> Option<JailedPr
     if !snapshot.is_merging() || !snapshot.has_room_for_jail() {
         return None;
     }
-    JailedProcess::start(host, host.jail(), &host.cleanup.cgroup, snapshot.dir(), Purpose::LoadEither).await.ok()
+    JailedProcess::start(host, host.jail(), &host.cleanup.cgroup, snapshot.dir(), Purpose::LoadEither)
+        .await
+        .ok()
 }
 
 /// Lets `uid` write to the disks, and returns their sizes.

@@ -387,7 +387,9 @@ impl Snapshot {
             self.spawn_compaction(true);
         }
         match self.wait_for(|progress| !matches!(progress, Progress::Merging)).await {
-            Progress::Failed(cause) => Err(io::Error::new(cause.kind(), cause)).context("finish the snapshot"),
+            Progress::Failed(cause) => {
+                Err(io::Error::new(cause.kind(), cause)).context("finish the snapshot")
+            }
             Progress::Compacted { .. } | Progress::Shared if !self.dir.is_verified() => self.verify().await,
             _ => Ok(()),
         }

@@ -293,7 +293,8 @@ impl JailedProcess {
             streams: [no_input.as_fd(), output.as_fd(), output.as_fd()],
             cgroup,
             has_huge_pages: matches!(purpose, Purpose::Boot),
-            filter: matches!(purpose, Purpose::LoadShared(_) | Purpose::LoadEither).then_some(HeldCall::FILTER),
+            filter: matches!(purpose, Purpose::LoadShared(_) | Purpose::LoadEither)
+                .then_some(HeldCall::FILTER),
         };
         let child = host.spawn(program).await?;
         Ok(Self { child, console: Console::follow(console), jail })

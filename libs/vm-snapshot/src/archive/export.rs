@@ -19,7 +19,9 @@ struct Contents {
     manifest: Manifest,
     map: PageMap,
     vm_state: Vec<u8>,
+    /// The file server's state is in one of these two fields. It stays in its file if it consists of whole pages.
     shares_state: Vec<u8>,
+    shares_file: Option<File>,
     memory: Memory,
     image_disk: File,
     writable_disks: Vec<File>,
@@ -47,9 +49,10 @@ impl Contents {
             }
         }
         let manifest = files.manifest()?;
-        let shares_state = match fs::read(files.path(SHARES)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-            read => read?,
+        let (shares_state, shares_file) = match File::open(files.path(SHARES)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => (Vec::new(), None),
+            Ok(file) if file.metadata()?.len().is_multiple_of(PAGE) => (Vec::new(), Some(file)),
+            _ => (fs::read(files.path(SHARES))?, None),
         };
         let writable_disks = (0..manifest.writable_disks)
             .map(|index| File::open(files.writable_disk(index)))
@@ -66,6 +69,7 @@ impl Contents {
             map: state::page_map(files.dir())?,
             vm_state: fs::read(files.path(STATE))?,
             shares_state,
+            shares_file,
             memory: files.memory()?,
             writable_disks,
             spill: files.path(SPILL).exists().then(|| File::open(files.path(SPILL))).transpose()?,
@@ -141,6 +145,7 @@ fn send_contents(contents: Contents, name: &str, sink: &mut dyn Sink) -> io::Res
         map,
         vm_state,
         shares_state,
+        shares_file,
         memory,
         image_disk,
         writable_disks,
@@ -148,7 +153,8 @@ fn send_contents(contents: Contents, name: &str, sink: &mut dyn Sink) -> io::Res
         modules,
         pod_files,
     } = contents;
-    let disks: Vec<_> = writable_disks.iter().chain(&spill).chain(&modules).chain(&pod_files).collect();
+    let disks: Vec<_> =
+        writable_disks.iter().chain(&spill).chain(&modules).chain(&pod_files).chain(&shares_file).collect();
     let length = |disk: &File| disk.metadata().map(|metadata| metadata.len());
     let mut header = Header {
         name: name.into(),
@@ -162,6 +168,7 @@ fn send_contents(contents: Contents, name: &str, sink: &mut dyn Sink) -> io::Res
         modules_bytes: modules.as_ref().map(length).transpose()?,
         modules_sha256: modules.as_ref().map(disk_sha256).transpose()?,
         pod_file_bytes: pod_files.iter().map(length).collect::<io::Result<_>>()?,
+        shares_state_bytes: shares_file.as_ref().map(length).transpose()?,
     };
     let data = disks.iter().copied().map(data_ranges).collect::<io::Result<Vec<_>>>()?;
     header.page_bytes += data.iter().flatten().map(|range| range.end - range.start).sum::<u64>();

@@ -54,6 +54,9 @@ pub struct Header {
     /// because users do not choose its image, which differs from node to node.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) pod_file_bytes: Vec<u64>,
+    /// The length of the file server's state, if that is sent as runs. A state with the data of deleted files can be of any size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) shares_state_bytes: Option<u64>,
 }
 
 /// The one field that is read of a header before the others, which a header that is too old may lack.
@@ -76,8 +79,8 @@ impl Header {
     fn is_in_range(&self) -> bool {
         let manifest = &self.manifest;
         let disks = &self.writable_disk_bytes;
-        let all_disks =
-            || disks.iter().chain(&self.spill_bytes).chain(&self.modules_bytes).chain(&self.pod_file_bytes);
+        let optional_files = [self.spill_bytes, self.modules_bytes, self.shares_state_bytes];
+        let all_disks = || disks.iter().chain(optional_files.iter().flatten()).chain(&self.pod_file_bytes);
         self.has_valid_pod()
             && manifest.nics <= MAX_DEVICES
             && disks.len() == manifest.writable_disks as usize

@@ -74,6 +74,7 @@ impl<F: Read> Reader<F> {
             spill_bytes,
             modules_bytes,
             pod_file_bytes,
+            shares_state_bytes,
             ..
         } = self.header;
         let files = &temporary.files;
@@ -107,6 +108,9 @@ impl<F: Read> Reader<F> {
         let pod_file_names = [DISK.to_owned()].into_iter().chain((0..).map(archive_name));
         for (name, length) in pod_file_names.zip(pod_file_bytes) {
             unpacker.unpack_readonly_file(&name, length)?;
+        }
+        if let Some(length) = shares_state_bytes {
+            unpacker.unpack_sparse_file(SHARES, length)?.sync_all()?;
         }
         unpacker.finish()?;
 

@@ -5,12 +5,13 @@
 //!
 //! 1. the [`Header`], in JSON;
 //! 2. the VM's state;
-//! 3. the file server's state, which may be empty;
+//! 3. the file server's state, which is empty if there is none or if it comes last;
 //! 4. the runs of pages in the guest's memory in ascending order, each followed by its offset, and then an
 //!    empty part;
 //! 5. the runs of each writable disk, in the same way;
 //! 6. the runs of the spill file and then of the disk of kernel modules, if the header gives their lengths;
-//! 7. for a pod, the runs of the sandbox container's image disk, and then those of each archive of a directory.
+//! 7. for a pod, the runs of the sandbox container's image disk, and then those of each archive of a directory;
+//! 8. the runs of the file server's state, if the header gives its length.
 //!
 //! Lengths and offsets are eight little-endian bytes.
 //!

@@ -52,6 +52,7 @@ impl Host {
             modules_bytes: None,
             modules_sha256: None,
             pod_file_bytes: Vec::new(),
+            shares_state_bytes: None,
             name: String::new(),
             record,
             manifest: Manifest::new(&self.config.paths.firecracker, &vm_size, 1, [0, 1]).unwrap(),

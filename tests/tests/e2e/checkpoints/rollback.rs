@@ -140,6 +140,37 @@ fn bind_mounts_and_limits_stay_as_they_are() {
 }
 
 #[test]
+fn deleted_files_that_are_open_come_back_after_a_rollback_a_crash_in_standby_and_an_export() {
+    test(|| {
+        let _dirs = Undo("rm -rf /var/tmp/scratch /var/tmp/config /var/tmp/open.smolder".into());
+        sh("mkdir /var/tmp/scratch /var/tmp/config; echo old > /var/tmp/config/file
+            (head -c 70M /dev/zero; echo end) > /var/tmp/scratch/file");
+        let mounts = "--mount type=bind,src=/var/tmp/scratch,dst=/scratch,options=rbind:rw \
+            --mount type=bind,src=/var/tmp/config,dst=/config,options=rbind:ro";
+        let container = start_repl(mounts);
+        eval(&container, "exec 5<> /scratch/file 6< /config/file; rm /scratch/file");
+        sh("rm /var/tmp/config/file");
+        let read = "echo $(tail -c 4 /proc/1/fd/5) $(cat /proc/1/fd/6) $(sh -c 'echo > /proc/1/fd/6' 2> /dev/null || echo refused)";
+        container.checkpoint("open");
+        eval(&container, "echo new >> /proc/1/fd/5; exec 6<&-");
+        container.roll_back("open");
+        assert_eq!(container.exec(read).ok(), "end old refused");
+
+        container.snapshot_bytes();
+        container.kill_shim();
+        container.start_again();
+        assert_eq!(container.exec(read).ok(), "end old refused");
+
+        sh(
+            "smolder export open /var/tmp/open.smolder; smolder forget open; smolder import /var/tmp/open.smolder",
+        );
+        let clone = Runtime::Smolder.start(&format!("{mounts} --annotation smolder.from=open"), "exit 1");
+        assert_eq!(clone.exec(read).ok(), "end old refused");
+        assert_eq!(sh("ls -A /var/tmp/scratch /var/tmp/config | grep -c file || true"), "0");
+    });
+}
+
+#[test]
 fn a_symlink_with_which_the_guest_replaces_a_bind_mounts_source_is_not_followed() {
     test(|| {
         let _dir = Undo("rm -r /tmp/shared /tmp/private".into());

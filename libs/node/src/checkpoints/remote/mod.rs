@@ -5,17 +5,18 @@
 //! | This one | `push`, `pull`, and the listing and removal of the bucket's checkpoints |
 //! | `cache` | The chunks and the checkpoints that this host keeps only to save fetching them again |
 //! | `pager` | Starting a clone before its checkpoint has arrived |
+//! | `revalidation` | Checking a cached checkpoint against the bucket |
 //! | [`sleepers`] | Moving a sleeping sandbox's memory to the bucket and back |
 //! | [`states`] | The states of pods that have `smolder.resume` |
 
 mod cache;
 mod pager;
+mod revalidation;
 pub mod sleepers;
 pub mod states;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::time::Duration;
 
 use smolder_config::{Config, RemoteConfig};
 pub use smolder_remote::{Collected, Pushed, Summary};
@@ -30,13 +31,11 @@ use smolder_vm_snapshot::{Checkpoint, Name, Record};
 use self::cache::Chunks;
 pub(super) use self::cache::remove_unused_chunks;
 pub use self::pager::page;
+pub use self::revalidation::revalidate;
 use super::store::{Store, namespace_of};
 use super::transfer::{Import, name_for};
 use crate::error::{Error, Result, require_root};
 use crate::namespace::{KUBERNETES_NAMESPACE, Namespace};
-
-/// A clone waits this long for the bucket's answer before it uses a cached checkpoint, which needs no bucket.
-const REVALIDATION_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A namespace's checkpoints in the bucket.
 pub struct Remote<'a> {
@@ -82,7 +81,11 @@ impl<'a> Remote<'a> {
             other => {
                 // A cached checkpoint with other contents is out of date. It cannot be removed while it is open.
                 drop(other);
-                ignore_not_found(import.checkpoints().remove_if_cached(&local_name))?;
+                cache::remove_checkpoint(
+                    &Store::open(config, namespace_of(self.namespace, &local_name))?,
+                    &local_name,
+                )
+                .await?;
                 import.checkpoints().check_free(&local_name)?;
                 let temporary = import.create_temporary(&header)?;
                 import.unpack(
@@ -187,36 +190,20 @@ async fn push(
     name: &Name,
     progress: impl FnMut(u64, u64),
 ) -> Result<Pushed> {
-    let summary = summary_of(&checkpoint, stored_name)?;
+    let summary = summary_of(&checkpoint.record()?, stored_name);
     let name = name.to_string();
     let source = move |sink: &mut dyn archive::Sink| archive::send(checkpoint, &name, sink);
     Ok(smolder_remote::push(repository, summary, source, progress).await?)
 }
 
-fn summary_of(checkpoint: &Checkpoint, stored_name: &str) -> io::Result<Summary> {
-    let Record { origin, image, .. } = checkpoint.record()?;
-    Ok(Summary {
+fn summary_of(record: &Record, stored_name: &str) -> Summary {
+    Summary {
         name: stored_name.into(),
-        created_unix_millis: origin.unix_millis,
-        sandbox: origin.sandbox,
-        image: image.reference,
-        baked: origin.is_baked,
-    })
-}
-
-/// Does [`Job::Revalidate`](transfer::Job::Revalidate).
-pub async fn revalidate(config: &Config, namespace: &str, name: &str) -> Result<()> {
-    let name = Name::parse(name)?;
-    let repository = repository_of(config, namespace, &name)?;
-    let stored = tokio::time::timeout(REVALIDATION_TIMEOUT, repository.summary(name.local())).await;
-    let stored = stored.map_err(|_| Error::Unavailable("the bucket does not answer".into()))??;
-    let store = Store::open(config, namespace)?;
-    let cached = store.checkpoints.open(&name).and_then(|cached| summary_of(&cached, name.local()));
-    let identity = |summary: Summary| (summary.created_unix_millis, summary.sandbox);
-    if stored.zip(cached.ok()).is_some_and(|(stored, cached)| identity(stored) != identity(cached)) {
-        cache::remove_checkpoint(&store, &name).await?;
+        created_unix_millis: record.origin.unix_millis,
+        sandbox: record.origin.sandbox.clone(),
+        image: record.image.reference.clone(),
+        baked: record.origin.is_baked,
     }
-    Ok(())
 }
 
 fn header_of(pull: &Pull) -> io::Result<Header> {

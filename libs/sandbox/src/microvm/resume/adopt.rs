@@ -34,8 +34,8 @@ pub async fn prepare_create(
     let Some(resume) = &mut resources.resume else { return Ok(()) };
     let restored = resume.empty_dirs.restore(container, resources.spec.pod_uid.as_deref()).await;
     let held = resume.held.get_mut(&container.name).cloned();
-    container.is_skipped = resume.init_containers.note_create(container);
-    restored.map_err(|error| explain(resources, error))?;
+    let is_skipped = restored.and_then(|()| resume.init_containers.note_create(container));
+    container.is_skipped = is_skipped.map_err(|error| explain(resources, error))?;
     check_directory_count(resources, container).await?;
     if let Some(Held { record, is_own, .. }) = held {
         // If this pod has held the container itself, kubelet is restarting it, so it starts afresh.
@@ -142,8 +142,8 @@ pub async fn prepare_start(
     id: &ContainerId,
 ) -> Result<()> {
     let Some(resume) = &mut resources.resume else { return Ok(()) };
-    resume.init_containers.note_start();
     let container = &containers[id];
+    resume.init_containers.note_start(container);
     let Some(held) = resume.held.get_mut(&container.name).filter(|_| container.is_held).cloned() else {
         // A new container may start before the others, and a failure after that must still leave the state to the next pod.
         return if resume.held.has_waiting() { Ok(()) } else { spend(resources).await };

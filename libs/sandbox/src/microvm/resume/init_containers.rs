@@ -4,58 +4,79 @@
 //! Kubelet does not tell a runtime which containers are init containers. So any container counts as one that exits with 0 before another
 //! starts.
 
+use std::collections::BTreeSet;
+
 use smolder_vm_snapshot::InitContainer;
 
 use crate::containers::Container;
+use crate::error::{Error, Result};
 
 #[derive(Default)]
 pub struct InitContainers {
-    /// The init containers of the pod's state that this pod has yet to skip.
-    to_skip: Vec<InitContainer>,
-    /// The containers that have exited with 0 since the last start of any container.
-    exited: Vec<InitContainer>,
+    /// The containers that have exited with 0, in this pod or in an earlier one.
     finished: Vec<InitContainer>,
-}
-
-fn describe(container: &Container) -> InitContainer {
-    InitContainer { name: container.name.clone(), image_disk: container.image.disk.clone() }
+    /// The names of those from an earlier pod that this pod has yet to skip.
+    to_skip: BTreeSet<String>,
+    /// The names of the containers that have started in this pod.
+    started: BTreeSet<String>,
 }
 
 impl InitContainers {
-    pub fn new(to_skip: Vec<InitContainer>) -> Self {
-        Self { to_skip, ..Self::default() }
+    /// Takes the init containers of a pod state.
+    pub fn new(finished: Vec<InitContainer>) -> Self {
+        Self { to_skip: finished.iter().map(|init| init.name.clone()).collect(), finished, ..Self::default() }
     }
 
-    /// Notes that a container is being created, and returns whether it has finished in an earlier pod, with the same image.
-    pub fn note_create(&mut self, container: &Container) -> bool {
-        let has_finished = self.to_skip.contains(&describe(container));
-        // The record of such a container stays until its exit, because its creation may fail and be repeated.
-        if !has_finished {
-            self.forget(container);
+    /// Notes that a container is being created, and returns whether it has finished in an earlier pod. Fails if it has changed since,
+    /// because neither skipping it nor running it is safe then.
+    pub fn note_create(&mut self, container: &Container) -> Result<bool> {
+        let name = &container.name;
+        // The name stays in `to_skip` until the container's exit, because the creation may fail and be repeated.
+        if !self.to_skip.contains(name) {
+            self.finished.retain(|init| init.name != *name);
+            return Ok(false);
         }
-        has_finished
+        if self.finished.iter().any(|init| init.name == *name && is_unchanged(init, container)) {
+            return Ok(true);
+        }
+        Err(Error::Invalid(format!(
+            "its init container {name:?} ran another image or command; name it in smolder.resume.except to run it again"
+        )))
     }
 
-    pub fn note_start(&mut self) {
-        self.finished.append(&mut self.exited);
+    pub fn note_start(&mut self, container: &Container) {
+        if !self.started.insert(container.name.clone()) {
+            return;
+        }
+        for init in self.finished.iter_mut().filter(|init| !self.to_skip.contains(&init.name)) {
+            if !init.followers.contains(&container.name) {
+                init.followers.push(container.name.clone());
+            }
+        }
     }
 
     /// Notes that a container has exited with 0.
     pub fn note_success(&mut self, container: &Container) {
-        self.forget(container);
-        let list = if container.is_skipped { &mut self.finished } else { &mut self.exited };
-        list.push(describe(container));
-    }
-
-    /// Returns the records for a new pod state. There are none once one of the pod's main containers has completed, as a Job's does,
-    /// because that container will run again and needs its init containers first.
-    pub fn records(&self) -> Vec<InitContainer> {
-        if self.exited.is_empty() { [&self.to_skip[..], &self.finished].concat() } else { Vec::new() }
-    }
-
-    fn forget(&mut self, container: &Container) {
-        for list in [&mut self.to_skip, &mut self.exited, &mut self.finished] {
-            list.retain(|other| other.name != container.name);
+        if !self.to_skip.remove(&container.name) {
+            self.finished.push(InitContainer {
+                name: container.name.clone(),
+                image: container.image.clone(),
+                args: container.processes.init().spec().args.clone(),
+                followers: Vec::new(),
+            });
         }
     }
+
+    /// Returns the records for a new pod state.
+    pub fn records(&self) -> Vec<InitContainer> {
+        self.finished.clone()
+    }
+}
+
+fn is_unchanged(init: &InitContainer, container: &Container) -> bool {
+    // The disk of a converted root filesystem has another name on each node, so only the image's reference can be compared.
+    let is_converted = container.upper.written_back_to().is_some();
+    let has_same_image = init.image.disk == container.image.disk
+        || (is_converted && init.image.reference == container.image.reference);
+    has_same_image && init.args == container.processes.init().spec().args
 }

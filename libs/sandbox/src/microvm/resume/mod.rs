@@ -10,7 +10,8 @@
 //! | A container is told to stop | It is held |
 //! | The sandbox stops | The guest and the directories become the new state, and the name is released |
 //!
-//! Until the state is spent, a failure leaves it as it was for another pod.
+//! Until the state is spent, a failure leaves it as it was for another pod. A spent state stays on the node until the pod has
+//! saved a newer one, so that the operator can recover it after a crash.
 
 mod adopt;
 mod directories;
@@ -47,6 +48,8 @@ pub struct Resume {
     pub held: HeldContainers,
     pub init_containers: InitContainers,
     pub standby_save: StandbySave,
+    /// A warning for the log of each of the pod's containers.
+    pub warning: Option<String>,
     empty_dirs: EmptyDirs,
     /// Whether the name's last state has been marked as used. This is also set when the first container of a pod with no state starts.
     is_spent: bool,
@@ -72,6 +75,7 @@ pub async fn open_state(
         held: HeldContainers::default(),
         init_containers: InitContainers::default(),
         standby_save: StandbySave::default(),
+        warning: None,
         empty_dirs: EmptyDirs::default(),
         is_spent: false,
     });
@@ -95,6 +99,8 @@ async fn load_state(
         Ok(Some((HeldContainers::load(&state, files)?, EmptyDirs::load(&state, files)?, state, source)))
     };
     let Some((held, empty_dirs, state, source)) = blocking(load).await.map_err(Error::Store)? else {
+        let resume = resources.resume.as_mut().expect("the name has been claimed");
+        resume.warning = resume.name.recovery_warning().await.inspect(|warning| tracing::warn!("{warning}"));
         return Ok(None);
     };
     check_security_and_mounts(containers, containers.sandbox(), &source)?;
@@ -115,9 +121,8 @@ async fn load_state(
 /// Makes the containers with these names start afresh. The guest ends any container that the shim does not bind to.
 fn leave_out(state: &mut PodState, names: &[String]) {
     state.containers.retain(|container| !names.contains(&container.name));
-    // If no process goes on, the pod starts from the beginning.
-    let has_processes = !state.containers.is_empty();
-    state.init_containers.retain(|container| has_processes && !names.contains(&container.name));
+    state.init_containers.retain(|container| !names.contains(&container.name));
+    state.drop_unneeded_init_containers();
 }
 
 /// Returns the error for a pod that cannot continue its state because of `cause`, which may quote the state's record.
@@ -153,6 +158,13 @@ pub async fn revoke_standby_save(resources: &mut HostResources) -> Result<()> {
         resume.standby_save.note_spent();
     }
     Ok(())
+}
+
+/// Removes every state of a pod that is meant to end for good.
+pub async fn discard_state(resources: &mut HostResources) -> Result<()> {
+    revoke_standby_save(resources).await?;
+    let Some(resume) = &resources.resume else { return Ok(()) };
+    resume.name.remove_used().await
 }
 
 /// Lets the next pod take the name. A failed push is tried again, because a drained node may be deleted soon.

@@ -1,7 +1,7 @@
 //! A pod's exclusive hold on the name in its `smolder.resume`.
 
 use std::fs::File;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use smolder_vm_snapshot::StateDir;
 use smolder_vm_snapshot::transfer::Job;
@@ -34,7 +34,11 @@ impl ClaimedName {
             name.map_err(|error| Error::Invalid(format!("smolder.resume: {error}")))?,
         );
         let bucket = spec.bucket.clone();
-        let lock = move || Ok(Self { _lock: dir.lock()?, dir, bucket });
+        let lock = move || {
+            let lock = dir.lock()?;
+            dir.settle_used()?;
+            Ok(Self { _lock: lock, dir, bucket })
+        };
         blocking(lock).await.map_err(Error::Store)
     }
 
@@ -68,9 +72,32 @@ impl ClaimedName {
         blocking(move || dir.spend()).await.context("mark the pod's state as used")
     }
 
+    /// Removes the state that the pod has continued, so that it cannot be recovered.
+    pub async fn remove_used(&self) -> Result<()> {
+        let dir = self.dir.clone();
+        blocking(move || dir.remove_used()).await.context("remove the pod's last state")
+    }
+
+    /// Returns a warning for a pod that starts afresh, if an earlier state can be recovered.
+    pub async fn recovery_warning(&self) -> Option<String> {
+        let dir = self.dir.clone();
+        let record = blocking(move || dir.recoverable_record()).await.ok()??;
+        let saved_at =
+            UNIX_EPOCH.checked_add(Duration::from_millis(record.origin.unix_millis))?.min(SystemTime::now());
+        Some(format!(
+            "this pod starts afresh, because an earlier pod ended without a save; `smolder state recover {}` brings back the state of {}",
+            self.dir.name(),
+            humantime::format_rfc3339_seconds(saved_at)
+        ))
+    }
+
     /// Pushes the directory's state, and lets any pod take the name. If that still fails after `patience`, only a pod on this node can
     /// take the name, until `smolder tidy` has pushed the state.
     pub async fn release(self, patience: Duration) {
+        let dir = self.dir.clone();
+        if let Err(error) = blocking(move || dir.settle_used()).await {
+            tracing::warn!("cannot make the pod's last state recoverable yet: {error}");
+        }
         let Some(bucket) = &self.bucket else { return };
         let name = self.dir.name().to_string();
         let deadline = Instant::now() + patience;

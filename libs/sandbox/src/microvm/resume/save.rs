@@ -74,6 +74,7 @@ impl NewState {
     async fn add_archives(&mut self) -> Result<()> {
         let mut archives = ArchiveWriter::new(self.temporary.files.clone());
         self.state.containers = self.held.save(&mut archives).await?;
+        self.state.drop_unneeded_init_containers();
         self.state.empty_dirs = self.empty_dirs.save(&mut archives).await?;
         self.state.archives = archives.count();
         Ok(())

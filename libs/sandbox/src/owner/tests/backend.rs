@@ -311,6 +311,10 @@ impl Backend for FakeBackend {
         unreachable!("a pod of this backend never has a state to save")
     }
 
+    async fn discard_state(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     async fn revoke_standby_state(&mut self) -> Result<()> {
         Ok(())
     }

@@ -30,6 +30,8 @@ pub struct StateInfo {
     pub pod: Option<String>,
     /// That pod's node.
     pub node: Option<String>,
+    /// When the state was saved that [`recover`] would bring back on this node, if there is one.
+    pub recoverable_unix_millis: Option<u64>,
 }
 
 fn state_dir(config: &Config, name: &str) -> Result<StateDir> {
@@ -67,18 +69,46 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
         let in_bucket = saved_unix_millis.is_some();
         all.insert(
             claim.name.clone(),
-            StateInfo { name: claim.name, saved_unix_millis, on_node: false, in_bucket, pod, node },
+            StateInfo { name: claim.name, saved_unix_millis, in_bucket, pod, node, ..StateInfo::default() },
         );
     }
     for dir in StateDir::all(config)? {
-        let Some(saved) = local_state(&dir)?.map(|state| state.unix_millis) else { continue };
+        let saved = local_state(&dir)?.map(|state| state.unix_millis);
+        let recoverable = recoverable_time(&dir)?;
+        if saved.is_none() && recoverable.is_none() {
+            continue;
+        }
         let name = dir.name().to_string();
         let info = all.entry(name.clone()).or_insert(StateInfo { name, ..StateInfo::default() });
-        info.on_node = Some(saved) >= info.saved_unix_millis;
-        info.in_bucket &= Some(saved) <= info.saved_unix_millis;
-        info.saved_unix_millis = info.saved_unix_millis.max(Some(saved));
+        info.on_node = saved.is_some() && saved >= info.saved_unix_millis;
+        info.in_bucket &= saved <= info.saved_unix_millis;
+        info.saved_unix_millis = info.saved_unix_millis.max(saved);
+        info.recoverable_unix_millis = recoverable;
     }
     Ok(all.into_values().collect())
+}
+
+fn recoverable_time(dir: &StateDir) -> Result<Option<u64>> {
+    Ok(dir.recoverable_record()?.map(|record| record.origin.unix_millis))
+}
+
+/// Has the next pod continue the last state of a pod that ended without a save on this node. The name's present state, if there is one,
+/// becomes recoverable in its place. This fails while a pod has the name.
+pub async fn recover(config: &Config, name: &str) -> Result<()> {
+    let dir = state_dir(config, name)?;
+    let _lock = dir.lock()?;
+    dir.settle_used()?;
+    if recoverable_time(&dir)?.is_none() {
+        return Err(Error::NotFound(format!("this node has no recoverable state {name}")));
+    }
+    if config.remote.is_none() {
+        dir.detach_from_bucket()?;
+        return Ok(dir.recover()?);
+    }
+    let ownership = Ownership::take(config, &dir, COMMAND).await?;
+    ownership.fetch().await?;
+    dir.recover()?;
+    ownership.release().await
 }
 
 /// Deletes a state from this node and from the bucket, so that the next pod starts afresh. This fails while a pod has the name.
@@ -87,8 +117,9 @@ pub async fn remove(config: &Config, name: &str) -> Result<()> {
     let _lock = dir.lock()?;
     let stored = if config.remote.is_some() { Some(open_claims(config)?.get(name).await?) } else { None };
     let is_stored = stored.is_some_and(|claim| claim.owner.is_some() || claim.state.is_some());
+    dir.settle_used()?;
     // A state whose record cannot be read can still be removed.
-    let is_local = !matches!(dir.record(), Ok(None));
+    let is_local = !matches!((dir.record(), dir.recoverable_record()), (Ok(None), Ok(None)));
     if is_stored {
         let mut ownership = Ownership::take(config, &dir, COMMAND).await?;
         dir.remove_state()?;
@@ -138,6 +169,10 @@ async fn tidy_one(config: &Config, dir: &StateDir, is_old_in_bucket: bool) -> Re
         Err(error) if error.kind() == ErrorKind::ResourceBusy => return Ok(()),
         locked => locked?,
     };
+    dir.settle_used()?;
+    if recoverable_time(dir)?.is_some_and(|time| config.resume.has_expired(time)) {
+        dir.remove_recoverable()?;
+    }
     if local_state(dir)?.is_some_and(|state| config.resume.has_expired(state.unix_millis)) {
         dir.remove_state()?;
     }
@@ -156,7 +191,10 @@ async fn tidy_one(config: &Config, dir: &StateDir, is_old_in_bucket: bool) -> Re
     }
     // After this node has released the claim, the bucket has the valid state, so the local copy can go.
     let is_in_bucket = config.remote.is_some() && dir.claim()?.is_some_and(|claim| claim.is_released);
-    if is_in_bucket || dir.record()?.is_none() {
+    if is_in_bucket {
+        dir.remove_state()?;
+    }
+    if dir.record()?.is_none() && recoverable_time(dir)?.is_none() {
         dir.remove()?;
     }
     Ok(())
