@@ -92,7 +92,8 @@ fn an_init_container_runs_once_and_an_excepted_container_starts_afresh() {
         pod one; finish init "$init"; start app; count $last; start old; count $last; remove
         more='"smolder.resume.except": "other, Old"' pod two; finish init "$init"; start app; count $last; start old; count $last
         finish late 'echo late >> /data/inits'; finish job 'echo job >> /data/inits'; remove
-        pod three; refusal 'ran another image or command' start init; command=$init image=python refusal 'ran another image' start init
+        pod three; refusal 'ran another image or command' start init; crictl rm -a > /dev/null
+        command=$init image=python refusal 'ran another image' start init; crictl rm -a > /dev/null
         finish init "$init"; start app; finish late 'echo late >> /data/inits'; remove
         more='"smolder.resume.except": "init"' pod four; finish init 'echo new >> /data/inits'; echo $(cat four/volumes/*/data/inits)"#;
     assert_eq!(
