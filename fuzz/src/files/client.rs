@@ -72,14 +72,20 @@ impl Client {
     pub fn restart(mut self, forgery: &[u8]) -> Option<Self> {
         self.leave_direct_connection();
         let mut file = memory_file(b"");
-        self.send_control_message(Kind::Save, &file);
+        self.send_control_message(Kind::Save { max_data_bytes: u64::MAX }, &file);
         self.stop();
 
         let mut state = Vec::new();
         file.rewind().unwrap();
         file.read_to_end(&mut state).unwrap();
         forge(&mut state, forgery);
-        let restored = Session::restore(tree::open_share(), String::new(), memory_file(&state), &[]);
+        let restored = Session::restore(
+            tree::open_share(),
+            String::new(),
+            memory_file(&state),
+            &[],
+            smolder_fuse::WhenFull::Fail,
+        );
         assert!(restored.is_ok() || forgery.len() > 2, "a server's own state is refused");
         let mut client = Self::connect(restored.ok()?);
         client.set_rules();

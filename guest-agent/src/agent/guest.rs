@@ -52,6 +52,8 @@ pub struct Guest {
     /// Set from Quiesce until Wake. A snapshot may then cut the connection at any moment, so the agent
     /// sends only replies.
     pub is_quiesced: bool,
+    /// Set if a Reattach has failed. The shim may have sent a Wake behind it, which must not thaw the containers.
+    pub has_failed_to_reattach: bool,
 }
 
 impl Guest {
@@ -80,6 +82,7 @@ impl Guest {
             pending_freeze: None,
             is_frozen: false,
             is_quiesced: false,
+            has_failed_to_reattach: false,
         })
     }
 

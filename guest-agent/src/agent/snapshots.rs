@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use smolder_proto::{FindPendingWork, QUIESCE_RESERVE, Reattach, Response, Wake};
 
 use super::{Guest, requests};
@@ -65,6 +65,7 @@ pub fn bake(guest: &mut Guest) -> Result<Response> {
 
 /// Binds the frozen guest to a task that did not see it freeze: after a reboot, a rollback or a fork.
 pub fn reattach(guest: &mut Guest, request: &Reattach) -> Result<()> {
+    guest.has_failed_to_reattach = true;
     if let Some(shares) = &mut guest.shares {
         shares.restart(&mut guest.connection)?;
     }
@@ -77,10 +78,12 @@ pub fn reattach(guest: &mut Guest, request: &Reattach) -> Result<()> {
     if !request.keeps_network {
         guest.network.remove_nics()?;
     }
+    guest.has_failed_to_reattach = false;
     Ok(())
 }
 
 pub fn wake(guest: &mut Guest, wake: Wake) -> Result<()> {
+    ensure!(!guest.has_failed_to_reattach, "the guest could not be bound to its task");
     guest.clock.set(wake.unix_nanos)?;
     sys::reseed(guest.random.as_fd(), wake.entropy[..].try_into()?).context("cannot reseed")?;
     guest.disks.thaw();

@@ -25,7 +25,10 @@ pub enum Kind {
         settings_bytes: u64,
     },
     /// Replace the file's contents with the server's state.
-    Save,
+    Save {
+        /// The save fails with `ENOSPC` if the deleted files that are open have more data than this.
+        max_data_bytes: u64,
+    },
     /// Replace all path rules with those that are encoded in the file.
     SetRules,
     /// Write to the file the denials since the last report.
@@ -58,7 +61,7 @@ impl Kind {
     fn encode(self) -> [u64; 4] {
         match self {
             Self::Start { settings_bytes } => [0, settings_bytes, 0, 0],
-            Self::Save => [1, 0, 0, 0],
+            Self::Save { max_data_bytes } => [1, max_data_bytes, 0, 0],
             Self::SetRules => [2, 0, 0, 0],
             Self::ReportDenials => [3, 0, 0, 0],
             Self::Withdraw => [4, 0, 0, 0],
@@ -71,7 +74,7 @@ impl Kind {
     fn decode(words: [u64; 4]) -> Option<Self> {
         Some(match words {
             [0, settings_bytes, ..] => Self::Start { settings_bytes },
-            [1, ..] => Self::Save,
+            [1, max_data_bytes, ..] => Self::Save { max_data_bytes },
             [2, ..] => Self::SetRules,
             [3, ..] => Self::ReportDenials,
             [4, ..] => Self::Withdraw,

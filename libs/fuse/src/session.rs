@@ -89,11 +89,17 @@ impl Session {
     /// ended, or it would still hold the client's locks.
     ///
     /// The records of the shares with the numbers `postponed` wait for [`Kind::RestoreShare`].
-    pub fn restore(root: OwnedFd, label: String, saved: File, postponed: &[usize]) -> io::Result<Self> {
+    pub fn restore(
+        root: OwnedFd,
+        label: String,
+        saved: File,
+        postponed: &[usize],
+        when_full: state::WhenFull,
+    ) -> io::Result<Self> {
         let mut session = Self::new(root, label)?;
         session.server.postponed =
             state::Postponed::new(postponed.iter().map(|number| number.to_string().into()));
-        state::restore(&mut session.server, &session.label, saved)?;
+        state::restore(&mut session.server, &session.label, saved, when_full)?;
         Ok(session)
     }
 
@@ -120,7 +126,10 @@ impl Session {
                 let Some((kind, file)) = control.receive()? else { return Ok(()) };
                 let result = match file {
                     None => Err(ProtocolError::NoFile.into()),
-                    Some(_) if kind == Kind::Save && !self.finish_pending_requests(&mut transport)? => {
+                    Some(_)
+                        if matches!(kind, Kind::Save { .. })
+                            && !self.finish_pending_requests(&mut transport)? =>
+                    {
                         Err(StateError::TooManyReplies.into())
                     }
                     Some(file) => self.handle_control_message(&mut transport, kind, file),
@@ -202,7 +211,7 @@ impl Session {
             Kind::Connect(caller) => {
                 Ok(sockets::connect(&self.server.nodes, &self.server.gates, caller, &file)?)
             }
-            Kind::Save => state::save(&mut self.server, &self.label, file),
+            Kind::Save { max_data_bytes } => state::save(&mut self.server, &self.label, file, max_data_bytes),
             Kind::RestoreShare(number) => {
                 state::restore_share(&mut self.server, number.to_string().as_bytes())
             }

@@ -177,7 +177,7 @@ pub(crate) trait Backend: Sized + 'static {
     /// Makes sure that no pod continues what [`Self::save_standby_state`] has stored, unless the operator recovers that state.
     async fn revoke_standby_state(&mut self) -> Result<()>;
 
-    /// Does what [`Self::revoke_standby_state`] does, and leaves nothing of this pod to recover.
+    /// Spends the pod's last state and deletes it, so that it cannot be recovered.
     async fn discard_state(&mut self) -> Result<()>;
 
     /// Pushes the pod state to the bucket, and lets another pod take its name. A failure is only logged.

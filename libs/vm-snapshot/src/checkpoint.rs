@@ -21,7 +21,7 @@ use smolder_store::{ignore_not_found, lock_dir, lock_dir_shared};
 use crate::error::Incompatibility;
 use crate::files::checksum_list::{self, ChecksumList};
 use crate::files::dir::Dir;
-use crate::files::names::{CACHED, CHECKPOINT_RECORD};
+use crate::files::names::{CACHED, CHECKPOINT_RECORD, NEW_CHECKPOINT_RECORD};
 use crate::files::{SnapshotDir, layers, merge, stamps};
 use crate::record::Record;
 
@@ -128,7 +128,7 @@ impl Drop for Checkpoint {
     }
 }
 
-/// Reads the record of the checkpoint in `path`. A record never changes, so this needs no lock.
+/// Reads the record of the checkpoint in `path`. A record is never written in place, so this needs no lock.
 pub(crate) fn read_record(path: &Path) -> io::Result<Record> {
     let dir = Dir::new(path);
     // The record of a checkpoint that is too old to load lacks some fields, and its manifest tells why.
@@ -136,4 +136,17 @@ pub(crate) fn read_record(path: &Path) -> io::Result<Record> {
         Err(too_old) if Incompatibility::of(&too_old).is_some() => too_old,
         _ => error,
     })
+}
+
+/// Durably replaces the record of the checkpoint in `path` by one with another time.
+pub(crate) fn set_record_time(path: &Path, unix_millis: u64) -> io::Result<()> {
+    let dir = Dir::new(path);
+    let mut record = read_record(path)?;
+    record.origin.unix_millis = unix_millis;
+    dir.write_json(
+        NEW_CHECKPOINT_RECORD,
+        &ChecksumList::read(dir)?.embed_in(&serde_json::to_vec(&record)?)?,
+    )?;
+    dir.rename(NEW_CHECKPOINT_RECORD, CHECKPOINT_RECORD)?;
+    dir.sync()
 }

@@ -26,8 +26,8 @@ impl PodState {
     /// The most archives in one state.
     pub const MAX_ARCHIVES: u32 = 100;
 
-    /// Keeps only the init containers after which one of [`Self::containers`] has started. Any other can run again, because every
-    /// container that goes on will have thawed before it.
+    /// Drops each init container none of whose followers goes on. Such a container can safely run again, because the containers that
+    /// do go on start before it.
     pub fn drop_unneeded_init_containers(&mut self) {
         let goes_on = |name: &String| self.containers.iter().any(|container| container.name == *name);
         self.init_containers.retain(|init| init.followers.iter().any(goes_on));

@@ -11,6 +11,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
@@ -19,7 +20,7 @@ use smolder_config::Config;
 use smolder_store::layout::store::STATES;
 use smolder_store::{create_locked, ignore_not_found, sync_dirs, write_atomically};
 
-use crate::checkpoint::{Checkpoint, read_record};
+use crate::checkpoint::{Checkpoint, read_record, set_record_time};
 use crate::error::CheckpointError;
 use crate::name::Name;
 use crate::record::Record;
@@ -104,6 +105,12 @@ impl StateDir {
         self.record_in(RECOVERABLE)
     }
 
+    /// Returns when the recoverable state became recoverable, if there is one. Its expiry counts from then.
+    pub fn recoverable_since_unix_millis(&self) -> Option<u64> {
+        let renamed_at = self.path.join(RECOVERABLE).metadata().ok()?.ctime();
+        Some(renamed_at.cast_unsigned().saturating_mul(1000))
+    }
+
     /// Opens the state, which must exist.
     pub fn open(&self) -> io::Result<Checkpoint> {
         Checkpoint::open(self.path.join(STATE))
@@ -137,16 +144,22 @@ impl StateDir {
         self.remove_entry(RECOVERABLE)
     }
 
-    /// Makes the used state recoverable if its pod has left no newer state. No pod may be running under the name.
+    /// Removes `used/` if there is a newer state, and otherwise renames it to `recoverable/`. This also removes what an interrupted save
+    /// or removal has left. No pod may be running under the name.
     pub fn settle_used(&self) -> io::Result<()> {
+        [TEMPORARY, REMOVED]
+            .iter()
+            .try_for_each(|entry| ignore_not_found(fs::remove_dir_all(self.path.join(entry))))?;
         if self.path.join(STATE).try_exists()? {
             return self.remove_used();
         }
         self.move_entry(USED, RECOVERABLE)
     }
 
-    /// Makes the recoverable state the one that the next pod continues. The present state, if there is one, becomes recoverable.
-    pub fn recover(&self) -> io::Result<()> {
+    /// Makes the recoverable state the one that the next pod continues, as if it had been saved at `unix_millis`. The present state, if
+    /// there is one, becomes recoverable.
+    pub fn recover(&self, unix_millis: u64) -> io::Result<()> {
+        set_record_time(&self.path.join(RECOVERABLE), unix_millis)?;
         self.exchange_state_with(&self.path.join(RECOVERABLE))
     }
 

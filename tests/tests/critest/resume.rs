@@ -92,13 +92,12 @@ fn an_init_container_runs_once_and_an_excepted_container_starts_afresh() {
         pod one; finish init "$init"; start app; count $last; start old; count $last; remove
         more='"smolder.resume.except": "other, Old"' pod two; finish init "$init"; start app; count $last; start old; count $last
         finish late 'echo late >> /data/inits'; finish job 'echo job >> /data/inits'; remove
-        pod three; refusal 'ran another image or command' start init; crictl rm -a > /dev/null
-        command=$init image=python refusal 'ran another image' start init; crictl rm -a > /dev/null
-        finish init "$init"; start app; finish late 'echo late >> /data/inits'; remove
+        pod three; command=$init image=python refusal 'ran another image' start init; crictl rm -a > /dev/null
+        finish init 'echo changed >> /data/inits'; refusal 'another command' crictl logs $last; start app; finish late 'echo late >> /data/inits'; remove
         more='"smolder.resume.except": "init"' pod four; finish init 'echo new >> /data/inits'; echo $(cat four/volumes/*/data/inits)"#;
     assert_eq!(
         on_a_node(script),
-        "0\n1 1\n1 1\n0\n2 1 2\n1 1 1\n0\n0\nran another image or command\nran another image\n0\n0\n0\ninit late job late new"
+        "0\n1 1\n1 1\n0\n2 1 2\n1 1 1\n0\n0\nran another image\n0\nanother command\n0\n0\ninit late job late new"
     );
 }
 

@@ -14,7 +14,7 @@ const PIECE_BYTES: u64 = 256 << 10;
 
 /// Where the data of one deleted file is: in that file itself, or in a saved state.
 pub struct Contents {
-    /// This may be missing if there are no extents.
+    /// The file that holds the data. It may be `None` if there are no extents.
     source: Option<Arc<File>>,
     size: u64,
     extents: Vec<Extent>,
@@ -48,7 +48,7 @@ impl Contents {
     /// Appends the data to a state, and adds its description to the record that is being written.
     pub fn write(&self, writer: &mut Writer) -> io::Result<()> {
         let mut extents = self.extents.clone();
-        let mut position = writer.data_end();
+        let mut position = writer.begin_data(self.bytes())?;
         for extent in &mut extents {
             extent.position = position;
             position = position.saturating_add(extent.bytes);

@@ -4,7 +4,7 @@
 //! that mount is read-only, the new server keeps the file in its memory instead.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{
@@ -19,9 +19,17 @@ use crate::error::StateError;
 use crate::nodes::{Node, Nodes, fd_path, metadata, unless_shortage};
 use crate::wire::{SetattrIn, fattr};
 
-/// The most bytes that a state has of files on read-only mounts, which take memory when they are restored. Only the host can have
-/// deleted such a file. Its handles become stale if it does not fit, as they do when the host deletes a file after the save.
+/// The limit on the total size of the deleted files from read-only mounts in one state. Such files are restored into memory.
 pub const MAX_READONLY_BYTES: u64 = 64 << 20;
+
+/// What a restore does if a mount has no room for a deleted file.
+#[derive(Clone, Copy, PartialEq)]
+pub enum WhenFull {
+    /// The restore fails.
+    Fail,
+    /// The file's handles become stale.
+    DropFile,
+}
 
 /// A file that has no name.
 pub struct DeletedFile {
@@ -30,7 +38,8 @@ pub struct DeletedFile {
 }
 
 impl DeletedFile {
-    /// Opens a node's file, if it is a regular file with no name. A read-only file must fit in `spare_readonly_bytes`, and is taken off them.
+    /// Opens a node's file, if it is a regular file with no name. A file on a read-only mount is skipped unless it fits in
+    /// `spare_readonly_bytes`, from which its size is then subtracted.
     pub fn of(node: &Node, spare_readonly_bytes: &mut u64) -> io::Result<Option<Self>> {
         let is_deleted = |metadata: &rustix::fs::Statx| node.kind.is_file() && metadata.stx_nlink == 0;
         let Some(metadata) = metadata(&node.fd).ok().filter(is_deleted) else { return Ok(None) };
@@ -65,8 +74,25 @@ impl DeletedFile {
     }
 
     /// Makes the file again, and returns an `O_PATH` descriptor. The outer error means that the data cannot be copied, which must fail
-    /// the restore. The inner error means that the file has no place any more.
-    pub fn create(&self, nodes: &Nodes, last_path: &[u8]) -> io::Result<Result<OwnedFd, Errno>> {
+    /// the restore. The inner error means that the file cannot be created there, so its handles become stale.
+    pub fn create(
+        &self,
+        nodes: &Nodes,
+        last_path: &[u8],
+        when_full: WhenFull,
+    ) -> io::Result<Result<OwnedFd, Errno>> {
+        match self.create_if_room(nodes, last_path) {
+            Err(error)
+                if when_full == WhenFull::DropFile
+                    && matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
+            {
+                Ok(Err(Errno::NOSPC))
+            }
+            created => created,
+        }
+    }
+
+    fn create_if_room(&self, nodes: &Nodes, last_path: &[u8]) -> io::Result<Result<OwnedFd, Errno>> {
         let file = match create_unnamed(nodes, last_path) {
             Ok(file) => self.contents.copy_to(&file).map(|()| file)?,
             Err(Errno::ROFS) if self.contents.bytes() <= MAX_READONLY_BYTES => self.create_in_memory()?,

@@ -148,18 +148,25 @@ fn update_checksum(checksum: u64, bytes: &[u8]) -> u64 {
 pub struct Writer {
     file: File,
     data_end: u64,
+    spare_data_bytes: u64,
     records: Vec<u8>,
 }
 
 impl Writer {
     /// Takes an empty file.
-    pub fn new(mut file: File) -> io::Result<Self> {
-        Ok(Self { data_end: file.seek(SeekFrom::Start(DATA_OFFSET))?, file, records: Vec::new() })
+    pub fn new(mut file: File, max_data_bytes: u64) -> io::Result<Self> {
+        Ok(Self {
+            data_end: file.seek(SeekFrom::Start(DATA_OFFSET))?,
+            spare_data_bytes: max_data_bytes,
+            file,
+            records: Vec::new(),
+        })
     }
 
-    /// Returns the offset at which [`Self::write_data`] writes next.
-    pub fn data_end(&self) -> u64 {
-        self.data_end
+    /// Announces `bytes` of data, and returns the offset at which [`Self::write_data`] will write them. Fails if they are too many.
+    pub fn begin_data(&mut self, bytes: u64) -> io::Result<u64> {
+        self.spare_data_bytes = self.spare_data_bytes.checked_sub(bytes).ok_or(rustix::io::Errno::NOSPC)?;
+        Ok(self.data_end)
     }
 
     pub fn write_data(&mut self, data: &[u8]) -> io::Result<()> {

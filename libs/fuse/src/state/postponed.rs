@@ -56,6 +56,11 @@ impl Postponed {
         }
     }
 
+    /// Returns the nodes that wait for a share.
+    pub fn nodes_of(&self, share: &[u8]) -> impl Iterator<Item = &NodeRecord> {
+        self.shares.get(share).into_iter().flat_map(|records| records.nodes.values())
+    }
+
     /// Removes and returns the records of a share.
     pub fn take(&mut self, share: &[u8]) -> Records {
         self.share_of.retain(|_, name| name != share);

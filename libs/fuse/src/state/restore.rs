@@ -3,13 +3,16 @@
 //! A node, a handle or a lock that cannot be restored fails by itself, when the client uses it. Only a bad
 //! file or a shortage of resources or of disk space fails the whole restore. An import can bring the file, so it is not trusted.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io;
+use std::os::fd::OwnedFd;
 
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use super::databases::Databases;
+use super::deleted::WhenFull;
 use super::format::{Header, NodeRecord, Reader, SavedDatabase, SavedHandle, SavedOwner, SavedState, tag};
 use crate::error::StateError;
 use crate::handles::{Handle, is_read_write, open_flags};
@@ -20,26 +23,37 @@ use crate::wal_index::ends_with_dms;
 use crate::wire::{FileLock, ROOT};
 
 /// Restores the state in `file` into a server that has only its root. `label` must be the saved one.
-pub fn restore(server: &mut Server, label: &str, file: File) -> io::Result<()> {
+pub fn restore(server: &mut Server, label: &str, file: File, when_full: WhenFull) -> io::Result<()> {
     let state = SavedState::read(file)?;
     let mut reader = state.reader();
     restore_header(server, label, &mut reader)?;
-    restore_records(server, Databases::default(), reader)
+    restore_records(server, Databases::default(), reader, when_full)
 }
 
 /// Restores the records that have waited for the share of this name.
 pub fn restore_share(server: &mut Server, share: &[u8]) -> io::Result<()> {
+    // The deleted files are made first, so that the records still wait if there is no room for those files.
+    let mut copies = HashMap::new();
+    for record in server.postponed.nodes_of(share) {
+        copies.insert(record.node.id, copy_deleted(server, record, WhenFull::Fail)?);
+    }
     let records = server.postponed.take(share);
     let mut databases = Databases::default();
     for node in records.nodes.into_values() {
-        restore_node(server, &mut databases, node)?;
+        let copy = copies.remove(&node.node.id).flatten();
+        restore_node(server, &mut databases, node, copy)?;
     }
-    restore_records(server, databases, Reader::of_records(&records.others))?;
+    restore_records(server, databases, Reader::of_records(&records.others), WhenFull::Fail)?;
     server.recheck_restored();
     Ok(())
 }
 
-fn restore_records(server: &mut Server, mut databases: Databases, mut reader: Reader) -> io::Result<()> {
+fn restore_records(
+    server: &mut Server,
+    mut databases: Databases,
+    mut reader: Reader,
+    when_full: WhenFull,
+) -> io::Result<()> {
     loop {
         let start = reader.unread();
         let Some(tag) = reader.read_tag() else { break };
@@ -49,7 +63,8 @@ fn restore_records(server: &mut Server, mut databases: Databases, mut reader: Re
         match tag {
             tag::NODE | tag::DELETED_NODE => {
                 if let Some(node) = server.postponed.keep_node(NodeRecord::read(tag, &mut reader)?) {
-                    restore_node(server, &mut databases, node)?;
+                    let copy = copy_deleted(server, &node, when_full)?;
+                    restore_node(server, &mut databases, node, copy)?;
                 }
             }
             tag::HANDLE => {
@@ -94,8 +109,20 @@ fn restore_header(server: &mut Server, label: &str, reader: &mut Reader) -> io::
     Ok(())
 }
 
-/// Restores a node, if its path still leads to an inode of the saved type or if its contents have been saved.
-fn restore_node(server: &mut Server, databases: &mut Databases, record: NodeRecord) -> io::Result<()> {
+/// The outcome of making a node's deleted file again, or `None` if the node's file has a name.
+type DeletedCopy = Option<Result<OwnedFd, Errno>>;
+
+fn copy_deleted(server: &Server, record: &NodeRecord, when_full: WhenFull) -> io::Result<DeletedCopy> {
+    record.deleted.as_ref().map(|file| file.create(&server.nodes, &record.path, when_full)).transpose()
+}
+
+/// Restores a node, if its path still leads to an inode of the saved type or if its deleted file has been made again.
+fn restore_node(
+    server: &mut Server,
+    databases: &mut Databases,
+    record: NodeRecord,
+    copy: DeletedCopy,
+) -> io::Result<()> {
     let NodeRecord { node: saved, path, deleted } = record;
     if !(ROOT + 1..=server.nodes.last_id()).contains(&saved.id) {
         return Err(StateError::Damaged("a node is out of range").into());
@@ -104,8 +131,8 @@ fn restore_node(server: &mut Server, databases: &mut Databases, record: NodeReco
     if server.nodes.get(saved.id).is_ok() {
         return Err(StateError::Damaged("a node is there twice").into());
     }
-    let found = if let Some(file) = &deleted {
-        file.create(&server.nodes, &path)?
+    let found = if let Some(copy) = copy {
+        copy
     } else {
         databases.note_path(saved.id, &path);
         server.cache.note_restored(saved.id, &path);

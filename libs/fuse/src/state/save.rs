@@ -17,13 +17,13 @@ use crate::server::Server;
 use crate::wire::ROOT;
 
 /// Replaces the contents of `file` with the server's state. After a failure, the file reads as damaged.
-pub fn save(server: &mut Server, label: &str, file: File) -> io::Result<()> {
+pub fn save(server: &mut Server, label: &str, file: File, max_data_bytes: u64) -> io::Result<()> {
     // An empty file is not truncated: ext4 flushes a file that was truncated to nothing when it is closed.
     if file.metadata()?.len() > 0 {
         file.set_len(0)?;
     }
 
-    let mut writer = Writer::new(file)?;
+    let mut writer = Writer::new(file, max_data_bytes)?;
     writer.write(&Header { last_node: server.nodes.last_id(), last_handle: server.handles.last_id() })?;
     writer.write_list(label.as_bytes())?;
     save_nodes(&mut writer, server)?;

@@ -102,9 +102,13 @@ impl Fixture {
     }
 
     pub fn save(&mut self) -> Vec<u8> {
+        self.save_within(u64::MAX).unwrap()
+    }
+
+    pub fn save_within(&mut self, max_data_bytes: u64) -> io::Result<Vec<u8>> {
         let path = self.temp_dir().join("state");
-        state::save(&mut self.server, "/data", File::create(&path).unwrap()).unwrap();
-        fs::read(path).unwrap()
+        state::save(&mut self.server, "/data", File::create(&path)?, max_data_bytes)?;
+        fs::read(path)
     }
 
     /// Replaces the server by a new one that restores `saved`.
@@ -112,7 +116,7 @@ impl Fixture {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(saved).unwrap();
         self.server = server_of(&self.share);
-        state::restore(&mut self.server, label, file)
+        state::restore(&mut self.server, label, file, state::WhenFull::Fail)
     }
 
     /// Saves the state, ends the server, runs `meanwhile`, and restores the state into a new server.

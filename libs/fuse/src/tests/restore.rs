@@ -74,6 +74,7 @@ fn a_deleted_file_that_is_open_keeps_its_contents_unless_it_is_gated() {
     assert_eq!(fixture.read(large, 1 << 40).unwrap(), "end");
     assert_eq!(fixture.read(large, (1 << 20) + 999_994).unwrap(), format!("456789{}", "\0".repeat(94)));
 
+    assert_eq!(fixture.save_within(500_000).unwrap_err().kind(), std::io::ErrorKind::StorageFull);
     let mut saved = fixture.save();
     assert!(saved.len() < 2 << 20 && saved.len().is_multiple_of(4096), "{} bytes", saved.len());
     saved[500_000] ^= 1;

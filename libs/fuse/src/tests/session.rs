@@ -100,8 +100,14 @@ fn a_save_finishes_the_requests_while_no_reply_is_read_and_loses_none() {
     let mut answers = BufReader::new(&owner).lines();
     fs::write(&path, [0; 4096]).unwrap();
     // The first save fails, because its file is open only for reading.
-    control::send(&owner, Kind::Save, Some(&File::open(&path).unwrap())).unwrap();
-    control::send(&owner, Kind::Save, Some(&File::options().write(true).open(&path).unwrap())).unwrap();
+    control::send(&owner, Kind::Save { max_data_bytes: u64::MAX }, Some(&File::open(&path).unwrap()))
+        .unwrap();
+    control::send(
+        &owner,
+        Kind::Save { max_data_bytes: u64::MAX },
+        Some(&File::options().write(true).open(&path).unwrap()),
+    )
+    .unwrap();
     let [failed, done] = [(); 2].map(|()| answers.next().unwrap().unwrap());
     assert!(failed.contains("os error") && done.is_empty(), "{failed:?}, {done:?}");
 

@@ -99,7 +99,7 @@ impl Guest {
     pub fn save(&self) -> File {
         let server = self.server.lock().unwrap();
         let state = tempfile::tempfile().unwrap();
-        control::send(&server.control, Kind::Save, Some(&state)).unwrap();
+        control::send(&server.control, Kind::Save { max_data_bytes: u64::MAX }, Some(&state)).unwrap();
         let answer = BufReader::new(&server.control).lines().next().unwrap().unwrap();
         assert_eq!(answer, "");
         state
@@ -110,7 +110,14 @@ impl Guest {
         let mut server = self.server.lock().unwrap();
         server.end();
         let result = meanwhile();
-        let session = Session::restore(open_parent(&self.share), String::new(), state, &[]).unwrap();
+        let session = Session::restore(
+            open_parent(&self.share),
+            String::new(),
+            state,
+            &[],
+            smolder_fuse::WhenFull::Fail,
+        )
+        .unwrap();
         *server = Server::start(session, &self.relay);
         server.socket.write_all(&self.relay.client.lock().unwrap().restart().unwrap()).unwrap();
         result

@@ -183,7 +183,7 @@ impl JournalWriter {
 }
 
 /// Returns how much an upper may grow before its next save. The result is never 0, which would mean no bound.
-pub(super) fn room_bytes(reserve: &Reserve) -> u64 {
+pub fn room_bytes(reserve: &Reserve) -> u64 {
     /// Up to this much stays free, because new data may take space twice: in the spill file and in the journal.
     const MAX_KEPT_BYTES: u64 = 4 << 30;
     reserve.free_bytes().map_or(u64::MAX, |free| (free - MAX_KEPT_BYTES.min(free / 2)).max(1))

@@ -24,7 +24,7 @@ use tokio::net::UnixStream;
 pub(crate) use self::budget::PieceBudget;
 pub(crate) use self::bundle::Bundle;
 pub(crate) use self::container::Container;
-pub(crate) use self::journal::SaveIf;
+pub(crate) use self::journal::{SaveIf, room_bytes};
 pub(crate) use self::process::Process;
 pub(crate) use self::table::ClientActivity;
 pub use self::upper::Upper;

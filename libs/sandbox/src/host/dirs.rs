@@ -13,6 +13,8 @@ use crate::error::{Context, Result};
 pub const JAIL: &str = "jail";
 /// The subdirectory of the sandbox's directory that holds the jail of a VMM which waits for a rollback.
 pub(super) const SUCCESSOR_JAIL: &str = "next-jail";
+/// The subdirectory of the sandbox's directory to which the jail of a replaced VMM is moved for its removal.
+pub(super) const OLD_JAIL: &str = "old-jail";
 /// The subdirectory of the sandbox's directory in which a template or a checkpoint is written.
 pub const TEMPORARY_SNAPSHOT: &str = "draft";
 /// The subdirectory of the sandbox's directory that holds a directory for each pager.

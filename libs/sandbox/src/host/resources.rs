@@ -12,7 +12,9 @@ use smolder_firecracker::Jail;
 use super::ceilings::Ceilings;
 use super::child::{Child, Program};
 use super::cleanup::CleanupRecord;
-use super::dirs::{INSPECTION, JAIL, SUCCESSOR_JAIL, create_dir_under, create_sandbox_dir, remove_tree};
+use super::dirs::{
+    INSPECTION, JAIL, OLD_JAIL, SUCCESSOR_JAIL, create_dir_under, create_sandbox_dir, remove_tree,
+};
 use super::shim_cgroup::PendingMove;
 use super::thread::NetworkNamespace;
 use crate::error::{Context, Result};
@@ -145,5 +147,10 @@ impl Host {
     /// Returns the jail in which a VMM waits for the next rollback, if one does.
     pub fn successor_jail(&self) -> Jail {
         Jail::new(self.cleanup.dir.join(SUCCESSOR_JAIL), self.uid)
+    }
+
+    /// Returns where the jail of a replaced VMM is moved for its removal.
+    pub fn old_jail_dir(&self) -> std::path::PathBuf {
+        self.cleanup.dir.join(OLD_JAIL)
     }
 }

@@ -21,7 +21,7 @@ use super::source::ARCHIVE;
 use super::suspend::release_traffic_after_snapshot;
 use super::{metadata, resume};
 use crate::agent::{AgentClient, BakeReport};
-use crate::containers::{Container, Containers};
+use crate::containers::{Container, Containers, room_bytes};
 use crate::error::{Context, Error, Result, VmError};
 use crate::host::{TEMPORARY_SNAPSHOT, create_private_dir};
 use crate::request::{CheckpointKind, CheckpointReport};
@@ -151,6 +151,7 @@ async fn add_layer(
     let must_hold_traffic = vm.firecracker().misses_received_frames();
     let timeout = resources.spec.config.timeouts.snapshot.0;
     let spill = resources.spill_file();
+    let reserve = resources.snapshot.reserve().clone();
     let added = async {
         if must_hold_traffic {
             resources.network.hold_traffic(&resources.host).await?;
@@ -160,7 +161,7 @@ async fn add_layer(
             resources.storage.disks.copy_to(checkpoint.files.clone()).await?;
             copy_spill_file(spill, checkpoint).await?;
             match &mut resources.file_server {
-                Some(server) => server.save_state(shares_state, timeout).await,
+                Some(server) => server.save_state(shares_state, room_bytes(&reserve), timeout).await,
                 None => Ok(()),
             }
         };
@@ -194,7 +195,11 @@ pub async fn share_suspended(resources: &mut HostResources, checkpoint: &Checkpo
     if let Some(server) = resources.file_server.as_mut().filter(|_| resources.spec.is_pod) {
         resources.snapshot.dir().forget_shares_checksum().context("store the checkpoint")?;
         server
-            .save_state(resources.snapshot.dir().path(SHARES), resources.spec.config.timeouts.snapshot.0)
+            .save_state(
+                resources.snapshot.dir().path(SHARES),
+                room_bytes(resources.snapshot.reserve()),
+                resources.spec.config.timeouts.snapshot.0,
+            )
             .await?;
     }
     Ok(())

@@ -127,7 +127,6 @@ impl Backend for HostResources {
     ) -> Result<Restored<Vm>, VmError> {
         let is_wake = matches!(plan, RestorePlan::Wake);
         let is_rollback = matches!(plan, RestorePlan::Rollback(_));
-        let is_reset = matches!(plan, RestorePlan::Reset);
         resume::revoke_standby_save(self).await?;
         let identity = restore::install::install(self, containers, plan, positions, deferred).await;
         let restored = restore::run::run(self, containers, identity.map_err(VmError::Fatal)?, deferred).await;
@@ -140,8 +139,6 @@ impl Backend for HostResources {
         let restored = restored.map_err(|error| pager_failure().unwrap_or(error))?;
         if is_rollback {
             self.successor.prepare(&self.host, self.snapshot.dir());
-        } else if is_reset {
-            self.successor.end(&self.host).await;
         }
         Ok(restored)
     }

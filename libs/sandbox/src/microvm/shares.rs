@@ -20,6 +20,9 @@ pub enum Guest {
     New,
     /// The server continues from the state that is stored with the guest's snapshot.
     Restored,
+    /// Like [`Self::Restored`], but a failure would end the task. So a deleted file that its mount has no room for is dropped. The
+    /// checkpoint still has that file, for another rollback.
+    RolledBack,
 }
 
 /// Starts the file server, if the sandbox needs one.
@@ -32,7 +35,7 @@ pub async fn start_file_server(
     let drives = resources.storage.drives.shares();
     let state = resources.snapshot.dir().path(SHARES);
     // A guest with no bind mounts has a stored state only if it has had a drive.
-    let has_state = guest == Guest::Restored && (containers.is_pod() || !fixed.is_empty() || state.exists());
+    let has_state = guest != Guest::New && (containers.is_pod() || !fixed.is_empty() || state.exists());
     if !containers.is_pod() && fixed.is_empty() && drives.is_empty() && !has_state {
         return Ok(());
     }
@@ -44,7 +47,13 @@ pub async fn start_file_server(
         .extend(pod_containers.map(|(_, container)| (container.agent.container(), container.shares.clone())));
     let (postponed, next_number) =
         resources.resume.as_ref().map(|resume| resume.held.postponed_shares()).unwrap_or_default();
-    let shares = ShareSet { fixed, removable, postponed, next_number };
+    let shares = ShareSet {
+        fixed,
+        removable,
+        postponed,
+        next_number,
+        drops_files_when_full: guest == Guest::RolledBack,
+    };
     launch(resources, containers, shares, state).await
 }
 

@@ -8,7 +8,7 @@ use super::metadata::SuspendRecord;
 use super::resources::HostResources;
 use super::resume;
 use crate::agent::GuestStats;
-use crate::containers::{Containers, SaveIf};
+use crate::containers::{Containers, SaveIf, room_bytes};
 use crate::error::{Context, Result, VmError};
 use crate::id::ContainerId;
 use crate::log::Operation;
@@ -49,10 +49,11 @@ async fn write_snapshot(
     let record = (!containers.is_pod()).then(|| SuspendRecord::new(resources, containers));
     let timeout = resources.spec.config.timeouts.snapshot.0;
     let shares_state = resources.snapshot.dir().path(SHARES);
+    let reserve = resources.snapshot.reserve().clone();
     let encode_record = async {
         let Some(record) = record else { return Ok(None) };
         if let Some(server) = &mut resources.file_server {
-            server.save_state(shares_state, timeout).await?;
+            server.save_state(shares_state, room_bytes(&reserve), timeout).await?;
         }
         serde_json::to_vec(&record).map(Some).context("describe the snapshot")
     };

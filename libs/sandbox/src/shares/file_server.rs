@@ -48,6 +48,8 @@ pub struct ShareSet {
     pub postponed: Vec<usize>,
     /// No new share gets a number below this one.
     pub next_number: usize,
+    /// Whether the server starts even if a share has no room for a deleted file that the guest has open.
+    pub drops_files_when_full: bool,
 }
 
 /// A file server that is ready. Dropping it kills the process.
@@ -99,8 +101,8 @@ impl FileServer {
     }
 
     /// Has the server finish the requests that have arrived, and stores its state durably at `path`. The guest must
-    /// be frozen.
-    pub async fn save_state(&mut self, path: PathBuf, timeout: Duration) -> Result<()> {
+    /// be frozen. This fails if the deleted files that the guest has open take more than `room_bytes`.
+    pub async fn save_state(&mut self, path: PathBuf, room_bytes: u64, timeout: Duration) -> Result<()> {
         let save = async {
             // The state goes to a new file. A checkpoint may link to the last one, and a save that timed out may
             // still write to that.
@@ -109,7 +111,8 @@ impl FileServer {
             // The guest's requests must all reach the server first. If a request to release a lock were lost, the
             // lock would be held for ever.
             self.streams.drained().await;
-            self.control.call(Kind::Save, &file).await?;
+            let saved = self.control.call(Kind::Save { max_data_bytes: room_bytes }, &file).await;
+            saved.inspect_err(|_| drop(file.set_len(0)))?;
             blocking(move || file.sync_all()).await
         };
         let saved = async { save.await.context("save the state of the bind mounts") };
@@ -147,8 +150,16 @@ impl FileServer {
     }
 
     /// Has the server reopen the files that the guest has open in a share, after [`Self::mount_postponed`].
-    pub async fn restore_postponed(&mut self, number: usize) -> Result<()> {
-        self.exchange(Kind::RestoreShare(number as u64), &[], "restore the open files").await.map(drop)
+    /// That copies the deleted files, so the caller chooses the timeout.
+    pub async fn restore_postponed(&mut self, number: usize, timeout: Duration) -> Result<()> {
+        let restore = async {
+            let unused = File::from(memfd_create(c"control", MemfdFlags::CLOEXEC)?);
+            self.control.call(Kind::RestoreShare(number as u64), &unused).await
+        };
+        with_timeout(timeout, "restoring the open files", async {
+            restore.await.context("restore the open files")
+        })
+        .await
     }
 
     /// Returns a number above that of every share which the guest has had.
@@ -232,7 +243,13 @@ async fn spawn(
     // While these copies are open, the write below would not notice that the server has died.
     drop(child_fds);
     let removable: Vec<_> = shares.removable.iter().flat_map(|(_, shares)| shares).collect();
-    let listing = serde_json::to_vec(&(&shares.fixed, removable, &shares.postponed, host.uid))?;
+    let listing = serde_json::to_vec(&(
+        &shares.fixed,
+        removable,
+        &shares.postponed,
+        host.uid,
+        shares.drops_files_when_full,
+    ))?;
     control::send(&control, Kind::Start { settings_bytes: listing.len() as u64 }, saved_state.as_ref())
         .await?;
     control.write_all(&listing).await?;

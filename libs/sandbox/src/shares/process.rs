@@ -18,8 +18,8 @@ use rustix::mount::{
 use rustix::process::{self, Resource, Rlimit};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
 use serde_json::json;
-use smolder_fuse::Session;
 use smolder_fuse::control::{self, ControlSocket, Kind};
+use smolder_fuse::{Session, WhenFull};
 
 use crate::error::{Context, Error, Result};
 use crate::host::{new_mount_namespace, set_mount_attributes};
@@ -58,7 +58,7 @@ const FCNTL_COMMANDS: [i32; 8] = [
 /// Serves the shares until the guest's socket closes. The process must have no other threads.
 pub fn run() -> Result<()> {
     let control = File::from(io::stdin().as_fd().try_clone_to_owned().context("take the control socket")?);
-    let ((fixed, removable, postponed, uid), saved_state) =
+    let ((fixed, removable, postponed, uid, drops_files), saved_state) =
         receive_listing(&control).context("read the list of shares")?;
     let socket = File::from(io::stdout().as_fd().try_clone_to_owned().context("take the FUSE socket")?);
     raise_open_file_limit()?;
@@ -78,8 +78,11 @@ pub fn run() -> Result<()> {
     // Saved state is checked against the shares' destinations. Their sources may differ from one start to the next.
     let destinations: Vec<_> = fixed.iter().map(|share| &share.destination).collect();
     let label = serde_json::to_string(&destinations).map_err(Error::invalid)?;
+    let when_full = if drops_files { WhenFull::DropFile } else { WhenFull::Fail };
     let session = match saved_state {
-        Some(state) => Session::restore(root, label, state, &postponed).context("restore the open files")?,
+        Some(state) => {
+            Session::restore(root, label, state, &postponed, when_full).context("restore the open files")?
+        }
         None => Session::new(root, label).context("open the shares")?,
     };
     let session = session.with_watches(uid, unwatched(&fixed), mount_table);
@@ -108,8 +111,9 @@ fn unwatched(fixed: &[Share]) -> Vec<CString> {
     numbers.filter_map(|(number, _)| CString::new(number.to_string()).ok()).collect()
 }
 
-/// The fixed shares in order, the removable shares with their numbers, the numbers of the postponed shares, and the sandbox's UID.
-type Listing = (Vec<Share>, Vec<(usize, Share)>, Vec<usize>, u32);
+/// The fixed shares in order, the removable shares with their numbers, the numbers of the postponed shares, the sandbox's UID, and
+/// [`ShareSet::drops_files_when_full`](super::ShareSet::drops_files_when_full).
+type Listing = (Vec<Share>, Vec<(usize, Share)>, Vec<usize>, u32, bool);
 
 /// Reads the first control message, which carries the saved state, if any, and the length of the JSON that follows.
 fn receive_listing(control: &File) -> io::Result<(Listing, Option<File>)> {

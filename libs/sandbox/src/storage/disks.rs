@@ -220,7 +220,7 @@ impl Disks {
         self.run(prepare).await.context("copy the checkpoint's disks, so nothing is rolled back")
     }
 
-    /// Replaces the disks with the prepared copies. No VMM may be using the disks.
+    /// Replaces the disks with the prepared copies. No guest may be running on the disks.
     pub async fn install_replacements(&self) -> Result<()> {
         let install = |layout: Layout| {
             if let Some(upper) = layout.upper_disk() {

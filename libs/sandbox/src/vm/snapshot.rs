@@ -301,8 +301,8 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Replaces the snapshot with links to a checkpoint, which is loadable or whose memory comes from `pager`. No VMM may be using
-    /// the snapshot.
+    /// Replaces the snapshot with links to a checkpoint, which is loadable or whose memory comes from `pager`. No guest may be
+    /// running on the snapshot.
     pub async fn link_from(&mut self, checkpoint: &Checkpoint, pager: Option<Arc<Pager>>) -> Result<()> {
         self.discard().await?;
         let link =

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use smolder_vm_snapshot::files::{FIRECRACKER, SnapshotDir};
-use tokio::task::JoinSet;
+use tokio::task::{JoinHandle, JoinSet};
 
 use super::vmm::{JailedProcess, Purpose};
 use crate::error::{Context, Result};
@@ -23,6 +23,8 @@ pub struct Successor {
     start: JoinSet<Result<(JailedProcess, u64)>>,
     /// The killed VMM of a guest that is being replaced. It holds the sandbox's taps until it has exited.
     predecessor: Option<Child>,
+    /// The removal of the last predecessor's jail. That jail may have the last links to large disks, which take long to free.
+    jail_removal: Option<JoinHandle<()>>,
 }
 
 impl Successor {
@@ -47,15 +49,14 @@ impl Successor {
         });
     }
 
-    /// Has [`Self::take`] wait for a VMM that has been killed, so that the next guest can be prepared while that VMM exits. The old
-    /// jail is removed by the next start of a VMM, or by [`Self::end`].
+    /// Takes a VMM that has been killed, so that the next guest can be prepared while that VMM exits.
     pub(super) fn follow(&mut self, predecessor: Child) {
         self.predecessor = Some(predecessor);
     }
 
-    /// Returns the process if it can load `snapshot`, after moving its jail to the usual place. The sandbox has no other VMM afterwards.
+    /// Returns the process if it can load `snapshot`, after moving its jail to the usual place. This first waits for the predecessor.
     pub(super) async fn take(&mut self, host: &Host, snapshot: &SnapshotDir) -> Option<JailedProcess> {
-        self.await_predecessor().await;
+        self.await_predecessor(host).await;
         let (mut process, program) = self.stop_waiting(host).await?;
         let fits = process.is_ready() && program_inode(snapshot).is_ok_and(|needed| needed == program);
         if fits && process.move_to(host.jail()).is_ok() {
@@ -65,19 +66,30 @@ impl Successor {
         None
     }
 
-    /// Ends the process, and removes the jail in its place, which may be its predecessor's.
+    /// Ends the process, and waits until its jail and the predecessor's have been removed.
     pub async fn end(&mut self, host: &Host) {
-        self.await_predecessor().await;
+        self.await_predecessor(host).await;
+        self.await_jail_removal().await;
         if let Some((process, _)) = self.stop_waiting(host).await {
             process.end().await;
         }
-        // A jail that cannot be removed here is removed with the sandbox's directory.
-        let _ = remove_tree(host.successor_jail().base());
     }
 
-    async fn await_predecessor(&mut self) {
-        if let Some(predecessor) = self.predecessor.take() {
-            predecessor.end().await;
+    /// Waits until the killed VMM has exited, if there is one, and has its jail removed in the background.
+    pub async fn await_predecessor(&mut self, host: &Host) {
+        let Some(predecessor) = self.predecessor.take() else { return };
+        predecessor.end().await;
+        self.await_jail_removal().await;
+        // A jail that cannot be moved is removed by the next start of a VMM, and one that cannot be removed goes with the sandbox's directory.
+        let old_jail = host.old_jail_dir();
+        if std::fs::rename(host.jail().base(), &old_jail).is_ok() {
+            self.jail_removal = Some(tokio::task::spawn_blocking(move || drop(remove_tree(&old_jail))));
+        }
+    }
+
+    async fn await_jail_removal(&mut self) {
+        if let Some(removal) = self.jail_removal.take() {
+            removal.await.expect("a panic aborts the process");
         }
     }
 

@@ -1,4 +1,4 @@
-//! One Firecracker process, in a jail that is made for the process and removed with it.
+//! One Firecracker process, in a jail that is made for the process and never used for another.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -7,7 +7,6 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::fs::{CWD, RenameFlags, renameat_with};
 use smolder_firecracker::models::{RateLimiter, SnapshotCreateParams, SnapshotLoadParams, SnapshotType};
 use smolder_firecracker::{Api, ApiError, Console, Jail};
 use smolder_vm_snapshot::files::{DIFF, FIRECRACKER, JAILER, STATE, SnapshotDir};
@@ -234,7 +233,7 @@ impl Vmm {
         }
     }
 
-    /// Kills the process, and returns it without waiting for it. Its jail stays.
+    /// Kills the process, and returns it without waiting for it. The caller must remove the jail.
     pub fn into_killed(self) -> Child {
         self.kill();
         self.process.child
@@ -321,11 +320,10 @@ impl JailedProcess {
         self.child.listener.is_some()
     }
 
-    /// Moves the jail to the place of `jail`. If a jail is there already, the two change places. Firecracker must be ready, because the
-    /// jailer uses the old path until then.
+    /// Moves the jail to the place of `jail`, which must not exist. Firecracker must be ready, because the jailer uses the old path
+    /// until then.
     pub fn move_to(&mut self, jail: Jail) -> io::Result<()> {
-        let flags = if jail.base().exists() { RenameFlags::EXCHANGE } else { RenameFlags::NOREPLACE };
-        renameat_with(CWD, self.jail.base(), CWD, jail.base(), flags)?;
+        std::fs::rename(self.jail.base(), jail.base())?;
         self.jail = jail;
         Ok(())
     }

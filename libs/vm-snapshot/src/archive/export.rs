@@ -19,7 +19,7 @@ struct Contents {
     manifest: Manifest,
     map: PageMap,
     vm_state: Vec<u8>,
-    /// The file server's state is in one of these two fields. It stays in its file if it consists of whole pages.
+    /// The file server's state is in `shares_file` if its length is a whole number of pages, and otherwise in `shares_state`.
     shares_state: Vec<u8>,
     shares_file: Option<File>,
     memory: Memory,

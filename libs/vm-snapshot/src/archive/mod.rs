@@ -5,7 +5,7 @@
 //!
 //! 1. the [`Header`], in JSON;
 //! 2. the VM's state;
-//! 3. the file server's state, which is empty if there is none or if it comes last;
+//! 3. the file server's state, which is empty if there is none, or if it is sent as part 8;
 //! 4. the runs of pages in the guest's memory in ascending order, each followed by its offset, and then an
 //!    empty part;
 //! 5. the runs of each writable disk, in the same way;

@@ -146,7 +146,7 @@ pub fn replace_after_merge(dir: Dir) -> io::Result<()> {
         let had_layers = !std::mem::take(&mut list.layers).is_empty();
         if list.add_states(dir)? || had_layers { list.write(dir, File::sync_data) } else { Ok(()) }
     };
-    // A full disk is no reason to give up a snapshot that is whole. Each state ends in a checksum of its own,
+    // A full disk is no reason to give up a snapshot that is whole. Each state has a checksum of its own,
     // so Firecracker or the file server still refuses a damaged one.
     replace().or_else(|_| remove(dir))
 }

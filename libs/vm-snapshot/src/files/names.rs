@@ -32,6 +32,8 @@ pub const CHECKSUM_LIST: &str = "checksums.json";
 pub const NEW_CHECKSUM_LIST: &str = "checksums.json.new";
 /// The description of a checkpoint.
 pub const CHECKPOINT_RECORD: &str = "checkpoint.json";
+/// A record that is about to replace [`CHECKPOINT_RECORD`].
+pub const NEW_CHECKPOINT_RECORD: &str = "checkpoint.new";
 /// Marks a checkpoint that was fetched only because a clone needed it. The file's time is that of the checkpoint's last use.
 pub const CACHED: &str = "cached";
 /// A hard link to the base: the memory file of the template or the checkpoint that the guest was restored

@@ -171,6 +171,31 @@ fn deleted_files_that_are_open_come_back_after_a_rollback_a_crash_in_standby_and
 }
 
 #[test]
+fn a_mount_without_room_for_a_deleted_file_refuses_a_clone_and_lets_a_rollback_go_on() {
+    test(|| {
+        let _dir = Undo("umount -l /var/tmp/small; rmdir /var/tmp/small".into());
+        sh("mkdir /var/tmp/small; mount -t tmpfs -o size=3m small /var/tmp/small");
+        let mount = "--mount type=bind,src=/var/tmp/small,dst=/small,options=rbind:rw";
+        let container = start_repl(mount);
+        eval(&container, "head -c 2000000 /dev/urandom > /small/file; exec 5< /small/file; rm /small/file");
+        container.checkpoint("open");
+        Runtime::Smolder
+            .run(&format!("{mount} --annotation smolder.from=open"), "true")
+            .fails_with("No space left");
+
+        eval(&container, "exec 5<&-");
+        eventually("the file is gone", || {
+            try_sh("head -c 2000000 /dev/zero > /var/tmp/small/other").status == 0
+        });
+        container.roll_back("open");
+        container.exec("wc -c < /proc/1/fd/5").fails_with("Stale file handle");
+        sh("rm /var/tmp/small/other");
+        container.roll_back("open");
+        assert_eq!(container.exec("wc -c < /proc/1/fd/5").ok(), "2000000");
+    });
+}
+
+#[test]
 fn a_symlink_with_which_the_guest_replaces_a_bind_mounts_source_is_not_followed() {
     test(|| {
         let _dir = Undo("rm -r /tmp/shared /tmp/private".into());

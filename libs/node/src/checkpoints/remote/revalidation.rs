@@ -4,6 +4,7 @@
 //! clones of the next few minutes wait only briefly.
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ use super::{cache, repository_of};
 use crate::checkpoints::store::Store;
 use crate::error::{Error, Result};
 
-/// For how long after a failed request the bucket counts as down, unless it answers another.
+/// How long the bucket counts as down after a failed request. Any answer ends that time.
 const OUTAGE_TIME: Duration = Duration::from_mins(5);
 /// How long a clone waits for a bucket that counts as down.
 const TIMEOUT_IN_OUTAGE: Duration = Duration::from_secs(3);
@@ -44,7 +45,12 @@ async fn fetch_summary(config: &Config, namespace: &str, name: &Name) -> Result<
         let answer = tokio::time::timeout(TIMEOUT_IN_OUTAGE, request).await;
         answer.map_err(|_| Error::Unavailable("the bucket still does not answer".into()))??
     } else {
-        request.await.inspect_err(|_| drop(File::create(&outage_marker)))?
+        let summary = request.await;
+        // The other kinds of error, such as a damaged manifest, are answers.
+        if summary.as_ref().is_err_and(|error| error.kind() == ErrorKind::Other) {
+            File::create(&outage_marker)?;
+        }
+        summary?
     };
     ignore_not_found(fs::remove_file(outage_marker))?;
     Ok(summary)

@@ -138,6 +138,8 @@ async fn link_template(resources: &HostResources, containers: &Containers) -> Re
 }
 
 async fn install_reset(resources: &mut HostResources, containers: &mut Containers) -> Result<()> {
+    // A template may have to be booted, which needs the old VMM's taps.
+    resources.successor.await_predecessor(&resources.host).await;
     let container = containers.sandbox_mut();
     resources.agent.hold_streams(container.processes.init().guest_id());
     resources.snapshot.discard().await?;
@@ -193,7 +195,7 @@ async fn install_checkpoint(
     sandbox_init.set_guest_pid(record.guest.init_guest_pid);
     let mut processes = vec![(sandbox_init.guest_id(), sandbox_init.guest_id())];
     processes.extend(rebind_processes(&mut containers[&workload], record.guest, kind).await);
-    start_file_server(resources, containers, shares::Guest::Restored).await?;
+    start_file_server(resources, containers, shares::Guest::RolledBack).await?;
     Ok(processes)
 }
 

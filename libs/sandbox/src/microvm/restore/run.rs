@@ -36,7 +36,7 @@ pub async fn run(
         Identity::Fresh { .. } => false,
         Identity::Same | Identity::Rebind { .. } => check_containers(resources, containers).await?,
     };
-    // The host does nothing between a rollback's Reattach and its Wake, so those two requests share one round trip.
+    // A rollback's Wake does not need the answer to its Reattach, so the two are sent together.
     let (identity, late_reattach) = match identity {
         Identity::Rebind { request, must_save: false } if request.keeps_network && !has_host_writes => {
             (Identity::Same, Some(request))
@@ -68,12 +68,8 @@ pub async fn run(
     let running = match identity {
         Identity::Fresh { reset } => create_container(resources, containers, &vm, reset).await.map(|()| None),
         Identity::Same | Identity::Rebind { .. } => {
-            let reattached = late_reattach.map(|request| resources.agent.execute(Kind::Reattach(request)));
-            let resumed = resume(resources, containers, &vm, std::mem::take(deferred), &mut timings).await;
-            match reattached {
-                Some(reattached) => reattached.await.and(resumed),
-                None => resumed,
-            }
+            let deferred = std::mem::take(deferred);
+            reattach_and_resume(resources, containers, &vm, late_reattach, deferred, &mut timings).await
         }
     };
     match running {
@@ -223,6 +219,26 @@ async fn give_up_snapshot_for_disks(resources: &mut HostResources) -> Result<()>
         resources.storage.disks.keep_upper().await?;
     }
     Ok(())
+}
+
+/// Does what [`resume`] does, after sending `reattach`. The guest agent refuses to thaw if that request has failed.
+async fn reattach_and_resume(
+    resources: &mut HostResources,
+    containers: &Containers,
+    vm: &Vm,
+    reattach: Option<Reattach>,
+    deferred: Vec<Request>,
+    timings: &mut Timings,
+) -> Result<Option<Error>> {
+    let Some(reattach) = reattach else { return resume(resources, containers, vm, deferred, timings).await };
+    let reattached = resources.agent.execute(Kind::Reattach(reattach));
+    // The guest agent of release 0.1.0 would thaw anyway.
+    if !resources.agent.speaks_version_6() {
+        reattached.await?;
+        return resume(resources, containers, vm, deferred, timings).await;
+    }
+    let resumed = resume(resources, containers, vm, deferred, timings).await;
+    reattached.await.and(resumed)
 }
 
 /// Lets a guest that has run before go on. Returns the error of a guest that is late to answer.

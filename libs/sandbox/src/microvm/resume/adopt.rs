@@ -56,7 +56,7 @@ async fn mount_empty_dirs(resources: &mut HostResources, container: &Container) 
     for (_, share) in &container.shares {
         if let Some(number) = resume.held.number_of_empty_dir(share) {
             server.mount_postponed(number, share, 0).await?;
-            server.restore_postponed(number).await?;
+            server.restore_postponed(number, resources.spec.config.timeouts.snapshot.0).await?;
         }
     }
     Ok(())
@@ -150,9 +150,10 @@ pub async fn prepare_start(
     };
     mount_shares(resources, containers, container, &held).await.map_err(|error| explain(resources, error))?;
     spend(resources).await?;
+    let timeout = resources.spec.config.timeouts.snapshot.0;
     let server = shares::file_server(resources, containers).await?;
     for (number, _) in &container.shares {
-        server.restore_postponed(*number).await?;
+        server.restore_postponed(*number, timeout).await?;
     }
     if !resources.storage.config.get().gates.is_empty() {
         apply_path_rules(resources, containers).await?;

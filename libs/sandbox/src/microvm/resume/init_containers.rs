@@ -27,8 +27,8 @@ impl InitContainers {
         Self { to_skip: finished.iter().map(|init| init.name.clone()).collect(), finished, ..Self::default() }
     }
 
-    /// Notes that a container is being created, and returns whether it has finished in an earlier pod. Fails if it has changed since,
-    /// because neither skipping it nor running it is safe then.
+    /// Notes that a container is being created, and returns whether it has finished in an earlier pod. Fails if it had another image then,
+    /// as any container of a pod state does.
     pub fn note_create(&mut self, container: &Container) -> Result<bool> {
         let name = &container.name;
         // The name stays in `to_skip` until the container's exit, because the creation may fail and be repeated.
@@ -36,11 +36,11 @@ impl InitContainers {
             self.finished.retain(|init| init.name != *name);
             return Ok(false);
         }
-        if self.finished.iter().any(|init| init.name == *name && is_unchanged(init, container)) {
+        if self.finished.iter().any(|init| init.name == *name && has_same_image(init, container)) {
             return Ok(true);
         }
         Err(Error::Invalid(format!(
-            "its init container {name:?} ran another image or command; name it in smolder.resume.except to run it again"
+            "its init container {name:?} ran another image; name it in smolder.resume.except to run it again"
         )))
     }
 
@@ -67,16 +67,28 @@ impl InitContainers {
         }
     }
 
+    /// Returns the containers that this pod has yet to skip.
+    pub fn to_skip(&self) -> Vec<InitContainer> {
+        self.finished.iter().filter(|init| self.to_skip.contains(&init.name)).cloned().collect()
+    }
+
     /// Returns the records for a new pod state.
     pub fn records(&self) -> Vec<InitContainer> {
         self.finished.clone()
     }
 }
 
-fn is_unchanged(init: &InitContainer, container: &Container) -> bool {
+fn has_same_image(init: &InitContainer, container: &Container) -> bool {
     // The disk of a converted root filesystem has another name on each node, so only the image's reference can be compared.
     let is_converted = container.upper.written_back_to().is_some();
-    let has_same_image = init.image.disk == container.image.disk
-        || (is_converted && init.image.reference == container.image.reference);
-    has_same_image && init.args == container.processes.init().spec().args
+    init.image.disk == container.image.disk
+        || (is_converted && init.image.reference == container.image.reference)
+}
+
+/// Returns a warning if the container `name` will be skipped although its command has changed. That is no error, because kubelet may have put the
+/// pod's own address or name into the command.
+pub fn warning_of_changed_command(to_skip: &[InitContainer], name: &str, args: &[String]) -> Option<String> {
+    to_skip.iter().any(|init| init.name == name && init.args != args).then(|| {
+        "this init container is skipped, although it had another command in the last pod; name it in smolder.resume.except to run it".into()
+    })
 }

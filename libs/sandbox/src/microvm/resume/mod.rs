@@ -30,6 +30,7 @@ pub use self::adopt::{prepare_create, prepare_start};
 use self::directories::EmptyDirs;
 use self::held::HeldContainers;
 use self::init_containers::InitContainers;
+pub use self::init_containers::warning_of_changed_command;
 use self::name::ClaimedName;
 use self::save::StandbySave;
 pub use self::save::{save, save_in_standby};

@@ -85,7 +85,7 @@ impl ClaimedName {
         let saved_at =
             UNIX_EPOCH.checked_add(Duration::from_millis(record.origin.unix_millis))?.min(SystemTime::now());
         Some(format!(
-            "this pod starts afresh, because an earlier pod ended without a save; `smolder state recover {}` brings back the state of {}",
+            "this pod starts afresh, and an earlier pod of its name has crashed; `smolder state recover {}` brings back the state of {}",
             self.dir.name(),
             humantime::format_rfc3339_seconds(saved_at)
         ))

@@ -4,13 +4,14 @@ mod claim;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::time::UNIX_EPOCH;
 
 use serde::Serialize;
 use smolder_config::Config;
 use smolder_vm_snapshot::{Name, StateDir};
 
 use self::claim::{Ownership, local_state, open_claims};
-use crate::error::{Error, Result, require_root};
+use crate::error::{Context, Error, Result, require_root};
 
 /// The owner's name in a claim that a command holds for a moment.
 const COMMAND: &str = "(a smolder command)";
@@ -30,7 +31,7 @@ pub struct StateInfo {
     pub pod: Option<String>,
     /// That pod's node.
     pub node: Option<String>,
-    /// When the state was saved that [`recover`] would bring back on this node, if there is one.
+    /// When this node's recoverable state was saved, if it has one.
     pub recoverable_unix_millis: Option<u64>,
 }
 
@@ -74,7 +75,8 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
     }
     for dir in StateDir::all(config)? {
         let saved = local_state(&dir)?.map(|state| state.unix_millis);
-        let recoverable = recoverable_time(&dir)?;
+        // A damaged recoverable state must not hide the others.
+        let recoverable = dir.recoverable_record().ok().flatten().map(|record| record.origin.unix_millis);
         if saved.is_none() && recoverable.is_none() {
             continue;
         }
@@ -88,27 +90,29 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
     Ok(all.into_values().collect())
 }
 
-fn recoverable_time(dir: &StateDir) -> Result<Option<u64>> {
-    Ok(dir.recoverable_record()?.map(|record| record.origin.unix_millis))
-}
-
 /// Has the next pod continue the last state of a pod that ended without a save on this node. The name's present state, if there is one,
 /// becomes recoverable in its place. This fails while a pod has the name.
 pub async fn recover(config: &Config, name: &str) -> Result<()> {
     let dir = state_dir(config, name)?;
     let _lock = dir.lock()?;
     dir.settle_used()?;
-    if recoverable_time(&dir)?.is_none() {
+    if dir.recoverable_record()?.is_none() {
         return Err(Error::NotFound(format!("this node has no recoverable state {name}")));
     }
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX);
     if config.remote.is_none() {
         dir.detach_from_bucket()?;
-        return Ok(dir.recover()?);
+        return Ok(dir.recover(now)?);
     }
     let ownership = Ownership::take(config, &dir, COMMAND).await?;
-    ownership.fetch().await?;
-    dir.recover()?;
-    ownership.release().await
+    let recovered = async {
+        ownership.fetch().await?;
+        Ok(dir.recover(now)?)
+    };
+    let recovered: Result<()> = recovered.await;
+    let released = ownership.release().await;
+    recovered?;
+    released.context("the state is back on this node, so do not repeat the command; run `smolder tidy`, because the push has failed")
 }
 
 /// Deletes a state from this node and from the bucket, so that the next pod starts afresh. This fails while a pod has the name.
@@ -170,7 +174,7 @@ async fn tidy_one(config: &Config, dir: &StateDir, is_old_in_bucket: bool) -> Re
         locked => locked?,
     };
     dir.settle_used()?;
-    if recoverable_time(dir)?.is_some_and(|time| config.resume.has_expired(time)) {
+    if dir.recoverable_since_unix_millis().is_some_and(|time| config.resume.has_expired(time)) {
         dir.remove_recoverable()?;
     }
     if local_state(dir)?.is_some_and(|state| config.resume.has_expired(state.unix_millis)) {
@@ -194,7 +198,7 @@ async fn tidy_one(config: &Config, dir: &StateDir, is_old_in_bucket: bool) -> Re
     if is_in_bucket {
         dir.remove_state()?;
     }
-    if dir.record()?.is_none() && recoverable_time(dir)?.is_none() {
+    if dir.record()?.is_none() && dir.recoverable_since_unix_millis().is_none() {
         dir.remove()?;
     }
     Ok(())
