@@ -136,9 +136,10 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         // The end of its stdin tells a node to clean up and end.
         self.nodes.iter_mut().for_each(|node| drop(node.stdin.take()));
-        self.nodes.iter_mut().for_each(|node| drop(node.wait()));
+        // A node's SSH client stays for as long as the API server keeps a forwarded connection open, so the servers end first.
         for server in &mut self.servers {
             let _ = server.kill().and_then(|()| server.wait());
         }
+        self.nodes.iter_mut().for_each(|node| drop(node.wait()));
     }
 }
