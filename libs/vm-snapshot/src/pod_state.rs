@@ -26,8 +26,8 @@ impl PodState {
     /// The most archives in one state.
     pub const MAX_ARCHIVES: u32 = 100;
 
-    /// Drops each init container none of whose followers goes on. Such a container can safely run again, because the containers that
-    /// do go on start before it.
+    /// Drops an init container if none of the containers that started after it is in this state. Such an init container can safely run
+    /// again, because the containers that are in this state start before it.
     pub fn drop_unneeded_init_containers(&mut self) {
         let goes_on = |name: &String| self.containers.iter().any(|container| container.name == *name);
         self.init_containers.retain(|init| init.followers.iter().any(goes_on));

@@ -126,12 +126,16 @@ impl FileServer {
 
     /// Replaces the rules by which the server denies access to paths.
     pub async fn set_path_rules(&mut self, rules: &[Rule]) -> Result<()> {
-        self.exchange(Kind::SetRules, &Rule::encode(rules), "gate the bind mounts").await.map(drop)
+        self.exchange(Kind::SetRules, &Rule::encode(rules), "gate the bind mounts", self.timeout)
+            .await
+            .map(drop)
     }
 
     /// Returns what the path rules have denied since the last call.
     pub async fn take_denials(&mut self) -> Result<Vec<Denial>> {
-        Ok(Denial::decode(&self.exchange(Kind::ReportDenials, &[], "ask the file server").await?))
+        Ok(Denial::decode(
+            &self.exchange(Kind::ReportDenials, &[], "ask the file server", self.timeout).await?,
+        ))
     }
 
     /// Offers a share to the container with the number `user`, and returns the share's number.
@@ -150,16 +154,11 @@ impl FileServer {
     }
 
     /// Has the server reopen the files that the guest has open in a share, after [`Self::mount_postponed`].
-    /// That copies the deleted files, so the caller chooses the timeout.
+    /// The server copies the share's deleted files for this, which may take long, so the caller chooses the timeout.
     pub async fn restore_postponed(&mut self, number: usize, timeout: Duration) -> Result<()> {
-        let restore = async {
-            let unused = File::from(memfd_create(c"control", MemfdFlags::CLOEXEC)?);
-            self.control.call(Kind::RestoreShare(number as u64), &unused).await
-        };
-        with_timeout(timeout, "restoring the open files", async {
-            restore.await.context("restore the open files")
-        })
-        .await
+        self.exchange(Kind::RestoreShare(number as u64), &[], "restore the open files", timeout)
+            .await
+            .map(drop)
     }
 
     /// Returns a number above that of every share which the guest has had.
@@ -205,8 +204,7 @@ impl FileServer {
     }
 
     /// Sends a control message with a file that holds `bytes`, and returns what the file holds afterwards.
-    async fn exchange(&self, kind: Kind, bytes: &[u8], action: &str) -> Result<Vec<u8>> {
-        let timeout = self.timeout;
+    async fn exchange(&self, kind: Kind, bytes: &[u8], action: &str, timeout: Duration) -> Result<Vec<u8>> {
         let exchange = async {
             let mut file = File::from(memfd_create(c"control", MemfdFlags::CLOEXEC)?);
             file.write_all_at(bytes, 0)?;

@@ -17,7 +17,7 @@ use super::{cache, repository_of};
 use crate::checkpoints::store::Store;
 use crate::error::{Error, Result};
 
-/// How long the bucket counts as down after a failed request. Any answer ends that time.
+/// How long the bucket counts as down after a failed request. A successful request ends that time.
 const OUTAGE_TIME: Duration = Duration::from_mins(5);
 /// How long a clone waits for a bucket that counts as down.
 const TIMEOUT_IN_OUTAGE: Duration = Duration::from_secs(3);
@@ -46,7 +46,7 @@ async fn fetch_summary(config: &Config, namespace: &str, name: &Name) -> Result<
         answer.map_err(|_| Error::Unavailable("the bucket still does not answer".into()))??
     } else {
         let summary = request.await;
-        // The other kinds of error, such as a damaged manifest, are answers.
+        // Any other kind of error, such as a damaged manifest, shows that the bucket is up.
         if summary.as_ref().is_err_and(|error| error.kind() == ErrorKind::Other) {
             File::create(&outage_marker)?;
         }

@@ -27,8 +27,8 @@ impl InitContainers {
         Self { to_skip: finished.iter().map(|init| init.name.clone()).collect(), finished, ..Self::default() }
     }
 
-    /// Notes that a container is being created, and returns whether it has finished in an earlier pod. Fails if it had another image then,
-    /// as any container of a pod state does.
+    /// Notes that a container is being created, and returns whether it has finished in an earlier pod. Fails if it had another image in that
+    /// pod.
     pub fn note_create(&mut self, container: &Container) -> Result<bool> {
         let name = &container.name;
         // The name stays in `to_skip` until the container's exit, because the creation may fail and be repeated.
