@@ -85,6 +85,7 @@ impl Client {
             memory_file(&state),
             &[],
             smolder_fuse::WhenFull::Fail,
+            None,
         );
         assert!(restored.is_ok() || forgery.len() > 2, "a server's own state is refused");
         let mut client = Self::connect(restored.ok()?);

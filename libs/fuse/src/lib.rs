@@ -44,4 +44,4 @@ mod xattr;
 
 pub use self::error::{ProtocolError, StateError};
 pub use self::session::Session;
-pub use self::state::WhenFull;
+pub use self::state::{CopyDir, WhenFull};

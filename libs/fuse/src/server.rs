@@ -19,7 +19,7 @@ use crate::locks::Locks;
 use crate::mappings::{Mappings, Others};
 use crate::nodes::{Nodes, clear_setid, fd_path};
 use crate::notice::Notice;
-use crate::state::Postponed;
+use crate::state::{CopyDir, Postponed};
 use crate::wire::{
     self, Body, EntryOut, FOPEN_CACHE_DIR, FOPEN_DIRECT_IO, FOPEN_KEEP_CACHE, FlushIn, LockIn, MknodIn,
     NO_HANDLE, OpenIn, OpenOut, ROOT, ReadWriteIn, Request, SetattrIn, encode, fattr, feature, flag, op,
@@ -47,6 +47,8 @@ pub struct Server {
     pub gates: Enforcer,
     pub cache: Cache,
     pub postponed: Postponed,
+    /// Without this, a restore cannot bring back the deleted files of read-only mounts.
+    pub copy_dir: Option<CopyDir>,
     /// Whether `trusted.*` attributes keep their names. Otherwise [they are stored under other names](trusted_xattr).
     pub has_real_trusted_xattrs: bool,
 }

@@ -95,8 +95,10 @@ impl Session {
         saved: File,
         postponed: &[usize],
         when_full: state::WhenFull,
+        copy_dir: Option<state::CopyDir>,
     ) -> io::Result<Self> {
         let mut session = Self::new(root, label)?;
+        session.server.copy_dir = copy_dir;
         session.server.postponed =
             state::Postponed::new(postponed.iter().map(|number| number.to_string().into()));
         state::restore(&mut session.server, &session.label, saved, when_full)?;

@@ -61,7 +61,8 @@ impl Contents {
     /// Reads the description that [`Self::write`] has added to a record. The data stays in the state's file.
     pub fn read(reader: &mut Reader) -> Result<Self, StateError> {
         let SavedContents { size, checksum } = reader.read()?;
-        Ok(Self { extents: reader.read_list()?, source: reader.data_file(), size, checksum: Some(checksum) })
+        let contents = Self { extents: reader.read_list()?, source: None, size, checksum: Some(checksum) };
+        Ok(Self { source: reader.take_data(contents.bytes())?, ..contents })
     }
 
     /// Gives an empty file the data and the size.

@@ -1,26 +1,29 @@
 //! Saves the files that the client has open although they have no name, such as temporary files.
 //!
 //! Such a file ends with the server that holds it open. A new server makes an unnamed file with the same contents on the same mount. If
-//! that mount is read-only, the new server keeps the file in its memory instead.
+//! that mount is read-only, the new server makes the file in its [`CopyDir`] instead.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 
-use rustix::fs::{
-    MemfdFlags, Mode, OFlags, SealFlags, StatVfsMountFlags, fcntl_add_seals, fcntl_get_seals, fstatvfs,
-    memfd_create, open, openat,
-};
+use rustix::fs::{AtFlags, Mode, OFlags, open, openat, unlinkat};
 use rustix::io::Errno;
 
 use super::contents::Contents;
 use super::format::{Reader, Writer};
 use crate::error::StateError;
 use crate::nodes::{Node, Nodes, fd_path, metadata, unless_shortage};
+use crate::server::Server;
 use crate::wire::{SetattrIn, fattr};
 
-/// The limit on the total size of the deleted files from read-only mounts in one state. Such files are restored into memory.
-pub const MAX_READONLY_BYTES: u64 = 64 << 20;
+/// An empty directory for the copies of deleted files whose own mounts are read-only.
+pub struct CopyDir {
+    /// The root of a writable mount of the directory.
+    pub writable: OwnedFd,
+    /// The root of a read-only mount of the directory. The client reaches the copies only through this mount.
+    pub readonly: OwnedFd,
+}
 
 /// What a restore does if a mount has no room for a deleted file.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,19 +41,12 @@ pub struct DeletedFile {
 }
 
 impl DeletedFile {
-    /// Opens a node's file, if it is a regular file with no name. A file on a read-only mount is skipped unless it fits in
-    /// `spare_readonly_bytes`, from which its size is then subtracted.
-    pub fn of(node: &Node, spare_readonly_bytes: &mut u64) -> io::Result<Option<Self>> {
+    /// Opens a node's file, if it is a regular file with no name.
+    pub fn of(node: &Node) -> io::Result<Option<Self>> {
         let is_deleted = |metadata: &rustix::fs::Statx| node.kind.is_file() && metadata.stx_nlink == 0;
         let Some(metadata) = metadata(&node.fd).ok().filter(is_deleted) else { return Ok(None) };
         let Some(file) = unless_shortage(node.open(OFlags::RDONLY))? else { return Ok(None) };
-        let is_readonly = fstatvfs(&file)?.f_flag.contains(StatVfsMountFlags::RDONLY)
-            || fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::WRITE));
         let contents = Contents::of(file.into(), metadata.stx_size)?;
-        if is_readonly {
-            let Some(rest) = spare_readonly_bytes.checked_sub(contents.bytes()) else { return Ok(None) };
-            *spare_readonly_bytes = rest;
-        }
         let times = [metadata.stx_atime, metadata.stx_mtime, metadata.stx_ctime];
         let attributes = SetattrIn {
             valid: fattr::UID | fattr::GID | fattr::MODE | fattr::ATIME | fattr::MTIME,
@@ -77,11 +73,11 @@ impl DeletedFile {
     /// the restore. The inner error means that the file cannot be created there, so its handles become stale.
     pub fn create(
         &self,
-        nodes: &Nodes,
+        server: &Server,
         last_path: &[u8],
         when_full: WhenFull,
     ) -> io::Result<Result<OwnedFd, Errno>> {
-        match self.create_if_room(nodes, last_path) {
+        match self.create_if_room(server, last_path) {
             Err(error)
                 if when_full == WhenFull::DropFile
                     && matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) =>
@@ -92,22 +88,32 @@ impl DeletedFile {
         }
     }
 
-    fn create_if_room(&self, nodes: &Nodes, last_path: &[u8]) -> io::Result<Result<OwnedFd, Errno>> {
-        let file = match create_unnamed(nodes, last_path) {
-            Ok(file) => self.contents.copy_to(&file).map(|()| file)?,
-            Err(Errno::ROFS) if self.contents.bytes() <= MAX_READONLY_BYTES => self.create_in_memory()?,
-            Err(error @ (Errno::NOSPC | Errno::DQUOT)) => return Err(error.into()),
-            Err(error) => return Ok(Err(error)),
+    fn create_if_room(&self, server: &Server, last_path: &[u8]) -> io::Result<Result<OwnedFd, Errno>> {
+        let (file, readonly_fd) = match (create_unnamed(&server.nodes, last_path), &server.copy_dir) {
+            (Ok(file), _) => (file, None),
+            (Err(Errno::ROFS), Some(dir)) => dir.create_unnamed().map(|(file, fd)| (file, Some(fd)))?,
+            (Err(error @ (Errno::NOSPC | Errno::DQUOT)), _) => return Err(error.into()),
+            (Err(error), _) => return Ok(Err(error)),
         };
-        let node = open(fd_path(&file), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).and_then(Node::new);
-        Ok(node.and_then(|(node, _)| node.set_attributes(&self.attributes).map(|()| node.fd)))
-    }
-
-    fn create_in_memory(&self) -> io::Result<File> {
-        let file = memfd_create(c"deleted", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?.into();
         self.contents.copy_to(&file)?;
-        fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK)?;
-        Ok(file)
+        let node = open(fd_path(&file), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).and_then(Node::new);
+        Ok(node.and_then(|(node, _)| {
+            node.set_attributes(&self.attributes).map(|()| readonly_fd.unwrap_or(node.fd))
+        }))
+    }
+}
+
+impl CopyDir {
+    /// Creates a file with no name. Returns the file open for writing, and an `O_PATH` descriptor on the read-only mount.
+    fn create_unnamed(&self) -> io::Result<(File, OwnedFd)> {
+        // A file can be opened through another mount only by its name, so it has one for a moment.
+        const NAME: &str = "copy";
+        let flags = OFlags::CREATE | OFlags::TRUNC | OFlags::WRONLY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let file = openat(&self.writable, NAME, flags, Mode::empty())?;
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let readonly_fd = openat(&self.readonly, NAME, flags, Mode::empty());
+        unlinkat(&self.writable, NAME, AtFlags::empty())?;
+        Ok((file.into(), readonly_fd?))
     }
 }
 

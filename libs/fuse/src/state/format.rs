@@ -206,6 +206,7 @@ pub struct SavedState {
     records: Vec<u8>,
     /// The file stays open only if it has data, because the restore may need every descriptor that the process can have.
     data_file: Option<Arc<File>>,
+    data_bytes: u64,
 }
 
 impl SavedState {
@@ -235,11 +236,12 @@ impl SavedState {
             return Err(StateError::Damaged("its checksum is wrong").into());
         }
         records.truncate(checked.len());
-        Ok(Self { records, data_file: (layout.records_offset > DATA_OFFSET).then(|| file.into()) })
+        let data_bytes = layout.records_offset.saturating_sub(DATA_OFFSET);
+        Ok(Self { records, data_file: (data_bytes > 0).then(|| file.into()), data_bytes })
     }
 
     pub fn reader(&self) -> Reader<'_> {
-        Reader { unread: &self.records, data_file: self.data_file.clone() }
+        Reader { unread: &self.records, data_file: self.data_file.clone(), spare_data_bytes: self.data_bytes }
     }
 }
 
@@ -247,17 +249,20 @@ impl SavedState {
 pub struct Reader<'a> {
     unread: &'a [u8],
     data_file: Option<Arc<File>>,
+    spare_data_bytes: u64,
 }
 
 impl<'a> Reader<'a> {
     /// Reads records that an earlier reader has checked, and among which there is no node.
     pub fn of_records(records: &'a [u8]) -> Self {
-        Self { unread: records, data_file: None }
+        Self { unread: records, data_file: None, spare_data_bytes: 0 }
     }
 
-    /// Returns the state's file, if that has data.
-    pub fn data_file(&self) -> Option<Arc<File>> {
-        self.data_file.clone()
+    /// Counts `bytes` of data for one deleted file, and returns the state's file if that has data. The count keeps a small forged state from
+    /// filling a disk with copies of the same data.
+    pub fn take_data(&mut self, bytes: u64) -> Result<Option<Arc<File>>, StateError> {
+        self.spare_data_bytes = self.spare_data_bytes.checked_sub(bytes).ok_or(CUT_SHORT)?;
+        Ok(self.data_file.clone())
     }
 
     pub fn unread(&self) -> &'a [u8] {

@@ -12,7 +12,7 @@ mod postponed;
 mod restore;
 mod save;
 
-pub use self::deleted::WhenFull;
+pub use self::deleted::{CopyDir, WhenFull};
 pub use self::postponed::Postponed;
 pub use self::restore::{restore, restore_share};
 pub use self::save::save;

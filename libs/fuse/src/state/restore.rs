@@ -113,7 +113,7 @@ fn restore_header(server: &mut Server, label: &str, reader: &mut Reader) -> io::
 type DeletedCopy = Option<Result<OwnedFd, Errno>>;
 
 fn copy_deleted(server: &Server, record: &NodeRecord, when_full: WhenFull) -> io::Result<DeletedCopy> {
-    record.deleted.as_ref().map(|file| file.create(&server.nodes, &record.path, when_full)).transpose()
+    record.deleted.as_ref().map(|file| file.create(server, &record.path, when_full)).transpose()
 }
 
 /// Restores a node, if its path still leads to an inode of the saved type or if its deleted file has been made again.

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use super::databases;
-use super::deleted::{DeletedFile, MAX_READONLY_BYTES};
+use super::deleted::DeletedFile;
 use super::format::{Header, NodeRecord, SavedHandle, SavedNode, SavedOwner, Writer, tag};
 use crate::handles::is_read_write;
 use crate::locks::Locks;
@@ -45,7 +45,6 @@ fn save_nodes(writer: &mut Writer, server: &mut Server) -> io::Result<()> {
     }
 
     let root = Root::new(&server.nodes.get(ROOT)?.fd)?;
-    let mut spare_readonly_bytes = MAX_READONLY_BYTES;
     for (id, node) in server.nodes.iter().filter(|&(id, _)| id != ROOT) {
         let mut fds = [&node.fd].into_iter().chain(open_files.get(&id).into_iter().flatten().copied());
         let (path, deleted) = match fds.find_map(|fd| root.path_to(fd, node.identity)) {
@@ -56,7 +55,7 @@ fn save_nodes(writer: &mut Writer, server: &mut Server) -> io::Result<()> {
                 let Some(path) = last_path.filter(|_| server.gates.allows_reading(&server.nodes, id)) else {
                     continue;
                 };
-                let Some(file) = DeletedFile::of(node, &mut spare_readonly_bytes)? else { continue };
+                let Some(file) = DeletedFile::of(node)? else { continue };
                 (path, Some(file))
             }
             None => continue,

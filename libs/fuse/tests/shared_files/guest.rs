@@ -116,6 +116,7 @@ impl Guest {
             state,
             &[],
             smolder_fuse::WhenFull::Fail,
+            None,
         )
         .unwrap();
         *server = Server::start(session, &self.relay);

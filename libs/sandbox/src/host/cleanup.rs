@@ -9,7 +9,9 @@ use smolder_store::layout::snapshot::{SAVE_SOCKET, SUSPEND_RECORD};
 use smolder_store::{ignore_not_found, write_atomically};
 
 use super::cgroup::Cgroup;
-use super::dirs::{INSPECTION, JAIL, OLD_JAIL, PAGERS, SUCCESSOR_JAIL, TEMPORARY_SNAPSHOT, remove_tree};
+use super::dirs::{
+    DELETED_FILES, INSPECTION, JAIL, OLD_JAIL, PAGERS, SUCCESSOR_JAIL, TEMPORARY_SNAPSHOT, remove_tree,
+};
 use super::shim_cgroup::ShimCgroup;
 use crate::error::{Context, Result};
 
@@ -80,7 +82,7 @@ impl CleanupRecord {
         if !self.has_suspended_vm() {
             return remove_tree(&self.dir);
         }
-        for name in [JAIL, OLD_JAIL, SUCCESSOR_JAIL, TEMPORARY_SNAPSHOT, INSPECTION, PAGERS] {
+        for name in [JAIL, OLD_JAIL, SUCCESSOR_JAIL, TEMPORARY_SNAPSHOT, INSPECTION, PAGERS, DELETED_FILES] {
             remove_tree(&self.dir.join(name))?;
         }
         ignore_not_found(fs::remove_file(self.dir.join(SAVE_SOCKET))).context("remove the sandbox's socket")

@@ -19,6 +19,8 @@ pub(super) const OLD_JAIL: &str = "old-jail";
 pub const TEMPORARY_SNAPSHOT: &str = "draft";
 /// The subdirectory of the sandbox's directory that holds a directory for each pager.
 pub const PAGERS: &str = "pagers";
+/// The subdirectory of the sandbox's directory in which the file server makes unnamed copies of the deleted files of read-only mounts.
+pub const DELETED_FILES: &str = "deleted-files";
 /// The subdirectory of the sandbox's directory for an inspection VM, which is restored only to be read.
 pub(super) const INSPECTION: &str = "annex";
 

@@ -20,7 +20,8 @@ pub use self::cgroup::Cgroup;
 pub use self::child::{Child, Program};
 pub use self::cleanup::CleanupRecord;
 pub use self::dirs::{
-    PAGERS, TEMPORARY_SNAPSHOT, create_dir_under, create_private_dir, create_sandbox_dir, remove_tree,
+    DELETED_FILES, PAGERS, TEMPORARY_SNAPSHOT, create_dir_under, create_private_dir, create_sandbox_dir,
+    remove_tree,
 };
 pub use self::hooks::Hooks;
 pub use self::resources::Host;

@@ -23,11 +23,11 @@ use tokio::net::unix::pipe;
 
 use super::connector::Connections;
 use super::control::{self, ControlClient, MAX_LINE_BYTES};
-use super::process;
+use super::process::{self, Settings};
 use super::table::ShareTable;
 use crate::agent::{AgentClient, Streams};
 use crate::error::{Context, Error, Result};
-use crate::host::{Child, Host, Program};
+use crate::host::{Child, DELETED_FILES, Host, Program, create_dir_under};
 use crate::network::Egress;
 use crate::spec::Share;
 use crate::task::{blocking, with_timeout};
@@ -77,7 +77,18 @@ impl FileServer {
         agent: &AgentClient,
         egress: &Egress,
     ) -> Result<Self> {
-        let spawned = spawn(&shares, saved_state, host).await;
+        let settings = Settings {
+            fixed: shares.fixed.clone(),
+            removable: shares.removable.iter().flat_map(|(_, shares)| shares.clone()).collect(),
+            postponed: shares.postponed,
+            uid: host.uid,
+            drops_files_when_full: shares.drops_files_when_full,
+            copy_dir: saved_state.is_some().then(|| host.cleanup.dir.join(DELETED_FILES)),
+        };
+        if settings.copy_dir.is_some() {
+            create_dir_under(&host.cleanup.dir, DELETED_FILES)?;
+        }
+        let spawned = spawn(&settings, saved_state, host).await;
         let (child, mut stderr, control, fuse) = spawned.context("start the file server")?;
         let control = ControlClient::new(control);
         let connections = Connections::spawn(host, agent, control.clone(), egress.clone())
@@ -219,7 +230,7 @@ impl FileServer {
 
 /// Starts the process and sends it its shares. Returns it with its stderr, its control socket and its FUSE socket.
 async fn spawn(
-    shares: &ShareSet,
+    settings: &Settings,
     saved_state: Option<File>,
     host: &Host,
 ) -> io::Result<(Child, Stderr, UnixStream, UnixStream)> {
@@ -240,17 +251,9 @@ async fn spawn(
     let child = host.spawn(program).await?;
     // While these copies are open, the write below would not notice that the server has died.
     drop(child_fds);
-    let removable: Vec<_> = shares.removable.iter().flat_map(|(_, shares)| shares).collect();
-    let listing = serde_json::to_vec(&(
-        &shares.fixed,
-        removable,
-        &shares.postponed,
-        host.uid,
-        shares.drops_files_when_full,
-    ))?;
-    control::send(&control, Kind::Start { settings_bytes: listing.len() as u64 }, saved_state.as_ref())
-        .await?;
-    control.write_all(&listing).await?;
+    let json = serde_json::to_vec(settings)?;
+    control::send(&control, Kind::Start { settings_bytes: json.len() as u64 }, saved_state.as_ref()).await?;
+    control.write_all(&json).await?;
     Ok((child, Stderr(BufReader::new(stderr.take(MAX_LINE_BYTES))), control, fuse))
 }
 

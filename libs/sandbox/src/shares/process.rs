@@ -17,9 +17,10 @@ use rustix::mount::{
 };
 use rustix::process::{self, Resource, Rlimit};
 use rustix::thread::{self, CapabilitiesSecureBits, CapabilitySet, CapabilitySets};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use smolder_fuse::control::{self, ControlSocket, Kind};
-use smolder_fuse::{Session, WhenFull};
+use smolder_fuse::{CopyDir, Session, WhenFull};
 
 use crate::error::{Context, Error, Result};
 use crate::host::{new_mount_namespace, set_mount_attributes};
@@ -41,12 +42,10 @@ const SYSCALLS: &str = "read write poll ppoll close open openat openat2 statx fs
     utimensat mkdirat mknodat symlinkat linkat unlinkat renameat2 pread64 pwritev2 lseek getdents64 fsync \
     fdatasync fallocate flock getxattr setxattr listxattr removexattr umask setresuid setresgid \
     inotify_init1 inotify_add_watch inotify_rm_watch \
-    connect recvmsg memfd_create brk mmap mremap munmap madvise getrandom clock_gettime sigaltstack restart_syscall exit_group";
+    connect recvmsg brk mmap mremap munmap madvise getrandom clock_gettime sigaltstack restart_syscall exit_group";
 
 /// The allowed `fcntl` commands. Some others would let the server choose a process for the kernel to signal.
-const FCNTL_COMMANDS: [i32; 8] = [
-    libc::F_ADD_SEALS,
-    libc::F_GET_SEALS,
+const FCNTL_COMMANDS: [i32; 6] = [
     libc::F_GETFD,
     libc::F_GETFL,
     libc::F_SETFL,
@@ -55,11 +54,24 @@ const FCNTL_COMMANDS: [i32; 8] = [
     libc::F_OFD_SETLK,
 ];
 
+/// What the server is told at its start. [`ShareSet`](super::ShareSet) describes the fields that it has too.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Settings {
+    pub fixed: Vec<Share>,
+    pub removable: Vec<(usize, Share)>,
+    pub postponed: Vec<usize>,
+    /// The sandbox's UID.
+    pub uid: u32,
+    pub drops_files_when_full: bool,
+    /// The path of the server's [`CopyDir`]. Only a server that restores a state needs one.
+    pub copy_dir: Option<PathBuf>,
+}
+
 /// Serves the shares until the guest's socket closes. The process must have no other threads.
 pub fn run() -> Result<()> {
     let control = File::from(io::stdin().as_fd().try_clone_to_owned().context("take the control socket")?);
-    let ((fixed, removable, postponed, uid, drops_files), saved_state) =
-        receive_listing(&control).context("read the list of shares")?;
+    let (settings, saved_state) = receive_settings(&control).context("read the list of shares")?;
+    let Settings { fixed, removable, postponed, uid, drops_files_when_full, copy_dir } = settings;
     let socket = File::from(io::stdout().as_fd().try_clone_to_owned().context("take the FUSE socket")?);
     raise_open_file_limit()?;
 
@@ -71,6 +83,11 @@ pub fn run() -> Result<()> {
     for (path, share) in mount_paths(&fixed).into_iter().chain(removable) {
         mounts.push((path, clone_mount(share).context(format_args!("share {:?}", share.source))?));
     }
+    let copy_dir = copy_dir
+        .as_deref()
+        .map(mount_copy_dir)
+        .transpose()
+        .context("open the directory for deleted files")?;
     let mount_table = File::open("/proc/self/mountinfo").context("open the table of mounts")?;
     let root = enter_new_root(mounts).context("enter the shares")?;
     drop_privileges()?;
@@ -78,11 +95,10 @@ pub fn run() -> Result<()> {
     // Saved state is checked against the shares' destinations. Their sources may differ from one start to the next.
     let destinations: Vec<_> = fixed.iter().map(|share| &share.destination).collect();
     let label = serde_json::to_string(&destinations).map_err(Error::invalid)?;
-    let when_full = if drops_files { WhenFull::DropFile } else { WhenFull::Fail };
+    let when_full = if drops_files_when_full { WhenFull::DropFile } else { WhenFull::Fail };
     let session = match saved_state {
-        Some(state) => {
-            Session::restore(root, label, state, &postponed, when_full).context("restore the open files")?
-        }
+        Some(state) => Session::restore(root, label, state, &postponed, when_full, copy_dir)
+            .context("restore the open files")?,
         None => Session::new(root, label).context("open the shares")?,
     };
     let session = session.with_watches(uid, unwatched(&fixed), mount_table);
@@ -111,12 +127,8 @@ fn unwatched(fixed: &[Share]) -> Vec<CString> {
     numbers.filter_map(|(number, _)| CString::new(number.to_string()).ok()).collect()
 }
 
-/// The fixed shares in order, the removable shares with their numbers, the numbers of the postponed shares, the sandbox's UID, and
-/// [`ShareSet::drops_files_when_full`](super::ShareSet::drops_files_when_full).
-type Listing = (Vec<Share>, Vec<(usize, Share)>, Vec<usize>, u32, bool);
-
 /// Reads the first control message, which carries the saved state, if any, and the length of the JSON that follows.
-fn receive_listing(control: &File) -> io::Result<(Listing, Option<File>)> {
+fn receive_settings(control: &File) -> io::Result<(Settings, Option<File>)> {
     let Some((Kind::Start { settings_bytes }, saved_state)) = control::receive(control)? else {
         return Err(io::ErrorKind::UnexpectedEof.into());
     };
@@ -156,6 +168,25 @@ pub(super) fn clone_mount(share: &Share) -> io::Result<File> {
         if share.follows_host { MountPropagationFlags::DOWNSTREAM } else { MountPropagationFlags::PRIVATE };
     set_mount_attributes(tree.as_fd(), [attributes, MountAttrFlags::empty()], propagation)?;
     Ok(tree.into())
+}
+
+/// Makes two detached mounts of `path`. A detached mount has no parent, so nothing outside `path` can be reached from them.
+fn mount_copy_dir(path: &Path) -> io::Result<CopyDir> {
+    let clone = |attributes| -> io::Result<OwnedFd> {
+        let tree =
+            mount::open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
+        let attributes = attributes | MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
+        set_mount_attributes(
+            tree.as_fd(),
+            [attributes, MountAttrFlags::empty()],
+            MountPropagationFlags::PRIVATE,
+        )?;
+        Ok(tree)
+    };
+    Ok(CopyDir {
+        writable: clone(MountAttrFlags::empty())?,
+        readonly: clone(MountAttrFlags::MOUNT_ATTR_RDONLY)?,
+    })
 }
 
 /// Attaches the detached mount `tree` at `point`. A missing mount point is created through `writable`, which is

@@ -143,14 +143,14 @@ fn bind_mounts_and_limits_stay_as_they_are() {
 fn deleted_files_that_are_open_come_back_after_a_rollback_a_crash_in_standby_and_an_export() {
     test(|| {
         let _dirs = Undo("rm -rf /var/tmp/scratch /var/tmp/config /var/tmp/open.smolder".into());
-        sh("mkdir /var/tmp/scratch /var/tmp/config; echo old > /var/tmp/config/file
-            (head -c 70M /dev/zero; echo end) > /var/tmp/scratch/file");
+        sh("mkdir /var/tmp/scratch /var/tmp/config
+            (head -c 70M /dev/zero; echo end) | tee /var/tmp/scratch/file > /var/tmp/config/file; echo old >> /var/tmp/config/file");
         let mounts = "--mount type=bind,src=/var/tmp/scratch,dst=/scratch,options=rbind:rw \
             --mount type=bind,src=/var/tmp/config,dst=/config,options=rbind:ro";
         let container = start_repl(mounts);
         eval(&container, "exec 5<> /scratch/file 6< /config/file; rm /scratch/file");
         sh("rm /var/tmp/config/file");
-        let read = "echo $(tail -c 4 /proc/1/fd/5) $(cat /proc/1/fd/6) $(sh -c 'echo > /proc/1/fd/6' 2> /dev/null || echo refused)";
+        let read = "echo $(tail -c 4 /proc/1/fd/5) $(tail -c 4 /proc/1/fd/6) $(sh -c 'echo > /proc/1/fd/6' 2> /dev/null || echo refused)";
         container.checkpoint("open");
         eval(&container, "echo new >> /proc/1/fd/5; exec 6<&-");
         container.roll_back("open");

@@ -195,7 +195,10 @@ async fn install_checkpoint(
     sandbox_init.set_guest_pid(record.guest.init_guest_pid);
     let mut processes = vec![(sandbox_init.guest_id(), sandbox_init.guest_id())];
     processes.extend(rebind_processes(&mut containers[&workload], record.guest, kind).await);
-    start_file_server(resources, containers, shares::Guest::RolledBack).await?;
+    // A container that has yet to start is a pod's clone, which can be refused.
+    let has_run = containers[&workload].processes.init().is_running();
+    let guest = if has_run { shares::Guest::RolledBack } else { shares::Guest::Restored };
+    start_file_server(resources, containers, guest).await?;
     Ok(processes)
 }
 
