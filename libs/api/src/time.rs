@@ -2,10 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-/// Returns the milliseconds since the Unix epoch.
-pub fn now_millis() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX)
-}
+pub use smolder_store::time::now_millis;
 
 pub fn millis_after(unix_millis: u64, seconds: u32) -> u64 {
     unix_millis + u64::from(seconds) * 1000

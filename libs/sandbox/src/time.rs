@@ -1,6 +1,6 @@
-//! Times and durations in the forms that clients are shown.
+//! Measures the steps of a wake, for clients to see.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 /// How long each step of a wake took.
 pub(crate) struct Timings {
@@ -23,10 +23,4 @@ impl Timings {
     pub fn into_steps(self) -> Vec<(&'static str, Duration)> {
         self.steps
     }
-}
-
-/// Returns `time` in milliseconds since the Unix epoch.
-pub(crate) fn unix_millis(time: SystemTime) -> u64 {
-    let since_epoch = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-    since_epoch.as_millis().try_into().unwrap_or(u64::MAX)
 }

@@ -7,7 +7,6 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use serde::Serialize;
 use smolder_config::StorageName;
@@ -33,11 +32,6 @@ pub struct Listed<T> {
     pub name: StorageName,
     /// What was read of the entry, or why it could not be read.
     pub found: io::Result<T>,
-}
-
-/// Returns the present time, in milliseconds since the Unix epoch.
-pub(crate) fn unix_millis() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis().try_into().unwrap_or(u64::MAX))
 }
 
 impl Collection {

@@ -11,11 +11,12 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use smolder_config::{Config, Size, StorageName};
 
-use crate::collection::{Collection, Listed, RECORD, unix_millis};
+use crate::collection::{Collection, Listed, RECORD};
 use crate::error::{StorageKind, StoreError};
 use crate::files::{check_still_at, read_json};
 use crate::mount::unmount;
 use crate::reserve::Reserve;
+use crate::time::now_millis;
 use crate::volumes::MIN_VOLUME_SIZE;
 use crate::{disk, drive_disk};
 
@@ -50,7 +51,7 @@ impl Drives {
 
     /// Creates an empty drive. Any user in a sandbox may write to it, but on the host only root can reach it.
     pub fn create(&self, name: &StorageName, size: Option<Size>, reserve: &Reserve) -> io::Result<()> {
-        self.0.create(name, &Record { created_unix_millis: unix_millis() }, |dir| {
+        self.0.create(name, &Record { created_unix_millis: now_millis() }, |dir| {
             fs::set_permissions(dir, Permissions::from_mode(0o700))?;
             fs::create_dir(dir.join(FILES))?;
             fs::set_permissions(dir.join(FILES), Permissions::from_mode(0o777))?;

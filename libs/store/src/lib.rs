@@ -24,6 +24,7 @@ pub mod reserve;
 mod save_request;
 mod seal;
 mod storage_config;
+pub mod time;
 mod volumes;
 
 pub use self::atomic::{AtomicFile, write_atomically};

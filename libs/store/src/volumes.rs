@@ -12,11 +12,12 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use smolder_config::{Config, MIB, Size, StorageName};
 
-use crate::collection::{Collection, Listed, RECORD, unix_millis};
+use crate::collection::{Collection, Listed, RECORD};
 use crate::disk;
 use crate::error::{StorageKind, StoreError};
 use crate::files::{lock_dir, read_json, write_json};
 use crate::layout::snapshot::SUSPEND_RECORD;
+use crate::time::now_millis;
 
 /// The disk, in a volume's directory.
 const DATA: &str = "data.ext4";
@@ -117,7 +118,7 @@ impl Volumes {
         name: &StorageName,
         make_disk: impl FnOnce(&Path) -> io::Result<()>,
     ) -> io::Result<()> {
-        let record = Record { created_unix_millis: unix_millis(), holder: None };
+        let record = Record { created_unix_millis: now_millis(), holder: None };
         self.0.create(name, &record, |dir| make_disk(&dir.join(DATA)))
     }
 }

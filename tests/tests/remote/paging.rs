@@ -49,7 +49,7 @@ fn a_clone_starts_from_the_bucket_and_needs_it_no_more_once_all_has_arrived() {
     two.configure(r#"timeout = "15s""#);
     for (id, cause) in [("third", "fleet/default/"), ("fourth", "still does not answer")] {
         assert_eq!(two.sh(&format!("{}; inside {id} {ASK}", clone(id))), format!("2 {digest}"));
-        let warning = two.sh("journalctl -u containerd --since -2min | grep 'may be out of date' | tail -1");
+        let warning = two.sh("journalctl -u containerd --since -2min | grep 'cached one is used' | tail -1");
         assert!(warning.contains(cause), "{warning}");
     }
     two.sh("rm /run/smolder/bucket-outage");

@@ -17,6 +17,8 @@ pub(super) type RouteId = u64;
 #[derive(Default)]
 pub(super) struct OutputBuffer {
     pub undelivered: Vec<u8>,
+    /// Messages of the shim's own that wait to be written. The counts below leave them out.
+    pub messages: Vec<u8>,
     /// The number of bytes that have arrived from the guest.
     pub received: u64,
     /// The number of bytes that have been written to the client.

@@ -76,6 +76,13 @@ impl Streams {
             .spawn(self.endpoint.clone().copy_input(source, self.route.input_delivered.subscribe()));
     }
 
+    /// Adds a message of the shim's own to an output, if the process has that output.
+    pub fn write_message(&self, stream: Stream, message: &str) {
+        for (_, buffer) in self.route.outputs.iter().filter(|(other, _)| *other == stream) {
+            buffer.send_modify(|buffer| buffer.messages.extend(message.as_bytes()));
+        }
+    }
+
     /// Returns the positions at which the outputs begin.
     pub fn first_positions(&self) -> Vec<smolder_proto::Position> {
         let start_of = |(stream, _): &(Stream, _)| smolder_proto::Position {
@@ -170,12 +177,19 @@ impl Endpoint {
         let mut delivered = 0;
         let mut credit_limit = WINDOW;
         loop {
-            let _ = changes.wait_for(|buffer| !buffer.undelivered.is_empty() || buffer.is_ended).await;
-            let mut bytes = Vec::new();
-            buffer.send_modify(|buffer| bytes = std::mem::take(&mut buffer.undelivered));
-            if bytes.is_empty() {
+            let has_work =
+                |buffer: &OutputBuffer| !buffer.undelivered.is_empty() || !buffer.messages.is_empty();
+            let _ = changes.wait_for(|buffer| has_work(buffer) || buffer.is_ended).await;
+            if !has_work(&buffer.borrow()) {
                 return;
             }
+            let mut bytes = Vec::new();
+            let mut messages = Vec::new();
+            buffer.send_modify(|buffer| {
+                bytes = std::mem::take(&mut buffer.undelivered);
+                messages = std::mem::take(&mut buffer.messages);
+            });
+            write_messages(&mut sink, &messages, &mut changes).await;
             let mut rest = &bytes[..];
             while !rest.is_empty() {
                 let Some(written) = write_some(&mut sink, rest, &mut changes).await else { return };
@@ -213,6 +227,15 @@ impl Endpoint {
             }
             offset += length as u64;
         }
+    }
+}
+
+/// Writes as much of `messages` as the client takes.
+async fn write_messages(sink: &mut Sink, mut messages: &[u8], buffer: &mut watch::Receiver<OutputBuffer>) {
+    while !messages.is_empty()
+        && let Some(Ok(written)) = write_some(sink, messages, buffer).await
+    {
+        messages = &messages[written..];
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use smolder_config::{Config, VmSize};
 use smolder_proto::Root;
+use smolder_store::time::unix_millis;
 use smolder_vm_snapshot::Image;
 use tokio::net::UnixListener;
 use tokio::time::Instant;
@@ -24,7 +25,6 @@ use crate::id::ContainerId;
 use crate::request::CreateRequest;
 use crate::spec::{self, ContainerSpec, Share};
 use crate::status::ProcessState;
-use crate::time::unix_millis;
 use crate::vm::spill_bytes;
 
 /// The parts of a container. Each part keeps its own invariants.
@@ -101,10 +101,10 @@ impl Container {
             config,
         );
         let crash = upper.time_of_files_after_crash().map(|time| report_crash(&env, time));
-        let warnings = crash.into_iter().chain(warning).chain(spec.warning).collect();
         let init_spec = spec.container.init.take().unwrap_or_default();
         let stdio = bundle.request.stdio.clone();
-        let init = Process::open(init_spec, stdio, bundle.task.clone(), agent.clone(), warnings).await?;
+        let init = Process::open(init_spec, stdio, bundle.task.clone(), agent.clone()).await?;
+        crash.iter().chain(&warning).for_each(|warning| init.warn(warning));
         spec.container.limits = None;
         spec.container.readonly_root |= bundle.rootfs.host_upper.is_none();
         Ok(Self {

@@ -6,17 +6,17 @@ use std::io;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use smolder_journal::{Journal, Transaction, Usage};
 use smolder_proto::{ChangeBatch, EndSave, Entry, ReadChanges, change};
 use smolder_store::layout::snapshot::JOURNAL;
 use smolder_store::reserve::{Reserve, is_disk_full};
+use smolder_store::time::now_millis;
 
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
 use crate::task::{blocking, with_timeout};
-use crate::time::unix_millis;
 
 pub(super) const ACTION: &str = "save the container's files";
 /// The containers run on for this many passes, so that they are frozen only for what has changed most recently.
@@ -132,7 +132,7 @@ impl JournalWriter {
         let open = blocking(begin).await.context(ACTION)?;
         let ((transaction, journal), last) = self.append_all(agent, open, first).await?;
 
-        let time = unix_millis(SystemTime::now());
+        let time = now_millis();
         let SaveTarget { host_upper, overlays, .. } = self.target.clone();
         let finish = move || -> io::Result<Committed> {
             let id = Journal::new_id()?;

@@ -3,7 +3,6 @@
 use std::time::{Duration, SystemTime};
 
 use smolder_proto::{Resize, Stream, StreamBinding};
-use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
 use tokio::time::Instant;
@@ -38,25 +37,14 @@ enum StdinState {
 
 impl Process {
     /// Gives a process its ID in the guest and opens its outputs. The guest is not told of it yet.
-    ///
-    /// `warnings` are written to the process's stderr, since containerd has no other way to bring a message from a
-    /// successful Create to the user.
     pub async fn open(
         spec: smolder_proto::Process,
         stdio: Stdio,
         task: TaskId,
         agent: AgentClient,
-        warnings: Vec<String>,
     ) -> Result<Self> {
         let id = agent.new_process_id()?;
-        let mut outputs = stdio.open_outputs(&task).await?;
-        let stderr = outputs.sinks.iter_mut().find(|(stream, _)| stdio.terminal || *stream == Stream::Stderr);
-        if let Some((_, sink)) = stderr {
-            for warning in warnings {
-                let line = format!("smolder: warning: {warning}{}\n", if stdio.terminal { "\r" } else { "" });
-                let _ = sink.write_all(line.as_bytes()).await.and(sink.flush().await);
-            }
-        }
+        let outputs = stdio.open_outputs(&task).await?;
         Ok(Self {
             spec: smolder_proto::Process { id, ..spec },
             status: watch::Sender::new(ProcessStatus {
@@ -70,6 +58,13 @@ impl Process {
             fifos: outputs.fifos,
             stdin: StdinState::Unopened,
         })
+    }
+
+    /// Writes a warning to the process's stderr, since containerd has no other way to bring a message to the user of a container that runs.
+    pub fn warn(&self, warning: &str) {
+        let has_terminal = self.status.borrow().stdio.terminal;
+        let (stream, line_end) = if has_terminal { (Stream::Stdout, "\r\n") } else { (Stream::Stderr, "\n") };
+        self.streams.write_message(stream, &format!("smolder: warning: {warning}{line_end}"));
     }
 
     /// Returns the ID by which the guest knows the process.

@@ -1,17 +1,16 @@
 //! Saves all of a container's uppers whole. This is for a guest whose changes are not tracked.
 
 use std::io;
-use std::time::SystemTime;
 
 use smolder_journal::{Journal, WholeSave};
 use smolder_proto::{Entry, Piece, ReadUpper, piece};
 use smolder_store::layout::snapshot::{JOURNAL, UPPER_INDEX};
+use smolder_store::time::now_millis;
 
 use super::journal::{ACTION, SaveTarget, give_root_attributes, warn_of_unlisted_xattrs};
 use crate::agent::AgentClient;
 use crate::error::{Context, Result};
 use crate::task::{blocking, with_timeout};
-use crate::time::unix_millis;
 
 /// What a whole save does with the files' data.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,7 +35,7 @@ pub(super) async fn save(target: SaveTarget, agent: &AgentClient, data: Data) ->
     let ((save, journal), root) = with_timeout(target.timeout, "reading the container's files", read).await?;
 
     let finish = move || {
-        save.commit(Journal::new_id()?, unix_millis(SystemTime::now()))?;
+        save.commit(Journal::new_id()?, now_millis())?;
         target.host_upper.zip(root).map(|(dir, root)| give_root_attributes(&dir, &root)).transpose()?;
         journal
             .remove_all_but(Some(if data == Data::InPlace { UPPER_INDEX } else { JOURNAL }), target.overlays)

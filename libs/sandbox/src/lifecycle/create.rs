@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use smolder_proto::request::Kind;
 use smolder_proto::{Signal, Start};
+use smolder_store::time::unix_millis;
 
 use super::restore::{restore, wake_guest};
 use super::{pod, replace};
@@ -17,7 +18,6 @@ use crate::log::Operation;
 use crate::request::CreateRequest;
 use crate::state::{Parts, State};
 use crate::status::SandboxStatus;
-use crate::time::unix_millis;
 
 /// Takes the sandbox from `Absent` to `Created`, or to `Pending` if its guest has run before. A failure leaves it
 /// `Absent`, with nothing on the host.

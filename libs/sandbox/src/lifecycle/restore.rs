@@ -1,7 +1,7 @@
 //! The one way in which a sandbox gets a running guest. Boot, reset, wake, recovery, clone and rollback differ only
 //! in their [`RestorePlan`].
 
-use std::time::SystemTime;
+use smolder_store::time::now_millis;
 
 use super::stop::{self, Stop};
 use crate::activity::WakeReason;
@@ -10,7 +10,7 @@ use crate::backend::{Backend, RestorePlan, Restored};
 use crate::error::{Error, Result, VmError};
 use crate::state::{Parts, State, SuspendReason};
 use crate::status::WakeInfo;
-use crate::time::{Timings, unix_millis};
+use crate::time::Timings;
 
 /// Restores the guest of a `Pending` or `Suspended` sandbox. After a failure the sandbox is still `Pending` or
 /// `Suspended`.
@@ -52,10 +52,10 @@ pub(super) async fn wake_guest<B: Backend>(
         State::Pending { .. } => ("start from the checkpoint", "the task has been killed"),
         _ => return Err(Error::finished()),
     };
-    let began_at = SystemTime::now();
+    let unix_millis = now_millis();
     match restore(parts, positions).await {
         Ok((timings, late)) => {
-            let wake = WakeInfo { reason, unix_millis: unix_millis(began_at), steps: timings.into_steps() };
+            let wake = WakeInfo { reason, unix_millis, steps: timings.into_steps() };
             parts.env.status.update(|status| {
                 status.wakes += 1;
                 status.last_wake = Some(wake);

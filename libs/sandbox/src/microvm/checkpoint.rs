@@ -4,12 +4,13 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use smolder_proto::request::Kind;
 use smolder_proto::{Flush, MoveSpill};
 use smolder_store::ignore_not_found;
 use smolder_store::layout::snapshot::{APPLIED, BASELINE};
+use smolder_store::time::now_millis;
 use smolder_vm_snapshot::files::SHARES;
 use smolder_vm_snapshot::{
     Checkpoint, Guest, Lineage, Name, Origin, PodContainer, Record, archive, random_id,
@@ -27,7 +28,6 @@ use crate::host::{TEMPORARY_SNAPSHOT, create_private_dir};
 use crate::request::{CheckpointKind, CheckpointReport};
 use crate::task::blocking;
 use crate::text::printable;
-use crate::time::unix_millis;
 use crate::vm::{Snapshot, SnapshotContext, SpillFile, Vm};
 
 /// The most removed paths, and the most warnings, that are passed on from a guest's report of a bake.
@@ -465,7 +465,7 @@ pub fn record_for(
         pod_state: None,
     };
     let origin = Origin {
-        unix_millis: unix_millis(SystemTime::now()),
+        unix_millis: now_millis(),
         sandbox: resources.env.task.id.clone(),
         sandbox_name: resources.spec.name.clone(),
         ..origin

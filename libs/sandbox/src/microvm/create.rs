@@ -180,6 +180,7 @@ async fn acquire(
         port_forwards: None,
         firewall: None,
         resume: None,
+        pod_warning: None,
         spec,
     };
     Ok((resources, Containers::new(container, plan.is_pod)))
@@ -257,7 +258,7 @@ async fn prepare_guest(
 /// `smolder.from` is ignored once the container has saved files, has a suspended guest of its own, or has run with
 /// its own volumes. A pod's checkpoint is opened later, when the pod's container starts.
 async fn open_origin(
-    resources: &HostResources,
+    resources: &mut HostResources,
     container: &Container,
     containerd_checkpoint: Option<&Path>,
     settings: &Settings,
@@ -282,10 +283,12 @@ async fn open_origin(
     if has_run {
         return Ok(None);
     }
-    resources.env.cancellation.run(CheckpointSource::revalidate(&resources.spec, name)).await?;
+    let warning = resources.env.cancellation.run(CheckpointSource::revalidate(&resources.spec, name)).await?;
     if resources.spec.is_pod {
+        resources.pod_warning = warning;
         return Ok(None);
     }
+    warning.iter().for_each(|warning| container.processes.init().warn(warning));
     CheckpointSource::open_origin(&resources.spec, name, &resources.host.cleanup.dir).await.map(Some)
 }
 

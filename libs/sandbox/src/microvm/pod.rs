@@ -32,9 +32,6 @@ pub fn open(
     let agent = resources.agent.clone();
     let vm_size = resources.vm_size;
     let swap_bytes = containers.sandbox().boot.root.swap_bytes;
-    let warning = resources.resume.as_ref().and_then(|resume| resume.warning.clone());
-    let to_skip =
-        resources.resume.as_ref().map(|resume| resume.init_containers.to_skip()).unwrap_or_default();
     // A spec names the containers whose namespaces it joins by the PIDs of their tasks.
     let numbers_by_pid: BTreeMap<_, _> = containers
         .living()
@@ -72,10 +69,6 @@ pub fn open(
         };
         let (bundle, mut spec, usage) = blocking(read_and_check).await?;
         spec.root.swap_bytes = swap_bytes;
-        spec.warning = warning.or_else(|| {
-            let name = spec::pod::container_name(&bundle.spec)?;
-            resume::warning_of_changed_command(&to_skip, name, &spec.container.init.as_ref()?.args)
-        });
         verify_image(&sandbox.config, &bundle.rootfs.image_disk, &bundle.rootfs.image_name()).await?;
         let id = ContainerId::Pod(bundle.task.id.clone());
         let mut container = Container::open(env, id, bundle, spec, agent, &sandbox.config, &vm_size).await?;
@@ -93,6 +86,7 @@ pub async fn add(
     mut container: Container,
 ) -> Result<()> {
     limits::fit_new_container(resources, containers, vm, &container).await?;
+    resources.pod_warning.iter().for_each(|warning| container.processes.init().warn(warning));
     resume::prepare_create(resources, vm, &mut container).await?;
     if !container.is_held {
         container.agent = resources.agent.for_container(find_free_slot(resources, containers).await?);

@@ -86,6 +86,8 @@ pub(crate) struct HostResources {
     pub(super) firewall: Option<FirewallWatch>,
     /// Only a pod with `smolder.resume` has this.
     pub(super) resume: Option<Resume>,
+    /// A warning about how a pod has started. Nobody reads the output of a pod's sandbox container, so each pod container's log gets it.
+    pub(super) pod_warning: Option<String>,
 }
 
 impl SandboxSpec {

@@ -42,16 +42,20 @@ impl CheckpointSource {
         blocking(open).await.map_err(Error::Store)
     }
 
-    /// Keeps a new clone from starting from a cached checkpoint whose name has since been pushed with other contents.
-    pub(super) async fn revalidate(spec: &SandboxSpec, name: &str) -> Result<()> {
+    /// Keeps a new clone from starting from a cached checkpoint whose name has since been pushed with other contents. Returns a warning
+    /// for the clone's user if the bucket could not be asked.
+    pub(super) async fn revalidate(spec: &SandboxSpec, name: &str) -> Result<Option<String>> {
         let name = spec.checkpoint_name(name)?;
         let Some(bucket) = spec.bucket.as_ref().filter(|_| spec.checkpoint_store().is_cached(&name)) else {
-            return Ok(());
+            return Ok(None);
         };
-        if let Err(error) = bucket.revalidate(name.to_string()).await {
-            tracing::warn!("the cached checkpoint {name} is used, and may be out of date: {error}");
-        }
-        Ok(())
+        let Err(error) = bucket.revalidate(name.to_string()).await else { return Ok(None) };
+        // The error may name the bucket's address, so only the operator's log gets it.
+        let warning = format!(
+            "the bucket could not be asked for a newer checkpoint {name}, so this host's cached one is used"
+        );
+        tracing::warn!("{warning}: {error}");
+        Ok(Some(warning))
     }
 
     /// Opens the checkpoint of `smolder.from`. If this host lacks it, it is paged in from the bucket under `sandbox_dir`.

@@ -31,7 +31,7 @@ pub(super) fn prepare_exec<B: Backend>(
     let mut spec = spec::process(&oci_spec, &stdio)?;
     spec.capabilities = spec.capabilities.or(container.processes.init().spec().capabilities);
     let task = TaskId { namespace: env.task.namespace.clone(), id: env.containerd_id(id).into() };
-    let opened = Process::open(spec, stdio.clone(), task, container.agent.clone(), Vec::new());
+    let opened = Process::open(spec, stdio.clone(), task, container.agent.clone());
     let request = Request::Process(process.clone(), ProcessRequest::Exec(oci_spec, stdio));
     let lock = Lock::Process(id.clone(), process.clone());
     let id = id.clone();

@@ -41,8 +41,6 @@ pub struct ContainerSpec {
     pub sync_interval: Option<Duration>,
     /// The `oom_score_adj` of the container's init process.
     pub oom_score_adj: i32,
-    /// A warning for the init process's stderr, which the creator of the container may set.
-    pub warning: Option<String>,
 }
 
 impl ContainerSpec {
@@ -113,7 +111,6 @@ impl ContainerSpec {
             resources,
             ephemeral: true,
             sync_interval: None,
-            warning: None,
             oom_score_adj,
         })
     }

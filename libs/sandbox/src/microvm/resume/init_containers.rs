@@ -36,7 +36,10 @@ impl InitContainers {
             self.finished.retain(|init| init.name != *name);
             return Ok(false);
         }
-        if self.finished.iter().any(|init| init.name == *name && has_same_image(init, container)) {
+        if let Some(init) =
+            self.finished.iter().find(|init| init.name == *name && has_same_image(init, container))
+        {
+            warn_of_changed_command(init, container);
             return Ok(true);
         }
         Err(Error::Invalid(format!(
@@ -67,11 +70,6 @@ impl InitContainers {
         }
     }
 
-    /// Returns the containers that this pod has yet to skip.
-    pub fn to_skip(&self) -> Vec<InitContainer> {
-        self.finished.iter().filter(|init| self.to_skip.contains(&init.name)).cloned().collect()
-    }
-
     /// Returns the records for a new pod state.
     pub fn records(&self) -> Vec<InitContainer> {
         self.finished.clone()
@@ -85,10 +83,13 @@ fn has_same_image(init: &InitContainer, container: &Container) -> bool {
         || (is_converted && init.image.reference == container.image.reference)
 }
 
-/// Returns a warning if the container `name` will be skipped although its command has changed. That is no error, because kubelet may have put the
-/// pod's own address or name into the command.
-pub fn warning_of_changed_command(to_skip: &[InitContainer], name: &str, args: &[String]) -> Option<String> {
-    to_skip.iter().any(|init| init.name == name && init.args != args).then(|| {
-        "this init container is skipped, although it had another command in the last pod; name it in smolder.resume.except to run it".into()
-    })
+/// Warns if a container will be skipped although its command has changed. That is no error, because kubelet may have put the pod's own
+/// address or name into the command.
+fn warn_of_changed_command(init: &InitContainer, container: &Container) {
+    let process = container.processes.init();
+    if init.args != process.spec().args {
+        process.warn(
+            "this init container is skipped, although it had another command in the last pod; name it in smolder.resume.except to run it",
+        );
+    }
 }

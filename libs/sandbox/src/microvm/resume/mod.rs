@@ -30,7 +30,6 @@ pub use self::adopt::{prepare_create, prepare_start};
 use self::directories::EmptyDirs;
 use self::held::HeldContainers;
 use self::init_containers::InitContainers;
-pub use self::init_containers::warning_of_changed_command;
 use self::name::ClaimedName;
 use self::save::StandbySave;
 pub use self::save::{save, save_in_standby};
@@ -49,8 +48,6 @@ pub struct Resume {
     pub held: HeldContainers,
     pub init_containers: InitContainers,
     pub standby_save: StandbySave,
-    /// A warning for the log of each of the pod's containers.
-    pub warning: Option<String>,
     empty_dirs: EmptyDirs,
     /// Whether the name's last state has been marked as used. This is also set when the first container of a pod with no state starts.
     is_spent: bool,
@@ -76,7 +73,6 @@ pub async fn open_state(
         held: HeldContainers::default(),
         init_containers: InitContainers::default(),
         standby_save: StandbySave::default(),
-        warning: None,
         empty_dirs: EmptyDirs::default(),
         is_spent: false,
     });
@@ -100,8 +96,9 @@ async fn load_state(
         Ok(Some((HeldContainers::load(&state, files)?, EmptyDirs::load(&state, files)?, state, source)))
     };
     let Some((held, empty_dirs, state, source)) = blocking(load).await.map_err(Error::Store)? else {
-        let resume = resources.resume.as_mut().expect("the name has been claimed");
-        resume.warning = resume.name.recovery_warning().await.inspect(|warning| tracing::warn!("{warning}"));
+        let resume = resources.resume.as_ref().expect("the name has been claimed");
+        resources.pod_warning =
+            resume.name.recovery_warning().await.inspect(|warning| tracing::warn!("{warning}"));
         return Ok(None);
     };
     check_security_and_mounts(containers, containers.sandbox(), &source)?;

@@ -4,10 +4,10 @@ mod claim;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
-use std::time::UNIX_EPOCH;
 
 use serde::Serialize;
 use smolder_config::Config;
+use smolder_store::time::now_millis;
 use smolder_vm_snapshot::{Name, StateDir};
 
 use self::claim::{Ownership, local_state, open_claims};
@@ -99,7 +99,7 @@ pub async fn recover(config: &Config, name: &str) -> Result<()> {
     if dir.recoverable_record()?.is_none() {
         return Err(Error::NotFound(format!("this node has no recoverable state {name}")));
     }
-    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis().try_into().unwrap_or(u64::MAX);
+    let now = now_millis();
     if config.remote.is_none() {
         dir.detach_from_bucket()?;
         return Ok(dir.recover(now)?);
