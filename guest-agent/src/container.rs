@@ -7,13 +7,15 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::process::Pid;
 use smolder_bpf::{Program, ProgramType};
-use smolder_proto::{FsRequest, Process, Response, Root};
+use smolder_proto::{FsRequest, Process, Reattach, Response, Root};
+use smolder_tracker::Restored;
 
 use crate::cgroup::Cgroup;
 use crate::child::Inherited;
 use crate::disks::Disks;
 use crate::fs_worker::{FsReply, FsWorker, Reaper};
 use crate::rootfs::Rootfs;
+use crate::saves::Saves;
 use crate::{scratch, swap};
 
 /// A container, from the mount of its root until its removal.
@@ -21,6 +23,7 @@ pub struct Container {
     number: u32,
     rootfs: Rootfs,
     cgroup: Cgroup,
+    saves: Saves,
     inherited: Inherited,
     proxies_only_root: bool,
     /// The value of `smolder.upper.sync` that the container was created with, which is zero for none.
@@ -33,6 +36,8 @@ pub struct Container {
     exit_status: Option<u32>,
     /// Whether the container stays frozen when the others thaw.
     is_held: bool,
+    /// Whether the container has been created since the last Reattach.
+    is_new: bool,
     /// The mount namespace that the container was created with, even if its processes move to another.
     mount_namespace: Option<File>,
     /// The filesystem worker, which the first [`FsRequest`] starts.
@@ -51,6 +56,7 @@ impl Container {
             number,
             rootfs,
             cgroup,
+            saves: Saves::new(number),
             inherited: Inherited::default(),
             proxies_only_root: false,
             sync_interval: Duration::ZERO,
@@ -58,6 +64,7 @@ impl Container {
             init_spec: None,
             exit_status: None,
             is_held: false,
+            is_new: true,
             mount_namespace: None,
             fs_worker: None,
         })
@@ -107,8 +114,31 @@ impl Container {
         &self.inherited
     }
 
-    pub fn sync_interval(&self) -> Duration {
-        self.sync_interval
+    pub fn saves(&self) -> &Saves {
+        &self.saves
+    }
+
+    pub fn saves_mut(&mut self) -> &mut Saves {
+        &mut self.saves
+    }
+
+    /// Begins to track the uppers, which have been restored from the commit `base` unless that is 0.
+    pub fn track_restored(&mut self, interval: Duration, base: u64) -> Result<()> {
+        self.saves.track(interval, base, self.rootfs.take_restored())
+    }
+
+    /// Begins to track the uppers, if the container's spec asks for that.
+    pub fn track_as_configured(&mut self) -> Result<()> {
+        if self.sync_interval.is_zero() {
+            return Ok(());
+        }
+        self.saves.track(self.sync_interval, 0, Restored::default())
+    }
+
+    /// Applies a new task's settings for the uppers.
+    pub fn reattach_uppers(&mut self, request: &Reattach) -> Result<()> {
+        self.rootfs.limit_growth(request.room_bytes)?;
+        self.saves.reattach(request, || self.cgroup.pids())
     }
 
     pub fn init_id(&self) -> Option<u32> {
@@ -125,6 +155,10 @@ impl Container {
 
     pub fn is_held(&self) -> bool {
         self.is_held
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.is_new
     }
 
     /// Freezes the container until [`Self::release`].
@@ -158,6 +192,7 @@ impl Container {
     /// Hands the container to a new task, which knows its init process as `init_id`.
     pub fn reattach(&mut self, init_id: u32) {
         self.init_id = Some(init_id);
+        self.is_new = false;
         if let Some(worker) = &mut self.fs_worker {
             worker.abandon_request();
         }
@@ -204,9 +239,10 @@ impl Container {
         Ok(request_id.map(|request_id| (request_id, Err(error))))
     }
 
-    /// Kills the container's processes, stops its filesystem worker, and unmounts its root.
+    /// Kills the container's processes, stops its workers, and unmounts its root.
     pub fn destroy(mut self, reaper: &mut Reaper) -> Result<()> {
         let killed = self.cgroup.kill();
+        self.saves.end(reaper);
         reaper.retire(self.fs_worker.take());
         // Removing a large tree from a disk takes too long for the agent itself.
         if let Some(dir) = self.rootfs.pod_upper() {

@@ -10,6 +10,7 @@ use crate::container::Container;
 use crate::disks::{self, Disks, MAX_DISKS};
 use crate::error::Gone;
 use crate::fs_worker::{FsReply, Reaper};
+use crate::saves::Saves;
 
 /// The guest's containers. Container 0 is the only container, or a pod's sandbox container.
 #[derive(Default)]
@@ -45,6 +46,11 @@ impl ContainerTable {
     /// Returns the PIDs of the processes of all containers.
     pub fn pids(&self) -> Vec<u32> {
         self.containers.values().flat_map(|container| container.cgroup().pids()).collect()
+    }
+
+    /// Returns the saves of all containers.
+    pub fn saves_mut(&mut self) -> impl Iterator<Item = &mut Saves> {
+        self.containers.values_mut().map(Container::saves_mut)
     }
 
     /// Returns the container whose init process has the ID `process`.

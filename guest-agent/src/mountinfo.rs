@@ -11,6 +11,8 @@ pub struct MountInfo {
     pub id: u64,
     /// The filesystem's device, as [`kernel_device_number`] encodes it.
     pub device: u64,
+    /// The path, within the filesystem, of what is mounted.
+    pub root: PathBuf,
     pub mount_point: PathBuf,
     pub fs_type: String,
     pub source: String,
@@ -26,6 +28,7 @@ impl MountInfo {
         Some(Self {
             id: text(0)?.parse().ok()?,
             device: kernel_device_number(major.parse().ok()?, minor.parse().ok()?),
+            root: unescape(fields.get(3)?)?,
             mount_point: unescape(fields.get(4)?)?,
             fs_type: text(separator + 1)?.into(),
             source: text(separator + 2).unwrap_or_default().into(),

@@ -216,14 +216,19 @@ impl Process {
 
     /// Reads the child's report on its set-up. Returns the ID of the waiting request, and its outcome, or
     /// `None` if the child has only sent its listener for `sync_calls` so far.
-    pub fn receive_setup_report(&mut self, sync_calls: &mut SyncCalls) -> Result<Option<(u64, Result<()>)>> {
+    pub fn receive_setup_report(
+        &mut self,
+        sync_calls: Option<&mut SyncCalls>,
+    ) -> Result<Option<(u64, Result<()>)>> {
         let State::Creating { channel, request_id } = std::mem::replace(&mut self.state, State::Running)
         else {
             bail!("a process reported on its set-up twice");
         };
         let outcome = match channel.receive_report() {
             Ok(Report::SyncListener(listener)) => {
-                sync_calls.add_listener(listener);
+                if let Some(sync_calls) = sync_calls {
+                    sync_calls.add_listener(listener);
+                }
                 self.state = State::Creating { channel, request_id };
                 return Ok(None);
             }

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use containerd_shim::api::DeleteResponse;
 use containerd_shim::protos::protobuf::Message;
@@ -52,10 +52,10 @@ async fn wait_for_previous_shim(address: &str) {
 }
 
 impl Shim {
-    /// Releases what a killed shim has left, and reports what the container has lost.
-    fn release_leftovers(&self) -> containerd_shim::Result<()> {
+    /// Releases what a killed shim has left, and reports what the container has lost. Returns whether the shim had been killed.
+    fn release_leftovers(&self) -> containerd_shim::Result<bool> {
         let outcome = match smolder_sandbox::release_leftovers(&self.bundle).map_err(failed)? {
-            Leftovers::None => return Ok(()),
+            Leftovers::None => return Ok(false),
             Leftovers::SuspendedGuest => "its next start continues where it slept",
             Leftovers::RunningGuest => "what it wrote to its own filesystem since the last save is lost",
         };
@@ -64,7 +64,18 @@ impl Shim {
         }
         // containerd puts this in its log.
         eprintln!("the shim of {} was killed, and its task with it; {outcome}", self.task.id);
-        Ok(())
+        Ok(true)
+    }
+
+    /// containerd kills its `delete` command after five seconds. If the files take longer, the next pod or `smolder tidy` does the work.
+    async fn save_files_of_crashed_pod(&self, config: Config) {
+        const TIMEOUT: Duration = Duration::from_secs(3);
+        let bundle = self.bundle.clone();
+        let save =
+            tokio::task::spawn_blocking(move || smolder_sandbox::save_files_of_crashed_pod(&config, &bundle));
+        if let Ok(Ok(Err(error))) = tokio::time::timeout(TIMEOUT, save).await {
+            eprintln!("{error}");
+        }
     }
 }
 
@@ -100,12 +111,15 @@ impl containerd_shim::Shim for Shim {
 
     /// containerd runs this after every shim. It has work to do only after a shim that was killed.
     async fn delete_shim(&mut self) -> containerd_shim::Result<DeleteResponse> {
-        self.release_leftovers()?;
+        let was_killed = self.release_leftovers()?;
         smolder_sandbox::run_pending_poststop_hooks(&self.task.id, &self.bundle).await;
         if let Ok(config) = Config::load() {
             let _ = std::fs::remove_file(control::socket_path(&config, &self.task));
             if let Err(error) = smolder_sandbox::release_converted_root(&config, &self.bundle) {
                 eprintln!("{error}");
+            }
+            if was_killed {
+                self.save_files_of_crashed_pod(config).await;
             }
         }
         // The response is written here, because `containerd_shim` would write it without flushing it.

@@ -18,11 +18,11 @@ JSON
 }
 
 # start NAME: starts a container that counts in its memory, and in a file that it keeps open. This sets `last`. The variables
-# `image` and `command` can change the container.
+# `image` or `reference`, and `command`, can change the container.
 start() {
   local counter=${command:-"exec 3>> /data/$1; mkfifo /in /out; while read _ < /in; do n=\$((n + 1)); echo count \$n; echo \$n >&3; echo \$n > /out; done"}
   cat >container.json <<JSON
-{"metadata": {"name": "$1"}, "image": {"image": "localhost/${image:-busybox}:lab"}, "command": ["sh", "-c", "$counter"],
+{"metadata": {"name": "$1"}, "image": {"image": "${reference:-localhost/${image:-busybox}:lab}"}, "command": ["sh", "-c", "$counter"],
  "mounts": [{"host_path": "$pod_dir/volumes/kubernetes.io~empty-dir/data", "container_path": "/data"},
             {"host_path": "$PWD/claim", "container_path": "/claim"}],
  "envs": [{"key": "NAME", "value": "$1"}], "log_path": "$1.log", "linux": {"security_context": {"namespace_options": {"pid": 1}}}}
@@ -48,10 +48,18 @@ finish() {
 
 has_state() { [[ $(smolder state ls --json) =~ \"saved_unix_millis\":\ *[0-9] ]]; }
 
-# Kills the pod's shim, and removes what is left of the pod.
-crash() {
-  pkill -9 -f "^[^ ]*containerd-shim-smolder-v2 .*$pod"
+# inside COMMAND: runs a command in the container that was started last.
+inside() { crictl exec "$last" sh -c "$1" 2>&1; }
+
+await_end() {
   until crictl pods -q --state notready --id "$pod" | grep -q .; do sleep .2; done
   while crictl ps -q --pod "$pod" | grep -q .; do sleep .2; done
-  remove
 }
+
+# Kills the pod's shim, and removes what is left of the pod. containerd's clean-up has only seconds for the emptyDir, so `tidy` makes sure of it.
+kill_shim() {
+  pkill -9 -f "^[^ ]*containerd-shim-smolder-v2 .*$pod"
+  await_end && smolder tidy && remove
+}
+
+kill_vm() { pkill -9 -x firecracker && await_end && remove; }

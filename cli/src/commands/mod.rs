@@ -47,6 +47,8 @@ pub enum Command {
     State(states::Command),
     /// Push the pod states that a failure has left unsent, and delete expired states and the bucket's memory of removed sandboxes
     Tidy,
+    /// Make a state of the files of each pod that a crash of this host has ended. Run this at boot, before kubelet
+    PrepareBoot,
     /// Use the bucket for a shim
     #[command(hide = true)]
     Transfer {
@@ -77,6 +79,7 @@ pub fn run(command: Command, namespace: &str, output: Output) -> Result<ExitCode
         Command::Network(arguments) => runtime.block_on(network::run(&arguments, &namespace, output)),
         Command::State(command) => runtime.block_on(states::run(command, node.config(), output)),
         Command::Tidy => runtime.block_on(states::tidy(node.config(), output)),
+        Command::PrepareBoot => states::prepare_boot(node.config(), output),
         Command::Transfer { job } => {
             runtime.block_on(transfer::run(&job, node.config())).map(|()| ExitCode::SUCCESS)
         }

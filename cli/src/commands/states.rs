@@ -1,4 +1,4 @@
-//! `smolder state` and `smolder tidy`.
+//! `smolder state`, `smolder tidy` and `smolder prepare-boot`.
 
 use std::process::ExitCode;
 
@@ -67,6 +67,10 @@ pub async fn tidy(config: &Config, output: Output) -> Result<ExitCode> {
     let mut errors = states::tidy(config).await?;
     errors.extend(sleepers::discard_unused(config).await);
     Ok(output.errors(errors))
+}
+
+pub fn prepare_boot(config: &Config, output: Output) -> Result<ExitCode> {
+    Ok(output.errors(states::settle_crashed(config)?))
 }
 
 fn render(states: &[StateInfo]) -> Result<String> {

@@ -16,7 +16,6 @@ use crate::pending_work::{Search, Timeouts};
 use crate::pipe_watchdog::PipeWatchdog;
 use crate::process::Process;
 use crate::runtime::Runtime;
-use crate::saves::Saves;
 use crate::shares::{Shares, relay_during};
 use crate::spill::Spill;
 use crate::staged::StagedDirs;
@@ -39,7 +38,6 @@ pub struct Guest {
     /// How much memory was free at the last Quiesce.
     pub free_bytes_at_snapshot: u64,
     pub runtime: Runtime,
-    pub saves: Saves,
     pub search: Search,
     pub timeouts: Timeouts,
     pipe_watchdog: PipeWatchdog,
@@ -74,7 +72,6 @@ impl Guest {
             peaks: MemoryPeaks::new(),
             free_bytes_at_snapshot: 0,
             runtime: Runtime::default(),
-            saves: Saves::default(),
             search: Search::default(),
             timeouts: Timeouts::default(),
             pipe_watchdog,

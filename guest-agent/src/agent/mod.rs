@@ -16,13 +16,12 @@ use smolder_proto::request::Kind;
 use smolder_proto::{
     Credit, Data, ROOTFS_PROXY, Request, Response, SHARES, SocketConnection, to_guest, to_host,
 };
-use smolder_tracker::Restored;
 
 pub use self::guest::Guest;
 use self::requests::EXEC_CANCELLED;
 use crate::dns::{DnsEvent, DnsRelay};
 use crate::process::ProcessEvent;
-use crate::saves::SavesEvent;
+use crate::saves::{Saves, SavesEvent};
 use crate::shares::{Shares, SharesEvent};
 use crate::sys;
 
@@ -38,7 +37,7 @@ enum Event {
     FsWorker(u32),
     /// The search for pending work has a result.
     Search,
-    Saves(SavesEvent),
+    Saves(u32, SavesEvent),
     Shares(SharesEvent),
     Dns(DnsEvent),
     Process(u32, ProcessEvent),
@@ -48,10 +47,10 @@ enum Event {
 /// Handles events until a fatal error occurs.
 pub fn run(guest: &mut Guest) -> Result<Infallible> {
     loop {
-        if !guest.is_quiesced
-            && let Some(report) = guest.saves.take_report()
-        {
-            guest.connection.send(to_host::Kind::SaveWanted(report))?;
+        if !guest.is_quiesced {
+            for report in guest.runtime.containers.saves_mut().filter_map(Saves::take_report) {
+                guest.connection.send(to_host::Kind::SaveWanted(report))?;
+            }
         }
         guest.shares.take_if(|shares| shares.has_lost_server());
         if let Some(shares) = &mut guest.shares {
@@ -76,7 +75,7 @@ pub fn run(guest: &mut Guest) -> Result<Infallible> {
                     let reply = guest.search.receive();
                     guest.relay(reply)?;
                 }
-                Event::Saves(event) => handle_saves_event(guest, event, flags)?,
+                Event::Saves(number, event) => handle_saves_event(guest, number, event, flags)?,
                 Event::Shares(event) => handle_shares_event(guest, event, flags)?,
                 Event::Dns(event) => handle_dns_event(guest, event)?,
                 Event::Process(id, ProcessEvent::SetupReport) => finish_setup(guest, id)?,
@@ -111,11 +110,11 @@ fn interests(guest: &Guest) -> Vec<(Event, BorrowedFd<'_>, PollFlags)> {
         if let Some(socket) = container.fs_worker_socket() {
             interests.push((Event::FsWorker(number), socket, PollFlags::IN));
         }
+        for (event, fd) in container.saves().interests(guest.is_quiesced) {
+            interests.push((Event::Saves(number, event), fd, PollFlags::IN));
+        }
     }
     interests.extend(guest.search.socket().map(|socket| (Event::Search, socket, PollFlags::IN)));
-    for (event, fd) in guest.saves.interests(guest.is_quiesced) {
-        interests.push((Event::Saves(event), fd, PollFlags::IN));
-    }
     if !guest.is_quiesced {
         for (number, container) in guest.runtime.containers.iter() {
             let cgroup = container.cgroup();
@@ -152,7 +151,8 @@ fn reply_if_frozen(guest: &mut Guest) -> Result<()> {
         && guest.shares.iter().all(Shares::is_on_link)
     {
         guest.pending_freeze = None;
-        let response = Response { may_need_save: guest.saves.may_need_save(), ..Response::default() };
+        let may_need_save = guest.runtime.containers.saves_mut().any(|saves| saves.may_need_save());
+        let response = Response { may_need_save, ..Response::default() };
         guest.connection.reply(request_id, Ok(response))?;
     }
     Ok(())
@@ -182,10 +182,11 @@ fn handle_dns_event(guest: &mut Guest, event: DnsEvent) -> Result<()> {
     guest.runtime.connect_to_host(connection, socket, guest.connection.outbox())
 }
 
-fn handle_saves_event(guest: &mut Guest, event: SavesEvent, flags: PollFlags) -> Result<()> {
-    let replies = guest.saves.handle_event(event, flags);
+fn handle_saves_event(guest: &mut Guest, number: u32, event: SavesEvent, flags: PollFlags) -> Result<()> {
+    let saves = guest.runtime.containers.get_mut(number)?.saves_mut();
+    let replies = saves.handle_event(event, flags);
     if guest.pending_freeze.is_some() {
-        guest.saves.sync_calls_mut().restart_all();
+        saves.sync_calls_mut().restart_all();
     }
     guest.relay_save_replies(replies)
 }
@@ -193,14 +194,15 @@ fn handle_saves_event(guest: &mut Guest, event: SavesEvent, flags: PollFlags) ->
 /// Answers the Create or Exec request of a child that has reported how its set-up went.
 fn finish_setup(guest: &mut Guest, id: u32) -> Result<()> {
     let process = guest.runtime.processes.get_mut(id).context("an event names an unknown process")?;
-    let Some((request_id, mut outcome)) = process.receive_setup_report(guest.saves.sync_calls_mut())? else {
+    let container = process.container().and_then(|number| guest.runtime.containers.get_mut(number).ok());
+    let sync_calls = container.map(|container| container.saves_mut().sync_calls_mut());
+    let Some((request_id, mut outcome)) = process.receive_setup_report(sync_calls)? else {
         return Ok(());
     };
     let pid = process.pid().context("a reaped process reported on its set-up")?;
     // Tracking begins only now, so that the mount points which the set-up has made cause no save.
-    let interval = guest.runtime.containers.find_by_init(id).map(|container| container.sync_interval());
-    if let Some(interval) = interval.filter(|interval| !interval.is_zero()) {
-        outcome = outcome.and_then(|()| guest.saves.track(interval, 0, Restored::default()));
+    if let Some(container) = guest.runtime.containers.find_by_init(id) {
+        outcome = outcome.and_then(|()| container.track_as_configured());
     }
     if outcome.is_err() {
         sys::kill(pid, libc::SIGKILL)?;

@@ -37,10 +37,11 @@ pub fn serve(guest: &mut Guest, request: Request) -> Result<Option<Response>> {
             if guest.is_quiesced => {}
         Kind::FsRequest(work) => return send_to_fs_worker(guest, request.id, number, work).map(|()| None),
 
-        Kind::Save(step) => return save(guest, request.id, step).map(|()| None),
+        Kind::Save(step) => return save(guest, request.id, number, step).map(|()| None),
         Kind::FindPendingWork(find) => {
             return snapshots::find_pending_work(guest, request.id, find).map(|()| None);
         }
+        Kind::FindLockWaits(_) => return snapshots::find_lock_waits(guest, request.id).map(|()| None),
         Kind::Start(_) => guest.runtime.start(number)?,
         Kind::Hold(_) => guest.use_pipes(|runtime, outbox| runtime.hold(number, outbox))??,
         Kind::Adopt(binding) => guest.runtime.adopt(number, &binding)?,
@@ -75,7 +76,7 @@ pub fn serve(guest: &mut Guest, request: Request) -> Result<Option<Response>> {
             response.pieces = guest.runtime.containers.get_mut(number)?.rootfs_mut().read_upper(read)?;
         }
         Kind::WriteUpper(write) => write_upper(guest, number, write)?,
-        Kind::Track(start) => track(guest, start)?,
+        Kind::Track(start) => track(guest, number, start)?,
         Kind::ResizeUpper(root) => resize_upper(guest, number, &root)?,
         Kind::Grow(grow) => guest.disks.grow(grow.disk, grow.bytes)?,
         Kind::Flush(_) => guest.disks.freeze()?,
@@ -179,17 +180,17 @@ fn write_upper(guest: &mut Guest, number: u32, write: WriteUpper) -> Result<()> 
     Ok(())
 }
 
-fn track(guest: &mut Guest, Track { sync_millis, base_commit }: Track) -> Result<()> {
-    let restored = guest.runtime.containers.get_mut(0)?.rootfs_mut().take_restored();
-    guest.saves.track(Duration::from_millis(sync_millis), base_commit, restored)
+fn track(guest: &mut Guest, number: u32, Track { sync_millis, base_commit }: Track) -> Result<()> {
+    guest.runtime.containers.get_mut(number)?.track_restored(Duration::from_millis(sync_millis), base_commit)
 }
 
-fn save(guest: &mut Guest, request_id: u64, save: Save) -> Result<()> {
+fn save(guest: &mut Guest, request_id: u64, number: u32, save: Save) -> Result<()> {
     guest.set_frozen_for_save(matches!(save.step, Some(save::Step::Read(read)) if read.freezes))?;
     if let Some(save::Step::End(end)) = save.step {
-        guest.limit_growth(0, end.room_bytes)?;
+        guest.limit_growth(number, end.room_bytes)?;
     }
     let flushes_staged = !guest.is_quiesced && !matches!(save.step, Some(save::Step::End(_)));
-    let replies = guest.saves.request(request_id, Save { flushes_staged, ..save });
+    let saves = guest.runtime.containers.get_mut(number)?.saves_mut();
+    let replies = saves.request(request_id, Save { flushes_staged, ..save });
     guest.relay_save_replies(replies)
 }

@@ -7,7 +7,8 @@ use smolder_proto::{FindPendingWork, QUIESCE_RESERVE, Reattach, Response, Wake};
 
 use super::{Guest, requests};
 use crate::error::Gone;
-use crate::pending_work::Facts;
+use crate::pending_work::{Facts, LockWaitSearch};
+use crate::saves::Saves;
 use crate::{bake, kmsg, memory, sys};
 
 pub fn find_pending_work(guest: &mut Guest, request_id: u64, request: FindPendingWork) -> Result<()> {
@@ -16,9 +17,15 @@ pub fn find_pending_work(guest: &mut Guest, request_id: u64, request: FindPendin
     let facts = Facts {
         pids: guest.runtime.containers.pids(),
         relays_a_connection: guest.runtime.processes.has_connection(),
+        lock_waits: LockWaitSearch::new(&guest.runtime.containers),
         clock_stops_in_sleep: guest.clock.stops_in_sleep(),
     };
     guest.search.start(request_id, request, &facts)
+}
+
+pub fn find_lock_waits(guest: &mut Guest, request_id: u64) -> Result<()> {
+    cancel_search(guest)?;
+    guest.search.start_for_lock_waits(request_id, &LockWaitSearch::new(&guest.runtime.containers))
 }
 
 fn cancel_search(guest: &mut Guest) -> Result<()> {
@@ -30,7 +37,7 @@ pub fn freeze(guest: &mut Guest, request_id: u64) -> Result<()> {
     // No reply may be on its way when a snapshot cuts the connection.
     cancel_search(guest)?;
     guest.runtime.containers.freeze()?;
-    guest.saves.sync_calls_mut().restart_all();
+    guest.runtime.containers.saves_mut().for_each(|saves| saves.sync_calls_mut().restart_all());
     guest.pending_freeze = Some(request_id);
     guest.is_frozen = true;
     Ok(())
@@ -58,7 +65,7 @@ pub fn bake(guest: &mut Guest) -> Result<Response> {
     if let Some(shares) = &mut guest.shares {
         shares.scrub();
     }
-    guest.saves.scrub();
+    guest.runtime.containers.saves_mut().for_each(Saves::scrub);
     bake::overwrite_freed_memory().context("cannot clear the freed memory")?;
     Ok(report)
 }
@@ -70,8 +77,9 @@ pub fn reattach(guest: &mut Guest, request: &Reattach) -> Result<()> {
         shares.restart(&mut guest.connection)?;
     }
     guest.runtime.reattach(&request.processes, guest.connection.outbox())?;
-    guest.limit_growth(0, request.room_bytes)?;
-    guest.saves.reattach(request, guest.runtime.containers.pids().into_iter())?;
+    for (_, container) in guest.runtime.containers.iter_mut() {
+        container.reattach_uppers(request)?;
+    }
     if !request.hostname.is_empty() {
         guest.runtime.set_hostname(&request.hostname).context("cannot set the hostname")?;
     }
@@ -94,7 +102,7 @@ pub fn wake(guest: &mut Guest, wake: Wake) -> Result<()> {
             kmsg::log(&format!("{error:#}"));
         }
     }
-    guest.saves.forget_report();
+    guest.runtime.containers.saves_mut().for_each(Saves::forget_report);
     guest.is_quiesced = false;
     guest.pending_freeze = None;
     if !wake.stay_frozen {

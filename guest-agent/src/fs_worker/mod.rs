@@ -136,6 +136,11 @@ impl Reaper {
         self.pidfds.retain(|pidfd| matches!(waitid(WaitId::PidFd(pidfd.as_fd()), options), Ok(None)));
     }
 
+    /// Takes the workers that `other` has yet to reap.
+    pub fn take_over(&mut self, other: Self) {
+        self.pidfds.extend(other.pidfds);
+    }
+
     /// Waits until every stopped worker has exited. None of them may be waiting for a share.
     pub fn wait_for_all(&mut self) {
         for pidfd in self.pidfds.drain(..) {

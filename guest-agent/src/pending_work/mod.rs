@@ -4,6 +4,7 @@
 //! a share.
 
 mod connections;
+mod lock_waits;
 mod timeouts;
 mod timers;
 
@@ -16,6 +17,7 @@ use anyhow::{Result, anyhow};
 use smolder_proto::{FindPendingWork, PendingWork, Response};
 
 use self::connections::Peers;
+pub use self::lock_waits::LockWaitSearch;
 pub use self::timeouts::Timeouts;
 use self::timers::TimerList;
 pub use self::timers::hide_own_timers;
@@ -30,6 +32,7 @@ pub struct Facts {
     pub pids: Vec<u32>,
     /// Whether the agent carries a connection for the shim: a forwarded port, or a socket of the host's.
     pub relays_a_connection: bool,
+    pub lock_waits: LockWaitSearch,
     /// Whether the guest's clocks stand still while it sleeps, so that a sleep would delay every timer.
     pub clock_stops_in_sleep: bool,
 }
@@ -48,6 +51,13 @@ impl Search {
         let timer_list = TimerList::read()?;
         let search =
             || Response { pending_work: Some(find(request, facts, &timer_list)), ..Response::default() };
+        self.worker = Some(FsWorker::spawn_for_request(request_id, search)?);
+        Ok(())
+    }
+
+    /// Does what [`Self::start`] does, but looks only for waits for the locks of held containers.
+    pub fn start_for_lock_waits(&mut self, request_id: u64, search: &LockWaitSearch) -> Result<()> {
+        let search = || Response { lock_waits: search.run(), ..Response::default() };
         self.worker = Some(FsWorker::spawn_for_request(request_id, search)?);
         Ok(())
     }
@@ -83,7 +93,8 @@ fn find(request: FindPendingWork, facts: &Facts, timer_list: &TimerList) -> Pend
     let timers_count = request.timers_always || (request.timers_if_connected && is_connected);
     let next_timer = if timers_count { next_timer(facts, timer_list, &peers, is_connected) } else { None };
     PendingWork {
-        is_held: facts.pids.iter().copied().any(holds_awake),
+        // The shim can end a wait for a held container's lock only while the guest is awake.
+        is_held: facts.pids.iter().copied().any(holds_awake) || !facts.lock_waits.run().is_empty(),
         next_timer_millis: next_timer.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX)),
     }
 }

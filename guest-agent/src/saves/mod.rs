@@ -23,9 +23,10 @@ use crate::overlay::uppers_path;
 /// An upper that may grow by less than this is on a host whose disk is nearly full.
 const SMALL_ROOM_BYTES: u64 = 1 << 30;
 
-/// The state of the saves of container 0's uppers.
+/// The state of the saves of one container's uppers.
 #[derive(Default)]
 pub struct Saves {
+    container: u32,
     /// The value of `smolder.upper.sync`.
     interval: Duration,
     state: State,
@@ -63,12 +64,16 @@ pub enum SavesEvent {
 }
 
 impl Saves {
+    pub fn new(container: u32) -> Self {
+        Self { container, ..Self::default() }
+    }
+
     /// Begins to track the uppers, unless that has begun. They were restored from the commit `base`, if that is not 0,
     /// and `restored` describes their files.
     pub fn track(&mut self, interval: Duration, base: u64, restored: Restored) -> Result<()> {
         self.interval = interval;
         if let State::Untracked = self.state {
-            let tracker = start_tracker(base, restored).context(
+            let tracker = start_tracker(self.container, base, restored).context(
                 "smolder.upper.sync needs a guest kernel of 6.5 or later, with fanotify; set it to never to do without",
             )?;
             self.state = State::Watching(Box::new(tracker));
@@ -76,9 +81,10 @@ impl Saves {
         Ok(())
     }
 
-    /// Hands the saves to a new task, which may want none. `pids` lists the containers' processes.
-    pub fn reattach(&mut self, request: &Reattach, mut pids: impl Iterator<Item = u32>) -> Result<()> {
-        let interval = Duration::from_millis(request.sync_millis);
+    /// Hands the saves to a new task, which may want none. `pids` lists the container's processes.
+    pub fn reattach(&mut self, request: &Reattach, pids: impl FnOnce() -> Vec<u32>) -> Result<()> {
+        let millis = if self.container == 0 { request.sync_millis } else { request.pod_sync_millis };
+        let interval = Duration::from_millis(millis);
         self.queue.clear();
         self.reported = None;
         if let State::Working { worker, .. } = &mut self.state {
@@ -90,7 +96,7 @@ impl Saves {
         }
         // Writes through a mapping that was made before the tracker started cause no event.
         self.needs_commit |= request.needs_save
-            || (matches!(self.state, State::Untracked) && pids.any(has_writable_file_mapping));
+            || (matches!(self.state, State::Untracked) && pids().into_iter().any(has_writable_file_mapping));
         self.track(interval, 0, Restored::default())
     }
 
@@ -107,6 +113,12 @@ impl Saves {
     pub fn scrub(&mut self) {
         self.stop();
         self.reaper.wait_for_all();
+    }
+
+    /// Stops tracking for a container that is being removed, and leaves its workers to `reaper`.
+    pub fn end(mut self, reaper: &mut Reaper) {
+        self.stop();
+        reaper.take_over(self.reaper);
     }
 
     pub fn sync_calls_mut(&mut self) -> &mut SyncCalls {
@@ -238,7 +250,7 @@ impl Saves {
         };
         let fork = || -> Result<State> {
             let changed = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            let worker = worker::start(*tracker, changed.as_fd(), self.interval)?;
+            let worker = worker::start(self.container, *tracker, changed.as_fd(), self.interval)?;
             Ok(State::Working { worker, changed })
         };
         self.state = fork().inspect_err(|_| self.needs_commit = true)?;
@@ -252,13 +264,13 @@ impl Saves {
     }
 }
 
-fn start_tracker(base: u64, restored: Restored) -> Result<Tracker> {
+fn start_tracker(container: u32, base: u64, restored: Restored) -> Result<Tracker> {
     // Before Linux 6.5, a write through an overlay causes no event on the upper's filesystem.
     let uname = rustix::system::uname();
     let release: Vec<u32> =
         uname.release().to_str()?.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
     ensure!(release[..] >= [6, 5][..], "the kernel is too old");
-    Ok(Tracker::start(uppers_path(0).as_ref(), base, restored)?)
+    Ok(Tracker::start(uppers_path(container).as_ref(), base, restored)?)
 }
 
 /// Returns whether a process has a shared, writable mapping of a file that has a name.

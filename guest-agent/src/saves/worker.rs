@@ -21,11 +21,12 @@ const DRAIN_INTERVAL: Duration = Duration::from_millis(250);
 const CHECKS_PER_INTERVAL: u32 = 6;
 
 /// Forks a worker that takes `tracker` over, and that writes to the eventfd `changed` when a save is wanted.
-pub fn start(tracker: Tracker, changed: BorrowedFd, interval: Duration) -> Result<FsWorker> {
+pub fn start(container: u32, tracker: Tracker, changed: BorrowedFd, interval: Duration) -> Result<FsWorker> {
     let [events, root] = tracker.descriptors();
     let kept = [events, root, changed].map(|fd| fd.as_raw_fd());
     let now = Instant::now();
     let worker = Worker {
+        container,
         tracker,
         changed,
         has_reported: false,
@@ -38,6 +39,7 @@ pub fn start(tracker: Tracker, changed: BorrowedFd, interval: Duration) -> Resul
 }
 
 struct Worker<'a> {
+    container: u32,
     tracker: Tracker,
     changed: BorrowedFd<'a>,
     /// Whether the agent has been told of a change since the last save ended.
@@ -128,7 +130,7 @@ impl Worker<'_> {
     fn read(&mut self, ignores_base: bool) -> Result<ChangeBatch> {
         let mut batch = self.tracker.read(ignores_base)?;
         if batch.is_complete {
-            let root = Pinned::new(File::open(Overlay::new(0, 0).upper_path())?)?;
+            let root = Pinned::new(File::open(Overlay::new(self.container, 0).upper_path())?)?;
             let stats = rustix::fs::fstatvfs(&root.file)?;
             batch.root = Some(root.status_entry());
             batch.used_bytes = (stats.f_blocks - stats.f_bfree) * stats.f_frsize;

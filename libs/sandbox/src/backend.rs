@@ -107,7 +107,7 @@ pub(crate) trait Backend: Sized + 'static {
     /// Writes the sandbox container's saved files to its root filesystem, unless that is from Smolder's snapshotter.
     async fn write_back(&mut self, containers: &Containers, cause: SaveCause) -> Result<()>;
 
-    /// Saves what the sandbox container has changed, while it runs on. The future says whether it had changed anything.
+    /// Saves what the containers have changed, while they run on. The future says whether they had changed anything.
     fn save_changes(&self, containers: &Containers) -> BoxFuture<Result<bool>>;
 
     /// Gives a suspended guest's snapshot up, so that the container's next task does not continue it.
@@ -162,8 +162,11 @@ pub(crate) trait Backend: Sized + 'static {
     /// Does what must come just before a pod container's processes run.
     async fn prepare_start(&mut self, containers: &mut Containers, id: &ContainerId) -> Result<()>;
 
-    /// Notes that a pod container has exited with 0.
-    fn note_success(&mut self, container: &Container);
+    /// Notes that a pod container has ended with `status`, while its pod goes on.
+    async fn note_exit(&mut self, containers: &Containers, id: &ContainerId, status: u32);
+
+    /// Looks for containers that wait for a lock of a container which stays frozen until they have ended.
+    fn find_deadlocks(&mut self) -> BoxFuture<Result<Vec<Deadlock>>>;
 
     /// If the pod must leave a new pod state when it stops, returns for how long a failed save is tried again.
     fn time_to_save_state(&self) -> Option<Duration>;
@@ -356,6 +359,16 @@ pub(crate) enum HostEvent {
     ConnectionClosed(u32),
     /// It is time to compare the running guest's clock with the host's.
     ClockCheckDue,
+    /// It is time for [`Backend::find_deadlocks`].
+    DeadlockCheckDue,
+}
+
+/// A pod container that waits for a lock which will never be released.
+pub(crate) struct Deadlock {
+    /// The container's number in the guest.
+    pub container: u32,
+    /// A message for the container's log.
+    pub explanation: String,
 }
 
 /// Why an upper is saved.

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use smolder_config::Config;
 use smolder_rootfs::{ConvertedRoot, Record};
+use smolder_vm_snapshot::StateDir;
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::host::{CleanupRecord, Hooks};
 use crate::microvm::unmount_rootfs_proxy;
 use crate::rootfs::CONVERTED_LINK;
@@ -46,6 +47,16 @@ pub fn release_converted_root(config: &Config, bundle: &Path) -> Result<()> {
         smolder_rootfs::collect(config, false)
     };
     release().context("release the container's root filesystem")
+}
+
+/// If the killed sandbox with this OCI bundle was a pod with `smolder.resume`, makes a state of its files, because kubelet may be about to
+/// delete its emptyDirs. This blocks.
+pub fn save_files_of_crashed_pod(config: &Config, bundle: &Path) -> Result<()> {
+    if !spec::read(bundle).is_ok_and(|spec| spec::pod::is_sandbox(&spec)) {
+        return Ok(());
+    }
+    let failure = StateDir::settle_crashed(config).map_err(Error::Store)?.pop();
+    failure.map_or(Ok(()), |(name, error)| Err(error).context(format_args!("make the state {name}")))
 }
 
 /// Runs the poststop hooks of the container with this ID and bundle, unless they have been run.

@@ -79,7 +79,10 @@ use std::rc::Rc;
 
 pub use self::activity::WakeReason;
 pub use self::change_writer::ChangeWriter;
-pub use self::cleanup::{Leftovers, release_converted_root, release_leftovers, run_pending_poststop_hooks};
+pub use self::cleanup::{
+    Leftovers, release_converted_root, release_leftovers, run_pending_poststop_hooks,
+    save_files_of_crashed_pod,
+};
 pub use self::default_template::build_default_template;
 pub use self::error::{Code, Context, Error, Result};
 pub use self::frontend::{Frontend, FrontendCall, TaskEvent};

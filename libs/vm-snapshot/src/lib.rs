@@ -10,6 +10,7 @@
 //! | [`Checkpoint`], [`CheckpointStore`] | Snapshots that are kept under a name, and their locks |
 //! | [`archive`] | A checkpoint as one file, for another host |
 //! | [`PodState`], [`StateDir`] | What a pod with `smolder.resume` leaves for the next pod |
+//! | [`pod_files`] | What the node keeps of such a pod's files, in case the pod crashes |
 //! | [`offload`], [`transfer`] | Moving a sleeper's memory to the bucket; the jobs that a shim gives to `smolder` |
 //!
 //! Functions return [`std::io::Error`]. One that is no system call's holds a [`Damage`], an
@@ -27,9 +28,11 @@ pub mod memory;
 pub mod modules;
 mod name;
 pub mod offload;
+pub mod pod_files;
 mod pod_state;
 mod record;
 mod state_dir;
+mod state_record;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -41,9 +44,10 @@ pub use self::files::SnapshotDir;
 pub use self::lineage::{Lineage, random_id};
 pub use self::manifest::{MIN_SPILL_BYTES, Manifest};
 pub use self::name::Name;
-pub use self::pod_state::{HeldContainer, InitContainer, PodState};
+pub use self::pod_state::{CrashedContainer, HeldContainer, InitContainer, PodState};
 pub use self::record::{
     Guest, GuestMetadata, Image, Origin, PodContainer, Record, SecurityContext, StorageState,
 };
 pub use self::state_dir::{LocalClaim, StateDir};
+pub use self::state_record::StateRecord;
 pub use self::store::CheckpointStore;

@@ -11,12 +11,15 @@ use crate::record::{Image, SecurityContext};
 pub struct PodState {
     /// The containers that were running.
     pub containers: Vec<HeldContainer>,
+    /// The containers that have lost their processes in a crash, and have not started since.
+    #[serde(default)]
+    pub crashed_containers: Vec<CrashedContainer>,
     /// The init containers that have finished, and need not run again.
     #[serde(default)]
     pub init_containers: Vec<InitContainer>,
     /// The name of each emptyDir on the node's disk, and the number of the archive of its files.
     pub empty_dirs: Vec<(String, u32)>,
-    /// How many archives of directories the state has.
+    /// How many archives the state has. Each holds a directory or a journal.
     pub archives: u32,
     /// A number above that of every share which the guest has had.
     pub next_share: usize,
@@ -24,7 +27,7 @@ pub struct PodState {
 
 impl PodState {
     /// The most archives in one state.
-    pub const MAX_ARCHIVES: u32 = 100;
+    pub const MAX_ARCHIVES: u32 = 112;
 
     /// Drops an init container if none of the containers that started after it is in this state. Such an init container can safely run
     /// again, because the containers that are in this state start before it.
@@ -45,6 +48,21 @@ pub struct InitContainer {
     pub args: Vec<String>,
     /// The names of the containers that first started after this one had finished.
     pub followers: Vec<String>,
+}
+
+/// A container of which only the files are left.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CrashedContainer {
+    /// The container's name in the pod's manifest.
+    pub name: String,
+    /// The container's image.
+    pub image: Image,
+    /// The digest of the image disk, if the disk has another name on each node.
+    pub disk_sha256: Option<String>,
+    /// The number of the archive that is the journal of the container's upper, unless the upper was never saved.
+    pub journal: Option<u32>,
+    /// The path of each `VOLUME` of the image, and the number of the archive of its files.
+    pub image_volumes: Vec<(PathBuf, u32)>,
 }
 
 /// A container that is frozen in its guest, and has no task.

@@ -2,7 +2,8 @@
 //!
 //! | Entry | Holds |
 //! |---|---|
-//! | `state/` | The pod state, as a checkpoint. It becomes `used/` before any of its containers runs again |
+//! | `state/` | The pod state. Before any of its containers runs again, a checkpoint becomes `used/`, and a files-only state is removed |
+//! | `files/` | The [`PodFiles`]. If their pod ends and there is no `state/`, they become the state |
 //! | `used/` | The state that the present pod has continued. That pod's next save removes it |
 //! | `recoverable/` | A state that was used by a pod which then ended without a save. Only `smolder state recover` lets a pod continue it |
 //! | `claim.json` | This node's side of the claim in the bucket, if there is a bucket |
@@ -20,13 +21,15 @@ use smolder_config::Config;
 use smolder_store::layout::store::STATES;
 use smolder_store::{create_locked, ignore_not_found, sync_dirs, write_atomically};
 
-use crate::checkpoint::{Checkpoint, read_record, set_record_time};
+use crate::checkpoint::Checkpoint;
 use crate::error::CheckpointError;
 use crate::name::Name;
-use crate::record::Record;
+use crate::pod_files::PodFiles;
+use crate::state_record::{StateRecord, is_files_only};
 use crate::store::entries;
 
 const STATE: &str = "state";
+const FILES: &str = "files";
 const USED: &str = "used";
 const RECOVERABLE: &str = "recoverable";
 const TEMPORARY: &str = "state.new";
@@ -96,12 +99,12 @@ impl StateDir {
     }
 
     /// Reads the state's record, if there is a state.
-    pub fn record(&self) -> io::Result<Option<Record>> {
+    pub fn record(&self) -> io::Result<Option<StateRecord>> {
         self.record_in(STATE)
     }
 
     /// Reads the record of the recoverable state, if there is one.
-    pub fn recoverable_record(&self) -> io::Result<Option<Record>> {
+    pub fn recoverable_record(&self) -> io::Result<Option<StateRecord>> {
         self.record_in(RECOVERABLE)
     }
 
@@ -116,6 +119,11 @@ impl StateDir {
         Checkpoint::open(self.path.join(STATE))
     }
 
+    /// Returns the directory for the files of the pod that has the name.
+    pub fn files(&self) -> PodFiles {
+        PodFiles(self.path.join(FILES))
+    }
+
     /// Creates an empty checkpoint for [`Self::commit`].
     pub fn create_temporary(&self) -> io::Result<Checkpoint> {
         Checkpoint::create_temporary(self.path.join(TEMPORARY))
@@ -126,17 +134,20 @@ impl StateDir {
         temporary.files.sync_dir()?;
         // Dropping `temporary` removes the earlier state, which gets its path.
         self.exchange_state_with(&temporary.files.0)?;
-        self.remove_used()
+        self.remove_entry(USED)
     }
 
-    /// Removes the state durably, if there is one.
+    /// Removes the state durably, if there is one. No pod may be running under the name.
     pub fn remove_state(&self) -> io::Result<()> {
+        // The files are older than the state, and would otherwise take its place.
+        self.remove_entry(FILES)?;
         self.remove_entry(STATE)
     }
 
-    /// Removes the used state durably, if there is one.
-    pub fn remove_used(&self) -> io::Result<()> {
-        self.remove_entry(USED)
+    /// Durably removes all that would bring back a part of the present pod after a crash.
+    pub fn remove_used_and_files(&self) -> io::Result<()> {
+        self.remove_entry(USED)?;
+        self.remove_entry(FILES)
     }
 
     /// Removes the recoverable state durably, if there is one.
@@ -144,22 +155,44 @@ impl StateDir {
         self.remove_entry(RECOVERABLE)
     }
 
-    /// Removes `used/` if there is a newer state, and otherwise renames it to `recoverable/`. This also removes what an interrupted save
-    /// or removal has left. No pod may be running under the name.
-    pub fn settle_used(&self) -> io::Result<()> {
+    /// Returns whether a pod has run under the name and has left no state yet. That pod is either running or has crashed.
+    pub fn is_unsettled(&self) -> bool {
+        !self.path.join(STATE).exists() && (self.files().has_list() || self.path.join(USED).exists())
+    }
+
+    /// Deals with what the last pod has left. If that pod has crashed, its files become the state, and the state that it had continued
+    /// becomes recoverable. This also removes what an interrupted save or removal has left. No pod may be running under the name.
+    pub fn settle(&self) -> io::Result<()> {
         [TEMPORARY, REMOVED]
             .iter()
             .try_for_each(|entry| ignore_not_found(fs::remove_dir_all(self.path.join(entry))))?;
+        // The journals stay beside a state, so that the next pod on this node has only its changes to add to them.
         if self.path.join(STATE).try_exists()? {
-            return self.remove_used();
+            return self.remove_entry(USED);
         }
-        self.move_entry(USED, RECOVERABLE)
+        self.move_entry(USED, RECOVERABLE)?;
+        if self.files().has_list() {
+            let temporary = self.create_temporary()?;
+            if self.files().write_state(&temporary.files)? {
+                self.commit(temporary)?;
+            }
+        }
+        self.remove_entry(FILES)
+    }
+
+    /// Does [`Self::settle`] for each name whose pod has crashed, and returns the failures.
+    pub fn settle_crashed(config: &Config) -> io::Result<Vec<(Name, io::Error)>> {
+        let settle = |dir: Self| match dir.lock().and_then(|_lock| dir.settle()) {
+            Err(error) if error.kind() != ErrorKind::ResourceBusy => Some((dir.name, error)),
+            _ => None,
+        };
+        Ok(Self::all(config)?.into_iter().filter(Self::is_unsettled).filter_map(settle).collect())
     }
 
     /// Makes the recoverable state the one that the next pod continues, as if it had been saved at `unix_millis`. The present state, if
     /// there is one, becomes recoverable.
     pub fn recover(&self, unix_millis: u64) -> io::Result<()> {
-        set_record_time(&self.path.join(RECOVERABLE), unix_millis)?;
+        StateRecord::set_time(&self.path.join(RECOVERABLE), unix_millis)?;
         self.exchange_state_with(&self.path.join(RECOVERABLE))
     }
 
@@ -169,7 +202,12 @@ impl StateDir {
             claim.is_spent = true;
             self.set_claim(&claim)?;
         }
-        self.move_entry(STATE, USED)
+        // `files/` has all that a files-only state has.
+        if is_files_only(&self.path.join(STATE)) {
+            self.remove_entry(STATE)
+        } else {
+            self.move_entry(STATE, USED)
+        }
     }
 
     /// Reads this node's side of the claim, if it has one.
@@ -195,13 +233,13 @@ impl StateDir {
 
     /// Removes the directory with all that it holds.
     pub fn remove(&self) -> io::Result<()> {
-        [USED, RECOVERABLE, STATE].into_iter().try_for_each(|entry| self.remove_entry(entry))?;
+        [FILES, USED, RECOVERABLE, STATE].into_iter().try_for_each(|entry| self.remove_entry(entry))?;
         fs::remove_dir_all(&self.path)
     }
 
-    fn record_in(&self, entry: &str) -> io::Result<Option<Record>> {
+    fn record_in(&self, entry: &str) -> io::Result<Option<StateRecord>> {
         let path = self.path.join(entry);
-        match read_record(&path) {
+        match StateRecord::read(&path) {
             // A reader that lacks the lock may have come just as the entry was being moved, so the directory is checked afterwards.
             Err(_) if !path.try_exists()? => Ok(None),
             record => record.map(Some),

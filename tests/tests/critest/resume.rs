@@ -1,8 +1,11 @@
 //! Pods with `smolder.resume` on a node that has no bucket.
 
+use serde_json::json;
 use smolder_tests::cri::Registry;
 use smolder_tests::host::{Undo, fill_disk, with_settings};
+use smolder_tests::layers::entry;
 use smolder_tests::*;
+use tar::EntryType::Regular;
 
 /// Runs `script` after [`cri::RESUME_PRELUDE`], removes all that it has made, and returns its output.
 fn on_a_node(script: &str) -> String {
@@ -64,26 +67,83 @@ fn a_mapped_file_a_fifo_and_a_grown_guest_go_on() {
 #[test]
 fn a_pod_in_standby_outlives_its_shim_and_one_that_has_woken_is_repeated_only_on_request() {
     let script = r#"sleep_and_save() { smolder standby team/$1; until has_state; do sleep .2; done; }
-        pod one; start app; count $last; sleep_and_save one; count $last; sleep_and_save one; crash
-        pod two; start app; count $last; sleep_and_save two; count $last; crash
+        pod one; start app; count $last; sleep_and_save one; count $last; sleep_and_save one; kill_shim
+        pod two; start app; count $last; sleep_and_save two; count $last; kill_shim
         pod three; start app; count $last; refusal 'state recover team/agent' crictl logs $last
         refusal 'is in use' smolder state recover team/agent; remove; smolder tidy; smolder state recover team/agent
         pod four; start app; count $last; remove; smolder state recover team/agent
         pod five; start app; count $last"#;
     assert_eq!(
         on_a_node(script),
-        "1 1\n2 1 2\n3 1 2 3\n4 1 2 3 4\n1 1\nstate recover team/agent\nis in use\n4 1 2 3 4\n2 1 2"
+        "1 1\n2 1 2\n3 1 2 3\n4 1 2 3 4\n1 1 2 3 4 1\nstate recover team/agent\nis in use\n4 1 2 3 4\n2 1 2 3 4 1 2"
     );
 }
 
 #[test]
 fn the_state_that_a_pod_has_continued_outlives_its_vm_but_not_its_ttl() {
-    let script = r#"await_end() { until crictl pods -q --state notready --id $pod | grep -q .; do sleep .2; done; remove; }
-        pod one; start app; count $last; remove; refusal 'no recoverable state' smolder state recover team/agent
-        pod two; start app; count $last; pkill -9 -x firecracker; await_end
+    let script = r#"pod one; start app; count $last; remove; refusal 'no recoverable state' smolder state recover team/agent
+        pod two; start app; count $last; kill_vm
         smolder state ls --json | grep -c 'recoverable_unix_millis": *[0-9]'; smolder state recover team/agent
-        more='"smolder.ttl": "25s"' pod three; start app; count $last; await_end; smolder state ls --json"#;
+        more='"smolder.ttl": "25s"' pod three; start app; count $last; await_end; remove; smolder state ls --json"#;
     assert_eq!(on_a_node(script), "1 1\nno recoverable state\n2 1 2\n1\n2 1 2\n[]");
+}
+
+#[test]
+fn a_crash_keeps_the_files_of_every_container() {
+    let (registry, _node) = Registry::start(false);
+    registry.add(
+        "library/seeded",
+        &["1"],
+        &[entry(Regular, "volume/seed", 0o644, "")],
+        json!({"Volumes": {"/volume": {}}}),
+    );
+    let _pods = Undo(format!("{}; crictl rmi seeded:1", cri::RESUME_CLEAN_UP));
+    let script = r#"crictl pull seeded:1 > /dev/null; reference=seeded:1
+        write() { inside "echo $1 | tee -a /own /volume/file /data/\$NAME.file > /dev/null; rm -f /volume/seed /bin/vi; $2"; }
+        show() { inside 'echo $NAME: $(cat /own /volume/file /data/$NAME.file; ls /volume/seed /bin/vi)' | tail -1; }
+        pod one; start side; write a; start app; write a; remove
+
+        # The sidecar is still frozen at the first crash, has not started at the second, and has not started when the pod is saved.
+        rm -r /var/lib/smolder/states/*/files
+        pod two; start app; show; write b sync; kill_vm
+        more='"smolder.upper.sync": "1s"' pod three; start app; show; refusal 'has crashed.*state recover' crictl logs $last | wc -l
+        write c 'echo last-of-c > /marker'; until grep -rqs last-of-c /var/lib/smolder/states/*/files; do sleep .2; done
+        inside sync; kill_shim
+        pod four; start app; show; count $last; remove
+
+        pod five; reference= image=python refusal 'ran another image' start side; crictl rm -a > /dev/null
+        start app; count $last; start side; show
+
+        # A container that kubelet restarts does not get its old files back from a later crash.
+        crictl stop $last > /dev/null; crictl rm $last > /dev/null; start side; kill_vm
+        more='"smolder.resume.except": "app"' pod six; start side; show; start app; show"#;
+    assert_eq!(
+        run(script),
+        "app: a a a\napp: a b a b a b\n1\napp: a b c a b c a b c\n1 1\nran another image\n2 1 2\nside: a a a\n\
+         side: a /bin/vi /volume/seed\napp: a b c /bin/vi /volume/seed"
+    );
+}
+
+#[test]
+fn a_pod_without_background_saves_gets_no_stale_files_and_a_lost_directory_is_named() {
+    let script = r#"pod one; start app; inside 'echo old > /own; sync'; kill_vm
+        more='"smolder.upper.sync": "never"' pod two; start app; inside 'cat /own; echo new > /own; sync'
+        rm -r two/volumes/*/data; kill_vm
+        pod three; start app; inside 'cat /own 2> /dev/null || echo none'; refusal 'deleted with that pod: data' crictl logs $last"#;
+    assert_eq!(on_a_node(script), "old\nnone\ndeleted with that pod: data");
+}
+
+#[test]
+fn an_init_container_that_waits_for_a_frozen_lock_is_killed_with_the_reason() {
+    let script = r#"pod one; command='exec 8> /data/lock 9> /dev/shm/lock 7> /dev/shm/free; flock 8; flock 9; touch /data/locked; sleep infinity' start app
+        until [[ -e $(echo one/volumes/*/data)/locked ]]; do sleep .2; done; remove
+        more='"smolder.standby.after": "1s"' pod two
+        for lock in /data/lock /dev/shm/lock; do
+            finish init "flock $lock true"; refusal "lock on .$lock.*frozen container .app" crictl logs $last | wc -l; crictl rm $last > /dev/null
+        done
+        finish patient 'exec 3> /smolder.awake 7> /dev/shm/free; flock 7; (sleep 25; flock -u 7) & flock /dev/shm/free true'
+        start app; inside 'flock -n /data/lock true || echo still locked'"#;
+    assert_eq!(on_a_node(script), "137\n1\n137\n1\n0\nstill locked");
 }
 
 #[test]
@@ -103,8 +163,7 @@ fn an_init_container_runs_once_and_an_excepted_container_starts_afresh() {
 
 #[test]
 fn a_deleted_file_a_connection_on_localhost_and_the_rules_of_a_pod_go_on() {
-    let script = r#"inside() { crictl exec $last sh -c "$1" 2>&1; }
-        command='echo kept > /data/f; exec 3<> /data/f 4>> /claim/log; rm /data/f; mkfifo /in /out; nc -lp 7 -e cat & \
+    let script = r#"command='echo kept > /data/f; exec 3<> /data/f 4>> /claim/log; rm /data/f; mkfifo /in /out; nc -lp 7 -e cat & \
             until nc 127.0.0.1 7 <> /in 1<> /out; do sleep .2; done'
         ask='until [ -p /out ]; do sleep .2; done; echo $NAME > /in; head -1 /out; echo more >> /proc/1/fd/3; echo $(cat /proc/1/fd/3)
             echo line >> /proc/1/fd/4'
@@ -144,7 +203,9 @@ fn the_timer_deletes_a_state_that_has_expired() {
     let script = format!(
         r#"pod one; start app; count $last; remove; has_state; mkdir /run/systemd/system/smolder-tidy.timer.d
         printf '[Timer]\nOnUnitInactiveSec=2s\nOnActiveSec=2s\nAccuracySec=1s\n' > /run/systemd/system/smolder-tidy.timer.d/soon.conf
-        {restart}; while has_state; do sleep .5; done; pod two; start app; count $last"#
+        {restart}; while has_state; do sleep .5; done; pod two; start app; count $last
+        smolder standby team/two; until has_state; do sleep .2; done; count $last; kill_vm
+        until [[ $(smolder state ls --json) == '[]' ]]; do sleep .5; done; pod three; start app; count $last"#
     );
-    assert_eq!(on_a_node(&script), "1 1\n1 1");
+    assert_eq!(on_a_node(&script), "1 1\n1 1\n2 1 2\n1 1");
 }

@@ -1,4 +1,5 @@
-//! A pod with `smolder.resume` that is running when its node shuts down, and is then in standby at a power cut.
+//! A pod with `smolder.resume` that is running when its node shuts down, and is then in standby at a power cut. Another pod is
+//! awake at that power cut.
 
 use smolder_tests::cri::{RESUME_CLEAN_UP, RESUME_PRELUDE, Registry};
 use smolder_tests::host::Undo;
@@ -20,8 +21,9 @@ fn start_registry_again() -> (Registry, Undo) {
 #[test]
 fn between() {
     std::mem::forget(start_registry_again());
-    let script = "pod two; start app; sync; count $last; smolder standby team/two
-        until journalctl -b -u containerd | grep 'msg=save-state.*cause=standby' > /dev/null; do sleep .2; done";
+    let script = r#"annotation='"smolder.resume": "awake"' pod awake; start app; awake=$last; inside 'echo data > /data/file'
+        pod two; start app; sync; count $last; smolder standby team/two; crictl exec $awake sh -c 'echo own > /own; sync'
+        until journalctl -b -u containerd | grep 'msg=save-state.*cause=standby' > /dev/null; do sleep .2; done"#;
     assert_eq!(sh(&format!("{RESUME_PRELUDE} {script}")), "2 1 2");
 }
 
@@ -30,4 +32,7 @@ fn after() {
     let _node = start_registry_again();
     let _pods = Undo(RESUME_CLEAN_UP.into());
     assert_eq!(sh(&format!("{RESUME_PRELUDE} pod three; start app; count $last")), "3 1 2 3");
+    // Kubelet deletes the emptyDir of a pod that was evicted while its node was down.
+    let script = r#"rm -r awake; annotation='"smolder.resume": "awake"' pod next; start app; inside 'cat /own /data/file'"#;
+    assert_eq!(sh(&format!("{RESUME_PRELUDE} {script}")), "own\ndata");
 }

@@ -120,6 +120,22 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
     cluster.sh("await shows stateful field pod/counter-0 .spec.containers[0].image");
     assert_counts_to(&cluster, 6, 0);
 
+    // The VM is killed while its pod is being deleted, so only the files go to the other node.
+    cluster.sh(&format!(
+        "inside counter-0 app 'rm /seeded/seed; sync'; kubectl cordon {}; kubectl uncordon {}",
+        NODE_NAMES[0], NODE_NAMES[1]
+    ));
+    fleet.hosts[0].sh("pkill -STOP -x firecracker");
+    cluster.sh("uid=$(field pod/counter-0 .metadata.uid); kubectl delete --wait=false pod/counter-0
+        await shows Killing kubectl get events --field-selector involvedObject.uid=$uid");
+    fleet.hosts[0].sh("pkill -9 -x firecracker");
+    cluster.sh(&format!(
+        "await shows {} field pod/counter-0 .spec.nodeName; ready pod/counter-0",
+        NODE_NAMES[1]
+    ));
+    let files = "inside counter-0 app 'echo $(cat /disk/log /seeded/log /log; ls /seeded)'; kubectl logs counter-0 -c app | grep -c 'has crashed'";
+    assert_eq!(cluster.sh(files), format!("{}log\n1", "1 2 3 4 5 6 ".repeat(3)));
+
     cluster.sh("kubectl delete --cascade=foreground statefulset/counter");
     assert_eq!(fleet.hosts[1].sh("smolder state ls | awk 'NR > 1 {print $1}'"), "default/counter-0");
     fleet.hosts[1].configure("[resume]\nexpire_after = \"1s\"");
@@ -186,10 +202,12 @@ fn a_pod_starts_from_a_pushed_checkpoint_and_a_state_survives_a_change_of_bucket
     run("agent", 0, "smolder.resume=agent");
     assert_eq!(count("agent"), "7");
 
-    // The VM of a pod that is awake is killed. The pod starts afresh, and the operator then has the other node go back to the last state.
+    // The VM of a pod that is awake is killed. The pod starts afresh with its files, and the operator then has the other node go back to the last state.
+    cluster.sh("inside agent agent 'echo kept > /own; sync'");
     fleet.hosts[0].sh("pkill -9 -x firecracker");
     cluster.sh("await shows 1 field pod/agent .status.containerStatuses[0].restartCount; ready pod/agent");
     assert_eq!(count("agent"), "1");
+    assert_eq!(cluster.sh("inside agent agent 'cat /own'"), "kept");
     cluster
         .sh("kubectl logs agent | grep -q 'smolder state recover default/agent'; kubectl delete pod agent");
     fleet.hosts[0].sh("smolder tidy; smolder state recover default/agent");

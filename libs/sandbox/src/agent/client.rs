@@ -326,6 +326,10 @@ impl AgentClient {
         Ok(self.call(Kind::FindPendingWork(request)).await?.pending_work.unwrap_or_default())
     }
 
+    pub async fn find_lock_waits(&self) -> Result<Vec<proto::LockWait>> {
+        Ok(self.call(Kind::FindLockWaits(Empty {})).await?.lock_waits)
+    }
+
     /// Returns the guest's time since the Unix epoch.
     pub async fn read_clock(&self) -> Result<Duration> {
         Ok(Duration::from_nanos(self.call(Kind::ReadClock(Empty {})).await?.unix_nanos))

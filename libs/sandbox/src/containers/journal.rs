@@ -1,4 +1,4 @@
-//! Saves the changes to a container's uppers in the journal of its containerd snapshot.
+//! Saves the changes to a container's uppers in a journal, which is in its containerd snapshot or with the files of its pod.
 
 use std::cell::Cell;
 use std::fs::{self, Permissions};
@@ -8,12 +8,14 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
+use smolder_config::{Config, VmSize};
 use smolder_journal::{Journal, Transaction, Usage};
 use smolder_proto::{ChangeBatch, EndSave, Entry, ReadChanges, change};
 use smolder_store::layout::snapshot::JOURNAL;
 use smolder_store::reserve::{Reserve, is_disk_full};
 use smolder_store::time::now_millis;
 
+use super::budget::journal_limit;
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
 use crate::task::{blocking, with_timeout};
@@ -36,7 +38,8 @@ pub enum SaveIf {
 /// Where one container's uppers are saved, and within what limits.
 #[derive(Clone)]
 pub(super) struct SaveTarget {
-    pub snapshot_dir: PathBuf,
+    /// The directory of the journal.
+    pub dir: PathBuf,
     /// The upper directory of one of Smolder's own containerd snapshots.
     pub host_upper: Option<PathBuf>,
     /// The number of overlays, which are the root and the staged directories.
@@ -84,6 +87,19 @@ struct Committed {
 }
 
 impl JournalWriter {
+    /// Makes the writer for a pod container whose journal is in `dir`.
+    pub fn for_pod_container(
+        dir: PathBuf,
+        state: Rc<JournalState>,
+        vm_size: &VmSize,
+        config: &Config,
+    ) -> Self {
+        let timeout = config.timeouts.snapshot.0;
+        let target =
+            SaveTarget { dir, host_upper: None, overlays: 1, limit: journal_limit(vm_size), timeout };
+        Self { target, reserve: Reserve::new(config), state }
+    }
+
     /// Saves the guest's changes durably, and returns whether there were any. If the future is dropped, the journal
     /// keeps its last commit, and the next save makes up for this one.
     pub async fn save(&self, agent: &AgentClient, condition: SaveIf) -> Result<bool> {
@@ -117,7 +133,7 @@ impl JournalWriter {
         if !may_need_save && condition == SaveIf::Changed {
             return Ok(None);
         }
-        let dir = self.target.snapshot_dir.clone();
+        let dir = self.target.dir.clone();
         let (journal, commits) = blocking(move || open(&dir)).await.context(ACTION)?;
         let parent = Some(base).filter(|base| commits.contains(base) && !self.state.is_overfull.get());
 
@@ -182,6 +198,11 @@ impl JournalWriter {
     }
 }
 
+/// Returns a value of `smolder.upper.sync` as the guest agent takes it, with 0 for none.
+pub fn sync_millis(interval: Option<Duration>) -> u64 {
+    interval.map_or(0, |interval| interval.as_millis().try_into().unwrap_or(u64::MAX))
+}
+
 /// Returns how much an upper may grow before its next save. The result is never 0, which would mean no bound.
 pub fn room_bytes(reserve: &Reserve) -> u64 {
     /// Up to this much stays free, because new data may take space twice: in the spill file and in the journal.
@@ -190,8 +211,8 @@ pub fn room_bytes(reserve: &Reserve) -> u64 {
 }
 
 /// Locks the journal, and lists its commits. A damaged journal has none, so that the save replaces it.
-fn open(snapshot_dir: &Path) -> io::Result<(Journal, Vec<u64>)> {
-    let journal = Journal::lock(snapshot_dir)?;
+fn open(dir: &Path) -> io::Result<(Journal, Vec<u64>)> {
+    let journal = Journal::lock(dir)?;
     let commits = match journal.commits() {
         Err(smolder_journal::Error::Damaged(_)) => Vec::new(),
         commits => commits?,

@@ -18,13 +18,14 @@ mod whole;
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 use std::task::Poll;
+use std::time::Duration;
 
 use tokio::net::UnixStream;
 
 pub(crate) use self::budget::PieceBudget;
 pub(crate) use self::bundle::Bundle;
 pub(crate) use self::container::Container;
-pub(crate) use self::journal::{SaveIf, room_bytes};
+pub(crate) use self::journal::{JournalState, JournalWriter, SaveIf, room_bytes, sync_millis};
 pub(crate) use self::process::Process;
 pub(crate) use self::table::ClientActivity;
 pub use self::upper::Upper;
@@ -39,11 +40,13 @@ pub(crate) struct Containers {
     all: BTreeMap<ContainerId, Container>,
     is_pod: bool,
     is_resumable: bool,
+    /// The value of `smolder.upper.sync`, if the uppers of the pod containers are saved in the background.
+    pod_sync_interval: Option<Duration>,
 }
 
 impl Containers {
     pub fn new(sandbox: Container, is_pod: bool) -> Self {
-        Self { all: [(ContainerId::Sandbox, sandbox)].into(), is_pod, is_resumable: false }
+        Self { all: [(ContainerId::Sandbox, sandbox)].into(), is_pod, ..Self::default() }
     }
 
     /// Returns whether this is a pod with `smolder.resume`, whose containers are held where others would be stopped.
@@ -51,8 +54,18 @@ impl Containers {
         self.is_resumable
     }
 
-    pub fn mark_resumable(&mut self) {
+    pub fn mark_resumable(&mut self, pod_sync_interval: Option<Duration>) {
         self.is_resumable = true;
+        self.pod_sync_interval = pod_sync_interval;
+    }
+
+    pub fn pod_sync_interval(&self) -> Option<Duration> {
+        self.pod_sync_interval
+    }
+
+    /// Returns the value of `smolder.upper.sync`, if any upper is saved in the background.
+    pub fn sync_interval(&self) -> Option<Duration> {
+        self.pod_sync_interval.or(self.sandbox().upper.sync_interval())
     }
 
     pub fn is_empty(&self) -> bool {

@@ -25,7 +25,7 @@ use smolder_upper::{Pieces, batch};
 use tokio::net::UnixListener;
 
 use super::budget::journal_limit;
-use super::journal::{JournalState, JournalWriter, SaveIf, SaveTarget, room_bytes};
+use super::journal::{JournalState, JournalWriter, SaveIf, SaveTarget, room_bytes, sync_millis};
 use super::whole::{self, Data};
 use crate::agent::AgentClient;
 use crate::error::{Context, Error, Result};
@@ -114,9 +114,9 @@ impl Upper {
         self.sync_interval
     }
 
-    /// Returns [`Self::sync_interval`] as the guest agent takes it, with 0 for none.
+    /// Returns [`Self::sync_interval`] as the guest agent takes it.
     pub fn sync_millis(&self) -> u64 {
-        self.sync_interval.map_or(0, |interval| interval.as_millis().try_into().unwrap_or(u64::MAX))
+        sync_millis(self.sync_interval)
     }
 
     pub fn journal_state(&self) -> &JournalState {
@@ -136,7 +136,7 @@ impl Upper {
     /// Returns where to save the upper, unless the containerd snapshot is read-only.
     fn save_target(&self) -> Option<SaveTarget> {
         Some(SaveTarget {
-            snapshot_dir: self.snapshot_dir.clone(),
+            dir: self.snapshot_dir.clone(),
             host_upper: match self.host_upper.as_ref()? {
                 HostUpper::Own(dir) => Some(dir.clone()),
                 HostUpper::Converted(_) => None,
@@ -251,7 +251,8 @@ impl Upper {
     /// Gives a new guest the saved files, and the files that the host has written.
     pub async fn restore(&self, agent: &AgentClient) -> Result<()> {
         let is_saved = self.has_been_saved() && !self.is_kept_on_disk();
-        let base_commit = if is_saved { self.restore_saved(agent).await? } else { 0 };
+        let base_commit =
+            if is_saved { self.restore_from(self.snapshot_dir.clone(), agent).await? } else { 0 };
         // If the upper stays empty, tracking begins with the container's creation instead, which saves a request.
         if self.sync_interval.is_some() && (is_saved || self.has_host_writes().await?) {
             agent.execute(Kind::Track(Track { sync_millis: self.sync_millis(), base_commit })).await?;
@@ -259,9 +260,8 @@ impl Upper {
         self.import_host_writes(agent).await
     }
 
-    /// Sends the saved files, and returns the ID of their commit, or 0 if they are not from a journal.
-    async fn restore_saved(&self, agent: &AgentClient) -> Result<u64> {
-        let dir = self.snapshot_dir.clone();
+    /// Sends the files that are saved in `dir`, and returns the ID of their commit, or 0 if they are not from a journal.
+    pub async fn restore_from(&self, dir: PathBuf, agent: &AgentClient) -> Result<u64> {
         let trees = self.trees();
         let open = move || -> io::Result<_> {
             let saved = SavedUppers::open(&dir)?;
@@ -346,10 +346,8 @@ impl Upper {
 
     /// Removes the saved files and the host's writes, so that a reset brings none of them back.
     pub async fn discard_all(&self) -> Result<()> {
-        if let Some(SaveTarget { snapshot_dir, overlays, .. }) =
-            self.save_target().filter(|_| self.has_been_saved())
-        {
-            let remove = move || Journal::lock(&snapshot_dir)?.remove_all_but(None, overlays);
+        if let Some(SaveTarget { dir, overlays, .. }) = self.save_target().filter(|_| self.has_been_saved()) {
+            let remove = move || Journal::lock(&dir)?.remove_all_but(None, overlays);
             blocking(remove).await.context("remove the saved files")?;
         }
         self.discard_host_writes().await

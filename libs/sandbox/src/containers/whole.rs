@@ -23,7 +23,7 @@ pub(super) enum Data {
 
 /// Reads every upper from the guest, and durably replaces what was saved before.
 pub(super) async fn save(target: SaveTarget, agent: &AgentClient, data: Data) -> Result<()> {
-    let (dir, limit) = (target.snapshot_dir.clone(), target.limit);
+    let (dir, limit) = (target.dir.clone(), target.limit);
     let begin = move || -> io::Result<_> {
         let journal = Journal::lock(&dir)?;
         let save =

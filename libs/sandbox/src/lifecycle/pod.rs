@@ -46,8 +46,8 @@ pub(super) async fn stop_container<B: Backend>(parts: &mut Parts<B>, id: &Contai
             parts.containers.record_stats(&parts.env.status, id, stats);
         }
     }
-    if let (0, Ok((host, _))) = (status, parts.state.resources()) {
-        host.note_success(&parts.containers[id]);
+    if let Ok((host, _)) = parts.state.resources() {
+        host.note_exit(&parts.containers, id, status).await;
     }
     release(parts, id).await;
     parts.containers[id].processes.stop_all(status).await;

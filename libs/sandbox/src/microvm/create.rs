@@ -388,6 +388,7 @@ pub async fn finish(resources: &mut HostResources, containers: &mut Containers) 
             resources.network.watch_probes(host, &env.activity).await?;
         }
     }
+    let upper_sync = containers.sync_interval();
     let container = containers.sandbox_mut();
     container.save_requests = Some(container.upper.listen_for_snapshotter()?);
     // Nothing reads the files of a pod's containers on the host, except to measure them.
@@ -404,7 +405,7 @@ pub async fn finish(resources: &mut HostResources, containers: &mut Containers) 
         status.vm_size = Some(resources.vm_size);
         status.swap_bytes = container.boot.root.swap_bytes;
         status.standby_after = spec.schedule.standby_after;
-        status.upper_sync = container.upper.sync_interval();
+        status.upper_sync = upper_sync;
         status.deadline_unix_millis = container.deadlines.ttl_unix_millis;
         status.dir.clone_from(&host.cleanup.dir);
         status.cgroup = Some(host.cleanup.cgroup.clone());

@@ -20,6 +20,7 @@ mod replace;
 mod resources;
 mod restore;
 mod resume;
+mod saves;
 mod shares;
 mod source;
 mod suspend;
@@ -37,7 +38,9 @@ pub(crate) use self::resources::HostResources;
 use self::restore::plan::Rollback;
 use self::source::CheckpointSource;
 use crate::agent::{AgentClient, Positions};
-use crate::backend::{Backend, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveCause};
+use crate::backend::{
+    Backend, Deadlock, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveCause,
+};
 use crate::containers::{Container, Containers, SaveIf};
 use crate::env::Env;
 use crate::error::{Error, Result, VmError};
@@ -48,7 +51,7 @@ use crate::request::{
     Response, RollbackReport, StorageRequest,
 };
 use crate::spool::ChangeSpool;
-use crate::task::BoxFuture;
+use crate::task::{BoxFuture, sleep_until};
 use crate::vm::{Limited, Vm};
 
 impl Backend for HostResources {
@@ -87,6 +90,7 @@ impl Backend for HostResources {
             let connection_count = self.connections.count();
             let port_forward = async { self.port_forwards.as_ref()?.accept(connection_count).await };
             let firewall_rules = async { Some(self.firewall.as_mut()?.rules_added(is_running).await) };
+            let deadlock_check = self.resume.as_ref().and_then(|resume| resume.deadlocks.due_at());
             let compacted = self.snapshot.compacted();
             let standby_save = async {
                 let resume = self.resume.as_mut().filter(|_| !is_running)?;
@@ -103,6 +107,7 @@ impl Backend for HostResources {
                 Some(report) = file_server_exit, if interest.helpers => HostEvent::HostFailed(report),
                 Some(report) = firewall_rules, if interest.helpers => HostEvent::HostFailed(report),
                 Some(()) = async { clock_check?.await.ok() }, if interest.new_work => HostEvent::ClockCheckDue,
+                () = sleep_until(deadlock_check), if is_running && interest.new_work => HostEvent::DeadlockCheckDue,
                 Some(client) = port_forward, if interest.new_work => HostEvent::Connection(client),
                 Some(process) = self.connections.next_closed(), if interest.new_work => HostEvent::ConnectionClosed(process),
                 Some(()) = standby_save, if interest.new_work => HostEvent::StandbyStateDue,
@@ -216,13 +221,7 @@ impl Backend for HostResources {
     }
 
     fn save_changes(&self, containers: &Containers) -> BoxFuture<Result<bool>> {
-        let Container { upper, agent, .. } = containers.sandbox();
-        let writer = upper.journal_writer(agent);
-        let agent = agent.clone();
-        Box::pin(async move {
-            let Some(writer) = writer else { return Ok(false) };
-            writer.save(&agent, SaveIf::Changed).await
-        })
+        Box::pin(saves::save_all(self, containers, SaveIf::Changed))
     }
 
     fn invalidate_snapshot(&mut self) -> Result<()> {
@@ -298,8 +297,13 @@ impl Backend for HostResources {
         resume::prepare_start(self, containers, id).await
     }
 
-    fn note_success(&mut self, container: &Container) {
-        self.resume.iter_mut().for_each(|resume| resume.init_containers.note_success(container));
+    async fn note_exit(&mut self, containers: &Containers, id: &ContainerId, status: u32) {
+        resume::note_exit(self, containers, id, status).await;
+    }
+
+    fn find_deadlocks(&mut self) -> BoxFuture<Result<Vec<Deadlock>>> {
+        let resume = self.resume.as_mut().expect("only a pod with smolder.resume asks for a search");
+        Box::pin(resume.deadlocks.search(&resume.held, self.agent.clone()))
     }
 
     fn time_to_save_state(&self) -> Option<Duration> {

@@ -69,6 +69,8 @@ pub fn open(
         };
         let (bundle, mut spec, usage) = blocking(read_and_check).await?;
         spec.root.swap_bytes = swap_bytes;
+        // The container may go on in a pod that saves its files in the background, even if this pod does not.
+        spec.container.intercepts_sync = sandbox.settings.resume.is_some() && !vm_size.upper.is_on_disk;
         verify_image(&sandbox.config, &bundle.rootfs.image_disk, &bundle.rootfs.image_name()).await?;
         let id = ContainerId::Pod(bundle.task.id.clone());
         let mut container = Container::open(env, id, bundle, spec, agent, &sandbox.config, &vm_size).await?;
@@ -87,7 +89,7 @@ pub async fn add(
 ) -> Result<()> {
     limits::fit_new_container(resources, containers, vm, &container).await?;
     resources.pod_warning.iter().for_each(|warning| container.processes.init().warn(warning));
-    resume::prepare_create(resources, vm, &mut container).await?;
+    resume::prepare_create(resources, containers, vm, &mut container).await?;
     if !container.is_held {
         container.agent = resources.agent.for_container(find_free_slot(resources, containers).await?);
     }
@@ -125,6 +127,7 @@ async fn create_in_guest(
     container.boot.root.disk_bytes =
         vm.insert_image(&resources.snapshot, container.agent.container(), &container.boot.image_disk).await?;
     container.mount_root().await?;
+    resume::restore_upper(resources, container).await?;
     container.create_in_guest(boot_mounts(resources, container)?).await?;
     if !resources.storage.config.get().gates.is_empty() {
         gates::apply(resources, containers).await?;

@@ -6,7 +6,7 @@ use smolder_vm_snapshot::files::SHARES;
 
 use super::metadata::SuspendRecord;
 use super::resources::HostResources;
-use super::resume;
+use super::{resume, saves};
 use crate::agent::GuestStats;
 use crate::containers::{Containers, SaveIf, room_bytes};
 use crate::error::{Context, Result, VmError};
@@ -50,6 +50,7 @@ async fn write_snapshot(
     let timeout = resources.spec.config.timeouts.snapshot.0;
     let shares_state = resources.snapshot.dir().path(SHARES);
     let reserve = resources.snapshot.reserve().clone();
+    let save_changes = saves::save_all(resources, containers, SaveIf::Changed);
     let encode_record = async {
         let Some(record) = record else { return Ok(None) };
         if let Some(server) = &mut resources.file_server {
@@ -66,11 +67,9 @@ async fn write_snapshot(
         }
         // A wake invalidates the snapshot, so the files are saved now. If that fails, the sandbox sleeps anyway, and the
         // guest asks for another save when it wakes.
-        if let Some(writer) =
-            containers.sandbox().upper.journal_writer(&resources.agent).filter(|_| may_have_changes)
-        {
+        if may_have_changes {
             let log = Operation::begin("save", "sleep");
-            match writer.save(&resources.agent, SaveIf::Changed).await {
+            match save_changes.await {
                 Ok(false) => {}
                 saved => drop(log.end(saved)),
             }

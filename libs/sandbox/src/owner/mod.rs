@@ -396,7 +396,7 @@ impl<B: Backend> Sandbox<B> {
             }
             Finished::IdleCounters(counters) => return self.consider_standby(counters),
             Finished::Saved(log, result) => {
-                let interval = self.containers.sandbox().upper.sync_interval().unwrap_or_default();
+                let interval = self.containers.sync_interval().unwrap_or_default();
                 return self.saves.finish(log, result, interval, &self.env.status);
             }
         };
@@ -447,7 +447,7 @@ impl<B: Backend> Sandbox<B> {
                 self.oom.report(&self.env, &self.containers, containers);
             }
             HostEvent::Agent(AgentEvent::SaveWanted { is_urgent }) => {
-                if let Some(interval) = self.containers.sandbox().upper.sync_interval() {
+                if let Some(interval) = self.containers.sync_interval() {
                     self.saves.request(interval, is_urgent);
                 }
             }
@@ -469,6 +469,11 @@ impl<B: Backend> Sandbox<B> {
                 self.jobs.start(Job::new("clock", Access::Preemptible, OnKill::Cancel, work), None);
             }
             HostEvent::ClockCheckDue => {}
+            HostEvent::DeadlockCheckDue => {
+                if let Ok((host, _)) = self.state.resources() {
+                    self.jobs.start(processes::end_deadlocks(host), None);
+                }
+            }
             HostEvent::Connection(client) => self.queue.push_back(Work::Connection(client)),
             HostEvent::ConnectionClosed(process) => {
                 if let Ok((_, mut guest)) = self.state.resources() {

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::work::{Finished, Prepared, Step};
 use crate::activity::WakeReason;
-use crate::backend::{Backend, GuestRef};
+use crate::backend::{Backend, Deadlock, GuestRef};
 use crate::containers::{Container, Containers, Process};
 use crate::env::Env;
 use crate::error::{Error, Result};
@@ -198,4 +198,25 @@ pub(super) fn reply_when<B: Backend>(
 ) -> Step<B> {
     let work = async move { Finished::Reply(answered.await.map(|()| Response::Done)) };
     Step::Job(Job::new(name, Access::Shared, OnKill::Wait, work))
+}
+
+/// Returns a job that kills each container which waits for a lock that will never be released, and says why in the container's log.
+pub(super) fn end_deadlocks<B: Backend>(host: &mut B) -> Job<Finished<B>> {
+    let found = host.find_deadlocks();
+    let work = async move {
+        let deadlocks = found.await;
+        Finished::Complete(Box::new(|containers| {
+            for Deadlock { container: number, explanation } in deadlocks? {
+                let mut living = containers.living_pod_containers().map(|(_, container)| container);
+                let Some(container) = living.find(|container| container.agent.container() == number) else {
+                    continue;
+                };
+                tracing::warn!(container = container.name, "{explanation}");
+                container.processes.init().warn(&explanation);
+                kill_init(container);
+            }
+            Ok(Response::Done)
+        }))
+    };
+    Job::new("deadlocks", Access::Preemptible, OnKill::Cancel, work)
 }

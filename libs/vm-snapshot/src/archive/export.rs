@@ -184,7 +184,7 @@ fn send_contents(contents: Contents, name: &str, sink: &mut dyn Sink) -> io::Res
 }
 
 /// Returns the ranges of whole pages in which a disk has data.
-fn data_ranges(disk: &File) -> io::Result<Vec<Range<u64>>> {
+pub(super) fn data_ranges(disk: &File) -> io::Result<Vec<Range<u64>>> {
     let to_pages = |extent: Range<u64>| extent.start / PAGE * PAGE..extent.end.next_multiple_of(PAGE);
     let extents = smolder_sparse::extents(disk, 0..u64::MAX).collect::<io::Result<Vec<_>>>()?;
     Ok(smolder_sparse::merge_ranges(extents.into_iter().map(to_pages)))

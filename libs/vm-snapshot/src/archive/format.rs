@@ -11,6 +11,7 @@ use crate::error::{Damage, Incompatibility};
 const MAGIC: &[u8] = b"smolder-export-";
 const VERSION: &[u8] = b"1\n";
 
+pub const MAX_HEADER_BYTES: u64 = 8 * MIB;
 /// The most bytes in one run of pages.
 pub const MAX_RUN_BYTES: u64 = MIB;
 

@@ -10,7 +10,7 @@
 //!    empty part;
 //! 5. the runs of each writable disk, in the same way;
 //! 6. the runs of the spill file and then of the disk of kernel modules, if the header gives their lengths;
-//! 7. for a pod, the runs of the sandbox container's image disk, and then those of each archive of a directory;
+//! 7. for a pod, the runs of the sandbox container's image disk, and then those of each archive;
 //! 8. the runs of the file server's state, if the header gives its length.
 //!
 //! Lengths and offsets are eight little-endian bytes.
@@ -19,15 +19,19 @@
 //! image are the host's own, and only confined processes decompress the frame and parse the two states.
 
 mod export;
+mod files_state;
 mod format;
 mod header;
 mod import;
 #[cfg(test)]
 mod tests;
+mod unpacker;
 
 pub(crate) use self::export::send_ranges;
 pub use self::export::{Sink, send, write};
+pub use self::files_state::{FilesReader, send_files_state};
 pub(crate) use self::format::read_run;
 pub use self::format::{end_runs, write_run};
 pub use self::header::{Header, disk_sha256};
-pub use self::import::{Reader, without_zero_pages};
+pub use self::import::Reader;
+pub use self::unpacker::without_zero_pages;

@@ -9,7 +9,7 @@ use smolder_vm_snapshot::{Guest, GuestMetadata};
 use super::plan::{RestoreKind, Rollback};
 use crate::agent::Positions;
 use crate::backend::RestorePlan;
-use crate::containers::{Container, Containers};
+use crate::containers::{Container, Containers, sync_millis};
 use crate::error::{Context, Result};
 use crate::microvm::resources::HostResources;
 use crate::microvm::shares::{self, start_file_server};
@@ -47,7 +47,7 @@ pub async fn install(
     }
     // After a crash, a clone that was never saved normally starts from its checkpoint again. Two kinds of clone cannot,
     // and so are saved at once: one with volumes, which would lose what it wrote to them, and one from a checkpoint of
-    // containerd's, which Smolder cannot find again.
+    // containerd's, which Smolder cannot find again. A pod state is saved at once too, because it is about to be spent.
     let must_save = matches!(plan, RestorePlan::Clone)
         && (!resources.storage.disks.volumes().is_empty() || resources.history.checkpoint().is_empty());
     let needs_save = matches!(plan, RestorePlan::Rollback(_));
@@ -87,6 +87,7 @@ pub async fn install(
     let request = Reattach {
         processes,
         sync_millis: containers.sandbox().upper.sync_millis(),
+        pod_sync_millis: sync_millis(containers.pod_sync_interval()),
         room_bytes: containers.sandbox().upper.room_bytes(),
         needs_save,
         keeps_network: kind == RestoreKind::Rollback,

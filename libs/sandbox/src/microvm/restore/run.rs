@@ -14,7 +14,7 @@ use crate::backend::Restored;
 use crate::containers::{Containers, SaveIf};
 use crate::error::{Context, Error, Result, VmError};
 use crate::microvm::resources::HostResources;
-use crate::microvm::{changes, drives, gates, memory};
+use crate::microvm::{changes, drives, gates, memory, saves};
 use crate::shares::FileServer;
 use crate::storage::verify_image;
 use crate::task::{BoxFuture, blocking};
@@ -58,11 +58,10 @@ pub async fn run(
     }
     let mut vm =
         frozen.map_err(if is_snapshot_spent.get() { VmError::Fatal } else { VmError::Recoverable })?;
-    let upper = &containers.sandbox().upper;
     resources.env.status.update(|status| {
         status.console = Some(vm.console());
         // The guest agent of release 0.1.0 makes no background saves.
-        status.upper_sync = upper.sync_interval().filter(|_| resources.agent.speaks_version_6());
+        status.upper_sync = containers.sync_interval().filter(|_| resources.agent.speaks_version_6());
     });
 
     let running = match identity {
@@ -142,10 +141,8 @@ async fn load(
         check_helpers(resources)?;
         if let Identity::Rebind { request, must_save } = identity {
             reattach(resources, request.clone()).await?;
-            if let Some(writer) =
-                containers.sandbox().upper.journal_writer(&resources.agent).filter(|_| *must_save)
-            {
-                writer.save(&resources.agent, SaveIf::Always).await?;
+            if *must_save {
+                saves::save_all(resources, containers, SaveIf::Always).await?;
             }
             timings.end_step("adopt");
         }

@@ -1,33 +1,32 @@
-//! Hands a held container to the new task of its name.
+//! Hands a container of the pod's state to the new task of its name.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 
 use smolder_proto::Remove;
 use smolder_proto::request::Kind;
 use smolder_vm_snapshot::archive::disk_sha256;
-use smolder_vm_snapshot::{HeldContainer, PodState};
+use smolder_vm_snapshot::{HeldContainer, Image};
 
-use super::explain;
+use super::crashed::Crashed;
+use super::directories::{ImageVolumes, MAX_EMPTY_DIRS, MAX_IMAGE_VOLUMES};
 use super::held::Held;
+use super::{explain, files, running_containers};
 use crate::containers::{Container, Containers};
 use crate::error::{Context, Error, Result};
 use crate::id::ContainerId;
 use crate::microvm::resources::HostResources;
 use crate::microvm::restore::plan::renumber_shares;
 use crate::microvm::shares::{self, apply_path_rules};
-use crate::spec::{self, Share};
+use crate::spec::Share;
 use crate::task::blocking;
 use crate::vm::{MAX_POD_SLOTS, Vm};
-
-const MAX_EMPTY_DIRS: usize = 28;
-const MAX_IMAGE_VOLUMES: usize = 6;
-const _: () =
-    assert!(MAX_EMPTY_DIRS + MAX_IMAGE_VOLUMES * MAX_POD_SLOTS as usize <= PodState::MAX_ARCHIVES as usize);
 
 /// Does what a pod with `smolder.resume` needs before it gets a new container. If the container adopts one of the pod's state, it
 /// is marked as held, and the guest has it already.
 pub async fn prepare_create(
     resources: &mut HostResources,
+    containers: &Containers,
     vm: &mut Vm,
     container: &mut Container,
 ) -> Result<()> {
@@ -36,7 +35,7 @@ pub async fn prepare_create(
     let held = resume.held.get_mut(&container.name).cloned();
     let is_skipped = restored.and_then(|()| resume.init_containers.note_create(container));
     container.is_skipped = is_skipped.map_err(|error| explain(resources, error))?;
-    check_directory_count(resources, container).await?;
+    check_archive_count(resources, containers, container).await?;
     if let Some(Held { record, is_own, .. }) = held {
         // If this pod has held the container itself, kubelet is restarting it, so it starts afresh.
         if !is_own
@@ -46,7 +45,23 @@ pub async fn prepare_create(
         }
         discard(resources, record.number).await?;
     }
+    prepare_files(resources, container).await?;
     mount_empty_dirs(resources, container).await
+}
+
+/// Gives a container that starts afresh its journal, and the `VOLUME`s that it had before a crash.
+async fn prepare_files(resources: &mut HostResources, container: &Container) -> Result<()> {
+    let crashed = resources.resume.as_ref().and_then(|resume| resume.crashed.get(&container.name)).cloned();
+    if let Some(Crashed { record, image_volumes, .. }) = &crashed {
+        let restored = async {
+            let digest = record.disk_sha256.as_deref().filter(|_| record.image.disk != container.image.disk);
+            check_image(container, &record.image, digest).await?;
+            image_volumes.restore(container).await
+        };
+        restored.await.map_err(|error| explain(resources, error))?;
+    }
+    let Some(resume) = &mut resources.resume else { return Ok(()) };
+    resume.journals.create(container, crashed.as_ref().and_then(Crashed::journal)).await
 }
 
 /// Gives a new container the same emptyDir shares as the waiting containers have, so that sockets, FIFOs and locks work between them.
@@ -63,11 +78,24 @@ async fn mount_empty_dirs(resources: &mut HostResources, container: &Container) 
 }
 
 /// Refuses a pod whose state could not be saved because it would have too many archives.
-async fn check_directory_count(resources: &HostResources, container: &Container) -> Result<()> {
+async fn check_archive_count(
+    resources: &HostResources,
+    containers: &Containers,
+    container: &Container,
+) -> Result<()> {
     let Some(resume) = &resources.resume else { return Ok(()) };
-    let image_volumes =
-        container.shares.iter().filter(|(_, share)| spec::pod::is_image_volume(&share.source));
-    if image_volumes.count() > MAX_IMAGE_VOLUMES || resume.empty_dirs.list().await?.len() > MAX_EMPTY_DIRS {
+    let living = containers.living_pod_containers().map(|(_, other)| other).chain([container]);
+    let held = resume.held.iter().map(|held| held.record.name.as_str());
+    let names: BTreeSet<_> =
+        living.map(|other| other.name.as_str()).chain(held).chain(resume.crashed.names()).collect();
+    if names.len() > MAX_POD_SLOTS as usize {
+        return Err(Error::Limit(
+            "a pod can have 12 containers, including those of its state; drop some with smolder.resume.except",
+        ));
+    }
+    if ImageVolumes::of(container).count() > MAX_IMAGE_VOLUMES
+        || resume.empty_dirs.list().await?.len() > MAX_EMPTY_DIRS
+    {
         return Err(Error::Limit(
             "a pod with smolder.resume can have 28 emptyDirs on disk, and 6 VOLUMEs in each image",
         ));
@@ -98,6 +126,7 @@ async fn adopt(
         adopted => adopted?,
     }
     init.set_guest_pid(record.init_guest_pid);
+    resources.resume.iter_mut().for_each(|resume| resume.journals.adopt(container));
     container.agent = agent;
     container.shares = shares;
     container.is_held = true;
@@ -106,24 +135,33 @@ async fn adopt(
 
 /// Checks that `container` can go on from `record`, and returns its shares under the numbers that the guest has for them.
 async fn check_fit(container: &Container, record: &HeldContainer) -> Result<Vec<(usize, Share)>> {
-    let misfit =
-        |cause: &str| Error::Invalid(format!("its container {:?} does not fit: {cause}", container.name));
-    let has_same_image = match record.absent_disk_sha256.clone() {
+    check_image(container, &record.image, record.absent_disk_sha256.as_deref()).await?;
+    let incompatibilities = record.security.incompatibilities(container.privileges.of_spec());
+    if !incompatibilities.is_empty() {
+        return Err(misfit(container, &incompatibilities.join("; ")));
+    }
+    renumber_shares(&container.shares, &record.shares)
+        .ok_or_else(|| misfit(container, "it had one volume where this container has two"))
+}
+
+/// Checks that `container` has `image`. If there is a `digest`, the image disk must have that digest, and may have any name.
+async fn check_image(container: &Container, image: &Image, digest: Option<&str>) -> Result<()> {
+    let is_same = match digest {
         Some(wanted) => {
             let disk = container.boot.image_disk.clone();
             blocking(move || disk_sha256(&File::open(disk)?)).await.context("read the image")? == wanted
         }
-        None => record.image.disk == container.image.disk,
+        None => image.disk == container.image.disk,
     };
-    if !has_same_image {
-        return Err(misfit(&format!("it ran another image, {:.200?}", record.image.reference)));
+    if is_same {
+        Ok(())
+    } else {
+        Err(misfit(container, &format!("it ran another image, {:.200?}", image.reference)))
     }
-    let incompatibilities = record.security.incompatibilities(container.privileges.of_spec());
-    if !incompatibilities.is_empty() {
-        return Err(misfit(&incompatibilities.join("; ")));
-    }
-    renumber_shares(&container.shares, &record.shares)
-        .ok_or_else(|| misfit("it had one volume where this container has two"))
+}
+
+fn misfit(container: &Container, cause: &str) -> Error {
+    Error::Invalid(format!("its container {:?} does not fit: {cause}", container.name))
 }
 
 async fn discard(resources: &mut HostResources, number: u32) -> Result<()> {
@@ -145,10 +183,10 @@ pub async fn prepare_start(
     let container = &containers[id];
     resume.init_containers.note_start(container);
     let Some(held) = resume.held.get_mut(&container.name).filter(|_| container.is_held).cloned() else {
-        // A new container may start before the others, and a failure after that must still leave the state to the next pod.
-        return if resume.held.has_waiting() { Ok(()) } else { spend(resources).await };
+        return prepare_fresh_start(resources, containers, container).await;
     };
     mount_shares(resources, containers, container, &held).await.map_err(|error| explain(resources, error))?;
+    list_with(resources, containers, container).await?;
     spend(resources).await?;
     let timeout = resources.spec.config.timeouts.snapshot.0;
     let server = shares::file_server(resources, containers).await?;
@@ -164,23 +202,33 @@ pub async fn prepare_start(
     Ok(())
 }
 
+async fn prepare_fresh_start(
+    resources: &mut HostResources,
+    containers: &Containers,
+    container: &Container,
+) -> Result<()> {
+    list_with(resources, containers, container).await?;
+    // A new container may start before the others, and a failure after that must still leave the state to the next pod.
+    match resources.resume.as_mut().filter(|resume| resume.held.has_waiting()) {
+        Some(resume) => resume.deadlocks.start(),
+        None => spend(resources).await?,
+    }
+    resources.resume.iter_mut().for_each(|resume| resume.crashed.remove(&container.name));
+    Ok(())
+}
+
+/// Adds a container that is about to start to the list of the pod's files.
+async fn list_with(resources: &HostResources, containers: &Containers, starting: &Container) -> Result<()> {
+    files::write_list(resources, running_containers(containers).chain([starting]).collect()).await
+}
+
 async fn mount_shares(
     resources: &mut HostResources,
     containers: &Containers,
     container: &Container,
     held: &Held,
 ) -> Result<()> {
-    for (path, contents) in &held.image_volumes {
-        let is_its_volume =
-            |share: &&Share| share.destination == *path && spec::pod::is_image_volume(&share.source);
-        let share = container.shares.iter().map(|(_, share)| share).find(is_its_volume);
-        let share = share.ok_or_else(|| {
-            Error::Invalid(format!(
-                "it has the image's VOLUME on {path:?}, and this pod has another volume there"
-            ))
-        })?;
-        contents.extract(&share.source).await?;
-    }
+    held.image_volumes.restore(container).await?;
     let server = shares::file_server(resources, containers).await?;
     for (number, share) in &container.shares {
         server.mount_postponed(*number, share, held.record.number).await?;

@@ -2,7 +2,7 @@
 //! memory, and the `VOLUME`s of images.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, ErrorKind, Seek};
+use std::io::{self, BufReader, ErrorKind, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,61 +10,134 @@ use std::sync::Arc;
 use smolder_confine::{Access, Fd};
 use smolder_upper::archive;
 use smolder_vm_snapshot::files::archive_name;
-use smolder_vm_snapshot::memory::PAGE;
+use smolder_vm_snapshot::pod_files::{FileSource, archive_directory, copy_archive};
 use smolder_vm_snapshot::{PodState, SnapshotDir};
 
 use crate::containers::Container;
 use crate::error::{Context, Error, Result};
 use crate::spec;
 use crate::task::blocking;
+use crate::vm::MAX_POD_SLOTS;
 
-/// Where the files of one directory are.
+pub const MAX_EMPTY_DIRS: usize = 28;
+pub const MAX_IMAGE_VOLUMES: usize = 6;
+// Each container may have a journal beside its volumes.
+const _: () = assert!(
+    MAX_EMPTY_DIRS + (MAX_IMAGE_VOLUMES + 1) * MAX_POD_SLOTS as usize <= PodState::MAX_ARCHIVES as usize
+);
+
+/// Where the files of one directory are, or those of a crashed container's upper.
 #[derive(Clone)]
 pub enum Contents {
     /// They are in this archive of the state that the pod came from. The open file stays readable after that state is removed.
-    Archive(Arc<File>),
+    Archive {
+        number: u32,
+        file: Arc<File>,
+    },
     Directory(PathBuf),
 }
 
 impl Contents {
     /// Opens an archive of `state`. This blocks.
     pub fn open(state: &SnapshotDir, number: u32) -> io::Result<Self> {
-        Ok(Self::Archive(Arc::new(File::open(state.path(&archive_name(number)))?)))
+        Ok(Self::Archive { number, file: Arc::new(File::open(state.path(&archive_name(number)))?) })
+    }
+
+    /// Returns the archive's number and its file, unless the files are in a directory.
+    pub fn archive(&self) -> Option<(u32, Arc<File>)> {
+        match self {
+            Self::Archive { number, file } => Some((*number, Arc::clone(file))),
+            Self::Directory(_) => None,
+        }
+    }
+
+    pub fn source(&self) -> FileSource {
+        match self {
+            Self::Archive { number, .. } => FileSource::Archive(*number),
+            Self::Directory(dir) => FileSource::Directory(dir.clone()),
+        }
     }
 
     /// Writes an archive's files into `dir`.
-    pub async fn extract(&self, dir: &Path) -> Result<()> {
-        let Self::Archive(file) = self.clone() else { return Ok(()) };
+    async fn extract(&self, dir: &Path, existing: Existing) -> Result<()> {
+        let Some((_, file)) = self.archive() else { return Ok(()) };
         let target = dir.to_owned();
         let extract = move || {
             (&*file).rewind()?;
-            smolder_confine::run(
-                Access::WriteDirectories,
-                (Fd::of(&file)?, Fd::open(&target)?),
-                |(file, dir)| archive::extract(BufReader::new(File::from(file)), &dir.path()),
-            )
+            let arguments = (Fd::of(&file)?, Fd::open(&target)?, existing == Existing::Removed);
+            smolder_confine::run(Access::WriteDirectories, arguments, |(file, dir, clears)| {
+                if clears {
+                    smolder_upper::remove_contents(&dir.path().join("."))?;
+                }
+                archive::extract(BufReader::new(File::from(file)), &dir.path())
+            })
         };
         blocking(extract).await.context(format_args!("fill {}", dir.display()))
     }
+}
 
-    fn write_archive(self, path: &Path) -> io::Result<()> {
-        let mut output = File::create_new(path)?;
-        match self {
-            Self::Archive(file) => {
-                (&*file).rewind()?;
-                io::copy(&mut &*file, &mut output)?;
-            }
-            Self::Directory(dir) => {
-                smolder_confine::run(
-                    Access::ReadDirectories,
-                    (Fd::open(&dir)?, Fd::of(&output)?),
-                    |(dir, output)| archive::write(&dir.path(), BufWriter::new(File::from(output))),
-                )?;
-            }
+/// What becomes of the files that a directory has before an archive is extracted into it.
+#[derive(Clone, Copy, PartialEq)]
+enum Existing {
+    /// Kubelet makes the directories of subPaths in an emptyDir, and mounts them.
+    Kept,
+    /// containerd copies the image's files into a `VOLUME`, and the container may have deleted some of those.
+    Removed,
+}
+
+/// The path of each `VOLUME` of a container's image, and its files.
+#[derive(Clone)]
+pub struct ImageVolumes(Vec<(PathBuf, Contents)>);
+
+impl ImageVolumes {
+    pub fn of(container: &Container) -> Self {
+        let shares = container.shares.iter().map(|(_, share)| share);
+        let volumes = shares.filter(|share| spec::pod::is_image_volume(&share.source));
+        Self(
+            volumes
+                .map(|share| (share.destination.clone(), Contents::Directory(share.source.clone())))
+                .collect(),
+        )
+    }
+
+    /// Opens the archives with these paths and numbers in `state`. This blocks.
+    pub fn load(archives: &[(PathBuf, u32)], state: &SnapshotDir) -> io::Result<Self> {
+        if archives.len() > MAX_IMAGE_VOLUMES {
+            return Err(io::Error::other("its record is damaged"));
         }
-        // An export holds files in whole pages.
-        output.set_len(output.metadata()?.len().next_multiple_of(PAGE))?;
-        output.sync_all()
+        let open = |(path, number): &(PathBuf, u32)| Ok((path.clone(), Contents::open(state, *number)?));
+        archives.iter().map(open).collect::<io::Result<_>>().map(Self)
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Gives the volumes of a new container these files.
+    pub async fn restore(&self, container: &Container) -> Result<()> {
+        let targets = Self::of(container).0;
+        for (path, contents) in &self.0 {
+            let Some((_, Contents::Directory(dir))) = targets.iter().find(|(other, _)| other == path) else {
+                return Err(Error::Invalid(format!(
+                    "it has the image's VOLUME on {path:?}, and this pod has another volume there"
+                )));
+            };
+            contents.extract(dir, Existing::Removed).await?;
+        }
+        Ok(())
+    }
+
+    /// Archives the volumes, and returns the path of each with the number of its archive.
+    pub async fn save(&self, archives: &mut ArchiveWriter) -> Result<Vec<(PathBuf, u32)>> {
+        let mut saved = Vec::new();
+        for (path, contents) in &self.0 {
+            saved.push((path.clone(), archives.add(contents.clone()).await?));
+        }
+        Ok(saved)
+    }
+
+    pub fn sources(&self) -> Vec<(PathBuf, FileSource)> {
+        self.0.iter().map(|(path, contents)| (path.clone(), contents.source())).collect()
     }
 }
 
@@ -87,7 +160,11 @@ impl ArchiveWriter {
     pub async fn add(&mut self, contents: Contents) -> Result<u32> {
         let number = self.count;
         let path = self.state.path(&archive_name(number));
-        blocking(move || contents.write_archive(&path)).await.context("save one of the pod's directories")?;
+        let write = move || match contents {
+            Contents::Archive { file, .. } => copy_archive(&file, &path),
+            Contents::Directory(dir) => archive_directory(&dir, &path),
+        };
+        blocking(write).await.context("save one of the pod's directories")?;
         self.count += 1;
         Ok(number)
     }
@@ -125,7 +202,7 @@ impl EmptyDirs {
             let (_, dir) = present.iter().find(|(other, _)| other == name).ok_or_else(|| {
                 Error::Invalid(format!("it has the emptyDir {name:.100?} on disk, which this pod does not"))
             })?;
-            contents.extract(dir).await?;
+            contents.extract(dir, Existing::Kept).await?;
         }
         self.archives.clear();
         Ok(())
@@ -138,6 +215,18 @@ impl EmptyDirs {
             saved.push((name, archives.add(Contents::Directory(dir)).await?));
         }
         Ok(saved)
+    }
+
+    /// Returns the name of each emptyDir on disk, and where its files are.
+    pub async fn sources(&self) -> Result<Vec<(String, FileSource)>> {
+        if !self.archives.is_empty() {
+            return Ok(self
+                .archives
+                .iter()
+                .map(|(name, contents)| (name.clone(), contents.source()))
+                .collect());
+        }
+        Ok(self.list().await?.into_iter().map(|(name, dir)| (name, FileSource::Directory(dir))).collect())
     }
 
     /// Returns the name and the path of each emptyDir on disk.

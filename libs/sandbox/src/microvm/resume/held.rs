@@ -1,13 +1,12 @@
 //! The containers that a pod's guest keeps frozen, and whose tasks have stopped or have yet to start.
 
 use std::io;
-use std::path::PathBuf;
 
 use smolder_proto::request::Kind;
 use smolder_proto::{Empty, Request, StreamBinding};
 use smolder_vm_snapshot::{HeldContainer, PodState, SnapshotDir};
 
-use super::directories::{ArchiveWriter, Contents};
+use super::directories::{ArchiveWriter, ImageVolumes};
 use crate::agent::AgentClient;
 use crate::containers::Container;
 use crate::error::Result;
@@ -28,8 +27,7 @@ pub struct HeldContainers {
 pub struct Held {
     /// `record.image_volumes` is ignored, and the field below replaces it.
     pub record: HeldContainer,
-    /// The path of each `VOLUME` of the image, and its files.
-    pub image_volumes: Vec<(PathBuf, Contents)>,
+    pub image_volumes: ImageVolumes,
     /// Whether the container has run in this pod. Otherwise it is from the pod's state, and the file server lacks its shares.
     pub is_own: bool,
 }
@@ -42,14 +40,17 @@ impl HeldContainers {
             return Err(io::Error::other("its record is damaged"));
         }
         let load = |record: &HeldContainer| {
-            let open = |(path, number): &(PathBuf, u32)| Ok((path.clone(), Contents::open(files, *number)?));
-            let image_volumes = record.image_volumes.iter().map(open).collect::<io::Result<_>>()?;
+            let image_volumes = ImageVolumes::load(&record.image_volumes, files)?;
             Ok(Held { record: record.clone(), image_volumes, is_own: false })
         };
         Ok(Self {
             all: state.containers.iter().map(load).collect::<io::Result<_>>()?,
             next_share: state.next_share,
         })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Held> {
+        self.all.iter()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -109,11 +110,7 @@ impl HeldContainers {
                 .collect(),
             image_volumes: Vec::new(),
         };
-        let shares = container.shares.iter().map(|(_, share)| share);
-        let image_volumes = shares
-            .filter(|share| spec::pod::is_image_volume(&share.source))
-            .map(|share| (share.destination.clone(), Contents::Directory(share.source.clone())));
-        self.all.push(Held { record, image_volumes: image_volumes.collect(), is_own: true });
+        self.all.push(Held { record, image_volumes: ImageVolumes::of(container), is_own: true });
         true
     }
 
@@ -139,10 +136,7 @@ impl HeldContainers {
     pub async fn save(&self, archives: &mut ArchiveWriter) -> Result<Vec<HeldContainer>> {
         let mut records = Vec::new();
         for held in &self.all {
-            let mut image_volumes = Vec::new();
-            for (path, contents) in &held.image_volumes {
-                image_volumes.push((path.clone(), archives.add(contents.clone()).await?));
-            }
+            let image_volumes = held.image_volumes.save(archives).await?;
             records.push(HeldContainer { image_volumes, ..held.record.clone() });
         }
         Ok(records)

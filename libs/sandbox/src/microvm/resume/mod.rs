@@ -6,15 +6,20 @@
 //! | The first container is created | The emptyDirs get their files back |
 //! | A container is created | It *adopts* the held container of its name, if there is one |
 //! | An adopted container starts | The state is *spent*, so that no other pod can continue it, and the container thaws |
+//! | A container writes files | Its journal on the node follows them |
 //! | The pod goes into standby | The guest and the directories become a state on this node, which is spent at the wake |
 //! | A container is told to stop | It is held |
 //! | The sandbox stops | The guest and the directories become the new state, and the name is released |
+//! | The pod crashes | The journals and the directories become a *files-only state*, with which the next pod's containers start afresh |
 //!
 //! Until the state is spent, a failure leaves it as it was for another pod. A spent state stays on the node until the pod has
 //! saved a newer one, so that the operator can recover it after a crash.
 
 mod adopt;
+mod crashed;
+mod deadlocks;
 mod directories;
+mod files;
 mod held;
 mod init_containers;
 mod name;
@@ -24,10 +29,14 @@ use std::io;
 use std::time::Duration;
 
 use smolder_config::VmSize;
-use smolder_vm_snapshot::PodState;
+use smolder_vm_snapshot::{PodState, StateDir, StateRecord};
 
 pub use self::adopt::{prepare_create, prepare_start};
+use self::crashed::CrashedContainers;
+use self::deadlocks::DeadlockWatch;
 use self::directories::EmptyDirs;
+use self::files::Journals;
+pub use self::files::{journal_writers, restore_upper};
 use self::held::HeldContainers;
 use self::init_containers::InitContainers;
 use self::name::ClaimedName;
@@ -37,8 +46,9 @@ use super::memory;
 use super::resources::HostResources;
 use super::restore::plan::{check_security_and_mounts, check_size};
 use super::source::CheckpointSource;
-use crate::containers::Containers;
+use crate::containers::{Container, Containers};
 use crate::error::{Error, Result};
+use crate::id::ContainerId;
 use crate::task::blocking;
 use crate::text::printable;
 
@@ -48,6 +58,9 @@ pub struct Resume {
     pub held: HeldContainers,
     pub init_containers: InitContainers,
     pub standby_save: StandbySave,
+    pub deadlocks: DeadlockWatch,
+    crashed: CrashedContainers,
+    journals: Journals,
     empty_dirs: EmptyDirs,
     /// Whether the name's last state has been marked as used. This is also set when the first container of a pod with no state starts.
     is_spent: bool,
@@ -60,19 +73,22 @@ impl Resume {
     }
 }
 
-/// Claims the pod's name, if it has `smolder.resume`. Returns the state that the pod is to continue, if there is one.
+/// Claims the pod's name, if it has `smolder.resume`. Returns the checkpoint that the pod is to continue, if its state has one.
 pub async fn open_state(
     resources: &mut HostResources,
     containers: &mut Containers,
 ) -> Result<Option<CheckpointSource>> {
     let Some(annotation) = &resources.spec.settings.resume else { return Ok(None) };
-    containers.mark_resumable();
+    containers.mark_resumable(sync_interval(resources));
     let name = ClaimedName::lock(&resources.spec, annotation).await?;
     resources.resume = Some(Resume {
+        journals: Journals::new(name.dir().files(), Vec::new()),
         name,
         held: HeldContainers::default(),
+        crashed: CrashedContainers::default(),
         init_containers: InitContainers::default(),
         standby_save: StandbySave::default(),
+        deadlocks: DeadlockWatch::default(),
         empty_dirs: EmptyDirs::default(),
         is_spent: false,
     });
@@ -81,44 +97,85 @@ pub async fn open_state(
     load_state(resources, containers).await.map_err(|error| explain(resources, error))
 }
 
+/// Returns the most time by which the journals of the pod's containers may lag, or `None` if they have none.
+fn sync_interval(resources: &HostResources) -> Option<Duration> {
+    resources.spec.schedule.upper_sync.filter(|_| !resources.vm_size.upper.is_on_disk)
+}
+
+/// A pod state whose files are open.
+struct OpenState {
+    record: StateRecord,
+    /// A files-only state has no checkpoint.
+    checkpoint: Option<CheckpointSource>,
+    held: HeldContainers,
+    crashed: CrashedContainers,
+    /// The names of the containers that go on with their journals.
+    journaled: Vec<String>,
+    empty_dirs: EmptyDirs,
+}
+
+impl OpenState {
+    /// Opens the state of `dir`, if there is one, without the containers `except`. This also prepares the directory for the pod's files,
+    /// and blocks.
+    fn open(dir: &StateDir, except: &[String], keeps_journals: bool) -> io::Result<Option<Self>> {
+        let Some(mut record) = dir.record()? else { return dir.files().reset(&[]).map(|()| None) };
+        leave_out(&mut record.pod, except);
+        let state = dir.open()?;
+        let containers = record.pod.containers.iter().filter(|_| keeps_journals);
+        let names: Vec<_> = containers.map(|container| container.name.clone()).collect();
+        dir.files().reset(&names)?;
+        dir.files().link_archives(&state.files, record.pod.archives)?;
+        Ok(Some(Self {
+            held: HeldContainers::load(&record.pod, &state.files)?,
+            crashed: CrashedContainers::load(&record.pod, &state.files)?,
+            journaled: names,
+            empty_dirs: EmptyDirs::load(&record.pod, &state.files)?,
+            checkpoint: record.has_guest.then(|| CheckpointSource::load(String::new(), state)).transpose()?,
+            record,
+        }))
+    }
+}
+
 async fn load_state(
     resources: &mut HostResources,
     containers: &Containers,
 ) -> Result<Option<CheckpointSource>> {
-    let dir = resources.resume.as_ref().expect("the name has been claimed").name.dir().clone();
+    let name = &resources.resume.as_ref().expect("the name has been claimed").name;
+    let dir = name.dir().clone();
     let except = resources.spec.settings.resume_except.clone();
-    let load = move || -> io::Result<_> {
-        let Some(record) = dir.record()? else { return Ok(None) };
-        let mut state = record.guest.pod_state.ok_or_else(|| io::Error::other("it is not a pod state"))?;
-        leave_out(&mut state, &except);
-        let source = CheckpointSource::load(String::new(), dir.open()?)?;
-        let files = &source.checkpoint.files;
-        Ok(Some((HeldContainers::load(&state, files)?, EmptyDirs::load(&state, files)?, state, source)))
-    };
-    let Some((held, empty_dirs, state, source)) = blocking(load).await.map_err(Error::Store)? else {
-        let resume = resources.resume.as_ref().expect("the name has been claimed");
-        resources.pod_warning =
-            resume.name.recovery_warning().await.inspect(|warning| tracing::warn!("{warning}"));
-        return Ok(None);
-    };
-    check_security_and_mounts(containers, containers.sandbox(), &source)?;
+    let keeps_journals = containers.pod_sync_interval().is_some();
+    let state =
+        blocking(move || OpenState::open(&dir, &except, keeps_journals)).await.map_err(Error::Store)?;
+    match state.as_ref().and_then(|state| state.checkpoint.as_ref()) {
+        Some(checkpoint) => check_guest(resources, containers, checkpoint)?,
+        None => {
+            let warning = name.crash_warning(state.as_ref().map(|state| &state.record)).await;
+            resources.pod_warning = warning.inspect(|warning| tracing::warn!("{warning}"));
+        }
+    }
+    let Some(state) = state else { return Ok(None) };
+    let resume = resources.resume.as_mut().expect("the name has been claimed");
+    resume.held = state.held;
+    resume.crashed = state.crashed;
+    resume.journals = Journals::new(resume.name.dir().files(), state.journaled);
+    resume.empty_dirs = state.empty_dirs;
+    resume.init_containers = InitContainers::new(state.record.pod.init_containers);
+    Ok(state.checkpoint)
+}
+
+/// Checks that the pod allows all that the state's guest has.
+fn check_guest(resources: &HostResources, containers: &Containers, source: &CheckpointSource) -> Result<()> {
+    check_security_and_mounts(containers, containers.sandbox(), source)?;
     // The guest is compared with the largest size that this pod could grow to. Its upper keeps any size that it has been given.
     let largest = memory::size_for_limits(&resources.vm_size, u64::MAX, memory::pod_ceiling(resources));
     let memory_mib = largest.memory_mib.max(resources.vm_size.memory_mib);
-    check_size(
-        VmSize { memory_mib, upper: source.record.vm_size(&source.manifest).upper, ..largest },
-        &source,
-    )?;
-    let resume = resources.resume.as_mut().expect("the name has been claimed");
-    resume.held = held;
-    resume.empty_dirs = empty_dirs;
-    resume.init_containers = InitContainers::new(state.init_containers);
-    Ok(Some(source))
+    check_size(VmSize { memory_mib, upper: source.record.vm_size(&source.manifest).upper, ..largest }, source)
 }
 
 /// Makes the containers with these names start afresh. The guest ends any container that the shim does not bind to.
 fn leave_out(state: &mut PodState, names: &[String]) {
     state.containers.retain(|container| !names.contains(&container.name));
+    state.crashed_containers.retain(|container| !names.contains(&container.name));
     state.init_containers.retain(|container| !names.contains(&container.name));
     state.drop_unneeded_init_containers();
 }
@@ -130,6 +187,35 @@ pub fn explain(resources: &HostResources, cause: Error) -> Error {
     Error::Invalid(printable(&format!(
         "cannot continue the state {name}: {cause}; the state is kept, and `smolder state rm {name}` deletes it"
     )))
+}
+
+/// Returns the pod containers that have started and have not exited.
+fn running_containers(containers: &Containers) -> impl Iterator<Item = &Container> {
+    let living = containers.living_pod_containers().map(|(_, container)| container);
+    living.filter(|container| container.processes.init().is_running())
+}
+
+/// Notes that a container has ended while its pod goes on. As under runc, its files end with it.
+pub async fn note_exit(
+    resources: &mut HostResources,
+    containers: &Containers,
+    id: &ContainerId,
+    status: u32,
+) {
+    let container = &containers[id];
+    // An adopted container that has never started is still held, and keeps its files.
+    let Some(resume) = resources.resume.as_mut().filter(|_| !container.is_held) else { return };
+    if status == 0 {
+        resume.init_containers.note_success(container);
+    }
+    let mut noted = resume.journals.remove(&container.name).await;
+    if resume.is_spent {
+        let others = running_containers(containers).filter(|other| other.name != container.name);
+        noted = noted.and(files::write_list(resources, others.collect()).await);
+    }
+    if let Err(error) = noted {
+        tracing::warn!("{error}");
+    }
 }
 
 /// Refuses a checkpoint or a rollback while the guest has a container without a task.
@@ -162,7 +248,7 @@ pub async fn revoke_standby_save(resources: &mut HostResources) -> Result<()> {
 pub async fn discard_state(resources: &mut HostResources) -> Result<()> {
     revoke_standby_save(resources).await?;
     let Some(resume) = &resources.resume else { return Ok(()) };
-    resume.name.remove_used().await
+    resume.name.remove_used_and_files().await
 }
 
 /// Lets the next pod take the name. A failed push is tried again, because a drained node may be deleted soon.

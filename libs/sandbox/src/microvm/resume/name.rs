@@ -1,10 +1,12 @@
 //! A pod's exclusive hold on the name in its `smolder.resume`.
 
+use std::fmt::Display;
 use std::fs::File;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
-use smolder_vm_snapshot::StateDir;
+use smolder_store::time::now_millis;
 use smolder_vm_snapshot::transfer::Job;
+use smolder_vm_snapshot::{StateDir, StateRecord};
 use tokio::time::Instant;
 
 use crate::bucket::Bucket;
@@ -12,6 +14,7 @@ use crate::error::{Context, Error, Result};
 use crate::log::Operation;
 use crate::microvm::resources::SandboxSpec;
 use crate::task::blocking;
+use crate::text::printable;
 
 /// In the annotation, this text stands for the pod's own name.
 const POD_NAME: &str = "$(POD_NAME)";
@@ -36,7 +39,7 @@ impl ClaimedName {
         let bucket = spec.bucket.clone();
         let lock = move || {
             let lock = dir.lock()?;
-            dir.settle_used()?;
+            dir.settle()?;
             Ok(Self { _lock: lock, dir, bucket })
         };
         blocking(lock).await.map_err(Error::Store)
@@ -51,7 +54,7 @@ impl ClaimedName {
         let dir = self.dir.clone();
         let settings = spec.config.resume.clone();
         let remove_expired = move || match dir.record() {
-            Ok(Some(record)) if settings.has_expired(record.origin.unix_millis) => dir.remove_state(),
+            Ok(Some(record)) if settings.has_expired(record.unix_millis) => dir.remove_state(),
             _ => Ok(()),
         };
         blocking(remove_expired).await.context("remove an expired state")?;
@@ -72,31 +75,47 @@ impl ClaimedName {
         blocking(move || dir.spend()).await.context("mark the pod's state as used")
     }
 
-    /// Removes the state that the pod has continued, so that it cannot be recovered.
-    pub async fn remove_used(&self) -> Result<()> {
+    /// Removes the state that the pod has continued, and the pod's files, so that nothing brings the pod back.
+    pub async fn remove_used_and_files(&self) -> Result<()> {
         let dir = self.dir.clone();
-        blocking(move || dir.remove_used()).await.context("remove the pod's last state")
+        blocking(move || dir.remove_used_and_files()).await.context("remove the pod's last state")
     }
 
-    /// Returns a warning for a pod that starts afresh, if an earlier state can be recovered.
-    pub async fn recovery_warning(&self) -> Option<String> {
+    /// Returns a warning for a pod that has no guest to continue, if an earlier pod has crashed. `state` is the files-only state that the
+    /// pod continues, if there is one.
+    pub async fn crash_warning(&self, state: Option<&StateRecord>) -> Option<String> {
         let dir = self.dir.clone();
-        let record = blocking(move || dir.recoverable_record()).await.ok()??;
-        let saved_at =
-            UNIX_EPOCH.checked_add(Duration::from_millis(record.origin.unix_millis))?.min(SystemTime::now());
-        Some(format!(
-            "this pod starts afresh, and an earlier pod of its name has crashed; `smolder state recover {}` brings back the state of {}",
-            self.dir.name(),
-            humantime::format_rfc3339_seconds(saved_at)
-        ))
+        let recoverable = blocking(move || dir.recoverable_record()).await.ok().flatten();
+        let mut warning = match state {
+            Some(state) => format!(
+                "the last pod of this name has crashed, so the processes start afresh, with the files as last saved at {}",
+                describe_time(state)
+            ),
+            None => recoverable
+                .as_ref()
+                .map(|_| "an earlier pod of this name has crashed, and this pod starts afresh".to_owned())?,
+        };
+        if let Some(lost) =
+            state.map(|state| state.lost_directories.join(", ")).filter(|lost| !lost.is_empty())
+        {
+            warning += &format!("; these directories were deleted with that pod: {lost:.500}");
+        }
+        if let Some(recoverable) = recoverable {
+            let (name, time) = (self.dir.name(), describe_time(&recoverable));
+            warning += &format!("; `smolder state recover {name}` brings back the state of {time}");
+        }
+        Some(printable(&warning))
     }
 
     /// Pushes the directory's state, and lets any pod take the name. If that still fails after `patience`, only a pod on this node can
     /// take the name, until `smolder tidy` has pushed the state.
     pub async fn release(self, patience: Duration) {
         let dir = self.dir.clone();
-        if let Err(error) = blocking(move || dir.settle_used()).await {
-            tracing::warn!("cannot make the pod's last state recoverable yet: {error}");
+        if let Err(error) = blocking(move || dir.settle()).await {
+            // The name stays with this node, because a pod on another node would start without the files.
+            return tracing::error!(
+                "cannot make a state of the pod's files, which `smolder tidy` will try again: {error}"
+            );
         }
         let Some(bucket) = &self.bucket else { return };
         let name = self.dir.name().to_string();
@@ -111,4 +130,9 @@ impl ClaimedName {
             tokio::time::sleep(RETRY_DELAY).await;
         }
     }
+}
+
+/// Returns when a state was saved. Its record may have come from the bucket, so the time is kept in range.
+fn describe_time(state: &StateRecord) -> impl Display {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(state.unix_millis.min(now_millis())))
 }

@@ -8,8 +8,10 @@ use std::rc::Rc;
 use smolder_vm_snapshot::{Checkpoint, Origin, PodState, Record, StateDir};
 use tokio::task::JoinSet;
 
+use super::crashed::CrashedContainers;
 use super::directories::{ArchiveWriter, EmptyDirs};
 use super::held::HeldContainers;
+use super::running_containers;
 use crate::containers::Containers;
 use crate::error::{Context, Error, Result};
 use crate::log::Operation;
@@ -24,6 +26,7 @@ struct NewState {
     record: Record,
     state: PodState,
     held: HeldContainers,
+    crashed: CrashedContainers,
     empty_dirs: EmptyDirs,
 }
 
@@ -46,10 +49,10 @@ impl NewState {
         let dir = resume.name.dir().clone();
         let empty_dirs = resume.empty_dirs.clone();
         let mut held = resume.held.clone();
-        let living = containers.living_pod_containers().map(|(_, container)| container);
-        for container in living.filter(|container| container.processes.init().is_running()) {
+        for container in running_containers(containers) {
             held.hold(container);
         }
+        let crashed = resume.crashed.clone();
         let state = PodState {
             init_containers: resume.init_containers.records(),
             next_share: resources.file_server.as_ref().map_or(0, |server| server.next_share_number()),
@@ -68,12 +71,13 @@ impl NewState {
         // The next pod's annotations replace this pod's. Only the rules that a command has set go on.
         let stored = resources.storage.config.get();
         record.metadata.network = stored.inherited_network.iter().chain(&stored.network).cloned().collect();
-        Ok(Self { dir, temporary, record, state, held, empty_dirs })
+        Ok(Self { dir, temporary, record, state, held, crashed, empty_dirs })
     }
 
     async fn add_archives(&mut self) -> Result<()> {
         let mut archives = ArchiveWriter::new(self.temporary.files.clone());
         self.state.containers = self.held.save(&mut archives).await?;
+        self.state.crashed_containers = self.crashed.save(&mut archives).await?;
         self.state.drop_unneeded_init_containers();
         self.state.empty_dirs = self.empty_dirs.save(&mut archives).await?;
         self.state.archives = archives.count();
@@ -159,7 +163,8 @@ pub async fn save_in_standby(resources: &mut HostResources, containers: &Contain
             Ok(true) => log.succeeded(),
             Err(error) => {
                 status.update(|status| {
-                    status.failure = format!("cannot save the pod's state, so a crash would lose it: {error}")
+                    status.failure =
+                        format!("cannot save the pod's state, so a crash would lose its processes: {error}")
                 });
                 let _ = log.end::<()>(Err(error));
             }

@@ -12,7 +12,9 @@ use tokio::net::TcpStream;
 use super::guest::FakeGuest;
 use super::world::{delay, step, world};
 use crate::agent::{AgentClient, AgentEvents, Positions, Thaw};
-use crate::backend::{Backend, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveCause};
+use crate::backend::{
+    Backend, Deadlock, GuestRef, HostEvent, Interest, Resized, RestorePlan, Restored, SaveCause,
+};
 use crate::containers::{Bundle, Container, Containers};
 use crate::env::Env;
 use crate::error::{Error, Result, VmError};
@@ -305,7 +307,11 @@ impl Backend for FakeBackend {
         unreachable!("a pod of this backend never has a state to save")
     }
 
-    fn note_success(&mut self, _: &Container) {}
+    async fn note_exit(&mut self, _: &Containers, _: &ContainerId, _: u32) {}
+
+    fn find_deadlocks(&mut self) -> BoxFuture<Result<Vec<Deadlock>>> {
+        unreachable!("this backend never asks for a search")
+    }
 
     async fn save_standby_state(&mut self, _: &Containers) {
         unreachable!("a pod of this backend never has a state to save")

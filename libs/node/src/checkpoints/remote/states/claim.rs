@@ -5,10 +5,11 @@
 
 use smolder_config::Config;
 use smolder_remote::{Claim, Claims, Owner, Pull, SavedState};
-use smolder_vm_snapshot::{LocalClaim, StateDir, random_id};
+use smolder_vm_snapshot::{LocalClaim, StateDir, StateRecord, random_id};
 
+use super::transfer;
 use crate::checkpoints::remote::cache::Chunks;
-use crate::checkpoints::remote::{fetch_rest, header_of, open_repository, push, settings};
+use crate::checkpoints::remote::open_repository;
 use crate::error::{Error, Result};
 use crate::namespace::KUBERNETES_NAMESPACE;
 
@@ -18,9 +19,9 @@ pub fn open_claims(config: &Config) -> Result<Claims> {
 
 /// Returns the name and the time that this node's state has in the bucket, or will have there.
 pub fn local_state(dir: &StateDir) -> Result<Option<SavedState>> {
-    Ok(dir.record()?.map(|record| {
-        let unix_millis = record.origin.unix_millis;
-        SavedState { id: format!("{unix_millis}-{:.24}", hex::encode(record.origin.sandbox)), unix_millis }
+    Ok(dir.record()?.map(|StateRecord { unix_millis, sandbox, .. }| SavedState {
+        id: format!("{unix_millis}-{:.24}", hex::encode(sandbox)),
+        unix_millis,
     }))
 }
 
@@ -89,17 +90,8 @@ impl<'a> Ownership<'a> {
         }
         let chunks = Chunks::named(self.config, &format!("state+{}", self.dir.name().to_dir_name()))?;
         let pull = Pull::start(&self.claims.repository(&self.name), &stored.id, chunks.dir()).await?;
-        let header = header_of(&pull)?;
-        let mismatches = header.mismatches(self.config, None, settings(self.config)?.any_kernel)?;
-        if !mismatches.is_empty() {
-            return Err(Error::precondition(format_args!(
-                "it does not fit this node: {}",
-                mismatches.join("; ")
-            )));
-        }
         let temporary = self.dir.create_temporary()?;
-        let reader = fetch_rest(self.config, pull, &temporary, |_, _| {}).await?;
-        reader.unpack(&temporary, self.config, None, |_, _| {})?;
+        transfer::fetch(self.config, pull, &temporary).await?;
         self.dir.commit(temporary)?;
         Ok(chunks.remove_unless_used()?)
     }
@@ -131,8 +123,7 @@ impl<'a> Ownership<'a> {
         let state = local_state(self.dir)?;
         let new = state.as_ref().filter(|&state| Some(state) != self.stored.as_ref());
         if let Some(new) = new {
-            push(&self.claims.repository(&self.name), &new.id, self.dir.open()?, self.dir.name(), |_, _| {})
-                .await?;
+            transfer::push(&self.claims.repository(&self.name), &new.id, self.dir).await?;
         }
         if new.is_some() || self.local.is_spent {
             self.replace_stored(state).await?;

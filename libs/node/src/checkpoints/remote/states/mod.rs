@@ -1,6 +1,7 @@
 //! The states of pods that have `smolder.resume`. A shim saves and continues a state, and these operations do the rest.
 
 mod claim;
+mod transfer;
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -76,7 +77,7 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
     for dir in StateDir::all(config)? {
         let saved = local_state(&dir)?.map(|state| state.unix_millis);
         // A damaged recoverable state must not hide the others.
-        let recoverable = dir.recoverable_record().ok().flatten().map(|record| record.origin.unix_millis);
+        let recoverable = dir.recoverable_record().ok().flatten().map(|record| record.unix_millis);
         if saved.is_none() && recoverable.is_none() {
             continue;
         }
@@ -95,7 +96,7 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
 pub async fn recover(config: &Config, name: &str) -> Result<()> {
     let dir = state_dir(config, name)?;
     let _lock = dir.lock()?;
-    dir.settle_used()?;
+    dir.settle()?;
     if dir.recoverable_record()?.is_none() {
         return Err(Error::NotFound(format!("this node has no recoverable state {name}")));
     }
@@ -121,9 +122,9 @@ pub async fn remove(config: &Config, name: &str) -> Result<()> {
     let _lock = dir.lock()?;
     let stored = if config.remote.is_some() { Some(open_claims(config)?.get(name).await?) } else { None };
     let is_stored = stored.is_some_and(|claim| claim.owner.is_some() || claim.state.is_some());
-    dir.settle_used()?;
-    // A state whose record cannot be read can still be removed.
-    let is_local = !matches!((dir.record(), dir.recoverable_record()), (Ok(None), Ok(None)));
+    // A state whose record cannot be read can still be removed, and so can the files of a crashed pod that there is no room to archive.
+    let is_local =
+        dir.is_unsettled() || !matches!((dir.record(), dir.recoverable_record()), (Ok(None), Ok(None)));
     if is_stored {
         let mut ownership = Ownership::take(config, &dir, COMMAND).await?;
         dir.remove_state()?;
@@ -139,12 +140,20 @@ pub async fn release(config: &Config, name: &str) -> Result<()> {
     let dir = state_dir(config, name)?;
     let claims = open_claims(config)?;
     let _lock = dir.lock()?;
+    dir.settle()?;
     if push_and_release(config, name).await? {
         return Ok(());
     }
     let owner = claims.get(name).await?.owner;
     let owner = owner.ok_or_else(|| Error::NotFound(format!("no pod has the state {name}")))?;
     Ok(claims.release(name, &owner.token).await?)
+}
+
+/// Makes a state of the files of each pod that has crashed on this node, and returns the failures. This does not use the bucket.
+pub fn settle_crashed(config: &Config) -> Result<Vec<Error>> {
+    require_root()?;
+    let failures = StateDir::settle_crashed(config)?.into_iter();
+    Ok(failures.map(|(name, error)| Error::from(error).context(name)).collect())
 }
 
 /// Finishes what crashes have left undone, and removes the states that have expired. Returns the failures.
@@ -173,7 +182,7 @@ async fn tidy_one(config: &Config, dir: &StateDir, is_old_in_bucket: bool) -> Re
         Err(error) if error.kind() == ErrorKind::ResourceBusy => return Ok(()),
         locked => locked?,
     };
-    dir.settle_used()?;
+    dir.settle()?;
     if dir.recoverable_since_unix_millis().is_some_and(|time| config.resume.has_expired(time)) {
         dir.remove_recoverable()?;
     }

@@ -1,0 +1,70 @@
+//! Finds new containers that wait for a file lock of a container from the pod's state.
+//!
+//! Kubelet starts a pod's other containers only when its init containers have ended. Until then those other containers stay frozen with
+//! their locks, so an init container would wait for ever. It cannot be given the lock either, because the frozen process would go on
+//! as if it still had that lock.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use smolder_proto::LockWait;
+use tokio::time::Instant;
+
+use super::held::HeldContainers;
+use crate::agent::AgentClient;
+use crate::backend::Deadlock;
+use crate::error::Result;
+
+/// The time between two searches. A wait counts only if two searches in a row find it, because kubelet may be about to start the
+/// container that has the lock. No event tells of such a wait.
+const INTERVAL: Duration = Duration::from_secs(10);
+
+/// The schedule of the searches, and what the last one has found.
+#[derive(Default)]
+pub struct DeadlockWatch {
+    due_at: Option<Instant>,
+    /// The IDs of the threads that were waiting.
+    waiting: Rc<RefCell<BTreeSet<u32>>>,
+}
+
+impl DeadlockWatch {
+    /// Begins the searches, because a new container starts beside frozen ones. They end when no container of the state is frozen.
+    pub fn start(&mut self) {
+        self.due_at.get_or_insert(Instant::now() + INTERVAL);
+    }
+
+    pub fn due_at(&self) -> Option<Instant> {
+        self.due_at
+    }
+
+    /// Schedules the next search, and returns a future that does this one.
+    pub fn search(
+        &mut self,
+        held: &HeldContainers,
+        agent: AgentClient,
+    ) -> impl Future<Output = Result<Vec<Deadlock>>> + use<> {
+        self.due_at = held.has_waiting().then(|| Instant::now() + INTERVAL);
+        let frozen = held.iter().filter(|held| !held.is_own);
+        let names: BTreeMap<_, _> =
+            frozen.map(|held| (held.record.number, held.record.name.clone())).collect();
+        let waiting = Rc::clone(&self.waiting);
+        async move {
+            let mut waits = agent.find_lock_waits().await?;
+            waits.retain(|wait| names.contains_key(&wait.holder));
+            let earlier = waiting.replace(waits.iter().map(|wait| wait.thread).collect());
+            let lasting = waits.iter().filter(|wait| earlier.contains(&wait.thread));
+            Ok(lasting.map(|wait| describe(wait, &names[&wait.holder])).collect())
+        }
+    }
+}
+
+fn describe(wait: &LockWait, holder: &str) -> Deadlock {
+    let explanation = format!(
+        "this container is killed, because it waits for a lock on {:.200?}, which the frozen container {holder:.100?} of the last pod has \
+         open; to start that container afresh, name it in smolder.resume.except",
+        wait.path
+    );
+    Deadlock { container: wait.container, explanation }
+}

@@ -1,0 +1,257 @@
+//! What the node keeps of a running pod's files, so that a crash of the pod leaves a [files-only state](crate::state_record).
+//!
+//! | Entry | Holds |
+//! |---|---|
+//! | `list.json` | The [`FileList`] |
+//! | `journal-KEY/` | The journal of one container's upper. The key is a digest of the container's name |
+//! | The archives | Links to those archives of the pod's last state that the pod has yet to extract |
+//!
+//! The emptyDirs and the `VOLUME`s are on the node's disk already, so the list only names them. They are archived after the crash.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Seek};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use smolder_confine::{Access, Fd};
+use smolder_store::layout::snapshot::JOURNAL;
+use smolder_store::time::unix_millis;
+use smolder_store::{ignore_not_found, sync_dirs, write_atomically};
+
+use crate::archive::disk_sha256;
+use crate::files::{SnapshotDir, archive_name};
+use crate::memory::PAGE;
+use crate::pod_state::{CrashedContainer, PodState};
+use crate::record::Image;
+use crate::state_record::FilesRecord;
+use crate::store::entries;
+
+const LIST: &str = "list.json";
+
+#[derive(Default, Serialize, Deserialize)]
+enum Format {
+    #[default]
+    #[serde(rename = "smolder-pod-files-1")]
+    V1,
+}
+
+/// Says where each of a pod's containers and directories has its files.
+#[derive(Serialize, Deserialize)]
+pub struct FileList {
+    format: Format,
+    sandbox: String,
+    containers: Vec<ListedContainer>,
+    empty_dirs: Vec<(String, FileSource)>,
+}
+
+/// One container in a [`FileList`]. [`CrashedContainer`] describes the fields that it has too.
+#[derive(Serialize, Deserialize)]
+#[expect(missing_docs)]
+pub struct ListedContainer {
+    pub name: String,
+    pub image: Image,
+    pub disk_sha256: Option<String>,
+    /// The image disk, if its digest is needed and is not known yet.
+    pub disk: Option<PathBuf>,
+    /// If this is `None`, the journal is in [`PodFiles::journal_dir`].
+    pub journal: Option<u32>,
+    pub image_volumes: Vec<(PathBuf, FileSource)>,
+}
+
+/// Where the files of one of a pod's directories are.
+#[derive(Serialize, Deserialize)]
+pub enum FileSource {
+    /// They are in the archive with this number.
+    Archive(u32),
+    /// They are in this directory of the node.
+    Directory(PathBuf),
+}
+
+impl FileList {
+    /// Makes the list of the pod whose sandbox has the ID `sandbox`.
+    pub fn new(
+        sandbox: String,
+        containers: Vec<ListedContainer>,
+        empty_dirs: Vec<(String, FileSource)>,
+    ) -> Self {
+        Self { format: Format::V1, sandbox, containers, empty_dirs }
+    }
+
+    fn archives(&self) -> BTreeSet<u32> {
+        let volumes = self.containers.iter().flat_map(|container| &container.image_volumes);
+        let sources =
+            volumes.map(|(_, source)| source).chain(self.empty_dirs.iter().map(|(_, source)| source));
+        let of_directories = sources.filter_map(|source| match source {
+            FileSource::Archive(number) => Some(*number),
+            FileSource::Directory(_) => None,
+        });
+        of_directories.chain(self.containers.iter().filter_map(|container| container.journal)).collect()
+    }
+}
+
+/// The directory that the module's documentation describes.
+#[derive(Clone)]
+pub struct PodFiles(pub(crate) PathBuf);
+
+impl PodFiles {
+    /// Empties the directory for a new pod, except for the journals of the containers `kept`.
+    pub fn reset(&self, kept: &[String]) -> io::Result<()> {
+        fs::create_dir_all(&self.0)?;
+        let kept_dirs: Vec<_> = kept.iter().map(|name| self.journal_dir(name)).collect();
+        for path in entries(&self.0)?.iter().filter(|path| !kept_dirs.contains(path)) {
+            if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
+        }
+        kept_dirs.iter().try_for_each(fs::create_dir_all)
+    }
+
+    /// Links the archives of the state that the pod continues, so that they outlast the state.
+    pub fn link_archives(&self, state: &SnapshotDir, count: u32) -> io::Result<()> {
+        (0..count).map(archive_name).try_for_each(|name| fs::hard_link(state.path(&name), self.0.join(name)))
+    }
+
+    /// Returns the directory of a container's journal.
+    pub fn journal_dir(&self, container: &str) -> PathBuf {
+        self.0.join(format!("journal-{:.32}", hex::encode(Sha256::digest(container))))
+    }
+
+    /// Durably gives a container a copy of the journal in `source`, or else no journal.
+    pub fn replace_journal(&self, container: &str, source: Option<&File>) -> io::Result<()> {
+        self.remove_journal(container)?;
+        let dir = self.journal_dir(container);
+        fs::create_dir(&dir)?;
+        if let Some(source) = source {
+            copy_archive(source, &dir.join(JOURNAL))?;
+        }
+        sync_dirs(&dir, 2)
+    }
+
+    /// Removes a container's journal, if it has one.
+    pub fn remove_journal(&self, container: &str) -> io::Result<()> {
+        ignore_not_found(fs::remove_dir_all(self.journal_dir(container)))
+    }
+
+    /// Replaces the list durably, and removes the archives that it does not name.
+    pub fn write_list(&self, list: &FileList) -> io::Result<()> {
+        write_atomically(&self.0.join(LIST), &serde_json::to_vec(list)?)?;
+        sync_dirs(&self.0, 4)?;
+        let listed = list.archives();
+        let unlisted = (0..PodState::MAX_ARCHIVES).filter(|number| !listed.contains(number));
+        unlisted.map(archive_name).try_for_each(|name| ignore_not_found(fs::remove_file(self.0.join(name))))
+    }
+
+    pub(crate) fn has_list(&self) -> bool {
+        self.0.join(LIST).exists()
+    }
+
+    /// Fills the empty directory `state` with a files-only state. Returns false if the pod has no files to keep.
+    pub(crate) fn write_state(&self, state: &SnapshotDir) -> io::Result<bool> {
+        let list_path = self.0.join(LIST);
+        let list: FileList = serde_json::from_slice(&fs::read(&list_path)?)?;
+        let mut writer = StateWriter { files: self, state, record: FilesRecord::default() };
+        writer.record.sandbox = list.sandbox;
+        writer.note_time_of(&list_path)?;
+        list.containers.into_iter().try_for_each(|container| writer.add_container(container))?;
+        for (name, source) in list.empty_dirs {
+            let archive = writer.add_directory(source, &name)?;
+            writer.record.pod.empty_dirs.extend(archive.map(|number| (name, number)));
+        }
+        let pod = &writer.record.pod;
+        writer.record.write(&state.0)?;
+        Ok(!pod.crashed_containers.is_empty() || !pod.empty_dirs.is_empty())
+    }
+}
+
+/// Builds a files-only state.
+struct StateWriter<'a> {
+    files: &'a PodFiles,
+    state: &'a SnapshotDir,
+    record: FilesRecord,
+}
+
+impl StateWriter<'_> {
+    fn add_container(&mut self, container: ListedContainer) -> io::Result<()> {
+        let ListedContainer { name, image, disk_sha256: known_sha256, disk, journal, .. } = container;
+        let journal = match journal {
+            Some(number) => self.files.0.join(archive_name(number)),
+            None => self.files.journal_dir(&name).join(JOURNAL),
+        };
+        let journal = journal.try_exists()?.then(|| self.add_journal(&journal)).transpose()?;
+        let mut image_volumes = Vec::new();
+        for (path, source) in container.image_volumes {
+            let archive = self.add_directory(source, &format!("{name}:{}", path.display()))?;
+            image_volumes.extend(archive.map(|number| (path, number)));
+        }
+        let disk = disk.and_then(|disk| File::open(disk).ok());
+        let disk_sha256 = disk.as_ref().map(disk_sha256).transpose()?.or(known_sha256);
+        self.record.pod.crashed_containers.push(CrashedContainer {
+            name,
+            image,
+            disk_sha256,
+            journal,
+            image_volumes,
+        });
+        Ok(())
+    }
+
+    fn add_journal(&mut self, path: &Path) -> io::Result<u32> {
+        self.note_time_of(path)?;
+        // The crash may have cut a commit short in the middle of a page.
+        finish_archive(&File::options().write(true).open(path)?)?;
+        self.add_archive(|target| fs::hard_link(path, target))
+    }
+
+    /// Returns the number of the directory's archive, or `None` if the directory has been deleted.
+    fn add_directory(&mut self, source: FileSource, name: &str) -> io::Result<Option<u32>> {
+        match source {
+            FileSource::Archive(number) => {
+                let path = self.files.0.join(archive_name(number));
+                self.add_archive(|target| fs::hard_link(path, target)).map(Some)
+            }
+            FileSource::Directory(dir) if dir.try_exists()? => {
+                self.add_archive(|target| archive_directory(&dir, target)).map(Some)
+            }
+            FileSource::Directory(_) => {
+                self.record.lost_directories.push(name.into());
+                Ok(None)
+            }
+        }
+    }
+
+    fn add_archive(&mut self, create: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<u32> {
+        let number = self.record.pod.archives;
+        create(&self.state.path(&archive_name(number)))?;
+        self.record.pod.archives += 1;
+        Ok(number)
+    }
+
+    /// Makes the state at least as new as the file at `path`.
+    fn note_time_of(&mut self, path: &Path) -> io::Result<()> {
+        self.record.unix_millis = self.record.unix_millis.max(unix_millis(path.metadata()?.modified()?));
+        Ok(())
+    }
+}
+
+/// Durably writes the archive of one of a pod's directories to the new file `target`.
+pub fn archive_directory(dir: &Path, target: &Path) -> io::Result<()> {
+    let output = File::create_new(target)?;
+    smolder_confine::run(Access::ReadDirectories, (Fd::open(dir)?, Fd::of(&output)?), |(dir, output)| {
+        smolder_upper::archive::write(&dir.path(), BufWriter::new(File::from(output)))
+    })?;
+    finish_archive(&output)
+}
+
+/// Durably copies an archive to the new file `target`.
+pub fn copy_archive(mut source: &File, target: &Path) -> io::Result<()> {
+    let mut output = File::create_new(target)?;
+    source.rewind()?;
+    io::copy(&mut source, &mut output)?;
+    finish_archive(&output)
+}
+
+/// Pads an archive to whole pages, in which an export holds its files, and syncs it.
+fn finish_archive(archive: &File) -> io::Result<()> {
+    archive.set_len(archive.metadata()?.len().next_multiple_of(PAGE))?;
+    archive.sync_all()
+}
