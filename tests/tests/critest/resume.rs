@@ -84,8 +84,10 @@ fn the_state_that_a_pod_has_continued_outlives_its_vm_but_not_its_ttl() {
     let script = r#"pod one; start app; count $last; remove; refusal 'no recoverable state' smolder state recover team/agent
         pod two; start app; count $last; kill_vm
         smolder state ls --json | grep -c 'recoverable_unix_millis": *[0-9]'; smolder state recover team/agent
-        more='"smolder.ttl": "25s"' pod three; start app; count $last; await_end; remove; smolder state ls --json"#;
-    assert_eq!(on_a_node(script), "1 1\nno recoverable state\n2 1 2\n1\n2 1 2\n[]");
+        earlier=$(smolder state ls --json | grep -o 'recoverable_unix_millis":[0-9]*')
+        more='"smolder.ttl": "25s"' pod three; start app; count $last; await_end; remove
+        [[ $(smolder state ls --json) == *'"saved_unix_millis":null'*"$earlier"* ]]"#;
+    assert_eq!(on_a_node(script), "1 1\nno recoverable state\n2 1 2\n1\n2 1 2");
 }
 
 #[test]
@@ -99,7 +101,7 @@ fn a_crash_keeps_the_files_of_every_container() {
     );
     let _pods = Undo(format!("{}; crictl rmi seeded:1", cri::RESUME_CLEAN_UP));
     let script = r#"crictl pull seeded:1 > /dev/null; reference=seeded:1
-        write() { inside "echo $1 | tee -a /own /volume/file /data/\$NAME.file > /dev/null; rm -f /volume/seed /bin/vi; $2"; }
+        write() { inside "echo $1 | tee -a /own /volume/file /data/\$NAME.file > /dev/null; rm -f /volume/seed /bin/vi; ${2:-}"; }
         show() { inside 'echo $NAME: $(cat /own /volume/file /data/$NAME.file; ls /volume/seed /bin/vi)' | tail -1; }
         pod one; start side; write a; start app; write a; remove
 
@@ -135,15 +137,31 @@ fn a_pod_without_background_saves_gets_no_stale_files_and_a_lost_directory_is_na
 
 #[test]
 fn an_init_container_that_waits_for_a_frozen_lock_is_killed_with_the_reason() {
-    let script = r#"pod one; command='exec 8> /data/lock 9> /dev/shm/lock 7> /dev/shm/free; flock 8; flock 9; touch /data/locked; sleep infinity' start app
-        until [[ -e $(echo one/volumes/*/data)/locked ]]; do sleep .2; done; remove
+    let script = r#"image=python; cat > claim/locks.py << 'PYTHON'
+import fcntl, os, sys, threading, time
+def lock(path):
+    file = os.open(path, os.O_RDWR | os.O_CREAT)
+    (fcntl.lockf if path == "/data/lock" else fcntl.flock)(file, fcntl.LOCK_EX)
+    return file
+if sys.argv[1] == "keep":
+    lock("/data/lock"), lock("/dev/shm/lock"), os.open("/dev/shm/free", os.O_CREAT), os.mkdir("/claim/locked")
+    time.sleep(1e6)
+elif sys.argv[1] == "wait-for-itself":
+    os.open("/smolder.awake", os.O_CREAT)
+    threading.Timer(25, os.close, [lock("/dev/shm/free")]).start()
+    lock("/dev/shm/free")
+else:
+    lock(sys.argv[1])
+PYTHON
+        pod one; command='python3 /claim/locks.py keep' start app; until [[ -e claim/locked ]]; do sleep .2; done; remove
         more='"smolder.standby.after": "1s"' pod two
         for lock in /data/lock /dev/shm/lock; do
-            finish init "flock $lock true"; refusal "lock on .$lock.*frozen container .app" crictl logs $last | wc -l; crictl rm $last > /dev/null
+            finish init "python3 /claim/locks.py $lock"
+            refusal "lock on ..\?$lock.*frozen container ..\?app" crictl logs $last | wc -l; crictl rm $last > /dev/null
         done
-        finish patient 'exec 3> /smolder.awake 7> /dev/shm/free; flock 7; (sleep 25; flock -u 7) & flock /dev/shm/free true'
-        start app; inside 'flock -n /data/lock true || echo still locked'"#;
-    assert_eq!(on_a_node(script), "137\n1\n137\n1\n0\nstill locked");
+        finish patient 'python3 /claim/locks.py wait-for-itself'
+        start app; refusal BlockingIOError python3 -c 'import fcntl, sys; fcntl.lockf(open(sys.argv[1], "a"), fcntl.LOCK_EX | fcntl.LOCK_NB)' two/volumes/*/data/lock"#;
+    assert_eq!(on_a_node(script), "137\n1\n137\n1\n0\nBlockingIOError");
 }
 
 #[test]

@@ -89,11 +89,17 @@ pub trait Sink {
 }
 
 /// Writes the frame of an export.
-struct FrameSink<W, P> {
+pub(super) struct FrameSink<W, P> {
     frame: W,
     progress: P,
     done_bytes: u64,
     page_bytes: u64,
+}
+
+impl<W, P> FrameSink<W, P> {
+    pub fn new(frame: W, progress: P) -> Self {
+        Self { frame, progress, done_bytes: 0, page_bytes: 0 }
+    }
 }
 
 impl<W: Write, P: FnMut(u64, u64)> Sink for FrameSink<W, P> {
@@ -125,11 +131,7 @@ pub fn write(
     write_first_line(&mut output)?;
     let mut frame = zstd::Encoder::new(output, 1)?;
     frame.include_checksum(true)?;
-    send_contents(
-        contents,
-        name,
-        &mut FrameSink { frame: &mut frame, progress, done_bytes: 0, page_bytes: 0 },
-    )?;
+    send_contents(contents, name, &mut FrameSink::new(&mut frame, progress))?;
     frame.finish()?.flush()
 }
 

@@ -74,3 +74,76 @@ impl<F: Read> FilesReader<F> {
         record.write(&temporary.files.0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use smolder_config::{MIB, Size};
+
+    use super::*;
+    use crate::archive::export::FrameSink;
+    use crate::pod_files::{FileList, FileSource, ListedContainer};
+    use crate::{Image, Name, StateDir};
+
+    /// Leaves the files of a pod that has crashed in the middle of a commit, and that has lost an emptyDir.
+    fn crashed_pod(config: &Config) -> StateDir {
+        let dir = StateDir::new(config, Name::parse("team/agent").unwrap());
+        let files = dir.files();
+        files.reset(&["app".into()]).unwrap();
+        fs::write(files.journal_dir("app").join("journal"), [7; 5000]).unwrap();
+        let container = |name: &str| ListedContainer {
+            name: name.into(),
+            image: Image::default(),
+            disk_sha256: None,
+            disk: None,
+            journal: None,
+            image_volumes: Vec::new(),
+        };
+        let empty_dirs = vec![("gone".into(), FileSource::Directory(config.root.join("gone")))];
+        files
+            .write_list(&FileList::new("pod".into(), vec![container("app"), container("idle")], empty_dirs))
+            .unwrap();
+        dir
+    }
+
+    fn unpack(frame: &[u8], config: &Config) -> io::Result<Checkpoint> {
+        let temporary = Checkpoint::create_temporary(config.root.join("fetched"))?;
+        let reader = FilesReader::from_frame(frame)?.ok_or(io::ErrorKind::InvalidData)?;
+        reader.unpack(&temporary, config).map(|()| temporary)
+    }
+
+    #[test]
+    fn the_files_of_a_crashed_pod_arrive_whole_and_a_damaged_frame_stays_in_bounds() {
+        let root = tempfile::tempdir().unwrap();
+        let config = Config { root: root.path().into(), reserve: Size(MIB), ..Config::default() };
+        let dir = crashed_pod(&config);
+        assert!(
+            dir.is_unsettled()
+                && StateDir::settle_crashed(&config).unwrap().is_empty()
+                && !dir.is_unsettled()
+        );
+        let mut frame = Vec::new();
+        send_files_state(&dir.open().unwrap(), &mut FrameSink::new(&mut frame, |_, _| {})).unwrap();
+
+        let fetched = unpack(&frame, &config).unwrap();
+        let record = FilesRecord::read(&fetched.files.0).unwrap();
+        let journals: Vec<_> =
+            record.pod.crashed_containers.iter().map(|container| container.journal).collect();
+        assert_eq!((journals, record.lost_directories), (vec![Some(0), None], vec!["gone".to_owned()]));
+        assert!(
+            fs::read(fetched.files.path(&archive_name(0))).unwrap() == [&[7; 5000][..], &[0; 3192]].concat()
+        );
+        drop(fetched);
+
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..100 {
+            assert!(unpack(&frame[..random.usize(..frame.len())], &config).is_err());
+            let mut altered = frame.clone();
+            altered[random.usize(..frame.len() - 8192)] = random.choice(*b"019\"\xff").unwrap();
+            if let Ok(fetched) = unpack(&altered, &config) {
+                assert!(fetched.files.dir().allocated_bytes(&archive_name(0)) <= 8192);
+            }
+        }
+    }
+}

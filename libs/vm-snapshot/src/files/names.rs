@@ -61,9 +61,9 @@ pub fn writable_disk_name(index: u32) -> String {
     format!("store{index}")
 }
 
-/// Returns the name of a pod state's archive of a directory.
+/// Returns the name of a pod state's archive, which holds a directory or a journal.
 pub fn archive_name(number: u32) -> String {
-    format!("directory{number}")
+    format!("archive{number}")
 }
 
 /// Returns the name of a layer. Layer 0 lies directly over the base.
