@@ -11,6 +11,7 @@ mod import;
 mod layers;
 mod manifest;
 mod recipe;
+mod states;
 
 /// One fuzz target.
 pub struct Target {
@@ -29,6 +30,7 @@ impl Target {
             "import" => Self { run: import::run, seeds: import::seeds },
             "layers" => Self { run: layers::run, seeds: layers::seeds },
             "manifest" => Self { run: manifest::run, seeds: manifest::seeds },
+            "states" => Self { run: states::run, seeds: states::seeds },
             _ => return None,
         })
     }
@@ -93,5 +95,10 @@ mod tests {
     #[test]
     fn manifest() {
         exercise("manifest", 500);
+    }
+
+    #[test]
+    fn states() {
+        exercise("states", 200);
     }
 }

@@ -1,7 +1,7 @@
 //! Finds the threads of new containers that wait for a file lock of a held container.
 //!
 //! The locks on a share are taken on the host, so the guest's kernel does not know who has them. For a file in a share, it is therefore
-//! enough that a held container has the file open.
+//! enough that a held container has the file open. The shim then asks the file server.
 
 use std::fs;
 use std::path::PathBuf;
@@ -23,7 +23,7 @@ pub struct LockWaitSearch {
 #[derive(PartialEq)]
 struct FileId {
     device: u64,
-    /// The file's share, if it is in one. A held container has no locks in a share that no running container has mounted.
+    /// The file's share, if it is in one. A held container gets its locks in a share back only when a new container mounts that same share.
     share: Option<PathBuf>,
     inode: u64,
 }
@@ -67,7 +67,13 @@ impl LockWaitSearch {
             let (holder, _) =
                 self.held.iter().find(|(_, pids)| pids.iter().any(|&pid| may_have_lock(pid, &file.id)))?;
             let path = fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?.to_string_lossy().into();
-            Some(LockWait { container, thread: thread.as_raw().cast_unsigned(), holder: *holder, path })
+            Some(LockWait {
+                container,
+                thread: thread.as_raw().cast_unsigned(),
+                holder: *holder,
+                path,
+                share_inode: file.id.share.map(|_| file.id.inode),
+            })
         })
     }
 }

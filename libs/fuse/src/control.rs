@@ -41,6 +41,8 @@ pub enum Kind {
     Connect(Caller),
     /// Restore the saved records that have waited for the share with this number. The file is not used.
     RestoreShare(u64),
+    /// Write to the file the client's inode number of each file that is locked through a restored handle, as eight bytes each.
+    ReportRestoredLocks,
 }
 
 /// A user who connects to a socket.
@@ -68,6 +70,7 @@ impl Kind {
             Self::AddDirect => [5, 0, 0, 0],
             Self::Connect(Caller { node, uid, gid }) => [6, node, uid.into(), gid.into()],
             Self::RestoreShare(number) => [7, number, 0, 0],
+            Self::ReportRestoredLocks => [8, 0, 0, 0],
         }
     }
 
@@ -83,6 +86,7 @@ impl Kind {
                 Self::Connect(Caller { node, uid: uid.try_into().ok()?, gid: gid.try_into().ok()? })
             }
             [7, number, ..] => Self::RestoreShare(number),
+            [8, ..] => Self::ReportRestoredLocks,
             _ => return None,
         })
     }

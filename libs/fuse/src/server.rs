@@ -47,6 +47,8 @@ pub struct Server {
     pub gates: Enforcer,
     pub cache: Cache,
     pub postponed: Postponed,
+    /// The handles with IDs up to this one are from a saved state.
+    pub last_restored_handle: u64,
     /// Without this, a restore cannot bring back the deleted files of read-only mounts.
     pub copy_dir: Option<CopyDir>,
     /// Whether `trusted.*` attributes keep their names. Otherwise [they are stored under other names](trusted_xattr).

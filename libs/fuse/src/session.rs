@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
+use zerocopy::IntoBytes;
 
 use crate::cache::OwnChanges;
 use crate::control::{ControlSocket, Kind};
@@ -225,6 +226,7 @@ impl Session {
                 Ok(())
             }
             Kind::ReportDenials => file.write_all(&self.server.gates.take_denials()),
+            Kind::ReportRestoredLocks => file.write_all(state::restored_locks(&mut self.server).as_bytes()),
             Kind::Withdraw => Ok(self.server.withdraw(file.into())?),
         }
     }

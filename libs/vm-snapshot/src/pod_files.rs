@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use smolder_confine::{Access, Fd};
 use smolder_store::layout::snapshot::JOURNAL;
-use smolder_store::time::unix_millis;
+use smolder_store::time::now_millis;
 use smolder_store::{ignore_not_found, sync_dirs, write_atomically};
 
 use crate::archive::disk_sha256;
@@ -46,7 +46,7 @@ pub struct FileList {
     empty_dirs: Vec<(String, FileSource)>,
 }
 
-/// One container in a [`FileList`]. [`CrashedContainer`] describes the fields that it has too.
+/// One container in a [`FileList`]. The fields that it shares with [`CrashedContainer`] are documented there.
 #[derive(Serialize, Deserialize)]
 #[expect(missing_docs)]
 pub struct ListedContainer {
@@ -138,7 +138,9 @@ impl PodFiles {
         sync_dirs(&self.0, 4)?;
         let listed = list.archives();
         let unlisted = (0..PodState::MAX_ARCHIVES).filter(|number| !listed.contains(number));
-        unlisted.map(archive_name).try_for_each(|name| ignore_not_found(fs::remove_file(self.0.join(name))))
+        // The new list counts already, so nothing may fail from here on. The next call tries these archives again.
+        unlisted.map(archive_name).for_each(|name| drop(fs::remove_file(self.0.join(name))));
+        Ok(())
     }
 
     pub(crate) fn has_list(&self) -> bool {
@@ -147,11 +149,11 @@ impl PodFiles {
 
     /// Fills the empty directory `state` with a files-only state. Returns false if the pod has no files to keep.
     pub(crate) fn write_state(&self, state: &SnapshotDir) -> io::Result<bool> {
-        let list_path = self.0.join(LIST);
-        let list: FileList = serde_json::from_slice(&fs::read(&list_path)?)?;
+        let list: FileList = serde_json::from_slice(&fs::read(self.0.join(LIST))?)?;
         let mut writer = StateWriter { files: self, state, record: FilesRecord::default() };
         writer.record.sandbox = list.sandbox;
-        writer.note_time_of(&list_path)?;
+        // The state expires from now on, however long ago the pod last wrote to its files.
+        writer.record.unix_millis = now_millis();
         list.containers.into_iter().try_for_each(|container| writer.add_container(container))?;
         for (name, source) in list.empty_dirs {
             let archive = writer.add_directory(source, &name)?;
@@ -196,7 +198,6 @@ impl StateWriter<'_> {
     }
 
     fn add_journal(&mut self, path: &Path) -> io::Result<u32> {
-        self.note_time_of(path)?;
         // The crash may have cut a commit short in the middle of a page.
         finish_archive(&File::options().write(true).open(path)?)?;
         self.add_archive(|target| fs::hard_link(path, target))
@@ -224,12 +225,6 @@ impl StateWriter<'_> {
         create(&self.state.path(&archive_name(number)))?;
         self.record.pod.archives += 1;
         Ok(number)
-    }
-
-    /// Makes the state at least as new as the file at `path`.
-    fn note_time_of(&mut self, path: &Path) -> io::Result<()> {
-        self.record.unix_millis = self.record.unix_millis.max(unix_millis(path.metadata()?.modified()?));
-        Ok(())
     }
 }
 

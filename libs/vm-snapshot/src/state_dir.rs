@@ -173,7 +173,14 @@ impl StateDir {
         self.move_entry(USED, RECOVERABLE)?;
         if self.files().has_list() {
             let temporary = self.create_temporary()?;
-            if self.files().write_state(&temporary.files)? {
+            let has_files = self.files().write_state(&temporary.files).map_err(|error| {
+                let advice = format!("`smolder state rm {}` gives them up", self.name);
+                io::Error::new(
+                    error.kind(),
+                    format!("cannot keep the files of the pod that has crashed: {error}; {advice}"),
+                )
+            });
+            if has_files? {
                 self.commit(temporary)?;
             }
         }
@@ -202,7 +209,7 @@ impl StateDir {
             claim.is_spent = true;
             self.set_claim(&claim)?;
         }
-        // `files/` has all that a files-only state has.
+        // A files-only state need not become `used/`, because `files/` has its contents.
         if is_files_only(&self.path.join(STATE)) {
             self.remove_entry(STATE)
         } else {

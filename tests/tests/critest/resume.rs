@@ -127,6 +127,16 @@ fn a_crash_keeps_the_files_of_every_container() {
 }
 
 #[test]
+fn a_crash_beside_a_frozen_container_keeps_the_newer_files_and_does_not_expire_at_once() {
+    let _settings = with_settings(r#"resume.expire_after = "1h""#);
+    let script = r#"pod one; start old; inside 'echo old > /data/file'; remove
+        pod two; start new; inside 'echo new | tee /own > /data/file; sync'
+        touch -d yesterday /var/lib/smolder/states/*/files/{list.json,*/journal}; kill_vm
+        pod three; start new; inside 'echo $(cat /own /data/file)'"#;
+    assert_eq!(on_a_node(script), "new new");
+}
+
+#[test]
 fn a_pod_without_background_saves_gets_no_stale_files_and_a_lost_directory_is_named() {
     let script = r#"pod one; start app; inside 'echo old > /own; sync'; kill_vm
         more='"smolder.upper.sync": "never"' pod two; start app; inside 'cat /own; echo new > /own; sync'
@@ -144,12 +154,14 @@ def lock(path):
     (fcntl.lockf if path == "/data/lock" else fcntl.flock)(file, fcntl.LOCK_EX)
     return file
 if sys.argv[1] == "keep":
-    lock("/data/lock"), lock("/dev/shm/lock"), os.open("/dev/shm/free", os.O_CREAT), os.mkdir("/claim/locked")
+    lock("/data/lock"), lock("/dev/shm/lock"), os.open("/dev/shm/free", os.O_CREAT), os.open("/data/free", os.O_CREAT)
+    os.mkdir("/claim/locked")
     time.sleep(1e6)
 elif sys.argv[1] == "wait-for-itself":
     os.open("/smolder.awake", os.O_CREAT)
-    threading.Timer(25, os.close, [lock("/dev/shm/free")]).start()
-    lock("/dev/shm/free")
+    for path in "/dev/shm/free", "/data/free":
+        threading.Timer(25, os.close, [lock(path)]).start()
+        lock(path)
 else:
     lock(sys.argv[1])
 PYTHON

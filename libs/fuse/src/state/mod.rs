@@ -14,5 +14,5 @@ mod save;
 
 pub use self::deleted::{CopyDir, WhenFull};
 pub use self::postponed::Postponed;
-pub use self::restore::{restore, restore_share};
+pub use self::restore::{restore, restore_share, restored_locks};
 pub use self::save::save;

@@ -3,7 +3,7 @@
 //! A node, a handle or a lock that cannot be restored fails by itself, when the client uses it. Only a bad
 //! file or a shortage of resources or of disk space fails the whole restore. An import can bring the file, so it is not trusted.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -46,6 +46,20 @@ pub fn restore_share(server: &mut Server, share: &[u8]) -> io::Result<()> {
     restore_records(server, databases, Reader::of_records(&records.others), WhenFull::Fail)?;
     server.recheck_restored();
     Ok(())
+}
+
+/// Returns the client's inode number of each file that is locked through a restored handle.
+pub fn restored_locks(server: &mut Server) -> Vec<u64> {
+    let is_restored = |handle: u64| handle <= server.last_restored_handle;
+    let flocked =
+        server.handles.iter().filter(|&(id, handle)| is_restored(id) && handle.flock != libc::F_UNLCK);
+    let locked = server.locks.iter().filter(|(_, _, locks)| locks.handles.iter().copied().any(is_restored));
+    let nodes: BTreeSet<_> =
+        flocked.map(|(_, handle)| handle.node).chain(locked.map(|(node, ..)| node)).collect();
+    let identities = nodes.into_iter().filter_map(|node| Some(server.nodes.get(node).ok()?.identity));
+    identities
+        .map(|Identity { device, inode, .. }| server.inode_numbers.client_number(device, inode))
+        .collect()
 }
 
 fn restore_records(
@@ -106,6 +120,7 @@ fn restore_header(server: &mut Server, label: &str, reader: &mut Reader) -> io::
     }
     server.nodes.set_last_id(last_node);
     server.handles.set_last_id(last_handle);
+    server.last_restored_handle = last_handle;
     Ok(())
 }
 

@@ -303,7 +303,7 @@ impl Backend for HostResources {
 
     fn find_deadlocks(&mut self) -> BoxFuture<Result<Vec<Deadlock>>> {
         let resume = self.resume.as_mut().expect("only a pod with smolder.resume asks for a search");
-        Box::pin(resume.deadlocks.search(&resume.held, self.agent.clone()))
+        Box::pin(resume.deadlocks.search(&resume.held, self.agent.clone(), self.file_server.as_ref()))
     }
 
     fn time_to_save_state(&self) -> Option<Duration> {

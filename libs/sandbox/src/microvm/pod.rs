@@ -69,7 +69,7 @@ pub fn open(
         };
         let (bundle, mut spec, usage) = blocking(read_and_check).await?;
         spec.root.swap_bytes = swap_bytes;
-        // The container may go on in a pod that saves its files in the background, even if this pod does not.
+        // `sync` is intercepted even with `smolder.upper.sync=never`. A later pod may turn the saves on, and cannot add the filter then.
         spec.container.intercepts_sync = sandbox.settings.resume.is_some() && !vm_size.upper.is_on_disk;
         verify_image(&sandbox.config, &bundle.rootfs.image_disk, &bundle.rootfs.image_name()).await?;
         let id = ContainerId::Pod(bundle.task.id.clone());

@@ -149,6 +149,12 @@ impl FileServer {
         ))
     }
 
+    /// Returns the guest's inode number of each file that is locked through a descriptor which was open in the saved state.
+    pub fn restored_locks(&self) -> impl Future<Output = Result<Vec<u64>>> + use<> {
+        let report = self.exchange(Kind::ReportRestoredLocks, &[], "ask the file server", self.timeout);
+        async { Ok(report.await?.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect()) }
+    }
+
     /// Offers a share to the container with the number `user`, and returns the share's number.
     pub async fn add_share(&mut self, share: &Share, user: u32) -> Result<usize> {
         let added =
@@ -215,16 +221,24 @@ impl FileServer {
     }
 
     /// Sends a control message with a file that holds `bytes`, and returns what the file holds afterwards.
-    async fn exchange(&self, kind: Kind, bytes: &[u8], action: &str, timeout: Duration) -> Result<Vec<u8>> {
-        let exchange = async {
+    fn exchange(
+        &self,
+        kind: Kind,
+        bytes: &[u8],
+        action: &'static str,
+        timeout: Duration,
+    ) -> impl Future<Output = Result<Vec<u8>>> + use<> {
+        let control = self.control.clone();
+        let bytes = bytes.to_vec();
+        let exchange = async move {
             let mut file = File::from(memfd_create(c"control", MemfdFlags::CLOEXEC)?);
-            file.write_all_at(bytes, 0)?;
-            self.control.call(kind, &file).await?;
+            file.write_all_at(&bytes, 0)?;
+            control.call(kind, &file).await?;
             file.rewind()?;
             let mut result = Vec::new();
             file.take(MAX_RESULT_BYTES).read_to_end(&mut result).map(|_| result)
         };
-        with_timeout(timeout, "the file server's answer", async { exchange.await.context(action) }).await
+        with_timeout(timeout, "the file server's answer", async move { exchange.await.context(action) })
     }
 }
 

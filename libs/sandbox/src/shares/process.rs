@@ -54,7 +54,7 @@ const FCNTL_COMMANDS: [i32; 6] = [
     libc::F_OFD_SETLK,
 ];
 
-/// What the server is told at its start. [`ShareSet`](super::ShareSet) describes the fields that it has too.
+/// What the server is told at its start. The fields that this shares with [`ShareSet`](super::ShareSet) are documented there.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Settings {
     pub fixed: Vec<Share>,

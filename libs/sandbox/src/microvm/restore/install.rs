@@ -47,7 +47,8 @@ pub async fn install(
     }
     // After a crash, a clone that was never saved normally starts from its checkpoint again. Two kinds of clone cannot,
     // and so are saved at once: one with volumes, which would lose what it wrote to them, and one from a checkpoint of
-    // containerd's, which Smolder cannot find again. A pod state is saved at once too, because it is about to be spent.
+    // containerd's, which Smolder cannot find again. The journals of a resumed pod are also updated at once, because its state is
+    // about to be spent.
     let must_save = matches!(plan, RestorePlan::Clone)
         && (!resources.storage.disks.volumes().is_empty() || resources.history.checkpoint().is_empty());
     let needs_save = matches!(plan, RestorePlan::Rollback(_));

@@ -59,6 +59,9 @@ async fn prepare_files(resources: &mut HostResources, container: &Container) -> 
             image_volumes.restore(container).await
         };
         restored.await.map_err(|error| explain(resources, error))?;
+        container.processes.init().warn(
+            "an earlier pod has crashed, so this container starts afresh with the files that were last saved",
+        );
     }
     let Some(resume) = &mut resources.resume else { return Ok(()) };
     resume.journals.create(container, crashed.as_ref().and_then(Crashed::journal)).await
@@ -173,7 +176,7 @@ async fn discard(resources: &mut HostResources, number: u32) -> Result<()> {
     }
 }
 
-/// Gives an adopted container its files, and spends the pod's state before anything of that state runs.
+/// Gives an adopted container its files, and spends the pod's state before any container runs.
 pub async fn prepare_start(
     resources: &mut HostResources,
     containers: &mut Containers,
@@ -186,8 +189,7 @@ pub async fn prepare_start(
         return prepare_fresh_start(resources, containers, container).await;
     };
     mount_shares(resources, containers, container, &held).await.map_err(|error| explain(resources, error))?;
-    list_with(resources, containers, container).await?;
-    spend(resources).await?;
+    spend(resources, containers).await?;
     let timeout = resources.spec.config.timeouts.snapshot.0;
     let server = shares::file_server(resources, containers).await?;
     for (number, _) in &container.shares {
@@ -197,6 +199,7 @@ pub async fn prepare_start(
         apply_path_rules(resources, containers).await?;
     }
     container.agent.execute(Kind::Update(container.limits.for_restored_guest())).await?;
+    list_with(resources, containers, container).await?;
     resources.resume.iter_mut().for_each(|resume| resume.held.remove(held.record.number));
     containers[id].is_held = false;
     Ok(())
@@ -207,17 +210,18 @@ async fn prepare_fresh_start(
     containers: &Containers,
     container: &Container,
 ) -> Result<()> {
+    spend(resources, containers).await?;
     list_with(resources, containers, container).await?;
-    // A new container may start before the others, and a failure after that must still leave the state to the next pod.
-    match resources.resume.as_mut().filter(|resume| resume.held.has_waiting()) {
-        Some(resume) => resume.deadlocks.start(),
-        None => spend(resources).await?,
+    let Some(resume) = &mut resources.resume else { return Ok(()) };
+    resume.crashed.remove(&container.name);
+    if resume.held.has_waiting() {
+        resume.deadlocks.start();
     }
-    resources.resume.iter_mut().for_each(|resume| resume.crashed.remove(&container.name));
     Ok(())
 }
 
-/// Adds a container that is about to start to the list of the pod's files.
+/// Adds a container that is about to start to the list of the pod's files. This deletes the container's archives, so it must be the last
+/// step that can fail.
 async fn list_with(resources: &HostResources, containers: &Containers, starting: &Container) -> Result<()> {
     files::write_list(resources, running_containers(containers).chain([starting]).collect()).await
 }
@@ -236,10 +240,10 @@ async fn mount_shares(
     Ok(())
 }
 
-async fn spend(resources: &mut HostResources) -> Result<()> {
-    if let Some(resume) = resources.resume.as_mut().filter(|resume| !resume.is_spent) {
-        resume.name.spend().await?;
-        resume.is_spent = true;
-    }
+async fn spend(resources: &mut HostResources, containers: &Containers) -> Result<()> {
+    let Some(resume) = resources.resume.as_ref().filter(|resume| !resume.is_spent) else { return Ok(()) };
+    files::write_list(resources, running_containers(containers).collect()).await?;
+    resume.name.spend().await?;
+    resources.resume.iter_mut().for_each(|resume| resume.is_spent = true);
     Ok(())
 }

@@ -17,7 +17,7 @@ pub struct CrashedContainers(Vec<Crashed>);
 
 #[derive(Clone)]
 pub struct Crashed {
-    /// The fields below have the archives that `record` names.
+    /// `journal` and `image_volumes` hold the open archives whose numbers are in this record.
     pub record: CrashedContainer,
     journal: Option<Contents>,
     pub image_volumes: ImageVolumes,

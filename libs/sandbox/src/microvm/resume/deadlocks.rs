@@ -16,6 +16,7 @@ use super::held::HeldContainers;
 use crate::agent::AgentClient;
 use crate::backend::Deadlock;
 use crate::error::Result;
+use crate::shares::FileServer;
 
 /// The time between two searches. A wait counts only if two searches in a row find it, because kubelet may be about to start the
 /// container that has the lock. No event tells of such a wait.
@@ -44,15 +45,24 @@ impl DeadlockWatch {
         &mut self,
         held: &HeldContainers,
         agent: AgentClient,
+        file_server: Option<&FileServer>,
     ) -> impl Future<Output = Result<Vec<Deadlock>>> + use<> {
         self.due_at = held.has_waiting().then(|| Instant::now() + INTERVAL);
         let frozen = held.iter().filter(|held| !held.is_own);
         let names: BTreeMap<_, _> =
             frozen.map(|held| (held.record.number, held.record.name.clone())).collect();
         let waiting = Rc::clone(&self.waiting);
+        let restored_locks = file_server.map(FileServer::restored_locks);
         async move {
             let mut waits = agent.find_lock_waits().await?;
-            waits.retain(|wait| names.contains_key(&wait.holder));
+            let locked = match restored_locks.filter(|_| !waits.is_empty()) {
+                Some(restored_locks) => restored_locks.await?,
+                None => Vec::new(),
+            };
+            waits.retain(|wait| {
+                names.contains_key(&wait.holder)
+                    && wait.share_inode.is_none_or(|inode| locked.contains(&inode))
+            });
             let earlier = waiting.replace(waits.iter().map(|wait| wait.thread).collect());
             let lasting = waits.iter().filter(|wait| earlier.contains(&wait.thread));
             Ok(lasting.map(|wait| describe(wait, &names[&wait.holder])).collect())
@@ -62,8 +72,8 @@ impl DeadlockWatch {
 
 fn describe(wait: &LockWait, holder: &str) -> Deadlock {
     let explanation = format!(
-        "this container is killed, because it waits for a lock on {:.200?}, which the frozen container {holder:.100?} of the last pod has \
-         open; to start that container afresh, name it in smolder.resume.except",
+        "this container is killed, because it waits for a lock on {:.200?}, which the frozen container {holder:.100?} of the last pod \
+         has; to start that container afresh, name it in smolder.resume.except",
         wait.path
     );
     Deadlock { container: wait.container, explanation }

@@ -58,7 +58,7 @@ impl Contents {
         }
     }
 
-    /// Writes an archive's files into `dir`.
+    /// Writes an archive's files into `dir` durably, because the archive may be deleted soon.
     async fn extract(&self, dir: &Path, existing: Existing) -> Result<()> {
         let Some((_, file)) = self.archive() else { return Ok(()) };
         let target = dir.to_owned();
@@ -70,7 +70,8 @@ impl Contents {
                     smolder_upper::remove_contents(&dir.path().join("."))?;
                 }
                 archive::extract(BufReader::new(File::from(file)), &dir.path())
-            })
+            })?;
+            io::Result::Ok(rustix::fs::syncfs(File::open(&target)?)?)
         };
         blocking(extract).await.context(format_args!("fill {}", dir.display()))
     }

@@ -57,11 +57,6 @@ impl HeldContainers {
         self.all.is_empty()
     }
 
-    /// Returns whether any held container has run in this pod.
-    pub fn has_own(&self) -> bool {
-        self.all.iter().any(|held| held.is_own)
-    }
-
     /// Returns whether any container of the pod's state has yet to go on.
     pub fn has_waiting(&self) -> bool {
         self.all.iter().any(|held| !held.is_own)

@@ -5,7 +5,7 @@
 //! | The sandbox is created | It claims the name, and restores the state's guest with every container held |
 //! | The first container is created | The emptyDirs get their files back |
 //! | A container is created | It *adopts* the held container of its name, if there is one |
-//! | An adopted container starts | The state is *spent*, so that no other pod can continue it, and the container thaws |
+//! | A container starts | The state is *spent*, so that no other pod can continue it. An adopted container thaws |
 //! | A container writes files | Its journal on the node follows them |
 //! | The pod goes into standby | The guest and the directories become a state on this node, which is spent at the wake |
 //! | A container is told to stop | It is held |
@@ -69,7 +69,7 @@ pub struct Resume {
 impl Resume {
     /// Returns whether the pod has done work that only a new state would keep.
     pub fn has_run(&self) -> bool {
-        self.is_spent || self.held.has_own()
+        self.is_spent
     }
 }
 
@@ -97,7 +97,7 @@ pub async fn open_state(
     load_state(resources, containers).await.map_err(|error| explain(resources, error))
 }
 
-/// Returns the most time by which the journals of the pod's containers may lag, or `None` if they have none.
+/// Returns the longest time by which the journals of the pod's containers may lag, or `None` if they have none.
 fn sync_interval(resources: &HostResources) -> Option<Duration> {
     resources.spec.schedule.upper_sync.filter(|_| !resources.vm_size.upper.is_on_disk)
 }

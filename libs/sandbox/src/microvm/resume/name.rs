@@ -81,30 +81,25 @@ impl ClaimedName {
         blocking(move || dir.remove_used_and_files()).await.context("remove the pod's last state")
     }
 
-    /// Returns a warning for a pod that has no guest to continue, if an earlier pod has crashed. `state` is the files-only state that the
-    /// pod continues, if there is one.
+    /// Returns a warning for a pod that has no guest to continue, if a crash has lost directories or has left a recoverable state. `state` is the
+    /// files-only state that the pod continues, if there is one.
     pub async fn crash_warning(&self, state: Option<&StateRecord>) -> Option<String> {
         let dir = self.dir.clone();
         let recoverable = blocking(move || dir.recoverable_record()).await.ok().flatten();
-        let mut warning = match state {
-            Some(state) => format!(
-                "the last pod of this name has crashed, so the processes start afresh, with the files as last saved at {}",
-                describe_time(state)
-            ),
-            None => recoverable
-                .as_ref()
-                .map(|_| "an earlier pod of this name has crashed, and this pod starts afresh".to_owned())?,
-        };
-        if let Some(lost) =
-            state.map(|state| state.lost_directories.join(", ")).filter(|lost| !lost.is_empty())
-        {
-            warning += &format!("; these directories were deleted with that pod: {lost:.500}");
+        let mut remarks = Vec::new();
+        if let Some(state) = state.filter(|state| !state.lost_directories.is_empty()) {
+            remarks.push(format!(
+                "these directories were deleted with that pod: {:.500}",
+                state.lost_directories.join(", ")
+            ));
         }
         if let Some(recoverable) = recoverable {
-            let (name, time) = (self.dir.name(), describe_time(&recoverable));
-            warning += &format!("; `smolder state recover {name}` brings back the state of {time}");
+            let time = describe_time(&recoverable);
+            remarks
+                .push(format!("`smolder state recover {}` brings back the state of {time}", self.dir.name()));
         }
-        Some(printable(&warning))
+        (!remarks.is_empty())
+            .then(|| printable(&format!("an earlier pod of this name has crashed; {}", remarks.join("; "))))
     }
 
     /// Pushes the directory's state, and lets any pod take the name. If that still fails after `patience`, only a pod on this node can
@@ -113,9 +108,7 @@ impl ClaimedName {
         let dir = self.dir.clone();
         if let Err(error) = blocking(move || dir.settle()).await {
             // The name stays with this node, because a pod on another node would start without the files.
-            return tracing::error!(
-                "cannot make a state of the pod's files, which `smolder tidy` will try again: {error}"
-            );
+            return tracing::error!("the name is not released until `smolder tidy` succeeds: {error}");
         }
         let Some(bucket) = &self.bucket else { return };
         let name = self.dir.name().to_string();

@@ -142,13 +142,17 @@ fn refuse_if_owned(claim: &Claim) -> Result<()> {
     )))
 }
 
-/// Removes this node's state if another node has replaced or used it since. A state from before the bucket was configured stays,
-/// unless the bucket has a newer one.
 fn remove_outdated_state(dir: &StateDir, local: &LocalClaim, claim: &Claim) -> Result<()> {
-    let own = local_state(dir)?;
-    let time = |state: &Option<SavedState>| state.as_ref().map(|state| state.unix_millis);
-    if own != claim.state && (local.is_confirmed || time(&claim.state) > time(&own)) {
+    if is_outdated(local_state(dir)?.as_ref(), local, claim) {
         dir.remove_state()?;
     }
     Ok(())
+}
+
+/// Returns whether another node has replaced or used this node's state `own`. This is only for a node that does not own the name.
+/// A state from before the
+/// bucket was configured is outdated only if the bucket has a newer one.
+pub fn is_outdated(own: Option<&SavedState>, local: &LocalClaim, claim: &Claim) -> bool {
+    let time = |state: Option<&SavedState>| state.map(|state| state.unix_millis);
+    own != claim.state.as_ref() && (local.is_confirmed || time(claim.state.as_ref()) > time(own))
 }

@@ -11,7 +11,7 @@ use smolder_config::Config;
 use smolder_store::time::now_millis;
 use smolder_vm_snapshot::{Name, StateDir};
 
-use self::claim::{Ownership, local_state, open_claims};
+use self::claim::{Ownership, is_outdated, local_state, open_claims};
 use crate::error::{Context, Error, Result, require_root};
 
 /// The owner's name in a claim that a command holds for a moment.
@@ -65,7 +65,8 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
     require_root()?;
     let mut all = BTreeMap::new();
     let claims = if config.remote.is_some() { open_claims(config)?.list().await? } else { Vec::new() };
-    for claim in claims {
+    let claims: BTreeMap<_, _> = claims.into_iter().map(|claim| (claim.name.clone(), claim)).collect();
+    for claim in claims.values().cloned() {
         let (pod, node) = claim.owner.map(|owner| (owner.pod, owner.node)).unzip();
         let saved_unix_millis = claim.state.map(|state| state.unix_millis);
         let in_bucket = saved_unix_millis.is_some();
@@ -75,13 +76,17 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
         );
     }
     for dir in StateDir::all(config)? {
-        let saved = local_state(&dir)?.map(|state| state.unix_millis);
+        let name = dir.name().to_string();
+        let mut own = local_state(&dir)?;
+        if let Some((claim, local)) = claims.get(&name).zip(dir.claim()?) {
+            own.take_if(|own| !claim.is_owned_by(&local.token) && is_outdated(Some(own), &local, claim));
+        }
+        let saved = own.map(|state| state.unix_millis);
         // A damaged recoverable state must not hide the others.
         let recoverable = dir.recoverable_record().ok().flatten().map(|record| record.unix_millis);
         if saved.is_none() && recoverable.is_none() {
             continue;
         }
-        let name = dir.name().to_string();
         let info = all.entry(name.clone()).or_insert(StateInfo { name, ..StateInfo::default() });
         info.on_node = saved.is_some() && saved >= info.saved_unix_millis;
         info.in_bucket &= saved <= info.saved_unix_millis;
