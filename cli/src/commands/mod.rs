@@ -47,7 +47,7 @@ pub enum Command {
     State(states::Command),
     /// Push the pod states that a failure has left unsent, and delete expired states and the bucket's memory of removed sandboxes
     Tidy,
-    /// Make a state of the files of each pod that a crash of this host has ended. Run this at boot, before kubelet
+    /// Make a state of the files of each pod that a crash of this host has ended. Run this at boot, before containerd
     PrepareBoot,
     /// Use the bucket for a shim
     #[command(hide = true)]

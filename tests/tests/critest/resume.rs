@@ -131,7 +131,7 @@ fn a_crash_beside_a_frozen_container_keeps_the_newer_files_and_does_not_expire_a
     let _settings = with_settings(r#"resume.expire_after = "1h""#);
     let script = r#"pod one; start old; inside 'echo old > /data/file'; remove
         pod two; start new; inside 'echo new | tee /own > /data/file; sync'
-        touch -d yesterday /var/lib/smolder/states/*/files/{list.json,*/journal}; kill_vm
+        touch -d yesterday /var/lib/smolder/states/*/files/{list.json,*/*}; kill_vm
         pod three; start new; inside 'echo $(cat /own /data/file)'"#;
     assert_eq!(on_a_node(script), "new new");
 }

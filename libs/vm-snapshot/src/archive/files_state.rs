@@ -80,6 +80,7 @@ mod tests {
     use std::fs;
 
     use smolder_config::{MIB, Size};
+    use smolder_store::layout::snapshot::JOURNAL;
 
     use super::*;
     use crate::archive::export::FrameSink;
@@ -91,7 +92,7 @@ mod tests {
         let dir = StateDir::new(config, Name::parse("team/agent").unwrap());
         let files = dir.files();
         files.reset(&["app".into()]).unwrap();
-        fs::write(files.journal_dir("app").join("journal"), [7; 5000]).unwrap();
+        fs::write(files.journal_dir("app").join(JOURNAL), [7; 5000]).unwrap();
         let container = |name: &str| ListedContainer {
             name: name.into(),
             image: Image::default(),

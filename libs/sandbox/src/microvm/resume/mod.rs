@@ -12,7 +12,7 @@
 //! | The sandbox stops | The guest and the directories become the new state, and the name is released |
 //! | The pod crashes | The journals and the directories become a *files-only state*, with which the next pod's containers start afresh |
 //!
-//! Until the state is spent, a failure leaves it as it was for another pod. A spent state stays on the node until the pod has
+//! Until the state is spent, a failure leaves it as it was for another pod. A spent checkpoint stays on the node until the pod has
 //! saved a newer one, so that the operator can recover it after a crash.
 
 mod adopt;
