@@ -137,6 +137,23 @@ fn a_crash_beside_a_frozen_container_keeps_the_newer_files_and_does_not_expire_a
 }
 
 #[test]
+fn a_crash_after_a_rollback_or_in_a_save_keeps_a_database_whole() {
+    let _settings = with_settings("");
+    sh(
+        r#"sed -i -e '/^.timeouts.$/a snapshot = "30s"' -e 's/^guest = .*/guest = "15s"/' /etc/smolder/config.toml"#,
+    );
+    let script = r#"image=python
+        sql() { crictl exec $last python3 -c 'import os, sqlite3, sys
+print(*(sqlite3.connect("/db", isolation_level=None).execute(sys.argv[1]).fetchone() or ["done"])); os.sync()' "$1"; }
+        pod one; start app; sql 'create table t as select 1 as n'; smolder checkpoint team/one before > /dev/null
+        sql 'insert into t values (2)'; smolder rollback team/one before &> /dev/null; sql 'insert into t values (3)'; kill_vm
+        pod two; start app; sql 'select group_concat(n) from t'; sql 'insert into t values (4)'
+        pkill -STOP -x firecracker; remove
+        pod three; start app; sql 'select group_concat(n) from t'; sql 'pragma integrity_check'"#;
+    assert_eq!(on_a_node(script), "done\ndone\ndone\n1,3\ndone\n1,3,4\nok");
+}
+
+#[test]
 fn a_pod_without_background_saves_gets_no_stale_files_and_a_lost_directory_is_named() {
     let script = r#"pod one; start app; inside 'echo old > /own; sync'; kill_vm
         more='"smolder.upper.sync": "never"' pod two; start app; inside 'cat /own; echo new > /own; sync'

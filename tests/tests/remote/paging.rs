@@ -52,7 +52,10 @@ fn a_clone_starts_from_the_bucket_and_needs_it_no_more_once_all_has_arrived() {
         let warning = two.sh("journalctl -u containerd --since -2min | grep 'cached one is used' | tail -1");
         assert!(warning.contains(cause), "{warning}");
     }
-    two.sh("rm /run/smolder/bucket-outage");
+    two.sh(&format!(
+        "run --log-uri file:///tmp/fifth.log --annotation smolder.from=warm {BUSYBOX} fifth
+        await grep 'smolder: warning: .*cached one is used' /tmp/fifth.log; rm /tmp/fifth.log /run/smolder/bucket-outage"
+    ));
 }
 
 #[test]
