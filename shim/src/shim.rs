@@ -70,9 +70,9 @@ impl Shim {
     /// containerd kills its `delete` command after five seconds. If the files take longer, the next pod or `smolder tidy` does the work.
     async fn save_files_of_crashed_pod(&self, config: Config) {
         const TIMEOUT: Duration = Duration::from_secs(3);
-        let bundle = self.bundle.clone();
+        let id = self.task.id.clone();
         let save =
-            tokio::task::spawn_blocking(move || smolder_sandbox::save_files_of_crashed_pod(&config, &bundle));
+            tokio::task::spawn_blocking(move || smolder_sandbox::save_files_of_crashed_pod(&config, &id));
         if let Ok(Ok(Err(error))) = tokio::time::timeout(TIMEOUT, save).await {
             eprintln!("{error}");
         }

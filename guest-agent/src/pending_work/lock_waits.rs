@@ -1,7 +1,7 @@
 //! Finds the threads of new containers that wait for a file lock of a held container.
 //!
-//! The locks on a share are taken on the host, so the guest's kernel does not know who has them. For a file in a share, it is therefore
-//! enough that a held container has the file open. The shim then asks the file server.
+//! The locks on a share are taken on the host, so the guest's kernel does not know who has them. For a file in a share, this module therefore
+//! reports any held container that has the file open. The shim then asks the file server.
 
 use std::fs;
 use std::path::PathBuf;

@@ -49,14 +49,12 @@ pub fn release_converted_root(config: &Config, bundle: &Path) -> Result<()> {
     release().context("release the container's root filesystem")
 }
 
-/// If the killed sandbox with this OCI bundle was a pod with `smolder.resume`, makes a state of its files, because kubelet may be about to
-/// delete its emptyDirs. This blocks.
-pub fn save_files_of_crashed_pod(config: &Config, bundle: &Path) -> Result<()> {
-    if !spec::read(bundle).is_ok_and(|spec| spec::pod::is_sandbox(&spec)) {
-        return Ok(());
-    }
-    let failure = StateDir::settle_crashed(config).map_err(Error::Store)?.pop();
-    failure.map_or(Ok(()), |(name, error)| Err(error).context(format_args!("make the state {name}")))
+/// If the killed sandbox with this ID was a pod with `smolder.resume`, makes a state of its files, because kubelet may be about to delete
+/// its emptyDirs. This blocks.
+pub fn save_files_of_crashed_pod(config: &Config, id: &str) -> Result<()> {
+    let dirs = StateDir::unsettled(config).map_err(Error::Store)?;
+    let own = dirs.iter().find(|dir| dir.files().are_of_sandbox(id));
+    own.map_or(Ok(()), StateDir::settle_unless_locked).map_err(Error::Store)
 }
 
 /// Runs the poststop hooks of the container with this ID and bundle, unless they have been run.

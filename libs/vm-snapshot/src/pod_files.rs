@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `list.json` | The [`FileList`] |
 //! | `journal-KEY/` | The journal of one container's upper. The key is a digest of the container's name |
+//! | `diskN` | A link to the image disk of a container in the pod's last state, in case its digest is needed |
 //! | The archives | Links to those archives of the pod's last state that the pod has yet to extract |
 //!
 //! The emptyDirs and the `VOLUME`s are on the node's disk already, so the list only names them. They are archived after the crash.
@@ -111,6 +112,21 @@ impl PodFiles {
         (0..count).map(archive_name).try_for_each(|name| fs::hard_link(state.path(&name), self.0.join(name)))
     }
 
+    /// Links the image disk of the state's container with this number.
+    pub fn link_disk(&self, state: &SnapshotDir, container: u32) -> io::Result<()> {
+        fs::hard_link(state.image_disk(container), self.linked_disk(container))
+    }
+
+    /// Returns the path of the link that [`Self::link_disk`] makes.
+    pub fn linked_disk(&self, container: u32) -> PathBuf {
+        self.0.join(format!("disk{container}"))
+    }
+
+    /// Returns whether the list is that of the pod whose sandbox has this ID.
+    pub fn are_of_sandbox(&self, id: &str) -> bool {
+        self.read_list().is_ok_and(|list| list.sandbox == id)
+    }
+
     /// Returns the directory of a container's journal.
     pub fn journal_dir(&self, container: &str) -> PathBuf {
         self.0.join(format!("journal-{:.32}", hex::encode(Sha256::digest(container))))
@@ -138,9 +154,13 @@ impl PodFiles {
         sync_dirs(&self.0, 4)?;
         let listed = list.archives();
         let unlisted = (0..PodState::MAX_ARCHIVES).filter(|number| !listed.contains(number));
-        // The new list counts already, so nothing may fail from here on. The next call tries these archives again.
+        // The new list is already in effect, so nothing may fail from here on. The next call tries these archives again.
         unlisted.map(archive_name).for_each(|name| drop(fs::remove_file(self.0.join(name))));
         Ok(())
+    }
+
+    fn read_list(&self) -> io::Result<FileList> {
+        Ok(serde_json::from_slice(&fs::read(self.0.join(LIST))?)?)
     }
 
     pub(crate) fn has_list(&self) -> bool {
@@ -149,10 +169,10 @@ impl PodFiles {
 
     /// Fills the empty directory `state` with a files-only state. Returns false if the pod has no files to keep.
     pub(crate) fn write_state(&self, state: &SnapshotDir) -> io::Result<bool> {
-        let list: FileList = serde_json::from_slice(&fs::read(self.0.join(LIST))?)?;
+        let list = self.read_list()?;
         let mut writer = StateWriter { files: self, state, record: FilesRecord::default() };
         writer.record.sandbox = list.sandbox;
-        // The state expires from now on, however long ago the pod last wrote to its files.
+        // The state's age is counted from now, however long ago the pod last wrote to its files.
         writer.record.unix_millis = now_millis();
         list.containers.into_iter().try_for_each(|container| writer.add_container(container))?;
         for (name, source) in list.empty_dirs {

@@ -174,7 +174,10 @@ impl StateDir {
         if self.files().has_list() {
             let temporary = self.create_temporary()?;
             let has_files = self.files().write_state(&temporary.files).map_err(|error| {
-                let advice = format!("`smolder state rm {}` gives them up", self.name);
+                let advice = format!(
+                    "`smolder state rm {}` deletes those files and every state of this name",
+                    self.name
+                );
                 io::Error::new(
                     error.kind(),
                     format!("cannot keep the files of the pod that has crashed: {error}; {advice}"),
@@ -187,13 +190,17 @@ impl StateDir {
         self.remove_entry(FILES)
     }
 
-    /// Does [`Self::settle`] for each name whose pod has crashed, and returns the failures.
-    pub fn settle_crashed(config: &Config) -> io::Result<Vec<(Name, io::Error)>> {
-        let settle = |dir: Self| match dir.lock().and_then(|_lock| dir.settle()) {
-            Err(error) if error.kind() != ErrorKind::ResourceBusy => Some((dir.name, error)),
-            _ => None,
-        };
-        Ok(Self::all(config)?.into_iter().filter(Self::is_unsettled).filter_map(settle).collect())
+    /// Lists the directories whose pods are running or have crashed.
+    pub fn unsettled(config: &Config) -> io::Result<Vec<Self>> {
+        Ok(Self::all(config)?.into_iter().filter(Self::is_unsettled).collect())
+    }
+
+    /// Does [`Self::settle`], unless a pod has the name.
+    pub fn settle_unless_locked(&self) -> io::Result<()> {
+        match self.lock() {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => Ok(()),
+            locked => locked.and_then(|_lock| self.settle()),
+        }
     }
 
     /// Makes the recoverable state the one that the next pod continues, as if it had been saved at `unix_millis`. The present state, if

@@ -154,6 +154,14 @@ print(*(sqlite3.connect("/db", isolation_level=None).execute(sys.argv[1]).fetcho
 }
 
 #[test]
+fn a_ttl_does_not_end_a_container_that_has_yet_to_go_on() {
+    let script = r#"pod one; start app; count $last; remove
+        more='"smolder.ttl": "15s"' pod two; finish init true; await_end; remove
+        smolder state recover team/agent; pod three; start app; count $last"#;
+    assert_eq!(on_a_node(script), "1 1\n0\n2 1 2");
+}
+
+#[test]
 fn a_pod_without_background_saves_gets_no_stale_files_and_a_lost_directory_is_named() {
     let script = r#"pod one; start app; inside 'echo old > /own; sync'; kill_vm
         more='"smolder.upper.sync": "never"' pod two; start app; inside 'cat /own; echo new > /own; sync'

@@ -120,11 +120,19 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
     cluster.sh("await shows stateful field pod/counter-0 .spec.containers[0].image");
     assert_counts_to(&cluster, 6, 0);
 
+    // Kubelet restarts the pod after its shim is killed, and the pod has its emptyDir still.
+    cluster.sh("inside counter-0 app 'rm /seeded/seed; sync'");
+    fleet.hosts[0].sh("pkill -9 -f '^[^ ]*containerd-shim-smolder-v2 '");
+    cluster.sh(
+        "await shows 1 field pod/counter-0 .status.containerStatuses[0].restartCount; ready pod/counter-0",
+    );
+    let files = "inside counter-0 app 'echo $(cat /disk/log /seeded/log /log; ls /seeded)'; kubectl logs counter-0 -c app | grep -c 'starts afresh'";
+    let kept = format!("{}log\n1", "1 2 3 4 5 6 ".repeat(3));
+    assert_eq!(cluster.sh(files), kept);
+    cluster.sh("kubectl delete pod/counter-0; await kubectl get pod/counter-0; ready pod/counter-0");
+
     // The VM is killed while its pod is being deleted, so only the files go to the other node.
-    cluster.sh(&format!(
-        "inside counter-0 app 'rm /seeded/seed; sync'; kubectl cordon {}; kubectl uncordon {}",
-        NODE_NAMES[0], NODE_NAMES[1]
-    ));
+    cluster.sh(&format!("kubectl cordon {}; kubectl uncordon {}", NODE_NAMES[0], NODE_NAMES[1]));
     fleet.hosts[0].sh("pkill -STOP -x firecracker");
     cluster.sh("uid=$(field pod/counter-0 .metadata.uid); kubectl delete --wait=false pod/counter-0
         await shows Killing kubectl get events --field-selector involvedObject.uid=$uid");
@@ -133,8 +141,7 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
         "await shows {} field pod/counter-0 .spec.nodeName; ready pod/counter-0",
         NODE_NAMES[1]
     ));
-    let files = "inside counter-0 app 'echo $(cat /disk/log /seeded/log /log; ls /seeded)'; kubectl logs counter-0 -c app | grep -c 'has crashed'";
-    assert_eq!(cluster.sh(files), format!("{}log\n1", "1 2 3 4 5 6 ".repeat(3)));
+    assert_eq!(cluster.sh(files), kept);
 
     cluster.sh("kubectl delete --cascade=foreground statefulset/counter");
     assert_eq!(fleet.hosts[1].sh("smolder state ls | awk 'NR > 1 {print $1}'"), "default/counter-0");
@@ -188,6 +195,17 @@ fn a_pod_starts_from_a_pushed_checkpoint_and_a_state_survives_a_change_of_bucket
     assert_eq!(count("agent"), "4");
     cluster.sh("kubectl delete pod agent");
     fleet.hosts[1].sh("smolder tidy");
+
+    // A node that allows less memory than the state has refuses it, and the state is kept.
+    fleet.hosts[1].sh(r#"sed -i '1i limits.memory = "192MiB"' /etc/smolder/config.toml"#);
+    let overrides =
+        format!(r#"{{"spec": {{"runtimeClassName": "smolder", "nodeName": "{}"}}}}"#, NODE_NAMES[1]);
+    cluster.sh(&format!(
+        "kubectl run small --image busybox:1.37 --annotations smolder.memory=192m --annotations smolder.resume=agent --overrides '{overrides}'"
+    ));
+    await_event(&cluster, "small", "does not fit this node");
+    cluster.sh("kubectl delete pod small");
+    fleet.hosts[1].sh("sed -i 1d /etc/smolder/config.toml");
     run("agent", 1, "smolder.resume=agent");
     assert_eq!(count("agent"), "5");
 

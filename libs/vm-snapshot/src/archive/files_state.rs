@@ -119,11 +119,9 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let config = Config { root: root.path().into(), reserve: Size(MIB), ..Config::default() };
         let dir = crashed_pod(&config);
-        assert!(
-            dir.is_unsettled()
-                && StateDir::settle_crashed(&config).unwrap().is_empty()
-                && !dir.is_unsettled()
-        );
+        assert_eq!(StateDir::unsettled(&config).unwrap().len(), 1);
+        dir.settle_unless_locked().unwrap();
+        assert!(!dir.is_unsettled());
         let mut frame = Vec::new();
         send_files_state(&dir.open().unwrap(), &mut FrameSink::new(&mut frame, |_, _| {})).unwrap();
 

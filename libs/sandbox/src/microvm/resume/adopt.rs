@@ -60,7 +60,7 @@ async fn prepare_files(resources: &mut HostResources, container: &Container) -> 
         };
         restored.await.map_err(|error| explain(resources, error))?;
         container.processes.init().warn(
-            "an earlier pod has crashed, so this container starts afresh with the files that were last saved",
+            "an earlier pod has crashed, so this container starts afresh with those of its files that were saved",
         );
     }
     let Some(resume) = &mut resources.resume else { return Ok(()) };
@@ -220,8 +220,8 @@ async fn prepare_fresh_start(
     Ok(())
 }
 
-/// Adds a container that is about to start to the list of the pod's files. This deletes the container's archives, so it must be the last
-/// step that can fail.
+/// Adds a container that is about to start to the list of the pod's files. This deletes the container's archives, so no step of
+/// [`prepare_start`] may fail after it.
 async fn list_with(resources: &HostResources, containers: &Containers, starting: &Container) -> Result<()> {
     files::write_list(resources, running_containers(containers).chain([starting]).collect()).await
 }

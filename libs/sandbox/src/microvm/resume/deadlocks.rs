@@ -72,8 +72,8 @@ impl DeadlockWatch {
 
 fn describe(wait: &LockWait, holder: &str) -> Deadlock {
     let explanation = format!(
-        "this container is killed, because it waits for a lock on {:.200?}, which the frozen container {holder:.100?} of the last pod \
-         has; to start that container afresh, name it in smolder.resume.except",
+        "this container is killed, because it waits for a lock on {:.200?}, and the last pod's frozen container {holder:.100?} holds that \
+         lock; to start that container afresh, name it in smolder.resume.except",
         wait.path
     );
     Deadlock { container: wait.container, explanation }

@@ -13,6 +13,7 @@ use smolder_vm_snapshot::pod_files::{FileList, ListedContainer, PodFiles};
 
 use super::directories::ImageVolumes;
 use super::explain;
+use super::held::Held;
 use crate::agent::AgentClient;
 use crate::containers::{Container, Containers, JournalState, JournalWriter, sync_millis};
 use crate::error::{Context, Result};
@@ -58,6 +59,12 @@ impl Journals {
     pub async fn remove(&mut self, name: &str) -> Result<()> {
         self.by_name.remove(name);
         remove_journal(&self.files, name).await
+    }
+
+    /// Until a container of the state has been adopted, only the state has its image disk.
+    fn disk_of_held(&self, held: &Held) -> Option<PathBuf> {
+        let of_state = (!held.is_own).then(|| self.files.linked_disk(held.record.number));
+        self.converted_disk(&held.record.name).or(of_state)
     }
 
     fn converted_disk(&self, name: &str) -> Option<PathBuf> {
@@ -127,7 +134,7 @@ pub async fn write_list(resources: &HostResources, running: Vec<&Container>) -> 
         name: held.record.name.clone(),
         image: held.record.image.clone(),
         disk_sha256: held.record.absent_disk_sha256.clone(),
-        disk: resume.journals.converted_disk(&held.record.name),
+        disk: resume.journals.disk_of_held(held),
         journal: None,
         image_volumes: held.image_volumes.sources(),
     });

@@ -125,6 +125,11 @@ impl OpenState {
         let names: Vec<_> = containers.map(|container| container.name.clone()).collect();
         dir.files().reset(&names)?;
         dir.files().link_archives(&state.files, record.pod.archives)?;
+        for container in
+            record.pod.containers.iter().filter(|container| container.absent_disk_sha256.is_none())
+        {
+            dir.files().link_disk(&state.files, container.number)?;
+        }
         Ok(Some(Self {
             held: HeldContainers::load(&record.pod, &state.files)?,
             crashed: CrashedContainers::load(&record.pod, &state.files)?,
@@ -203,7 +208,7 @@ pub async fn note_exit(
     status: u32,
 ) {
     let container = &containers[id];
-    // An adopted container that has never started is still held, and keeps its files.
+    // A container that was adopted but never started is still held, and keeps its files.
     let Some(resume) = resources.resume.as_mut().filter(|_| !container.is_held) else { return };
     if status == 0 {
         resume.init_containers.note_success(container);
@@ -244,10 +249,14 @@ pub async fn revoke_standby_save(resources: &mut HostResources) -> Result<()> {
     Ok(())
 }
 
-/// Removes every state of a pod that is meant to end for good.
+/// Removes every state of a pod that is meant to end for good. If a container of its state has yet to start, the pod counts as crashed
+/// instead, because that container may only have been refused.
 pub async fn discard_state(resources: &mut HostResources) -> Result<()> {
     revoke_standby_save(resources).await?;
     let Some(resume) = &resources.resume else { return Ok(()) };
+    if resume.held.has_waiting() || resume.crashed.names().next().is_some() {
+        return Ok(());
+    }
     resume.name.remove_used_and_files().await
 }
 

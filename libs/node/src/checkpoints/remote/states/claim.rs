@@ -149,9 +149,8 @@ fn remove_outdated_state(dir: &StateDir, local: &LocalClaim, claim: &Claim) -> R
     Ok(())
 }
 
-/// Returns whether another node has replaced or used this node's state `own`. This is only for a node that does not own the name.
-/// A state from before the
-/// bucket was configured is outdated only if the bucket has a newer one.
+/// Returns whether another node has replaced or used this node's state `own`. A state from before the bucket was configured is outdated
+/// only if the bucket has a newer one. Call this only when this node does not own the name.
 pub fn is_outdated(own: Option<&SavedState>, local: &LocalClaim, claim: &Claim) -> bool {
     let time = |state: Option<&SavedState>| state.map(|state| state.unix_millis);
     own != claim.state.as_ref() && (local.is_confirmed || time(claim.state.as_ref()) > time(own))

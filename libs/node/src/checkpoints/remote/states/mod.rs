@@ -157,8 +157,9 @@ pub async fn release(config: &Config, name: &str) -> Result<()> {
 /// Makes a state of the files of each pod that has crashed on this node, and returns the failures. This does not use the bucket.
 pub fn settle_crashed(config: &Config) -> Result<Vec<Error>> {
     require_root()?;
-    let failures = StateDir::settle_crashed(config)?.into_iter();
-    Ok(failures.map(|(name, error)| Error::from(error).context(name)).collect())
+    let failure =
+        |dir: StateDir| dir.settle_unless_locked().err().map(|error| Error::from(error).context(dir.name()));
+    Ok(StateDir::unsettled(config)?.into_iter().filter_map(failure).collect())
 }
 
 /// Finishes what crashes have left undone, and removes the states that have expired. Returns the failures.
