@@ -67,7 +67,8 @@ impl Shim {
         Ok(true)
     }
 
-    /// containerd kills its `delete` command after five seconds. If the files take longer, the next pod or `smolder tidy` does the work.
+    /// Makes a state of a killed pod's files, if there is time: containerd kills the `delete` command after five seconds. Otherwise the next
+    /// pod or `smolder tidy` makes the state.
     async fn save_files_of_crashed_pod(&self, config: Config) {
         const TIMEOUT: Duration = Duration::from_secs(3);
         let id = self.task.id.clone();

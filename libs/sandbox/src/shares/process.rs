@@ -159,34 +159,35 @@ fn mount_paths(shares: &[Share]) -> Vec<(PathBuf, &Share)> {
 
 /// Returns a detached copy of the mount of the share's source, with the share's options. This blocks.
 pub(super) fn clone_mount(share: &Share) -> io::Result<File> {
-    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    flags.set(OpenTreeFlags::AT_RECURSIVE, share.recursive);
-    let tree = mount::open_tree(share.open()?, c"", flags | OpenTreeFlags::AT_EMPTY_PATH)?;
-    let mut attributes = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
-    attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, share.readonly);
     let propagation =
         if share.follows_host { MountPropagationFlags::DOWNSTREAM } else { MountPropagationFlags::PRIVATE };
-    set_mount_attributes(tree.as_fd(), [attributes, MountAttrFlags::empty()], propagation)?;
-    Ok(tree.into())
+    let flags = if share.recursive { OpenTreeFlags::AT_RECURSIVE } else { OpenTreeFlags::empty() };
+    clone_tree(share.open()?, flags, share.readonly, propagation).map(File::from)
 }
 
 /// Makes two detached mounts of `path`. A detached mount has no parent, so nothing outside `path` can be reached from them.
 fn mount_copy_dir(path: &Path) -> io::Result<CopyDir> {
-    let clone = |attributes| -> io::Result<OwnedFd> {
-        let tree =
-            mount::open_tree(CWD, path, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)?;
-        let attributes = attributes | MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
-        set_mount_attributes(
-            tree.as_fd(),
-            [attributes, MountAttrFlags::empty()],
-            MountPropagationFlags::PRIVATE,
-        )?;
-        Ok(tree)
-    };
-    Ok(CopyDir {
-        writable: clone(MountAttrFlags::empty())?,
-        readonly: clone(MountAttrFlags::MOUNT_ATTR_RDONLY)?,
-    })
+    let dir = File::open(path)?;
+    let clone = |readonly| clone_tree(&dir, OpenTreeFlags::empty(), readonly, MountPropagationFlags::PRIVATE);
+    Ok(CopyDir { writable: clone(false)?, readonly: clone(true)? })
+}
+
+/// Returns a detached mount of `source`, on which devices and setuid bits have no effect.
+fn clone_tree(
+    source: impl AsFd,
+    flags: OpenTreeFlags,
+    readonly: bool,
+    propagation: MountPropagationFlags,
+) -> io::Result<OwnedFd> {
+    let flags = flags
+        | OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH;
+    let tree = mount::open_tree(source, c"", flags)?;
+    let mut attributes = MountAttrFlags::MOUNT_ATTR_NODEV | MountAttrFlags::MOUNT_ATTR_NOSUID;
+    attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, readonly);
+    set_mount_attributes(tree.as_fd(), [attributes, MountAttrFlags::empty()], propagation)?;
+    Ok(tree)
 }
 
 /// Attaches the detached mount `tree` at `point`. A missing mount point is created through `writable`, which is

@@ -221,11 +221,17 @@ async fn fetch_rest(
     config: &Config,
     mut pull: Pull,
     temporary: &Checkpoint,
-    mut progress: impl FnMut(u64, u64),
+    progress: impl FnMut(u64, u64),
 ) -> io::Result<archive::Reader<Box<dyn io::Read>>> {
     if let Some(modules) = header_of(&pull)?.share_modules(temporary, config)? {
         pull.omit(modules);
     }
+    finish_pull(config, &pull, progress).await?;
+    archive::Reader::from_frame(Box::new(pull.frame()))
+}
+
+/// Fetches the remaining chunks of a pull, within `limits.import_size` and the disk's reserve.
+async fn finish_pull(config: &Config, pull: &Pull, mut progress: impl FnMut(u64, u64)) -> io::Result<()> {
     let reserve = Reserve::new(config);
     let proceed = |done, total| {
         if total > 0 {
@@ -233,6 +239,5 @@ async fn fetch_rest(
         }
         reserve.check_free_space()
     };
-    pull.finish(config.limits.import_size.0, proceed).await?;
-    archive::Reader::from_frame(Box::new(pull.frame()))
+    pull.finish(config.limits.import_size.0, proceed).await
 }

@@ -19,7 +19,7 @@ use smolder_vm_snapshot::offload::{self, OwnPages};
 use smolder_vm_snapshot::{SnapshotDir, random_id};
 
 use super::cache::Chunks;
-use super::open_repository;
+use super::{finish_pull, open_repository};
 use crate::error::{Error, Result};
 
 /// The name of the only manifest in a sleeper's repository.
@@ -65,9 +65,8 @@ pub async fn fetch(config: &Config, namespace: &str, dir: &Path) -> Result<()> {
     let chunks = Chunks::named(config, &id)?;
     let pull =
         Pull::start(&open_repository(config, namespace)?.of_sleeper(&id), MANIFEST, chunks.dir()).await?;
-    let reserve = Reserve::new(config);
-    pull.finish(config.limits.import_size.0, |_, _| reserve.check_free_space()).await?;
-    offload::restore(&snapshot, &id, pull.frame(), &reserve)?;
+    finish_pull(config, &pull, |_, _| {}).await?;
+    offload::restore(&snapshot, &id, pull.frame(), &Reserve::new(config))?;
     Ok(chunks.remove_unless_used()?)
 }
 

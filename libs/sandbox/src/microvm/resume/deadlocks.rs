@@ -19,7 +19,7 @@ use crate::error::Result;
 use crate::shares::FileServer;
 
 /// The time between two searches. A wait counts only if two searches in a row find it, because kubelet may be about to start the
-/// container that has the lock. No event tells of such a wait.
+/// container that has the lock. The guest has no event for such a wait, so it must be searched for.
 const INTERVAL: Duration = Duration::from_secs(10);
 
 /// The schedule of the searches, and what the last one has found.

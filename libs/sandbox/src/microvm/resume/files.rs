@@ -61,7 +61,7 @@ impl Journals {
         remove_journal(&self.files, name).await
     }
 
-    /// Until a container of the state has been adopted, only the state has its image disk.
+    /// Returns the image disk of a held container. Until the container has been adopted, only the pod's last state has that disk.
     fn disk_of_held(&self, held: &Held) -> Option<PathBuf> {
         let of_state = (!held.is_own).then(|| self.files.linked_disk(held.record.number));
         self.converted_disk(&held.record.name).or(of_state)

@@ -2,11 +2,10 @@
 
 use smolder_config::Config;
 use smolder_remote::{Pull, Repository, Summary};
-use smolder_store::reserve::Reserve;
 use smolder_vm_snapshot::archive::{FilesReader, Sink, send_files_state};
 use smolder_vm_snapshot::{Checkpoint, StateDir};
 
-use crate::checkpoints::remote::{self, fetch_rest, header_of, settings};
+use crate::checkpoints::remote::{self, fetch_rest, finish_pull, header_of, settings};
 use crate::error::{Error, Result};
 
 /// Stores the state of `dir` in a repository, as `id`.
@@ -28,8 +27,7 @@ pub async fn push(repository: &Repository, id: &str, dir: &StateDir) -> Result<(
 /// Fetches the rest of a state, and unpacks it into `temporary`. A state with a guest is refused first if it does not fit this node.
 pub async fn fetch(config: &Config, pull: Pull, temporary: &Checkpoint) -> Result<()> {
     if let Some(reader) = FilesReader::from_frame(pull.frame())? {
-        let reserve = Reserve::new(config);
-        pull.finish(config.limits.import_size.0, |_, _| reserve.check_free_space()).await?;
+        finish_pull(config, &pull, |_, _| {}).await?;
         return Ok(reader.unpack(temporary, config)?);
     }
     let mismatches = header_of(&pull)?.mismatches(config, None, settings(config)?.any_kernel)?;
