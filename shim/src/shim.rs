@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use containerd_shim::api::DeleteResponse;
 use containerd_shim::protos::protobuf::Message;
@@ -52,10 +52,10 @@ async fn wait_for_previous_shim(address: &str) {
 }
 
 impl Shim {
-    /// Releases what a killed shim has left, and reports what the container has lost. Returns whether the shim had been killed.
-    fn release_leftovers(&self) -> containerd_shim::Result<bool> {
+    /// Releases what a killed shim has left, and reports what the container has lost.
+    fn release_leftovers(&self) -> containerd_shim::Result<()> {
         let outcome = match smolder_sandbox::release_leftovers(&self.bundle).map_err(failed)? {
-            Leftovers::None => return Ok(false),
+            Leftovers::None => return Ok(()),
             Leftovers::SuspendedGuest => "its next start continues where it slept",
             Leftovers::RunningGuest => "what it wrote to its own filesystem since the last save is lost",
         };
@@ -64,19 +64,7 @@ impl Shim {
         }
         // containerd puts this in its log.
         eprintln!("the shim of {} was killed, and its task with it; {outcome}", self.task.id);
-        Ok(true)
-    }
-
-    /// Makes a state of a killed pod's files, if there is time: containerd kills the `delete` command after five seconds. Otherwise the next
-    /// pod or `smolder tidy` makes the state.
-    async fn save_files_of_crashed_pod(&self, config: Config) {
-        const TIMEOUT: Duration = Duration::from_secs(3);
-        let id = self.task.id.clone();
-        let save =
-            tokio::task::spawn_blocking(move || smolder_sandbox::save_files_of_crashed_pod(&config, &id));
-        if let Ok(Ok(Err(error))) = tokio::time::timeout(TIMEOUT, save).await {
-            eprintln!("{error}");
-        }
+        Ok(())
     }
 }
 
@@ -112,15 +100,16 @@ impl containerd_shim::Shim for Shim {
 
     /// containerd runs this after every shim. It has work to do only after a shim that was killed.
     async fn delete_shim(&mut self) -> containerd_shim::Result<DeleteResponse> {
-        let was_killed = self.release_leftovers()?;
+        // This comes first, because containerd lets kubelet delete the pod while this command still runs.
+        if let Err(error) = smolder_sandbox::move_directories_of_crashed_pod(&self.bundle) {
+            eprintln!("{error}");
+        }
+        self.release_leftovers()?;
         smolder_sandbox::run_pending_poststop_hooks(&self.task.id, &self.bundle).await;
         if let Ok(config) = Config::load() {
             let _ = std::fs::remove_file(control::socket_path(&config, &self.task));
             if let Err(error) = smolder_sandbox::release_converted_root(&config, &self.bundle) {
                 eprintln!("{error}");
-            }
-            if was_killed {
-                self.save_files_of_crashed_pod(config).await;
             }
         }
         // The response is written here, because `containerd_shim` would write it without flushing it.

@@ -29,7 +29,7 @@ const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
 /// The shell functions for tests of `smolder.resume`.
 pub const RESUME_PRELUDE: &str = include_str!("resume.sh");
 /// A script that removes what the functions of [`RESUME_PRELUDE`] have made.
-pub const RESUME_CLEAN_UP: &str = "crictl -t 5m rmp -af; rmdir /sys/fs/cgroup/resume; rm -rf /var/tmp/pods /var/lib/smolder/{states,checkpoints/k8s.io}";
+pub const RESUME_CLEAN_UP: &str = "crictl -t 5m rmp -af; rmdir /sys/fs/cgroup/resume; rm -rf /var/tmp/{pods,smolder-moved} /var/lib/smolder/{states,checkpoints/k8s.io}";
 
 /// The registry on the loopback, which containerd uses in place of every other.
 pub struct Registry {

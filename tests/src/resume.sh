@@ -56,10 +56,12 @@ await_end() {
   while crictl ps -q --pod "$pod" | grep -q .; do sleep .2; done
 }
 
-# Kills the pod's shim, and removes what is left of the pod. containerd's clean-up has only seconds for the emptyDir, so `tidy` makes sure of it.
+# Kills the pod's shim, and removes what is left of the pod. containerd's clean-up must have ended by then, because `remove` is quicker than kubelet.
 kill_shim() {
   pkill -9 -f "^[^ ]*containerd-shim-smolder-v2 .*$pod"
-  await_end && smolder tidy && remove
+  await_end
+  while [[ -e /run/containerd/io.containerd.runtime.v2.task/k8s.io/$pod ]]; do sleep .2; done
+  remove
 }
 
 kill_vm() { pkill -9 -x firecracker && await_end && remove; }

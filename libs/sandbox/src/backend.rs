@@ -171,6 +171,9 @@ pub(crate) trait Backend: Sized + 'static {
     /// If the pod must leave a new pod state when it stops, returns for how long a failed save is tried again.
     fn time_to_save_state(&self) -> Option<Duration>;
 
+    /// Moves the directories of a pod that is stopping to where kubelet and containerd do not delete them. A failure is only logged.
+    async fn move_directories(&mut self);
+
     /// Stores the suspended guest durably on this node, as the pod state for the next pod.
     async fn save_state(&mut self, containers: &Containers) -> Result<()>;
 

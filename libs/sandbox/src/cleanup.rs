@@ -5,9 +5,8 @@ use std::path::Path;
 
 use smolder_config::Config;
 use smolder_rootfs::{ConvertedRoot, Record};
-use smolder_vm_snapshot::StateDir;
 
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::host::{CleanupRecord, Hooks};
 use crate::microvm::unmount_rootfs_proxy;
 use crate::rootfs::CONVERTED_LINK;
@@ -49,12 +48,11 @@ pub fn release_converted_root(config: &Config, bundle: &Path) -> Result<()> {
     release().context("release the container's root filesystem")
 }
 
-/// If the killed sandbox with this ID was a pod with `smolder.resume`, makes a state of its files, because kubelet may be about to delete
-/// its emptyDirs. This blocks.
-pub fn save_files_of_crashed_pod(config: &Config, id: &str) -> Result<()> {
-    let dirs = StateDir::unsettled(config).map_err(Error::Store)?;
-    let own = dirs.iter().find(|dir| dir.files().are_of_sandbox(id));
-    own.map_or(Ok(()), StateDir::settle_unless_locked).map_err(Error::Store)
+/// If the sandbox with this OCI bundle was a pod with `smolder.resume` and has left no state, moves its emptyDirs and `VOLUME`s to where
+/// they are not deleted. The next pod or `smolder tidy` makes a state of them. This blocks briefly.
+pub fn move_directories_of_crashed_pod(bundle: &Path) -> Result<()> {
+    let Some(dir) = CleanupRecord::state_dir_recorded_in(bundle) else { return Ok(()) };
+    dir.move_directories_unless_locked().context("keep the pod's directories")
 }
 
 /// Runs the poststop hooks of the container with this ID and bundle, unless they have been run.

@@ -80,8 +80,8 @@ use std::rc::Rc;
 pub use self::activity::WakeReason;
 pub use self::change_writer::ChangeWriter;
 pub use self::cleanup::{
-    Leftovers, release_converted_root, release_leftovers, run_pending_poststop_hooks,
-    save_files_of_crashed_pod,
+    Leftovers, move_directories_of_crashed_pod, release_converted_root, release_leftovers,
+    run_pending_poststop_hooks,
 };
 pub use self::default_template::build_default_template;
 pub use self::error::{Code, Context, Error, Result};

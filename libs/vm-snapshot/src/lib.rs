@@ -26,6 +26,7 @@ mod lineage;
 mod manifest;
 pub mod memory;
 pub mod modules;
+mod moved_dirs;
 mod name;
 pub mod offload;
 pub mod pod_files;

@@ -7,7 +7,8 @@
 //! | `diskN` | A link to the image disk of a container in the pod's last state, in case its digest is needed |
 //! | The archives | Links to those archives of the pod's last state that the pod has yet to extract |
 //!
-//! The emptyDirs and the `VOLUME`s are on the node's disk already, so the list only names them. They are archived after the crash.
+//! The emptyDirs and the `VOLUME`s are on the node's disk already, so the list only names them. After a crash they are
+//! [moved](crate::moved_dirs), and then archived.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -24,6 +25,7 @@ use smolder_store::{ignore_not_found, sync_dirs, write_atomically};
 use crate::archive::disk_sha256;
 use crate::files::{SnapshotDir, archive_name};
 use crate::memory::PAGE;
+use crate::moved_dirs::MovedDirs;
 use crate::pod_state::{CrashedContainer, PodState};
 use crate::record::Image;
 use crate::state_record::FilesRecord;
@@ -80,28 +82,46 @@ impl FileList {
         Self { format: Format::V1, sandbox, containers, empty_dirs }
     }
 
-    fn archives(&self) -> BTreeSet<u32> {
+    fn sources(&self) -> impl Iterator<Item = &FileSource> {
         let volumes = self.containers.iter().flat_map(|container| &container.image_volumes);
-        let sources =
-            volumes.map(|(_, source)| source).chain(self.empty_dirs.iter().map(|(_, source)| source));
-        let of_directories = sources.filter_map(|source| match source {
+        volumes.map(|(_, source)| source).chain(self.empty_dirs.iter().map(|(_, source)| source))
+    }
+
+    fn archives(&self) -> BTreeSet<u32> {
+        let of_directories = self.sources().filter_map(|source| match source {
             FileSource::Archive(number) => Some(*number),
             FileSource::Directory(_) => None,
         });
         of_directories.chain(self.containers.iter().filter_map(|container| container.journal)).collect()
     }
+
+    fn directories(&self) -> Vec<&Path> {
+        self.sources().filter_map(FileSource::directory).collect()
+    }
+}
+
+impl FileSource {
+    fn directory(&self) -> Option<&Path> {
+        match self {
+            Self::Archive(_) => None,
+            Self::Directory(dir) => Some(dir),
+        }
+    }
 }
 
 /// The directory that the module's documentation describes.
 #[derive(Clone)]
-pub struct PodFiles(pub(crate) PathBuf);
+pub struct PodFiles {
+    pub(crate) dir: PathBuf,
+    pub(crate) moved: MovedDirs,
+}
 
 impl PodFiles {
     /// Empties the directory for a new pod, except for the journals of the containers `kept`.
     pub fn reset(&self, kept: &[String]) -> io::Result<()> {
-        fs::create_dir_all(&self.0)?;
+        fs::create_dir_all(&self.dir)?;
         let kept_dirs: Vec<_> = kept.iter().map(|name| self.journal_dir(name)).collect();
-        for path in entries(&self.0)?.iter().filter(|path| !kept_dirs.contains(path)) {
+        for path in entries(&self.dir)?.iter().filter(|path| !kept_dirs.contains(path)) {
             if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
         }
         kept_dirs.iter().try_for_each(fs::create_dir_all)
@@ -109,7 +129,9 @@ impl PodFiles {
 
     /// Links the archives of the state that the pod continues, so that they outlast the state.
     pub fn link_archives(&self, state: &SnapshotDir, count: u32) -> io::Result<()> {
-        (0..count).map(archive_name).try_for_each(|name| fs::hard_link(state.path(&name), self.0.join(name)))
+        (0..count)
+            .map(archive_name)
+            .try_for_each(|name| fs::hard_link(state.path(&name), self.dir.join(name)))
     }
 
     /// Links the image disk of the state's container with this number.
@@ -119,17 +141,12 @@ impl PodFiles {
 
     /// Returns the path of the link that [`Self::link_disk`] makes.
     pub fn linked_disk(&self, container: u32) -> PathBuf {
-        self.0.join(format!("disk{container}"))
-    }
-
-    /// Returns whether the list is that of the pod whose sandbox has this ID.
-    pub fn are_of_sandbox(&self, id: &str) -> bool {
-        self.read_list().is_ok_and(|list| list.sandbox == id)
+        self.dir.join(format!("disk{container}"))
     }
 
     /// Returns the directory of a container's journal.
     pub fn journal_dir(&self, container: &str) -> PathBuf {
-        self.0.join(format!("journal-{:.32}", hex::encode(Sha256::digest(container))))
+        self.dir.join(format!("journal-{:.32}", hex::encode(Sha256::digest(container))))
     }
 
     /// Durably gives a container a copy of the journal in `source`, or else no journal.
@@ -148,23 +165,46 @@ impl PodFiles {
         ignore_not_found(fs::remove_dir_all(self.journal_dir(container)))
     }
 
-    /// Replaces the list durably, and removes the archives that it does not name.
+    /// Replaces the list durably, and removes the archives and the moved directories that it does not name.
     pub fn write_list(&self, list: &FileList) -> io::Result<()> {
-        write_atomically(&self.0.join(LIST), &serde_json::to_vec(list)?)?;
-        sync_dirs(&self.0, 4)?;
+        let directories = list.directories();
+        directories.iter().try_for_each(|dir| self.moved.register(dir))?;
+        write_atomically(&self.dir.join(LIST), &serde_json::to_vec(list)?)?;
+        sync_dirs(&self.dir, 4)?;
         let listed = list.archives();
         let unlisted = (0..PodState::MAX_ARCHIVES).filter(|number| !listed.contains(number));
-        // The new list is already in effect, so nothing may fail from here on. The next call tries these archives again.
-        unlisted.map(archive_name).for_each(|name| drop(fs::remove_file(self.0.join(name))));
+        // The new list is already in effect, so nothing may fail from here on. The next call tries these removals again.
+        unlisted.map(archive_name).for_each(|name| drop(fs::remove_file(self.dir.join(name))));
+        let _ = self.moved.retain(&directories);
         Ok(())
     }
 
+    /// Moves all the directories in the list to where kubelet and containerd do not delete them. The pod must be ending.
+    pub fn move_directories(&self) -> io::Result<()> {
+        self.moved.move_all(&self.read_list()?.directories())
+    }
+
+    /// Does what [`Self::move_directories`] does, for only the `VOLUME`s of a container that is ending.
+    pub fn move_image_volumes(&self, volumes: &[(PathBuf, FileSource)]) -> io::Result<()> {
+        self.moved.move_all(&volumes.iter().filter_map(|(_, source)| source.directory()).collect::<Vec<_>>())
+    }
+
+    /// Durably writes the archive of one of the pod's directories to the new file `target`. The directory may have been moved.
+    pub fn archive_directory(&self, dir: &Path, target: &Path) -> io::Result<()> {
+        let output = File::create_new(target)?;
+        let arguments = (Fd::open(&self.moved.locate(dir)?)?, Fd::of(&output)?);
+        smolder_confine::run(Access::ReadDirectories, arguments, |(dir, output)| {
+            smolder_upper::archive::write(&dir.path(), BufWriter::new(File::from(output)))
+        })?;
+        finish_archive(&output)
+    }
+
     fn read_list(&self) -> io::Result<FileList> {
-        Ok(serde_json::from_slice(&fs::read(self.0.join(LIST))?)?)
+        Ok(serde_json::from_slice(&fs::read(self.dir.join(LIST))?)?)
     }
 
     pub(crate) fn has_list(&self) -> bool {
-        self.0.join(LIST).exists()
+        self.dir.join(LIST).exists()
     }
 
     /// Fills the empty directory `state` with a files-only state. Returns false if the pod has no files to keep.
@@ -196,7 +236,7 @@ impl StateWriter<'_> {
     fn add_container(&mut self, container: ListedContainer) -> io::Result<()> {
         let ListedContainer { name, image, disk_sha256: known_sha256, disk, journal, .. } = container;
         let journal = match journal {
-            Some(number) => self.files.0.join(archive_name(number)),
+            Some(number) => self.files.dir.join(archive_name(number)),
             None => self.files.journal_dir(&name).join(JOURNAL),
         };
         let journal = journal.try_exists()?.then(|| self.add_journal(&journal)).transpose()?;
@@ -227,15 +267,16 @@ impl StateWriter<'_> {
     fn add_directory(&mut self, source: FileSource, name: &str) -> io::Result<Option<u32>> {
         match source {
             FileSource::Archive(number) => {
-                let path = self.files.0.join(archive_name(number));
+                let path = self.files.dir.join(archive_name(number));
                 self.add_archive(|target| fs::hard_link(path, target)).map(Some)
             }
-            FileSource::Directory(dir) if dir.try_exists()? => {
-                self.add_archive(|target| archive_directory(&dir, target)).map(Some)
-            }
-            FileSource::Directory(_) => {
-                self.record.lost_directories.push(name.into());
-                Ok(None)
+            FileSource::Directory(dir) => {
+                let files = self.files;
+                let exists = files.moved.locate(&dir)?.try_exists()?;
+                if !exists || files.moved.may_be_partial(&dir) {
+                    self.record.lost_directories.push(name.into());
+                }
+                exists.then(|| self.add_archive(|target| files.archive_directory(&dir, target))).transpose()
             }
         }
     }
@@ -246,15 +287,6 @@ impl StateWriter<'_> {
         self.record.pod.archives += 1;
         Ok(number)
     }
-}
-
-/// Durably writes the archive of one of a pod's directories to the new file `target`.
-pub fn archive_directory(dir: &Path, target: &Path) -> io::Result<()> {
-    let output = File::create_new(target)?;
-    smolder_confine::run(Access::ReadDirectories, (Fd::open(dir)?, Fd::of(&output)?), |(dir, output)| {
-        smolder_upper::archive::write(&dir.path(), BufWriter::new(File::from(output)))
-    })?;
-    finish_archive(&output)
 }
 
 /// Durably copies an archive to the new file `target`.

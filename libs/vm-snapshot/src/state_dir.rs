@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `state/` | The pod state. Before any of its containers runs again, a checkpoint becomes `used/`, and a files-only state is removed |
 //! | `files/` | The [`PodFiles`]. If their pod ends and there is no `state/`, they become the state |
+//! | `moved/` | The links to the pod's [moved directories](crate::moved_dirs) |
 //! | `used/` | The state that the present pod has continued. That pod's next save removes it |
 //! | `recoverable/` | A state that was used by a pod which then ended without a save. Only `smolder state recover` lets a pod continue it |
 //! | `claim.json` | This node's side of the claim in the bucket, if there is a bucket |
@@ -23,6 +24,7 @@ use smolder_store::{create_locked, ignore_not_found, sync_dirs, write_atomically
 
 use crate::checkpoint::Checkpoint;
 use crate::error::CheckpointError;
+use crate::moved_dirs::MovedDirs;
 use crate::name::Name;
 use crate::pod_files::PodFiles;
 use crate::state_record::{StateRecord, is_files_only};
@@ -30,6 +32,7 @@ use crate::store::entries;
 
 const STATE: &str = "state";
 const FILES: &str = "files";
+const MOVED: &str = "moved";
 const USED: &str = "used";
 const RECOVERABLE: &str = "recoverable";
 const TEMPORARY: &str = "state.new";
@@ -77,16 +80,24 @@ impl StateDir {
         Self { path: config.root.join(STATES).join(name.to_dir_name()), name }
     }
 
+    /// Returns the directory whose [`Self::path`] is `path`.
+    pub fn at(path: PathBuf) -> Option<Self> {
+        Some(Self { name: Name::from_dir_name(path.file_name()?)?, path })
+    }
+
     /// Lists this node's directories.
     pub fn all(config: &Config) -> io::Result<Vec<Self>> {
-        let dirs = entries(&config.root.join(STATES))?;
-        let names = dirs.iter().filter_map(|dir| Name::from_dir_name(dir.file_name()?));
-        Ok(names.map(|name| Self::new(config, name)).collect())
+        Ok(entries(&config.root.join(STATES))?.into_iter().filter_map(Self::at).collect())
     }
 
     /// Returns the name.
     pub fn name(&self) -> &Name {
         &self.name
+    }
+
+    /// Returns the directory's path.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// Creates and locks the directory, or fails with `ResourceBusy`.
@@ -121,7 +132,7 @@ impl StateDir {
 
     /// Returns the directory for the files of the pod that has the name.
     pub fn files(&self) -> PodFiles {
-        PodFiles(self.path.join(FILES))
+        PodFiles { dir: self.path.join(FILES), moved: MovedDirs(self.path.join(MOVED)) }
     }
 
     /// Creates an empty checkpoint for [`Self::commit`].
@@ -163,17 +174,17 @@ impl StateDir {
     /// Deals with what the last pod has left. If that pod has crashed, its files become the state, and the state that it had continued
     /// becomes recoverable. This also removes what an interrupted save or removal has left. No pod may be running under the name.
     pub fn settle(&self) -> io::Result<()> {
+        // If the directories cannot be moved, they are archived where they are.
+        let _ = self.move_directories();
         [TEMPORARY, REMOVED]
             .iter()
             .try_for_each(|entry| ignore_not_found(fs::remove_dir_all(self.path.join(entry))))?;
-        // The journals stay beside a state, so that the next pod on this node has only its changes to add to them.
         if self.path.join(STATE).try_exists()? {
-            return self.remove_entry(USED);
-        }
-        self.move_entry(USED, RECOVERABLE)?;
-        if self.files().has_list() {
-            let temporary = self.create_temporary()?;
-            let has_files = self.files().write_state(&temporary.files).map_err(|error| {
+            // The journals stay beside a state, so that the next pod on this node has only its changes to add to them.
+            self.remove_entry(USED)?;
+        } else {
+            self.move_entry(USED, RECOVERABLE)?;
+            self.make_state_of_files().map_err(|error| {
                 let advice = format!(
                     "`smolder state rm {}` deletes those files and every state of this name",
                     self.name
@@ -182,12 +193,15 @@ impl StateDir {
                     error.kind(),
                     format!("cannot keep the files of the pod that has crashed: {error}; {advice}"),
                 )
-            });
-            if has_files? {
-                self.commit(temporary)?;
-            }
+            })?;
+            self.remove_entry(FILES)?;
         }
-        self.remove_entry(FILES)
+        self.files().moved.retain(&[])
+    }
+
+    /// If the last pod has crashed, and no other has the name, moves that pod's directories to where they can wait for [`Self::settle`].
+    pub fn move_directories_unless_locked(&self) -> io::Result<()> {
+        if self.is_unsettled() { self.unless_locked(Self::move_directories) } else { Ok(()) }
     }
 
     /// Lists the directories whose pods are running or have crashed.
@@ -197,10 +211,7 @@ impl StateDir {
 
     /// Does [`Self::settle`], unless a pod has the name.
     pub fn settle_unless_locked(&self) -> io::Result<()> {
-        match self.lock() {
-            Err(error) if error.kind() == ErrorKind::ResourceBusy => Ok(()),
-            locked => locked.and_then(|_lock| self.settle()),
-        }
+        self.unless_locked(Self::settle)
     }
 
     /// Makes the recoverable state the one that the next pod continues, as if it had been saved at `unix_millis`. The present state, if
@@ -248,7 +259,27 @@ impl StateDir {
     /// Removes the directory with all that it holds.
     pub fn remove(&self) -> io::Result<()> {
         [FILES, USED, RECOVERABLE, STATE].into_iter().try_for_each(|entry| self.remove_entry(entry))?;
+        self.files().moved.retain(&[])?;
         fs::remove_dir_all(&self.path)
+    }
+
+    fn unless_locked(&self, work: fn(&Self) -> io::Result<()>) -> io::Result<()> {
+        match self.lock() {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => Ok(()),
+            locked => locked.and_then(|_lock| work(self)),
+        }
+    }
+
+    fn move_directories(&self) -> io::Result<()> {
+        if self.is_unsettled() && self.files().has_list() { self.files().move_directories() } else { Ok(()) }
+    }
+
+    fn make_state_of_files(&self) -> io::Result<()> {
+        if !self.files().has_list() {
+            return Ok(());
+        }
+        let temporary = self.create_temporary()?;
+        if self.files().write_state(&temporary.files)? { self.commit(temporary) } else { Ok(()) }
     }
 
     fn record_in(&self, entry: &str) -> io::Result<Option<StateRecord>> {

@@ -25,7 +25,7 @@ pub struct StateRecord {
     pub pod: PodState,
     /// Whether the state is a checkpoint. Otherwise it is a files-only state.
     pub has_guest: bool,
-    /// The emptyDirs and `VOLUME`s that had been deleted before a files-only state was made.
+    /// The emptyDirs and `VOLUME`s that had been deleted, wholly or in part, before a files-only state was made.
     pub lost_directories: Vec<String>,
 }
 

@@ -90,8 +90,8 @@ fn the_state_that_a_pod_has_continued_outlives_its_vm_but_not_its_ttl() {
     assert_eq!(on_a_node(script), "1 1\nno recoverable state\n2 1 2\n1\n2 1 2");
 }
 
-#[test]
-fn a_crash_keeps_the_files_of_every_container() {
+/// Does what [`on_a_node`] does, with containers whose image has a `VOLUME` on `/volume`.
+fn with_an_image_volume(script: &str) -> String {
     let (registry, _node) = Registry::start(false);
     registry.add(
         "library/seeded",
@@ -100,8 +100,33 @@ fn a_crash_keeps_the_files_of_every_container() {
         json!({"Volumes": {"/volume": {}}}),
     );
     let _pods = Undo(format!("{}; crictl rmi seeded:1", cri::RESUME_CLEAN_UP));
-    let script = r#"crictl pull seeded:1 > /dev/null; reference=seeded:1
-        write() { inside "echo $1 | tee -a /own /volume/file /data/\$NAME.file > /dev/null; rm -f /volume/seed /bin/vi; ${2:-}"; }
+    run(&format!("crictl pull seeded:1 > /dev/null; reference=seeded:1; {script}"))
+}
+
+#[test]
+fn a_pods_directories_are_kept_however_early_kubelet_deletes_them() {
+    let script = r#"write() { inside "echo $1 | tee -a /volume/file /data/file > /dev/null"; }
+        show() { inside 'echo $(cat /volume/file /data/file)'; }
+        moved() { find /var/tmp/smolder-moved /var/lib/containerd/*.cri/smolder-moved -name file | wc -l; }
+
+        # An eviction removes the container before its pod stops.
+        pod one; start app; count $last; write a; crictl stop $last > /dev/null; crictl rm $last > /dev/null; remove; moved
+        pod two; start app; count $last; write b; kill_shim; moved
+
+        # The shim is killed during a save, and the pod is deleted without waiting for containerd's clean-up.
+        pod three; start app; show; write c; pkill -STOP -x firecracker; crictl stopp $pod &> /dev/null &
+        until (($(moved) == 2)); do sleep .2; done; rm -r three/volumes; kill_shim; wait
+        pod four; start app; show; moved
+
+        # A container that kubelet restarts has a new VOLUME, and the old one is deleted.
+        crictl stop $last > /dev/null; moved; crictl rm $last > /dev/null; start app; moved
+        write d; kill_shim; smolder state rm team/agent; moved"#;
+    assert_eq!(with_an_image_volume(script), "1 1\n0\n2 1 2\n2\na b a b\na b c a b c\n0\n1\n0\n0");
+}
+
+#[test]
+fn a_crash_keeps_the_files_of_every_container() {
+    let script = r#"write() { inside "echo $1 | tee -a /own /volume/file /data/\$NAME.file > /dev/null; rm -f /volume/seed /bin/vi; ${2:-}"; }
         show() { inside 'echo $NAME: $(cat /own /volume/file /data/$NAME.file; ls /volume/seed /bin/vi)' | tail -1; }
         pod one; start side; write a; start app; write a; remove
 
@@ -120,7 +145,7 @@ fn a_crash_keeps_the_files_of_every_container() {
         crictl stop $last > /dev/null; crictl rm $last > /dev/null; start side; kill_vm
         more='"smolder.resume.except": "app"' pod six; start side; show; start app; show"#;
     assert_eq!(
-        run(script),
+        with_an_image_volume(script),
         "app: a a a\napp: a b a b a b\n1\napp: a b c a b c a b c\n1 1\nran another image\n2 1 2\nside: a a a\n\
          side: a /bin/vi /volume/seed\napp: a b c /bin/vi /volume/seed"
     );

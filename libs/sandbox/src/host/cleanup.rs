@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use smolder_store::layout::snapshot::{SAVE_SOCKET, SUSPEND_RECORD};
 use smolder_store::{ignore_not_found, write_atomically};
+use smolder_vm_snapshot::StateDir;
 
 use super::cgroup::Cgroup;
 use super::dirs::{
@@ -17,6 +18,8 @@ use crate::error::{Context, Result};
 
 /// The name of the record in the bundle.
 const RECORD_FILE: &str = "smolder.json";
+/// This link in the bundle of a pod with `smolder.resume` leads to the directory of the pod's state.
+const STATE_LINK: &str = "smolder-state";
 /// The parent of all template cgroups.
 const TEMPLATE_CGROUPS: &str = "smolder/templates";
 
@@ -61,6 +64,16 @@ impl CleanupRecord {
             read => read.context("read the bundle")?,
         };
         serde_json::from_slice(&json).context("read the bundle")
+    }
+
+    /// Records which name of `smolder.resume` the sandbox has.
+    pub fn record_state_dir(&self, dir: &StateDir) -> Result<()> {
+        std::os::unix::fs::symlink(dir.path(), self.bundle.join(STATE_LINK)).context("write to the bundle")
+    }
+
+    /// Returns what [`Self::record_state_dir`] has recorded in `bundle`, if anything.
+    pub fn state_dir_recorded_in(bundle: &Path) -> Option<StateDir> {
+        StateDir::at(bundle.join(STATE_LINK).read_link().ok()?)
     }
 
     /// Returns the record of an inspection VM, which shares the sandbox's cgroup and has a subdirectory of its

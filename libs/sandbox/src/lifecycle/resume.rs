@@ -69,9 +69,9 @@ pub(super) async fn save_state<B: Backend>(parts: &mut Parts<B>) {
     for id in &living {
         hold_container(parts, id, KILLED).await;
     }
-    let Some(time) = parts.state.resources().ok().and_then(|(host, _)| host.time_to_save_state()) else {
-        return;
-    };
+    let Ok((host, _)) = parts.state.resources() else { return };
+    let Some(time) = host.time_to_save_state() else { return };
+    host.move_directories().await;
     // The guest is the only copy of the pod's work, so a failed save is tried again. On a full disk, that goes on until there is room.
     let began_at = Instant::now();
     let mut deadline = began_at + time;

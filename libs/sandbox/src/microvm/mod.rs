@@ -310,6 +310,10 @@ impl Backend for HostResources {
         self.resume.as_ref().filter(|resume| resume.has_run()).map(|_| self.spec.config.timeouts.snapshot.0)
     }
 
+    async fn move_directories(&mut self) {
+        resume::move_directories(self).await;
+    }
+
     async fn save_state(&mut self, containers: &Containers) -> Result<()> {
         resume::save(self, containers).await
     }

@@ -228,7 +228,9 @@ pub async fn release(
     let mut released = remove_tree(container.upper.task_dir());
     let keeps_shares =
         container.is_held && resources.resume.as_mut().is_some_and(|resume| resume.held.hold(container));
-    if let Some(server) = resources.file_server.as_mut().filter(|_| !keeps_shares) {
+    if keeps_shares {
+        resume::move_image_volumes(resources, container).await;
+    } else if let Some(server) = &mut resources.file_server {
         released = released.and(server.remove_shares_of(container.agent.container()).await);
     }
     if let Err(error) = released {

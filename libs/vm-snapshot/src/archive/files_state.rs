@@ -101,7 +101,8 @@ mod tests {
             journal: None,
             image_volumes: Vec::new(),
         };
-        let empty_dirs = vec![("gone".into(), FileSource::Directory(config.root.join("gone")))];
+        let empty_dirs =
+            vec![("gone".into(), FileSource::Directory(config.root.join("pods/uid/volumes/plugin/gone")))];
         files
             .write_list(&FileList::new("pod".into(), vec![container("app"), container("idle")], empty_dirs))
             .unwrap();

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use smolder_confine::{Access, Fd};
 use smolder_upper::archive;
 use smolder_vm_snapshot::files::archive_name;
-use smolder_vm_snapshot::pod_files::{FileSource, archive_directory, copy_archive};
+use smolder_vm_snapshot::pod_files::{FileSource, PodFiles, copy_archive};
 use smolder_vm_snapshot::{PodState, SnapshotDir};
 
 use crate::containers::Container;
@@ -144,13 +144,14 @@ impl ImageVolumes {
 
 /// Adds archives to a new pod state.
 pub struct ArchiveWriter {
+    files: PodFiles,
     state: SnapshotDir,
     count: u32,
 }
 
 impl ArchiveWriter {
-    pub fn new(state: SnapshotDir) -> Self {
-        Self { state, count: 0 }
+    pub fn new(files: PodFiles, state: SnapshotDir) -> Self {
+        Self { files, state, count: 0 }
     }
 
     pub fn count(&self) -> u32 {
@@ -161,9 +162,10 @@ impl ArchiveWriter {
     pub async fn add(&mut self, contents: Contents) -> Result<u32> {
         let number = self.count;
         let path = self.state.path(&archive_name(number));
+        let files = self.files.clone();
         let write = move || match contents {
             Contents::Archive { file, .. } => copy_archive(&file, &path),
-            Contents::Directory(dir) => archive_directory(&dir, &path),
+            Contents::Directory(dir) => files.archive_directory(&dir, &path),
         };
         blocking(write).await.context("save one of the pod's directories")?;
         self.count += 1;

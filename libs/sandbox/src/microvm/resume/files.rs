@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -153,4 +154,27 @@ pub async fn write_list(resources: &HostResources, running: Vec<&Container>) -> 
     let list = FileList::new(resources.env.task.id.clone(), by_name.into_values().collect(), empty_dirs);
     let files = resume.journals.files.clone();
     blocking(move || files.write_list(&list)).await.context(ACTION)
+}
+
+/// Keeps kubelet and containerd from deleting the directories of a pod that is stopping, even if the shim is killed during the save.
+pub async fn move_directories(resources: &HostResources) {
+    move_with(resources, PodFiles::move_directories).await;
+}
+
+/// Keeps containerd from deleting the `VOLUME`s of a container that has just been held. When kubelet evicts a pod from a node that is short
+/// of resources, it removes each container at once, before the pod has been saved.
+pub async fn move_image_volumes(resources: &HostResources, container: &Container) {
+    let volumes = ImageVolumes::of(container).sources();
+    move_with(resources, move |files| files.move_image_volumes(&volumes)).await;
+}
+
+/// A failure is only logged, because the save also finds a directory that has not been moved.
+async fn move_with(
+    resources: &HostResources,
+    work: impl FnOnce(&PodFiles) -> io::Result<()> + Send + 'static,
+) {
+    let Some(files) = resources.resume.as_ref().map(|resume| resume.journals.files.clone()) else { return };
+    if let Err(error) = blocking(move || work(&files)).await {
+        tracing::warn!("cannot move the pod's directories: {error}");
+    }
 }

@@ -8,9 +8,9 @@
 //! | A container starts | The state is *spent*, so that no other pod can continue it. An adopted container thaws |
 //! | A container writes files | Its journal on the node follows them |
 //! | The pod goes into standby | The guest and the directories become a state on this node, which is spent at the wake |
-//! | A container is told to stop | It is held |
-//! | The sandbox stops | The guest and the directories become the new state, and the name is released |
-//! | The pod crashes | The journals and the directories become a *files-only state*, with which the next pod's containers start afresh |
+//! | A container is told to stop | It is held, and its `VOLUME`s are moved to where containerd does not delete them |
+//! | The sandbox stops | The emptyDirs are moved likewise. The guest and the directories become the new state, and the name is released |
+//! | The pod crashes | The directories are moved. They and the journals become a *files-only state*, with which the next pod's containers start afresh |
 //!
 //! Until the state is spent, a failure leaves it as it was for another pod. A spent checkpoint stays on the node until the pod has
 //! saved a newer one, so that the operator can recover it after a crash.
@@ -36,7 +36,7 @@ use self::crashed::CrashedContainers;
 use self::deadlocks::DeadlockWatch;
 use self::directories::EmptyDirs;
 use self::files::Journals;
-pub use self::files::{journal_writers, restore_upper};
+pub use self::files::{journal_writers, move_directories, move_image_volumes, restore_upper};
 use self::held::HeldContainers;
 use self::init_containers::InitContainers;
 use self::name::ClaimedName;
@@ -93,6 +93,7 @@ pub async fn open_state(
         is_spent: false,
     });
     let resume = resources.resume.as_ref().expect("it has just been set");
+    resources.host.cleanup.record_state_dir(resume.name.dir())?;
     resources.env.cancellation.run(resume.name.claim(&resources.spec)).await?;
     load_state(resources, containers).await.map_err(|error| explain(resources, error))
 }

@@ -89,7 +89,7 @@ impl ClaimedName {
         let mut remarks = Vec::new();
         if let Some(state) = state.filter(|state| !state.lost_directories.is_empty()) {
             remarks.push(format!(
-                "these directories were deleted with that pod: {:.500}",
+                "some or all of the files in these directories were deleted with that pod: {:.500}",
                 state.lost_directories.join(", ")
             ));
         }

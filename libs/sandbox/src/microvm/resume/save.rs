@@ -75,7 +75,7 @@ impl NewState {
     }
 
     async fn add_archives(&mut self) -> Result<()> {
-        let mut archives = ArchiveWriter::new(self.temporary.files.clone());
+        let mut archives = ArchiveWriter::new(self.dir.files(), self.temporary.files.clone());
         self.state.containers = self.held.save(&mut archives).await?;
         self.state.crashed_containers = self.crashed.save(&mut archives).await?;
         self.state.drop_unneeded_init_containers();

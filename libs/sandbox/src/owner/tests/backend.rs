@@ -303,6 +303,8 @@ impl Backend for FakeBackend {
         None
     }
 
+    async fn move_directories(&mut self) {}
+
     async fn save_state(&mut self, _: &Containers) -> Result<()> {
         unreachable!("a pod of this backend never has a state to save")
     }
