@@ -20,6 +20,8 @@ pub const ROOT: &str = "/sys/fs/cgroup";
 
 /// The parent of all containers' cgroups. Their cgroup namespaces hide it from them.
 pub const CONTAINERS: &str = "/sys/fs/cgroup/containers";
+/// How far below the root cgroup a container's cgroup lies. The eBPF programs find a process's container by this.
+pub const CONTAINER_LEVEL: i32 = 2;
 /// The memory that the containers must leave, so that the agent can still save the files of a container
 /// that has run out of memory.
 const AGENT_RESERVE_KIB: u64 = 8 << 10;
@@ -67,8 +69,7 @@ pub fn pids_in(top: &Path) -> Vec<u32> {
     pids
 }
 
-/// Returns the path of a container's cgroup. The programs that enforce path rules rely on its being two
-/// levels below the root.
+/// Returns the path of a container's cgroup.
 pub fn path_of(container: u32) -> PathBuf {
     Path::new(CONTAINERS).join(container.to_string())
 }

@@ -244,12 +244,7 @@ impl Container {
         let killed = self.cgroup.kill();
         self.saves.end(reaper);
         reaper.retire(self.fs_worker.take());
-        // Removing a large tree from a disk takes too long for the agent itself.
-        if let Some(dir) = self.rootfs.pod_upper() {
-            let remove =
-                |_| Ok(smolder_upper::remove_contents(dir.as_ref()).and_then(|()| fs::remove_dir(dir))?);
-            reaper.retire(Some(FsWorker::spawn(&[], remove)?));
-        }
+        self.rootfs.pod_upper().map(|upper| upper.remove(reaper)).transpose()?;
         killed
     }
 }

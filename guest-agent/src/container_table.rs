@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use smolder_proto::Root;
+use smolder_proto::{NameUppers, Root};
 
 use crate::cgroup::Cgroup;
 use crate::container::Container;
 use crate::disks::{self, Disks, MAX_DISKS};
 use crate::error::Gone;
 use crate::fs_worker::{FsReply, Reaper};
+use crate::pod_uppers::{self, PodUpper};
 use crate::saves::Saves;
 
 /// The guest's containers. Container 0 is the only container, or a pod's sandbox container.
@@ -79,6 +80,17 @@ impl ContainerTable {
             Some(container) => container.destroy(&mut self.reaper),
             None => Ok(()),
         }
+    }
+
+    /// Names the uppers on a pod's disk, and deletes those that are no longer needed.
+    pub fn name_uppers(&mut self, NameUppers { containers, mut kept }: NameUppers) -> Result<()> {
+        for (name, number) in containers {
+            let upper = self.get_mut(number)?.rootfs_mut().pod_upper_mut();
+            upper.context("the container's upper is not on the pod's disk")?.set_name(name)?;
+            kept.push(name);
+        }
+        let uppers = self.containers.values().filter_map(|container| container.rootfs().pod_upper());
+        pod_uppers::keep_only(&kept, &uppers.map(PodUpper::path).collect::<Vec<_>>(), &mut self.reaper)
     }
 
     /// Reads from a container's filesystem worker, and returns the reply to send to the shim, if one is due.

@@ -12,7 +12,6 @@ use anyhow::{Context, Result, bail};
 use rustix::mount::{MountFlags, mount};
 use smolder_proto::{Mount, Process};
 
-use crate::overlay::uppers_path;
 use crate::sys;
 
 /// The type of a volume's mount in a spec.
@@ -30,8 +29,6 @@ const DIRTY_BYTES: u64 = 64 << 20;
 pub struct Disks {
     /// The root directory of each filesystem, by its disk's number among the writable disks, which begins at 1.
     roots: BTreeMap<u32, File>,
-    /// How many uppers of pod containers have been made on the upper's disk.
-    pod_uppers: u64,
     is_frozen: bool,
 }
 
@@ -53,14 +50,6 @@ impl Disks {
         )?;
         self.roots.insert(disk, File::open(target)?);
         Ok(())
-    }
-
-    /// Makes a directory for a pod container's upper on the upper's disk, and returns its path.
-    pub fn create_pod_upper(&mut self) -> Result<String> {
-        self.pod_uppers += 1;
-        let path = format!("{}/pod{}", uppers_path(0), self.pod_uppers);
-        fs::create_dir(&path)?;
-        Ok(path)
     }
 
     /// Mounts a volume at its [`volume_path`], unless it is mounted. A new volume is emptied, and given to the user of

@@ -32,6 +32,7 @@ mod overlay;
 mod peaks;
 mod pending_work;
 mod pipe_watchdog;
+mod pod_uppers;
 mod process;
 mod process_table;
 mod rootfs;

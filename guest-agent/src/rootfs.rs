@@ -10,14 +10,15 @@ use smolder_upper::{Applier, Pieces};
 
 use crate::disks::{self, Disks};
 use crate::overlay::{Overlay, RootAttributes, create_and_mount, image_path, uppers_path};
+use crate::pod_uppers::PodUpper;
 
 /// A mounted root filesystem. Dropping it unmounts the overlay, the upper and the image.
 pub struct Rootfs {
     container: u32,
     /// The number of the disk that holds the upper, or 0 if a tmpfs does.
     upper_disk: u32,
-    /// The directory on that disk that holds a pod container's upper.
-    pod_upper: Option<String>,
+    /// The part of that disk that holds a pod container's upper.
+    pod_upper: Option<PodUpper>,
     /// The mount option that keeps a tmpfs out of swap, or nothing. Some kernels refuse a remount without it.
     swap_option: &'static str,
     /// The size limit that the user has chosen for a tmpfs.
@@ -43,7 +44,7 @@ impl Rootfs {
             container,
             upper_disk: spec.upper_disk,
             pod_upper: (container > 0 && spec.upper_disk > 0)
-                .then(|| disks.create_pod_upper())
+                .then(|| PodUpper::open(spec.upper_name))
                 .transpose()?,
             swap_option: swap_option(spec),
             upper_bytes: spec.upper_bytes,
@@ -55,7 +56,9 @@ impl Rootfs {
         let image = image_path(container);
         create_and_mount(&disks::device_path(container), &image, "erofs", MountFlags::RDONLY, String::new())?;
         match &rootfs.pod_upper {
-            Some(dir) => create_and_mount(dir, &uppers_path(container), "", MountFlags::BIND, String::new())?,
+            Some(upper) => {
+                create_and_mount(upper.path(), &uppers_path(container), "", MountFlags::BIND, String::new())?
+            }
             None => mount_uppers(&uppers_path(container), spec, disks)?,
         }
         let root = RootAttributes { uid: spec.uid, gid: spec.gid, mode: spec.mode };
@@ -82,9 +85,13 @@ impl Rootfs {
         self.upper_disk
     }
 
-    /// Returns the directory that holds a pod container's upper on disk. Dropping the root does not remove it.
-    pub fn pod_upper(&self) -> Option<&str> {
-        self.pod_upper.as_deref()
+    /// Returns a pod container's upper on disk. Dropping the root does not remove it.
+    pub fn pod_upper(&self) -> Option<&PodUpper> {
+        self.pod_upper.as_ref()
+    }
+
+    pub fn pod_upper_mut(&mut self) -> Option<&mut PodUpper> {
+        self.pod_upper.as_mut()
     }
 
     /// Returns how many bytes and inodes are in use on the upper's filesystem.

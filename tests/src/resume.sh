@@ -17,9 +17,9 @@ JSON
   pod=$(crictl runp --runtime smolder "$1/pod.json") && pod_dir=$PWD/$1
 }
 
-# start NAME: starts a container that counts in its memory, and in a file that it keeps open. This sets `last`. The variables
+# create NAME: creates a container that counts in its memory, and in a file that it keeps open. This sets `last`. The variables
 # `image` or `reference`, and `command`, can change the container.
-start() {
+create() {
   local counter=${command:-"exec 3>> /data/$1; mkfifo /in /out; while read _ < /in; do n=\$((n + 1)); echo count \$n; echo \$n >&3; echo \$n > /out; done"}
   cat >container.json <<JSON
 {"metadata": {"name": "$1"}, "image": {"image": "${reference:-localhost/${image:-busybox}:lab}"}, "command": ["sh", "-c", "$counter"],
@@ -27,8 +27,10 @@ start() {
             {"host_path": "$PWD/claim", "container_path": "/claim"}],
  "envs": [{"key": "NAME", "value": "$1"}], "log_path": "$1.log", "linux": {"security_context": {"namespace_options": {"pid": 1}}}}
 JSON
-  last=$(crictl create --no-pull "$pod" container.json "$pod_dir/pod.json") && crictl start "$last" >/dev/null
+  last=$(crictl create --no-pull "$pod" container.json "$pod_dir/pod.json")
 }
+
+start() { create "$1" && crictl start "$last" >/dev/null; }
 
 # count CONTAINER: prints the container's next number, and then the numbers in its file.
 # shellcheck disable=SC2016 # The container's shell expands these.

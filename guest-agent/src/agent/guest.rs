@@ -12,7 +12,7 @@ use crate::dns::DnsRelay;
 use crate::fs_worker::FsReply;
 use crate::network::Network;
 use crate::peaks::MemoryPeaks;
-use crate::pending_work::{Search, Timeouts};
+use crate::pending_work::{LockWatch, Search, Timeouts};
 use crate::pipe_watchdog::PipeWatchdog;
 use crate::process::Process;
 use crate::runtime::Runtime;
@@ -39,6 +39,7 @@ pub struct Guest {
     pub free_bytes_at_snapshot: u64,
     pub runtime: Runtime,
     pub search: Search,
+    pub lock_watch: LockWatch,
     pub timeouts: Timeouts,
     pipe_watchdog: PipeWatchdog,
     /// Whether a save has frozen the containers.
@@ -73,6 +74,7 @@ impl Guest {
             free_bytes_at_snapshot: 0,
             runtime: Runtime::default(),
             search: Search::default(),
+            lock_watch: LockWatch::default(),
             timeouts: Timeouts::default(),
             pipe_watchdog,
             is_frozen_for_save: false,

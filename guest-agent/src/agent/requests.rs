@@ -42,7 +42,10 @@ pub fn serve(guest: &mut Guest, request: Request) -> Result<Option<Response>> {
             return snapshots::find_pending_work(guest, request.id, find).map(|()| None);
         }
         Kind::FindLockWaits(_) => return snapshots::find_lock_waits(guest, request.id).map(|()| None),
-        Kind::Start(_) => guest.runtime.start(number)?,
+        Kind::Start(_) => {
+            guest.lock_watch.note_start(&guest.runtime.containers, number);
+            guest.runtime.start(number)?;
+        }
         Kind::Hold(_) => guest.use_pipes(|runtime, outbox| runtime.hold(number, outbox))??,
         Kind::Adopt(binding) => guest.runtime.adopt(number, &binding)?,
         Kind::Signal(signal) => guest.runtime.signal(number, signal)?,
@@ -78,6 +81,7 @@ pub fn serve(guest: &mut Guest, request: Request) -> Result<Option<Response>> {
         Kind::WriteUpper(write) => write_upper(guest, number, write)?,
         Kind::Track(start) => track(guest, number, start)?,
         Kind::ResizeUpper(root) => resize_upper(guest, number, &root)?,
+        Kind::NameUppers(names) => guest.runtime.containers.name_uppers(names)?,
         Kind::Grow(grow) => guest.disks.grow(grow.disk, grow.bytes)?,
         Kind::Flush(_) => guest.disks.freeze()?,
 

@@ -7,7 +7,7 @@ use smolder_proto::{FindPendingWork, QUIESCE_RESERVE, Reattach, Response, Wake};
 
 use super::{Guest, requests};
 use crate::error::Gone;
-use crate::pending_work::{Facts, LockWaitSearch};
+use crate::pending_work::Facts;
 use crate::saves::Saves;
 use crate::{bake, kmsg, memory, sys};
 
@@ -17,7 +17,7 @@ pub fn find_pending_work(guest: &mut Guest, request_id: u64, request: FindPendin
     let facts = Facts {
         pids: guest.runtime.containers.pids(),
         relays_a_connection: guest.runtime.processes.has_connection(),
-        lock_waits: LockWaitSearch::new(&guest.runtime.containers),
+        lock_waits: guest.lock_watch.prepare_search(&guest.runtime.containers),
         clock_stops_in_sleep: guest.clock.stops_in_sleep(),
     };
     guest.search.start(request_id, request, &facts)
@@ -25,7 +25,7 @@ pub fn find_pending_work(guest: &mut Guest, request_id: u64, request: FindPendin
 
 pub fn find_lock_waits(guest: &mut Guest, request_id: u64) -> Result<()> {
     cancel_search(guest)?;
-    guest.search.start_for_lock_waits(request_id, &LockWaitSearch::new(&guest.runtime.containers))
+    guest.search.start_for_lock_waits(request_id, &guest.lock_watch.prepare_search(&guest.runtime.containers))
 }
 
 fn cancel_search(guest: &mut Guest) -> Result<()> {

@@ -138,8 +138,6 @@ const PARENT: Register = R8;
 /// The register that holds the access that the operation needs.
 const ACCESS: Register = R9;
 
-/// How far below the root cgroup a container's cgroup lies.
-const CONTAINER_CGROUP_LEVEL: i32 = 2;
 /// The flag that makes a push onto a full queue drop the oldest element.
 const BPF_EXIST: i32 = 2;
 
@@ -185,7 +183,7 @@ impl Builder<'_> {
         let deny = self.asm.new_label();
 
         self.asm.mov(ARGS, R1);
-        self.asm.mov(R1, CONTAINER_CGROUP_LEVEL);
+        self.asm.mov(R1, crate::cgroup::CONTAINER_LEVEL);
         self.asm.call(Helper::GetCurrentAncestorCgroupId);
         self.asm.load_imm64(R1, cgroup_id);
         self.asm.jump_if(R0, Condition::NotEqual, R1, allow);

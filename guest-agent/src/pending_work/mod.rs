@@ -4,6 +4,7 @@
 //! a share.
 
 mod connections;
+mod lock_failures;
 mod lock_waits;
 mod timeouts;
 mod timers;
@@ -17,7 +18,7 @@ use anyhow::{Result, anyhow};
 use smolder_proto::{FindPendingWork, PendingWork, Response};
 
 use self::connections::Peers;
-pub use self::lock_waits::LockWaitSearch;
+pub use self::lock_waits::{LockWaitSearch, LockWatch};
 pub use self::timeouts::Timeouts;
 use self::timers::TimerList;
 pub use self::timers::hide_own_timers;
@@ -94,7 +95,7 @@ fn find(request: FindPendingWork, facts: &Facts, timer_list: &TimerList) -> Pend
     let next_timer = if timers_count { next_timer(facts, timer_list, &peers, is_connected) } else { None };
     PendingWork {
         // The shim can end a wait for a held container's lock only while the guest is awake.
-        is_held: facts.pids.iter().copied().any(holds_awake) || !facts.lock_waits.run().is_empty(),
+        is_held: facts.pids.iter().copied().any(holds_awake) || facts.lock_waits.finds_any(),
         next_timer_millis: next_timer.map(|time| time.as_millis().try_into().unwrap_or(u64::MAX)),
     }
 }

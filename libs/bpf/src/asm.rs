@@ -129,6 +129,12 @@ pub enum Helper {
     MapLookupElem = 1,
     /// `bpf_map_update_elem(map, key, value, flags)` stores a value, and returns 0 if it could.
     MapUpdateElem = 2,
+    /// `bpf_map_delete_elem(map, key)` removes an entry.
+    MapDeleteElem = 3,
+    /// `bpf_ktime_get_ns()` returns the time of `CLOCK_MONOTONIC`.
+    KtimeGetNs = 5,
+    /// `bpf_get_current_pid_tgid()` returns the IDs of the current process and of its current thread.
+    GetCurrentPidTgid = 14,
     /// `bpf_get_current_comm(buffer, size)` copies the name of the current program.
     GetCurrentComm = 16,
     /// `bpf_redirect(interface, flags)` returns the verdict that sends the frame out of another interface.
@@ -147,6 +153,8 @@ pub enum Helper {
     GetCurrentAncestorCgroupId = 123,
     /// `bpf_sk_assign(context, socket, flags)` chooses the socket for a lookup.
     SkAssign = 124,
+    /// `bpf_get_func_ret(context, value)` stores the 64-bit result of the traced function.
+    GetFuncRet = 184,
     /// `bpf_ktime_get_tai_ns()` returns the time of `CLOCK_TAI`.
     KtimeGetTaiNs = 208,
 }

@@ -24,6 +24,11 @@ pub enum ProgramType {
         /// The BTF ID of the function, from [`crate::Btf::function`].
         btf_id: u32,
     },
+    /// Runs when a function of the kernel returns.
+    Fexit {
+        /// The BTF ID of the function, from [`crate::Btf::function`].
+        btf_id: u32,
+    },
     /// Runs in a hook of the Linux security modules.
     Lsm {
         /// The BTF ID of the hook's function, from [`crate::Btf::function`].
@@ -39,7 +44,7 @@ impl ProgramType {
         match self {
             Self::Classifier => 3,
             Self::CgroupDevice => 15,
-            Self::Fentry { .. } => 26,
+            Self::Fentry { .. } | Self::Fexit { .. } => 26,
             Self::Lsm { .. } => 29,
             Self::SkLookup => 30,
         }
@@ -52,6 +57,7 @@ impl ProgramType {
             Self::Classifier => 0,
             Self::CgroupDevice => 6,
             Self::Fentry { .. } => 24,
+            Self::Fexit { .. } => 25,
             Self::Lsm { .. } => 27,
             Self::SkLookup => 36,
         }
@@ -134,7 +140,9 @@ fn prog_load(program_type: ProgramType, code: &[u8], license: &CStr, log: &mut [
         attr[LOG_BUF..][..2].copy_from_slice(&pointer_field(log.as_mut_ptr()));
     }
     attr[EXPECTED_ATTACH_TYPE] = program_type.attach_type();
-    if let ProgramType::Fentry { btf_id } | ProgramType::Lsm { btf_id } = program_type {
+    if let ProgramType::Fentry { btf_id } | ProgramType::Fexit { btf_id } | ProgramType::Lsm { btf_id } =
+        program_type
+    {
         attr[ATTACH_BTF_ID] = btf_id;
     }
     // SAFETY: the pointers are to instructions and a buffer of the stated sizes, and to a C string.

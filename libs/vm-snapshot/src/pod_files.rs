@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `list.json` | The [`FileList`] |
 //! | `journal-KEY/` | The journal of one container's upper. The key is a digest of the container's name |
+//! | `upper.ext4` | With `smolder.upper=disk`, a link to the disk that has all the uppers |
 //! | `diskN` | A link to the image disk of a container in the pod's last state, in case its digest is needed |
 //! | The archives | Links to those archives of the pod's last state that the pod has yet to extract |
 //!
@@ -18,9 +19,9 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use smolder_confine::{Access, Fd};
-use smolder_store::layout::snapshot::JOURNAL;
+use smolder_store::layout::snapshot::{JOURNAL, UPPER_DISK};
 use smolder_store::time::now_millis;
-use smolder_store::{ignore_not_found, sync_dirs, write_atomically};
+use smolder_store::{disk, ignore_not_found, sync_dirs, write_atomically};
 
 use crate::archive::disk_sha256;
 use crate::files::{SnapshotDir, archive_name};
@@ -144,6 +145,22 @@ impl PodFiles {
         self.dir.join(format!("disk{container}"))
     }
 
+    /// Returns the directory's path.
+    pub fn path(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Durably copies the archive of a files-only state that is the disk of its uppers, and returns the disk's size.
+    pub fn copy_upper_disk(&self, state: &SnapshotDir, archive: u32) -> io::Result<u64> {
+        let copy = disk::copy(&state.path(&archive_name(archive)), &self.dir.join(UPPER_DISK))?;
+        copy.sync_all()?;
+        Ok(copy.metadata()?.len())
+    }
+
+    pub(crate) fn remove_upper_disk(&self) -> io::Result<()> {
+        ignore_not_found(fs::remove_file(self.dir.join(UPPER_DISK)))
+    }
+
     /// Returns the directory of a container's journal.
     pub fn journal_dir(&self, container: &str) -> PathBuf {
         self.dir.join(format!("journal-{:.32}", hex::encode(Sha256::digest(container))))
@@ -215,6 +232,7 @@ impl PodFiles {
         // The state's age is counted from now, however long ago the pod last wrote to its files.
         writer.record.unix_millis = now_millis();
         list.containers.into_iter().try_for_each(|container| writer.add_container(container))?;
+        writer.add_upper_disk()?;
         for (name, source) in list.empty_dirs {
             let archive = writer.add_directory(source, &name)?;
             writer.record.pod.empty_dirs.extend(archive.map(|number| (name, number)));
@@ -239,7 +257,7 @@ impl StateWriter<'_> {
             Some(number) => self.files.dir.join(archive_name(number)),
             None => self.files.journal_dir(&name).join(JOURNAL),
         };
-        let journal = journal.try_exists()?.then(|| self.add_journal(&journal)).transpose()?;
+        let journal = journal.try_exists()?.then(|| self.add_link(&journal)).transpose()?;
         let mut image_volumes = Vec::new();
         for (path, source) in container.image_volumes {
             let archive = self.add_directory(source, &format!("{name}:{}", path.display()))?;
@@ -257,8 +275,17 @@ impl StateWriter<'_> {
         Ok(())
     }
 
-    fn add_journal(&mut self, path: &Path) -> io::Result<u32> {
-        // The crash may have cut a commit short in the middle of a page.
+    fn add_upper_disk(&mut self) -> io::Result<()> {
+        let disk = self.files.dir.join(UPPER_DISK);
+        if !self.record.pod.crashed_containers.is_empty() && disk.try_exists()? {
+            self.record.pod.upper_disk = Some(self.add_link(&disk)?);
+        }
+        Ok(())
+    }
+
+    /// Adds a journal or a disk without copying it.
+    fn add_link(&mut self, path: &Path) -> io::Result<u32> {
+        // The crash may have cut a journal's commit short in the middle of a page.
         finish_archive(&File::options().write(true).open(path)?)?;
         self.add_archive(|target| fs::hard_link(path, target))
     }

@@ -19,7 +19,9 @@ pub struct PodState {
     pub init_containers: Vec<InitContainer>,
     /// The name of each emptyDir on the node's disk, and the number of the archive of its files.
     pub empty_dirs: Vec<(String, u32)>,
-    /// How many archives the state has. Each holds a directory or a journal.
+    /// In a files-only state of a pod with `smolder.upper=disk`, the number of the archive that is the disk of the uppers.
+    pub upper_disk: Option<u32>,
+    /// How many archives the state has. Each holds a directory, a journal or a disk.
     pub archives: u32,
     /// A number above that of every share which the guest has had.
     pub next_share: usize,
@@ -27,7 +29,7 @@ pub struct PodState {
 
 impl PodState {
     /// The most archives in one state.
-    pub const MAX_ARCHIVES: u32 = 112;
+    pub const MAX_ARCHIVES: u32 = 113;
 
     /// Drops an init container if none of the containers that started after it is in this state. Such an init container can safely run
     /// again, because the containers that are in this state start before it.
@@ -59,7 +61,7 @@ pub struct CrashedContainer {
     pub image: Image,
     /// The digest of the image disk, if the disk has another name on each node.
     pub disk_sha256: Option<String>,
-    /// The number of the archive that is the journal of the container's upper, unless the upper was never saved.
+    /// The number of the archive that is the journal of the container's upper, unless the upper is on disk or was never saved.
     pub journal: Option<u32>,
     /// The path of each `VOLUME` of the image, and the number of the archive of its files.
     pub image_volumes: Vec<(PathBuf, u32)>,

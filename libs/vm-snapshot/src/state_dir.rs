@@ -181,6 +181,7 @@ impl StateDir {
             .try_for_each(|entry| ignore_not_found(fs::remove_dir_all(self.path.join(entry))))?;
         if self.path.join(STATE).try_exists()? {
             // The journals stay beside a state, so that the next pod on this node has only its changes to add to them.
+            self.files().remove_upper_disk()?;
             self.remove_entry(USED)?;
         } else {
             self.move_entry(USED, RECOVERABLE)?;

@@ -179,6 +179,35 @@ print(*(sqlite3.connect("/db", isolation_level=None).execute(sys.argv[1]).fetcho
 }
 
 #[test]
+fn a_crash_keeps_the_uppers_on_a_pods_disk() {
+    let script = r#"disk='"smolder.upper": "disk", "smolder.upper.size": "64m"'; more=$disk
+        write() { inside "echo $1 >> /own; rm -f /bin/vi; sync /own /bin"; }
+        show() { inside 'echo $NAME: $(cat /own 2> /dev/null; ls /bin/vi 2> /dev/null)'; }
+        fill() { inside 'head -c 36000000 /dev/zero > /large; sync'; }
+        pod one; start side; write a; start old; fill; start app; write a; remove
+
+        # The sidecar is still frozen at the first crash, and has not started at the second.
+        pod two; start app; write b; kill_vm
+        more= refusal 'needs smolder.upper=disk' pod tmpfs
+        more='"smolder.upper": "disk", "smolder.upper.size": "32m", "smolder.resume.except": "old"' pod three
+        start app; show; write c; until fill > /dev/null; do sleep .5; done; kill_shim
+
+        # A container that is created and never starts leaves its files for the next attempt, through a save too.
+        pod four; start app; show; create side; crictl rm -f $last > /dev/null; remove
+        pod five; start side; show
+
+        # A container that kubelet restarts does not get its old files back, and a rollback's disk is kept too.
+        crictl stop $last > /dev/null; crictl rm $last > /dev/null; start side; kill_vm
+        more="$disk, \"smolder.resume.except\": \"app\"" pod six; start side; show; write d; smolder checkpoint team/six before > /dev/null
+        write e; smolder rollback team/six before &> /dev/null; write f; kill_vm
+        pod seven; start side; show; remove; find /var/lib/smolder/states -name upper.ext4"#;
+    assert_eq!(
+        on_a_node(script),
+        "needs smolder.upper=disk\napp: a b\napp: a b c\nside: a\nside: /bin/vi\nside: d f"
+    );
+}
+
+#[test]
 fn a_ttl_does_not_end_a_container_that_has_yet_to_go_on() {
     let script = r#"pod one; start app; count $last; remove
         more='"smolder.ttl": "15s"' pod two; finish init true; await_end; remove
@@ -198,13 +227,15 @@ fn a_pod_without_background_saves_gets_no_stale_files_and_a_lost_directory_is_na
 #[test]
 fn an_init_container_that_waits_for_a_frozen_lock_is_killed_with_the_reason() {
     let script = r#"image=python; cat > claim/locks.py << 'PYTHON'
-import fcntl, os, sys, threading, time
-def lock(path):
+import contextlib, fcntl, os, sqlite3, sys, threading, time
+def lock(path, flags=0):
     file = os.open(path, os.O_RDWR | os.O_CREAT)
-    (fcntl.lockf if path == "/data/lock" else fcntl.flock)(file, fcntl.LOCK_EX)
+    (fcntl.lockf if path == "/data/lock" else fcntl.flock)(file, fcntl.LOCK_EX | flags)
     return file
 if sys.argv[1] == "keep":
     lock("/data/lock"), lock("/dev/shm/lock"), os.open("/dev/shm/free", os.O_CREAT), os.open("/data/free", os.O_CREAT)
+    database = sqlite3.connect("/data/db")
+    database.executescript("pragma journal_mode = wal; create table t (n)")
     os.mkdir("/claim/locked")
     time.sleep(1e6)
 elif sys.argv[1] == "wait-for-itself":
@@ -212,18 +243,33 @@ elif sys.argv[1] == "wait-for-itself":
     for path in "/dev/shm/free", "/data/free":
         threading.Timer(25, os.close, [lock(path)]).start()
         lock(path)
+elif sys.argv[1] == "query":
+    os.open("/smolder.awake", os.O_CREAT)
+    for _ in range(35):
+        with contextlib.closing(sqlite3.connect("/data/db")) as database:
+            database.execute("insert into t values (1)"), database.commit()
+        time.sleep(1)
+elif sys.argv[1] == "retry":
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            lock(sys.argv[2], fcntl.LOCK_NB)
+        os.closerange(3, 9)
+        time.sleep(3)
 else:
     lock(sys.argv[1])
 PYTHON
         pod one; command='python3 /claim/locks.py keep' start app; until [[ -e claim/locked ]]; do sleep .2; done; remove
         more='"smolder.standby.after": "1s"' pod two
         for lock in /data/lock /dev/shm/lock; do
-            finish init "python3 /claim/locks.py $lock"
-            refusal "lock on ..\?$lock.*frozen container ..\?app" crictl logs $last | wc -l; crictl rm $last > /dev/null
+            for mode in '' retry; do
+                finish init "python3 /claim/locks.py $mode $lock"
+                refusal "lock on ..\?$lock.*frozen container ..\?app" crictl logs $last | wc -l; crictl rm $last > /dev/null
+            done
         done
         finish patient 'python3 /claim/locks.py wait-for-itself'
+        finish migration 'python3 /claim/locks.py query'
         start app; refusal BlockingIOError python3 -c 'import fcntl, sys; fcntl.lockf(open(sys.argv[1], "a"), fcntl.LOCK_EX | fcntl.LOCK_NB)' two/volumes/*/data/lock"#;
-    assert_eq!(on_a_node(script), "137\n1\n137\n1\n0\nBlockingIOError");
+    assert_eq!(on_a_node(script), "137\n1\n".repeat(4) + "0\n0\nBlockingIOError");
 }
 
 #[test]

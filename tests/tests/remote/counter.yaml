@@ -45,7 +45,10 @@ spec:
             preStop:
               exec:
                 command: [sh, -c, "echo stop >> /disk/events"]
-          volumeMounts: *mounts
+          volumeMounts:
+            - {name: disk, mountPath: /disk}
+            - {name: disk, mountPath: /part, subPath: part}
+            - {name: memory, mountPath: /memory}
       volumes:
         - {name: disk, emptyDir: {}}
         - {name: memory, emptyDir: {medium: Memory}}

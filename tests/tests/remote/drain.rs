@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use serde_json::json;
 use smolder_test_s3::Fault;
 use smolder_tests::cluster::{Cluster, NODE_NAMES, Smolder};
 use smolder_tests::eventually;
@@ -121,27 +122,29 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
     assert_counts_to(&cluster, 6, 0);
 
     // Kubelet restarts the pod after its shim is killed, and the pod has its emptyDir still.
-    cluster.sh("inside counter-0 app 'rm /seeded/seed; sync'");
+    cluster.sh("inside counter-0 app 'rm /seeded/seed; echo part > /part/file; sync'");
     fleet.hosts[0].sh("pkill -9 -f '^[^ ]*containerd-shim-smolder-v2 '");
     cluster.sh(
         "await shows 1 field pod/counter-0 .status.containerStatuses[0].restartCount; ready pod/counter-0",
     );
-    let files = "inside counter-0 app 'echo $(cat /disk/log /seeded/log /log; ls /seeded)'; kubectl logs counter-0 -c app | grep -c 'starts afresh'";
-    let kept = format!("{}log\n1", "1 2 3 4 5 6 ".repeat(3));
+    let files = "inside counter-0 app 'echo $(cat /disk/log /seeded/log /log /part/file; ls /seeded)'; kubectl logs counter-0 -c app | grep -c 'starts afresh'";
+    let kept = format!("{}part log\n1", "1 2 3 4 5 6 ".repeat(3));
     assert_eq!(cluster.sh(files), kept);
     cluster.sh("kubectl delete pod/counter-0; await kubectl get pod/counter-0; ready pod/counter-0");
 
-    // The VM is killed while its pod is being deleted, so only the files go to the other node.
-    cluster.sh(&format!("kubectl cordon {}; kubectl uncordon {}", NODE_NAMES[0], NODE_NAMES[1]));
-    fleet.hosts[0].sh("pkill -STOP -x firecracker");
-    cluster.sh("uid=$(field pod/counter-0 .metadata.uid); kubectl delete --wait=false pod/counter-0
-        await shows Killing kubectl get events --field-selector involvedObject.uid=$uid");
-    fleet.hosts[0].sh("pkill -9 -x firecracker");
-    cluster.sh(&format!(
-        "await shows {} field pod/counter-0 .spec.nodeName; ready pod/counter-0",
-        NODE_NAMES[1]
-    ));
-    assert_eq!(cluster.sh(files), kept);
+    // The VM, and then the shim, is killed while its pod is being deleted, so only the files go to the other node.
+    for (node, victim) in [(0, "-x firecracker"), (1, "-f '^[^ ]*containerd-shim-smolder-v2 '")] {
+        let [from, to] = [NODE_NAMES[node], NODE_NAMES[1 - node]];
+        cluster.sh(&format!("kubectl cordon {from}; kubectl uncordon {to}"));
+        fleet.hosts[node].sh("pkill -STOP -x firecracker");
+        cluster.sh("uid=$(field pod/counter-0 .metadata.uid); kubectl delete --wait=false pod/counter-0
+            await shows Killing kubectl get events --field-selector involvedObject.uid=$uid");
+        fleet.hosts[node].sh(&format!("pkill -9 {victim}"));
+        cluster.sh(&format!("await shows {to} field pod/counter-0 .spec.nodeName"));
+        fleet.hosts[node].sh("is_pushed() { smolder tidy; [[ ! -e /var/lib/smolder/states/default+counter-0 ]]; }; await is_pushed");
+        cluster.sh("ready pod/counter-0");
+        assert_eq!(cluster.sh(files), kept);
+    }
 
     cluster.sh("kubectl delete --cascade=foreground statefulset/counter");
     assert_eq!(fleet.hosts[1].sh("smolder state ls | awk 'NR > 1 {print $1}'"), "default/counter-0");
@@ -150,6 +153,38 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
         fleet.hosts[1].sh("smolder tidy; smolder state ls --json") == "[]"
     });
     assert_eq!(fleet.server.count("fleet/k8s.io/states/default"), 0);
+}
+
+#[test]
+fn a_pod_that_kubelet_evicts_goes_on_with_its_volume() {
+    let fleet = two_hosts();
+    let cluster = start_cluster(&fleet);
+    let run = |node: usize, size_limit: &str| {
+        let overrides = json!({"spec": {
+            "runtimeClassName": "smolder",
+            "nodeName": NODE_NAMES[node],
+            "volumes": [{"name": "disk", "emptyDir": {"sizeLimit": size_limit}}],
+            "containers": [{
+                "name": "app",
+                "image": "stateful:1",
+                "command": ["sh", "-c", COUNTER],
+                "volumeMounts": [{"name": "disk", "mountPath": "/disk"}],
+            }],
+        }});
+        cluster.sh(&format!(
+            "kubectl run agent --image stateful:1 --annotations smolder.memory=256m --annotations smolder.resume=agent \
+                --overrides '{overrides}'; ready pod/agent"
+        ));
+    };
+    let count = "inside agent app 'until [ -p /out ]; do sleep .2; done; echo > /in; cat /out >> /seeded/log; echo $(cat /seeded/log)'";
+    run(0, "1Mi");
+    assert_eq!(cluster.sh(count), "1");
+    cluster.sh("inside agent app 'head -c 2000000 /dev/zero > /disk/large'
+        await shows Evicted field pod/agent .status.reason; kubectl delete pod agent");
+    run(1, "1Gi");
+    assert_eq!(cluster.sh(&format!("{count}; inside agent app 'wc -c < /disk/large'")), "1 2\n2000000");
+    cluster.sh("kubectl delete pod agent");
+    fleet.hosts[1].sh("smolder state rm default/agent");
 }
 
 #[test]

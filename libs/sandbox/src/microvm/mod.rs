@@ -144,6 +144,7 @@ impl Backend for HostResources {
         let restored = restored.map_err(|error| pager_failure().unwrap_or(error))?;
         if is_rollback {
             self.successor.prepare(&self.host, self.snapshot.dir());
+            resume::note_rollback(self, containers).await;
         }
         Ok(restored)
     }

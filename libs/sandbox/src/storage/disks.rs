@@ -130,6 +130,13 @@ impl Disks {
         self.layout.kept_upper.is_some() || !self.volumes().is_empty()
     }
 
+    /// Has a pod keep its upper disk in `dir`, if it has such a disk. A new guest gets the disk that is there.
+    pub fn keep_upper_in(&mut self, dir: &Path) -> Result<()> {
+        let kept = self.layout.upper_is_on_disk.then(|| KeptDisk::open_unshared(dir)).transpose();
+        self.layout.kept_upper = kept.context("keep the upper's disk")?.map(Arc::new);
+        Ok(())
+    }
+
     /// Provides the upper's disk for a new guest, if the upper is on disk. That is the kept disk, or else an empty one.
     pub async fn prepare_upper(&self, upper: smolder_config::Upper) -> Result<()> {
         let prepare = move |layout: Layout| {

@@ -3,6 +3,8 @@
 //! Firecracker opens the disk by its name in the sandbox's directory, which is removed with the task. A second hard
 //! link, in the container's containerd snapshot, keeps the disk. That link is made only when the disk holds all of the
 //! container's files, so whenever it exists, the disk counts and a journal is only a copy for the host's tools.
+//!
+//! A pod with `smolder.resume` has the second link among its [files on the node](smolder_vm_snapshot::pod_files) instead.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -18,11 +20,11 @@ use crate::host::create_dir_under;
 /// The lasting name of one container's upper disk. Every method blocks.
 pub struct KeptDisk {
     path: PathBuf,
-    /// The containerd snapshot's directory.
+    /// The directory that has `path`.
     dir: File,
     /// The directory of the snapshot's sandboxes. It is locked, because two guests that mounted one disk would
     /// destroy it.
-    _lock: File,
+    _lock: Option<File>,
 }
 
 impl KeptDisk {
@@ -41,10 +43,15 @@ impl KeptDisk {
         create_dir_under(snapshot_dir, SANDBOXES)?;
         let lock = File::open(snapshot_dir.join(SANDBOXES)).context("open the snapshot")?;
         match lock.try_lock() {
-            Ok(()) => Ok(Some(Self { path, dir, _lock: lock })),
+            Ok(()) => Ok(Some(Self { path, dir, _lock: Some(lock) })),
             Err(TryLockError::WouldBlock) => Err(Error::WrongState("another task is using the upper's disk")),
             Err(TryLockError::Error(error)) => Err(error).context("lock the snapshot"),
         }
+    }
+
+    /// Takes the disk in a directory that no other task can be using.
+    pub fn open_unshared(dir: &Path) -> io::Result<Self> {
+        Ok(Self { path: dir.join(UPPER_DISK), dir: File::open(dir)?, _lock: None })
     }
 
     pub fn exists(&self) -> bool {

@@ -11,7 +11,7 @@ use smolder_vm_snapshot::{HeldContainer, Image};
 use super::crashed::Crashed;
 use super::directories::{ImageVolumes, MAX_EMPTY_DIRS, MAX_IMAGE_VOLUMES};
 use super::held::Held;
-use super::{explain, files, running_containers};
+use super::{explain, files, running_containers, upper_disk};
 use crate::containers::{Container, Containers};
 use crate::error::{Context, Error, Result};
 use crate::id::ContainerId;
@@ -49,8 +49,8 @@ pub async fn prepare_create(
     mount_empty_dirs(resources, container).await
 }
 
-/// Gives a container that starts afresh its journal, and the `VOLUME`s that it had before a crash.
-async fn prepare_files(resources: &mut HostResources, container: &Container) -> Result<()> {
+/// Gives a container that starts afresh its journal, and the files that it had before a crash.
+async fn prepare_files(resources: &mut HostResources, container: &mut Container) -> Result<()> {
     let crashed = resources.resume.as_ref().and_then(|resume| resume.crashed.get(&container.name)).cloned();
     if let Some(Crashed { record, image_volumes, .. }) = &crashed {
         let restored = async {
@@ -59,6 +59,9 @@ async fn prepare_files(resources: &mut HostResources, container: &Container) -> 
             image_volumes.restore(container).await
         };
         restored.await.map_err(|error| explain(resources, error))?;
+        if record.journal.is_none() {
+            container.boot.root.upper_name = upper_disk::upper_name(&container.name);
+        }
         container.processes.init().warn(
             "an earlier pod has crashed, so this container starts afresh with those of its files that were saved",
         );
@@ -223,7 +226,9 @@ async fn prepare_fresh_start(
 /// Adds a container that is about to start to the list of the pod's files. This deletes the container's archives, so no step of
 /// [`prepare_start`] may fail after it.
 async fn list_with(resources: &HostResources, containers: &Containers, starting: &Container) -> Result<()> {
-    files::write_list(resources, running_containers(containers).chain([starting]).collect()).await
+    let running: Vec<_> = running_containers(containers).chain([starting]).collect();
+    upper_disk::name_uppers(resources, &running).await?;
+    files::write_list(resources, running).await
 }
 
 async fn mount_shares(

@@ -5,7 +5,7 @@
 //! as if it still had that lock.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -26,8 +26,7 @@ const INTERVAL: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct DeadlockWatch {
     due_at: Option<Instant>,
-    /// The IDs of the threads that were waiting.
-    waiting: Rc<RefCell<BTreeSet<u32>>>,
+    waits: Rc<RefCell<Vec<LockWait>>>,
 }
 
 impl DeadlockWatch {
@@ -51,7 +50,7 @@ impl DeadlockWatch {
         let frozen = held.iter().filter(|held| !held.is_own);
         let names: BTreeMap<_, _> =
             frozen.map(|held| (held.record.number, held.record.name.clone())).collect();
-        let waiting = Rc::clone(&self.waiting);
+        let last_waits = Rc::clone(&self.waits);
         let restored_locks = file_server.map(FileServer::restored_locks);
         async move {
             let mut waits = agent.find_lock_waits().await?;
@@ -63,9 +62,10 @@ impl DeadlockWatch {
                 names.contains_key(&wait.holder)
                     && wait.share_inode.is_none_or(|inode| locked.contains(&inode))
             });
-            let earlier = waiting.replace(waits.iter().map(|wait| wait.thread).collect());
-            let lasting = waits.iter().filter(|wait| earlier.contains(&wait.thread));
-            Ok(lasting.map(|wait| describe(wait, &names[&wait.holder])).collect())
+            let earlier = last_waits.replace(waits.clone());
+            let lasting = waits.iter().filter(|wait| earlier.contains(wait));
+            let by_container: BTreeMap<_, _> = lasting.map(|wait| (wait.container, wait)).collect();
+            Ok(by_container.values().map(|wait| describe(wait, &names[&wait.holder])).collect())
         }
     }
 }

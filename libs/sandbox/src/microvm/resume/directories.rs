@@ -21,10 +21,10 @@ use crate::vm::MAX_POD_SLOTS;
 
 pub const MAX_EMPTY_DIRS: usize = 28;
 pub const MAX_IMAGE_VOLUMES: usize = 6;
-// Each container may have a journal beside its volumes.
-const _: () = assert!(
-    MAX_EMPTY_DIRS + (MAX_IMAGE_VOLUMES + 1) * MAX_POD_SLOTS as usize <= PodState::MAX_ARCHIVES as usize
-);
+/// Each container may have a journal beside its volumes.
+const MAX_CONTAINER_ARCHIVES: usize = (MAX_IMAGE_VOLUMES + 1) * MAX_POD_SLOTS as usize;
+// One more archive may be the disk of the uppers.
+const _: () = assert!(MAX_EMPTY_DIRS + MAX_CONTAINER_ARCHIVES < PodState::MAX_ARCHIVES as usize);
 
 /// Where the files of one directory are, or those of a crashed container's upper.
 #[derive(Clone)]

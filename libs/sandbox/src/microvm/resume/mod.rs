@@ -6,11 +6,11 @@
 //! | The first container is created | The emptyDirs get their files back |
 //! | A container is created | It *adopts* the held container of its name, if there is one |
 //! | A container starts | The state is *spent*, so that no other pod can continue it. An adopted container thaws |
-//! | A container writes files | Its journal on the node follows them |
+//! | A container writes files | Its journal on the node follows them, unless its upper is on disk |
 //! | The pod goes into standby | The guest and the directories become a state on this node, which is spent at the wake |
 //! | A container is told to stop | It is held, and its `VOLUME`s are moved to where containerd does not delete them |
 //! | The sandbox stops | The emptyDirs are moved likewise. The guest and the directories become the new state, and the name is released |
-//! | The pod crashes | The directories are moved. They and the journals become a *files-only state*, with which the next pod's containers start afresh |
+//! | The pod crashes | The directories are moved. They and the journals, or the disk of the uppers, become a *files-only state*, with which the next pod's containers start afresh |
 //!
 //! Until the state is spent, a failure leaves it as it was for another pod. A spent checkpoint stays on the node until the pod has
 //! saved a newer one, so that the operator can recover it after a crash.
@@ -24,6 +24,7 @@ mod held;
 mod init_containers;
 mod name;
 mod save;
+mod upper_disk;
 
 use std::io;
 use std::time::Duration;
@@ -144,7 +145,7 @@ impl OpenState {
 
 async fn load_state(
     resources: &mut HostResources,
-    containers: &Containers,
+    containers: &mut Containers,
 ) -> Result<Option<CheckpointSource>> {
     let name = &resources.resume.as_ref().expect("the name has been claimed").name;
     let dir = name.dir().clone();
@@ -159,6 +160,7 @@ async fn load_state(
             resources.pod_warning = warning.inspect(|warning| tracing::warn!("{warning}"));
         }
     }
+    upper_disk::prepare(resources, containers, state.as_ref().map(|state| &state.record.pod)).await?;
     let Some(state) = state else { return Ok(None) };
     let resume = resources.resume.as_mut().expect("the name has been claimed");
     resume.held = state.held;
@@ -221,6 +223,15 @@ pub async fn note_exit(
     }
     if let Err(error) = noted {
         tracing::warn!("{error}");
+    }
+}
+
+/// Names the uppers on the disk that a rollback has brought. The checkpoint may be of a pod that did not name them, or whose container had
+/// another name.
+pub async fn note_rollback(resources: &HostResources, containers: &Containers) {
+    let running: Vec<_> = running_containers(containers).collect();
+    if let Err(error) = upper_disk::name_uppers(resources, &running).await {
+        tracing::error!("a crash may lose the container's files: {error}");
     }
 }
 
