@@ -23,6 +23,9 @@ pub struct RemoteConfig {
     /// The most disk space for the checkpoints that were fetched only because a clone needed them.
     #[serde(default = "default_cache_size")]
     pub cache_size: Size,
+    /// For how long the chunks of a forgotten checkpoint are kept for the hosts that are still fetching it.
+    #[serde(default = "default_keep_forgotten")]
+    pub keep_forgotten: Span,
     /// Whether a clone or a pod may start from a guest that ran under another series of host kernel.
     #[serde(default)]
     pub any_kernel: bool,
@@ -39,6 +42,7 @@ impl RemoteConfig {
             key_file: None,
             timeout: default_timeout(),
             cache_size: default_cache_size(),
+            keep_forgotten: default_keep_forgotten(),
             any_kernel: false,
             offload_after: Delay::Never,
         }
@@ -52,6 +56,10 @@ impl RemoteConfig {
 
 fn default_timeout() -> Span {
     Span(Duration::from_secs(60))
+}
+
+fn default_keep_forgotten() -> Span {
+    Span(Duration::from_hours(1))
 }
 
 fn default_cache_size() -> Size {

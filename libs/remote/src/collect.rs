@@ -9,11 +9,11 @@ use object_store::ObjectMeta;
 use serde::Serialize;
 
 use crate::codec::Id;
-use crate::deadline;
 use crate::error::Error;
 use crate::lock::{LIFETIME, Lock};
 use crate::manifest::index_entries;
 use crate::repository::{CHECKPOINTS, CHUNKS, CONCURRENCY, Repository};
+use crate::{deadline, forgotten};
 
 /// S3 deletes at most this many objects in one request.
 const BATCH: usize = 1000;
@@ -55,7 +55,9 @@ pub async fn retain_only(repository: &Repository, name: &str) -> io::Result<()> 
     for manifest in manifests.iter().filter(|manifest| manifest.location != kept) {
         repository.delete(&manifest.location).await?;
     }
-    Ok(sweep(repository, async || Ok(SystemTime::now() + LIFETIME)).await.map(drop)?)
+    let mut renew = async || Ok(SystemTime::now() + LIFETIME);
+    let used = used_chunks(repository, &mut renew).await?;
+    Ok(delete_others(repository, &mut renew, &used).await.map(drop)?)
 }
 
 /// Renews the caller's lock if that is due, and returns the deadline for sending deletions.
@@ -63,8 +65,37 @@ trait Renewal: AsyncFnMut() -> Result<SystemTime, Error> {}
 impl<F: AsyncFnMut() -> Result<SystemTime, Error>> Renewal for F {}
 
 async fn sweep(repository: &Repository, mut renew: impl Renewal) -> Result<Collected, Error> {
-    let used = used_chunks(repository, &mut renew).await?;
+    let mut used = used_chunks(repository, &mut renew).await?;
+    // The copies are listed last, so that a checkpoint which is being forgotten meanwhile is found in one of the two places.
+    add_forgotten_chunks(repository, &mut renew, &mut used).await?;
     delete_others(repository, &mut renew, &used).await
+}
+
+async fn add_forgotten_chunks(
+    repository: &Repository,
+    renew: &mut impl Renewal,
+    used: &mut HashSet<Id>,
+) -> Result<(), Error> {
+    let mut indexes = HashSet::new();
+    for copy in forgotten::list(repository).await? {
+        let manifest = forgotten::read_or_expire(repository, &copy).await?.unwrap_or_default();
+        indexes.extend(manifest.indexes());
+        used.extend(manifest.indexes().chain(manifest.head.iter().copied()));
+        renew().await?;
+    }
+    let read = async |id| forgotten::unless_unreadable(read_index(repository, id).await);
+    let mut indexes = stream::iter(indexes).map(read).buffer_unordered(CONCURRENCY);
+    while let Some(chunks) = indexes.try_next().await? {
+        used.extend(chunks.into_iter().flatten());
+        renew().await?;
+    }
+    Ok(())
+}
+
+/// Returns the chunks that an index lists.
+async fn read_index(repository: &Repository, id: Id) -> Result<Vec<Id>, Error> {
+    let index = repository.decode_chunk(id, &repository.download_chunk(id).await?)?;
+    Ok(index_entries(&index).into_iter().map(|(_, id)| id).collect())
 }
 
 async fn used_chunks(repository: &Repository, renew: &mut impl Renewal) -> Result<HashSet<Id>, Error> {
@@ -81,10 +112,10 @@ async fn used_chunks(repository: &Repository, renew: &mut impl Renewal) -> Resul
         used.extend(manifest.indexes().chain(manifest.head.iter().copied()));
         renew().await?;
     }
-    let read_index = async |id| repository.decode_chunk(id, &repository.download_chunk(id).await?);
-    let mut indexes = stream::iter(indexes).map(read_index).buffer_unordered(CONCURRENCY);
-    while let Some(index) = indexes.try_next().await? {
-        used.extend(index_entries(&index).into_iter().map(|(_, id)| id));
+    let mut indexes =
+        stream::iter(indexes).map(|id| read_index(repository, id)).buffer_unordered(CONCURRENCY);
+    while let Some(chunks) = indexes.try_next().await? {
+        used.extend(chunks);
         renew().await?;
     }
     Ok(used)

@@ -6,6 +6,7 @@
 //! |---|---|
 //! | `chunks/ID` | 64 KiB of a checkpoint, compressed. The ID is a digest of those bytes |
 //! | `checkpoints/NAME` | A checkpoint's manifest, which names its chunks. It is written last, and never replaced |
+//! | `forgotten/ID-NAME` | The manifest of a checkpoint that has just been forgotten, and that other hosts may still be fetching |
 //! | `locks/KIND-...` | An empty object for each push and each garbage collection that is under way |
 //! | `working-sets/NAME` | Which chunks of a checkpoint's memory its clones have needed first |
 //! | `claims/NAMESPACE/NAME` | Which pod owns a pod state. See [`Claims`] |
@@ -25,8 +26,10 @@ mod chunker;
 mod claims;
 mod codec;
 mod collect;
+mod credential_process;
 mod deadline;
 mod error;
+mod forgotten;
 mod lock;
 mod manifest;
 mod pages;

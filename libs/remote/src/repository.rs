@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::path::Path;
@@ -13,7 +14,7 @@ use smolder_config::RemoteConfig;
 use crate::codec::{Codec, DAMAGED, Id, Key, max_object_bytes};
 use crate::error::{Error, found};
 use crate::manifest::{CHUNK_BYTES, MAX_MANIFEST_BYTES, Manifest, Summary};
-use crate::s3;
+use crate::{forgotten, s3};
 
 /// How many requests one operation has under way at once.
 pub const CONCURRENCY: usize = 16;
@@ -32,6 +33,7 @@ pub struct Repository {
     tenant: String,
     key: Option<Key>,
     codec: Codec,
+    keep_forgotten: Duration,
 }
 
 impl Repository {
@@ -39,7 +41,10 @@ impl Repository {
     pub fn open(config: &RemoteConfig, env: &BTreeMap<String, String>, tenant: &str) -> io::Result<Self> {
         let key = config.key_file.as_deref().map(read_key).transpose()?;
         let (store, prefix) = s3::open(config, env)?;
-        Ok(Self::new(Arc::new(store), prefix, key.as_ref(), tenant))
+        Ok(Self {
+            keep_forgotten: config.keep_forgotten.0,
+            ..Self::new(Arc::new(store), prefix, key.as_ref(), tenant)
+        })
     }
 
     /// Names a tenant's repository beneath `prefix` in any store.
@@ -50,6 +55,7 @@ impl Repository {
             tenant: tenant.into(),
             key: key.copied(),
             codec: Codec::new(key, tenant, CHUNKS),
+            keep_forgotten: Duration::ZERO,
         }
     }
 
@@ -102,17 +108,22 @@ impl Repository {
         Ok(self.manifest(name).await?.map(|manifest| manifest.summary))
     }
 
-    /// Removes a checkpoint. Its chunks stay until [`collect`](crate::collect) runs.
+    /// Removes a checkpoint. Its chunks stay for `remote.keep_forgotten`, and then until [`collect`](crate::collect) runs.
     pub async fn forget(&self, name: &str) -> io::Result<()> {
         let key = self.key(CHECKPOINTS, name);
         // S3 reports success for the deletion of an object that does not exist.
         found(self.store.head(&key).await)?.ok_or_else(|| Error::NotFound(name.into()))?;
+        forgotten::keep(self, name).await?;
         self.delete(&self.key(WORKING_SETS, name)).await?;
         Ok(self.delete(&key).await?)
     }
 
     pub(crate) fn store(&self) -> &dyn ObjectStore {
         &self.store
+    }
+
+    pub(crate) fn keep_forgotten(&self) -> Duration {
+        self.keep_forgotten
     }
 
     pub(crate) fn codec(&self) -> &Codec {

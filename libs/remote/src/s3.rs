@@ -14,6 +14,7 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::sync::Arc;
 use std::time::Duration;
 
 use configparser::ini::Ini;
@@ -22,19 +23,12 @@ use object_store::path::Path;
 use object_store::{ClientConfigKey, RetryConfig};
 use smolder_config::RemoteConfig;
 
+use crate::credential_process::CredentialProcess;
 use crate::deadline;
 use crate::error::Error;
 
 type Variables = BTreeMap<String, String>;
 
-/// Smolder does not support these sources of credentials in a profile.
-const UNSUPPORTED_KEYS: [&str; 4] = ["role_arn", "credential_process", "sso_session", "sso_start_url"];
-
-/// For each variable, another without which the client would pass over it and take the instance's role.
-const COMPANIONS: [(&str, &str); 2] = [
-    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
-    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
-];
 /// A request with all its retries must end well within the lifetime of a lock.
 const MAX_TIMEOUT: Duration = Duration::from_secs(90);
 /// The timeout has room for this many attempts that get no answer.
@@ -44,7 +38,7 @@ const MAX_RETRIES: usize = 100;
 /// Returns the client, and the prefix that the configured URL names.
 pub fn open(config: &RemoteConfig, env: &Variables) -> Result<(AmazonS3, Path), Error> {
     let (bucket, prefix) = parse_url(&config.url)?;
-    let mut builder = settings(env)?.with_bucket_name(bucket);
+    let mut builder = settings(env, config.timeout.0)?.with_bucket_name(bucket);
     if let Some(endpoint) = &config.endpoint {
         builder = builder.with_config(Setting::S3Endpoint, endpoint);
     }
@@ -87,33 +81,36 @@ fn parse_url(url: &str) -> Result<(&str, Path), Error> {
     Ok((bucket, Path::parse(prefix).map_err(|_| refusal())?))
 }
 
-fn settings(env: &Variables) -> Result<AmazonS3Builder, Error> {
+fn settings(env: &Variables, timeout: Duration) -> Result<AmazonS3Builder, Error> {
     let mut env = env.clone();
     env.retain(|_, value| !value.is_empty());
-    let is_alone =
-        |(name, companion): &(&str, &str)| env.contains_key(*name) && !env.contains_key(*companion);
-    if let Some((name, companion)) = COMPANIONS.into_iter().find(is_alone) {
-        return Err(Error::Settings(format!("{name} is set, and Smolder needs {companion} with it")));
+    // Without this check, the client would pass over the token and take the instance's role.
+    if env.contains_key("AWS_WEB_IDENTITY_TOKEN_FILE") && !env.contains_key("AWS_ROLE_ARN") {
+        return Err(Error::Settings(
+            "AWS_WEB_IDENTITY_TOKEN_FILE is set, and needs AWS_ROLE_ARN with it".into(),
+        ));
     }
     let mut profile = read_profile(&env)?;
     if env.contains_key("AWS_ACCESS_KEY_ID") || env.contains_key("AWS_WEB_IDENTITY_TOKEN_FILE") {
         profile.retain(|key, _| key == "region" || key == "endpoint_url");
     }
-    if let Some(key) = UNSUPPORTED_KEYS.into_iter().find(|&key| profile.contains_key(key)) {
-        let advice = "put its credentials in the environment with `aws configure export-credentials`";
-        return Err(Error::Settings(format!(
-            "the AWS profile has {key}, which Smolder does not support; {advice}"
-        )));
-    }
+    let process = CredentialProcess::for_profile(&profile, &env, timeout);
     if let Some(region) = env.get("AWS_DEFAULT_REGION") {
         profile.insert("region".into(), region.clone());
+    }
+    if let Some(endpoint) = env.get("AWS_EC2_METADATA_SERVICE_ENDPOINT") {
+        profile.insert("metadata_endpoint".into(), endpoint.trim_end_matches('/').into());
     }
     let from_env = env.into_iter().filter(|(name, _)| name.starts_with("AWS_"));
     let known = profile
         .into_iter()
         .chain(from_env)
         .filter_map(|(key, value)| Some((key.to_lowercase().parse().ok()?, value)));
-    Ok(known.fold(AmazonS3Builder::new(), |builder, (key, value)| builder.with_config(key, value)))
+    let builder = known.fold(AmazonS3Builder::new(), |builder, (key, value)| builder.with_config(key, value));
+    Ok(match process {
+        Some(process) => builder.with_credentials(Arc::new(process)),
+        None => builder,
+    })
 }
 
 /// Returns the keys of the chosen profile. Those in the file of credentials win over those in the configuration.
@@ -156,11 +153,12 @@ mod tests {
         std::fs::create_dir(home.path().join(".aws")).unwrap();
         let credentials = "\u{feff}[default]\r\nAWS_Access_Key_Id = a\r\naws_session_token=t;#=\r\n[Work]\r\naws_access_key_id=b\r\n";
         std::fs::write(home.path().join(".aws/credentials"), credentials).unwrap();
-        let config = "# A comment.\n[profile Work]\nregion = r\n[profile sso]\nsso_session = s\n";
+        let config = "# A comment.\n[profile Work]\nregion = r\n";
         std::fs::write(home.path().join(".aws/config"), config).unwrap();
         let chosen = |pairs: &[(&str, &str)]| {
             let env = pairs.iter().copied().chain([("HOME", home.path().to_str().unwrap())]);
-            let builder = settings(&env.map(|(name, value)| (name.into(), value.into())).collect())?;
+            let builder =
+                settings(&env.map(|(name, value)| (name.into(), value.into())).collect(), MAX_TIMEOUT)?;
             let value = |key| builder.get_config_value(&key).unwrap_or_default();
             Ok::<_, Error>([Setting::AccessKeyId, Setting::Token, Setting::Region].map(value))
         };
@@ -168,9 +166,18 @@ mod tests {
         assert_eq!(chosen(&[("AWS_PROFILE", "Work")]).unwrap(), ["b", "", "r"]);
         assert_eq!(chosen(&[("AWS_PROFILE", "Work"), ("AWS_DEFAULT_REGION", "d")]).unwrap(), ["b", "", "d"]);
         assert_eq!(chosen(&[("AWS_ACCESS_KEY_ID", "e"), ("AWS_REGION", "f")]).unwrap(), ["e", "", "f"]);
-        for (profile, words) in [("sso", "sso_session"), ("none", "no AWS profile")] {
-            assert!(chosen(&[("AWS_PROFILE", profile)]).unwrap_err().to_string().contains(words));
-        }
+        let with_instance = Variables::from(
+            [("HOME", "/nonexistent"), ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://[::1]/")]
+                .map(|(name, value)| (name.into(), value.into())),
+        );
+        assert_eq!(
+            settings(&with_instance, MAX_TIMEOUT)
+                .unwrap()
+                .get_config_value(&Setting::MetadataEndpoint)
+                .unwrap(),
+            "http://[::1]"
+        );
+        assert!(chosen(&[("AWS_PROFILE", "none")]).unwrap_err().to_string().contains("no AWS profile"));
     }
 
     #[test]

@@ -58,7 +58,8 @@ pub(crate) fn serve(listener: &TcpListener, server: SocketAddr, plan: &Arc<Mutex
 /// Relays one request. An error ends the client's connection.
 fn relay(client: &mut BufReader<TcpStream>, server: SocketAddr, plan: &Mutex<Plan>) -> io::Result<()> {
     let head = read_head(client)?;
-    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let length =
+        head.lines().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
     let mut body = vec![0; length.unwrap_or(0)];
     client.read_exact(&mut body)?;
 

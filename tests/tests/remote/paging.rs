@@ -37,6 +37,7 @@ fn a_clone_starts_from_the_bucket_and_needs_it_no_more_once_all_has_arrived() {
     two.sh(&format!("{} & {}; wait $!", clone("first"), clone("second")));
     assert_eq!(two.sh(&format!("inside first {ASK}")), format!("2 {digest}"));
     two.sh("smolder checkpoint first child; smolder standby second; smolder log | grep -q warm");
+    eventually("the working set is recorded", || fleet.server.count("fleet/default/working-sets") == 1);
     let chunks = fleet.server.count("fleet/default/chunks");
     let traffic = fleet.server.plan(Some((Fault::CutOff, 1)));
     assert!(traffic.requests < chunks * 3 / 2, "two clones made {traffic:?} for {chunks} chunks");
@@ -108,9 +109,14 @@ fn a_failing_store_ends_a_clone_with_the_reason_and_never_gives_it_wrong_memory(
     let clean_up = "remove box; smolder prune";
 
     // A start takes about twenty requests before the guest runs, and the guest then needs hundreds.
-    for (fault, steps) in
-        [(Fault::CutOff, 1..8), (Fault::CutOff, 40..200), (Fault::Alter, 1..8), (Fault::Alter, 40..200)]
-    {
+    let silence = Fault::Delay(Duration::from_secs(20));
+    for (fault, steps) in [
+        (Fault::CutOff, 1..8),
+        (Fault::CutOff, 40..200),
+        (Fault::Alter, 1..8),
+        (Fault::Alter, 40..200),
+        (silence, 40..200),
+    ] {
         let step = random.usize(steps);
         fleet.server.plan(Some((fault, step)));
         let outcome = two.try_sh(&start_and_ask);
@@ -133,4 +139,35 @@ fn a_failing_store_ends_a_clone_with_the_reason_and_never_gives_it_wrong_memory(
     fleet.server.plan(None);
     assert_eq!(two.sh(&format!("smolder standby box; inside box {ASK}")), format!("3 {digest}"));
     assert_eq!(two.sh("smolder log --json; ls /var/lib/smolder/pulls"), "[]");
+}
+
+#[test]
+fn a_clone_outlives_a_forget_of_its_checkpoint_and_keeps_its_files_through_a_shutdown_in_an_outage() {
+    let fleet = two_hosts();
+    let [one, two] = &fleet.hosts;
+    let digest = push_warm(one);
+    two.configure(r#"timeout = "15s""#);
+    two.configure(r#"cache_size = "1m""#);
+    // The store is slow, so that each clone is still paging when the next step comes.
+    let start_paging = |id: &str| {
+        fleet.server.plan(Some((Fault::Delay(Duration::from_millis(300)), 1)));
+        two.sh(&format!("{} sleep infinity", clone(id)));
+    };
+
+    start_paging("early");
+    two.sh("inside early 'echo kept > /file; sync'");
+    fleet.server.plan(Some((Fault::CutOff, 1)));
+    two.try_sh("smolder prepare-shutdown");
+    assert!(two.sh("field early failure").contains("fetched"));
+    fleet.server.plan(None);
+    two.sh("ctr task rm -f early; ctr task start -d --null-io early");
+    assert_eq!(
+        two.sh("inside early 'echo $(cat /file; md5sum < /random)'; remove early; smolder prune > /dev/null"),
+        format!("kept {digest}")
+    );
+
+    start_paging("late");
+    fleet.server.plan(None);
+    one.sh("smolder forget --remote warm");
+    assert_eq!(two.sh(&format!("smolder standby late; inside late {ASK}")), format!("2 {digest}"));
 }

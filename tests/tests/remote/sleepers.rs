@@ -67,9 +67,25 @@ fn a_paused_sandbox_with_spilled_files_survives_a_killed_and_a_throttled_offload
     fleet.server.plan(None);
     assert_eq!(host.sh(&format!("ctr task resume box; {check}")), digest);
 
+    let step = random.usize(1..200);
+    fleet.server.plan(Some((Fault::CutOff, step)));
+    host.sh("ctr task pause box");
+    eventually("the offload has been cut off", || fleet.server.traffic().requests > step);
+    assert_eq!(host.sh(&format!("ctr task resume box; {check}")), digest);
+
     fleet.server.plan(Some((Fault::Throttle, random.usize(1..200))));
     host.sh(&OFFLOAD.replace("smolder standby", "ctr task pause"));
     let spill_kib = "du -k /var/lib/smolder/snapshots/*/sandboxes/default+box/spill | cut -f1";
     eventually("the spilled files have left", || host.sh(spill_kib).parse::<u64>().unwrap() < 1000);
+
+    fleet.server.plan(Some((Fault::Delay(std::time::Duration::from_millis(500)), 1)));
+    std::thread::scope(|scope| {
+        let resume = scope.spawn(|| host.try_sh("ctr task resume box"));
+        let step = random.usize(10..200);
+        eventually("the fetch has got far enough", || fleet.server.traffic().requests >= step);
+        host.sh("pkill -9 -f '^smolder transfer'");
+        resume.join().unwrap().fails_with("its memory is in the bucket");
+    });
+    fleet.server.plan(None);
     assert_eq!(host.sh(&format!("ctr task resume box; {check}")), digest);
 }

@@ -3,11 +3,21 @@
 use std::time::Duration;
 
 use serde_json::Value;
-use smolder_test_s3::Fault;
+use smolder_test_s3::{Fault, SECRET};
 use smolder_tests::fleet::Host;
 use smolder_tests::{BUSYBOX, eventually};
 
 use crate::{COUNTER, seeded, two_hosts};
+
+/// A `credential_process` that asks the S3 server for a temporary key which may only get and list objects.
+const READER: &str = r#"policy='{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": ["arn:aws:s3:::*"]}]}'
+reply=$(curl -sSf --aws-sigv4 aws:amz:us-east-1:sts --user "$SECRET:$SECRET" 127.0.0.1:9000 \
+    -d 'Action=AssumeRole&Version=2011-06-15' --data-urlencode "Policy=$policy") || exit
+printf '{"Version": 1'
+for name in AccessKeyId SecretAccessKey SessionToken Expiration; do
+    printf ', "%s": "%s"' $name "$(grep -oP "<$name>\K[^<]+" <<< "$reply")"
+done
+echo '}'"#;
 
 fn push(host: &Host, name: &str) -> Value {
     let pushed = host.sh(&format!("smolder push --json {name}"));
@@ -29,7 +39,7 @@ fn a_counter_its_files_and_its_volume_go_to_another_host_and_back() {
     one.sh("smolder checkpoint box first; remove box; smolder volume rm data");
     let first = push(one, "first");
 
-    two.sh(&format!("smolder pull first; run {flags} --annotation smolder.from=first {BUSYBOX} box"));
+    two.sh(&format!("run {flags} --annotation smolder.from=first {BUSYBOX} box"));
     assert_eq!(two.sh(count), "1 2 1 2");
     two.sh("inside box 'head -c 1048576 /dev/urandom > /more'; smolder checkpoint box second; remove box");
     let second = push(two, "second");
@@ -37,7 +47,11 @@ fn a_counter_its_files_and_its_volume_go_to_another_host_and_back() {
 
     assert_eq!(one.sh("smolder log --remote | cut -d' ' -f1"), "CHECKPOINT\nfirst\nsecond");
     assert_eq!(one.sh("smolder -n other log --remote --json"), "[]");
-    one.sh("smolder forget --remote first; smolder pull second renamed; smolder forget --remote second");
+    one.configure(r#"keep_forgotten = "0s""#);
+    one.sh("smolder forget --remote first");
+    assert!(one.sh("smolder pull second renamed 2>&1").contains("pulled 100% of"));
+    assert!(two.sh("smolder push second 2>&1").contains("pushed "));
+    one.sh("smolder forget --remote second");
     assert_eq!(fleet.server.count("fleet/default/chunks"), 0);
     one.sh(&format!("run {flags} --annotation smolder.from=renamed {BUSYBOX} box"));
     assert_eq!(one.sh(count), "1 2 3 1 2 3");
@@ -79,6 +93,7 @@ fn a_prune_that_gets_sigterm_removes_its_lock() {
     one.sh(&format!(
         "run {BUSYBOX} box sleep infinity; smolder checkpoint box a; remove box; smolder push a"
     ));
+    one.configure(r#"keep_forgotten = "0s""#);
     fleet.server.plan(Some((Fault::Delay(Duration::from_secs(1)), 1)));
     one.sh("setsid smolder forget --remote a &> /var/tmp/prune.log < /dev/null &");
     eventually("the prune has its lock", || fleet.server.count("fleet/default/locks") > 0);
@@ -89,4 +104,28 @@ fn a_prune_that_gets_sigterm_removes_its_lock() {
     assert!(one.sh("cat /var/tmp/prune.log; rm /var/tmp/prune.log").contains("interrupted"));
     assert_eq!(fleet.server.count("fleet/default/locks"), 0);
     assert_eq!(push(one, "a")["sent_chunks"], 0);
+}
+
+#[test]
+fn a_host_with_read_only_credentials_fetches_and_is_told_which_image_it_lacks() {
+    let fleet = two_hosts();
+    let [one, two] = &fleet.hosts;
+    one.sh(&format!(
+        "run {BUSYBOX} box sleep infinity; inside box 'echo kept > /file'; smolder checkpoint box a; remove box; smolder push a
+        nerdctl() {{ command nerdctl --snapshotter smolder \"$@\"; }}
+        nerdctl run --net none --name base {BUSYBOX} touch /only; nerdctl commit base localhost/only:1; nerdctl rm base
+        run localhost/only:1 box sleep infinity; smolder checkpoint box b; remove box; smolder push b
+        smolder forget b; nerdctl rmi localhost/only:1"
+    ));
+    two.sh(&format!("cat > ~/.aws/reader << 'SCRIPT'\nSECRET={SECRET}\n{READER}\nSCRIPT"));
+    two.sh("rm ~/.aws/credentials; printf '[default]\\ncredential_process = bash /root/.aws/reader\\n' > ~/.aws/config");
+
+    two.try_sh("smolder pull b").fails_with("localhost/only:1");
+    two.try_sh(&format!("run --annotation smolder.from=b {BUSYBOX} lacking")).fails_with("localhost/only:1");
+    two.sh(&format!("run --annotation smolder.from=a {BUSYBOX} box"));
+    assert_eq!(
+        two.sh("inside box 'cat /file'; smolder checkpoint box c; smolder pull a copy"),
+        "kept\nc\ncopy"
+    );
+    two.try_sh("smolder push c").fails_with("AccessDenied");
 }

@@ -1,6 +1,7 @@
 //! Tests against a real S3 server. `SEED` chooses the pages, and the requests at which the faults strike.
 
 mod claims;
+mod credentials;
 mod faults;
 mod model;
 mod pages;
@@ -62,6 +63,33 @@ async fn a_child_costs_what_has_changed_and_outlives_its_parent() {
         collect(&repository).await.unwrap().unwrap();
         assert_eq!(repository.store().list(None).count().await, 0);
     }
+}
+
+#[tokio::test]
+async fn a_forgotten_checkpoint_stays_whole_for_a_host_that_is_still_fetching_it() {
+    let (server, mut random) = (Server::start(), seeded());
+    let mut config = server.config();
+    config.keep_forgotten = smolder_config::Span(std::time::Duration::from_hours(1));
+    let repository = server::open(&config, &server::ACCESS_KEY, "tenant");
+    let [old, new] = [(); 2].map(|()| Model::random(&mut random, 5));
+    old.push(&repository, "a-b").await.unwrap();
+    let chunks = tempfile::tempdir().unwrap();
+    let pull = Pull::start(&repository, "a-b", chunks.path().into()).await.unwrap();
+
+    repository.forget("a-b").await.unwrap();
+    assert_eq!(collect(&repository).await.unwrap().unwrap().chunks, 0);
+    new.push(&repository, "a-b").await.unwrap();
+    pull.finish(u64::MAX, |_, _| Ok(())).await.unwrap();
+    new.check(&repository, "a-b").await.unwrap();
+
+    // The damage of a forgotten checkpoint stops no collection.
+    repository.forget("a-b").await.unwrap();
+    for key in chunk_keys(&repository).await {
+        repository.store().put(&key, "damaged".into()).await.unwrap();
+    }
+    collect(&repository).await.unwrap().unwrap();
+    collect(&server.repository("tenant", None)).await.unwrap().unwrap();
+    assert_eq!(repository.store().list(None).count().await, 0);
 }
 
 #[tokio::test]

@@ -9,6 +9,14 @@ use smolder_test_s3::SECRET;
 
 use crate::Repository;
 
+pub const ACCESS_KEY: [(&str, &str); 2] = [("AWS_ACCESS_KEY_ID", SECRET), ("AWS_SECRET_ACCESS_KEY", SECRET)];
+
+/// Opens a repository with only the variables in `env`, and with no profile unless they name one.
+pub fn open(config: &RemoteConfig, env: &[(&str, &str)], tenant: &str) -> Repository {
+    let env = env.iter().chain(&[("HOME", "/nonexistent")]).map(|&(name, value)| (name.into(), value.into()));
+    Repository::open(config, &BTreeMap::from_iter(env), tenant).unwrap()
+}
+
 pub struct Server(smolder_test_s3::Server);
 
 impl Server {
@@ -22,24 +30,27 @@ impl Server {
     }
 
     pub fn repository_with_timeout(&self, tenant: &str, key: Option<u8>, timeout: Duration) -> Repository {
-        let key_file = key.map(|key| {
-            let path = self.0.temporary_path("key");
-            std::fs::write(&path, format!("\u{feff}{}\r\n", hex::encode_upper([key; 32]))).unwrap();
-            path
-        });
-        let endpoint = Some(format!("http://{}", self.0.address()));
-        let mut config = RemoteConfig::new("s3://bucket/a/b".into());
-        config.endpoint = endpoint;
-        config.key_file = key_file;
+        let key_file =
+            key.map(|key| self.write_file("key", &format!("\u{feff}{}\r\n", hex::encode_upper([key; 32]))));
+        let mut config = self.config();
+        config.key_file = key_file.map(Into::into);
         config.timeout = Span(timeout);
-        let env =
-            [("AWS_ACCESS_KEY_ID", SECRET), ("AWS_SECRET_ACCESS_KEY", SECRET), ("HOME", "/nonexistent")];
-        Repository::open(
-            &config,
-            &BTreeMap::from(env.map(|(name, value)| (name.into(), value.into()))),
-            tenant,
-        )
-        .unwrap()
+        open(&config, &ACCESS_KEY, tenant)
+    }
+
+    /// Returns settings with which a collection deletes a forgotten checkpoint's chunks at once.
+    pub fn config(&self) -> RemoteConfig {
+        let mut config = RemoteConfig::new("s3://bucket/a/b".into());
+        config.endpoint = Some(format!("http://{}", self.0.address()));
+        config.keep_forgotten = Span(Duration::ZERO);
+        config
+    }
+
+    /// Writes a file that is removed with the server, and returns its path.
+    pub fn write_file(&self, name: &str, text: &str) -> String {
+        let path = self.0.temporary_path(name);
+        std::fs::write(&path, text).unwrap();
+        path.display().to_string()
     }
 
     /// Counts requests from zero again, and sets the next fault. Returns the count so far.

@@ -103,6 +103,7 @@ pub fn transfers() -> Vec<Row> {
             open(\"/full\", \"w\"); time.sleep(1e6)"
         )
     };
+    host.configure(r#"keep_forgotten = "0s""#);
     let transfer = |start: &str| {
         host.sh(&format!("{start}; smolder checkpoint box a; remove box"));
         let push = peak_mib(host, "push a");

@@ -1,0 +1,196 @@
+//! Gets credentials from another program, in the format that the AWS tools define for a profile's `credential_process`.
+
+use std::collections::BTreeMap;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use chrono::{DateTime, TimeDelta, Utc};
+use object_store::CredentialProvider;
+use object_store::aws::AwsCredential;
+use serde::Deserialize;
+use tokio::process::Command;
+use tokio::sync::Mutex;
+
+/// With one of these keys, a profile gets its credentials from a service of Amazon's. The AWS CLI asks that service for Smolder.
+const KEYS_FOR_CLI: [&str; 3] = ["role_arn", "sso_session", "sso_start_url"];
+/// The CLI finds the profile by the environment, as Smolder has.
+const CLI_COMMAND: &str = "aws configure export-credentials --format process";
+/// Credentials are renewed this long before they expire, or halfway through their life if that is later.
+const RENEWAL_MARGIN: TimeDelta = TimeDelta::minutes(5);
+
+/// A command that prints credentials, and the last ones that it has printed.
+pub struct CredentialProcess {
+    command: String,
+    env: BTreeMap<String, String>,
+    timeout: Duration,
+    /// The lock is held while the command runs, so that requests which are made together run it only once.
+    current: Mutex<Option<Current>>,
+}
+
+struct Current {
+    credential: Arc<AwsCredential>,
+    renew_at: Option<DateTime<Utc>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Output {
+    version: u32,
+    access_key_id: String,
+    secret_access_key: String,
+    session_token: Option<String>,
+    expiration: Option<DateTime<Utc>>,
+}
+
+impl CredentialProcess {
+    /// Returns the process that gives the credentials, if one is needed. As in the AWS tools, a profile's role or SSO wins over an access
+    /// key, which wins over `credential_process`, which wins over the container's role.
+    pub fn for_profile(
+        profile: &BTreeMap<String, String>,
+        env: &BTreeMap<String, String>,
+        timeout: Duration,
+    ) -> Option<Self> {
+        let has_key = profile.contains_key("aws_access_key_id")
+            || ["AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE"]
+                .iter()
+                .any(|&name| env.contains_key(name));
+        // The S3 client can ask this kind of endpoint only with a token that is in a file.
+        let container_needs_cli = env.contains_key("AWS_CONTAINER_CREDENTIALS_FULL_URI")
+            && !env.contains_key("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE");
+        let command = if KEYS_FOR_CLI.iter().any(|&key| profile.contains_key(key)) {
+            CLI_COMMAND.into()
+        } else if has_key {
+            return None;
+        } else {
+            profile.get("credential_process").cloned().or(container_needs_cli.then(|| CLI_COMMAND.into()))?
+        };
+        Some(Self { command, env: env.clone(), timeout, current: Mutex::default() })
+    }
+
+    async fn run(&self) -> Result<Current, String> {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &self.command]).env_clear().envs(&self.env).stdin(Stdio::null()).kill_on_drop(true);
+        let finished = tokio::time::timeout(self.timeout, shell.output()).await;
+        let finished = finished
+            .map_err(|_| "it has not finished within remote.timeout")?
+            .map_err(|error| error.to_string())?;
+        if !finished.status.success() {
+            return Err(format!(
+                "{:.500} ({})",
+                String::from_utf8_lossy(&finished.stderr).trim(),
+                finished.status
+            ));
+        }
+        // The parser's message is left out, because it may quote a secret.
+        let output =
+            serde_json::from_slice::<Output>(&finished.stdout).ok().filter(|output| output.version == 1);
+        let output =
+            output.ok_or("it has not printed JSON with Version 1, AccessKeyId and SecretAccessKey")?;
+        let now = Utc::now();
+        if let Some(expiration) = output.expiration.filter(|expiration| *expiration <= now) {
+            return Err(format!("its credentials expired at {expiration}"));
+        }
+        Ok(Current {
+            credential: Arc::new(AwsCredential {
+                key_id: output.access_key_id,
+                secret_key: output.secret_access_key,
+                token: output.session_token.filter(|token| !token.is_empty()),
+            }),
+            renew_at: output
+                .expiration
+                .map(|expiration| expiration - RENEWAL_MARGIN.min((expiration - now) / 2)),
+        })
+    }
+
+    fn describe(&self) -> &'static str {
+        // The text of a profile's command may have a secret in it.
+        if self.command == CLI_COMMAND {
+            "version 2 of the AWS CLI"
+        } else {
+            "the profile's credential_process"
+        }
+    }
+}
+
+/// This shows neither the credentials nor the environment.
+impl std::fmt::Debug for CredentialProcess {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str(self.describe())
+    }
+}
+
+#[async_trait::async_trait]
+impl CredentialProvider for CredentialProcess {
+    type Credential = AwsCredential;
+
+    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
+        let mut current = self.current.lock().await;
+        if let Some(valid) =
+            current.as_ref().filter(|current| current.renew_at.is_none_or(|time| Utc::now() < time))
+        {
+            return Ok(Arc::clone(&valid.credential));
+        }
+        let renewed = self.run().await.map_err(|cause| object_store::Error::Generic {
+            store: "S3",
+            source: format!("cannot get credentials from {}: {cause}", self.describe()).into(),
+        })?;
+        Ok(Arc::clone(&current.insert(renewed).credential))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn process(profile: &[(&str, &str)]) -> Option<CredentialProcess> {
+        let profile = profile.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+        CredentialProcess::for_profile(
+            &profile,
+            &[("PATH".into(), "/usr/bin:/bin".into())].into(),
+            Duration::from_secs(5),
+        )
+    }
+
+    #[test]
+    fn a_role_wins_over_a_key_and_a_key_over_a_process() {
+        let command = |profile: &[_]| process(profile).map(|process| process.command);
+        assert_eq!(command(&[("role_arn", "r"), ("aws_access_key_id", "k")]).unwrap(), CLI_COMMAND);
+        assert_eq!(command(&[("sso_session", "s"), ("credential_process", "p")]).unwrap(), CLI_COMMAND);
+        assert_eq!(command(&[("credential_process", "p")]).unwrap(), "p");
+        assert_eq!(command(&[("credential_process", "p"), ("aws_access_key_id", "k")]), None);
+    }
+
+    #[tokio::test]
+    async fn credentials_are_kept_until_they_are_due_for_renewal() {
+        let command = r#"echo "{\"Version\": 1, \"AccessKeyId\": \"$$\", \"SecretAccessKey\": \"s\",
+            \"Expiration\": \"$(TZ=UTC-2 date -Iseconds -d '1 hour')\"}""#;
+        let process = process(&[("credential_process", command)]).unwrap();
+        let first = process.get_credential().await.unwrap();
+        assert_eq!(process.get_credential().await.unwrap().key_id, first.key_id);
+
+        let renew_at = process.current.lock().await.as_mut().unwrap().renew_at.replace(Utc::now()).unwrap();
+        assert!((45..=55).contains(&(renew_at - Utc::now()).num_minutes()));
+        assert_ne!(process.get_credential().await.unwrap().key_id, first.key_id);
+    }
+
+    #[tokio::test]
+    async fn a_failure_names_its_cause_and_no_secret() {
+        let expired = r#"echo '{"Version": 1, "AccessKeyId": "k", "SecretAccessKey": "hidden", "Expiration": "2020-01-01T00:00:00Z"}'"#;
+        for (command, words) in [
+            ("echo hidden; echo please log in >&2; exit 3", "please log in"),
+            (r#"echo '{"Version": "hidden"}'"#, "has not printed JSON"),
+            (expired, "expired at 2020"),
+        ] {
+            let process = process(&[("credential_process", command)]).unwrap();
+            let message = process.get_credential().await.unwrap_err().to_string();
+            assert!(message.contains(words) && !message.contains("hidden"), "{message}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_process_that_hangs_is_given_up() {
+        let process = process(&[("credential_process", "exec sleep 1000")]).unwrap();
+        assert!(process.get_credential().await.unwrap_err().to_string().contains("remote.timeout"));
+    }
+}
