@@ -85,7 +85,7 @@ impl ContainerTable {
     /// Names the uppers on a pod's disk, and deletes those that are no longer needed.
     pub fn name_uppers(&mut self, NameUppers { containers, mut kept }: NameUppers) -> Result<()> {
         for (name, number) in containers {
-            let upper = self.get_mut(number)?.rootfs_mut().pod_upper_mut();
+            let upper = self.get(number)?.rootfs().pod_upper();
             upper.context("the container's upper is not on the pod's disk")?.set_name(name)?;
             kept.push(name);
         }

@@ -46,15 +46,21 @@ impl PodUpper {
     }
 
     /// Gives the upper a name, which another upper may have had. [`keep_only`] makes that durable.
-    pub fn set_name(&mut self, name: u64) -> Result<()> {
+    pub fn set_name(&self, name: u64) -> Result<()> {
         let link = link_path(name);
+        // A container that goes on from a pod state has its name already, and its disk may have no room for a new link.
+        if link.read_link().is_ok_and(|dir| dir == Path::new(&self.dir)) {
+            return Ok(());
+        }
         let temporary = link.with_extension("new");
         fs::create_dir_all(names_dir())?;
         let _ = fs::remove_file(&temporary);
         symlink(&self.dir, &temporary)?;
-        fs::rename(temporary, link)?;
+        Ok(fs::rename(temporary, link)?)
+    }
+
+    pub fn note_start(&mut self) {
         self.is_inherited = false;
-        Ok(())
     }
 
     /// Deletes the upper of a container that is being removed, unless the upper is inherited.
@@ -89,7 +95,7 @@ pub fn keep_only(names: &[u64], mounted: &[&str], reaper: &mut Reaper) -> Result
 fn remove_in_background(dirs: Vec<PathBuf>, reaper: &mut Reaper) -> Result<()> {
     let remove = |_| {
         for dir in dirs {
-            // After the rename, no name leads to a half-deleted upper. It fails if another worker has been quicker.
+            // After the rename, no name leads to a half-deleted upper. The rename fails if another worker has made it already.
             let removed = dir.with_extension("removed");
             let _ = fs::rename(dir, &removed).and_then(|()| smolder_upper::remove_tree(&removed));
         }

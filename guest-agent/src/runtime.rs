@@ -20,6 +20,7 @@ use crate::connection::Outbox;
 use crate::container::Container;
 use crate::container_table::ContainerTable;
 use crate::error::Gone;
+use crate::pod_uppers::PodUpper;
 use crate::process::{Process, ProcessEvent};
 use crate::process_table::ProcessTable;
 use crate::{bake, kmsg, network, rootfs_proxy, sys};
@@ -65,6 +66,7 @@ impl Runtime {
         if container.is_held() {
             return container.release();
         }
+        container.rootfs_mut().pod_upper_mut().into_iter().for_each(PodUpper::note_start);
         self.processes.living(container.init_id().context(Gone)?)?.start()
     }
 

@@ -5,12 +5,13 @@ mkdir -p /var/tmp/pods/claim && cd /var/tmp/pods || exit
 crictl() { command crictl -t 5m "$@"; }
 smolder() { command smolder -n k8s.io "$@"; }
 
-# pod NAME: starts a pod, and sets `pod`. The variables `annotation`, `memory` and `more` can change its annotations.
+# pod NAME: starts a pod, and sets `pod`. The variables `annotation`, `memory` and `more` can change its annotations,
+# and `namespace` its namespace.
 pod() {
   local resume='"smolder.resume": "agent"'
   mkdir -p "$1/volumes/kubernetes.io~empty-dir/data"
   cat >"$1/pod.json" <<JSON
-{"metadata": {"name": "$1", "namespace": "team", "uid": "$1"}, "log_directory": "$PWD/$1",
+{"metadata": {"name": "$1", "namespace": "${namespace:-team}", "uid": "$1"}, "log_directory": "$PWD/$1",
  "annotations": {${annotation:-$resume}, "smolder.memory": "${memory:-256m}"${more:+, $more}},
  "linux": {"cgroup_parent": "/resume", "security_context": {"namespace_options": {"pid": 1}}}}
 JSON

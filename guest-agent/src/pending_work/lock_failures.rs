@@ -18,6 +18,8 @@ use crate::cgroup;
 const ENTRY_FUNCTION: &str = "security_file_lock";
 /// One of these functions then returns the result.
 const EXIT_FUNCTIONS: [&str; 2] = ["fcntl_setlk", "__x64_sys_flock"];
+/// These errors say that another process has the lock. The last is the kernel's `ERESTARTSYS`, with which a signal ends a wait.
+const CONFLICTS: [i32; 4] = [libc::EAGAIN, libc::EACCES, libc::EINTR, 512];
 const MAX_ENTRIES: u32 = 1024;
 
 // The programs keep these values on their stacks.
@@ -69,7 +71,8 @@ impl LockFailureLog {
         Ok(log)
     }
 
-    pub fn read(&self) -> Vec<LockFailures> {
+    /// Returns the entries whose last failure came after `since`, and removes the others.
+    pub fn read_since(&self, since: Duration) -> Vec<LockFailures> {
         let first_target = self.failures.next_key(None).ok().flatten();
         // The kernel starts again from the first key if a program has just removed the last one read, so the count is bounded.
         let targets =
@@ -79,7 +82,12 @@ impl LockFailureLog {
             let [first, last] = [first, last].map(Duration::from_nanos);
             Some(LockFailures { cgroup_id, device, inode, count, first, last })
         };
-        targets.take(2 * MAX_ENTRIES as usize).filter_map(read).collect()
+        let all = targets.take(2 * MAX_ENTRIES as usize).filter_map(read);
+        let (recent, old): (Vec<_>, Vec<_>) = all.partition(|failures| failures.last > since);
+        for LockFailures { cgroup_id, device, inode, .. } in old {
+            let _ = self.failures.remove(&[cgroup_id, device, inode]);
+        }
+        recent
     }
 
     fn attach(&mut self, program_type: ProgramType, code: &[u8]) -> io::Result<()> {
@@ -134,7 +142,8 @@ impl LockFailureLog {
         call_with_key(&mut asm, Helper::MapDeleteElem, &self.attempts, THREAD);
 
         asm.load(Size::U64, R0, Fp, RESULT);
-        asm.jump32_if(R0, Condition::NotEqual, 0, failed);
+        CONFLICTS.into_iter().for_each(|errno| asm.jump32_if(R0, Condition::Equal, -errno, failed));
+        asm.jump32_if(R0, Condition::NotEqual, 0, done);
         call_with_key(&mut asm, Helper::MapDeleteElem, &self.failures, TARGET);
         asm.jump(done);
 

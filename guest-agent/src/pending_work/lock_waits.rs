@@ -21,7 +21,7 @@ use crate::system_calls::{Call, ThreadState, threads_of};
 /// A container counts as waiting once it has failed to get a lock this often, and for [`MIN_RETRY_TIME`].
 const MIN_FAILURES: u64 = 3;
 const MIN_RETRY_TIME: Duration = Duration::from_secs(10);
-/// A container that has not tried for this long may have given up.
+/// A container that has not tried for this long counts as having given up.
 const MAX_RETRY_PAUSE: Duration = Duration::from_secs(60);
 /// The most waits that one search reports.
 const MAX_WAITS: usize = 64;
@@ -83,8 +83,8 @@ impl LockWatch {
             return search;
         }
         let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-        let mut failures = self.0.as_ref().map(LockFailureLog::read).unwrap_or_default();
-        failures.retain(|failures| now < failures.last + MAX_RETRY_PAUSE);
+        let since = now.saturating_sub(MAX_RETRY_PAUSE);
+        let mut failures = self.0.as_ref().map(|log| log.read_since(since)).unwrap_or_default();
         for (number, container) in containers.iter() {
             let processes = Processes { container: number, pids: container.cgroup().pids() };
             if container.is_held() {
@@ -118,19 +118,22 @@ impl LockWaitSearch {
     /// `counts_as_wait` decides which failures to look at.
     fn find(&self, counts_as_wait: impl Fn(&LockFailures) -> bool) -> Vec<LockWait> {
         let locked = LazyCell::new(|| self.files_locked_by_held());
-        let wait = |container, thread, is_awaited: &dyn Fn(&FileId) -> bool| {
+        let wait = |container, is_awaited: &dyn Fn(&FileId) -> bool| {
             let (holder, file) = locked.iter().find(|(_, file)| is_awaited(&file.id))?;
             let path = file.link.read_link().ok()?.to_string_lossy().into();
             let share_inode = file.id.share.as_ref().map(|_| file.id.inode);
-            Some(LockWait { container, thread, holder: *holder, path, share_inode })
+            Some(LockWait { container, holder: *holder, path, share_inode, ..LockWait::default() })
         };
         let blocked = self.new.iter().flat_map(|Processes { container, pids }| {
             let threads = pids.iter().flat_map(|&pid| blocked_threads(pid));
-            threads.filter_map(|(thread, file)| wait(*container, thread, &|id| *id == file.id))
+            threads.filter_map(|(thread, file)| {
+                Some(LockWait { thread, ..wait(*container, &|id| *id == file.id)? })
+            })
         });
         let lasting = self.failures.iter().filter(|(_, failures)| counts_as_wait(failures));
         let retrying = lasting.filter_map(|(container, failures)| {
-            wait(*container, 0, &|id| (id.device, id.inode) == (failures.device, failures.inode))
+            let wait = wait(*container, &|id| (id.device, id.inode) == (failures.device, failures.inode))?;
+            Some(LockWait { failures: failures.count, ..wait })
         });
         blocked.chain(retrying).take(MAX_WAITS).collect()
     }

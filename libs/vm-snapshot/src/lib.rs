@@ -45,7 +45,7 @@ pub use self::files::SnapshotDir;
 pub use self::lineage::{Lineage, random_id};
 pub use self::manifest::{MIN_SPILL_BYTES, Manifest};
 pub use self::name::Name;
-pub use self::pod_state::{CrashedContainer, HeldContainer, InitContainer, PodState};
+pub use self::pod_state::{CommandDigests, CrashedContainer, HeldContainer, InitContainer, PodState};
 pub use self::record::{
     Guest, GuestMetadata, Image, Origin, PodContainer, Record, SecurityContext, StorageState,
 };

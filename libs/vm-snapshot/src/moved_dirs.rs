@@ -13,10 +13,10 @@
 //! track of a moved directory.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, chown, symlink};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, chown, symlink};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
@@ -35,7 +35,8 @@ const PARTIAL: &str = "partial";
 pub(crate) struct MovedDirs(pub PathBuf);
 
 impl MovedDirs {
-    /// Makes the link for `dir`, unless it exists. This fails if `dir` could not be moved.
+    /// Makes the link for `dir`, unless it exists. This fails if `dir` is on another mount than its owner's root, because it could
+    /// not be renamed later.
     pub fn register(&self, dir: &Path) -> io::Result<()> {
         let link = self.link(dir);
         if link.is_symlink() {
@@ -49,7 +50,9 @@ impl MovedDirs {
             ));
         }
         let target = root.join(MOVED).join(key(dir));
-        // A directory whose link was deleted by hand would otherwise be taken for this pod's.
+        // This directory is made now, because the disk may be full when the pod ends.
+        DirBuilder::new().recursive(true).mode(0o700).create(root.join(MOVED))?;
+        // Any leftover at the target is deleted, so that it is not mistaken for this pod's directory.
         ignore_not_found(remove_tree(&target))?;
         fs::create_dir_all(&self.0)?;
         symlink(target, link)?;
@@ -59,7 +62,7 @@ impl MovedDirs {
     /// Moves each of `dirs` that is registered and has not been moved yet. A failure does not keep the other directories from moving.
     pub fn move_all(&self, dirs: &[&Path]) -> io::Result<()> {
         let results: Vec<_> = dirs.iter().map(|dir| self.move_one(dir)).collect();
-        // A sync can be slow, so it delays none of the moves.
+        // The syncs come after all the renames, so that a slow sync delays no rename.
         for target in results.iter().flatten().flatten() {
             sync_dirs(target, 3)?;
         }
@@ -70,6 +73,11 @@ impl MovedDirs {
     pub fn locate(&self, dir: &Path) -> io::Result<PathBuf> {
         let link = self.link(dir);
         if link.try_exists()? { link.read_link() } else { Ok(dir.into()) }
+    }
+
+    /// Returns whether any directory has been moved and is still kept.
+    pub fn has_any(&self) -> bool {
+        entries(&self.0).is_ok_and(|links| links.iter().any(|link| link.is_dir()))
     }
 
     /// Returns whether the owner of `dir` had begun to delete it when it was moved.
@@ -95,13 +103,12 @@ impl MovedDirs {
             return Ok(None);
         }
         let target = link.read_link()?;
-        fs::create_dir_all(target.with_file_name(""))?;
         fs::rename(dir, &target)?;
         if Owner::of(dir)?.has_begun_to_delete() {
             File::create(link.with_extension(PARTIAL))?;
-        } else if let Err(error) = create_like(dir, &target) {
-            // A save finds the pod's emptyDirs by listing them, and would miss this one.
-            return fs::rename(&target, dir).and(Err(error));
+        } else {
+            // Kubelet may restart the pod. It also makes the directory itself if that is missing.
+            let _ = create_like(dir, &target);
         }
         Ok(Some(target))
     }

@@ -198,7 +198,7 @@ impl PodFiles {
 
     /// Moves all the directories in the list to where kubelet and containerd do not delete them. The pod must be ending.
     pub fn move_directories(&self) -> io::Result<()> {
-        self.moved.move_all(&self.read_list()?.directories())
+        if self.has_list() { self.moved.move_all(&self.read_list()?.directories()) } else { Ok(()) }
     }
 
     /// Does what [`Self::move_directories`] does, for only the `VOLUME`s of a container that is ending.

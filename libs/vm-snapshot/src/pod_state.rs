@@ -84,10 +84,21 @@ pub struct HeldContainer {
     pub absent_disk_sha256: Option<String>,
     /// What the container's processes were started with.
     pub security: SecurityContext,
+    /// The command and the environment that the init process was started with.
+    pub command: Option<CommandDigests>,
     /// The destination of each bind mount, and the number of the share that is mounted there.
     pub shares: Vec<(PathBuf, usize)>,
     /// The name of each emptyDir that is mounted whole, and the number of its share.
     pub empty_dir_shares: Vec<(String, usize)>,
     /// The path of each `VOLUME` of the image, and the number of the archive of its files.
     pub image_volumes: Vec<(PathBuf, u32)>,
+}
+
+/// Short digests by which a change to a process's command or environment is noticed.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CommandDigests {
+    /// The digest of the command and its arguments.
+    pub args: u32,
+    /// The digest of each variable with its value.
+    pub env: Vec<u32>,
 }

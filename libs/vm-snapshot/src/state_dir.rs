@@ -171,6 +171,11 @@ impl StateDir {
         !self.path.join(STATE).exists() && (self.files().has_list() || self.path.join(USED).exists())
     }
 
+    /// Returns whether a pod has ended, or is ending, and its directories have yet to be copied into a state.
+    pub fn has_waiting_directories(&self) -> bool {
+        self.is_unsettled() && self.files().moved.has_any()
+    }
+
     /// Deals with what the last pod has left. If that pod has crashed, its files become the state, and the state that it had continued
     /// becomes recoverable. This also removes what an interrupted save or removal has left. No pod may be running under the name.
     pub fn settle(&self) -> io::Result<()> {
@@ -200,7 +205,7 @@ impl StateDir {
         self.files().moved.retain(&[])
     }
 
-    /// If the last pod has crashed, and no other has the name, moves that pod's directories to where they can wait for [`Self::settle`].
+    /// Moves a crashed pod's directories to where they can wait for [`Self::settle`], unless another process has the lock.
     pub fn move_directories_unless_locked(&self) -> io::Result<()> {
         if self.is_unsettled() { self.unless_locked(Self::move_directories) } else { Ok(()) }
     }
@@ -272,7 +277,7 @@ impl StateDir {
     }
 
     fn move_directories(&self) -> io::Result<()> {
-        if self.is_unsettled() && self.files().has_list() { self.files().move_directories() } else { Ok(()) }
+        if self.is_unsettled() { self.files().move_directories() } else { Ok(()) }
     }
 
     fn make_state_of_files(&self) -> io::Result<()> {

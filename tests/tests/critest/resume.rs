@@ -45,6 +45,22 @@ fn a_pod_that_does_not_fit_leaves_the_state_and_a_restart_does_not_keep_it() {
 }
 
 #[test]
+fn a_state_stays_in_its_namespace_and_a_change_that_cannot_reach_it_is_named() {
+    let script = r#"pod one; start app; count $last; remove
+        namespace=other pod stranger; start app; count $last; remove
+        for name in two three; do
+            memory=384m pod $name; command='sleep infinity' start app; count $last
+            refusal 'do not reach them: the command;' crictl logs $last; refusal 'a new guest would have . and 384 MiB' crictl logs $last | wc -l; remove
+        done
+        pod four; start app; count $last; crictl logs $last 2>&1"#;
+    let changed = "do not reach them: the command;\n1";
+    assert_eq!(
+        on_a_node(script),
+        format!("1 1\n1 1\n2 1 2\n{changed}\n3 1 2 3\n{changed}\n4 1 2 3 4\ncount 4")
+    );
+}
+
+#[test]
 fn a_pods_checkpoint_can_be_exported() {
     let script = r#"annotation='"smolder.ttl": "1h"' pod one; start app; count $last; smolder checkpoint team/one warm
         smolder export team/warm warm.smolder; remove; smolder forget team/warm; smolder import warm.smolder
@@ -120,8 +136,11 @@ fn a_pods_directories_are_kept_however_early_kubelet_deletes_them() {
 
         # A container that kubelet restarts has a new VOLUME, and the old one is deleted.
         crictl stop $last > /dev/null; moved; crictl rm $last > /dev/null; start app; moved
-        write d; kill_shim; smolder state rm team/agent; moved"#;
-    assert_eq!(with_an_image_volume(script), "1 1\n0\n2 1 2\n2\na b a b\na b c a b c\n0\n1\n0\n0");
+        write d; kill_shim; smolder state ls | awk 'NR > 1 {print $1}'; smolder state rm team/agent; moved"#;
+    assert_eq!(
+        with_an_image_volume(script),
+        "1 1\n0\n2 1 2\n2\na b a b\na b c a b c\n0\n1\n0\nteam/agent\n0"
+    );
 }
 
 #[test]
@@ -180,7 +199,7 @@ print(*(sqlite3.connect("/db", isolation_level=None).execute(sys.argv[1]).fetcho
 
 #[test]
 fn a_crash_keeps_the_uppers_on_a_pods_disk() {
-    let script = r#"disk='"smolder.upper": "disk", "smolder.upper.size": "64m"'; more=$disk
+    let script = r#"disk='"smolder.upper": "disk", "smolder.upper.size": "64m", "smolder.upper.inodes": "200"'; more=$disk
         write() { inside "echo $1 >> /own; rm -f /bin/vi; sync /own /bin"; }
         show() { inside 'echo $NAME: $(cat /own 2> /dev/null; ls /bin/vi 2> /dev/null)'; }
         fill() { inside 'head -c 36000000 /dev/zero > /large; sync'; }
@@ -193,17 +212,18 @@ fn a_crash_keeps_the_uppers_on_a_pods_disk() {
         start app; show; write c; until fill > /dev/null; do sleep .5; done; kill_shim
 
         # A container that is created and never starts leaves its files for the next attempt, through a save too.
-        pod four; start app; show; create side; crictl rm -f $last > /dev/null; remove
+        pod four; start app; show; refusal 'holds a stopped container' smolder checkpoint team/four no; create side; crictl rm -f $last > /dev/null; remove
         pod five; start side; show
 
         # A container that kubelet restarts does not get its old files back, and a rollback's disk is kept too.
         crictl stop $last > /dev/null; crictl rm $last > /dev/null; start side; kill_vm
         more="$disk, \"smolder.resume.except\": \"app\"" pod six; start side; show; write d; smolder checkpoint team/six before > /dev/null
         write e; smolder rollback team/six before &> /dev/null; write f; kill_vm
-        pod seven; start side; show; remove; find /var/lib/smolder/states -name upper.ext4"#;
+        pod seven; start side; show; inside 'i=0; while true > /$i; do i=$((i + 1)); done' | grep -o 'No space'; remove
+        pod eight; start side; show; remove; find /var/lib/smolder/states -name upper.ext4"#;
     assert_eq!(
         on_a_node(script),
-        "needs smolder.upper=disk\napp: a b\napp: a b c\nside: a\nside: /bin/vi\nside: d f"
+        "needs smolder.upper=disk\napp: a b\napp: a b c\nholds a stopped container\nside: a\nside: /bin/vi\nside: d f\nNo space\nside: d f"
     );
 }
 
@@ -249,6 +269,12 @@ elif sys.argv[1] == "query":
         with contextlib.closing(sqlite3.connect("/data/db")) as database:
             database.execute("insert into t values (1)"), database.commit()
         time.sleep(1)
+elif sys.argv[1] == "give-up":
+    os.open("/smolder.awake", os.O_CREAT)
+    for attempt in range(45):
+        with contextlib.suppress(BlockingIOError):
+            attempt < 13 and lock("/dev/shm/lock", fcntl.LOCK_NB)
+        time.sleep(1)
 elif sys.argv[1] == "retry":
     while True:
         with contextlib.suppress(BlockingIOError):
@@ -267,9 +293,10 @@ PYTHON
             done
         done
         finish patient 'python3 /claim/locks.py wait-for-itself'
+        finish optional 'python3 /claim/locks.py give-up'
         finish migration 'python3 /claim/locks.py query'
         start app; refusal BlockingIOError python3 -c 'import fcntl, sys; fcntl.lockf(open(sys.argv[1], "a"), fcntl.LOCK_EX | fcntl.LOCK_NB)' two/volumes/*/data/lock"#;
-    assert_eq!(on_a_node(script), "137\n1\n".repeat(4) + "0\n0\nBlockingIOError");
+    assert_eq!(on_a_node(script), "137\n1\n".repeat(4) + "0\n0\n0\nBlockingIOError");
 }
 
 #[test]

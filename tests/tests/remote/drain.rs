@@ -141,7 +141,7 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
             await shows Killing kubectl get events --field-selector involvedObject.uid=$uid");
         fleet.hosts[node].sh(&format!("pkill -9 {victim}"));
         cluster.sh(&format!("await shows {to} field pod/counter-0 .spec.nodeName"));
-        fleet.hosts[node].sh("is_pushed() { smolder tidy; [[ ! -e /var/lib/smolder/states/default+counter-0 ]]; }; await is_pushed");
+        fleet.hosts[node].sh("is_pushed() { smolder tidy; ! ls /var/lib/smolder/states/* | grep -qx 'files\\|state'; }; await is_pushed");
         cluster.sh("ready pod/counter-0");
         assert_eq!(cluster.sh(files), kept);
     }
@@ -251,7 +251,8 @@ fn a_pod_starts_from_a_pushed_checkpoint_and_a_state_survives_a_change_of_bucket
     fleet.hosts[1].sh("pkill -9 -f '^[^ ]*containerd-shim-smolder-v2 '");
     cluster.sh("await shows 1 field pod/agent .status.containerStatuses[0].restartCount; ready pod/agent");
     assert_eq!(count("agent"), "6");
-    cluster.sh("kubectl delete pod agent");
+    // The save outlasts this grace period.
+    cluster.sh("kubectl delete --grace-period=1 pod agent");
     run("agent", 0, "smolder.resume=agent");
     assert_eq!(count("agent"), "7");
 

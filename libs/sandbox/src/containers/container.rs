@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use smolder_config::{Config, VmSize};
 use smolder_proto::Root;
 use smolder_store::time::unix_millis;
-use smolder_vm_snapshot::Image;
+use smolder_vm_snapshot::{CommandDigests, Image};
 use tokio::net::UnixListener;
 use tokio::time::Instant;
 
@@ -50,6 +50,8 @@ pub struct Container {
     pub is_held: bool,
     /// Whether this is an init container that has finished in an earlier pod, and so exits at once without running.
     pub is_skipped: bool,
+    /// If the container goes on from a pod state, the command that its init process really has, which its spec may not.
+    pub continued_command: Option<CommandDigests>,
     /// Only a pod container with an upper of its own has this. An upper on disk is shared by the whole pod.
     pub usage: Option<UsageReport>,
     /// The request that is creating the container. It is taken when clients are told of the container.
@@ -132,6 +134,7 @@ impl Container {
             name: spec::pod::container_name(&bundle.spec).unwrap_or_default().into(),
             is_held: false,
             is_skipped: false,
+            continued_command: None,
             create_request: Some(bundle.request),
         })
     }

@@ -87,6 +87,7 @@ async fn stop_processes<B: Backend>(parts: &mut Parts<B>, status: u32) {
     }
     let _ = save::write_back(parts, SaveCause::Exit).await;
     let Ok((mut host, guest)) = parts.state.take_resources() else { return };
+    host.move_directories().await;
     let pod_containers: Vec<_> = parts.containers.living_pod_containers().map(|(id, _)| id.clone()).collect();
     for id in &pod_containers {
         let log = Operation::begin("exit", "sandbox").container(id).exit_status(KILLED);

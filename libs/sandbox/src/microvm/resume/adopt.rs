@@ -11,7 +11,7 @@ use smolder_vm_snapshot::{HeldContainer, Image};
 use super::crashed::Crashed;
 use super::directories::{ImageVolumes, MAX_EMPTY_DIRS, MAX_IMAGE_VOLUMES};
 use super::held::Held;
-use super::{explain, files, running_containers, upper_disk};
+use super::{command, explain, files, running_containers, upper_disk};
 use crate::containers::{Container, Containers};
 use crate::error::{Context, Error, Result};
 use crate::id::ContainerId;
@@ -35,7 +35,7 @@ pub async fn prepare_create(
     let held = resume.held.get_mut(&container.name).cloned();
     let is_skipped = restored.and_then(|()| resume.init_containers.note_create(container));
     container.is_skipped = is_skipped.map_err(|error| explain(resources, error))?;
-    check_archive_count(resources, containers, container).await?;
+    check_archive_count(resources, containers, container)?;
     if let Some(Held { record, is_own, .. }) = held {
         // If this pod has held the container itself, kubelet is restarting it, so it starts afresh.
         if !is_own
@@ -84,7 +84,7 @@ async fn mount_empty_dirs(resources: &mut HostResources, container: &Container) 
 }
 
 /// Refuses a pod whose state could not be saved because it would have too many archives.
-async fn check_archive_count(
+fn check_archive_count(
     resources: &HostResources,
     containers: &Containers,
     container: &Container,
@@ -99,9 +99,7 @@ async fn check_archive_count(
             "a pod can have 12 containers, including those of its state; drop some with smolder.resume.except",
         ));
     }
-    if ImageVolumes::of(container).count() > MAX_IMAGE_VOLUMES
-        || resume.empty_dirs.list().await?.len() > MAX_EMPTY_DIRS
-    {
+    if ImageVolumes::of(container).count() > MAX_IMAGE_VOLUMES || resume.empty_dirs.count() > MAX_EMPTY_DIRS {
         return Err(Error::Limit(
             "a pod with smolder.resume can have 28 emptyDirs on disk, and 6 VOLUMEs in each image",
         ));
@@ -132,6 +130,9 @@ async fn adopt(
         adopted => adopted?,
     }
     init.set_guest_pid(record.init_guest_pid);
+    let warning = record.command.as_ref().and_then(|running| command::describe_changes(running, init.spec()));
+    warning.iter().for_each(|warning| init.warn(warning));
+    container.continued_command.clone_from(&record.command);
     resources.resume.iter_mut().for_each(|resume| resume.journals.adopt(container));
     container.agent = agent;
     container.shares = shares;

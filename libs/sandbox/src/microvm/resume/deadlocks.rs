@@ -63,11 +63,17 @@ impl DeadlockWatch {
                     && wait.share_inode.is_none_or(|inode| locked.contains(&inode))
             });
             let earlier = last_waits.replace(waits.clone());
-            let lasting = waits.iter().filter(|wait| earlier.contains(wait));
+            let lasting = waits.iter().filter(|wait| earlier.iter().any(|earlier| goes_on(earlier, wait)));
             let by_container: BTreeMap<_, _> = lasting.map(|wait| (wait.container, wait)).collect();
             Ok(by_container.values().map(|wait| describe(wait, &names[&wait.holder])).collect())
         }
     }
+}
+
+/// Returns whether the same thread is still blocked, or the container has tried again since the `earlier` search.
+fn goes_on(earlier: &LockWait, wait: &LockWait) -> bool {
+    let is_same = *wait == LockWait { failures: wait.failures, ..earlier.clone() };
+    is_same && (wait.thread != 0 || wait.failures > earlier.failures)
 }
 
 fn describe(wait: &LockWait, holder: &str) -> Deadlock {

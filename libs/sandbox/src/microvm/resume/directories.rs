@@ -178,6 +178,8 @@ impl ArchiveWriter {
 pub struct EmptyDirs {
     /// The directory in which kubelet keeps them. Only the mounts of a container tell where that is.
     parent: Option<PathBuf>,
+    /// The name and the path of each emptyDir on disk. They are listed when a container is created, because they are moved before a save.
+    on_disk: Vec<(String, PathBuf)>,
     /// The archives that have yet to be extracted, by the names of their emptyDirs.
     archives: Vec<(String, Contents)>,
 }
@@ -186,7 +188,10 @@ impl EmptyDirs {
     /// Opens the archives of a pod state. This blocks.
     pub fn load(state: &PodState, files: &SnapshotDir) -> io::Result<Self> {
         let open = |(name, number): &(String, u32)| Ok((name.clone(), Contents::open(files, *number)?));
-        Ok(Self { parent: None, archives: state.empty_dirs.iter().map(open).collect::<io::Result<_>>()? })
+        Ok(Self {
+            archives: state.empty_dirs.iter().map(open).collect::<io::Result<_>>()?,
+            ..Self::default()
+        })
     }
 
     /// Finds the emptyDirs of the pod with this UID by a new container's mounts, and gives them the files of the state.
@@ -197,12 +202,12 @@ impl EmptyDirs {
                 .iter()
                 .find_map(|(_, share)| spec::pod::empty_dirs_beside(&share.source, pod_uid?));
         }
-        if self.archives.is_empty() {
-            return Ok(());
+        if let Some(parent) = self.parent.clone() {
+            self.on_disk =
+                blocking(move || list_unmounted(&parent)).await.context("list the pod's emptyDirs")?;
         }
-        let present = self.list().await?;
         for (name, contents) in &self.archives {
-            let (_, dir) = present.iter().find(|(other, _)| other == name).ok_or_else(|| {
+            let (_, dir) = self.on_disk.iter().find(|(other, _)| other == name).ok_or_else(|| {
                 Error::Invalid(format!("it has the emptyDir {name:.100?} on disk, which this pod does not"))
             })?;
             contents.extract(dir, Existing::Kept).await?;
@@ -214,28 +219,27 @@ impl EmptyDirs {
     /// Archives the emptyDirs, and returns the name of each with the number of its archive.
     pub async fn save(&self, archives: &mut ArchiveWriter) -> Result<Vec<(String, u32)>> {
         let mut saved = Vec::new();
-        for (name, dir) in self.list().await? {
+        for (name, dir) in self.on_disk.clone() {
             saved.push((name, archives.add(Contents::Directory(dir)).await?));
         }
         Ok(saved)
     }
 
     /// Returns the name of each emptyDir on disk, and where its files are.
-    pub async fn sources(&self) -> Result<Vec<(String, FileSource)>> {
-        if !self.archives.is_empty() {
-            return Ok(self
-                .archives
+    pub fn sources(&self) -> Vec<(String, FileSource)> {
+        if self.archives.is_empty() {
+            self.on_disk
                 .iter()
-                .map(|(name, contents)| (name.clone(), contents.source()))
-                .collect());
+                .map(|(name, dir)| (name.clone(), FileSource::Directory(dir.clone())))
+                .collect()
+        } else {
+            self.archives.iter().map(|(name, contents)| (name.clone(), contents.source())).collect()
         }
-        Ok(self.list().await?.into_iter().map(|(name, dir)| (name, FileSource::Directory(dir))).collect())
     }
 
-    /// Returns the name and the path of each emptyDir on disk.
-    pub async fn list(&self) -> Result<Vec<(String, PathBuf)>> {
-        let Some(parent) = self.parent.clone() else { return Ok(Vec::new()) };
-        blocking(move || list_unmounted(&parent)).await.context("list the pod's emptyDirs")
+    /// Returns how many emptyDirs are on disk.
+    pub fn count(&self) -> usize {
+        self.on_disk.len()
     }
 }
 

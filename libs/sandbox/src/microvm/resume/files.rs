@@ -150,7 +150,7 @@ pub async fn write_list(resources: &HostResources, running: Vec<&Container>) -> 
     // A container that is about to start is still among the held or the crashed ones, so the later entry replaces the earlier.
     let listed = held.chain(resume.crashed.listed()).chain(running);
     let by_name: BTreeMap<_, _> = listed.map(|container| (container.name.clone(), container)).collect();
-    let empty_dirs = resume.empty_dirs.sources().await?;
+    let empty_dirs = resume.empty_dirs.sources();
     let list = FileList::new(resources.env.task.id.clone(), by_name.into_values().collect(), empty_dirs);
     let files = resume.journals.files.clone();
     blocking(move || files.write_list(&list)).await.context(ACTION)

@@ -6,6 +6,7 @@ use smolder_proto::request::Kind;
 use smolder_proto::{Empty, Request, StreamBinding};
 use smolder_vm_snapshot::{HeldContainer, PodState, SnapshotDir};
 
+use super::command;
 use super::directories::{ArchiveWriter, ImageVolumes};
 use crate::agent::AgentClient;
 use crate::containers::Container;
@@ -97,6 +98,7 @@ impl HeldContainers {
             image: container.image.clone(),
             absent_disk_sha256: None,
             security,
+            command: container.continued_command.clone().or_else(|| Some(command::digests_of(init.spec()))),
             shares: container.share_numbers(),
             empty_dir_shares: container
                 .shares

@@ -16,6 +16,7 @@
 //! saved a newer one, so that the operator can recover it after a crash.
 
 mod adopt;
+mod command;
 mod crashed;
 mod deadlocks;
 mod directories;
@@ -154,7 +155,10 @@ async fn load_state(
     let state =
         blocking(move || OpenState::open(&dir, &except, keeps_journals)).await.map_err(Error::Store)?;
     match state.as_ref().and_then(|state| state.checkpoint.as_ref()) {
-        Some(checkpoint) => check_guest(resources, containers, checkpoint)?,
+        Some(checkpoint) => {
+            check_guest(resources, containers, checkpoint)?;
+            resources.pod_warning = describe_unused_size(&resources.vm_size, checkpoint);
+        }
         None => {
             let warning = name.crash_warning(state.as_ref().map(|state| &state.record)).await;
             resources.pod_warning = warning.inspect(|warning| tracing::warn!("{warning}"));
@@ -178,6 +182,20 @@ fn check_guest(resources: &HostResources, containers: &Containers, source: &Chec
     let largest = memory::size_for_limits(&resources.vm_size, u64::MAX, memory::pod_ceiling(resources));
     let memory_mib = largest.memory_mib.max(resources.vm_size.memory_mib);
     check_size(VmSize { memory_mib, upper: source.record.vm_size(&source.manifest).upper, ..largest }, source)
+}
+
+/// Returns a warning if a new guest for the pod would be larger than the state's guest can become.
+fn describe_unused_size(wanted: &VmSize, source: &CheckpointSource) -> Option<String> {
+    let saved = source.record.vm_size(&source.manifest);
+    (wanted.cpus > saved.cpus || wanted.memory_mib > saved.max_memory_mib()).then(|| {
+        format!(
+            "this pod goes on in the last pod's guest, which has {} vCPUs and at most {} MiB; a new guest would have {} and {} MiB",
+            saved.cpus,
+            saved.max_memory_mib(),
+            wanted.cpus,
+            wanted.memory_mib
+        )
+    })
 }
 
 /// Makes the containers with these names start afresh. The guest ends any container that the shim does not bind to.
@@ -226,8 +244,7 @@ pub async fn note_exit(
     }
 }
 
-/// Names the uppers on the disk that a rollback has brought. The checkpoint may be of a pod that did not name them, or whose container had
-/// another name.
+/// Names the uppers again after a rollback, because the checkpoint's disk may have other names or none.
 pub async fn note_rollback(resources: &HostResources, containers: &Containers) {
     let running: Vec<_> = running_containers(containers).collect();
     if let Err(error) = upper_disk::name_uppers(resources, &running).await {
@@ -235,9 +252,12 @@ pub async fn note_rollback(resources: &HostResources, containers: &Containers) {
     }
 }
 
-/// Refuses a checkpoint or a rollback while the guest has a container without a task.
+/// Refuses a checkpoint or a rollback while the guest has a container without a task, or its disk has the upper of such a container.
 pub fn refuse_while_holding(resources: &HostResources) -> Result<()> {
-    if resources.resume.as_ref().is_some_and(|resume| !resume.held.is_empty()) {
+    let Some(resume) = &resources.resume else { return Ok(()) };
+    if !resume.held.is_empty()
+        || (resources.vm_size.upper.is_on_disk && resume.crashed.names().next().is_some())
+    {
         return Err(Error::WrongState("the pod holds a stopped container for smolder.resume"));
     }
     Ok(())

@@ -84,11 +84,12 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
         let saved = own.map(|state| state.unix_millis);
         // A damaged recoverable state must not hide the others.
         let recoverable = dir.recoverable_record().ok().flatten().map(|record| record.unix_millis);
-        if saved.is_none() && recoverable.is_none() {
+        let is_waiting = dir.has_waiting_directories();
+        if saved.is_none() && recoverable.is_none() && !is_waiting {
             continue;
         }
         let info = all.entry(name.clone()).or_insert(StateInfo { name, ..StateInfo::default() });
-        info.on_node = saved.is_some() && saved >= info.saved_unix_millis;
+        info.on_node = is_waiting || (saved.is_some() && saved >= info.saved_unix_millis);
         info.in_bucket &= saved <= info.saved_unix_millis;
         info.saved_unix_millis = info.saved_unix_millis.max(saved);
         info.recoverable_unix_millis = recoverable;
