@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::io;
 use std::time::SystemTime;
 
+use chrono::{DateTime, Utc};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectMeta;
 use serde::Serialize;
@@ -34,13 +35,14 @@ pub async fn collect(
     is_interrupted: impl Fn() -> bool,
 ) -> io::Result<Option<Collected>> {
     let Some(mut lock) = Lock::for_collection(repository).await? else { return Ok(None) };
+    let now = lock.taken_at();
     let renew = async || {
         if is_interrupted() {
             return Err(Error::Interrupted);
         }
         lock.renew_if_due().await.map(|()| lock.stale_at())
     };
-    let outcome = sweep(repository, renew).await;
+    let outcome = sweep(repository, renew, now).await;
     // A deletion that got no answer may still take effect, so pushes must wait for the lock to expire.
     if !matches!(outcome, Err(Error::Unanswered)) {
         lock.release().await;
@@ -64,10 +66,14 @@ pub async fn retain_only(repository: &Repository, name: &str) -> io::Result<()> 
 trait Renewal: AsyncFnMut() -> Result<SystemTime, Error> {}
 impl<F: AsyncFnMut() -> Result<SystemTime, Error>> Renewal for F {}
 
-async fn sweep(repository: &Repository, mut renew: impl Renewal) -> Result<Collected, Error> {
+async fn sweep(
+    repository: &Repository,
+    mut renew: impl Renewal,
+    now: DateTime<Utc>,
+) -> Result<Collected, Error> {
     let mut used = used_chunks(repository, &mut renew).await?;
     // The copies are listed last, so that a checkpoint which is being forgotten meanwhile is found in one of the two places.
-    add_forgotten_chunks(repository, &mut renew, &mut used).await?;
+    add_forgotten_chunks(repository, &mut renew, &mut used, now).await?;
     delete_others(repository, &mut renew, &used).await
 }
 
@@ -75,15 +81,16 @@ async fn add_forgotten_chunks(
     repository: &Repository,
     renew: &mut impl Renewal,
     used: &mut HashSet<Id>,
+    now: DateTime<Utc>,
 ) -> Result<(), Error> {
     let mut indexes = HashSet::new();
     for copy in forgotten::list(repository).await? {
-        let manifest = forgotten::read_or_expire(repository, &copy).await?.unwrap_or_default();
+        let manifest = forgotten::read_or_expire(repository, &copy, now).await?.unwrap_or_default();
         indexes.extend(manifest.indexes());
         used.extend(manifest.indexes().chain(manifest.head.iter().copied()));
         renew().await?;
     }
-    let read = async |id| forgotten::unless_unreadable(read_index(repository, id).await);
+    let read = async |id| forgotten::unless_damaged(read_index(repository, id).await);
     let mut indexes = stream::iter(indexes).map(read).buffer_unordered(CONCURRENCY);
     while let Some(chunks) = indexes.try_next().await? {
         used.extend(chunks.into_iter().flatten());

@@ -1,6 +1,7 @@
 //! Gets credentials from another program, in the format that the AWS tools define for a profile's `credential_process`.
 
 use std::collections::BTreeMap;
+use std::io::{self, IsTerminal};
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +15,7 @@ use tokio::sync::Mutex;
 
 /// With one of these keys, a profile gets its credentials from a service of Amazon's. The AWS CLI asks that service for Smolder.
 const KEYS_FOR_CLI: [&str; 3] = ["role_arn", "sso_session", "sso_start_url"];
-/// The CLI finds the profile by the environment, as Smolder has.
+/// The CLI gets Smolder's environment, so it picks the same profile.
 const CLI_COMMAND: &str = "aws configure export-credentials --format process";
 /// Credentials are renewed this long before they expire, or halfway through their life if that is later.
 const RENEWAL_MARGIN: TimeDelta = TimeDelta::minutes(5);
@@ -30,7 +31,20 @@ pub struct CredentialProcess {
 
 struct Current {
     credential: Arc<AwsCredential>,
-    renew_at: Option<DateTime<Utc>>,
+    /// This is `None` if the credentials never expire.
+    lifetime: Option<Lifetime>,
+}
+
+#[derive(Clone, Copy)]
+struct Lifetime {
+    renew_at: DateTime<Utc>,
+    expires_at: DateTime<Utc>,
+}
+
+impl Lifetime {
+    fn until(expires_at: DateTime<Utc>) -> Self {
+        Self { renew_at: expires_at - RENEWAL_MARGIN.min((expires_at - Utc::now()) / 2), expires_at }
+    }
 }
 
 #[derive(Deserialize)]
@@ -71,14 +85,16 @@ impl CredentialProcess {
     async fn run(&self) -> Result<Current, String> {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", &self.command]).env_clear().envs(&self.env).stdin(Stdio::null()).kill_on_drop(true);
-        let finished = tokio::time::timeout(self.timeout, shell.output()).await;
+        // Smolder's errors can reach a pod's events, and the command's messages may have a secret in them. So only a terminal gets those.
+        let stderr = if io::stderr().is_terminal() { Stdio::inherit() } else { Stdio::null() };
+        let child = shell.stdout(Stdio::piped()).stderr(stderr).spawn().map_err(|error| error.to_string())?;
+        let finished = tokio::time::timeout(self.timeout, child.wait_with_output()).await;
         let finished = finished
             .map_err(|_| "it has not finished within remote.timeout")?
             .map_err(|error| error.to_string())?;
         if !finished.status.success() {
             return Err(format!(
-                "{:.500} ({})",
-                String::from_utf8_lossy(&finished.stderr).trim(),
+                "it has failed ({}); to see its messages, run `smolder log --remote` in a terminal on this host",
                 finished.status
             ));
         }
@@ -87,8 +103,7 @@ impl CredentialProcess {
             serde_json::from_slice::<Output>(&finished.stdout).ok().filter(|output| output.version == 1);
         let output =
             output.ok_or("it has not printed JSON with Version 1, AccessKeyId and SecretAccessKey")?;
-        let now = Utc::now();
-        if let Some(expiration) = output.expiration.filter(|expiration| *expiration <= now) {
+        if let Some(expiration) = output.expiration.filter(|expiration| *expiration <= Utc::now()) {
             return Err(format!("its credentials expired at {expiration}"));
         }
         Ok(Current {
@@ -97,9 +112,7 @@ impl CredentialProcess {
                 secret_key: output.secret_access_key,
                 token: output.session_token.filter(|token| !token.is_empty()),
             }),
-            renew_at: output
-                .expiration
-                .map(|expiration| expiration - RENEWAL_MARGIN.min((expiration - now) / 2)),
+            lifetime: output.expiration.map(Lifetime::until),
         })
     }
 
@@ -126,16 +139,25 @@ impl CredentialProvider for CredentialProcess {
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
         let mut current = self.current.lock().await;
-        if let Some(valid) =
-            current.as_ref().filter(|current| current.renew_at.is_none_or(|time| Utc::now() < time))
+        if let Some(valid) = current.as_ref()
+            && valid.lifetime.is_none_or(|lifetime| Utc::now() < lifetime.renew_at)
         {
             return Ok(Arc::clone(&valid.credential));
         }
-        let renewed = self.run().await.map_err(|cause| object_store::Error::Generic {
-            store: "S3",
-            source: format!("cannot get credentials from {}: {cause}", self.describe()).into(),
-        })?;
-        Ok(Arc::clone(&current.insert(renewed).credential))
+        match (self.run().await, &mut *current) {
+            (Ok(renewed), current) => Ok(Arc::clone(&current.insert(renewed).credential)),
+            // The old credentials serve until they expire. The next renewal is tried halfway to that time.
+            (Err(_), Some(Current { credential, lifetime: Some(lifetime) }))
+                if Utc::now() < lifetime.expires_at =>
+            {
+                *lifetime = Lifetime::until(lifetime.expires_at);
+                Ok(Arc::clone(credential))
+            }
+            (Err(cause), _) => Err(object_store::Error::Generic {
+                store: "S3",
+                source: format!("cannot get credentials from {}: {cause}", self.describe()).into(),
+            }),
+        }
     }
 }
 
@@ -169,16 +191,36 @@ mod tests {
         let first = process.get_credential().await.unwrap();
         assert_eq!(process.get_credential().await.unwrap().key_id, first.key_id);
 
-        let renew_at = process.current.lock().await.as_mut().unwrap().renew_at.replace(Utc::now()).unwrap();
-        assert!((45..=55).contains(&(renew_at - Utc::now()).num_minutes()));
+        let lifetime = make_due(&process, TimeDelta::minutes(5)).await;
+        assert!((45..=55).contains(&(lifetime.renew_at - Utc::now()).num_minutes()));
         assert_ne!(process.get_credential().await.unwrap().key_id, first.key_id);
+    }
+
+    #[tokio::test]
+    async fn credentials_that_cannot_be_renewed_serve_until_they_expire() {
+        let command = r#"echo '{"Version": 1, "AccessKeyId": "k", "SecretAccessKey": "s", "Expiration": "2999-01-01T00:00:00Z"}'"#;
+        let mut process = process(&[("credential_process", command)]).unwrap();
+        process.get_credential().await.unwrap();
+        process.command = "false".into();
+
+        make_due(&process, TimeDelta::minutes(5)).await;
+        assert_eq!(process.get_credential().await.unwrap().key_id, "k");
+        let postponed = make_due(&process, TimeDelta::zero()).await;
+        assert!(Utc::now() < postponed.renew_at && postponed.renew_at < postponed.expires_at);
+        assert!(process.get_credential().await.is_err());
+    }
+
+    /// Makes the renewal due for credentials that are valid for `left` more. Returns the lifetime that they had.
+    async fn make_due(process: &CredentialProcess, left: TimeDelta) -> Lifetime {
+        let due = Lifetime { renew_at: Utc::now(), expires_at: Utc::now() + left };
+        process.current.lock().await.as_mut().unwrap().lifetime.replace(due).unwrap()
     }
 
     #[tokio::test]
     async fn a_failure_names_its_cause_and_no_secret() {
         let expired = r#"echo '{"Version": 1, "AccessKeyId": "k", "SecretAccessKey": "hidden", "Expiration": "2020-01-01T00:00:00Z"}'"#;
         for (command, words) in [
-            ("echo hidden; echo please log in >&2; exit 3", "please log in"),
+            ("echo hidden; echo hidden >&2; exit 3", "exit status: 3"),
             (r#"echo '{"Version": "hidden"}'"#, "has not printed JSON"),
             (expired, "expired at 2020"),
         ] {

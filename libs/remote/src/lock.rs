@@ -12,6 +12,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use chrono::{DateTime, Utc};
 use futures_util::TryStreamExt;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
@@ -36,6 +37,7 @@ pub struct Lock<'a> {
     owner: String,
     renewals: u64,
     renewed: SystemTime,
+    taken_at: DateTime<Utc>,
 }
 
 impl<'a> Lock<'a> {
@@ -51,13 +53,18 @@ impl<'a> Lock<'a> {
 
     /// Returns `None` if a push or another collection is under way.
     pub async fn for_collection(repository: &'a Repository) -> Result<Option<Self>, Error> {
-        let lock = Self::write(repository, COLLECTION).await?;
+        let mut lock = Self::write(repository, COLLECTION).await?;
         let is_busy = lock.sees_other("").await;
         if let Ok(false) = is_busy {
             return Ok(Some(lock));
         }
         lock.release().await;
         is_busy.map(|_| None)
+    }
+
+    /// Returns when the lock was taken, by the store's clock.
+    pub fn taken_at(&self) -> DateTime<Utc> {
+        self.taken_at
     }
 
     /// Returns when the lock becomes stale, unless it is renewed.
@@ -91,7 +98,13 @@ impl<'a> Lock<'a> {
 
     async fn write(repository: &'a Repository, kind: &str) -> Result<Self, Error> {
         let owner = format!("{kind}-{}", smolder_vm_snapshot::random_id());
-        let lock = Self { repository, owner, renewals: 0, renewed: SystemTime::now() };
+        let lock = Self {
+            repository,
+            owner,
+            renewals: 0,
+            renewed: SystemTime::now(),
+            taken_at: DateTime::UNIX_EPOCH,
+        };
         repository.store().put(&lock.key(), "".into()).await?;
         Ok(lock)
     }
@@ -109,7 +122,7 @@ impl<'a> Lock<'a> {
     }
 
     /// Deletes the stale locks, and returns whether another owner has a lock whose key begins with `kind`.
-    async fn sees_other(&self, kind: &str) -> Result<bool, Error> {
+    async fn sees_other(&mut self, kind: &str) -> Result<bool, Error> {
         loop {
             let mut locks: Vec<_> = self.repository.objects(LOCKS).try_collect().await?;
             // Other tools may have put objects here, such as a marker for the directory.
@@ -119,6 +132,7 @@ impl<'a> Lock<'a> {
                     .is_some_and(|name| name.starts_with(PUSH) || name.starts_with(COLLECTION))
             });
             let own = locks.iter().find(|lock| lock.location == self.key()).ok_or(Error::LockLost)?;
+            self.taken_at = own.last_modified;
             let age =
                 |modified| own.last_modified.signed_duration_since(modified).to_std().unwrap_or_default();
             let expired: Vec<_> = locks.iter().filter(|lock| age(lock.last_modified) > LIFETIME).collect();

@@ -82,8 +82,13 @@ async fn a_forgotten_checkpoint_stays_whole_for_a_host_that_is_still_fetching_it
     pull.finish(u64::MAX, |_, _| Ok(())).await.unwrap();
     new.check(&repository, "a-b").await.unwrap();
 
-    // The damage of a forgotten checkpoint stops no collection.
+    // A host with another key cannot tell which chunks to spare.
     repository.forget("a-b").await.unwrap();
+    config.key_file = Some(server.write_file("key", &hex::encode([1; 32])).into());
+    let refusal = collect(&server::open(&config, &server::ACCESS_KEY, "tenant")).await.unwrap_err();
+    assert!(refusal.to_string().contains("/forgotten/"), "{refusal}");
+
+    // The damage of a forgotten checkpoint stops no collection.
     for key in chunk_keys(&repository).await {
         repository.store().put(&key, "damaged".into()).await.unwrap();
     }
