@@ -95,7 +95,7 @@ pub fn keep_only(names: &[u64], mounted: &[&str], reaper: &mut Reaper) -> Result
 fn remove_in_background(dirs: Vec<PathBuf>, reaper: &mut Reaper) -> Result<()> {
     let remove = |_| {
         for dir in dirs {
-            // After the rename, no name leads to a half-deleted upper. The rename fails if another worker has made it already.
+            // After the rename, no name leads to a half-deleted upper. The rename fails if another worker has already renamed the directory.
             let removed = dir.with_extension("removed");
             let _ = fs::rename(dir, &removed).and_then(|()| smolder_upper::remove_tree(&removed));
         }

@@ -71,8 +71,8 @@ impl LockFailureLog {
         Ok(log)
     }
 
-    /// Returns the entries whose last failure came after `since`, and removes the others.
-    pub fn read_since(&self, since: Duration) -> Vec<LockFailures> {
+    /// Returns all entries.
+    pub fn read(&self) -> Vec<LockFailures> {
         let first_target = self.failures.next_key(None).ok().flatten();
         // The kernel starts again from the first key if a program has just removed the last one read, so the count is bounded.
         let targets =
@@ -82,12 +82,7 @@ impl LockFailureLog {
             let [first, last] = [first, last].map(Duration::from_nanos);
             Some(LockFailures { cgroup_id, device, inode, count, first, last })
         };
-        let all = targets.take(2 * MAX_ENTRIES as usize).filter_map(read);
-        let (recent, old): (Vec<_>, Vec<_>) = all.partition(|failures| failures.last > since);
-        for LockFailures { cgroup_id, device, inode, .. } in old {
-            let _ = self.failures.remove(&[cgroup_id, device, inode]);
-        }
-        recent
+        targets.take(2 * MAX_ENTRIES as usize).filter_map(read).collect()
     }
 
     fn attach(&mut self, program_type: ProgramType, code: &[u8]) -> io::Result<()> {

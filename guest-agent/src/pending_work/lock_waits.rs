@@ -21,8 +21,8 @@ use crate::system_calls::{Call, ThreadState, threads_of};
 /// A container counts as waiting once it has failed to get a lock this often, and for [`MIN_RETRY_TIME`].
 const MIN_FAILURES: u64 = 3;
 const MIN_RETRY_TIME: Duration = Duration::from_secs(10);
-/// A container that has not tried for this long counts as having given up.
-const MAX_RETRY_PAUSE: Duration = Duration::from_secs(60);
+/// A failure keeps the guest awake for this long, so that the shim's searches can see the next attempt.
+const AWAKE_AFTER_FAILURE: Duration = Duration::from_secs(60);
 /// The most waits that one search reports.
 const MAX_WAITS: usize = 64;
 
@@ -37,7 +37,7 @@ pub struct LockWaitSearch {
     held: Vec<Processes>,
     /// The containers that were held and have gone on.
     continued: Vec<Processes>,
-    /// The recent failures, each with the number of its container, which is a new one.
+    /// The failures, each with the number of its container, which is a new one.
     failures: Vec<(u32, LockFailures)>,
 }
 
@@ -82,9 +82,7 @@ impl LockWatch {
             self.0 = None;
             return search;
         }
-        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-        let since = now.saturating_sub(MAX_RETRY_PAUSE);
-        let mut failures = self.0.as_ref().map(|log| log.read_since(since)).unwrap_or_default();
+        let mut failures = self.0.as_ref().map(LockFailureLog::read).unwrap_or_default();
         for (number, container) in containers.iter() {
             let processes = Processes { container: number, pids: container.cgroup().pids() };
             if container.is_held() {
@@ -112,7 +110,8 @@ impl LockWaitSearch {
 
     /// Returns whether a container waits, or may have begun to retry a lock. Only a helper may call this.
     pub fn finds_any(&self) -> bool {
-        !self.find(|_| true).is_empty()
+        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        !self.find(|failures| now < failures.last + AWAKE_AFTER_FAILURE).is_empty()
     }
 
     /// `counts_as_wait` decides which failures to look at.

@@ -51,7 +51,7 @@ impl MovedDirs {
         }
         let target = root.join(MOVED).join(key(dir));
         // This directory is made now, because the disk may be full when the pod ends.
-        DirBuilder::new().recursive(true).mode(0o700).create(root.join(MOVED))?;
+        create_moved_dir(root)?;
         // Any leftover at the target is deleted, so that it is not mistaken for this pod's directory.
         ignore_not_found(remove_tree(&target))?;
         fs::create_dir_all(&self.0)?;
@@ -103,11 +103,13 @@ impl MovedDirs {
             return Ok(None);
         }
         let target = link.read_link()?;
+        let owner = Owner::of(dir)?;
+        create_moved_dir(owner.root)?;
         fs::rename(dir, &target)?;
-        if Owner::of(dir)?.has_begun_to_delete() {
+        if owner.has_begun_to_delete() {
             File::create(link.with_extension(PARTIAL))?;
         } else {
-            // Kubelet may restart the pod. It also makes the directory itself if that is missing.
+            // Kubelet needs the directory if it restarts the pod. A failure here loses no files, so it is ignored.
             let _ = create_like(dir, &target);
         }
         Ok(Some(target))
@@ -143,6 +145,10 @@ impl<'a> Owner<'a> {
     fn has_begun_to_delete(&self) -> bool {
         self.marker.parent().is_some_and(Path::exists) && !self.marker.exists()
     }
+}
+
+fn create_moved_dir(root: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(root.join(MOVED))
 }
 
 fn key(dir: &Path) -> String {
@@ -192,6 +198,8 @@ mod tests {
             let root = tempfile::tempdir().unwrap();
             let (moved, dir) = registered(root.path(), dir, marker);
             assert_eq!(moved.locate(&dir).unwrap(), dir);
+            // An operator may remove the empty directory.
+            fs::remove_dir(root.path().join(MOVED)).unwrap();
             for _repeated_after_a_crash in 0..2 {
                 moved.move_all(&[&dir]).unwrap();
                 moved.register(&dir).unwrap();

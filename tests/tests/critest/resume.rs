@@ -275,6 +275,13 @@ elif sys.argv[1] == "give-up":
         with contextlib.suppress(BlockingIOError):
             attempt < 13 and lock("/dev/shm/lock", fcntl.LOCK_NB)
         time.sleep(1)
+elif sys.argv[1] == "retry-rarely":
+    os.open("/smolder.awake", os.O_CREAT)
+    for pause in 0, 0, 12, 75:
+        time.sleep(pause)
+        with contextlib.suppress(BlockingIOError):
+            lock("/dev/shm/lock", fcntl.LOCK_NB)
+    time.sleep(25)
 elif sys.argv[1] == "retry":
     while True:
         with contextlib.suppress(BlockingIOError):
@@ -292,11 +299,12 @@ PYTHON
                 refusal "lock on ..\?$lock.*frozen container ..\?app" crictl logs $last | wc -l; crictl rm $last > /dev/null
             done
         done
+        finish rare 'python3 /claim/locks.py retry-rarely'
         finish patient 'python3 /claim/locks.py wait-for-itself'
         finish optional 'python3 /claim/locks.py give-up'
         finish migration 'python3 /claim/locks.py query'
         start app; refusal BlockingIOError python3 -c 'import fcntl, sys; fcntl.lockf(open(sys.argv[1], "a"), fcntl.LOCK_EX | fcntl.LOCK_NB)' two/volumes/*/data/lock"#;
-    assert_eq!(on_a_node(script), "137\n1\n".repeat(4) + "0\n0\n0\nBlockingIOError");
+    assert_eq!(on_a_node(script), "137\n1\n".repeat(4) + "137\n0\n0\n0\nBlockingIOError");
 }
 
 #[test]

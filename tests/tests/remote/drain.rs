@@ -141,6 +141,13 @@ fn a_pod_follows_a_drain_and_no_fault_lets_two_pods_continue_it() {
             await shows Killing kubectl get events --field-selector involvedObject.uid=$uid");
         fleet.hosts[node].sh(&format!("pkill -9 {victim}"));
         cluster.sh(&format!("await shows {to} field pod/counter-0 .spec.nodeName"));
+        if victim.contains("shim") {
+            let listed = fleet.hosts[node].sh("smolder state ls --json");
+            assert!(
+                listed.contains(r#""saved_unix_millis":null,"on_node":true,"in_bucket":false"#),
+                "{listed}"
+            );
+        }
         fleet.hosts[node].sh("is_pushed() { smolder tidy; ! ls /var/lib/smolder/states/* | grep -qx 'files\\|state'; }; await is_pushed");
         cluster.sh("ready pod/counter-0");
         assert_eq!(cluster.sh(files), kept);

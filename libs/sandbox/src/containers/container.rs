@@ -50,7 +50,8 @@ pub struct Container {
     pub is_held: bool,
     /// Whether this is an init container that has finished in an earlier pod, and so exits at once without running.
     pub is_skipped: bool,
-    /// If the container goes on from a pod state, the command that its init process really has, which its spec may not.
+    /// If the container goes on from a pod state, this describes the command that its init process was started with. The container's spec
+    /// may have another command.
     pub continued_command: Option<CommandDigests>,
     /// Only a pod container with an upper of its own has this. An upper on disk is shared by the whole pod.
     pub usage: Option<UsageReport>,

@@ -1,6 +1,6 @@
 //! Tells a container that goes on from a pod state if its spec now has another command or environment than its processes have.
 //!
-//! That is no error, because kubelet may have put the pod's own address or name into either.
+//! A difference is only a warning, because kubelet may have inserted the pod's own name or address.
 
 use sha2::{Digest, Sha256};
 use smolder_proto::Process;
@@ -27,8 +27,8 @@ pub fn describe_changes(running: &CommandDigests, process: &Process) -> Option<S
     }
     (!changes.is_empty()).then(|| {
         format!(
-            "this container's processes go on from the last pod, so these changes do not reach them: {:.300}; to apply the changes, \
-             name the container in smolder.resume.except",
+            "this container's processes go on from the last pod, so these changes do not reach them: {:.300}; naming the \
+             container in smolder.resume.except applies the changes, but discards its processes and its own files",
             crate::text::printable(&changes.join(", "))
         )
     })

@@ -178,7 +178,7 @@ impl ArchiveWriter {
 pub struct EmptyDirs {
     /// The directory in which kubelet keeps them. Only the mounts of a container tell where that is.
     parent: Option<PathBuf>,
-    /// The name and the path of each emptyDir on disk. They are listed when a container is created, because they are moved before a save.
+    /// The name and the path of each emptyDir on disk. The list is cached, because a moved emptyDir may be missing from kubelet's directory.
     on_disk: Vec<(String, PathBuf)>,
     /// The archives that have yet to be extracted, by the names of their emptyDirs.
     archives: Vec<(String, Contents)>,

@@ -89,6 +89,11 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
             continue;
         }
         let info = all.entry(name.clone()).or_insert(StateInfo { name, ..StateInfo::default() });
+        if is_waiting && saved.is_none() {
+            // The waiting directories are newer than the bucket's state.
+            info.saved_unix_millis = None;
+            info.in_bucket = false;
+        }
         info.on_node = is_waiting || (saved.is_some() && saved >= info.saved_unix_millis);
         info.in_bucket &= saved <= info.saved_unix_millis;
         info.saved_unix_millis = info.saved_unix_millis.max(saved);
