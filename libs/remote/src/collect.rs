@@ -90,10 +90,14 @@ async fn add_forgotten_chunks(
         used.extend(manifest.indexes().chain(manifest.head.iter().copied()));
         renew().await?;
     }
-    let read = async |id| forgotten::unless_damaged(read_index(repository, id).await);
+    // Operators forget damaged checkpoints to get rid of them, so a damaged index must not make the collection fail.
+    let read = async |id| match read_index(repository, id).await {
+        Err(Error::Damaged { .. }) => Ok(Vec::new()),
+        chunks => chunks,
+    };
     let mut indexes = stream::iter(indexes).map(read).buffer_unordered(CONCURRENCY);
     while let Some(chunks) = indexes.try_next().await? {
-        used.extend(chunks.into_iter().flatten());
+        used.extend(chunks);
         renew().await?;
     }
     Ok(())

@@ -19,6 +19,9 @@ const KEYS_FOR_CLI: [&str; 3] = ["role_arn", "sso_session", "sso_start_url"];
 const CLI_COMMAND: &str = "aws configure export-credentials --format process";
 /// Credentials are renewed this long before they expire, or halfway through their life if that is later.
 const RENEWAL_MARGIN: TimeDelta = TimeDelta::minutes(5);
+/// A failed renewal is an error once the old credentials have less than this time left. The user then sees its cause, and not the store's
+/// refusal of expired credentials.
+const EXPIRY_MARGIN: TimeDelta = TimeDelta::seconds(30);
 
 /// A command that prints credentials, and the last ones that it has printed.
 pub struct CredentialProcess {
@@ -44,6 +47,10 @@ struct Lifetime {
 impl Lifetime {
     fn until(expires_at: DateTime<Utc>) -> Self {
         Self { renew_at: expires_at - RENEWAL_MARGIN.min((expires_at - Utc::now()) / 2), expires_at }
+    }
+
+    fn is_usable(self) -> bool {
+        Utc::now() + EXPIRY_MARGIN < self.expires_at
     }
 }
 
@@ -82,13 +89,13 @@ impl CredentialProcess {
         Some(Self { command, env: env.clone(), timeout, current: Mutex::default() })
     }
 
-    async fn run(&self) -> Result<Current, String> {
+    async fn run(&self, timeout: Duration) -> Result<Current, String> {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", &self.command]).env_clear().envs(&self.env).stdin(Stdio::null()).kill_on_drop(true);
-        // Smolder's errors can reach a pod's events, and the command's messages may have a secret in them. So only a terminal gets those.
+        // The command's stderr may contain a secret, and Smolder's errors can reach a pod's events. So its stderr is shown only on a terminal.
         let stderr = if io::stderr().is_terminal() { Stdio::inherit() } else { Stdio::null() };
         let child = shell.stdout(Stdio::piped()).stderr(stderr).spawn().map_err(|error| error.to_string())?;
-        let finished = tokio::time::timeout(self.timeout, child.wait_with_output()).await;
+        let finished = tokio::time::timeout(timeout, child.wait_with_output()).await;
         let finished = finished
             .map_err(|_| "it has not finished within remote.timeout")?
             .map_err(|error| error.to_string())?;
@@ -144,12 +151,13 @@ impl CredentialProvider for CredentialProcess {
         {
             return Ok(Arc::clone(&valid.credential));
         }
-        match (self.run().await, &mut *current) {
+        // Requests wait for the renewal. While the old credentials can still be used, it must leave the requests time to succeed.
+        let has_fallback = current.as_ref().and_then(|old| old.lifetime).is_some_and(Lifetime::is_usable);
+        let timeout = if has_fallback { self.timeout / 4 } else { self.timeout };
+        match (self.run(timeout).await, &mut *current) {
             (Ok(renewed), current) => Ok(Arc::clone(&current.insert(renewed).credential)),
-            // The old credentials serve until they expire. The next renewal is tried halfway to that time.
-            (Err(_), Some(Current { credential, lifetime: Some(lifetime) }))
-                if Utc::now() < lifetime.expires_at =>
-            {
+            // Keep using the old credentials, and try again when half of their remaining time has passed.
+            (Err(_), Some(Current { credential, lifetime: Some(lifetime) })) if lifetime.is_usable() => {
                 *lifetime = Lifetime::until(lifetime.expires_at);
                 Ok(Arc::clone(credential))
             }
@@ -197,7 +205,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn credentials_that_cannot_be_renewed_serve_until_they_expire() {
+    async fn credentials_that_cannot_be_renewed_are_used_until_shortly_before_they_expire() {
         let command = r#"echo '{"Version": 1, "AccessKeyId": "k", "SecretAccessKey": "s", "Expiration": "2999-01-01T00:00:00Z"}'"#;
         let mut process = process(&[("credential_process", command)]).unwrap();
         process.get_credential().await.unwrap();
@@ -205,12 +213,12 @@ mod tests {
 
         make_due(&process, TimeDelta::minutes(5)).await;
         assert_eq!(process.get_credential().await.unwrap().key_id, "k");
-        let postponed = make_due(&process, TimeDelta::zero()).await;
+        let postponed = make_due(&process, EXPIRY_MARGIN / 2).await;
         assert!(Utc::now() < postponed.renew_at && postponed.renew_at < postponed.expires_at);
         assert!(process.get_credential().await.is_err());
     }
 
-    /// Makes the renewal due for credentials that are valid for `left` more. Returns the lifetime that they had.
+    /// Makes the credentials due for renewal now, and makes them expire after `left`. Returns their previous lifetime.
     async fn make_due(process: &CredentialProcess, left: TimeDelta) -> Lifetime {
         let due = Lifetime { renew_at: Utc::now(), expires_at: Utc::now() + left };
         process.current.lock().await.as_mut().unwrap().lifetime.replace(due).unwrap()

@@ -38,6 +38,16 @@ pub enum Error {
         /// The minutes until the lock expires.
         minutes: u64,
     },
+    /// A checkpoint has been forgotten lately, and this host cannot tell which chunks to spare for it.
+    #[error(
+        "the manifest of the forgotten checkpoint {name:?} is damaged or has another key, so all chunks are kept for {minutes} min more"
+    )]
+    UnreadableForgotten {
+        /// The checkpoint's name.
+        name: String,
+        /// The minutes until its chunks may be deleted.
+        minutes: u64,
+    },
     /// A deletion has been sent, and the server has not said what became of it.
     #[error("the bucket has not answered a deletion")]
     Unanswered,
@@ -84,7 +94,7 @@ impl From<Error> for io::Error {
             Error::TooLarge => ErrorKind::QuotaExceeded,
             Error::LockLost | Error::Unanswered => ErrorKind::TimedOut,
             Error::Interrupted => ErrorKind::Interrupted,
-            Error::StaleCollection { .. } => ErrorKind::ResourceBusy,
+            Error::StaleCollection { .. } | Error::UnreadableForgotten { .. } => ErrorKind::ResourceBusy,
             Error::Store(PermissionDenied { .. } | Unauthenticated { .. }) => ErrorKind::PermissionDenied,
             Error::Store(_) => ErrorKind::Other,
         };

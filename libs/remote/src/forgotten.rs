@@ -6,7 +6,7 @@
 
 use chrono::{DateTime, Utc};
 use futures_util::TryStreamExt;
-use object_store::{ObjectMeta, PutMode};
+use object_store::{ObjectMeta, ObjectStoreExt, PutMode};
 
 use crate::error::Error;
 use crate::manifest::Manifest;
@@ -14,19 +14,24 @@ use crate::repository::Repository;
 
 const FORGOTTEN: &str = "forgotten";
 
-/// Copies the manifest of a checkpoint that is about to be forgotten. A manifest that is damaged or has another key is not copied, so that
-/// it can still be forgotten.
+/// Copies the manifest of a checkpoint that is about to be forgotten. If this host cannot read the manifest, it writes an empty copy, which
+/// stops all collections until it has expired.
 pub async fn keep(repository: &Repository, name: &str) -> Result<(), Error> {
     if repository.keep_forgotten().is_zero() {
         return Ok(());
     }
-    let manifest = match repository.manifest(name).await {
-        Ok(Some(manifest)) => manifest,
-        Ok(None) | Err(Error::Damaged { .. } | Error::OtherKey { .. }) => return Ok(()),
-        Err(error) => return Err(error),
-    };
     let copy = format!("{}-{name}", smolder_vm_snapshot::random_id());
-    repository.put_document(FORGOTTEN, &copy, &manifest, PutMode::Overwrite).await.map(drop)
+    match repository.manifest(name).await {
+        Ok(Some(manifest)) => {
+            repository.put_document(FORGOTTEN, &copy, &manifest, PutMode::Overwrite).await?;
+        }
+        Ok(None) => {}
+        Err(Error::Damaged { .. } | Error::OtherKey { .. }) => {
+            repository.store().put(&repository.key(FORGOTTEN, &copy), "".into()).await?;
+        }
+        Err(error) => return Err(error),
+    }
+    Ok(())
 }
 
 /// Lists the copies.
@@ -39,26 +44,27 @@ pub async fn list(repository: &Repository) -> Result<Vec<ObjectMeta>, Error> {
     Ok(copies)
 }
 
-/// Returns the manifest in a copy, unless the copy is damaged. If the copy has expired, this deletes it instead. `now` is the time by the
-/// store's clock.
+/// Returns the manifest in a copy, and fails if this host cannot read it. If the copy has expired, this deletes it instead. `now` is the time
+/// by the store's clock.
 pub async fn read_or_expire(
     repository: &Repository,
     copy: &ObjectMeta,
     now: DateTime<Utc>,
 ) -> Result<Option<Manifest>, Error> {
     let age = (now - copy.last_modified).to_std().unwrap_or_default();
-    if age >= repository.keep_forgotten() {
+    let time_left = repository.keep_forgotten().saturating_sub(age);
+    if time_left.is_zero() {
         return repository.delete(&copy.location).await.map(|()| None);
     }
     let file_name = copy.location.filename().unwrap_or_default();
-    let document = unless_damaged(repository.get_document(FORGOTTEN, file_name).await)?.flatten();
-    Ok(document.and_then(|(json, _)| Manifest::parse(&json, file_name.split_once('-')?.1)))
-}
-
-/// Returns `None` for a damaged object. An operator forgets a checkpoint to get rid of its damage, so that damage must not make a prune fail.
-pub fn unless_damaged<T>(read: Result<T, Error>) -> Result<Option<T>, Error> {
-    match read {
-        Err(Error::Damaged { .. }) => Ok(None),
-        read => read.map(Some),
-    }
+    // Other tools may have put objects here, such as a marker for the directory.
+    let Some((_, name)) = file_name.split_once('-') else { return Ok(None) };
+    let manifest = match repository.get_document(FORGOTTEN, file_name).await {
+        Ok(Some((json, _))) => Manifest::parse(&json, name),
+        Ok(None) => return Ok(None),
+        Err(Error::Damaged { .. } | Error::OtherKey { .. }) => None,
+        Err(error) => return Err(error),
+    };
+    let minutes = time_left.as_secs().div_ceil(60).max(1);
+    manifest.map(Some).ok_or_else(|| Error::UnreadableForgotten { name: name.into(), minutes })
 }

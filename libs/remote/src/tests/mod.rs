@@ -8,6 +8,7 @@ mod pages;
 mod server;
 
 use std::io::ErrorKind;
+use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::ObjectStoreExt;
@@ -69,7 +70,7 @@ async fn a_child_costs_what_has_changed_and_outlives_its_parent() {
 async fn a_forgotten_checkpoint_stays_whole_for_a_host_that_is_still_fetching_it() {
     let (server, mut random) = (Server::start(), seeded());
     let mut config = server.config();
-    config.keep_forgotten = smolder_config::Span(std::time::Duration::from_hours(1));
+    config.keep_forgotten = smolder_config::Span(Duration::from_hours(1));
     let repository = server::open(&config, &server::ACCESS_KEY, "tenant");
     let [old, new] = [(); 2].map(|()| Model::random(&mut random, 5));
     old.push(&repository, "a-b").await.unwrap();
@@ -82,19 +83,38 @@ async fn a_forgotten_checkpoint_stays_whole_for_a_host_that_is_still_fetching_it
     pull.finish(u64::MAX, |_, _| Ok(())).await.unwrap();
     new.check(&repository, "a-b").await.unwrap();
 
-    // A host with another key cannot tell which chunks to spare.
+    // The damaged chunks of a forgotten checkpoint stop no collection.
     repository.forget("a-b").await.unwrap();
-    config.key_file = Some(server.write_file("key", &hex::encode([1; 32])).into());
-    let refusal = collect(&server::open(&config, &server::ACCESS_KEY, "tenant")).await.unwrap_err();
-    assert!(refusal.to_string().contains("/forgotten/"), "{refusal}");
-
-    // The damage of a forgotten checkpoint stops no collection.
     for key in chunk_keys(&repository).await {
         repository.store().put(&key, "damaged".into()).await.unwrap();
     }
     collect(&repository).await.unwrap().unwrap();
     collect(&server.repository("tenant", None)).await.unwrap().unwrap();
     assert_eq!(repository.store().list(None).count().await, 0);
+}
+
+#[tokio::test]
+async fn no_chunk_is_collected_until_an_unreadable_forgotten_checkpoint_has_expired() {
+    let (server, model) = (Server::start(), Model::random(&mut seeded(), 5));
+    let open = |key: u8, keep_forgotten| {
+        let mut config = server.config();
+        config.keep_forgotten = smolder_config::Span(keep_forgotten);
+        config.key_file = Some(server.write_file("key", &hex::encode([key; 32])).into());
+        server::open(&config, &server::ACCESS_KEY, "tenant")
+    };
+    let [right, wrong] = [1, 2].map(|key| open(key, Duration::from_hours(1)));
+    for (forgetting, collecting) in [(&right, &wrong), (&wrong, &wrong), (&wrong, &right)] {
+        model.push(&right, "a").await.unwrap();
+        let chunks = chunk_keys(&right).await;
+        forgetting.forget("a").await.unwrap();
+        let refusal = collect(collecting).await.unwrap_err();
+        assert!(refusal.to_string().contains(r#""a" is damaged or has another key"#), "{refusal}");
+        assert_eq!(chunk_keys(&right).await, chunks);
+
+        tokio::time::sleep(Duration::from_millis(1100)).await;
+        collect(&open(1, Duration::from_secs(1))).await.unwrap().unwrap();
+        assert_eq!(right.store().list(None).count().await, 0);
+    }
 }
 
 #[tokio::test]
