@@ -37,7 +37,7 @@ pub struct LockWaitSearch {
     held: Vec<Processes>,
     /// The containers that were held and have gone on.
     continued: Vec<Processes>,
-    /// The failures, each with the number of its container, which is a new one.
+    /// The failures of the new containers, each with its container's number.
     failures: Vec<(u32, LockFailures)>,
 }
 

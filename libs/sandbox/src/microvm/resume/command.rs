@@ -1,6 +1,6 @@
 //! Tells a container that goes on from a pod state if its spec now has another command or environment than its processes have.
 //!
-//! A difference is only a warning, because kubelet may have inserted the pod's own name or address.
+//! A difference is only a warning, because kubelet may have put the pod's name or address into the command or the environment.
 
 use sha2::{Digest, Sha256};
 use smolder_proto::Process;

@@ -178,7 +178,8 @@ impl ArchiveWriter {
 pub struct EmptyDirs {
     /// The directory in which kubelet keeps them. Only the mounts of a container tell where that is.
     parent: Option<PathBuf>,
-    /// The name and the path of each emptyDir on disk. The list is cached, because a moved emptyDir may be missing from kubelet's directory.
+    /// The name and the path of each emptyDir on disk. The list is made when a container is created, because by the time of a save the
+    /// emptyDirs have been moved out of kubelet's directory.
     on_disk: Vec<(String, PathBuf)>,
     /// The archives that have yet to be extracted, by the names of their emptyDirs.
     archives: Vec<(String, Contents)>,

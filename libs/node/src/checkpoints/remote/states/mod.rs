@@ -78,13 +78,17 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
     for dir in StateDir::all(config)? {
         let name = dir.name().to_string();
         let mut own = local_state(&dir)?;
-        if let Some((claim, local)) = claims.get(&name).zip(dir.claim()?) {
-            own.take_if(|own| !claim.is_owned_by(&local.token) && is_outdated(Some(own), &local, claim));
+        let mut is_waiting = dir.has_waiting_directories();
+        if let Some((claim, local)) = claims.get(&name).zip(dir.claim()?)
+            && !claim.is_owned_by(&local.token)
+        {
+            own.take_if(|own| is_outdated(Some(own), &local, claim));
+            // If the name has been taken from this node, no pod will get the waiting directories.
+            is_waiting &= !local.is_confirmed;
         }
         let saved = own.map(|state| state.unix_millis);
         // A damaged recoverable state must not hide the others.
         let recoverable = dir.recoverable_record().ok().flatten().map(|record| record.unix_millis);
-        let is_waiting = dir.has_waiting_directories();
         if saved.is_none() && recoverable.is_none() && !is_waiting {
             continue;
         }
