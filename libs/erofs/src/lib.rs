@@ -43,6 +43,7 @@ pub use self::from_tar::{blob_from_tar, blob_from_tar_observed};
 pub use self::from_upper::{blob_from_upper, layer_from_upper, view_from_upper};
 pub use self::limits::Limits;
 pub use self::merge::{check_chain, disk_from_blobs};
+pub use self::reader::may_fail_lookups;
 pub use self::replay::Replay;
 pub use self::sparse_file::Run;
 pub use self::writer::Summary;

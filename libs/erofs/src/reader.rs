@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 
 use zerocopy::{FromBytes, IntoBytes};
@@ -41,6 +42,17 @@ pub fn read_saved(file: &File) -> Result<Blob, Error> {
     let entries = (area.bytes.len() / size_of::<Dirent>()).try_into().unwrap_or(u32::MAX);
     let mut budget = Budget::for_saved_upper(entries, area.bytes.len().saturating_mul(MAX_EXPANSION));
     area.parse(&mut budget).or(Err(BAD_METADATA))
+}
+
+/// Returns whether the kernel may refuse to look up a file of the saved upper or the view in `file`.
+///
+/// That happens only to a sparse file: to one that is [unreadable](format::UNREADABLE), and on Linux 5.14 to one that
+/// has chunks. Version 1 of the format has neither.
+pub fn may_fail_lookups(file: &File) -> io::Result<bool> {
+    let mut superblock = Superblock::default();
+    file.read_exact_at(superblock.as_mut_bytes(), format::SUPERBLOCK_OFFSET)?;
+    let [version_1, ..] = format::BLOB_NAMES;
+    Ok(superblock.volume_name != version_1)
 }
 
 /// Reads a blob's superblock, and checks its format and its agreement with the file's length.

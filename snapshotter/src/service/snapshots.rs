@@ -144,8 +144,8 @@ fn to_info(record: Record) -> Info {
 fn to_mounts(mount: Mount) -> Vec<types::Mount> {
     vec![match mount {
         Mount::Bind { source, writable } => bind_mount(&source, writable),
-        Mount::Overlay { lower, saved, upper, work } => {
-            overlay_mount(&lower, saved.as_deref(), &upper, &work)
+        Mount::Overlay { lower, saved, upper, work, xino } => {
+            overlay_mount(&lower, saved.as_deref(), &upper, &work, xino)
         }
     }]
 }
@@ -160,7 +160,7 @@ fn bind_mount(source: &Path, writable: bool) -> types::Mount {
     }
 }
 
-fn overlay_mount(lower: &Path, saved: Option<&Path>, upper: &Path, work: &Path) -> types::Mount {
+fn overlay_mount(lower: &Path, saved: Option<&Path>, upper: &Path, work: &Path, xino: bool) -> types::Mount {
     let lowers = match saved {
         Some(saved) => format!("{}:{}", saved.display(), lower.display()),
         None => lower.display().to_string(),
@@ -174,8 +174,7 @@ fn overlay_mount(lower: &Path, saved: Option<&Path>, upper: &Path, work: &Path) 
         "index=off".into(),
         "metacopy=off".into(),
         "redirect_dir=off".into(),
-        // The layers are on different filesystems. This makes every file report the overlay's device anyway.
-        "xino=on".into(),
+        if xino { "xino=on" } else { "xino=off" }.into(),
     ];
     types::Mount { r#type: "overlay".into(), source: "overlay".into(), options, ..types::Mount::default() }
 }

@@ -29,6 +29,8 @@ pub enum Mount {
         saved: Option<PathBuf>,
         upper: PathBuf,
         work: PathBuf,
+        /// Whether to use overlayfs's `xino`, which gives all files the overlay's device and distinct inode numbers.
+        xino: bool,
     },
 }
 
@@ -64,15 +66,14 @@ pub fn prepare(layout: &Layout, record: &Record) -> Result<Mount> {
     }
     prepare_writable(layout, record, lower.as_deref())?;
     let upper = layout.upper_dir(record.id);
-    Ok(match lower {
-        Some(lower) => Mount::Overlay {
-            lower,
-            saved: saved_upper::mount(&dir)?,
-            upper,
-            work: layout.work_dir(record.id),
-        },
-        None => Mount::Bind { source: upper, writable: record.state != State::View },
-    })
+    let Some(lower) = lower else {
+        return Ok(Mount::Bind { source: upper, writable: record.state != State::View });
+    };
+    let saved = saved_upper::mount(&dir)?;
+    // With `xino`, overlayfs looks up each file that it lists, and leaves out a file whose lookup fails. A `commit` or
+    // an `export` would then succeed without that file. Without `xino`, the file is listed, and they fail on it.
+    let xino = saved.is_none() || !saved_upper::may_fail_lookups(&dir)?;
+    Ok(Mount::Overlay { lower, saved, upper, work: layout.work_dir(record.id), xino })
 }
 
 /// Creates the overlay's lower directory in the snapshot's directory `dir`. A snapshot without a parent has

@@ -92,6 +92,12 @@ fn mount_saved(dir: &Path, saved: &SavedUppers, mount_point: &Path) -> io::Resul
     }
 }
 
+/// Returns whether the kernel may refuse to look up a file of the saved upper that [`mount`] has mounted.
+pub fn may_fail_lookups(dir: &Path) -> Result<bool> {
+    let path = dir.join(MOUNTED);
+    File::open(&path).and_then(|file| smolder_erofs::may_fail_lookups(&file)).context("read", &path)
+}
+
 /// Returns a path to put in the place of the saved upper's mount point. The shim ignores it, and any mount with it
 /// fails, so that no program takes older files for the container's.
 pub fn stale_placeholder(dir: &Path) -> Result<PathBuf> {

@@ -88,6 +88,19 @@ fn a_full_upper_with_vast_files_and_deep_directories_comes_back() {
 }
 
 #[test]
+fn a_file_that_the_host_cannot_show_is_listed_there_and_fails_an_archive() {
+    tidy(|| {
+        let container = Runtime::Smolder.idle("");
+        // The image has `/etc` too, so overlayfs merges two listings.
+        let make = "cd /etc; echo first > vast; truncate -s 9223372036854775802 vast; echo last >> vast";
+        container.exec(make).ok();
+        assert_eq!(on_host(&container, "echo etc/vas*").ok(), "etc/vast");
+        on_host(&container, "tar c etc > /dev/null").fails_with("vast: Cannot stat: Operation not supported");
+        assert_eq!(container.exec("head -c 5 /etc/vast").ok(), "first");
+    });
+}
+
+#[test]
 fn a_new_mode_or_name_for_the_images_files_takes_no_space_and_is_seen_everywhere() {
     tidy(|| {
         // The upper is smaller than `/bin/busybox`.

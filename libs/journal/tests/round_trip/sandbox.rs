@@ -9,6 +9,7 @@ use std::process::Command;
 
 use rustix::fs::{XattrFlags, setxattr, statvfs};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use smolder_erofs::may_fail_lookups;
 use smolder_journal::{Journal, SavedUppers, Usage};
 use smolder_proto::{Frames, Piece, Reply, Response, ToHost, encode, reply, to_host};
 use smolder_store::layout::snapshot::{LOWER, UPPER_DISK};
@@ -18,7 +19,7 @@ use tempfile::TempDir;
 
 use crate::container::{create_file, nest};
 
-const GUEST_OPTIONS: &str = "metacopy=on,redirect_dir=on";
+const GUEST_OPTIONS: &str = "xino=on,metacopy=on,redirect_dir=on";
 const HOST_OPTIONS: &str = "metacopy=off,redirect_dir=off";
 pub const NO_LIMIT: Usage = Usage { data_bytes: u64::MAX, metadata_bytes: u64::MAX };
 
@@ -155,23 +156,25 @@ impl Host {
         mount("erofs", &format!("ro,loop,device={device}"), &view, &dir);
         // The device is in use, so it is detached only when it has been unmounted.
         assert!(Command::new("losetup").args(["-d", &device]).status().unwrap().success());
-        self.mount_over_image(&dir)
+        self.mount_over_image(&view, &dir)
     }
 
     /// Does what [`Self::mount_view`] does with a copy of the files.
     pub fn mount_copy(&self, snapshot: &Path) -> PathBuf {
         let copy = self.saves.path().join(self.new_name());
         SavedUppers::open(snapshot).unwrap().write_copy(&File::create_new(&copy).unwrap()).unwrap();
-        self.mount_over_image(&self.mount_erofs(&copy))
+        self.mount_over_image(&copy, &self.mount_erofs(&copy))
     }
 
-    fn mount_over_image(&self, saved: &Path) -> PathBuf {
+    /// Mounts an overlay of the image and of `saved`, which is the mount of the EROFS filesystem in `file`.
+    fn mount_over_image(&self, file: &Path, saved: &Path) -> PathBuf {
+        let xino = if may_fail_lookups(&File::open(file).unwrap()).unwrap() { "off" } else { "on" };
         let root = self.new_dir();
         mount_overlay(
             &format!("{}:{}", saved.display(), self.image().display()),
             &self.new_dir(),
             &root,
-            HOST_OPTIONS,
+            &format!("xino={xino},{HOST_OPTIONS}"),
         );
         root
     }
@@ -244,7 +247,7 @@ fn mount_overlay(lower: &str, dir: &Path, root: &Path, options: &str) {
     let [upper, work] = ["0", "0.work"].map(|name| dir.join(name));
     [&upper, &work].into_iter().for_each(|path| fs::create_dir_all(path).unwrap());
     let layers = format!("lowerdir={lower},upperdir={},workdir={}", upper.display(), work.display());
-    mount("overlay", &format!("{layers},index=off,xino=on,{options}"), Path::new("overlay"), root);
+    mount("overlay", &format!("{layers},index=off,{options}"), Path::new("overlay"), root);
 }
 
 fn mount(fs_type: &str, options: &str, source: &Path, target: &Path) {

@@ -306,6 +306,33 @@ fn a_guests_saved_upper_is_shown_replaced_and_committed_under_the_hosts_writes()
 }
 
 #[test]
+fn an_overlay_has_xino_unless_that_would_hide_a_file_of_the_saved_upper() {
+    use std::os::unix::fs::FileExt;
+
+    let fixture = Fixture::new();
+    let store = fixture.open();
+    pull(&store, "base", None, &tar_of("a", "text"));
+    let mount = store.prepare("work", Some("base"), Labels::new()).unwrap();
+    assert!(matches!(mount, Mount::Overlay { xino: true, .. }));
+    let dir = store.layout.snapshot_dir(store.stat("work").unwrap().id);
+    for (last_offset, is_readable) in [(1 << 20, true), (i64::MAX as u64 - 1, false)] {
+        // Only a tmpfs allows a file of 8 EiB.
+        let guest = tempfile::tempdir_in("/dev/shm").unwrap();
+        let file = fs::File::create(guest.path().join("sparse")).unwrap();
+        [0, last_offset].into_iter().for_each(|offset| file.write_all_at(b"x", offset).unwrap());
+        let blob = store.layout.create_temporary().unwrap();
+        smolder_erofs::blob_from_upper(smolder_upper::Pieces::open(&[&guest]).unwrap(), blob.as_file())
+            .unwrap();
+        blob.persist(dir.join("saved.erofs")).unwrap();
+
+        let Ok(Mount::Overlay { saved: Some(saved), xino, .. }) = store.current_mount("work") else {
+            panic!()
+        };
+        assert_eq!((saved.join("sparse").metadata().is_ok(), xino), (is_readable, is_readable));
+    }
+}
+
+#[test]
 fn a_saved_upper_that_refers_to_the_image_is_shown_without_a_copy_and_is_committed_whole() {
     let text = "text".repeat(1 << 20);
     let fixture = Fixture::new();
