@@ -46,8 +46,8 @@ pub fn read_saved(file: &File) -> Result<Blob, Error> {
 
 /// Returns whether the kernel may refuse to look up a file of the saved upper or the view in `file`.
 ///
-/// That happens only to a sparse file: to one that is [unreadable](format::UNREADABLE), and on Linux 5.14 to one that
-/// has chunks. Version 1 of the format has neither.
+/// The kernel refuses only sparse files: those that are [unreadable](format::UNREADABLE) and, on Linux 5.14, those with
+/// chunks. Version 1 of the format has no such files.
 pub fn may_fail_lookups(file: &File) -> io::Result<bool> {
     let mut superblock = Superblock::default();
     file.read_exact_at(superblock.as_mut_bytes(), format::SUPERBLOCK_OFFSET)?;

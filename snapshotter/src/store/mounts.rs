@@ -30,6 +30,7 @@ pub enum Mount {
         upper: PathBuf,
         work: PathBuf,
         /// Whether to use overlayfs's `xino`, which gives all files the overlay's device and distinct inode numbers.
+        /// containerd and Docker need those numbers to tell which files of an archive are hard links.
         xino: bool,
     },
 }
@@ -71,8 +72,9 @@ pub fn prepare(layout: &Layout, record: &Record) -> Result<Mount> {
     };
     let saved = saved_upper::mount(&dir)?;
     // With `xino`, overlayfs looks up each file that it lists, and leaves out a file whose lookup fails. A `commit` or
-    // an `export` would then succeed without that file. Without `xino`, the file is listed, and they fail on it.
-    let xino = saved.is_none() || !saved_upper::may_fail_lookups(&dir)?;
+    // an `export` would then succeed without that file. Without `xino`, the file is listed, so the command fails when it
+    // reaches the file.
+    let xino = saved.is_none() || !saved_upper::has_failing_lookup(&dir)?;
     Ok(Mount::Overlay { lower, saved, upper, work: layout.work_dir(record.id), xino })
 }
 

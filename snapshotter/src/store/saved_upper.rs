@@ -7,11 +7,13 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
+use smolder_erofs::may_fail_lookups;
 use smolder_journal::{SavedUpper, SavedUppers};
 use smolder_store::layout::snapshot::{
     JOURNAL, SANDBOXES, SAVE_FAILURE, STALE_UPPER, UNSAVED, UPPER_DISK, UPPER_INDEX, blob_name,
 };
 use smolder_store::{mount as host_mount, request_save};
+use walkdir::WalkDir;
 
 use super::error::{Context, Error, Result};
 use super::layout;
@@ -92,10 +94,13 @@ fn mount_saved(dir: &Path, saved: &SavedUppers, mount_point: &Path) -> io::Resul
     }
 }
 
-/// Returns whether the kernel may refuse to look up a file of the saved upper that [`mount`] has mounted.
-pub fn may_fail_lookups(dir: &Path) -> Result<bool> {
+/// Returns whether the kernel refuses to look up a file of the saved upper that [`mount`] has mounted. The format rules
+/// that out for nearly every upper, and only the others are searched.
+pub fn has_failing_lookup(dir: &Path) -> Result<bool> {
     let path = dir.join(MOUNTED);
-    File::open(&path).and_then(|file| smolder_erofs::may_fail_lookups(&file)).context("read", &path)
+    let may_fail = File::open(&path).and_then(|file| may_fail_lookups(&file)).context("read", &path)?;
+    let mut entries = WalkDir::new(dir.join(MOUNT_POINT)).into_iter();
+    Ok(may_fail && entries.any(|entry| entry.and_then(|entry| entry.metadata()).is_err()))
 }
 
 /// Returns a path to put in the place of the saved upper's mount point. The shim ignores it, and any mount with it

@@ -166,7 +166,7 @@ impl Host {
         self.mount_over_image(&copy, &self.mount_erofs(&copy))
     }
 
-    /// Mounts an overlay of the image and of `saved`, which is the mount of the EROFS filesystem in `file`.
+    /// Mounts an overlay with `saved` above the image. `file` is the EROFS file that is mounted at `saved`.
     fn mount_over_image(&self, file: &Path, saved: &Path) -> PathBuf {
         let xino = if may_fail_lookups(&File::open(file).unwrap()).unwrap() { "off" } else { "on" };
         let root = self.new_dir();

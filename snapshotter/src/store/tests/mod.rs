@@ -315,7 +315,7 @@ fn an_overlay_has_xino_unless_that_would_hide_a_file_of_the_saved_upper() {
     let mount = store.prepare("work", Some("base"), Labels::new()).unwrap();
     assert!(matches!(mount, Mount::Overlay { xino: true, .. }));
     let dir = store.layout.snapshot_dir(store.stat("work").unwrap().id);
-    for (last_offset, is_readable) in [(1 << 20, true), (i64::MAX as u64 - 1, false)] {
+    for (last_offset, is_readable) in [(1 << 20, true), (2 << 40, true), (i64::MAX as u64 - 1, false)] {
         // Only a tmpfs allows a file of 8 EiB.
         let guest = tempfile::tempdir_in("/dev/shm").unwrap();
         let file = fs::File::create(guest.path().join("sparse")).unwrap();
