@@ -112,13 +112,10 @@ impl Claims {
         Ok(self.update(name, release).await.map(drop)?)
     }
 
-    /// Returns the claims that have an owner or a state.
+    /// Returns the claim of every name that has been used, even if it has neither an owner nor a state now.
     pub async fn list(&self) -> io::Result<Vec<Claim>> {
         let read = async |object: ObjectMeta| Ok::<_, Error>(self.read(&name_of(&object)).await?.0);
-        let mut claims: Vec<Claim> =
-            self.0.objects(CLAIMS).map_ok(read).try_buffered(CONCURRENCY).try_collect().await?;
-        claims.retain(|claim| claim.owner.is_some() || claim.state.is_some());
-        Ok(claims)
+        Ok(self.0.objects(CLAIMS).map_ok(read).try_buffered(CONCURRENCY).try_collect().await?)
     }
 
     /// Returns the names whose states have had no owner for at least `age`. This reads no claim.

@@ -19,8 +19,8 @@ const KEYS_FOR_CLI: [&str; 3] = ["role_arn", "sso_session", "sso_start_url"];
 const CLI_COMMAND: &str = "aws configure export-credentials --format process";
 /// Credentials are renewed this long before they expire, or halfway through their life if that is later.
 const RENEWAL_MARGIN: TimeDelta = TimeDelta::minutes(5);
-/// A failed renewal is an error once the old credentials have less than this time left. The user then sees its cause, and not the store's
-/// refusal of expired credentials.
+/// If a renewal fails when the old credentials have less than this time left, the request fails. The user then sees why the renewal
+/// failed, instead of an error about expired credentials.
 const EXPIRY_MARGIN: TimeDelta = TimeDelta::seconds(30);
 
 /// A command that prints credentials, and the last ones that it has printed.
@@ -97,7 +97,7 @@ impl CredentialProcess {
         let child = shell.stdout(Stdio::piped()).stderr(stderr).spawn().map_err(|error| error.to_string())?;
         let finished = tokio::time::timeout(timeout, child.wait_with_output()).await;
         let finished = finished
-            .map_err(|_| "it has not finished within remote.timeout")?
+            .map_err(|_| format!("it has not finished within {timeout:?}; remote.timeout sets this limit"))?
             .map_err(|error| error.to_string())?;
         if !finished.status.success() {
             return Err(format!(
@@ -151,7 +151,7 @@ impl CredentialProvider for CredentialProcess {
         {
             return Ok(Arc::clone(&valid.credential));
         }
-        // Requests wait for the renewal. While the old credentials can still be used, it must leave the requests time to succeed.
+        // Requests wait for the renewal. If the old credentials are still usable, give up early, so that the requests have time to finish with them.
         let has_fallback = current.as_ref().and_then(|old| old.lifetime).is_some_and(Lifetime::is_usable);
         let timeout = if has_fallback { self.timeout / 4 } else { self.timeout };
         match (self.run(timeout).await, &mut *current) {
@@ -241,6 +241,6 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_process_that_hangs_is_given_up() {
         let process = process(&[("credential_process", "exec sleep 1000")]).unwrap();
-        assert!(process.get_credential().await.unwrap_err().to_string().contains("remote.timeout"));
+        assert!(process.get_credential().await.unwrap_err().to_string().contains("within 5s"));
     }
 }

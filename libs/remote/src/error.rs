@@ -40,7 +40,7 @@ pub enum Error {
     },
     /// A checkpoint has been forgotten lately, and this host cannot tell which chunks to spare for it.
     #[error(
-        "the manifest of the forgotten checkpoint {name:?} is damaged or has another key, so all chunks are kept for {minutes} min more"
+        "the manifest of the forgotten checkpoint {name:?} is damaged or was encrypted with another key, so no chunk can be deleted for another {minutes} min"
     )]
     UnreadableForgotten {
         /// The checkpoint's name.

@@ -14,8 +14,8 @@ use crate::repository::Repository;
 
 const FORGOTTEN: &str = "forgotten";
 
-/// Copies the manifest of a checkpoint that is about to be forgotten. If this host cannot read the manifest, it writes an empty copy, which
-/// stops all collections until it has expired.
+/// Copies the manifest of a checkpoint that is about to be forgotten. If this host cannot read the manifest, it writes an empty object
+/// instead. No collection in this repository deletes chunks until that object has expired.
 pub async fn keep(repository: &Repository, name: &str) -> Result<(), Error> {
     if repository.keep_forgotten().is_zero() {
         return Ok(());
@@ -44,8 +44,8 @@ pub async fn list(repository: &Repository) -> Result<Vec<ObjectMeta>, Error> {
     Ok(copies)
 }
 
-/// Returns the manifest in a copy, and fails if this host cannot read it. If the copy has expired, this deletes it instead. `now` is the time
-/// by the store's clock.
+/// Returns the manifest in a copy, or fails if this host cannot read the manifest. An expired copy is deleted, and the result is `None`.
+/// `now` is the time by the store's clock.
 pub async fn read_or_expire(
     repository: &Repository,
     copy: &ObjectMeta,

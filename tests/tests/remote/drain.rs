@@ -232,6 +232,7 @@ fn a_pod_starts_from_a_pushed_checkpoint_and_a_state_survives_a_change_of_bucket
     cluster.sh("kubectl delete pod agent");
     fleet.server.plan(None);
     fleet.hosts[0].sh("smolder state release default/agent");
+    assert!(fleet.hosts[1].sh("smolder state ls --json").contains(r#""on_node":false"#));
     run("agent", 0, "smolder.resume=agent");
     assert_eq!(count("agent"), "3");
     assert_eq!(count("agent"), "4");

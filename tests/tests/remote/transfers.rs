@@ -129,3 +129,18 @@ fn a_host_with_read_only_credentials_fetches_and_is_told_which_image_it_lacks() 
     );
     two.try_sh("smolder push c").fails_with("AccessDenied");
 }
+
+#[test]
+fn a_damaged_manifest_in_one_kubernetes_namespace_does_not_stop_the_prune_of_another() {
+    let fleet = two_hosts();
+    let host = &fleet.hosts[0];
+    for key in ["a/forgotten/1-damaged", &format!("b/chunks/{:064}", 0)] {
+        host.sh(&format!(
+            "curl -sSf --aws-sigv4 aws:amz:us-east-1:s3 --user {SECRET}:{SECRET} -X PUT -d '' \
+                -H \"x-amz-content-sha256: UNSIGNED-PAYLOAD\" 127.0.0.1:9000/bucket/fleet/k8s.io/pods/{key}"
+        ));
+    }
+    assert_eq!(fleet.server.count("fleet/k8s.io/pods/b/chunks"), 1);
+    host.try_sh("smolder -n k8s.io prune --remote").fails_with("in the Kubernetes namespace a: ");
+    assert_eq!(fleet.server.count("fleet/k8s.io/pods/b/chunks"), 0);
+}

@@ -83,7 +83,7 @@ async fn a_forgotten_checkpoint_stays_whole_for_a_host_that_is_still_fetching_it
     pull.finish(u64::MAX, |_, _| Ok(())).await.unwrap();
     new.check(&repository, "a-b").await.unwrap();
 
-    // The damaged chunks of a forgotten checkpoint stop no collection.
+    // A collection succeeds even if a forgotten checkpoint's chunks are damaged.
     repository.forget("a-b").await.unwrap();
     for key in chunk_keys(&repository).await {
         repository.store().put(&key, "damaged".into()).await.unwrap();
@@ -108,7 +108,7 @@ async fn no_chunk_is_collected_until_an_unreadable_forgotten_checkpoint_has_expi
         let chunks = chunk_keys(&right).await;
         forgetting.forget("a").await.unwrap();
         let refusal = collect(collecting).await.unwrap_err();
-        assert!(refusal.to_string().contains(r#""a" is damaged or has another key"#), "{refusal}");
+        assert!(refusal.to_string().contains(r#""a" is damaged or was encrypted"#), "{refusal}");
         assert_eq!(chunk_keys(&right).await, chunks);
 
         tokio::time::sleep(Duration::from_millis(1100)).await;

@@ -16,7 +16,7 @@ pub mod sleepers;
 pub mod states;
 
 use std::collections::BTreeMap;
-use std::io;
+use std::io::{self, ErrorKind};
 
 use smolder_config::{Config, RemoteConfig};
 pub use smolder_remote::{Collected, Pushed, Summary};
@@ -137,13 +137,25 @@ impl<'a> Remote<'a> {
             repositories.insert(name.kubernetes.clone().unwrap_or_default(), self.repository_of(&name)?);
         }
         let mut total = Some(Collected::default());
-        for repository in repositories.values() {
-            let collected = smolder_remote::collect(repository, &is_interrupted).await?;
+        let mut first_failure = None;
+        for (prefix, repository) in &repositories {
+            let collected = match smolder_remote::collect(repository, &is_interrupted).await {
+                // One Kubernetes namespace's damaged manifest or stale lock must not stop the others' collections.
+                Err(error) if matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::ResourceBusy) => {
+                    first_failure.get_or_insert_with(|| match prefix.trim_end_matches('/') {
+                        "" => Error::from(error),
+                        namespace => Error::from(error)
+                            .context(format_args!("in the Kubernetes namespace {namespace}")),
+                    });
+                    continue;
+                }
+                collected => collected?,
+            };
             total = total
                 .zip(collected)
                 .map(|(a, b)| Collected { chunks: a.chunks + b.chunks, bytes: a.bytes + b.bytes });
         }
-        Ok(total)
+        first_failure.map_or(Ok(total), Err)
     }
 
     fn repository_of(&self, name: &Name) -> Result<Repository> {

@@ -66,7 +66,7 @@ pub async fn list(config: &Config) -> Result<Vec<StateInfo>> {
     let mut all = BTreeMap::new();
     let claims = if config.remote.is_some() { open_claims(config)?.list().await? } else { Vec::new() };
     let claims: BTreeMap<_, _> = claims.into_iter().map(|claim| (claim.name.clone(), claim)).collect();
-    for claim in claims.values().cloned() {
+    for claim in claims.values().filter(|claim| claim.owner.is_some() || claim.state.is_some()).cloned() {
         let (pod, node) = claim.owner.map(|owner| (owner.pod, owner.node)).unzip();
         let saved_unix_millis = claim.state.map(|state| state.unix_millis);
         let in_bucket = saved_unix_millis.is_some();
