@@ -13,8 +13,13 @@ const ASK: &str = "'echo > /in; echo $(cat /out) $(md5sum < /random)'";
 
 /// Pushes the checkpoint `warm`, and returns the digest that its clones must print.
 fn push_warm(host: &Host) -> String {
+    push_warm_after(host, "true")
+}
+
+/// Does what [`push_warm`] does, but runs `script` in the container before the checkpoint.
+fn push_warm_after(host: &Host, script: &str) -> String {
     host.sh(&format!(
-        "run {BUSYBOX} box sh -c '{COUNTER}'; inside box 'head -c 8000000 /dev/urandom > /random'"
+        "run {BUSYBOX} box sh -c '{COUNTER}'; inside box 'head -c 8000000 /dev/urandom > /random; {script}'"
     ));
     let answer = host.sh(&format!("inside box {ASK}"));
     host.sh("smolder checkpoint box warm; remove box; smolder push warm");
@@ -145,7 +150,8 @@ fn a_failing_store_ends_a_clone_with_the_reason_and_never_gives_it_wrong_memory(
 fn a_clone_outlives_a_forget_of_its_checkpoint_and_keeps_its_files_through_a_shutdown_in_an_outage() {
     let fleet = two_hosts();
     let [one, two] = &fleet.hosts;
-    let digest = push_warm(one);
+    // Neither a start nor a save reads this file, so its pages are still arriving after both.
+    let digest = push_warm_after(one, "head -c 60000000 /dev/urandom > /dev/shm/unread");
     two.configure(r#"timeout = "15s""#);
     two.configure(r#"cache_size = "1m""#);
     // The store is slow, so that each clone is still paging when the next step comes.
