@@ -244,9 +244,9 @@ fn a_pod_without_background_saves_gets_no_stale_files_and_a_lost_directory_is_na
     assert_eq!(on_a_node(script), "old\nnone\ndeleted with that pod: data");
 }
 
-#[test]
-fn an_init_container_that_waits_for_a_frozen_lock_is_killed_with_the_reason() {
-    let script = r#"image=python; cat > claim/locks.py << 'PYTHON'
+/// Runs `script` beside a pod whose container `app` is still frozen and holds several locks.
+fn beside_frozen_locks(script: &str) -> String {
+    let setup = r#"image=python; cat > claim/locks.py << 'PYTHON'
 import contextlib, fcntl, os, sqlite3, sys, threading, time
 def lock(path, flags=0):
     file = os.open(path, os.O_RDWR | os.O_CREAT)
@@ -292,19 +292,33 @@ else:
     lock(sys.argv[1])
 PYTHON
         pod one; command='python3 /claim/locks.py keep' start app; until [[ -e claim/locked ]]; do sleep .2; done; remove
-        more='"smolder.standby.after": "1s"' pod two
-        for lock in /data/lock /dev/shm/lock; do
+        more='"smolder.standby.after": "1s"' pod two"#;
+    on_a_node(&format!("{setup}\n{script}"))
+}
+
+#[test]
+fn an_init_container_that_waits_for_a_frozen_lock_is_killed_with_the_reason() {
+    let script = r#"for lock in /data/lock /dev/shm/lock; do
             for mode in '' retry; do
                 finish init "python3 /claim/locks.py $mode $lock"
                 refusal "lock on ..\?$lock.*frozen container ..\?app" crictl logs $last | wc -l; crictl rm $last > /dev/null
             done
-        done
-        finish rare 'python3 /claim/locks.py retry-rarely'
-        finish patient 'python3 /claim/locks.py wait-for-itself'
+        done"#;
+    assert_eq!(beside_frozen_locks(script), ["137\n1"; 4].join("\n"));
+}
+
+#[test]
+fn an_init_container_that_rarely_retries_a_frozen_lock_is_killed() {
+    assert_eq!(beside_frozen_locks("finish rare 'python3 /claim/locks.py retry-rarely'"), "137");
+}
+
+#[test]
+fn an_init_container_that_does_not_depend_on_a_frozen_lock_runs_to_its_end() {
+    let script = r#"finish patient 'python3 /claim/locks.py wait-for-itself'
         finish optional 'python3 /claim/locks.py give-up'
         finish migration 'python3 /claim/locks.py query'
         start app; refusal BlockingIOError python3 -c 'import fcntl, sys; fcntl.lockf(open(sys.argv[1], "a"), fcntl.LOCK_EX | fcntl.LOCK_NB)' two/volumes/*/data/lock"#;
-    assert_eq!(on_a_node(script), "137\n1\n".repeat(4) + "137\n0\n0\n0\nBlockingIOError");
+    assert_eq!(beside_frozen_locks(script), "0\n0\n0\nBlockingIOError");
 }
 
 #[test]
