@@ -110,8 +110,7 @@ impl LockWaitSearch {
 
     /// Returns whether a container waits, or may have begun to retry a lock. Only a helper may call this.
     pub fn finds_any(&self) -> bool {
-        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-        !self.find(|failures| now < failures.last + AWAKE_AFTER_FAILURE).is_empty()
+        !self.find(|failures| now() < failures.last + AWAKE_AFTER_FAILURE).is_empty()
     }
 
     /// `counts_as_wait` decides which failures to look at.
@@ -132,7 +131,11 @@ impl LockWaitSearch {
         let lasting = self.failures.iter().filter(|(_, failures)| counts_as_wait(failures));
         let retrying = lasting.filter_map(|(container, failures)| {
             let wait = wait(*container, &|id| (id.device, id.inode) == (failures.device, failures.inode))?;
-            Some(LockWait { failures: failures.count, ..wait })
+            Some(LockWait {
+                failures: failures.count,
+                has_stopped_retrying: has_stopped_retrying(failures, now()),
+                ..wait
+            })
         });
         blocked.chain(retrying).take(MAX_WAITS).collect()
     }
@@ -177,6 +180,18 @@ impl OpenFile {
     }
 }
 
+/// Returns the time by the clock that [`LockFailures`] uses.
+fn now() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
+}
+
+/// Returns whether the pause since the last attempt exceeds twice the mean pause by more than a second.
+fn has_stopped_retrying(failures: &LockFailures, now: Duration) -> bool {
+    let pauses = u32::try_from(failures.count.saturating_sub(1)).unwrap_or(u32::MAX).max(1);
+    let mean_pause = failures.last.saturating_sub(failures.first) / pauses;
+    now > failures.last + 2 * mean_pause + Duration::from_secs(1)
+}
+
 /// Returns the ID of each of a process's threads that is blocked on a lock, and the lock's file.
 fn blocked_threads(pid: u32) -> impl Iterator<Item = (u32, OpenFile)> {
     threads_of(pid).filter_map(move |(thread, state)| {
@@ -197,4 +212,18 @@ fn awaited_descriptor(call: &Call) -> Option<u64> {
 
 fn mounts_of(pid: u32) -> MountTable {
     MountTable::parse(&fs::read(format!("/proc/{pid}/mountinfo")).unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_container_has_stopped_retrying_only_after_a_pause_that_is_long_for_it() {
+        for (count, last, now, has_stopped) in [(13, 12, 14, false), (13, 12, 20, true), (4, 87, 97, false)] {
+            let [first, last, now] = [0, last, now].map(Duration::from_secs);
+            let failures = LockFailures { cgroup_id: 1, device: 1, inode: 1, count, first, last };
+            assert_eq!(has_stopped_retrying(&failures, now), has_stopped);
+        }
+    }
 }

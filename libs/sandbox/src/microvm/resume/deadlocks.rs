@@ -70,10 +70,15 @@ impl DeadlockWatch {
     }
 }
 
-/// Returns whether the same thread is still blocked, or the container has tried again since the `earlier` search.
+/// Returns whether the same thread is still blocked, or the container has tried again since the `earlier` search and has not given up.
 fn goes_on(earlier: &LockWait, wait: &LockWait) -> bool {
-    let is_same = *wait == LockWait { failures: wait.failures, ..earlier.clone() };
-    is_same && (wait.thread != 0 || wait.failures > earlier.failures)
+    let is_same = *wait
+        == LockWait {
+            failures: wait.failures,
+            has_stopped_retrying: wait.has_stopped_retrying,
+            ..earlier.clone()
+        };
+    is_same && (wait.thread != 0 || (wait.failures > earlier.failures && !wait.has_stopped_retrying))
 }
 
 fn describe(wait: &LockWait, holder: &str) -> Deadlock {
