@@ -241,6 +241,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_process_that_hangs_is_given_up() {
         let process = process(&[("credential_process", "exec sleep 1000")]).unwrap();
-        assert!(process.get_credential().await.unwrap_err().to_string().contains("within 5s"));
+        assert!(
+            process.get_credential().await.unwrap_err().to_string().contains("within 5s; remote.timeout")
+        );
     }
 }

@@ -108,7 +108,10 @@ async fn no_chunk_is_collected_until_an_unreadable_forgotten_checkpoint_has_expi
         let chunks = chunk_keys(&right).await;
         forgetting.forget("a").await.unwrap();
         let refusal = collect(collecting).await.unwrap_err();
-        assert!(refusal.to_string().contains(r#""a" is damaged or was encrypted"#), "{refusal}");
+        assert!(
+            refusal.to_string().contains(r#""a" is damaged or was encrypted with another key"#),
+            "{refusal}"
+        );
         assert_eq!(chunk_keys(&right).await, chunks);
 
         tokio::time::sleep(Duration::from_millis(1100)).await;
